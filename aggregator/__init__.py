@@ -1,0 +1,1 @@
+"""Turns the workers' fragments into train batches, and carries weights back."""

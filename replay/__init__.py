@@ -1,0 +1,1 @@
+"""Keeps fragments and mixes them back in."""

@@ -1,0 +1,133 @@
+"""Headrace carries experience from many environment workers to one learner.
+
+Names load on first use, so `import headrace` brings in neither Ray nor torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from headrace.aggregator.simple import SimpleAggregator
+    from headrace.aggregator.task_pool import TaskPool
+    from headrace.aggregator.tree_aggregator import TreeAggregator
+    from headrace.core.batch import SampleBatch
+    from headrace.core.errors import HeadraceError, SampleTimeoutError, WorkerError
+    from headrace.core.multi_agent import MultiAgentBatch
+    from headrace.core.protocols import Aggregator, Policy, PolicyOutput, Worker
+    from headrace.learn.tensors import to_torch
+    from headrace.learn.vtrace import next_values, vtrace
+    from headrace.replay.offline.reader import read_recording
+    from headrace.replay.offline.recorder import Recorder
+    from headrace.stream import sample_stream
+    from headrace.workers.env_runner import EnvRunnerAdapter
+    from headrace.workers.inference.frames import DataFrame
+    from headrace.workers.inference.parameters import ParameterServer
+    from headrace.workers.inference.server import RayInferenceWorkerSet
+    from headrace.workers.policies.checkpoint import (
+        load_policies_from_checkpoint,
+        parse_policy_specs_from_checkpoint,
+        save_policies,
+    )
+    from headrace.workers.policies.factory import create_policy_for_framework, validate_policy_id
+    from headrace.workers.policies.local_inference import local_policy_inference
+    from headrace.workers.policies.mlp import MLPPolicy
+    from headrace.workers.policies.policy_map import PolicyMap
+    from headrace.workers.policies.random_policy import RandomPolicy
+    from headrace.workers.policies.spec import PolicySpec
+    from headrace.workers.policies.strategy import StrategySpec
+    from headrace.workers.policies.torch_policy import TorchPolicy
+    from headrace.workers.rollout_worker import RolloutWorker
+    from headrace.workers.worker_set import WorkerSet
+
+__all__ = [
+    "Aggregator",
+    "DataFrame",
+    "EnvRunnerAdapter",
+    "HeadraceError",
+    "MLPPolicy",
+    "MultiAgentBatch",
+    "ParameterServer",
+    "Policy",
+    "PolicyMap",
+    "PolicyOutput",
+    "PolicySpec",
+    "RandomPolicy",
+    "RayInferenceWorkerSet",
+    "Recorder",
+    "RolloutWorker",
+    "SampleBatch",
+    "SampleTimeoutError",
+    "SimpleAggregator",
+    "StrategySpec",
+    "TaskPool",
+    "TorchPolicy",
+    "TreeAggregator",
+    "Worker",
+    "WorkerError",
+    "WorkerSet",
+    "create_policy_for_framework",
+    "load_policies_from_checkpoint",
+    "local_policy_inference",
+    "next_values",
+    "parse_policy_specs_from_checkpoint",
+    "read_recording",
+    "sample_stream",
+    "save_policies",
+    "to_torch",
+    "validate_policy_id",
+    "vtrace",
+]
+
+_HOMES = {
+    "aggregator.simple": ("SimpleAggregator",),
+    "aggregator.task_pool": ("TaskPool",),
+    "aggregator.tree_aggregator": ("TreeAggregator",),
+    "core.batch": ("SampleBatch",),
+    "core.errors": ("HeadraceError", "SampleTimeoutError", "WorkerError"),
+    "core.multi_agent": ("MultiAgentBatch",),
+    "core.protocols": ("Aggregator", "Policy", "PolicyOutput", "Worker"),
+    "learn.tensors": ("to_torch",),
+    "learn.vtrace": ("next_values", "vtrace"),
+    "replay.offline.reader": ("read_recording",),
+    "replay.offline.recorder": ("Recorder",),
+    "stream": ("sample_stream",),
+    "workers.env_runner": ("EnvRunnerAdapter",),
+    "workers.inference.frames": ("DataFrame",),
+    "workers.inference.parameters": ("ParameterServer",),
+    "workers.inference.server": ("RayInferenceWorkerSet",),
+    "workers.policies.checkpoint": (
+        "load_policies_from_checkpoint",
+        "parse_policy_specs_from_checkpoint",
+        "save_policies",
+    ),
+    "workers.policies.factory": ("create_policy_for_framework", "validate_policy_id"),
+    "workers.policies.local_inference": ("local_policy_inference",),
+    "workers.policies.mlp": ("MLPPolicy",),
+    "workers.policies.policy_map": ("PolicyMap",),
+    "workers.policies.random_policy": ("RandomPolicy",),
+    "workers.policies.spec": ("PolicySpec",),
+    "workers.policies.strategy": ("StrategySpec",),
+    "workers.policies.torch_policy": ("TorchPolicy",),
+    "workers.rollout_worker": ("RolloutWorker",),
+    "workers.worker_set": ("WorkerSet",),
+}
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "connectors", "testing"]
+
+
+def _load(name: str) -> Any:
+    if name in ("connectors", "testing"):
+        return importlib.import_module(f"headrace.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"headrace.{home}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # A type checker would accept any misspelt name.
+    __getattr__ = _load

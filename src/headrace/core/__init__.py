@@ -1,0 +1,1 @@
+"""Batches, their codec, the protocols and the errors. Nothing here imports Ray."""

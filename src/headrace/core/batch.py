@@ -1,0 +1,244 @@
+"""SampleBatch: steps of experience, stored unroll after unroll."""
+
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, Self
+
+import numpy as np
+
+from headrace.core import codec, nest
+from headrace.core.errors import BatchError
+from headrace.core.layout import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, INITIAL_STATE, PARTS
+from headrace.core.nest import Array, Nest
+from headrace.core.options import whole_number
+
+_END_FLAGS = ("terminateds", "truncateds")
+
+
+def _as_arrays(name: str, value: Any) -> Nest:
+    """Makes every leaf an array. A list of arrays is a list of rows; nest with dicts and tuples."""
+    if isinstance(value, Mapping):
+        return {key: _as_arrays(f"{name}/{key}", item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(_as_arrays(f"{name}/{index}", item) for index, item in enumerate(value))
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise BatchError(f"Column {name!r} is ragged, or not an array: {error}") from error
+    if array.ndim == 0:
+        raise BatchError(f"Column {name!r} is the single value {value!r}. It needs one value a row.")
+    return array
+
+
+def _check_rows(name: str, value: Nest, expected: int, reason: str) -> None:
+    for leaf in [value] if type(value) is np.ndarray else nest.leaves(value):
+        if len(leaf) != expected:
+            raise BatchError(f"Column {name!r} has {len(leaf)} rows, but {reason} {expected}.")
+
+
+class SampleBatch(MutableMapping[str, Nest]):
+    """Maps each column's name to an array, or a nest of arrays, with `count` rows.
+
+    An unroll is `unroll_length` consecutive steps of one environment, and may cross episode ends. Without
+    `unroll_length` the batch is flat. Beside the columns stand `bootstrap_obs` (the true successor of each unroll's
+    last row), `initial_state` (the recurrent state before each unroll) and `final_obs` (the last observation of
+    each episode that ended, in row order).
+    """
+
+    def __init__(
+        self,
+        columns: Mapping[str, Any],
+        *,
+        unroll_length: int | None = None,
+        bootstrap_obs: Nest = None,
+        final_obs: Nest = None,
+        initial_state: Nest = None,
+    ) -> None:
+        if not isinstance(columns, Mapping):
+            raise BatchError(f"A batch is made from a mapping of names to arrays, not from {type(columns).__name__}.")
+        arrays = {k: v if type(v) is np.ndarray and v.ndim else _as_arrays(k, v) for k, v in columns.items()}
+        first = next(((name, len(leaf)) for name, value in arrays.items() for leaf in nest.leaves(value)), ("", 0))
+        self._count: int = first[1]
+        reason = f"column {first[0]!r} has"
+        for name, value in arrays.items():
+            _check_rows(name, value, self._count, reason)
+        self._unroll_length = None if unroll_length is None else whole_number("unroll_length", unroll_length)
+        if unroll_length and self._count % unroll_length:
+            raise BatchError(f"unroll_length={unroll_length} does not divide the batch's {self._count} rows.")
+        self._packed: list[codec.Packed] = []
+        self._unpacked: dict[str, Nest] = {COLUMNS: arrays}
+        for name, value in ((BOOTSTRAP_OBS, bootstrap_obs), (INITIAL_STATE, initial_state), (FINAL_OBS, final_obs)):
+            if value is not None:
+                self._set_part(name, value)
+
+    def _set_part(self, name: str, value: Nest) -> None:
+        value = _as_arrays(name, value)
+        if name == FINAL_OBS:
+            _check_rows(name, value, int(self._ends().sum()), "the episodes that end in this batch number")
+        elif self._unroll_length:
+            _check_rows(name, value, self._count // self._unroll_length, "the batch's unrolls number")
+        elif nest.leaves(value):
+            raise BatchError(f"{name} has one row an unroll, so the batch needs an unroll_length.")
+        self._unpacked[name] = value
+
+    @classmethod
+    def _from_parts(cls, parts: dict[str, Nest], count: int, unroll_length: int | None) -> Self:
+        """Skips the checks, for parts that are right by construction."""
+        batch = cls.__new__(cls)
+        batch._unpacked, batch._packed, batch._count, batch._unroll_length = parts, [], count, unroll_length
+        return batch
+
+    @property
+    def _parts(self) -> dict[str, Nest]:
+        return self.decompress_if_needed()._unpacked
+
+    @property
+    def count(self) -> int:
+        """The number of rows."""
+        return self._count
+
+    @property
+    def unroll_length(self) -> int | None:
+        return self._unroll_length
+
+    @property
+    def bootstrap_obs(self) -> Nest:
+        return self._parts.get(BOOTSTRAP_OBS)
+
+    @property
+    def initial_state(self) -> Nest:
+        return self._parts.get(INITIAL_STATE)
+
+    @property
+    def final_obs(self) -> Nest:
+        return self._parts.get(FINAL_OBS)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes held now: fewer after `compress()`."""
+        if self._packed:
+            return codec.packed_bytes(self._packed)
+        return sum(leaf.nbytes for leaf in nest.leaves(self._unpacked))
+
+    def __getitem__(self, name: str) -> Nest:
+        return self._parts[COLUMNS][name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        value = _as_arrays(name, value)
+        if not self and not self._count:
+            self._count = next(map(len, nest.leaves(value)), 0)
+        _check_rows(name, value, self._count, "the batch has")
+        self._parts[COLUMNS][name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._parts[COLUMNS][name]
+
+    def _names(self) -> Any:
+        return self._packed[0].layout.column_names if self._packed else self._unpacked[COLUMNS]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names())
+
+    def __len__(self) -> int:
+        """The number of columns, as for any mapping. `count` is the number of rows."""
+        return len(self._names())
+
+    def __repr__(self) -> str:
+        return f"SampleBatch(count={self._count}, unroll_length={self._unroll_length}, columns={list(self)})"
+
+    def _ends(self) -> Array:
+        """Marks the rows that end an episode."""
+        columns = self._parts[COLUMNS]
+        flags = [columns[name] for name in _END_FLAGS if name in columns]
+        return np.logical_or(flags[0], flags[-1]) if flags else np.zeros(self._count, bool)
+
+    def unrolls(self) -> dict[str, Any]:
+        """`[B, T, ...]` views of the columns, with `bootstrap_obs`, `initial_state`, `final_obs` and `final_index`."""
+        return self._views(time_major=False)
+
+    def time_major(self) -> dict[str, Any]:
+        """As `unrolls()`, but `[T, B, ...]`. `view["obs"][view["final_index"]]` are the rows before `final_obs`."""
+        return self._views(time_major=True)
+
+    def _views(self, time_major: bool) -> dict[str, Any]:
+        length = self._unroll_length
+        if length is None:
+            raise BatchError(
+                "This batch is flat: it has no unroll_length. A train batch is flat when its fragments differ in "
+                "unroll length, or rollout_fragment_length does not divide them."
+            )
+
+        def fold(leaf: Array) -> Array:
+            folded = leaf.reshape(self._count // length, length, *leaf.shape[1:])
+            return folded.swapaxes(0, 1) if time_major else folded
+
+        view = {name: nest.map_leaves(fold, value) for name, value in self._parts[COLUMNS].items()}
+        unroll, step = np.divmod(np.flatnonzero(self._ends()), length)
+        view["final_index"] = (step, unroll) if time_major else (unroll, step)
+        return view | {name: self._parts.get(name) for name in PARTS[1:]}
+
+    def next_obs(self) -> Nest:
+        """Each row's true successor, as new arrays."""
+        if "new_obs" in self:
+            return nest.map_leaves(np.array, self["new_obs"])
+        if "obs" not in self:
+            raise BatchError("next_obs() needs an 'obs' column.")
+        ends, length = self._ends(), self._unroll_length or max(self._count, 1)
+        if self.final_obs is None and ends.any():
+            raise BatchError("next_obs() needs final_obs, since episodes end in this batch.")
+        if self.bootstrap_obs is None and not ends[length - 1 :: length].all():
+            raise BatchError("next_obs() needs bootstrap_obs, since an unroll stops in the middle of an episode.")
+        successors = nest.map_leaves(lambda leaf: np.roll(leaf, -1, axis=0), self["obs"])
+        for rows, known in ((slice(length - 1, None, length), self.bootstrap_obs), (ends, self.final_obs)):
+            if known is not None:
+                for target, source in zip(nest.leaves(successors), nest.leaves(known), strict=True):
+                    target[rows] = source
+        return successors
+
+    def _pack(self, length: int, compress: bool = True) -> list[codec.Packed]:
+        """Cuts the batch into packed unrolls of `length` rows."""
+        if self._packed and self._packed[0].layout.length == length:
+            return self._packed
+        finals = [0] * (self._count // length)
+        if self.final_obs is not None:
+            finals = self._ends().reshape(-1, length).sum(axis=1).tolist()
+            _check_rows(FINAL_OBS, self.final_obs, sum(finals), "the episodes that end in this batch number")
+        return codec.pack(self._parts, length, finals, compress)
+
+    def compress(self) -> Self:
+        """Compresses the batch in place. Reading a column decompresses it again."""
+        if self._count:
+            self._packed = self._pack(self._unroll_length or self._count)
+            self._unpacked = {}
+        return self
+
+    def decompress_if_needed(self) -> Self:
+        if self._packed:
+            self._unpacked = codec.unpack(self._packed)
+            self._packed = []
+        return self
+
+    def copy(self) -> Self:
+        """A batch that shares nothing writable with this one."""
+        twin = self._from_parts(nest.map_leaves(np.array, self._unpacked), self._count, self._unroll_length)
+        twin._packed = self._packed
+        return twin
+
+    @staticmethod
+    def concat_samples(batches: Iterable["SampleBatch"]) -> "SampleBatch":
+        """Joins batches. If their unroll lengths differ the result is flat, and keeps only `final_obs`."""
+        given = list(batches)
+        given = [batch for batch in given if batch.count] or given[:1]
+        if not given:
+            return SampleBatch({})
+        lengths = {batch.unroll_length for batch in given}
+        length = lengths.pop() if len(lengths) == 1 else None
+        kept = PARTS if length else (COLUMNS, FINAL_OBS)
+        parts = [{name: part for name, part in batch._parts.items() if name in kept} for batch in given]
+        first = codec.layout_for(parts[0], 1)[1]
+        for index, other in enumerate(parts[1:], 1):
+            if problem := codec.layout_for(other, 1)[1].difference(first):
+                raise BatchError(f"Batch {index} does not match batch 0: {problem}.")
+        return SampleBatch._from_parts(nest.concatenate(parts), sum(batch.count for batch in given), length)

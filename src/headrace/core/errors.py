@@ -1,0 +1,41 @@
+"""Every error that Headrace raises on purpose."""
+
+
+class HeadraceError(Exception):
+    """The base of all Headrace errors."""
+
+
+class OptionError(HeadraceError, ValueError):
+    """An option or argument has a value that cannot work."""
+
+
+class OptionTypeError(HeadraceError, TypeError):
+    """An option is unknown, or of the wrong type."""
+
+
+class BatchError(HeadraceError, ValueError):
+    """Columns do not fit together, or a compressed block is damaged."""
+
+
+class StorageError(HeadraceError, ValueError):
+    """A checkpoint, recording or saved state cannot be read or written."""
+
+
+class MissingExtraError(HeadraceError, ImportError):
+    """A feature needs an extra that is not installed."""
+
+
+class ResourceError(HeadraceError, RuntimeError):
+    """The cluster cannot be reached, or has less than was asked for."""
+
+
+class ClosedError(HeadraceError, RuntimeError):
+    """Something was used after its `close()`."""
+
+
+class WorkerError(HeadraceError, RuntimeError):
+    """A worker failed for good. The message names it and holds its traceback."""
+
+
+class SampleTimeoutError(HeadraceError, TimeoutError):
+    """No train batch was ready in time. The stream is unharmed: ask again."""

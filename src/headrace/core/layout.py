@@ -1,0 +1,92 @@
+"""Where each array of an unroll lies in its packed form."""
+
+import json
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.core import nest
+from headrace.core.chunks import frame_bytes
+from headrace.core.errors import BatchError
+
+COLUMNS, BOOTSTRAP_OBS, INITIAL_STATE, FINAL_OBS = PARTS = ("columns", "bootstrap_obs", "initial_state", "final_obs")
+
+# Under this size a call to LZ4 costs more than sending the bytes.
+_LARGE_BYTES = 4096
+
+
+class Leaf(NamedTuple):
+    position: int
+    name: str
+    part: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    """Of one row."""
+    row_bytes: int
+    rows: int
+    """In one unroll. For `final_obs`, in one ended episode."""
+    frame_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+
+class Record:
+    """Leaves that travel together: the small ones side by side in one row of bytes, each large one as a block."""
+
+    def __init__(self, leaves: list[Leaf]) -> None:
+        self.large = [leaf for leaf in leaves if leaf.nbytes >= _LARGE_BYTES]
+        self.small = [(str(leaf.position), leaf) for leaf in leaves if 0 < leaf.nbytes < _LARGE_BYTES]
+        self.dtype = np.dtype([(field, leaf.dtype, (leaf.rows, *leaf.shape)) for field, leaf in self.small])
+        self.raw_bytes = sum(leaf.nbytes for leaf in leaves)
+
+
+class Layout:
+    """The structure, dtypes and shapes of an unroll's arrays. Equal layouts are normally the same object."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.length: int
+        self.length, self.structure, described = json.loads(text)
+        self.leaves: list[Leaf] = []
+        for position, (path, (code, shape)) in enumerate(zip(nest.paths(self.structure), described, strict=True)):
+            part, dtype = path[0], np.dtype(code)
+            name = "/".join(map(str, path[1:] if part == COLUMNS else path))
+            if dtype.kind not in "biufcSU":
+                raise BatchError(f"Column {name!r} has dtype {dtype}. Only numbers and fixed-width strings are sent.")
+            size, rows = math.prod(shape) * dtype.itemsize, self.length if part == COLUMNS else 1
+            self.leaves.append(Leaf(position, name, part, dtype, tuple(shape), size, rows, frame_bytes(shape, size)))
+        self.steps = Record([leaf for leaf in self.leaves if leaf.part != FINAL_OBS])
+        self.finals = Record([leaf for leaf in self.leaves if leaf.part == FINAL_OBS])
+        self.column_names: list[str] = list(nest.unflatten(self.structure, self.leaves)[COLUMNS])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return layout_from_text, (self.text,)
+
+    def difference(self, expected: "Layout") -> str | None:
+        """Says why unrolls of this layout cannot join those of `expected`, or None if they can."""
+        if self is expected:
+            return None
+        ours, theirs = ({leaf.name: leaf for leaf in layout.leaves} for layout in (self, expected))
+        for name in sorted(ours.keys() | theirs.keys()):
+            if name not in ours:
+                return f"column {name!r} is missing"
+            if name not in theirs:
+                return f"column {name!r} is new"
+            a, b = ours[name], theirs[name]
+            if (a.dtype, a.shape) != (b.dtype, b.shape):
+                return f"column {name!r} has rows of {a.dtype}{list(a.shape)}, not of {b.dtype}{list(b.shape)}"
+        return None if list(ours) == list(theirs) else "the columns are nested differently"
+
+
+@lru_cache(maxsize=1024)
+def layout_from_text(text: str) -> Layout:
+    return Layout(text)
+
+
+@lru_cache(maxsize=1024)
+def layout_of(length: int, structure: nest.Structure, described: tuple[tuple[np.dtype[Any], Any], ...]) -> Layout:
+    return layout_from_text(json.dumps([length, structure, [(dtype.str, shape) for dtype, shape in described]]))

@@ -1,0 +1,86 @@
+"""MultiAgentBatch: one SampleBatch a policy."""
+
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, Self
+
+from headrace.core.batch import SampleBatch
+from headrace.core.errors import BatchError
+
+
+class MultiAgentBatch(MutableMapping[str, SampleBatch]):
+    """Maps a policy's id to the steps that it played.
+
+    An unroll is one agent's steps, named by the `agent_id` column. Rows where `valid` is false are padding; they
+    stand at the end of their unroll.
+    """
+
+    def __init__(self, policy_batches: Mapping[str, SampleBatch]) -> None:
+        self._batches: dict[str, SampleBatch] = {}
+        self._counted: dict[str, int] = {}
+        self.update(policy_batches)
+
+    def __getitem__(self, policy_id: str) -> SampleBatch:
+        return self._batches[policy_id]
+
+    def __setitem__(self, policy_id: str, batch: SampleBatch) -> None:
+        if not isinstance(batch, SampleBatch):
+            raise BatchError(f"Policy {policy_id!r} needs a SampleBatch, not a {type(batch).__name__}.")
+        self._batches[policy_id] = batch
+        self._counted.pop(policy_id, None)
+
+    def __delitem__(self, policy_id: str) -> None:
+        del self._batches[policy_id]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __repr__(self) -> str:
+        return f"MultiAgentBatch({self._batches})"
+
+    def _valid_steps(self, policy_id: str) -> int:
+        batch = self[policy_id]
+        if batch._packed and policy_id in self._counted:
+            return self._counted[policy_id]
+        return int(batch["valid"].sum()) if "valid" in batch else batch.count
+
+    @property
+    def count(self) -> int:
+        """The valid agent steps of all policies."""
+        return sum(map(self._valid_steps, self))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(batch.nbytes for batch in self.values())
+
+    def unrolls(self) -> dict[str, dict[str, Any]]:
+        return {policy_id: batch.unrolls() for policy_id, batch in self.items()}
+
+    def time_major(self) -> dict[str, dict[str, Any]]:
+        return {policy_id: batch.time_major() for policy_id, batch in self.items()}
+
+    def compress(self) -> Self:
+        self._counted = {policy_id: self._valid_steps(policy_id) for policy_id in self}
+        for batch in self.values():
+            batch.compress()
+        return self
+
+    def decompress_if_needed(self) -> Self:
+        for batch in self.values():
+            batch.decompress_if_needed()
+        return self
+
+    def copy(self) -> "MultiAgentBatch":
+        twin = MultiAgentBatch({policy_id: batch.copy() for policy_id, batch in self.items()})
+        twin._counted = dict(self._counted)
+        return twin
+
+    @staticmethod
+    def concat_samples(batches: Iterable["MultiAgentBatch"]) -> "MultiAgentBatch":
+        by_policy: dict[str, list[SampleBatch]] = {}
+        for batch in batches:
+            for policy_id, part in batch.items():
+                by_policy.setdefault(policy_id, []).append(part)
+        return MultiAgentBatch({key: SampleBatch.concat_samples(parts) for key, parts in by_policy.items()})

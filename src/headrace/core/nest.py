@@ -1,0 +1,85 @@
+"""Nests: dicts, tuples and lists with arrays at their leaves.
+
+dm-tree maps over nests. What it lacks is a structure that can be hashed and written as JSON, which is what
+`flatten` gives: None for a leaf, else `(kind, keys, children)`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import tree
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Nest: TypeAlias = Any
+Structure: TypeAlias = Any
+
+
+def flatten(nest: Nest) -> tuple[list[Any], Structure]:
+    """Returns the leaves and the structure. Keys are sorted, and named tuples count as plain ones."""
+    leaves: list[Any] = []
+    return leaves, _walk(nest, leaves)
+
+
+def _walk(nest: Nest, leaves: list[Any]) -> Structure:
+    if type(nest) is not np.ndarray:
+        if isinstance(nest, dict | Mapping):
+            keys = tuple(sorted(nest, key=str))
+            return "dict", keys, tuple([_walk(nest[key], leaves) for key in keys])
+        if isinstance(nest, tuple | list):
+            return "list" if isinstance(nest, list) else "tuple", (), tuple([_walk(item, leaves) for item in nest])
+    leaves.append(nest)
+    return None
+
+
+def unflatten(structure: Structure, leaves: Sequence[Any]) -> Nest:
+    return _build(structure, iter(leaves))
+
+
+def _build(structure: Structure, leaves: Iterator[Any]) -> Nest:
+    if structure is None:
+        return next(leaves)
+    kind, keys, children = structure
+    items = [next(leaves) if child is None else _build(child, leaves) for child in children]
+    if kind == "dict":
+        return dict(zip(keys, items, strict=True))
+    return items if kind == "list" else tuple(items)
+
+
+def paths(structure: Structure) -> list[tuple[Any, ...]]:
+    """The keys and positions that lead to each leaf, in `flatten`'s order."""
+    if structure is None:
+        return [()]
+    _, keys, children = structure
+    return [
+        (key, *rest) for key, child in zip(keys or range(len(children)), children, strict=True) for rest in paths(child)
+    ]
+
+
+def leaves(nest: Nest) -> list[Any]:
+    return flatten(nest)[0]
+
+
+def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
+    if type(nest) is np.ndarray:
+        return function(nest, *others)
+    return tree.map_structure(function, nest, *others, check_types=False)
+
+
+def take(nest: Nest, index: Any) -> Nest:
+    """Indexes every leaf. None stays None."""
+    return None if nest is None else map_leaves(lambda leaf: leaf[index], nest)
+
+
+def stack(nests: Sequence[Nest]) -> Nest:
+    return map_leaves(lambda *parts: np.stack(parts), *nests)
+
+
+def concatenate(nests: Sequence[Nest]) -> Nest:
+    return map_leaves(lambda *parts: np.concatenate(parts), *nests)
+
+
+def where(rows: Array, chosen: Nest, otherwise: Nest) -> Nest:
+    """A new nest with `chosen`'s values in the marked rows, and `otherwise`'s in the rest."""
+    return map_leaves(lambda a, b: np.where(rows.reshape(-1, *[1] * (np.ndim(b) - 1)), a, b), chosen, otherwise)

@@ -1,0 +1,1 @@
+"""Central inference: one server computes the actions of many workers."""

@@ -1,0 +1,1 @@
+"""Policies: the shipped ones, how they are built, and how they are stored."""
