@@ -1,0 +1,76 @@
+"""Nests as strict JSON. What JSON lacks is an object with a single key that starts with `$`."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from headrace.core.errors import HeadraceError, StorageError
+
+Tagged = dict[str, Any]
+
+
+def encode(value: Any, other: Callable[[Any, str], Tagged | None], where: str) -> Any:
+    """`other` encodes what is neither a container nor a Python scalar, or returns None if it cannot."""
+    if isinstance(value, Mapping):
+        items = [(key, encode(item, other, f"{where}[{key!r}]")) for key, item in value.items()]
+        if all(type(key) is str and not key.startswith("$") for key in value):
+            return dict(items)
+        return {"$dict": [[encode(key, other, f"a key of {where}"), item] for key, item in items]}
+    if isinstance(value, list | tuple):
+        entries = [encode(item, other, f"{where}[{index}]") for index, item in enumerate(value)]
+        return entries if isinstance(value, list) else {"$tuple": entries}
+    if not isinstance(value, np.generic):
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"$float": str(value)}
+        if value is None or isinstance(value, int | float | str):
+            return value
+        if isinstance(value, bytes):
+            return {"$bytes": value.hex()}
+    if (tagged := other(value, where)) is None:
+        raise StorageError(
+            f"{where} cannot be stored without pickle: it is {type(value).__name__} {value!r:.80}. "
+            "Use numbers, strings, arrays, and dicts, lists and tuples of them."
+        )
+    return tagged
+
+
+def decode(data: Any, other: Callable[[str, Any], Any]) -> Any:
+    """`other` is given each tag of its own with that tag's body, and raises a KeyError for the rest."""
+    if isinstance(data, list):
+        return [decode(item, other) for item in data]
+    if not isinstance(data, dict):
+        return data
+    if len(data) != 1 or not (tag := next(iter(data))).startswith("$"):
+        return {key: decode(item, other) for key, item in data.items()}
+    match tag:
+        case "$dict":
+            return dict(decode(data[tag], other))
+        case "$tuple":
+            return tuple(decode(data[tag], other))
+        case "$float":
+            return float(data[tag])
+        case "$bytes":
+            return bytes.fromhex(data[tag])
+    return other(tag, data[tag])
+
+
+def plain_dtype(code: str) -> np.dtype[Any]:
+    """Refuses dtypes that hold Python objects."""
+    dtype = np.dtype(code)
+    if dtype.kind not in "biufcSUMm":
+        raise ValueError(f"arrays of {dtype} are not stored")
+    return dtype
+
+
+@contextmanager
+def reading(what: object) -> Iterator[None]:
+    """Turns the errors that malformed data causes into one that names it."""
+    try:
+        yield
+    except HeadraceError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, AssertionError, RecursionError) as e:
+        raise StorageError(f"{what} is damaged, or not Headrace's: {type(e).__name__}: {e}") from e

@@ -1,0 +1,75 @@
+"""Batches of values from Gymnasium spaces."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+
+from headrace.core.errors import OptionError, OptionTypeError
+from headrace.core.nest import Array, Nest
+
+Space: TypeAlias = spaces.Space[Any]
+
+
+def check_space(name: str, space: Any) -> Space:
+    if not isinstance(space, spaces.Space):
+        raise OptionTypeError(f"{name} must be a Gymnasium space, not {space!r}.")
+    return space
+
+
+def parts_of(space: Space) -> list[tuple[Any, Space]] | None:
+    """The keys or positions of a Dict or Tuple, each with its space. None for any other space."""
+    if isinstance(space, spaces.Dict):
+        return list(space.spaces.items())
+    return list(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
+
+
+def count_rows(batch: Nest) -> int:
+    while isinstance(batch, (tuple, Mapping)):
+        batch = batch[0] if isinstance(batch, tuple) else next(iter(batch.values()))
+    return len(batch)
+
+
+def flat_size(space: Space) -> int:
+    if (parts := parts_of(space)) is not None:
+        return sum(flat_size(part) for _, part in parts)
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return math.prod(space.shape)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return int(spaces.flatdim(space))
+    raise OptionError(
+        f"{space} cannot be flattened. Box, Discrete, MultiDiscrete, MultiBinary, and Dicts and Tuples of them can."
+    )
+
+
+def flat_space(space: Space) -> spaces.Box:
+    flat_size(space)
+    box: Any = spaces.flatten_space(space)
+    with np.errstate(over="ignore"):  # A float64 bound beyond float32's range is rightly infinite.
+        return spaces.Box(box.low.astype(np.float32), box.high.astype(np.float32))
+
+
+def flatten_rows(space: Space, batch: Nest) -> Array:
+    """`[n, flat_size]` float32, in the order of `gymnasium.spaces.flatten`. Choices become one-hot."""
+    if isinstance(space, (spaces.Box, spaces.MultiBinary)):
+        return np.asarray(batch, np.float32).reshape(len(batch), math.prod(space.shape))
+    if isinstance(space, spaces.Discrete):
+        return np.equal.outer(np.asarray(batch) - space.start, np.arange(space.n)).astype(np.float32)
+    if isinstance(space, spaces.MultiDiscrete):
+        choices = (np.asarray(batch) - space.start).reshape(len(batch), space.nvec.size)
+        columns = [np.equal.outer(choices[:, index], np.arange(n)) for index, n in enumerate(space.nvec.flat)]
+        return np.concatenate(columns, axis=1, dtype=np.float32)
+    return np.concatenate([flatten_rows(part, batch[key]) for key, part in parts_of(space) or ()], axis=1)
+
+
+def clip_to(space: Space | None, actions: Nest) -> Nest:
+    """Clips every Box in a batch of actions to its bounds."""
+    if isinstance(space, spaces.Box):
+        return np.clip(actions, space.low, space.high).astype(space.dtype, copy=False)
+    if isinstance(space, spaces.Dict):
+        return {key: clip_to(part, actions[key]) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(clip_to(part, item) for part, item in zip(space.spaces, actions, strict=True))
+    return actions
