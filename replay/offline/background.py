@@ -1,0 +1,131 @@
+"""The thread that turns rows into files and stores them."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from headrace.core.errors import ResourceError, StorageError
+from headrace.replay.offline.filer import WholeFile
+
+_MOST_QUEUED_BYTES = 64 << 20
+_JOB_OVERHEAD = 4096
+_PAUSES_S = (0.05, 0.2, 0.8)
+
+
+class BackgroundWriter:
+    """Runs jobs in order, and stores the files that each leaves in `ready` before it takes the next.
+
+    When a file cannot be stored, everything stays where it is and the thread rests. The caller's next call raises
+    the error, and sets the thread going again.
+    """
+
+    def __init__(self, ready: deque[WholeFile], store: Callable[[Any], None], where: str, timeout_s: float) -> None:
+        self._ready, self._store, self._where, self._timeout_s = ready, store, where, timeout_s
+        self._changed = threading.Condition()
+        self._jobs: deque[tuple[Callable[[], None], int]] = deque()
+        self._queued_bytes = 0
+        self._failure: Exception | None = None
+        self._reported: Exception | None = None
+        self._crash: Exception | None = None
+        self._stopping = False
+        self._thread: threading.Thread | None = None
+        self.steps_stored = 0
+
+    def wait_for_room(self) -> None:
+        with self._changed:
+            if self._queued_bytes >= _MOST_QUEUED_BYTES:
+                self._resume()
+                self._wait(lambda: self._queued_bytes < _MOST_QUEUED_BYTES)
+            self._raise_crash()
+            if self._queued_bytes >= _MOST_QUEUED_BYTES:
+                reason = self._failure or f"nothing was stored in {self._timeout_s:g} s (write_timeout_s)"
+                raise ResourceError(
+                    f"The batch was not taken: the buffer for {self._where} is full, since {reason}"
+                ) from self._failure
+
+    def submit(self, job: Callable[[], None], nbytes: int = 0) -> None:
+        with self._changed:
+            self._jobs.append((job, nbytes + _JOB_OVERHEAD))
+            self._queued_bytes += nbytes + _JOB_OVERHEAD
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="headrace-recorder", daemon=True)
+                self._thread.start()
+            self._changed.notify_all()
+
+    def raise_failure(self) -> None:
+        with self._changed:
+            failure = self._failure
+            self._resume()
+            if failure and failure is not self._reported:
+                raise self._kept(failure) from failure
+
+    def drain(self) -> None:
+        """Returns once every job has run and every whole file is stored."""
+        with self._changed:
+            self._resume()
+            self._wait(lambda: not self._jobs)
+            self._raise_crash()
+            if self._jobs:
+                self._reported = self._failure
+                reason = self._failure or f"it took more than {self._timeout_s:g} s (write_timeout_s)"
+                raise self._kept(reason) from self._failure
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopping = True
+            self._changed.notify_all()
+        if self._thread:
+            self._thread.join(self._timeout_s)
+
+    def _kept(self, reason: object) -> StorageError:
+        return StorageError(
+            f"Could not write to {self._where}: {reason}. The rows are kept, and flush() or close() tries again."
+        )
+
+    def _raise_crash(self) -> None:
+        if self._crash:
+            raise StorageError(f"Rows for {self._where} could not be encoded: {self._crash!r}") from self._crash
+
+    def _resume(self) -> None:
+        self._failure = None
+        self._changed.notify_all()
+
+    def _wait(self, done: Callable[[], bool]) -> None:
+        self._changed.wait_for(lambda: done() or self._failure or self._crash, self._timeout_s)
+
+    def _run(self) -> None:
+        while self._wait_for_work(lambda: bool(self._jobs)):
+            try:
+                self._jobs[0][0]()
+            except Exception as error:
+                with self._changed:
+                    self._crash = error
+                    self._changed.notify_all()
+                return
+            while self._ready and self._wait_for_work(lambda: True):
+                self._store_next()
+            with self._changed:
+                self._queued_bytes -= self._jobs.popleft()[1]
+                self._changed.notify_all()
+
+    def _wait_for_work(self, there_is_work: Callable[[], bool]) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopping or (there_is_work() and not self._failure))
+            return not self._stopping
+
+    def _store_next(self) -> None:
+        for pause_s in (*_PAUSES_S, None):
+            try:
+                self._store(self._ready[0].data)
+            except Exception as error:
+                if pause_s is not None:
+                    time.sleep(pause_s)
+                    continue
+                with self._changed:
+                    self._failure = error
+                    self._changed.notify_all()
+            else:
+                self.steps_stored += self._ready.popleft().steps
+            return

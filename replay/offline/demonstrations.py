@@ -1,0 +1,140 @@
+"""Cuts a recording into unrolls that can share a train batch with live ones."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from headrace.core import nest
+from headrace.core.batch import SampleBatch
+from headrace.core.errors import BatchError, OptionError, OptionTypeError
+from headrace.core.nest import Array, Nest
+from headrace.replay.offline.episodes import EpisodeJoiner
+from headrace.replay.offline.reader import read_recording
+from headrace.replay.offline.rows import END_FLAGS, Rows, concatenate, count, ends, leaf_at, take
+from headrace.replay.offline.storage import Location
+
+_MADE_HERE = ("eps_id", "t")
+
+
+def as_unrolls(
+    recording: Location | Iterable[SampleBatch], like: SampleBatch, fill_values: Mapping[str, Any] | None = None
+) -> Iterator[SampleBatch]:
+    """Yields batches of one unroll each, with the columns, dtypes, shapes and parts of `like`.
+
+    Episodes are laid end to end, with the ids -2, -3, ... One that is unfinished counts as truncated if another
+    follows it. The last rows, which fill no unroll, are left out.
+    """
+    if like.unroll_length is None:
+        raise BatchError("Demonstrations are cut into unrolls, but the stream's fragments have no unroll_length.")
+    if not isinstance(fill_values, Mapping | None):
+        raise OptionTypeError(f"fill_values must map column names to values, not be {fill_values!r}.")
+    for name in fill_values or ():
+        if name not in like:
+            raise OptionError(f"fill_values has {name!r}, which is not among the stream's columns: {sorted(like)}.")
+    if isinstance(recording, str | os.PathLike):
+        recording = read_recording(recording)
+    if isinstance(recording, SampleBatch):
+        recording = [recording]
+    if not isinstance(recording, Iterable):
+        raise OptionTypeError(f"recording must be a path, a URI or an iterable of batches, not {recording!r}.")
+    return _unrolls(_episodes(recording, like, fill_values or {}), like, like.unroll_length)
+
+
+def _episodes(recording: Iterable[Any], like: SampleBatch, fill_values: Mapping[str, Any]) -> Iterator[Rows]:
+    joiner = EpisodeJoiner()
+    for batch in recording:
+        if not isinstance(batch, Mapping):
+            raise OptionTypeError(f"recording must yield batches, not a {type(batch).__name__}.")
+        if (batch := batch if isinstance(batch, SampleBatch) else SampleBatch(batch)).count:
+            yield from joiner.add(_conformed(batch, like, fill_values))
+    yield from joiner.remaining()
+
+
+def _conformed(batch: SampleBatch, like: SampleBatch, fill_values: Mapping[str, Any]) -> Rows:
+    """The columns of `like`, and those that tell episodes apart."""
+    rows = {name: batch[name] for name in (*_MADE_HERE, "agent_id", "module_id", *END_FLAGS) if name in batch}
+    wanted = {name: value for name, value in like.items() if name not in _MADE_HERE}
+    if like.bootstrap_obs is not None or like.final_obs is not None:
+        wanted["new_obs"] = like["obs"]
+    for name, model in wanted.items():
+        if name in batch:
+            rows[name] = _cast(name, batch[name], model)
+        elif name == "new_obs" and batch.bootstrap_obs is not None:
+            rows[name] = _cast(name, batch.next_obs(), model)
+        elif name in fill_values:
+            rows[name] = _filled(name, fill_values[name], model, batch.count)
+        elif nest.leaves(model):
+            hint = "" if name == "new_obs" else f" To go on without it, pass fill_values={{{name!r}: ...}}."
+            raise BatchError(f"The recording has no column {name!r}, which the stream's batches need.{hint}")
+        else:
+            rows[name] = model
+    return rows
+
+
+def _cast(name: str, value: Nest, model: Nest) -> Nest:
+    models, structure = nest.flatten(model)
+    try:
+        leaves = [leaf_at(value, path) for path in nest.paths(structure)]
+    except (LookupError, TypeError):
+        leaves = []
+    if not len(leaves) == len(models) == len(nest.leaves(value)) or not all(type(x) is np.ndarray for x in leaves):
+        raise BatchError(f"Column {name!r} is nested differently in the recording and in the stream.")
+    return nest.unflatten(structure, [_cast_leaf(name, *pair) for pair in zip(leaves, models, strict=True)])
+
+
+def _cast_leaf(name: str, leaf: Array, model: Array) -> Array:
+    if leaf.shape[1:] == model.shape[1:] and (leaf.dtype.kind in "SU") == (model.dtype.kind in "SU"):
+        with np.errstate(invalid="ignore"):
+            cast = leaf.astype(model.dtype, copy=False)
+        if cast is leaf or model.dtype.kind == "f" or np.array_equal(cast, leaf):
+            return cast
+    raise BatchError(
+        f"Column {name!r} has rows of {leaf.dtype}{list(leaf.shape[1:])}, whose values do not fit the stream's "
+        f"{model.dtype}{list(model.shape[1:])}."
+    )
+
+
+def _filled(name: str, value: Any, model: Nest, size: int) -> Nest:
+    def fill(leaf: Array, item: Any = value) -> Array:
+        return _cast_leaf(name, np.broadcast_to(item, (size, *leaf.shape[1:])), leaf)
+
+    try:
+        if isinstance(value, dict | tuple) and type(model) is not np.ndarray:
+            leaves, structure = nest.flatten(model)
+            items = [leaf_at(value, path) for path in nest.paths(structure)]
+            return nest.unflatten(structure, list(map(fill, leaves, items)))
+        return nest.map_leaves(fill, model)
+    except (LookupError, TypeError, ValueError) as error:
+        raise OptionError(f"fill_values[{name!r}] does not fit that column: {error}") from error
+
+
+def _unrolls(episodes: Iterator[Rows], like: SampleBatch, length: int) -> Iterator[SampleBatch]:
+    rest: list[Rows] = []
+    following, eps_id = next(episodes, None), -1
+    while (episode := following) is not None:
+        following, eps_id, size = next(episodes, None), eps_id - 1, count(episode)
+        rows = {name: value for name, value in episode.items() if name in like or name == "new_obs"}
+        for name, value in {"eps_id": np.full(size, eps_id), "t": episode.get("t", np.arange(size))}.items():
+            if name in like:
+                rows[name] = _cast(name, value, like[name])
+        if following is not None and "truncateds" in rows and not ends(rows)[-1]:
+            rows["truncateds"] = (np.arange(size) == size - 1).astype(rows["truncateds"].dtype)
+        rows = concatenate([*rest, rows])
+        whole = count(rows) // length * length
+        for start in range(0, whole, length):
+            yield _unroll(take(rows, np.arange(start, start + length)), like)
+        # Where the stream has no flag to mark a break with, an unroll must not cross it.
+        rest = [take(rows, slice(whole, None))] if whole < count(rows) and ends(rows)[-1] else []
+
+
+def _unroll(rows: Rows, like: SampleBatch) -> SampleBatch:
+    state = like.initial_state
+    return SampleBatch(
+        {name: rows[name] for name in like},
+        unroll_length=like.unroll_length,
+        bootstrap_obs=None if like.bootstrap_obs is None else nest.take(rows["new_obs"], [-1]),
+        final_obs=None if like.final_obs is None else nest.take(rows["new_obs"], ends(rows)),
+        initial_state=None if state is None else nest.map_leaves(lambda leaf: np.zeros_like(leaf[:1]), state),
+    )

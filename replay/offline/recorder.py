@@ -1,0 +1,193 @@
+"""Recorder: writes each step that it is given exactly once."""
+
+import atexit
+import inspect
+import re
+import secrets
+import warnings
+from collections.abc import Collection, Hashable, Mapping
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from headrace.core.closing import Closing
+from headrace.core.errors import BatchError, ClosedError, HeadraceError, OptionError, OptionTypeError, StorageError
+from headrace.core.options import flag, one_of, real_number, refuse_unknown, require, whole_number
+from headrace.replay.offline.background import BackgroundWriter
+from headrace.replay.offline.episode_cells import check_packable
+from headrace.replay.offline.filer import Filer, Settings
+from headrace.replay.offline.json_file import JsonFile
+from headrace.replay.offline.parquet_file import ParquetFile
+from headrace.replay.offline.rows import RowMapping, Rows, count, nbytes, rows_of, signature, take
+from headrace.replay.offline.storage import Location, locate
+
+
+def new_run_id() -> str:
+    """A unique name that sorts by time."""
+    return f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}-{secrets.token_hex(4)}"
+
+
+def _folder_name(option: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise OptionTypeError(f"{option} must be a string, not {value!r}.")
+    # Readers pass over names that start with a dot or an underscore.
+    name = re.sub(r"[^\w.-]+", "-", value).strip("._-")
+    if not name:
+        raise OptionError(f"{option} needs a letter or a digit to name a folder, but it is {value!r}.")
+    return name
+
+
+def _column_names(value: Any) -> frozenset[str] | None:
+    if value is None:
+        return None
+    if isinstance(value, str) or not isinstance(value, Collection) or not all(isinstance(x, str) for x in value):
+        raise OptionTypeError(f"compress_columns must be a list of column names, not {value!r}.")
+    return frozenset(value)
+
+
+class Recorder(Closing):
+    """Writes batches below the folder or URI `output`, on a thread of its own. Use it from one thread at a time.
+
+    `write_method` is "parquet" or "json"; `write_method_kwargs` go to pyarrow's `ParquetWriter` or to `json`.
+    A row is a step, or with `write_episodes` an episode. A file ends at `max_rows_per_file` rows, by default at
+    100,000 steps. `compress_columns` limits Parquet's codec to those columns. Without `write_remaining_data`,
+    `close()` drops what fills no file. `to_rows` is given each policy's columns, and returns those to record.
+    """
+
+    def __init__(
+        self,
+        output: Location,
+        *,
+        env_name: str = "env",
+        run_id: str | None = None,
+        worker_index: int = 0,
+        write_method: str = "parquet",
+        write_method_kwargs: Mapping[str, Any] | None = None,
+        write_episodes: bool = False,
+        max_rows_per_file: int | None = None,
+        compress_columns: Collection[str] | None = None,
+        write_remaining_data: bool = True,
+        filesystem: Any = None,
+        filesystem_kwargs: Mapping[str, Any] | None = None,
+        to_rows: RowMapping | None = None,
+        write_timeout_s: float = 120.0,
+        **unknown: Any,
+    ) -> None:
+        refuse_unknown("Recorder", unknown, list(inspect.signature(Recorder).parameters)[:-1])
+        if to_rows is not None and not callable(to_rows):
+            raise OptionTypeError(f"to_rows must be a function, not {to_rows!r}.")
+        if not isinstance(write_method_kwargs, Mapping | None):
+            raise OptionTypeError(f"write_method_kwargs must be a mapping, not {write_method_kwargs!r}.")
+        self._to_rows, self._write_remaining_data = to_rows, flag("write_remaining_data", write_remaining_data)
+        self._compress_columns = compressed = _column_names(compress_columns)
+        if flag("write_episodes", write_episodes):
+            require("msgpack", "offline")
+            compressed = None if compressed != frozenset() else compressed
+        elif compressed and "obs" in compressed:
+            compressed |= {"new_obs"}
+        kwargs = dict(write_method_kwargs or {})
+        in_json = one_of("write_method", write_method, ("parquet", "json")) == "json"
+        self._settings = Settings(
+            partial(JsonFile, kwargs) if in_json else partial(ParquetFile, compressed, kwargs),
+            write_episodes,
+            None if max_rows_per_file is None else whole_number("max_rows_per_file", max_rows_per_file),
+            null_ids=to_rows is None and not write_episodes,
+        )
+        self._suffix = JsonFile.suffix if in_json else ParquetFile.suffix
+        example = dict.fromkeys(["obs", "new_obs", "actions", "rewards", *(compressed or ())], np.zeros(1))
+        self._rehearse(example, OptionError, "write_method_kwargs cannot be used")
+        run = _folder_name("run_id", new_run_id() if run_id is None else run_id)
+        worker = f"worker-{whole_number('worker_index', worker_index, 0):05d}"
+        folder = f"{_folder_name('env_name', env_name)}/{run}/{worker}"
+        timeout_s = real_number("write_timeout_s", write_timeout_s)
+
+        root = locate("output", output, filesystem, filesystem_kwargs)
+        self._folder = root.child(folder)
+        try:
+            root.check_writable()
+            numbers = [re.match(r"\d+", info.base_name) for info in self._folder.files()]
+        except Exception as error:
+            raise StorageError(f"output cannot be written to {root.path}: {error}") from error
+        self._counter = max((int(number[0]) + 1 for number in numbers if number), default=0)
+        # Keeps two recorders apart even if they are given the same run and worker.
+        self._token = secrets.token_hex(4)
+        self._filer = Filer(self._settings)
+        self._writer = BackgroundWriter(self._filer.ready, self._store, self._folder.path, timeout_s)
+        self._forms: set[Hashable] = set()
+        self._steps_taken = 0
+        self._closing = self._closed = False
+
+    @property
+    def buffer_size(self) -> int:
+        """The steps that were taken and are not yet in a visible file."""
+        return self._steps_taken - self._writer.steps_stored
+
+    def stats(self) -> dict[str, int]:
+        return {"recording_buffer_size": self.buffer_size}
+
+    def write(self, batch: Mapping[str, Any]) -> None:
+        """Takes a copy of the batch's new steps, and waits only if the buffer is full.
+
+        A `StorageError` reports an earlier file: this batch is kept, with all the others. After a `BatchError` or a
+        `ResourceError` (the buffer stayed full), nothing of this batch was taken.
+        """
+        if self._closing:
+            raise ClosedError("This Recorder is closed.")
+        parts = [(module_id, signature(rows), rows) for module_id, rows in rows_of(batch, self._to_rows)]
+        if any(form not in self._forms for _, form, _ in parts):
+            self._admit([rows for _, _, rows in parts])
+        self._writer.wait_for_room()
+        for module_id, form, rows in parts:
+            if not self._steps_taken:
+                atexit.register(self.close)
+            self._steps_taken += count(rows)
+            self._writer.submit(partial(self._filer.add, module_id, form, rows), nbytes(rows))
+        self._writer.raise_failure()
+
+    def flush(self) -> None:
+        """Returns once all steps are in visible files. With `write_episodes`, unfinished episodes stay behind."""
+        if self.buffer_size and not self._closing:
+            self._writer.submit(self._filer.flush)
+        self._writer.drain()
+
+    def close(self) -> None:
+        """Writes what remains. If that raises, the rows are kept and it can be called again."""
+        if self._closed:
+            return
+        atexit.unregister(self.close)
+        if self._steps_taken and not self._closing:
+            write_all = partial(self._filer.flush, unfinished_too=True)
+            self._writer.submit(write_all if self._write_remaining_data else self._filer.drop_remainders)
+        self._closing = True
+        self._writer.drain()
+        self._writer.stop()
+        self._steps_taken, self._closed = self._writer.steps_stored, True
+
+    def _admit(self, parts: list[Rows]) -> None:
+        """Checks rows of a new form, while a refusal can still reach the caller and harm no other batch."""
+        for rows in parts:
+            if self._settings.write_episodes:
+                check_packable(rows)
+            self._rehearse(take(rows, slice(1)), BatchError, "The batch cannot be recorded")
+        if not self._forms and (
+            absent := (self._compress_columns or frozenset[str]()) - {x for rows in parts for x in rows}
+        ):
+            warnings.warn(f"compress_columns names {sorted(absent)}, which the first batch lacks.", stacklevel=3)
+        self._forms.update(map(signature, parts))
+
+    def _rehearse(self, rows: Rows, kind: type[HeadraceError], problem: str) -> None:
+        filer = Filer(self._settings)
+        try:
+            filer.add("", None, rows)
+            filer.flush(unfinished_too=True)
+        except HeadraceError:
+            raise
+        except Exception as error:
+            raise kind(f"{problem}: {error}") from error
+
+    def _store(self, data: Any) -> None:
+        # A retry uses the same name, so a write that only seemed to fail leaves no duplicate.
+        self._folder.child(f"{self._counter:08d}-{self._token}{self._suffix}").put(data)
+        self._counter += 1

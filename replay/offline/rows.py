@@ -1,0 +1,155 @@
+"""Rows: columns of equal length that hold one step each, with nothing beside them."""
+
+import json
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from headrace.core import nest
+from headrace.core.batch import SampleBatch
+from headrace.core.errors import BatchError, StorageError
+from headrace.core.multi_agent import MultiAgentBatch
+from headrace.core.nest import Array, Nest
+
+Rows: TypeAlias = dict[str, Nest]
+RowMapping: TypeAlias = Callable[[Rows], Mapping[str, Any]]
+Description: TypeAlias = dict[str, dict[str, Any]]
+
+FORMAT_VERSION = 1
+DEFAULT_MODULE = "default_policy"
+END_FLAGS = ("terminateds", "truncateds")
+_ORDER = ("eps_id", "t", "agent_id", "module_id", "obs", "actions", "rewards", "new_obs", *END_FLAGS, "weights_version")
+NULLABLE = {"eps_id": "int64", "t": "int64", "agent_id": "string", "weights_version": "int64"}
+
+
+def count(rows: Rows) -> int:
+    return len(nest.leaves(rows)[0])
+
+
+def nbytes(rows: Rows) -> int:
+    return sum(leaf.nbytes for leaf in nest.leaves(rows))
+
+
+def take(rows: Rows, index: Any) -> Rows:
+    return {
+        name: value[index] if type(value) is np.ndarray else nest.take(value, index) for name, value in rows.items()
+    }
+
+
+def concatenate(parts: Sequence[Rows]) -> Rows:
+    if len(parts) == 1:
+        return parts[0]
+    return {name: nest.map_leaves(_join, *[part[name] for part in parts]) for name in parts[0]}
+
+
+def _join(*leaves: Array) -> Array:
+    first = leaves[0]
+    if first.ndim == 1 and all(leaf.strides == (0,) and leaf[0] == first[0] for leaf in leaves):
+        return np.broadcast_to(first[:1], sum(map(len, leaves)))
+    return np.concatenate(leaves)
+
+
+def ends(rows: Rows) -> Array:
+    """Marks the rows that end an episode."""
+    flags = [rows[name] for name in END_FLAGS if name in rows]
+    return np.logical_or(flags[0], flags[-1]) if flags else np.zeros(count(rows), bool)
+
+
+def signature(rows: Rows) -> Hashable:
+    """Equal for rows that can share a file. The width of strings may differ."""
+    leaves, structure = nest.flatten(rows)
+    return structure, tuple([(x.dtype.kind if x.dtype.kind in "SU" else x.dtype, x.shape[1:]) for x in leaves])
+
+
+def in_file_order(columns: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: columns[name] for name in _ORDER if name in columns} | dict(columns)
+
+
+def rows_of(batch: Any, to_rows: RowMapping | None) -> Iterator[tuple[str, Rows]]:
+    """Each policy's id and new steps, sharing no memory with `batch`."""
+    if not isinstance(batch, Mapping):
+        raise BatchError(f"write() takes a batch or a mapping of columns, not a {type(batch).__name__}.")
+    for module_id, part in batch.items() if isinstance(batch, MultiAgentBatch) else [(DEFAULT_MODULE, batch)]:
+        # Reading a compressed batch would decompress it in place, so its copy is read.
+        copy = (part if isinstance(part, SampleBatch) else SampleBatch(part)).copy()
+        rows = _new_steps(copy, module_id) if copy.count else {}
+        if to_rows and rows and count(rows):
+            mapped = to_rows(rows)
+            if not isinstance(mapped, Mapping):
+                raise BatchError(f"to_rows must return a mapping of columns, not a {type(mapped).__name__}.")
+            rows = dict(SampleBatch(mapped).copy())
+        if any(map(len, nest.leaves(rows)[:1])):
+            yield module_id, {name: _storable(name, value) for name, value in rows.items()}
+
+
+def _new_steps(batch: SampleBatch, module_id: str) -> Rows:
+    rows = dict(batch)
+    if "obs" in rows and "new_obs" not in rows:
+        try:
+            rows["new_obs"] = batch.next_obs()
+        except BatchError as error:
+            raise BatchError(f"The batch has no 'new_obs' column to record, and {error}") from error
+    rows.setdefault("module_id", np.broadcast_to(np.array([module_id]), batch.count))
+    if "valid" in rows or "replayed" in rows:
+        kept = np.logical_and(rows.pop("valid", True), np.logical_not(rows.pop("replayed", False)))
+        rows = rows if kept.all() else take(rows, kept)
+    return in_file_order(rows)
+
+
+def _storable(name: str, value: Nest) -> Nest:
+    if not isinstance(name, str):
+        raise BatchError(f"A column's name must be a string, not {name!r}.")
+    if type(value) is not np.ndarray:
+        return nest.map_leaves(lambda leaf: _storable(name, leaf), value)
+    dtype = value.dtype
+    if dtype.kind not in "biufSU" or (dtype.kind == "f" and dtype.itemsize > 8):
+        raise BatchError(
+            f"Column {name!r} has dtype {dtype}. A recording holds bools, integers, floats and fixed-width strings: "
+            "convert the column or leave it out, for example with to_rows."
+        )
+    return value if dtype.isnative else value.astype(dtype.newbyteorder("="))
+
+
+def describe(rows: Rows, earlier: Description | None = None) -> Description:
+    """What gives a reader the nests, dtypes and shapes back. Strings get the greater of two widths."""
+    described = {}
+    for name, value in rows.items():
+        leaves, structure = nest.flatten(value)
+        dtypes = [leaf.dtype for leaf in leaves]
+        if earlier:
+            dtypes = list(map(np.promote_types, dtypes, earlier[name]["dtypes"]))
+        shapes = [leaf.shape[1:] for leaf in leaves]
+        described[name] = {"nest": structure, "dtypes": [dtype.str for dtype in dtypes], "shapes": shapes}
+    return described
+
+
+def leaf_at(value: Any, path: Sequence[Any]) -> Any:
+    """Follows a path. Files have strings for keys, and Parquet for a tuple's positions too."""
+    for key in path:
+        value = value[str(key)] if isinstance(value, dict) and key not in value else value[key]
+    return value
+
+
+def restore(name: str, described: Mapping[str, Any], found: Any) -> Nest:
+    """Builds a column as it was described, from a nest of arrays or a list of JSON cells."""
+    leaves = []
+    for path, code, shape in zip(nest.paths(described["nest"]), described["dtypes"], described["shapes"], strict=True):
+        values = [leaf_at(cell, path) for cell in found] if isinstance(found, list) else leaf_at(found, path)
+        dtype = np.dtype(code)
+        if dtype.kind not in "biufSU" or dtype.itemsize > 1 << 20:
+            raise StorageError(f"column {name!r} claims the dtype {dtype}")
+        if dtype.kind == "S" and isinstance(values, list):
+            values = np.char.encode(np.array(values, str), "latin-1")
+        leaves.append(np.asarray(values, dtype).reshape(len(values), *shape))
+    return nest.unflatten(described["nest"], leaves)
+
+
+def header(layout: str, columns: Description, **more: Any) -> str:
+    return json.dumps({"version": FORMAT_VERSION, "layout": layout, "columns": columns, **more})
+
+
+def checked_header(found: dict[str, Any]) -> dict[str, Any]:
+    if found["version"] > FORMAT_VERSION:
+        raise StorageError(f"it has format version {found['version']}, which needs a newer release of Headrace")
+    return found

@@ -1,0 +1,70 @@
+"""Thrift's compact protocol, as far as Parquet's footers and page headers use it.
+
+A struct is a dict from a field's id to its `(type, value)`; a list is `(type of the items, items)`.
+"""
+
+from io import BytesIO
+from typing import Any, TypeAlias
+
+Struct: TypeAlias = dict[int, tuple[int, Any]]
+
+TRUE, FALSE, BYTE, I16, I32, I64, DOUBLE, BINARY, LIST = range(1, 10)
+STRUCT = 12
+_WIDTHS = {TRUE: 1, FALSE: 1, BYTE: 1, DOUBLE: 8}
+
+
+def varint(number: int) -> bytes:
+    out = bytearray()
+    while number > 0x7F:
+        out.append(number & 0x7F | 0x80)
+        number >>= 7
+    out.append(number)
+    return bytes(out)
+
+
+def _read_varint(source: BytesIO) -> int:
+    number = shift = 0
+    while (byte := source.read(1)[0]) & 0x80:
+        number |= (byte & 0x7F) << shift
+        shift += 7
+    return number | byte << shift
+
+
+def dump(value: Any, kind: int = STRUCT) -> bytes:
+    if kind in (I16, I32, I64):
+        return varint(value << 1 ^ value >> 63)
+    if kind == BINARY:
+        return varint(len(value)) + bytes(value)
+    if kind == LIST:
+        kind, items = value
+        head = bytes([len(items) << 4 | kind]) if len(items) < 15 else bytes([0xF0 | kind]) + varint(len(items))
+        return head + b"".join([dump(item, kind) for item in items])
+    if kind != STRUCT:
+        return bytes(value)
+    parts, last = [], 0
+    for field, (kind, item) in sorted(value.items()):
+        parts.append(bytes([field - last << 4 | kind]) if field - last < 16 else bytes([kind]) + dump(field, I16))
+        parts.append(dump(item, kind))
+        last = field
+    return b"".join(parts) + b"\0"
+
+
+def load(source: BytesIO, kind: int = STRUCT) -> Any:
+    if kind in (I16, I32, I64):
+        number = _read_varint(source)
+        return number >> 1 ^ -(number & 1)
+    if kind == BINARY:
+        return source.read(_read_varint(source))
+    if kind == LIST:
+        size, kind = divmod(source.read(1)[0], 16)
+        return kind, [load(source, kind) for _ in range(size if size < 15 else _read_varint(source))]
+    if kind != STRUCT:
+        return source.read(_WIDTHS[kind])
+    fields: Struct = {}
+    field = 0
+    while head := source.read(1)[0]:
+        step, kind = divmod(head, 16)
+        field = field + step if step else load(source, I16)
+        # A bool field's value is its type.
+        fields[field] = kind, b"" if kind in (TRUE, FALSE) else load(source, kind)
+    return fields
