@@ -16,6 +16,7 @@ from headrace.workers.policies.calling import check_is_policy, close_policy
 from headrace.workers.policies.config_encoding import decode_config, encode_config
 from headrace.workers.policies.encoding import reading
 from headrace.workers.policies.factory import (
+    check_connectors,
     create_policy_for_framework,
     live_state,
     restore_policy_state,
@@ -31,7 +32,7 @@ from headrace.workers.policies.manifest import (
     read_manifest,
     write_manifest,
 )
-from headrace.workers.policies.names import KnownClasses, is_nameable
+from headrace.workers.policies.names import KnownClasses, is_nameable, name_of
 from headrace.workers.policies.policy_map import PolicyMap
 from headrace.workers.policies.spec import PolicySpec, spec_of
 from headrace.workers.policies.storage import read_state, write_state
@@ -68,7 +69,7 @@ def save_policies(
         try:
             for policy_id, entry in entries.items():
                 ours.add(name := f"policy-{uuid.uuid4().hex}.safetensors")
-                entry |= _write_policy(folder / name, policies, policy_id, entry["spec"])
+                entry |= _write_policy(folder / name, policies, policy_id)
             earlier = _files_in_use(folder)
             write_manifest(folder, config, entries)
             _sync_folder(folder)
@@ -96,6 +97,7 @@ def _serialized_specs(policies: Mapping[str, Any], given: Mapping[str, PolicySpe
             validate_policy_id(policy_id)
             check_is_policy(policy, f"Policy {policy_id!r}")
             own[policy_id] = spec_of(policy)
+            check_connectors(policy_id, policy, given.get(policy_id, own[policy_id]))
     return {policy_id: _serialized(policy_id, given.get(policy_id, spec), spec) for policy_id, spec in own.items()}
 
 
@@ -107,15 +109,21 @@ def _serialized(policy_id: str, spec: PolicySpec | None, own: PolicySpec | None)
         raise OptionError(f"The spec of policy {policy_id!r} needs a class, not {spec.policy_class!r}. {advice}")
     if own is not None and (connectors := (own.config or {}).get("connectors")):
         spec = replace(spec, config={"connectors": connectors, **(spec.config or {})})
+    if name_of(spec.policy_class) == "headrace.TorchPolicy":  # It must also open where that device is absent.
+        spec = replace(spec, config={key: value for key, value in (spec.config or {}).items() if key != "device"})
     try:
         return spec.serialize()
     except StorageError as error:
         raise StorageError(f"The spec of policy {policy_id!r}: {error}") from error
 
 
-def _write_policy(file: Path, policies: Mapping[str, Any], policy_id: str, spec: dict[str, Any]) -> dict[str, Any]:
+def _write_policy(file: Path, policies: Mapping[str, Any], policy_id: str) -> dict[str, Any]:
     state = policies.state_of(policy_id) if isinstance(policies, PolicyMap) else live_state(policies[policy_id])
+    # safetensors makes files that only their owner can read, whatever the umask.
+    file.touch()
+    mode = file.stat().st_mode
     write_state(file, state, f"The state of policy {policy_id!r}")
+    file.chmod(mode)
     with file.open("rb+") as written:
         os.fsync(written.fileno())
     if isinstance(state, Mapping) and set(state) == {"policy", "connectors"}:

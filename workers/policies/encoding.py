@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
 from headrace.core.errors import HeadraceError, StorageError
 
@@ -14,7 +15,7 @@ Tagged = dict[str, Any]
 
 def encode(value: Any, other: Callable[[Any, str], Tagged | None], where: str) -> Any:
     """`other` encodes what is neither a container nor a Python scalar, or returns None if it cannot."""
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not isinstance(value, Space):
         items = [(key, encode(item, other, f"{where}[{key!r}]")) for key, item in value.items()]
         if all(type(key) is str and not key.startswith("$") for key in value):
             return dict(items)

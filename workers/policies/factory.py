@@ -9,6 +9,7 @@ from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.nest import Nest
 from headrace.core.options import whole_number
 from headrace.workers.policies.calling import check_is_policy, close_policy, seed_policy
+from headrace.workers.policies.mlp import MLPPolicy
 from headrace.workers.policies.pipeline import connectors_of, pipeline_for
 from headrace.workers.policies.sessions import CloseWithSession, enter_session
 from headrace.workers.policies.spaces import Space
@@ -89,13 +90,25 @@ def _storable(spec: PolicySpec, policy: Any) -> PolicySpec:
     return PolicySpec(own.policy_class, spec.observation_space, spec.action_space, config)
 
 
+def check_connectors(policy_id: str, policy: Any, spec: PolicySpec | None) -> None:
+    """Refuses to store a policy that would come back with connectors that it never ran."""
+    if isinstance(spec, PolicySpec) and (spec.config or {}).get("connectors") and connectors_of(policy) is None:
+        raise OptionError(
+            f"The spec of policy {policy_id!r} lists connectors, but the policy was built without them. "
+            "Build it with create_policy_for_framework()."
+        )
+
+
 def _has_state(policy: Any) -> bool:
     return hasattr(policy, "get_state") and hasattr(policy, "set_state")
 
 
 def live_state(policy: Any) -> Nest:
     """As `policy_state`, but it may share memory with the policy: for writing out at once."""
-    state = policy.get_state() if _has_state(policy) else policy.get_weights()
+    if type(policy) is MLPPolicy:
+        state = policy.get_weights(copy=False)
+    else:
+        state = policy.get_state() if _has_state(policy) else policy.get_weights()
     pipeline = connectors_of(policy)
     return state if pipeline is None else {"policy": state, "connectors": pipeline.get_state()}
 
@@ -113,7 +126,10 @@ def restore_policy_state(policy: Any, state: Nest, *, adopt: bool = False) -> No
             raise OptionError("This policy has connectors, but the state is that of a policy without any.")
         pipeline.set_state(state["connectors"])
         state = state["policy"]
-    (policy.set_state if _has_state(policy) else policy.set_weights)(state)
+    if type(policy) is MLPPolicy:
+        policy.set_weights(state, copy=False)
+    else:
+        (policy.set_state if _has_state(policy) else policy.set_weights)(state)
 
 
 def is_tensor(value: Any) -> bool:

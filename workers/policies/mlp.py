@@ -98,19 +98,23 @@ class MLPPolicy:
             extras["logits"] = logits
         return PolicyOutput(actions, (), extras)
 
-    def get_weights(self) -> dict[str, Array]:
-        return {name: array.copy() for name, array in (self._weights or self._first_weights()).items()}
+    def get_weights(self, *, copy: bool = True) -> dict[str, Array]:
+        """With `copy=False`, the policy's own arrays."""
+        weights = self._weights or self._first_weights()
+        return {name: array.copy() if copy else array for name, array in weights.items()}
 
-    def set_weights(self, weights: Mapping[str, Any]) -> None:
+    def set_weights(self, weights: Mapping[str, Any], *, copy: bool = True) -> None:
+        """With `copy=False`, float32 arrays become the policy's own."""
         if not isinstance(weights, Mapping):
             raise OptionTypeError(f"MLPPolicy's weights are a dict of arrays, not {type(weights).__name__}.")
         if weights.keys() != self._shapes.keys():
             raise OptionError(f"This MLPPolicy's weights are named {list(self._shapes)}, not {list(weights)}.")
-        copies = {name: np.array(weights[name], np.float32, order="C") for name in self._shapes}
+        convert = np.array if copy else np.asarray
+        arrays = {name: convert(weights[name], np.float32, order="C") for name in self._shapes}
         for name, shape in self._shapes.items():
-            if copies[name].shape != shape:
-                raise OptionError(f"Weight {name!r} must have shape {shape}, not {copies[name].shape}.")
-        self._weights = copies
+            if arrays[name].shape != shape:
+                raise OptionError(f"Weight {name!r} must have shape {shape}, not {arrays[name].shape}.")
+        self._weights = arrays
 
 
 def _hidden_sizes(config: Mapping[str, Any]) -> list[int]:

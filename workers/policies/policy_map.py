@@ -1,36 +1,30 @@
 """PolicyMap: more policies than fit in memory."""
 
 import os
-import shutil
-import tempfile
 import threading
-import weakref
-import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from headrace.core.closing import Closing
 from headrace.core.errors import ClosedError, OptionError, OptionTypeError, StorageError
 from headrace.core.nest import Nest
 from headrace.core.options import whole_number
-from headrace.workers.policies.calling import check_is_policy, close_policy, seed_policy
+from headrace.workers.policies.calling import check_is_policy, close_policy
 from headrace.workers.policies.factory import (
-    create_policy_for_framework,
-    live_state,
+    check_connectors,
     policy_state,
     restore_policy_state,
     validate_policy_id,
 )
 from headrace.workers.policies.spaces import Space
 from headrace.workers.policies.spec import PolicySpec, merge_configs, spec_of
-from headrace.workers.policies.storage import read_state, write_state
+from headrace.workers.policies.spilling import Builder, SpillFolder
+from headrace.workers.policies.storage import read_state
 
 _NO_DEFAULT: Any = object()
 
@@ -67,17 +61,15 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         self.num_workers = whole_number("num_workers", num_workers, 0)
         self.capacity = whole_number("capacity", capacity)
         self.policy_config = merge_configs(policy_config)
-        self._session_creator = session_creator
-        self._seed = None if seed is None else whole_number("seed", seed, 0)
+        seed = None if seed is None else whole_number("seed", seed, 0)
+        self._builder = Builder(self.worker_index, session_creator, seed)
         self._lock = threading.RLock()
         self._entries: dict[str, _Entry] = {}
         self._resident: OrderedDict[str, Any] = OrderedDict()
         self._pins: Counter[str] = Counter()
-        self._removed_while_pinned: dict[str, list[Any]] = {}
-        self._file_numbers = count()
+        self._removed_while_pinned: dict[str, dict[int, Any]] = {}
         self._loads = self._spills = 0
-        self._folder = _private_folder(path)
-        self._remove_folder = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        self._folder = SpillFolder(path)
 
     @property
     def policy_specs(self) -> dict[str, PolicySpec]:
@@ -150,7 +142,11 @@ class PolicyMap(MutableMapping[str, Any], Closing):
                 f"Policy {policy_id!r} has no spec, so it could not come back from disk. Add it with create_policy(), "
                 "or set its policy_spec to a PolicySpec."
             )
+        check_connectors(policy_id, policy, spec)
         with self._lock:
+            if policy_id in self._resident and self._resident[policy_id] is policy:
+                self._resident.move_to_end(policy_id)
+                return
             self._make_room(policy_id, incoming=policy)
             self._put(policy_id, policy, spec)
 
@@ -210,14 +206,14 @@ class PolicyMap(MutableMapping[str, Any], Closing):
 
     def unpin(self, policy_id: str) -> None:
         with self._lock:
-            if not self._remove_folder.alive:
+            if self._folder.closed:
                 return
             if policy_id not in self._pins:
                 raise OptionError(f"Policy {policy_id!r} is not pinned.")
             self._pins[policy_id] -= 1
             if not self._pins[policy_id]:
                 del self._pins[policy_id]
-                for policy in self._removed_while_pinned.pop(policy_id, ()):
+                for policy in self._removed_while_pinned.pop(policy_id, {}).values():
                     self._release(policy_id, policy)
                 self._make_room()
 
@@ -232,48 +228,24 @@ class PolicyMap(MutableMapping[str, Any], Closing):
     def close(self) -> None:
         """Closes every policy in memory, pinned or not, and removes the map's folder."""
         with self._lock, ExitStack() as steps:
-            steps.callback(self._remove_folder)
-            held = [*self._resident.values(), *(p for ps in self._removed_while_pinned.values() for p in ps)]
+            steps.callback(self._folder.close)
+            held = [*self._resident.values(), *(p for ps in self._removed_while_pinned.values() for p in ps.values())]
             for policy in {id(policy): policy for policy in held}.values():
                 steps.callback(close_policy, policy)
             for table in (self._entries, self._resident, self._pins, self._removed_while_pinned):
                 table.clear()
 
     def _check_open(self) -> None:
-        if not self._remove_folder.alive:
+        if self._folder.closed:
             raise ClosedError("This PolicyMap is closed.")
 
     def _entry(self, policy_id: str) -> _Entry:
         self._check_open()
         return self._entries[policy_id]
 
-    @contextmanager
-    def _building(self, policy_id: str, recipe: PolicySpec, restores: int) -> Iterator[Any]:
-        """Yields a new policy, and closes it if the block fails. Each time back it gets another random stream."""
+    def _building(self, policy_id: str, recipe: PolicySpec, restores: int) -> AbstractContextManager[Any]:
         self._check_open()
-        validate_policy_id(policy_id)
-        seed = None
-        if self._seed is not None:
-            entropy = [self._seed, self.worker_index, zlib.crc32(policy_id.encode()), restores]
-            seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
-        has_own_seed = (recipe.config or {}).get("seed") is not None
-        policy = create_policy_for_framework(
-            policy_id,
-            recipe.policy_class,
-            recipe.config,
-            recipe.observation_space,
-            recipe.action_space,
-            self.worker_index,
-            self._session_creator,
-            None if has_own_seed else seed,
-        )
-        try:
-            if restores and has_own_seed:
-                seed_policy(policy, seed)
-            yield policy
-        except BaseException:
-            close_policy(policy)
-            raise
+        return self._builder.building(policy_id, recipe, restores)
 
     @contextmanager
     def _restoring(self, policy_id: str, entry: _Entry) -> Iterator[Any]:
@@ -293,13 +265,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         excess = len(self._resident) + (for_id is not None and for_id not in self._resident) - self.capacity
         movable = (other for other in self._resident if other != for_id and other not in self._pins)
         for policy_id in list(islice(movable, max(excess, 0))):
-            file = self._folder / f"{next(self._file_numbers)}.safetensors"
-            try:
-                write_state(file, live_state(self._resident[policy_id]), f"The state of policy {policy_id!r}")
-            except BaseException:
-                file.unlink(missing_ok=True)
-                raise
-            self._entries[policy_id].file = file
+            self._entries[policy_id].file = self._folder.write(policy_id, self._resident[policy_id])
             self._spills += 1
             if (policy := self._resident.pop(policy_id)) is not incoming:
                 self._release(policy_id, policy)
@@ -322,7 +288,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         if not hasattr(policy, "close"):
             return
         if policy_id in self._pins:
-            self._removed_while_pinned.setdefault(policy_id, []).append(policy)
+            self._removed_while_pinned.setdefault(policy_id, {})[id(policy)] = policy
         elif not any(policy is other for other in self._resident.values()):
             close_policy(policy)
 
@@ -331,14 +297,3 @@ def _remove_file(entry: _Entry) -> None:
     if entry.file is not None:
         entry.file.unlink(missing_ok=True)
         entry.file = None
-
-
-def _private_folder(parent: str | os.PathLike[str] | None) -> Path:
-    if not isinstance(parent, str | os.PathLike | None):
-        raise OptionTypeError(f"path must be the path of a folder, not {parent!r}.")
-    try:
-        if parent is not None:
-            Path(parent).mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix="headrace-policies-", dir=parent)).absolute()
-    except OSError as error:
-        raise StorageError(f"The PolicyMap cannot make its folder under path={parent!r}: {error}") from error

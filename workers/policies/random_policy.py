@@ -71,7 +71,7 @@ class _BoxSampler:
     """Uniform between two bounds, exponential away from one, and normal with none."""
 
     def __init__(self, space: spaces.Box) -> None:
-        self._space = space
+        self._space: Any = space
         low, high = space.low.astype(np.float64), space.high.astype(np.float64)
         below, above = np.isfinite(low), np.isfinite(high)
         self._whole = space.low.dtype.kind != "f"

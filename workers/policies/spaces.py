@@ -56,7 +56,7 @@ def flatten_rows(space: Space, batch: Nest) -> Array:
     if isinstance(space, (spaces.Box, spaces.MultiBinary)):
         return np.asarray(batch, np.float32).reshape(len(batch), math.prod(space.shape))
     if isinstance(space, spaces.Discrete):
-        return np.equal.outer(np.asarray(batch) - space.start, np.arange(space.n)).astype(np.float32)
+        return np.asarray(np.equal.outer(np.asarray(batch) - space.start, np.arange(space.n)), np.float32)
     if isinstance(space, spaces.MultiDiscrete):
         choices = (np.asarray(batch) - space.start).reshape(len(batch), space.nvec.size)
         columns = [np.equal.outer(choices[:, index], np.arange(n)) for index, n in enumerate(space.nvec.flat)]
