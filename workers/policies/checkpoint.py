@@ -119,11 +119,7 @@ def _serialized(policy_id: str, spec: PolicySpec | None, own: PolicySpec | None)
 
 def _write_policy(file: Path, policies: Mapping[str, Any], policy_id: str) -> dict[str, Any]:
     state = policies.state_of(policy_id) if isinstance(policies, PolicyMap) else live_state(policies[policy_id])
-    # safetensors makes files that only their owner can read, whatever the umask.
-    file.touch()
-    mode = file.stat().st_mode
     write_state(file, state, f"The state of policy {policy_id!r}")
-    file.chmod(mode)
     with file.open("rb+") as written:
         os.fsync(written.fileno())
     if isinstance(state, Mapping) and set(state) == {"policy", "connectors"}:

@@ -1,6 +1,7 @@
 """A small neural policy that needs NumPy alone."""
 
 import math
+import secrets
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
@@ -48,12 +49,12 @@ class MLPPolicy:
         if self._value_head:
             self._shapes |= {"value_w": (sizes[-2],), "value_b": (1,)}
         self.seed(self.config.get("seed"))
-        # The first weights are drawn on first use: for a policy about to be restored, that is most of the cost.
-        self._weights_seed = int(self._rng.integers(2**63))
+        # Weights and generator are made on first use. They would be most of the cost of restoring a policy.
+        self._weights_seed = self._seed
         self._weights: dict[str, Array] = {}
 
     def _first_weights(self) -> dict[str, Array]:
-        rng = np.random.default_rng(self._weights_seed)
+        rng = np.random.default_rng([self._weights_seed, 1])
         weights = {name: np.zeros(shape, np.float32) for name, shape in self._shapes.items()}
         for name, array in weights.items():
             if name.startswith("w") or name == "value_w":
@@ -64,7 +65,8 @@ class MLPPolicy:
 
     def seed(self, seed: int | None) -> None:
         """Seeds the sampling of actions. The weights stay as they are."""
-        self._rng = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
+        self._seed: int = secrets.randbits(128) if seed is None else whole_number("seed", seed, 0)
+        self._rng: np.random.Generator | None = None
 
     def compute_actions(
         self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Array | None = None
@@ -81,6 +83,8 @@ class MLPPolicy:
             np.tanh(hidden, hidden)
         logits = hidden.dot(weights[last_w])
         logits += weights[last_b]
+        if self._rng is None:
+            self._rng = np.random.default_rng(self._seed)
         rng = self._rng if explore else None
         if self._choices:
             if action_mask is not None:

@@ -1,18 +1,16 @@
 """The two ends of a PolicyMap's swap: the folder that states go to, and what builds a policy for them to return to."""
 
+import hashlib
 import os
 import shutil
 import tempfile
 import weakref
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from headrace.core.errors import OptionTypeError, StorageError
 from headrace.workers.policies.calling import close_policy, seed_policy
@@ -65,8 +63,8 @@ class Builder:
         validate_policy_id(policy_id)
         seed = None
         if self.seed is not None:
-            entropy = [self.seed, self.worker_index, zlib.crc32(policy_id.encode()), restores]
-            seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+            occasion = f"{self.seed}/{self.worker_index}/{policy_id}/{restores}"
+            seed = int.from_bytes(hashlib.blake2s(occasion.encode(), digest_size=4).digest())
         has_own_seed = (recipe.config or {}).get("seed") is not None
         policy = create_policy_for_framework(
             policy_id,

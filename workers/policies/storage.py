@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
 from headrace.workers.policies.encoding import Tagged, decode, encode, plain_dtype, reading
 from headrace.workers.policies.factory import is_tensor
 
-_NATIVE = {np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")}
+_NATIVE: dict[np.dtype[Any], str] = {np.dtype(bool): "BOOL"} | {
+    np.dtype(f"<{code}"): f"{code[0].upper()}{8 * int(code[1])}"
+    for code in ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+}
+_LARGEST_HEADER = 100_000_000
 
 
 def write_state(path: Path, state: Nest, where: str) -> None:
@@ -33,7 +36,6 @@ def write_state(path: Path, state: Nest, where: str) -> None:
             tag = "$array"
         else:
             return None
-        # safetensors would write a strided view's memory as it lies.
         array = np.asarray(value, order="C")
         if array.dtype not in _NATIVE:
             if array.dtype.kind not in "biufcSUMm":
@@ -45,9 +47,29 @@ def write_state(path: Path, state: Nest, where: str) -> None:
 
     structure = json.dumps(encode(state, encode_array, where))
     try:
-        save_file(arrays, path, {"state": structure})
-    except (OSError, SafetensorError) as error:
+        _write_safetensors(path, arrays, {"state": structure})
+    except OSError as error:
         raise StorageError(f"{where} could not be written to {path}: {error}") from error
+
+
+def _write_safetensors(path: Path, arrays: dict[str, Array], metadata: dict[str, str]) -> None:
+    """The library's own writer is slower, and makes files that only their owner can read."""
+    # The widest first, and a header padded to 8 bytes, so that every array is aligned.
+    ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)
+    header: dict[str, Any] = {"__metadata__": metadata}
+    start = 0
+    for key, array in ordered:
+        stop = start + array.nbytes
+        header[key] = {"dtype": _NATIVE[array.dtype], "shape": array.shape, "data_offsets": (start, stop)}
+        start = stop
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _LARGEST_HEADER:
+        raise OSError(f"what is not in arrays takes {len(text)} bytes, and safetensors reads {_LARGEST_HEADER} at most")
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, array in ordered:
+            file.write(array.data)
 
 
 def read_state(path: Path) -> Nest:
