@@ -62,8 +62,8 @@ def _groups(source: Any) -> Iterator[list[Record]]:
             continue
         try:
             record = json.loads(line)
-        except ValueError as error:
-            raise StorageError(f"line {number} is cut short, or is not one whole JSON object: {error}") from error
+        except json.JSONDecodeError as error:
+            raise StorageError(f"line {number} is cut short, or is not one JSON object ({error.msg})") from error
         if not isinstance(record, dict):
             raise StorageError(f"line {number} holds a {type(record).__name__}, not one JSON object")
         full = size > _BATCH_CHARACTERS or len(group) >= _MOST_BATCH_LINES
@@ -116,6 +116,8 @@ def _column(name: str, cells: Any) -> Nest:
         column = np.array(cells)
     except ValueError as error:
         raise StorageError(f"the rows of column {name!r} differ in shape") from error
-    if column.dtype.kind == "U" and name in ("rewards", "terminateds", "truncateds", "dones", "t"):
-        raise StorageError(f"column {name!r} holds text, such as {column.item(0)!r}")
+    if column.dtype.kind == "U":
+        texts = [value for value in np.array(cells, object).flat if isinstance(value, str)]
+        if len(texts) < column.size or name in ("rewards", "terminateds", "truncateds", "dones", "t"):
+            raise StorageError(f"column {name!r} holds the text {texts[0]!r} where a number belongs")
     return column

@@ -136,20 +136,34 @@ def restore(name: str, described: Mapping[str, Any], found: Any) -> Nest:
     leaves = []
     for path, code, shape in zip(nest.paths(described["nest"]), described["dtypes"], described["shapes"], strict=True):
         values = [leaf_at(cell, path) for cell in found] if isinstance(found, list) else leaf_at(found, path)
-        dtype = np.dtype(code)
-        if dtype.kind not in "biufSU" or dtype.itemsize > 1 << 20:
-            raise StorageError(f"column {name!r} claims the dtype {dtype}")
-        if dtype.kind == "S" and isinstance(values, list):
-            values = np.char.encode(np.array(values, str), "latin-1")
-        leaves.append(np.asarray(values, dtype).reshape(len(values), *shape))
+        try:
+            leaves.append(_typed(values, np.dtype(code)).reshape(len(values), *shape))
+        except (OverflowError, TypeError, ValueError) as error:
+            raise StorageError(f"column {name!r} does not hold rows of {code}{list(shape)}: {error}") from error
     return nest.unflatten(described["nest"], leaves)
 
 
-def header(layout: str, columns: Description, **more: Any) -> str:
-    return json.dumps({"version": FORMAT_VERSION, "layout": layout, "columns": columns, **more})
+def _typed(values: Any, dtype: np.dtype[Any]) -> Array:
+    found = np.asarray(values)
+    if dtype.kind not in "biufSU" or found.size * dtype.itemsize > max(8 * found.nbytes, 1 << 30):
+        raise ValueError("no recording has that dtype")
+    if dtype.kind == "S" and found.dtype.kind == "U":
+        values = np.char.encode(found, "latin-1")
+    typed = np.asarray(values, dtype)
+    if dtype.kind in "biu" and found.dtype != dtype and not np.array_equal(typed, found):
+        raise ValueError("a value would change")
+    return typed
+
+
+def header(layout: str, columns: Description, rows: int) -> str:
+    return json.dumps({"version": FORMAT_VERSION, "layout": layout, "columns": columns, "rows": rows})
 
 
 def checked_header(found: dict[str, Any]) -> dict[str, Any]:
-    if found["version"] > FORMAT_VERSION:
-        raise StorageError(f"it has format version {found['version']}, which needs a newer release of Headrace")
+    version = found.get("version")
+    if type(version) is int and version > FORMAT_VERSION:
+        raise StorageError(f"it has format version {version}, which needs a newer release of Headrace")
+    for name, kind in (("version", int), ("layout", str), ("columns", dict), ("rows", int)):
+        if type(found.get(name)) is not kind:
+            raise StorageError(f"its header needs {name!r} of type {kind.__name__}, but has {found.get(name)!r}")
     return found

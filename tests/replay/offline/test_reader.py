@@ -219,6 +219,18 @@ def test_rllibs_older_json_forms_give_the_same_rows(tmp_path, read_all, records)
     assert found == {name: BATCH[name] for name in ("obs", "actions", "rewards")} | flags
 
 
+@pytest.mark.parametrize(("column", "value"), [("actions", "n/a"), ("actions", None), ("rewards", "0.5")])
+def test_a_value_that_is_no_number_is_named(tmp_path, column, value):
+    with pytest.raises(HeadraceError, match=rf"theirs\.json.*{column}"):
+        list(read_recording(lines_at(tmp_path, BATCH | {column: [1, value]})))
+
+
+def test_an_edited_value_is_not_rounded_to_fit(tmp_path):
+    (tmp_path / "a.jsonl").write_text((VERSION_1 / "steps.jsonl").read_text().replace('"actions":1', '"actions":1.5'))
+    with pytest.raises(HeadraceError, match="actions"):
+        list(read_recording(tmp_path))
+
+
 @pytest.mark.parametrize("episodes", [False, True])
 def test_the_summary_sums_interleaved_episodes_over_files(tmp_path, steps, episodes):
     source = steps("nested", num_envs=2, episode_length=lambda eps_id: 5 + eps_id)
