@@ -10,7 +10,7 @@ from headrace.core import nest
 from headrace.core.batch import SampleBatch
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.nest import Array, Nest
-from headrace.replay.offline.episodes import EpisodeJoiner
+from headrace.replay.offline.episodes import Episode, EpisodeJoiner
 from headrace.replay.offline.reader import read_recording
 from headrace.replay.offline.rows import END_FLAGS, Rows, concatenate, count, ends, leaf_at, take
 from headrace.replay.offline.storage import Location
@@ -39,10 +39,10 @@ def as_unrolls(
         recording = [recording]
     if not isinstance(recording, Iterable):
         raise OptionTypeError(f"recording must be a path, a URI or an iterable of batches, not {recording!r}.")
-    return _unrolls(_episodes(recording, like, fill_values or {}), like, like.unroll_length)
+    return _unrolls(map(Episode.with_new_obs, _episodes(recording, like, fill_values or {})), like, like.unroll_length)
 
 
-def _episodes(recording: Iterable[Any], like: SampleBatch, fill_values: Mapping[str, Any]) -> Iterator[Rows]:
+def _episodes(recording: Iterable[Any], like: SampleBatch, fill_values: Mapping[str, Any]) -> Iterator[Episode]:
     joiner = EpisodeJoiner()
     for batch in recording:
         if not isinstance(batch, Mapping):

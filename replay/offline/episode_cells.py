@@ -8,6 +8,7 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.errors import BatchError, StorageError
 from headrace.core.nest import Array, Nest
+from headrace.replay.offline.episodes import Episode
 from headrace.replay.offline.extras import msgpack
 from headrace.replay.offline.rows import END_FLAGS, Description, Rows, in_file_order, restore, signature
 
@@ -39,12 +40,13 @@ def _buffer(data: Any, finalized: bool = True) -> dict[str, Any]:
     return {"data": data, "lookback": 0, "finalized": finalized, "space": None}
 
 
-def pack_episode(rows: Rows, unique_id: str) -> bytes:
+def pack_episode(episode: Episode, unique_id: str) -> bytes:
+    rows = episode.rows
     size = len(rows["rewards"])
     last = {name: rows[name].item(-1) for name in _ONE_VALUE_A_ROW if name in rows}
     terminated, truncated = bool(last.get("terminateds")), bool(last.get("truncateds"))
     stop = last.get("t", size - 1) + 1
-    observations = nest.map_leaves(lambda obs, new: np.concatenate([obs, new[-1:]]), rows["obs"], rows["new_obs"])
+    observations = nest.concatenate([rows["obs"], episode.last_obs])
     state = {
         "id_": unique_id,
         "agent_id": last.get("agent_id"),

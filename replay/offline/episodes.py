@@ -9,13 +9,13 @@ import numpy as np
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
-from headrace.core.nest import Array, Nest
+from headrace.core.nest import Nest
 from headrace.replay.offline.rows import Rows, concatenate, count, ends, nbytes, signature, take
 
 IDS = ("eps_id", "agent_id", "module_id")
 
 MOST_OPEN_EPISODES = 1 << 14
-_MOST_EPISODE_BYTES = 512 << 20
+_MOST_EPISODE_BYTES = 256 << 20
 _MOST_HELD_BYTES = 256 << 20
 _PIECE_OVERHEAD = 2048
 _COMPRESS_ABOVE = 1 << 16
@@ -47,29 +47,39 @@ def _breaks(before: Rows, after: Rows) -> Any:
 
 
 def split_runs(rows: Rows) -> tuple[Rows, list[Run]]:
-    """The rows, reordered if episodes alternate row by row, and the runs that they fall into."""
-    size, ids = count(rows), [rows[name] for name in IDS if name in rows]
-    changes = np.zeros(size - 1, bool)
-    for column in ids:
+    """The rows, grouped by episode if they are finely interleaved, and the runs that they fall into."""
+    ids = [rows[name] for name in IDS if name in rows]
+    varying = [column for column in ids if column.strides != (0,)]
+    changes, ended = np.zeros(count(rows) - 1, bool), ends(rows)
+    for column in varying:
         changes |= column[1:] != column[:-1]
-    ended = ends(rows)
-    if np.count_nonzero(changes & ~ended[:-1]) > size // 2 and (np.diff(order := _by_episode(ids)) < 0).any():
+    # Sorting copies the rows, which costs less than joining many short runs.
+    many = np.count_nonzero(changes & ~ended[:-1]) > nbytes(rows) // _COMPRESS_ABOVE
+    if many and (np.diff(order := np.lexsort(varying[::-1])) < 0).any():
         return split_runs(take(rows, order))
     changes |= ended[:-1] | _breaks(take(rows, slice(-1)), take(rows, slice(1, None)))
-    edges = [0, *(np.flatnonzero(changes) + 1).tolist(), size]
+    edges = [0, *(np.flatnonzero(changes) + 1).tolist(), len(ended)]
     keys = list(zip(*[column[edges[:-1]].tolist() for column in ids], strict=True)) or [()] * (len(edges) - 1)
     flags = ended[np.array(edges[1:]) - 1].tolist()
     return rows, [Run(key, slice(*span), end) for key, span, end in zip(keys, pairwise(edges), flags, strict=True)]
 
 
-def _by_episode(ids: list[Array]) -> Array:
-    return np.lexsort(ids[::-1])
+class Episode(NamedTuple):
+    rows: Rows
+    """Without `new_obs`, which is the next row's `obs`."""
+    last_obs: Nest
+    """The last row's `new_obs`, as an array of one row. None if the rows came without."""
+
+    def with_new_obs(self) -> Rows:
+        if self.last_obs is None:
+            return self.rows
+        return self.rows | {"new_obs": nest.concatenate([nest.take(self.rows["obs"], slice(1, None)), self.last_obs])}
 
 
 @dataclass
 class _Open:
-    last_row: Rows
     form: Hashable
+    last_row: Rows = field(default_factory=dict)
     pieces: list[Rows | SampleBatch] = field(default_factory=list)
     raw_bytes: int = 0
     held_bytes: int = 0
@@ -85,12 +95,14 @@ class EpisodeJoiner:
         self._open: dict[Hashable, _Open] = {}
         self._held_bytes = 0
 
-    def add(self, rows: Rows) -> Iterator[Rows]:
+    def add(self, rows: Rows) -> Iterator[Episode]:
         rows, runs = split_runs(rows)
-        form = signature(rows)
+        form, kept = signature(rows), dict(rows)
+        new_obs = kept.pop("new_obs", None) if "obs" in rows else None
         for key, span, ended in runs:
-            piece, held = take(rows, span), self._open.get(key)
-            if held and (held.form != form or np.any(_breaks(held.last_row, take(piece, slice(1))))):
+            piece = Episode(take(kept, span), nest.take(new_obs, slice(span.stop - 1, span.stop)))
+            held = self._open.get(key)
+            if held and (held.form != form or np.any(_breaks(held.last_row, take(piece.rows, slice(1))))):
                 yield self._release(key)
             if ended:
                 yield self._release(key, piece) if key in self._open else piece
@@ -99,25 +111,29 @@ class EpisodeJoiner:
             while self._held_bytes > _MOST_HELD_BYTES or len(self._open) > MOST_OPEN_EPISODES:
                 yield self._release(next(iter(self._open)))
 
-    def remaining(self) -> Iterator[Rows]:
+    def remaining(self) -> Iterator[Episode]:
         while self._open:
             yield self._release(next(iter(self._open)))
 
-    def _hold(self, key: Hashable, piece: Rows, form: Hashable) -> _Open:
-        held, size = self._open.setdefault(key, _Open({}, form)), nbytes(piece)
-        # A view would keep all the rows that came with it.
-        held.last_row = {name: nest.take(piece[name], [-1]) for name in ("t", "new_obs") if name in piece}
+    def _hold(self, key: Hashable, piece: Episode, form: Hashable) -> _Open:
+        """Keeps copies, since a view would keep all the rows that came with it."""
+        held, size = self._open.setdefault(key, _Open(form)), nbytes(piece.rows)
+        last = {"t": piece.rows.get("t"), "new_obs": piece.last_obs}
+        held.last_row = {name: nest.take(value, [-1]) for name, value in last.items() if value is not None}
         held.raw_bytes += size
         if size > _COMPRESS_ABOVE:
-            held.pieces.append(packed := SampleBatch(piece).compress())
+            held.pieces.append(packed := SampleBatch(piece.rows).compress())
             size = packed.nbytes
         else:
-            held.pieces.append(take(piece, np.arange(count(piece))))
+            held.pieces.append(take(piece.rows, np.arange(count(piece.rows))))
         held.held_bytes += size + _PIECE_OVERHEAD
         self._held_bytes += size + _PIECE_OVERHEAD
         return held
 
-    def _release(self, key: Hashable, *last_piece: Rows) -> Rows:
+    def _release(self, key: Hashable, end: Episode | None = None) -> Episode:
         held = self._open.pop(key)
         self._held_bytes -= held.held_bytes
-        return concatenate([*map(dict, held.pieces), *last_piece])
+        pieces = list(map(dict, held.pieces))
+        if end is None:
+            return Episode(concatenate(pieces), held.last_row.get("new_obs"))
+        return Episode(concatenate([*pieces, end.rows]), end.last_obs)

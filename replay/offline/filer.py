@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from headrace.replay.offline.episode_cells import pack_episode
-from headrace.replay.offline.episodes import EpisodeJoiner
+from headrace.replay.offline.episodes import Episode, EpisodeJoiner
 from headrace.replay.offline.rows import NULLABLE, Description, Rows, concatenate, count, describe, header, nbytes, take
 
 # Rows are converted in bulk, since each conversion has a fixed cost.
@@ -85,13 +85,13 @@ class _Lane:
             self._add_to_file(take(rows, slice(start, start + size)), size)
             start += size
 
-    def _add_episodes(self, episodes: Iterable[Rows]) -> None:
+    def _add_episodes(self, episodes: Iterable[Episode]) -> None:
         cells: list[bytes] = []
         steps = size = 0
         for episode in episodes:
             self._episodes += 1
             cells.append(pack_episode(episode, f"{self._id_prefix}-{self._episodes}"))
-            steps, size = steps + len(episode["rewards"]), size + len(cells[-1])
+            steps, size = steps + len(episode.rows["rewards"]), size + len(cells[-1])
             if size >= _BULK_BYTES or self._room(len(cells), steps) <= 0:
                 self._add_to_file({"item": np.array(cells, object)}, steps)
                 cells, steps, size = [], 0, 0

@@ -32,9 +32,7 @@ def nbytes(rows: Rows) -> int:
 
 
 def take(rows: Rows, index: Any) -> Rows:
-    return {
-        name: value[index] if type(value) is np.ndarray else nest.take(value, index) for name, value in rows.items()
-    }
+    return {k: value[index] if type(value) is np.ndarray else nest.take(value, index) for k, value in rows.items()}
 
 
 def concatenate(parts: Sequence[Rows]) -> Rows:
