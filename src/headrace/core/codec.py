@@ -1,6 +1,6 @@
 """Packs arrays into unrolls that can be sent, kept and drawn one by one, and decodes any list of them into place."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import groupby, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -80,8 +80,13 @@ def _encode(
     return small, list(zip(*by_leaf, strict=True))
 
 
-def unpack(unrolls: Sequence[Packed], empty: Allocator = np.empty) -> dict[str, Nest]:
-    """Joins unrolls, whose layouts may differ in length alone, into the parts of one batch."""
+def unpack(
+    unrolls: Sequence[Packed], empty: Allocator = np.empty, only: Collection[str] | None = None
+) -> dict[str, Nest]:
+    """Joins unrolls, whose layouts may differ in length alone, into the parts of one batch.
+
+    If `only` names some columns, the other leaves are None.
+    """
     runs = [(layout, list(run)) for layout, run in groupby(unrolls, itemgetter(0))]
     for (earlier, _), (later, _) in pairwise(runs):
         if problem := later.difference(earlier):
@@ -91,7 +96,12 @@ def unpack(unrolls: Sequence[Packed], empty: Allocator = np.empty) -> dict[str, 
         COLUMNS: sum([layout.length * len(run) for layout, run in runs]),
         FINAL_OBS: sum([unroll.num_finals for unroll in unrolls]),
     }
-    arrays = [empty((totals.get(leaf.part, len(unrolls)), *leaf.shape), leaf.dtype) for leaf in first.leaves]
+    arrays = [
+        empty((totals.get(leaf.part, len(unrolls)), *leaf.shape), leaf.dtype)
+        if only is None or leaf.name in only
+        else None
+        for leaf in first.leaves
+    ]
     filled = [0] * len(arrays)
     for layout, run in runs:
         _decode(layout.steps, [u.record for u in run], [u.blocks for u in run], len(run), arrays, filled)
@@ -107,10 +117,10 @@ def _decode(
     small: list[bytes],
     blocks: Sequence[Sequence[Block]],
     count: int,
-    arrays: list[Array],
+    arrays: list[Any],
     filled: list[int],
 ) -> None:
-    def claim(position: int, rows: int) -> Array:
+    def claim(position: int, rows: int) -> Any:
         filled[position] += rows
         return arrays[position][filled[position] - rows : filled[position]]
 
@@ -120,11 +130,14 @@ def _decode(
     if record.small:
         records = np.frombuffer(joined, record.dtype)
         for field, leaf in record.small:
-            source = records[field]
-            claim(leaf.position, count * leaf.rows).reshape(source.shape)[...] = source
+            if arrays[leaf.position] is not None:
+                source = records[field]
+                claim(leaf.position, count * leaf.rows).reshape(source.shape)[...] = source
     if record.large and (len(blocks) != count or any(len(row) != len(record.large) for row in blocks)):
         raise BatchError("An unroll is corrupt: one of its blocks is missing.")
     for index, leaf in enumerate(record.large):
+        if arrays[leaf.position] is None:
+            continue
         targets = as_bytes(claim(leaf.position, count * leaf.rows)).reshape(count, -1)
         for row, target in zip(blocks, targets, strict=True):
             decode_into(row[index], target)

@@ -1,6 +1,6 @@
 """The interfaces that users implement, and the one that they call."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from headrace.core.nest import Array, Nest
@@ -41,6 +41,30 @@ class Worker(Protocol):
     def sample(self) -> Mapping[str, Nest]: ...
 
     def set_weights(self, weights: Nest) -> None: ...
+
+
+class Notes(NamedTuple):
+    """What one of Headrace's own workers has to tell beside a fragment."""
+
+    episodes: Sequence[tuple[float, int]] = ()
+    """Return and length of each multi-agent episode that ended."""
+    frozen: Collection[str] = ()
+    """The fragment's policies that are not being trained."""
+    connector_updates: Mapping[str, Nest] | None = None
+    recording_buffer_size: int = 0
+
+
+@runtime_checkable
+class OwnWorker(Worker, Protocol):
+    """Headrace's own worker, which stamps each row with its version. This part of it is private."""
+
+    def _begin(self, run: int) -> None:
+        """Starts afresh for a new aggregator. `run` counts how often that one was resumed."""
+
+    def _load(self, parts: Mapping[Any, Nest], version: int) -> None:
+        """Takes the parts of the weights that changed. The key None stands for all that `set_weights` takes."""
+
+    def _notes(self) -> Notes: ...
 
 
 class Workers(Protocol):
