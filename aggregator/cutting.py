@@ -1,0 +1,98 @@
+"""Cuts whatever a worker's `sample()` returns into packed unrolls."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from headrace.aggregator import episodes
+from headrace.core import codec
+from headrace.core.batch import SampleBatch
+from headrace.core.errors import BatchError
+from headrace.core.layout import COLUMNS
+from headrace.core.multi_agent import MultiAgentBatch
+from headrace.core.protocols import Notes
+from headrace.core.unroll import NEVER_STALE, Fragment, Unroll
+
+_STAMPS = ("weights_version", "replayed")
+
+
+def as_batch(sampled: Any) -> SampleBatch | MultiAgentBatch:
+    """Accepts Headrace's batches, plain mappings, and RLlib's batches of one policy."""
+    if type(sampled) is dict:
+        return SampleBatch(sampled)
+    if isinstance(sampled, SampleBatch | MultiAgentBatch):
+        return sampled
+    if inspect.getattr_static(sampled, "decompress_if_needed", None):
+        sampled.decompress_if_needed()
+        by_policy = getattr(sampled, "policy_batches", {None: sampled})
+        if len(by_policy) != 1:
+            raise BatchError(f"An RLlib batch must hold one policy's steps, not those of {list(by_policy)}.")
+        (only,) = by_policy.values()
+        # `infos` holds arbitrary Python objects, which no train batch can carry.
+        sampled = {name: only[name] for name in only if name != "infos"}
+    if not isinstance(sampled, Mapping):
+        raise BatchError(f"sample() must return a SampleBatch or a mapping of arrays, not {type(sampled).__name__}.")
+    return SampleBatch(sampled)
+
+
+class Cutter:
+    """Packs one worker's fragments, in order. `stamped` says that its `weights_version` column can be trusted."""
+
+    def __init__(self, source: str, fragment_length: int, *, compress: bool = True, stamped: bool = False) -> None:
+        self._source = source
+        self._fragment_length = fragment_length
+        self._compress = compress
+        self._stamped = stamped
+        self._tally = episodes.EpisodeTally()
+        self._count = 0
+
+    def cut(self, sampled: Any, version: int, notes: Notes | None = None) -> Fragment:
+        batch = as_batch(sampled)
+        self._count += 1
+        if isinstance(batch, SampleBatch):
+            return Fragment.of(self._unrolls(batch, version, None, False))
+        notes = notes or Notes()
+        unrolls = [u for key, part in batch.items() for u in self._unrolls(part, version, key, key in notes.frozen)]
+        if unrolls:
+            unrolls[-1] = unrolls[-1]._replace(episodes=notes.episodes)
+        return Fragment.of(unrolls)
+
+    def _unrolls(self, batch: SampleBatch, version: int, policy_id: str | None, frozen: bool) -> list[Unroll]:
+        if not batch.count:
+            return []
+        flat = batch.unroll_length is None and batch.count % self._fragment_length != 0
+        length = batch.count if flat else batch.unroll_length or self._fragment_length
+        count = batch.count // length
+        stamps, oldest = version.to_bytes(8, "little") * batch.count, [version] * count
+        if self._stamped:
+            column = batch["weights_version"].astype("<i8", copy=False)
+            stamps, oldest = column.tobytes(), column.reshape(count, length).min(axis=1).tolist()
+        if any(name in batch for name in _STAMPS):
+            columns = {name: value for name, value in batch.items() if name not in _STAMPS}
+            batch = SampleBatch._from_parts(batch._parts | {COLUMNS: columns}, batch.count, batch.unroll_length)
+        packed = batch._pack(length, self._compress)
+        steps, ended = [length] * count, {}
+        if policy_id is None:
+            columns = codec.unpack(packed, only=episodes.COLUMNS)[COLUMNS] if batch._packed else batch._parts[COLUMNS]
+            ended = self._tally.add(columns, length, one_env=batch.unroll_length is None)
+        elif "valid" in batch:
+            steps = np.count_nonzero(batch["valid"].reshape(count, length), axis=1).tolist()
+        size = 8 * length
+        return [
+            Unroll(
+                packed[i],
+                steps[i],
+                stamps[i * size : (i + 1) * size],
+                NEVER_STALE if frozen else oldest[i],
+                flat,
+                policy_id,
+                self._source,
+                self._count,
+                ended.get(i, ()),
+                False,
+            )
+            for i in range(count)
+            if steps[i]
+        ]

@@ -1,0 +1,46 @@
+"""TreeAggregator: batches are assembled by aggregation actors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from headrace.aggregator.base import BaseAggregator
+from headrace.aggregator.options import Options
+from headrace.aggregator.ray_source import RaySource, check_ray
+from headrace.aggregator.session import Report
+from headrace.aggregator.source import Source
+from headrace.aggregator.tree_route import TreeRoute
+from headrace.aggregator.weights import Snapshot
+from headrace.core.errors import OptionError
+from headrace.core.protocols import Workers
+from headrace.replay.buffer import RingState
+
+
+class TreeAggregator(BaseAggregator):
+    """SimpleAggregator's options and promises, for many workers.
+
+    `num_aggregation_workers` actors each sample from a share of the workers and keep a share of the replay slots,
+    so the learner's process makes one call a batch instead of one a fragment.
+    """
+
+    def __init__(self, workers: Workers, num_aggregation_workers: int, *args: Any, **options: Any) -> None:
+        parsed = Options.parse("TreeAggregator", *args, **options)
+        parsed.check_tree(num_aggregation_workers)
+        self._num_rings = num_aggregation_workers
+        super().__init__(workers, parsed)
+
+    def _open(self, snapshot: Snapshot) -> tuple[Source, None]:
+        if self._inline is not None:
+            raise OptionError("num_aggregation_workers needs remote workers, but num_workers is 0.")
+        check_ray()
+        self._route = TreeRoute(self._options, self._num_rings)
+        return RaySource(self._workers, self._options, self._run, snapshot, self._route), None
+
+    def _rings(self) -> list[RingState]:
+        return self._pipeline.errand(self._route.rings)
+
+    def _add_to_rings(self, rings: Sequence[RingState]) -> None:
+        def add() -> None:
+            self._route.add_to_rings(rings)
+            self._pipeline.absorb(Report())
+
+        self._pipeline.errand(add)
