@@ -1,0 +1,48 @@
+"""What a rollout worker is made from, checked."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.core.errors import OptionError, OptionTypeError
+from headrace.core.options import whole_number
+from headrace.workers import envs
+from headrace.workers.policies.factory import validate_policy_id
+
+
+@dataclass
+class WorkerConfig:
+    env: Any
+    policy: Any = None
+    num_envs: int | None = None
+    rollout_fragment_length: int = 50
+    seed: int | None = None
+    policy_config: Mapping[str, Any] | None = None
+    policies: Any = None
+    policy_mapping_fn: Callable[..., Any] | None = None
+    policies_to_train: Collection[str] | None = None
+    policy_map_capacity: int = 10
+
+    def __post_init__(self) -> None:
+        self.env = envs.resolve(self.env)
+        self.rollout_fragment_length = whole_number("rollout_fragment_length", self.rollout_fragment_length)
+        whole_number("policy_map_capacity", self.policy_map_capacity)
+        if self.num_envs is not None:
+            self.num_envs = whole_number("num_envs", self.num_envs)
+        if self.seed is not None:
+            self.seed = whole_number("seed", self.seed, 0)
+        if not isinstance(self.policy_config, Mapping | None):
+            raise OptionTypeError(f"policy_config must be a dict, not {self.policy_config!r}.")
+        if self.policy_mapping_fn is not None and not callable(self.policy_mapping_fn):
+            raise OptionTypeError(f"policy_mapping_fn must be callable, not {self.policy_mapping_fn!r}.")
+        for name in ("policies", "policies_to_train"):
+            ids = getattr(self, name)
+            if isinstance(ids, str) or not isinstance(ids, Collection | None):
+                raise OptionTypeError(f"{name} must be a collection of policy ids, not {ids!r}.")
+            for policy_id in ids or ():
+                validate_policy_id(policy_id)
+
+    def check_against(self, info: envs.EnvInfo) -> None:
+        for name in ("policies", "policy_mapping_fn", "policies_to_train"):
+            if not info.multi_agent and getattr(self, name) is not None:
+                raise OptionError(f"{name} is for PettingZoo envs. This env has one agent: use policy=.")

@@ -1,0 +1,99 @@
+"""Makes environments from what the user gave."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+
+from headrace.core.errors import OptionError, OptionTypeError
+from headrace.core.options import require
+
+
+@dataclass(frozen=True)
+class EnvInfo:
+    num_envs: int
+    spaces: dict[Any, tuple[Any, Any]]
+    """Each agent's observation and action space. A single-agent env has the one agent None."""
+
+    @property
+    def multi_agent(self) -> bool:
+        return None not in self.spaces
+
+
+def resolve(env: Any) -> EnvSpec | Callable[[], Any]:
+    """Looks an id up here, so that it works in workers even if only this process registered it."""
+    if isinstance(env, EnvSpec):
+        return env
+    if isinstance(env, str):
+        module, _, name = env.rpartition(":")
+        try:
+            if module:
+                importlib.import_module(module)
+            elif name not in gymnasium.registry and (name.startswith("ALE/") or importlib.util.find_spec("ale_py")):
+                require("ale_py", "atari")
+            return gymnasium.spec(name)
+        except (gymnasium.error.Error, ModuleNotFoundError) as error:
+            raise OptionError(f"env={env!r} is not a known Gymnasium id: {error}") from error
+    if not callable(env):
+        raise OptionTypeError(
+            f"env must be a Gymnasium id or a callable that makes an environment, not {env!r}. "
+            "Each worker needs its own, so pass something like `lambda: MyEnv()`."
+        )
+    made: Callable[[], Any] = env
+    return made
+
+
+def name_of(env: Any) -> str:
+    return str(env.id if isinstance(env, EnvSpec) else getattr(env, "__name__", "env")).strip("<>")
+
+
+def make(env: EnvSpec | Callable[[], Any], num_envs: int | None, *, just_one: bool = False) -> Any:
+    """A vector env, or a list of PettingZoo envs. `just_one` spares the copies."""
+    count = 1 if just_one else num_envs or 1
+    if isinstance(env, EnvSpec):
+        if env.vector_entry_point is not None and not env.additional_wrappers:
+            # ALE would start a thread for each env.
+            ale = str(env.vector_entry_point).startswith("ale_py")
+            options: dict[str, Any] = {"num_threads": 1} if ale else {}
+            return gymnasium.make_vec(env, count, vectorization_mode="vector_entry_point", **options)
+        env = partial(gymnasium.make, env)
+    first = env()
+    if isinstance(first, VectorEnv):
+        if num_envs not in (None, first.num_envs):
+            first.close()
+            raise OptionError(
+                f"num_envs_per_worker (num_envs) is {num_envs}, but env returns a vector env of {first.num_envs}. "
+                "Leave the option out, or make them agree."
+            )
+        return first
+    if isinstance(first, gymnasium.Env):
+        return SyncVectorEnv([lambda: first, *[env] * (count - 1)], copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
+    pettingzoo = sys.modules.get("pettingzoo")
+    if pettingzoo and isinstance(first, pettingzoo.AECEnv | pettingzoo.ParallelEnv):
+        return [first, *(env() for _ in range(count - 1))]
+    raise OptionTypeError(f"env must return a Gymnasium Env or VectorEnv, or a PettingZoo env, not {first!r}.")
+
+
+def describe(made: Any) -> EnvInfo:
+    if isinstance(made, list):
+        game = made[0]
+        return EnvInfo(len(made), {a: (game.observation_space(a), game.action_space(a)) for a in game.possible_agents})
+    return EnvInfo(made.num_envs, {None: (made.single_observation_space, made.single_action_space)})
+
+
+def close(made: Any) -> None:
+    for env in made if isinstance(made, list) else [made]:
+        env.close()
+
+
+def autoreset_mode(env: Any) -> AutoresetMode:
+    # `metadata` is often a class attribute that another env has written to, so the attribute comes first.
+    mode = getattr(env, "autoreset_mode", None) or getattr(env.unwrapped, "autoreset_mode", None)
+    return AutoresetMode(mode or env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))

@@ -1,0 +1,25 @@
+"""Whole episodes, for evaluation."""
+
+from typing import Any
+
+import numpy as np
+
+from headrace.core import nest
+from headrace.core.batch import SampleBatch
+from headrace.core.multi_agent import MultiAgentBatch
+
+
+def whole_episodes(fragments: list[Any], wanted: range) -> Any:
+    """The rows of the wanted episodes as a flat batch: episode after episode, and within one, agent after agent."""
+    if isinstance(fragments[0], SampleBatch):
+        return _select(SampleBatch.concat_samples(fragments), wanted)
+    selected = {key: _select(batch, wanted) for key, batch in MultiAgentBatch.concat_samples(fragments).items()}
+    return MultiAgentBatch({key: batch for key, batch in selected.items() if batch.count})
+
+
+def _select(batch: SampleBatch, wanted: range) -> SampleBatch:
+    ids, ends = batch["eps_id"], batch._ends()
+    order = np.lexsort([batch[name] for name in ("t", "agent_id", "eps_id") if name in batch])
+    rows = order[(ids[order] >= wanted.start) & (ids[order] < wanted.stop)]
+    finals = (ends.cumsum() - 1)[rows[ends[rows]]]
+    return SampleBatch(nest.take(dict(batch), rows), final_obs=nest.take(batch.final_obs, finals))

@@ -1,0 +1,65 @@
+"""PettingZoo's parallel and turn-based envs behind one interface."""
+
+from typing import Any, NamedTuple
+
+
+class Turn(NamedTuple):
+    """News for one agent. Unless it is done, it must act on it now."""
+
+    agent: Any
+    obs: Any
+    reward: float
+    """Since its last action."""
+    terminated: bool
+    truncated: bool
+    info: Any
+
+
+class ParallelGame:
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self._obs: dict[Any, Any] = {}
+
+    def reset(self, seed: int) -> list[Turn]:
+        obs, infos = self.env.reset(seed=seed)
+        self._obs = dict(obs)
+        return [Turn(agent, obs[agent], 0.0, False, False, infos.get(agent, {})) for agent in self.env.agents]
+
+    def step(self, actions: dict[Any, Any]) -> list[Turn]:
+        obs, rewards, terminations, truncations, infos = self.env.step(actions)
+        self._obs |= obs
+        live = dict.fromkeys(self.env.agents)
+        turns = []
+        for agent in actions | live:
+            terminated = bool(terminations.get(agent))
+            # An agent that leaves without a word was cut short.
+            truncated = bool(truncations.get(agent)) or (agent not in live and not terminated)
+            reward, info = rewards.get(agent, 0.0), infos.get(agent, {})
+            turns.append(Turn(agent, self._obs[agent], reward, terminated, truncated, info))
+        return turns
+
+
+class TurnBasedGame:
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    def reset(self, seed: int) -> list[Turn]:
+        self.env.reset(seed=seed)
+        return self._until_someone_must_act()
+
+    def step(self, actions: dict[Any, Any]) -> list[Turn]:
+        self.env.step(actions[self.env.agent_selection])
+        return self._until_someone_must_act()
+
+    def _until_someone_must_act(self) -> list[Turn]:
+        turns = []
+        while self.env.agents:
+            turns.append(Turn(self.env.agent_selection, *self.env.last()))
+            if not (turns[-1].terminated or turns[-1].truncated):
+                break
+            self.env.step(None)
+        return turns
+
+
+def as_game(env: Any) -> ParallelGame | TurnBasedGame:
+    return TurnBasedGame(env) if hasattr(env, "agent_iter") else ParallelGame(env)

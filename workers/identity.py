@@ -1,0 +1,25 @@
+"""A worker's seeds and episode ids, which no other worker of any run of the stream shares."""
+
+import numpy as np
+
+_EPISODE_BITS, _WORKER_BITS, _RUN_BITS = 34, 22, 7
+
+
+class Identity:
+    def __init__(self, seed: int | None, worker_index: int) -> None:
+        self._seed = seed
+        self._worker_index = worker_index
+        self.begin(0)
+
+    def begin(self, run: int) -> None:
+        """`run` counts how often the stream has been resumed."""
+        self.run = run
+        self._random = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(self._worker_index, run)))
+        half = 1 << (_WORKER_BITS - 1)
+        # Workers that no WorkerSet has numbered are told apart by their seeds.
+        number = self._worker_index % half or half + self.next_seed() % half
+        self.next_episode_id = ((run % (1 << _RUN_BITS)) << _WORKER_BITS | number) << _EPISODE_BITS
+
+    def next_seed(self) -> int:
+        # Vector envs add each env's index, and ALE takes 31 bits.
+        return int(self._random.integers(1 << 30))

@@ -1,0 +1,91 @@
+"""Gathers the requests of many threads into batches for one."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from headrace.core.errors import ClosedError, ResourceError
+
+
+@dataclass(eq=False)
+class Job:
+    rows: int
+    request: Any
+    answer: Future[Any] = field(default_factory=Future)
+    queued_at: float = field(default_factory=time.monotonic)
+
+
+class Batcher:
+    """Calls `run(jobs)` once there are `max_rows` rows or `max_jobs` jobs, or the oldest has waited `max_wait_s`.
+
+    `run` answers each job. A job is never split, so one above `max_rows` runs alone.
+    """
+
+    def __init__(
+        self, run: Callable[[list[Job]], None], max_rows: int, max_jobs: int, max_wait_s: float, max_queued: int
+    ) -> None:
+        self._run = run
+        self._max_rows, self._max_jobs, self._max_wait_s, self._max_queued = max_rows, max_jobs, max_wait_s, max_queued
+        self._lock = threading.Condition()
+        self._queue: deque[Job] = deque()
+        self._running: list[Job] = []
+        self._closed = False
+        self._thread = threading.Thread(target=self._serve, name="headrace-inference", daemon=True)
+        self._thread.start()
+
+    def submit(self, rows: int, request: Any, timeout_s: float) -> Any:
+        job = Job(rows, request)
+        with self._lock:
+            if not self._lock.wait_for(lambda: self._closed or len(self._queue) < self._max_queued, timeout_s):
+                raise ResourceError(f"The server's queue stayed at max_queued_requests for {timeout_s:g} s.")
+            if self._closed:
+                raise ClosedError("The inference server is shut down.")
+            self._queue.append(job)
+            self._lock.notify_all()
+        try:
+            job.answer.exception(timeout_s)
+        except TimeoutError:
+            raise ResourceError(f"The inference server gave no answer in timeout_s={timeout_s:g}.") from None
+        return job.answer.result()
+
+    def answer(self, job: Job, result: Any) -> None:
+        with self._lock:
+            if not job.answer.done():  # Else the shutdown has failed it.
+                (job.answer.set_exception if isinstance(result, Exception) else job.answer.set_result)(result)
+
+    def _full(self) -> bool:
+        rows = sum(job.rows for job in self._queue)
+        return self._closed or rows >= self._max_rows or len(self._queue) >= min(self._max_jobs, self._max_queued)
+
+    def _serve(self) -> None:
+        while True:
+            with self._lock:
+                while not self._lock.wait_for(lambda: self._queue or self._closed, 1.0):
+                    pass
+                if self._queue:
+                    self._lock.wait_for(self._full, self._max_wait_s)
+                if self._closed:
+                    return
+                jobs = self._running = [self._queue.popleft()]
+                rows = jobs[0].rows
+                while self._queue and (rows := rows + self._queue[0].rows) <= self._max_rows:
+                    jobs.append(self._queue.popleft())
+                self._lock.notify_all()
+            try:
+                self._run(jobs)
+            except Exception as error:
+                for job in jobs:
+                    self.answer(job, error)
+
+    def close(self, timeout_s: float = 5.0) -> None:
+        with self._lock:
+            self._closed = True
+            for job in (*self._running, *self._queue):
+                self.answer(job, ClosedError("The inference server was shut down while this call waited."))
+            self._queue.clear()
+            self._lock.notify_all()
+        self._thread.join(timeout_s)

@@ -1,0 +1,89 @@
+"""The requests and answers of central inference."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium.vector.utils import create_empty_array
+
+from headrace.core import nest
+from headrace.core.errors import BatchError, HeadraceError
+from headrace.core.nest import Array, Nest
+from headrace.core.options import refuse_unknown
+
+_FLAGS = ("terminateds", "truncateds", "dones")
+_INPUTS = ("obs", *_FLAGS, "action_mask", "state", "policy_id")
+
+
+class UnknownStrategyError(HeadraceError, LookupError):
+    """The server has not been told which strategy an agent plays."""
+
+
+@dataclass
+class DataFrame:
+    """One agent's rows, one for each of its envs. `identifier` names the agent.
+
+    In `data`: `obs`; optionally `terminateds` and `truncateds` (the rows whose `obs` opens a new episode),
+    `action_mask`, and the `state` and `policy_id` of the last answer. In `meta_data`: `env_num` and `evaluate`.
+    An answer's `data` has `actions`, `state`, `policy_id`, `weights_version` and the policy's extras.
+    """
+
+    identifier: Any
+    data: Mapping[str, Nest]
+    meta_data: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Inputs:
+    count: int
+    obs: Nest
+    restarted: Array
+    mask: Array | None
+    state: Nest
+    """None if none was sent."""
+    members: Array | None
+
+
+def example_of(space: Any) -> tuple[list[Array], nest.Structure]:
+    return nest.flatten(create_empty_array(space, 1))
+
+
+def read_frame(frame: DataFrame, example: tuple[list[Array], nest.Structure]) -> Inputs:
+    """Checks a frame against an example observation, so that a bad one never reaches a shared forward pass."""
+    who = f"The frame of {frame.identifier!r}"
+    if not isinstance(frame.data, Mapping) or "obs" not in frame.data:
+        raise BatchError(f"{who} needs a dict with 'obs' as its data.")
+    refuse_unknown(who, frame.data, _INPUTS)
+    leaves, structure = nest.flatten(frame.data["obs"]) if example[1] else ([frame.data["obs"]], None)
+    if structure != example[1]:
+        raise BatchError(f"{who} has an 'obs' that is not nested as the observation space is.")
+    try:
+        leaves = [np.asarray(leaf, like.dtype) for leaf, like in zip(leaves, example[0], strict=True)]
+    except (TypeError, ValueError) as error:
+        raise BatchError(f"{who} has an 'obs' that is no array of numbers: {error}") from error
+    count = frame.meta_data.get("env_num", len(leaves[0]) if leaves[0].ndim else 1)
+    for leaf, like in zip(leaves, example[0], strict=True):
+        if not leaf.size or leaf.shape != (count, *like.shape[1:]):
+            raise BatchError(
+                f"{who} has an 'obs' of shape {leaf.shape}, not {(count, *like.shape[1:])} (env_num first)."
+            )
+
+    def rows(name: str, ndim: int, dtype: Any) -> Array | None:
+        if frame.data.get(name) is None:
+            return None
+        array = np.asarray(frame.data[name], dtype)
+        if array.ndim != ndim or len(array) != count:
+            raise BatchError(f"{who} has {name!r} of shape {array.shape}, but env_num is {count}.")
+        return array
+
+    restarted = np.zeros(count, bool)
+    for name in _FLAGS:
+        if (flags := rows(name, 1, bool)) is not None:
+            restarted |= flags
+    state = frame.data.get("state")
+    state_leaves = [] if state is None else nest.leaves(state)
+    if any(np.shape(leaf)[:1] != (count,) for leaf in state_leaves):
+        raise BatchError(f"{who} has a 'state' without one row for each of its {count} envs.")
+    obs, mask, members = nest.unflatten(structure, leaves), rows("action_mask", 2, bool), rows("policy_id", 1, str)
+    return Inputs(count, obs, restarted, mask, state if state_leaves else None, members)

@@ -1,0 +1,69 @@
+"""ParameterServer: the newest weights of each policy, by version."""
+
+import copy
+import threading
+from typing import Any, NamedTuple
+
+from headrace.core.errors import HeadraceError, OptionError
+from headrace.core.nest import Nest
+from headrace.core.options import whole_number
+
+
+class NoWeightsError(HeadraceError, LookupError):
+    """No weights were published for a policy."""
+
+
+class VersionedWeights(NamedTuple):
+    version: int
+    weights: Nest
+
+
+class ParameterServer:
+    """Thread-safe. Use it in process, or as an actor: `ray.remote(ParameterServer).remote()`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._weights: dict[tuple[str, str], VersionedWeights] = {}
+        self._connector_states: dict[tuple[str, str], Nest] = {}
+
+    def set_weights(
+        self, spec_id: str, policy_id: str, weights: Nest, version: int | None = None, *, connector_state: Nest = None
+    ) -> int:
+        """Keeps a copy as `version`, by default the next one (the first is 0), and returns that version.
+
+        `connector_state` is kept only so that a server's `save` can store it with the policy.
+        """
+        snapshot = copy.deepcopy(weights)
+        with self._lock:
+            newest = self._weights.get((spec_id, policy_id), VersionedWeights(-1, None)).version
+            version = newest + 1 if version is None else whole_number("version", version, 0)
+            if version <= newest:
+                raise OptionError(
+                    f"version must rise: {policy_id!r} of {spec_id!r} is at {newest}, not below {version}."
+                )
+            self._weights[spec_id, policy_id] = VersionedWeights(version, snapshot)
+            self._connector_states[spec_id, policy_id] = copy.deepcopy(connector_state)
+        return version
+
+    def get_weights(self, spec_id: str, policy_id: str, newer_than: int | None = None) -> VersionedWeights | None:
+        """`(version, weights)`, or None if the newest version is no newer than `newer_than`. Don't write to them."""
+        held = self._weights.get((spec_id, policy_id))
+        if held is None:
+            raise NoWeightsError(f"No weights are published for policy {policy_id!r} of spec {spec_id!r}.")
+        return held if newer_than is None or held.version > newer_than else None
+
+    def _connector_state(self, spec_id: str, policy_id: str) -> Nest:
+        return self._connector_states.get((spec_id, policy_id))
+
+
+def ask(server: Any, method: str, *args: Any, timeout_s: float) -> Any:
+    """Calls a ParameterServer, whether it is in this process or an actor."""
+    target = getattr(server, method)
+    if not hasattr(target, "remote"):
+        return target(*args)
+    import ray
+
+    try:
+        return ray.get(target.remote(*args), timeout=timeout_s)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None

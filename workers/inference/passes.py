@@ -1,0 +1,91 @@
+"""Splits frames by the member that plays each row, and joins the pieces of many callers into one forward pass."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from headrace.core import nest
+from headrace.core.errors import BatchError
+from headrace.core.nest import Array, Nest
+from headrace.workers.inference.frames import Inputs
+from headrace.workers.policies.calling import PolicyCaller
+from headrace.workers.policies.strategy import StrategySpec
+from headrace.workers.tape import check_rows
+
+
+@dataclass(eq=False)
+class Piece:
+    """The rows of one frame that one member plays."""
+
+    strategy: StrategySpec
+    policy_id: str
+    explore: bool
+    inputs: Inputs
+    rows: Array | slice
+    count: int
+    result: dict[str, Nest] | Exception | None = None
+
+    @property
+    def group(self) -> tuple[Any, ...]:
+        return self.strategy.id, self.policy_id, self.explore, self.inputs.mask is None
+
+
+def split(inputs: Inputs, strategy: StrategySpec, explore: bool, random: np.random.Generator) -> list[Piece]:
+    """A row keeps the member that it came with until its episode ends."""
+    if inputs.members is None and len(strategy.policy_ids) == 1:
+        return [Piece(strategy, strategy.policy_ids[0], explore, inputs, slice(None), inputs.count)]
+    members = [""] * inputs.count if inputs.members is None else inputs.members.tolist()
+    rows: dict[str, list[int]] = {}
+    for row, member in enumerate(members):
+        if inputs.restarted[row] or not member:
+            member = strategy.sample(random)
+        elif member not in strategy.policy_ids:
+            raise BatchError(f"'policy_id' names {member!r}, which is no member of strategy {strategy.id!r}.")
+        rows.setdefault(member, []).append(row)
+    return [Piece(strategy, member, explore, inputs, np.array(own), len(own)) for member, own in rows.items()]
+
+
+def _state(piece: Piece, caller: PolicyCaller) -> Nest:
+    restarted = piece.inputs.restarted[piece.rows]
+    state = nest.take(piece.inputs.state, piece.rows)
+    if state is None:
+        return caller.initial_state(piece.count)
+    return nest.where(restarted, caller.initial_state(piece.count), state) if restarted.any() else state
+
+
+def forward(pieces: Sequence[Piece], caller: PolicyCaller, version: int, timestep: int) -> None:
+    """One pass for pieces of the same group."""
+    first, total = pieces[0], sum(piece.count for piece in pieces)
+    actions, state, extras = caller.act(
+        nest.concatenate([nest.take(piece.inputs.obs, piece.rows) for piece in pieces]),
+        nest.concatenate([_state(piece, caller) for piece in pieces]),
+        explore=first.explore,
+        action_mask=nest.concatenate([nest.take(piece.inputs.mask, piece.rows) for piece in pieces])
+        if first.inputs.mask is not None
+        else None,
+        timestep=timestep,
+    )
+    outputs = {**extras, "actions": actions, "state": state}
+    outputs |= {"policy_id": np.full(total, first.policy_id), "weights_version": np.full(total, version, np.int64)}
+    if "logits" in extras and "action_probs" not in extras and np.ndim(actions) == 1 and np.ndim(extras["logits"]) == 2:
+        scaled = np.exp(extras["logits"] - extras["logits"].max(axis=1, keepdims=True))
+        outputs["action_probs"] = scaled / scaled.sum(axis=1, keepdims=True)
+    leaves, structure = check_rows("the policy's output", outputs, total), nest.flatten(outputs)[1]
+    start = 0
+    for piece in pieces:
+        piece.result = nest.unflatten(structure, [leaf[start : start + piece.count].copy() for leaf in leaves])
+        start += piece.count
+
+
+def join(pieces: Sequence[Piece]) -> Mapping[str, Nest]:
+    """One frame's answer, in the order of its rows. Raises what any of its pieces met."""
+    results: list[Any] = [piece.result for piece in pieces]
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    if len(results) > 1:
+        results = [nest.take(nest.concatenate(results), np.concatenate([p.rows for p in pieces]).argsort())]
+    answer: Mapping[str, Nest] = results[0]
+    return answer

@@ -1,0 +1,48 @@
+"""A WorkerSet's own options, their defaults and their checks."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.core.errors import OptionError, OptionTypeError
+from headrace.core.options import flag, one_of, real_number, whole_number
+
+
+@dataclass(frozen=True)
+class SetOptions:
+    weights_fn: Callable[[], Any] | None = None
+    address: str | None = None
+    num_cpus: float = 1
+    num_gpus: float = 0
+    resources: Mapping[str, float] | None = None
+    wait_for_resources: bool = False
+    worker_start_timeout_s: float = 300.0
+    inference: str = "local"
+    num_inference_servers: int = 1
+    inference_num_cpus: float = 1
+    inference_num_gpus: float = 0
+    inference_device: str | None = None
+    inference_max_batch_size: int = 1024
+    inference_max_wait_s: float = 0.005
+    inference_timeout_s: float = 60.0
+
+    def __post_init__(self) -> None:
+        if self.weights_fn is not None and not callable(self.weights_fn):
+            raise OptionTypeError(f"weights_fn must be callable, not {self.weights_fn!r}.")
+        for name in ("address", "inference_device"):
+            if not isinstance(getattr(self, name), str | None):
+                raise OptionTypeError(f"{name} must be a string, not {getattr(self, name)!r}.")
+        if self.address == "local" or str(self.address).startswith("ray://"):
+            raise OptionError(f"address must be 'auto' or a head node's 'host:port', not {self.address!r}.")
+        for name in ("num_cpus", "num_gpus", "inference_num_cpus", "inference_num_gpus", "inference_max_wait_s"):
+            real_number(name, getattr(self, name), allow_zero=True)
+        for name in ("worker_start_timeout_s", "inference_timeout_s"):
+            real_number(name, getattr(self, name))
+        if not isinstance(self.resources, Mapping | None):
+            raise OptionTypeError(f"resources must be a dict of amounts by name, not {self.resources!r}.")
+        for name, amount in (self.resources or {}).items():
+            real_number(f"resources[{name!r}]", amount, allow_zero=True)
+        flag("wait_for_resources", self.wait_for_resources)
+        one_of("inference", self.inference, ("local", "central"))
+        whole_number("num_inference_servers", self.num_inference_servers)
+        whole_number("inference_max_batch_size", self.inference_max_batch_size)

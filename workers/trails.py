@@ -1,0 +1,55 @@
+"""One agent's rows, and how they become padded unrolls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from headrace.core import nest
+from headrace.core.batch import SampleBatch
+from headrace.core.nest import Nest
+
+
+@dataclass(slots=True)
+class Row:
+    columns: dict[str, Nest]
+    state: Nest
+    next_obs: Nest = None
+
+    @property
+    def ends(self) -> bool:
+        return bool(self.columns["terminateds"] or self.columns["truncateds"])
+
+
+def _padding(last: Row) -> dict[str, Nest]:
+    """It shows the last row's successor, so that `next_obs()` holds, and a policy can be run on it harmlessly."""
+    columns: dict[str, Any] = {**last.columns, "obs": last.next_obs, "rewards": np.float32(0), "valid": False}
+    columns |= {"terminateds": False, "truncateds": False, "eps_id": -1, "t": 0}
+    if "action_mask" in columns:
+        columns["action_mask"] = np.ones_like(columns["action_mask"])
+    return columns
+
+
+def _stacked(values: Sequence[Nest]) -> Nest:
+    flat = [nest.flatten(value) for value in values]
+    return nest.unflatten(flat[0][1], [np.array(leaf) for leaf in zip(*(leaves for leaves, _ in flat), strict=True)])
+
+
+def as_batch(trails: Sequence[Sequence[Row]], length: int, agent_dtype: np.dtype[Any]) -> SampleBatch:
+    """One unroll a trail."""
+    rows = [
+        columns
+        for trail in trails
+        for columns in [row.columns for row in trail] + [_padding(trail[-1])] * (length - len(trail))
+    ]
+    columns = {name: _stacked([row[name] for row in rows]) for name in rows[0]}
+    columns["agent_id"] = columns["agent_id"].astype(agent_dtype)
+    finals = [row.next_obs for trail in trails for row in trail if row.ends]
+    return SampleBatch(
+        columns,
+        unroll_length=length,
+        bootstrap_obs=_stacked([trail[-1].next_obs for trail in trails]),
+        final_obs=_stacked(finals) if finals else nest.take(columns["obs"], np.zeros(0, int)),
+        initial_state=_stacked([trail[0].state for trail in trails]),
+    )
