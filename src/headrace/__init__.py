@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from headrace.learn.vtrace import next_values, vtrace
     from headrace.replay.offline.reader import read_recording
     from headrace.replay.offline.recorder import Recorder
-    from headrace.stream import sample_stream
+    from headrace.stream import WorkerSet, sample_stream
     from headrace.workers.env_runner import EnvRunnerAdapter
     from headrace.workers.inference.frames import DataFrame
     from headrace.workers.inference.parameters import ParameterServer
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
     from headrace.workers.policies.strategy import StrategySpec
     from headrace.workers.policies.torch_policy import TorchPolicy
     from headrace.workers.rollout_worker import RolloutWorker
-    from headrace.workers.worker_set import WorkerSet
 
 __all__ = [
     "Aggregator",
@@ -92,7 +91,7 @@ _HOMES = {
     "learn.vtrace": ("next_values", "vtrace"),
     "replay.offline.reader": ("read_recording",),
     "replay.offline.recorder": ("Recorder",),
-    "stream": ("sample_stream",),
+    "stream": ("WorkerSet", "sample_stream"),
     "workers.env_runner": ("EnvRunnerAdapter",),
     "workers.inference.frames": ("DataFrame",),
     "workers.inference.parameters": ("ParameterServer",),
@@ -111,7 +110,6 @@ _HOMES = {
     "workers.policies.strategy": ("StrategySpec",),
     "workers.policies.torch_policy": ("TorchPolicy",),
     "workers.rollout_worker": ("RolloutWorker",),
-    "workers.worker_set": ("WorkerSet",),
 }
 
 

@@ -1,0 +1,87 @@
+"""Workers that hand out the same fragment again and again, so that only the transport is measured."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from headrace.core.batch import SampleBatch
+from headrace.core.closing import Closing
+from headrace.core.nest import Array
+from headrace.workers.rollout_worker import RolloutWorker
+
+_COLUMNS = ("obs", "actions", "rewards", "terminateds", "truncateds", "action_logp")
+# The IMPALA paper's shallow Atari network has 1.7 million float32 parameters; the other is an MLP of 64 x 64.
+ATARI_WEIGHTS = {"conv": 77_984, "dense": 1_606_144, "heads": 15_872}
+VECTOR_WEIGHTS = {"first": 320, "second": 4160, "heads": 195}
+
+
+def atari_fragment(game: str = "Breakout", num_envs: int = 8, length: int = 50) -> dict[str, Array]:
+    """Real frames, 4 x 84 x 84, from random play that is past the opening screen."""
+    with RolloutWorker(f"ALE/{game}-v5", None, num_envs, length, seed=0) as worker:
+        for _ in range(4):
+            batch = worker.sample()
+    return {name: batch[name][: num_envs * length] for name in _COLUMNS}
+
+
+def vector_fragment(length: int = 50) -> dict[str, Array]:
+    with RolloutWorker("CartPole-v1", None, 1, length, seed=0) as worker:
+        batch = worker.sample()
+    return {name: batch[name] for name in _COLUMNS}
+
+
+def random_weights(sizes: Mapping[str, int]) -> dict[str, Array]:
+    random = np.random.default_rng(0)
+    return {name: random.standard_normal(size, np.float32) for name, size in sizes.items()}
+
+
+class ReadyMadeWorker:
+    """A user's own actor, to the aggregator. Each fragment is compressed anew, and weights are copied in."""
+
+    def __init__(self, columns: Mapping[str, Array], length: int, weights: Mapping[str, Array]) -> None:
+        self._columns = {name: np.array(column) for name, column in columns.items()}
+        self._length = length
+        self._weights = {name: np.array(array) for name, array in weights.items()}
+
+    def sample(self) -> SampleBatch:
+        return SampleBatch(self._columns, unroll_length=self._length)
+
+    def get_weights(self) -> dict[str, Array]:
+        return self._weights
+
+    def set_weights(self, weights: Mapping[str, Array]) -> None:
+        for name, array in weights.items():
+            self._weights[name][...] = array
+
+
+class ReadyMadeWorkers(Closing):
+    def __init__(
+        self,
+        columns: Mapping[str, Array],
+        length: int,
+        weights: Mapping[str, Array],
+        num_workers: int,
+        address: str | None = None,
+    ) -> None:
+        from headrace.workers.actors import Actors, Needs
+
+        self.num_envs_per_worker = len(columns["obs"]) // length
+        self._local = ReadyMadeWorker(columns, length, weights)
+        with ExitStack() as cleanup:
+            actors, needs = Actors(address, num_workers, wait_for_resources=False), Needs(1, 0, {})
+            cleanup.callback(actors.close)
+            actors.check(num_workers, needs)
+            arguments = {"columns": columns, "length": length, "weights": weights}
+            self._remote = [actors.start(ReadyMadeWorker, needs, arguments) for _ in range(num_workers)]
+            cleanup.callback(actors.stop, self._remote, 0)
+            self._cleanup = cleanup.pop_all()
+
+    def local_worker(self) -> ReadyMadeWorker:
+        return self._local
+
+    def remote_workers(self) -> list[Any]:
+        return self._remote
+
+    def close(self) -> None:
+        self._cleanup.close()

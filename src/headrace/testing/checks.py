@@ -1,0 +1,178 @@
+"""Tells users what is wrong with their own policies and workers."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from headrace.aggregator.assembly import Assembler
+from headrace.aggregator.cutting import Cutter, as_batch
+from headrace.core import nest
+from headrace.core.batch import SampleBatch
+from headrace.core.errors import HeadraceError, OptionError
+from headrace.core.nest import Nest
+from headrace.core.protocols import DEFAULT_POLICY_ID
+from headrace.workers import building
+from headrace.workers.policies.calling import PolicyCaller, seed_policy
+from headrace.workers.policies.pipeline import connectors_of
+from headrace.workers.policies.spec import spec_of
+from headrace.workers.stepper import batched, clipper
+from headrace.workers.tape import check_extras, check_rows
+
+
+class CheckError(HeadraceError, AssertionError):
+    """A policy or worker breaks its protocol."""
+
+
+def _expect(holds: Any, problem: str) -> None:
+    if not holds:
+        raise CheckError(problem)
+
+
+@contextmanager
+def _doing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckError:
+        raise
+    except Exception as error:
+        raise CheckError(f"{what} failed: {error if isinstance(error, HeadraceError) else repr(error)}") from error
+
+
+def _same(one: Nest, other: Nest) -> bool:
+    (ours, structure), (theirs, other_structure) = nest.flatten(one), nest.flatten(other)
+    return structure == other_structure and all(map(np.array_equal, ours, theirs))
+
+
+def _form(value: Nest) -> Any:
+    leaves, structure = nest.flatten(value)
+    return structure, [(np.asarray(leaf).dtype.name, np.shape(leaf)[1:]) for leaf in leaves]
+
+
+def check_policy(policy: Any, observation_space: Any = None, action_space: Any = None, config: Any = None) -> None:
+    """Raises an AssertionError that says how `policy`, an instance, class or factory, breaks the protocol.
+
+    An instance is left as it was: the check runs on a copy. The spaces may be left out if it knows its spec.
+    """
+    if (spec := spec_of(policy)) and observation_space is None:
+        observation_space, action_space = spec.observation_space, spec.action_space
+    if observation_space is None or action_space is None:
+        raise OptionError("check_policy needs observation_space and action_space.")
+    with _doing("Making a copy of the policy, as each worker does,"):
+        if building.is_instance(policy):
+            policy = building.copy(policy, 0)
+        else:
+            spec = building.spec_for(policy, config, (observation_space, action_space))
+            policy = building.create(DEFAULT_POLICY_ID, spec, 0, 0)
+    if connectors := connectors_of(policy):
+        observation_space, action_space = connectors.observation_space, connectors.action_space
+    observation_space = copy.deepcopy(observation_space)
+    observation_space.seed(0)
+    for rows in (1, 7):
+        obs = batched(observation_space, [observation_space.sample() for _ in range(rows)])
+        for explore in (True, False):
+            with _doing(f"compute_actions(explore={explore}) on {rows} rows"):
+                _check_call(PolicyCaller(policy), obs, rows, action_space, explore)
+    with _doing("compute_actions with an action_mask"):
+        _check_mask(PolicyCaller(policy), obs, rows, action_space)
+    with _doing("set_weights(get_weights())"):
+        _check_weights(policy)
+    with _doing("seed()"):
+        _check_seed(PolicyCaller(policy), obs, rows)
+
+
+def _check_call(caller: PolicyCaller, obs: Nest, rows: int, action_space: Any, explore: bool) -> None:
+    state, given = caller.initial_state(rows), copy.deepcopy(obs)
+    check_rows("get_initial_state()", state, rows)
+    actions, next_state, extras = caller.act(given, state, explore=explore, info={})
+    _expect(_same(given, obs), "compute_actions() writes to obs, which belongs to the env.")
+    check_extras(extras)
+    for name, value in {"actions": actions, "state": next_state, **extras}.items():
+        for leaf in check_rows(name, value, rows):
+            _expect(leaf.dtype.kind != "f" or not np.isnan(leaf).any(), f"{name!r} holds NaN.")
+    _expect(
+        _form(next_state) == _form(state),
+        f"The state that comes out, {_form(next_state)}, is unlike that of get_initial_state(), {_form(state)}.",
+    )
+    if isinstance(action_space, spaces.Box):
+        shape = (rows, *action_space.shape)
+        _expect(np.shape(actions) == shape, f"actions has shape {np.shape(actions)}, not {shape}.")
+    clip = clipper(action_space)
+    for row in range(rows):
+        action = nest.take(clip(actions) if clip else actions, row)
+        _expect(action_space.contains(action), f"The action {action!r} is not in the action space {action_space}.")
+    if "action_logp" in extras:
+        shape = np.shape(extras["action_logp"])
+        _expect(shape == (rows,), f"action_logp has shape {shape}, not {(rows,)}: sum it over the action's parts.")
+
+
+def _check_mask(caller: PolicyCaller, obs: Nest, rows: int, action_space: Any) -> None:
+    if isinstance(action_space, spaces.Discrete) and action_space.n <= 10_000:
+        allowed = np.arange(rows) % action_space.n
+        mask = np.arange(action_space.n) == allowed[:, None]
+        actions = caller.act(obs, caller.initial_state(rows), explore=True, action_mask=mask, info={})[0]
+        if not np.array_equal(actions, allowed + action_space.start):
+            warnings.warn("The policy ignores action_mask. That matters only if the env gives one.", stacklevel=3)
+
+
+def _check_weights(policy: Any) -> None:
+    def is_float(leaf: Any) -> bool:
+        return isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
+
+    weights = copy.deepcopy(policy.get_weights())
+    moved = nest.map_leaves(lambda leaf: np.asarray(leaf + 1, leaf.dtype) if is_float(leaf) else leaf, weights)
+    policy.set_weights(copy.deepcopy(moved))
+    _expect(_same(policy.get_weights(), moved), "get_weights() does not return what set_weights() was given.")
+
+
+def _check_seed(caller: PolicyCaller, obs: Nest, rows: int) -> None:
+    def actions() -> list[Nest]:
+        seed_policy(caller.policy, 1)
+        return [caller.act(obs, caller.initial_state(rows), explore=True, info={})[0] for _ in range(5)]
+
+    if hasattr(caller.policy, "seed"):
+        _expect(_same(actions(), actions()), "After seed(1), twice, the policy's actions differ.")
+
+
+def check_worker(worker: Any, weights: Nest = None, *, rollout_fragment_length: int = 50) -> None:
+    """Raises an AssertionError that says how `worker`, an instance or a Ray actor, breaks the protocol.
+
+    It takes three fragments. It calls `set_weights` with `weights`, or else with the worker's own, if it has any.
+    """
+
+    def call(method: str, *args: Any) -> Any:
+        target = getattr(worker, method)
+        if not hasattr(target, "remote"):
+            return target(*args)
+        import ray
+
+        return ray.get(target.remote(*args), timeout=300)
+
+    for method in ("sample", "set_weights"):
+        _expect(hasattr(worker, method), f"A worker needs a {method}() method.")
+    if weights is not None or hasattr(worker, "get_weights"):
+        with _doing("set_weights()"):
+            call("set_weights", call("get_weights") if weights is None else weights)
+    cutter, assembler = Cutter("the worker", rollout_fragment_length), Assembler(1)
+    for _ in range(3):
+        with _doing("sample()"):
+            batch = as_batch(call("sample"))
+            _expect(batch.count, "sample() returns no rows.")
+            assembler.check(cutter.cut(batch, 0))
+            for part in [batch] if isinstance(batch, SampleBatch) else batch.values():
+                _check_rows_follow(part)
+
+
+def _check_rows_follow(batch: SampleBatch) -> None:
+    if batch.unroll_length and "t" in batch:
+        follows = ~batch._ends()[:-1] & (np.arange(1, batch.count) % batch.unroll_length != 0)
+        if "valid" in batch:
+            follows &= batch["valid"][1:]
+        wrong = np.flatnonzero(follows & (np.diff(batch["t"]) != 1))
+        _expect(not len(wrong), f"An unroll must be consecutive steps of one env, but 't' jumps after rows {wrong}.")
+    if batch.bootstrap_obs is not None:
+        batch.next_obs()

@@ -1,0 +1,21 @@
+"""Ray-free tests run first; the others share one Ray, which stays on loopback."""
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "ray_cluster" in item.fixturenames)
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    from headrace.workers.embedded_ray import lease
+
+    with lease(None, 16):
+        yield
