@@ -1,0 +1,111 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from headrace import HeadraceError, RolloutWorker, SampleBatch, TorchPolicy, next_values, to_torch
+from headrace.core import nest
+
+
+class Lstm(nn.Module):
+    def __init__(self, inputs, width):
+        super().__init__()
+        self.core, self.head = nn.LSTM(inputs, 6, num_layers=2), nn.Linear(6, width + 1)
+
+    def initial_state(self, batch_size):
+        return torch.zeros(batch_size, 2, 6), torch.ones(batch_size, 2, 6)
+
+    def forward(self, obs, state):
+        output, state = self.core(obs[None], tuple(part.transpose(0, 1).contiguous() for part in state))
+        output = 5 * self.head(output[0])
+        return output[:, 1:].tanh(), output[:, 0], tuple(part.transpose(0, 1) for part in state)
+
+
+class Gru(nn.Module):
+    def __init__(self, inputs, width):
+        super().__init__()
+        self.core, self.head = nn.GRUCell(inputs, 6), nn.Linear(6, width + 1)
+        self.start = nn.Parameter(torch.randn(6))
+
+    def initial_state(self, batch_size):
+        return self.start.expand(batch_size, -1)
+
+    def forward(self, obs, state):
+        state = self.core(obs, state)
+        output = self.head(state)
+        return output[:, 1:], output[:, :1], state
+
+
+class FeedForward(nn.Module):
+    def __init__(self, inputs, width):
+        super().__init__()
+        self.head = nn.Linear(inputs, width + 1)
+
+    def forward(self, obs):
+        return self.head(obs)[:, 1:].tanh(), self.head(obs)[:, 0]
+
+
+@pytest.fixture(params=["CartPole-v1", "Pendulum-v1"])
+def sample(request):
+    """Makes a policy, and the fragments that a worker samples with it."""
+
+    def make_env():
+        return gym.make(request.param, max_episode_steps=13)
+
+    def run(module_class):
+        env = make_env()
+        kwargs = {"inputs": env.observation_space.shape[0], "width": 2}
+        config = {"module_class": module_class, "module_kwargs": kwargs, "seed": 0}
+        policy = TorchPolicy(env.observation_space, env.action_space, config)
+        worker = RolloutWorker(env=make_env, policy=policy, num_envs=3, rollout_fragment_length=5, seed=0)
+        fragments = [worker.sample() for _ in range(16)]
+        worker.close()
+        return policy, fragments
+
+    return run
+
+
+@pytest.mark.parametrize("module_class", [Lstm, Gru, FeedForward])
+def test_the_learners_unroll_reproduces_the_workers_across_episode_ends_and_fragments(sample, module_class):
+    policy, fragments = sample(module_class)
+    joined = SampleBatch.concat_samples(fragments)
+    starts = joined.time_major()["t"] == 0
+    assert starts[1:].any() and not starts[0].all()
+    for batch in [*fragments, joined]:
+        view = to_torch(batch.time_major())
+        now = policy.evaluate(view)
+        torch.testing.assert_close(now.logp, view["action_logp"], atol=1e-4, rtol=0)
+        torch.testing.assert_close(now.values, view["vf_preds"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("module_class", [Lstm, Gru, FeedForward])
+def test_each_successor_is_valued_with_the_state_that_its_row_left(sample, module_class):
+    policy, fragments = sample(module_class)
+    batch = SampleBatch.concat_samples(fragments)
+    successors, expected = batch.next_obs(), []
+    for row in range(batch.count):
+        if row % 5 == 0:
+            state = nest.take(batch.initial_state, [row // 5])
+        if batch["t"][row] == 0:
+            state = policy.get_initial_state(1)
+        state = policy.compute_actions(batch["obs"][[row]], state).state
+        expected.append(policy.compute_actions(successors[[row]], state).extras["vf_preds"][0])
+    now = policy.evaluate(batch)
+    found = next_values(now.values, now.bootstrap_values, now.final_values, batch.time_major()["final_index"])
+    np.testing.assert_allclose(found.T.ravel(), expected, atol=1e-4)
+
+
+def test_gradients_reach_every_parameter_even_a_learned_initial_state(sample):
+    policy, fragments = sample(Gru)
+    policy.evaluate(fragments[0]).logp[-1].sum().backward()
+    assert all(parameter.grad.any() for parameter in policy.module.parameters())
+
+
+def test_a_recurrent_module_refuses_to_go_without_state(sample):
+    policy, _ = sample(Gru)
+    _, stateless = sample(FeedForward)
+    with pytest.raises(HeadraceError, match="initial_state"):
+        policy.evaluate(stateless[0])
+    with pytest.raises(HeadraceError, match="get_initial_state"):
+        policy.compute_actions(stateless[0]["obs"], ())
