@@ -1,0 +1,67 @@
+"""What the example learners share: flags, the progress line, the plot and the JSON. Import it first."""
+
+import argparse
+import json
+import math
+import sys
+import time
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+
+import headrace
+
+STARTED = time.monotonic()  # Before torch and Ray load, which is part of the wait.
+
+
+def make_parser(description: str, max_steps: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--num-workers", type=int, default=2, help="0 samples in this process, without Ray")
+    parser.add_argument("--max-steps", type=int, default=max_steps, help="stop after this many environment steps")
+    parser.add_argument("--deterministic", action="store_true", help="make the run repeatable")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the learning curve (needs headrace[plot])")
+    parser.add_argument("--json", action="store_true", help="end with the result as one line of JSON")
+    return parser
+
+
+class Progress:
+    """Keeps the learning curve, and prints a line about once a second."""
+
+    def __init__(self, max_steps: int) -> None:
+        self.curve: list[dict] = []
+        self._max_steps = max_steps
+        self._next_line = 0.0
+
+    def finished(self, stats: dict, *, target_return: float = math.inf, max_seconds: float = math.inf) -> bool:
+        """Records one update, and says whether it should be the last."""
+        mean, steps, seconds = stats["episode_return_mean"], stats["num_steps_delivered"], time.monotonic() - STARTED
+        self.curve.append({"episode_return_mean": mean, "env_steps": steps, "seconds": round(seconds, 2)})
+        solved = mean >= target_return and stats["episodes"] >= 100
+        done = solved or steps >= self._max_steps or seconds >= max_seconds
+        if done or seconds >= self._next_line:
+            lag, self._next_line = stats["policy_lag_mean"], seconds + 1
+            print(f"{seconds:6.1f} s  {steps:>9,} steps  return {mean:7.2f}  policy lag {lag:.1f}", flush=True)
+        return done
+
+
+def run(parser: argparse.ArgumentParser, train: Callable[[argparse.Namespace, Progress], None]) -> None:
+    args = parser.parse_args()
+    if args.plot and not find_spec("matplotlib"):
+        parser.error("--plot needs the extra headrace[plot]")
+    progress = Progress(args.max_steps)
+    try:
+        train(args, progress)
+    except headrace.HeadraceError as error:
+        sys.exit(f"error: {error}")
+
+    curve = progress.curve
+    if args.json:  # JSON has no NaN, which is the mean until an episode ends.
+        print(json.dumps({key: None if math.isnan(value) else value for key, value in curve[-1].items()}))
+    if args.plot:
+        from matplotlib.figure import Figure
+
+        axes = Figure(layout="tight").add_subplot(title=parser.prog, xlabel="environment steps", ylabel="mean return")
+        axes.plot([point["env_steps"] for point in curve], [point["episode_return_mean"] for point in curve])
+        args.plot.parent.mkdir(parents=True, exist_ok=True)
+        axes.figure.savefig(args.plot)
