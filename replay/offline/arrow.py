@@ -15,7 +15,7 @@ from headrace.replay.offline.extras import pa
 
 def to_arrow(value: Nest, convert: Callable[[Array], Any]) -> Any:
     """A nest becomes a struct whose leaves are in `nest.flatten`'s order. One without leaves gives None."""
-    if type(value) is np.ndarray:
+    if not isinstance(value, dict | tuple):
         return convert(value)
     keys = sorted(value, key=str) if isinstance(value, dict) else range(len(value))
     children = {str(key): child for key in keys if (child := to_arrow(value[key], convert)) is not None}

@@ -10,7 +10,8 @@ from headrace.core.options import whole_number
 from headrace.replay.offline import pixels
 from headrace.replay.offline.arrow import empty_lists, leaf_to_arrow, to_arrow
 from headrace.replay.offline.extras import pa, pq
-from headrace.replay.offline.rows import NULLABLE, Rows, count, in_file_order
+from headrace.replay.offline.rows import NULLABLE, Rows, count, in_file_order, take
+from headrace.replay.offline.shifted import Shifted
 
 HEADER_KEY = b"headrace"
 
@@ -47,16 +48,15 @@ class ParquetFile:
         return int(self._sink.tell())
 
     def add(self, rows: Rows, null_columns: Collection[str]) -> None:
-        table = _table(rows, null_columns, self._convert)
-        if self._writer is None:
-            self._open(table.schema, _table(rows, null_columns, leaf_to_arrow).schema)
-        leaves = [leaf for name in table.column_names for leaf in (nest.leaves(rows[name]) if name in rows else [None])]
-        images = {i: leaf for i, leaf in enumerate(leaves) if leaf is not None and pixels.is_image(leaf)}
-        size = self._row_group_size or len(table)
-        for start in range(0, len(table), size):
-            self._writer.write_table(table.slice(start, size), row_group_size=size)
-            if self._own_images and images:
-                self._chunks.append({i: self._write_images(i, x[start : start + size]) for i, x in images.items()})
+        size = self._row_group_size or count(rows)
+        for start in range(0, count(rows), size):
+            group = take(rows, slice(start, start + size))
+            table = _table(group, null_columns, self._convert)
+            if self._writer is None:
+                self._open(table.schema, _table(take(group, slice(1)), null_columns, leaf_to_arrow).schema)
+            self._writer.write_table(table, row_group_size=size)
+            if self._own_images and (chunks := self._write_images(group, table.column_names)):
+                self._chunks.append(chunks)
 
     def _open(self, schema: Any, true_schema: Any) -> None:
         self._true_schema = true_schema
@@ -83,12 +83,23 @@ class ParquetFile:
     def _for_compressed(self, setting: Any) -> Any:
         return setting if isinstance(setting, dict | None) else dict.fromkeys(self._compressed, setting)
 
-    def _write_images(self, index: int, images: Array) -> pixels.Chunk:
-        leaf, name = self._leaves[index], self._codec.lower()
-        codec = None
-        if leaf.path in self._compressed and name != "none":
-            codec = pa.Codec("lz4_raw" if name == "lz4" else name, self._level)
-        return pixels.write_chunk(self._sink, images, leaf.max_definition_level, codec)
+    def _write_images(self, rows: Rows, names: list[str]) -> dict[int, pixels.Chunk]:
+        cut = {}
+        if isinstance(rows.get("new_obs"), Shifted):
+            cut["obs"], cut["new_obs"] = rows["new_obs"].parts()
+        writer, chunks = pixels.ChunkWriter(self._sink), {}
+        leaves = [(name, leaf) for name in names for leaf in nest.leaves(rows.get(name))]
+        for index, (name, leaf) in enumerate(leaves):
+            if leaf is not None and pixels.is_image(leaf):
+                column = self._leaves[index]
+                chunks[index] = writer.write(cut.get(name, [leaf]), column.max_definition_level, self._codec_of(column))
+        return chunks
+
+    def _codec_of(self, column: Any) -> Any:
+        name = self._codec.lower()
+        if name == "none" or column.path not in self._compressed:
+            return None
+        return pa.Codec("lz4_raw" if name == "lz4" else name, self._level)
 
     def finish(self, header: str) -> Any:
         schema = self._true_schema.with_metadata({HEADER_KEY: header})

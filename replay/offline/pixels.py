@@ -5,7 +5,9 @@ under the dictionary 0, 1, ... 255, Parquet's bit-packed indices are the image's
 with empty lists for images, the pages made here go into the same file, and the footer is pointed at them.
 """
 
+import math
 import zlib
+from collections.abc import Hashable, Sequence
 from io import BytesIO
 from typing import Any, NamedTuple
 
@@ -37,32 +39,51 @@ class Chunk(NamedTuple):
     stop: int
 
 
+class _Page(NamedTuple):
+    stored: bytes
+    raw_size: int
+
+
 def is_image(leaf: Array) -> bool:
     return leaf.dtype == np.uint8 and leaf.size >= _SMALLEST_IMAGE * len(leaf) > 0
 
 
-def write_chunk(sink: Any, leaf: Array, definition_level: int, codec: Any) -> Chunk:
-    """Appends one list of uint8 for each row of `leaf`."""
-    images = np.ascontiguousarray(leaf).reshape(len(leaf), -1)
-    width, start = images.shape[1], sink.tell()
-    raw_size = _write_page(sink, _DICTIONARY, codec, _DICTIONARY_PAGE, 256, _PLAIN)
-    data_start, step = sink.tell(), max(1, _PAGE_BYTES // width)
-    for first in range(0, len(images), step):
-        page = images[first : first + step]
-        # A row's first value starts a list, and the others repeat. No value is null.
-        repetitions = (_run(1, 0) + _run(width - 1, 1)) * len(page)
-        levels = [len(part).to_bytes(4, "little") + part for part in (repetitions, _run(page.size, definition_level))]
-        groups_of_eight = -(-page.size // 8)
-        body = b"".join([*levels, b"\x08", varint(groups_of_eight << 1 | 1), page.data, bytes(-page.size % 8)])
-        raw_size += _write_page(sink, body, codec, _DATA_PAGE, page.size, _RLE_DICTIONARY, _RLE, _RLE)
-    return Chunk(images.size, raw_size, start, data_start, sink.tell())
+class ChunkWriter:
+    """Appends the image columns of one row group. Rows that two columns share are encoded once."""
+
+    def __init__(self, sink: Any) -> None:
+        self._sink = sink
+        self._encoded: dict[Hashable, _Page] = {}
+
+    def write(self, parts: Sequence[Array], definition_level: int, codec: Any) -> Chunk:
+        """Writes one list of uint8 for each row of `parts`, which must outlive this writer."""
+        pages = [_page(_DICTIONARY, codec, _DICTIONARY_PAGE, 256, _PLAIN)]
+        step = max(1, _PAGE_BYTES // math.prod(parts[0].shape[1:]))
+        for images in (part[first : first + step] for part in parts for first in range(0, len(part), step)):
+            key = images.ctypes.data, images.shape, images.strides, definition_level, codec is None
+            if key not in self._encoded:
+                body = _body(images, definition_level)
+                self._encoded[key] = _page(body, codec, _DATA_PAGE, images.size, _RLE_DICTIONARY, _RLE, _RLE)
+            pages.append(self._encoded[key])
+        start = self._sink.tell()
+        self._sink.write(b"".join([page.stored for page in pages]))
+        values, raw_size = sum(part.size for part in parts), sum(page.raw_size for page in pages)
+        return Chunk(values, raw_size, start, start + len(pages[0].stored), self._sink.tell())
+
+
+def _body(images: Array, definition_level: int) -> bytes:
+    # A row's first value starts a list, and the others repeat. No value is null.
+    repetitions = (_run(1, 0) + _run(images[0].size - 1, 1)) * len(images)
+    levels = [len(part).to_bytes(4, "little") + part for part in (repetitions, _run(images.size, definition_level))]
+    groups_of_eight, padding = -(-images.size // 8), bytes(-images.size % 8)
+    return b"".join([*levels, b"\x08", varint(groups_of_eight << 1 | 1), np.ascontiguousarray(images).data, padding])
 
 
 def _run(length: int, level: int) -> bytes:
     return varint(length << 1) + bytes([level])
 
 
-def _write_page(sink: Any, body: bytes, codec: Any, kind: int, *count_and_encodings: int) -> int:
+def _page(body: bytes, codec: Any, kind: int, *count_and_encodings: int) -> _Page:
     stored = codec.compress(body) if codec else body
     details = {field: (I32, value) for field, value in enumerate(count_and_encodings, 1)}
     header = thrift.dump(
@@ -74,9 +95,7 @@ def _write_page(sink: Any, body: bytes, codec: Any, kind: int, *count_and_encodi
             _DATA_HEADER if kind == _DATA_PAGE else _DICTIONARY_HEADER: (STRUCT, details),
         }
     )
-    sink.write(header)
-    sink.write(stored)
-    return len(header) + len(body)
+    return _Page(b"".join([header, stored]), len(header) + len(body))
 
 
 def with_chunks(file: Any, chunks: list[dict[int, Chunk]]) -> bytes:

@@ -95,6 +95,7 @@ class Recorder(Closing):
             None if max_rows_per_file is None else whole_number("max_rows_per_file", max_rows_per_file),
             null_ids=to_rows is None and not write_episodes,
         )
+        self._may_shift = not (in_json or write_episodes)
         self._suffix = JsonFile.suffix if in_json else ParquetFile.suffix
         example = dict.fromkeys(["obs", "new_obs", "actions", "rewards", *(compressed or ())], np.zeros(1))
         self._rehearse(example, OptionError, "write_method_kwargs cannot be used")
@@ -135,7 +136,8 @@ class Recorder(Closing):
         """
         if self._closing:
             raise ClosedError("This Recorder is closed.")
-        parts = [(module_id, signature(rows), rows) for module_id, rows in rows_of(batch, self._to_rows)]
+        found = rows_of(batch, self._to_rows, self._may_shift)
+        parts = [(module_id, signature(rows), rows) for module_id, rows in found]
         if any(form not in self._forms for _, form, _ in parts):
             self._admit([rows for _, _, rows in parts])
         self._writer.wait_for_room()

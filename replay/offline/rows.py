@@ -11,6 +11,7 @@ from headrace.core.batch import SampleBatch
 from headrace.core.errors import BatchError, StorageError
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Array, Nest
+from headrace.replay.offline.shifted import shifted_if_large
 
 Rows: TypeAlias = dict[str, Nest]
 RowMapping: TypeAlias = Callable[[Rows], Mapping[str, Any]]
@@ -64,14 +65,14 @@ def in_file_order(columns: Mapping[str, Any]) -> dict[str, Any]:
     return {name: columns[name] for name in _ORDER if name in columns} | dict(columns)
 
 
-def rows_of(batch: Any, to_rows: RowMapping | None) -> Iterator[tuple[str, Rows]]:
-    """Each policy's id and new steps, sharing no memory with `batch`."""
+def rows_of(batch: Any, to_rows: RowMapping | None, may_shift: bool = False) -> Iterator[tuple[str, Rows]]:
+    """Each policy's id and new steps, sharing no memory with `batch`. With `may_shift`, `new_obs` may be `Shifted`."""
     if not isinstance(batch, Mapping):
         raise BatchError(f"write() takes a batch or a mapping of columns, not a {type(batch).__name__}.")
     for module_id, part in batch.items() if isinstance(batch, MultiAgentBatch) else [(DEFAULT_MODULE, batch)]:
         # Reading a compressed batch would decompress it in place, so its copy is read.
         copy = (part if isinstance(part, SampleBatch) else SampleBatch(part)).copy()
-        rows = _new_steps(copy, module_id) if copy.count else {}
+        rows = _new_steps(copy, module_id, may_shift and not to_rows) if copy.count else {}
         if to_rows and rows and count(rows):
             mapped = to_rows(rows)
             if not isinstance(mapped, Mapping):
@@ -81,11 +82,11 @@ def rows_of(batch: Any, to_rows: RowMapping | None) -> Iterator[tuple[str, Rows]
             yield module_id, {name: _storable(name, value) for name, value in rows.items()}
 
 
-def _new_steps(batch: SampleBatch, module_id: str) -> Rows:
+def _new_steps(batch: SampleBatch, module_id: str, may_shift: bool) -> Rows:
     rows = dict(batch)
     if "obs" in rows and "new_obs" not in rows:
         try:
-            rows["new_obs"] = batch.next_obs()
+            rows["new_obs"] = shifted_if_large(batch, ends(rows)) if may_shift else batch.next_obs()
         except BatchError as error:
             raise BatchError(f"The batch has no 'new_obs' column to record, and {error}") from error
     rows.setdefault("module_id", np.broadcast_to(np.array([module_id]), batch.count))
@@ -98,7 +99,7 @@ def _new_steps(batch: SampleBatch, module_id: str) -> Rows:
 def _storable(name: str, value: Nest) -> Nest:
     if not isinstance(name, str):
         raise BatchError(f"A column's name must be a string, not {name!r}.")
-    if type(value) is not np.ndarray:
+    if isinstance(value, dict | tuple):
         return nest.map_leaves(lambda leaf: _storable(name, leaf), value)
     dtype = value.dtype
     if dtype.kind not in "biufSU" or (dtype.kind == "f" and dtype.itemsize > 8):

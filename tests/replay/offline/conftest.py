@@ -10,6 +10,7 @@ SPACES = {
     "vector": lambda n: (n[:, None] / [3, 7]).astype(np.float32),
     "scalar": lambda n: n,
     "image": lambda n: ((n[:, None] + np.arange(3 * 5 * 7)) % 256).astype(np.uint8).reshape(-1, 3, 5, 7),
+    "large image": lambda n: np.tile(SPACES["image"](n), (1, 1, 7, 7)),
     "nested": lambda n: {
         "id": n,
         "eye": {"left": SPACES["image"](n)},

@@ -48,6 +48,36 @@ def test_rows_read_back_equal_rows_sampled(
         assert_same(read_all(folder), source.expected(), any_order=options["write_episodes"])
 
 
+@settings(derandomize=True, database=None, deadline=None, max_examples=40)
+@given(
+    lengths=st.lists(st.integers(10, 45), min_size=1, max_size=3),
+    episode_length=st.integers(15, 50),
+    max_rows=st.integers(7, 100),
+    options=st.sampled_from(
+        [
+            {},
+            {"compress_columns": ["new_obs"]},
+            {"write_method_kwargs": {"row_group_size": 9}},
+            {"write_method_kwargs": {"use_dictionary": True}},
+        ]
+    ),
+    replayed=st.booleans(),
+)
+def test_large_images_have_their_true_successors(
+    steps, read_all, assert_same, lengths, episode_length, max_rows, options, replayed
+):
+    source = steps("large image", num_envs=2, episode_length=lambda eps_id: episode_length + eps_id % 2)
+    with tempfile.TemporaryDirectory() as folder:
+        with Recorder(folder, max_rows_per_file=max_rows, **options) as recorder:
+            for length in lengths:
+                batch = source.fragment(length)
+                batch["replayed"] = replayed & (batch["eps_id"] == 1)
+                recorder.write(batch)
+                batch["obs"][...] = 0
+        expected = source.expected()
+        assert_same(read_all(folder), nest.take(expected, ~(replayed & (expected["eps_id"] == 1))))
+
+
 @every_format
 def test_odd_columns_keep_their_dtypes_and_shapes(tmp_path, steps, read_all, assert_same, options):
     source = steps(num_envs=1)
@@ -222,6 +252,15 @@ def test_images_over_many_pages_and_row_groups_are_arrow_tensors(tmp_path):
     file = pq.ParquetFile(files_in(tmp_path)[0], page_checksum_verification=True)
     assert file.num_row_groups == 3
     np.testing.assert_array_equal(file.read()["frame"].combine_chunks().to_numpy_ndarray(), images, strict=True)
+
+
+def test_duckdb_reads_pages_that_obs_and_new_obs_share(tmp_path, steps):
+    source = steps("large image", episode_length=lambda eps_id: 30)
+    with Recorder(tmp_path) as recorder:
+        recorder.write(source.fragment(40))
+    found = duckdb.sql(f"select obs, new_obs from '{files_in(tmp_path)[0]}'").fetchnumpy()
+    for name, cells in found.items():
+        np.testing.assert_array_equal(np.stack(cells), source.expected()[name].reshape(120, -1))
 
 
 def test_json_lines_are_plain_rows(tmp_path, steps):
