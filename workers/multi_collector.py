@@ -16,7 +16,8 @@ from headrace.workers.identity import Identity
 from headrace.workers.league import League
 from headrace.workers.policies.calling import PolicyCaller
 from headrace.workers.policies.pipeline import connectors_of
-from headrace.workers.stepper import batched, clipper, find_mask
+from headrace.workers.policies.spaces import clipper
+from headrace.workers.stepper import batched, find_mask
 from headrace.workers.tape import check_extras, check_rows
 from headrace.workers.trails import Row, as_batch
 

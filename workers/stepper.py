@@ -1,10 +1,9 @@
 """Steps a vector env in any autoreset mode, with the policy's connectors around it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
 
@@ -12,19 +11,7 @@ from headrace.core import nest
 from headrace.core.nest import Array, Nest
 from headrace.workers.envs import autoreset_mode
 from headrace.workers.policies.pipeline import Connectors
-
-
-def clipper(space: Any) -> Callable[[Nest], Nest] | None:
-    """What brings actions within the space's bounds, if it has any."""
-    if isinstance(space, spaces.Box):
-        return lambda actions: np.minimum(np.maximum(actions, space.low), space.high).astype(space.dtype, copy=False)
-    if isinstance(space, spaces.Dict):
-        by_key = {key: clipper(part) or (lambda actions: actions) for key, part in space.spaces.items()}
-        return lambda actions: {key: clip(actions[key]) for key, clip in by_key.items()}
-    if isinstance(space, spaces.Tuple):
-        by_place = [clipper(part) or (lambda actions: actions) for part in space.spaces]
-        return lambda actions: tuple(clip(part) for clip, part in zip(by_place, actions, strict=True))
-    return None
+from headrace.workers.policies.spaces import clipper
 
 
 def find_mask(obs: Nest, info: Any) -> Any:
@@ -36,7 +23,8 @@ def find_mask(obs: Nest, info: Any) -> Any:
 
 def batched(space: Any, items: Any) -> Nest:
     """Single observations as one batch, in the space's dtypes."""
-    return concatenate(space, items, create_empty_array(space, len(items)))
+    out: Any = create_empty_array(space, len(items))
+    return concatenate(space, items, out)
 
 
 def _put(target: Nest, rows: Array, values: Nest) -> Nest:

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
 from headrace.workers.policies.pipeline import ActionConnector
-from headrace.workers.policies.spaces import Space, clip_to
+from headrace.workers.policies.spaces import Space, clipper
 
 
 @dataclass
@@ -18,11 +18,11 @@ class ClipActions(ActionConnector):
     """Clips every Box in an action to its bounds."""
 
     def build(self, action_space: Space) -> Space:
-        self._space = action_space
+        self._clip = clipper(action_space)
         return action_space
 
     def act(self, actions: Nest) -> Nest:
-        return clip_to(self._space, actions)
+        return self._clip(actions) if self._clip else actions
 
 
 @dataclass
@@ -48,5 +48,5 @@ class RescaleActions(ActionConnector):
     def act(self, actions: Nest) -> Nest:
         scaled = self._space.low + (np.asarray(actions, np.float64) - self.low) * self._scale
         if self._space.low.dtype.kind != "f":
-            return clip_to(self._space, np.rint(scaled))
+            scaled = np.rint(scaled).clip(self._space.low, self._space.high)
         return scaled.astype(self._space.dtype)

@@ -14,8 +14,9 @@ from headrace.core.errors import OptionTypeError
 from headrace.core.nest import Nest
 from headrace.core.protocols import PolicyOutput
 from headrace.workers.policies.calling import PolicyCaller, check_is_policy
+from headrace.workers.policies.infos import batch_infos
 from headrace.workers.policies.pipeline import connectors_of
-from headrace.workers.policies.spaces import Space, clip_to, parts_of
+from headrace.workers.policies.spaces import Space, clipper, parts_of
 from headrace.workers.policies.spec import PolicySpec, spec_of
 
 _RAW_ATARI_FRAME = (210, 160, 3)
@@ -92,7 +93,7 @@ def local_policy_inference(
             explore=(spec.config or {}).get("explore", True) if explore is None else explore,
             action_mask=mask,
             timestep=memory.steps if timestep is None else timestep,
-            info={} if info is None else info,
+            info=batch_infos([info]) if caller.wants_info else None,
         )
         # A policy may write its next answer into the same arrays.
         memory.episodes[key] = _Episode(_copy(state), carried, _copy(actions))
@@ -100,7 +101,9 @@ def local_policy_inference(
     finally:
         if terminated or truncated:
             memory.episodes.pop(key, None)
-    actions = clip_to(spec.action_space, pipeline.act(actions) if pipeline else actions)
+    actions = pipeline.act(actions) if pipeline else actions
+    if clip := clipper(spec.action_space):
+        actions = clip(actions)
     return [PolicyOutput(_only_row(actions), _only_row(state), _only_row(dict(extras)))]
 
 

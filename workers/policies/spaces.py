@@ -1,7 +1,8 @@
 """Batches of values from Gymnasium spaces."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.nest import Array, Nest
 
 Space: TypeAlias = spaces.Space[Any]
+Clip: TypeAlias = Callable[[Nest], Nest]
 
 
 def check_space(name: str, space: Any) -> Space:
@@ -64,12 +66,18 @@ def flatten_rows(space: Space, batch: Nest) -> Array:
     return np.concatenate([flatten_rows(part, batch[key]) for key, part in parts_of(space) or ()], axis=1)
 
 
-def clip_to(space: Space | None, actions: Nest) -> Nest:
-    """Clips every Box in a batch of actions to its bounds."""
+def clipper(space: Space | None) -> Clip | None:
+    """What clips every Box in a batch of actions to its bounds. None without a Box, so that a step pays nothing."""
     if isinstance(space, spaces.Box):
-        return np.clip(actions, space.low, space.high).astype(space.dtype, copy=False)
-    if isinstance(space, spaces.Dict):
-        return {key: clip_to(part, actions[key]) for key, part in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(clip_to(part, item) for part, item in zip(space.spaces, actions, strict=True))
-    return actions
+        return partial(_clip_box, space.low, space.high)
+    clips = {key: clipper(part) for key, part in (parts_of(space) if space is not None else None) or ()}
+    return partial(_clip_parts, clips, isinstance(space, spaces.Dict)) if any(clips.values()) else None
+
+
+def _clip_box(low: Array, high: Array, actions: Array) -> Nest:
+    return np.minimum(np.maximum(actions, low), high).astype(low.dtype, copy=False)  # `np.clip` is slower.
+
+
+def _clip_parts(clips: Mapping[Any, Clip | None], as_dict: bool, actions: Nest) -> Nest:
+    clipped = {key: clip(actions[key]) if clip else actions[key] for key, clip in clips.items()}
+    return clipped if as_dict else tuple(clipped.values())

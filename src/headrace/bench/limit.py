@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 
 from headrace.workers import building, envs
 from headrace.workers.policies.calling import PolicyCaller
-from headrace.workers.stepper import clipper
+from headrace.workers.policies.spaces import clipper
 
 
 def step_only(worker: Any, seconds: float, env: Any, num_envs: int | None, policy: Any) -> float:

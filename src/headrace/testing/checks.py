@@ -19,8 +19,9 @@ from headrace.core.protocols import DEFAULT_POLICY_ID
 from headrace.workers import building
 from headrace.workers.policies.calling import PolicyCaller, seed_policy
 from headrace.workers.policies.pipeline import connectors_of
+from headrace.workers.policies.spaces import clipper
 from headrace.workers.policies.spec import spec_of
-from headrace.workers.stepper import batched, clipper
+from headrace.workers.stepper import batched
 from headrace.workers.tape import check_extras, check_rows
 
 

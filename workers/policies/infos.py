@@ -1,0 +1,47 @@
+"""The one form in which a policy gets `info`: that of Gymnasium's vector envs.
+
+`info[key]` has a row for each observation, and `info["_" + key]` marks the rows that have the key. Dicts nest alike.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from headrace.core.nest import Array
+
+
+def batch_infos(infos: Sequence[Mapping[Any, Any] | None]) -> dict[Any, Any]:
+    rows = [info or {} for info in infos]
+    batch: dict[Any, Any] = {}
+    for key in {key: None for row in rows for key in row}:
+        present = np.array([key in row for row in rows])
+        values = [row[key] for row in rows if key in row]
+        nested = all(isinstance(value, Mapping) for value in values)
+        batch[key] = batch_infos([row.get(key) for row in rows]) if nested else _column(values, present)
+        batch[f"_{key}"] = present
+    return batch
+
+
+def _column(values: list[Any], present: Array) -> Array:
+    numeric = all(isinstance(value, int | float | np.number | np.bool_ | np.ndarray) for value in values)
+    if numeric and len({np.shape(value) for value in values}) == 1:
+        given = np.array(values)
+    else:
+        given = np.fromiter(values, object, len(values))
+    column = np.full((len(present), *given.shape[1:]), None if given.dtype == object else 0, given.dtype)
+    column[present] = given
+    return column
+
+
+def split_infos(batch: Mapping[Any, Any], count: int) -> list[dict[Any, Any]]:
+    """Undoes `batch_infos`."""
+    rows: list[dict[Any, Any]] = [{} for _ in range(count)]
+    marks = {f"_{key}" for key in batch}
+    for key, column in batch.items():
+        if key not in marks:
+            values = split_infos(column, count) if isinstance(column, Mapping) else column
+            for row, value, present in zip(rows, values, batch.get(f"_{key}", [True] * count), strict=True):
+                if present:
+                    row[key] = value
+    return rows
