@@ -25,9 +25,11 @@ _REMIND_EVERY_S = 2.0
 _DEADLINE_S = 60.0
 
 
-def near_this_process() -> NodeAffinitySchedulingStrategy:
-    node = ray.get_runtime_context().get_node_id()
-    return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+def helper_class(cls: type, **options: Any) -> Any:
+    """A class of actors that reserve no CPU, and prefer this process's node without insisting on it."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    options |= {"num_cpus": 0, "scheduling_strategy": here, "enable_task_events": False}
+    return ray.remote(**options)(cls)
 
 
 class Address(NamedTuple):
@@ -58,10 +60,7 @@ class Board:
     def actor(self, snapshot: Snapshot) -> Any:
         """Starts to serve workers on other nodes."""
         if self._actor is None:
-            options: dict[str, Any] = {"max_restarts": -1, "max_task_retries": -1, "enable_task_events": False}
-            self._actor = ray.remote(num_cpus=0, scheduling_strategy=near_this_process(), **options)(
-                WeightsBoard
-            ).remote()
+            self._actor = helper_class(WeightsBoard, max_restarts=-1, max_task_retries=-1).remote()
             self._actor.post.remote(snapshot)
         return self._actor
 
@@ -79,7 +78,9 @@ class Board:
 
     def _write(self, snapshot: Snapshot) -> None:
         self._files.reverse()
-        pieces = {key: [part.blob.data, *part.blob.buffers] for key, part in snapshot.parts.items()}
+        pieces: dict[Any, list[Any]] = {
+            key: [part.blob.data, *part.blob.buffers] for key, part in snapshot.parts.items()
+        }
         index = pickle.dumps([(key, snapshot.parts[key].changed_at, list(map(len, p))) for key, p in pieces.items()])
         with open(self._files[0], "r+b", closefd=False) as file:
             file.seek(0)

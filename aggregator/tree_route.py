@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from headrace.aggregator.board import near_this_process
+from headrace.aggregator.board import helper_class
 from headrace.aggregator.branch import AggregationWorker
 from headrace.aggregator.options import Options
 from headrace.aggregator.requests import Member, Requests
@@ -49,9 +49,7 @@ class TreeRoute:
 
     def __init__(self, options: Options, num_branches: int) -> None:
         self._options = replace(options, resume_from=None)
-        self._actor_class: Any = ray.remote(
-            num_cpus=0, scheduling_strategy=near_this_process(), enable_task_events=False
-        )(AggregationWorker)
+        self._actor_class = helper_class(AggregationWorker)
         self._requests = Requests(self._submit, in_turn=options.deterministic)
         self._timeout_s = max(options.sample_timeout_s, _SHORTEST_TIMEOUT_S)
         if options.deterministic:  # Then an actor answers only once it has a whole batch.

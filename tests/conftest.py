@@ -15,7 +15,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def ray_cluster():
-    from headrace.workers.embedded_ray import lease
+    import ray
 
-    with lease(None, 16):
-        yield
+    from headrace.workers.embedded_ray import start_embedded
+
+    start_embedded(num_cpus=16)
+    yield
+    ray.shutdown()

@@ -12,6 +12,8 @@ from headrace.core.errors import WorkerError
 from headrace.workers.embedded_ray import ONE_MATH_THREAD, lease
 from headrace.workers.resources import check_resources
 
+_NO_EVENTS: dict[str, Any] = {"enable_task_events": False}
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -38,7 +40,7 @@ class Actors:
 
     def start(self, cls: type, needs: Needs, kwargs: Mapping[str, Any], math_threads: int = 1, **options: Any) -> Any:
         if cls not in self._classes:
-            self._classes[cls] = ray.remote(enable_task_events=False)(cls)
+            self._classes[cls] = ray.remote(**_NO_EVENTS)(cls)
         # The embedded Ray's processes inherit these, which spares them the start of a runtime environment.
         if not self._embedded or math_threads != 1:
             options["runtime_env"] = {"env_vars": dict.fromkeys(ONE_MATH_THREAD, str(math_threads))}

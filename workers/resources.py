@@ -20,7 +20,7 @@ def check_resources(count: int, each: Mapping[str, float], role: str = "workers"
     fit = sum(min(int(node.get(name, 0) / amount + 1e-6) for name, amount in each.items()) for node in nodes)
     deadline = time.monotonic() + _SETTLE_S
     while True:
-        free = ray.available_resources()  # type: ignore[no-untyped-call]
+        free = ray.available_resources()
         available = {name: free.get(name, 0.0) for name in each}
         if fit >= count and all(available[name] + 1e-6 >= needed[name] for name in each):
             return

@@ -32,7 +32,8 @@ def _make_recorder(output: Any, options: dict[str, Any], config: WorkerConfig) -
     refuse_unknown("The recorder", [_PREFIX + name for name in options], known)
     if isinstance(output, os.PathLike | str) and "://" not in str(output) and not options.get("filesystem"):
         output = os.path.abspath(os.path.expanduser(output))  # The workers may stand in another folder.
-    recorder = partial(Recorder, output, **{"env_name": envs.name_of(config.env), "run_id": new_run_id()} | options)
+    options = {"env_name": envs.name_of(config.env), "run_id": new_run_id()} | options
+    recorder = partial(Recorder, output, **options)
     recorder().close()  # A bad option or place fails here, before anything starts.
     return recorder
 

@@ -1,6 +1,6 @@
 """SampleBatch: steps of experience, stored unroll after unroll."""
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Self
 
 import numpy as np
@@ -132,7 +132,7 @@ class SampleBatch(MutableMapping[str, Nest]):
     def __delitem__(self, name: str) -> None:
         del self._parts[COLUMNS][name]
 
-    def _names(self) -> Any:
+    def _names(self) -> Collection[str]:
         return self._packed[0].layout.column_names if self._packed else self._unpacked[COLUMNS]
 
     def __contains__(self, name: object) -> bool:

@@ -56,7 +56,7 @@ def decode_into(block: Block, out: Array) -> None:
         if zlib.crc32(packed).to_bytes(4, "little") != chunk[:4]:
             raise BatchError(f"A compressed block of {len(chunk)} bytes is corrupt or cut short: its checksum fails.")
         try:
-            written = cramjam.lz4.decompress_block_into(packed, target, output_len=size)
+            written = cramjam.lz4.decompress_block_into(packed, target.data, output_len=size)
         except cramjam.DecompressionError as error:
             raise BatchError(f"A compressed block is corrupt: {error}") from error
         if written != size:

@@ -1,0 +1,121 @@
+"""Batch assembly and replay mixing, without Ray."""
+
+import numpy as np
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from headrace import HeadraceError, SampleBatch
+from headrace.aggregator.assembly import Assembler, decode, make_mixer
+from headrace.aggregator.cutting import Cutter
+from headrace.aggregator.options import Options
+from headrace.aggregator.restarts import RestartBudget
+from tests.support import fresh
+
+
+class Rig:
+    def __init__(self, length, size, proportion=0.0, slots=100):
+        options = Options(2, proportion, slots, size, length, seed=0)
+        self.dropped, self.sent = [], 0
+        self.assembler = Assembler(size, make_mixer(options), self.dropped.append)
+        self.cutter = Cutter("w", length)
+
+    def send(self, rows, version=0):
+        self.assembler.add(self.cutter.cut({"n": self.sent + np.arange(rows)}, version))
+        self.sent += rows
+
+    def batches(self, oldest=0):
+        return [decode(plan.unrolls) for plan in iter(lambda: self.assembler.plan(oldest), None)]
+
+
+@given(st.integers(1, 7), st.integers(1, 40), st.floats(0.05, 5), st.lists(st.integers(1, 5), min_size=30, max_size=60))
+def test_batches_have_one_shape_the_right_share_and_every_fresh_row_once(length, size, proportion, fragments):
+    rig, batches = Rig(length, size, proportion), []
+    for unrolls in fragments:
+        rig.send(unrolls * length)
+        batches += rig.batches()
+    assume(batches)
+    rows = -(-size // length) * length
+    assert {(batch.count, batch.unroll_length) for batch in batches} == {(rows, length)}
+    assert fresh(batches, "n").tolist() == list(range(rig.sent - rig.assembler.fresh_steps))
+    replayed = np.array([batch["replayed"].sum() for batch in batches])
+    assert not replayed[0]
+    warm = replayed[replayed.cumsum() > 0][1:]
+    assert (abs(warm - rows * proportion / (1 + proportion)) <= length + 1e-6).all()
+    numbers, flags = (np.concatenate([batch[name] for batch in batches]) for name in ("n", "replayed"))
+    assert (numbers[flags] < (~flags).cumsum()[flags]).all(), "a step was replayed before it was fresh"
+
+
+@given(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 5)), max_size=30), st.sampled_from([0, 0.5, 2]))
+def test_plans_put_back_are_judged_again_and_nothing_is_lost(fragments, proportion):
+    rig, versions = Rig(2, 6, proportion), []
+    for unrolls, version in fragments:
+        rig.send(2 * unrolls, version)
+        versions += [version] * 2 * unrolls
+    rig.assembler.put_back(list(iter(rig.assembler.plan, None)))
+    batches = rig.batches(oldest=3)
+    young = [n for n, version in enumerate(versions) if version >= 3]
+    delivered = fresh(batches, "n").tolist() if batches else []
+    assert delivered == young[: len(young) - rig.assembler.fresh_steps]
+    assert 2 * len(rig.dropped) == len(versions) - len(young)
+    assert all(batch.count == 6 for batch in batches)
+
+
+@given(st.integers(1, 600), st.integers(1, 70), st.integers(0, 12))
+def test_every_accepted_setting_really_replays(size, length, slots):
+    try:
+        Options(2, 1.0, slots, size, length).check_replay(1, length)
+    except ValueError:
+        assert slots * length <= -(-size // length) * length
+        return
+    rig = Rig(length, size, 1.0, slots)
+    for _ in range(40):
+        rig.send(length)
+    assert rig.batches()[-1]["replayed"].any() or size <= length
+
+
+@pytest.mark.parametrize(("size", "length", "slots", "enough"), [(120, 50, 3, 4), (500, 60, 9, 10)])
+def test_a_ring_that_could_never_start_is_refused_with_the_remedy(size, length, slots, enough):
+    with pytest.raises(ValueError, match=f"replay_buffer_num_slots={slots} .* Raise it to {enough}"):
+        Options(2, 1.0, slots, size, length).check_replay(1, length)
+    Options(2, 1.0, enough, size, length).check_replay(1, length)
+
+
+def test_a_ring_of_unexpectedly_small_fragments_replays_once_it_is_full():
+    rig = Rig(50, 100, 1.0, slots=3)
+    for _ in range(60):
+        rig.send(7)
+    assert rig.batches()[-1]["replayed"].any()
+
+
+def test_a_fragment_that_cannot_be_cut_stays_whole_in_a_flat_batch():
+    rig = Rig(10, 25)
+    for rows in (7, 20, 13, 13):
+        rig.send(rows)
+    batches = rig.batches()
+    assert [(batch.count, batch.unroll_length) for batch in batches] == [(27, None), (26, None)]
+    assert fresh(batches, "n").tolist() == list(range(53))
+    with pytest.raises(HeadraceError, match="flat"):
+        batches[0].time_major()
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize("with_ids", [False, True])
+def test_a_users_episodes_are_added_up_across_fragments(compressed, with_ids):
+    cutter, ends, episodes = Cutter("w", 4), np.isin(np.arange(24), [2, 3, 16]), []
+    for rows in np.arange(24).reshape(3, 8):
+        columns = {"rewards": rows * 1.0, "terminateds": ends[rows]}
+        batch = SampleBatch(columns | ({"eps_id": (ends.cumsum() - ends)[rows]} if with_ids else {}))
+        episodes += [e for u in cutter.cut(batch.compress() if compressed else batch, 0).unrolls for e in u.episodes]
+    assert episodes == [(3, 3), (3, 1), (130, 13)]
+
+
+def test_restarts_back_off_run_out_and_are_forgiven_only_after_long_good_work():
+    budget = RestartBudget(3)
+    assert [budget.spend() for _ in range(4)] == [0.1, 0.2, 0.4, None]
+    budget.note_work(now=1000)
+    budget.note_work(now=1030)
+    assert budget.spend() is None
+    budget.note_work(now=2000)
+    budget.note_work(now=2060)
+    assert budget.spend() == 0.1

@@ -1,0 +1,281 @@
+"""The promises that SimpleAggregator and TreeAggregator both make, with a user's own actors."""
+
+import gc
+import inspect
+import logging
+import time
+from contextlib import ExitStack
+from itertools import islice
+
+import numpy as np
+import pytest
+import ray
+
+from headrace import Aggregator, HeadraceError, SampleTimeoutError, SimpleAggregator, TreeAggregator, WorkerError
+from tests.support import (
+    Numbering,
+    Workers,
+    assert_in_order_without_gaps,
+    assert_same,
+    balanced,
+    eventually,
+    fresh,
+    read_until,
+)
+
+
+@pytest.fixture(scope="module")
+def actors(ray_cluster):
+    made = [ray.remote(num_cpus=0)(Numbering).remote() for _ in range(3)]
+    yield made
+    for actor in made:
+        ray.kill(actor)
+
+
+@pytest.fixture
+def simple(actors):
+    """Opens an aggregator on one actor for each dict of settings."""
+    with ExitStack() as stack:
+
+        def open_on(*settings, kind=SimpleAggregator, **options):
+            ray.get([actor.configure.remote(i, **own) for i, (actor, own) in enumerate(zip(actors, settings))])  # noqa: B905
+            return stack.enter_context(kind(Workers(actors[: len(settings)]), **options))
+
+        yield open_on
+
+
+@pytest.fixture(params=["simple", "tree"])
+def either(request, simple):
+    def open_on(*settings, **options):
+        if request.param == "tree":
+            options |= {"kind": TreeAggregator, "num_aggregation_workers": min(len(settings), 2)}
+        return simple(*settings, **options)
+
+    return open_on
+
+
+def heard_from(count):
+    return lambda batches: len(set(fresh(batches[-50:], "name").tolist())) == count
+
+
+def test_the_defaults_are_those_of_the_contract():
+    defaults = [parameter.default for parameter in inspect.signature(SimpleAggregator).parameters.values()]
+    assert defaults[1:14] == [2, 0.0, 0, 500, 50, 5, 1, None, False, None, 2, 180.0, 300.0]
+
+
+def test_leaving_the_loop_early_repeats_no_step_and_leaks_no_slot(either):
+    stream = either({}, {"rows": 150}, train_batch_size=120, fragments_per_request=2)
+    assert isinstance(stream, Aggregator)
+    batches = read_until(stream, heard_from(2))
+    for _ in range(30):
+        batches += [next(stream.iter_train_batches()), next(iter(stream))]
+        assert balanced(stream)["num_requests_in_flight"] <= 4
+    assert {(batch.count, batch.unroll_length) for batch in batches} == {(150, 50)}
+    assert_in_order_without_gaps(batches)
+    stream.close()
+    stats = balanced(stream)
+    assert (stats["num_steps_delivered"], stats["num_steps_buffered"]) == (150 * len(batches), 0)
+    assert (stats["replay_bytes"], stats["num_steps_replayed"]) == (0, 0)
+    assert all(type(value) in (int, float) for value in stats.values())
+    with pytest.raises(HeadraceError, match="closed"):
+        stream.next_batch()
+
+
+@pytest.mark.parametrize(("proportion", "share"), [(0.25, 0.2), (1, 0.5), (3, 0.75)])
+def test_replay_takes_its_share_of_each_batch(either, proportion, share):
+    stream = either({}, replay_proportion=proportion, replay_buffer_num_slots=30, train_batch_size=1000)
+    batches = list(islice(stream, 25))
+    assert all(abs(batch["replayed"].sum() - 1000 * share) <= 50 for batch in batches[5:])
+    assert np.mean([batch["replayed"] for batch in batches[5:]]) == pytest.approx(share, abs=0.005)
+    assert_in_order_without_gaps(batches)
+    assert all((np.diff(batch.unrolls()["n"]) == 1).all() for batch in batches)
+    stats = balanced(stream)
+    assert stats["num_steps_replayed"] == sum(batch["replayed"].sum() for batch in batches)
+    assert stats["replay_bytes"] == 30 * 50 * 24
+
+
+def test_new_weights_reach_every_worker_once_and_the_stamp_is_true(either, actors):
+    stream = either({}, {"sleep": 0.03}, train_batch_size=100, broadcast_interval=10**6)
+    batches = []
+    for version in range(1, 4):
+        stream.workers.weight = version
+        stream.broadcast_new_weights()
+        stream.workers.weight = -99  # The broadcast took a snapshot.
+        waiting = {0, 1}
+        while waiting:
+            batches.append(stream.next_batch(timeout=60))
+            waiting -= set(batches[-1]["name"][batches[-1]["actions"] == version].tolist())
+    assert fresh(batches, "actions").tolist() == fresh(batches, "weights_version").tolist()
+    received = [report[1] for report in ray.get([actor.report.remote() for actor in actors[:2]])]
+    assert all(own in ([0, 1, 2, 3], [1, 2, 3]) for own in received)
+    assert stream.stats()["num_weight_syncs"] == sum(map(len, received))
+
+
+def test_a_broadcast_is_due_after_fragments_are_taken_not_prefetched(simple):
+    stream = simple({"rows": 100}, train_batch_size=50, broadcast_interval=3)
+    eventually(lambda: stream.stats()["num_steps_sampled"] >= 100)
+    due = []
+    for _ in range(6):
+        assert len(list(stream.iter_train_batches(max_yield=1))) in (1, 2)
+        due.append((stream.stats()["num_steps_delivered"] > 200) == stream.should_broadcast())
+    assert all(due)
+    assert stream.stats()["weights_version"] == 0
+    stream.next_batch()
+    assert (stream.stats()["weights_version"], stream.should_broadcast()) == (1, False)
+
+
+def test_a_failed_set_weights_raises(either):
+    stream = either({})
+    stream.workers.weight = -1
+    with pytest.raises(WorkerError, match=r"(?s)worker 0 .*set_weights.*a negative weight"):
+        read_until(stream, lambda _: False)
+
+
+def test_sampling_stops_with_the_reader_and_kept_batches_stay_and_pin_nothing(either, actors):
+    stream = either({"width": 8000}, train_batch_size=100)
+    kept = list(islice(stream, 5))
+    copies = [batch.copy() for batch in kept]
+    time.sleep(1)
+    # Two queued batches, two on their way from an aggregation actor, and two fragments in flight.
+    assert ray.get(actors[0].report.remote())[0] <= 500 + 200 + 200 + 100
+    assert_in_order_without_gaps(kept + list(islice(stream, 40)))
+    stream.close()
+    for batch, copy in zip(kept, copies, strict=True):
+        assert_same(dict(batch), dict(copy))
+        assert all(column.flags.writeable for column in batch.values())
+    gc.collect()
+    refs = ray._private.worker.global_worker.core_worker.get_all_reference_counts
+    eventually(lambda: len(refs()) < len(kept) + len(actors))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda columns: columns | {"n": columns["n"][:-1]}, "'n' has 49 rows"),
+        (lambda columns: columns | {"n": columns["n"] * 0.5} if columns["n"][0] else columns, "'n' has rows of float"),
+    ],
+)
+def test_a_bad_fragment_names_the_worker_and_the_column(either, spoil, message):
+    stream = either({"spoil": spoil})
+    with pytest.raises(WorkerError, match=f"(?s)worker 0 .*{message}"):
+        read_until(stream, lambda _: False)
+    balanced(stream)
+
+
+def test_workers_whose_columns_differ_are_refused(either):
+    stream = either({}, {"width": 3})
+    with pytest.raises(WorkerError, match=r"worker \d .*'obs' is (new|missing)"):
+        read_until(stream, lambda _: False)
+
+
+@pytest.mark.parametrize("bound", [0, 2])
+def test_no_fresh_row_older_than_the_bound_is_delivered(either, bound):
+    options = {"replay_proportion": 1, "replay_buffer_num_slots": 20, "broadcast_interval": 1}
+    stream = either({}, {"sleep": 0.005}, max_policy_lag=bound, train_batch_size=200, **options)
+    batches = []
+    for step in range(40):
+        stream.workers.weight = stream.stats()["weights_version"] + 1
+        batches.append(stream.next_batch(timeout=60))
+        time.sleep(0.02 * (step % 5 == 0))  # Lets the queue fill with batches that then grow old.
+        assert batches[-1].count == 200
+        assert (fresh(batches[-1:], "actions") >= stream.stats()["weights_version"] - bound).all()
+    stats = balanced(stream)
+    assert stats["num_steps_dropped"] > 0
+    assert stats["policy_lag_max"] <= bound
+    assert np.mean([batch["replayed"] for batch in batches[10:]]) == pytest.approx(0.5, abs=0.1)
+    assert len(set(zip(fresh(batches, "name"), fresh(batches, "n"), strict=True))) == stats["num_steps_delivered"]
+
+
+def test_a_worker_that_is_always_too_old_is_named(simple, caplog):
+    stream = simple({}, {"sleep": 0.2}, max_policy_lag=8, broadcast_interval=1, train_batch_size=50)
+    with caplog.at_level(logging.WARNING, "headrace"):
+        read_until(stream, lambda _: "worker 1" in caplog.text)
+    assert "max_policy_lag" in caplog.text
+    assert "worker 0" not in caplog.text
+
+
+def test_a_deterministic_run_repeats_whatever_the_timing(either):
+    def run(*jitters):
+        options = {"replay_proportion": 0.5, "replay_buffer_num_slots": 12, "broadcast_interval": 2}
+        settings = [{"jitter": jitter} for jitter in jitters[1:]]
+        with either(*settings, deterministic=True, seed=3, train_batch_size=150, max_policy_lag=3, **options) as stream:
+            batches = []
+            for step in range(15):
+                stream.workers.weight = step
+                batches += [dict(batch) for batch in [stream.next_batch(), *stream.iter_train_batches(2)]]
+                time.sleep(jitters[0] * np.random.default_rng().random())
+            assert stream.stats()["num_requests_in_flight"] > 0
+            return batches
+
+    first = run(0.0, 0.02, 0.0, 0.005)
+    assert_same(first, run(0.03, 0.0, 0.02, 0.0))
+    assert any(batch["replayed"].any() for batch in first)
+    assert first[-1]["weights_version"].max() > 5
+
+
+def test_a_timeout_names_who_is_awaited_and_a_later_call_succeeds(either):
+    stream = either({"sleep": 0.7}, train_batch_size=50)
+    with pytest.raises(SampleTimeoutError, match="Waiting for worker 0") as raised:
+        stream.next_batch(timeout=0.05)
+    assert isinstance(raised.value, TimeoutError)
+    assert stream.next_batch(timeout=60)["n"][0] == 0
+
+
+def test_reset_changes_the_workers_in_both_directions(either, actors):
+    stream = either({"sleep": 0.002}, {"sleep": 0.002}, train_batch_size=100, broadcast_interval=10**6)
+    ray.get(actors[2].configure.remote(2, sleep=0.002))
+    batches = read_until(stream, heard_from(2))
+    stream.workers.weight = 7
+    stream.broadcast_new_weights()
+    stream.reset(actors[1:])
+    batches += read_until(stream, lambda got: len(got) > 50 and set(fresh(got[-30:], "name").tolist()) == {1, 2})
+    assert set(fresh(batches, "actions")[fresh(batches, "name") == 2].tolist()) == {7}
+    assert_in_order_without_gaps(batches)
+    assert stream.stats()["num_workers"] == 2
+    assert ray.get(actors[0].report.remote())[0] > 0, "an aggregator never kills workers that it was given"
+
+
+def test_a_resumed_aggregator_has_the_replay_counters_and_version(either, tmp_path):
+    options = {"replay_proportion": 1, "replay_buffer_num_slots": 12, "train_batch_size": 200}
+    with either({"width": 500}, **options) as stream:
+        list(islice(stream, 20))
+        stream.save(tmp_path / "state")
+        before = stream.stats()
+    stream = either(
+        {"width": 500, "spoil": lambda c: c | {"name": c["name"] + 5}}, resume_from=tmp_path / "state", **options
+    )
+    for name in ("num_steps_delivered", "num_steps_replayed", "weights_version", "replay_bytes"):
+        assert balanced(stream)[name] == before[name]
+    batch = stream.next_batch()
+    assert batch["name"][batch["replayed"]][:50].tolist() == [0] * 50
+    assert set(fresh([batch], "weights_version").tolist()) == {before["weights_version"]}
+
+
+def test_a_users_dead_actor_is_dropped_and_losing_the_last_raises(ray_cluster, caplog):
+    mortals = [ray.remote(num_cpus=0)(Numbering).remote(name) for name in range(2)]
+    with SimpleAggregator(Workers(mortals)) as stream:
+        batches = read_until(stream, heard_from(2))
+        ray.kill(mortals[0])
+        batches += read_until(stream, lambda _: stream.stats()["num_workers"] == 1)
+        assert "without worker 0" in caplog.text
+        assert_in_order_without_gaps(batches)
+        ray.kill(mortals[1])
+        with pytest.raises(WorkerError, match=r"(?s)worker 1 .*last worker"):
+            read_until(stream, lambda _: False)
+
+
+class Asynchronous(Numbering):
+    async def sample(self):
+        return Numbering.sample(self)
+
+
+@pytest.mark.parametrize("cls", [Numbering, Asynchronous])
+def test_an_actor_that_runs_calls_side_by_side_keeps_its_order_and_stamps(ray_cluster, cls):
+    actor = ray.remote(num_cpus=0, max_concurrency=4)(cls).remote(jitter=0.004)
+    with SimpleAggregator(Workers([actor]), train_batch_size=50, broadcast_interval=1) as stream:
+        batches = []
+        for _ in range(40):
+            stream.workers.weight = stream.stats()["weights_version"] + 1
+            batches.append(stream.next_batch())
+    assert_in_order_without_gaps(batches)
+    assert fresh(batches, "actions").tolist() == fresh(batches, "weights_version").tolist()

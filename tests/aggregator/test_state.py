@@ -1,0 +1,86 @@
+import json
+import zipfile
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from headrace import HeadraceError, sample_stream
+from headrace.aggregator import state
+from headrace.testing import CountingEnv, CountingPolicy
+from tests.support import assert_no_counted_step_repeats, balanced, run_script
+
+OPTIONS = {
+    "num_workers": 0,
+    "rollout_fragment_length": 5,
+    "train_batch_size": 20,
+    "replay_proportion": 1,
+    "replay_buffer_num_slots": 8,
+    "seed": 1,
+}
+
+
+def counting(**options):
+    return sample_stream(CountingEnv, CountingPolicy, **OPTIONS | options)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    with counting() as stream:
+        list(islice(stream, 10))
+        stream.save(tmp_path / "state")
+    return tmp_path / "state"
+
+
+def test_a_resumed_stream_draws_as_the_first_would_have_and_repeats_no_step(tmp_path):
+    with counting() as first:
+        batches = list(islice(first, 10))
+        first.save(tmp_path / "state")
+        with counting(resume_from=tmp_path / "state") as second:
+            rings = [stream._pipeline.assembler.mixer.buffer for stream in (first, second)]
+            draws = [[ring.draw().packed.record for _ in range(20)] for ring in rings]
+            assert draws[0] == draws[1]
+            assert second.stats()["episode_return_mean"] == first.stats()["episode_return_mean"]
+            assert_no_counted_step_repeats(batches + list(islice(second, 10)))
+            balanced(second)
+
+
+def test_the_state_of_format_version_1_still_opens():
+    with counting(resume_from=Path(__file__).parents[1] / "fixtures" / "aggregator_state_v1.zip") as stream:
+        assert (stream.stats()["num_batches"], stream.stats()["weights_version"]) == (10, 3)
+        batch = stream.next_batch()
+    assert batch["replayed"].sum() == 10
+    assert np.array_equal(batch.next_obs()[:, 2], batch["t"] + 1)
+
+
+def test_a_save_that_is_killed_leaves_the_previous_one_whole(saved):
+    before = saved.read_bytes()
+    program = f"""
+        import os, signal, headrace
+        from headrace.aggregator import state
+        with headrace.sample_stream("CartPole-v1", **{OPTIONS}) as stream:
+            for _ in range(10):
+                stream.next_batch()
+            write = state._write_fragment
+            state._write_fragment = lambda *args: (write(*args), print("dying", flush=True), os.kill(os.getpid(), 9))
+            stream.save({str(saved)!r})
+    """
+    with pytest.raises(AssertionError, match="dying"):
+        run_script(saved.parent, program)
+    assert saved.read_bytes() == before
+
+
+def test_a_damaged_or_newer_state_is_refused_by_name(saved, tmp_path):
+    (tmp_path / "cut").write_bytes(saved.read_bytes()[:-200])
+    with zipfile.ZipFile(tmp_path / "newer", "w") as archive:
+        archive.writestr("manifest.json", json.dumps({"format": state.FORMAT, "format_version": 2}))
+    for name, message in [("cut", "cut cannot be read"), ("newer", "format version 2"), ("absent", "No such file")]:
+        with pytest.raises(HeadraceError, match=message):
+            counting(resume_from=tmp_path / name)
+
+
+def test_a_state_from_another_env_is_refused_by_column(saved):
+    stream = sample_stream("CartPole-v1", resume_from=saved, **OPTIONS)
+    with stream, pytest.raises(HeadraceError, match=r"saved replay buffer.*column"):
+        stream.next_batch()

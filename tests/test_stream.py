@@ -1,0 +1,259 @@
+"""sample_stream, from env to train batch."""
+
+import math
+import os
+import threading
+import time
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import ray
+from gymnasium.vector import SyncVectorEnv
+
+import headrace
+from headrace import HeadraceError, MLPPolicy, SimpleAggregator, WorkerError, read_recording, sample_stream
+from headrace.core import nest
+from headrace.testing import CountingEnv, CountingPolicy
+from headrace.workers import actors
+from tests.support import (
+    Workers,
+    assert_no_counted_step_repeats,
+    assert_same,
+    balanced,
+    eventually,
+    fresh,
+    parts,
+    read_until,
+)
+
+WHOLE = [
+    "num_envs_per_worker",
+    "train_batch_size",
+    "rollout_fragment_length",
+    "broadcast_interval",
+    "max_sample_requests_in_flight_per_worker",
+    "fragments_per_request",
+    "max_queued_batches",
+    "replay_buffer_max_bytes",
+    "num_inference_servers",
+]
+FROM_ZERO = ["num_workers", "replay_proportion", "replay_buffer_num_slots", "max_policy_lag", "seed", "num_cpus"]
+BAD = [
+    *[({name: value}, name) for name in [*WHOLE, "sample_timeout_s", "worker_start_timeout_s"] for value in (0, "3")],
+    *[({name: v}, name) for name in [*WHOLE, *FROM_ZERO, "sample_timeout_s"] for v in (-1, math.nan, math.inf, True)],
+    ({"train_batchsize": 5}, "'train_batchsize'. Did you mean 'train_batch_size'"),
+    ({"env": "CartPol-v1"}, "CartPol-v1"),
+    ({"env": None}, "needs env"),
+    ({"env": CountingEnv()}, "lambda"),
+    ({"env": lambda: 3}, "must return"),
+    ({"env": lambda: SyncVectorEnv([CountingEnv] * 2), "num_envs_per_worker": 3}, "num_envs_per_worker"),
+    ({"policy": object()}, "compute_actions"),
+    ({"deterministic": True}, "seed"),
+    ({"deterministic": True, "seed": 0, "inference": "central"}, "central"),
+    ({"replay_proportion": 1}, "replay_buffer_num_slots=0"),
+    ({"num_workers": 0, "num_aggregation_workers": 1}, "num_aggregation_workers"),
+    ({"output_max_rows_per_file": 5}, "output is not"),
+    ({"output": "ftp2://nowhere"}, "ftp2"),
+    ({"policies": ["a"]}, "PettingZoo"),
+]
+
+
+@pytest.fixture
+def no_ray(monkeypatch):
+    monkeypatch.setattr(actors, "lease", lambda *_: pytest.fail("Ray was started"))
+
+
+@pytest.mark.parametrize(("options", "message"), BAD)
+def test_a_bad_option_is_named_before_ray_starts(no_ray, options, message):
+    with pytest.raises(HeadraceError, match=message) as raised:
+        sample_stream(**{"env": "CartPole-v1"} | options)
+    assert isinstance(raised.value, ValueError | TypeError)
+
+
+def test_no_workers_and_an_unpicklable_policy_are_named(no_ray):
+    with pytest.raises(ValueError, match="no workers"):
+        SimpleAggregator(Workers([]))
+    policy = CountingPolicy()
+    policy.lock = threading.Lock()
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        sample_stream(CountingEnv, policy)
+
+
+def test_an_env_that_cannot_be_made_is_reported_before_ray_starts(no_ray):
+    with pytest.raises(WorkerError, match="ZeroDivisionError"):
+        sample_stream(lambda: 1 / 0)
+    release = threading.Event()
+    with pytest.raises(WorkerError, match="worker_start_timeout_s"):
+        sample_stream(release.wait, worker_start_timeout_s=0.1)
+    release.set()
+
+
+def test_every_public_name_loads():
+    assert all(getattr(headrace, name).__name__ == name for name in headrace.__all__)
+
+
+def test_without_workers_the_env_runs_on_the_callers_thread_and_its_error_is_the_cause():
+    class Watched(CountingEnv):
+        def step(self, action):
+            raise KeyError(threading.current_thread())
+
+    with sample_stream(Watched, num_workers=0) as stream, pytest.raises(WorkerError) as raised:
+        stream.next_batch()
+    assert raised.value.__cause__.args == (threading.current_thread(),)
+
+
+def pictured():
+    space = gymnasium.spaces.Dict(
+        count=CountingEnv().observation_space, image=gymnasium.spaces.Box(0, 255, (64, 64), "u1")
+    )
+    return gymnasium.wrappers.TransformObservation(
+        CountingEnv(), lambda obs: {"count": obs, "image": np.full((64, 64), obs[2], "u1")}, space
+    )
+
+
+@pytest.mark.parametrize("env", [CountingEnv, pictured])
+@pytest.mark.parametrize("policy", [CountingPolicy, headrace.RandomPolicy])
+def test_compression_and_replay_change_no_fresh_array(env, policy):
+    def run(**options):
+        sizes = {"num_envs_per_worker": 2, "rollout_fragment_length": 6, "train_batch_size": 24}
+        with sample_stream(env, policy, num_workers=0, seed=0, broadcast_interval=999, **sizes, **options) as stream:
+            batches = list(islice(stream, 16))
+            ratio = stream.stats()["compression_ratio"]
+        assert (ratio > 5) == (env is pictured and options["compress"])
+        joined = headrace.SampleBatch.concat_samples(batches)
+        rows = np.flatnonzero(~joined["replayed"])[:180]
+        state = nest.take(joined.initial_state, rows[::6] // 6)
+        return nest.take([dict(joined), joined.next_obs()], rows), state
+
+    plain = run(compress=False)
+    assert_same(run(compress=True), plain)
+    for compress in (True, False):
+        assert_same(run(compress=compress, replay_proportion=1, replay_buffer_num_slots=5), plain)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_aggregation_workers": 1}], ids=["simple", "tree"])
+def test_episodes_are_exact_across_fragments_and_replay_does_not_count_them_again(ray_cluster, options):
+    env = lambda: SyncVectorEnv([partial(CountingEnv, 23)] * 3)  # noqa: E731
+    replay = {"replay_proportion": 1, "replay_buffer_num_slots": 20, "rollout_fragment_length": 7}
+    with sample_stream(env, CountingPolicy, train_batch_size=70, **replay, **options) as stream:
+        batches = read_until(stream, lambda got: len(got) > 40 and len(set(fresh(got[-40:], "obs")[:, 0])) == 6)
+        stats = stream.stats()
+        threads = stream.workers.remote_workers()[0].__ray_call__.remote(lambda _: os.environ["OPENBLAS_NUM_THREADS"])
+        assert ray.get(threads) == "1"
+    assert stats["episodes"] == (fresh(batches, "terminateds") | fresh(batches, "truncateds")).sum()
+    assert (stats["episode_return_mean"], stats["episode_len_mean"]) == (23 * 24 / 2, 23)
+    assert_no_counted_step_repeats(batches)
+    assert all(np.array_equal(batch.next_obs()[:, 2], batch["state_in"] + 1) for batch in batches)
+
+
+class Gated(CountingEnv):
+    """Says when it has begun to step, and then waits for a file."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = Path(folder)
+
+    def step(self, action):
+        (self.folder / "stepping").touch()
+        while not (self.folder / "go").exists():
+            time.sleep(0.01)
+        return super().step(action)
+
+
+def test_a_worker_starts_each_fragment_on_the_newest_weights_even_with_requests_queued(ray_cluster, tmp_path):
+    weights = {"action": 0, "large": np.zeros(100_000)}
+    options = {"max_sample_requests_in_flight_per_worker": 3, "fragments_per_request": 2, "broadcast_interval": 99}
+    with sample_stream(
+        partial(Gated, tmp_path),
+        CountingPolicy,
+        num_workers=1,
+        train_batch_size=50,
+        weights_fn=lambda: weights,
+        **options,
+    ) as stream:
+        eventually((tmp_path / "stepping").exists)
+        for weights["action"] in (1, 2, 3):
+            stream.broadcast_new_weights()
+        (tmp_path / "go").touch()
+        batches = list(islice(stream, 3))
+        assert [set(batch["actions"]) | set(batch["weights_version"]) for batch in batches] == [{0}, {3}, {3}]
+        stats = stream.stats()
+        assert (stats["num_weight_syncs"], stats["policy_lag_max"], stats["policy_lag_mean"]) == (2, 3, 1)
+        weights["action"] = "no number"
+        stream.broadcast_new_weights()
+        with pytest.raises(WorkerError, match="set_weights"):
+            read_until(stream, lambda _: False)
+
+
+class Fitful(gymnasium.Wrapper):
+    def step(self, action):
+        time.sleep(0.002 * (np.random.default_rng().random() < 0.05))
+        return super().step(action)
+
+
+def test_a_deterministic_stream_is_byte_identical_with_random_sleeps_on_both_sides(ray_cluster):
+    def run():
+        env = lambda: gymnasium.vector.SyncVectorEnv([lambda: Fitful(gymnasium.make("CartPole-v1"))] * 2)  # noqa: E731
+        replay = {"replay_proportion": 0.5, "replay_buffer_num_slots": 10, "broadcast_interval": 2}
+        with sample_stream(env, MLPPolicy, deterministic=True, seed=1, train_batch_size=200, **replay) as stream:
+            policy, batches = stream.workers.local_worker().policy, []
+            for batch in islice(stream, 20):
+                batches.append(parts(batch))
+                policy.set_weights({k: v + batch["obs"].mean() for k, v in policy.get_weights().items()})
+                time.sleep(0.02 * np.random.default_rng().random())
+            return batches
+
+    assert_same(run(), run())
+
+
+def test_a_lag_bound_of_zero_flows_with_leftover_rows():
+    with sample_stream(
+        "CartPole-v1", num_workers=0, num_envs_per_worker=8, max_policy_lag=0, broadcast_interval=1
+    ) as stream:
+        for batch in islice(stream, 10):
+            assert set(batch["weights_version"]) == {stream.stats()["weights_version"]}
+        assert balanced(stream)["num_steps_dropped"] > 0
+
+
+def test_the_local_worker_evaluates_the_current_weights():
+    policy = CountingPolicy()
+    with sample_stream(CountingEnv, policy, num_workers=0) as stream:
+        for policy.action in (4, 5):
+            assert set(stream.workers.local_worker().sample(num_episodes=2, explore=False)["actions"]) == {
+                policy.action
+            }
+
+
+def test_workers_record_every_step_that_they_sample(ray_cluster, tmp_path):
+    with sample_stream(CountingEnv, CountingPolicy, output=tmp_path, output_max_rows_per_file=130) as stream:
+        batches = read_until(stream, lambda got: len(set(fresh(got[-20:], "obs")[:, 0])) == 2)
+        assert "recording_buffer_size" in stream.stats()
+    recorded = [tuple(row) for batch in read_recording(tmp_path) for row in batch["obs"].tolist()]
+    assert len(set(recorded)) == len(recorded) >= stream.stats()["num_steps_sampled"]
+    assert set(map(tuple, fresh(batches, "obs").tolist())) <= set(recorded)
+
+
+@pytest.fixture
+def demonstrations(tmp_path):
+    with headrace.Recorder(tmp_path) as recorder:
+        batch = headrace.RolloutWorker(CountingEnv, CountingPolicy(config={"action": 9}), 2, 70).sample()
+        del batch["state_in"]
+        recorder.write(batch)
+    return tmp_path
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 0}, {"num_workers": 1, "num_aggregation_workers": 1}])
+def test_a_recording_fills_the_replay_buffer_and_stays(ray_cluster, demonstrations, options):
+    replay = {"replay_proportion": 1, "replay_buffer_num_slots": 7, "rollout_fragment_length": 20}
+    with sample_stream(CountingEnv, CountingPolicy, train_batch_size=80, **replay, **options) as stream:
+        with pytest.raises(HeadraceError, match="state_in"):
+            stream.fill_replay(demonstrations)
+        assert stream.fill_replay(demonstrations, {"state_in": 0}) == 140
+        for batch in list(islice(stream, 30))[10:]:
+            assert batch["actions"].tolist() == (9 * batch["replayed"]).tolist()
+            assert batch["replayed"].sum() == 40
+            assert np.array_equal(batch.next_obs()[:, 2], batch["t"] + 1)
