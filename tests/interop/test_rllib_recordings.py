@@ -46,7 +46,7 @@ def test_rllib_clones_the_behaviour_in_our_recording(ray_cluster, tmp_path, epis
             input_=[str(tmp_path)],
             input_read_episodes=episodes,
             input_read_batch_size=4 if episodes else None,
-            dataset_num_iters_per_learner=15,
+            dataset_num_iters_per_learner=40,
             map_batches_kwargs={"concurrency": 1, "num_cpus": 1},
         )
         .build_algo()
