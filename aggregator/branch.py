@@ -66,7 +66,7 @@ class AggregationWorker:
         report.heard_from = list(set(report.heard_from))
         replay_bytes = self._mixer.buffer.nbytes if self._mixer else 0
         report.gauges[self._name] = self._route.gauges() | {"num_steps_buffered": held, "replay_bytes": replay_bytes}
-        return pickle.dumps(report, 5)
+        return report.dumps()
 
     def _absorb(self, report: Report) -> None:
         fragments, report.fragments = report.fragments, []

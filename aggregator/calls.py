@@ -1,6 +1,5 @@
 """The functions that run on a worker's actor through `__ray_call__`, so that any actor can serve."""
 
-import pickle
 import threading
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 from headrace.aggregator.board import Address, RemoteReader, SharedReader
 from headrace.aggregator.options import Options
 from headrace.aggregator.session import Report, Session
+from headrace.aggregator.weights import Blob
 
 
 class Greeting(NamedTuple):
@@ -35,9 +35,17 @@ def use_board_actor(worker: Any, actor: Any, greeting: Greeting) -> Greeting:
     return greeting._replace(needs_board_actor=False)
 
 
-def serve(worker: Any, name: str, version: int, keys: bytes, *payloads: Any) -> bytes:
-    session: Session = worker._headrace_session
-    # A request from before the worker was removed and added again has no reader for its answer.
-    report = session.serve(version, pickle.loads(keys), payloads) if session.name == name else Report()
-    # Ray passes bytes on as they are, while its own pickler calls back into Python for every object.
-    return pickle.dumps(report, 5)
+class Request(NamedTuple):
+    """One argument in all, since Ray charges about a tenth of a millisecond for each, on either side."""
+
+    name: str
+    version: int
+    inline: dict[Any, bytes]
+    stored: list[Any]
+    """The keys of the large parts of the weights, which follow as arguments."""
+
+    def __call__(self, worker: Any, *blobs: Blob) -> bytes:
+        session: Session = worker._headrace_session
+        if session.name != self.name:  # From before the worker was removed and added again.
+            return Report().dumps()
+        return session.serve(self.version, {**self.inline, **dict(zip(self.stored, blobs, strict=True))}).dumps()

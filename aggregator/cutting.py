@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -80,19 +81,14 @@ class Cutter:
         elif "valid" in batch:
             steps = np.count_nonzero(batch["valid"].reshape(count, length), axis=1).tolist()
         size = 8 * length
-        return [
-            Unroll(
-                packed[i],
-                steps[i],
-                stamps[i * size : (i + 1) * size],
-                NEVER_STALE if frozen else oldest[i],
-                flat,
-                policy_id,
-                self._source,
-                self._count,
-                ended.get(i, ()),
-                False,
-            )
-            for i in range(count)
-            if steps[i]
-        ]
+        unrolls = codec.from_fields(
+            Unroll,
+            packed,
+            steps,
+            [stamps[start : start + size] for start in range(0, count * size, size)],
+            repeat(NEVER_STALE) if frozen else oldest,
+            *map(repeat, (flat, policy_id, self._source, self._count)),
+            map(ended.get, range(count), repeat(())),
+            repeat(False),
+        )
+        return unrolls if all(steps) else [unroll for unroll in unrolls if unroll.steps]

@@ -33,12 +33,14 @@ class Member:
 
 def submit_sample(member: Member, snapshot: Snapshot) -> Any:
     """Asks a worker for fragments. One that does not fetch its weights gets those that it lacks in the same call."""
-    version, parts = -1, {}
-    if not member.fetches_weights and snapshot.version > member.version_sent:
-        version, parts = snapshot.version, snapshot.since(member.version_sent)
-        member.version_sent = version
-    payloads = [part.for_ray() for part in parts.values()]
-    return member.handle.__ray_call__.remote(calls.serve, member.name, version, pickle.dumps(list(parts)), *payloads)
+    if member.fetches_weights:
+        return member.handle._serve.remote()
+    parts = {key: part.for_ray() for key, part in snapshot.since(member.version_sent).items()}
+    member.version_sent = snapshot.version
+    inline = {key: part for key, part in parts.items() if isinstance(part, bytes)}
+    stored = {key: part for key, part in parts.items() if key not in inline}
+    request = calls.Request(member.name, snapshot.version, inline, list(stored))
+    return member.handle.__ray_call__.remote(request, *stored.values())
 
 
 class Requests:

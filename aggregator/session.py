@@ -2,8 +2,9 @@
 
 import asyncio
 import inspect
+import pickle
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -42,6 +43,10 @@ class Report:
     def count(self, name: str, amount: int = 1) -> None:
         self.counts[name] = self.counts.get(name, 0) + amount
 
+    def dumps(self) -> bytes:
+        """Ray passes bytes on as they are, while its own pickler calls back into Python for every object."""
+        return pickle.dumps(self, 5)
+
     def extend(self, other: "Report") -> None:
         self.fragments += other.fragments
         self.failures += other.failures
@@ -76,13 +81,13 @@ class Session:
         if self.own:
             worker._begin(run)
 
-    def serve(self, version: int, keys: Sequence[Any], payloads: Sequence[Blob | bytes]) -> Report:
+    def serve(self, version: int = -1, payloads: Mapping[Any, Blob | bytes] | None = None) -> Report:
         """Answers one request, which may bring weights."""
         report = Report(heard_from=[self.name])
         stage = "set_weights"
         try:
             if version > self.version:
-                self._load(version, dict(zip(keys, payloads, strict=True)), report)
+                self._load(version, payloads or {}, report)
             for _ in range(self._fragments_per_request):
                 stage = "fetching the weights"
                 if self.reader and (update := self.reader.newer_than(self.version)):

@@ -56,9 +56,8 @@ class InlineSource:
         """There is nothing to ask ahead for."""
 
     def poll(self, timeout: float) -> Report:
-        parts = self._snapshot.since(self._session.version)
-        payloads = [part.blob for part in parts.values()]
-        return count_sampled(self._session.serve(self._snapshot.version, list(parts), payloads))
+        payloads = {key: part.blob for key, part in self._snapshot.since(self._session.version).items()}
+        return count_sampled(self._session.serve(self._snapshot.version, payloads))
 
     def settle(self, report: Report) -> Report:
         for failure in report.failures:

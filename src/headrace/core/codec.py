@@ -1,9 +1,9 @@
 """Packs arrays into unrolls that can be sent, kept and drawn one by one, and decodes any list of them into place."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby, pairwise, repeat
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from headrace.core.errors import BatchError
 from headrace.core.layout import COLUMNS, FINAL_OBS, Layout, Record, layout_of
 from headrace.core.nest import Array, Nest
 
+T = TypeVar("T", bound=tuple[Any, ...])
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 
@@ -25,6 +26,11 @@ class Packed(NamedTuple):
     num_finals: int
     final_records: bytes
     final_blocks: Sequence[Sequence[Block]]
+
+
+def from_fields(cls: type[T], *fields: Iterable[Any]) -> list[T]:
+    """Named tuples from one iterable a field, without a Python call for each: a fragment may have hundreds."""
+    return list(map(tuple.__new__, repeat(cls), zip(*fields, strict=False)))
 
 
 def layout_for(parts: dict[str, Nest], length: int) -> tuple[list[Array], Layout]:
@@ -40,21 +46,16 @@ def pack(parts: dict[str, Nest], length: int, finals: Sequence[int], compress: b
     records, blocks = _encode(layout.steps, arrays, len(finals), compress, frames)
     final_records, final_blocks = _encode(layout.finals, arrays, sum(finals), compress, frames)
     size, final_size = layout.steps.dtype.itemsize, layout.finals.dtype.itemsize
-    unrolls, start = [], 0
-    for index, count in enumerate(finals):
-        stop = start + count
-        unrolls.append(
-            Packed(
-                layout,
-                records[index * size : (index + 1) * size],
-                blocks[index] if blocks else (),
-                count,
-                final_records[start * final_size : stop * final_size],
-                final_blocks[start:stop] if final_blocks else (),
-            )
-        )
-        start = stop
-    return unrolls
+    spans = list(pairwise(accumulate(finals, initial=0)))
+    return from_fields(
+        Packed,
+        repeat(layout),
+        [records[index * size : (index + 1) * size] for index in range(len(finals))],
+        blocks or repeat(()),
+        finals,
+        [final_records[start * final_size : stop * final_size] for start, stop in spans],
+        [final_blocks[start:stop] for start, stop in spans] if final_blocks else repeat(()),
+    )
 
 
 def _encode(

@@ -66,6 +66,11 @@ class OwnWorker(Worker, Protocol):
 
     def _notes(self) -> Notes: ...
 
+    def _serve(self) -> bytes:
+        """Answers a request through the session that the aggregator left on it. A call without arguments is the
+        cheapest that Ray has.
+        """
+
 
 class Workers(Protocol):
     """What an aggregator is given: the source of the weights, and the actors that sample."""

@@ -1,7 +1,7 @@
 """The units that travel from a worker to the learner."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headrace.core import codec
 
@@ -42,6 +42,15 @@ class Fragment(NamedTuple):
     def of(cls, unrolls: Sequence[Unroll]) -> "Fragment":
         packed = [unroll.packed for unroll in unrolls]
         return cls(unrolls, codec.packed_bytes(packed), codec.raw_bytes(packed))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Field by field, since pickling each named tuple would call back into Python twice.
+        packed, *others = zip(*self.unrolls, strict=True) if self.unrolls else [()]
+        return _fragment_from_fields, (list(zip(*packed, strict=True)), others, self.nbytes, self.raw_bytes)
+
+
+def _fragment_from_fields(packed: list[Any], others: list[Any], nbytes: int, raw_bytes: int) -> Fragment:
+    return Fragment(codec.from_fields(Unroll, codec.from_fields(codec.Packed, *packed), *others), nbytes, raw_bytes)
 
 
 def fresh_steps(unrolls: Sequence[Unroll]) -> int:
