@@ -88,6 +88,14 @@ def test_a_termination_bootstraps_from_zero_and_a_truncation_from_the_final_valu
     assert vs[0].tolist() == [1, 6, 1]
 
 
+def test_padding_changes_no_real_row_and_teaches_nothing():
+    rollout = random_rollout(6)
+    valid = np.tile(np.arange(7)[:, None] < 4, 3)
+    vs, advantages = vtrace(**rollout, valid=valid)
+    np.testing.assert_allclose([vs[:4], advantages[:4]], vtrace(**{name: x[:4] for name, x in rollout.items()}))
+    assert (vs[4:] == rollout["values"][4:]).all() and not advantages[4:].any()
+
+
 @pytest.mark.filterwarnings("error")
 def test_an_overflowing_ratio_is_clipped_like_any_other():
     rollout = random_rollout(2)

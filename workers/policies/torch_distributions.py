@@ -35,7 +35,7 @@ def _check_mask(mask: Any, logits: Any) -> None:
 class Categoricals:
     """One choice for `Discrete`, or independent ones for `MultiDiscrete` with their logits side by side.
 
-    A mask that allows nothing is ignored: a finished game's last observation and a padding row have such masks.
+    A mask that allows nothing is ignored: a finished game's last observation may have one.
     """
 
     meaning = "one for each choice"
@@ -79,9 +79,7 @@ class Categoricals:
                 allowed = mask[:, part].bool()
                 scores = scores.masked_fill(~allowed & allowed.any(1, keepdim=True), _FORBIDDEN)
             all_logp = scores.log_softmax(1)
-            # A padding row holds the action 0, which may lie outside a space that starts elsewhere.
-            chosen = (actions[:, column, None] - start).clamp(0, scores.shape[1] - 1) if start else actions[:, [column]]
-            logp = logp + all_logp.gather(1, chosen)[:, 0]
+            logp = logp + all_logp.gather(1, actions[:, column, None] - start)[:, 0]
             entropy = entropy - (all_logp.exp() * all_logp).sum(1)
         return logp, entropy
 

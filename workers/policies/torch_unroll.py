@@ -42,7 +42,11 @@ def evaluate(network: Network, distribution: Categoricals | Gaussian, view: Mapp
     if network.recurrent:
         if not nest.leaves(state := read("initial_state")):
             raise BatchError("The module is recurrent, but this batch's initial_state is empty.")
-        logits, values, states = _unroll(network, obs, state, read("t") == 0)
+        starts = read("t") == 0
+        if "valid" in view:
+            # The first padding row shows the last real row's successor, which must be valued with that row's state.
+            starts &= read("valid").bool()
+        logits, values, states = _unroll(network, obs, state, starts)
     else:
         logits, values, states = network.step(map_tensors(_merge, obs), (), steps * unrolls)
     logits = logits if logits.dtype is torch.float64 else logits.float()

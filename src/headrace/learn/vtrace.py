@@ -76,12 +76,16 @@ def vtrace(
     c_bar: float = 1.0,
     pg_rho_bar: float = 1.0,
     lambda_: float = 1.0,
+    valid: Any = None,
 ) -> VTraceReturns:
     """Returns `(vs, pg_advantages)`, which carry no gradient. Every array is `[T, B]`.
 
     `next_values[t]` is the value of row t's true successor. A termination bootstraps from zero, a truncation from
     `next_values`, and both cut the trace. The importance ratio is clipped at `rho_bar` in the temporal differences,
     at `c_bar` in the trace and at `pg_rho_bar` in the advantages; `math.inf` clips nothing.
+
+    For a multi-agent batch pass its `valid` column: padding then adds nothing to the rows before it, and has no
+    advantage and no value error of its own.
     """
     gamma, lambda_ = _fraction("gamma", gamma), _fraction("lambda_", lambda_)
     rho_bar, c_bar, pg_rho_bar = _bar("rho_bar", rho_bar), _bar("c_bar", c_bar), _bar("pg_rho_bar", pg_rho_bar)
@@ -96,6 +100,8 @@ def vtrace(
     ended = terminated | (checked("truncateds", truncateds) != 0)
     with np.errstate(over="ignore"):
         ratios = xp.exp(checked("target_logp", target_logp) - checked("behaviour_logp", behaviour_logp))
+    if valid is not None:
+        ratios = xp.where(checked("valid", valid) != 0, ratios, 0.0)
 
     successors = xp.where(terminated, 0.0, next_values)
     corrections = ratios.clip(max=rho_bar) * (rewards + gamma * successors - values)

@@ -96,6 +96,18 @@ def test_each_successor_is_valued_with_the_state_that_its_row_left(sample, modul
     np.testing.assert_allclose(found.T.ravel(), expected, atol=1e-4)
 
 
+def test_padding_does_not_reset_the_state_with_which_the_last_real_rows_successor_is_valued():
+    policy = TorchPolicy(gym.spaces.Box(-9, 9, (1,)), gym.spaces.Discrete(2), module=Gru(1, 2))
+
+    def evaluate(bootstrap_obs, **columns):
+        rows = len(columns["t"])
+        parts = {"bootstrap_obs": bootstrap_obs, "initial_state": policy.get_initial_state(1)}
+        return policy.evaluate(SampleBatch(columns | {"actions": [0] * rows}, unroll_length=rows, **parts))
+
+    padded = evaluate([[3.0]], obs=[[1.0], [2.0], [3.0]], t=[0, 1, 0], valid=[True, True, False])
+    torch.testing.assert_close(padded.values[2], evaluate([[3.0]], obs=[[1.0], [2.0]], t=[0, 1]).bootstrap_values)
+
+
 def test_gradients_reach_every_parameter_even_a_learned_initial_state(sample):
     policy, fragments = sample(Gru)
     policy.evaluate(fragments[0]).logp[-1].sum().backward()
