@@ -18,6 +18,7 @@ from headrace.workers.config import WorkerConfig
 from headrace.workers.worker_set import OPTION_NAMES, BaseWorkerSet
 
 _PREFIX = "output_"
+_NOT_OPTIONS = ("output", "worker_index", "unknown")
 _SHARED = ("rollout_fragment_length", "seed", "worker_start_timeout_s")
 
 
@@ -28,7 +29,7 @@ def _make_recorder(output: Any, options: dict[str, Any], config: WorkerConfig) -
         return None
     from headrace.replay.offline.recorder import Recorder, new_run_id
 
-    known = [_PREFIX + name for name in inspect.signature(Recorder).parameters if name != "worker_index"]
+    known = [_PREFIX + name for name in inspect.signature(Recorder).parameters if name not in _NOT_OPTIONS]
     refuse_unknown("The recorder", [_PREFIX + name for name in options], known)
     if isinstance(output, os.PathLike | str) and "://" not in str(output) and not options.get("filesystem"):
         output = os.path.abspath(os.path.expanduser(output))  # The workers may stand in another folder.
