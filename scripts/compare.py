@@ -1,0 +1,170 @@
+"""Runs the same workloads on Headrace, its peers and the no-transport limit, side by side.
+
+It needs Linux or macOS, Headrace's extras `torch`, `atari` and `plot`, and psutil. The first run installs each peer in
+a virtual environment of its own; after that nothing leaves the machine. The contestants of a workload take turns, and
+those that wait are frozen. Keep the machine otherwise idle for the ten minutes or so that it takes.
+"""
+
+import argparse
+import json
+import platform
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from pathlib import Path
+
+import psutil
+from comparison import chart, fragments, peers, report, timing, workloads
+from comparison.process import ROOT, ContestantProcess
+from comparison.report import Record
+from comparison.workloads import CONTESTANTS, SECONDS, WORKLOADS
+
+from headrace import HeadraceError
+from headrace.core.files import replacing
+from headrace.core.options import real_number, whole_number
+
+
+def turns(names: list[str], runs: int) -> Iterator[str]:
+    """Each round starts with another contestant."""
+    for index in range(runs):
+        first = index % len(names)
+        yield from names[first:] + names[:first]
+
+
+def measure(name: str, pythons: dict[str, Path], runs: int, seconds: float, folder: Path) -> dict[str, Record]:
+    """A start-up is timed in a fresh process each run. For all else, each contestant starts once."""
+    results: dict[str, list[Record]] = {contestant: [] for contestant in pythons}
+    unit, versions, processes = WORKLOADS[name].unit, {}, {}
+    with ExitStack() as cleanup:
+        if unit != SECONDS:
+            for contestant, python in pythons.items():
+                process = cleanup.enter_context(ContestantProcess(python, contestant, name, folder))
+                processes[contestant] = process
+                process.wait_until_ready()
+                # The first batch shows only that one worker is up, and its memory is still cold.
+                process.run(min(seconds, 1))
+                versions[contestant] = process.versions()
+                process.freeze()
+        for contestant in turns(list(pythons), runs):
+            if unit == SECONDS:
+                with ContestantProcess(pythons[contestant], contestant, name, folder) as process:
+                    run = {"value": process.wait_until_ready(), "policy_lag": None}
+                    versions[contestant] = process.versions()
+            else:
+                processes[contestant].thaw()
+                run = processes[contestant].run(seconds)
+                processes[contestant].freeze()
+            results[contestant].append(run)
+            print(f"{name}: {contestant} {report.figure(run['value'], unit)} {unit}", file=sys.stderr)
+    return {
+        contestant: report.summarise(contestant, results[contestant], versions[contestant]) for contestant in pythons
+    }
+
+
+def hardware() -> Record:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return {
+        "cpu": next(models, platform.processor() or platform.machine()),
+        "logical_cpus": psutil.cpu_count(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30),
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+    }
+
+
+def compare(name: str, pythons: dict[str, Path], runs: int, seconds: float) -> Record:
+    """The record stands alone, since `--only` may put it beside those of another day."""
+    workload = WORKLOADS[name]
+    seconds *= workload.stretch
+    with tempfile.TemporaryDirectory(prefix="headrace-compare-") as folder:
+        if workload.ready_made:
+            fragments.save(workload, Path(folder))
+        results = measure(name, pythons, runs, seconds, Path(folder))
+    goals = [goal for goal in workload.goals if goal.against in (None, *results)]
+    return {
+        "title": workload.title,
+        "unit": workload.unit,
+        "measured_at": datetime.now(UTC).isoformat(timespec="seconds"),
+        "hardware": hardware(),
+        "settings": {
+            "env": workload.env,
+            "policy": workload.policy,
+            "num_workers": workloads.NUM_WORKERS,
+            "num_envs_per_worker": workload.num_envs,
+            "rollout_fragment_length": workloads.FRAGMENT_LENGTH,
+            "train_batch_size": workload.train_batch_size,
+            "broadcast_interval": workloads.BROADCAST_INTERVAL,
+            "runs": runs,
+        }
+        | ({"seconds": seconds, "warm_up_s": timing.WARM_UP_S} if workload.unit == workloads.RATE else {}),
+        "contestants": results,
+        "goals": [report.judge(goal, workload.unit, results) for goal in goals],
+    }
+
+
+def earlier_records(path: Path) -> dict[str, Record]:
+    try:
+        return dict(json.loads(path.read_text())["workloads"]) if path.exists() else {}
+    except (ValueError, KeyError, TypeError) as error:
+        raise HeadraceError(f"--only would update {path}, but that is not a comparison: {error!r}") from error
+
+
+def run(args: argparse.Namespace) -> None:
+    whole_number("--runs", args.runs)
+    real_number("--seconds", args.seconds)
+    if args.out.suffix != ".json":
+        raise HeadraceError(f"--out must end in .json, not {args.out.name!r}. The chart goes beside it.")
+    records = earlier_records(args.out) if args.only else {}
+    chosen = [name for name in WORKLOADS if name in (args.only or WORKLOADS)]
+    taking_part = [c for name in chosen for c in WORKLOADS[name].contestants if CONTESTANTS[c].peer not in args.without]
+    pythons = {
+        contestant: peers.python_of(peer, args.peers_dir) if (peer := CONTESTANTS[contestant].peer) else sys.executable
+        for contestant in taking_part
+    }
+    for name in chosen:
+        present = {
+            contestant: pythons[contestant] for contestant in WORKLOADS[name].contestants if contestant in pythons
+        }
+        records[name] = compare(name, present, args.runs, args.seconds)
+        records = {name: records[name] for name in WORKLOADS if name in records}
+        # After each workload, so that a later failure loses nothing.
+        with replacing(args.out) as partial:
+            partial.write_text(json.dumps({"workloads": records}, indent=1) + "\n")
+        with replacing(args.out.with_suffix(".png")) as partial:
+            chart.draw(records, partial)
+    print(report.markdown(records))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--runs", type=int, default=5, help="runs of each contestant (default: %(default)s)")
+    add("--seconds", type=float, default=1.5, help="length of a run; twice that on live Pong (default: %(default)s)")
+    add("--only", nargs="+", choices=WORKLOADS, metavar="WORKLOAD", help="update just these, of: %(choices)s")
+    add("--without", nargs="+", default=[], choices=peers.NAMES, help="peers to skip; the classic loop needs rllib")
+    add("--peers-dir", type=Path, default=ROOT / ".peers", help="where the peers are installed (default: .peers)")
+    add(
+        "--out",
+        type=Path,
+        default=ROOT / "docs" / "comparison.json",
+        help="the JSON file; the chart goes beside it, as .png (default: docs/comparison.json)",
+    )
+    args = parser.parse_args()
+    # The default action would skip the clean-up, and leave frozen processes behind.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        run(args)
+    except HeadraceError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""TorchRL's MultiAsyncCollector.
+
+TorchRL refuses next-step autoreset, so the native vector env gets an adapter. In its favour: the adapter never reports
+`done`, which spares it all reset work; fillers stay in the data and are only left out of the count; observations are
+stored once; fragments are not joined. It differs in that weights and data pass through shared memory, so workers see
+new weights at their next step, and that it keeps one request in flight a worker.
+"""
+
+import os
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModuleBase
+from torchrl.collectors import MultiAsyncCollector
+from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
+
+from comparison.models import choose, network, vector_env
+from comparison.timing import Sampler, Tally, Totals
+from comparison.workloads import FRAGMENT_LENGTH, NUM_WORKERS, Workload
+
+
+class NativeEnv(EnvBase):
+    def __init__(self, env: str, num_envs: int) -> None:
+        super().__init__(batch_size=[num_envs])
+        self._env = vector_env(env, num_envs)
+        example = torch.from_numpy(self._env.observation_space.sample())
+        self.observation_spec = Composite(observation=Unbounded(example.shape, dtype=example.dtype), shape=[num_envs])
+        self.action_spec = Categorical(int(self._env.single_action_space.n), [num_envs])
+        self.reward_spec = Composite(
+            reward=Unbounded([num_envs, 1]), ended=Categorical(2, [num_envs, 1], dtype=torch.bool), shape=[num_envs]
+        )
+        self._never = torch.zeros(num_envs, 1, dtype=torch.bool)
+
+    def _set_seed(self, seed: int | None) -> None:
+        self._env.reset(seed=seed)
+
+    def _reset(self, tensordict: TensorDict | None, **kwargs: Any) -> TensorDict:
+        return TensorDict({"observation": torch.from_numpy(self._env.reset()[0])}, self.batch_size)
+
+    def _step(self, tensordict: TensorDict) -> TensorDict:
+        obs, rewards, terminateds, truncateds, _ = self._env.step(tensordict.get("action").numpy())
+        entries = {
+            "observation": torch.from_numpy(obs),
+            "reward": torch.from_numpy(rewards.astype(np.float32, copy=False)[:, None]),
+            "ended": torch.from_numpy((terminateds | truncateds)[:, None]),
+            "done": self._never,
+            "terminated": self._never,
+        }
+        return TensorDict._new_unsafe(entries, self.batch_size)
+
+
+class Policy(TensorDictModuleBase):
+    def __init__(self, env: str) -> None:
+        super().__init__()
+        self.in_keys, self.out_keys = ["observation"], ["action", "action_logp", "version"]
+        self.network = network(env)
+        # It travels with the weights, so each row shows which of them really chose its action.
+        self.register_buffer("version", torch.zeros(1))
+        self._rng: dict[int, np.random.Generator] = {}
+
+    def forward(self, tensordict: TensorDict) -> TensorDict:
+        # Each process needs a generator of its own.
+        rng = self._rng.get(os.getpid()) or self._rng.setdefault(os.getpid(), np.random.default_rng())
+        actions, logp = choose(self.network(tensordict.get("observation")).detach(), rng)
+        versions = np.full(len(actions), self.version.item(), np.float32)
+        for key, array in zip(self.out_keys, (actions, logp, versions), strict=True):
+            tensordict.set(key, torch.from_numpy(array))
+        return tensordict
+
+
+class Collector(Sampler):
+    def __init__(self, workload: Workload) -> None:
+        # Its workers then need not import torch again, which shortens its start-up.
+        torch.multiprocessing.set_start_method("fork", force=True)
+        self._policy = Policy(workload.env)
+        self._collector = MultiAsyncCollector(
+            [partial(NativeEnv, workload.env, workload.num_envs)] * NUM_WORKERS,
+            self._policy,
+            frames_per_batch=workload.num_envs * FRAGMENT_LENGTH,
+            num_threads=1,
+            trust_policy=True,
+            use_buffers=True,
+            compact_obs=True,
+        )
+        self._fragments = iter(self._collector)
+        self._tally = Tally()
+
+    def next_batch(self) -> list[TensorDict]:
+        if self._tally.advance_if_due():
+            self._policy.version.fill_(self._tally.version)
+            self._collector.update_policy_weights_()
+        batch = [next(self._fragments) for _ in range(NUM_WORKERS)]
+        for fragment in batch:
+            fillers = int(fragment["next", "ended"].sum())
+            self._tally.take(fragment.numel() - fillers, float(fragment["version"].double().mean()))
+        return batch
+
+    def totals(self) -> Totals:
+        return self._tally.totals()
+
+    def close(self) -> None:
+        self._collector.shutdown()
