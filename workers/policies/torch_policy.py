@@ -13,6 +13,7 @@ from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.nest import Array, Nest
 from headrace.core.options import flag, require, whole_number
 from headrace.core.protocols import PolicyOutput
+from headrace.workers.policies.pipeline import pipeline_for
 from headrace.workers.policies.spec import PolicySpec, own_spec
 from headrace.workers.policies.torch_distributions import distribution_for
 from headrace.workers.policies.torch_network import Network, map_tensors, to_numpy
@@ -32,8 +33,8 @@ class TorchPolicy:
     Every tensor has the batch as its first axis. A row of `logits` holds n numbers for `Discrete(n)`, `sum(nvec)`
     for `MultiDiscrete`, and for a `Box` the means followed by the logs of the standard deviations.
 
-    `config` may also hold `device`, `seed`, and `emit_logits=True` for a `logits` column. A copy of the policy,
-    such as a worker gets, is always on the CPU.
+    `config` may also hold `connectors`, `device`, `seed`, and `emit_logits=True` for a `logits` column. A copy of the
+    policy, such as a worker gets, is always on the CPU.
     """
 
     def __init__(
@@ -49,8 +50,10 @@ class TorchPolicy:
             raise OptionTypeError(f"config must be a dict, not {type(config).__name__}. Pass a module as module=.")
         if (module is None) == (config.get("module_class") is None):
             raise OptionError('TorchPolicy needs exactly one of module= and config["module_class"].')
-        self.observation_space, self.action_space = observation_space, action_space
-        self._distribution = distribution_for(action_space)
+        self.connectors, self.observation_space, self.action_space = pipeline_for(
+            observation_space, action_space, config
+        )
+        self._distribution = distribution_for(self.action_space)
         self._emit_logits = flag("emit_logits", config.get("emit_logits", False))
         seed = None if config.get("seed") is None else whole_number("seed", config["seed"], minimum=0)
         self._rng = np.random.default_rng(seed)

@@ -55,6 +55,16 @@ def act_and_evaluate(policy, rows, mask=None):
     return actions, extras["action_logp"], evaluation.entropy[0].numpy()
 
 
+def test_a_policy_made_by_hand_runs_and_stores_its_connectors(tmp_path):
+    config = {"module_class": Net, "connectors": [headrace.connectors.FlattenObservations()]}
+    policy = TorchPolicy(Discrete(3), Discrete(2), config)
+    headrace.save_policies(tmp_path, {"p": policy})
+    loaded = headrace.load_policies_from_checkpoint(tmp_path, policy_classes=[Net])["p"]
+    expected = policy.compute_actions(np.eye(3)[[2]]).extras["vf_preds"][0]
+    for each in (policy, loaded):
+        assert headrace.local_policy_inference(each, "env", "agent", 2)[0][2]["vf_preds"] == expected
+
+
 def test_discrete_actions_follow_the_softmax_and_the_spaces_start():
     reference = Categorical(logits=torch.tensor([0.0, 1.0, 2.0]))
     actions, logp, entropy = act_and_evaluate(constant(Discrete(3, start=-1), [0.0, 1.0, 2.0]), 20_000)
