@@ -13,7 +13,14 @@ if TYPE_CHECKING:
     from headrace.aggregator.task_pool import TaskPool
     from headrace.aggregator.tree_aggregator import TreeAggregator
     from headrace.core.batch import SampleBatch
-    from headrace.core.errors import HeadraceError, SampleTimeoutError, WorkerError
+    from headrace.core.errors import (
+        BatchError,
+        HeadraceError,
+        ResourceError,
+        SampleTimeoutError,
+        StorageError,
+        WorkerError,
+    )
     from headrace.core.multi_agent import MultiAgentBatch
     from headrace.core.protocols import Aggregator, Policy, PolicyOutput, Worker
     from headrace.learn.tensors import to_torch
@@ -42,6 +49,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Aggregator",
+    "BatchError",
     "DataFrame",
     "EnvRunnerAdapter",
     "HeadraceError",
@@ -55,10 +63,12 @@ __all__ = [
     "RandomPolicy",
     "RayInferenceWorkerSet",
     "Recorder",
+    "ResourceError",
     "RolloutWorker",
     "SampleBatch",
     "SampleTimeoutError",
     "SimpleAggregator",
+    "StorageError",
     "StrategySpec",
     "TaskPool",
     "TorchPolicy",
@@ -84,7 +94,7 @@ _HOMES = {
     "aggregator.task_pool": ("TaskPool",),
     "aggregator.tree_aggregator": ("TreeAggregator",),
     "core.batch": ("SampleBatch",),
-    "core.errors": ("HeadraceError", "SampleTimeoutError", "WorkerError"),
+    "core.errors": ("BatchError", "HeadraceError", "ResourceError", "SampleTimeoutError", "StorageError", "WorkerError"),
     "core.multi_agent": ("MultiAgentBatch",),
     "core.protocols": ("Aggregator", "Policy", "PolicyOutput", "Worker"),
     "learn.tensors": ("to_torch",),
