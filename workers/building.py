@@ -28,8 +28,16 @@ class CopyOf:
     def __init__(self, pickled: bytes) -> None:
         self._pickled = pickled
 
-    def __call__(self, *arguments: Any) -> Any:
-        return pickle.loads(self._pickled)
+    def __call__(self, observation_space: Any = None, action_space: Any = None, config: Any = None) -> Any:
+        policy = pickle.loads(self._pickled)
+        if (device := (config or {}).get("device")) is not None:
+            if not hasattr(getattr(policy, "module", None), "to"):
+                raise OptionError(
+                    f"A copy of this {type(policy).__name__} cannot be moved to device {device!r}. "
+                    'Pass its class or a factory, which gets config["device"].'
+                )
+            policy.module.to(device)
+        return policy
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _copy_factory, (self._pickled,)
@@ -66,7 +74,7 @@ def spec_for(given: Any, config: Any, spaces: tuple[Any, Any] | None) -> PolicyS
     observation_space = defaults[0] if spec.observation_space is None else spec.observation_space
     action_space = defaults[1] if spec.action_space is None else spec.action_space
     if observation_space is None or action_space is None:
-        raise OptionError("The agents' spaces differ, so each of policies needs a PolicySpec that gives its spaces.")
+        raise OptionError("The agents' spaces differ, so a policy that no agent plays needs a PolicySpec with them.")
     merged = merge_configs(config, spec.config)
     return PolicySpec(spec.policy_class or RandomPolicy, observation_space, action_space, merged)
 

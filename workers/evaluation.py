@@ -19,7 +19,8 @@ def whole_episodes(fragments: list[Any], wanted: range) -> Any:
 
 def _select(batch: SampleBatch, wanted: range) -> SampleBatch:
     ids, ends = batch["eps_id"], batch._ends()
-    order = np.lexsort([batch[name] for name in ("t", "agent_id", "eps_id") if name in batch])
+    # The sort is stable. `t` is no key, since it starts again when an agent comes back into an episode.
+    order = np.lexsort([batch[name] for name in ("agent_id", "eps_id") if name in batch])
     rows = order[(ids[order] >= wanted.start) & (ids[order] < wanted.stop)]
     finals = (ends.cumsum() - 1)[rows[ends[rows]]]
     return SampleBatch(nest.take(dict(batch), rows), final_obs=nest.take(batch.final_obs, finals))

@@ -42,9 +42,11 @@ class ParallelGame:
 class TurnBasedGame:
     def __init__(self, env: Any) -> None:
         self.env = env
+        self._playing: dict[Any, Turn] = {}
 
     def reset(self, seed: int) -> list[Turn]:
         self.env.reset(seed=seed)
+        self._playing = {}
         return self._until_someone_must_act()
 
     def step(self, actions: dict[Any, Any]) -> list[Turn]:
@@ -54,11 +56,15 @@ class TurnBasedGame:
     def _until_someone_must_act(self) -> list[Turn]:
         turns = []
         while self.env.agents:
-            turns.append(Turn(self.env.agent_selection, *self.env.last()))
-            if not (turns[-1].terminated or turns[-1].truncated):
+            turns.append(turn := Turn(self.env.agent_selection, *self.env.last()))
+            if not (turn.terminated or turn.truncated):
+                self._playing[turn.agent] = turn
                 break
+            self._playing.pop(turn.agent, None)
             self.env.step(None)
-        return turns
+        live = self.env.agents
+        gone = [self._playing.pop(agent) for agent in list(self._playing) if agent not in live]
+        return [turn._replace(reward=0.0, truncated=True) for turn in gone] + turns
 
 
 def as_game(env: Any) -> ParallelGame | TurnBasedGame:

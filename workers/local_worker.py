@@ -1,7 +1,7 @@
 """The learner's side of a WorkerSet: the policies whose weights are broadcast."""
 
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
@@ -18,7 +18,10 @@ from headrace.workers.identity import Identity
 from headrace.workers.league import League
 from headrace.workers.policies.calling import close_policy
 from headrace.workers.policies.pipeline import connectors_of
+from headrace.workers.policies.spec import PolicySpec
 from headrace.workers.rollout_worker import RolloutWorker
+
+_EMPTY_LEAGUE: dict[str, Any] = {"policy": None, "policies": {}, "policies_to_train": None, "policy_mapping_fn": None}
 
 
 def probe(config: WorkerConfig, timeout_s: float | None) -> envs.EnvInfo:
@@ -64,7 +67,7 @@ class LocalWorker:
             if info.multi_agent:
                 self._league = League(config, info, 0, seed, adopt=True)
                 cleanup.callback(self._league.close)
-                self._league.check_mapping()
+                self._league.check(self._league.casting)
                 self._trained = self._league.trained
             elif building.is_instance(config.policy):
                 if config.policy_config:
@@ -86,6 +89,7 @@ class LocalWorker:
         return list(self._league.specs if self._league else self._trained)
 
     def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Any:
+        """A frozen one may have to be read from disk, and changing it changes no worker's copy."""
         return self._league.policy(policy_id) if self._league else self.policy
 
     def get_weights(self) -> Nest:
@@ -106,6 +110,7 @@ class LocalWorker:
         if self._league and self._evaluator._league:
             for addition in self._additions(skip=self._evaluator._league.specs):
                 self._evaluator._add_policy(*addition)
+            self._evaluator._update_league(self._league.casting.mapping_fn)
         self._evaluator._load(self._parts(self.get_weights()), 0)
         return self._evaluator.sample(**options)
 
@@ -113,20 +118,20 @@ class LocalWorker:
         self._cleanup.close()
 
     def _worker_options(self) -> dict[str, Any]:
-        """RolloutWorker's arguments. A league's policies follow one by one, from `_additions`."""
+        """RolloutWorker's arguments. A league's policies follow one by one, from `_additions`, then its mapping."""
         options = dict(vars(self._config))
-        return options | {"policy": None, "policies": {}, "policies_to_train": None} if self._league else options
+        return options | _EMPTY_LEAGUE if self._league else options
 
-    def _stored(self, policy_id: str) -> Stored:
-        policy = self.get_policy(policy_id)
-        spec = self._league.specs[policy_id] if self._league else building.rebuilding_spec(policy, self._spaces)
-        return building.store(policy, spec)
+    def _spec(self, policy_id: str) -> PolicySpec:
+        return self._league.specs[policy_id] if self._league else building.rebuilding_spec(self.policy, self._spaces)
 
-    def _additions(self, skip: Iterable[str] = ()) -> Iterable[tuple[str, Stored, bool, Any]]:
+    def _additions(
+        self, skip: Container[str] = (), stand_in: Callable[[str], Stored] | None = None
+    ) -> Iterator[tuple[str, Stored, bool]]:
         """The arguments of `RolloutWorker._add_policy` for each of a league's policies."""
         if self._league:
             for policy_id in [policy_id for policy_id in self._league.specs if policy_id not in skip]:
-                yield policy_id, self._stored(policy_id), policy_id in self._trained, self._league.mapping_fn
+                yield policy_id, (stand_in or self._league.stored)(policy_id), policy_id in self._trained
 
     def _parts(self, weights: Nest) -> dict[Any, Nest]:
         """The weights, and the connectors' statistics, as `RolloutWorker._load` takes them."""

@@ -9,17 +9,27 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.errors import BatchError
 from headrace.core.multi_agent import MultiAgentBatch
-from headrace.core.nest import Nest
+from headrace.core.nest import Array, Nest
 from headrace.workers.acting import Mode, acting
 from headrace.workers.games import Turn, as_game
 from headrace.workers.identity import Identity
 from headrace.workers.league import League
 from headrace.workers.policies.calling import PolicyCaller
+from headrace.workers.policies.infos import batch_infos
 from headrace.workers.policies.pipeline import connectors_of
 from headrace.workers.policies.spaces import clipper
 from headrace.workers.stepper import batched, find_mask
 from headrace.workers.tape import check_extras, check_rows
 from headrace.workers.trails import Row, as_batch
+
+
+def _take(value: Nest, index: Any) -> Nest:
+    """`nest.take` without dm-tree's checks, since it runs several times a row."""
+    if isinstance(value, dict):
+        return {key: _take(item, index) for key, item in value.items()}
+    if type(value) is tuple:
+        return tuple([_take(item, index) for item in value])
+    return nest.take(value, index)
 
 
 @dataclass(eq=False)
@@ -65,6 +75,7 @@ class MultiAgentCollector:
         self._tables: list[_Table] = []
         self._mode = Mode()
         self._timestep = 0
+        self._mask_sizes: dict[str, int] = {}
         agents = envs[0].possible_agents
         self._numbered = all(isinstance(agent, int | np.integer) for agent in agents)
         self._agent_dtype = np.dtype(np.int64) if self._numbered else np.array(list(map(str, agents))).dtype
@@ -114,10 +125,10 @@ class MultiAgentCollector:
         table.players, table.total_reward, table.total_steps = {}, 0.0, 0
 
     def _tick(self, tables: list[_Table], version: int) -> None:
-        groups: dict[tuple[str, bool], list[tuple[_Table, _Player]]] = {}
+        groups: dict[str, list[tuple[_Table, _Player]]] = {}
         for table in tables:
             for player in table.to_act:
-                groups.setdefault((player.policy_id, player.mask is None), []).append((table, player))
+                groups.setdefault(player.policy_id, []).append((table, player))
         for group in groups.values():
             self._decide(group, version)
         for table in tables:
@@ -132,14 +143,15 @@ class MultiAgentCollector:
         """One forward pass for all who share a policy."""
         players = [player for _, player in group]
         first = players[0]
+        masks = self._masks(players)
         act = acting(first.caller, self._mode, self._spaces[first.agent][1], self._identity.next_seed)
         actions, state, extras = act(
             nest.concatenate([player.obs for player in players]),
             nest.concatenate([player.state for player in players]),
             explore=self._mode.explore,
-            action_mask=None if first.mask is None else np.stack([player.mask for player in players]),
+            action_mask=masks,
             timestep=self._timestep,
-            info=[player.info for player in players],
+            info=batch_infos([player.info for player in players]) if first.caller.wants_info else None,
         )
         self._timestep += len(players)
         check_extras(extras)
@@ -149,18 +161,28 @@ class MultiAgentCollector:
         # Copies, since the policy may write to its arrays again.
         outputs, state = nest.map_leaves(np.array, (outputs, state))
         for index, (table, player) in enumerate(group):
-            columns = {"obs": nest.take(player.obs, 0), "eps_id": table.eps_id, "t": player.t, "valid": True}
+            columns = {"obs": _take(player.obs, 0), "eps_id": table.eps_id, "t": player.t, "valid": True}
             columns |= {"agent_id": player.agent if self._numbered else str(player.agent), "weights_version": version}
-            if player.mask is not None:
-                columns["action_mask"] = player.mask
-            player.row = Row(columns | nest.take(outputs, index), nest.take(player.state, 0))
-            player.last_actions, player.state = nest.take((outputs["actions"], state), slice(index, index + 1))
+            if masks is not None:
+                columns["action_mask"] = masks[index]
+            player.row = Row(columns | _take(outputs, index), _take(player.state, 0))
+            player.last_actions, player.state = _take((outputs["actions"], state), slice(index, index + 1))
             player.t += 1
+
+    def _masks(self, players: list[_Player]) -> Array | None:
+        """Once a policy has been given a mask it always gets one, so that its batches keep their columns."""
+        policy_id = players[0].policy_id
+        if sizes := [len(player.mask) for player in players if player.mask is not None]:
+            self._mask_sizes[policy_id] = sizes[0]
+        if policy_id not in self._mask_sizes:
+            return None
+        anything = np.ones(self._mask_sizes[policy_id], bool)
+        return np.array([anything if player.mask is None else player.mask for player in players])
 
     def _for_env(self, player: _Player) -> Any:
         connectors, clip = connectors_of(player.caller.policy), self._clippers[player.agent]
         actions = connectors.act(player.last_actions) if connectors else player.last_actions
-        return nest.take(clip(actions) if clip else actions, 0)
+        return _take(clip(actions) if clip else actions, 0)
 
     def _hear(self, table: _Table, turns: list[Turn]) -> None:
         table.to_act = []
@@ -170,6 +192,8 @@ class MultiAgentCollector:
             if done and not (player and player.row):
                 continue  # It never got to act.
             if player is None:
+                if turn.agent not in self._spaces:
+                    raise BatchError(f"Agent {turn.agent!r} joined, but the env's possible_agents does not list it.")
                 policy_id = self._league.choose(turn.agent, table.eps_id)
                 player = _Player(turn.agent, policy_id, PolicyCaller(self._league.policies.pin(policy_id)))
                 table.players[turn.agent] = player
@@ -177,7 +201,7 @@ class MultiAgentCollector:
             if row := player.row:
                 row.columns |= {"rewards": np.float32(turn.reward)}
                 row.columns |= {"terminateds": bool(turn.terminated), "truncateds": bool(turn.truncated)}
-                row.next_obs, player.row = nest.take(player.obs, 0), None
+                row.next_obs, player.row = _take(player.obs, 0), None
                 table.trails.setdefault((turn.agent, player.policy_id), []).append(row)
                 table.rows[turn.agent] += 1
                 table.total_reward += float(turn.reward)
@@ -187,12 +211,12 @@ class MultiAgentCollector:
 
     def _observe(self, player: _Player, turn: Turn) -> None:
         connectors = connectors_of(player.caller.policy)
-        if player.row is None:  # It enters the game.
-            player.state, player.last_actions = player.caller.initial_state(1), None
+        if player.row is None:  # It enters the game, perhaps not for the first time.
+            player.state, player.last_actions, player.t = player.caller.initial_state(1), None, 0
             player.connector_state = connectors.initial_state(1) if connectors else ()
         player.obs, player.info = batched(self._spaces[turn.agent][0], [turn.obs]), turn.info
         mask = find_mask(turn.obs, turn.info)
-        player.mask = None if mask is None else np.hstack(mask).astype(bool)
+        player.mask = None if mask is None else np.array(np.hstack(mask) if isinstance(mask, tuple) else mask, bool)
         if connectors:
             rewards = np.array([turn.reward], np.float32) if player.row else None
             learn = self._mode.explore and player.policy_id in self._league.trained

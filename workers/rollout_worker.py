@@ -159,7 +159,7 @@ class RolloutWorker(Closing):
         self._closed = True
         self._cleanup.close()
 
-    def _add_policy(self, policy_id: str, stored: Any, train: bool, mapping_fn: Callable[..., Any] | None) -> None:
+    def _add_policy(self, policy_id: str, stored: Any, train: bool) -> None:
         if self._league is None:
             raise OptionError("Policies can be added only to a multi-agent worker.")
         try:
@@ -167,7 +167,12 @@ class RolloutWorker(Closing):
         except Exception as error:
             self._failed_addition = error  # Nobody waits for the calls that equip a new worker.
             raise
-        self._league.set_mapping(mapping_fn)
+
+    def _update_league(self, mapping_fn: Callable[..., Any] | None, addition: tuple[Any, ...] | None = None) -> None:
+        if addition:
+            self._add_policy(*addition)
+        if self._league:
+            self._league.set_mapping(mapping_fn)
 
     def _begin(self, run: int) -> None:
         if self._failed_addition:
@@ -189,6 +194,10 @@ class RolloutWorker(Closing):
             else:
                 self.get_policy(key[1]).connectors.set_state(value)
         self.weights_version = version
+
+    def _serve(self) -> bytes:
+        answer: bytes = vars(self)["_headrace_session"].serve().dumps()
+        return answer
 
     def _notes(self) -> Notes:
         pipelines = {policy_id: connectors_of(policy) for policy_id, policy in self._trained.items()}

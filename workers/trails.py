@@ -1,6 +1,6 @@
 """One agent's rows, and how they become padded unrolls."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
+from headrace.core.errors import BatchError
 from headrace.core.nest import Nest
 
 
@@ -32,6 +33,8 @@ def _padding(last: Row) -> dict[str, Nest]:
 
 
 def _stacked(values: Sequence[Nest]) -> Nest:
+    if not isinstance(values[0], Mapping | tuple | list):
+        return np.array(values)
     flat = [nest.flatten(value) for value in values]
     return nest.unflatten(flat[0][1], [np.array(leaf) for leaf in zip(*(leaves for leaves, _ in flat), strict=True)])
 
@@ -43,6 +46,11 @@ def as_batch(trails: Sequence[Sequence[Row]], length: int, agent_dtype: np.dtype
         for trail in trails
         for columns in [row.columns for row in trail] + [_padding(trail[-1])] * (length - len(trail))
     ]
+    if (mask := next((row["action_mask"] for row in rows if "action_mask" in row), None)) is not None:
+        anything = {"action_mask": np.ones_like(mask)}
+        rows = [anything | row for row in rows]
+    if other := next((row for row in rows if row.keys() != rows[0].keys()), None):
+        raise BatchError(f"The policy's extras changed: only some steps have {sorted(other.keys() ^ rows[0].keys())}.")
     columns = {name: _stacked([row[name] for row in rows]) for name in rows[0]}
     columns["agent_id"] = columns["agent_id"].astype(agent_dtype)
     finals = [row.next_obs for trail in trails for row in trail if row.ends]

@@ -4,17 +4,22 @@ import atexit
 import itertools
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import cloudpickle
+
 from headrace.core.closing import Closing
-from headrace.core.errors import ClosedError, OptionError
+from headrace.core.errors import ClosedError, OptionError, OptionTypeError
 from headrace.core.options import flag, refuse_unknown, whole_number
 from headrace.core.protocols import DEFAULT_POLICY_ID
 from headrace.workers import building
+from headrace.workers.casting import Casting
 from headrace.workers.config import WorkerConfig
+from headrace.workers.league import League
 from headrace.workers.local_worker import LocalWorker, probe
+from headrace.workers.policies.factory import validate_policy_id
 from headrace.workers.rollout_worker import RolloutWorker
 from headrace.workers.set_options import SetOptions
 
@@ -62,12 +67,15 @@ class BaseWorkerSet(Closing):
         self._inline_worker: RolloutWorker | None = None
         self._closed = False
         self._num_workers_at_start = num_workers
+        self._mapping: Callable[..., Any] | None = None
 
     def _start(self) -> None:
         """Apart from `__init__`, so that `sample_stream` can refuse its own options before anything runs."""
         atexit.register(self.close)
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
+            if league := self._local._league:
+                self._mapping = self._for_workers(league.casting)
             if self._num_workers_at_start:
                 self._open_ray(self._num_workers_at_start)
                 self.resize(self._num_workers_at_start)
@@ -75,6 +83,7 @@ class BaseWorkerSet(Closing):
                 self._inline_worker = self._cleanup.enter_context(RolloutWorker(**self._next_options()))
                 for addition in self._local._additions():
                     self._inline_worker._add_policy(*addition)
+                self._inline_worker._update_league(self._mapping)
             on_failure.pop_all()
 
     def _open_ray(self, num_workers: int) -> None:
@@ -94,10 +103,11 @@ class BaseWorkerSet(Closing):
             self._cleanup.callback(self._local._central.close)
             for policy_id in self._local.policy_ids:
                 self._enrol(policy_id)
+            self._local._central.start_servers()
         self._cleanup.callback(lambda: self._retire(self._remote))
 
     def _enrol(self, policy_id: str) -> None:
-        self._local._central.enrol(policy_id, self._local.get_policy(policy_id), self._local._stored(policy_id).spec)
+        self._local._central.enrol(policy_id, self._local.get_policy(policy_id), self._local._spec(policy_id))
 
     def local_worker(self) -> LocalWorker:
         """The source of the weights. Its `sample()` evaluates them in this process."""
@@ -121,12 +131,22 @@ class BaseWorkerSet(Closing):
         actor = self._actors.start(RolloutWorker, self._needs, options)
         for addition in self._additions():
             actor._add_policy.remote(*addition)
+        if self._mapping:
+            actor._update_league.remote(self._mapping)
         return actor
 
-    def _additions(self, skip: Sequence[str] = ()) -> Iterator[tuple[Any, ...]]:
-        central = self._local._central
-        for policy_id, stored, train, mapping_fn in self._local._additions(skip):
-            yield policy_id, central.client(policy_id) if central else stored, train, mapping_fn
+    def _additions(self, skip: Container[str] = ()) -> Iterator[tuple[Any, ...]]:
+        return self._local._additions(skip, self._local._central and self._local._central.client)
+
+    def _for_workers(self, casting: Casting) -> Callable[..., Any] | None:
+        """The mapping as it is now. A worker that starts later must not see a strategy ahead of its policies."""
+        if not self._num_workers_at_start:
+            return casting.mapping_fn
+        try:
+            copy: Callable[..., Any] | None = cloudpickle.loads(cloudpickle.dumps(casting.mapping_fn))
+        except Exception as error:
+            raise OptionTypeError(f"policy_mapping_fn cannot be pickled for the workers: {error}") from error
+        return copy
 
     def resize(self, num_workers: int) -> None:
         """Adds workers, or stops the newest. An aggregator that reads from this set follows at once."""
@@ -151,23 +171,41 @@ class BaseWorkerSet(Closing):
 
         The mapping function goes with it, so a StrategySpec that it returns may have grown to include the policy.
         """
-        league = self._local._league
-        if league is None:
-            raise OptionError("add_policy is for PettingZoo envs. This env has one agent.")
+        validate_policy_id(policy_id)
         with self._lock:
-            self._check_open()
-            before = self._local.policy_ids
-            league.add(policy_id, policy, flag("train", train))
-            league.set_mapping(policy_mapping_fn or league.mapping_fn)
+            league = self._league("add_policy")
+            before = set(league.specs)
+            casting = league.casting if policy_mapping_fn is None else Casting(policy_mapping_fn)
+            league.check(casting, policy_id)
+            mapping = self._for_workers(casting)
+            league.add(policy_id, policy, flag("train", train), casting)
             if self._local._central:
                 self._enrol(policy_id)
             (addition,) = self._additions(skip=before)
-            if self._inline_worker:
-                self._inline_worker._add_policy(*addition)
-                return
-            remote = self.remote_workers()
-        # A worker that is slow still gets it, in order; one that is dead, through its replacement.
-        self._actors.call(remote, "_add_policy", *addition, timeout_s=self._options.worker_start_timeout_s)
+            self._mapping, remote = mapping, self.remote_workers()
+        self._update_leagues(remote, mapping, addition)
+
+    def set_policy_mapping_fn(self, policy_mapping_fn: Callable[..., Any]) -> None:
+        """Decides who plays in the episodes that begin from now on. Call it too when a StrategySpec has changed."""
+        with self._lock:
+            league, casting = self._league("set_policy_mapping_fn"), Casting(policy_mapping_fn)
+            league.check(casting)
+            mapping = self._mapping = self._for_workers(casting)
+            league.casting, remote = casting, self.remote_workers()
+        self._update_leagues(remote, mapping)
+
+    def _league(self, caller: str) -> League:
+        self._check_open()
+        if self._local._league is None:
+            raise OptionError(f"{caller} is for PettingZoo envs. This env has one agent.")
+        return self._local._league
+
+    def _update_leagues(self, remote: Sequence[Any], mapping: Any, addition: tuple[Any, ...] | None = None) -> None:
+        if self._inline_worker:
+            self._inline_worker._update_league(mapping, addition)
+        else:  # A worker that is slow still gets it, in order; one that is dead, through its replacement.
+            timeout_s = self._options.worker_start_timeout_s
+            self._actors.call(remote, "_update_league", mapping, addition, timeout_s=timeout_s)
 
     def _stop(self, actor: Any) -> bool:
         """Kills a worker that has failed. Returns whether it was this set's."""

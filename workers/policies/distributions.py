@@ -14,7 +14,7 @@ CHOICE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 # Finite, so that a learner's entropy term (p * log p) stays free of NaN.
-_FORBIDDEN = np.float32(-1e9)
+FORBIDDEN = np.float32(-1e9)
 
 
 class Choices:
@@ -33,7 +33,7 @@ class Choices:
         """Where the mask allows nothing, as often after an episode's end, every choice is equally likely."""
         if np.shape(mask) != logits.shape:
             raise OptionError(f"action_mask has shape {np.shape(mask)}, but these actions need {logits.shape}.")
-        return np.where(mask, logits, _FORBIDDEN)
+        return np.where(mask, logits, FORBIDDEN)
 
     def choose(self, logits: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
         """Samples, or without `rng` takes the likeliest."""
