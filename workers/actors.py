@@ -38,16 +38,20 @@ class Actors:
             cpus = 0 if self._embedded else needs.num_cpus
             check_resources(count, {"CPU": cpus, "GPU": needs.num_gpus, **needs.resources}, role)
 
-    def start(self, cls: type, needs: Needs, kwargs: Mapping[str, Any], math_threads: int = 1, **options: Any) -> Any:
-        if cls not in self._classes:
-            self._classes[cls] = ray.remote(**_NO_EVENTS)(cls)
+    def options(self, needs: Needs, math_threads: int = 1) -> dict[str, Any]:
+        """Ray's options for an actor with these needs."""
+        # Its CPUs were counted at its start, and must not hold back a later resize or a second stream.
+        cpus = 0 if self._embedded else needs.num_cpus
+        options = _NO_EVENTS | {"num_cpus": cpus, "num_gpus": needs.num_gpus, "resources": dict(needs.resources)}
         # The embedded Ray's processes inherit these, which spares them the start of a runtime environment.
         if not self._embedded or math_threads != 1:
             options["runtime_env"] = {"env_vars": dict.fromkeys(ONE_MATH_THREAD, str(math_threads))}
-        # Its CPUs were counted at its start, and must not hold back a later resize or a second stream.
-        cpus = 0 if self._embedded else needs.num_cpus
-        options |= {"num_cpus": cpus, "num_gpus": needs.num_gpus, "resources": dict(needs.resources)}
-        return self._classes[cls].options(**options).remote(**kwargs)
+        return options
+
+    def start(self, cls: type, needs: Needs, kwargs: Mapping[str, Any], **options: Any) -> Any:
+        if cls not in self._classes:
+            self._classes[cls] = ray.remote(**_NO_EVENTS)(cls)
+        return self._classes[cls].options(**self.options(needs), **options).remote(**kwargs)
 
     def call(self, actors: Sequence[Any], method: str, *args: Any, timeout_s: float) -> list[Any]:
         """Calls each actor, and raises if the method does. Returns those that are dead or did not answer in time."""

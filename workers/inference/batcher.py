@@ -20,16 +20,24 @@ class Job:
 
 
 class Batcher:
-    """Calls `run(jobs)` once there are `max_rows` rows or `max_jobs` jobs, or the oldest has waited `max_wait_s`.
+    """Calls `run(jobs)` once there are `max_rows` rows or `num_callers` jobs, or after waiting `max_wait_s` for them.
 
-    `run` answers each job. A job is never split, so one above `max_rows` runs alone.
+    `run` answers each job. A job is never split, so one above `max_rows` runs alone. Callers that stayed away during
+    the last batch are not waited for, so that an idle one costs the others one wait, and not one a step.
     """
 
     def __init__(
-        self, run: Callable[[list[Job]], None], max_rows: int, max_jobs: int, max_wait_s: float, max_queued: int
+        self,
+        run: Callable[[list[Job]], None],
+        max_rows: int,
+        num_callers: int | None,
+        max_wait_s: float,
+        max_queued: int,
     ) -> None:
         self._run = run
-        self._max_rows, self._max_jobs, self._max_wait_s, self._max_queued = max_rows, max_jobs, max_wait_s, max_queued
+        self._max_rows, self._max_wait_s, self._max_queued = max_rows, max_wait_s, max_queued
+        self._num_callers = num_callers
+        self._expected = num_callers or max_queued
         self._lock = threading.Condition()
         self._queue: deque[Job] = deque()
         self._running: list[Job] = []
@@ -59,7 +67,7 @@ class Batcher:
 
     def _full(self) -> bool:
         rows = sum(job.rows for job in self._queue)
-        return self._closed or rows >= self._max_rows or len(self._queue) >= min(self._max_jobs, self._max_queued)
+        return self._closed or rows >= self._max_rows or len(self._queue) >= min(self._expected, self._max_queued)
 
     def _serve(self) -> None:
         while True:
@@ -80,6 +88,10 @@ class Batcher:
             except Exception as error:
                 for job in jobs:
                     self.answer(job, error)
+            with self._lock:
+                self._running = []
+                if self._num_callers:
+                    self._expected = min(len(jobs) + len(self._queue), self._num_callers)
 
     def close(self, timeout_s: float = 5.0) -> None:
         with self._lock:

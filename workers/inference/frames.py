@@ -10,10 +10,11 @@ from gymnasium.vector.utils import create_empty_array
 from headrace.core import nest
 from headrace.core.errors import BatchError, HeadraceError
 from headrace.core.nest import Array, Nest
-from headrace.core.options import refuse_unknown
+from headrace.core.options import refuse_unknown, whole_number
+from headrace.workers.policies.infos import split_infos
 
 _FLAGS = ("terminateds", "truncateds", "dones")
-_INPUTS = ("obs", *_FLAGS, "action_mask", "state", "policy_id")
+_INPUTS = ("obs", *_FLAGS, "action_mask", "state", "policy_id", "info")
 
 
 class UnknownStrategyError(HeadraceError, LookupError):
@@ -25,8 +26,8 @@ class DataFrame:
     """One agent's rows, one for each of its envs. `identifier` names the agent.
 
     In `data`: `obs`; optionally `terminateds` and `truncateds` (the rows whose `obs` opens a new episode),
-    `action_mask`, and the `state` and `policy_id` of the last answer. In `meta_data`: `env_num` and `evaluate`.
-    An answer's `data` has `actions`, `state`, `policy_id`, `weights_version` and the policy's extras.
+    `action_mask`, `info`, and the `state` and `policy_id` of the last answer. In `meta_data`: `env_num` and
+    `evaluate`. An answer's `data` has `actions`, `state`, `policy_id`, `weights_version` and the policy's extras.
     """
 
     identifier: Any
@@ -43,6 +44,7 @@ class Inputs:
     state: Nest
     """None if none was sent."""
     members: Array | None
+    infos: list[dict[Any, Any]] | None
 
 
 def example_of(space: Any) -> tuple[list[Array], nest.Structure]:
@@ -54,6 +56,8 @@ def read_frame(frame: DataFrame, example: tuple[list[Array], nest.Structure]) ->
     who = f"The frame of {frame.identifier!r}"
     if not isinstance(frame.data, Mapping) or "obs" not in frame.data:
         raise BatchError(f"{who} needs a dict with 'obs' as its data.")
+    if not isinstance(frame.meta_data, Mapping):
+        raise BatchError(f"{who} needs a dict as its meta_data, not {frame.meta_data!r}.")
     refuse_unknown(who, frame.data, _INPUTS)
     leaves, structure = nest.flatten(frame.data["obs"]) if example[1] else ([frame.data["obs"]], None)
     if structure != example[1]:
@@ -62,7 +66,7 @@ def read_frame(frame: DataFrame, example: tuple[list[Array], nest.Structure]) ->
         leaves = [np.asarray(leaf, like.dtype) for leaf, like in zip(leaves, example[0], strict=True)]
     except (TypeError, ValueError) as error:
         raise BatchError(f"{who} has an 'obs' that is no array of numbers: {error}") from error
-    count = frame.meta_data.get("env_num", len(leaves[0]) if leaves[0].ndim else 1)
+    count = whole_number("env_num", frame.meta_data.get("env_num", len(leaves[0]) if leaves[0].ndim else 1))
     for leaf, like in zip(leaves, example[0], strict=True):
         if not leaf.size or leaf.shape != (count, *like.shape[1:]):
             raise BatchError(
@@ -72,7 +76,10 @@ def read_frame(frame: DataFrame, example: tuple[list[Array], nest.Structure]) ->
     def rows(name: str, ndim: int, dtype: Any) -> Array | None:
         if frame.data.get(name) is None:
             return None
-        array = np.asarray(frame.data[name], dtype)
+        try:
+            array = np.asarray(frame.data[name], dtype)
+        except (TypeError, ValueError) as error:
+            raise BatchError(f"{who} has {name!r} that is no array: {error}") from error
         if array.ndim != ndim or len(array) != count:
             raise BatchError(f"{who} has {name!r} of shape {array.shape}, but env_num is {count}.")
         return array
@@ -83,7 +90,11 @@ def read_frame(frame: DataFrame, example: tuple[list[Array], nest.Structure]) ->
             restarted |= flags
     state = frame.data.get("state")
     state_leaves = [] if state is None else nest.leaves(state)
-    if any(np.shape(leaf)[:1] != (count,) for leaf in state_leaves):
-        raise BatchError(f"{who} has a 'state' without one row for each of its {count} envs.")
+    if any(not isinstance(leaf, np.ndarray) or leaf.shape[:1] != (count,) for leaf in state_leaves):
+        raise BatchError(f"{who} needs a 'state' of arrays with one row for each of its {count} envs.")
     obs, mask, members = nest.unflatten(structure, leaves), rows("action_mask", 2, bool), rows("policy_id", 1, str)
-    return Inputs(count, obs, restarted, mask, state if state_leaves else None, members)
+    try:
+        infos = None if frame.data.get("info") is None else split_infos(frame.data["info"], count)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise BatchError(f"{who} needs an 'info' that is a dict with {count} rows a key: {error}") from error
+    return Inputs(count, obs, restarted, mask, state if state_leaves else None, members, infos)

@@ -1,14 +1,13 @@
 """The policies that an inference server holds, each on its newest weights."""
 
-import math
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from headrace.workers import building
-from headrace.workers.inference.parameters import ask
+from headrace.workers.inference.parameters import NoWeightsError, Reader
+from headrace.workers.policies.calling import seed_policy
 from headrace.workers.policies.pipeline import connectors_of
 from headrace.workers.policies.policy_map import PolicyMap
 from headrace.workers.policies.strategy import StrategySpec
@@ -18,74 +17,74 @@ from headrace.workers.policies.strategy import StrategySpec
 class _Member:
     key: str
     """In the PolicyMap, and so in a checkpoint."""
-    version: int = -1
-    checked_at: float = -math.inf
+    strategy: StrategySpec
+    policy_id: str
+    tag: Any = None
+    """Of the weights that it has."""
 
 
 class Members(Mapping[str, Any]):
     """Only one thread at a time may use it, so weights never change during a forward pass."""
 
-    def __init__(
-        self,
-        policies: PolicyMap,
-        parameter_server: Any,
-        spaces: tuple[Any, Any],
-        device: str | None,
-        check_every_s: float,
-        timeout_s: float,
-    ) -> None:
+    def __init__(self, reader: Reader, spaces: tuple[Any, Any], device: str | None, capacity: int, seed: int) -> None:
         self.num_loads = 0
-        self._policies = policies
-        self._parameter_server = parameter_server
+        self._policies = PolicyMap(capacity=capacity, seed=seed)
+        self._reader = reader
         self._spaces = spaces
         self._config = {} if device is None else {"device": device}
-        self._check_every_s = check_every_s
-        self._timeout_s = timeout_s
-        self._members: dict[tuple[str, str], _Member] = {}
-        self._strategies: dict[str, tuple[StrategySpec, str]] = {}
+        self._seed = seed
+        self._by_ids: dict[tuple[str, str], _Member] = {}
+        self._by_key: dict[str, _Member] = {}
 
     @contextmanager
-    def using(self, strategy: StrategySpec, policy_id: str, *, check: bool = False) -> Iterator[tuple[Any, int]]:
+    def using(self, strategy: StrategySpec, policy_id: str) -> Iterator[tuple[Any, int]]:
         """Yields the policy and its version. One without published weights is never built."""
-        member = self._members.get((strategy.id, policy_id))
-        if member is None:
-            member = _Member(policy_id if policy_id not in self._strategies else f"{strategy.id}.{policy_id}")
-        update, now = None, time.monotonic()
-        if check or now - member.checked_at >= self._check_every_s:
-            update = self._ask("get_weights", strategy.id, policy_id, member.version)
-        if member.key not in self._strategies:
-            spec = building.spec_for(strategy.policy_spec, None, self._spaces)
-            config = {**(spec.config or {}), **self._config}
-            self._policies.create_policy(
-                member.key, spec.policy_class, spec.observation_space, spec.action_space, config
-            )
-            self._members[strategy.id, policy_id], self._strategies[member.key] = member, (strategy, policy_id)
+        member = self._by_ids.get((strategy.id, policy_id))
+        update = self._reader.update(strategy.id, policy_id, member and member.tag)
+        member = member or self._build(strategy, policy_id)
         with self._policies.pinned(member.key) as policy:
-            if update is not None:
+            if update.tag != member.tag:
+                member.tag = None  # If the load fails halfway, these are nobody's weights.
                 policy.set_weights(update.weights)
-                member.version = update.version
+                member.tag = update.tag
                 self.num_loads += 1
-            if now - member.checked_at >= self._check_every_s:
-                member.checked_at = now
-            yield policy, member.version
+            yield policy, update.version
 
-    def _ask(self, method: str, *args: Any) -> Any:
-        return ask(self._parameter_server, method, *args, timeout_s=self._timeout_s)
+    def _build(self, strategy: StrategySpec, policy_id: str) -> _Member:
+        key = policy_id
+        while key in self._by_key:
+            key = f"{strategy.id}.{key}"
+        spec = building.spec_for(strategy.policy_spec, None, self._spaces)
+        config = {**(spec.config or {}), **self._config}
+        policy = self._policies.create_policy(key, spec.policy_class, spec.observation_space, spec.action_space, config)
+        # With the config's own seed, all members of all servers would draw the same numbers.
+        seed_policy(policy, (self._seed + len(self._by_key)) % 2**32)
+        member = self._by_ids[strategy.id, policy_id] = self._by_key[key] = _Member(key, strategy, policy_id)
+        return member
+
+    def include(self, strategies: Iterable[StrategySpec]) -> None:
+        """Takes in the members that have weights, but have not played yet."""
+        for strategy in strategies:
+            for policy_id in strategy.policy_ids:
+                if (strategy.id, policy_id) not in self._by_ids:
+                    with suppress(NoWeightsError), self.using(strategy, policy_id):
+                        pass
 
     def __getitem__(self, key: str) -> Any:
         """A member as it is to be saved: on the newest weights and connector statistics."""
-        strategy, policy_id = self._strategies[key]
-        with self.using(strategy, policy_id, check=True) as (policy, _):
-            connectors = connectors_of(policy)
-            if connectors and (state := self._ask("_connector_state", strategy.id, policy_id)) is not None:
-                connectors.set_state(state)
+        member = self._by_key[key]
+        with self.using(member.strategy, member.policy_id) as (policy, _):
+            if connectors := connectors_of(policy):
+                state = self._reader.ask("_connector_state", member.strategy.id, member.policy_id)
+                if state is not None:
+                    connectors.set_state(state)
             return policy
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._strategies)
+        return iter(self._by_key)
 
     def __len__(self) -> int:
-        return len(self._strategies)
+        return len(self._by_key)
 
     def close(self) -> None:
         self._policies.close()

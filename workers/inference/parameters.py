@@ -4,7 +4,7 @@ import copy
 import threading
 from typing import Any, NamedTuple
 
-from headrace.core.errors import HeadraceError, OptionError
+from headrace.core.errors import HeadraceError, OptionError, OptionTypeError, ResourceError
 from headrace.core.nest import Nest
 from headrace.core.options import whole_number
 
@@ -38,9 +38,7 @@ class ParameterServer:
             newest = self._weights.get((spec_id, policy_id), VersionedWeights(-1, None)).version
             version = newest + 1 if version is None else whole_number("version", version, 0)
             if version <= newest:
-                raise OptionError(
-                    f"version must rise: {policy_id!r} of {spec_id!r} is at {newest}, not below {version}."
-                )
+                raise OptionError(f"version must rise: {policy_id!r} of {spec_id!r} is at {newest}, and got {version}.")
             self._weights[spec_id, policy_id] = VersionedWeights(version, snapshot)
             self._connector_states[spec_id, policy_id] = copy.deepcopy(connector_state)
         return version
@@ -67,3 +65,30 @@ def ask(server: Any, method: str, *args: Any, timeout_s: float) -> Any:
         return ray.get(target.remote(*args), timeout=timeout_s)
     except ray.exceptions.RayTaskError as error:
         raise error.cause from None
+    except ray.exceptions.RayError as error:
+        raise ResourceError(f"The parameter server is dead or does not answer: {error}") from error
+
+
+class Update(NamedTuple):
+    version: int
+    tag: Any
+    """It differs whenever the weights do."""
+    weights: Nest
+    """None if the reader has them already."""
+
+
+class Reader:
+    """An inference server's end of a ParameterServer."""
+
+    def __init__(self, server: Any, timeout_s: float) -> None:
+        if not hasattr(server, "get_weights"):
+            raise OptionTypeError(f"parameter_server must be a ParameterServer or its actor, not {server!r}.")
+        self._server = server
+        self._timeout_s = timeout_s
+
+    def ask(self, method: str, *args: Any) -> Any:
+        return ask(self._server, method, *args, timeout_s=self._timeout_s)
+
+    def update(self, spec_id: str, policy_id: str, tag: Any) -> Update:
+        version, weights = self.ask("get_weights", spec_id, policy_id, tag) or (tag, None)
+        return Update(version, version, weights)

@@ -11,6 +11,8 @@ from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 from headrace.workers.inference.frames import Inputs
 from headrace.workers.policies.calling import PolicyCaller
+from headrace.workers.policies.distributions import FORBIDDEN
+from headrace.workers.policies.infos import batch_infos
 from headrace.workers.policies.strategy import StrategySpec
 from headrace.workers.tape import check_rows
 
@@ -47,36 +49,60 @@ def split(inputs: Inputs, strategy: StrategySpec, explore: bool, random: np.rand
     return [Piece(strategy, member, explore, inputs, np.array(own), len(own)) for member, own in rows.items()]
 
 
-def _state(piece: Piece, caller: PolicyCaller) -> Nest:
-    restarted = piece.inputs.restarted[piece.rows]
+def _state(piece: Piece, caller: PolicyCaller, fresh: Nest) -> Nest:
+    """In the dtypes of `fresh`, one row of initial state, so that no caller changes the precision of the others."""
     state = nest.take(piece.inputs.state, piece.rows)
     if state is None:
         return caller.initial_state(piece.count)
+    leaves, likes = nest.leaves(state), nest.leaves(fresh)
+    if (shapes := [leaf.shape[1:] for leaf in leaves]) != (wanted := [np.shape(like)[1:] for like in likes]):
+        raise BatchError(f"'state' has rows of shapes {shapes}, but policy {piece.policy_id!r} keeps {wanted}.")
+    cast = [np.asarray(leaf, np.asarray(like).dtype) for leaf, like in zip(leaves, likes, strict=True)]
+    state = nest.unflatten(nest.flatten(fresh)[1], cast)
+    restarted = piece.inputs.restarted[piece.rows]
     return nest.where(restarted, caller.initial_state(piece.count), state) if restarted.any() else state
+
+
+def _infos(piece: Piece) -> list[Any]:
+    infos = piece.inputs.infos or [{}] * piece.inputs.count
+    return [infos[row] for row in np.arange(len(infos))[piece.rows]]
 
 
 def forward(pieces: Sequence[Piece], caller: PolicyCaller, version: int, timestep: int) -> None:
     """One pass for pieces of the same group."""
-    first, total = pieces[0], sum(piece.count for piece in pieces)
+    first, total, fresh = pieces[0], sum(piece.count for piece in pieces), caller.initial_state(1)
+    masks = [nest.take(piece.inputs.mask, piece.rows) for piece in pieces]
     actions, state, extras = caller.act(
         nest.concatenate([nest.take(piece.inputs.obs, piece.rows) for piece in pieces]),
-        nest.concatenate([_state(piece, caller) for piece in pieces]),
+        nest.concatenate([_state(piece, caller, fresh) for piece in pieces]),
         explore=first.explore,
-        action_mask=nest.concatenate([nest.take(piece.inputs.mask, piece.rows) for piece in pieces])
-        if first.inputs.mask is not None
-        else None,
+        action_mask=None if masks[0] is None else np.concatenate(masks),
         timestep=timestep,
+        info=batch_infos([info for piece in pieces for info in _infos(piece)]) if caller.wants_info else None,
     )
-    outputs = {**extras, "actions": actions, "state": state}
+    outputs = {"actions": actions, "state": state}
     outputs |= {"policy_id": np.full(total, first.policy_id), "weights_version": np.full(total, version, np.int64)}
-    if "logits" in extras and "action_probs" not in extras and np.ndim(actions) == 1 and np.ndim(extras["logits"]) == 2:
-        scaled = np.exp(extras["logits"] - extras["logits"].max(axis=1, keepdims=True))
-        outputs["action_probs"] = scaled / scaled.sum(axis=1, keepdims=True)
+    if taken := outputs.keys() & extras.keys():
+        raise BatchError(f"The policy's extras hold {sorted(taken)}, but the server writes those. Rename them.")
+    outputs |= extras
     leaves, structure = check_rows("the policy's output", outputs, total), nest.flatten(outputs)[1]
     start = 0
     for piece in pieces:
         piece.result = nest.unflatten(structure, [leaf[start : start + piece.count].copy() for leaf in leaves])
         start += piece.count
+
+
+def with_probabilities(answer: Mapping[str, Nest], mask: Array | None) -> Mapping[str, Nest]:
+    """Where `logits` are those of one choice, masks them, and adds their softmax as `action_probs`."""
+    actions, logits = answer["actions"], answer.get("logits")
+    if "action_probs" in answer or not (isinstance(logits, np.ndarray) and isinstance(actions, np.ndarray)):
+        return answer
+    if logits.ndim != 2 or actions.ndim != 1 or actions.dtype.kind not in "iu":
+        return answer
+    if mask is not None and mask.shape == logits.shape:
+        logits = np.where(mask | ~mask.any(axis=1, keepdims=True), logits, FORBIDDEN)
+    scaled = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return {**answer, "logits": logits, "action_probs": scaled / scaled.sum(axis=1, keepdims=True)}
 
 
 def join(pieces: Sequence[Piece]) -> Mapping[str, Nest]:

@@ -1,7 +1,7 @@
 """RayInferenceWorkerSet: one server computes the actions of many callers."""
 
 import os
-import pickle
+import secrets
 import threading
 import time
 from collections import Counter
@@ -12,18 +12,19 @@ from typing import Any
 import numpy as np
 
 from headrace.core.closing import Closing
-from headrace.core.errors import BatchError, HeadraceError, OptionError, OptionTypeError
+from headrace.core.errors import BatchError, ClosedError, HeadraceError, OptionError, OptionTypeError
+from headrace.core.nest import Nest
 from headrace.core.options import real_number, whole_number
 from headrace.workers import building
 from headrace.workers.inference import passes
 from headrace.workers.inference.batcher import Batcher, Job
-from headrace.workers.inference.frames import DataFrame, UnknownStrategyError, example_of, read_frame
+from headrace.workers.inference.frames import DataFrame, Inputs, UnknownStrategyError, example_of, read_frame
 from headrace.workers.inference.members import Members
+from headrace.workers.inference.parameters import Reader
 from headrace.workers.inference.passes import Piece
 from headrace.workers.policies.calling import PolicyCaller
 from headrace.workers.policies.checkpoint import save_policies
 from headrace.workers.policies.pipeline import pipeline_for
-from headrace.workers.policies.policy_map import PolicyMap
 from headrace.workers.policies.strategy import StrategySpec
 
 _COUNTS = ("num_requests", "num_rows", "num_forward_passes", "num_errors", "batch_size_max")
@@ -35,7 +36,7 @@ class RayInferenceWorkerSet(Closing):
 
     It keeps nothing of an episode: the recurrent state and the member travel with each request. Calls from different
     threads share forward passes of up to `max_batch_size` rows, for which the first waits `max_wait_s` at most, or
-    until `num_callers` have come. Before a pass it asks for newer weights, unless it did so in `check_weights_every_s`.
+    until `num_callers` have come. Before each pass it asks the parameter server for newer weights.
     """
 
     def __init__(
@@ -51,40 +52,39 @@ class RayInferenceWorkerSet(Closing):
         max_wait_s: float = 0.005,
         num_callers: int | None = None,
         max_queued_requests: int = 1024,
-        check_weights_every_s: float = 0.0,
         capacity: int = 10,
         timeout_s: float = 60.0,
         seed: int | None = None,
     ) -> None:
-        if not hasattr(parameter_server, "get_weights"):
-            raise OptionTypeError(f"parameter_server must be a ParameterServer or its actor, not {parameter_server!r}.")
+        self._timeout_s = real_number("timeout_s", timeout_s)
+        reader = parameter_server if isinstance(parameter_server, Reader) else Reader(parameter_server, timeout_s)
         if isinstance(governed_agents, str) or not isinstance(governed_agents, Collection | None):
             raise OptionTypeError(f"governed_agents must be a list of agents, not {governed_agents!r}.")
         max_queued = whole_number("max_queued_requests", max_queued_requests)
-        max_jobs = max_queued if num_callers is None else whole_number("num_callers", num_callers)
+        callers = None if num_callers is None else whole_number("num_callers", num_callers)
         max_rows = whole_number("max_batch_size", max_batch_size)
         real_number("max_wait_s", max_wait_s, allow_zero=True)
-        real_number("check_weights_every_s", check_weights_every_s, allow_zero=True)
+        seed = secrets.randbits(32) if seed is None else whole_number("seed", seed, 0)
         self.agent_id = agent_id
         self.governed_agents = None if governed_agents is None else list(governed_agents)
         self._spaces = (observation_space, action_space)
-        self._timeout_s = real_number("timeout_s", timeout_s)
         self._random = np.random.default_rng(seed)
         self._strategies: dict[Any, StrategySpec] = {}
         self._examples: dict[str, Any] = {}
         self._stats: Counter[str] = Counter(dict.fromkeys(_COUNTS + _PHASES, 0))
+        self._shut_down = False
         self._counting = threading.Lock()
         self._computing = threading.Lock()
-        policies = PolicyMap(capacity=capacity, seed=seed)
-        self._members = Members(policies, parameter_server, self._spaces, device, check_weights_every_s, timeout_s)
-        self._batcher = Batcher(self._run, max_rows, max_jobs, max_wait_s, max_queued)
+        self._members = Members(reader, self._spaces, device, capacity, seed)
+        self._batcher = Batcher(self._run, max_rows, callers, max_wait_s, max_queued)
 
     @classmethod
     def as_remote(cls, **actor_options: Any) -> Any:
         """The actor class. It takes calls side by side, as it must if they are to share a pass."""
         import ray
 
-        return ray.remote(**{"max_concurrency": 64} | actor_options)(cls)
+        options: dict[str, Any] = {"max_concurrency": 64} | actor_options
+        return ray.remote(**options)(cls)
 
     def compute_action(
         self, dataframes: Sequence[DataFrame], runtime_config: Mapping[str, Any] | None = None
@@ -95,16 +95,23 @@ class RayInferenceWorkerSet(Closing):
         """
         if not isinstance(dataframes, Sequence) or not all(isinstance(frame, DataFrame) for frame in dataframes):
             raise OptionTypeError("dataframes must be a list of DataFrames.")
+        given = runtime_config.get("strategy_specs", {}) if isinstance(runtime_config, Mapping) else runtime_config
+        if not isinstance(given, Mapping | None):
+            raise OptionTypeError("runtime_config must be a dict whose 'strategy_specs' maps agents to StrategySpecs.")
+        return [
+            DataFrame(frame.identifier, passes.with_probabilities(answer, inputs.mask), frame.meta_data)
+            for frame, (answer, inputs) in zip(dataframes, self._compute(dataframes, given or {}), strict=True)
+        ]
+
+    def _compute(
+        self, frames: Sequence[DataFrame], given: Mapping[Any, StrategySpec]
+    ) -> list[tuple[Mapping[str, Nest], Inputs]]:
         try:
             with self._timing("check_s"):
-                given = (runtime_config or {}).get("strategy_specs", {})
-                by_frame = [self._split(frame, given) for frame in dataframes]
+                by_frame = [self._split(frame, given) for frame in frames]
             pieces = [piece for own in by_frame for piece in own]
             self._batcher.submit(sum(piece.count for piece in pieces), pieces, self._timeout_s)
-            return [
-                DataFrame(frame.identifier, passes.join(own), frame.meta_data)
-                for frame, own in zip(dataframes, by_frame, strict=True)
-            ]
+            return [(passes.join(own), own[0].inputs) for own in by_frame]
         except Exception:
             self._count(num_errors=1)
             raise
@@ -116,16 +123,17 @@ class RayInferenceWorkerSet(Closing):
         strategy = given.get(agent, self._strategies.get(agent))
         if strategy is None:
             raise UnknownStrategyError(f"runtime_config['strategy_specs'] has no strategy for agent {agent!r}.")
-        if not isinstance(strategy, StrategySpec) or strategy.policy_spec is None:
-            raise OptionTypeError(f"Agent {agent!r} needs a StrategySpec that has a policy_spec, not {strategy!r}.")
+        if not isinstance(strategy, StrategySpec) or not (strategy.policy_spec and strategy.policy_spec.policy_class):
+            raise OptionTypeError(f"Agent {agent!r} needs a StrategySpec whose policy_spec has a class: {strategy!r}.")
         if strategy.id not in self._examples:
             spec = building.spec_for(strategy.policy_spec, None, self._spaces)
             # Connectors run with the caller, so what comes is what they give.
             seen = pipeline_for(spec.observation_space, spec.action_space, spec.config or {})[1]
             self._examples[strategy.id] = example_of(seen)
         inputs = read_frame(frame, self._examples[strategy.id])
+        pieces = passes.split(inputs, strategy, not frame.meta_data.get("evaluate", False), self._random)
         self._strategies[agent] = strategy
-        return passes.split(inputs, strategy, not frame.meta_data.get("evaluate", False), self._random)
+        return pieces
 
     def _run(self, jobs: list[Job]) -> None:
         now = time.monotonic()
@@ -176,20 +184,21 @@ class RayInferenceWorkerSet(Closing):
             return {**self._stats, "batch_size_mean": mean, "num_weight_loads": self._members.num_loads}
 
     def save(self, model_dir: str | os.PathLike[str]) -> None:
-        """Writes the members that have played, on their newest weights, for `load_policies_from_checkpoint`."""
+        """Writes the members of all strategies that it was told, on their newest weights, as a checkpoint."""
         with self._computing:
+            if self._shut_down:
+                raise ClosedError("The inference server is shut down.")
+            self._members.include(self._all_strategies())
             save_policies(model_dir, self._members)
+
+    def _all_strategies(self) -> list[StrategySpec]:
+        return list(self._strategies.values())
 
     def shutdown(self) -> None:
         """Fails the calls that are waiting, and any later ones."""
+        self._shut_down = True
         self._batcher.close()
         self._members.close()
 
     def close(self) -> None:
         self.shutdown()
-
-    def _answer(self, request: bytes, strategy: StrategySpec | None = None) -> bytes:
-        """`compute_action` for one frame. Ray passes bytes on much faster than it pickles small arrays."""
-        frame = DataFrame(*pickle.loads(request))
-        (answer,) = self.compute_action([frame], strategy and {"strategy_specs": {frame.identifier: strategy}})
-        return pickle.dumps(answer.data, 5)

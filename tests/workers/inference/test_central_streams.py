@@ -1,0 +1,156 @@
+"""`inference="central"` on Ray."""
+
+import os
+import signal
+from collections import defaultdict
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import ray
+from gymnasium.spaces import Box, Discrete
+from pettingzoo.classic import rps_v2
+
+import headrace
+from headrace.connectors import NormalizeObservations
+from headrace.testing import CountingEnv, CountingPolicy
+from tests.support import assert_no_counted_step_repeats, assert_same, eventually, is_gone, kill, pid_of, read_until
+
+SMALL = {"rollout_fragment_length": 10, "train_batch_size": 20, "inference": "central"}
+
+
+def test_a_greedy_recurrent_policy_gives_the_same_trajectories_centrally_as_locally(ray_cluster):
+    class Leaky:
+        def __init__(self, observation_space, action_space, config):
+            self.w = np.array([0.1, 0.2, 3.0, 1.0])
+
+        def get_initial_state(self, batch_size):
+            return {"h": np.ones((batch_size, 4))}
+
+        def compute_actions(self, obs, state, *, explore, action_mask):
+            assert not explore
+            h = 0.7 * state["h"] + obs
+            return ((h * self.w).sum(axis=1) > 0).astype(int), {"h": h}, {"h_in": state["h"]}
+
+        def get_weights(self):
+            return self.w
+
+        def set_weights(self, weights):
+            self.w = weights
+
+    env, views = partial(gym.make, "CartPole-v1", max_episode_steps=37), []
+    for inference in ("local", "central"):
+        with headrace.WorkerSet(env, Leaky, 1, 3, seed=0, inference=inference) as workers:
+            (worker,) = workers.remote_workers()
+            views.append(ray.get([worker.sample.remote(explore=False) for _ in range(4)], timeout=120))
+    assert_same(*[[batch.unrolls() for batch in batches] for batches in views])
+    steps = headrace.SampleBatch.concat_samples(views[1])
+    assert (steps["t"] == 0).sum() > 3
+    assert ((steps["h_in"] == 1).all(axis=1) == (steps["t"] == 0)).all()
+
+
+def test_the_stream_outlives_its_server_on_current_weights_and_loses_nothing(ray_cluster, caplog):
+    policy = CountingPolicy()
+    with headrace.sample_stream(
+        partial(CountingEnv, 37), policy, num_workers=2, broadcast_interval=10**9, inference_timeout_s=2, **SMALL
+    ) as stream:
+        batches = [stream.next_batch(timeout=60)]
+        for version, fault in enumerate([kill, ray.kill, partial(kill, how=signal.SIGSTOP)], 1):
+            (server,) = stream.workers.inference_servers()
+            pid = pid_of(server)
+            fault(server)
+            policy.action = version
+            stream.broadcast_new_weights()
+            batches += read_until(stream, lambda _, old=server: stream.workers.inference_servers() != [old])
+            batches += read_until(stream, lambda new, now=version: (new[-1]["weights_version"] == now).all())
+            eventually(partial(is_gone, pid))
+        stats, pid = stream.stats(), pid_of(stream.workers.inference_servers()[0])
+    eventually(partial(is_gone, pid))
+    assert (stats["num_worker_restarts"], stats["num_requests_lost"]) == (0, 0)
+    assert_no_counted_step_repeats(batches)
+    steps = headrace.SampleBatch.concat_samples(batches)
+    assert (steps["actions"] == steps["weights_version"]).all() and (steps["state_in"] == steps["t"]).all()
+    for name in set(steps["obs"][:, 0]):
+        own = steps["obs"][steps["obs"][:, 0] == name]
+        assert (37 * own[:, 1] + own[:, 2]).tolist() == list(range(len(own)))
+    restarts = [line for line in caplog.messages if "inference server 0" in line]
+    assert [line[:14] for line in restarts[:3]] == [f"Restart {n} of 5" for n in (1, 2, 3)]
+    assert any("inference_timeout_s" in line for line in restarts)
+
+
+def test_a_policy_that_crashes_every_server_ends_the_stream(ray_cluster):
+    class Crashing(CountingPolicy):
+        def compute_actions(self, obs, state, **options):
+            os._exit(1)
+
+    with (
+        pytest.raises(headrace.WorkerError, match="server 0 has used up its 5 restarts"),
+        headrace.sample_stream(CountingEnv, Crashing, num_workers=1, **SMALL) as stream,
+    ):
+        stream.next_batch(timeout=150)
+
+
+def test_a_server_that_cannot_start_says_why(ray_cluster):
+    with (
+        pytest.raises(headrace.WorkerError, match="cannot be moved to device 'cuda'"),
+        headrace.sample_stream(
+            CountingEnv, CountingPolicy(), num_workers=1, inference_device="cuda", **SMALL
+        ) as stream,
+    ):
+        stream.next_batch(timeout=120)
+
+
+def test_two_servers_share_the_workers_and_save_the_weights_with_the_normaliser(ray_cluster, tmp_path):
+    policy = headrace.MLPPolicy(Box(-np.inf, np.inf, (4,)), Discrete(2), {"connectors": [NormalizeObservations()]})
+    with headrace.sample_stream("CartPole-v1", policy, num_workers=2, num_inference_servers=2, **SMALL) as stream:
+        servers = stream.workers.inference_servers()
+
+        def both_serve(batches):
+            stats = ray.get([server.stats.remote() for server in servers], timeout=60)
+            return [own["num_rows"] > 50 for own in stats] == [True, True]
+
+        read_until(stream, both_serve)
+        policy.set_weights(policy.get_weights() | {"b2": np.array([0, 100])})
+        stream.broadcast_new_weights()
+        version, statistics = stream.stats()["weights_version"], policy.connectors.get_state()
+        ray.get(servers[1].save.remote(tmp_path), timeout=60)
+        last = read_until(stream, lambda batches: batches[-1]["weights_version"].min() >= version)[-1]
+    assert (last["actions"] == 1).all()
+    saved = headrace.load_policies_from_checkpoint(tmp_path)["default_policy"]
+    assert_same(saved.get_weights(), policy.get_weights())
+    assert_same(saved.connectors.get_state(), statistics)
+    assert statistics[0]["count"] > 0
+
+
+def test_a_league_plays_centrally_and_a_broadcast_loads_only_what_changed(ray_cluster):
+    main, opponents = CountingPolicy(config={"action": 1}), headrace.StrategySpec("opponents", ["first"])
+    with headrace.sample_stream(
+        partial(rps_v2.env, max_cycles=4),
+        num_workers=1,
+        num_envs_per_worker=2,
+        policies={"main": main, "first": CountingPolicy()},
+        policies_to_train=["main", "first"],
+        policy_mapping_fn=lambda agent: "main" if agent == "player_0" else opponents,
+        policy_map_capacity=2,
+        broadcast_interval=1,
+        **SMALL,
+    ) as stream:
+        read_until(stream, lambda batches: "first" in batches[-1])
+        opponents.add("snapshot")
+        stream.workers.add_policy("snapshot", main)
+        main.action = 2
+        stream.broadcast_new_weights()
+        version, actions = stream.stats()["weights_version"], defaultdict(set)
+
+        def all_have_played(batches):
+            for key, part in batches[-1].items():
+                assert (part["state_in"] == part["t"])[part["valid"]].all()
+                current = part["weights_version"] >= (0 if key == "snapshot" else version)
+                actions[key] |= set(part["actions"][part["valid"] & current])
+            return len(batches) > 10 and sum(map(bool, actions.values())) == 3
+
+        read_until(stream, all_have_played)
+        stats = ray.get(stream.workers.inference_servers()[0].stats.remote(), timeout=60)
+    assert actions == {"main": {2}, "first": {0}, "snapshot": {1}}
+    assert stats["num_weight_loads"] == 4  # Each of the three once, and "main" once more.
