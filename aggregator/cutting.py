@@ -13,6 +13,7 @@ from headrace.core.batch import SampleBatch
 from headrace.core.errors import BatchError
 from headrace.core.layout import COLUMNS
 from headrace.core.multi_agent import MultiAgentBatch
+from headrace.core.nest import Array
 from headrace.core.protocols import Notes
 from headrace.core.unroll import NEVER_STALE, Fragment, Unroll
 
@@ -36,6 +37,12 @@ def as_batch(sampled: Any) -> SampleBatch | MultiAgentBatch:
     if not isinstance(sampled, Mapping):
         raise BatchError(f"sample() must return a SampleBatch or a mapping of arrays, not {type(sampled).__name__}.")
     return SampleBatch(sampled)
+
+
+def _stamps(versions: Array) -> tuple[list[bytes], list[int]]:
+    """Each unroll's versions as bytes, and its oldest. Equal ones are one object, which is then sent once."""
+    rows = np.ascontiguousarray(versions, "<i8").view(f"V{8 * versions.shape[1]}").ravel().tolist()
+    return list(map({}.setdefault, rows, rows)), versions.min(axis=1).tolist()
 
 
 class Cutter:
@@ -66,10 +73,9 @@ class Cutter:
         flat = batch.unroll_length is None and batch.count % self._fragment_length != 0
         length = batch.count if flat else batch.unroll_length or self._fragment_length
         count = batch.count // length
-        stamps, oldest = version.to_bytes(8, "little") * batch.count, [version] * count
+        stamps, oldest = [version.to_bytes(8, "little") * length] * count, [version] * count
         if self._stamped:
-            column = batch["weights_version"].astype("<i8", copy=False)
-            stamps, oldest = column.tobytes(), column.reshape(count, length).min(axis=1).tolist()
+            stamps, oldest = _stamps(batch["weights_version"].reshape(count, length))
         if any(name in batch for name in _STAMPS):
             columns = {name: value for name, value in batch.items() if name not in _STAMPS}
             batch = SampleBatch._from_parts(batch._parts | {COLUMNS: columns}, batch.count, batch.unroll_length)
@@ -80,12 +86,11 @@ class Cutter:
             ended = self._tally.add(columns, length, one_env=batch.unroll_length is None)
         elif "valid" in batch:
             steps = np.count_nonzero(batch["valid"].reshape(count, length), axis=1).tolist()
-        size = 8 * length
         unrolls = codec.from_fields(
             Unroll,
             packed,
             steps,
-            [stamps[start : start + size] for start in range(0, count * size, size)],
+            stamps,
             repeat(NEVER_STALE) if frozen else oldest,
             *map(repeat, (flat, policy_id, self._source, self._count)),
             map(ended.get, range(count), repeat(())),

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from headrace.core.errors import WorkerError
-from headrace.workers.embedded_ray import ONE_MATH_THREAD, lease
+from headrace.workers.embedded_ray import actor_environment, lease
 from headrace.workers.resources import check_resources
 
 _NO_EVENTS: dict[str, Any] = {"enable_task_events": False}
@@ -45,7 +45,7 @@ class Actors:
         options = _NO_EVENTS | {"num_cpus": cpus, "num_gpus": needs.num_gpus, "resources": dict(needs.resources)}
         # The embedded Ray's processes inherit these, which spares them the start of a runtime environment.
         if not self._embedded or math_threads != 1:
-            options["runtime_env"] = {"env_vars": dict.fromkeys(ONE_MATH_THREAD, str(math_threads))}
+            options["runtime_env"] = {"env_vars": actor_environment(math_threads)}
         return options
 
     def start(self, cls: type, needs: Needs, kwargs: Mapping[str, Any], **options: Any) -> Any:

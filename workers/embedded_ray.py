@@ -13,15 +13,21 @@ from ray._private import ray_constants, services
 
 from headrace.core.errors import ResourceError
 
-ONE_MATH_THREAD = dict.fromkeys(
-    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS"), "1"
-)
+_MATH_LIBRARIES = ("OMP_NUM", "OPENBLAS_NUM", "MKL_NUM", "VECLIB_MAXIMUM", "NUMEXPR_NUM")
+# By default glibc gives a fragment's buffers back to the system, and faults them in again for the next one.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 # Nobody can read these without a dashboard, and they cost CPU on every call.
 _QUIET = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
 
 _lock = threading.RLock()
 _leases = 0
 _embedded = False
+
+
+def actor_environment(math_threads: int = 1) -> dict[str, str]:
+    """The variables that Headrace's actors start with."""
+    allocator = {name: os.environ.get(name, value) for name, value in _KEEP_FREED_MEMORY.items()}
+    return allocator | {f"{library}_THREADS": str(math_threads) for library in _MATH_LIBRARIES}
 
 
 @contextmanager
@@ -56,7 +62,7 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 def start_embedded(num_cpus: int, **options: Any) -> None:
-    with loopback_only(), _environment(ONE_MATH_THREAD):
+    with loopback_only(), _environment(actor_environment()):
         ray.init(
             address="local",
             num_cpus=num_cpus,
