@@ -32,6 +32,13 @@ def _check_mask(mask: Any, logits: Any) -> None:
         )
 
 
+def _choose_one(scores: Array, mask: Array | None, rng: np.random.Generator | None) -> tuple[Array, Array]:
+    if mask is not None:
+        scores = np.where(mask | ~mask.any(1, keepdims=True), scores, -np.inf)
+    chosen = (scores if rng is None else scores + rng.gumbel(size=scores.shape)).argmax(1)
+    return chosen, scores[np.arange(len(scores)), chosen] - np.logaddexp.reduce(scores, 1)
+
+
 class Categoricals:
     """One choice for `Discrete`, or independent ones for `MultiDiscrete` with their logits side by side.
 
@@ -46,24 +53,19 @@ class Categoricals:
         self._parts = [slice(low, high) for low, high in pairwise(accumulate(sizes, initial=0))]
         self._starts: list[int] = np.reshape(space.start, -1).tolist()
         self._shape, self._dtype = space.shape or (), space.dtype
+        self._is_index = not self._shape and self._starts == [0] and space.dtype == np.intp
 
     def choose(self, logits: Array, mask: Array | None, rng: np.random.Generator | None) -> tuple[Array, Array]:
         """Returns actions and their log-probabilities. Without `rng`, the likeliest actions."""
         if mask is not None:
             mask = np.asarray(mask, bool)
             _check_mask(mask, logits)
-        rows = np.arange(len(logits))
-        actions = np.empty((len(logits), len(self._parts)), self._dtype)
-        logp: Any = None
-        for column, (part, start) in enumerate(zip(self._parts, self._starts, strict=True)):
-            scores = logits[:, part]
-            if mask is not None:
-                scores = np.where(mask[:, part] | ~mask[:, part].any(1, keepdims=True), scores, -np.inf)
-            chosen = (scores if rng is None else scores + rng.gumbel(size=scores.shape)).argmax(1)
-            actions[:, column] = chosen + start if start else chosen
-            term = scores[rows, chosen] - np.logaddexp.reduce(scores, axis=1)
-            logp = term if logp is None else logp + term
-        return actions.reshape(len(logits), *self._shape), logp
+        if self._is_index:
+            return _choose_one(logits, mask, rng)
+        drawn = [_choose_one(logits[:, part], None if mask is None else mask[:, part], rng) for part in self._parts]
+        chosen, logps = zip(*drawn, strict=True)
+        actions = np.stack(chosen, axis=1) + self._starts
+        return actions.astype(self._dtype).reshape(len(logits), *self._shape), np.add.reduce(logps)
 
     def score(
         self, logits: torch.Tensor, mask: torch.Tensor | None, actions: torch.Tensor

@@ -97,9 +97,10 @@ class TorchPolicy:
             else:
                 state = map_tensors(network.tensor, state)
             output, value, state = network.infer(map_tensors(network.tensor, obs), state, rows)
-        logits = to_numpy(output).astype(np.float32, copy=False)
+        plain = output.dtype is torch.float32 and output.is_cpu and not output.requires_grad
+        logits = output.numpy() if plain else to_numpy(output).astype(np.float32, copy=False)
         actions, logp = self._distribution.choose(logits, action_mask, self._rng if explore else None)
-        if not math.isfinite(logp.sum()):
+        if not math.isfinite(sum(logp.tolist())):
             raise OptionError(
                 f"{type(self.module).__name__}'s logits give no distribution: {logits[~np.isfinite(logp)][:1]}. "
                 "Has training diverged, or does an observation hold NaN?"
@@ -108,7 +109,7 @@ class TorchPolicy:
         if value is not None:
             extras["vf_preds"] = to_numpy(value).astype(np.float32, copy=False).reshape(rows)
         if self._emit_logits:
-            extras["logits"] = logits
+            extras["logits"] = logits.copy()
         return PolicyOutput(actions, map_tensors(to_numpy, state) if network.recurrent else (), extras)
 
     def evaluate(self, batch: Mapping[str, Nest]) -> Evaluation:
