@@ -1,6 +1,7 @@
 """Streams with replay while a worker or an aggregation actor is killed, frozen or broken every few seconds.
 
-Every fresh step is checked against all that came before. Exits with 1 if one repeats or the ledger is ever off.
+Every fresh step is checked against all that came before. Exits with 1 if one repeats, the ledger is ever off, or
+the stream does not recover.
 """
 
 import argparse
@@ -23,6 +24,8 @@ import ray
 
 import headrace
 from headrace.testing import CountingEnv, CountingPolicy
+
+LONGEST_RECOVERY_S = 120
 
 
 class BreakableEnv(CountingEnv):
@@ -73,7 +76,7 @@ def main() -> None:
     faults = ["worker killed", "worker frozen", "env raised"] + ["aggregation actor killed"] * bool(
         args.num_aggregation_workers
     )
-    policy, problems = CountingPolicy(), Counter(repeated_steps=0, ledger_off=0, wrong_weights=0)
+    policy, problems = CountingPolicy(), Counter(repeated_steps=0, ledger_off=0, wrong_weights=0, not_recovered=0)
     recoveries: dict[str, list[float]] = {fault: [] for fault in faults}
     last_step: dict[int, tuple[int, int]] = {}
     memory, longest_wait = [], 0.0
@@ -126,6 +129,9 @@ def main() -> None:
                 fault, fault_at, restarts_before, known = random.choice(faults), now, restarts, set(last_step)
                 next_fault_at = now + args.fault_every * random.uniform(0.5, 1.5)
                 inject(stream, fault, folder)
+            if fault and now - fault_at > LONGEST_RECOVERY_S:
+                problems["not_recovered"] += 1
+                break
             if now - began >= 60 * len(memory):
                 memory.append(memory_mb())
                 print(f"minute {len(memory) - 1}: {restarts} restarts, MB {memory[-1]}", file=sys.stderr)
