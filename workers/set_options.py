@@ -23,7 +23,7 @@ class SetOptions:
     inference_num_gpus: float = 0
     inference_device: str | None = None
     inference_max_batch_size: int = 1024
-    inference_max_wait_s: float = 0.005
+    inference_max_wait_s: float | None = None
     inference_timeout_s: float = 60.0
 
     def __post_init__(self) -> None:
@@ -34,8 +34,10 @@ class SetOptions:
                 raise OptionTypeError(f"{name} must be a string, not {getattr(self, name)!r}.")
         if self.address == "local" or str(self.address).startswith("ray://"):
             raise OptionError(f"address must be 'auto' or a head node's 'host:port', not {self.address!r}.")
-        for name in ("num_cpus", "num_gpus", "inference_num_cpus", "inference_num_gpus", "inference_max_wait_s"):
+        for name in ("num_cpus", "num_gpus", "inference_num_cpus", "inference_num_gpus"):
             real_number(name, getattr(self, name), allow_zero=True)
+        if self.inference_max_wait_s is not None:
+            real_number("inference_max_wait_s", self.inference_max_wait_s, allow_zero=True)
         for name in ("worker_start_timeout_s", "inference_timeout_s"):
             real_number(name, getattr(self, name))
         if not isinstance(self.resources, Mapping | None):

@@ -10,6 +10,8 @@ from typing import Any
 
 from headrace.core.errors import ClosedError, ResourceError
 
+_SHORTEST_WAIT_S, _LONGEST_WAIT_S = 0.005, 0.05
+
 
 @dataclass(eq=False)
 class Job:
@@ -24,6 +26,8 @@ class Batcher:
 
     `run` answers each job. A job is never split, so one above `max_rows` runs alone. Callers that stayed away during
     the last batch are not waited for, so that an idle one costs the others one wait, and not one a step.
+
+    With `max_wait_s=None` it waits as long as the last batch took, which is about what a latecomer's own would cost.
     """
 
     def __init__(
@@ -31,7 +35,7 @@ class Batcher:
         run: Callable[[list[Job]], None],
         max_rows: int,
         num_callers: int | None,
-        max_wait_s: float,
+        max_wait_s: float | None,
         max_queued: int,
     ) -> None:
         self._run = run
@@ -70,12 +74,14 @@ class Batcher:
         return self._closed or rows >= self._max_rows or len(self._queue) >= min(self._expected, self._max_queued)
 
     def _serve(self) -> None:
+        took_s = 0.0
         while True:
             with self._lock:
                 while not self._lock.wait_for(lambda: self._queue or self._closed, 1.0):
                     pass
                 if self._queue:
-                    self._lock.wait_for(self._full, self._max_wait_s)
+                    adapted = min(max(took_s, _SHORTEST_WAIT_S), _LONGEST_WAIT_S)
+                    self._lock.wait_for(self._full, adapted if self._max_wait_s is None else self._max_wait_s)
                 if self._closed:
                     return
                 jobs = self._running = [self._queue.popleft()]
@@ -83,11 +89,13 @@ class Batcher:
                 while self._queue and (rows := rows + self._queue[0].rows) <= self._max_rows:
                     jobs.append(self._queue.popleft())
                 self._lock.notify_all()
+            began = time.monotonic()
             try:
                 self._run(jobs)
             except Exception as error:
                 for job in jobs:
                     self.answer(job, error)
+            took_s = time.monotonic() - began
             with self._lock:
                 self._running = []
                 if self._num_callers:

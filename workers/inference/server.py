@@ -36,7 +36,8 @@ class RayInferenceWorkerSet(Closing):
 
     It keeps nothing of an episode: the recurrent state and the member travel with each request. Calls from different
     threads share forward passes of up to `max_batch_size` rows, for which the first waits `max_wait_s` at most, or
-    until `num_callers` have come. Before each pass it asks the parameter server for newer weights.
+    until `num_callers` have come. By default that is as long as the last pass took, within 5 to 50 ms. Before each
+    pass it asks the parameter server for newer weights.
     """
 
     def __init__(
@@ -49,7 +50,7 @@ class RayInferenceWorkerSet(Closing):
         *,
         device: str | None = None,
         max_batch_size: int = 1024,
-        max_wait_s: float = 0.005,
+        max_wait_s: float | None = None,
         num_callers: int | None = None,
         max_queued_requests: int = 1024,
         capacity: int = 10,
@@ -63,7 +64,8 @@ class RayInferenceWorkerSet(Closing):
         max_queued = whole_number("max_queued_requests", max_queued_requests)
         callers = None if num_callers is None else whole_number("num_callers", num_callers)
         max_rows = whole_number("max_batch_size", max_batch_size)
-        real_number("max_wait_s", max_wait_s, allow_zero=True)
+        if max_wait_s is not None:
+            real_number("max_wait_s", max_wait_s, allow_zero=True)
         seed = secrets.randbits(32) if seed is None else whole_number("seed", seed, 0)
         self.agent_id = agent_id
         self.governed_agents = None if governed_agents is None else list(governed_agents)

@@ -23,7 +23,7 @@ class Subscription(Reader):
 
     def __init__(self, keeper: Any, timeout_s: float) -> None:
         super().__init__(keeper, timeout_s)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._serial = 0
         self._asked_at = -math.inf
         self._table: dict[str, tuple[VersionedWeights, Shelved]] = {}
@@ -36,8 +36,13 @@ class Subscription(Reader):
             self._asked_at = time.monotonic()
             return list(self._table)
 
+    def refresh_if_due(self) -> None:
+        with self._lock:
+            if time.monotonic() - self._asked_at >= _ASK_EVERY_S:
+                self.refresh()
+
     def _entry(self, policy_id: str) -> tuple[VersionedWeights, Shelved]:
-        if policy_id not in self._table or time.monotonic() - self._asked_at >= _ASK_EVERY_S:
+        if policy_id not in self._table:
             self.refresh()
         if policy_id not in self._table:
             raise NoWeightsError(f"No weights are published for policy {policy_id!r}.")
@@ -79,6 +84,8 @@ class StreamServer(RayInferenceWorkerSet):
     def _answer(self, request: bytes) -> bytes:
         """One frame, with the policy's own extras alone. Ray passes bytes on much faster than small arrays."""
         frame = DataFrame(*pickle.loads(request))
+        # On the caller's thread, so that it overlaps with the wait for the other callers.
+        self._subscription.refresh_if_due()
         self._meet(frame.identifier)
         ((answer, _),) = self._compute([frame], {})
         return pickle.dumps(answer, 5)

@@ -97,8 +97,9 @@ def test_a_pass_holds_at_most_max_batch_size_rows():
         assert {call.result()["pass_size"][0] for call in together(server, [frame(3)] * 8)} == {6}
 
 
-def test_a_lone_caller_is_answered_after_max_wait():
-    with serving(num_callers=8, max_wait_s=0.01) as server:
+@pytest.mark.parametrize("max_wait_s", [0.01, None])
+def test_a_lone_caller_is_answered_after_max_wait(max_wait_s):
+    with serving(num_callers=8, max_wait_s=max_wait_s) as server:
         assert ask(server, frame(2))["pass_size"].tolist() == [2, 2]
 
 
