@@ -32,7 +32,7 @@ def env_runner():
     return SingleAgentEnvRunner(config=PPOConfig().environment("CartPole-v1").env_runners(rollout_fragment_length=50))
 
 
-def check_stream(actor, weights, parameters):
+def check_stream(actor, weights, parameters, acts_ahead=0):
     """Streams, then makes the policy push right always, and sees that in the actions."""
     local = SimpleNamespace(get_weights=lambda: weights)
     workers = SimpleNamespace(local_worker=lambda: local, remote_workers=lambda: [actor])
@@ -46,7 +46,7 @@ def check_stream(actor, weights, parameters):
         parameters[bias] = np.array([-50, 50], np.float32)
         stream.broadcast_new_weights()
         batch = read_until(stream, lambda got: got[-1]["weights_version"].min() == 1)[-1]
-        assert set(batch["actions"]) == {1}
+        assert set(batch["actions"][acts_ahead:]) == {1}
         assert stream.stats()["episodes"] > 0
     ray.kill(actor)
 
@@ -56,7 +56,8 @@ def test_a_rollout_worker_with_compressed_observations_works_as_it_is():
 
     actor = ray.remote(RolloutWorker).remote(**old_worker())
     weights = ray.get(actor.get_weights.remote())
-    check_stream(actor, weights, weights["default_policy"])
+    # It chooses the next fragment's first action before it returns a fragment.
+    check_stream(actor, weights, weights["default_policy"], acts_ahead=1)
 
 
 def test_an_env_runner_works_through_the_adapter():
