@@ -1,0 +1,136 @@
+"""Central against local inference on CartPole, for a small network and for one of 50 MB. Prints a Markdown table.
+
+Each row runs in a process and a Ray of its own. The weights change and are broadcast every two seconds. Latency is
+the time of one `compute_actions` call as a worker sees it. Memory is that of the learner and all of Ray's processes,
+with shared pages counted once (PSS, so it needs Linux). It needs psutil.
+"""
+
+import argparse
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import ray
+
+import headrace
+
+ENV = "CartPole-v1"
+BROADCAST_EVERY_S = 2.0
+WARM_UP_S = 3.0
+TIMEOUT_S = 300
+# Hidden sizes, and a fragment's length: short for the slow network, so that many fragments fall within a run.
+NETWORKS = {"small": ((64, 64), 50), "large": ((2048,) * 4, 10)}
+UNBATCHED = "central, no batching"
+# Network, envs a worker, inference. What batching gains depends on how many rows a request brings by itself.
+ROWS = [
+    ("small", 4, "local"),
+    ("small", 4, "central"),
+    ("large", 4, "local"),
+    ("large", 4, "central"),
+    ("large", 4, UNBATCHED),
+    ("large", 2, "central"),
+    ("large", 2, UNBATCHED),
+]
+
+
+def start_timing(worker: Any) -> None:
+    compute_actions, calls = worker.policy.compute_actions, []
+
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        began = time.monotonic()
+        output = compute_actions(*args, **kwargs)
+        calls.append((began, time.monotonic() - began))
+        return output
+
+    worker.policy.compute_actions, worker.timed_calls = timed, calls
+
+
+def on_each(actors: list[Any], function: Any) -> list[Any]:
+    return ray.get([actor.__ray_call__.remote(function) for actor in actors], timeout=TIMEOUT_S)
+
+
+def total_memory() -> int:
+    total = 0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):  # Ray ends its idle processes as it likes.
+            total += process.memory_full_info().pss
+    return total
+
+
+def read_for(stream: Any, policy: headrace.MLPPolicy, seconds: float) -> None:
+    began = broadcast_at = time.monotonic()
+    while (now := time.monotonic()) < began + seconds:
+        if now >= broadcast_at:
+            broadcast_at = now + BROADCAST_EVERY_S
+            policy.get_weights(copy=False)["b0"] += 1e-3  # A server would not load weights that are as before.
+            stream.broadcast_new_weights()
+        stream.next_batch(timeout=TIMEOUT_S)
+
+
+def measure(network: str, num_envs: int, inference: str, args: argparse.Namespace) -> dict[str, float]:
+    hidden_sizes, length = NETWORKS[network]
+    with gym.make(ENV) as env:
+        spaces, config = (env.observation_space, env.action_space), {"hidden_sizes": hidden_sizes}
+    options = {"inference_max_batch_size": num_envs} if inference == UNBATCHED else {}
+    with headrace.sample_stream(
+        env=ENV,
+        policy=headrace.PolicySpec(headrace.MLPPolicy, *spaces, config),
+        num_workers=args.num_workers,
+        num_envs_per_worker=num_envs,
+        rollout_fragment_length=length,
+        train_batch_size=length * num_envs,
+        broadcast_interval=10**9,
+        inference="local" if inference == "local" else "central",
+        seed=0,
+        **options,
+    ) as stream:
+        policy, workers = stream.workers.local_worker().policy, stream.workers.remote_workers()
+        on_each(workers, start_timing)
+        stream.next_batch(timeout=TIMEOUT_S)
+        read_for(stream, policy, WARM_UP_S)
+        before, began = stream.stats()["num_steps_delivered"], time.monotonic()
+        read_for(stream, policy, args.seconds)
+        steps, ended = stream.stats()["num_steps_delivered"] - before, time.monotonic()
+        memory = total_memory()
+        calls = np.concatenate(on_each(workers, lambda worker: np.array(worker.timed_calls)))
+        servers = ray.get([server.stats.remote() for server in stream.workers.inference_servers()], timeout=TIMEOUT_S)
+        size = sum(array.nbytes for array in policy.get_weights(copy=False).values())
+    median, p99 = np.percentile(calls[(calls[:, 0] >= began) & (calls[:, 0] < ended), 1], [50, 99]) * 1000
+    rows = servers[0]["batch_size_mean"] if servers else num_envs
+    return {"size": size, "rate": steps / (ended - began), "memory": memory, "median": median, "p99": p99, "rows": rows}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seconds", type=float, default=12, help="how long to measure each row")
+    parser.add_argument("--num-workers", type=int, default=8)
+    parser.add_argument("--network", choices=NETWORKS, help="measure only this one")
+    args = parser.parse_args()
+    if min(args.seconds, args.num_workers) < 1:
+        parser.error("--seconds and --num-workers must be at least 1")
+    print("| Network | Envs a worker | Inference | Steps/s | Memory, MB | Median latency, ms | p99, ms | Rows a pass |")
+    print("|---|--:|---|--:|--:|--:|--:|--:|")
+    rates = {}
+    for row in [row for row in ROWS if args.network in (None, row[0])]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            found = process.submit(measure, *row, args).result()
+        rates[row] = found["rate"]
+        print(
+            f"| {found['size'] / 1e6:.2g} MB | {row[1]} | {row[2]} | {found['rate']:,.0f} "
+            f"| {found['memory'] / 1e6:,.0f} | {found['median']:.2f} | {found['p99']:.2f} | {found['rows']:.1f} |",
+            flush=True,
+        )
+    print()
+    for (network, num_envs, inference), rate in rates.items():
+        if inference == UNBATCHED:
+            gain = rates[network, num_envs, "central"] / rate
+            print(f"With {num_envs} envs a worker, batching across callers gives {gain:.1f} times the throughput.")
+
+
+if __name__ == "__main__":
+    main()
