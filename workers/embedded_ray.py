@@ -18,6 +18,8 @@ _MATH_LIBRARIES = ("OMP_NUM", "OPENBLAS_NUM", "MKL_NUM", "VECLIB_MAXIMUM", "NUME
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 # Nobody can read these without a dashboard, and they cost CPU on every call.
 _QUIET = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
+# Above Ray's 100 KiB a result goes through the object store, which costs more than copying a fragment does.
+_INLINE_RESULTS = {"max_direct_call_object_size": 2 << 20}
 
 _lock = threading.RLock()
 _leases = 0
@@ -68,7 +70,7 @@ def start_embedded(num_cpus: int, **options: Any) -> None:
             num_cpus=num_cpus,
             include_dashboard=False,
             logging_level=logging.WARNING,
-            _system_config=dict(_QUIET),
+            _system_config=_QUIET | _INLINE_RESULTS,
             **options,
         )
 
