@@ -2,7 +2,7 @@
 
 It needs Linux or macOS, Headrace's extras `torch`, `atari` and `plot`, and psutil. The first run installs each peer in
 a virtual environment of its own; after that nothing leaves the machine. The contestants of a workload take turns, and
-those that wait are frozen. Keep the machine otherwise idle for the ten minutes or so that it takes.
+those that wait are frozen. Keep the machine otherwise idle for the quarter of an hour that it takes.
 """
 
 import argparse

@@ -84,7 +84,7 @@ WORKLOADS = {
     ),
     "cartpole-numpy-16": Workload(
         "Live CartPole, NumPy MLP, 16 envs a worker",
-        ("headrace", "limit"),
+        ("headrace", "headrace_10", "limit"),
         (Goal("headrace", "limit", 0.6, "minimum"), Goal("headrace", "limit", 0.8)),
         num_envs=16,
         policy="numpy",

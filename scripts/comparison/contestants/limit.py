@@ -2,13 +2,22 @@
 
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from typing import Any
 
 from comparison.contestants.ours import policy_factory
 from comparison.workloads import NUM_WORKERS, Workload
-from headrace.bench.limit import step_only
+from headrace.bench.limit import BareLoop
 from headrace.workers import envs
 
 _TIMEOUT_S = 300
+_loops: list[BareLoop] = []
+
+
+def _run(seconds: float, *arguments: Any) -> float:
+    """A process keeps its env between runs, as the other contestants do, so that it too meets the ends of episodes."""
+    if not _loops:
+        _loops.append(BareLoop(*arguments))
+    return _loops[0].run(seconds)
 
 
 class Limit:
@@ -23,7 +32,7 @@ class Limit:
         self.run(0.1)
 
     def run(self, seconds: float) -> dict[str, float | None]:
-        rates = [pool.submit(step_only, None, seconds, *self._arguments) for pool in self._pools]
+        rates = [pool.submit(_run, seconds, *self._arguments) for pool in self._pools]
         return {"value": sum(rate.result(_TIMEOUT_S + seconds) for rate in rates), "policy_lag": None}
 
     def close(self) -> None:

@@ -7,26 +7,39 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from headrace.core.closing import Closing
 from headrace.workers import building, envs
 from headrace.workers.policies.calling import PolicyCaller
 from headrace.workers.policies.spaces import clipper
 
 
-def step_only(worker: Any, seconds: float, env: Any, num_envs: int | None, policy: Any) -> float:
-    """Real steps a second of a bare loop of policy and env. The steps that only reset an env don't count."""
-    vector = envs.make(envs.resolve(env), num_envs)
-    try:
-        caller, clip = PolicyCaller(building.copy(policy, 0)), clipper(vector.single_action_space)
-        fillers = envs.autoreset_mode(vector) is AutoresetMode.NEXT_STEP
-        (obs, _), state = vector.reset(seed=0), caller.initial_state(vector.num_envs)
+class BareLoop(Closing):
+    """A policy and an env, and nothing else."""
+
+    def __init__(self, env: Any, num_envs: int | None, policy: Any) -> None:
+        self._caller = PolicyCaller(building.copy(policy, 0))
+        self._vector = envs.make(envs.resolve(env), num_envs)
+        self._at = self._vector.reset(seed=0)[0], self._caller.initial_state(self._vector.num_envs)
+
+    def run(self, seconds: float) -> float:
+        """Real steps a second, from where the last run stopped. The steps that only reset an env don't count."""
+        vector, caller, (obs, state) = self._vector, self._caller, self._at
+        clip, fillers = clipper(vector.single_action_space), envs.autoreset_mode(vector) is AutoresetMode.NEXT_STEP
         steps, began = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - began) < seconds:
             actions, state, _ = caller.act(obs, state, explore=True)
             obs, _, terminateds, truncateds, _ = vector.step(clip(actions) if clip else actions)
             steps += vector.num_envs - (int(np.count_nonzero(terminateds | truncateds)) if fillers else 0)
+        self._at = obs, state
         return steps / elapsed
-    finally:
-        vector.close()
+
+    def close(self) -> None:
+        self._vector.close()
+
+
+def step_only(worker: Any, seconds: float, env: Any, num_envs: int | None, policy: Any) -> float:
+    with BareLoop(env, num_envs, policy) as loop:
+        return loop.run(seconds)
 
 
 def compress_only(worker: Any, seconds: float) -> float:
