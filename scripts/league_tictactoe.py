@@ -42,7 +42,6 @@ def seating(opponent: headrace.StrategySpec | str, agent: str, eps_id: int) -> h
 
 def impala_loss(policy: headrace.TorchPolicy, batch: dict) -> torch.Tensor:
     now, valid = policy.evaluate(batch), batch["valid"]
-    before_padding = torch.cat([~valid[1:], torch.zeros_like(valid[:1])])
     vs, advantages = headrace.vtrace(
         behaviour_logp=batch["action_logp"],
         target_logp=now.logp,
@@ -50,7 +49,8 @@ def impala_loss(policy: headrace.TorchPolicy, batch: dict) -> torch.Tensor:
         values=now.values,
         next_values=headrace.next_values(now.values, now.bootstrap_values, now.final_values, batch["final_index"]),
         terminateds=batch["terminateds"],
-        truncateds=batch["truncateds"] | before_padding,  # So that no trace runs on into the padding.
+        truncateds=batch["truncateds"],
+        valid=valid,
         gamma=GAMMA,
     )
     return (-advantages * now.logp + 0.5 * (vs - now.values).square() - ENTROPY_COST * now.entropy)[valid].mean()
