@@ -1,6 +1,5 @@
 """Makes policies from what the user gave: an instance, a class, a factory or a spec."""
 
-import inspect
 import pickle
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from headrace.core.nest import Nest
 from headrace.workers.policies.calling import check_is_policy, seed_policy
 from headrace.workers.policies.factory import create_policy_for_framework, policy_state
 from headrace.workers.policies.random_policy import RandomPolicy
-from headrace.workers.policies.spec import PolicySpec, merge_configs, spec_of
+from headrace.workers.policies.spec import PolicySpec, can_build, merge_configs, spec_of
 
 
 class Stored(NamedTuple):
@@ -93,13 +92,9 @@ def copy(policy: Any, seed: int) -> Any:
 def rebuilding_spec(policy: Any, spaces: tuple[Any, Any]) -> PolicySpec:
     """The policy's own spec if that can build it again, else one that copies it."""
     spec = spec_of(policy)
-    if spec is not None:
-        try:
-            inspect.signature(spec.policy_class).bind(None, None, None)
-        except TypeError:  # A subclass with a constructor of its own.
-            return PolicySpec(copy_of(policy), spec.observation_space, spec.action_space)
-        return spec
-    return PolicySpec(copy_of(policy), *spaces)
+    if spec is None:
+        return PolicySpec(copy_of(policy), *spaces)
+    return spec if can_build(spec) else PolicySpec(copy_of(policy), spec.observation_space, spec.action_space)
 
 
 def store(policy: Any, spec: PolicySpec) -> Stored:

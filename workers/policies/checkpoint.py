@@ -16,7 +16,7 @@ from headrace.workers.policies.calling import check_is_policy, close_policy
 from headrace.workers.policies.config_encoding import decode_config, encode_config
 from headrace.workers.policies.encoding import reading
 from headrace.workers.policies.factory import (
-    check_connectors,
+    check_storable,
     create_policy_for_framework,
     live_state,
     restore_policy_state,
@@ -97,7 +97,7 @@ def _serialized_specs(policies: Mapping[str, Any], given: Mapping[str, PolicySpe
             validate_policy_id(policy_id)
             check_is_policy(policy, f"Policy {policy_id!r}")
             own[policy_id] = spec_of(policy)
-            check_connectors(policy_id, policy, given.get(policy_id, own[policy_id]))
+            check_storable(policy_id, policy, given.get(policy_id, own[policy_id]))
     return {policy_id: _serialized(policy_id, given.get(policy_id, spec), spec) for policy_id, spec in own.items()}
 
 

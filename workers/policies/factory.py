@@ -13,7 +13,7 @@ from headrace.workers.policies.mlp import MLPPolicy
 from headrace.workers.policies.pipeline import connectors_of, pipeline_for
 from headrace.workers.policies.sessions import CloseWithSession, enter_session
 from headrace.workers.policies.spaces import Space
-from headrace.workers.policies.spec import PolicySpec, merge_configs, spec_of
+from headrace.workers.policies.spec import PolicySpec, can_build, merge_configs, spec_of
 
 _LONGEST_ID = 255
 _NOT_IN_IDS = frozenset('/\\<>:"|?*')
@@ -90,9 +90,16 @@ def _storable(spec: PolicySpec, policy: Any) -> PolicySpec:
     return PolicySpec(own.policy_class, spec.observation_space, spec.action_space, config)
 
 
-def check_connectors(policy_id: str, policy: Any, spec: PolicySpec | None) -> None:
-    """Refuses to store a policy that would come back with connectors that it never ran."""
-    if isinstance(spec, PolicySpec) and (spec.config or {}).get("connectors") and connectors_of(policy) is None:
+def check_storable(policy_id: str, policy: Any, spec: PolicySpec | None) -> None:
+    """Refuses to store a policy that could not come back, or would with connectors that it never ran."""
+    if not isinstance(spec, PolicySpec):
+        return
+    if isinstance(spec.policy_class, type) and not can_build(spec):
+        raise OptionError(
+            f"Policy {policy_id!r} could not be built again: {spec.policy_class.__name__} "
+            "must take the arguments (observation_space, action_space, config)."
+        )
+    if (spec.config or {}).get("connectors") and connectors_of(policy) is None:
         raise OptionError(
             f"The spec of policy {policy_id!r} lists connectors, but the policy was built without them. "
             "Build it with create_policy_for_framework()."

@@ -16,7 +16,7 @@ from headrace.core.nest import Nest
 from headrace.core.options import whole_number
 from headrace.workers.policies.calling import check_is_policy, close_policy
 from headrace.workers.policies.factory import (
-    check_connectors,
+    check_storable,
     policy_state,
     restore_policy_state,
     validate_policy_id,
@@ -142,7 +142,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
                 f"Policy {policy_id!r} has no spec, so it could not come back from disk. Add it with create_policy(), "
                 "or set its policy_spec to a PolicySpec."
             )
-        check_connectors(policy_id, policy, spec)
+        check_storable(policy_id, policy, spec)
         with self._lock:
             if policy_id in self._resident and self._resident[policy_id] is policy:
                 self._resident.move_to_end(policy_id)

@@ -1,5 +1,6 @@
 """PolicySpec: all that it takes to build a policy again."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
@@ -41,6 +42,17 @@ class PolicySpec:
 def spec_of(policy: Any) -> PolicySpec | None:
     spec = getattr(policy, "policy_spec", None)
     return spec if isinstance(spec, PolicySpec) else None
+
+
+def can_build(spec: PolicySpec) -> bool:
+    """False for a subclass whose constructor takes other arguments than the one that noted the spec."""
+    try:
+        inspect.signature(spec.policy_class).bind(None, None, None)
+    except TypeError:
+        return False
+    except ValueError:  # It has no signature to read.
+        return True
+    return True
 
 
 def own_spec(policy: Any, observation_space: Space, action_space: Space, config: Any) -> PolicySpec:

@@ -246,3 +246,15 @@ def test_what_is_no_checkpoint_gets_a_clear_error(saved, tmp_path):
     for path in (tmp_path, tmp_path / "algorithm_state.pkl"):
         with pytest.raises(HeadraceError, match="pickled checkpoint"):
             load(path)
+
+
+class OwnArguments(headrace.MLPPolicy):
+    def __init__(self, width):
+        super().__init__(Box(-1, 1, (width,)), Discrete(2))
+
+
+def test_a_subclass_that_could_not_be_built_again_is_not_stored(tmp_path):
+    with pytest.raises(ValueError, match="OwnArguments must take the arguments"):
+        headrace.save_policies(tmp_path, {"a": OwnArguments(3)})
+    with headrace.PolicyMap() as league, pytest.raises(ValueError, match="OwnArguments must take the arguments"):
+        league["a"] = OwnArguments(3)
