@@ -1,5 +1,6 @@
 """Makes environments from what the user gave."""
 
+import copy
 import importlib
 import importlib.util
 import sys
@@ -72,13 +73,28 @@ def make(env: EnvSpec | Callable[[], Any], num_envs: int | None, *, just_one: bo
                 f"num_envs_per_worker (num_envs) is {num_envs}, but env returns a vector env of {first.num_envs}. "
                 "Leave the option out, or make them agree."
             )
-        return first
+        return _keeping_final_obs(first)
     if isinstance(first, gymnasium.Env):
-        return SyncVectorEnv([lambda: first, *[env] * (count - 1)], copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
+        makers = [lambda: first, *[env] * (count - 1)]
+        return _keeping_final_obs(SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.SAME_STEP))
     pettingzoo = sys.modules.get("pettingzoo")
     if pettingzoo and isinstance(first, pettingzoo.AECEnv | pettingzoo.ParallelEnv):
         return [first, *(env() for _ in range(count - 1))]
     raise OptionTypeError(f"env must return a Gymnasium Env or VectorEnv, or a PettingZoo env, not {first!r}.")
+
+
+class _CopyFinalObs(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        return (copy.deepcopy(result[0]), *result[1:]) if result[2] or result[3] else result
+
+
+def _keeping_final_obs(vector: Any) -> Any:
+    """In same-step mode Gymnasium keeps the env's own array as `final_obs`, and the reset may then write to it."""
+    inner = vector.unwrapped
+    if isinstance(inner, SyncVectorEnv) and inner.autoreset_mode is AutoresetMode.SAME_STEP:
+        inner.envs = [_CopyFinalObs(env) for env in inner.envs]
+    return vector
 
 
 def describe(made: Any) -> EnvInfo:

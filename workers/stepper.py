@@ -8,6 +8,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from headrace.core import nest
+from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 from headrace.workers.envs import autoreset_mode
 from headrace.workers.policies.pipeline import Connectors
@@ -77,6 +78,8 @@ class Stepper:
         """Returns rewards, terminateds, truncateds, and None or the final observations of the envs that ended."""
         sent = self._connectors.act(actions) if self._connectors else actions
         self.obs, rewards, terminateds, truncateds, self.info = self._env.step(self._clip(sent) if self._clip else sent)
+        if self.mask is None and "action_mask" in self.info:
+            raise BatchError("The env's step() gives info['action_mask'], but its reset() does not. Give it in both.")
         if self.fillers and self.mask is None and not self._connectors:
             return rewards, terminateds, truncateds, None
         ended, finals = np.logical_or(terminateds, truncateds), None

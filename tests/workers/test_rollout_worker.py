@@ -221,3 +221,33 @@ def test_a_policys_bad_extras_are_named(extras, message):
 
     with pytest.raises(HeadraceError, match=message):
         RolloutWorker(CountingEnv, Bad).sample()
+
+
+class InPlace(gymnasium.Env):
+    observation_space, action_space = gymnasium.spaces.Box(0, 9, (1,)), gymnasium.spaces.Discrete(2)
+
+    def __init__(self, step_info=()):
+        self.obs, self.step_info = np.zeros(1, np.float32), dict(step_info)
+
+    def reset(self, **options):
+        self.obs[:] = 0
+        return self.obs, {}
+
+    def step(self, action):
+        self.obs += 1
+        return self.obs, 0.0, False, bool(self.obs[0] == 3), self.step_info
+
+
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_an_env_that_reuses_its_array_keeps_its_final_observation(mode):
+    env = InPlace if mode is None else lambda: SyncVectorEnv([InPlace], autoreset_mode=mode)
+    with RolloutWorker(env, rollout_fragment_length=6) as worker:
+        assert worker.sample().next_obs().ravel().tolist() == [1, 2, 3, 1, 2, 3]
+
+
+def test_a_mask_that_reset_lacks_is_not_ignored():
+    with (
+        RolloutWorker(partial(InPlace, {"action_mask": np.array([1, 0])})) as worker,
+        pytest.raises(ValueError, match=r"action_mask.*reset"),
+    ):
+        worker.sample()
