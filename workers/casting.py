@@ -17,8 +17,16 @@ _IDS_SHOWN = 10
 
 def _takes_episode(mapping_fn: Callable[..., Any]) -> bool:
     try:
-        second = inspect.signature(mapping_fn).bind(None, None)
+        signature = inspect.signature(mapping_fn)
     except (TypeError, ValueError):
+        return False
+    try:
+        second = signature.bind(None, None)
+    except TypeError:
+        try:
+            signature.bind(None)
+        except TypeError:
+            raise OptionTypeError(f"policy_mapping_fn must take (agent) or (agent, eps_id), not {signature}.") from None
         return False
     # `lambda agent, league=league` binds a default, and `dict.get` would take the episode for one.
     last = second.signature.parameters[list(second.arguments)[-1]]

@@ -71,3 +71,8 @@ def test_concatenation_keeps_every_part(batch):
 def test_columns_that_do_not_fit_are_named(make, message):
     with pytest.raises(HeadraceError, match=message):
         make()
+
+
+def test_only_sample_batches_are_joined():
+    with pytest.raises(ValueError, match="was given a dict"):
+        SampleBatch.concat_samples([{"obs": np.zeros(2)}])

@@ -544,3 +544,8 @@ def test_info_comes_as_from_a_vector_env():
 
     with RolloutWorker(lambda: Comers(STAYS), Curious, num_envs=2, rollout_fragment_length=10) as worker:
         assert all(row["tick"] == (row["obs"][2] or -1) for row in rows_of(worker.sample()))
+
+
+def test_a_mapping_function_with_other_arguments_is_named():
+    with pytest.raises(TypeError, match=r"policy_mapping_fn must take .* not \(agent_id, episode, worker\)"):
+        RolloutWorker(lambda: Comers(STAYS), policy_mapping_fn=lambda agent_id, episode, worker: "default_policy")

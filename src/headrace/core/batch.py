@@ -230,6 +230,8 @@ class SampleBatch(MutableMapping[str, Nest]):
     def concat_samples(batches: Iterable["SampleBatch"]) -> "SampleBatch":
         """Joins batches. If their unroll lengths differ the result is flat, and keeps only `final_obs`."""
         given = list(batches)
+        if others := [type(batch).__name__ for batch in given if not isinstance(batch, SampleBatch)]:
+            raise BatchError(f"SampleBatch.concat_samples joins SampleBatches, and was given a {others[0]}.")
         given = [batch for batch in given if batch.count] or given[:1]
         if not given:
             return SampleBatch({})
