@@ -60,6 +60,12 @@ class BaseAggregator(Closing):
         length = getattr(workers, "rollout_fragment_length", options.rollout_fragment_length)
         options.check_replay(self._envs_per_worker, length)
         saved = None if options.resume_from is None else load_state(options.resume_from)
+        if saved and options.replay_proportion and hasattr(workers, "rollout_fragment_length"):
+            saved.check_unroll_length(length)
+        if options.deterministic and not getattr(workers, "_seeded", True):
+            logger.warning("deterministic=True, but the WorkerSet has no seed, so its episodes will not repeat.")
+        if earlier := getattr(workers, "_aggregator", None):
+            earlier._pipeline.close("This aggregator is closed: a newer one took over its WorkerSet.")
         self._workers: Any = workers
         self._options = options
         self._run = saved.run + 1 if saved else 0
@@ -80,8 +86,8 @@ class BaseAggregator(Closing):
             on_failure.callback(self.close)
             if saved and options.replay_proportion:
                 self._load_rings(saved.shared_among(self._num_rings))
-            if hasattr(workers, "_watch"):
-                self._cleanup.enter_context(workers._watch(self._change))
+            if hasattr(self._workers, "_aggregator"):
+                self._workers._aggregator = self
             self._pipeline.start()
             on_failure.pop_all()
 
@@ -240,5 +246,7 @@ class BaseAggregator(Closing):
     def close(self) -> None:
         """Stops sampling, and drops what is buffered. Workers that it was given go on living."""
         atexit.unregister(self.close)
+        if getattr(self._workers, "_aggregator", None) is self:
+            self._workers._aggregator = None
         with self._cleanup:
             self._pipeline.close()

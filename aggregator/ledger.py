@@ -57,7 +57,8 @@ class Ledger:
             self.counts["num_bytes_decoded"] += fragment.raw_bytes
         self._recording |= report.recording
         for failure in report.failures:
-            self._recording.pop(failure.name, None)
+            if (steps := self._recording.pop(failure.name, 0)) and not failure.alive:
+                logger.warning("The recording lacks about %d steps that %s had not yet written.", steps, failure.name)
 
     def deliver(self, unrolls: Sequence[Unroll], version: int, waited: float) -> None:
         stamps, oldest = [], version

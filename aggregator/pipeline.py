@@ -48,6 +48,7 @@ class Pipeline:
         self.connector_updates: list[Any] = []
         self.error: BaseException | None = None
         self.closed = False
+        self._why_closed = ""
         self._options = options
         self._queue: deque[_Queued] = deque()
         self._memory = BufferPool()
@@ -221,7 +222,7 @@ class Pipeline:
 
     def check_open(self) -> None:
         if self.closed:
-            raise ClosedError("This aggregator is closed.")
+            raise ClosedError(self._why_closed)
 
     def stats(self) -> dict[str, float]:
         with self.lock:
@@ -235,11 +236,11 @@ class Pipeline:
                 "replay_bytes": mixer.buffer.nbytes if mixer else self._gauges.get("replay_bytes", 0),
             }
 
-    def close(self) -> None:
+    def close(self, why: str = "This aggregator is closed.") -> None:
         with self.lock:
             if self.closed:
                 return
-            self.closed = True
+            self.closed, self._why_closed = True, why
             self.ledger.counts["num_steps_dropped"] += int(self.stats()["num_steps_buffered"])
             self.assembler, self._gauges = Assembler(self._options.train_batch_size), {}
             self._queue.clear()
@@ -247,6 +248,6 @@ class Pipeline:
         if self._thread and self._thread.is_alive():
             self._thread.join(_JOIN_S)
         while self._errands:
-            self._errands.popleft()[1].set_exception(ClosedError("This aggregator is closed."))
+            self._errands.popleft()[1].set_exception(ClosedError(why))
         self._memory.clear()
         self.source.close()

@@ -126,7 +126,7 @@ class Roster:
             return
         if self._options.deterministic:
             raise WorkerError(f"{story}\nWith deterministic=True a lost worker is not replaced.")
-        if not hasattr(self._workers, "_replace") or not self._workers._stop(seat.handle):
+        if not hasattr(self._workers, "_replace") or not self._workers._stop(seat.handle, failure.alive):
             if not self.seats:
                 raise WorkerError(f"{story}\nIt was the last worker, and only a WorkerSet's can be rebuilt.")
             logger.warning("Going on with %d workers, without %s", len(self.seats), story)

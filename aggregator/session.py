@@ -23,6 +23,8 @@ class Failure(NamedTuple):
     reason: str
     fatal: bool
     """Whether a new worker would fail in the same way."""
+    alive: bool = False
+    """Whether the worker itself told of it."""
 
 
 @dataclass(slots=True)
@@ -104,7 +106,8 @@ class Session:
         except Exception as error:
             self.error = error
             curable = self.own and stage in ("sample", "fetching the weights") and not isinstance(error, HeadraceError)
-            report.failures.append(Failure(self.name, f"failed in {stage}:\n{traceback.format_exc()}", not curable))
+            reason = f"failed in {stage}:\n{traceback.format_exc()}"
+            report.failures.append(Failure(self.name, reason, fatal=not curable, alive=True))
         return report
 
     def _load(self, version: int, payloads: Mapping[Any, Blob | bytes], report: Report) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from headrace.aggregator.ledger import Ledger
 from headrace.core.codec import Packed
-from headrace.core.errors import StorageError
+from headrace.core.errors import OptionError, StorageError
 from headrace.core.files import replacing
 from headrace.core.layout import layout_from_text
 from headrace.core.unroll import NEVER_STALE, Fragment, Unroll
@@ -27,6 +27,14 @@ class State(NamedTuple):
     weights_version: int
     ledger: dict[str, Any]
     rings: Sequence[RingState]
+
+    def check_unroll_length(self, length: int) -> None:
+        """Unrolls of two lengths would make every batch flat."""
+        fragments = (fragment for ring in self.rings for fragment in (*ring.fragments, *ring.kept))
+        if others := {u.packed.layout.length for fragment in fragments for u in fragment.unrolls} - {length}:
+            raise OptionError(
+                f"rollout_fragment_length is {length}, but resume_from holds replay in unrolls of {min(others)}."
+            )
 
     def shared_among(self, count: int) -> list[RingState]:
         """The rings as they were, or their fragments dealt out anew if there were more or fewer."""

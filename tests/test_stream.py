@@ -257,3 +257,62 @@ def test_a_recording_fills_the_replay_buffer_and_stays(ray_cluster, demonstratio
             assert batch["actions"].tolist() == (9 * batch["replayed"]).tolist()
             assert batch["replayed"].sum() == 40
             assert np.array_equal(batch.next_obs()[:, 2], batch["t"] + 1)
+
+
+class Flaky(CountingEnv):
+    def step(self, action):
+        self.calls = getattr(self, "calls", 0) + 1
+        if self.calls > 1200:
+            raise RuntimeError("worn out")
+        return super().step(action)
+
+
+@pytest.mark.parametrize("fault", ["raises", "killed"])
+def test_a_failed_worker_finishes_its_recording_or_its_loss_is_told(ray_cluster, tmp_path, caplog, fault):
+    with sample_stream(Flaky if fault == "raises" else CountingEnv, num_workers=1, output=tmp_path) as stream:
+        batches = [stream.next_batch()]
+        if fault == "killed":
+            ray.kill(stream.workers.remote_workers()[0])
+        batches += read_until(stream, lambda _: stream.stats()["num_worker_restarts"])
+        batches.append(stream.next_batch())
+    if fault == "raises":
+        recorded = {tuple(row) for batch in read_recording(tmp_path) for row in batch["obs"].tolist()}
+        assert {tuple(row) for row in fresh(batches, "obs").tolist()} <= recorded
+    assert ("The recording lacks about" in caplog.text) == (fault == "killed")
+
+
+class Dice(CountingPolicy):
+    def compute_actions(self, obs, state, **options):
+        return np.random.randint(1 << 30, size=len(obs)), state, {}
+
+
+def test_the_seed_reaches_global_generators_and_workers_have_one_math_thread(ray_cluster):
+    def first_actions():
+        with sample_stream(CountingEnv, Dice, seed=3, deterministic=True, train_batch_size=100) as stream:
+            threads = stream.workers.remote_workers()[0].__ray_call__.remote(lambda _: os.environ["OMP_NUM_THREADS"])
+            assert ray.get(threads) == "1"
+            return stream.next_batch().unrolls()["actions"].tolist()
+
+    one, other = first_actions()
+    assert one != other and first_actions() == [one, other]
+
+
+def test_a_newer_aggregator_takes_over_a_worker_set(ray_cluster, caplog):
+    with headrace.WorkerSet(CountingEnv, num_workers=1) as workers, SimpleAggregator(workers) as first:
+        first.next_batch()
+        with SimpleAggregator(workers, deterministic=True, seed=0) as second:
+            with pytest.raises(HeadraceError, match="a newer one took over"):
+                first.next_batch()
+            first.close()
+            workers.resize(2)
+            assert second.next_batch().count == 500 and second.stats()["num_workers"] == 2
+    assert "the WorkerSet has no seed" in caplog.text
+
+
+def test_replay_is_not_resumed_into_unrolls_of_another_length(tmp_path):
+    options = {"num_workers": 0, "replay_proportion": 1, "replay_buffer_num_slots": 50}
+    with sample_stream(CountingEnv, **options) as stream:
+        stream.next_batch()
+        stream.save(tmp_path / "state")
+    with pytest.raises(ValueError, match=r"rollout_fragment_length is 20.*unrolls of 50"):
+        sample_stream(CountingEnv, **options, rollout_fragment_length=20, resume_from=tmp_path / "state")

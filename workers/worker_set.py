@@ -5,13 +5,13 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import cloudpickle
 
 from headrace.core.closing import Closing
-from headrace.core.errors import ClosedError, OptionError, OptionTypeError
+from headrace.core.errors import ClosedError, OptionError, OptionTypeError, WorkerError
 from headrace.core.options import flag, refuse_unknown, whole_number
 from headrace.core.protocols import DEFAULT_POLICY_ID
 from headrace.workers import building
@@ -20,6 +20,7 @@ from headrace.workers.config import WorkerConfig
 from headrace.workers.league import League
 from headrace.workers.local_worker import LocalWorker, probe
 from headrace.workers.policies.factory import validate_policy_id
+from headrace.workers.remote_worker import RemoteRolloutWorker
 from headrace.workers.rollout_worker import RolloutWorker
 from headrace.workers.set_options import SetOptions
 
@@ -29,8 +30,6 @@ _CLOSE_S = 2.0
 _CLOSE_WHILE_RECORDING_S = 60.0
 _CONFIG = [name for name in WorkerConfig.__dataclass_fields__ if name != "num_envs"]
 OPTION_NAMES = ["num_workers", "num_envs_per_worker", *_CONFIG, *SetOptions.__dataclass_fields__]
-
-Watcher = Callable[[Sequence[Any], Sequence[Any]], None]
 
 
 class BaseWorkerSet(Closing):
@@ -56,6 +55,7 @@ class BaseWorkerSet(Closing):
         info = probe(config, self._options.worker_start_timeout_s if num_workers else None)
         self.num_envs_per_worker = info.num_envs
         self.rollout_fragment_length = config.rollout_fragment_length
+        self._seeded = config.seed is not None
         self._recorder = make_recorder(config)
         self._local = LocalWorker(config, info, self._options.weights_fn)
         self._cleanup = ExitStack()
@@ -63,7 +63,7 @@ class BaseWorkerSet(Closing):
         self._lock = threading.RLock()
         self._remote: list[Any] = []
         self._indices = itertools.count(1)
-        self._watchers: list[Watcher] = []
+        self._aggregator: Any = None
         self._inline_worker: RolloutWorker | None = None
         self._closed = False
         self._num_workers_at_start = num_workers
@@ -128,7 +128,7 @@ class BaseWorkerSet(Closing):
         options, central = self._next_options(), self._local._central
         if central and not self._local._league:
             options |= {"policy": central.client(DEFAULT_POLICY_ID).spec, "policy_config": None}
-        actor = self._actors.start(RolloutWorker, self._needs, options)
+        actor = self._actors.start(RemoteRolloutWorker, self._needs, options)
         for addition in self._additions():
             actor._add_policy.remote(*addition)
         if self._mapping:
@@ -159,8 +159,8 @@ class BaseWorkerSet(Closing):
             added = [self._new_actor() for _ in range(len(self._remote), num_workers)]
             self._remote, removed = self._remote[:num_workers] + added, self._remote[num_workers:]
         try:
-            for watcher in list(self._watchers):
-                watcher(added, removed)
+            if aggregator := self._aggregator:
+                aggregator._change(added, removed)
         finally:
             self._retire(removed)
 
@@ -207,13 +207,19 @@ class BaseWorkerSet(Closing):
             timeout_s = self._options.worker_start_timeout_s
             self._actors.call(remote, "_update_league", mapping, addition, timeout_s=timeout_s)
 
-    def _stop(self, actor: Any) -> bool:
-        """Kills a worker that has failed. Returns whether it was this set's."""
+    def _stop(self, actor: Any, alive: bool) -> bool:
+        """Ends a worker that has failed, after its recording if it still can. Returns whether it was this set's."""
         with self._lock:
-            ours = actor in self._remote and not self._closed
-            if ours:
+            if actor not in self._remote or self._closed:
+                return False
+        try:
+            if alive and self._recorder:
+                self._retire([actor])
+            else:
                 self._actors.stop([actor], 0)
-            return ours
+        except WorkerError as error:  # An env that is broken may not close either.
+            logger.warning("%s", error)
+        return True
 
     def _replace(self, actor: Any) -> Any:
         """A new worker in the place of a stopped one; None if that has been removed meanwhile."""
@@ -223,14 +229,6 @@ class BaseWorkerSet(Closing):
             place = self._remote.index(actor)
             self._remote[place] = self._new_actor()
             return self._remote[place]
-
-    @contextmanager
-    def _watch(self, watcher: Watcher) -> Iterator[None]:
-        self._watchers.append(watcher)
-        try:
-            yield
-        finally:
-            self._watchers.remove(watcher)
 
     def _retire(self, actors: Sequence[Any]) -> None:
         silent = self._actors.stop(actors, _CLOSE_WHILE_RECORDING_S if self._recorder else _CLOSE_S)
