@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from headrace.aggregator.board import Address, RemoteReader, SharedReader
 from headrace.aggregator.options import Options
-from headrace.aggregator.session import Report, Session
+from headrace.aggregator.session import Failure, Report, Session
 from headrace.aggregator.weights import Blob
 
 
@@ -16,18 +16,24 @@ class Greeting(NamedTuple):
     runs_calls_in_order: bool
 
 
-def greet(worker: Any, name: str, options: Options, run: int, board: Address) -> Greeting:
+def greet(worker: Any, name: str, token: str, options: Options, run: int, board: Address) -> Greeting:
     for method in ("sample", "set_weights"):
         if not callable(getattr(worker, method, None)):
             raise TypeError(f"A worker needs a {method}() method, and {type(worker).__name__} has none.")
-    if (earlier := getattr(worker, "_headrace_session", None)) and earlier.reader:
-        earlier.reader.close()
-    session = worker._headrace_session = Session(worker, name, options, run)
+    if earlier := getattr(worker, "_headrace_session", None):
+        earlier.close()
+    session = worker._headrace_session = Session(worker, name, options, run, token)
     fetches = session.own and not options.deterministic
     if fetches:
         with suppress(OSError):  # Then the greeting asks for the board's actor.
             session.reader = SharedReader(board)
     return Greeting(fetches, fetches and not session.reader, threading.current_thread() is threading.main_thread())
+
+
+def dismiss(worker: Any, token: str) -> None:
+    """Requests from an aggregation actor may still be on their way, and must not sample once their stream is over."""
+    if (session := getattr(worker, "_headrace_session", None)) and session.token == token:
+        session.close()
 
 
 def use_board_actor(worker: Any, actor: Any, greeting: Greeting) -> Greeting:
@@ -39,6 +45,7 @@ class Request(NamedTuple):
     """One argument in all, since Ray charges about a tenth of a millisecond for each, on either side."""
 
     name: str
+    token: str
     version: int
     inline: dict[Any, bytes]
     stored: list[Any]
@@ -46,6 +53,6 @@ class Request(NamedTuple):
 
     def __call__(self, worker: Any, *blobs: Blob) -> bytes:
         session: Session = worker._headrace_session
-        if session.name != self.name:  # From before the worker was removed and added again.
-            return Report().dumps()
+        if session.token != self.token:  # From an earlier aggregator, or from before the worker was added again.
+            return Report(failures=[Failure(self.name, "now serves another aggregator.", fatal=False)]).dumps()
         return session.serve(self.version, {**self.inline, **dict(zip(self.stored, blobs, strict=True))}).dumps()

@@ -135,5 +135,6 @@ class RaySource:
 
     def close(self) -> None:
         self._route.close()
+        self._roster.close()
         with self._publishing:
             self._board.close()

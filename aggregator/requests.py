@@ -26,6 +26,8 @@ class Member:
     max_in_flight: int
     timeout_s: float
     fetches_weights: bool = False
+    token: str = ""
+    """Names its session."""
     version_sent: int = -1
     refs: deque[Any] = field(default_factory=deque)
     deadline: float = 0.0
@@ -39,7 +41,7 @@ def submit_sample(member: Member, snapshot: Snapshot) -> Any:
     member.version_sent = snapshot.version
     inline = {key: part for key, part in parts.items() if isinstance(part, bytes)}
     stored = {key: part for key, part in parts.items() if key not in inline}
-    request = calls.Request(member.name, snapshot.version, inline, list(stored))
+    request = calls.Request(member.name, member.token, snapshot.version, inline, list(stored))
     return member.handle.__ray_call__.remote(request, *stored.values())
 
 

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,6 +28,7 @@ class Seat:
     handle: Any
     budget: RestartBudget
     name: str = ""
+    token: str = ""
     greeting: Any = None
     deadline: float = 0.0
     """For the greeting to come back, or, if `lost`, for the replacement to start."""
@@ -64,7 +66,9 @@ class Roster:
 
     def _greet(self, seat: Seat) -> None:
         seat.name, seat.lost = f"worker {next(self._numbers)} ({seat.handle!r})", False
-        seat.greeting = seat.handle.__ray_call__.remote(calls.greet, seat.name, self._options, self._run, self._board)
+        seat.token = uuid.uuid4().hex
+        arguments = seat.name, seat.token, self._options, self._run, self._board
+        seat.greeting = seat.handle.__ray_call__.remote(calls.greet, *arguments)
         seat.deadline = time.monotonic() + self._options.worker_start_timeout_s
         self.seats[seat.name] = seat
         self.starting.append(seat)
@@ -107,7 +111,14 @@ class Roster:
         self.starting.remove(seat)
         # An actor that runs calls side by side would mix up both the fragments' order and their weights.
         in_flight = self._options.max_sample_requests_in_flight_per_worker if greeting.runs_calls_in_order else 1
-        return Member(seat.name, seat.handle, in_flight, self._options.sample_timeout_s, greeting.fetches_weights)
+        timeout_s = self._options.sample_timeout_s
+        return Member(seat.name, seat.handle, in_flight, timeout_s, greeting.fetches_weights, seat.token)
+
+    def close(self) -> None:
+        """Waits for nobody: a worker gets this ahead of any later call from this process."""
+        for seat in list(self.seats.values()):
+            if not seat.lost and ray.is_initialized():
+                seat.handle.__ray_call__.remote(calls.dismiss, seat.token)
 
     def note_work(self, names: Sequence[str]) -> None:
         for name in names:

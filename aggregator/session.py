@@ -71,8 +71,10 @@ def _result(value: Any) -> Any:
 class Session:
     """One worker's service to one aggregator."""
 
-    def __init__(self, worker: Any, name: str, options: Options, run: int) -> None:
+    def __init__(self, worker: Any, name: str, options: Options, run: int, token: str = "") -> None:
         self.name = name
+        self.token = token
+        self._closed = False
         self.own = isinstance(worker, OwnWorker)
         self.reader: Any = None
         self.version = -1
@@ -85,6 +87,8 @@ class Session:
 
     def serve(self, version: int = -1, payloads: Mapping[Any, Blob | bytes] | None = None) -> Report:
         """Answers one request, which may bring weights."""
+        if self._closed:
+            return Report()
         report = Report(heard_from=[self.name])
         stage = "set_weights"
         try:
@@ -118,3 +122,8 @@ class Session:
             _result(self._worker.set_weights(parts[None]))
         self.version = version
         report.count("num_weight_syncs", bool(parts))
+
+    def close(self) -> None:
+        self._closed = True
+        if self.reader:
+            self.reader.close()

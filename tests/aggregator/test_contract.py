@@ -3,6 +3,7 @@
 import gc
 import inspect
 import logging
+import pickle
 import time
 from contextlib import ExitStack
 from itertools import islice
@@ -12,6 +13,7 @@ import pytest
 import ray
 
 from headrace import Aggregator, HeadraceError, SampleTimeoutError, SimpleAggregator, TreeAggregator, WorkerError
+from headrace.aggregator.calls import Request
 from tests.support import (
     Numbering,
     Workers,
@@ -249,6 +251,30 @@ def test_a_resumed_aggregator_has_the_replay_counters_and_version(either, tmp_pa
     batch = stream.next_batch()
     assert batch["name"][batch["replayed"]][:50].tolist() == [0] * 50
     assert set(fresh([batch], "weights_version").tolist()) == {before["weights_version"]}
+
+
+def test_a_request_that_outlives_its_aggregator_samples_nothing(simple, actors):
+    with simple({}) as stream:
+        stream.next_batch()
+    token = ray.get(actors[0].__ray_call__.remote(lambda worker: worker._headrace_session.token))
+    late = Request("worker 0", token, 99, {None: pickle.dumps({"action": 99})}, [])
+    before = ray.get(actors[0].report.remote())
+    ray.get(actors[0].__ray_call__.remote(late))
+    assert ray.get(actors[0].report.remote()) == before
+    with simple({}) as stream:
+        batches = [stream.next_batch()]
+        ray.get(actors[0].__ray_call__.remote(late))
+        batches += islice(stream, 5)
+    assert_in_order_without_gaps(batches)
+    assert set(fresh(batches, "actions").tolist()) == {0}
+
+
+def test_an_aggregator_whose_actor_is_taken_over_says_so(simple):
+    first = simple({})
+    first.next_batch()
+    simple({}).next_batch()
+    with pytest.raises(WorkerError, match="now serves another aggregator"):
+        list(islice(first, 20))
 
 
 def test_a_users_dead_actor_is_dropped_and_losing_the_last_raises(ray_cluster, caplog):
