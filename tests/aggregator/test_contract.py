@@ -269,12 +269,13 @@ def test_a_request_that_outlives_its_aggregator_samples_nothing(simple, actors):
     assert set(fresh(batches, "actions").tolist()) == {0}
 
 
-def test_an_aggregator_whose_actor_is_taken_over_says_so(simple):
+def test_an_aggregator_whose_actor_is_taken_over_says_so(simple, actors):
     first = simple({})
     first.next_batch()
-    simple({}).next_batch()
-    with pytest.raises(WorkerError, match="now serves another aggregator"):
-        list(islice(first, 20))
+    with SimpleAggregator(Workers(actors[:1])) as second:
+        second.next_batch()
+        with pytest.raises(WorkerError, match="now serves another aggregator"):
+            list(islice(first, 20))
 
 
 def test_a_users_dead_actor_is_dropped_and_losing_the_last_raises(ray_cluster, caplog):
