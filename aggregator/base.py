@@ -54,8 +54,7 @@ class BaseAggregator(Closing):
         self._inline = getattr(workers, "_inline_worker", None)
         if self._inline is None:
             check_actors("workers.remote_workers()", list(workers.remote_workers()))
-        if options.deterministic and getattr(workers, "inference_servers", list)():
-            raise OptionError("deterministic=True cannot go with inference='central', whose batches depend on timing.")
+        options.check_inference(central=bool(getattr(workers, "inference_servers", list)()))
         self._envs_per_worker: int = getattr(workers, "num_envs_per_worker", 1)
         length = getattr(workers, "rollout_fragment_length", options.rollout_fragment_length)
         options.check_replay(self._envs_per_worker, length)

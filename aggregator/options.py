@@ -67,10 +67,16 @@ class Options:
         if self.replay_proportion:
             check_ring_can_start(self.replay_buffer_num_slots, num_envs, unroll_length, self.train_batch_size)
 
-    def check_tree(self, num_aggregation_workers: int) -> None:
+    def check_inference(self, central: bool) -> None:
+        if self.deterministic and central:
+            raise OptionError("deterministic=True cannot go with inference='central', whose batches depend on timing.")
+
+    def check_tree(self, num_aggregation_workers: int, inline: bool) -> None:
         whole_number("num_aggregation_workers", num_aggregation_workers)
         if self.replay_proportion and self.replay_buffer_num_slots < num_aggregation_workers:
             raise OptionError(
                 f"replay_buffer_num_slots={self.replay_buffer_num_slots} cannot be shared among "
                 f"num_aggregation_workers={num_aggregation_workers}. Each needs a slot."
             )
+        if inline:
+            raise OptionError("num_aggregation_workers needs remote workers, but num_workers is 0.")

@@ -10,7 +10,6 @@ from headrace.aggregator.session import Report
 from headrace.aggregator.source import Source
 from headrace.aggregator.tree_route import TreeRoute
 from headrace.aggregator.weights import Snapshot
-from headrace.core.errors import OptionError
 from headrace.core.protocols import Workers
 from headrace.replay.buffer import RingState
 
@@ -24,13 +23,11 @@ class TreeAggregator(BaseAggregator):
 
     def __init__(self, workers: Workers, num_aggregation_workers: int, *args: Any, **options: Any) -> None:
         parsed = Options.parse("TreeAggregator", *args, **options)
-        parsed.check_tree(num_aggregation_workers)
+        parsed.check_tree(num_aggregation_workers, inline=getattr(workers, "_inline_worker", None) is not None)
         self._num_rings = num_aggregation_workers
         super().__init__(workers, parsed)
 
     def _open(self, snapshot: Snapshot) -> tuple[Source, None]:
-        if self._inline is not None:
-            raise OptionError("num_aggregation_workers needs remote workers, but num_workers is 0.")
         check_ray()
         self._route = TreeRoute(self._options, self._num_rings)
         return RaySource(self._workers, self._options, self._run, snapshot, self._route), None

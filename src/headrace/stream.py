@@ -65,12 +65,9 @@ class WorkerSet(BaseWorkerSet):
 
 def check_stream_options(parsed: Options, num_aggregation_workers: int, options: Mapping[str, Any]) -> None:
     """Refuses, before anything starts, what the workers and the aggregator could each accept alone."""
-    if parsed.deterministic and options.get("inference") == "central":
-        raise OptionError("deterministic=True cannot go with inference='central', whose batches depend on timing.")
+    parsed.check_inference(central=options.get("inference") == "central")
     if whole_number("num_aggregation_workers", num_aggregation_workers, 0):
-        parsed.check_tree(num_aggregation_workers)
-        if options.get("num_workers") == 0:
-            raise OptionError("num_aggregation_workers needs remote workers, but num_workers is 0.")
+        parsed.check_tree(num_aggregation_workers, inline=options.get("num_workers") == 0)
     if parsed.resume_from is not None:
         read_manifest(parsed.resume_from)
 
