@@ -7,6 +7,7 @@ workers fetch instead: on the learner's node from shared memory, and elsewhere f
 import os
 import pickle
 import struct
+import tempfile
 import time
 import uuid
 from typing import Any, NamedTuple
@@ -32,6 +33,13 @@ def helper_class(cls: type, **options: Any) -> Any:
     return ray.remote(**options)(cls)
 
 
+def _anonymous_file() -> int:
+    if hasattr(os, "memfd_create"):  # conda-forge's Pythons and macOS lack it.
+        return os.memfd_create("headrace-weights")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
 class Address(NamedTuple):
     node_id: str
     paths: list[str]
@@ -42,7 +50,7 @@ class Board:
     """The learner's end. Versions go to two anonymous files in turn, so one of them can always be read."""
 
     def __init__(self) -> None:
-        self._files = [os.memfd_create("headrace-weights") for _ in range(2)] if hasattr(os, "memfd_create") else []
+        self._files = [_anonymous_file() for _ in range(2)]
         paths = [f"/proc/{os.getpid()}/fd/{file}" for file in self._files]
         self.address = Address(ray.get_runtime_context().get_node_id(), paths, uuid.uuid4().bytes)
         for file in self._files:
@@ -103,7 +111,7 @@ class SharedReader:
 
     def __init__(self, address: Address) -> None:
         """Raises OSError if the board is out of reach: on another node, or in another container."""
-        if not address.paths or address.node_id != ray.get_runtime_context().get_node_id():
+        if address.node_id != ray.get_runtime_context().get_node_id():
             raise FileNotFoundError("The board is not on this node.")
         self._files = [open(path, "rb", buffering=0) for path in address.paths]  # noqa: SIM115
         self._memory = BufferPool(max_buffers=128)
