@@ -16,7 +16,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import headrace
 from headrace import HeadraceError, MLPPolicy, SimpleAggregator, WorkerError, read_recording, sample_stream
-from headrace.core import nest
+from headrace.core import codec, nest
 from headrace.testing import CountingEnv, CountingPolicy
 from headrace.workers import actors
 from tests.support import (
@@ -257,6 +257,41 @@ def test_a_recording_fills_the_replay_buffer_and_stays(ray_cluster, demonstratio
             assert batch["actions"].tolist() == (9 * batch["replayed"]).tolist()
             assert batch["replayed"].sum() == 40
             assert np.array_equal(batch.next_obs()[:, 2], batch["t"] + 1)
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 0}, {"num_workers": 1, "num_aggregation_workers": 1}])
+def test_a_recording_that_is_not_kept_is_replayed_and_then_pushed_out(ray_cluster, demonstrations, options):
+    replay = {"replay_proportion": 1, "replay_buffer_num_slots": 30, "rollout_fragment_length": 20}
+    with sample_stream(CountingEnv, CountingPolicy, train_batch_size=80, **replay, **options) as stream:
+        assert stream.fill_replay(demonstrations, {"state_in": 0}, keep=False) == 140
+        shown = [(batch["actions"] == 9).any() for batch in islice(stream, 60)]
+    assert any(shown[:15])
+    assert not any(shown[30:])
+
+
+def test_weights_arrive_on_a_python_without_memfd_create(ray_cluster, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    policy = CountingPolicy()
+    with sample_stream(CountingEnv, policy, num_workers=1) as stream:
+        policy.action = 3
+        assert read_until(stream, lambda got: (got[-1]["actions"] == 3).all())[-1]["weights_version"].min() > 0
+
+
+def test_an_interrupt_during_decoding_loses_no_step(monkeypatch):
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    def counting():
+        return sample_stream(CountingEnv, CountingPolicy, num_workers=0, seed=0, broadcast_interval=10**6)
+
+    with counting() as stream, counting() as undisturbed:
+        batches = [stream.next_batch()]
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(codec, "unpack", interrupt)
+            stream.next_batch()
+        assert balanced(stream)["num_steps_buffered"] == 500
+        batches += [stream.next_batch(timeout=5) for _ in range(2)]
+        assert_same(list(map(parts, batches)), list(map(parts, islice(undisturbed, 3))))
 
 
 class Flaky(CountingEnv):

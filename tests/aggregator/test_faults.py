@@ -10,6 +10,7 @@ import pytest
 import ray
 
 from headrace import HeadraceError, WorkerError, WorkerSet, sample_stream
+from headrace.aggregator import restarts
 from headrace.testing import CountingEnv, CountingPolicy
 from tests.support import (
     assert_no_counted_step_repeats,
@@ -69,6 +70,33 @@ def test_a_frozen_worker_is_killed_and_replaced_while_the_other_goes_on():
         assert len(meanwhile) > 10
         assert_no_counted_step_repeats(before + meanwhile + until_new_envs(stream, 1, names(before)))
         eventually(lambda: is_gone(pid))
+
+
+def test_a_frozen_worker_is_noticed_while_the_queue_is_full(tmp_path):
+    class Freezing(CountingEnv):
+        def step(self, action):
+            self.steps = getattr(self, "steps", 0) + 1
+            if self.steps > 10 and not (tmp_path / "frozen").exists():
+                (tmp_path / "frozen").touch()
+                os.kill(os.getpid(), signal.SIGSTOP)
+            return super().step(action)
+
+    # The first fragment fills the queue, and nobody reads from it.
+    with counting(Freezing, train_batch_size=10, max_queued_batches=1, sample_timeout_s=2) as stream:
+        eventually(lambda: stream.stats()["num_worker_restarts"], seconds=30)
+        assert balanced(stream)["num_steps_buffered"] == 10
+
+
+@pytest.mark.parametrize("victim", ["worker", "aggregation actor"])
+def test_good_work_clears_the_count_of_restarts(victim, monkeypatch):
+    monkeypatch.setattr(restarts, "_HEALTHY_AFTER_S", 0.0)
+    with counting(max_worker_restarts=1, num_aggregation_workers=int(victim != "worker")) as stream:
+        for _ in range(2):
+            read_until(stream, lambda got: len(got) > 20)
+            kill(stream.workers.remote_workers()[0] if victim == "worker" else stream._route._branches[0].handle)
+        read_until(stream, lambda got: len(got) > 20)
+        stats = balanced(stream)
+        assert stats["num_worker_restarts"] + stats["num_aggregation_worker_restarts"] == 2
 
 
 class Raising(CountingEnv):
