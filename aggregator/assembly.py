@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.aggregator.options import Options
+from headrace.aggregator.config import Options
 from headrace.core import codec
 from headrace.core.batch import SampleBatch
 from headrace.core.errors import WorkerError
 from headrace.core.layout import COLUMNS, FINAL_OBS, Layout
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.unroll import Fragment, Unroll, fresh_steps
-from headrace.replay.buffer import ReplayBuffer
 from headrace.replay.mixer import ReplayMixer
+from headrace.replay.ring import ReplayBuffer
 
 
 class Plan(NamedTuple):

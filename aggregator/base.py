@@ -11,22 +11,22 @@ from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
-from headrace.aggregator.cutting import Cutter
+from headrace.aggregator.config import Options
 from headrace.aggregator.ledger import Ledger
-from headrace.aggregator.options import Options
-from headrace.aggregator.pipeline import Pipeline
-from headrace.aggregator.source import Source
+from headrace.aggregator.prefetcher import Pipeline
+from headrace.aggregator.serving.packing import Cutter
+from headrace.aggregator.sources.inline import Source
 from headrace.aggregator.state import State, load_state, save_state
-from headrace.aggregator.weights import Snapshot, Snapshotter
 from headrace.core import codec
 from headrace.core.batch import SampleBatch
+from headrace.core.checks import flag, real_number, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.core.options import flag, real_number, whole_number
-from headrace.core.protocols import Workers
+from headrace.core.interfaces import Workers
 from headrace.core.unroll import Fragment, Unroll
-from headrace.replay.buffer import RingState
 from headrace.replay.mixer import ReplayMixer
+from headrace.replay.ring import RingState
+from headrace.weights.snapshot import Snapshot, Snapshotter
 
 logger = logging.getLogger("headrace")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.aggregator.session import Report
+from headrace.aggregator.serving.session import Report
 from headrace.core.unroll import NEVER_STALE, Unroll
 
 logger = logging.getLogger("headrace")

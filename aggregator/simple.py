@@ -6,12 +6,12 @@ from typing import Any
 
 from headrace.aggregator.assembly import make_mixer
 from headrace.aggregator.base import BaseAggregator
-from headrace.aggregator.options import Options
-from headrace.aggregator.source import InlineSource, Source
-from headrace.aggregator.weights import Snapshot
-from headrace.core.protocols import Workers
-from headrace.replay.buffer import RingState
+from headrace.aggregator.config import Options
+from headrace.aggregator.sources.inline import InlineSource, Source
+from headrace.core.interfaces import Workers
 from headrace.replay.mixer import ReplayMixer
+from headrace.replay.ring import RingState
+from headrace.weights.snapshot import Snapshot
 
 
 class SimpleAggregator(BaseAggregator):
@@ -52,7 +52,7 @@ class SimpleAggregator(BaseAggregator):
         mixer = make_mixer(self._options)
         if self._inline is not None:
             return InlineSource(self._inline, self._options, self._run, snapshot), mixer
-        from headrace.aggregator.ray_source import DirectRoute, RaySource  # Only now is Ray needed.
+        from headrace.aggregator.sources.actors import DirectRoute, RaySource  # Only now is Ray needed.
 
         return RaySource(self._workers, self._options, self._run, snapshot, DirectRoute(self._options)), mixer
 

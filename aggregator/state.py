@@ -15,7 +15,7 @@ from headrace.core.errors import OptionError, StorageError
 from headrace.core.files import replacing
 from headrace.core.layout import layout_from_text
 from headrace.core.unroll import NEVER_STALE, Fragment, Unroll
-from headrace.replay.buffer import RingState
+from headrace.replay.ring import RingState
 
 FORMAT = "headrace-aggregator-state"
 FORMAT_VERSION = 1

@@ -6,8 +6,8 @@ from typing import Any
 
 import ray
 
+from headrace.core.checks import real_number, whole_number
 from headrace.core.errors import OptionError, SampleTimeoutError
-from headrace.core.options import real_number, whole_number
 
 
 class TaskPool:

@@ -2,7 +2,7 @@
 
 from headrace.core.errors import OptionError
 from headrace.core.unroll import Unroll
-from headrace.replay.buffer import ReplayBuffer
+from headrace.replay.ring import ReplayBuffer
 
 
 class ReplayMixer:

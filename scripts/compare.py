@@ -23,8 +23,8 @@ from comparison.report import Record
 from comparison.workloads import CONTESTANTS, SECONDS, WORKLOADS
 
 from headrace import HeadraceError
+from headrace.core.checks import real_number, whole_number
 from headrace.core.files import replacing
-from headrace.core.options import real_number, whole_number
 
 
 def turns(names: list[str], runs: int) -> Iterator[str]:

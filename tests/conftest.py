@@ -17,7 +17,7 @@ def pytest_collection_modifyitems(items):
 def ray_cluster():
     import ray
 
-    from headrace.workers.embedded_ray import start_embedded
+    from headrace.cluster.embedded_ray import start_embedded
 
     start_embedded(num_cpus=16)
     yield

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.aggregator.options import Options
+from headrace.aggregator.config import Options
 from headrace.stream import sample_stream
 from headrace.workers.worker_set import OPTION_NAMES
 from tests.support import run_script

@@ -121,7 +121,7 @@ def test_workers_on_a_second_node_outlive_the_loss_of_that_node(tmp_path):
         import numpy as np, ray, headrace
         from ray.cluster_utils import Cluster
         from headrace.testing import CountingEnv, CountingPolicy
-        from headrace.workers.embedded_ray import loopback_only
+        from headrace.cluster.embedded_ray import loopback_only
         from tests.support import assert_no_counted_step_repeats, balanced, fresh, read_until
 
         def on_version(stream, policy, action):

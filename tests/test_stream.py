@@ -16,9 +16,9 @@ from gymnasium.vector import SyncVectorEnv
 
 import headrace
 from headrace import HeadraceError, MLPPolicy, SimpleAggregator, WorkerError, read_recording, sample_stream
+from headrace.cluster import actors
 from headrace.core import codec, nest
 from headrace.testing import CountingEnv, CountingPolicy
-from headrace.workers import actors
 from tests.support import (
     Workers,
     assert_no_counted_step_repeats,

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.core.nest import Nest
-from headrace.workers.policies.calling import PolicyCaller
-from headrace.workers.policies.pipeline import connectors_of
-from headrace.workers.policies.random_policy import RandomPolicy
+from headrace.policies.calling import PolicyCaller
+from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.random_policy import RandomPolicy
 
 Act = Callable[..., tuple[Nest, Nest, Mapping[str, Nest]]]
 

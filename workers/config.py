@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from headrace.core.checks import whole_number
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.core.options import whole_number
+from headrace.policies.factory import validate_policy_id
 from headrace.workers import envs
-from headrace.workers.policies.factory import validate_policy_id
 
 
 @dataclass

@@ -13,8 +13,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
+from headrace.core.checks import require
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.core.options import require
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,17 @@ from threading import Thread
 from typing import Any
 
 from headrace.core.errors import HeadraceError, OptionError, WorkerError
+from headrace.core.interfaces import DEFAULT_POLICY_ID
 from headrace.core.nest import Nest
-from headrace.core.protocols import DEFAULT_POLICY_ID
-from headrace.workers import building, envs
-from headrace.workers.building import Stored
+from headrace.policies import building
+from headrace.policies.building import Stored
+from headrace.policies.calling import close_policy
+from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.spec import PolicySpec
+from headrace.workers import envs
 from headrace.workers.config import WorkerConfig
 from headrace.workers.identity import Identity
-from headrace.workers.league import League
-from headrace.workers.policies.calling import close_policy
-from headrace.workers.policies.pipeline import connectors_of
-from headrace.workers.policies.spec import PolicySpec
+from headrace.workers.multi_agent.league import League
 from headrace.workers.rollout_worker import RolloutWorker
 
 _EMPTY_LEAGUE: dict[str, Any] = {"policy": None, "policies": {}, "policies_to_train": None, "policy_mapping_fn": None}

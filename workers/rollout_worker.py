@@ -6,21 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from headrace.core.checks import flag, refuse_unknown, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import ClosedError, OptionError
+from headrace.core.interfaces import DEFAULT_POLICY_ID, Notes
 from headrace.core.nest import Nest
-from headrace.core.options import flag, refuse_unknown, whole_number
-from headrace.core.protocols import DEFAULT_POLICY_ID, Notes
-from headrace.workers import building, envs
+from headrace.policies import building
+from headrace.policies.calling import close_policy, seed_policy
+from headrace.policies.connectors.chain import connectors_of
+from headrace.workers import envs
 from headrace.workers.acting import Mode
-from headrace.workers.collector import Collector
 from headrace.workers.config import WorkerConfig
 from headrace.workers.evaluation import whole_episodes
 from headrace.workers.identity import Identity
-from headrace.workers.league import League
-from headrace.workers.multi_collector import MultiAgentCollector
-from headrace.workers.policies.calling import close_policy, seed_policy
-from headrace.workers.policies.pipeline import connectors_of
+from headrace.workers.multi_agent.collector import MultiAgentCollector
+from headrace.workers.multi_agent.league import League
+from headrace.workers.vector.collector import Collector
 
 
 class RolloutWorker(Closing):

@@ -10,16 +10,16 @@ from typing import Any
 
 import cloudpickle
 
+from headrace.core.checks import flag, refuse_unknown, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import ClosedError, OptionError, OptionTypeError, WorkerError
-from headrace.core.options import flag, refuse_unknown, whole_number
-from headrace.core.protocols import DEFAULT_POLICY_ID
-from headrace.workers import building
-from headrace.workers.casting import Casting
+from headrace.core.interfaces import DEFAULT_POLICY_ID
+from headrace.policies import building
+from headrace.policies.factory import validate_policy_id
 from headrace.workers.config import WorkerConfig
-from headrace.workers.league import League
 from headrace.workers.local_worker import LocalWorker, probe
-from headrace.workers.policies.factory import validate_policy_id
+from headrace.workers.multi_agent.league import League
+from headrace.workers.multi_agent.policy_mapping import Casting
 from headrace.workers.remote_worker import RemoteRolloutWorker
 from headrace.workers.rollout_worker import RolloutWorker
 from headrace.workers.set_options import SetOptions
@@ -87,7 +87,7 @@ class BaseWorkerSet(Closing):
             on_failure.pop_all()
 
     def _open_ray(self, num_workers: int) -> None:
-        from headrace.workers.actors import Actors, Needs  # With num_workers=0, Ray is never imported.
+        from headrace.cluster.actors import Actors, Needs  # With num_workers=0, Ray is never imported.
         from headrace.workers.inference.central import CentralInference
 
         options = self._options

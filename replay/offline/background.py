@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from headrace.core.errors import ResourceError, StorageError
-from headrace.replay.offline.filer import WholeFile
+from headrace.replay.offline.file_splitter import WholeFile
 
 _MOST_QUEUED_BYTES = 64 << 20
 _JOB_OVERHEAD = 4096

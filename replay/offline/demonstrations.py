@@ -10,10 +10,10 @@ from headrace.core import nest
 from headrace.core.batch import SampleBatch
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.nest import Array, Nest
-from headrace.replay.offline.episodes import Episode, EpisodeJoiner
+from headrace.replay.offline.episode_joiner import Episode, EpisodeJoiner
+from headrace.replay.offline.location import Location
 from headrace.replay.offline.reader import read_recording
 from headrace.replay.offline.rows import END_FLAGS, Rows, concatenate, count, ends, leaf_at, take
-from headrace.replay.offline.storage import Location
 
 _MADE_HERE = ("eps_id", "t")
 

@@ -8,7 +8,7 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.errors import BatchError, StorageError
 from headrace.core.nest import Array, Nest
-from headrace.replay.offline.episodes import Episode
+from headrace.replay.offline.episode_joiner import Episode
 from headrace.replay.offline.extras import msgpack
 from headrace.replay.offline.rows import END_FLAGS, Description, Rows, in_file_order, restore, signature
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from headrace.core.options import require
+from headrace.core.checks import require
 
 
 class _OnFirstUse:

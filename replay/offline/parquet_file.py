@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from headrace.core import nest
+from headrace.core.checks import whole_number
 from headrace.core.nest import Array
-from headrace.core.options import whole_number
 from headrace.replay.offline import pixels
 from headrace.replay.offline.arrow import empty_lists, leaf_to_arrow, to_arrow
 from headrace.replay.offline.extras import pa, pq

@@ -8,8 +8,8 @@ from headrace.core.batch import SampleBatch
 from headrace.core.errors import MissingExtraError, StorageError
 from headrace.replay.offline.extras import pafs
 from headrace.replay.offline.json_reader import read_json
+from headrace.replay.offline.location import Location, Place, locate
 from headrace.replay.offline.parquet_reader import read_parquet
-from headrace.replay.offline.storage import Location, Place, locate
 
 _RECORDING = re.compile(r".*\.(parquet|pq|(json|jsonl|ndjson)(\.gz|\.bz2|\.zst)?)", re.IGNORECASE)
 _PARQUET = (".parquet", ".pq")

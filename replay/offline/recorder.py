@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from headrace.core.checks import flag, one_of, real_number, refuse_unknown, require, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import BatchError, ClosedError, HeadraceError, OptionError, OptionTypeError, StorageError
-from headrace.core.options import flag, one_of, real_number, refuse_unknown, require, whole_number
 from headrace.replay.offline.background import BackgroundWriter
 from headrace.replay.offline.episode_cells import check_packable
-from headrace.replay.offline.filer import Filer, Settings
+from headrace.replay.offline.file_splitter import Filer, Settings
 from headrace.replay.offline.json_file import JsonFile
+from headrace.replay.offline.location import Location, locate
 from headrace.replay.offline.parquet_file import ParquetFile
 from headrace.replay.offline.rows import RowMapping, Rows, count, nbytes, rows_of, signature, take
-from headrace.replay.offline.storage import Location, locate
 
 
 def new_run_id() -> str:

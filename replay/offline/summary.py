@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from headrace.core import nest
-from headrace.replay.offline.episodes import IDS, MOST_OPEN_EPISODES, split_runs
+from headrace.replay.offline.episode_joiner import IDS, MOST_OPEN_EPISODES, split_runs
+from headrace.replay.offline.location import Location
 from headrace.replay.offline.reader import find_files, read_file
 from headrace.replay.offline.rows import END_FLAGS, Rows
-from headrace.replay.offline.storage import Location
 
 
 class _Returns:

@@ -11,7 +11,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from headrace.aggregator.simple import SimpleAggregator
     from headrace.aggregator.task_pool import TaskPool
-    from headrace.aggregator.tree_aggregator import TreeAggregator
+    from headrace.aggregator.tree import TreeAggregator
     from headrace.core.batch import SampleBatch
     from headrace.core.errors import (
         BatchError,
@@ -21,10 +21,23 @@ if TYPE_CHECKING:
         StorageError,
         WorkerError,
     )
+    from headrace.core.interfaces import Aggregator, Policy, PolicyOutput, Worker
     from headrace.core.multi_agent import MultiAgentBatch
-    from headrace.core.protocols import Aggregator, Policy, PolicyOutput, Worker
     from headrace.learn.tensors import to_torch
     from headrace.learn.vtrace import next_values, vtrace
+    from headrace.policies.factory import create_policy_for_framework, validate_policy_id
+    from headrace.policies.local_inference import local_policy_inference
+    from headrace.policies.mlp import MLPPolicy
+    from headrace.policies.random_policy import RandomPolicy
+    from headrace.policies.spec import PolicySpec
+    from headrace.policies.storage.checkpoint import (
+        load_policies_from_checkpoint,
+        parse_policy_specs_from_checkpoint,
+        save_policies,
+    )
+    from headrace.policies.storage.policy_map import PolicyMap
+    from headrace.policies.strategy import StrategySpec
+    from headrace.policies.torch.policy import TorchPolicy
     from headrace.replay.offline.reader import read_recording
     from headrace.replay.offline.recorder import Recorder
     from headrace.stream import WorkerSet, sample_stream
@@ -32,19 +45,6 @@ if TYPE_CHECKING:
     from headrace.workers.inference.frames import DataFrame
     from headrace.workers.inference.parameters import ParameterServer
     from headrace.workers.inference.server import RayInferenceWorkerSet
-    from headrace.workers.policies.checkpoint import (
-        load_policies_from_checkpoint,
-        parse_policy_specs_from_checkpoint,
-        save_policies,
-    )
-    from headrace.workers.policies.factory import create_policy_for_framework, validate_policy_id
-    from headrace.workers.policies.local_inference import local_policy_inference
-    from headrace.workers.policies.mlp import MLPPolicy
-    from headrace.workers.policies.policy_map import PolicyMap
-    from headrace.workers.policies.random_policy import RandomPolicy
-    from headrace.workers.policies.spec import PolicySpec
-    from headrace.workers.policies.strategy import StrategySpec
-    from headrace.workers.policies.torch_policy import TorchPolicy
     from headrace.workers.rollout_worker import RolloutWorker
 
 __all__ = [
@@ -92,7 +92,7 @@ __all__ = [
 _HOMES = {
     "aggregator.simple": ("SimpleAggregator",),
     "aggregator.task_pool": ("TaskPool",),
-    "aggregator.tree_aggregator": ("TreeAggregator",),
+    "aggregator.tree": ("TreeAggregator",),
     "core.batch": ("SampleBatch",),
     "core.errors": (
         "BatchError",
@@ -103,7 +103,7 @@ _HOMES = {
         "WorkerError",
     ),
     "core.multi_agent": ("MultiAgentBatch",),
-    "core.protocols": ("Aggregator", "Policy", "PolicyOutput", "Worker"),
+    "core.interfaces": ("Aggregator", "Policy", "PolicyOutput", "Worker"),
     "learn.tensors": ("to_torch",),
     "learn.vtrace": ("next_values", "vtrace"),
     "replay.offline.reader": ("read_recording",),
@@ -113,19 +113,19 @@ _HOMES = {
     "workers.inference.frames": ("DataFrame",),
     "workers.inference.parameters": ("ParameterServer",),
     "workers.inference.server": ("RayInferenceWorkerSet",),
-    "workers.policies.checkpoint": (
+    "policies.storage.checkpoint": (
         "load_policies_from_checkpoint",
         "parse_policy_specs_from_checkpoint",
         "save_policies",
     ),
-    "workers.policies.factory": ("create_policy_for_framework", "validate_policy_id"),
-    "workers.policies.local_inference": ("local_policy_inference",),
-    "workers.policies.mlp": ("MLPPolicy",),
-    "workers.policies.policy_map": ("PolicyMap",),
-    "workers.policies.random_policy": ("RandomPolicy",),
-    "workers.policies.spec": ("PolicySpec",),
-    "workers.policies.strategy": ("StrategySpec",),
-    "workers.policies.torch_policy": ("TorchPolicy",),
+    "policies.factory": ("create_policy_for_framework", "validate_policy_id"),
+    "policies.local_inference": ("local_policy_inference",),
+    "policies.mlp": ("MLPPolicy",),
+    "policies.storage.policy_map": ("PolicyMap",),
+    "policies.random_policy": ("RandomPolicy",),
+    "policies.spec": ("PolicySpec",),
+    "policies.strategy": ("StrategySpec",),
+    "policies.torch.policy": ("TorchPolicy",),
     "workers.rollout_worker": ("RolloutWorker",),
 }
 

@@ -9,7 +9,7 @@ from typing import Any
 from headrace import __version__
 from headrace.bench import command as bench
 from headrace.core.errors import HeadraceError, OptionError, OptionTypeError
-from headrace.workers.policies.checkpoint import describe_checkpoint, is_checkpoint
+from headrace.policies.storage.checkpoint import describe_checkpoint, is_checkpoint
 
 
 def _print_nested(summary: Mapping[str, Any], indent: str = "") -> None:

@@ -1,13 +1,13 @@
 """Steps that run before and after a policy. List them in its config, under "connectors"."""
 
-from headrace.workers.policies.action_connectors import ClipActions, RescaleActions
-from headrace.workers.policies.observation_connectors import (
+from headrace.policies.connectors.actions import ClipActions, RescaleActions
+from headrace.policies.connectors.chain import ActionConnector, ObservationConnector
+from headrace.policies.connectors.observations import (
     FlattenObservations,
     NormalizeObservations,
     PreviousActionAndReward,
     StackFrames,
 )
-from headrace.workers.policies.pipeline import ActionConnector, ObservationConnector
 
 __all__ = [
     "ActionConnector",

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from headrace.aggregator.base import BaseAggregator
-from headrace.aggregator.options import Options
+from headrace.aggregator.config import Options
 from headrace.aggregator.simple import SimpleAggregator
 from headrace.aggregator.state import read_manifest
+from headrace.core.checks import refuse_unknown, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.core.options import refuse_unknown, whole_number
 from headrace.workers import envs
 from headrace.workers.config import WorkerConfig
 from headrace.workers.worker_set import OPTION_NAMES, BaseWorkerSet
@@ -100,7 +100,7 @@ def sample_stream(
         workers = on_failure.enter_context(WorkerSet(env, policy, _check=check, **theirs))
         stream: BaseAggregator
         if num_aggregation_workers:
-            from headrace.aggregator.tree_aggregator import TreeAggregator  # It imports Ray.
+            from headrace.aggregator.tree import TreeAggregator  # It imports Ray.
 
             stream = TreeAggregator(workers, num_aggregation_workers, **ours)
         else:

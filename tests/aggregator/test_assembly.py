@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from headrace import HeadraceError, SampleBatch
 from headrace.aggregator.assembly import Assembler, decode, make_mixer
-from headrace.aggregator.cutting import Cutter
-from headrace.aggregator.options import Options
-from headrace.aggregator.restarts import RestartBudget
+from headrace.aggregator.config import Options
+from headrace.aggregator.serving.packing import Cutter
+from headrace.cluster.supervisor import RestartBudget
 from tests.support import fresh
 
 

@@ -13,7 +13,7 @@ import pytest
 import ray
 
 from headrace import Aggregator, HeadraceError, SampleTimeoutError, SimpleAggregator, TreeAggregator, WorkerError
-from headrace.aggregator.calls import Request
+from headrace.aggregator.serving.calls import Request
 from tests.support import (
     Numbering,
     Workers,

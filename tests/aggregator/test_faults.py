@@ -10,7 +10,7 @@ import pytest
 import ray
 
 from headrace import HeadraceError, WorkerError, WorkerSet, sample_stream
-from headrace.aggregator import restarts
+from headrace.cluster import supervisor as restarts
 from headrace.testing import CountingEnv, CountingPolicy
 from tests.support import (
     assert_no_counted_step_repeats,

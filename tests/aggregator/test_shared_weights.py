@@ -5,8 +5,8 @@ import os
 import numpy as np
 import pytest
 
-from headrace.aggregator.board import Board, SharedReader
-from headrace.aggregator.weights import Snapshotter, thaw
+from headrace.weights.shared import Board, SharedReader
+from headrace.weights.snapshot import Snapshotter, thaw
 
 
 @pytest.mark.parametrize("moment", ["index", "arrays"])

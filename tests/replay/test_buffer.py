@@ -3,8 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from headrace.aggregator.cutting import Cutter
-from headrace.replay.buffer import ReplayBuffer
+from headrace.aggregator.serving.packing import Cutter
+from headrace.replay.ring import ReplayBuffer
 
 
 def fragment(first, unrolls):

@@ -13,8 +13,8 @@ from pettingzoo.classic import rps_v2, tictactoe_v3
 import headrace
 from headrace import HeadraceError, MLPPolicy, MultiAgentBatch, PolicySpec, RandomPolicy, RolloutWorker, StrategySpec
 from headrace.connectors import NormalizeObservations, PreviousActionAndReward, StackFrames
+from headrace.policies.storage import policy_map
 from headrace.testing import CountingPolicy
-from headrace.workers.policies import policy_map
 
 OBS, ACTIONS = Box(0, 2**31, (4,), np.int64), Discrete(1000)
 

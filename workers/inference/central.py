@@ -15,21 +15,21 @@ import numpy as np
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from headrace.cluster.actors import Actors, Needs
 from headrace.core import nest
 from headrace.core.errors import ResourceError
 from headrace.core.nest import Nest
-from headrace.workers import building
-from headrace.workers.actors import Actors, Needs
+from headrace.policies import building
+from headrace.policies.calling import PolicyCaller
+from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.spec import PolicySpec
+from headrace.policies.strategy import StrategySpec
 from headrace.workers.config import WorkerConfig
 from headrace.workers.inference.client import InferenceClient
 from headrace.workers.inference.keeper import KEEPER, Keeper, Shelved
 from headrace.workers.inference.link import Route
 from headrace.workers.inference.parameters import ask
 from headrace.workers.inference.stream_server import launch
-from headrace.workers.policies.calling import PolicyCaller
-from headrace.workers.policies.pipeline import connectors_of
-from headrace.workers.policies.spec import PolicySpec
-from headrace.workers.policies.strategy import StrategySpec
 from headrace.workers.set_options import SetOptions
 
 logger = logging.getLogger("headrace")

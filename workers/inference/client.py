@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from headrace.core import nest
+from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
-from headrace.core.protocols import PolicyOutput
 from headrace.workers.inference.link import Route, link_to
 
 

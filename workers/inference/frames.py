@@ -8,10 +8,10 @@ import numpy as np
 from gymnasium.vector.utils import create_empty_array
 
 from headrace.core import nest
+from headrace.core.checks import refuse_unknown, whole_number
 from headrace.core.errors import BatchError, HeadraceError
 from headrace.core.nest import Array, Nest
-from headrace.core.options import refuse_unknown, whole_number
-from headrace.workers.policies.infos import split_infos
+from headrace.policies.infos import split_infos
 
 _FLAGS = ("terminateds", "truncateds", "dones")
 _INPUTS = ("obs", *_FLAGS, "action_mask", "state", "policy_id", "info")

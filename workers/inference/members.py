@@ -5,12 +5,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.workers import building
+from headrace.policies import building
+from headrace.policies.calling import seed_policy
+from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.storage.policy_map import PolicyMap
+from headrace.policies.strategy import StrategySpec
 from headrace.workers.inference.parameters import NoWeightsError, Reader
-from headrace.workers.policies.calling import seed_policy
-from headrace.workers.policies.pipeline import connectors_of
-from headrace.workers.policies.policy_map import PolicyMap
-from headrace.workers.policies.strategy import StrategySpec
 
 
 @dataclass

@@ -4,9 +4,9 @@ import copy
 import threading
 from typing import Any, NamedTuple
 
+from headrace.core.checks import whole_number
 from headrace.core.errors import HeadraceError, OptionError, OptionTypeError, ResourceError
 from headrace.core.nest import Nest
-from headrace.core.options import whole_number
 
 
 class NoWeightsError(HeadraceError, LookupError):

@@ -9,12 +9,12 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
+from headrace.policies.calling import PolicyCaller
+from headrace.policies.distributions import FORBIDDEN
+from headrace.policies.infos import batch_infos
+from headrace.policies.strategy import StrategySpec
 from headrace.workers.inference.frames import Inputs
-from headrace.workers.policies.calling import PolicyCaller
-from headrace.workers.policies.distributions import FORBIDDEN
-from headrace.workers.policies.infos import batch_infos
-from headrace.workers.policies.strategy import StrategySpec
-from headrace.workers.tape import check_rows
+from headrace.workers.vector.tape import check_rows
 
 
 @dataclass(eq=False)

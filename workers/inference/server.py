@@ -11,21 +11,21 @@ from typing import Any
 
 import numpy as np
 
+from headrace.core.checks import real_number, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import BatchError, ClosedError, HeadraceError, OptionError, OptionTypeError
 from headrace.core.nest import Nest
-from headrace.core.options import real_number, whole_number
-from headrace.workers import building
+from headrace.policies import building
+from headrace.policies.calling import PolicyCaller
+from headrace.policies.connectors.chain import pipeline_for
+from headrace.policies.storage.checkpoint import save_policies
+from headrace.policies.strategy import StrategySpec
 from headrace.workers.inference import passes
 from headrace.workers.inference.batcher import Batcher, Job
 from headrace.workers.inference.frames import DataFrame, Inputs, UnknownStrategyError, example_of, read_frame
 from headrace.workers.inference.members import Members
 from headrace.workers.inference.parameters import Reader
 from headrace.workers.inference.passes import Piece
-from headrace.workers.policies.calling import PolicyCaller
-from headrace.workers.policies.checkpoint import save_policies
-from headrace.workers.policies.pipeline import pipeline_for
-from headrace.workers.policies.strategy import StrategySpec
 
 _COUNTS = ("num_requests", "num_rows", "num_forward_passes", "num_errors", "batch_size_max")
 _PHASES = ("check_s", "queue_s", "weights_s", "forward_s")

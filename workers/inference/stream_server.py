@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import ray
 
+from headrace.policies.strategy import StrategySpec
 from headrace.workers.inference.frames import DataFrame
 from headrace.workers.inference.keeper import KEEPER, Shelved
 from headrace.workers.inference.parameters import NoWeightsError, Reader, Update, VersionedWeights
 from headrace.workers.inference.server import RayInferenceWorkerSet
-from headrace.workers.policies.strategy import StrategySpec
 
 _ASK_EVERY_S = 0.01
 

@@ -3,7 +3,7 @@
 import ray
 
 from comparison.workloads import NUM_WORKERS, Workload
-from headrace.workers.embedded_ray import start_embedded
+from headrace.cluster.embedded_ray import start_embedded
 
 
 class BareRay:

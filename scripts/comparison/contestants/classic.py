@@ -10,7 +10,7 @@ from ray.rllib.policy.sample_batch import SampleBatch, concat_samples
 from comparison import fragments
 from comparison.timing import Sampler, Tally, Totals
 from comparison.workloads import NUM_WORKERS, REQUESTS_IN_FLIGHT, Workload
-from headrace.workers.embedded_ray import start_embedded
+from headrace.cluster.embedded_ray import start_embedded
 
 
 @ray.remote(num_cpus=1, enable_task_events=False)

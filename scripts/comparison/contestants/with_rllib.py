@@ -19,7 +19,7 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from comparison.models import choose, env_options, network
 from comparison.timing import Sampler, Tally, Totals
 from comparison.workloads import FRAGMENT_LENGTH, NUM_WORKERS, REQUESTS_IN_FLIGHT, Workload
-from headrace.workers.embedded_ray import start_embedded
+from headrace.cluster.embedded_ray import start_embedded
 
 
 class Module(TorchRLModule):

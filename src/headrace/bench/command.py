@@ -12,15 +12,15 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
-from headrace.aggregator.options import Options
+from headrace.aggregator.config import Options
 from headrace.aggregator.simple import SimpleAggregator
 from headrace.bench import limit, ready_made
 from headrace.bench.measure import diagnose, measure
+from headrace.core.checks import real_number, whole_number
 from headrace.core.errors import OptionError
-from headrace.core.options import real_number, whole_number
+from headrace.policies.mlp import MLPPolicy
+from headrace.policies.random_policy import RandomPolicy
 from headrace.stream import WorkerSet, check_stream_options
-from headrace.workers.policies.mlp import MLPPolicy
-from headrace.workers.policies.random_policy import RandomPolicy
 
 _POLICIES = {"mlp": MLPPolicy, "random": RandomPolicy}
 _OPTION_HELP = {
@@ -110,7 +110,7 @@ def _benchmark(args: argparse.Namespace, console: Console) -> dict[str, Any]:
         progress.update(task, description="Measuring the no-transport limit")
         best = limit.measure_limit(workers.remote_workers(), loop, min(args.seconds / 3, 3), *loop_arguments)
         if args.num_aggregation_workers:
-            from headrace.aggregator.tree_aggregator import TreeAggregator  # It imports Ray.
+            from headrace.aggregator.tree import TreeAggregator  # It imports Ray.
 
             stream: Any = stack.enter_context(TreeAggregator(workers, args.num_aggregation_workers, **given))
         else:

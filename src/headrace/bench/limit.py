@@ -8,9 +8,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from headrace.core.closing import Closing
-from headrace.workers import building, envs
-from headrace.workers.policies.calling import PolicyCaller
-from headrace.workers.policies.spaces import clipper
+from headrace.policies import building
+from headrace.policies.calling import PolicyCaller
+from headrace.policies.spaces import clipper
+from headrace.workers import envs
 
 
 class BareLoop(Closing):

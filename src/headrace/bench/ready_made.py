@@ -64,7 +64,7 @@ class ReadyMadeWorkers(Closing):
         num_workers: int,
         address: str | None = None,
     ) -> None:
-        from headrace.workers.actors import Actors, Needs
+        from headrace.cluster.actors import Actors, Needs
 
         self.num_envs_per_worker = len(columns["obs"]) // length
         self._local = ReadyMadeWorker(columns, length, weights)

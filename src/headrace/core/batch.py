@@ -6,10 +6,10 @@ from typing import Any, Self
 import numpy as np
 
 from headrace.core import codec, nest
+from headrace.core.checks import whole_number
 from headrace.core.errors import BatchError
 from headrace.core.layout import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, INITIAL_STATE, PARTS
 from headrace.core.nest import Array, Nest
-from headrace.core.options import whole_number
 
 _END_FLAGS = ("terminateds", "truncateds")
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from headrace.core.batch import SampleBatch
+from headrace.core.checks import require
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.layout import PARTS
 from headrace.core.nest import Array, Nest
-from headrace.core.options import require
 
 if TYPE_CHECKING:
     import torch

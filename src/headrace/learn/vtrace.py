@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.core.checks import real_number
 from headrace.core.errors import BatchError, OptionError
-from headrace.core.options import real_number
 
 
 class VTraceReturns(NamedTuple):

@@ -10,19 +10,19 @@ import numpy as np
 from gymnasium import spaces
 
 from headrace.aggregator.assembly import Assembler
-from headrace.aggregator.cutting import Cutter, as_batch
+from headrace.aggregator.serving.packing import Cutter, as_batch
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
 from headrace.core.errors import HeadraceError, OptionError
+from headrace.core.interfaces import DEFAULT_POLICY_ID
 from headrace.core.nest import Nest
-from headrace.core.protocols import DEFAULT_POLICY_ID
-from headrace.workers import building
-from headrace.workers.policies.calling import PolicyCaller, seed_policy
-from headrace.workers.policies.pipeline import connectors_of
-from headrace.workers.policies.spaces import clipper
-from headrace.workers.policies.spec import spec_of
-from headrace.workers.stepper import batched
-from headrace.workers.tape import check_extras, check_rows
+from headrace.policies import building
+from headrace.policies.calling import PolicyCaller, seed_policy
+from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.spaces import clipper
+from headrace.policies.spec import spec_of
+from headrace.workers.vector.stepper import batched
+from headrace.workers.vector.tape import check_extras, check_rows
 
 
 class CheckError(HeadraceError, AssertionError):

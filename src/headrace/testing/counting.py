@@ -7,8 +7,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
-from headrace.core.protocols import PolicyOutput
 
 _LARGEST = 2**31 - 1
 

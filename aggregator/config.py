@@ -1,0 +1,82 @@
+"""An aggregator's options, their defaults and their checks."""
+
+import os
+from dataclasses import dataclass, fields
+from typing import Any
+
+from headrace.core.checks import flag, real_number, refuse_unknown, whole_number
+from headrace.core.errors import OptionError, OptionTypeError
+from headrace.replay.mixer import check_ring_can_start
+
+_WHOLE_NUMBERS = {
+    "max_sample_requests_in_flight_per_worker": 1,
+    "replay_buffer_num_slots": 0,
+    "train_batch_size": 1,
+    "rollout_fragment_length": 1,
+    "broadcast_interval": 1,
+    "fragments_per_request": 1,
+    "max_queued_batches": 1,
+    "max_worker_restarts": 0,
+}
+_OPTIONAL_WHOLE_NUMBERS = {"max_policy_lag": 0, "seed": 0, "replay_buffer_max_bytes": 1}
+
+
+@dataclass(frozen=True)
+class Options:
+    max_sample_requests_in_flight_per_worker: int = 2
+    replay_proportion: float = 0.0
+    replay_buffer_num_slots: int = 0
+    train_batch_size: int = 500
+    rollout_fragment_length: int = 50
+    broadcast_interval: int = 5
+    fragments_per_request: int = 1
+    max_policy_lag: int | None = None
+    deterministic: bool = False
+    seed: int | None = None
+    max_queued_batches: int = 2
+    sample_timeout_s: float = 180.0
+    worker_start_timeout_s: float = 300.0
+    max_worker_restarts: int = 5
+    replay_buffer_max_bytes: int | None = None
+    compress: bool = True
+    resume_from: str | os.PathLike[str] | None = None
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in fields(cls)]
+
+    @classmethod
+    def parse(cls, owner: str, *args: Any, **kwargs: Any) -> "Options":
+        refuse_unknown(owner, kwargs, cls.names())
+        return cls(*args, **kwargs)
+
+    def __post_init__(self) -> None:
+        for name, minimum in (_WHOLE_NUMBERS | _OPTIONAL_WHOLE_NUMBERS).items():
+            if name in _WHOLE_NUMBERS or getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(name, getattr(self, name), minimum))
+        real_number("replay_proportion", self.replay_proportion, allow_zero=True)
+        real_number("sample_timeout_s", self.sample_timeout_s)
+        real_number("worker_start_timeout_s", self.worker_start_timeout_s)
+        flag("compress", self.compress)
+        if flag("deterministic", self.deterministic) and self.seed is None:
+            raise OptionError("deterministic=True needs a seed.")
+        if not isinstance(self.resume_from, str | os.PathLike | None):
+            raise OptionTypeError(f"resume_from must be a path, not {self.resume_from!r}.")
+
+    def check_replay(self, num_envs: int, unroll_length: int) -> None:
+        if self.replay_proportion:
+            check_ring_can_start(self.replay_buffer_num_slots, num_envs, unroll_length, self.train_batch_size)
+
+    def check_inference(self, central: bool) -> None:
+        if self.deterministic and central:
+            raise OptionError("deterministic=True cannot go with inference='central', whose batches depend on timing.")
+
+    def check_tree(self, num_aggregation_workers: int, inline: bool) -> None:
+        whole_number("num_aggregation_workers", num_aggregation_workers)
+        if self.replay_proportion and self.replay_buffer_num_slots < num_aggregation_workers:
+            raise OptionError(
+                f"replay_buffer_num_slots={self.replay_buffer_num_slots} cannot be shared among "
+                f"num_aggregation_workers={num_aggregation_workers}. Each needs a slot."
+            )
+        if inline:
+            raise OptionError("num_aggregation_workers needs remote workers, but num_workers is 0.")

@@ -1,0 +1,1 @@
+"""The part of an aggregator that runs inside a worker's process."""

@@ -1,0 +1,149 @@
+"""Sorts rows into files. No thread and no storage is involved."""
+
+import uuid
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from headrace.replay.offline.episode_cells import pack_episode
+from headrace.replay.offline.episode_joiner import Episode, EpisodeJoiner
+from headrace.replay.offline.rows import NULLABLE, Description, Rows, concatenate, count, describe, header, nbytes, take
+
+# Rows are converted in bulk, since each conversion has a fixed cost.
+_BULK_BYTES = 2 << 20
+_BULK_PARTS = 1024
+_DEFAULT_STEPS_PER_FILE = 100_000
+_MOST_FILE_BYTES = 64 << 20
+_MOST_LANES = 64
+
+
+class FileBuilder(Protocol):
+    suffix: str
+
+    @property
+    def nbytes(self) -> int: ...
+    def add(self, rows: Rows, null_columns: Collection[str]) -> None: ...
+    def finish(self, header: str) -> Any: ...
+
+
+class WholeFile(NamedTuple):
+    data: Any
+    steps: int
+
+
+@dataclass(frozen=True)
+class Settings:
+    new_file: Callable[[], FileBuilder]
+    write_episodes: bool
+    max_rows_per_file: int | None
+    null_ids: bool
+
+
+class _Lane:
+    """Fills one file after another with one policy's rows, which all have the same form."""
+
+    def __init__(self, settings: Settings, form: Hashable, ready: deque[WholeFile]) -> None:
+        self.form = form
+        self._settings, self._ready = settings, ready
+        self._joiner = EpisodeJoiner()
+        self._described: Description = {}
+        self._waiting: list[Rows] = []
+        self._waiting_steps = self._waiting_bytes = 0
+        self._file: FileBuilder | None = None
+        self._file_rows = self._file_steps = 0
+        self._id_prefix, self._episodes = uuid.uuid4().hex, 0
+
+    def _room(self, rows: int = 0, steps: int = 0) -> int:
+        """What the open file could still take, after that many more rows and steps."""
+        if self._settings.max_rows_per_file:
+            return self._settings.max_rows_per_file - self._file_rows - rows
+        return _DEFAULT_STEPS_PER_FILE - self._file_steps - steps
+
+    def add(self, rows: Rows) -> None:
+        self._waiting.append(rows)
+        self._waiting_steps += count(rows)
+        self._waiting_bytes += nbytes(rows)
+        bulk = self._waiting_bytes >= _BULK_BYTES or len(self._waiting) >= _BULK_PARTS
+        if bulk or self._waiting_steps >= self._room():
+            self.convert()
+
+    def convert(self) -> None:
+        if not self._waiting:
+            return
+        rows = concatenate(self._waiting)
+        self._waiting, self._waiting_steps, self._waiting_bytes = [], 0, 0
+        self._described = describe(rows, self._described)
+        if self._settings.write_episodes:
+            self._add_episodes(self._joiner.add(rows))
+            return
+        start, total = 0, count(rows)
+        while start < total:
+            size = min(total - start, self._room())
+            self._add_to_file(take(rows, slice(start, start + size)), size)
+            start += size
+
+    def _add_episodes(self, episodes: Iterable[Episode]) -> None:
+        cells: list[bytes] = []
+        steps = size = 0
+        for episode in episodes:
+            self._episodes += 1
+            cells.append(pack_episode(episode, f"{self._id_prefix}-{self._episodes}"))
+            steps, size = steps + len(episode.rows["rewards"]), size + len(cells[-1])
+            if size >= _BULK_BYTES or self._room(len(cells), steps) <= 0:
+                self._add_to_file({"item": np.array(cells, object)}, steps)
+                cells, steps, size = [], 0, 0
+        if cells:
+            self._add_to_file({"item": np.array(cells, object)}, steps)
+
+    def _add_to_file(self, rows: Rows, steps: int) -> None:
+        self._file = self._file or self._settings.new_file()
+        self._file.add(rows, [name for name in NULLABLE if name not in rows] if self._settings.null_ids else ())
+        self._file_rows += count(rows)
+        self._file_steps += steps
+        if self._room() <= 0 or self._file.nbytes >= _MOST_FILE_BYTES:
+            self._end_file()
+
+    def _end_file(self) -> None:
+        if self._file:
+            layout = "episodes" if self._settings.write_episodes else "steps"
+            data = self._file.finish(header(layout, self._described, rows=self._file_rows))
+            self._ready.append(WholeFile(data, self._file_steps))
+            self._file, self._file_rows, self._file_steps = None, 0, 0
+
+    def flush(self, unfinished_too: bool) -> None:
+        self.convert()
+        if unfinished_too:
+            self._add_episodes(self._joiner.remaining())
+        self._end_file()
+
+
+class Filer:
+    """Takes rows, and puts each file into `ready` once it is full."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.ready: deque[WholeFile] = deque()
+        self._settings = settings
+        self._lanes: dict[str, _Lane] = {}
+
+    def add(self, module_id: str, form: Hashable, rows: Rows) -> None:
+        lane = self._lanes.pop(module_id, None)
+        if lane and lane.form != form:
+            lane.flush(unfinished_too=True)
+            lane = None
+        if len(self._lanes) >= _MOST_LANES:
+            self._lanes.pop(next(iter(self._lanes))).flush(unfinished_too=True)
+        self._lanes[module_id] = lane or _Lane(self._settings, form, self.ready)
+        self._lanes[module_id].add(rows)
+
+    def flush(self, unfinished_too: bool = False) -> None:
+        """Ends the open files, however few rows they have."""
+        for lane in self._lanes.values():
+            lane.flush(unfinished_too)
+
+    def drop_remainders(self) -> None:
+        """Keeps only what fills a file."""
+        while self._lanes:
+            self._lanes.popitem()[1].convert()

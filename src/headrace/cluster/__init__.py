@@ -1,0 +1,1 @@
+"""The embedded Ray, and starting and restarting actors."""

@@ -1,0 +1,1 @@
+"""Steps that run before and after a policy."""

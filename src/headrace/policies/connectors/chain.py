@@ -1,0 +1,152 @@
+"""What a connector is, and the pipeline that runs a list of them around a policy."""
+
+import copy
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from headrace.core.errors import OptionError, OptionTypeError, StorageError
+from headrace.core.nest import Array, Nest
+from headrace.policies.spaces import Space
+
+
+class Connector:
+    """The base of both kinds of connector."""
+
+    def get_config(self) -> dict[str, Any]:
+        """The constructor's keyword arguments, for checkpoints. By default, the attributes of the same names."""
+        names = list(inspect.signature(type(self)).parameters)
+        if missing := [name for name in names if not hasattr(self, name)]:
+            raise StorageError(
+                f"{type(self).__name__} cannot be stored: it has no attribute for its argument {missing[0]!r}. "
+                "Keep each argument under its own name, or define get_config()."
+            )
+        return {name: getattr(self, name) for name in names}
+
+
+class ObservationConnector(Connector, ABC):
+    """Changes a batch of observations on its way to the policy."""
+
+    def build(self, observation_space: Space, action_space: Space) -> Space:
+        """Called once, with the space that comes in and the policy's action space. Returns the space that goes out."""
+        return observation_space
+
+    def initial_state(self, n: int) -> Nest:
+        """What is remembered of `n` episodes that have not begun: arrays with leading axis `n`."""
+        return ()
+
+    @abstractmethod
+    def observe(
+        self, obs: Nest, state: Nest, prev_actions: Nest, prev_rewards: Array | None, *, learn: bool
+    ) -> tuple[Nest, Nest]:
+        """Returns the new observations and state, and leaves its inputs as they were."""
+
+    def get_state(self) -> Nest:
+        """A copy of the statistics that all copies share. They are synced with the weights, and stored."""
+        return ()
+
+    def set_state(self, state: Nest) -> None:
+        return None
+
+    def drain_updates(self) -> Nest | None:
+        """What this copy has learnt since the last drain."""
+        return None
+
+    def merge_updates(self, updates: Nest) -> None:
+        """Takes in what another copy drained."""
+        raise OptionTypeError(f"{type(self).__name__} defines drain_updates(), so it needs merge_updates() too.")
+
+
+class ActionConnector(Connector, ABC):
+    """Changes a batch of actions on its way to the environment."""
+
+    def build(self, action_space: Space) -> Space:
+        """Called once, with the space that `act` must give. Returns the space that it takes."""
+        return action_space
+
+    @abstractmethod
+    def act(self, actions: Nest) -> Nest:
+        """Returns the new actions, and leaves its input as it was."""
+
+
+class Connectors:
+    """Runs copies of the given connectors in order, each kind on its own side of the policy.
+
+    state = pipeline.initial_state(n)
+    obs, state = pipeline.observe(env_obs, state, learn=True)
+    env.step(pipeline.act(policy.compute_actions(obs, ()).actions))
+    """
+
+    def __init__(self, connectors: Sequence[Connector], observation_space: Space, action_space: Space) -> None:
+        if not isinstance(connectors, list | tuple):
+            raise OptionTypeError(f"connectors must be a list, not {connectors!r}.")
+        for connector in connectors:
+            if not isinstance(connector, ObservationConnector | ActionConnector):
+                raise OptionTypeError(
+                    f"Each of connectors must be an instance of an ObservationConnector or ActionConnector, "
+                    f"not {connector!r}."
+                )
+        self._before = [copy.deepcopy(item) for item in connectors if isinstance(item, ObservationConnector)]
+        self._after = [copy.deepcopy(item) for item in connectors if isinstance(item, ActionConnector)]
+        for after in reversed(self._after):
+            action_space = _built(after, after.build(action_space))
+        for before in self._before:
+            observation_space = _built(before, before.build(observation_space, action_space))
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def initial_state(self, n: int) -> Nest:
+        return tuple(connector.initial_state(n) for connector in self._before)
+
+    def observe(
+        self, obs: Nest, state: Nest, prev_actions: Nest = None, prev_rewards: Array | None = None, *, learn: bool
+    ) -> tuple[Nest, Nest]:
+        """`prev_actions` are the policy's own; None stands for zeros. `learn=False` leaves all statistics alone."""
+        states = []
+        for connector, own in zip(self._before, state, strict=True):
+            obs, own = connector.observe(obs, own, prev_actions, prev_rewards, learn=learn)
+            states.append(own)
+        return obs, tuple(states)
+
+    def act(self, actions: Nest) -> Nest:
+        for connector in self._after:
+            actions = connector.act(actions)
+        return actions
+
+    def get_state(self) -> Nest:
+        return tuple(connector.get_state() for connector in self._before)
+
+    def set_state(self, state: Nest) -> None:
+        if not isinstance(state, tuple | list) or len(state) != len(self._before):
+            raise OptionError(f"This state is not that of a pipeline with {len(self._before)} observation connectors.")
+        for connector, own in zip(self._before, state, strict=True):
+            connector.set_state(own)
+
+    def drain_updates(self) -> Nest | None:
+        drained = {str(index): connector.drain_updates() for index, connector in enumerate(self._before)}
+        return {index: updates for index, updates in drained.items() if updates is not None} or None
+
+    def merge_updates(self, updates: Nest | None) -> None:
+        for index, own in (updates or {}).items():
+            self._before[int(index)].merge_updates(own)
+
+
+def _built(connector: Connector, space: Space | None) -> Space:
+    if space is None:
+        raise OptionTypeError(f"{type(connector).__name__}.build() must return a space.")
+    return space
+
+
+def pipeline_for(
+    observation_space: Space, action_space: Space, config: Mapping[str, Any]
+) -> tuple[Connectors | None, Space, Space]:
+    """The pipeline that a config asks for, if any, and the spaces that the policy then sees."""
+    if not config.get("connectors"):
+        return None, observation_space, action_space
+    pipeline = Connectors(config["connectors"], observation_space, action_space)
+    return pipeline, pipeline.observation_space, pipeline.action_space
+
+
+def connectors_of(policy: Any) -> Connectors | None:
+    pipeline = getattr(policy, "connectors", None)
+    return pipeline if isinstance(pipeline, Connectors) else None

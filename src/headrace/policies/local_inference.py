@@ -1,0 +1,130 @@
+"""Runs a policy one observation at a time, as a game server or an evaluation script does."""
+
+import warnings
+import weakref
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from headrace.core import nest
+from headrace.core.errors import OptionTypeError
+from headrace.core.interfaces import PolicyOutput
+from headrace.core.nest import Nest
+from headrace.policies.calling import PolicyCaller, check_is_policy
+from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.infos import batch_infos
+from headrace.policies.spaces import Space, clipper, parts_of
+from headrace.policies.spec import PolicySpec, spec_of
+
+_RAW_ATARI_FRAME = (210, 160, 3)
+
+
+class _Episode(NamedTuple):
+    policy_state: Nest
+    connector_state: Nest
+    last_actions: Nest
+
+
+@dataclass
+class _Memory:
+    episodes: dict[tuple[Hashable, Hashable], _Episode] = field(default_factory=dict)
+    steps: int = 0
+    warned: bool = False
+
+
+# Kept beside the policy, so that its copies start afresh; and by id, since a policy need not be hashable.
+_memories: dict[int, _Memory] = {}
+
+
+def _memory_of(policy: Any) -> _Memory:
+    if id(policy) not in _memories:
+        check_is_policy(policy, "policy")
+        try:
+            weakref.finalize(policy, _memories.pop, id(policy), None)
+        except TypeError as error:
+            raise OptionTypeError(f"Add '__weakref__' to the __slots__ of {type(policy).__name__}.") from error
+    return _memories.setdefault(id(policy), _Memory())
+
+
+def local_policy_inference(
+    policy: Any,
+    env_id: Hashable,
+    agent_id: Hashable,
+    obs: Nest,
+    reward: float | None = None,
+    terminated: bool | None = None,
+    truncated: bool | None = None,
+    info: Mapping[str, Any] | None = None,
+    explore: bool | None = None,
+    timestep: int | None = None,
+) -> list[PolicyOutput]:
+    """Answers one unbatched observation with `[(action, state, extras)]`, the action ready for `env.step`.
+
+    Pass all that `env.step` returned. State is kept for each `(env_id, agent_id)` until a call says that the episode
+    has ended. Connectors learn nothing. `explore` defaults to the config's "explore", else True; `timestep` to the
+    number of earlier calls.
+    """
+    memory, caller, pipeline = _memory_of(policy), PolicyCaller(policy), connectors_of(policy)
+    spec = spec_of(policy) or PolicySpec()
+    batch = _batch_of_one(obs, spec.observation_space)
+    if not memory.warned and any(leaf.shape[1:] == _RAW_ATARI_FRAME for leaf in nest.leaves(batch)):
+        memory.warned = True
+        warnings.warn(
+            "This observation is a raw 210x160x3 Atari frame, and local_policy_inference does no Atari preprocessing. "
+            "If the policy was trained on preprocessed frames, wrap the environment as in training.",
+            stacklevel=2,
+        )
+    masks = [part.get("action_mask") for part in (obs, info) if isinstance(part, Mapping)]
+    mask = next((_batch_of_one(mask, None) for mask in masks if mask is not None), None)
+    key = (env_id, agent_id)
+    try:
+        episode = memory.episodes.get(key)
+        rewards = None if episode is None or reward is None else np.array([reward], np.float32)
+        episode = episode or _Episode(caller.initial_state(1), pipeline.initial_state(1) if pipeline else (), None)
+        carried = episode.connector_state
+        if pipeline:
+            batch, carried = pipeline.observe(batch, carried, episode.last_actions, rewards, learn=False)
+        actions, state, extras = caller.act(
+            batch,
+            episode.policy_state,
+            explore=(spec.config or {}).get("explore", True) if explore is None else explore,
+            action_mask=mask,
+            timestep=memory.steps if timestep is None else timestep,
+            info=batch_infos([info]) if caller.wants_info else None,
+        )
+        # A policy may write its next answer into the same arrays.
+        memory.episodes[key] = _Episode(_copy(state), carried, _copy(actions))
+        memory.steps += 1
+    finally:
+        if terminated or truncated:
+            memory.episodes.pop(key, None)
+    actions = pipeline.act(actions) if pipeline else actions
+    if clip := clipper(spec.action_space):
+        actions = clip(actions)
+    return [PolicyOutput(_only_row(actions), _only_row(state), _only_row(dict(extras)))]
+
+
+def _batch_of_one(value: Nest, space: Space | None) -> Nest:
+    parts = dict(parts_of(space) or ()) if space is not None else {}
+    if isinstance(value, Mapping):
+        return {key: _batch_of_one(item, parts.get(key)) for key, item in value.items()}
+    if isinstance(space, spaces.Tuple) or (space is None and isinstance(value, tuple)):
+        return tuple(_batch_of_one(item, parts.get(index)) for index, item in enumerate(value))
+    return np.array(value, space.dtype if isinstance(space, spaces.Box) else None)[None]
+
+
+def _copy(value: Nest) -> Nest:
+    return nest.map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, value)
+
+
+def _only_row(value: Nest) -> Nest:
+    if isinstance(value, Mapping):
+        return {key: _only_row(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_only_row, value))
+    if isinstance(value, list) and value and all(isinstance(item, np.ndarray) for item in value):
+        return [_only_row(item) for item in value]
+    return _copy(value[0]) if len(value) else value

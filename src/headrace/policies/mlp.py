@@ -1,0 +1,134 @@
+"""A small neural policy that needs NumPy alone."""
+
+import math
+import secrets
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from headrace.core.checks import flag, whole_number
+from headrace.core.errors import OptionError, OptionTypeError
+from headrace.core.interfaces import PolicyOutput
+from headrace.core.nest import Array, Nest
+from headrace.policies.connectors.chain import pipeline_for
+from headrace.policies.distributions import CHOICE_SPACES, Choices, gaussian, refuse_mask
+from headrace.policies.spaces import Space, flat_size, flatten_rows
+from headrace.policies.spec import own_spec
+
+# Small first outputs make the first policy nearly uniform.
+_OUTPUT_GAIN = 0.01
+
+
+class MLPPolicy:
+    """Layers of `tanh(x @ w + b)`, then a linear one that gives logits, or a Gaussian's means.
+
+    Config: `hidden_sizes=(64, 64)`, `value_head=False` (adds `vf_preds`), `emit_logits=False` (adds `logits`), `seed`
+    and `connectors`. Weights: `w0`, `b0`, `w1`, ..., and `log_std`, `value_w` and `value_b` where they apply.
+    """
+
+    def __init__(self, observation_space: Space, action_space: Space, config: Mapping[str, Any] | None = None) -> None:
+        self.policy_spec = own_spec(self, observation_space, action_space, config)
+        self.config = dict(config or {})
+        self.connectors, self.observation_space, self.action_space = pipeline_for(
+            observation_space, action_space, self.config
+        )
+        self._value_head = flag("value_head", self.config.get("value_head", False))
+        self._emit_logits = flag("emit_logits", self.config.get("emit_logits", False))
+        self._choices = Choices(self.action_space) if isinstance(self.action_space, CHOICE_SPACES) else None
+        outputs = self._choices.size if self._choices else _continuous_size(self.action_space)
+        sizes = [flat_size(self.observation_space), *_hidden_sizes(self.config), outputs]
+        self._layers = [(f"w{index}", f"b{index}") for index in range(len(sizes) - 1)]
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        for (w, b), shape in zip(self._layers, pairwise(sizes), strict=True):
+            self._shapes |= {w: shape, b: shape[1:]}
+        if not self._choices:
+            self._shapes["log_std"] = (outputs,)
+        if self._value_head:
+            self._shapes |= {"value_w": (sizes[-2],), "value_b": (1,)}
+        self.seed(self.config.get("seed"))
+        # Weights and generator are made on first use. They would be most of the cost of restoring a policy.
+        self._weights_seed = self._seed
+        self._weights: dict[str, Array] = {}
+
+    def _first_weights(self) -> dict[str, Array]:
+        rng = np.random.default_rng([self._weights_seed, 1])
+        weights = {name: np.zeros(shape, np.float32) for name, shape in self._shapes.items()}
+        for name, array in weights.items():
+            if name.startswith("w") or name == "value_w":
+                rng.standard_normal(dtype=np.float32, out=array)
+                array *= (_OUTPUT_GAIN if name == self._layers[-1][0] else 1) / math.sqrt(max(len(array), 1))
+        self._weights = self._weights or weights
+        return self._weights
+
+    def seed(self, seed: int | None) -> None:
+        """Seeds the sampling of actions. The weights stay as they are."""
+        self._seed: int = secrets.randbits(128) if seed is None else whole_number("seed", seed, 0)
+        self._rng: np.random.Generator | None = None
+
+    def compute_actions(
+        self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Array | None = None
+    ) -> PolicyOutput:
+        weights = self._weights or self._first_weights()
+        try:
+            hidden = flatten_rows(self.observation_space, obs)
+        except (ValueError, TypeError, LookupError) as error:
+            raise OptionError(f"obs must be a batch of rows from {self.observation_space}: {error}") from error
+        *inner, (last_w, last_b) = self._layers
+        for w, b in inner:
+            hidden = hidden.dot(weights[w])
+            hidden += weights[b]
+            np.tanh(hidden, hidden)
+        logits = hidden.dot(weights[last_w])
+        logits += weights[last_b]
+        if self._rng is None:
+            self._rng = np.random.default_rng(self._seed)
+        rng = self._rng if explore else None
+        if self._choices:
+            if action_mask is not None:
+                logits = self._choices.masked(logits, action_mask)
+            actions, logp = self._choices.choose(logits, rng)
+        elif action_mask is None:
+            actions, logp = gaussian(logits, weights["log_std"], rng)
+            actions = actions.reshape(len(actions), *self.action_space.shape or ())
+        else:
+            raise refuse_mask(self.action_space)
+        extras = {"action_logp": logp}
+        if self._value_head:
+            extras["vf_preds"] = hidden.dot(weights["value_w"]) + weights["value_b"]
+        if self._emit_logits:
+            extras["logits"] = logits
+        return PolicyOutput(actions, (), extras)
+
+    def get_weights(self, *, copy: bool = True) -> dict[str, Array]:
+        """With `copy=False`, the policy's own arrays."""
+        weights = self._weights or self._first_weights()
+        return {name: array.copy() if copy else array for name, array in weights.items()}
+
+    def set_weights(self, weights: Mapping[str, Any], *, copy: bool = True) -> None:
+        """With `copy=False`, float32 arrays become the policy's own."""
+        if not isinstance(weights, Mapping):
+            raise OptionTypeError(f"MLPPolicy's weights are a dict of arrays, not {type(weights).__name__}.")
+        if weights.keys() != self._shapes.keys():
+            raise OptionError(f"This MLPPolicy's weights are named {list(self._shapes)}, not {list(weights)}.")
+        convert = np.array if copy else np.asarray
+        arrays = {name: convert(weights[name], np.float32, order="C") for name in self._shapes}
+        for name, shape in self._shapes.items():
+            if arrays[name].shape != shape:
+                raise OptionError(f"Weight {name!r} must have shape {shape}, not {arrays[name].shape}.")
+        self._weights = arrays
+
+
+def _hidden_sizes(config: Mapping[str, Any]) -> list[int]:
+    sizes = config.get("hidden_sizes", (64, 64))
+    if not isinstance(sizes, list | tuple):
+        raise OptionTypeError(f"hidden_sizes must be a list of whole numbers, such as (64, 64), not {sizes!r}.")
+    return [whole_number("Each of hidden_sizes", size) for size in sizes]
+
+
+def _continuous_size(space: Space) -> int:
+    if not isinstance(space, spaces.Box) or space.low.dtype.kind != "f":
+        raise OptionError(f"MLPPolicy acts in a Discrete, MultiDiscrete, MultiBinary or float Box, not in {space}.")
+    return math.prod(space.shape)

@@ -1,0 +1,1 @@
+"""Policies on disk: checkpoints, and the PolicyMap that swaps them in and out."""

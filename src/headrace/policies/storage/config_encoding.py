@@ -1,0 +1,77 @@
+"""A config as JSON: besides plain data it may hold spaces, small arrays, classes and connectors."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from headrace.policies.connectors.chain import Connector
+from headrace.policies.storage.encoding import Tagged, decode, encode, plain_dtype
+from headrace.policies.storage.names import KnownClasses, Unloaded, is_nameable, name_of
+
+
+def _bound(values: Any) -> Any:
+    """One number where it is the same throughout, as for an image."""
+    first = values.flat[0] if values.size else None
+    return first.item() if first is not None and values.dtype != bool and (values == first).all() else values
+
+
+# Each kind of space, with the keyword arguments that make it again.
+_SPACES: dict[type, Any] = {
+    spaces.Box: lambda s: {"low": _bound(s.low), "high": _bound(s.high), "shape": s.shape, "dtype": s.dtype.name},
+    spaces.Discrete: lambda s: {"n": int(s.n), "start": int(s.start), "dtype": s.dtype.name},
+    spaces.MultiDiscrete: lambda s: {"nvec": s.nvec, "start": s.start, "dtype": s.dtype.name},
+    spaces.MultiBinary: lambda s: {"n": s.n},
+    # As pairs, since a Dict sorts the keys of a dict.
+    spaces.Dict: lambda s: {"spaces": [[key, part] for key, part in s.spaces.items()]},
+    spaces.Tuple: lambda s: {"spaces": list(s.spaces)},
+    spaces.OneOf: lambda s: {"spaces": list(s.spaces)},
+    spaces.Text: lambda s: {"min_length": s.min_length, "max_length": s.max_length, "charset": s.characters},
+    spaces.Sequence: lambda s: {"space": s.feature_space, "stack": s.stack},
+    spaces.Graph: lambda s: {"node_space": s.node_space, "edge_space": s.edge_space},
+}
+
+
+def encode_config(value: Any, where: str) -> Any:
+    return encode(value, _encode_object, where)
+
+
+def _encode_object(value: Any, where: str) -> Tagged | None:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufU":
+        body = {"dtype": value.dtype.str, "shape": list(value.shape)}
+        body["values"] = encode_config(value.ravel().tolist(), where)
+        return {"$array" if isinstance(value, np.ndarray) else "$scalar": body}
+    for kind, arguments in _SPACES.items():
+        if isinstance(value, kind):
+            return {"$space": {"name": kind.__name__, "arguments": encode_config(arguments(value), where)}}
+    if isinstance(value, Connector):
+        value = Unloaded(name_of(type(value)), value.get_config())
+    elif is_nameable(value):
+        value = Unloaded(name_of(value))
+    if not isinstance(value, Unloaded):
+        return None
+    if value.arguments is None:
+        return {"$class": value.name}
+    return {"$connector": {"name": value.name, "arguments": encode_config(value.arguments, where)}}
+
+
+def decode_config(data: Any, known: KnownClasses) -> Any:
+    def decode_object(tag: str, body: Any) -> Any:
+        if tag == "$class":
+            return known.find(body)
+        if tag in ("$array", "$scalar"):
+            array = np.array(decode_config(body["values"], known), plain_dtype(body["dtype"])).reshape(body["shape"])
+            return array if tag == "$array" else array[()]
+        if tag not in ("$space", "$connector"):
+            raise KeyError(tag)
+        arguments = decode_config(body["arguments"], known)
+        if tag == "$space":
+            return {kind.__name__: kind for kind in _SPACES}[body["name"]](**arguments)
+        kind = known.find(body["name"])
+        if isinstance(kind, Unloaded):
+            return Unloaded(kind.name, arguments)
+        if not issubclass(kind, Connector):
+            raise TypeError(f"{body['name']} is not a connector")
+        return kind(**arguments)
+
+    return decode(data, decode_object)

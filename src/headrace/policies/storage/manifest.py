@@ -1,0 +1,108 @@
+"""The JSON file that makes a folder a checkpoint. docs/checkpoint-format.md describes it."""
+
+import json
+import os
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+from headrace.core.errors import OptionTypeError, StorageError
+from headrace.core.files import replacing
+from headrace.policies.storage.encoding import reading
+
+MANIFEST = "manifest.json"
+FORMAT = "headrace-checkpoint"
+FORMAT_VERSION = 1
+STATE_FILE = re.compile(r"policy-[0-9a-f]{32}\.safetensors")
+
+_LARGEST_MANIFEST = 32 << 20
+_PICKLE_SIGNS = ("rllib_checkpoint.json", "*.pkl", "*.pickle", "*.tune_metadata", "policies/*/policy_state.pkl")
+
+
+def as_folder(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise OptionTypeError(f"path must be the path of a checkpoint's folder, not {path!r}.")
+    if "://" in os.fspath(path):
+        raise StorageError(f"A checkpoint is a local folder, not a URL such as {path}.")
+    return Path(path)
+
+
+def is_checkpoint(path: str | os.PathLike[str]) -> bool:
+    """Whether the folder claims to be a checkpoint, of any version. It may still be damaged."""
+    file = Path(path) / MANIFEST
+    if not file.is_file():
+        return False
+    with file.open("rb") as opened:
+        return f'"{FORMAT}"'.encode() in opened.read(_LARGEST_MANIFEST)
+
+
+def write_manifest(folder: Path, config: Any, policies: dict[str, Any]) -> None:
+    manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "config": config, "policies": policies}
+    text = json.dumps(manifest, allow_nan=False)
+    if len(text) > _LARGEST_MANIFEST:
+        raise StorageError(
+            f"The specs take {len(text)} bytes, above the limit of {_LARGEST_MANIFEST}. "
+            "Keep large arrays in a policy's state, not in its config."
+        )
+    with replacing(folder / MANIFEST) as partial:
+        partial.write_text(text + "\n")
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    file = folder / MANIFEST
+    if not file.is_file():
+        raise StorageError(_why_no_checkpoint(folder))
+    if (size := file.stat().st_size) > _LARGEST_MANIFEST:
+        raise StorageError(f"The manifest {file} is too large: {size} bytes, where the limit is {_LARGEST_MANIFEST}.")
+    with reading(f"The manifest {file}"):
+        manifest: dict[str, Any] = json.loads(file.read_bytes())
+        if manifest["format"] != FORMAT:
+            raise ValueError(f"its format is {manifest['format']!r}")
+        if (version := manifest["format_version"]) > FORMAT_VERSION:
+            raise StorageError(
+                f"{folder} has format version {version}, newer than the version {FORMAT_VERSION} that this Headrace "
+                "reads. Upgrade Headrace."
+            )
+        if version != FORMAT_VERSION:
+            raise ValueError(f"there is no format version {version!r}")
+        for entry in manifest["policies"].values():
+            if not STATE_FILE.fullmatch(entry["file"]):
+                raise ValueError(f"{entry['file']!r} is not the name of a state file")
+    return manifest
+
+
+def _why_no_checkpoint(path: Path) -> str:
+    if not path.exists():
+        return f"There is no checkpoint at {path}: it does not exist."
+    if path.is_file():
+        with path.open("rb") as opened:
+            pickled = opened.read(1) == b"\x80"
+    else:
+        pickled = any(next(path.glob(sign), None) for sign in _PICKLE_SIGNS)
+    if pickled:
+        return (
+            f"{path} looks like a pickled checkpoint, such as RLlib's. Headrace loads no pickle, since one can run any "
+            "code. Load it with what wrote it, copy the weights into a policy, and call save_policies()."
+        )
+    return f"{path} is not a checkpoint: that is a folder with a {MANIFEST}."
+
+
+def checksum(file: Path) -> int:
+    crc = 0
+    with file.open("rb") as opened:
+        while block := opened.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def checked_file(folder: Path, entry: dict[str, Any], *, contents: bool = True) -> Path:
+    """The state file of a manifest's entry, if it is as it was written."""
+    file: Path = folder / entry["file"]
+    if not file.is_file():
+        raise StorageError(f"The checkpoint is incomplete: {file} is missing.")
+    if (size := file.stat().st_size) != entry["bytes"]:
+        raise StorageError(f"{file} is truncated or damaged: it has {size} bytes, not {entry['bytes']}.")
+    if contents and checksum(file) != entry["crc32"]:
+        raise StorageError(f"{file} is damaged: its checksum fails.")
+    return file

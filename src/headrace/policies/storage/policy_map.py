@@ -1,0 +1,299 @@
+"""PolicyMap: more policies than fit in memory."""
+
+import os
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from headrace.core.checks import whole_number
+from headrace.core.closing import Closing
+from headrace.core.errors import ClosedError, OptionError, OptionTypeError, StorageError
+from headrace.core.nest import Nest
+from headrace.policies.calling import check_is_policy, close_policy
+from headrace.policies.factory import (
+    check_storable,
+    policy_state,
+    restore_policy_state,
+    validate_policy_id,
+)
+from headrace.policies.spaces import Space
+from headrace.policies.spec import PolicySpec, merge_configs, spec_of
+from headrace.policies.storage.spilling import Builder, SpillFolder
+from headrace.policies.storage.state_file import read_state
+
+_NO_DEFAULT: Any = object()
+
+
+@dataclass(slots=True)
+class _Entry:
+    recipe: PolicySpec
+    spec: PolicySpec
+    """As the policy tells it: that names a class even where the recipe has a lambda."""
+    file: Path | None = None
+    restores: int = 0
+
+
+class PolicyMap(MutableMapping[str, Any], Closing):
+    """Maps ids to policies. It keeps `capacity` of them in memory, and the least recently used on disk.
+
+    A policy that leaves memory is closed, and comes back as a new object, so pin one for as long as you use it:
+
+        with league.pinned("main") as policy:
+            train(policy)
+    """
+
+    def __init__(
+        self,
+        worker_index: int = 0,
+        num_workers: int = 0,
+        capacity: int = 10,
+        path: str | os.PathLike[str] | None = None,
+        policy_config: Mapping[str, Any] | None = None,
+        session_creator: Callable[[], Any] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self.worker_index = whole_number("worker_index", worker_index, 0)
+        self.num_workers = whole_number("num_workers", num_workers, 0)
+        self.capacity = whole_number("capacity", capacity)
+        self.policy_config = merge_configs(policy_config)
+        seed = None if seed is None else whole_number("seed", seed, 0)
+        self._builder = Builder(self.worker_index, session_creator, seed)
+        self._lock = threading.RLock()
+        self._entries: dict[str, _Entry] = {}
+        self._resident: OrderedDict[str, Any] = OrderedDict()
+        self._pins: Counter[str] = Counter()
+        self._removed_while_pinned: dict[str, dict[int, Any]] = {}
+        self._loads = self._spills = 0
+        self._folder = SpillFolder(path)
+
+    @property
+    def policy_specs(self) -> dict[str, PolicySpec]:
+        """The spec of every policy, with its merged config."""
+        with self._lock:
+            return {policy_id: entry.spec for policy_id, entry in self._entries.items()}
+
+    def stats(self) -> dict[str, int]:
+        with self._lock:
+            sizes = {"policies": len(self), "in_memory": len(self._resident), "pinned": len(self._pins)}
+            return sizes | {"loads": self._loads, "spills": self._spills}
+
+    def create_policy(
+        self,
+        policy_id: str,
+        policy_cls: Callable[..., Any],
+        observation_space: Space,
+        action_space: Space,
+        config_override: Mapping[str, Any] | None = None,
+        merged_config: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Builds, adds and returns a policy. `merged_config`, if given, takes the place of the base config."""
+        config = merge_configs(self.policy_config if merged_config is None else merged_config, config_override)
+        recipe = PolicySpec(policy_cls, observation_space, action_space, config)
+        with self._lock:
+            with self._building(policy_id, recipe, restores=0) as policy:
+                self._make_room(policy_id)
+            self._put(policy_id, policy, recipe)
+            return policy
+
+    def add_from_state(self, policy_id: str, spec: PolicySpec, state: Nest) -> None:
+        """Adds a policy with a copy of `state`, as from `state_of` or `parse_policy_specs_from_checkpoint`."""
+        if not isinstance(spec, PolicySpec):
+            raise OptionTypeError(f"spec must be a PolicySpec, not {spec!r}.")
+        recipe = replace(spec, config=merge_configs(self.policy_config, spec.config))
+        with self._lock:
+            restores = self._entries[policy_id].restores + 1 if policy_id in self else 1
+            with self._building(policy_id, recipe, restores) as policy:
+                restore_policy_state(policy, state)
+                self._make_room(policy_id)
+            self._put(policy_id, policy, recipe, restores)
+
+    def state_of(self, policy_id: str) -> Nest:
+        """A snapshot of a policy's state. No policy enters or leaves memory for it."""
+        with self._lock:
+            file = self._entry(policy_id).file
+            if file is None:
+                return policy_state(self._resident[policy_id])
+            self._loads += 1
+            return read_state(file)
+
+    def __getitem__(self, policy_id: str) -> Any:
+        with self._lock:
+            if policy_id in self._resident:
+                self._resident.move_to_end(policy_id)
+                return self._resident[policy_id]
+            entry = self._entry(policy_id)
+            with self._restoring(policy_id, entry) as policy:
+                self._make_room(policy_id)
+            self._resident[policy_id] = policy
+            _remove_file(entry)
+            return policy
+
+    def __setitem__(self, policy_id: str, policy: Any) -> None:
+        validate_policy_id(policy_id)
+        check_is_policy(policy, f"Policy {policy_id!r}")
+        spec = spec_of(policy)
+        if spec is None or spec.policy_class is None:
+            raise OptionError(
+                f"Policy {policy_id!r} has no spec, so it could not come back from disk. Add it with create_policy(), "
+                "or set its policy_spec to a PolicySpec."
+            )
+        check_storable(policy_id, policy, spec)
+        with self._lock:
+            if policy_id in self._resident and self._resident[policy_id] is policy:
+                self._resident.move_to_end(policy_id)
+                return
+            self._make_room(policy_id, incoming=policy)
+            self._put(policy_id, policy, spec)
+
+    def __delitem__(self, policy_id: str) -> None:
+        with self._lock:
+            self._release(policy_id, self._take_out(policy_id))
+
+    def pop(self, policy_id: str, default: Any = _NO_DEFAULT) -> Any:
+        """Hands the policy over, not closed."""
+        with self._lock:
+            if policy_id not in self and default is not _NO_DEFAULT:
+                return default
+            if (entry := self._entry(policy_id)).file is None:
+                return self._take_out(policy_id)
+            with self._restoring(policy_id, entry) as policy:
+                self._take_out(policy_id)
+            return policy
+
+    def popitem(self) -> tuple[str, Any]:
+        with self._lock:
+            if not self._entries:
+                raise KeyError("The PolicyMap is empty.")
+            policy_id = next(reversed(self._entries))
+            return policy_id, self.pop(policy_id)
+
+    def setdefault(self, policy_id: str, default: Any = None) -> Any:
+        with self._lock:
+            return super().setdefault(policy_id, default)
+
+    def clear(self) -> None:
+        # The stack goes on to the others if one policy's close() raises.
+        with self._lock, ExitStack() as deletions:
+            for policy_id in self._entries:
+                deletions.callback(self.__delitem__, policy_id)
+
+    def __contains__(self, policy_id: object) -> bool:
+        with self._lock:
+            return policy_id in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        with self._lock:
+            return iter(list(self._entries))
+
+    def __len__(self) -> int:
+        with self._lock:
+            return len(self._entries)
+
+    def __repr__(self) -> str:
+        return f"PolicyMap({len(self)} policies, capacity={self.capacity})"
+
+    def pin(self, policy_id: str) -> Any:
+        """Returns the policy, and keeps it in memory, beyond `capacity` if need be, until as many `unpin` calls."""
+        with self._lock:
+            policy = self[policy_id]
+            self._pins[policy_id] += 1
+            return policy
+
+    def unpin(self, policy_id: str) -> None:
+        with self._lock:
+            if self._folder.closed:
+                return
+            if policy_id not in self._pins:
+                raise OptionError(f"Policy {policy_id!r} is not pinned.")
+            self._pins[policy_id] -= 1
+            if not self._pins[policy_id]:
+                del self._pins[policy_id]
+                for policy in self._removed_while_pinned.pop(policy_id, {}).values():
+                    self._release(policy_id, policy)
+                self._make_room()
+
+    @contextmanager
+    def pinned(self, policy_id: str) -> Iterator[Any]:
+        policy = self.pin(policy_id)
+        try:
+            yield policy
+        finally:
+            self.unpin(policy_id)
+
+    def close(self) -> None:
+        """Closes every policy in memory, pinned or not, and removes the map's folder."""
+        with self._lock, ExitStack() as steps:
+            steps.callback(self._folder.close)
+            held = [*self._resident.values(), *(p for ps in self._removed_while_pinned.values() for p in ps.values())]
+            for policy in {id(policy): policy for policy in held}.values():
+                steps.callback(close_policy, policy)
+            for table in (self._entries, self._resident, self._pins, self._removed_while_pinned):
+                table.clear()
+
+    def _check_open(self) -> None:
+        if self._folder.closed:
+            raise ClosedError("This PolicyMap is closed.")
+
+    def _entry(self, policy_id: str) -> _Entry:
+        self._check_open()
+        return self._entries[policy_id]
+
+    def _building(self, policy_id: str, recipe: PolicySpec, restores: int) -> AbstractContextManager[Any]:
+        self._check_open()
+        return self._builder.building(policy_id, recipe, restores)
+
+    @contextmanager
+    def _restoring(self, policy_id: str, entry: _Entry) -> Iterator[Any]:
+        assert entry.file is not None
+        entry.restores += 1
+        try:
+            with self._building(policy_id, entry.recipe, entry.restores) as policy:
+                self._loads += 1
+                restore_policy_state(policy, read_state(entry.file), adopt=True)
+                yield policy
+        except KeyError as error:  # `get()` would take it to mean that there is no such policy.
+            raise StorageError(f"Policy {policy_id!r} could not be brought into memory: {error!r}.") from error
+
+    def _make_room(self, for_id: str | None = None, incoming: Any = None) -> None:
+        """Spills until `for_id` fits. If a write fails, that policy stays where it is."""
+        self._check_open()
+        excess = len(self._resident) + (for_id is not None and for_id not in self._resident) - self.capacity
+        movable = (other for other in self._resident if other != for_id and other not in self._pins)
+        for policy_id in list(islice(movable, max(excess, 0))):
+            self._entries[policy_id].file = self._folder.write(policy_id, self._resident[policy_id])
+            self._spills += 1
+            if (policy := self._resident.pop(policy_id)) is not incoming:
+                self._release(policy_id, policy)
+
+    def _put(self, policy_id: str, policy: Any, recipe: PolicySpec, restores: int = 0) -> None:
+        old_entry, old_policy = self._entries.get(policy_id), self._resident.pop(policy_id, None)
+        self._entries[policy_id] = _Entry(recipe, spec_of(policy) or recipe, restores=restores)
+        self._resident[policy_id] = policy
+        if old_entry is not None:
+            _remove_file(old_entry)
+            self._release(policy_id, old_policy)
+
+    def _take_out(self, policy_id: str) -> Any:
+        _remove_file(self._entry(policy_id))
+        del self._entries[policy_id]
+        return self._resident.pop(policy_id, None)
+
+    def _release(self, policy_id: str, policy: Any) -> None:
+        """Closes a policy that has left the map, once nothing here uses it."""
+        if not hasattr(policy, "close"):
+            return
+        if policy_id in self._pins:
+            self._removed_while_pinned.setdefault(policy_id, {})[id(policy)] = policy
+        elif not any(policy is other for other in self._resident.values()):
+            close_policy(policy)
+
+
+def _remove_file(entry: _Entry) -> None:
+    if entry.file is not None:
+        entry.file.unlink(missing_ok=True)
+        entry.file = None

@@ -1,0 +1,92 @@
+"""One policy's state in one safetensors file. The nest around the arrays is JSON in the file's metadata."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from headrace.core.errors import StorageError
+from headrace.core.nest import Array, Nest
+from headrace.policies.factory import is_tensor
+from headrace.policies.storage.encoding import Tagged, decode, encode, plain_dtype, reading
+
+_NATIVE: dict[np.dtype[Any], str] = {np.dtype(bool): "BOOL"} | {
+    np.dtype(f"<{code}"): f"{code[0].upper()}{8 * int(code[1])}"
+    for code in ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+}
+_LARGEST_HEADER = 100_000_000
+
+
+def write_state(path: Path, state: Nest, where: str) -> None:
+    arrays: dict[str, Array] = {}
+
+    def encode_array(value: Any, where: str) -> Tagged | None:
+        body: dict[str, Any] = {"key": str(len(arrays))}
+        if isinstance(value, np.ndarray | np.generic):
+            tag = "$array" if isinstance(value, np.ndarray) else "$scalar"
+        elif is_tensor(value):
+            tag, value = "$tensor", value.detach().cpu()
+            if str(value.dtype) == "torch.bfloat16":  # NumPy lacks it; float32 holds it exactly.
+                body["bfloat16"], value = True, value.float()
+            value = value.numpy()
+        elif hasattr(value, "__array__"):
+            tag = "$array"
+        else:
+            return None
+        array = np.asarray(value, order="C")
+        if array.dtype not in _NATIVE:
+            if array.dtype.kind not in "biufcSUMm":
+                return None
+            body |= {"dtype": array.dtype.str, "shape": list(array.shape)}
+            array = array.reshape(-1).view(np.uint8)
+        arrays[body["key"]] = array
+        return {tag: body}
+
+    structure = json.dumps(encode(state, encode_array, where))
+    try:
+        _write_safetensors(path, arrays, {"state": structure})
+    except OSError as error:
+        raise StorageError(f"{where} could not be written to {path}: {error}") from error
+
+
+def _write_safetensors(path: Path, arrays: dict[str, Array], metadata: dict[str, str]) -> None:
+    """The library's own writer is slower, and makes files that only their owner can read."""
+    # The widest first, and a header padded to 8 bytes, so that every array is aligned.
+    ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)
+    header: dict[str, Any] = {"__metadata__": metadata}
+    start = 0
+    for key, array in ordered:
+        stop = start + array.nbytes
+        header[key] = {"dtype": _NATIVE[array.dtype], "shape": array.shape, "data_offsets": (start, stop)}
+        start = stop
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _LARGEST_HEADER:
+        raise OSError(f"what is not in arrays takes {len(text)} bytes, and safetensors reads {_LARGEST_HEADER} at most")
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, array in ordered:
+            file.write(array.data)
+
+
+def read_state(path: Path) -> Nest:
+    """The arrays are new and writable. Tensors come back on the CPU, or as arrays where torch is not imported."""
+
+    def decode_array(tag: str, body: Any) -> Any:
+        array = file.get_tensor(body["key"])
+        if "dtype" in body:
+            array = array.view(plain_dtype(body["dtype"])).reshape(body["shape"])
+        if tag == "$tensor" and (torch := sys.modules.get("torch")):
+            return torch.from_numpy(array).bfloat16() if body.get("bfloat16") else torch.from_numpy(array)
+        if tag not in ("$array", "$scalar", "$tensor"):
+            raise KeyError(tag)
+        return array[()] if tag == "$scalar" else array
+
+    try:
+        with reading(path), safe_open(path, "np") as file:
+            return decode(json.loads(file.metadata()["state"]), decode_array)
+    except (OSError, SafetensorError) as error:
+        raise StorageError(f"{path} is missing, truncated or damaged: {error}") from error

@@ -1,0 +1,1 @@
+"""TorchPolicy. Only these modules import torch."""

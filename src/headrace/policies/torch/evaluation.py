@@ -1,0 +1,89 @@
+"""The learner's pass over a time-major batch."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from headrace.core import nest
+from headrace.core.checks import require
+from headrace.core.errors import BatchError
+from headrace.core.nest import Nest
+from headrace.policies.torch.distributions import Categoricals, Gaussian
+from headrace.policies.torch.network import Network, map_tensors
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = require("torch", "torch")
+
+
+class Evaluation(NamedTuple):
+    """What the module makes of a batch now. The three kinds of values are None if it gives no value."""
+
+    logp: torch.Tensor
+    """Of the batch's actions, `[T, B]`."""
+    entropy: torch.Tensor
+    logits: torch.Tensor
+    """`[T, B, width]`, before any mask."""
+    values: Any
+    bootstrap_values: Any
+    """Of `bootstrap_obs`, `[B]`, without a gradient."""
+    final_values: Any
+    """Of `final_obs`, `[K]`, without a gradient."""
+
+
+def evaluate(network: Network, distribution: Categoricals | Gaussian, view: Mapping[str, Nest]) -> Evaluation:
+    def read(name: str) -> Nest:
+        if view.get(name) is None:
+            raise BatchError(f"evaluate() needs {name!r}, which this batch lacks.")
+        return map_tensors(network.tensor, view[name])
+
+    actions, obs = read("actions"), read("obs")
+    steps, unrolls = actions.shape[:2]
+    if network.recurrent:
+        if not nest.leaves(state := read("initial_state")):
+            raise BatchError("The module is recurrent, but this batch's initial_state is empty.")
+        starts = read("t") == 0
+        if "valid" in view:
+            # The first padding row shows the last real row's successor, which must be valued with that row's state.
+            starts &= read("valid").bool()
+        logits, values, states = _unroll(network, obs, state, starts)
+    else:
+        logits, values, states = network.step(map_tensors(_merge, obs), (), steps * unrolls)
+    logits = logits if logits.dtype is torch.float64 else logits.float()
+    mask = _merge(read("action_mask")) if "action_mask" in view else None
+    logp, entropy = distribution.score(logits, mask, _merge(actions))
+    scores = logp.reshape(steps, unrolls), entropy.reshape(steps, unrolls), logits.reshape(steps, unrolls, -1)
+    if values is None:
+        return Evaluation(*scores, None, None, None)
+
+    with torch.no_grad():
+        beyond, ends = read("bootstrap_obs"), read("final_index")
+        if len(ends[0]):
+            beyond = map_tensors(lambda last, final: torch.cat([last, final]), beyond, read("final_obs"))
+        # A successor is seen with the state that its row left, before any reset.
+        left = map_tensors(lambda state: torch.cat([state[-1], state[tuple(ends)]]), states)
+        rest: Any = network.infer(beyond, left, unrolls + len(ends[0]))[1]
+    return Evaluation(*scores, values.reshape(steps, unrolls), rest.reshape(-1)[:unrolls], rest.reshape(-1)[unrolls:])
+
+
+def _merge(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.flatten(0, 1)
+
+
+def _unroll(network: Network, obs: Nest, state: Nest, starts: torch.Tensor) -> tuple[torch.Tensor, Any, Nest]:
+    """Returns logits and values with time and batch merged, and the state after each row, `[T, B, ...]`."""
+    unrolls = starts.shape[1]
+    fresh = network.initial_state(unrolls)
+    outputs: list[Any] = []
+    for t, any_start in enumerate(starts.any(1).tolist()):
+        if any_start:
+            state = _where(starts[t], fresh, state)
+        outputs.append(network.step(nest.take(obs, t), state, unrolls))
+        state = outputs[-1][2]
+    logits, values, states = zip(*outputs, strict=True)
+    stacked = map_tensors(lambda *parts: torch.stack(parts), *states)
+    return torch.cat(logits), None if values[0] is None else torch.cat(values), stacked
+
+
+def _where(rows: torch.Tensor, chosen: Nest, otherwise: Nest) -> Nest:
+    return map_tensors(lambda a, b: torch.where(rows.reshape(-1, *[1] * (b.ndim - 1)), a, b), chosen, otherwise)

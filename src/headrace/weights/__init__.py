@@ -1,0 +1,1 @@
+"""Snapshots of the weights, and the channels on which they travel."""

@@ -1,0 +1,1 @@
+"""Collects from PettingZoo's envs, with a policy for each agent."""

@@ -1,0 +1,225 @@
+"""Turns the play of PettingZoo envs into unrolls, by policy."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from headrace.core import nest
+from headrace.core.errors import BatchError
+from headrace.core.multi_agent import MultiAgentBatch
+from headrace.core.nest import Array, Nest
+from headrace.policies.calling import PolicyCaller
+from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.infos import batch_infos
+from headrace.policies.spaces import clipper
+from headrace.workers.acting import Mode, acting
+from headrace.workers.identity import Identity
+from headrace.workers.multi_agent.games import Turn, as_game
+from headrace.workers.multi_agent.league import League
+from headrace.workers.multi_agent.padding import Row, as_batch
+from headrace.workers.vector.stepper import batched, find_mask
+from headrace.workers.vector.tape import check_extras, check_rows
+
+
+def _take(value: Nest, index: Any) -> Nest:
+    """`nest.take` without dm-tree's checks, since it runs several times a row."""
+    if isinstance(value, dict):
+        return {key: _take(item, index) for key, item in value.items()}
+    if type(value) is tuple:
+        return tuple([_take(item, index) for item in value])
+    return nest.take(value, index)
+
+
+@dataclass(eq=False)
+class _Player:
+    """An agent in one episode. Its obs and states have a leading axis of one."""
+
+    agent: Any
+    policy_id: str
+    caller: PolicyCaller
+    t: int = 0
+    obs: Nest = None
+    mask: Any = None
+    info: Any = None
+    state: Nest = ()
+    connector_state: Nest = ()
+    last_actions: Nest = None
+    row: Row | None = None
+    """Its last action, which waits for the reward and what is seen next."""
+
+
+@dataclass(eq=False)
+class _Table:
+    """One env, and the episode at it."""
+
+    game: Any
+    eps_id: int
+    players: dict[Any, _Player] = field(default_factory=dict)
+    to_act: list[_Player] = field(default_factory=list)
+    trails: dict[tuple[Any, str], list[Row]] = field(default_factory=dict)
+    rows: Counter[Any] = field(default_factory=Counter)
+    total_reward: float = 0.0
+    total_steps: int = 0
+
+
+class MultiAgentCollector:
+    """Each env plays until one of its agents has a whole unroll; the others' unrolls are padded."""
+
+    def __init__(self, envs: list[Any], league: League, identity: Identity) -> None:
+        self.episodes: list[tuple[float, int]] = []
+        self._envs = envs
+        self._league = league
+        self._identity = identity
+        self._tables: list[_Table] = []
+        self._mode = Mode()
+        self._timestep = 0
+        self._mask_sizes: dict[str, int] = {}
+        agents = envs[0].possible_agents
+        self._numbered = all(isinstance(agent, int | np.integer) for agent in agents)
+        self._agent_dtype = np.dtype(np.int64) if self._numbered else np.array(list(map(str, agents))).dtype
+        self._spaces = {agent: (envs[0].observation_space(agent), envs[0].action_space(agent)) for agent in agents}
+        self._clippers = {agent: clipper(spaces[1]) for agent, spaces in self._spaces.items()}
+
+    @property
+    def holds_rows(self) -> bool:
+        return any(player.row for table in self._tables for player in table.players.values())
+
+    def abandon(self) -> None:
+        for table in self._tables:
+            self._identity.next_episode_id = max(self._identity.next_episode_id, table.eps_id + 1)
+            self._dismiss(table)
+        self._tables = []
+
+    def is_over(self, eps_id: int) -> bool:
+        return any(table.eps_id > eps_id and (table.eps_id - eps_id) % len(self._envs) == 0 for table in self._tables)
+
+    def collect(self, length: int, mode: Mode, version: int, steps: int | None = None) -> MultiAgentBatch:
+        self._mode, self.episodes = mode, []
+        if not self._tables:
+            first = self._identity.next_episode_id
+            self._tables = [_Table(as_game(env), first + index) for index, env in enumerate(self._envs)]
+            for table in self._tables:
+                self._begin(table)
+        trails: dict[str, list[list[Row]]] = {}
+        collected = 0
+        while collected < (steps or 1):
+            while playing := [table for table in self._tables if max(table.rows.values(), default=0) < length]:
+                self._tick(playing, version)
+            for table in self._tables:
+                for (_, policy_id), trail in table.trails.items():
+                    trails.setdefault(policy_id, []).append(trail)
+                collected += table.rows.total()
+                table.trails, table.rows = {}, Counter()
+        return MultiAgentBatch({key: as_batch(group, length, self._agent_dtype) for key, group in trails.items()})
+
+    def _begin(self, table: _Table) -> None:
+        self._hear(table, table.game.reset(self._identity.next_seed()))
+        if not table.to_act:
+            raise BatchError("The env has no agent that can act after reset().")
+
+    def _dismiss(self, table: _Table) -> None:
+        for player in table.players.values():
+            self._league.policies.unpin(player.policy_id)
+        table.players, table.total_reward, table.total_steps = {}, 0.0, 0
+
+    def _tick(self, tables: list[_Table], version: int) -> None:
+        groups: dict[str, list[tuple[_Table, _Player]]] = {}
+        for table in tables:
+            for player in table.to_act:
+                groups.setdefault(player.policy_id, []).append((table, player))
+        for group in groups.values():
+            self._decide(group, version)
+        for table in tables:
+            self._hear(table, table.game.step({player.agent: self._for_env(player) for player in table.to_act}))
+            if not table.to_act:
+                self.episodes.append((table.total_reward, table.total_steps))
+                self._dismiss(table)
+                table.eps_id += len(self._tables)
+                self._begin(table)
+
+    def _decide(self, group: list[tuple[_Table, _Player]], version: int) -> None:
+        """One forward pass for all who share a policy."""
+        players = [player for _, player in group]
+        first = players[0]
+        masks = self._masks(players)
+        act = acting(first.caller, self._mode, self._spaces[first.agent][1], self._identity.next_seed)
+        actions, state, extras = act(
+            nest.concatenate([player.obs for player in players]),
+            nest.concatenate([player.state for player in players]),
+            explore=self._mode.explore,
+            action_mask=masks,
+            timestep=self._timestep,
+            info=batch_infos([player.info for player in players]) if first.caller.wants_info else None,
+        )
+        self._timestep += len(players)
+        check_extras(extras)
+        outputs = {"actions": actions, **extras}
+        for name, value in outputs.items():
+            check_rows(name, value, len(players))
+        # Copies, since the policy may write to its arrays again.
+        outputs, state = nest.map_leaves(np.array, (outputs, state))
+        for index, (table, player) in enumerate(group):
+            columns = {"obs": _take(player.obs, 0), "eps_id": table.eps_id, "t": player.t, "valid": True}
+            columns |= {"agent_id": player.agent if self._numbered else str(player.agent), "weights_version": version}
+            if masks is not None:
+                columns["action_mask"] = masks[index]
+            player.row = Row(columns | _take(outputs, index), _take(player.state, 0))
+            player.last_actions, player.state = _take((outputs["actions"], state), slice(index, index + 1))
+            player.t += 1
+
+    def _masks(self, players: list[_Player]) -> Array | None:
+        """Once a policy has been given a mask it always gets one, so that its batches keep their columns."""
+        policy_id = players[0].policy_id
+        if sizes := [len(player.mask) for player in players if player.mask is not None]:
+            self._mask_sizes[policy_id] = sizes[0]
+        if policy_id not in self._mask_sizes:
+            return None
+        anything = np.ones(self._mask_sizes[policy_id], bool)
+        return np.array([anything if player.mask is None else player.mask for player in players])
+
+    def _for_env(self, player: _Player) -> Any:
+        connectors, clip = connectors_of(player.caller.policy), self._clippers[player.agent]
+        actions = connectors.act(player.last_actions) if connectors else player.last_actions
+        return _take(clip(actions) if clip else actions, 0)
+
+    def _hear(self, table: _Table, turns: list[Turn]) -> None:
+        table.to_act = []
+        for turn in turns:
+            done = turn.terminated or turn.truncated
+            player = table.players.get(turn.agent)
+            if done and not (player and player.row):
+                continue  # It never got to act.
+            if player is None:
+                if turn.agent not in self._spaces:
+                    raise BatchError(f"Agent {turn.agent!r} joined, but the env's possible_agents does not list it.")
+                policy_id = self._league.choose(turn.agent, table.eps_id)
+                player = _Player(turn.agent, policy_id, PolicyCaller(self._league.policies.pin(policy_id)))
+                table.players[turn.agent] = player
+            self._observe(player, turn)
+            if row := player.row:
+                row.columns |= {"rewards": np.float32(turn.reward)}
+                row.columns |= {"terminateds": bool(turn.terminated), "truncateds": bool(turn.truncated)}
+                row.next_obs, player.row = _take(player.obs, 0), None
+                table.trails.setdefault((turn.agent, player.policy_id), []).append(row)
+                table.rows[turn.agent] += 1
+                table.total_reward += float(turn.reward)
+                table.total_steps += 1
+            if not done:
+                table.to_act.append(player)
+
+    def _observe(self, player: _Player, turn: Turn) -> None:
+        connectors = connectors_of(player.caller.policy)
+        if player.row is None:  # It enters the game, perhaps not for the first time.
+            player.state, player.last_actions, player.t = player.caller.initial_state(1), None, 0
+            player.connector_state = connectors.initial_state(1) if connectors else ()
+        player.obs, player.info = batched(self._spaces[turn.agent][0], [turn.obs]), turn.info
+        mask = find_mask(turn.obs, turn.info)
+        player.mask = None if mask is None else np.array(np.hstack(mask) if isinstance(mask, tuple) else mask, bool)
+        if connectors:
+            rewards = np.array([turn.reward], np.float32) if player.row else None
+            learn = self._mode.explore and player.policy_id in self._league.trained
+            player.obs, player.connector_state = connectors.observe(
+                player.obs, player.connector_state, player.last_actions, rewards, learn=learn
+            )

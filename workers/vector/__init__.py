@@ -1,0 +1,1 @@
+"""Collects from Gymnasium's vector envs."""

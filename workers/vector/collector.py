@@ -1,0 +1,206 @@
+"""Turns the steps of a vector env into unrolls of real transitions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from headrace.core import nest
+from headrace.core.batch import SampleBatch
+from headrace.core.errors import BatchError
+from headrace.core.layout import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, INITIAL_STATE
+from headrace.core.nest import Array, Nest
+from headrace.policies.calling import PolicyCaller
+from headrace.policies.connectors.chain import connectors_of
+from headrace.workers.acting import Act, Mode, acting
+from headrace.workers.identity import Identity
+from headrace.workers.vector.stepper import Stepper
+from headrace.workers.vector.tape import Tape, check_extras
+
+
+class EpisodeCounter:
+    """Gives rows their `eps_id` and `t`. Env i of n plays the episodes i, i + n, i + 2n and so on."""
+
+    def __init__(self, first_id: int, num_envs: int) -> None:
+        self._ids = first_id + np.arange(num_envs)
+        self._t = np.zeros(num_envs, np.int64)
+
+    @property
+    def unused_id(self) -> int:
+        return int(self._ids.max()) + 1
+
+    def is_over(self, eps_id: int) -> bool:
+        return bool(((self._ids > eps_id) & ((self._ids - eps_id) % len(self._ids) == 0)).any())
+
+    def number(self, envs: Array, ends: Array) -> tuple[Array, Array]:
+        """For rows sorted by env, and in time within each."""
+        opens = np.empty(len(envs), bool)
+        opens[0] = True
+        np.logical_or(envs[1:] != envs[:-1], ends[:-1], out=opens[1:])
+        starts = opens.nonzero()[0]
+        stops = np.append(starts[1:], len(envs))
+        env, lengths, ended = envs[starts], stops - starts, ends[stops - 1]
+        earlier = np.arange(len(env)) - env.searchsorted(env)
+        ids = self._ids[env] + earlier * len(self._ids)
+        first_t = self._t[env] * (earlier == 0)
+        # Where an env stands twice, its last episode is the one that is kept.
+        self._ids[env] = ids + ended * len(self._ids)
+        self._t[env] = (first_t + lengths) * ~ended
+        return ids.repeat(lengths), np.arange(len(envs)) + (first_t - starts).repeat(lengths)
+
+
+class Collector:
+    """The step loop only writes tapes. Fillers, episodes and unrolls are worked out once a fragment."""
+
+    def __init__(self, env: Any, policy: Any, identity: Identity) -> None:
+        self._stepper = Stepper(env, connectors_of(policy))
+        self._action_space = env.single_action_space
+        self._caller = PolicyCaller(policy)
+        self._identity = identity
+        self._width: int = env.num_envs
+        self._episodes: EpisodeCounter | None = None
+        self._timestep = 0
+        self._mode = Mode()
+        self._tapes: dict[str, Tape] = {}
+        self._extras: dict[str, Tape] = {}
+        self._ticks = self._start = self._now = 0
+        self._state: Nest = ()
+
+    @property
+    def holds_rows(self) -> bool:
+        return self._start < self._now
+
+    def is_over(self, eps_id: int) -> bool:
+        return self._episodes is not None and self._episodes.is_over(eps_id)
+
+    def abandon(self) -> None:
+        """Gives up the episodes under way, and the rows left over from them."""
+        if self._episodes:
+            self._identity.next_episode_id = self._episodes.unused_id
+        self._episodes = None
+        self._start = self._now = 0
+
+    def _reset(self, ticks: int) -> EpisodeCounter:
+        self._stepper.reset(self._identity.next_seed())
+        self._state = self._caller.initial_state(self._width)
+        self._ticks, self._extras = ticks, {}
+        flags = np.zeros(self._width, bool)
+        examples = {"obs": self._stepper.obs, "state": self._state, "rewards": flags.astype(np.float32)}
+        examples |= {"terminateds": flags, "truncateds": flags, "pending": flags, "versions": flags.astype(np.int64)}
+        if not self._stepper.fillers:
+            examples["finals"] = self._stepper.obs
+        if self._stepper.mask is not None:
+            examples["action_mask"] = self._stepper.mask
+        self._tapes = {name: Tape(name, example, ticks, self._width) for name, example in examples.items()}
+        self._tapes["obs"].rows[0] = self._stepper.obs
+        self._tapes["pending"].rows[0] = True
+        return EpisodeCounter(self._identity.next_episode_id, self._width)
+
+    def collect(self, length: int, mode: Mode, version: int, steps: int | None = None) -> SampleBatch:
+        """Steps until there are `steps` rows in whole unrolls (by default one unroll an env), and returns them all."""
+        self._stepper.learn = mode.explore
+        if self._episodes is None:
+            self._episodes = self._reset(length + 1)
+        if mode != self._mode:
+            self._mode, self._extras = mode, {}
+            self._tapes.pop("actions", None)
+        act = acting(self._caller, mode, self._action_space, self._identity.next_seed)
+        wanted = self._width if steps is None else -(-steps // length)
+        counts = self._tapes["pending"].rows[self._start : self._now].sum(axis=0)
+        while (missing := wanted - int((counts // length).sum())) > 0:
+            # The fewest ticks that could do. Fillers may call for a few more.
+            ticks = int(np.sort(length - counts % length)[min(missing, self._width) - 1])
+            self._make_room(ticks)
+            counts += self._run(ticks, act, version)
+        return self._emit(self._episodes, counts - counts % length, length)
+
+    def _make_room(self, ticks: int) -> None:
+        if self._now + ticks < self._ticks:
+            return
+        held = self._now + 1 - self._start
+        if held + ticks > self._ticks:
+            self._ticks = (held + ticks) * (3 if self._stepper.fillers else 1)
+        for tape in (*self._tapes.values(), *self._extras.values()):
+            tape.rewind(self._start, self._now + 1, self._ticks)
+        self._start, self._now = 0, held - 1
+
+    def _open_policy_tapes(self, actions: Nest, extras: Mapping[str, Nest]) -> None:
+        check_extras(extras)
+        self._tapes["actions"] = Tape("actions", actions, self._ticks, self._width)
+        self._extras = {name: Tape(name, value, self._ticks, self._width) for name, value in extras.items()}
+
+    def _run(self, ticks: int, act: Act, version: int) -> Array:
+        """Returns how many real rows each env gained."""
+        stepper, tapes, state, explore = self._stepper, self._tapes, self._state, self._mode.explore
+        obs, rewards, terminateds, truncateds, pending = (
+            tapes[name].rows for name in ("obs", "rewards", "terminateds", "truncateds", "pending")
+        )
+        initial = self._caller.initial_state(self._width) if nest.leaves(state) else None
+        first, stop = self._now, self._now + ticks
+        outputs = None
+        for tick in range(first, stop):
+            if initial is not None:
+                tapes["state"].rows[tick] = state
+            if stepper.mask is not None:
+                tapes["action_mask"].rows[tick] = stepper.mask
+            actions, state, extras = act(
+                stepper.obs,
+                state,
+                explore=explore,
+                action_mask=stepper.mask,
+                timestep=self._timestep,
+                info=stepper.info,
+            )
+            if outputs is None:
+                if "actions" not in tapes:
+                    self._open_policy_tapes(actions, extras)
+                action_rows, outputs = tapes["actions"].rows, {name: t.rows for name, t in self._extras.items()}
+            if extras.keys() != outputs.keys():
+                raise BatchError(f"The policy's extras changed from {list(outputs)} to {list(extras)}.")
+            action_rows[tick] = actions
+            for name, rows in outputs.items():
+                rows[tick] = extras[name]
+            rewards[tick], terminateds[tick], truncateds[tick], finals = stepper.step(actions)
+            obs[tick + 1] = stepper.obs
+            self._timestep += self._width
+            if finals is not None:
+                tapes["finals"].rows[tick, terminateds[tick] | truncateds[tick]] = finals
+            if initial is not None:
+                ended = terminateds[tick] | truncateds[tick]
+                restarted = ~pending[tick] if stepper.fillers else ended
+                pending[tick + 1] = ~ended
+                if restarted.any():
+                    state = nest.where(restarted, initial, state)
+        pending[first + 1 : stop + 1] = ~(terminateds[first:stop] | truncateds[first:stop]) if stepper.fillers else True
+        tapes["versions"].rows[first:stop] = version
+        self._state, self._now = state, stop
+        gained: Array = pending[first:stop].sum(axis=0)
+        return gained
+
+    def _emit(self, episodes: EpisodeCounter, quotas: Array, length: int) -> SampleBatch:
+        tapes, width = self._tapes, self._width
+        pending = tapes["pending"].rows[self._start : self._now]
+        chosen = pending & (pending.cumsum(axis=0, dtype=np.int32) <= quotas)
+        envs, ticks = np.divmod(np.flatnonzero(chosen.T), len(chosen))
+        cells = (ticks + self._start) * width + envs
+        pending ^= chosen
+        left = pending.any(axis=1)
+        self._start = self._start + int(left.argmax()) if left.any() else self._now
+
+        names = ("obs", "actions", "rewards", "terminateds", "truncateds", "action_mask")
+        columns = {name: tapes[name].take(cells) for name in names if name in tapes}
+        columns["weights_version"] = tapes["versions"].take(cells)
+        columns |= {name: tape.take(cells) for name, tape in self._extras.items()}
+        ends = columns["terminateds"] | columns["truncateds"]
+        columns["eps_id"], columns["t"] = episodes.number(envs, ends)
+        lasts = cells[length - 1 :: length]
+        bootstrap_obs = tapes["obs"].take(lasts + width)
+        if self._stepper.fillers:
+            final_obs = tapes["obs"].take(cells[ends] + width)
+        else:
+            final_obs = tapes["finals"].take(cells[ends])
+            bootstrap_obs = nest.where(ends[length - 1 :: length], tapes["finals"].take(lasts), bootstrap_obs)
+        parts = {COLUMNS: columns, BOOTSTRAP_OBS: bootstrap_obs, FINAL_OBS: final_obs}
+        return SampleBatch._from_parts(
+            parts | {INITIAL_STATE: tapes["state"].take(cells[::length])}, len(cells), length
+        )
