@@ -13,7 +13,8 @@ import headrace
 from headrace import HeadraceError, MLPPolicy, PolicyMap, PolicySpec, connectors, save_policies
 from headrace import load_policies_from_checkpoint as load
 from headrace import parse_policy_specs_from_checkpoint as parse
-from headrace.policies.storage.checkpoint import describe_checkpoint, is_checkpoint
+from headrace.policies.storage.checkpoint import describe_checkpoint
+from headrace.policies.storage.manifest import is_checkpoint
 
 SPACES = Box(-1, 1, (2,)), Discrete(3)
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint_v1"

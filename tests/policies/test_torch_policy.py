@@ -101,14 +101,62 @@ def test_masked_actions_are_never_chosen_and_have_no_probability():
     np.testing.assert_allclose([-logp, entropy], np.log(2), atol=1e-5)
 
 
-def test_a_mask_that_allows_nothing_is_ignored():
-    _, logp, _ = act_and_evaluate(constant(Discrete(2), [0.0, 0.0]), 4, np.zeros((4, 2), bool))
-    np.testing.assert_allclose(logp, -np.log(2), atol=1e-6)
+def test_a_mask_that_allows_nothing_gives_a_uniform_choice():
+    mask = np.tile([False, False, True, False], (500, 1))
+    actions, logp, entropy = act_and_evaluate(constant(MultiDiscrete([2, 2]), [9.0, 0.0, 0.0, 9.0]), 500, mask)
+    assert set(map(tuple, actions.tolist())) == {(0, 0), (1, 0)}
+    np.testing.assert_allclose([-logp, entropy], np.log(2), atol=1e-6)
+
+
+LOWEST = float(np.finfo(np.float32).min)
+
+
+@pytest.mark.parametrize(
+    ("logits", "mask", "possible"),
+    [
+        ([-np.inf, 1.0, 0.0], None, {1, 2}),
+        ([-np.inf, 1.0, 0.0], [1, 0, 1], {2}),
+        ([-np.inf, 1.0, 0.0], [0, 0, 0], {0, 1, 2}),
+        ([-np.inf, 1.0, 0.0], [1, 0, 0], {0}),
+        ([-np.inf] * 3, [0, 0, 0], {0, 1, 2}),
+        ([LOWEST] * 3, None, {0, 1, 2}),
+        ([LOWEST, 1.0, LOWEST], [1, 0, 1], {0, 2}),
+        ([-3e9, -2e9, -4e9], None, {1}),
+        ([1e4, 1e4 + 1, 0.0], None, {0, 1}),
+    ],
+)
+def test_acting_and_evaluate_agree_on_extreme_logits(logits, mask, possible):
+    actions, _, entropy = act_and_evaluate(constant(Discrete(3), logits), 200, mask and np.tile(mask, (200, 1)))
+    assert set(actions.tolist()) == possible and np.isfinite(entropy).all()
+
+
+def test_acting_and_evaluate_agree_on_a_deviation_below_the_actions_precision():
+    actions, _, _ = act_and_evaluate(constant(Box(-9, 9, (1,)), [8.0, -20.0]), 50)
+    assert (actions == 8).all()
+
+
+def test_logits_of_minus_infinity_leave_gradients_finite():
+    layer = nn.Linear(3, 3)
+    forbidden = torch.tensor([[0, 0, -torch.inf], [-torch.inf] * 3] * 4)
+    policy = TorchPolicy(OBS_SPACE, Discrete(3), module=Lambda(lambda obs: layer(obs) + forbidden))
+    now = policy.evaluate(SampleBatch({"obs": OBS, "actions": np.zeros(8, int)}, unroll_length=1))
+    (now.logp + 10 * now.entropy).sum().backward()
+    assert layer.weight.grad.isfinite().all() and layer.weight.grad.any()
+
+
+@pytest.mark.parametrize("mask", [None, [1, 0, 1, 0, 0]])
+def test_a_torch_policy_draws_as_an_mlp_policy_with_the_same_logits(mask):
+    space, logits = MultiDiscrete([3, 2]), [0.5, 1.0, -1.0, 2.0, 0.0]
+    mlp = headrace.MLPPolicy(OBS_SPACE, space, {"hidden_sizes": (), "seed": 0})
+    mlp.set_weights({"w0": np.zeros((3, 5)), "b0": logits})
+    mask = mask and np.tile(mask, (8, 1))
+    ours, theirs = (policy.compute_actions(OBS, (), action_mask=mask) for policy in (constant(space, logits), mlp))
+    np.testing.assert_equal(tuple(ours), tuple(theirs))
 
 
 def test_masks_leave_gradients_finite():
     policy = TorchPolicy(OBS_SPACE, Discrete(2), module=nn.Linear(3, 2))
-    mask = np.array([[True, False], [False, False]] * 4)
+    mask = np.array([[True, False], [False, False], [True, True], [False, True]] * 2)
     now = policy.evaluate(SampleBatch({"obs": OBS, "actions": np.zeros(8, int), "action_mask": mask}, unroll_length=4))
     (now.logp + 10 * now.entropy).sum().backward()
     assert policy.module.weight.grad.isfinite().all() and policy.module.weight.grad.any()
@@ -253,6 +301,8 @@ def test_a_module_that_breaks_the_contract_is_told_how(module, message):
         (lambda: built(module_kwargs={"depth": 2}), "module_kwargs.*depth"),
         (lambda: built(device="cuda:99"), "cuda:99"),
         (lambda: built(seed=-1), "seed"),
+        (lambda: built().set_weights(built().get_weights() | {"value.bias": [[1], []]}), "'value.bias' is not an"),
+        (lambda: built().set_weights(built().get_weights() | {"value.bias": ["1"]}), "'value.bias' is not an"),
         (lambda: built().compute_actions(OBS, (), action_mask=np.ones(2, bool)), r"action_mask has shape \[2\]"),
         (lambda: constant(Box(0, 1), [0.0, 0.0]).compute_actions(OBS, (), action_mask=OBS), "is a Box"),
         (lambda: built().evaluate({"obs": OBS}), "time_major"),

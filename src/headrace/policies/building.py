@@ -1,63 +1,33 @@
 """Makes policies from what the user gave: an instance, a class, a factory or a spec."""
 
 import pickle
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import cloudpickle
 
+from headrace.core.checks import whole_number
 from headrace.core.errors import OptionError, OptionTypeError
+from headrace.core.interfaces import Policy, PolicyFactory
 from headrace.core.nest import Nest
-from headrace.policies.calling import check_is_policy, seed_policy
-from headrace.policies.factory import create_policy_for_framework, policy_state
+from headrace.policies.calling import check_is_policy, close_policy, seed_policy, validate_policy_id
+from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.random_policy import RandomPolicy
-from headrace.policies.spec import PolicySpec, can_build, merge_configs, spec_of
+from headrace.policies.session_creator import CloseWithSession, SessionCreator, enter_session
+from headrace.policies.spaces import Space
+from headrace.policies.spec import Config, PolicyLike, PolicySpec, can_build, connectors_for, merge_configs, spec_of
+from headrace.policies.state import policy_state
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
+_Built = TypeVar("_Built", bound=Policy)
 
 
-class Stored(NamedTuple):
-    """A policy as it travels to a worker."""
-
-    spec: PolicySpec
-    state: Nest
-
-
-class CopyOf:
-    """A factory that makes copies of an instance as it was. All snapshots of one policy share a single one."""
-
-    def __init__(self, pickled: bytes) -> None:
-        self._pickled = pickled
-
-    def __call__(self, observation_space: Any = None, action_space: Any = None, config: Any = None) -> Any:
-        policy = pickle.loads(self._pickled)
-        if (device := (config or {}).get("device")) is not None:
-            if not hasattr(getattr(policy, "module", None), "to"):
-                raise OptionError(
-                    f"A copy of this {type(policy).__name__} cannot be moved to device {device!r}. "
-                    'Pass its class or a factory, which gets config["device"].'
-                )
-            policy.module.to(device)
-        return policy
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _copy_factory, (self._pickled,)
-
-
-@lru_cache(maxsize=8)
-def _copy_factory(pickled: bytes) -> CopyOf:
-    return CopyOf(pickled)
-
-
-def copy_of(policy: Any) -> CopyOf:
-    try:
-        return CopyOf(cloudpickle.dumps(policy))
-    except Exception as error:
-        raise OptionTypeError(
-            f"policy: each worker needs a copy of this {type(policy).__name__}, but it cannot be pickled ({error}). "
-            "Pass its class or a factory instead."
-        ) from error
-
-
-def is_instance(given: Any) -> bool:
+def is_instance(given: PolicyLike) -> "TypeIs[Policy]":
     if given is None or isinstance(given, type | PolicySpec):
         return False
     if callable(given) and not hasattr(given, "compute_actions"):
@@ -66,7 +36,9 @@ def is_instance(given: Any) -> bool:
     return True
 
 
-def spec_for(given: Any, config: Any, spaces: tuple[Any, Any] | None) -> PolicySpec:
+def spec_for(
+    given: PolicyFactory | PolicySpec | None, config: Config | None, spaces: tuple[Space, Space] | None
+) -> PolicySpec:
     """A whole spec for anything but an instance."""
     spec = given if isinstance(given, PolicySpec) else PolicySpec(given)
     defaults = spaces or (None, None)
@@ -78,24 +50,126 @@ def spec_for(given: Any, config: Any, spaces: tuple[Any, Any] | None) -> PolicyS
     return PolicySpec(spec.policy_class or RandomPolicy, observation_space, action_space, merged)
 
 
-def create(policy_id: str, spec: PolicySpec, worker_index: int, seed: int | None) -> Any:
+def create(policy_id: str, spec: PolicySpec, worker_index: int = 0, seed: int | None = None) -> Policy:
     spaces = spec.observation_space, spec.action_space
     return create_policy_for_framework(policy_id, spec.policy_class, spec.config, *spaces, worker_index, seed=seed)
 
 
-def copy(policy: Any, seed: int) -> Any:
-    twin = copy_of(policy)()
+def create_policy_for_framework(
+    policy_id: str,
+    policy_class: Callable[..., _Built] | None,
+    merged_config: Config | None,
+    observation_space: Space,
+    action_space: Space,
+    worker_index: int = 0,
+    session_creator: SessionCreator | None = None,
+    seed: int | None = None,
+) -> _Built:
+    """Calls `policy_class(observation_space, action_space, config)`, and gives the policy its spec and connectors.
+
+    The config is a copy, with `policy_id`, `worker_index` and `seed`. The spaces are those behind the connectors.
+    The context from `session_creator` is entered first, and ends with `policy.close()`.
+    """
+    validate_policy_id(policy_id)
+    if not callable(policy_class):
+        raise OptionTypeError(f"policy_class must be a class or a factory, not {policy_class!r}.")
+    if session_creator is not None and not callable(session_creator):
+        raise OptionTypeError(f"session_creator must be a callable that returns a context, not {session_creator!r}.")
+    spec = PolicySpec(policy_class, observation_space, action_space, merge_configs(merged_config))
+    config = merge_configs(spec.config)
+    connectors, *seen_spaces = connectors_for(spec)
+    config.pop("connectors", None)
+    config["policy_id"], config["worker_index"] = policy_id, whole_number("worker_index", worker_index, 0)
+    config["seed"] = config.get("seed") if seed is None else whole_number("seed", seed, 0)
+    with ExitStack() as unless_built:
+        with ExitStack() as construction:
+            if session_creator is not None:
+                enter_session(session_creator(), construction, unless_built)
+            built = policy_class(*seen_spaces, config)
+        policy: Any = built  # It gains attributes that its class does not declare.
+        check_is_policy(policy, f"What {getattr(policy_class, '__name__', 'the factory')} returns")
+        if session_creator is not None:
+            policy.close = CloseWithSession(getattr(policy, "close", None), unless_built.pop_all())
+        unless_built.callback(close_policy, policy)
+        if connectors is not None:
+            if connectors_of(policy) is not None:
+                raise OptionError(f"Policy {policy_id!r} brings its own connectors, and its config lists more.")
+            policy.connectors = connectors
+        with suppress(AttributeError):  # A policy with __slots__ still works; saving it takes `specs=`.
+            policy.policy_spec = _storable(spec, policy)
+        if seed is not None:
+            seed_policy(policy, config["seed"])
+        unless_built.pop_all()
+    return built
+
+
+def _storable(spec: PolicySpec, policy: Policy) -> PolicySpec:
+    """Prefers what a factory's product knows of itself: a class can be stored, a lambda cannot."""
+    own = spec_of(policy)
+    if own is None or isinstance(spec.policy_class, type) or own.policy_class is not type(policy):
+        return spec
+    if not (connectors := (spec.config or {}).get("connectors")):
+        return own
+    config = merge_configs(own.config, {"connectors": connectors})
+    return replace(spec, policy_class=own.policy_class, config=config)
+
+
+class CopyOf:
+    """A factory that makes copies of an instance as it was. All snapshots of one policy share a single one."""
+
+    def __init__(self, pickled: bytes) -> None:
+        self.pickled = pickled
+
+    def __call__(self, observation_space: Space, action_space: Space, config: Config) -> Policy:
+        policy: Policy = pickle.loads(self.pickled)
+        if (device := config.get("device")) is not None:
+            if not (hasattr(policy, "module") and hasattr(policy.module, "to")):
+                raise OptionError(
+                    f"A copy of this {type(policy).__name__} cannot be moved to device {device!r}. "
+                    'Pass its class or a factory, which gets config["device"].'
+                )
+            policy.module.to(device)
+        return policy
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _copy_factory, (self.pickled,)
+
+
+@lru_cache(maxsize=8)
+def _copy_factory(pickled: bytes) -> CopyOf:
+    return CopyOf(pickled)
+
+
+def copy_of(policy: Policy) -> CopyOf:
+    try:
+        return CopyOf(cloudpickle.dumps(policy))
+    except Exception as error:
+        raise OptionTypeError(
+            f"policy: each worker needs a copy of this {type(policy).__name__}, but it cannot be pickled ({error}). "
+            "Pass its class or a factory instead."
+        ) from error
+
+
+def copy(policy: Policy, seed: int) -> Policy:
+    twin: Policy = pickle.loads(copy_of(policy).pickled)
     seed_policy(twin, seed)
     return twin
 
 
-def rebuilding_spec(policy: Any, spaces: tuple[Any, Any]) -> PolicySpec:
+def rebuilding_spec(policy: Policy, spaces: tuple[Space, Space]) -> PolicySpec:
     """The policy's own spec if that can build it again, else one that copies it."""
-    spec = spec_of(policy)
-    if spec is None:
-        return PolicySpec(copy_of(policy), *spaces)
-    return spec if can_build(spec) else PolicySpec(copy_of(policy), spec.observation_space, spec.action_space)
+    spec = spec_of(policy) or PolicySpec(None, *spaces)
+    if spec.policy_class is not None and can_build(spec.policy_class):
+        return spec
+    return replace(spec, policy_class=copy_of(policy), config=None)
 
 
-def store(policy: Any, spec: PolicySpec) -> Stored:
-    return Stored(spec, policy_state(policy))
+class PackedPolicy(NamedTuple):
+    """A policy as it travels to a worker."""
+
+    spec: PolicySpec
+    state: Nest
+
+
+def pack(policy: Policy, spec: PolicySpec) -> PackedPolicy:
+    return PackedPolicy(spec, policy_state(policy))

@@ -1,32 +1,65 @@
-"""Calls any policy, whichever of the optional methods and arguments it has."""
+"""Checks any policy, and calls it, whichever of the optional methods and arguments it has."""
 
 import inspect
 import secrets
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
-from headrace.core.errors import OptionTypeError
+import numpy as np
+
+from headrace.core.errors import OptionError, OptionTypeError
+from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
 
 _REQUIRED_METHODS = ("compute_actions", "get_weights", "set_weights")
+_LONGEST_ID = 255
+_NOT_IN_IDS = frozenset('/\\<>:"|?*')
 
 
-def check_is_policy(obj: Any, name: str) -> None:
+def validate_policy_id(policy_id: object) -> None:
+    """Headrace never makes a path of an id, but your own logs and tools may, so ids that look like one are refused."""
+    if not isinstance(policy_id, str):
+        raise OptionTypeError(f"A policy id must be a string, not {policy_id!r}.")
+    if not 0 < len(policy_id) <= _LONGEST_ID:
+        raise OptionError(f"A policy id must have 1 to {_LONGEST_ID} characters, not {len(policy_id)}.")
+    if not policy_id.isprintable() or _NOT_IN_IDS.intersection(policy_id) or policy_id.endswith((".", " ")):
+        raise OptionError(
+            f"The policy id {policy_id!r} is not allowed. An id is printable, holds none of "
+            f"{' '.join(sorted(_NOT_IN_IDS))} and does not end in a dot or a space."
+        )
+
+
+def check_is_policy(obj: object, name: str) -> None:
     if isinstance(obj, type):
         raise OptionTypeError(f"{name} must be a policy, not the class {obj.__name__}. Make an instance of it.")
     if missing := [f"{method}()" for method in _REQUIRED_METHODS if not callable(getattr(obj, method, None))]:
         raise OptionTypeError(f"{name} must be a policy, but {type(obj).__name__} has no {' or '.join(missing)}.")
 
 
-def seed_policy(policy: Any, seed: int | None) -> None:
+def check_weights(owner: str, weights: object, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Refuses all but a dict with these names and shapes. Called first, so weights that do not fit change nothing."""
+    if not isinstance(weights, Mapping):
+        raise OptionTypeError(f"{owner}'s weights must be a dict of arrays, not {type(weights).__name__}.")
+    if weights.keys() != shapes.keys():
+        missing, unknown = [k for k in shapes if k not in weights], [k for k in weights if k not in shapes]
+        raise OptionError(f"The weights do not fit {owner}: {missing} are missing and {unknown} are unknown.")
+    for name, shape in shapes.items():
+        try:
+            given = tuple(np.shape(weights[name]))
+        except ValueError as error:
+            raise OptionError(f"{owner}'s weight {name!r} is not an array: {error}") from error
+        if given != shape:
+            raise OptionError(f"{owner}'s weight {name!r} must have shape {tuple(shape)}, not {given}.")
+
+
+def seed_policy(policy: Policy, seed: int | None) -> None:
     """None means fresh entropy, so that copies of one policy part ways."""
     if callable(reseed := getattr(policy, "seed", None)):
         # 32 bits is the most that every framework's seeding accepts.
         reseed(secrets.randbits(32) if seed is None else seed)
 
 
-def close_policy(policy: Any) -> None:
-    """Closes the policy, and then its session: the factory makes that part of `close`."""
+def close_policy(policy: Policy) -> None:
+    """Closes the policy, and then its session: the builder makes that part of `close`."""
     if callable(close := getattr(policy, "close", None)):
         close()
 
@@ -34,12 +67,11 @@ def close_policy(policy: Any) -> None:
 class PolicyCaller:
     """Reads a policy's signature once, so that each step pays for the call alone."""
 
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: Policy) -> None:
         self.policy = policy
         named = inspect.signature(policy.compute_actions).parameters
         self.wants_timestep = "timestep" in named
         self.wants_info = "info" in named
-        self._plain = not (self.wants_timestep or self.wants_info)
 
     def initial_state(self, batch_size: int) -> Nest:
         make = getattr(self.policy, "get_initial_state", None)
@@ -47,15 +79,13 @@ class PolicyCaller:
         return () if state is None else state
 
     def act(
-        self, obs: Nest, state: Nest, *, explore: bool, action_mask: Nest = None, timestep: int = 0, info: Any = None
+        self, obs: Nest, state: Nest, *, explore: bool, action_mask: Nest = None, timestep: int = 0, info: Nest = None
     ) -> tuple[Nest, Nest, Mapping[str, Nest]]:
-        if self._plain:
-            output = self.policy.compute_actions(obs, state, explore=explore, action_mask=action_mask)
-        else:
-            optional: dict[str, Any] = {"timestep": timestep} if self.wants_timestep else {}
-            if self.wants_info:
-                optional["info"] = info
-            output = self.policy.compute_actions(obs, state, explore=explore, action_mask=action_mask, **optional)
+        compute: Callable[..., object] = self.policy.compute_actions
+        optional: dict[str, object] = {"timestep": timestep} if self.wants_timestep else {}
+        if self.wants_info:
+            optional["info"] = info
+        output = compute(obs, state, explore=explore, action_mask=action_mask, **optional)
         # Unpacking alone would take three rows of a bare array for the three parts.
         if not isinstance(output, (tuple, list)) or len(output) != 3:
             found = f"{len(output)} values" if isinstance(output, (tuple, list)) else type(output).__name__

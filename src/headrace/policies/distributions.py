@@ -1,45 +1,51 @@
-"""Turns a network's outputs into actions and their log-probabilities."""
+"""Turns a network's outputs into actions and their log-probabilities, for every shipped policy."""
 
 import math
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from headrace.core.errors import OptionError
 from headrace.core.nest import Array
+from headrace.policies.spaces import Space
 
 CHOICE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 # Finite, so that a learner's entropy term (p * log p) stays free of NaN.
 FORBIDDEN = np.float32(-1e9)
+# Beside a mask, lower logits are raised to this, so that an allowed choice always beats a forbidden one.
+LEAST_ALLOWED = FORBIDDEN / 2
 
 
 class Choices:
     """One categorical distribution for each entry of a Discrete, MultiDiscrete or MultiBinary action."""
 
-    def __init__(self, space: Any) -> None:
-        counts = np.full(space.shape, 2) if isinstance(space, spaces.MultiBinary) else getattr(space, "nvec", None)
-        self.counts: Array = np.asarray(space.n if counts is None else counts, np.int64)
+    meaning = "one for each choice"
+
+    def __init__(self, space: "spaces.Discrete[np.int64] | spaces.MultiDiscrete | spaces.MultiBinary") -> None:
+        if isinstance(space, spaces.MultiBinary):
+            self.counts: Array = np.full(space.shape, 2, np.int64)
+        else:
+            self.counts = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.int64)
         self.start: Array = np.asarray(getattr(space, "start", 0), np.int64)
         self.dtype = space.dtype
-        self.size = int(self.counts.sum())
-        self._spans = list(pairwise(accumulate(self.counts.ravel().tolist(), initial=0)))
+        self.width = int(self.counts.sum())
+        self.spans = [slice(a, b) for a, b in pairwise(accumulate(self.counts.ravel().tolist(), initial=0))]
         self._is_index = space.shape == () and not self.start and space.dtype == np.intp
 
-    def masked(self, logits: Array, mask: Any) -> Array:
-        """Where the mask allows nothing, as often after an episode's end, every choice is equally likely."""
-        if np.shape(mask) != logits.shape:
-            raise OptionError(f"action_mask has shape {np.shape(mask)}, but these actions need {logits.shape}.")
-        return np.where(mask, logits, FORBIDDEN)
+    def choose(self, logits: Array, mask: Array | None, rng: np.random.Generator | None) -> tuple[Array, Array]:
+        """Returns actions and their log-probabilities. Without `rng`, the likeliest actions.
 
-    def choose(self, logits: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
-        """Samples, or without `rng` takes the likeliest."""
+        Where the mask allows nothing, as often after an episode's end, every choice is equally likely.
+        """
+        if mask is not None:
+            check_mask(np.shape(mask), logits.shape)
+            logits = np.where(mask, np.maximum(logits, LEAST_ALLOWED), FORBIDDEN)
         if self._is_index:
             return _categorical(logits, rng)
-        drawn, logps = zip(*[_categorical(logits[:, a:b], rng) for a, b in self._spans], strict=True)
+        drawn, logps = zip(*[_categorical(logits[:, span], rng) for span in self.spans], strict=True)
         actions = np.stack(drawn, axis=1).reshape(len(logits), *self.counts.shape) + self.start
         return actions.astype(self.dtype), np.sum(logps, axis=0)
 
@@ -52,14 +58,49 @@ def _categorical(logits: Array, rng: np.random.Generator | None) -> tuple[Array,
     return actions, shifted[actions, np.arange(len(actions))] - np.log(np.add.reduce(np.exp(shifted)))
 
 
-def gaussian(mean: Array, log_std: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
-    """Samples a diagonal Gaussian, or without `rng` takes its mean."""
-    peak = -float(np.add.reduce(log_std)) - len(log_std) * HALF_LOG_TWO_PI
-    if rng is None:
-        return mean.copy(), np.full(len(mean), peak, np.float32)
-    noise = rng.standard_normal(mean.shape, np.float32)
-    return mean + noise * np.exp(log_std), peak - 0.5 * np.add.reduce(noise * noise, axis=1)
+class Gaussian:
+    """Independent normal variables for a Box. Actions are not clipped here, so their density stays exact."""
+
+    meaning = "the means, then the logs of the standard deviations"
+
+    def __init__(self, space: spaces.Box) -> None:
+        self.space, self.size = space, math.prod(space.shape)
+        self.width = 2 * self.size
+
+    def choose(self, logits: Array, mask: Array | None, rng: np.random.Generator | None) -> tuple[Array, Array]:
+        """As `Choices.choose`. It scores the action as rounded to the space's dtype, which is what a learner sees."""
+        refuse_mask(mask, self.space)
+        mean, log_std = logits[:, : self.size], logits[:, self.size :]
+        actions = draw_normal(mean, log_std, rng)[0].astype(self.space.dtype, copy=False)
+        logp = normal_logp((actions - mean) / np.exp(log_std), log_std)
+        return actions.reshape(len(logits), *self.space.shape), logp
 
 
-def refuse_mask(space: Any) -> OptionError:
-    return OptionError(f"An action_mask was given, but only choices can be masked, not actions from {space}.")
+def distribution_for(space: Space, owner: str) -> Choices | Gaussian:
+    if isinstance(space, CHOICE_SPACES):
+        return Choices(space)
+    if isinstance(space, spaces.Box) and space.low.dtype.kind == "f":
+        return Gaussian(space)
+    raise OptionError(f"{owner} acts in a space of choices or a Box of floats, but action_space is {space}.")
+
+
+def draw_normal(mean: Array, log_std: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
+    """Returns a sample, or without `rng` the mean, and its distance from the mean in standard deviations."""
+    noise = np.zeros_like(mean) if rng is None else rng.standard_normal(mean.shape, np.float32)
+    return mean + noise * np.exp(log_std), noise
+
+
+def normal_logp(noise: Array, log_std: Array) -> Array:
+    peak = np.float64(-noise.shape[1] * HALF_LOG_TWO_PI) - np.add.reduce(log_std, -1)
+    logp: Array = np.subtract(peak, 0.5 * np.add.reduce(noise * noise, 1), dtype=np.float32)
+    return logp
+
+
+def check_mask(shape: tuple[int, ...], needed: tuple[int, ...]) -> None:
+    if shape != needed:
+        raise OptionError(f"action_mask has shape {list(shape)}, but needs {list(needed)}: one flag for each logit.")
+
+
+def refuse_mask(mask: object, space: Space) -> None:
+    if mask is not None:
+        raise OptionError(f"An action_mask was given, but only choices can be masked, and the space is a {space}.")

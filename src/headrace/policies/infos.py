@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.nest import Array
+from headrace.core.nest import Array, Nest
 
 
-def batch_infos(infos: Sequence[Mapping[Any, Any] | None]) -> dict[Any, Any]:
+def batch_infos(infos: Sequence[Mapping[str, Any] | None]) -> dict[str, Nest]:
     rows = [info or {} for info in infos]
-    batch: dict[Any, Any] = {}
+    batch: dict[str, Nest] = {}
     for key in {key: None for row in rows for key in row}:
         present = np.array([key in row for row in rows])
         values = [row[key] for row in rows if key in row]
@@ -34,9 +34,9 @@ def _column(values: list[Any], present: Array) -> Array:
     return column
 
 
-def split_infos(batch: Mapping[Any, Any], count: int) -> list[dict[Any, Any]]:
+def split_infos(batch: Mapping[str, Nest], count: int) -> list[dict[str, object]]:
     """Undoes `batch_infos`."""
-    rows: list[dict[Any, Any]] = [{} for _ in range(count)]
+    rows: list[dict[str, object]] = [{} for _ in range(count)]
     marks = {f"_{key}" for key in batch}
     for key, column in batch.items():
         if key not in marks:

@@ -4,20 +4,21 @@ import warnings
 import weakref
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from headrace.core import nest
 from headrace.core.errors import OptionTypeError
-from headrace.core.interfaces import PolicyOutput
+from headrace.core.interfaces import Policy, PolicyOutput
 from headrace.core.nest import Nest
 from headrace.policies.calling import PolicyCaller, check_is_policy
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.infos import batch_infos
 from headrace.policies.spaces import Space, clipper, parts_of
 from headrace.policies.spec import PolicySpec, spec_of
+from headrace.policies.state import snapshot
 
 _RAW_ATARI_FRAME = (210, 160, 3)
 
@@ -39,7 +40,7 @@ class _Memory:
 _memories: dict[int, _Memory] = {}
 
 
-def _memory_of(policy: Any) -> _Memory:
+def _memory_of(policy: Policy) -> _Memory:
     if id(policy) not in _memories:
         check_is_policy(policy, "policy")
         try:
@@ -50,14 +51,14 @@ def _memory_of(policy: Any) -> _Memory:
 
 
 def local_policy_inference(
-    policy: Any,
+    policy: Policy,
     env_id: Hashable,
     agent_id: Hashable,
     obs: Nest,
     reward: float | None = None,
     terminated: bool | None = None,
     truncated: bool | None = None,
-    info: Mapping[str, Any] | None = None,
+    info: Mapping[str, object] | None = None,
     explore: bool | None = None,
     timestep: int | None = None,
 ) -> list[PolicyOutput]:
@@ -67,7 +68,7 @@ def local_policy_inference(
     has ended. Connectors learn nothing. `explore` defaults to the config's "explore", else True; `timestep` to the
     number of earlier calls.
     """
-    memory, caller, pipeline = _memory_of(policy), PolicyCaller(policy), connectors_of(policy)
+    memory, caller, connectors = _memory_of(policy), PolicyCaller(policy), connectors_of(policy)
     spec = spec_of(policy) or PolicySpec()
     batch = _batch_of_one(obs, spec.observation_space)
     if not memory.warned and any(leaf.shape[1:] == _RAW_ATARI_FRAME for leaf in nest.leaves(batch)):
@@ -83,10 +84,10 @@ def local_policy_inference(
     try:
         episode = memory.episodes.get(key)
         rewards = None if episode is None or reward is None else np.array([reward], np.float32)
-        episode = episode or _Episode(caller.initial_state(1), pipeline.initial_state(1) if pipeline else (), None)
+        episode = episode or _Episode(caller.initial_state(1), connectors.initial_state(1) if connectors else (), None)
         carried = episode.connector_state
-        if pipeline:
-            batch, carried = pipeline.observe(batch, carried, episode.last_actions, rewards, learn=False)
+        if connectors:
+            batch, carried = connectors.observe(batch, carried, episode.last_actions, rewards, learn=False)
         actions, state, extras = caller.act(
             batch,
             episode.policy_state,
@@ -96,12 +97,12 @@ def local_policy_inference(
             info=batch_infos([info]) if caller.wants_info else None,
         )
         # A policy may write its next answer into the same arrays.
-        memory.episodes[key] = _Episode(_copy(state), carried, _copy(actions))
+        memory.episodes[key] = _Episode(snapshot(state), carried, snapshot(actions))
         memory.steps += 1
     finally:
         if terminated or truncated:
             memory.episodes.pop(key, None)
-    actions = pipeline.act(actions) if pipeline else actions
+    actions = connectors.act(actions) if connectors else actions
     if clip := clipper(spec.action_space):
         actions = clip(actions)
     return [PolicyOutput(_only_row(actions), _only_row(state), _only_row(dict(extras)))]
@@ -116,10 +117,6 @@ def _batch_of_one(value: Nest, space: Space | None) -> Nest:
     return np.array(value, space.dtype if isinstance(space, spaces.Box) else None)[None]
 
 
-def _copy(value: Nest) -> Nest:
-    return nest.map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, value)
-
-
 def _only_row(value: Nest) -> Nest:
     if isinstance(value, Mapping):
         return {key: _only_row(item) for key, item in value.items()}
@@ -127,4 +124,4 @@ def _only_row(value: Nest) -> Nest:
         return tuple(map(_only_row, value))
     if isinstance(value, list) and value and all(isinstance(item, np.ndarray) for item in value):
         return [_only_row(item) for item in value]
-    return _copy(value[0]) if len(value) else value
+    return snapshot(value[0]) if len(value) else value

@@ -2,21 +2,19 @@
 
 import math
 import secrets
-from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from headrace.core.checks import flag, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
-from headrace.policies.connectors.chain import pipeline_for
-from headrace.policies.distributions import CHOICE_SPACES, Choices, gaussian, refuse_mask
+from headrace.policies.calling import check_weights
+from headrace.policies.distributions import FORBIDDEN, Choices, distribution_for, draw_normal, normal_logp, refuse_mask
 from headrace.policies.spaces import Space, flat_size, flatten_rows
-from headrace.policies.spec import own_spec
+from headrace.policies.spec import Config, connectors_for, own_spec
 
 # Small first outputs make the first policy nearly uniform.
 _OUTPUT_GAIN = 0.01
@@ -29,16 +27,15 @@ class MLPPolicy:
     and `connectors`. Weights: `w0`, `b0`, `w1`, ..., and `log_std`, `value_w` and `value_b` where they apply.
     """
 
-    def __init__(self, observation_space: Space, action_space: Space, config: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, observation_space: Space, action_space: Space, config: Config | None = None) -> None:
         self.policy_spec = own_spec(self, observation_space, action_space, config)
-        self.config = dict(config or {})
-        self.connectors, self.observation_space, self.action_space = pipeline_for(
-            observation_space, action_space, self.config
-        )
+        self.config: dict[str, Any] = dict(config or {})
+        self.connectors, self.observation_space, self.action_space = connectors_for(self.policy_spec)
         self._value_head = flag("value_head", self.config.get("value_head", False))
         self._emit_logits = flag("emit_logits", self.config.get("emit_logits", False))
-        self._choices = Choices(self.action_space) if isinstance(self.action_space, CHOICE_SPACES) else None
-        outputs = self._choices.size if self._choices else _continuous_size(self.action_space)
+        distribution = distribution_for(self.action_space, "MLPPolicy")
+        self._choices = distribution if isinstance(distribution, Choices) else None
+        outputs = distribution.width if isinstance(distribution, Choices) else distribution.size
         sizes = [flat_size(self.observation_space), *_hidden_sizes(self.config), outputs]
         self._layers = [(f"w{index}", f"b{index}") for index in range(len(sizes) - 1)]
         self._shapes: dict[str, tuple[int, ...]] = {}
@@ -87,19 +84,17 @@ class MLPPolicy:
             self._rng = np.random.default_rng(self._seed)
         rng = self._rng if explore else None
         if self._choices:
-            if action_mask is not None:
-                logits = self._choices.masked(logits, action_mask)
-            actions, logp = self._choices.choose(logits, rng)
-        elif action_mask is None:
-            actions, logp = gaussian(logits, weights["log_std"], rng)
-            actions = actions.reshape(len(actions), *self.action_space.shape or ())
+            actions, logp = self._choices.choose(logits, action_mask, rng)
         else:
-            raise refuse_mask(self.action_space)
+            refuse_mask(action_mask, self.action_space)
+            actions, noise = draw_normal(logits, weights["log_std"], rng)
+            actions = actions.reshape(len(actions), *self.action_space.shape or ())
+            logp = normal_logp(noise, weights["log_std"])
         extras = {"action_logp": logp}
         if self._value_head:
             extras["vf_preds"] = hidden.dot(weights["value_w"]) + weights["value_b"]
         if self._emit_logits:
-            extras["logits"] = logits
+            extras["logits"] = logits if action_mask is None else np.where(action_mask, logits, FORBIDDEN)
         return PolicyOutput(actions, (), extras)
 
     def get_weights(self, *, copy: bool = True) -> dict[str, Array]:
@@ -107,28 +102,15 @@ class MLPPolicy:
         weights = self._weights or self._first_weights()
         return {name: array.copy() if copy else array for name, array in weights.items()}
 
-    def set_weights(self, weights: Mapping[str, Any], *, copy: bool = True) -> None:
+    def set_weights(self, weights: Nest, *, copy: bool = True) -> None:
         """With `copy=False`, float32 arrays become the policy's own."""
-        if not isinstance(weights, Mapping):
-            raise OptionTypeError(f"MLPPolicy's weights are a dict of arrays, not {type(weights).__name__}.")
-        if weights.keys() != self._shapes.keys():
-            raise OptionError(f"This MLPPolicy's weights are named {list(self._shapes)}, not {list(weights)}.")
+        check_weights("MLPPolicy", weights, self._shapes)
         convert = np.array if copy else np.asarray
-        arrays = {name: convert(weights[name], np.float32, order="C") for name in self._shapes}
-        for name, shape in self._shapes.items():
-            if arrays[name].shape != shape:
-                raise OptionError(f"Weight {name!r} must have shape {shape}, not {arrays[name].shape}.")
-        self._weights = arrays
+        self._weights = {name: convert(weights[name], np.float32, order="C") for name in self._shapes}
 
 
-def _hidden_sizes(config: Mapping[str, Any]) -> list[int]:
+def _hidden_sizes(config: Config) -> list[int]:
     sizes = config.get("hidden_sizes", (64, 64))
     if not isinstance(sizes, list | tuple):
         raise OptionTypeError(f"hidden_sizes must be a list of whole numbers, such as (64, 64), not {sizes!r}.")
     return [whole_number("Each of hidden_sizes", size) for size in sizes]
-
-
-def _continuous_size(space: Space) -> int:
-    if not isinstance(space, spaces.Box) or space.low.dtype.kind != "f":
-        raise OptionError(f"MLPPolicy acts in a Discrete, MultiDiscrete, MultiBinary or float Box, not in {space}.")
-    return math.prod(space.shape)

@@ -1,31 +1,33 @@
 """A policy that ignores what it sees."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
+from numpy.random import Generator
 
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
-from headrace.policies.connectors.chain import pipeline_for
 from headrace.policies.distributions import CHOICE_SPACES, HALF_LOG_TWO_PI, Choices, refuse_mask
-from headrace.policies.spaces import Space, count_rows, parts_of
-from headrace.policies.spec import own_spec
+from headrace.policies.spaces import Key, Space, count_rows, parts_of
+from headrace.policies.spec import Config, connectors_for, own_spec
+
+# From a generator, a number of rows and a mask, to actions and their log-probabilities.
+_Draw: TypeAlias = Callable[[Generator, int, Nest], tuple[Nest, Array]]
 
 
 class RandomPolicy:
     """Draws as `action_space.sample()` does, a batch at a time, and says how likely each draw was."""
 
-    def __init__(self, observation_space: Space, action_space: Space, config: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, observation_space: Space, action_space: Space, config: Config | None = None) -> None:
         self.policy_spec = own_spec(self, observation_space, action_space, config)
-        self.config = dict(config or {})
-        self.connectors, self.observation_space, self.action_space = pipeline_for(
-            observation_space, action_space, self.config
-        )
-        self._sampler = _sampler_for(self.action_space)
+        self.config: dict[str, Any] = dict(config or {})
+        self.connectors, self.observation_space, self.action_space = connectors_for(self.policy_spec)
+        self._draw = _sampler_for(self.action_space)
         self.seed(self.config.get("seed"))
 
     def seed(self, seed: int | None) -> None:
@@ -35,7 +37,7 @@ class RandomPolicy:
         self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Nest = None
     ) -> PolicyOutput:
         """Random with `explore=False` too, since no action is the best."""
-        actions, logp = self._sampler.draw(self._rng, count_rows(obs), action_mask)
+        actions, logp = self._draw(self._rng, count_rows(obs), action_mask)
         return PolicyOutput(actions, (), {"action_logp": logp.astype(np.float32, copy=False)})
 
     def get_weights(self) -> Nest:
@@ -46,32 +48,29 @@ class RandomPolicy:
             raise OptionError("RandomPolicy has no weights, but was given some. Pass the policy that they belong to.")
 
 
-def _sampler_for(space: Space) -> Any:
+def _sampler_for(space: Space) -> _Draw:
     if isinstance(space, CHOICE_SPACES):
-        return _ChoiceSampler(space)
+        choices = Choices(space)
+        return partial(_draw_choices, choices, -np.log(choices.counts).sum())
     if isinstance(space, spaces.Box):
-        return _BoxSampler(space)
-    return _RowSampler(space) if parts_of(space) is None else _NestSampler(space)
+        return _BoxSampler(space).draw
+    if (parts := parts_of(space)) is None:
+        return partial(_draw_rows, copy.deepcopy(space))
+    return partial(_draw_parts, space, {key: _sampler_for(part) for key, part in parts})
 
 
-class _ChoiceSampler:
-    def __init__(self, space: Space) -> None:
-        self._choices = Choices(space)
-        self._logp = -np.log(self._choices.counts).sum()
-
-    def draw(self, rng: np.random.Generator, rows: int, mask: Nest) -> tuple[Nest, Array]:
-        choices = self._choices
-        if mask is not None:
-            return choices.choose(choices.masked(np.zeros((rows, choices.size), np.float32), mask), rng)
-        actions = rng.integers(choices.counts, size=(rows, *choices.counts.shape)) + choices.start
-        return actions.astype(choices.dtype, copy=False), np.full(rows, self._logp, np.float32)
+def _draw_choices(choices: Choices, logp: float, rng: Generator, rows: int, mask: Nest) -> tuple[Nest, Array]:
+    if mask is not None:
+        return choices.choose(np.zeros((rows, choices.width), np.float32), mask, rng)
+    actions = rng.integers(choices.counts, size=(rows, *choices.counts.shape)) + choices.start
+    return actions.astype(choices.dtype, copy=False), np.full(rows, logp, np.float32)
 
 
 class _BoxSampler:
     """Uniform between two bounds, exponential away from one, and normal with none."""
 
     def __init__(self, space: spaces.Box) -> None:
-        self._space: Any = space
+        self._space: Any = space  # NumPy's stubs cannot tell that a Box of whole numbers has whole bounds.
         low, high = space.low.astype(np.float64), space.high.astype(np.float64)
         below, above = np.isfinite(low), np.isfinite(high)
         self._whole = space.low.dtype.kind != "f"
@@ -83,10 +82,9 @@ class _BoxSampler:
         self._half_width = np.where(below & above, high / 2 - low / 2 + self._whole / 2, 0)
         self._logp = -(np.log(self._half_width[self._half_width > 0]) + np.log(2)).sum()
 
-    def draw(self, rng: np.random.Generator, rows: int, mask: Nest) -> tuple[Nest, Array]:
+    def draw(self, rng: Generator, rows: int, mask: Nest) -> tuple[Nest, Array]:
         space = self._space
-        if mask is not None:
-            raise refuse_mask(space)
+        refuse_mask(mask, space)
         shape, logp = (rows, *space.shape), np.full(rows, self._logp)
         if self._whole:
             return rng.integers(space.low, space.high, shape, space.low.dtype, endpoint=True), logp
@@ -99,33 +97,21 @@ class _BoxSampler:
         return actions.astype(space.dtype), logp
 
 
-class _NestSampler:
-    def __init__(self, space: Space) -> None:
-        self._space = space
-        self._parts = {key: _sampler_for(part) for key, part in parts_of(space) or ()}
-
-    def draw(self, rng: np.random.Generator, rows: int, mask: Nest) -> tuple[Nest, Array]:
-        if not isinstance(mask, Mapping | tuple | list | None):
-            raise OptionError(f"action_mask must be nested like the actions, {self._space}, not one array.")
-        masks = mask if isinstance(mask, Mapping) else dict(enumerate(mask or ()))
-        drawn = {key: part.draw(rng, rows, masks.get(key)) for key, part in self._parts.items()}
-        actions = {key: action for key, (action, _) in drawn.items()}
-        logp = sum((logp for _, logp in drawn.values()), np.zeros(rows))
-        return actions if isinstance(self._space, spaces.Dict) else tuple(actions.values()), logp
+def _draw_parts(space: Space, parts: Mapping[Key, _Draw], rng: Generator, rows: int, mask: Nest) -> tuple[Nest, Array]:
+    if not isinstance(mask, Mapping | tuple | list | None):
+        raise OptionError(f"action_mask must be nested like the actions, {space}, not one array.")
+    masks = mask if isinstance(mask, Mapping) else dict(enumerate(mask or ()))
+    drawn = {key: draw(rng, rows, masks.get(key)) for key, draw in parts.items()}
+    actions = {key: action for key, (action, _) in drawn.items()}
+    logp = sum((logp for _, logp in drawn.values()), np.zeros(rows))
+    return actions if isinstance(space, spaces.Dict) else tuple(actions.values()), logp
 
 
-class _RowSampler:
+def _draw_rows(space: Space, rng: Generator, rows: int, mask: Nest) -> tuple[Nest, Array]:
     """For spaces, such as Text, that only their own `sample()` understands. It tells no probability, so none counts."""
-
-    def __init__(self, space: Space) -> None:
-        self._space = copy.deepcopy(space)
-
-    def draw(self, rng: np.random.Generator, rows: int, mask: Nest) -> tuple[Nest, Array]:
-        space = self._space
-        if mask is not None:
-            raise refuse_mask(space)
-        space.seed(int(rng.integers(2**32)))
-        samples = [space.sample() for _ in range(rows)]
-        if isinstance(space, spaces.Text):
-            return np.array(samples, f"U{space.max_length}"), np.zeros(rows)
-        return np.fromiter(samples, object, rows) if space.shape is None else np.array(samples), np.zeros(rows)
+    refuse_mask(mask, space)
+    space.seed(int(rng.integers(2**32)))
+    samples = [space.sample() for _ in range(rows)]
+    if isinstance(space, spaces.Text):
+        return np.array(samples, f"U{space.max_length}"), np.zeros(rows)
+    return np.fromiter(samples, object, rows) if space.shape is None else np.array(samples), np.zeros(rows)

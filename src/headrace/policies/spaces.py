@@ -8,20 +8,15 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
-from headrace.core.errors import OptionError, OptionTypeError
+from headrace.core.errors import OptionError
 from headrace.core.nest import Array, Nest
 
 Space: TypeAlias = spaces.Space[Any]
+Key: TypeAlias = str | int
 Clip: TypeAlias = Callable[[Nest], Nest]
 
 
-def check_space(name: str, space: Any) -> Space:
-    if not isinstance(space, spaces.Space):
-        raise OptionTypeError(f"{name} must be a Gymnasium space, not {space!r}.")
-    return space
-
-
-def parts_of(space: Space) -> list[tuple[Any, Space]] | None:
+def parts_of(space: Space) -> list[tuple[Key, Space]] | None:
     """The keys or positions of a Dict or Tuple, each with its space. None for any other space."""
     if isinstance(space, spaces.Dict):
         return list(space.spaces.items())
@@ -37,9 +32,7 @@ def count_rows(batch: Nest) -> int:
 def flat_size(space: Space) -> int:
     if (parts := parts_of(space)) is not None:
         return sum(flat_size(part) for _, part in parts)
-    if isinstance(space, spaces.Box | spaces.MultiBinary):
-        return math.prod(space.shape)
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+    if isinstance(space, spaces.Box | spaces.MultiBinary | spaces.Discrete | spaces.MultiDiscrete):
         return int(spaces.flatdim(space))
     raise OptionError(
         f"{space} cannot be flattened. Box, Discrete, MultiDiscrete, MultiBinary, and Dicts and Tuples of them can."
@@ -48,7 +41,8 @@ def flat_size(space: Space) -> int:
 
 def flat_space(space: Space) -> spaces.Box:
     flat_size(space)
-    box: Any = spaces.flatten_space(space)
+    box = spaces.flatten_space(space)
+    assert isinstance(box, spaces.Box)
     with np.errstate(over="ignore"):  # A float64 bound beyond float32's range is rightly infinite.
         return spaces.Box(box.low.astype(np.float32), box.high.astype(np.float32))
 
@@ -78,6 +72,6 @@ def _clip_box(low: Array, high: Array, actions: Array) -> Nest:
     return np.minimum(np.maximum(actions, low), high).astype(low.dtype, copy=False)  # `np.clip` is slower.
 
 
-def _clip_parts(clips: Mapping[Any, Clip | None], as_dict: bool, actions: Nest) -> Nest:
+def _clip_parts(clips: Mapping[Key, Clip | None], as_dict: bool, actions: Nest) -> Nest:
     clipped = {key: clip(actions[key]) if clip else actions[key] for key, clip in clips.items()}
     return clipped if as_dict else tuple(clipped.values())

@@ -1,24 +1,31 @@
 """PolicySpec: all that it takes to build a policy again."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
-from headrace.core.errors import OptionTypeError
-from headrace.policies.spaces import Space, check_space
+import gymnasium
+
+from headrace.core.errors import OptionError, OptionTypeError
+from headrace.core.interfaces import Policy, PolicyFactory
+from headrace.policies.calling import check_is_policy, validate_policy_id
+from headrace.policies.connectors.chain import Connectors, connectors_of
+from headrace.policies.spaces import Space
 from headrace.policies.storage.config_encoding import decode_config, encode_config
 from headrace.policies.storage.encoding import reading
-from headrace.policies.storage.names import KnownClasses
+from headrace.policies.storage.names import ClassList, KnownClasses
+
+Config: TypeAlias = Mapping[str, object]
 
 
 @dataclass
 class PolicySpec:
-    """A class or factory, the environment's own spaces, and a config."""
+    """A class or factory, the environment's own spaces, and a config. What is None is taken from the stream."""
 
-    policy_class: Any = None
-    observation_space: Any = None
-    action_space: Any = None
+    policy_class: PolicyFactory | None = None
+    observation_space: Space | Any = None
+    action_space: Space | Any = None
     config: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -32,22 +39,26 @@ class PolicySpec:
         return {field.name: encode_config(getattr(self, field.name), field.name) for field in fields(PolicySpec)}
 
     @classmethod
-    def deserialize(cls, data: Mapping[str, Any], policy_classes: Iterable[Any] | KnownClasses = ()) -> Self:
+    def deserialize(cls, data: Mapping[str, Any], policy_classes: ClassList | KnownClasses = ()) -> Self:
         """Names are looked up among Headrace's own classes and `policy_classes`, and never imported."""
         known = policy_classes if isinstance(policy_classes, KnownClasses) else KnownClasses(policy_classes)
         with reading("The policy's spec"):
             return cls(**{field.name: decode_config(data[field.name], known) for field in fields(PolicySpec)})
 
 
-def spec_of(policy: Any) -> PolicySpec | None:
+PolicyLike: TypeAlias = Policy | PolicyFactory | PolicySpec | None
+"""What `policy=` takes. None stands for RandomPolicy."""
+
+
+def spec_of(policy: Policy) -> PolicySpec | None:
     spec = getattr(policy, "policy_spec", None)
     return spec if isinstance(spec, PolicySpec) else None
 
 
-def can_build(spec: PolicySpec) -> bool:
+def can_build(factory: PolicyFactory) -> bool:
     """False for a subclass whose constructor takes other arguments than the one that noted the spec."""
     try:
-        inspect.signature(spec.policy_class).bind(None, None, None)
+        inspect.signature(factory).bind(None, None, None)
     except TypeError:
         return False
     except ValueError:  # It has no signature to read.
@@ -55,13 +66,40 @@ def can_build(spec: PolicySpec) -> bool:
     return True
 
 
-def own_spec(policy: Any, observation_space: Space, action_space: Space, config: Any) -> PolicySpec:
+def check_storable(policy_id: str, policy: Policy, given: PolicySpec | None = None) -> None:
+    """Refuses to store a policy that could not come back, or would with connectors that it never ran."""
+    validate_policy_id(policy_id)
+    check_is_policy(policy, f"Policy {policy_id!r}")
+    if not isinstance(spec := given or spec_of(policy), PolicySpec):
+        return
+    if isinstance(spec.policy_class, type) and not can_build(spec.policy_class):
+        raise OptionError(
+            f"Policy {policy_id!r} could not be built again: {spec.policy_class.__name__} "
+            "must take the arguments (observation_space, action_space, config)."
+        )
+    if (spec.config or {}).get("connectors") and connectors_of(policy) is None:
+        raise OptionError(
+            f"The spec of policy {policy_id!r} lists connectors, but the policy was built without them. "
+            "Build it with create_policy_for_framework()."
+        )
+
+
+def own_spec(policy: Policy, observation_space: Space, action_space: Space, config: Config | None) -> PolicySpec:
     """The spec of a policy whose constructor was given these arguments."""
-    check_space("action_space", action_space)
+    if not isinstance(action_space, gymnasium.Space):
+        raise OptionTypeError(f"action_space must be a Gymnasium space, not {action_space!r}.")
     return PolicySpec(type(policy), observation_space, action_space, merge_configs(config))
 
 
-def merge_configs(*configs: Mapping[str, Any] | None) -> dict[str, Any]:
+def connectors_for(spec: PolicySpec) -> tuple[Connectors | None, Space, Space]:
+    """The connectors that a spec's config asks for, if any, and the spaces that the policy then sees."""
+    if not (listed := (spec.config or {}).get("connectors")):
+        return None, spec.observation_space, spec.action_space
+    connectors = Connectors(listed, spec.observation_space, spec.action_space)
+    return connectors, connectors.observation_space, connectors.action_space
+
+
+def merge_configs(*configs: Config | None) -> dict[str, Any]:
     """Merges dicts at every depth, later over earlier. Dicts and lists are copied; other values are shared."""
     merged: dict[str, Any] = {}
     for config in configs:
@@ -75,7 +113,7 @@ def merge_configs(*configs: Mapping[str, Any] | None) -> dict[str, Any]:
     return merged
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: object) -> object:
     if isinstance(value, dict):
         return {key: _copied(item) for key, item in value.items()}
     return [_copied(item) for item in value] if isinstance(value, list) else value

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from headrace.core.checks import real_number
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.policies.factory import create_policy_for_framework, validate_policy_id
+from headrace.policies.building import create
+from headrace.policies.calling import validate_policy_id
 from headrace.policies.spec import PolicySpec, merge_configs
 
 
@@ -69,13 +70,10 @@ class StrategySpec:
         shares = None if self.probabilities is None else np.divide(self.probabilities, sum(self.probabilities))
         return self.policy_ids[np.random.default_rng(rng).choice(len(self.policy_ids), p=shares)]
 
-    def gen_policy(self, device: Any = None) -> Any:
+    def gen_policy(self, device: object = None) -> Any:
         """A new, untrained policy from `policy_spec`, with `config["device"]` set. Give it a member's weights."""
         spec = self.policy_spec
         if spec is None or spec.policy_class is None:
             raise OptionError(f"Strategy {self.id!r} needs a policy_spec with a policy_class to make a policy.")
-
         config = merge_configs(spec.config, None if device is None else {"device": device})
-        return create_policy_for_framework(
-            self.id, spec.policy_class, config, spec.observation_space, spec.action_space
-        )
+        return create(self.id, replace(spec, config=config))

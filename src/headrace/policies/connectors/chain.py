@@ -1,20 +1,23 @@
-"""What a connector is, and the pipeline that runs a list of them around a policy."""
+"""What a connector is, and the chain that runs a list of them around a policy."""
 
 import copy
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
+from headrace.core.interfaces import Policy
 from headrace.core.nest import Array, Nest
 from headrace.policies.spaces import Space
+
+Rewards: TypeAlias = Array | None
+Observed: TypeAlias = tuple[Nest, Nest]
 
 
 class Connector:
     """The base of both kinds of connector."""
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         """The constructor's keyword arguments, for checkpoints. By default, the attributes of the same names."""
         names = list(inspect.signature(type(self)).parameters)
         if missing := [name for name in names if not hasattr(self, name)]:
@@ -37,9 +40,7 @@ class ObservationConnector(Connector, ABC):
         return ()
 
     @abstractmethod
-    def observe(
-        self, obs: Nest, state: Nest, prev_actions: Nest, prev_rewards: Array | None, *, learn: bool
-    ) -> tuple[Nest, Nest]:
+    def observe(self, obs: Nest, state: Nest, prev_actions: Nest, prev_rewards: Rewards, *, learn: bool) -> Observed:
         """Returns the new observations and state, and leaves its inputs as they were."""
 
     def get_state(self) -> Nest:
@@ -73,12 +74,12 @@ class ActionConnector(Connector, ABC):
 class Connectors:
     """Runs copies of the given connectors in order, each kind on its own side of the policy.
 
-    state = pipeline.initial_state(n)
-    obs, state = pipeline.observe(env_obs, state, learn=True)
-    env.step(pipeline.act(policy.compute_actions(obs, ()).actions))
+    state = connectors.initial_state(n)
+    obs, state = connectors.observe(env_obs, state, learn=True)
+    env.step(connectors.act(policy.compute_actions(obs, ()).actions))
     """
 
-    def __init__(self, connectors: Sequence[Connector], observation_space: Space, action_space: Space) -> None:
+    def __init__(self, connectors: object, observation_space: Space, action_space: Space) -> None:
         if not isinstance(connectors, list | tuple):
             raise OptionTypeError(f"connectors must be a list, not {connectors!r}.")
         for connector in connectors:
@@ -99,8 +100,8 @@ class Connectors:
         return tuple(connector.initial_state(n) for connector in self._before)
 
     def observe(
-        self, obs: Nest, state: Nest, prev_actions: Nest = None, prev_rewards: Array | None = None, *, learn: bool
-    ) -> tuple[Nest, Nest]:
+        self, obs: Nest, state: Nest, prev_actions: Nest = None, prev_rewards: Rewards = None, *, learn: bool
+    ) -> Observed:
         """`prev_actions` are the policy's own; None stands for zeros. `learn=False` leaves all statistics alone."""
         states = []
         for connector, own in zip(self._before, state, strict=True):
@@ -118,7 +119,7 @@ class Connectors:
 
     def set_state(self, state: Nest) -> None:
         if not isinstance(state, tuple | list) or len(state) != len(self._before):
-            raise OptionError(f"This state is not that of a pipeline with {len(self._before)} observation connectors.")
+            raise OptionError(f"This state is not that of a chain of {len(self._before)} observation connectors.")
         for connector, own in zip(self._before, state, strict=True):
             connector.set_state(own)
 
@@ -137,16 +138,6 @@ def _built(connector: Connector, space: Space | None) -> Space:
     return space
 
 
-def pipeline_for(
-    observation_space: Space, action_space: Space, config: Mapping[str, Any]
-) -> tuple[Connectors | None, Space, Space]:
-    """The pipeline that a config asks for, if any, and the spaces that the policy then sees."""
-    if not config.get("connectors"):
-        return None, observation_space, action_space
-    pipeline = Connectors(config["connectors"], observation_space, action_space)
-    return pipeline, pipeline.observation_space, pipeline.action_space
-
-
-def connectors_of(policy: Any) -> Connectors | None:
-    pipeline = getattr(policy, "connectors", None)
-    return pipeline if isinstance(pipeline, Connectors) else None
+def connectors_of(policy: Policy) -> Connectors | None:
+    connectors = getattr(policy, "connectors", None)
+    return connectors if isinstance(connectors, Connectors) else None

@@ -1,7 +1,7 @@
 """The shipped connectors that stand before a policy."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -9,7 +9,7 @@ from gymnasium import spaces
 from headrace.core.checks import flag, real_number, whole_number
 from headrace.core.errors import OptionError
 from headrace.core.nest import Array, Nest
-from headrace.policies.connectors.chain import Connector, ObservationConnector
+from headrace.policies.connectors.chain import Connector, ObservationConnector, Observed, Rewards
 from headrace.policies.spaces import Space, count_rows, flat_space, flatten_rows
 
 
@@ -27,7 +27,7 @@ class FlattenObservations(ObservationConnector):
         self._space = observation_space
         return flat_space(observation_space)
 
-    def observe(self, obs: Nest, state: Nest, prev_actions: Nest, prev_rewards: Any, *, learn: bool) -> Any:
+    def observe(self, obs: Nest, state: Nest, prev_actions: Nest, prev_rewards: Rewards, *, learn: bool) -> Observed:
         return flatten_rows(self._space, obs), state
 
 
@@ -61,7 +61,7 @@ class NormalizeObservations(ObservationConnector):
         self.epsilon = real_number("epsilon", self.epsilon)
         self._undrained: _Moments | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # If copies took the undrained rows along, each would report them again.
         return self.__dict__ | {"_undrained": None}
 
@@ -70,7 +70,7 @@ class NormalizeObservations(ObservationConnector):
         self._total = _Moments(0, np.zeros(self._shape), np.zeros(self._shape))
         return spaces.Box(-(self.clip or np.inf), self.clip or np.inf, self._shape, np.float32)
 
-    def observe(self, obs: Nest, state: Nest, prev_actions: Nest, prev_rewards: Any, *, learn: bool) -> Any:
+    def observe(self, obs: Nest, state: Nest, prev_actions: Nest, prev_rewards: Rewards, *, learn: bool) -> Observed:
         rows = np.asarray(obs, np.float64)
         if rows.shape[1:] != self._shape:
             raise OptionError(f"NormalizeObservations was built for rows of shape {self._shape}, not {rows.shape[1:]}.")
@@ -122,7 +122,7 @@ class StackFrames(ObservationConnector):
         earlier = np.zeros((n, self.num_frames - 1, *self._frame.shape), self._frame.dtype)
         return {"earlier": earlier, "begun": np.zeros(n, bool)}
 
-    def observe(self, obs: Nest, state: Nest, prev_actions: Nest, prev_rewards: Any, *, learn: bool) -> Any:
+    def observe(self, obs: Nest, state: Nest, prev_actions: Nest, prev_rewards: Rewards, *, learn: bool) -> Observed:
         newest, first = np.asarray(obs, self._frame.dtype)[:, None], ~state["begun"]
         stacked = np.concatenate([state["earlier"], newest], axis=1)
         stacked[first] = newest[first]
@@ -155,7 +155,7 @@ class PreviousActionAndReward(ObservationConnector):
     def initial_state(self, n: int) -> Nest:
         return np.zeros(n, bool)
 
-    def observe(self, obs: Nest, state: Nest, prev_actions: Nest, prev_rewards: Any, *, learn: bool) -> Any:
+    def observe(self, obs: Nest, state: Nest, prev_actions: Nest, prev_rewards: Rewards, *, learn: bool) -> Observed:
         previous = np.zeros((count_rows(obs), self._size), np.float32)
         if self.action and prev_actions is not None:
             previous[:, : self._size - self.reward] = flatten_rows(self._action_space, prev_actions)

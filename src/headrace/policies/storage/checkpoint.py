@@ -11,57 +11,37 @@ from typing import Any, TypeVar
 
 from headrace.core import nest
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
+from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
-from headrace.policies.calling import check_is_policy, close_policy
-from headrace.policies.factory import (
-    check_storable,
-    create_policy_for_framework,
-    live_state,
-    restore_policy_state,
-    validate_policy_id,
-)
-from headrace.policies.spec import PolicySpec, spec_of
+from headrace.policies.building import create
+from headrace.policies.calling import close_policy
+from headrace.policies.spec import PolicySpec, check_storable, spec_of
+from headrace.policies.state import live_state, restore_policy_state
+from headrace.policies.storage import manifest
 from headrace.policies.storage.config_encoding import decode_config, encode_config
 from headrace.policies.storage.encoding import reading
-from headrace.policies.storage.manifest import (
-    MANIFEST,
-    STATE_FILE,
-    as_folder,
-    checked_file,
-    checksum,
-    is_checkpoint,
-    read_manifest,
-    write_manifest,
-)
-from headrace.policies.storage.names import KnownClasses, is_nameable, name_of
+from headrace.policies.storage.names import ClassList, KnownClasses, is_nameable, name_of
 from headrace.policies.storage.policy_map import PolicyMap
 from headrace.policies.storage.state_file import read_state, write_state
 
-__all__ = [
-    "describe_checkpoint",
-    "is_checkpoint",
-    "load_policies_from_checkpoint",
-    "parse_policy_specs_from_checkpoint",
-    "save_policies",
-]
-
 _Result = TypeVar("_Result")
+_Parsed = tuple[dict[str, Any], dict[str, PolicySpec], dict[str, Nest]]
 _READ_ATTEMPTS = 10
 
 
 def save_policies(
-    path: str | os.PathLike[str], policies: Mapping[str, Any], *, specs: Mapping[str, PolicySpec] | None = None
+    path: str | os.PathLike[str], policies: Mapping[str, Policy], *, specs: Mapping[str, PolicySpec] | None = None
 ) -> None:
     """Makes the folder `path` a checkpoint. One that is there stays whole until the new one is.
 
     `specs` is for policies that don't know their own. A PolicyMap is saved one policy at a time, and none is evicted.
     """
-    folder = as_folder(path)
+    folder = manifest.as_folder(path)
     entries = {policy_id: {"spec": spec} for policy_id, spec in _serialized_specs(policies, specs or {}).items()}
     config = encode_config(policies.policy_config if isinstance(policies, PolicyMap) else {}, "policy_config")
     try:
-        if (folder / MANIFEST).exists() and not is_checkpoint(folder):
-            raise StorageError(f"{folder} has a {MANIFEST} that is not a checkpoint's. Choose another folder.")
+        if (folder / manifest.NAME).exists() and not manifest.is_checkpoint(folder):
+            raise StorageError(f"{folder} has a {manifest.NAME} that is not a checkpoint's. Choose another folder.")
         is_new = not folder.is_dir()
         folder.mkdir(parents=True, exist_ok=True)
         ours: set[str] = set()
@@ -70,12 +50,11 @@ def save_policies(
             for policy_id, entry in entries.items():
                 ours.add(name := f"policy-{uuid.uuid4().hex}.safetensors")
                 entry |= _write_policy(folder / name, policies, policy_id)
-            earlier = _files_in_use(folder)
-            write_manifest(folder, config, entries)
-            _sync_folder(folder)
+            earlier = manifest.files_named(folder)
+            manifest.write(folder, config, entries)
         finally:
             # The manifest on the disk decides, so that no interruption can remove the files that it names.
-            for name in (ours | earlier) - _files_in_use(folder):
+            for name in (ours | earlier) - manifest.files_named(folder):
                 (folder / name).unlink(missing_ok=True)
             if is_new and not any(folder.iterdir()):
                 folder.rmdir()
@@ -83,33 +62,30 @@ def save_policies(
         raise StorageError(f"The checkpoint could not be written to {folder}: {error}") from error
 
 
-def _serialized_specs(policies: Mapping[str, Any], given: Mapping[str, PolicySpec]) -> dict[str, Any]:
+def _serialized_specs(policies: Mapping[str, Policy], given: Mapping[str, PolicySpec]) -> dict[str, object]:
     for name, value in (("policies", policies), ("specs", given)):
         if not isinstance(value, Mapping):
             raise OptionTypeError(f"{name} must be a mapping from policy ids, not {type(value).__name__}.")
     if strays := [policy_id for policy_id in given if policy_id not in policies]:
         raise OptionError(f"specs names {strays}, but policies does not.")
-    own: dict[str, PolicySpec | None] = {}
     if isinstance(policies, PolicyMap):
-        own.update(policies.policy_specs)
+        own: Mapping[str, PolicySpec | None] = policies.policy_specs
     else:
         for policy_id, policy in policies.items():
-            validate_policy_id(policy_id)
-            check_is_policy(policy, f"Policy {policy_id!r}")
-            own[policy_id] = spec_of(policy)
-            check_storable(policy_id, policy, given.get(policy_id, own[policy_id]))
+            check_storable(policy_id, policy, given.get(policy_id))
+        own = {policy_id: spec_of(policy) for policy_id, policy in policies.items()}
     return {policy_id: _serialized(policy_id, given.get(policy_id, spec), spec) for policy_id, spec in own.items()}
 
 
-def _serialized(policy_id: str, spec: PolicySpec | None, own: PolicySpec | None) -> dict[str, Any]:
+def _serialized(policy_id: str, spec: PolicySpec | None, own: PolicySpec | None) -> object:
     advice = f"Pass specs={{{policy_id!r}: PolicySpec(policy_class, observation_space, action_space, config)}}."
     if not isinstance(spec, PolicySpec):
         raise OptionError(f"Policy {policy_id!r} has no spec, so it could not be built again. {advice}")
-    if not is_nameable(spec.policy_class):
+    if not is_nameable(policy_class := spec.policy_class):
         raise OptionError(f"The spec of policy {policy_id!r} needs a class, not {spec.policy_class!r}. {advice}")
     if own is not None and (connectors := (own.config or {}).get("connectors")):
         spec = replace(spec, config={"connectors": connectors, **(spec.config or {})})
-    if name_of(spec.policy_class) == "headrace.TorchPolicy":  # It must also open where that device is absent.
+    if name_of(policy_class) == "headrace.TorchPolicy":  # It must also open where that device is absent.
         spec = replace(spec, config={key: value for key, value in (spec.config or {}).items() if key != "device"})
     try:
         return spec.serialize()
@@ -117,7 +93,7 @@ def _serialized(policy_id: str, spec: PolicySpec | None, own: PolicySpec | None)
         raise StorageError(f"The spec of policy {policy_id!r}: {error}") from error
 
 
-def _write_policy(file: Path, policies: Mapping[str, Any], policy_id: str) -> dict[str, Any]:
+def _write_policy(file: Path, policies: Mapping[str, Policy], policy_id: str) -> dict[str, object]:
     state = policies.state_of(policy_id) if isinstance(policies, PolicyMap) else live_state(policies[policy_id])
     write_state(file, state, f"The state of policy {policy_id!r}")
     with file.open("rb+") as written:
@@ -125,35 +101,19 @@ def _write_policy(file: Path, policies: Mapping[str, Any], policy_id: str) -> di
     if isinstance(state, Mapping) and set(state) == {"policy", "connectors"}:
         state = state["policy"]
     parameters = sum(math.prod(leaf.shape) for leaf in nest.leaves(state) if hasattr(leaf, "shape"))
-    return {"file": file.name, "bytes": file.stat().st_size, "crc32": checksum(file), "parameters": parameters}
-
-
-def _files_in_use(folder: Path) -> set[str]:
-    """Found by their pattern, which works for a damaged manifest too."""
-    manifest = folder / MANIFEST
-    return set(STATE_FILE.findall(manifest.read_text(errors="replace"))) if manifest.is_file() else set()
-
-
-def _sync_folder(folder: Path) -> None:
-    """The new manifest must outlast a power cut before the files of the old one go."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    return {"file": file.name, "bytes": file.stat().st_size, "crc32": manifest.checksum(file), "parameters": parameters}
 
 
 def _read(path: str | os.PathLike[str], read: Callable[[Path, dict[str, Any]], _Result]) -> _Result:
     """Starts again if a save replaces the checkpoint meanwhile."""
-    folder = as_folder(path)
+    folder = manifest.as_folder(path)
     try:
         for _ in range(_READ_ATTEMPTS):
-            manifest = read_manifest(folder)
+            contents = manifest.read(folder)
             try:
-                return read(folder, manifest)
+                return read(folder, contents)
             except (StorageError, FileNotFoundError):
-                if read_manifest(folder) == manifest:
+                if manifest.read(folder) == contents:
                     raise
     except OSError as error:
         raise StorageError(f"The checkpoint at {folder} could not be read: {error}") from error
@@ -161,7 +121,7 @@ def _read(path: str | os.PathLike[str], read: Callable[[Path, dict[str, Any]], _
 
 
 def load_policies_from_checkpoint(
-    path: str | os.PathLike[str], policy_ids: Iterable[str] | None = None, *, policy_classes: Iterable[Any] = ()
+    path: str | os.PathLike[str], policy_ids: Iterable[str] | None = None, *, policy_classes: ClassList = ()
 ) -> dict[str, Any]:
     """Builds and restores the policies named, or all of them.
 
@@ -172,8 +132,8 @@ def load_policies_from_checkpoint(
         raise OptionTypeError(f"policy_ids must be a list of ids, such as [{policy_ids!r}].")
     known, wanted = KnownClasses(policy_classes), None if policy_ids is None else list(dict.fromkeys(policy_ids))
 
-    def load(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
-        stored = manifest["policies"]
+    def load(folder: Path, contents: dict[str, Any]) -> dict[str, Policy]:
+        stored = contents["policies"]
         if missing := [policy_id for policy_id in wanted or () if policy_id not in stored]:
             raise OptionError(f"policy_ids names {missing}, but {folder} holds {list(stored)}.")
         with reading(folder):
@@ -183,10 +143,8 @@ def load_policies_from_checkpoint(
         with ExitStack() as unless_loaded:
             for policy_id, spec in specs.items():
                 with reading(folder):
-                    file = checked_file(folder, stored[policy_id])
-                policies[policy_id] = policy = create_policy_for_framework(
-                    policy_id, spec.policy_class, spec.config, spec.observation_space, spec.action_space
-                )
+                    file = manifest.checked_file(folder, stored[policy_id])
+                policies[policy_id] = policy = create(policy_id, spec)
                 unless_loaded.callback(close_policy, policy)
                 restore_policy_state(policy, read_state(file), adopt=True)
             unless_loaded.pop_all()
@@ -195,40 +153,37 @@ def load_policies_from_checkpoint(
     return _read(path, load)
 
 
-def parse_policy_specs_from_checkpoint(
-    path: str | os.PathLike[str], *, policy_classes: Iterable[Any] = ()
-) -> tuple[dict[str, Any], dict[str, PolicySpec], dict[str, Nest]]:
+def parse_policy_specs_from_checkpoint(path: str | os.PathLike[str], *, policy_classes: ClassList = ()) -> _Parsed:
     """Returns `(config, specs, states)`, and builds no policy. `config` is a saved PolicyMap's base config, else `{}`.
 
     A class that is neither Headrace's nor in `policy_classes` is given as a placeholder, with its `name`.
     """
     known = KnownClasses(policy_classes, strict=False)
 
-    def parse(folder: Path, manifest: dict[str, Any]) -> Any:
-        stored = manifest["policies"].items()
+    def parse(folder: Path, contents: dict[str, Any]) -> _Parsed:
+        stored = contents["policies"].items()
         with reading(folder):
             specs = {policy_id: PolicySpec.deserialize(entry["spec"], known) for policy_id, entry in stored}
-            states = {policy_id: read_state(checked_file(folder, entry)) for policy_id, entry in stored}
-            return decode_config(manifest["config"], known), specs, states
+            states = {policy_id: read_state(manifest.checked_file(folder, entry)) for policy_id, entry in stored}
+            return decode_config(contents["config"], known), specs, states
 
-    config, specs, states = _read(path, parse)
-    return config, specs, states
+    return _read(path, parse)
 
 
 def describe_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     """`format_version`, `bytes` and `policies`: for each id its `class`, `parameters` and `bytes`. Loads nothing."""
 
-    def describe(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
+    def describe(folder: Path, contents: dict[str, Any]) -> dict[str, Any]:
         with reading(folder):
             policies = {
                 policy_id: {
                     "class": entry["spec"]["policy_class"]["$class"],
                     "parameters": entry["parameters"],
-                    "bytes": checked_file(folder, entry, contents=False).stat().st_size,
+                    "bytes": manifest.checked_file(folder, entry, contents=False).stat().st_size,
                 }
-                for policy_id, entry in manifest["policies"].items()
+                for policy_id, entry in contents["policies"].items()
             }
-        size = (folder / MANIFEST).stat().st_size + sum(policy["bytes"] for policy in policies.values())
-        return {"format_version": manifest["format_version"], "bytes": size, "policies": policies}
+        size = (folder / manifest.NAME).stat().st_size + sum(policy["bytes"] for policy in policies.values())
+        return {"format_version": contents["format_version"], "bytes": size, "policies": policies}
 
     return _read(path, describe)

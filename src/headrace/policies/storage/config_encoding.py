@@ -1,23 +1,25 @@
 """A config as JSON: besides plain data it may hold spaces, small arrays, classes and connectors."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from headrace.core.nest import Array
 from headrace.policies.connectors.chain import Connector
 from headrace.policies.storage.encoding import Tagged, decode, encode, plain_dtype
 from headrace.policies.storage.names import KnownClasses, Unloaded, is_nameable, name_of
 
 
-def _bound(values: Any) -> Any:
+def _bound(values: Array) -> object:
     """One number where it is the same throughout, as for an image."""
     first = values.flat[0] if values.size else None
     return first.item() if first is not None and values.dtype != bool and (values == first).all() else values
 
 
 # Each kind of space, with the keyword arguments that make it again.
-_SPACES: dict[type, Any] = {
+_SPACES: dict[type, Callable[[Any], object]] = {
     spaces.Box: lambda s: {"low": _bound(s.low), "high": _bound(s.high), "shape": s.shape, "dtype": s.dtype.name},
     spaces.Discrete: lambda s: {"n": int(s.n), "start": int(s.start), "dtype": s.dtype.name},
     spaces.MultiDiscrete: lambda s: {"nvec": s.nvec, "start": s.start, "dtype": s.dtype.name},
@@ -32,13 +34,13 @@ _SPACES: dict[type, Any] = {
 }
 
 
-def encode_config(value: Any, where: str) -> Any:
+def encode_config(value: object, where: str) -> object:
     return encode(value, _encode_object, where)
 
 
-def _encode_object(value: Any, where: str) -> Tagged | None:
+def _encode_object(value: object, where: str) -> Tagged | None:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufU":
-        body = {"dtype": value.dtype.str, "shape": list(value.shape)}
+        body: dict[str, object] = {"dtype": value.dtype.str, "shape": list(value.shape)}
         body["values"] = encode_config(value.ravel().tolist(), where)
         return {"$array" if isinstance(value, np.ndarray) else "$scalar": body}
     for kind, arguments in _SPACES.items():
@@ -55,8 +57,8 @@ def _encode_object(value: Any, where: str) -> Tagged | None:
     return {"$connector": {"name": value.name, "arguments": encode_config(value.arguments, where)}}
 
 
-def decode_config(data: Any, known: KnownClasses) -> Any:
-    def decode_object(tag: str, body: Any) -> Any:
+def decode_config(data: object, known: KnownClasses) -> Any:
+    def decode_object(tag: str, body: Any) -> object:
         if tag == "$class":
             return known.find(body)
         if tag in ("$array", "$scalar"):
@@ -70,7 +72,7 @@ def decode_config(data: Any, known: KnownClasses) -> Any:
         kind = known.find(body["name"])
         if isinstance(kind, Unloaded):
             return Unloaded(kind.name, arguments)
-        if not issubclass(kind, Connector):
+        if not (isinstance(kind, type) and issubclass(kind, Connector)):
             raise TypeError(f"{body['name']} is not a connector")
         return kind(**arguments)
 

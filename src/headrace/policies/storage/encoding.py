@@ -10,10 +10,10 @@ from gymnasium import Space
 
 from headrace.core.errors import HeadraceError, StorageError
 
-Tagged = dict[str, Any]
+Tagged = Mapping[str, object]
 
 
-def encode(value: Any, other: Callable[[Any, str], Tagged | None], where: str) -> Any:
+def encode(value: object, other: Callable[[object, str], Tagged | None], where: str) -> object:
     """`other` encodes what is neither a container nor a Python scalar, or returns None if it cannot."""
     if isinstance(value, Mapping) and not isinstance(value, Space):
         items = [(key, encode(item, other, f"{where}[{key!r}]")) for key, item in value.items()]
@@ -38,7 +38,7 @@ def encode(value: Any, other: Callable[[Any, str], Tagged | None], where: str) -
     return tagged
 
 
-def decode(data: Any, other: Callable[[str, Any], Any]) -> Any:
+def decode(data: object, other: Callable[[str, Any], object]) -> Any:
     """`other` is given each tag of its own with that tag's body, and raises a KeyError for the rest."""
     if isinstance(data, list):
         return [decode(item, other) for item in data]
@@ -58,7 +58,7 @@ def decode(data: Any, other: Callable[[str, Any], Any]) -> Any:
     return other(tag, data[tag])
 
 
-def plain_dtype(code: str) -> np.dtype[Any]:
+def plain_dtype(code: str) -> np.dtype[np.generic]:
     """Refuses dtypes that hold Python objects."""
     dtype = np.dtype(code)
     if dtype.kind not in "biufcSUMm":

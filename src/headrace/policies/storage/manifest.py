@@ -4,6 +4,7 @@ import json
 import os
 import re
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,12 @@ from headrace.core.errors import OptionTypeError, StorageError
 from headrace.core.files import replacing
 from headrace.policies.storage.encoding import reading
 
-MANIFEST = "manifest.json"
+NAME = "manifest.json"
 FORMAT = "headrace-checkpoint"
 FORMAT_VERSION = 1
-STATE_FILE = re.compile(r"policy-[0-9a-f]{32}\.safetensors")
+_STATE_FILE = re.compile(r"policy-[0-9a-f]{32}\.safetensors")
 
-_LARGEST_MANIFEST = 32 << 20
+_LARGEST = 32 << 20
 _PICKLE_SIGNS = ("rllib_checkpoint.json", "*.pkl", "*.pickle", "*.tune_metadata", "policies/*/policy_state.pkl")
 
 
@@ -30,31 +31,43 @@ def as_folder(path: str | os.PathLike[str]) -> Path:
 
 def is_checkpoint(path: str | os.PathLike[str]) -> bool:
     """Whether the folder claims to be a checkpoint, of any version. It may still be damaged."""
-    file = Path(path) / MANIFEST
+    file = Path(path) / NAME
     if not file.is_file():
         return False
     with file.open("rb") as opened:
-        return f'"{FORMAT}"'.encode() in opened.read(_LARGEST_MANIFEST)
+        return f'"{FORMAT}"'.encode() in opened.read(_LARGEST)
 
 
-def write_manifest(folder: Path, config: Any, policies: dict[str, Any]) -> None:
+def write(folder: Path, config: object, policies: Mapping[str, object]) -> None:
     manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "config": config, "policies": policies}
     text = json.dumps(manifest, allow_nan=False)
-    if len(text) > _LARGEST_MANIFEST:
+    if len(text) > _LARGEST:
         raise StorageError(
-            f"The specs take {len(text)} bytes, above the limit of {_LARGEST_MANIFEST}. "
+            f"The specs take {len(text)} bytes, above the limit of {_LARGEST}. "
             "Keep large arrays in a policy's state, not in its config."
         )
-    with replacing(folder / MANIFEST) as partial:
+    with replacing(folder / NAME) as partial:
         partial.write_text(text + "\n")
+    if os.name == "posix":  # The new manifest must outlast a power cut before the files of the old one go.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    file = folder / MANIFEST
+def files_named(folder: Path) -> set[str]:
+    """The state files in use. They are found by their pattern, which works for a damaged manifest too."""
+    file = folder / NAME
+    return set(_STATE_FILE.findall(file.read_text(errors="replace"))) if file.is_file() else set()
+
+
+def read(folder: Path) -> dict[str, Any]:
+    file = folder / NAME
     if not file.is_file():
         raise StorageError(_why_no_checkpoint(folder))
-    if (size := file.stat().st_size) > _LARGEST_MANIFEST:
-        raise StorageError(f"The manifest {file} is too large: {size} bytes, where the limit is {_LARGEST_MANIFEST}.")
+    if (size := file.stat().st_size) > _LARGEST:
+        raise StorageError(f"The manifest {file} is too large: {size} bytes, where the limit is {_LARGEST}.")
     with reading(f"The manifest {file}"):
         manifest: dict[str, Any] = json.loads(file.read_bytes())
         if manifest["format"] != FORMAT:
@@ -67,7 +80,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         if version != FORMAT_VERSION:
             raise ValueError(f"there is no format version {version!r}")
         for entry in manifest["policies"].values():
-            if not STATE_FILE.fullmatch(entry["file"]):
+            if not _STATE_FILE.fullmatch(entry["file"]):
                 raise ValueError(f"{entry['file']!r} is not the name of a state file")
     return manifest
 
@@ -85,7 +98,7 @@ def _why_no_checkpoint(path: Path) -> str:
             f"{path} looks like a pickled checkpoint, such as RLlib's. Headrace loads no pickle, since one can run any "
             "code. Load it with what wrote it, copy the weights into a policy, and call save_policies()."
         )
-    return f"{path} is not a checkpoint: that is a folder with a {MANIFEST}."
+    return f"{path} is not a checkpoint: that is a folder with a {NAME}."
 
 
 def checksum(file: Path) -> int:

@@ -2,35 +2,30 @@
 
 import importlib
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn, TypeAlias, TypeGuard
 
+from headrace import connectors
 from headrace.core.errors import OptionTypeError, StorageError
 
+Nameable: TypeAlias = Callable[..., object]
+"""A class, or a function with a name."""
+ClassList: TypeAlias = Iterable[Nameable] | Mapping[str, Nameable]
+
 # Stored under their public names, which outlast any move between modules.
-_OWN = {
-    "headrace.MLPPolicy": "mlp",
-    "headrace.RandomPolicy": "random_policy",
-    "headrace.TorchPolicy": "torch.policy",
-    "headrace.connectors.ClipActions": "connectors.actions",
-    "headrace.connectors.RescaleActions": "connectors.actions",
-    "headrace.connectors.FlattenObservations": "connectors.observations",
-    "headrace.connectors.NormalizeObservations": "connectors.observations",
-    "headrace.connectors.PreviousActionAndReward": "connectors.observations",
-    "headrace.connectors.StackFrames": "connectors.observations",
-}
-_PUBLIC = {f"headrace.policies.{module}:{name.rpartition('.')[2]}": name for name, module in _OWN.items()}
+_OWN = dict.fromkeys(["MLPPolicy", "RandomPolicy", "TorchPolicy"], "headrace")
+_OWN |= dict.fromkeys(connectors.__all__, "headrace.connectors")
 _SCRIPTS = {"__main__", "__mp_main__"}
 
 
-def is_nameable(value: Any) -> bool:
+def is_nameable(value: object) -> TypeGuard[Nameable]:
     return isinstance(value, type) or (inspect.isfunction(value) and value.__name__ != "<lambda>")
 
 
-def name_of(value: Any) -> str:
-    name = f"{value.__module__}:{value.__qualname__}"
-    return _PUBLIC.get(name, name)
+def name_of(value: Nameable) -> str:
+    module, name = value.__module__, value.__qualname__
+    return f"{_OWN[name]}.{name}" if name in _OWN and module.startswith("headrace.policies.") else f"{module}:{name}"
 
 
 @dataclass(frozen=True)
@@ -38,10 +33,10 @@ class Unloaded:
     """Stands for a class or connector that a checkpoint names and the caller did not give."""
 
     name: str
-    arguments: Any = None
+    arguments: object = None
     """A connector's; None for a class."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise StorageError(
             f"{self.name!r} is not one of Headrace's own classes, and nothing is imported on a checkpoint's word. "
             "Import it yourself and pass it in policy_classes=[...]."
@@ -51,21 +46,22 @@ class Unloaded:
 class KnownClasses:
     """Headrace's own classes and the caller's. Unless `strict`, any other name gives an `Unloaded`."""
 
-    def __init__(self, policy_classes: Iterable[Any] | Mapping[str, Any] = (), *, strict: bool = True) -> None:
+    def __init__(self, policy_classes: ClassList = (), *, strict: bool = True) -> None:
         if isinstance(policy_classes, str) or not isinstance(policy_classes, Iterable):
             raise OptionTypeError(f"policy_classes must be a list of classes, not {policy_classes!r}.")
         self._strict = strict
-        self._given = dict(policy_classes) if isinstance(policy_classes, Mapping) else {}
+        self._given: dict[str, Nameable] = dict(policy_classes) if isinstance(policy_classes, Mapping) else {}
         for given in list(self._given.values() or policy_classes):
             if not is_nameable(given):
                 raise OptionTypeError(f"policy_classes holds classes and named functions, not {given!r}.")
             self._given.setdefault(name_of(given), given)
 
-    def find(self, name: str) -> Any:
+    def find(self, name: str) -> object:
         if name in self._given:
             return self._given[name]
-        if name in _OWN:
-            return getattr(importlib.import_module(f"headrace.policies.{_OWN[name]}"), name.rpartition(".")[2])
+        package, _, own = name.rpartition(".")
+        if _OWN.get(own) == package:
+            return getattr(importlib.import_module(package), own)
         # A script's module is `__main__` only while it is the one being run.
         module, _, qualified = name.partition(":")
         alike = {

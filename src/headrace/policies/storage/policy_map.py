@@ -1,10 +1,11 @@
 """PolicyMap: more policies than fit in memory."""
 
+import hashlib
 import os
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -13,20 +14,18 @@ from typing import Any
 from headrace.core.checks import whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import ClosedError, OptionError, OptionTypeError, StorageError
+from headrace.core.interfaces import Policy, PolicyFactory
 from headrace.core.nest import Nest
-from headrace.policies.calling import check_is_policy, close_policy
-from headrace.policies.factory import (
-    check_storable,
-    policy_state,
-    restore_policy_state,
-    validate_policy_id,
-)
+from headrace.policies.building import create_policy_for_framework
+from headrace.policies.calling import close_policy, seed_policy, validate_policy_id
+from headrace.policies.session_creator import SessionCreator
 from headrace.policies.spaces import Space
-from headrace.policies.spec import PolicySpec, merge_configs, spec_of
-from headrace.policies.storage.spilling import Builder, SpillFolder
+from headrace.policies.spec import Config, PolicySpec, check_storable, merge_configs, spec_of
+from headrace.policies.state import policy_state, restore_policy_state
+from headrace.policies.storage.spilling import SpillFolder
 from headrace.policies.storage.state_file import read_state
 
-_NO_DEFAULT: Any = object()
+_NO_DEFAULT = object()
 
 
 @dataclass(slots=True)
@@ -53,21 +52,21 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         num_workers: int = 0,
         capacity: int = 10,
         path: str | os.PathLike[str] | None = None,
-        policy_config: Mapping[str, Any] | None = None,
-        session_creator: Callable[[], Any] | None = None,
+        policy_config: Config | None = None,
+        session_creator: SessionCreator | None = None,
         seed: int | None = None,
     ) -> None:
         self.worker_index = whole_number("worker_index", worker_index, 0)
         self.num_workers = whole_number("num_workers", num_workers, 0)
         self.capacity = whole_number("capacity", capacity)
         self.policy_config = merge_configs(policy_config)
-        seed = None if seed is None else whole_number("seed", seed, 0)
-        self._builder = Builder(self.worker_index, session_creator, seed)
+        self._seed = None if seed is None else whole_number("seed", seed, 0)
+        self._session_creator = session_creator
         self._lock = threading.RLock()
         self._entries: dict[str, _Entry] = {}
-        self._resident: OrderedDict[str, Any] = OrderedDict()
+        self._resident: OrderedDict[str, Policy] = OrderedDict()
         self._pins: Counter[str] = Counter()
-        self._removed_while_pinned: dict[str, dict[int, Any]] = {}
+        self._removed_while_pinned: dict[str, dict[int, Policy]] = {}
         self._loads = self._spills = 0
         self._folder = SpillFolder(path)
 
@@ -85,11 +84,11 @@ class PolicyMap(MutableMapping[str, Any], Closing):
     def create_policy(
         self,
         policy_id: str,
-        policy_cls: Callable[..., Any],
+        policy_cls: PolicyFactory | None,
         observation_space: Space,
         action_space: Space,
-        config_override: Mapping[str, Any] | None = None,
-        merged_config: Mapping[str, Any] | None = None,
+        config_override: Config | None = None,
+        merged_config: Config | None = None,
     ) -> Any:
         """Builds, adds and returns a policy. `merged_config`, if given, takes the place of the base config."""
         config = merge_configs(self.policy_config if merged_config is None else merged_config, config_override)
@@ -133,16 +132,14 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             _remove_file(entry)
             return policy
 
-    def __setitem__(self, policy_id: str, policy: Any) -> None:
-        validate_policy_id(policy_id)
-        check_is_policy(policy, f"Policy {policy_id!r}")
+    def __setitem__(self, policy_id: str, policy: Policy) -> None:
+        check_storable(policy_id, policy)
         spec = spec_of(policy)
         if spec is None or spec.policy_class is None:
             raise OptionError(
                 f"Policy {policy_id!r} has no spec, so it could not come back from disk. Add it with create_policy(), "
                 "or set its policy_spec to a PolicySpec."
             )
-        check_storable(policy_id, policy, spec)
         with self._lock:
             if policy_id in self._resident and self._resident[policy_id] is policy:
                 self._resident.move_to_end(policy_id)
@@ -154,7 +151,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         with self._lock:
             self._release(policy_id, self._take_out(policy_id))
 
-    def pop(self, policy_id: str, default: Any = _NO_DEFAULT) -> Any:
+    def pop(self, policy_id: str, default: object = _NO_DEFAULT) -> Any:
         """Hands the policy over, not closed."""
         with self._lock:
             if policy_id not in self and default is not _NO_DEFAULT:
@@ -172,7 +169,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             policy_id = next(reversed(self._entries))
             return policy_id, self.pop(policy_id)
 
-    def setdefault(self, policy_id: str, default: Any = None) -> Any:
+    def setdefault(self, policy_id: str, default: Policy | None = None) -> Any:
         with self._lock:
             return super().setdefault(policy_id, default)
 
@@ -243,12 +240,30 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         self._check_open()
         return self._entries[policy_id]
 
-    def _building(self, policy_id: str, recipe: PolicySpec, restores: int) -> AbstractContextManager[Any]:
+    @contextmanager
+    def _building(self, policy_id: str, recipe: PolicySpec, restores: int) -> Iterator[Policy]:
+        """Yields a new policy, and closes it if the block fails. Each has its own seed, and another when restored."""
         self._check_open()
-        return self._builder.building(policy_id, recipe, restores)
+        validate_policy_id(policy_id)
+        seed = None
+        if self._seed is not None:
+            occasion = f"{self._seed}/{self.worker_index}/{policy_id}/{restores}"
+            seed = int.from_bytes(hashlib.blake2s(occasion.encode(), digest_size=4).digest())
+        has_own_seed = (recipe.config or {}).get("seed") is not None
+        first_seed = None if has_own_seed else seed
+        spaces = recipe.observation_space, recipe.action_space
+        policy = create_policy_for_framework(
+            policy_id, recipe.policy_class, recipe.config, *spaces, self.worker_index, self._session_creator, first_seed
+        )
+        with ExitStack() as unless_done:
+            unless_done.callback(close_policy, policy)
+            if restores and has_own_seed:
+                seed_policy(policy, seed)
+            yield policy
+            unless_done.pop_all()
 
     @contextmanager
-    def _restoring(self, policy_id: str, entry: _Entry) -> Iterator[Any]:
+    def _restoring(self, policy_id: str, entry: _Entry) -> Iterator[Policy]:
         assert entry.file is not None
         entry.restores += 1
         try:
@@ -259,7 +274,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         except KeyError as error:  # `get()` would take it to mean that there is no such policy.
             raise StorageError(f"Policy {policy_id!r} could not be brought into memory: {error!r}.") from error
 
-    def _make_room(self, for_id: str | None = None, incoming: Any = None) -> None:
+    def _make_room(self, for_id: str | None = None, incoming: Policy | None = None) -> None:
         """Spills until `for_id` fits. If a write fails, that policy stays where it is."""
         self._check_open()
         excess = len(self._resident) + (for_id is not None and for_id not in self._resident) - self.capacity
@@ -270,7 +285,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             if (policy := self._resident.pop(policy_id)) is not incoming:
                 self._release(policy_id, policy)
 
-    def _put(self, policy_id: str, policy: Any, recipe: PolicySpec, restores: int = 0) -> None:
+    def _put(self, policy_id: str, policy: Policy, recipe: PolicySpec, restores: int = 0) -> None:
         old_entry, old_policy = self._entries.get(policy_id), self._resident.pop(policy_id, None)
         self._entries[policy_id] = _Entry(recipe, spec_of(policy) or recipe, restores=restores)
         self._resident[policy_id] = policy
@@ -278,14 +293,14 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             _remove_file(old_entry)
             self._release(policy_id, old_policy)
 
-    def _take_out(self, policy_id: str) -> Any:
+    def _take_out(self, policy_id: str) -> Policy | None:
         _remove_file(self._entry(policy_id))
         del self._entries[policy_id]
         return self._resident.pop(policy_id, None)
 
-    def _release(self, policy_id: str, policy: Any) -> None:
+    def _release(self, policy_id: str, policy: Policy | None) -> None:
         """Closes a policy that has left the map, once nothing here uses it."""
-        if not hasattr(policy, "close"):
+        if policy is None or not hasattr(policy, "close"):
             return
         if policy_id in self._pins:
             self._removed_while_pinned.setdefault(policy_id, {})[id(policy)] = policy

@@ -10,10 +10,10 @@ from safetensors import SafetensorError, safe_open
 
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
-from headrace.policies.factory import is_tensor
+from headrace.policies.state import is_tensor
 from headrace.policies.storage.encoding import Tagged, decode, encode, plain_dtype, reading
 
-_NATIVE: dict[np.dtype[Any], str] = {np.dtype(bool): "BOOL"} | {
+_NATIVE: dict[np.dtype[np.generic], str] = {np.dtype(bool): "BOOL"} | {
     np.dtype(f"<{code}"): f"{code[0].upper()}{8 * int(code[1])}"
     for code in ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 }
@@ -23,8 +23,9 @@ _LARGEST_HEADER = 100_000_000
 def write_state(path: Path, state: Nest, where: str) -> None:
     arrays: dict[str, Array] = {}
 
-    def encode_array(value: Any, where: str) -> Tagged | None:
-        body: dict[str, Any] = {"key": str(len(arrays))}
+    def encode_array(value: Nest, where: str) -> Tagged | None:
+        key = str(len(arrays))
+        body: dict[str, object] = {"key": key}
         if isinstance(value, np.ndarray | np.generic):
             tag = "$array" if isinstance(value, np.ndarray) else "$scalar"
         elif is_tensor(value):
@@ -42,7 +43,7 @@ def write_state(path: Path, state: Nest, where: str) -> None:
                 return None
             body |= {"dtype": array.dtype.str, "shape": list(array.shape)}
             array = array.reshape(-1).view(np.uint8)
-        arrays[body["key"]] = array
+        arrays[key] = array
         return {tag: body}
 
     structure = json.dumps(encode(state, encode_array, where))
@@ -56,7 +57,7 @@ def _write_safetensors(path: Path, arrays: dict[str, Array], metadata: dict[str,
     """The library's own writer is slower, and makes files that only their owner can read."""
     # The widest first, and a header padded to 8 bytes, so that every array is aligned.
     ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)
-    header: dict[str, Any] = {"__metadata__": metadata}
+    header: dict[str, object] = {"__metadata__": metadata}
     start = 0
     for key, array in ordered:
         stop = start + array.nbytes
@@ -75,7 +76,7 @@ def _write_safetensors(path: Path, arrays: dict[str, Array], metadata: dict[str,
 def read_state(path: Path) -> Nest:
     """The arrays are new and writable. Tensors come back on the CPU, or as arrays where torch is not imported."""
 
-    def decode_array(tag: str, body: Any) -> Any:
+    def decode_array(tag: str, body: Any) -> object:
         array = file.get_tensor(body["key"])
         if "dtype" in body:
             array = array.view(plain_dtype(body["dtype"])).reshape(body["shape"])

@@ -1,1 +1,5 @@
 """TorchPolicy. Only these modules import torch."""
+
+from headrace.core.checks import require
+
+require("torch", "torch")

@@ -1,37 +1,35 @@
 """The learner's pass over a time-major batch."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from headrace.core import nest
-from headrace.core.checks import require
 from headrace.core.errors import BatchError
 from headrace.core.nest import Nest
-from headrace.policies.torch.distributions import Categoricals, Gaussian
-from headrace.policies.torch.network import Network, map_tensors
-
-if TYPE_CHECKING:
-    import torch
-else:
-    torch = require("torch", "torch")
+from headrace.policies import distributions
+from headrace.policies.distributions import FORBIDDEN, HALF_LOG_TWO_PI, LEAST_ALLOWED, Choices, Gaussian
+from headrace.policies.torch.network import Network, Step, map_tensors
 
 
 class Evaluation(NamedTuple):
     """What the module makes of a batch now. The three kinds of values are None if it gives no value."""
 
-    logp: torch.Tensor
+    logp: Tensor
     """Of the batch's actions, `[T, B]`."""
-    entropy: torch.Tensor
-    logits: torch.Tensor
+    entropy: Tensor
+    logits: Tensor
     """`[T, B, width]`, before any mask."""
-    values: Any
-    bootstrap_values: Any
+    values: Tensor | Any
+    bootstrap_values: Tensor | Any
     """Of `bootstrap_obs`, `[B]`, without a gradient."""
-    final_values: Any
+    final_values: Tensor | Any
     """Of `final_obs`, `[K]`, without a gradient."""
 
 
-def evaluate(network: Network, distribution: Categoricals | Gaussian, view: Mapping[str, Nest]) -> Evaluation:
+def evaluate(network: Network, distribution: Choices | Gaussian, view: Mapping[str, Nest]) -> Evaluation:
     def read(name: str) -> Nest:
         if view.get(name) is None:
             raise BatchError(f"evaluate() needs {name!r}, which this batch lacks.")
@@ -51,7 +49,11 @@ def evaluate(network: Network, distribution: Categoricals | Gaussian, view: Mapp
         logits, values, states = network.step(map_tensors(_merge, obs), (), steps * unrolls)
     logits = logits if logits.dtype is torch.float64 else logits.float()
     mask = _merge(read("action_mask")) if "action_mask" in view else None
-    logp, entropy = distribution.score(logits, mask, _merge(actions))
+    if isinstance(distribution, Choices):
+        logp, entropy = _score_choices(distribution, logits, mask, _merge(actions))
+    else:
+        distributions.refuse_mask(mask, distribution.space)
+        logp, entropy = _score_normal(logits, _merge(actions))
     scores = logp.reshape(steps, unrolls), entropy.reshape(steps, unrolls), logits.reshape(steps, unrolls, -1)
     if values is None:
         return Evaluation(*scores, None, None, None)
@@ -62,19 +64,42 @@ def evaluate(network: Network, distribution: Categoricals | Gaussian, view: Mapp
             beyond = map_tensors(lambda last, final: torch.cat([last, final]), beyond, read("final_obs"))
         # A successor is seen with the state that its row left, before any reset.
         left = map_tensors(lambda state: torch.cat([state[-1], state[tuple(ends)]]), states)
-        rest: Any = network.infer(beyond, left, unrolls + len(ends[0]))[1]
+        _, rest, _ = network.infer(beyond, left, unrolls + len(ends[0]))
+    assert rest is not None
     return Evaluation(*scores, values.reshape(steps, unrolls), rest.reshape(-1)[:unrolls], rest.reshape(-1)[unrolls:])
 
 
-def _merge(tensor: torch.Tensor) -> torch.Tensor:
+def _score_choices(choices: Choices, logits: Tensor, mask: Tensor | None, actions: Tensor) -> tuple[Tensor, Tensor]:
+    """The actions' log-probabilities as `Choices.choose` gives them, and the entropy."""
+    if mask is None:
+        logits = logits.clamp(min=torch.finfo(logits.dtype).min)  # Padding rows may be -inf throughout.
+    else:
+        distributions.check_mask(mask.shape, logits.shape)
+        logits = logits.clamp(min=float(LEAST_ALLOWED)).masked_fill(~mask.bool(), float(FORBIDDEN))
+    actions = actions.reshape(len(logits), len(choices.spans)).long()
+    logp = entropy = logits.new_zeros(len(logits))
+    for column, (span, start) in enumerate(zip(choices.spans, choices.start.ravel().tolist(), strict=True)):
+        all_logp = logits[:, span].log_softmax(1).clamp(min=float(FORBIDDEN))
+        logp = logp + all_logp.gather(1, actions[:, column, None] - start)[:, 0]
+        entropy = entropy - (all_logp.exp() * all_logp).sum(1)
+    return logp, entropy
+
+
+def _score_normal(logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    mean, log_std = logits.chunk(2, dim=1)
+    noise = (actions.reshape(mean.shape).to(mean.dtype) - mean) / log_std.exp()
+    return (-0.5 * noise.square() - log_std - HALF_LOG_TWO_PI).sum(1), (log_std + 0.5 + HALF_LOG_TWO_PI).sum(1)
+
+
+def _merge(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, 1)
 
 
-def _unroll(network: Network, obs: Nest, state: Nest, starts: torch.Tensor) -> tuple[torch.Tensor, Any, Nest]:
+def _unroll(network: Network, obs: Nest, state: Nest, starts: Tensor) -> Step:
     """Returns logits and values with time and batch merged, and the state after each row, `[T, B, ...]`."""
     unrolls = starts.shape[1]
     fresh = network.initial_state(unrolls)
-    outputs: list[Any] = []
+    outputs: list[Step] = []
     for t, any_start in enumerate(starts.any(1).tolist()):
         if any_start:
             state = _where(starts[t], fresh, state)
@@ -85,5 +110,5 @@ def _unroll(network: Network, obs: Nest, state: Nest, starts: torch.Tensor) -> t
     return torch.cat(logits), None if values[0] is None else torch.cat(values), stacked
 
 
-def _where(rows: torch.Tensor, chosen: Nest, otherwise: Nest) -> Nest:
+def _where(rows: Tensor, chosen: Nest, otherwise: Nest) -> Nest:
     return map_tensors(lambda a, b: torch.where(rows.reshape(-1, *[1] * (b.ndim - 1)), a, b), chosen, otherwise)

@@ -1,23 +1,21 @@
 """Calls the user's module, and holds it to its contract."""
 
 import copy
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 
 from headrace.core import nest
-from headrace.core.checks import require
 from headrace.core.errors import OptionError
 from headrace.core.nest import Array, Nest
+from headrace.policies.calling import check_weights
 
-if TYPE_CHECKING:
-    import torch
-else:
-    torch = require("torch", "torch")
+Step: TypeAlias = tuple[torch.Tensor, torch.Tensor | None, Nest]
 
 
-def map_tensors(function: Callable[..., Any], value: Nest, *others: Nest) -> Nest:
+def map_tensors(function: Callable[..., Nest], value: Nest, *others: Nest) -> Nest:
     """As `nest.map_leaves`, with a short cut for a lone tensor."""
     return function(value, *others) if type(value) is torch.Tensor else nest.map_leaves(function, value, *others)
 
@@ -27,7 +25,12 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True).copy()
 
 
-def _describe(value: Any) -> str:
+def _as_tensor(value: Array | torch.Tensor) -> torch.Tensor:
+    """An array is copied, since a module may work in place, and an observation is also the batch's."""
+    return value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
+
+
+def _describe(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return f"a tensor of shape {list(value.shape)}"
     return f"a tuple of {len(value)}" if isinstance(value, tuple) else f"a {type(value).__name__}"
@@ -45,9 +48,9 @@ class Network:
         self._layers = list(module.modules())
         self._anchor = next((p for p in module.parameters() if p.is_floating_point()), torch.empty(0))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy is on the CPU and has no gradients, so it opens on a worker without a GPU."""
-        on_cpu: dict[int, Any] = {}
+        on_cpu: dict[int, torch.Tensor] = {}
         for layer in self.module.modules():
             for item in (*layer.parameters(recurse=False), *layer.buffers(recurse=False), *vars(layer).values()):
                 if isinstance(item, torch.Tensor):
@@ -56,10 +59,9 @@ class Network:
                     on_cpu[id(item)] = torch.nn.Parameter(data, item.requires_grad) if is_parameter else data
         return Network, (copy.deepcopy(self.module, on_cpu), self._width, self._meaning)
 
-    def tensor(self, value: Any) -> torch.Tensor:
+    def tensor(self, value: Array | torch.Tensor) -> torch.Tensor:
         """Moves an array or tensor to the module's device, and floats to its precision."""
-        # An array is copied, since a module may work in place, and the observation is also the batch's.
-        tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
+        tensor = _as_tensor(value)
         anchor = self._anchor
         dtype = anchor.dtype if tensor.is_floating_point() else tensor.dtype
         ready = dtype is tensor.dtype and anchor.is_cpu and tensor.is_cpu
@@ -71,7 +73,7 @@ class Network:
         module: Any = self.module
         return map_tensors(self.tensor, self._checked_state("initial_state", module.initial_state(rows), rows))
 
-    def step(self, obs: Nest, state: Nest, rows: int) -> tuple[torch.Tensor, torch.Tensor | None, Nest]:
+    def step(self, obs: Nest, state: Nest, rows: int) -> Step:
         """Returns logits `[rows, width]`, values `[rows]` or None, and the next state."""
         if self.recurrent:
             output = self.module(obs, state)
@@ -101,7 +103,7 @@ class Network:
             )
         return logits, value, state
 
-    def infer(self, obs: Nest, state: Nest, rows: int) -> tuple[torch.Tensor, torch.Tensor | None, Nest]:
+    def infer(self, obs: Nest, state: Nest, rows: int) -> Step:
         """As `step`, in evaluation mode. `eval()` and `train()` are slow, and would forget which layers were frozen."""
         training = [vars(layer) for layer in self._layers if layer.training]
         for attributes in training:
@@ -124,25 +126,14 @@ class Network:
     def get_weights(self) -> dict[str, Array]:
         return {name: to_numpy(tensor) for name, tensor in self._tensors().items()}
 
-    def set_weights(self, weights: Any) -> None:
-        """Checks all of them first, so weights that do not fit change nothing."""
-        own = self._tensors()
-        if not isinstance(weights, Mapping):
-            raise OptionError(f"{self._name}'s weights must be a dict like its state_dict(), not {_describe(weights)}.")
-        if own.keys() != weights.keys():
-            missing, unknown = [k for k in own if k not in weights], [k for k in weights if k not in own]
-            raise OptionError(f"The weights do not fit {self._name}: {missing} are missing and {unknown} are unknown.")
+    def set_weights(self, weights: Nest) -> None:
+        check_weights(self._name, weights, {name: tensor.shape for name, tensor in self._tensors().items()})
         given = {}
-        for name, tensor in own.items():
-            value = weights[name]
+        for name, value in weights.items():
             try:
-                given[name] = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
-            except (TypeError, ValueError) as error:
+                given[name] = _as_tensor(value)
+            except TypeError as error:
                 raise OptionError(f"Weight {name!r} is not an array of numbers: {error}") from error
-            if given[name].shape != tensor.shape:
-                raise OptionError(
-                    f"Weight {name!r} has shape {list(given[name].shape)}, but {self._name}'s has {list(tensor.shape)}."
-                )
         self.module.load_state_dict(given)
 
     def _tensors(self) -> dict[str, torch.Tensor]:

@@ -2,27 +2,23 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from gymnasium import Space
+import torch
+from gymnasium import spaces
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
-from headrace.core.checks import flag, require, whole_number
+from headrace.core.checks import flag, whole_number
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
-from headrace.policies.connectors.chain import pipeline_for
-from headrace.policies.spec import PolicySpec, own_spec
-from headrace.policies.torch.distributions import distribution_for
+from headrace.policies.distributions import distribution_for
+from headrace.policies.spaces import Space
+from headrace.policies.spec import Config, connectors_for, own_spec
 from headrace.policies.torch.evaluation import Evaluation, evaluate
 from headrace.policies.torch.network import Network, map_tensors, to_numpy
-
-if TYPE_CHECKING:
-    import torch
-else:
-    torch = require("torch", "torch")
 
 
 class TorchPolicy:
@@ -39,8 +35,8 @@ class TorchPolicy:
 
     def __init__(
         self,
-        observation_space: Space[Any],
-        action_space: Space[Any],
+        observation_space: Space,
+        action_space: Space,
         config: Mapping[str, Any] | None = None,
         *,
         module: torch.nn.Module | None = None,
@@ -50,19 +46,18 @@ class TorchPolicy:
             raise OptionTypeError(f"config must be a dict, not {type(config).__name__}. Pass a module as module=.")
         if (module is None) == (config.get("module_class") is None):
             raise OptionError('TorchPolicy needs exactly one of module= and config["module_class"].')
-        self.connectors, self.observation_space, self.action_space = pipeline_for(
-            observation_space, action_space, config
-        )
-        self._distribution = distribution_for(self.action_space)
+        # What is stored must also open where that device is absent.
+        spec = own_spec(self, observation_space, action_space, {k: v for k, v in config.items() if k != "device"})
+        self.policy_spec = spec if module is None else None
+        self.connectors, self.observation_space, self.action_space = connectors_for(spec)
+        self._distribution = distribution_for(self.action_space, "TorchPolicy")
+        if isinstance(self.action_space, spaces.MultiBinary):
+            raise OptionError("TorchPolicy's action_space cannot be MultiBinary. Use MultiDiscrete([2, 2, ...]).")
         self._emit_logits = flag("emit_logits", config.get("emit_logits", False))
         seed = None if config.get("seed") is None else whole_number("seed", config["seed"], minimum=0)
         self._rng = np.random.default_rng(seed)
-        self.policy_spec: PolicySpec | None = None
         if module is None:
             module = _build(config["module_class"], config.get("module_kwargs") or {}, seed)
-            # What is stored must also open where that device is absent.
-            portable = {key: value for key, value in config.items() if key != "device"}
-            self.policy_spec = own_spec(self, observation_space, action_space, portable)
         if not isinstance(module, torch.nn.Module):
             raise OptionTypeError(f"module must be an instance of torch.nn.Module, not {module!r}.")
         if (device := config.get("device")) is not None:
@@ -134,7 +129,7 @@ class TorchPolicy:
         self._network.set_weights(weights)
 
 
-def _build(module_class: Any, kwargs: Any, seed: int | None) -> torch.nn.Module:
+def _build(module_class: object, kwargs: Config, seed: int | None) -> torch.nn.Module:
     if not (isinstance(module_class, type) and issubclass(module_class, torch.nn.Module)):
         raise OptionTypeError(f"module_class must be a subclass of torch.nn.Module, not {module_class!r}.")
     # Layers draw their first weights from torch's global generator, which is the user's.

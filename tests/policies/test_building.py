@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from headrace import HeadraceError, MLPPolicy, PolicySpec, StrategySpec, create_policy_for_framework, validate_policy_id
 from headrace.connectors import NormalizeObservations
-from headrace.policies.factory import policy_state, restore_policy_state
+from headrace.policies.state import policy_state, restore_policy_state
 
 SPACES = spaces.Box(-1, 1, (2,)), spaces.Discrete(2)
 

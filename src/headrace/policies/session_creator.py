@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from typing import TypeAlias
+
+SessionCreator: TypeAlias = Callable[[], object]
 
 
-def enter_session(session: Any, construction: ExitStack, life: ExitStack) -> None:
+def enter_session(session: object, construction: ExitStack, life: ExitStack) -> None:
     """Enters `session`, and leaves it to one of the two stacks to end it."""
     if hasattr(session, "close"):
         life.callback(session.close)
@@ -30,6 +32,6 @@ class CloseWithSession:
             if close is not None:
                 close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # A copy of the policy does not own the session.
         return CloseWithSession, (self._close,)

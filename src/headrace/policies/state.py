@@ -1,0 +1,56 @@
+"""Takes a policy's state, and puts it back."""
+
+import copy
+from collections.abc import Mapping
+
+from headrace.core.errors import OptionError
+from headrace.core.interfaces import Policy
+from headrace.core.nest import Nest
+from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.mlp import MLPPolicy
+
+
+def live_state(policy: Policy) -> Nest:
+    """As `policy_state`, but it may share memory with the policy: for writing out at once."""
+    if type(policy) is MLPPolicy:
+        state = policy.get_weights(copy=False)
+    elif hasattr(policy, "get_state") and hasattr(policy, "set_state"):
+        state = policy.get_state()
+    else:
+        state = policy.get_weights()
+    connectors = connectors_of(policy)
+    return state if connectors is None else {"policy": state, "connectors": connectors.get_state()}
+
+
+def policy_state(policy: Policy) -> Nest:
+    """A snapshot of `get_state()`, else of the weights. With connectors, `{"policy": that, "connectors": theirs}`."""
+    return snapshot(live_state(policy))
+
+
+def restore_policy_state(policy: Policy, state: Nest, *, adopt: bool = False) -> None:
+    """The policy gets a copy, so that training cannot alter the snapshot, unless it may `adopt` the state."""
+    state = state if adopt else snapshot(state)
+    if (connectors := connectors_of(policy)) is not None:
+        if not isinstance(state, Mapping) or set(state) != {"policy", "connectors"}:
+            raise OptionError("This policy has connectors, but the state is that of a policy without any.")
+        connectors.set_state(state["connectors"])
+        state = state["policy"]
+    if type(policy) is MLPPolicy:
+        policy.set_weights(state, copy=False)
+    elif hasattr(policy, "get_state") and hasattr(policy, "set_state"):
+        policy.set_state(state)
+    else:
+        policy.set_weights(state)
+
+
+def is_tensor(value: object) -> bool:
+    return hasattr(value, "detach") and hasattr(value, "numpy") and not isinstance(value, type)
+
+
+def snapshot(value: Nest) -> Nest:
+    if isinstance(value, Mapping):
+        return {key: snapshot(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(snapshot, value))
+    # `deepcopy` refuses a tensor that is part of a graph.
+    return value.detach().clone() if is_tensor(value) else copy.deepcopy(value)
