@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.core.checks import whole_number
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.policies.factory import validate_policy_id
+from headrace.policies.calling import validate_policy_id
 from headrace.workers import envs
 
 

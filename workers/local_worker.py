@@ -12,7 +12,7 @@ from headrace.core.errors import HeadraceError, OptionError, WorkerError
 from headrace.core.interfaces import DEFAULT_POLICY_ID
 from headrace.core.nest import Nest
 from headrace.policies import building
-from headrace.policies.building import Stored
+from headrace.policies.building import PackedPolicy
 from headrace.policies.calling import close_policy
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.spec import PolicySpec
@@ -127,8 +127,8 @@ class LocalWorker:
         return self._league.specs[policy_id] if self._league else building.rebuilding_spec(self.policy, self._spaces)
 
     def _additions(
-        self, skip: Container[str] = (), stand_in: Callable[[str], Stored] | None = None
-    ) -> Iterator[tuple[str, Stored, bool]]:
+        self, skip: Container[str] = (), stand_in: Callable[[str], PackedPolicy] | None = None
+    ) -> Iterator[tuple[str, PackedPolicy, bool]]:
         """The arguments of `RolloutWorker._add_policy` for each of a league's policies."""
         if self._league:
             for policy_id in [policy_id for policy_id in self._league.specs if policy_id not in skip]:

@@ -15,7 +15,7 @@ from headrace.core.closing import Closing
 from headrace.core.errors import ClosedError, OptionError, OptionTypeError, WorkerError
 from headrace.core.interfaces import DEFAULT_POLICY_ID
 from headrace.policies import building
-from headrace.policies.factory import validate_policy_id
+from headrace.policies.calling import validate_policy_id
 from headrace.workers.config import WorkerConfig
 from headrace.workers.local_worker import LocalWorker, probe
 from headrace.workers.multi_agent.league import League

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from headrace.core.multi_agent import MultiAgentBatch
     from headrace.learn.tensors import to_torch
     from headrace.learn.vtrace import next_values, vtrace
-    from headrace.policies.factory import create_policy_for_framework, validate_policy_id
+    from headrace.policies.building import create_policy_for_framework
+    from headrace.policies.calling import validate_policy_id
     from headrace.policies.local_inference import local_policy_inference
     from headrace.policies.mlp import MLPPolicy
     from headrace.policies.random_policy import RandomPolicy
@@ -118,7 +119,8 @@ _HOMES = {
         "parse_policy_specs_from_checkpoint",
         "save_policies",
     ),
-    "policies.factory": ("create_policy_for_framework", "validate_policy_id"),
+    "policies.building": ("create_policy_for_framework",),
+    "policies.calling": ("validate_policy_id",),
     "policies.local_inference": ("local_policy_inference",),
     "policies.mlp": ("MLPPolicy",),
     "policies.storage.policy_map": ("PolicyMap",),

@@ -9,7 +9,8 @@ from typing import Any
 from headrace import __version__
 from headrace.bench import command as bench
 from headrace.core.errors import HeadraceError, OptionError, OptionTypeError
-from headrace.policies.storage.checkpoint import describe_checkpoint, is_checkpoint
+from headrace.policies.storage.checkpoint import describe_checkpoint
+from headrace.policies.storage.manifest import is_checkpoint
 
 
 def _print_nested(summary: Mapping[str, Any], indent: str = "") -> None:

@@ -120,10 +120,11 @@ class CentralInference:
         for line in news:
             logger.warning("%s", line)
 
-    def client(self, policy_id: str) -> building.Stored:
+    def client(self, policy_id: str) -> building.PackedPolicy:
         """What a worker builds in the policy's place."""
         spec = self._clients[policy_id]
-        return building.store(spec.policy_class(None, None, {"policy_id": policy_id, "worker_index": 0}), spec)
+        assert spec.policy_class is not None
+        return building.pack(spec.policy_class(None, None, {"policy_id": policy_id, "worker_index": 0}), spec)
 
     def close(self) -> None:
         try:

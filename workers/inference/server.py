@@ -17,7 +17,7 @@ from headrace.core.errors import BatchError, ClosedError, HeadraceError, OptionE
 from headrace.core.nest import Nest
 from headrace.policies import building
 from headrace.policies.calling import PolicyCaller
-from headrace.policies.connectors.chain import pipeline_for
+from headrace.policies.spec import connectors_for
 from headrace.policies.storage.checkpoint import save_policies
 from headrace.policies.strategy import StrategySpec
 from headrace.workers.inference import passes
@@ -130,7 +130,7 @@ class RayInferenceWorkerSet(Closing):
         if strategy.id not in self._examples:
             spec = building.spec_for(strategy.policy_spec, None, self._spaces)
             # Connectors run with the caller, so what comes is what they give.
-            seen = pipeline_for(spec.observation_space, spec.action_space, spec.config or {})[1]
+            seen = connectors_for(spec)[1]
             self._examples[strategy.id] = example_of(seen)
         inputs = read_frame(frame, self._examples[strategy.id])
         pieces = passes.split(inputs, strategy, not frame.meta_data.get("evaluate", False), self._random)

@@ -11,8 +11,8 @@ import numpy as np
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import DEFAULT_POLICY_ID
 from headrace.policies import building
-from headrace.policies.building import Stored
-from headrace.policies.factory import validate_policy_id
+from headrace.policies.building import PackedPolicy
+from headrace.policies.calling import validate_policy_id
 from headrace.policies.spec import PolicySpec, merge_configs
 from headrace.policies.storage.policy_map import PolicyMap
 from headrace.workers.config import WorkerConfig
@@ -71,7 +71,7 @@ class League:
         if policy_id in self.specs:
             raise OptionError(f"There is a policy {policy_id!r} already.")
         casting = casting or self.casting
-        if isinstance(given, Stored):
+        if isinstance(given, PackedPolicy):
             self.policies.add_from_state(policy_id, *given)
             spec = given.spec
         elif building.is_instance(given):
@@ -81,7 +81,7 @@ class League:
             if train and self._adopt:
                 self.trained[policy_id] = given
             else:
-                self.policies.add_from_state(policy_id, *building.store(given, spec))
+                self.policies.add_from_state(policy_id, *building.pack(given, spec))
         else:
             spec = given if isinstance(given, PolicySpec) else PolicySpec(given)
             if spec.policy_class is None:
@@ -108,11 +108,11 @@ class League:
             raise OptionError(f"There is no policy {policy_id!r}, only {list(self.specs)}.")
         return self.trained[policy_id] if policy_id in self.trained else self.policies[policy_id]
 
-    def stored(self, policy_id: str) -> Stored:
+    def stored(self, policy_id: str) -> PackedPolicy:
         """A copy for a worker. No policy enters or leaves memory for it."""
         if policy_id in self.trained:
-            return building.store(self.trained[policy_id], self.specs[policy_id])
-        return Stored(self.specs[policy_id], self.policies.state_of(policy_id))
+            return building.pack(self.trained[policy_id], self.specs[policy_id])
+        return PackedPolicy(self.specs[policy_id], self.policies.state_of(policy_id))
 
     def close(self) -> None:
         self._cleanup.close()
