@@ -1,13 +1,17 @@
 """Checks for options. Each returns the value or raises an error that names the option."""
 
 import difflib
+import functools
 import importlib
+import inspect
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, ParamSpec
 
 from headrace.core.errors import MissingExtraError, OptionError, OptionTypeError
+
+_P = ParamSpec("_P")
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
@@ -46,6 +50,19 @@ def refuse_unknown(owner: str, given: Iterable[str], known: Collection[str]) -> 
             guesses = difflib.get_close_matches(name, known, n=1)
             hint = f" Did you mean {guesses[0]!r}?" if guesses else ""
             raise OptionTypeError(f"{owner} has no option {name!r}.{hint}")
+
+
+def checks_keywords(init: Callable[_P, None]) -> Callable[_P, None]:
+    """Makes an `__init__` answer an unknown keyword with `refuse_unknown`'s error, in place of Python's own."""
+    owner = init.__qualname__.split(".")[-2]
+    known = list(inspect.signature(init).parameters)[1:]
+
+    @functools.wraps(init)
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        refuse_unknown(owner, kwargs, known)
+        init(*args, **kwargs)
+
+    return checked
 
 
 def require(module: str, extra: str) -> Any:
