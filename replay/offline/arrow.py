@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from headrace.core.nest import Array, Nest
 from headrace.replay.offline.extras import pa
 
 
-def to_arrow(value: Nest, convert: Callable[[Array], Any]) -> Any:
+def to_arrow(value: Nest, convert: Callable[[Array], "pa.Array"]) -> "pa.Array | None":
     """A nest becomes a struct whose leaves are in `nest.flatten`'s order. One without leaves gives None."""
     if not isinstance(value, dict | tuple):
         return convert(value)
@@ -22,7 +21,7 @@ def to_arrow(value: Nest, convert: Callable[[Array], Any]) -> Any:
     return pa.StructArray.from_arrays(list(children.values()), list(children)) if children else None
 
 
-def leaf_to_arrow(leaf: Array) -> Any:
+def leaf_to_arrow(leaf: Array) -> "pa.Array":
     """Numbers are not copied."""
     if leaf.dtype.kind in "biuf":
         values = pa.array(np.ascontiguousarray(leaf).reshape(-1))
@@ -42,11 +41,11 @@ def leaf_to_arrow(leaf: Array) -> Any:
     return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(values.type, shape), lists)
 
 
-def empty_lists(count: int, item_type: Any) -> Any:
+def empty_lists(count: int, item_type: "pa.DataType") -> "pa.ListArray":
     return pa.ListArray.from_arrays(pa.array(np.zeros(count + 1, np.int32)), pa.array([], item_type))
 
 
-def to_numpy(array: Any, field: Any) -> Nest:
+def to_numpy(array: "pa.Array", field: "pa.Field") -> Nest:
     """Writable arrays, shaped as Arrow's or Ray's tensor types say. A struct becomes a dict."""
     if array.null_count:
         raise StorageError(f"column {field.name!r} is null in some rows only")

@@ -4,7 +4,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 from headrace.core.errors import ResourceError, StorageError
 from headrace.replay.offline.file_splitter import WholeFile
@@ -21,8 +20,8 @@ class BackgroundWriter:
     the error, and sets the thread going again.
     """
 
-    def __init__(self, ready: deque[WholeFile], store: Callable[[Any], None], where: str, timeout_s: float) -> None:
-        self._ready, self._store, self._where, self._timeout_s = ready, store, where, timeout_s
+    def __init__(self, ready: deque[WholeFile], put: Callable[[WholeFile], None], where: str, timeout_s: float) -> None:
+        self._ready, self._put, self._where, self._timeout_s = ready, put, where, timeout_s
         self._changed = threading.Condition()
         self._jobs: deque[tuple[Callable[[], None], int]] = deque()
         self._queued_bytes = 0
@@ -35,11 +34,7 @@ class BackgroundWriter:
 
     def wait_for_room(self) -> None:
         with self._changed:
-            if self._queued_bytes >= _MOST_QUEUED_BYTES:
-                self._resume()
-                self._wait(lambda: self._queued_bytes < _MOST_QUEUED_BYTES)
-            self._raise_crash()
-            if self._queued_bytes >= _MOST_QUEUED_BYTES:
+            if not self._wait_until(lambda: self._queued_bytes < _MOST_QUEUED_BYTES):
                 reason = self._failure or f"nothing was stored in {self._timeout_s:g} s (write_timeout_s)"
                 raise ResourceError(
                     f"The batch was not taken: the buffer for {self._where} is full, since {reason}"
@@ -64,10 +59,7 @@ class BackgroundWriter:
     def drain(self) -> None:
         """Returns once every job has run and every whole file is stored."""
         with self._changed:
-            self._resume()
-            self._wait(lambda: not self._jobs)
-            self._raise_crash()
-            if self._jobs:
+            if not self._wait_until(lambda: not self._jobs):
                 self._reported = self._failure
                 reason = self._failure or f"it took more than {self._timeout_s:g} s (write_timeout_s)"
                 raise self._kept(reason) from self._failure
@@ -84,19 +76,21 @@ class BackgroundWriter:
             f"Could not write to {self._where}: {reason}. The rows are kept, and flush() or close() tries again."
         )
 
-    def _raise_crash(self) -> None:
-        if self._crash:
-            raise StorageError(f"Rows for {self._where} could not be encoded: {self._crash!r}") from self._crash
-
     def _resume(self) -> None:
         self._failure = None
         self._changed.notify_all()
 
-    def _wait(self, done: Callable[[], bool]) -> None:
-        self._changed.wait_for(lambda: done() or self._failure or self._crash, self._timeout_s)
+    def _wait_until(self, done: Callable[[], bool]) -> bool:
+        """False if a file could not be stored, or the time ran out."""
+        if not done():
+            self._resume()
+            self._changed.wait_for(lambda: done() or self._failure or self._crash, self._timeout_s)
+        if self._crash:
+            raise StorageError(f"Rows for {self._where} could not be encoded: {self._crash!r}") from self._crash
+        return done()
 
     def _run(self) -> None:
-        while self._wait_for_work(lambda: bool(self._jobs)):
+        while self._wait_for_work():
             try:
                 self._jobs[0][0]()
             except Exception as error:
@@ -104,28 +98,27 @@ class BackgroundWriter:
                     self._crash = error
                     self._changed.notify_all()
                 return
-            while self._ready and self._wait_for_work(lambda: True):
+            while self._ready and self._wait_for_work():
                 self._store_next()
             with self._changed:
                 self._queued_bytes -= self._jobs.popleft()[1]
                 self._changed.notify_all()
 
-    def _wait_for_work(self, there_is_work: Callable[[], bool]) -> bool:
+    def _wait_for_work(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._stopping or (there_is_work() and not self._failure))
+            self._changed.wait_for(lambda: self._stopping or (self._jobs and not self._failure))
             return not self._stopping
 
     def _store_next(self) -> None:
-        for pause_s in (*_PAUSES_S, None):
+        for pause_s in (0, *_PAUSES_S):
+            time.sleep(pause_s)
             try:
-                self._store(self._ready[0].data)
+                self._put(self._ready[0])
             except Exception as error:
-                if pause_s is not None:
-                    time.sleep(pause_s)
-                    continue
-                with self._changed:
-                    self._failure = error
-                    self._changed.notify_all()
+                failure = error
             else:
                 self.steps_stored += self._ready.popleft().steps
-            return
+                return
+        with self._changed:
+            self._failure = failure
+            self._changed.notify_all()

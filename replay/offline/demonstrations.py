@@ -2,24 +2,24 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.nest import Array, Nest
-from headrace.replay.offline.episode_joiner import Episode, EpisodeJoiner
+from headrace.replay.offline.episode_joiner import EpisodeJoiner, EpisodeRows
 from headrace.replay.offline.location import Location
 from headrace.replay.offline.reader import read_recording
-from headrace.replay.offline.rows import END_FLAGS, Rows, concatenate, count, ends, leaf_at, take
+from headrace.replay.offline.rows import BOOKKEEPING, Rows, concatenate, count, ends, leaf_at, take
 
 _MADE_HERE = ("eps_id", "t")
 
 
 def as_unrolls(
-    recording: Location | Iterable[SampleBatch], like: SampleBatch, fill_values: Mapping[str, Any] | None = None
+    recording: Location | Iterable[SampleBatch], like: SampleBatch, fill_values: Mapping[str, Nest] | None = None
 ) -> Iterator[SampleBatch]:
     """Yields batches of one unroll each, with the columns, dtypes, shapes and parts of `like`.
 
@@ -39,22 +39,22 @@ def as_unrolls(
         recording = [recording]
     if not isinstance(recording, Iterable):
         raise OptionTypeError(f"recording must be a path, a URI or an iterable of batches, not {recording!r}.")
-    return _unrolls(map(Episode.with_new_obs, _episodes(recording, like, fill_values or {})), like, like.unroll_length)
+    return _unrolls(_episodes(recording, like, fill_values or {}), like, like.unroll_length)
 
 
-def _episodes(recording: Iterable[Any], like: SampleBatch, fill_values: Mapping[str, Any]) -> Iterator[Episode]:
+def _episodes(recording: Iterable[object], like: SampleBatch, fill_values: Mapping[str, Nest]) -> Iterator[Rows]:
     joiner = EpisodeJoiner()
     for batch in recording:
         if not isinstance(batch, Mapping):
             raise OptionTypeError(f"recording must yield batches, not a {type(batch).__name__}.")
         if (batch := batch if isinstance(batch, SampleBatch) else SampleBatch(batch)).count:
-            yield from joiner.add(_conformed(batch, like, fill_values))
-    yield from joiner.remaining()
+            yield from map(EpisodeRows.with_new_obs, joiner.add(_conformed(batch, like, fill_values)))
+    yield from map(EpisodeRows.with_new_obs, joiner.remaining())
 
 
-def _conformed(batch: SampleBatch, like: SampleBatch, fill_values: Mapping[str, Any]) -> Rows:
+def _conformed(batch: SampleBatch, like: SampleBatch, fill_values: Mapping[str, Nest]) -> Rows:
     """The columns of `like`, and those that tell episodes apart."""
-    rows = {name: batch[name] for name in (*_MADE_HERE, "agent_id", "module_id", *END_FLAGS) if name in batch}
+    rows = {name: batch[name] for name in BOOKKEEPING if name in batch}
     wanted = {name: value for name, value in like.items() if name not in _MADE_HERE}
     if like.bootstrap_obs is not None or like.final_obs is not None:
         wanted["new_obs"] = like["obs"]
@@ -96,8 +96,8 @@ def _cast_leaf(name: str, leaf: Array, model: Array) -> Array:
     )
 
 
-def _filled(name: str, value: Any, model: Nest, size: int) -> Nest:
-    def fill(leaf: Array, item: Any = value) -> Array:
+def _filled(name: str, value: Nest, model: Nest, size: int) -> Nest:
+    def fill(leaf: Array, item: ArrayLike = value) -> Array:
         return _cast_leaf(name, np.broadcast_to(item, (size, *leaf.shape[1:])), leaf)
 
     try:

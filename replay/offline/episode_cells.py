@@ -1,6 +1,5 @@
 """An episode as msgpack, in the form of RLlib's `SingleAgentEpisode` state."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,20 +7,19 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.errors import BatchError, StorageError
 from headrace.core.nest import Array, Nest
-from headrace.replay.offline.episode_joiner import Episode
+from headrace.replay.offline.episode_joiner import EpisodeRows
 from headrace.replay.offline.extras import msgpack
-from headrace.replay.offline.rows import END_FLAGS, Description, Rows, in_file_order, restore, signature
+from headrace.replay.offline.rows import BOOKKEEPING, Description, Rows, flat_array, in_file_order, restore, signature
 
 _NEEDED = ("obs", "new_obs", "actions", "rewards")
-_ONE_VALUE_A_ROW = ("eps_id", "t", "agent_id", "module_id", *END_FLAGS)
-_NOT_EXTRAS = frozenset((*_NEEDED, *_ONE_VALUE_A_ROW))
+_NOT_EXTRAS = frozenset((*_NEEDED, *BOOKKEEPING))
 
 
 def check_packable(rows: Rows) -> None:
     for name in _NEEDED:
         if name not in rows:
             raise BatchError(f"write_episodes needs a {name!r} column, which this batch lacks.")
-    for name in (*_ONE_VALUE_A_ROW, "rewards"):
+    for name in (*BOOKKEEPING, "rewards"):
         if name in rows and not isinstance(rows[name], np.ndarray):
             raise BatchError(f"With write_episodes, column {name!r} must be an array, not a nest.")
         if name in rows and name != "rewards" and rows[name].ndim != 1:
@@ -30,20 +28,20 @@ def check_packable(rows: Rows) -> None:
         raise BatchError("With write_episodes, 'obs' and 'new_obs' must have the same dtypes and shapes.")
 
 
-def _pack_array(array: Array) -> dict[bytes, Any]:
+def _pack_array(array: Array) -> dict[bytes, object]:
     """The form that msgpack-numpy reads."""
     data = np.ascontiguousarray(array).data if array.nbytes > 4096 else array.tobytes()
     return {b"nd": True, b"type": array.dtype.str, b"kind": b"", b"shape": array.shape, b"data": data}
 
 
-def _buffer(data: Any, finalized: bool = True) -> dict[str, Any]:
+def _buffer(data: object, finalized: bool = True) -> dict[str, object]:
     return {"data": data, "lookback": 0, "finalized": finalized, "space": None}
 
 
-def pack_episode(episode: Episode, unique_id: str) -> bytes:
+def pack_episode(episode: EpisodeRows, unique_id: str) -> bytes:
     rows = episode.rows
     size = len(rows["rewards"])
-    last = {name: rows[name].item(-1) for name in _ONE_VALUE_A_ROW if name in rows}
+    last = {name: rows[name].item(-1) for name in BOOKKEEPING if name in rows}
     terminated, truncated = bool(last.get("terminateds")), bool(last.get("truncateds"))
     stop = last.get("t", size - 1) + 1
     observations = nest.concatenate([rows["obs"], episode.last_obs])
@@ -68,19 +66,16 @@ def pack_episode(episode: Episode, unique_id: str) -> bytes:
         "_last_step_time": None,
         "custom_data": {"headrace": {"eps_id": last.get("eps_id"), "truncated": truncated}},
     }
-    packed: bytes = msgpack.packb(state, default=_pack_array)
-    return packed
+    return bytes(msgpack.packb(state, default=_pack_array))
 
 
-def _unpack_array(found: dict[Any, Any]) -> Any:
+def _unpack_array(found: dict[str | bytes, Any]) -> object:
     if b"nd" not in found:
         return found
     if found.get(b"kind") or not isinstance(found[b"type"], str) or np.dtype(found[b"type"]).hasobject:
         raise StorageError("an episode holds an array of objects or records, which is refused")
-    dtype, shape, data = np.dtype(found[b"type"]), found.get(b"shape", ()), found[b"data"]
-    if dtype.kind not in "biufcSU" or not dtype.itemsize or math.prod(shape) * dtype.itemsize != len(data):
-        raise StorageError(f"an array of {len(data)} bytes claims to be {dtype}{list(shape)}")
-    return np.frombuffer(data, dtype).reshape(shape)
+    shape = found.get(b"shape", ())
+    return flat_array(found[b"data"], found[b"type"], shape).reshape(shape)
 
 
 def _steps(buffer: dict[str, Any], stop: int | None = None, skip: int = 0) -> Nest:

@@ -3,16 +3,14 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
-from headrace.core.nest import Nest
-from headrace.replay.offline.rows import Rows, concatenate, count, ends, nbytes, signature, take
-
-IDS = ("eps_id", "agent_id", "module_id")
+from headrace.core.nest import Array, Nest
+from headrace.replay.offline.rows import IDS, Rows, concatenate, count, ends, nbytes, signature, take
 
 MOST_OPEN_EPISODES = 1 << 14
 _MOST_EPISODE_BYTES = 256 << 20
@@ -29,9 +27,9 @@ class Run(NamedTuple):
     ended: bool
 
 
-def _differ(ours: Nest, theirs: Nest) -> Any:
+def _differ(ours: Nest, theirs: Nest) -> Array | bool:
     """Marks the rows that differ in any bit, so that NaN equals NaN."""
-    marks: Any = False
+    marks: Array | bool = False
     for a, b in zip(nest.leaves(ours), nest.leaves(theirs), strict=True):
         if a.size:
             a, b = (np.ascontiguousarray(x, np.result_type(a, b)).reshape(len(x), -1).view(np.uint8) for x in (a, b))
@@ -40,7 +38,7 @@ def _differ(ours: Nest, theirs: Nest) -> Any:
     return marks
 
 
-def _breaks(before: Rows, after: Rows) -> Any:
+def _breaks(before: Rows, after: Rows) -> Array | bool:
     """Marks where a row of `after` cannot be the step after the same row of `before`."""
     marks = after["t"] != before["t"] + 1 if "t" in after else False
     return marks | _differ(before["new_obs"], after["obs"]) if "new_obs" in before and "obs" in after else marks
@@ -64,7 +62,7 @@ def split_runs(rows: Rows) -> tuple[Rows, list[Run]]:
     return rows, [Run(key, slice(*span), end) for key, span, end in zip(keys, pairwise(edges), flags, strict=True)]
 
 
-class Episode(NamedTuple):
+class EpisodeRows(NamedTuple):
     rows: Rows
     """Without `new_obs`, which is the next row's `obs`."""
     last_obs: Nest
@@ -77,7 +75,7 @@ class Episode(NamedTuple):
 
 
 @dataclass
-class _Open:
+class _OpenEpisode:
     form: Hashable
     last_row: Rows = field(default_factory=dict)
     pieces: list[Rows | SampleBatch] = field(default_factory=list)
@@ -92,15 +90,15 @@ class EpisodeJoiner:
     """
 
     def __init__(self) -> None:
-        self._open: dict[Hashable, _Open] = {}
+        self._open: dict[Hashable, _OpenEpisode] = {}
         self._held_bytes = 0
 
-    def add(self, rows: Rows) -> Iterator[Episode]:
+    def add(self, rows: Rows) -> Iterator[EpisodeRows]:
         rows, runs = split_runs(rows)
         form, kept = signature(rows), dict(rows)
         new_obs = kept.pop("new_obs", None) if "obs" in rows else None
         for key, span, ended in runs:
-            piece = Episode(take(kept, span), nest.take(new_obs, slice(span.stop - 1, span.stop)))
+            piece = EpisodeRows(take(kept, span), nest.take(new_obs, slice(span.stop - 1, span.stop)))
             held = self._open.get(key)
             if held and (held.form != form or np.any(_breaks(held.last_row, take(piece.rows, slice(1))))):
                 yield self._release(key)
@@ -111,13 +109,13 @@ class EpisodeJoiner:
             while self._held_bytes > _MOST_HELD_BYTES or len(self._open) > MOST_OPEN_EPISODES:
                 yield self._release(next(iter(self._open)))
 
-    def remaining(self) -> Iterator[Episode]:
+    def remaining(self) -> Iterator[EpisodeRows]:
         while self._open:
             yield self._release(next(iter(self._open)))
 
-    def _hold(self, key: Hashable, piece: Episode, form: Hashable) -> _Open:
+    def _hold(self, key: Hashable, piece: EpisodeRows, form: Hashable) -> _OpenEpisode:
         """Keeps copies, since a view would keep all the rows that came with it."""
-        held, size = self._open.setdefault(key, _Open(form)), nbytes(piece.rows)
+        held, size = self._open.setdefault(key, _OpenEpisode(form)), nbytes(piece.rows)
         last = {"t": piece.rows.get("t"), "new_obs": piece.last_obs}
         held.last_row = {name: nest.take(value, [-1]) for name, value in last.items() if value is not None}
         held.raw_bytes += size
@@ -130,10 +128,10 @@ class EpisodeJoiner:
         self._held_bytes += size + _PIECE_OVERHEAD
         return held
 
-    def _release(self, key: Hashable, end: Episode | None = None) -> Episode:
+    def _release(self, key: Hashable, end: EpisodeRows | None = None) -> EpisodeRows:
         held = self._open.pop(key)
         self._held_bytes -= held.held_bytes
         pieces = list(map(dict, held.pieces))
         if end is None:
-            return Episode(concatenate(pieces), held.last_row.get("new_obs"))
-        return Episode(concatenate([*pieces, end.rows]), end.last_obs)
+            return EpisodeRows(concatenate(pieces), held.last_row.get("new_obs"))
+        return EpisodeRows(concatenate([*pieces, end.rows]), end.last_obs)

@@ -1,15 +1,17 @@
 """The modules of the `offline` extra, each imported on first use so that a missing one is named."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from headrace.core.checks import require
+
+__all__ = ["fsspec", "msgpack", "pa", "pafs", "pq"]
 
 
 class _OnFirstUse:
     def __init__(self, module: str) -> None:
         self._module = module
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
         value = getattr(require(self._module, "offline"), name)
@@ -17,8 +19,12 @@ class _OnFirstUse:
         return value
 
 
-fsspec = _OnFirstUse("fsspec")
-msgpack = _OnFirstUse("msgpack")
-pa = _OnFirstUse("pyarrow")
-pafs = _OnFirstUse("pyarrow.fs")
-pq = _OnFirstUse("pyarrow.parquet")
+if TYPE_CHECKING:
+    import fsspec
+    import msgpack
+    import pyarrow as pa
+    import pyarrow.fs as pafs
+    import pyarrow.parquet as pq
+else:
+    fsspec, msgpack = _OnFirstUse("fsspec"), _OnFirstUse("msgpack")
+    pa, pafs, pq = _OnFirstUse("pyarrow"), _OnFirstUse("pyarrow.fs"), _OnFirstUse("pyarrow.parquet")

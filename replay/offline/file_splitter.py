@@ -1,58 +1,49 @@
-"""Sorts rows into files. No thread and no storage is involved."""
+"""Sorts rows into files. It starts no thread, and touches no filesystem."""
 
 import uuid
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from headrace.replay.offline.episode_cells import pack_episode
-from headrace.replay.offline.episode_joiner import Episode, EpisodeJoiner
-from headrace.replay.offline.rows import NULLABLE, Description, Rows, concatenate, count, describe, header, nbytes, take
+from headrace.replay.offline.episode_joiner import EpisodeJoiner, EpisodeRows
+from headrace.replay.offline.json_file import JsonFile
+from headrace.replay.offline.parquet_file import ParquetFile
+from headrace.replay.offline.rows import NULLABLE, Description, Header, Rows, concatenate, count, describe, nbytes, take
 
 # Rows are converted in bulk, since each conversion has a fixed cost.
 _BULK_BYTES = 2 << 20
 _BULK_PARTS = 1024
 _DEFAULT_STEPS_PER_FILE = 100_000
 _MOST_FILE_BYTES = 64 << 20
-_MOST_LANES = 64
-
-
-class FileBuilder(Protocol):
-    suffix: str
-
-    @property
-    def nbytes(self) -> int: ...
-    def add(self, rows: Rows, null_columns: Collection[str]) -> None: ...
-    def finish(self, header: str) -> Any: ...
+_MOST_OPEN_FILES = 64
 
 
 class WholeFile(NamedTuple):
-    data: Any
+    data: bytes | memoryview
     steps: int
 
 
-@dataclass(frozen=True)
-class Settings:
-    new_file: Callable[[], FileBuilder]
+class FileSettings(NamedTuple):
+    new_file: Callable[[], JsonFile | ParquetFile]
     write_episodes: bool
     max_rows_per_file: int | None
     null_ids: bool
 
 
-class _Lane:
+class _FileSeries:
     """Fills one file after another with one policy's rows, which all have the same form."""
 
-    def __init__(self, settings: Settings, form: Hashable, ready: deque[WholeFile]) -> None:
+    def __init__(self, settings: FileSettings, form: Hashable, ready: deque[WholeFile]) -> None:
         self.form = form
         self._settings, self._ready = settings, ready
         self._joiner = EpisodeJoiner()
         self._described: Description = {}
         self._waiting: list[Rows] = []
         self._waiting_steps = self._waiting_bytes = 0
-        self._file: FileBuilder | None = None
+        self._file: JsonFile | ParquetFile | None = None
         self._file_rows = self._file_steps = 0
         self._id_prefix, self._episodes = uuid.uuid4().hex, 0
 
@@ -85,7 +76,7 @@ class _Lane:
             self._add_to_file(take(rows, slice(start, start + size)), size)
             start += size
 
-    def _add_episodes(self, episodes: Iterable[Episode]) -> None:
+    def _add_episodes(self, episodes: Iterable[EpisodeRows]) -> None:
         cells: list[bytes] = []
         steps = size = 0
         for episode in episodes:
@@ -109,8 +100,8 @@ class _Lane:
     def _end_file(self) -> None:
         if self._file:
             layout = "episodes" if self._settings.write_episodes else "steps"
-            data = self._file.finish(header(layout, self._described, rows=self._file_rows))
-            self._ready.append(WholeFile(data, self._file_steps))
+            header = Header(layout, self._described, self._file_rows)
+            self._ready.append(WholeFile(self._file.finish(header.to_json()), self._file_steps))
             self._file, self._file_rows, self._file_steps = None, 0, 0
 
     def flush(self, unfinished_too: bool) -> None:
@@ -120,30 +111,30 @@ class _Lane:
         self._end_file()
 
 
-class Filer:
+class FileSplitter:
     """Takes rows, and puts each file into `ready` once it is full."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: FileSettings) -> None:
         self.ready: deque[WholeFile] = deque()
         self._settings = settings
-        self._lanes: dict[str, _Lane] = {}
+        self._series: dict[str, _FileSeries] = {}
 
     def add(self, module_id: str, form: Hashable, rows: Rows) -> None:
-        lane = self._lanes.pop(module_id, None)
-        if lane and lane.form != form:
-            lane.flush(unfinished_too=True)
-            lane = None
-        if len(self._lanes) >= _MOST_LANES:
-            self._lanes.pop(next(iter(self._lanes))).flush(unfinished_too=True)
-        self._lanes[module_id] = lane or _Lane(self._settings, form, self.ready)
-        self._lanes[module_id].add(rows)
+        series = self._series.pop(module_id, None)
+        if series and series.form != form:
+            series.flush(unfinished_too=True)
+            series = None
+        if len(self._series) >= _MOST_OPEN_FILES:
+            self._series.pop(next(iter(self._series))).flush(unfinished_too=True)
+        self._series[module_id] = series or _FileSeries(self._settings, form, self.ready)
+        self._series[module_id].add(rows)
 
     def flush(self, unfinished_too: bool = False) -> None:
         """Ends the open files, however few rows they have."""
-        for lane in self._lanes.values():
-            lane.flush(unfinished_too)
+        for series in self._series.values():
+            series.flush(unfinished_too)
 
     def drop_remainders(self) -> None:
         """Keeps only what fills a file."""
-        while self._lanes:
-            self._lanes.popitem()[1].convert()
+        while self._series:
+            self._series.popitem()[1].convert()

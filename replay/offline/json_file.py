@@ -15,20 +15,18 @@ from headrace.replay.offline.rows import Rows, count, in_file_order
 HEADER_KEY = "_headrace"
 
 
-def _cells(value: Nest, size: int) -> list[Any]:
+def _cells(value: Nest, size: int) -> list[object]:
     if type(value) is not np.ndarray:
         leaves, structure = nest.flatten(value)
         by_leaf = [_cells(leaf, size) for leaf in leaves]
         return [nest.unflatten(structure, [cells[row] for cells in by_leaf]) for row in range(size)]
     if value.dtype == object:  # Packed episodes.
         return [base64.b64encode(item).decode() for item in value]
-    cells: list[Any] = (np.char.decode(value, "latin-1") if value.dtype.kind == "S" else value).tolist()
+    cells: list[object] = (np.char.decode(value, "latin-1") if value.dtype.kind == "S" else value).tolist()
     return cells
 
 
 class JsonFile:
-    suffix = ".jsonl"
-
     def __init__(self, kwargs: Mapping[str, Any]) -> None:
         if kwargs.get("indent") is not None:
             raise OptionError("write_method_kwargs cannot set indent: JSON Lines has one row a line.")

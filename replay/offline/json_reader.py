@@ -12,11 +12,12 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.errors import StorageError
 from headrace.core.nest import Nest
-from headrace.replay.offline import foreign
+from headrace.replay.offline import rllib_columns
 from headrace.replay.offline.episode_cells import unpack_episode
+from headrace.replay.offline.extras import pa
 from headrace.replay.offline.json_file import HEADER_KEY
 from headrace.replay.offline.pickled_cells import is_pickled, unpickle
-from headrace.replay.offline.rows import Rows, checked_header, count, restore
+from headrace.replay.offline.rows import Header, Rows, count, restore
 
 _BATCH_CHARACTERS = 1 << 20
 _MOST_BATCH_LINES = 256
@@ -25,33 +26,31 @@ _ONE_VALUE_A_STEP = ("rewards", "terminateds", "dones", "eps_id", "t", "actions"
 Record = dict[str, Any]
 
 
-def read_json(source: Any) -> Iterator[Rows]:
-    header: Record = {}
+def read_json(source: "pa.NativeFile") -> Iterator[Rows]:
+    header: Header | None = None
     lines = 0
     for records in _groups(source):
         if HEADER_KEY in records[0]:
             _check_whole(header, lines)
-            header, lines = checked_header(records[0][HEADER_KEY]), 0
+            header, lines = Header.checked(records[0][HEADER_KEY]), 0
         lines += len(records)
         if not header:
-            yield from _foreign(records)
-        elif header["layout"] == "episodes":
-            yield from (unpack_episode(base64.b64decode(record["item"]), header["columns"]) for record in records)
+            yield from _rllib_rows(records)
+        elif header.layout == "episodes":
+            yield from (unpack_episode(base64.b64decode(record["item"]), header.columns) for record in records)
         else:
-            yield {
-                name: restore(name, x, [record[name] for record in records]) for name, x in header["columns"].items()
-            }
+            yield {name: restore(name, x, [record[name] for record in records]) for name, x in header.columns.items()}
     _check_whole(header, lines)
     if not lines:
         raise StorageError("it is empty")
 
 
-def _check_whole(header: Record, lines: int) -> None:
-    if header and lines < header["rows"]:
-        raise StorageError(f"it is cut short, with {lines} of its {header['rows']} rows")
+def _check_whole(header: Header | None, lines: int) -> None:
+    if header and lines < header.rows:
+        raise StorageError(f"it is cut short, with {lines} of its {header.rows} rows")
 
 
-def _groups(source: Any) -> Iterator[list[Record]]:
+def _groups(source: "pa.NativeFile") -> Iterator[list[Record]]:
     """Successive lines that have the same keys."""
     buffered = io.BufferedReader(source)
     wide = buffered.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -76,7 +75,7 @@ def _groups(source: Any) -> Iterator[list[Record]]:
         yield group
 
 
-def _foreign(records: list[Record]) -> Iterator[Rows]:
+def _rllib_rows(records: list[Record]) -> Iterator[Rows]:
     first = records[0]
     if "policy_batches" in first:
         for record in records:
@@ -91,19 +90,19 @@ def _foreign(records: list[Record]) -> Iterator[Rows]:
 
 def _is_batch(record: Record) -> bool:
     cell = next((record[name] for name in _ONE_VALUE_A_STEP if record.get(name) is not None), None)
-    return isinstance(cell, list) or (isinstance(cell, str) and is_pickled(cell) and np.ndim(unpickle(cell)) > 0)
+    return isinstance(cell, list) or (is_pickled(cell) and np.ndim(unpickle(cell)) > 0)
 
 
 def _batch(record: Record) -> Rows:
-    present = {name: x for name, x in record.items() if foreign.is_column(name) and not _is_null(x)}
-    return foreign.normalised({name: _column(name, cells) for name, cells in present.items()})
+    present = {name: x for name, x in record.items() if rllib_columns.is_column(name) and not _is_null(x)}
+    return rllib_columns.normalised({name: _column(name, cells) for name, cells in present.items()})
 
 
-def _is_null(cells: Any) -> bool:
+def _is_null(cells: object) -> bool:
     return cells is None or (isinstance(cells, list) and len(cells) > 0 and all(cell is None for cell in cells))
 
 
-def _column(name: str, cells: Any) -> Nest:
+def _column(name: str, cells: object) -> Nest:
     if is_pickled(cells):
         return unpickle(cells)
     if isinstance(cells, dict):

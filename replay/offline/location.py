@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 from urllib.parse import urlsplit
 
 from headrace.core.checks import one_of
@@ -13,7 +13,8 @@ from headrace.core.errors import HeadraceError, OptionError, OptionTypeError
 from headrace.core.files import replacing
 from headrace.replay.offline.extras import fsspec, pa, pafs
 
-Location = str | os.PathLike[str]
+Location: TypeAlias = str | os.PathLike[str]
+Filesystem: TypeAlias = "str | pafs.FileSystem | fsspec.AbstractFileSystem"
 
 _BACKENDS = {"s3": "S3FileSystem", "gcs": "GcsFileSystem", "abs": "AzureFileSystem"}
 _SCHEMES = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "abs": "abs", "az": "abs", "abfs": "abs", "abfss": "abs"}
@@ -21,21 +22,18 @@ _OBJECT_STORES = ("s3", "gcs", "abfs")
 
 
 class Place(NamedTuple):
-    filesystem: Any
+    filesystem: "pafs.FileSystem"
     path: str
 
     def child(self, name: str) -> "Place":
         return Place(self.filesystem, f"{self.path.rstrip('/')}/{name}")
 
-    def info(self) -> Any:
-        return self.filesystem.get_file_info(self.path)
-
-    def files(self) -> list[Any]:
-        """The `FileInfo` of each file below this folder, which need not exist."""
+    def files(self) -> "list[pafs.FileInfo]":
+        """The files below this folder, which need not exist."""
         found = self.filesystem.get_file_info(pafs.FileSelector(self.path, recursive=True, allow_not_found=True))
         return [info for info in found if info.is_file]
 
-    def put(self, data: Any) -> None:
+    def put(self, data: bytes | memoryview) -> None:
         """Makes this a file that holds `data`. Until that is whole, it has a hidden name."""
         if self.filesystem.type_name == "local":
             with replacing(Path(self.path)) as partial:
@@ -68,7 +66,7 @@ class Place(NamedTuple):
         self.filesystem.delete_file(probe.path)
 
 
-def locate(name: str, location: Any, filesystem: Any, kwargs: Any) -> Place:
+def locate(name: str, location: object, filesystem: object, kwargs: object) -> Place:
     """Resolves the argument called `name` and the options `filesystem` and `filesystem_kwargs`."""
     if not isinstance(location, str | os.PathLike):
         raise OptionTypeError(f"{name} must be a path or a URI, not {location!r}.")
@@ -87,7 +85,7 @@ def locate(name: str, location: Any, filesystem: Any, kwargs: Any) -> Place:
         raise OptionError(f"{name}, filesystem and filesystem_kwargs name no usable filesystem: {reason}") from error
 
 
-def _locate(text: str, filesystem: Any, kwargs: dict[str, Any]) -> Place:
+def _locate(text: str, filesystem: object, kwargs: dict[str, object]) -> Place:
     scheme, _, path = text.partition("://") if "://" in text else ("", "", text)
     scheme = scheme.lower()
     if filesystem is not None and not isinstance(filesystem, str):
@@ -111,7 +109,7 @@ def _locate(text: str, filesystem: Any, kwargs: dict[str, Any]) -> Place:
     return Place(_as_arrow(found), path)
 
 
-def _in_the_cloud(backend: str, scheme: str, path: str, kwargs: dict[str, Any]) -> Place:
+def _in_the_cloud(backend: str, scheme: str, path: str, kwargs: dict[str, object]) -> Place:
     if scheme and not kwargs:
         scheme = {"abs": "abfs", "az": "abfs"}.get(scheme, scheme)
         return Place(*pafs.FileSystem.from_uri(f"{scheme}://{path}"))
@@ -124,7 +122,7 @@ def _in_the_cloud(backend: str, scheme: str, path: str, kwargs: dict[str, Any]) 
     return Place(getattr(pafs, _BACKENDS[backend])(**kwargs), path.strip("/"))
 
 
-def _as_arrow(filesystem: Any) -> Any:
+def _as_arrow(filesystem: object) -> "pafs.FileSystem":
     if isinstance(filesystem, pafs.FileSystem):
         return filesystem
     if isinstance(filesystem, fsspec.AbstractFileSystem):

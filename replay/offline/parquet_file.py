@@ -1,7 +1,7 @@
 """Builds one Parquet file in memory, a row group at a time."""
 
 import base64
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from headrace.core import nest
@@ -11,24 +11,22 @@ from headrace.replay.offline import pixels
 from headrace.replay.offline.arrow import empty_lists, leaf_to_arrow, to_arrow
 from headrace.replay.offline.extras import pa, pq
 from headrace.replay.offline.rows import NULLABLE, Rows, count, in_file_order, take
-from headrace.replay.offline.shifted import Shifted
+from headrace.replay.offline.shifted import ShiftedObs
 
 HEADER_KEY = b"headrace"
 
 
-def _table(rows: Rows, null_columns: Collection[str], convert: Any) -> Any:
+def _table(rows: Rows, null_columns: Collection[str], convert: Callable[[Array], "pa.Array"]) -> "pa.Table":
     columns = {name: array for name, value in rows.items() if (array := to_arrow(value, convert)) is not None}
     nulls = {name: pa.nulls(count(rows), pa.type_for_alias(NULLABLE[name])) for name in null_columns}
     return pa.table(in_file_order(columns | nulls) if nulls else columns)
 
 
-def _without_images(leaf: Array) -> Any:
+def _without_images(leaf: Array) -> "pa.Array":
     return empty_lists(len(leaf), pa.uint8()) if pixels.is_image(leaf) else leaf_to_arrow(leaf)
 
 
 class ParquetFile:
-    suffix = ".parquet"
-
     def __init__(self, compress_columns: Collection[str] | None, kwargs: Mapping[str, Any]) -> None:
         self._compress_columns = compress_columns
         self._kwargs = dict(kwargs)
@@ -38,9 +36,8 @@ class ParquetFile:
         self._row_group_size = None if size is None else whole_number("row_group_size", size)
         # Other settings, such as encodings or encryption, can only be honoured by pyarrow itself.
         self._own_images = not self._kwargs and isinstance(self._codec, str) and not isinstance(self._level, dict)
-        self._convert = _without_images if self._own_images else leaf_to_arrow
         self._sink = pa.BufferOutputStream()
-        self._writer: Any = None
+        self._writer: pq.ParquetWriter | None = None
         self._chunks: list[dict[int, pixels.Chunk]] = []
 
     @property
@@ -51,15 +48,15 @@ class ParquetFile:
         size = self._row_group_size or count(rows)
         for start in range(0, count(rows), size):
             group = take(rows, slice(start, start + size))
-            table = _table(group, null_columns, self._convert)
+            table = _table(group, null_columns, _without_images if self._own_images else leaf_to_arrow)
             if self._writer is None:
-                self._open(table.schema, _table(take(group, slice(1)), null_columns, leaf_to_arrow).schema)
+                self._true_schema = _table(take(group, slice(1)), null_columns, leaf_to_arrow).schema
+                self._writer = self._open(table.schema)
             self._writer.write_table(table, row_group_size=size)
             if self._own_images and (chunks := self._write_images(group, table.column_names)):
                 self._chunks.append(chunks)
 
-    def _open(self, schema: Any, true_schema: Any) -> None:
-        self._true_schema = true_schema
+    def _open(self, schema: "pa.Schema") -> "pq.ParquetWriter":
         empty = pa.BufferOutputStream()
         pq.ParquetWriter(empty, schema, **self._kwargs).close()
         self._leaves = list(pq.ParquetFile(empty.getvalue()).schema)
@@ -78,14 +75,14 @@ class ParquetFile:
             "write_page_checksum": True,
             "store_schema": False,
         }
-        self._writer = pq.ParquetWriter(self._sink, schema, **settings | self._kwargs)
+        return pq.ParquetWriter(self._sink, schema, **settings | self._kwargs)
 
-    def _for_compressed(self, setting: Any) -> Any:
+    def _for_compressed(self, setting: object) -> object:
         return setting if isinstance(setting, dict | None) else dict.fromkeys(self._compressed, setting)
 
     def _write_images(self, rows: Rows, names: list[str]) -> dict[int, pixels.Chunk]:
         cut = {}
-        if isinstance(rows.get("new_obs"), Shifted):
+        if isinstance(rows.get("new_obs"), ShiftedObs):
             cut["obs"], cut["new_obs"] = rows["new_obs"].parts()
         writer, chunks = pixels.ChunkWriter(self._sink), {}
         leaves = [(name, leaf) for name in names for leaf in nest.leaves(rows.get(name))]
@@ -95,15 +92,16 @@ class ParquetFile:
                 chunks[index] = writer.write(cut.get(name, [leaf]), column.max_definition_level, self._codec_of(column))
         return chunks
 
-    def _codec_of(self, column: Any) -> Any:
+    def _codec_of(self, column: "pq.ColumnSchema") -> "pa.Codec | None":
         name = self._codec.lower()
         if name == "none" or column.path not in self._compressed:
             return None
         return pa.Codec("lz4_raw" if name == "lz4" else name, self._level)
 
-    def finish(self, header: str) -> Any:
+    def finish(self, header: str) -> bytes | memoryview:
+        assert self._writer, "A file is finished only after rows were added."
         schema = self._true_schema.with_metadata({HEADER_KEY: header})
         self._writer.add_key_value_metadata({HEADER_KEY: header, "ARROW:schema": base64.b64encode(schema.serialize())})
         self._writer.close()
-        data = self._sink.getvalue()
+        data = memoryview(self._sink.getvalue())
         return pixels.with_chunks(data, self._chunks) if self._chunks else data

@@ -6,16 +6,16 @@ arrays are built from those after they have been checked.
 
 import base64
 import io
-import math
 import pickle
 import pickletools
-from typing import Any
+from typing import Any, Literal, TypeGuard
 
 import lz4.frame
 import numpy as np
 
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
+from headrace.replay.offline.rows import Shape, flat_array
 
 _LZ4_MAGIC_IN_BASE64 = "BCJNG"
 _BEST_LZ4_RATIO = 255
@@ -31,18 +31,18 @@ class _Call:
         self.name, self.arguments = name, arguments
         self.state: Any = None
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         self.state = state
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if (module, name) not in _NAMES:
             raise StorageError(f"a compressed cell asks for {module}.{name}, but only NumPy arrays are admitted")
         return lambda *arguments: _Call(name, arguments)
 
 
-def is_pickled(cell: Any) -> bool:
+def is_pickled(cell: object) -> TypeGuard[str]:
     return isinstance(cell, str) and cell.startswith(_LZ4_MAGIC_IN_BASE64)
 
 
@@ -59,7 +59,7 @@ def unpickle(cell: str) -> Nest:
     return _build(_Unpickler(io.BytesIO(data)).load(), set())
 
 
-def _build(value: Any, seen: set[int]) -> Nest:
+def _build(value: object, seen: set[int]) -> Nest:
     if id(value) in seen and value != ():  # Repeats could make a small pickle stand for a huge nest.
         raise StorageError("a compressed cell refers to one of its own parts twice")
     seen.add(id(value))
@@ -75,11 +75,6 @@ def _build(value: Any, seen: set[int]) -> Nest:
     raise StorageError(f"a compressed cell holds a {type(value).__name__}, but only NumPy arrays are admitted")
 
 
-def _array(data: Any, described: _Call, shape: tuple[int, ...], order: Any, axes: Any = None) -> Array:
-    dtype = np.dtype(f"{described.state[1]}{described.arguments[0]}")
-    if dtype.kind not in "biufcSU" or not dtype.itemsize:
-        raise StorageError(f"a compressed cell holds an array of dtype {dtype}, which is refused")
-    if math.prod(map(int, shape)) * dtype.itemsize != len(data):
-        raise StorageError(f"an array of {len(data)} bytes claims to be {dtype}{list(shape)}")
-    flat = np.frombuffer(data, dtype)
+def _array(data: bytes, dtype: _Call, shape: Shape, order: Literal["C", "F"], axes: Shape | None = None) -> Array:
+    flat = flat_array(data, f"{dtype.state[1]}{dtype.arguments[0]}", shape)
     return np.array(flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes))

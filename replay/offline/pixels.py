@@ -9,12 +9,13 @@ import math
 import zlib
 from collections.abc import Hashable, Sequence
 from io import BytesIO
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from headrace.core.nest import Array
 from headrace.replay.offline import thrift
+from headrace.replay.offline.extras import pa
 from headrace.replay.offline.thrift import I32, I64, LIST, STRUCT, Struct, varint
 
 _SMALLEST_IMAGE = 64
@@ -51,11 +52,11 @@ def is_image(leaf: Array) -> bool:
 class ChunkWriter:
     """Appends the image columns of one row group. Rows that two columns share are encoded once."""
 
-    def __init__(self, sink: Any) -> None:
+    def __init__(self, sink: "pa.NativeFile") -> None:
         self._sink = sink
         self._encoded: dict[Hashable, _Page] = {}
 
-    def write(self, parts: Sequence[Array], definition_level: int, codec: Any) -> Chunk:
+    def write(self, parts: Sequence[Array], definition_level: int, codec: "pa.Codec | None") -> Chunk:
         """Writes one list of uint8 for each row of `parts`, which must outlive this writer."""
         pages = [_page(_DICTIONARY, codec, _DICTIONARY_PAGE, 256, _PLAIN)]
         step = max(1, _PAGE_BYTES // math.prod(parts[0].shape[1:]))
@@ -83,24 +84,19 @@ def _run(length: int, level: int) -> bytes:
     return varint(length << 1) + bytes([level])
 
 
-def _page(body: bytes, codec: Any, kind: int, *count_and_encodings: int) -> _Page:
+def _page(body: bytes, codec: "pa.Codec | None", kind: int, *count_and_encodings: int) -> _Page:
     stored = codec.compress(body) if codec else body
     details = {field: (I32, value) for field, value in enumerate(count_and_encodings, 1)}
-    header = thrift.dump(
-        {
-            _PAGE_TYPE: (I32, kind),
-            _PAGE_RAW_SIZE: (I32, len(body)),
-            _PAGE_SIZE: (I32, len(stored)),
-            _PAGE_CRC: (I32, (zlib.crc32(stored) ^ 1 << 31) - (1 << 31)),
-            _DATA_HEADER if kind == _DATA_PAGE else _DICTIONARY_HEADER: (STRUCT, details),
-        }
-    )
+    signed_crc = (zlib.crc32(stored) ^ 1 << 31) - (1 << 31)
+    numbers = {_PAGE_TYPE: kind, _PAGE_RAW_SIZE: len(body), _PAGE_SIZE: len(stored), _PAGE_CRC: signed_crc}
+    fields: Struct = {field: (I32, number) for field, number in numbers.items()}
+    fields[_DATA_HEADER if kind == _DATA_PAGE else _DICTIONARY_HEADER] = STRUCT, details
+    header = thrift.dump(fields)
     return _Page(b"".join([header, stored]), len(header) + len(body))
 
 
-def with_chunks(file: Any, chunks: list[dict[int, Chunk]]) -> bytes:
-    """`file` with a footer in which column c of row group g is `chunks[g][c]`."""
-    data = memoryview(file)
+def with_chunks(data: memoryview, chunks: list[dict[int, Chunk]]) -> bytes:
+    """The file `data`, with a footer in which column c of row group g is `chunks[g][c]`."""
     footer_start = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
     footer = thrift.load(BytesIO(data[footer_start:-8]))
     for group, replacements in zip(footer[_ROW_GROUPS][1][1], chunks, strict=True):

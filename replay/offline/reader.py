@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
 
 from headrace.core.batch import SampleBatch
 from headrace.core.errors import MissingExtraError, StorageError
 from headrace.replay.offline.extras import pafs
 from headrace.replay.offline.json_reader import read_json
-from headrace.replay.offline.location import Location, Place, locate
+from headrace.replay.offline.location import Filesystem, Location, Place, locate
 from headrace.replay.offline.parquet_reader import read_parquet
 
 _RECORDING = re.compile(r".*\.(parquet|pq|(json|jsonl|ndjson)(\.gz|\.bz2|\.zst)?)", re.IGNORECASE)
@@ -16,31 +15,26 @@ _PARQUET = (".parquet", ".pq")
 _STRAY = re.compile(r"(^|/)([._]|thumbs\.db$|desktop\.ini$)", re.IGNORECASE)
 
 
-class RecordedFile(NamedTuple):
-    place: Place
-    size: int
-
-
 def read_recording(
-    path: Location, *, filesystem: Any = None, filesystem_kwargs: Mapping[str, Any] | None = None
+    path: Location, *, filesystem: "Filesystem | None" = None, filesystem_kwargs: Mapping[str, object] | None = None
 ) -> Iterator[SampleBatch]:
     """Yields the steps in a file, a folder or a URI as flat batches with a `new_obs` column.
 
     Files are read in the order of their paths, a few megabytes or one episode at a time. They may be RLlib's.
     """
-    files = find_files(path, filesystem, filesystem_kwargs)
-    return (batch for file in files for batch in read_file(file.place))
+    files = find_files(locate("path", path, filesystem, filesystem_kwargs))
+    return (batch for place, _ in files for batch in read_file(place))
 
 
-def find_files(path: Location, filesystem: Any, filesystem_kwargs: Mapping[str, Any] | None) -> list[RecordedFile]:
-    root = locate("path", path, filesystem, filesystem_kwargs)
+def find_files(root: Place) -> list[tuple[Place, int]]:
+    """The recordings at or below `root` in the order to read them, each with its size in bytes."""
     try:
-        info = root.info()
+        info = root.filesystem.get_file_info(root.path)
         below = [] if info.is_file else root.files()
     except Exception as error:
         raise StorageError(f"Cannot list {root.path}: {error}") from error
     if info.is_file:
-        return [RecordedFile(root, info.size)]
+        return [(root, info.size)]
     if info.type == pafs.FileType.NotFound and not below:
         raise StorageError(f"There is no recording at {root.path}: it does not exist.")
     # Only what is below the folder can be stray: the folder itself may well be hidden.
@@ -48,10 +42,10 @@ def find_files(path: Location, filesystem: Any, filesystem_kwargs: Mapping[str, 
     found = sorted((x for x in visible if _RECORDING.fullmatch(x.base_name)), key=lambda x: _natural(x.path))
     if visible and not found:
         raise StorageError(f"{root.path} holds no .parquet, .jsonl or .json files, only such as {visible[0].path}.")
-    return [RecordedFile(Place(root.filesystem, x.path), x.size) for x in found]
+    return [(Place(root.filesystem, x.path), x.size) for x in found]
 
 
-def _natural(path: str) -> list[Any]:
+def _natural(path: str) -> list[int | str]:
     """Puts RLlib's `_2.json` before its `_10.json`."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", path))]
 

@@ -1,25 +1,24 @@
 """Recorder: writes each step that it is given exactly once."""
 
 import atexit
-import inspect
 import re
 import secrets
 import warnings
 from collections.abc import Collection, Hashable, Mapping
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from headrace.core.checks import flag, one_of, real_number, refuse_unknown, require, whole_number
+from headrace.core.checks import checks_keywords, flag, one_of, real_number, require, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import BatchError, ClosedError, HeadraceError, OptionError, OptionTypeError, StorageError
+from headrace.core.nest import Nest
 from headrace.replay.offline.background import BackgroundWriter
 from headrace.replay.offline.episode_cells import check_packable
-from headrace.replay.offline.file_splitter import Filer, Settings
+from headrace.replay.offline.file_splitter import FileSettings, FileSplitter, WholeFile
 from headrace.replay.offline.json_file import JsonFile
-from headrace.replay.offline.location import Location, locate
+from headrace.replay.offline.location import Filesystem, Location, locate
 from headrace.replay.offline.parquet_file import ParquetFile
 from headrace.replay.offline.rows import RowMapping, Rows, count, nbytes, rows_of, signature, take
 
@@ -29,7 +28,7 @@ def new_run_id() -> str:
     return f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}-{secrets.token_hex(4)}"
 
 
-def _folder_name(option: str, value: Any) -> str:
+def _folder_name(option: str, value: object) -> str:
     if not isinstance(value, str):
         raise OptionTypeError(f"{option} must be a string, not {value!r}.")
     # Readers pass over names that start with a dot or an underscore.
@@ -39,7 +38,7 @@ def _folder_name(option: str, value: Any) -> str:
     return name
 
 
-def _column_names(value: Any) -> frozenset[str] | None:
+def _column_names(value: object) -> frozenset[str] | None:
     if value is None:
         return None
     if isinstance(value, str) or not isinstance(value, Collection) or not all(isinstance(x, str) for x in value):
@@ -56,6 +55,7 @@ class Recorder(Closing):
     `close()` drops what fills no file. `to_rows` is given each policy's columns, and returns those to record.
     """
 
+    @checks_keywords
     def __init__(
         self,
         output: Location,
@@ -64,18 +64,16 @@ class Recorder(Closing):
         run_id: str | None = None,
         worker_index: int = 0,
         write_method: str = "parquet",
-        write_method_kwargs: Mapping[str, Any] | None = None,
+        write_method_kwargs: Mapping[str, object] | None = None,
         write_episodes: bool = False,
         max_rows_per_file: int | None = None,
         compress_columns: Collection[str] | None = None,
         write_remaining_data: bool = True,
-        filesystem: Any = None,
-        filesystem_kwargs: Mapping[str, Any] | None = None,
+        filesystem: "Filesystem | None" = None,
+        filesystem_kwargs: Mapping[str, object] | None = None,
         to_rows: RowMapping | None = None,
         write_timeout_s: float = 120.0,
-        **unknown: Any,
     ) -> None:
-        refuse_unknown("Recorder", unknown, list(inspect.signature(Recorder).parameters)[:-1])
         if to_rows is not None and not callable(to_rows):
             raise OptionTypeError(f"to_rows must be a function, not {to_rows!r}.")
         if not isinstance(write_method_kwargs, Mapping | None):
@@ -89,16 +87,16 @@ class Recorder(Closing):
             compressed |= {"new_obs"}
         kwargs = dict(write_method_kwargs or {})
         in_json = one_of("write_method", write_method, ("parquet", "json")) == "json"
-        self._settings = Settings(
+        self._settings = FileSettings(
             partial(JsonFile, kwargs) if in_json else partial(ParquetFile, compressed, kwargs),
             write_episodes,
             None if max_rows_per_file is None else whole_number("max_rows_per_file", max_rows_per_file),
             null_ids=to_rows is None and not write_episodes,
         )
         self._may_shift = not (in_json or write_episodes)
-        self._suffix = JsonFile.suffix if in_json else ParquetFile.suffix
+        self._suffix = ".jsonl" if in_json else ".parquet"
         example = dict.fromkeys(["obs", "new_obs", "actions", "rewards", *(compressed or ())], np.zeros(1))
-        self._rehearse(example, OptionError, "write_method_kwargs cannot be used")
+        self._try_encoding(example, OptionError, "write_method_kwargs cannot be used")
         run = _folder_name("run_id", new_run_id() if run_id is None else run_id)
         worker = f"worker-{whole_number('worker_index', worker_index, 0):05d}"
         folder = f"{_folder_name('env_name', env_name)}/{run}/{worker}"
@@ -114,8 +112,8 @@ class Recorder(Closing):
         self._counter = max((int(number[0]) + 1 for number in numbers if number), default=0)
         # Keeps two recorders apart even if they are given the same run and worker.
         self._token = secrets.token_hex(4)
-        self._filer = Filer(self._settings)
-        self._writer = BackgroundWriter(self._filer.ready, self._store, self._folder.path, timeout_s)
+        self._splitter = FileSplitter(self._settings)
+        self._writer = BackgroundWriter(self._splitter.ready, self._store, self._folder.path, timeout_s)
         self._forms: set[Hashable] = set()
         self._steps_taken = 0
         self._closing = self._closed = False
@@ -128,7 +126,7 @@ class Recorder(Closing):
     def stats(self) -> dict[str, int]:
         return {"recording_buffer_size": self.buffer_size}
 
-    def write(self, batch: Mapping[str, Any]) -> None:
+    def write(self, batch: Mapping[str, Nest]) -> None:
         """Takes a copy of the batch's new steps, and waits only if the buffer is full.
 
         A `StorageError` reports an earlier file: this batch is kept, with all the others. After a `BatchError` or a
@@ -139,19 +137,19 @@ class Recorder(Closing):
         found = rows_of(batch, self._to_rows, self._may_shift)
         parts = [(module_id, signature(rows), rows) for module_id, rows in found]
         if any(form not in self._forms for _, form, _ in parts):
-            self._admit([rows for _, _, rows in parts])
+            self._check_new_form([rows for _, _, rows in parts])
         self._writer.wait_for_room()
         for module_id, form, rows in parts:
             if not self._steps_taken:
                 atexit.register(self.close)
             self._steps_taken += count(rows)
-            self._writer.submit(partial(self._filer.add, module_id, form, rows), nbytes(rows))
+            self._writer.submit(partial(self._splitter.add, module_id, form, rows), nbytes(rows))
         self._writer.raise_failure()
 
     def flush(self) -> None:
         """Returns once all steps are in visible files. With `write_episodes`, unfinished episodes stay behind."""
         if self.buffer_size and not self._closing:
-            self._writer.submit(self._filer.flush)
+            self._writer.submit(self._splitter.flush)
         self._writer.drain()
 
     def close(self) -> None:
@@ -160,36 +158,35 @@ class Recorder(Closing):
             return
         atexit.unregister(self.close)
         if self._steps_taken and not self._closing:
-            write_all = partial(self._filer.flush, unfinished_too=True)
-            self._writer.submit(write_all if self._write_remaining_data else self._filer.drop_remainders)
+            write_all = partial(self._splitter.flush, unfinished_too=True)
+            self._writer.submit(write_all if self._write_remaining_data else self._splitter.drop_remainders)
         self._closing = True
         self._writer.drain()
         self._writer.stop()
         self._steps_taken, self._closed = self._writer.steps_stored, True
 
-    def _admit(self, parts: list[Rows]) -> None:
+    def _check_new_form(self, parts: list[Rows]) -> None:
         """Checks rows of a new form, while a refusal can still reach the caller and harm no other batch."""
         for rows in parts:
             if self._settings.write_episodes:
                 check_packable(rows)
-            self._rehearse(take(rows, slice(1)), BatchError, "The batch cannot be recorded")
-        if not self._forms and (
-            absent := (self._compress_columns or frozenset[str]()) - {x for rows in parts for x in rows}
-        ):
+            self._try_encoding(take(rows, slice(1)), BatchError, "The batch cannot be recorded")
+        absent = set(self._compress_columns or ()).difference(*parts)
+        if absent and not self._forms:
             warnings.warn(f"compress_columns names {sorted(absent)}, which the first batch lacks.", stacklevel=3)
         self._forms.update(map(signature, parts))
 
-    def _rehearse(self, rows: Rows, kind: type[HeadraceError], problem: str) -> None:
-        filer = Filer(self._settings)
+    def _try_encoding(self, rows: Rows, kind: type[HeadraceError], problem: str) -> None:
+        splitter = FileSplitter(self._settings)
         try:
-            filer.add("", None, rows)
-            filer.flush(unfinished_too=True)
+            splitter.add("", None, rows)
+            splitter.flush(unfinished_too=True)
         except HeadraceError:
             raise
         except Exception as error:
             raise kind(f"{problem}: {error}") from error
 
-    def _store(self, data: Any) -> None:
+    def _store(self, file: WholeFile) -> None:
         # A retry uses the same name, so a write that only seemed to fail leaves no duplicate.
-        self._folder.child(f"{self._counter:08d}-{self._token}{self._suffix}").put(data)
+        self._folder.child(f"{self._counter:08d}-{self._token}{self._suffix}").put(file.data)
         self._counter += 1

@@ -1,38 +1,71 @@
 """Rows: columns of equal length that hold one step each, with nothing beside them."""
 
 import json
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias, TypedDict, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
 from headrace.core.errors import BatchError, StorageError
 from headrace.core.multi_agent import MultiAgentBatch
-from headrace.core.nest import Array, Nest
+from headrace.core.nest import Array, Nest, Structure
 from headrace.replay.offline.shifted import shifted_if_large
 
 Rows: TypeAlias = dict[str, Nest]
-RowMapping: TypeAlias = Callable[[Rows], Mapping[str, Any]]
-Description: TypeAlias = dict[str, dict[str, Any]]
+RowMapping: TypeAlias = Callable[[Rows], Mapping[str, Nest]]
+Shape: TypeAlias = Sequence[int]
+Description: TypeAlias = dict[str, "ColumnDescription"]
+_Column = TypeVar("_Column")
 
 FORMAT_VERSION = 1
 DEFAULT_MODULE = "default_policy"
 END_FLAGS = ("terminateds", "truncateds")
+IDS = ("eps_id", "agent_id", "module_id")
+BOOKKEEPING = (*IDS, "t", *END_FLAGS)
 _ORDER = ("eps_id", "t", "agent_id", "module_id", "obs", "actions", "rewards", "new_obs", *END_FLAGS, "weights_version")
 NULLABLE = {"eps_id": "int64", "t": "int64", "agent_id": "string", "weights_version": "int64"}
 
 
+class ColumnDescription(TypedDict):
+    nest: Structure
+    dtypes: list[str]
+    shapes: list[Shape]
+
+
+class Header(NamedTuple):
+    """What a file says about itself."""
+
+    layout: str
+    columns: Description
+    rows: int
+
+    def to_json(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **self._asdict()})
+
+    @classmethod
+    def checked(cls, found: dict[str, Any]) -> Self:
+        version = found.get("version")
+        if type(version) is int and version > FORMAT_VERSION:
+            raise StorageError(f"it has format version {version}, which needs a newer release of Headrace")
+        for name, kind in (("version", int), ("layout", str), ("columns", dict), ("rows", int)):
+            if type(found.get(name)) is not kind:
+                raise StorageError(f"its header needs {name!r} of type {kind.__name__}, but has {found.get(name)!r}")
+        return cls(found["layout"], found["columns"], found["rows"])
+
+
 def count(rows: Rows) -> int:
-    return len(nest.leaves(rows)[0])
+    return next(map(len, nest.leaves(rows)), 0)
 
 
 def nbytes(rows: Rows) -> int:
     return sum(leaf.nbytes for leaf in nest.leaves(rows))
 
 
-def take(rows: Rows, index: Any) -> Rows:
+def take(rows: Rows, index: slice | Array) -> Rows:
     return {k: value[index] if type(value) is np.ndarray else nest.take(value, index) for k, value in rows.items()}
 
 
@@ -61,24 +94,24 @@ def signature(rows: Rows) -> Hashable:
     return structure, tuple([(x.dtype.kind if x.dtype.kind in "SU" else x.dtype, x.shape[1:]) for x in leaves])
 
 
-def in_file_order(columns: Mapping[str, Any]) -> dict[str, Any]:
+def in_file_order(columns: Mapping[str, _Column]) -> dict[str, _Column]:
     return {name: columns[name] for name in _ORDER if name in columns} | dict(columns)
 
 
-def rows_of(batch: Any, to_rows: RowMapping | None, may_shift: bool = False) -> Iterator[tuple[str, Rows]]:
-    """Each policy's id and new steps, sharing no memory with `batch`. With `may_shift`, `new_obs` may be `Shifted`."""
+def rows_of(batch: object, to_rows: RowMapping | None, may_shift: bool = False) -> Iterator[tuple[str, Rows]]:
+    """Each policy's id and new steps, sharing no memory with `batch`. `may_shift` allows a `ShiftedObs`."""
     if not isinstance(batch, Mapping):
         raise BatchError(f"write() takes a batch or a mapping of columns, not a {type(batch).__name__}.")
     for module_id, part in batch.items() if isinstance(batch, MultiAgentBatch) else [(DEFAULT_MODULE, batch)]:
         # Reading a compressed batch would decompress it in place, so its copy is read.
         copy = (part if isinstance(part, SampleBatch) else SampleBatch(part)).copy()
         rows = _new_steps(copy, module_id, may_shift and not to_rows) if copy.count else {}
-        if to_rows and rows and count(rows):
+        if to_rows and count(rows):
             mapped = to_rows(rows)
             if not isinstance(mapped, Mapping):
                 raise BatchError(f"to_rows must return a mapping of columns, not a {type(mapped).__name__}.")
             rows = dict(SampleBatch(mapped).copy())
-        if any(map(len, nest.leaves(rows)[:1])):
+        if count(rows):
             yield module_id, {name: _storable(name, value) for name, value in rows.items()}
 
 
@@ -112,7 +145,7 @@ def _storable(name: str, value: Nest) -> Nest:
 
 def describe(rows: Rows, earlier: Description | None = None) -> Description:
     """What gives a reader the nests, dtypes and shapes back. Strings get the greater of two widths."""
-    described = {}
+    described: Description = {}
     for name, value in rows.items():
         leaves, structure = nest.flatten(value)
         dtypes = [leaf.dtype for leaf in leaves]
@@ -123,14 +156,14 @@ def describe(rows: Rows, earlier: Description | None = None) -> Description:
     return described
 
 
-def leaf_at(value: Any, path: Sequence[Any]) -> Any:
+def leaf_at(value: Nest, path: Sequence[Hashable]) -> Nest:
     """Follows a path. Files have strings for keys, and Parquet for a tuple's positions too."""
     for key in path:
         value = value[str(key)] if isinstance(value, dict) and key not in value else value[key]
     return value
 
 
-def restore(name: str, described: Mapping[str, Any], found: Any) -> Nest:
+def restore(name: str, described: ColumnDescription, found: Nest) -> Nest:
     """Builds a column as it was described, from a nest of arrays or a list of JSON cells."""
     leaves = []
     for path, code, shape in zip(nest.paths(described["nest"]), described["dtypes"], described["shapes"], strict=True):
@@ -142,7 +175,7 @@ def restore(name: str, described: Mapping[str, Any], found: Any) -> Nest:
     return nest.unflatten(described["nest"], leaves)
 
 
-def _typed(values: Any, dtype: np.dtype[Any]) -> Array:
+def _typed(values: ArrayLike, dtype: np.dtype[Any]) -> Array:
     found = np.asarray(values)
     if dtype.kind not in "biufSU" or found.size * dtype.itemsize > max(8 * found.nbytes, 1 << 30):
         raise ValueError("no recording has that dtype")
@@ -154,15 +187,11 @@ def _typed(values: Any, dtype: np.dtype[Any]) -> Array:
     return typed
 
 
-def header(layout: str, columns: Description, rows: int) -> str:
-    return json.dumps({"version": FORMAT_VERSION, "layout": layout, "columns": columns, "rows": rows})
-
-
-def checked_header(found: dict[str, Any]) -> dict[str, Any]:
-    version = found.get("version")
-    if type(version) is int and version > FORMAT_VERSION:
-        raise StorageError(f"it has format version {version}, which needs a newer release of Headrace")
-    for name, kind in (("version", int), ("layout", str), ("columns", dict), ("rows", int)):
-        if type(found.get(name)) is not kind:
-            raise StorageError(f"its header needs {name!r} of type {kind.__name__}, but has {found.get(name)!r}")
-    return found
+def flat_array(data: bytes, code: str, shape: Shape) -> Array:
+    """Views a file's bytes, once they are known to be plain values of that dtype and shape."""
+    dtype = np.dtype(code)
+    if dtype.kind not in "biufcSU" or not dtype.itemsize:
+        raise StorageError(f"it holds an array of dtype {dtype}, which is refused")
+    if math.prod(map(int, shape)) * dtype.itemsize != len(data):
+        raise StorageError(f"an array of {len(data)} bytes claims to be {dtype}{list(shape)}")
+    return np.frombuffer(data, dtype)

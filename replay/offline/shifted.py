@@ -1,8 +1,7 @@
 """Successors of large images, without a second copy of them."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import DTypeLike
 
 from headrace.core.batch import SampleBatch
 from headrace.core.nest import Array, Nest
@@ -11,26 +10,21 @@ _SMALLEST_ROW_BYTES = 4096
 _SHORTEST_MEAN_RUN = 8
 
 
-class Shifted:
+class ShiftedObs:
     """Stands for a `new_obs` array: row i is `obs[i + 1]`, but `lasts[k]` where i + 1 is `stops[k]`."""
 
     def __init__(self, obs: Array, stops: Array, lasts: Array) -> None:
         self.obs, self.stops, self.lasts = obs, stops, lasts
-        self.dtype, self.shape, self.ndim, self.size, self.nbytes = (
-            obs.dtype,
-            obs.shape,
-            obs.ndim,
-            obs.size,
-            lasts.nbytes,
-        )
+        self.dtype, self.shape, self.ndim, self.size = obs.dtype, obs.shape, obs.ndim, obs.size
+        self.nbytes = lasts.nbytes
 
     def __len__(self) -> int:
         return len(self.obs)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.concatenate(self.parts()[1], dtype=dtype)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: slice | Array) -> "ShiftedObs | Array":
         if not isinstance(index, slice) or index.step:
             return np.asarray(self)[index]
         start, stop, _ = index.indices(len(self))
@@ -38,7 +32,7 @@ class Shifted:
         stops, lasts = self.stops[inside], self.lasts[inside]
         if stop not in stops:
             stops, lasts = np.append(stops, stop), np.concatenate([lasts, self.obs[stop : stop + 1]])
-        return Shifted(self.obs[index], stops - start, lasts)
+        return ShiftedObs(self.obs[index], stops - start, lasts)
 
     def parts(self) -> tuple[list[Array], list[Array]]:
         """`obs` and its successors, each cut into views so that the long ones are the same in both."""
@@ -52,16 +46,15 @@ class Shifted:
 
 
 def shifted_if_large(batch: SampleBatch, ends: Array) -> Nest:
-    """`batch.next_obs()`, or a `Shifted` where that saves work."""
+    """`batch.next_obs()`, or a `ShiftedObs` where that saves work."""
     obs, length, bootstrap, final = batch["obs"], batch.unroll_length, batch.bootstrap_obs, batch.final_obs
     alike = all(
         type(x) is np.ndarray and x.dtype == np.uint8 and x.shape[1:] == obs.shape[1:] for x in (obs, bootstrap, final)
     )
-    if not (alike and length and obs[0].nbytes >= _SMALLEST_ROW_BYTES):
-        return batch.next_obs()
-    rows = np.union1d(np.flatnonzero(ends), np.arange(length - 1, batch.count, length))
-    if len(rows) * _SHORTEST_MEAN_RUN > batch.count:
-        return batch.next_obs()
-    lasts = bootstrap[rows // length]
-    lasts[ends[rows]] = final
-    return Shifted(obs, rows + 1, lasts)
+    if alike and length and obs[0].nbytes >= _SMALLEST_ROW_BYTES:
+        rows = np.union1d(np.flatnonzero(ends), np.arange(length - 1, batch.count, length))
+        if len(rows) * _SHORTEST_MEAN_RUN <= batch.count:
+            lasts = bootstrap[rows // length]
+            lasts[ends[rows]] = final
+            return ShiftedObs(obs, rows + 1, lasts)
+    return batch.next_obs()

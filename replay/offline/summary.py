@@ -1,15 +1,14 @@
 """What `headrace inspect` says about a recording."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import numpy as np
 
 from headrace.core import nest
-from headrace.replay.offline.episode_joiner import IDS, MOST_OPEN_EPISODES, split_runs
-from headrace.replay.offline.location import Location
+from headrace.replay.offline.episode_joiner import MOST_OPEN_EPISODES, split_runs
+from headrace.replay.offline.location import Filesystem, Location, locate
 from headrace.replay.offline.reader import find_files, read_file
-from headrace.replay.offline.rows import END_FLAGS, Rows
+from headrace.replay.offline.rows import BOOKKEEPING, Rows
 
 
 class _Returns:
@@ -36,18 +35,18 @@ class _Returns:
 
 
 def describe_recording(
-    path: Location, *, filesystem: Any = None, filesystem_kwargs: Mapping[str, Any] | None = None
-) -> dict[str, Any]:
+    path: Location, *, filesystem: "Filesystem | None" = None, filesystem_kwargs: Mapping[str, object] | None = None
+) -> dict[str, object]:
     """Plain values, fit for JSON. `episodes` counts those that end, each agent's apart; without any, returns are None.
 
     `columns` maps each leaf's path to its `dtype` and a row's `shape`. A column that has several forms, as with
     policies whose spaces differ, is listed again as "obs (2)".
     """
-    files = find_files(path, filesystem, filesystem_kwargs)
+    files = find_files(locate("path", path, filesystem, filesystem_kwargs))
     steps, returns = 0, _Returns()
-    forms: dict[str, list[dict[str, Any]]] = {}
-    for file in files:
-        for batch in read_file(file.place):
+    forms: dict[str, list[dict[str, object]]] = {}
+    for place, _ in files:
+        for batch in read_file(place):
             steps += batch.count
             for name, value in batch.items():
                 leaves, structure = nest.flatten(value)
@@ -57,7 +56,7 @@ def describe_recording(
                     if (form := {"dtype": dtype, "shape": list(leaf.shape[1:])}) not in known:
                         known.append(form)
             if "rewards" in batch:
-                returns.add({name: batch[name] for name in (*IDS, "t", "rewards", *END_FLAGS) if name in batch})
+                returns.add({name: batch[name] for name in (*BOOKKEEPING, "rewards") if name in batch})
     return {
         "steps": steps,
         "episodes": returns.episodes,
@@ -70,5 +69,5 @@ def describe_recording(
             for number, form in enumerate(known, 1)
         },
         "files": len(files),
-        "bytes": sum(file.size for file in files),
+        "bytes": sum(size for _, size in files),
     }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,8 +17,10 @@ if TYPE_CHECKING:
 else:
     torch = require("torch", "torch")
 
+_copy_stream = cache(torch.cuda.Stream)
 
-def to_torch(batch: Mapping[str, Nest], device: "str | torch.device" = "cpu") -> dict[str, Any]:
+
+def to_torch(batch: Mapping[str, Nest], device: "str | torch.device" = "cpu") -> dict[str, Nest]:
     """Returns a dict like `batch`, with a tensor on `device` for each array of numbers. Dtypes stay as they are.
 
     `batch` is a `SampleBatch`, a `MultiAgentBatch`, or what their `time_major()` or `unrolls()` returns. Strings
@@ -27,17 +29,13 @@ def to_torch(batch: Mapping[str, Nest], device: "str | torch.device" = "cpu") ->
     """
     if not isinstance(batch, Mapping):
         raise OptionTypeError(f"to_torch takes a batch or a dict of arrays, not {type(batch).__name__}.")
-    target = _usable(device)
+    try:
+        target = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise OptionError(f"device={device!r} cannot be used: {error}") from error
     if target.type == "cuda":
         return _to_cuda(batch, target)
     return dict(_convert(batch, lambda tensor: tensor.to(target)))
-
-
-def _usable(device: "str | torch.device") -> torch.device:
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise OptionError(f"device={device!r} cannot be used: {error}") from error
 
 
 def _convert(value: Nest, move: Callable[[torch.Tensor], torch.Tensor]) -> Nest:
@@ -62,12 +60,7 @@ def _share(array: Array) -> torch.Tensor:
     return torch.from_numpy(np.array(array, array.dtype.newbyteorder("=")))
 
 
-@cache
-def _copy_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-
-
-def _to_cuda(batch: Mapping[str, Nest], device: torch.device) -> dict[str, Any]:
+def _to_cuda(batch: Mapping[str, Nest], device: torch.device) -> dict[str, Nest]:
     """Copies on a stream of its own, so that the copies overlap the kernels that are already queued."""
     computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
 
