@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SCRIPT = Path(__file__).parents[2] / "scripts" / "league_tictactoe.py"
+SCRIPT = Path(__file__).parents[2] / "scripts" / "examples" / "league_tictactoe.py"
 
 
 def test_the_win_rate_against_a_random_player_rises_with_more_snapshots_than_capacity():

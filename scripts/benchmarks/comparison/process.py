@@ -15,12 +15,12 @@ import psutil
 from headrace import HeadraceError
 from headrace.core.closing import Closing
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 _ANSWER_TIMEOUT_S = 300
 _CLOSE_TIMEOUT_S = 15
 _ENVIRONMENT = {
     # The peers start Ray with Headrace's function, so they need its source too.
-    "PYTHONPATH": os.pathsep.join([str(ROOT / "scripts"), str(ROOT / "src")]),
+    "PYTHONPATH": os.pathsep.join([str(ROOT / "scripts" / "benchmarks"), str(ROOT / "src")]),
     # Ray reads the first of these once, on import.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
