@@ -6,22 +6,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.aggregator.config import Options
+from headrace.aggregator.config import AggregatorConfig
 from headrace.core import codec
 from headrace.core.batch import SampleBatch
+from headrace.core.columns import COLUMNS, FINAL_OBS, REPLAYED, WEIGHTS_VERSION
 from headrace.core.errors import WorkerError
-from headrace.core.layout import COLUMNS, FINAL_OBS, Layout
+from headrace.core.fragment import Fragment, Selection, fresh_steps
+from headrace.core.interfaces import Batch
+from headrace.core.layout import Layout
 from headrace.core.multi_agent import MultiAgentBatch
-from headrace.core.unroll import Fragment, Unroll, fresh_steps
 from headrace.replay.mixer import ReplayMixer
-from headrace.replay.ring import ReplayBuffer
+from headrace.replay.ring import ReplayRing
 
 
 class Plan(NamedTuple):
     """The unrolls of one train batch."""
 
-    unrolls: list[Unroll]
+    selections: list[Selection]
     owed_before: float
+
+    def has_older_than(self, version: int) -> bool:
+        return version > 0 and any(selection.older_than(version) is not None for selection in self.selections)
 
 
 class Assembler:
@@ -35,14 +40,14 @@ class Assembler:
         self,
         train_batch_size: int,
         mixer: ReplayMixer | None = None,
-        on_drop: Callable[[Unroll], None] = lambda unroll: None,
+        on_drop: Callable[[Selection], None] = lambda selection: None,
     ) -> None:
         self.mixer = mixer
-        self.example: Unroll | None = None
+        self.example: Selection | None = None
         self._size = train_batch_size
         self._on_drop = on_drop
         # A fragment enters the ring behind its last unroll, so that no step is replayed before it was fresh.
-        self._waiting: deque[Unroll | Fragment] = deque()
+        self._waiting: deque[Selection | Fragment] = deque()
         self._open = Plan([], 0.0)
         self._open_steps = 0
         self._dropping = False
@@ -50,57 +55,63 @@ class Assembler:
 
     @property
     def fresh_steps(self) -> int:
-        return fresh_steps([*self._open.unrolls, *(item for item in self._waiting if isinstance(item, Unroll))])
+        return fresh_steps([*self._open.selections, *(item for item in self._waiting if isinstance(item, Selection))])
 
     def add(self, fragment: Fragment) -> None:
         self.check(fragment)
-        if fragment.unrolls:
-            self.example = fragment.unrolls[0]
-            self._waiting.extend(fragment.unrolls)
+        if fragment.selections:
+            self.example = fragment.selections[0]
+            self._waiting.extend(fragment.selections)
             if self.mixer:
                 self._waiting.append(fragment)
 
     def check(self, fragment: Fragment) -> None:
         """Refuses a fragment whose columns differ from those seen before."""
-        for unroll in fragment.unrolls:
-            first = self._first.get(unroll.policy_id)
-            if first and unroll.packed.layout is first[0]:
+        for unrolls, _, _, _, source, _, _ in fragment.selections:
+            layout, first = unrolls.packed.layout, self._first.get(unrolls.policy_id)
+            if first and layout is first[0]:
                 continue
-            if self._first and (unroll.policy_id is None) != (None in self._first):
-                raise WorkerError(f"{unroll.source} mixes single-agent and multi-agent fragments into one stream.")
-            layout, source = self._first.setdefault(unroll.policy_id, (unroll.packed.layout, unroll.source))
-            if problem := unroll.packed.layout.difference(layout):
-                raise WorkerError(f"A fragment from {unroll.source} does not match one from {source}: {problem}.")
+            if self._first and (unrolls.policy_id is None) != (None in self._first):
+                raise WorkerError(f"{source} mixes single-agent and multi-agent fragments into one stream.")
+            first = self._first.setdefault(unrolls.policy_id, (layout, source))
+            if problem := layout.difference(first[0]):
+                raise WorkerError(f"A fragment from {source} does not match one from {first[1]}: {problem}.")
 
     def plan(self, oldest_allowed: int = 0) -> Plan | None:
         """The next batch, or None until more has arrived. Drops the fresh unrolls that are too old."""
-        mixer = self.mixer
         while self._open_steps < self._size:
-            unroll = mixer.draw() if mixer else None
-            if unroll is None and (unroll := self._next(oldest_allowed)) is None:
+            selection = (self.mixer and self.mixer.draw()) or self._next(oldest_allowed)
+            if selection is None:
                 return None
-            self._open.unrolls.append(unroll)
-            self._open_steps += unroll.steps
+            self._open.selections.append(selection)
+            self._open_steps += selection.steps
         return self.flush()
 
-    def _next(self, oldest_allowed: int) -> Unroll | None:
+    def _next(self, oldest_allowed: int) -> Selection | None:
+        mixer, room = self.mixer, self._size - self._open_steps
         while self._waiting:
             item = self._waiting.popleft()
             if isinstance(item, Fragment):
-                if self.mixer:
-                    self.mixer.buffer.add(item)
-            elif item.replayed:
+                if mixer:
+                    mixer.ring.add(item)
+                continue
+            head, rest = item.split(min(room, mixer.fresh_steps_until_owed()) if mixer else room)
+            if rest:
+                self._waiting.appendleft(rest)
+            if head.replayed:
                 # It was owed for the fresh unroll before it, and shares that one's fate.
                 if not self._dropping:
-                    return item
-            elif item.oldest < oldest_allowed:
-                self._dropping = True
-                self._on_drop(item)
-            else:
+                    return head
+            elif (stale := head.older_than(oldest_allowed)) is None:
                 self._dropping = False
-                if self.mixer:
-                    self.mixer.note_fresh(item)
-                return item
+                if mixer:
+                    mixer.note_fresh(head.steps)
+                return head
+            elif stale.all():
+                self._dropping = True
+                self._on_drop(head)
+            else:
+                self._waiting.extendleft(reversed(head.split_where_changes(stale)))
         return None
 
     def flush(self) -> Plan:
@@ -112,41 +123,43 @@ class Assembler:
         """Undoes the newest plans, given oldest first, so that their unrolls are judged again."""
         undone = [*plans, self.flush()]
         for plan in reversed(undone):
-            self._waiting.extendleft(u for u in reversed(plan.unrolls) if not (u.replayed and self.mixer))
+            self._waiting.extendleft(s for s in reversed(plan.selections) if not (s.replayed and self.mixer))
         if self.mixer:
             self.mixer.owed = undone[0].owed_before
         self._dropping = False
         self.flush()
 
 
-def make_mixer(options: Options, share: int = 0, num_shares: int = 1) -> ReplayMixer | None:
+def make_mixer(config: AggregatorConfig, share: int = 0, num_shares: int = 1) -> ReplayMixer | None:
     """The mixer for one of `num_shares` equal parts of the ring; None if nothing is replayed."""
-    if not options.replay_proportion:
+    if not config.replay_proportion:
         return None
-    limit = options.replay_buffer_max_bytes
-    buffer = ReplayBuffer(
-        len(range(share, options.replay_buffer_num_slots, num_shares)),
+    limit = config.replay_buffer_max_bytes
+    ring = ReplayRing(
+        len(range(share, config.replay_buffer_num_slots, num_shares)),
         None if limit is None else limit // num_shares,
-        None if options.seed is None else f"{options.seed}/{share}",
+        None if config.seed is None else f"{config.seed}/{share}",
     )
-    return ReplayMixer(buffer, options.replay_proportion, options.train_batch_size)
+    return ReplayMixer(ring, config.replay_proportion, config.train_batch_size)
 
 
-def decode(unrolls: Sequence[Unroll], empty: codec.Allocator = np.empty) -> SampleBatch | MultiAgentBatch:
+def decode(selections: Sequence[Selection], empty: codec.Allocator = np.empty) -> Batch:
     """The train batch that these unrolls make."""
-    if unrolls[0].policy_id is None:
-        return _decode_one(unrolls, empty)
-    by_policy: dict[str, list[Unroll]] = {}
-    for unroll in unrolls:
-        by_policy.setdefault(str(unroll.policy_id), []).append(unroll)
+    if selections[0].unrolls.policy_id is None:
+        return _decode_one(selections, empty)
+    by_policy: dict[str, list[Selection]] = {}
+    for selection in selections:
+        by_policy.setdefault(str(selection.unrolls.policy_id), []).append(selection)
     return MultiAgentBatch({key: _decode_one(group, empty) for key, group in by_policy.items()})
 
 
-def _decode_one(unrolls: Sequence[Unroll], empty: codec.Allocator) -> SampleBatch:
-    parts = codec.unpack([unroll.packed for unroll in unrolls], empty)
-    lengths = [unroll.packed.layout.length for unroll in unrolls]
-    parts[COLUMNS]["weights_version"] = np.frombuffer(bytearray().join([u.versions for u in unrolls]), "<i8")
-    parts[COLUMNS]["replayed"] = np.array([unroll.replayed for unroll in unrolls]).repeat(lengths)
-    if min(lengths) == max(lengths) and not any(unroll.flat for unroll in unrolls):
-        return SampleBatch._from_parts(parts, sum(lengths), lengths[0])
-    return SampleBatch._from_parts({k: v for k, v in parts.items() if k in (COLUMNS, FINAL_OBS)}, sum(lengths), None)
+def _decode_one(selections: Sequence[Selection], empty: codec.Allocator) -> SampleBatch:
+    parts = codec.unpack([selection.stretch for selection in selections], empty)
+    versions = [selection.versions.ravel() for selection in selections]
+    columns, rows = parts[COLUMNS], list(map(len, versions))
+    columns[WEIGHTS_VERSION] = np.concatenate(versions, dtype=np.int64)
+    columns[REPLAYED] = np.array([selection.replayed for selection in selections]).repeat(rows)
+    lengths = {None if s.unrolls.flat else s.unrolls.packed.layout.length for s in selections}
+    if len(lengths) == 1 and None not in lengths:
+        return SampleBatch.from_parts(parts, sum(rows), lengths.pop())
+    return SampleBatch.from_parts({k: v for k, v in parts.items() if k in (COLUMNS, FINAL_OBS)}, sum(rows), None)

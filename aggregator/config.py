@@ -1,11 +1,13 @@
 """An aggregator's options, their defaults and their checks."""
 
 import os
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
+from typing import TypedDict
 
-from headrace.core.checks import flag, real_number, refuse_unknown, whole_number
+from headrace.cluster.supervisor import DEFAULT_MAX_RESTARTS
+from headrace.core.checks import flag, real_number, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
+from headrace.core.interfaces import FleetSpec
 from headrace.replay.mixer import check_ring_can_start
 
 _WHOLE_NUMBERS = {
@@ -21,8 +23,30 @@ _WHOLE_NUMBERS = {
 _OPTIONAL_WHOLE_NUMBERS = {"max_policy_lag": 0, "seed": 0, "replay_buffer_max_bytes": 1}
 
 
+class AggregatorOptions(TypedDict, total=False):
+    """The keywords of AggregatorConfig, for a type checker."""
+
+    max_sample_requests_in_flight_per_worker: int
+    replay_proportion: float
+    replay_buffer_num_slots: int
+    train_batch_size: int
+    rollout_fragment_length: int
+    broadcast_interval: int
+    seed: int | None
+    worker_start_timeout_s: float
+    fragments_per_request: int
+    max_policy_lag: int | None
+    deterministic: bool
+    max_queued_batches: int
+    sample_timeout_s: float
+    max_worker_restarts: int
+    replay_buffer_max_bytes: int | None
+    compress: bool
+    resume_from: str | os.PathLike[str] | None
+
+
 @dataclass(frozen=True)
-class Options:
+class AggregatorConfig:
     max_sample_requests_in_flight_per_worker: int = 2
     replay_proportion: float = 0.0
     replay_buffer_num_slots: int = 0
@@ -36,19 +60,10 @@ class Options:
     max_queued_batches: int = 2
     sample_timeout_s: float = 180.0
     worker_start_timeout_s: float = 300.0
-    max_worker_restarts: int = 5
+    max_worker_restarts: int = DEFAULT_MAX_RESTARTS
     replay_buffer_max_bytes: int | None = None
     compress: bool = True
     resume_from: str | os.PathLike[str] | None = None
-
-    @classmethod
-    def names(cls) -> list[str]:
-        return [field.name for field in fields(cls)]
-
-    @classmethod
-    def parse(cls, owner: str, *args: Any, **kwargs: Any) -> "Options":
-        refuse_unknown(owner, kwargs, cls.names())
-        return cls(*args, **kwargs)
 
     def __post_init__(self) -> None:
         for name, minimum in (_WHOLE_NUMBERS | _OPTIONAL_WHOLE_NUMBERS).items():
@@ -63,20 +78,18 @@ class Options:
         if not isinstance(self.resume_from, str | os.PathLike | None):
             raise OptionTypeError(f"resume_from must be a path, not {self.resume_from!r}.")
 
-    def check_replay(self, num_envs: int, unroll_length: int) -> None:
-        if self.replay_proportion:
-            check_ring_can_start(self.replay_buffer_num_slots, num_envs, unroll_length, self.train_batch_size)
-
-    def check_inference(self, central: bool) -> None:
-        if self.deterministic and central:
+    def check_fleet(self, fleet: FleetSpec, num_aggregation_workers: int = 0) -> None:
+        """Refuses what the workers and the aggregator could each accept alone."""
+        if self.deterministic and fleet.central_inference:
             raise OptionError("deterministic=True cannot go with inference='central', whose batches depend on timing.")
-
-    def check_tree(self, num_aggregation_workers: int, inline: bool) -> None:
-        whole_number("num_aggregation_workers", num_aggregation_workers)
-        if self.replay_proportion and self.replay_buffer_num_slots < num_aggregation_workers:
+        if num_aggregation_workers and not fleet.has_actors:
+            raise OptionError("num_aggregation_workers needs remote workers, but num_workers is 0.")
+        if not self.replay_proportion:
+            return
+        if self.replay_buffer_num_slots < num_aggregation_workers:
             raise OptionError(
                 f"replay_buffer_num_slots={self.replay_buffer_num_slots} cannot be shared among "
                 f"num_aggregation_workers={num_aggregation_workers}. Each needs a slot."
             )
-        if inline:
-            raise OptionError("num_aggregation_workers needs remote workers, but num_workers is 0.")
+        length = fleet.unroll_length or self.rollout_fragment_length
+        check_ring_can_start(self.replay_buffer_num_slots, fleet.num_envs, length, self.train_batch_size)

@@ -4,13 +4,13 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TypedDict
 
 import numpy as np
 
-from headrace.aggregator.serving.session import Report
-from headrace.core.unroll import NEVER_STALE, Unroll
+from headrace.core.fragment import NEVER_STALE, Episodes, Selection
+from headrace.core.report import Report
 
 logger = logging.getLogger("headrace")
 
@@ -29,7 +29,15 @@ _COUNTS = (
     "episodes",
     "policy_lag_max",
 )
+_GAUGES = ("num_workers", "num_requests_in_flight", "num_steps_buffered", "replay_bytes")
 _STALE_VERSIONS_TO_WARN = 5
+_EPISODES_IN_MEANS = 100
+
+
+class LedgerState(TypedDict):
+    counts: dict[str, int]
+    lag: list[int]
+    episodes: list[tuple[float, int]]
 
 
 class Ledger:
@@ -39,7 +47,9 @@ class Ledger:
         self.counts = dict.fromkeys(_COUNTS, 0)
         self.fragments_taken = 0
         self._lag_sum = self._lag_rows = 0
-        self._episodes: deque[tuple[float, int]] = deque(maxlen=100)
+        self._episodes: deque[Episodes] = deque()
+        self._num_episodes_held = 0
+        self._gauges: dict[str, dict[str, int]] = {}
         self._recording: dict[str, int] = {}
         self._last_taken: dict[str, int] = {}
         self._stale_at: dict[str, set[int]] = {}
@@ -55,32 +65,31 @@ class Ledger:
         for fragment in report.fragments:
             self.counts["num_bytes_received"] += fragment.nbytes
             self.counts["num_bytes_decoded"] += fragment.raw_bytes
+        self._gauges |= report.gauges
         self._recording |= report.recording
         for failure in report.failures:
             if (steps := self._recording.pop(failure.name, 0)) and not failure.alive:
                 logger.warning("The recording lacks about %d steps that %s had not yet written.", steps, failure.name)
 
-    def deliver(self, unrolls: Sequence[Unroll], version: int, waited: float) -> None:
-        stamps, oldest = [], version
-        for unroll in unrolls:
-            if unroll.replayed:
-                self.counts["num_steps_replayed"] += unroll.steps
+    def deliver(self, selections: Sequence[Selection], version: int, waited: float) -> None:
+        stamps = []
+        for selection in selections:
+            if selection.replayed:
+                self.counts["num_steps_replayed"] += selection.steps
                 continue
-            self.counts["num_steps_delivered"] += unroll.steps
-            if unroll.episodes:
-                self._note_episodes(unroll.episodes)
-            if self._last_taken.get(unroll.source) != unroll.fragment:
-                self._last_taken[unroll.source] = unroll.fragment
+            self.counts["num_steps_delivered"] += selection.steps
+            self._note_episodes(selection.episodes())
+            if self._last_taken.get(selection.source) != selection.number:
+                self._last_taken[selection.source] = selection.number
                 self.fragments_taken += 1
-            if unroll.oldest != NEVER_STALE:
-                if self._stale_at:
-                    self._stale_at.pop(unroll.source, None)
-                stamps.append(unroll.versions[: 8 * unroll.steps])
-                oldest = min(oldest, unroll.oldest)
-        versions = np.frombuffer(b"".join(stamps), "<i8")
-        self._lag_sum += version * len(versions) - int(versions.sum())
-        self._lag_rows += len(versions)
-        self.counts["policy_lag_max"] = max(self.counts["policy_lag_max"], version - oldest)
+            if selection.unrolls.oldest != NEVER_STALE:
+                self._stale_at.pop(selection.source, None)
+                stamps.append(selection.valid_versions())
+        if stamps:
+            versions = np.concatenate(stamps)
+            self._lag_sum += version * len(versions) - int(versions.sum())
+            self._lag_rows += len(versions)
+            self.counts["policy_lag_max"] = max(self.counts["policy_lag_max"], version - int(versions.min()))
         self.counts["num_batches"] += 1
         self.note_wait(waited)
         if self._first_batch_at is None:
@@ -91,51 +100,66 @@ class Ledger:
         if self._first_batch_at is not None:
             self._waited += seconds
 
-    def drop_stale(self, unroll: Unroll, version: int) -> None:
-        self.counts["num_steps_dropped"] += unroll.steps
-        self._note_episodes(unroll.episodes)
-        if unroll.source in self._warned:
+    def drop_stale(self, selection: Selection, version: int) -> None:
+        self.counts["num_steps_dropped"] += selection.steps
+        self._note_episodes(selection.episodes())
+        if selection.source in self._warned:
             return
-        versions = self._stale_at.setdefault(unroll.source, set())
+        versions = self._stale_at.setdefault(selection.source, set())
         versions.add(version)
         if len(versions) >= _STALE_VERSIONS_TO_WARN:
-            self._warned.add(unroll.source)
+            self._warned.add(selection.source)
             logger.warning(
                 "All recent data from %s was too old for max_policy_lag, last by %d versions. Raise max_policy_lag "
                 "or broadcast_interval, shorten the fragments, or remove that worker.",
-                unroll.source,
-                version - unroll.oldest,
+                selection.source,
+                version - int(selection.versions.min()),
             )
 
-    def _note_episodes(self, episodes: Sequence[tuple[float, int]]) -> None:
-        self.counts["episodes"] += len(episodes)
-        self._episodes.extend(episodes)
+    def _note_episodes(self, episodes: Episodes) -> None:
+        if count := len(episodes.lengths):
+            self.counts["episodes"] += count
+            self._hold(episodes)
+
+    def _hold(self, episodes: Episodes) -> None:
+        self._episodes.append(episodes)
+        self._num_episodes_held += len(episodes.lengths)
+        while self._num_episodes_held - len(self._episodes[0].lengths) >= _EPISODES_IN_MEANS:
+            self._num_episodes_held -= len(self._episodes.popleft().lengths)
+
+    def _recent_episodes(self) -> Episodes:
+        recent = Episodes(*[column[-_EPISODES_IN_MEANS:] for column in Episodes.concatenate(self._episodes)])
+        self._episodes, self._num_episodes_held = deque([recent]), len(recent.lengths)
+        return recent
+
+    def forget_gauges(self) -> None:
+        self._gauges = {}
 
     def stats(self) -> dict[str, float]:
-        counts = self.counts
+        """Its gauges leave out what this process holds."""
+        counts, (_, returns, lengths) = self.counts, self._recent_episodes()
         elapsed = math.inf if self._first_batch_at is None else time.monotonic() - self._first_batch_at
         steps_per_s = (counts["num_steps_delivered"] - self._delivered_at_first) / elapsed
         if self._first_batch_at is not None and not steps_per_s:
             steps_per_s = self._delivered_at_first / (self._first_wait + elapsed)
         return counts | {
             "policy_lag_mean": self._lag_sum / max(self._lag_rows, 1),
-            "episode_return_mean": _mean(total for total, _ in self._episodes),
-            "episode_len_mean": _mean(length for _, length in self._episodes),
+            "episode_return_mean": float(returns.sum()) / len(returns) if len(returns) else math.nan,
+            "episode_len_mean": int(lengths.sum()) / len(lengths) if len(lengths) else math.nan,
             "steps_per_s": steps_per_s,
             "compression_ratio": max(counts["num_bytes_decoded"], 1) / max(counts["num_bytes_received"], 1),
             "learner_wait_fraction": min(self._waited / elapsed, 1.0),
             "recording_buffer_size": sum(self._recording.values()),
+            **{name: sum([gauges.get(name, 0) for gauges in self._gauges.values()]) for name in _GAUGES},
         }
 
-    def state(self) -> dict[str, Any]:
-        return {"counts": dict(self.counts), "lag": [self._lag_sum, self._lag_rows], "episodes": list(self._episodes)}
+    def state(self) -> LedgerState:
+        _, returns, lengths = self._recent_episodes()
+        episodes = list(zip(returns.tolist(), lengths.tolist(), strict=True))
+        return {"counts": dict(self.counts), "lag": [self._lag_sum, self._lag_rows], "episodes": episodes}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: LedgerState) -> None:
         self.counts |= {name: int(count) for name, count in state["counts"].items() if name in self.counts}
         self._lag_sum, self._lag_rows = map(int, state["lag"])
-        self._episodes.extend((float(total), int(length)) for total, length in state["episodes"])
-
-
-def _mean(values: Iterable[float]) -> float:
-    listed = list(values)
-    return sum(listed) / len(listed) if listed else math.nan
+        returns, lengths = np.array(state["episodes"], np.float64).reshape(len(state["episodes"]), 2).T
+        self._hold(Episodes(np.zeros(len(returns), np.int64), returns, lengths.astype(np.int64)))

@@ -3,19 +3,20 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from headrace.aggregator.assembly import Assembler, Plan, decode
-from headrace.aggregator.config import Options
+from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.ledger import Ledger
-from headrace.aggregator.serving.session import Report
-from headrace.aggregator.sources.inline import Source
 from headrace.core.buffers import BufferPool
 from headrace.core.errors import ClosedError, SampleTimeoutError
-from headrace.core.unroll import Unroll, fresh_steps
+from headrace.core.fragment import Selection, fresh_steps
+from headrace.core.interfaces import Batch, Source
+from headrace.core.nest import Nest
+from headrace.core.report import Report
 from headrace.replay.mixer import ReplayMixer
 
 T = TypeVar("T")
@@ -27,60 +28,61 @@ _JOIN_S = 10.0
 @dataclass(eq=False)
 class _Queued:
     plan: Plan
-    batch: Any = None
+    batch: Batch | None = None
     """None while it is being decoded."""
 
 
-class Pipeline:
+class Prefetcher:
     """`lock` guards the assembler, the queue and the ledger. Waiting for Ray and decoding happen outside it.
 
     A queued batch keeps its plan, because only at delivery is it known whether its rows are still young enough.
     """
 
     def __init__(
-        self, source: Source, options: Options, mixer: ReplayMixer | None, ledger: Ledger, version: int, threaded: bool
+        self,
+        source: Source,
+        config: AggregatorConfig,
+        mixer: ReplayMixer | None,
+        ledger: Ledger,
+        version: int,
+        threaded: bool,
     ) -> None:
         self.lock = threading.Condition()
-        self.source = source
+        self._source = source
         self.ledger = ledger
         self.version = version
-        self.assembler = Assembler(options.train_batch_size, mixer, self._drop)
-        self.connector_updates: list[Any] = []
+        self.assembler = Assembler(config.train_batch_size, mixer, self._drop)
+        self.connector_updates: list[Mapping[str, Nest]] = []
         self.error: BaseException | None = None
         self.closed = False
         self._why_closed = ""
-        self._options = options
+        self._config = config
         self._queue: deque[_Queued] = deque()
         self._memory = BufferPool()
-        self._gauges = source.gauges()
-        self._errands: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._calls: deque[Callable[[], None]] = deque()
         self._polled = 0.0
         self._driving = threading.RLock()
-        self._thread = threading.Thread(target=self._run, name="headrace-pipeline", daemon=True) if threaded else None
+        self._thread = threading.Thread(target=self._run, name="headrace-prefetch", daemon=True) if threaded else None
 
     def start(self) -> None:
         if self._thread:
             self._thread.start()
 
-    def _drop(self, unroll: Unroll) -> None:
-        self.ledger.drop_stale(unroll, self.version)
+    def _drop(self, selection: Selection) -> None:
+        self.ledger.drop_stale(selection, self.version)
 
     def _oldest_allowed(self) -> int:
-        bound = self._options.max_policy_lag
+        bound = self._config.max_policy_lag
         return 0 if bound is None else self.version - bound
 
     def _run(self) -> None:
         while not self.closed:
-            while self._errands:
-                errand, future = self._errands.popleft()
-                try:
-                    future.set_result(errand())
-                except Exception as error:
-                    future.set_exception(error)
-            hungry = self._step(self._options.max_queued_batches)
+            while self._calls:
+                self._calls.popleft()()
+            hungry = self._step(self._config.max_queued_batches)
             with self.lock:
-                room = self.error is None and len(self._queue) < self._options.max_queued_batches
-                if not (hungry or room or self.closed or self._errands):
+                room = self.error is None and len(self._queue) < self._config.max_queued_batches
+                if not (hungry or room or self.closed or self._calls):
                     self.lock.wait(_TICK_S)
 
     def _step(self, wanted: int) -> bool:
@@ -88,18 +90,13 @@ class Pipeline:
         try:
             hungry = self._assemble(wanted) and self.error is None
             if hungry:
-                self.source.request()
+                self._source.request()
             if hungry or (self._thread and self.error is None and self._idle_for_a_tick()):
-                report = self.source.poll(_TICK_S if hungry else 0)
-                self.absorb(report)
-                settled = self.source.settle(report)
-                if report.failures:
-                    self.absorb(settled)
+                self.absorb(self._source.poll(_TICK_S if hungry else 0))
             return hungry
         except Exception as error:
             with self.lock:
                 self.error = self.error or error
-                self._gauges = self.source.gauges()
                 self.lock.notify_all()
             return False
 
@@ -121,7 +118,7 @@ class Pipeline:
                 queued = _Queued(plan)
                 self._queue.append(queued)
             try:
-                queued.batch = decode(plan.unrolls, self._memory.empty)
+                queued.batch = decode(plan.selections, self._memory.empty)
             finally:
                 with self.lock:
                     if queued.batch is None and queued in self._queue:
@@ -130,22 +127,22 @@ class Pipeline:
                     self.lock.notify_all()
 
     def absorb(self, report: Report) -> None:
-        gauges = self.source.gauges()
         with self.lock:
             if self.closed:
                 return
-            self._gauges = gauges
             self.ledger.note(report)
             self.connector_updates += report.connector_updates
             for index, fragment in enumerate(report.fragments):
                 try:
                     self.assembler.add(fragment)
                 except Exception:
-                    refused = sum(fresh_steps(fragment.unrolls) for fragment in report.fragments[index:])
+                    refused = sum(fresh_steps(fragment.selections) for fragment in report.fragments[index:])
                     self.ledger.counts["num_steps_dropped"] += refused
                     raise
+        if report.error:
+            raise report.error
 
-    def take(self, timeout: float | None, *, only_if_ready: bool = False) -> Any:
+    def take(self, timeout: float | None, *, only_if_ready: bool = False) -> Batch | None:
         """Hands over the next batch. With `only_if_ready`, None instead of waiting for workers."""
         began = time.monotonic()
         tried = False
@@ -161,7 +158,7 @@ class Pipeline:
                 left = _TICK_S if timeout is None else began + timeout - time.monotonic()
                 if left <= 0 and (tried or self._thread):
                     self.ledger.note_wait(time.monotonic() - began)
-                    waiting = "; ".join(self.source.waiting_for()) or "no worker"
+                    waiting = "; ".join(self._source.waiting_for()) or "no worker"
                     raise SampleTimeoutError(f"No train batch was ready in {timeout:g} s. Waiting for {waiting}.")
                 if self._thread:
                     self.lock.wait(min(left, _TICK_S))
@@ -173,30 +170,33 @@ class Pipeline:
             tried = True
         if not self._thread and self.error is None:
             with self._driving:
-                self.source.request()  # The workers sample while the caller learns.
+                self._source.request()  # The workers sample while the caller learns.
         return batch
 
-    def wait_for_more(self, deadline: float) -> None:
-        """Lets fragments come in for a moment, without delivering any."""
-        self.check_open()
-        if self.error:
-            raise self.error
-        if time.monotonic() > deadline:
-            raise SampleTimeoutError(f"No fragment came. Waiting for {'; '.join(self.source.waiting_for())}.")
-        if self._thread:
-            time.sleep(_TICK_S)
-        else:
-            with self._driving:
-                self._step(1)
+    def example(self) -> Selection:
+        """Unrolls of the live stream, to show which columns it has. It waits for some, and delivers none."""
+        deadline = time.monotonic() + self._config.worker_start_timeout_s + self._config.sample_timeout_s
+        while (example := self.assembler.example) is None:
+            self.check_open()
+            if self.error:
+                raise self.error
+            if time.monotonic() > deadline:
+                raise SampleTimeoutError(f"No fragment came. Waiting for {'; '.join(self._source.waiting_for())}.")
+            if self._thread:
+                time.sleep(_TICK_S)
+            else:
+                with self._driving:
+                    self._step(1)
+        return example
 
-    def _deliver(self, began: float) -> Any:
+    def _deliver(self, began: float) -> Batch | None:
         if not self._queue or self._queue[0].batch is None:
             return None
-        unrolls, oldest = self._queue[0].plan.unrolls, self._oldest_allowed()
-        if oldest > 0 and any(unroll.oldest < oldest for unroll in unrolls):
+        plan = self._queue[0].plan
+        if plan.has_older_than(self._oldest_allowed()):
             self.unplan()
             return None
-        self.ledger.deliver(unrolls, self.version, time.monotonic() - began)
+        self.ledger.deliver(plan.selections, self.version, time.monotonic() - began)
         self.lock.notify_all()
         return self._queue.popleft().batch
 
@@ -206,17 +206,25 @@ class Pipeline:
         self._queue.clear()
         self.lock.notify_all()
 
-    def errand(self, function: Callable[[], T]) -> T:
+    def call(self, function: Callable[[], T]) -> T:
         """Runs `function` where it may use the source."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                self.check_open()
+                future.set_result(function())
+            except Exception as error:
+                future.set_exception(error)
+
         with self.lock:
             self.check_open()
-            future: Future[T] = Future()
             running = self._thread and self._thread.is_alive()
             if running:
-                self._errands.append((function, future))
+                self._calls.append(run)
                 self.lock.notify_all()
         if running:
-            return future.result(timeout=self._options.worker_start_timeout_s + self._options.sample_timeout_s)
+            return future.result(timeout=self._config.worker_start_timeout_s + self._config.sample_timeout_s)
         with self._driving:
             return function()
 
@@ -226,15 +234,11 @@ class Pipeline:
 
     def stats(self) -> dict[str, float]:
         with self.lock:
-            held = self.assembler.fresh_steps + sum(fresh_steps(queued.plan.unrolls) for queued in self._queue)
-            mixer = self.assembler.mixer
-            return self.ledger.stats() | {
-                "weights_version": self.version,
-                "num_workers": self._gauges.get("num_workers", 0),
-                "num_requests_in_flight": self._gauges.get("num_requests_in_flight", 0),
-                "num_steps_buffered": held + self._gauges.get("num_steps_buffered", 0),
-                "replay_bytes": mixer.buffer.nbytes if mixer else self._gauges.get("replay_bytes", 0),
-            }
+            stats, mixer = self.ledger.stats(), self.assembler.mixer
+            queued = sum(fresh_steps(queued.plan.selections) for queued in self._queue)
+            stats["num_steps_buffered"] += self.assembler.fresh_steps + queued
+            stats["replay_bytes"] += mixer.ring.nbytes if mixer else 0
+            return stats | {"weights_version": self.version}
 
     def close(self, why: str = "This aggregator is closed.") -> None:
         with self.lock:
@@ -242,12 +246,13 @@ class Pipeline:
                 return
             self.closed, self._why_closed = True, why
             self.ledger.counts["num_steps_dropped"] += int(self.stats()["num_steps_buffered"])
-            self.assembler, self._gauges = Assembler(self._options.train_batch_size), {}
+            self.assembler = Assembler(self._config.train_batch_size)
+            self.ledger.forget_gauges()
             self._queue.clear()
             self.lock.notify_all()
         if self._thread and self._thread.is_alive():
             self._thread.join(_JOIN_S)
-        while self._errands:
-            self._errands.popleft()[1].set_exception(ClosedError(why))
+        while self._calls:
+            self._calls.popleft()()
         self._memory.clear()
-        self.source.close()
+        self._source.close()

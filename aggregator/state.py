@@ -5,16 +5,19 @@ import os
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate, pairwise
+from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
-from headrace.aggregator.ledger import Ledger
-from headrace.core.codec import Packed
+import numpy as np
+
+from headrace.aggregator.ledger import Ledger, LedgerState
+from headrace.core.codec import Packed, Table
 from headrace.core.errors import OptionError, StorageError
 from headrace.core.files import replacing
-from headrace.core.layout import layout_from_text
-from headrace.core.unroll import NEVER_STALE, Fragment, Unroll
+from headrace.core.fragment import NEVER_STALE, NO_EPISODES, Fragment, Selection, Unrolls, narrowed
+from headrace.core.layout import Record, layout_from_text
+from headrace.core.nest import Array
 from headrace.replay.ring import RingState
 
 FORMAT = "headrace-aggregator-state"
@@ -25,13 +28,13 @@ class State(NamedTuple):
     run: int
     """How often the stream has been resumed."""
     weights_version: int
-    ledger: dict[str, Any]
+    ledger: LedgerState
     rings: Sequence[RingState]
 
     def check_unroll_length(self, length: int) -> None:
         """Unrolls of two lengths would make every batch flat."""
         fragments = (fragment for ring in self.rings for fragment in (*ring.fragments, *ring.kept))
-        if others := {u.packed.layout.length for fragment in fragments for u in fragment.unrolls} - {length}:
+        if others := {s.unrolls.packed.layout.length for fragment in fragments for s in fragment.selections} - {length}:
             raise OptionError(
                 f"rollout_fragment_length is {length}, but resume_from holds replay in unrolls of {min(others)}."
             )
@@ -42,7 +45,7 @@ class State(NamedTuple):
             return list(self.rings)
         fragments = [fragment for ring in self.rings for fragment in ring.fragments]
         kept = [fragment for ring in self.rings for fragment in ring.kept]
-        return [RingState(fragments[share::count], kept[share::count], None) for share in range(count)]
+        return [RingState(fragments[share::count], kept[share::count]) for share in range(count)]
 
 
 def save_state(path: str | os.PathLike[str], state: State) -> None:
@@ -62,31 +65,56 @@ def save_state(path: str | os.PathLike[str], state: State) -> None:
         raise StorageError(f"The aggregator's state could not be written to {path}: {error}") from error
 
 
+class _SavedUnroll(TypedDict):
+    """Its bytes are given as the numbers of chunks."""
+
+    layout: int
+    steps: int
+    flat: bool
+    policy_id: str | None
+    num_finals: int
+    versions: int
+    record: int
+    blocks: list[list[int]]
+    final_records: int
+    final_blocks: list[list[list[int]]]
+
+
 def _write_fragment(archive: zipfile.ZipFile, name: str, fragment: Fragment) -> None:
     chunks: dict[bytes, int] = {}
     layouts: dict[str, int] = {}
 
-    def numbered(value: Any) -> Any:
-        return chunks.setdefault(value, len(chunks)) if isinstance(value, bytes) else list(map(numbered, value))
+    def number(chunk: bytes) -> int:
+        return chunks.setdefault(chunk, len(chunks))
 
-    unrolls = [
-        {
-            "layout": layouts.setdefault(unroll.packed.layout.text, len(layouts)),
-            "steps": unroll.steps,
-            "flat": unroll.flat,
-            "policy_id": unroll.policy_id,
-            "num_finals": unroll.packed.num_finals,
-            "versions": numbered(unroll.versions),
-            **{key: numbered(getattr(unroll.packed, key)) for key in _CHUNKED},
-        }
-        for unroll in fragment.unrolls
-    ]
+    def saved(unrolls: Unrolls, index: int) -> _SavedUnroll:
+        layout, steps, finals, final_offsets, payload = unrolls.packed
+        first, last = final_offsets[index : index + 2].tolist()
+
+        def records(record: Record, table: Table, start: int, stop: int) -> int:
+            return number(table.records[start * record.dtype.itemsize : stop * record.dtype.itemsize])
+
+        def blocks(record: Record, table: Table, entry: int) -> list[list[int]]:
+            spans = [] if table.spans is None else table.spans[entry].tolist()
+            return [[number(payload[start:stop]) for start, stop in spans[own]] for own, _ in record.large]
+
+        return _SavedUnroll(
+            layout=layouts.setdefault(layout.text, len(layouts)),
+            steps=int(unrolls.step_offsets[index + 1] - unrolls.step_offsets[index]),
+            flat=unrolls.flat,
+            policy_id=unrolls.policy_id,
+            num_finals=last - first,
+            versions=number(unrolls.versions[index].astype("<i8").tobytes()),
+            record=records(layout.steps, steps, index, index + 1),
+            blocks=blocks(layout.steps, steps, index),
+            final_records=records(layout.finals, finals, first, last),
+            final_blocks=[blocks(layout.finals, finals, entry) for entry in range(first, last) if layout.finals.large],
+        )
+
+    unrolls = [saved(s.unrolls, index) for s in fragment.selections for index in range(s.start, s.stop)]
     index = {"layouts": list(layouts), "chunk_sizes": list(map(len, chunks)), "unrolls": unrolls}
     archive.writestr(f"{name}.json", json.dumps(index))
     archive.writestr(f"{name}.bin", b"".join(chunks))
-
-
-_CHUNKED = ("record", "blocks", "final_records", "final_blocks")
 
 
 @contextmanager
@@ -107,9 +135,10 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[zipfile.ZipFile, dic
         raise StorageError(f"resume_from: {path} cannot be read as an aggregator's state: {error}.") from error
 
 
-def read_manifest(path: str | os.PathLike[str]) -> dict[str, Any]:
-    with _opened(path) as (_, manifest):
-        return manifest
+def check_state(path: str | os.PathLike[str]) -> None:
+    """Raises unless the file's manifest is that of a state which this release reads."""
+    with _opened(path):
+        pass
 
 
 def load_state(path: str | os.PathLike[str]) -> State:
@@ -129,17 +158,36 @@ def _read_ring(archive: zipfile.ZipFile, number: int, ring: dict[str, Any]) -> R
 
 def _read_fragment(archive: zipfile.ZipFile, name: str) -> Fragment:
     index, data = json.loads(archive.read(f"{name}.json")), archive.read(f"{name}.bin")
-    chunks = [data[start:stop] for start, stop in pairwise(accumulate(index["chunk_sizes"], initial=0))]
+    edges = np.cumsum([0, *index["chunk_sizes"]]).tolist()
 
-    def resolved(value: Any) -> Any:
-        return chunks[value] if isinstance(value, int) else tuple(map(resolved, value))
+    def joined(numbers: list[int]) -> bytes:
+        return b"".join([data[edges[number] : edges[number + 1]] for number in numbers])
 
-    def unroll(saved: dict[str, Any]) -> Unroll:
-        layout = layout_from_text(index["layouts"][saved["layout"]])
-        packed = Packed(layout, num_finals=saved["num_finals"], **{key: resolved(saved[key]) for key in _CHUNKED})
-        versions, source = resolved(saved["versions"]), "the saved replay buffer"
-        return Unroll(
-            packed, saved["steps"], versions, NEVER_STALE, saved["flat"], saved["policy_id"], source, 0, (), False
+    def spans(record: Record, entries: list[list[list[int]]], count: int) -> Array | None:
+        if not record.large or not count:
+            return None
+        cuts = []
+        for blocks in entries:
+            for (own, _), block in zip(record.large, blocks, strict=True):
+                # With compress=False a stack of frames may stand as one raw chunk.
+                pieces = (own.stop - own.start) // len(block)
+                cuts += [np.linspace(edges[n], edges[n + 1], pieces + 1).round().astype(np.int64) for n in block]
+        return np.concatenate([np.stack([cut[:-1], cut[1:]], 1) for cut in cuts]).reshape(count, record.num_chunks, 2)
+
+    def selection(saved: list[_SavedUnroll]) -> Selection:
+        layout, count = layout_from_text(index["layouts"][saved[0]["layout"]]), len(saved)
+        final_offsets = np.cumsum([0, *[unroll["num_finals"] for unroll in saved]])
+        step_offsets = np.cumsum([0, *[unroll["steps"] for unroll in saved]])
+        step_spans = spans(layout.steps, [unroll["blocks"] for unroll in saved], count)
+        final_spans = spans(layout.finals, [b for unroll in saved for b in unroll["final_blocks"]], final_offsets[-1])
+        steps = Table(joined([unroll["record"] for unroll in saved]), step_spans)
+        finals = Table(joined([unroll["final_records"] for unroll in saved]), final_spans)
+        versions = np.frombuffer(joined([unroll["versions"] for unroll in saved]), "<i8").reshape(count, layout.length)
+        packed, versions = Packed(layout, steps, finals, final_offsets, data), narrowed(versions)
+        unrolls = Unrolls(
+            packed, step_offsets, versions, NEVER_STALE, NO_EPISODES, saved[0]["policy_id"], saved[0]["flat"]
         )
+        return Selection(unrolls, 0, count, int(step_offsets[-1]), "the saved replay buffer", 0)
 
-    return Fragment.of([unroll(saved) for saved in index["unrolls"]])
+    alike = groupby(index["unrolls"], lambda unroll: (unroll["layout"], unroll["policy_id"], unroll["flat"]))
+    return Fragment.copied_from([selection(list(group)) for _, group in alike])

@@ -1,16 +1,19 @@
 """TaskPool: the requests in flight, by worker."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from typing import Any, Generic, TypeAlias
 
 import ray
+from typing_extensions import TypeVar
 
 from headrace.core.checks import real_number, whole_number
 from headrace.core.errors import OptionError, SampleTimeoutError
 
+W = TypeVar("W", bound=Hashable, default=Any)
+Ref: TypeAlias = "ray.ObjectRef[Any]"
 
-class TaskPool:
+
+class TaskPool(Generic[W]):
     """Tracks Ray object refs, and never holds more than `max_in_flight_per_worker` for one worker.
 
     A request leaves the pool at the moment it is yielded, so a loop may stop anywhere and lose nothing.
@@ -24,23 +27,38 @@ class TaskPool:
         if max_in_flight_per_worker is not None:
             whole_number("max_in_flight_per_worker", max_in_flight_per_worker)
         self._bound = max_in_flight_per_worker
-        self._workers: dict[Any, Hashable] = {}
-        self._counts: Counter[Hashable] = Counter()
+        self._workers: dict[Ref, W] = {}
+        self._refs: dict[W, list[Ref]] = {}
 
     @property
     def count(self) -> int:
         """The requests that were added and not yet yielded."""
         return len(self._workers)
 
-    def add(self, worker: Hashable, ref: Any) -> None:
+    def in_flight(self, worker: W) -> list[Ref]:
+        """The worker's requests, oldest first."""
+        return list(self._refs.get(worker, ()))
+
+    def has_room(self, worker: W) -> bool:
+        return self._bound is None or len(self._refs.get(worker, ())) < self._bound
+
+    def add(self, worker: W, ref: Ref) -> None:
         if ref in self._workers:
             raise OptionError(f"{ref} is in the pool already.")
-        if self._bound is not None and self._counts[worker] >= self._bound:
+        if not self.has_room(worker):
             raise OptionError(f"{worker} has max_in_flight_per_worker={self._bound} requests in flight already.")
         self._workers[ref] = worker
-        self._counts[worker] += 1
+        self._refs.setdefault(worker, []).append(ref)
 
-    def completed(self, blocking_wait: bool = False, timeout: float = 180.0) -> Iterator[tuple[Any, Any]]:
+    def remove(self, ref: Ref) -> W:
+        """Forgets one request, and returns its worker."""
+        worker = self._workers.pop(ref)
+        self._refs[worker].remove(ref)
+        if not self._refs[worker]:
+            del self._refs[worker]
+        return worker
+
+    def completed(self, blocking_wait: bool = False, timeout: float = 180.0) -> Iterator[tuple[W, Ref]]:
         """Yields `(worker, ref)` for each request that has finished or failed, oldest first.
 
         With `blocking_wait` it first waits for one, and raises SampleTimeoutError after `timeout` seconds.
@@ -49,36 +67,30 @@ class TaskPool:
 
     def completed_prefetch(
         self, blocking_wait: bool = False, max_yield: int = 999, timeout: float = 180.0
-    ) -> Iterator[tuple[Any, Any]]:
+    ) -> Iterator[tuple[W, Ref]]:
         """As `completed`, but only once the result is on this node, and no more than `max_yield`."""
         return self._yield(blocking_wait, timeout, fetch=True, max_yield=whole_number("max_yield", max_yield))
 
-    def _yield(self, blocking: bool, timeout: float, fetch: bool, max_yield: int | None) -> Iterator[tuple[Any, Any]]:
-        ready = self._ready(real_number("timeout", timeout) if blocking else 0, fetch)
-        if blocking and self._workers and not ready:
-            raise SampleTimeoutError(f"No request finished in {timeout} s. Waiting for {list(self._counts)}.")
-        for ref in ready[:max_yield]:
+    def _yield(self, blocking: bool, timeout: float, fetch: bool, max_yield: int | None) -> Iterator[tuple[W, Ref]]:
+        finished = ready(self._workers, real_number("timeout", timeout) if blocking else 0, fetch)
+        if blocking and self._workers and not finished:
+            raise SampleTimeoutError(f"No request finished in {timeout} s. Waiting for {list(self._refs)}.")
+        for ref in finished[:max_yield]:
             if ref in self._workers:
-                yield self._pop(ref), ref
+                yield self.remove(ref), ref
 
-    def _ready(self, timeout: float, fetch: bool = True) -> list[Any]:
-        refs = list(self._workers)
-        if not refs:
-            return []
-        ready, _ = ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=fetch)
-        if not ready and timeout:
-            ready, _ = ray.wait(refs, timeout=timeout, fetch_local=fetch)
-        return ready
-
-    def _pop(self, ref: Any) -> Hashable:
-        worker = self._workers.pop(ref)
-        self._counts[worker] -= 1
-        if not self._counts[worker]:
-            del self._counts[worker]
-        return worker
-
-    def reset_workers(self, workers: Iterable[Hashable]) -> None:
+    def reset_workers(self, workers: Iterable[W]) -> None:
         """Forgets the requests of every worker but these."""
         kept = set(workers)
         for ref in [ref for ref, worker in self._workers.items() if worker not in kept]:
-            self._pop(ref)
+            self.remove(ref)
+
+
+def ready(refs: Collection[Ref], timeout: float = 0, fetch: bool = True) -> list[Ref]:
+    """All that have finished or failed; if there is none, the first to do so within `timeout`."""
+    if not refs:
+        return []
+    found, _ = ray.wait(list(refs), num_returns=len(refs), timeout=0, fetch_local=fetch)
+    if not found and timeout:
+        found, _ = ray.wait(list(refs), timeout=timeout, fetch_local=fetch)
+    return found

@@ -1,8 +1,10 @@
 """Decides when a replayed unroll goes among the fresh ones."""
 
 from headrace.core.errors import OptionError
-from headrace.core.unroll import Unroll
-from headrace.replay.ring import ReplayBuffer
+from headrace.core.fragment import Selection
+from headrace.replay.ring import ReplayRing
+
+_ROUNDING = 1e-9
 
 
 class ReplayMixer:
@@ -11,28 +13,30 @@ class ReplayMixer:
     It carries the remainder, so any run of unrolls is within one unroll of the share p / (1 + p).
     """
 
-    def __init__(self, buffer: ReplayBuffer, proportion: float, train_batch_size: int) -> None:
-        self.buffer = buffer
+    def __init__(self, ring: ReplayRing, proportion: float, train_batch_size: int) -> None:
+        self.ring = ring
         self.owed = 0.0
         self._proportion = proportion
         self._train_batch_size = train_batch_size
         self._warm = False
 
-    def note_fresh(self, unroll: Unroll) -> None:
-        # A ring that is full will never hold more, so waiting longer would mean never replaying.
-        self._warm = (
-            self._warm or self.buffer.full or self.buffer.steps > batch_steps(self._train_batch_size, unroll.steps)
-        )
-        if self._warm:
-            self.owed += self._proportion * unroll.steps
+    def fresh_steps_until_owed(self) -> int:
+        """How many may pass before it must be asked again."""
+        return int((_ROUNDING - self.owed) / self._proportion) + 1 if self._warm else 1
 
-    def draw(self) -> Unroll | None:
+    def note_fresh(self, steps: int) -> None:
+        # A ring that is full will never hold more, so waiting longer would mean never replaying.
+        self._warm = self._warm or self.ring.full or self.ring.steps > batch_steps(self._train_batch_size, steps)
+        if self._warm:
+            self.owed += self._proportion * steps
+
+    def draw(self) -> Selection | None:
         """A replayed unroll, if one is owed."""
-        if self.owed <= 1e-9:
+        if self.owed <= _ROUNDING:
             return None
-        unroll = self.buffer.draw()
+        unroll = self.ring.draw()
         self.owed -= unroll.steps
-        return unroll.as_replay()
+        return unroll
 
 
 def batch_steps(train_batch_size: int, unroll_length: int) -> int:

@@ -1,74 +1,88 @@
 """A ring of compressed fragments, from which single unrolls are drawn."""
 
 import random
+from bisect import bisect_right, insort
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from headrace.core.unroll import Fragment, Unroll
+from headrace.core.fragment import Fragment, Selection
+from headrace.core.interfaces import Selector
+from headrace.replay.selectors import UniformSelector
+
+_FIRST_KEPT_KEY = -(2**62)
 
 
 class RingState(NamedTuple):
     fragments: Sequence[Fragment]
     kept: Sequence[Fragment]
-    random_state: Any
+    random_state: tuple[int, tuple[int, ...], float | None] | None = None
 
 
-class ReplayBuffer:
+class ReplayRing:
     """Holds the newest fragments, up to `num_slots` of them and `max_bytes`, and always at least one."""
 
     def __init__(self, num_slots: int, max_bytes: int | None = None, seed: int | str | None = None) -> None:
         self._num_slots = num_slots
         self._max_bytes = max_bytes
         self._random = random.Random(seed)
+        self._selector: Selector = UniformSelector(self._random)
         self._ring: deque[Fragment] = deque()
         self._kept: list[Fragment] = []
-        self._kept_unrolls: list[Unroll] = []
-        # A list with a moving start, since indexing the middle of a deque takes linear time.
-        self._unrolls: list[Any] = []
-        self._start = 0
+        # Each unroll has a key. A selection stands under that of its first.
+        self._selections: dict[int, Selection] = {}
+        self._first_keys: list[int] = []
+        self._oldest_key = self._next_key = 0
+        self._next_kept_key = _FIRST_KEPT_KEY
         self.steps = 0
         self.nbytes = 0
         self.full = False
 
     def add(self, fragment: Fragment) -> None:
         self._ring.append(fragment)
-        self._unrolls.extend(fragment.unrolls)
-        self._count(fragment, +1)
+        self._next_key = self._store(fragment, self._next_key)
         self._evict()
 
     def keep(self, fragment: Fragment) -> None:
         """Adds a fragment that newer ones never push out."""
         self._kept.append(fragment)
-        self._kept_unrolls.extend(fragment.unrolls)
-        self._count(fragment, +1)
+        self._next_kept_key = self._store(fragment, self._next_kept_key)
         self._evict()
 
-    def _count(self, fragment: Fragment, sign: int) -> None:
-        self.steps += sign * sum([unroll.steps for unroll in fragment.unrolls])
-        self.nbytes += sign * fragment.nbytes
+    def _store(self, fragment: Fragment, first_key: int) -> int:
+        key = first_key
+        for selection in fragment.selections:
+            self._selections[key] = selection
+            insort(self._first_keys, key)
+            self.steps += selection.steps
+            key += selection.stop - selection.start
+        self._selector.insert(range(first_key, key))
+        self.nbytes += fragment.nbytes
+        return key
 
     def _evict(self) -> None:
         while self._ring and (slots := len(self._ring) + len(self._kept)) > 1:
             if slots <= self._num_slots and (self._max_bytes is None or self.nbytes <= self._max_bytes):
                 break
             self.full = True
-            oldest = self._ring.popleft()
-            self._count(oldest, -1)
-            stop = self._start + len(oldest.unrolls)
-            self._unrolls[self._start : stop] = [None] * len(oldest.unrolls)
-            self._start = stop
+            oldest, first_key = self._ring.popleft(), self._oldest_key
+            for selection in oldest.selections:
+                del self._selections[self._oldest_key]
+                self.steps -= selection.steps
+                self._oldest_key += selection.stop - selection.start
+            self._selector.remove(range(first_key, self._oldest_key))
+            self.nbytes -= oldest.nbytes
         self.full |= len(self._ring) + len(self._kept) >= self._num_slots
-        if 2 * self._start > len(self._unrolls):
-            del self._unrolls[: self._start]
-            self._start = 0
+        if len(self._first_keys) > 2 * len(self._selections):  # Cutting a list's head each time would be slow.
+            self._first_keys = sorted(self._selections)
 
-    def draw(self) -> Unroll:
-        """One unroll, uniformly."""
-        kept = len(self._kept_unrolls)
-        index = self._random.randrange(kept + len(self._unrolls) - self._start)
-        unroll: Unroll = self._kept_unrolls[index] if index < kept else self._unrolls[self._start + index - kept]
-        return unroll
+    def draw(self) -> Selection:
+        """One unroll, marked as replayed."""
+        key = self._selector.sample()
+        first_key = self._first_keys[bisect_right(self._first_keys, key) - 1]
+        unrolls, start, *_ = self._selections[first_key]
+        index, offsets = start + key - first_key, unrolls.step_offsets
+        return Selection(unrolls, index, index + 1, offsets.item(index + 1) - offsets.item(index), "", 0, True)
 
     def state(self) -> RingState:
         return RingState(list(self._ring), list(self._kept), self._random.getstate())

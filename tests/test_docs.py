@@ -6,9 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.aggregator.config import Options
-from headrace.stream import sample_stream
-from headrace.workers.worker_set import OPTION_NAMES
+from headrace.stream import OutputOptions, StreamOptions, sample_stream
 from tests.support import run_script
 
 ROOT = Path(__file__).parents[1]
@@ -32,7 +30,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_option_statistic_and_page_is_listed():
     with sample_stream("CartPole-v1", num_workers=0) as stream:
-        names = [*OPTION_NAMES, *Options.names(), *stream.stats()]
+        names = [*StreamOptions.__annotations__.keys() - OutputOptions.__annotations__.keys(), *stream.stats()]
     reference, readme = (ROOT / "docs" / "options.md").read_text(), PAGES[0].read_text()
     assert [name for name in names if f"`{name}`" not in reference] == []
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []

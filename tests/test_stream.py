@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from functools import partial
+from inspect import signature
 from itertools import islice
 from pathlib import Path
 
@@ -16,9 +17,12 @@ from gymnasium.vector import SyncVectorEnv
 
 import headrace
 from headrace import HeadraceError, MLPPolicy, SimpleAggregator, WorkerError, read_recording, sample_stream
+from headrace.aggregator.config import AggregatorConfig, AggregatorOptions
 from headrace.cluster import actors
 from headrace.core import codec, nest
+from headrace.stream import OutputOptions
 from headrace.testing import CountingEnv, CountingPolicy
+from headrace.workers.set_config import SetConfig, SetOptions
 from tests.support import (
     Workers,
     assert_no_counted_step_repeats,
@@ -351,3 +355,30 @@ def test_replay_is_not_resumed_into_unrolls_of_another_length(tmp_path):
         stream.save(tmp_path / "state")
     with pytest.raises(ValueError, match=r"rollout_fragment_length is 20.*unrolls of 50"):
         sample_stream(CountingEnv, **options, rollout_fragment_length=20, resume_from=tmp_path / "state")
+
+
+def test_the_typed_keywords_are_those_that_are_taken():
+    def names(kind):
+        return set(kind.__annotations__)
+
+    assert (
+        names(AggregatorOptions) == names(AggregatorConfig) == set(signature(SimpleAggregator).parameters) - {"workers"}
+    )
+    assert list(AggregatorConfig.__annotations__) == list(signature(SimpleAggregator).parameters)[1:]
+    assert names(SetOptions) == names(SetConfig)
+    recorder = {f"output_{name}" for name in signature(headrace.Recorder).parameters}
+    assert names(OutputOptions) - {"output"} == recorder - {"output_output", "output_worker_index"}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda **options: headrace.WorkerSet(CountingEnv, **options),
+        lambda **options: headrace.RolloutWorker(CountingEnv, **options),
+        lambda **options: SimpleAggregator(Workers([]), **options),
+        lambda **options: headrace.TreeAggregator(Workers([]), 1, **options),
+    ],
+)
+def test_each_class_guesses_at_a_misspelt_keyword(make):
+    with pytest.raises(headrace.OptionTypeError, match=r"no option 'sed'\. Did you mean 'seed'"):
+        make(sed=1)

@@ -1,24 +1,23 @@
-"""How a collector is to act, for one call of `sample`."""
+"""How a collector is to act, and what it asks of a policy's answer."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
 
-from headrace.core.nest import Nest
+import numpy as np
+
+from headrace.core import nest
+from headrace.core.columns import RESERVED
+from headrace.core.errors import BatchError
+from headrace.core.interfaces import ActingMode
+from headrace.core.nest import Array, Nest
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.random_policy import RandomPolicy
+from headrace.policies.spaces import Space
 
 Act = Callable[..., tuple[Nest, Nest, Mapping[str, Nest]]]
 
 
-@dataclass(frozen=True)
-class Mode:
-    explore: bool = True
-    random_actions: bool = False
-
-
-def acting(caller: PolicyCaller, mode: Mode, action_space: Any, seed: Callable[[], int]) -> Act:
+def acting(caller: PolicyCaller, mode: ActingMode, action_space: Space, seed: Callable[[], int]) -> Act:
     """With random actions the policy still runs, so that its state moves on and the batch has the same columns."""
     if not mode.random_actions:
         return caller.act
@@ -26,9 +25,31 @@ def acting(caller: PolicyCaller, mode: Mode, action_space: Any, seed: Callable[[
     space = connectors.action_space if connectors else action_space
     uniform = RandomPolicy(space, space, {"seed": seed()})
 
-    def act(obs: Nest, state: Nest, **options: Any) -> tuple[Nest, Nest, Mapping[str, Nest]]:
-        _, state, extras = caller.act(obs, state, **options)
-        actions, _, odds = uniform.compute_actions(obs, (), action_mask=options["action_mask"])
+    def act(
+        obs: Nest, state: Nest, *, explore: bool, action_mask: Nest, timestep: int, info: Nest
+    ) -> tuple[Nest, Nest, Mapping[str, Nest]]:
+        _, state, extras = caller.act(
+            obs, state, explore=explore, action_mask=action_mask, timestep=timestep, info=info
+        )
+        actions, _, odds = uniform.compute_actions(obs, (), action_mask=action_mask)
         return actions, state, {**extras, **odds} if "action_logp" in extras else extras
 
     return act
+
+
+def check_extras(extras: object) -> None:
+    if not isinstance(extras, Mapping):
+        raise BatchError(f"A policy's extras must be a dict of arrays, not {type(extras).__name__}.")
+    if taken := RESERVED.intersection(extras):
+        raise BatchError(f"The policy's extras hold {sorted(taken)}, but the worker writes those columns. Rename them.")
+
+
+def check_rows(name: str, value: Nest, rows: int) -> list[Array]:
+    leaves = [np.asarray(leaf) for leaf in nest.leaves(value)]
+    for leaf in leaves:
+        if leaf.shape[:1] != (rows,) or leaf.dtype == object:
+            raise BatchError(
+                f"{name!r} is {leaf.dtype}{list(leaf.shape)}, but must be an array of numbers with one row for each "
+                f"of the {rows} envs."
+            )
+    return leaves

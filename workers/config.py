@@ -1,25 +1,39 @@
 """What a rollout worker is made from, checked."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias, TypedDict
 
 from headrace.core.checks import whole_number
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.policies.calling import validate_policy_id
+from headrace.policies.spec import Config, PolicyLike
 from headrace.workers import envs
+from headrace.workers.multi_agent.policy_mapping import MappingFunction
+
+Policies: TypeAlias = Mapping[str, PolicyLike] | Collection[str]
+
+
+class PolicyOptions(TypedDict, total=False):
+    """The keywords that RolloutWorker and WorkerSet share, for a type checker."""
+
+    policy_config: Config | None
+    policies: Policies | None
+    policy_mapping_fn: MappingFunction | None
+    policies_to_train: Collection[str] | None
+    policy_map_capacity: int
 
 
 @dataclass
 class WorkerConfig:
-    env: Any
-    policy: Any = None
+    env: envs.EnvLike
+    policy: PolicyLike = None
     num_envs: int | None = None
     rollout_fragment_length: int = 50
     seed: int | None = None
-    policy_config: Mapping[str, Any] | None = None
-    policies: Any = None
-    policy_mapping_fn: Callable[..., Any] | None = None
+    policy_config: Config | None = None
+    policies: Policies | None = None
+    policy_mapping_fn: MappingFunction | None = None
     policies_to_train: Collection[str] | None = None
     policy_map_capacity: int = 10
 

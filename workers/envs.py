@@ -4,10 +4,10 @@ import copy
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -15,12 +15,36 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from headrace.core.checks import require
 from headrace.core.errors import OptionError, OptionTypeError
+from headrace.policies.spaces import Space
+
+Agent: TypeAlias = Hashable
+_Obs = TypeVar("_Obs")
+_Action = TypeVar("_Action")
+
+
+class MultiAgentEnv(Protocol):
+    """What PettingZoo's two kinds of env have in common."""
+
+    @property
+    def possible_agents(self) -> Collection[Agent]: ...
+
+    def observation_space(self, agent: Any) -> Space: ...
+
+    def action_space(self, agent: Any) -> Space: ...
+
+    def close(self) -> None: ...
+
+
+Vector: TypeAlias = VectorEnv[Any, Any, Any]
+SingleAgentEnvLike: TypeAlias = str | EnvSpec | Callable[[], gymnasium.Env[Any, Any] | Vector]
+MultiAgentEnvLike: TypeAlias = Callable[[], MultiAgentEnv]
+EnvLike: TypeAlias = SingleAgentEnvLike | MultiAgentEnvLike
 
 
 @dataclass(frozen=True)
 class EnvInfo:
     num_envs: int
-    spaces: dict[Any, tuple[Any, Any]]
+    spaces: dict[Agent, tuple[Space, Space]]
     """Each agent's observation and action space. A single-agent env has the one agent None."""
 
     @property
@@ -28,7 +52,7 @@ class EnvInfo:
         return None not in self.spaces
 
 
-def resolve(env: Any) -> EnvSpec | Callable[[], Any]:
+def resolve(env: EnvLike) -> EnvLike:
     """Looks an id up here, so that it works in workers even if only this process registered it."""
     if isinstance(env, EnvSpec):
         return env
@@ -47,24 +71,21 @@ def resolve(env: Any) -> EnvSpec | Callable[[], Any]:
             f"env must be a Gymnasium id or a callable that makes an environment, not {env!r}. "
             "Each worker needs its own, so pass something like `lambda: MyEnv()`."
         )
-    made: Callable[[], Any] = env
-    return made
+    return env
 
 
-def name_of(env: Any) -> str:
+def name_of(env: EnvLike) -> str:
     return str(env.id if isinstance(env, EnvSpec) else getattr(env, "__name__", "env")).strip("<>")
 
 
-def make(env: EnvSpec | Callable[[], Any], num_envs: int | None, *, just_one: bool = False) -> Any:
+def make(given: EnvLike, num_envs: int | None, *, just_one: bool = False) -> Vector | list[MultiAgentEnv]:
     """A vector env, or a list of PettingZoo envs. `just_one` spares the copies."""
-    count = 1 if just_one else num_envs or 1
-    if isinstance(env, EnvSpec):
-        if env.vector_entry_point is not None and not env.additional_wrappers:
-            # ALE would start a thread for each env.
-            ale = str(env.vector_entry_point).startswith("ale_py")
-            options: dict[str, Any] = {"num_threads": 1} if ale else {}
-            return gymnasium.make_vec(env, count, vectorization_mode="vector_entry_point", **options)
-        env = partial(gymnasium.make, env)
+    count, found = 1 if just_one else num_envs or 1, resolve(given)
+    if isinstance(found, EnvSpec) and found.vector_entry_point is not None and not found.additional_wrappers:
+        make_vec = partial(gymnasium.make_vec, found, count, vectorization_mode="vector_entry_point")
+        # ALE would start a thread for each env.
+        return make_vec(num_threads=1) if str(found.vector_entry_point).startswith("ale_py") else make_vec()
+    env: Callable[[], Any] = partial(gymnasium.make, found) if isinstance(found, str | EnvSpec) else found
     first = env()
     if isinstance(first, VectorEnv):
         if num_envs not in (None, first.num_envs):
@@ -83,13 +104,13 @@ def make(env: EnvSpec | Callable[[], Any], num_envs: int | None, *, just_one: bo
     raise OptionTypeError(f"env must return a Gymnasium Env or VectorEnv, or a PettingZoo env, not {first!r}.")
 
 
-class _CopyFinalObs(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def step(self, action: Any) -> Any:
+class _CopyFinalObs(gymnasium.Wrapper[_Obs, _Action, _Obs, _Action]):
+    def step(self, action: _Action) -> Any:
         result = self.env.step(action)
         return (copy.deepcopy(result[0]), *result[1:]) if result[2] or result[3] else result
 
 
-def _keeping_final_obs(vector: Any) -> Any:
+def _keeping_final_obs(vector: Vector) -> Vector:
     """In same-step mode Gymnasium keeps the env's own array as `final_obs`, and the reset may then write to it."""
     inner = vector.unwrapped
     if isinstance(inner, SyncVectorEnv) and inner.autoreset_mode is AutoresetMode.SAME_STEP:
@@ -97,19 +118,19 @@ def _keeping_final_obs(vector: Any) -> Any:
     return vector
 
 
-def describe(made: Any) -> EnvInfo:
+def describe(made: Vector | list[MultiAgentEnv]) -> EnvInfo:
     if isinstance(made, list):
         game = made[0]
         return EnvInfo(len(made), {a: (game.observation_space(a), game.action_space(a)) for a in game.possible_agents})
     return EnvInfo(made.num_envs, {None: (made.single_observation_space, made.single_action_space)})
 
 
-def close(made: Any) -> None:
+def close(made: Vector | list[MultiAgentEnv]) -> None:
     for env in made if isinstance(made, list) else [made]:
         env.close()
 
 
-def autoreset_mode(env: Any) -> AutoresetMode:
+def autoreset_mode(env: Vector) -> AutoresetMode:
     # `metadata` is often a class attribute that another env has written to, so the attribute comes first.
     mode = getattr(env, "autoreset_mode", None) or getattr(env.unwrapped, "autoreset_mode", None)
     return AutoresetMode(mode or env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))

@@ -1,24 +1,24 @@
 """Whole episodes, for evaluation."""
 
-from typing import Any
-
 import numpy as np
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
+from headrace.core.interfaces import Batch
 from headrace.core.multi_agent import MultiAgentBatch
 
 
-def whole_episodes(fragments: list[Any], wanted: range) -> Any:
+def whole_episodes(fragments: list[Batch], wanted: range) -> Batch:
     """The rows of the wanted episodes as a flat batch: episode after episode, and within one, agent after agent."""
-    if isinstance(fragments[0], SampleBatch):
-        return _select(SampleBatch.concat_samples(fragments), wanted)
-    selected = {key: _select(batch, wanted) for key, batch in MultiAgentBatch.concat_samples(fragments).items()}
+    if single := [fragment for fragment in fragments if isinstance(fragment, SampleBatch)]:
+        return _select(SampleBatch.concat_samples(single), wanted)
+    joined = MultiAgentBatch.concat_samples(fragment for fragment in fragments if isinstance(fragment, MultiAgentBatch))
+    selected = {key: _select(batch, wanted) for key, batch in joined.items()}
     return MultiAgentBatch({key: batch for key, batch in selected.items() if batch.count})
 
 
 def _select(batch: SampleBatch, wanted: range) -> SampleBatch:
-    ids, ends = batch["eps_id"], batch._ends()
+    ids, ends = batch["eps_id"], batch.episode_ends()
     # The sort is stable. `t` is no key, since it starts again when an agent comes back into an episode.
     order = np.lexsort([batch[name] for name in ("agent_id", "eps_id") if name in batch])
     rows = order[(ids[order] >= wanted.start) & (ids[order] < wanted.stop)]

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from headrace.workers.rollout_worker import RolloutWorker
+from headrace.workers.config import WorkerConfig
+from headrace.workers.rollout_worker import RecorderFactory, RolloutWorker
 
 
-class RemoteRolloutWorker(RolloutWorker):
+class RemoteRolloutWorker(RolloutWorker[Any]):
     """With a seed it also seeds the global generators, which many envs and policies draw from."""
 
-    def __init__(self, *, seed: int | None, worker_index: int, **options: Any) -> None:
-        self._entropy = None if seed is None else (seed, worker_index)
+    def __init__(self, config: WorkerConfig, worker_index: int, recorder: RecorderFactory | None) -> None:
+        self._entropy = None if config.seed is None else (config.seed, worker_index)
         self._seed_process()
-        super().__init__(seed=seed, worker_index=worker_index, **options)
+        super().__init__(**vars(config), worker_index=worker_index, recorder=recorder)
 
     def _begin(self, run: int) -> None:
         super()._begin(run)

@@ -2,43 +2,56 @@
 
 import threading
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from headrace.aggregator.config import Options
-from headrace.aggregator.serving.session import Failure, Report, Session
-from headrace.weights.shared import Address, RemoteReader, SharedReader
-from headrace.weights.snapshot import Blob
+from headrace.aggregator.config import AggregatorConfig
+from headrace.aggregator.serving.session import Session
+from headrace.cluster.actors import this_node
+from headrace.core.interfaces import Part, PartKey, Serialized, Snapshot, WeightsReader, Worker
+from headrace.core.report import Failure, Report
+from headrace.weights.shared import SharedAddress, SharedReader
+
+# An actor has a process to itself, and serves one aggregator at a time, so this holds one session at most.
+_sessions: dict[str, Session] = {}
 
 
 class Greeting(NamedTuple):
+    name: str
+    token: str
+    """Names the session."""
+    config: AggregatorConfig
+    run: int
+    learner_node: str
+    shared_weights: SharedAddress
+
+
+class Reply(NamedTuple):
     fetches_weights: bool
-    needs_board_actor: bool
+    needs_remote_weights: bool
     runs_calls_in_order: bool
 
 
-def greet(worker: Any, name: str, token: str, options: Options, run: int, board: Address) -> Greeting:
-    for method in ("sample", "set_weights"):
-        if not callable(getattr(worker, method, None)):
-            raise TypeError(f"A worker needs a {method}() method, and {type(worker).__name__} has none.")
-    if earlier := getattr(worker, "_headrace_session", None):
-        earlier.close()
-    session = worker._headrace_session = Session(worker, name, options, run, token)
-    fetches = session.own and not options.deterministic
-    if fetches:
-        with suppress(OSError):  # Then the greeting asks for the board's actor.
-            session.reader = SharedReader(board)
-    return Greeting(fetches, fetches and not session.reader, threading.current_thread() is threading.main_thread())
+def greet(worker: Worker, greeting: Greeting) -> Reply:
+    for token in list(_sessions):
+        dismiss(worker, token)
+    session = _sessions[greeting.token] = Session(worker, greeting.name, greeting.config, greeting.run)
+    fetches = session.own and not greeting.config.deterministic
+    if fetches and greeting.learner_node == this_node():
+        with suppress(OSError):  # Then the reply asks for another way.
+            session.weights = SharedReader(greeting.shared_weights)
+    return Reply(fetches, fetches and not session.weights, threading.current_thread() is threading.main_thread())
 
 
-def dismiss(worker: Any, token: str) -> None:
+def use_remote_weights(worker: Worker, token: str, weights: WeightsReader, reply: Reply) -> Reply:
+    if token in _sessions:
+        _sessions[token].weights = weights
+    return reply._replace(needs_remote_weights=False)
+
+
+def dismiss(worker: Worker, token: str) -> None:
     """Requests from an aggregation actor may still be on their way, and must not sample once their stream is over."""
-    if (session := getattr(worker, "_headrace_session", None)) and session.token == token:
+    if session := _sessions.pop(token, None):
         session.close()
-
-
-def use_board_actor(worker: Any, actor: Any, greeting: Greeting) -> Greeting:
-    worker._headrace_session.reader = RemoteReader(actor)
-    return greeting._replace(needs_board_actor=False)
 
 
 class Request(NamedTuple):
@@ -46,13 +59,15 @@ class Request(NamedTuple):
 
     name: str
     token: str
-    version: int
-    inline: dict[Any, bytes]
-    stored: list[Any]
-    """The keys of the large parts of the weights, which follow as arguments."""
+    weights: Snapshot | None = None
+    fetched: tuple[PartKey, ...] = ()
+    """Its other parts, which are large. They follow as arguments, so that Ray fetches them ahead."""
 
-    def __call__(self, worker: Any, *blobs: Blob) -> bytes:
-        session: Session = worker._headrace_session
-        if session.token != self.token:  # From an earlier aggregator, or from before the worker was added again.
-            return Report(failures=[Failure(self.name, "now serves another aggregator.", fatal=False)]).dumps()
-        return session.serve(self.version, {**self.inline, **dict(zip(self.stored, blobs, strict=True))}).dumps()
+    def __call__(self, worker: Worker, *contents: Serialized) -> bytes:
+        session, weights = _sessions.get(self.token), self.weights
+        if session is None:  # From an earlier aggregator, or from before the worker was added again.
+            return Report(failures=[Failure(self.name, "now serves another aggregator.")]).dumps()
+        if weights and contents:
+            large = {key: Part(weights.version, content) for key, content in zip(self.fetched, contents, strict=True)}
+            weights = Snapshot(weights.version, {**weights.parts, **large})
+        return session.serve(weights).dumps()

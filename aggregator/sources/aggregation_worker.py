@@ -1,16 +1,17 @@
 """An aggregation actor: it samples from its share of the workers, mixes in replay, and answers with whole batches."""
 
+import math
 import pickle
 import time
 
 from headrace.aggregator.assembly import Assembler, make_mixer
-from headrace.aggregator.config import Options
-from headrace.aggregator.serving.session import Failure, Report
-from headrace.aggregator.sources.actors import DirectRoute
-from headrace.aggregator.sources.requests import Member
+from headrace.aggregator.config import AggregatorConfig
+from headrace.aggregator.sources.requests import Endpoint, Requests
 from headrace.core.errors import WorkerError
-from headrace.core.unroll import Fragment, fresh_steps
-from headrace.weights.snapshot import Snapshot
+from headrace.core.fragment import Fragment, fresh_steps
+from headrace.core.interfaces import Snapshot
+from headrace.core.report import Failure, Report
+from headrace.weights.snapshot import MemoryChannel
 
 _PATIENCE_S = 0.25
 _TICK_S = 0.05
@@ -19,53 +20,57 @@ _TICK_S = 0.05
 class AggregationWorker:
     """The batches stay compressed: decoding into place costs the learner no more than copying them would."""
 
-    def __init__(self, name: str, options: Options, share: int, num_shares: int) -> None:
+    def __init__(self, name: str, config: AggregatorConfig, share: int, num_shares: int) -> None:
         self._name = name
-        self._options = options
-        self._route = DirectRoute(options)
-        self._mixer = make_mixer(options, share, num_shares)
-        self._assembler = Assembler(options.train_batch_size, self._mixer)
-        self._snapshot = Snapshot(-1, {})
+        self._config = config
+        self._weights = MemoryChannel()
+        self._requests = Requests.to_workers(self._weights, config)
+        self._mixer = make_mixer(config, share, num_shares)
+        self._assembler = Assembler(config.train_batch_size, self._mixer)
         self._report = Report()
 
-    def add(self, member: Member) -> None:
-        self._route.add(member)
+    def add(self, worker: Endpoint) -> None:
+        self._requests.add(worker)
 
     def remove(self, name: str) -> None:
-        self._route.remove(name, self._report)
+        self._requests.remove(name, self._report)
 
     def ring(self) -> bytes:
-        return pickle.dumps(self._mixer.buffer.state() if self._mixer else None, 5)
+        assert self._mixer
+        return pickle.dumps(self._mixer.ring.state(), 5)
 
-    def load(self, ring: bytes) -> int:
-        """Returns the bytes in the ring."""
-        if not self._mixer:
-            return 0
-        self._mixer.buffer.load(pickle.loads(ring))
-        return self._mixer.buffer.nbytes
+    def load(self, ring: bytes) -> bytes:
+        """Returns the size of the ring, pickled."""
+        assert self._mixer
+        self._mixer.ring.load(pickle.loads(ring))
+        return pickle.dumps(self._mixer.ring.nbytes)
 
-    def next_batch(self, snapshot: Snapshot | None = None) -> bytes:
+    def next_batch(self, weights: Snapshot | None = None) -> bytes:
         """A report with one batch; or without, if there is a failure to tell of or the workers are slow."""
-        self._snapshot = snapshot or self._snapshot
+        if weights:
+            self._weights.publish(weights)
         # When the answer comes must not decide what a deterministic run holds.
-        deadline = float("inf") if self._options.deterministic else time.monotonic() + _PATIENCE_S
+        deadline = math.inf if self._config.deterministic else time.monotonic() + _PATIENCE_S
         while (plan := self._assembler.plan()) is None and not self._report.failures:
-            if not self._route.requests.members:
+            if not self._requests.names:
                 plan = self._assembler.flush()
                 break
             if time.monotonic() > deadline:
                 break
-            self._route.issue(self._snapshot)
-            self._absorb(self._route.poll(_TICK_S))
+            self._requests.request()
+            self._absorb(self._requests.poll(_TICK_S))
         held = self._assembler.fresh_steps
-        if held < self._options.train_batch_size:
-            self._route.issue(self._snapshot)
+        if held < self._config.train_batch_size:
+            self._requests.request()
         report, self._report = self._report, Report()
-        if plan and plan.unrolls:
-            report.fragments.append(Fragment.of(plan.unrolls))
+        if plan and plan.selections:
+            report.fragments.append(Fragment.copied_from(plan.selections))
         report.heard_from = list(set(report.heard_from))
-        replay_bytes = self._mixer.buffer.nbytes if self._mixer else 0
-        report.gauges[self._name] = self._route.gauges() | {"num_steps_buffered": held, "replay_bytes": replay_bytes}
+        report.gauges[self._name] = {
+            "num_requests_in_flight": self._requests.pool.count,
+            "num_steps_buffered": held,
+            "replay_bytes": self._mixer.ring.nbytes if self._mixer else 0,
+        }
         return report.dumps()
 
     def _absorb(self, report: Report) -> None:
@@ -75,5 +80,5 @@ class AggregationWorker:
             try:
                 self._assembler.add(fragment)
             except WorkerError as error:
-                self._report.count("num_steps_dropped", fresh_steps(fragment.unrolls))
-                self._report.failures.append(Failure(fragment.unrolls[0].source, f"is refused. {error}", True))
+                self._report.count("num_steps_dropped", fresh_steps(fragment.selections))
+                self._report.failures.append(Failure(fragment.selections[0].source, f"is refused. {error}", True))

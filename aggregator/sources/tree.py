@@ -1,182 +1,156 @@
-"""The root's view of its aggregation actors."""
+"""Fragments through aggregation actors, as the learner's process sees them."""
 
-import logging
 import pickle
-import time
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
 
 import ray
 
-from headrace.aggregator.config import Options
-from headrace.aggregator.serving.session import Failure, Report
+from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.sources.aggregation_worker import AggregationWorker
-from headrace.aggregator.sources.requests import Member, Requests
-from headrace.cluster.supervisor import RestartBudget
+from headrace.aggregator.sources.requests import Endpoint, Requests
+from headrace.aggregator.task_pool import Ref, ready
+from headrace.cluster.actors import helper_launcher, supervise
+from headrace.cluster.supervisor import Supervisor
 from headrace.core.errors import WorkerError
+from headrace.core.interfaces import Actor, Snapshot, WeightsReader
+from headrace.core.report import Failure, Report
 from headrace.replay.ring import RingState
-from headrace.weights.shared import helper_class
-from headrace.weights.snapshot import Snapshot
-
-logger = logging.getLogger("headrace")
+from headrace.weights.remote import for_ray
 
 _BATCHES_IN_FLIGHT = 2
 _SHORTEST_TIMEOUT_S = 5.0
 
 
-@dataclass(eq=False)
-class _Branch:
-    share: int
-    budget: RestartBudget
-    handle: Any = None
-    """None between a failure and the restart."""
-    restart_at: float = 0.0
-    workers: dict[str, Member] = field(default_factory=dict)
+@dataclass
+class Branch:
+    """An aggregation actor, and its share of the workers."""
+
+    supervisor: Supervisor[Actor]
+    started: Ref
+    workers: dict[str, Endpoint] = field(default_factory=dict)
     gauges: dict[str, int] = field(default_factory=dict)
-    started: Any = None
-    """A ref that is ready once the actor is."""
-    start_deadline: float = 0.0
+    version_sent: int = -1
 
     @property
-    def name(self) -> str:
-        return f"aggregation actor {self.share}"
+    def idle(self) -> bool:
+        """One without workers is asked only until it has handed over what it held."""
+        return not (self.workers or self.gauges.get("num_steps_buffered") or self.gauges.get("num_requests_in_flight"))
 
 
-class TreeRoute:
-    """Shares the workers among the actors, and replaces an actor that is lost."""
+class Tree:
+    """A Source that shares the workers among aggregation actors, and replaces one of those that is lost."""
 
-    def __init__(self, options: Options, num_branches: int) -> None:
-        self._options = replace(options, resume_from=None)
-        self._actor_class = helper_class(AggregationWorker)
-        self._requests = Requests(self._submit, in_turn=options.deterministic)
-        self._timeout_s = max(options.sample_timeout_s, _SHORTEST_TIMEOUT_S)
-        if options.deterministic:  # Then an actor answers only once it has a whole batch.
-            self._timeout_s *= 1 + options.train_batch_size / options.rollout_fragment_length
-        self._branches = [_Branch(share, RestartBudget(options.max_worker_restarts)) for share in range(num_branches)]
-        self._by_name = {branch.name: branch for branch in self._branches}
-        for branch in self._branches:
-            self._start(branch)
+    def __init__(self, weights: WeightsReader, config: AggregatorConfig, num_branches: int) -> None:
+        self._weights, self._config = weights, replace(config, resume_from=None)
+        timeout_s = max(config.sample_timeout_s, _SHORTEST_TIMEOUT_S)
+        if config.deterministic:  # Then an actor answers only once it has a whole batch.
+            timeout_s *= 1 + config.train_batch_size / config.rollout_fragment_length
+        self._requests = Requests(weights, _BATCHES_IN_FLIGHT, timeout_s, config.deterministic, self._submit)
+        self.branches: dict[str, Branch] = {}
+        launch_any = helper_launcher(AggregationWorker)
+        for share in range(num_branches):
+            name = f"aggregation actor {share}"
+            launch = partial(launch_any, name, self._config, share, num_branches)
+            supervisor = supervise(launch, config.max_worker_restarts, config.worker_start_timeout_s)
+            self.branches[name] = Branch(supervisor, supervisor.actor.__ray_ready__.remote())
 
-    def _start(self, branch: _Branch) -> None:
-        branch.handle = self._actor_class.remote(branch.name, self._options, branch.share, len(self._branches))
-        branch.started = branch.handle.__ray_ready__.remote()
-        branch.start_deadline = time.monotonic() + self._options.worker_start_timeout_s
-        for member in branch.workers.values():
-            branch.handle.add.remote(member)
+    def _submit(self, endpoint: Endpoint, _: Snapshot | None) -> Ref:
+        """The weights go along only while one of its workers cannot fetch them."""
+        branch, arguments = self.branches[endpoint.name], []
+        needed = not all(worker.fetches_weights for worker in branch.workers.values())
+        if needed and (newer := self._weights.newer_than(branch.version_sent)):
+            branch.version_sent, arguments = newer.version, [for_ray(newer)]
+        ref: Ref = endpoint.actor.next_batch.remote(*arguments)
+        return ref
 
-    def _submit(self, member: Member, snapshot: Snapshot) -> Any:
-        workers = self._by_name[member.name].workers.values()
-        if snapshot.version == member.version_sent or all(worker.fetches_weights for worker in workers):
-            return member.handle.next_batch.remote()
-        member.version_sent = snapshot.version
-        return member.handle.next_batch.remote(snapshot)
-
-    def add(self, member: Member) -> None:
-        branch = min(self._branches, key=lambda branch: len(branch.workers))
-        branch.workers[member.name] = member
-        if branch.handle is not None:
-            branch.handle.add.remote(member)
+    def add(self, worker: Endpoint) -> None:
+        branch = min(self.branches.values(), key=lambda branch: len(branch.workers))
+        branch.workers[worker.name] = worker
+        if not branch.supervisor.stopped:
+            branch.supervisor.actor.add.remote(worker)
 
     def remove(self, name: str, report: Report) -> None:
-        for branch in self._branches:
-            if branch.workers.pop(name, None) and branch.handle is not None:
-                branch.handle.remove.remote(name)
+        for branch in self.branches.values():
+            if branch.workers.pop(name, None) and not branch.supervisor.stopped:
+                branch.supervisor.actor.remove.remote(name)
 
-    def issue(self, snapshot: Snapshot) -> None:
-        for branch in self._branches:
-            member = self._requests.members.get(branch.name)
-            if member is None and branch.workers and branch.handle is not None and self._may_ask(branch):
-                member = Member(branch.name, branch.handle, _BATCHES_IN_FLIGHT, self._timeout_s)
-                self._requests.add(member)
-            if member is None:
-                continue
-            # One without workers is asked only until it has handed over what it held.
-            busy = branch.workers or any(branch.gauges.get(k) for k in ("num_steps_buffered", "num_requests_in_flight"))
-            if not busy and not member.refs:
-                self._requests.remove(branch.name)
-            member.max_in_flight = _BATCHES_IN_FLIGHT if busy else 0
-        self._requests.issue(snapshot)
-
-    def _may_ask(self, branch: _Branch) -> bool:
-        """Not before it has started, or `sample_timeout_s` would run. In turn, all must have."""
-        needed = self._branches if self._options.deterministic else [branch]
-        return all(other.started is None for other in needed)
+    def request(self) -> None:
+        # Not before it has started, or `sample_timeout_s` would run. To be read in turn, all must have.
+        started = [name for name, branch in self.branches.items() if branch.supervisor.ready_at is not None]
+        if self._config.deterministic and len(started) < len(self.branches):
+            return
+        for name in started:
+            branch = self.branches[name]
+            if branch.workers and name not in self._requests.names:
+                self._requests.add(Endpoint(name, branch.supervisor.actor, fetches_weights=True))
+            elif branch.idle and not self._requests.pool.in_flight(name):
+                self._requests.remove(name, Report())
+        self._requests.request(skip=[name for name in started if self.branches[name].idle])
 
     def poll(self, timeout: float) -> Report:
         report = self._requests.poll(timeout)
-        for name, gauges in report.gauges.items():
-            self._by_name[name].gauges = gauges
-            self._by_name[name].budget.note_work()
-        now = time.monotonic()
-        for branch in self._branches:
-            if branch.handle is None:
-                if now >= branch.restart_at:
-                    self._start(branch)
-            elif branch.started is not None:
-                # If it died instead, the first request says so.
-                if ray.wait([branch.started], timeout=0)[0]:
-                    branch.started = None
-                elif now > branch.start_deadline:
-                    reason = f"did not start in {self._options.worker_start_timeout_s:g} s (worker_start_timeout_s)."
-                    report.failures.append(Failure(branch.name, reason, False))
-        report.failures = [self._replace(f, report) if f.name in self._by_name else f for f in report.failures]
+        for name, branch in self.branches.items():
+            supervisor = branch.supervisor
+            if name in report.gauges:
+                branch.gauges = report.gauges[name]
+                supervisor.note_work()
+            if supervisor.restart_if_due():
+                branch.started, branch.version_sent = supervisor.actor.__ray_ready__.remote(), -1
+                for worker in branch.workers.values():
+                    supervisor.actor.add.remote(worker)
+            elif not supervisor.stopped and supervisor.ready_at is None:
+                if ready([branch.started]):  # If it died instead, the first request says so.
+                    supervisor.note_ready()
+                elif late := supervisor.late_start(name):
+                    report.failures.append(late)
+        for failure in [failure for failure in report.failures if failure.name in self.branches]:
+            report.failures.remove(failure)
+            self._fail(failure, report)
         return report
 
-    def _replace(self, failure: Failure, report: Report) -> Failure:
-        branch = self._by_name[failure.name]
+    def _fail(self, failure: Failure, report: Report) -> None:
+        branch = self.branches[failure.name]
         report.count("num_steps_dropped", branch.gauges.get("num_steps_buffered", 0))
         report.count("num_requests_lost", branch.gauges.get("num_requests_in_flight", 0))
-        ray.kill(branch.handle)
-        branch.handle, branch.started, branch.gauges = None, None, {}
-        pause = None if failure.fatal or self._options.deterministic else branch.budget.spend()
-        if pause is None:
-            branch.restart_at = float("inf")
-            return failure._replace(fatal=True)
-        logger.warning("Restart %d of %d: %s %s", branch.budget.used, branch.budget.limit, *failure[:2])
-        report.count("num_aggregation_worker_restarts")
-        branch.restart_at = time.monotonic() + pause
-        return failure
+        branch.gauges = report.gauges[failure.name] = {}
+        try:
+            branch.supervisor.fail(failure._replace(fatal=failure.fatal or self._config.deterministic))
+            report.count("num_aggregation_worker_restarts")
+        except WorkerError as error:
+            report.error = error
 
-    def _ask_all(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Each actor's answer; None from one that is lost, along with its ring."""
-        refs = [
-            branch.handle and getattr(branch.handle, method).remote(*given)
-            for branch, given in zip(self._branches, arguments, strict=True)
-        ]
-        answers: list[Any] = []
-        for branch, ref in zip(self._branches, refs, strict=True):
-            try:
-                answers.append(ref and ray.get(ref, timeout=self._options.worker_start_timeout_s))
-            except ray.exceptions.RayActorError:
-                answers.append(None)
-            except ray.exceptions.RayError as error:
-                raise WorkerError(f"{branch.name} could not hand over or take its replay buffer: {error}") from error
-        return answers
+    def _ask(self, name: str, method: str, *args: bytes) -> bytes | None:
+        """None if the actor is lost, along with its ring."""
+        supervisor = self.branches[name].supervisor
+        if supervisor.stopped:
+            return None
+        try:
+            ref = getattr(supervisor.actor, method).remote(*args)
+            answer: bytes = ray.get(ref, timeout=self._config.worker_start_timeout_s)
+        except ray.exceptions.RayActorError:
+            return None
+        except ray.exceptions.RayError as error:
+            raise WorkerError(f"{name} could not hand over or take its replay buffer: {error}") from error
+        return answer
 
     def rings(self) -> list[RingState]:
-        return [pickle.loads(ring) for ring in self._ask_all("ring", [()] * len(self._branches)) if ring]
+        return [pickle.loads(ring) for name in self.branches if (ring := self._ask(name, "ring"))]
 
-    def add_to_rings(self, rings: Sequence[RingState]) -> None:
-        answers = self._ask_all("load", [(pickle.dumps(ring, 5),) for ring in rings])
-        for branch, replay_bytes in zip(self._branches, answers, strict=True):
-            if replay_bytes is None:
-                raise WorkerError(f"{branch.name} died while its replay buffer was being filled.")
-            branch.gauges["replay_bytes"] = replay_bytes
-
-    def gauges(self) -> dict[str, int]:
-        total: Counter[str] = Counter()
-        for branch in self._branches:
-            total.update(branch.gauges)
-        return total
+    def add_to_rings(self, rings: Sequence[RingState]) -> Report:
+        for (name, branch), ring in zip(self.branches.items(), rings, strict=True):
+            if (replay_bytes := self._ask(name, "load", pickle.dumps(ring, 5))) is None:
+                raise WorkerError(f"{name} died while its replay buffer was being filled.")
+            branch.gauges = branch.gauges | {"replay_bytes": pickle.loads(replay_bytes)}
+        return Report(gauges={name: branch.gauges for name, branch in self.branches.items()})
 
     def waiting_for(self) -> list[str]:
-        return [f"{name}, through {branch.name}" for branch in self._branches for name in list(branch.workers)]
+        return [
+            f"{worker}, through {name}" for name, branch in self.branches.items() for worker in list(branch.workers)
+        ]
 
     def close(self) -> None:
-        for branch in self._branches:
-            self._requests.remove(branch.name)
-            if branch.handle is not None and ray.is_initialized():
-                ray.kill(branch.handle)
-            branch.handle = None
+        self._requests.close()
+        for branch in self.branches.values() if ray.is_initialized() else ():
+            ray.kill(branch.supervisor.actor)

@@ -4,7 +4,6 @@ import argparse
 import json
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from headrace import __version__
 from headrace.bench import command as bench
@@ -13,7 +12,7 @@ from headrace.policies.storage.checkpoint import describe_checkpoint
 from headrace.policies.storage.manifest import is_checkpoint
 
 
-def _print_nested(summary: Mapping[str, Any], indent: str = "") -> None:
+def _print_nested(summary: Mapping[str, object], indent: str = "") -> None:
     width = max(map(len, summary), default=0)
     for name, value in summary.items():
         if isinstance(value, Mapping) and any(isinstance(item, Mapping) for item in value.values()):
@@ -25,7 +24,7 @@ def _print_nested(summary: Mapping[str, Any], indent: str = "") -> None:
             print(f"{indent}{name:{width}}  {_shown(value)}")
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.6g}"
     return f"{value:,}" if type(value) is int else "none" if value is None else str(value)

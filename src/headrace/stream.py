@@ -1,80 +1,151 @@
 """Where the parts meet: WorkerSet with its recorder, and `sample_stream`."""
 
-import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
-from headrace.aggregator.base import BaseAggregator
-from headrace.aggregator.config import Options
+from headrace.aggregator.config import AggregatorConfig, AggregatorOptions
 from headrace.aggregator.simple import SimpleAggregator
-from headrace.aggregator.state import read_manifest
+from headrace.aggregator.state import check_state
+from headrace.aggregator.stream import SampleStream
+from headrace.aggregator.tree import TreeAggregator
+from headrace.core.batch import SampleBatch
 from headrace.core.checks import refuse_unknown, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.workers import envs
-from headrace.workers.config import WorkerConfig
-from headrace.workers.worker_set import OPTION_NAMES, BaseWorkerSet
+from headrace.core.interfaces import Batch, BatchT
+from headrace.core.multi_agent import MultiAgentBatch
+from headrace.policies.spec import PolicyLike
+from headrace.replay.offline.rows import RowMapping
+from headrace.workers.config import PolicyOptions, WorkerConfig
+from headrace.workers.envs import EnvLike, MultiAgentEnvLike, SingleAgentEnvLike, name_of
+from headrace.workers.plan import WorkerPlan, probe
+from headrace.workers.rollout_worker import RecorderFactory
+from headrace.workers.set_config import SetConfig, SetOptions
+from headrace.workers.worker_set import BaseWorkerSet
 
-_PREFIX = "output_"
-_NOT_OPTIONS = ("output", "worker_index", "unknown")
-_SHARED = ("rollout_fragment_length", "seed", "worker_start_timeout_s")
+
+class OutputOptions(TypedDict, total=False):
+    """Recorder's keywords, with a prefix."""
+
+    output: str | os.PathLike[str] | None
+    output_env_name: str
+    output_run_id: str | None
+    output_write_method: str
+    output_write_method_kwargs: Mapping[str, object] | None
+    output_write_episodes: bool
+    output_max_rows_per_file: int | None
+    output_compress_columns: Collection[str] | None
+    output_write_remaining_data: bool
+    output_filesystem: object
+    output_filesystem_kwargs: Mapping[str, object] | None
+    output_to_rows: RowMapping | None
+    output_write_timeout_s: float
 
 
-def _make_recorder(output: Any, options: dict[str, Any], config: WorkerConfig) -> Callable[..., Any] | None:
-    if output is None:
-        if options:
-            raise OptionError(f"{_PREFIX}{next(iter(options))} is given, but output is not.")
+class WorkerSetOptions(PolicyOptions, SetOptions, OutputOptions, total=False):
+    rollout_fragment_length: int
+    seed: int | None
+
+
+class StreamOptions(WorkerSetOptions, AggregatorOptions, total=False):
+    num_workers: int
+    num_envs_per_worker: int | None
+    num_aggregation_workers: int
+
+
+def _among(options: Mapping[str, object], kind: type) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name in kind.__annotations__}
+
+
+def _recorder(options: Mapping[str, object], env: EnvLike) -> RecorderFactory | None:
+    given = {name.removeprefix("output_"): value for name, value in _among(options, OutputOptions).items()}
+    if (output := given.pop("output", None)) is None:
+        if given:
+            raise OptionError(f"output_{next(iter(given))} is given, but output is not.")
         return None
     from headrace.replay.offline.recorder import Recorder, new_run_id
 
-    known = [_PREFIX + name for name in inspect.signature(Recorder).parameters if name not in _NOT_OPTIONS]
-    refuse_unknown("The recorder", [_PREFIX + name for name in options], known)
-    if isinstance(output, os.PathLike | str) and "://" not in str(output) and not options.get("filesystem"):
+    if isinstance(output, os.PathLike | str) and "://" not in str(output) and not given.get("filesystem"):
         output = os.path.abspath(os.path.expanduser(output))  # The workers may stand in another folder.
-    options = {"env_name": envs.name_of(config.env), "run_id": new_run_id()} | options
-    recorder = partial(Recorder, output, **options)
+    given.setdefault("env_name", name_of(env))
+    given.setdefault("run_id", new_run_id())
+    recorder = partial(Recorder, output, **given)
     recorder().close()  # A bad option or place fails here, before anything starts.
     return recorder
 
 
-class WorkerSet(BaseWorkerSet):
+def plan_workers(
+    env: EnvLike, policy: PolicyLike, num_workers: int, num_envs: int | None, options: Mapping[str, object]
+) -> WorkerPlan:
+    """Checks those of the options that are a WorkerSet's, and makes one env to learn its spaces."""
+    num_workers = whole_number("num_workers", num_workers, 0)
+    if num_envs is not None:
+        whole_number("num_envs_per_worker", num_envs)
+    settings = SetConfig(**_among(options, SetConfig))
+    if not num_workers and settings.inference == "central":
+        raise OptionError("inference='central' needs remote workers, but num_workers is 0.")
+    config = WorkerConfig(env, policy, num_envs, **_among(options, WorkerConfig))
+    info = probe(config, settings.worker_start_timeout_s if num_workers else None)
+    config.check_against(info)
+    return WorkerPlan(num_workers, config, settings, info, _recorder(options, config.env))
+
+
+class WorkerSet(BaseWorkerSet[BatchT]):
     """`num_workers` Ray actors of RolloutWorker, and the local worker that holds the caller's policy.
 
     It uses the Ray that is running, joins `address`, or starts one on loopback. With `num_workers=0` the one worker
     runs in this process. With `output`, each worker records what it samples. docs/options.md lists every option.
     """
 
+    @overload
     def __init__(
-        self, env: Any, policy: Any = None, num_workers: int = 2, num_envs_per_worker: int | None = None, **options: Any
+        self: "WorkerSet[SampleBatch]",
+        env: SingleAgentEnvLike,
+        policy: PolicyLike = None,
+        num_workers: int = 2,
+        num_envs_per_worker: int | None = None,
+        **options: Unpack[WorkerSetOptions],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "WorkerSet[MultiAgentBatch]",
+        env: MultiAgentEnvLike,
+        policy: PolicyLike = None,
+        num_workers: int = 2,
+        num_envs_per_worker: int | None = None,
+        **options: Unpack[WorkerSetOptions],
+    ) -> None: ...
+
+    def __init__(
+        self,
+        env: EnvLike,
+        policy: PolicyLike = None,
+        num_workers: int = 2,
+        num_envs_per_worker: int | None = None,
+        **options: Unpack[WorkerSetOptions],
     ) -> None:
-        check: Callable[[WorkerSet], None] | None = options.pop("_check", None)
-        recording = {
-            name.removeprefix(_PREFIX): options.pop(name) for name in list(options) if name.startswith(_PREFIX)
-        }
-        recorder = partial(_make_recorder, options.pop("output", None), recording)
-        super().__init__(env, policy, num_workers, num_envs_per_worker, recorder, **options)
-        with ExitStack() as on_failure:
-            on_failure.callback(self.close)
-            if check:
-                check(self)
-            self._start()
-            on_failure.pop_all()
+        refuse_unknown("WorkerSet", options, [*WorkerSetOptions.__annotations__, "num_workers", "num_envs_per_worker"])
+        super().__init__(plan_workers(env, policy, num_workers, num_envs_per_worker, options))
 
 
-def check_stream_options(parsed: Options, num_aggregation_workers: int, options: Mapping[str, Any]) -> None:
-    """Refuses, before anything starts, what the workers and the aggregator could each accept alone."""
-    parsed.check_inference(central=options.get("inference") == "central")
-    if whole_number("num_aggregation_workers", num_aggregation_workers, 0):
-        parsed.check_tree(num_aggregation_workers, inline=options.get("num_workers") == 0)
-    if parsed.resume_from is not None:
-        read_manifest(parsed.resume_from)
+@overload
+def sample_stream(
+    env: SingleAgentEnvLike, policy: PolicyLike = None, **options: Unpack[StreamOptions]
+) -> SampleStream[SampleBatch, WorkerSet[SampleBatch]]: ...
+
+
+@overload
+def sample_stream(
+    env: MultiAgentEnvLike, policy: PolicyLike = None, **options: Unpack[StreamOptions]
+) -> SampleStream[MultiAgentBatch, WorkerSet[MultiAgentBatch]]: ...
 
 
 def sample_stream(
-    env: Any = None, policy: Any = None, *, num_aggregation_workers: int = 0, **options: Any
-) -> BaseAggregator:
+    env: EnvLike | None = None, policy: PolicyLike = None, **options: Unpack[StreamOptions]
+) -> SampleStream[Batch, WorkerSet[Batch]]:
     """Builds the workers, the aggregator and, if need be, Ray. Closing the stream stops them all.
 
         with sample_stream(env="CartPole-v1", policy=policy, num_workers=2) as stream:
@@ -84,26 +155,21 @@ def sample_stream(
     It takes the options of WorkerSet and of SimpleAggregator, which docs/options.md lists. With
     `num_aggregation_workers` the aggregator is a TreeAggregator.
     """
-    known = [*OPTION_NAMES, *Options.names(), "num_aggregation_workers", "output"]
-    refuse_unknown("sample_stream", [name for name in options if not name.startswith(_PREFIX)], known)
+    refuse_unknown("sample_stream", options, [*StreamOptions.__annotations__, "env", "policy"])
     if env is None:
         raise OptionTypeError("sample_stream needs env: a Gymnasium id, or a callable that makes an environment.")
-    ours = {name: value for name, value in options.items() if name in Options.names()}
-    theirs = {name: value for name, value in options.items() if name not in ours or name in _SHARED}
-    parsed = Options(**ours)
-    check_stream_options(parsed, num_aggregation_workers, options)
-
-    def check(workers: WorkerSet) -> None:
-        parsed.check_replay(workers.num_envs_per_worker, workers.rollout_fragment_length)
-
+    num_branches = whole_number("num_aggregation_workers", options.get("num_aggregation_workers", 0), 0)
+    config = AggregatorConfig(**_among(options, AggregatorConfig))
+    if config.resume_from is not None:
+        check_state(config.resume_from)
+    plan = plan_workers(env, policy, options.get("num_workers", 2), options.get("num_envs_per_worker"), options)
+    config.check_fleet(plan.spec, num_branches)
     with ExitStack() as on_failure:
-        workers = on_failure.enter_context(WorkerSet(env, policy, _check=check, **theirs))
-        stream: BaseAggregator
-        if num_aggregation_workers:
-            from headrace.aggregator.tree import TreeAggregator  # It imports Ray.
-
-            stream = TreeAggregator(workers, num_aggregation_workers, **ours)
+        workers: WorkerSet[Batch] = on_failure.enter_context(WorkerSet.from_plan(plan))
+        stream: SampleStream[Batch, WorkerSet[Batch]]
+        if num_branches:
+            stream = TreeAggregator(workers, num_branches, **vars(config))
         else:
-            stream = SimpleAggregator(workers, **ours)
-        stream._cleanup.enter_context(on_failure.pop_all())
+            stream = SimpleAggregator(workers, **vars(config))
+        stream.call_on_close(on_failure.pop_all().close)
     return stream

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from headrace import HeadraceError, SampleBatch
 from headrace.aggregator.assembly import Assembler, decode, make_mixer
-from headrace.aggregator.config import Options
-from headrace.aggregator.serving.packing import Cutter
-from headrace.cluster.supervisor import RestartBudget
+from headrace.aggregator.config import AggregatorConfig as Options
+from headrace.aggregator.serving.packing import Packer
+from headrace.core.fragment import Episodes, fresh_steps
+from headrace.core.interfaces import FleetSpec
 from tests.support import fresh
 
 
@@ -18,14 +19,14 @@ class Rig:
         options = Options(2, proportion, slots, size, length, seed=0)
         self.dropped, self.sent = [], 0
         self.assembler = Assembler(size, make_mixer(options), self.dropped.append)
-        self.cutter = Cutter("w", length)
+        self.packer = Packer("w", length)
 
     def send(self, rows, version=0):
-        self.assembler.add(self.cutter.cut({"n": self.sent + np.arange(rows)}, version))
+        self.assembler.add(self.packer.pack(SampleBatch({"n": self.sent + np.arange(rows)}), version))
         self.sent += rows
 
     def batches(self, oldest=0):
-        return [decode(plan.unrolls) for plan in iter(lambda: self.assembler.plan(oldest), None)]
+        return [decode(plan.selections) for plan in iter(lambda: self.assembler.plan(oldest), None)]
 
 
 @given(st.integers(1, 7), st.integers(1, 40), st.floats(0.05, 5), st.lists(st.integers(1, 5), min_size=30, max_size=60))
@@ -57,14 +58,14 @@ def test_plans_put_back_are_judged_again_and_nothing_is_lost(fragments, proporti
     young = [n for n, version in enumerate(versions) if version >= 3]
     delivered = fresh(batches, "n").tolist() if batches else []
     assert delivered == young[: len(young) - rig.assembler.fresh_steps]
-    assert 2 * len(rig.dropped) == len(versions) - len(young)
+    assert fresh_steps(rig.dropped) == len(versions) - len(young)
     assert all(batch.count == 6 for batch in batches)
 
 
 @given(st.integers(1, 600), st.integers(1, 70), st.integers(0, 12))
 def test_every_accepted_setting_really_replays(size, length, slots):
     try:
-        Options(2, 1.0, slots, size, length).check_replay(1, length)
+        Options(2, 1.0, slots, size, length).check_fleet(FleetSpec(1, length))
     except ValueError:
         assert slots * length <= -(-size // length) * length
         return
@@ -77,8 +78,8 @@ def test_every_accepted_setting_really_replays(size, length, slots):
 @pytest.mark.parametrize(("size", "length", "slots", "enough"), [(120, 50, 3, 4), (500, 60, 9, 10)])
 def test_a_ring_that_could_never_start_is_refused_with_the_remedy(size, length, slots, enough):
     with pytest.raises(ValueError, match=f"replay_buffer_num_slots={slots} .* Raise it to {enough}"):
-        Options(2, 1.0, slots, size, length).check_replay(1, length)
-    Options(2, 1.0, enough, size, length).check_replay(1, length)
+        Options(2, 1.0, slots, size, length).check_fleet(FleetSpec(1, length))
+    Options(2, 1.0, enough, size, length).check_fleet(FleetSpec(1, length))
 
 
 def test_a_ring_of_unexpectedly_small_fragments_replays_once_it_is_full():
@@ -102,20 +103,35 @@ def test_a_fragment_that_cannot_be_cut_stays_whole_in_a_flat_batch():
 @pytest.mark.parametrize("compressed", [False, True])
 @pytest.mark.parametrize("with_ids", [False, True])
 def test_a_users_episodes_are_added_up_across_fragments(compressed, with_ids):
-    cutter, ends, episodes = Cutter("w", 4), np.isin(np.arange(24), [2, 3, 16]), []
+    packer, ends, episodes = Packer("w", 4), np.isin(np.arange(24), [2, 3, 16]), []
     for rows in np.arange(24).reshape(3, 8):
         columns = {"rewards": rows * 1.0, "terminateds": ends[rows]}
         batch = SampleBatch(columns | ({"eps_id": (ends.cumsum() - ends)[rows]} if with_ids else {}))
-        episodes += [e for u in cutter.cut(batch.compress() if compressed else batch, 0).unrolls for e in u.episodes]
-    assert episodes == [(3, 3), (3, 1), (130, 13)]
+        episodes += [s.episodes() for s in packer.pack(batch.compress() if compressed else batch, 0).selections]
+    assert np.transpose(Episodes.concatenate(episodes)).tolist() == [[0, 3, 3], [0, 3, 1], [0, 130, 13]]
 
 
-def test_restarts_back_off_run_out_and_are_forgiven_only_after_long_good_work():
-    budget = RestartBudget(3)
-    assert [budget.spend() for _ in range(4)] == [0.1, 0.2, 0.4, None]
-    budget.note_work(now=1000)
-    budget.note_work(now=1030)
-    assert budget.spend() is None
-    budget.note_work(now=2000)
-    budget.note_work(now=2060)
-    assert budget.spend() == 0.1
+@given(st.integers(1, 5), st.integers(1, 6), st.booleans(), st.integers(0, 99))
+def test_the_episodes_of_interleaved_envs_are_those_of_a_plain_loop(num_envs, length, with_ids, seed):
+    random, packer = np.random.default_rng(seed), Packer("w", length)
+    ids, totals = list(range(num_envs)), [(0, 0)] * num_envs
+    for _ in range(6):
+        rows, expected = [], []
+        for env in range(num_envs):
+            for _ in range(length):
+                reward, ends = int(random.integers(9)), bool(random.random() < 0.2)
+                rows.append((reward, ends, ids[env]))
+                totals[env] = totals[env][0] + reward, totals[env][1] + 1
+                if ends:
+                    expected.append([env, *totals[env]])
+                    ids[env], totals[env] = ids[env] + num_envs, (0, 0)
+        columns = dict(zip(["rewards", "truncateds", "eps_id"][: 2 + with_ids], np.transpose(rows), strict=False))
+        (selection,) = packer.pack(SampleBatch(columns, unroll_length=length), 0).selections
+        assert np.transpose(selection.episodes()).tolist() == expected
+
+
+def test_a_plan_holds_one_selection_a_fragment_however_many_unrolls_that_has():
+    rig = Rig(5, 5 * 300)
+    rig.send(5 * 256)
+    rig.send(5 * 256)
+    assert [(s.start, s.stop) for s in rig.assembler.plan().selections] == [(0, 256), (0, 44)]

@@ -3,17 +3,30 @@
 import gc
 import inspect
 import logging
-import pickle
 import time
 from contextlib import ExitStack
 from itertools import islice
+from typing import NamedTuple
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import ray
 
-from headrace import Aggregator, HeadraceError, SampleTimeoutError, SimpleAggregator, TreeAggregator, WorkerError
+from headrace import (
+    Aggregator,
+    HeadraceError,
+    RolloutWorker,
+    SampleTimeoutError,
+    SimpleAggregator,
+    TreeAggregator,
+    WorkerError,
+)
+from headrace.aggregator.serving import calls
 from headrace.aggregator.serving.calls import Request
+from headrace.core.interfaces import ALL_WEIGHTS
+from headrace.testing import CountingEnv, CountingPolicy
+from headrace.weights.snapshot import Snapshotter
 from tests.support import (
     Numbering,
     Workers,
@@ -256,8 +269,8 @@ def test_a_resumed_aggregator_has_the_replay_counters_and_version(either, tmp_pa
 def test_a_request_that_outlives_its_aggregator_samples_nothing(simple, actors):
     with simple({}) as stream:
         stream.next_batch()
-    token = ray.get(actors[0].__ray_call__.remote(lambda worker: worker._headrace_session.token))
-    late = Request("worker 0", token, 99, {None: pickle.dumps({"action": 99})}, [])
+        (token,) = ray.get(actors[0].__ray_call__.remote(lambda _: list(calls._sessions)))
+    late = Request("worker 0", token, Snapshotter().take({ALL_WEIGHTS: {"action": 99}}, 99))
     before = ray.get(actors[0].report.remote())
     ray.get(actors[0].__ray_call__.remote(late))
     assert ray.get(actors[0].report.remote()) == before
@@ -306,3 +319,35 @@ def test_an_actor_that_runs_calls_side_by_side_keeps_its_order_and_stamps(ray_cl
             batches.append(stream.next_batch())
     assert_in_order_without_gaps(batches)
     assert fresh(batches, "actions").tolist() == fresh(batches, "weights_version").tolist()
+
+
+class Forwarding:
+    """Answers for whatever a RolloutWorker has, as a wrapper does."""
+
+    def __init__(self):
+        self.inner = RolloutWorker(CountingEnv, CountingPolicy)
+
+    def sample(self):
+        return {"obs": self.inner.sample()["obs"]}
+
+    def __getattr__(self, name):
+        return getattr(vars(self)["inner"], name)
+
+
+def test_objects_that_meet_the_protocols_work_whatever_else_they_have(ray_cluster):
+    class Fleet(NamedTuple):  # It has a `_replace`, as all named tuples do.
+        actors: list
+        num_envs_per_worker: str = "some"
+
+        def local_worker(self):
+            return Mock(get_weights=lambda: {"action": 1})  # It has every attribute.
+
+        def remote_workers(self):
+            return self.actors
+
+    fleet = Fleet([ray.remote(num_cpus=0)(Forwarding).remote() for _ in range(2)])
+    with SimpleAggregator(fleet) as stream:
+        read_until(stream, lambda got: len(set(fresh(got[-20:], "obs")[:, 0])) == 2)
+        ray.kill(fleet.actors[0])
+        read_until(stream, lambda _: stream.stats()["num_workers"] == 1)
+        assert set(read_until(stream, lambda got: len(got) > 10)[-1]) == {"obs", "weights_version", "replayed"}

@@ -10,7 +10,7 @@ import pytest
 import ray
 
 from headrace import HeadraceError, WorkerError, WorkerSet, sample_stream
-from headrace.cluster import supervisor as restarts
+from headrace.cluster import supervisor
 from headrace.testing import CountingEnv, CountingPolicy
 from tests.support import (
     assert_no_counted_step_repeats,
@@ -30,6 +30,10 @@ SLOW = partial(CountingEnv, step_seconds=0.0005)
 def counting(env=SLOW, policy=None, **options):
     defaults = {"num_workers": 1, "rollout_fragment_length": 10, "train_batch_size": 40, "seed": 0}
     return sample_stream(env, policy or CountingPolicy(), **defaults | options)
+
+
+def aggregation_actor(stream):
+    return stream._actors.tree.branches["aggregation actor 0"].supervisor.actor
 
 
 def names(batches):
@@ -89,11 +93,11 @@ def test_a_frozen_worker_is_noticed_while_the_queue_is_full(tmp_path):
 
 @pytest.mark.parametrize("victim", ["worker", "aggregation actor"])
 def test_good_work_clears_the_count_of_restarts(victim, monkeypatch):
-    monkeypatch.setattr(restarts, "_HEALTHY_AFTER_S", 0.0)
+    monkeypatch.setattr(supervisor, "HEALTHY_AFTER_S", 0.0)
     with counting(max_worker_restarts=1, num_aggregation_workers=int(victim != "worker")) as stream:
         for _ in range(2):
             read_until(stream, lambda got: len(got) > 20)
-            kill(stream.workers.remote_workers()[0] if victim == "worker" else stream._route._branches[0].handle)
+            kill(stream.workers.remote_workers()[0] if victim == "worker" else aggregation_actor(stream))
         read_until(stream, lambda got: len(got) > 20)
         stats = balanced(stream)
         assert stats["num_worker_restarts"] + stats["num_aggregation_worker_restarts"] == 2
@@ -136,7 +140,7 @@ def test_a_killed_aggregation_actor_is_replaced_and_what_it_held_is_dropped():
     # A fragment outlasts many batches, so the actor always holds steps.
     with counting(CountingEnv, num_envs_per_worker=101, num_aggregation_workers=1) as stream:
         batches = [stream.next_batch()]
-        kill(stream._route._branches[0].handle)
+        kill(aggregation_actor(stream))
         batches += read_until(stream, lambda got: len(got) > 60)
         stats = balanced(stream)
         assert (stats["num_aggregation_worker_restarts"], stats["num_worker_restarts"]) == (1, 0)
@@ -162,7 +166,7 @@ def test_close_ends_with_a_hung_worker_and_leaves_nothing_behind():
     threads = set(threading.enumerate())
     stream = counting(num_aggregation_workers=1)
     stream.next_batch()
-    pids = [pid_of(stream._route._branches[0].handle), kill(stream.workers.remote_workers()[0], signal.SIGSTOP)]
+    pids = [pid_of(aggregation_actor(stream)), kill(stream.workers.remote_workers()[0], signal.SIGSTOP)]
     stream.close()
     stream.close()
     eventually(lambda: all(map(is_gone, pids)))

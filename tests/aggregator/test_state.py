@@ -8,6 +8,7 @@ import pytest
 
 from headrace import HeadraceError, sample_stream
 from headrace.aggregator import state
+from headrace.core import codec
 from headrace.testing import CountingEnv, CountingPolicy
 from tests.support import assert_no_counted_step_repeats, balanced, run_script
 
@@ -38,8 +39,8 @@ def test_a_resumed_stream_draws_as_the_first_would_have_and_repeats_no_step(tmp_
         batches = list(islice(first, 10))
         first.save(tmp_path / "state")
         with counting(resume_from=tmp_path / "state") as second:
-            rings = [stream._pipeline.assembler.mixer.buffer for stream in (first, second)]
-            draws = [[ring.draw().packed.record for _ in range(20)] for ring in rings]
+            rings = [stream._prefetcher.assembler.mixer.ring for stream in (first, second)]
+            draws = [[codec.join([ring.draw().stretch]).steps.records for _ in range(20)] for ring in rings]
             assert draws[0] == draws[1]
             assert second.stats()["episode_return_mean"] == first.stats()["episode_return_mean"]
             assert_no_counted_step_repeats(batches + list(islice(second, 10)))

@@ -33,7 +33,7 @@ def test_views_share_memory_and_index_the_final_observations(batch, method, shap
 def test_it_is_a_mapping_that_knows_its_count_and_names_while_compressed(batch):
     assert not isinstance(batch, dict)
     assert batch.compress() is batch
-    assert (batch.count, len(batch), "obs" in batch, bool(batch._packed)) == (6, 3, True, True)
+    assert (batch.count, len(batch), "obs" in batch, batch.is_compressed) == (6, 3, True, True)
     batch["extra"] = np.zeros(6)
     del batch["truncateds"]
     assert set(batch) == {"obs", "terminateds", "extra"}

@@ -51,10 +51,12 @@ def test_any_choice_of_unrolls_decodes_to_the_same_arrays(obs, state, unrolls, l
         final_obs=fill(obs, ends.sum(), random),
         initial_state=fill(state, unrolls, random),
     )
-    packed = pickle.loads(pickle.dumps(batch._pack(length, compress)))
+    packed = pickle.loads(pickle.dumps(batch.pack(length, compress)))
     chosen = random.integers(unrolls, size=5)
     rows = (chosen[:, None] * length + np.arange(length)).ravel()
-    decoded = codec.unpack([packed[index] for index in chosen])
+    stretches = [(packed, index, index + 1) for index in chosen.tolist()]
+    decoded = codec.unpack(stretches)
+    assert_same(codec.unpack([codec.join(stretches).whole]), decoded)
     assert_same(decoded["columns"], nest.take(dict(batch), rows))
     assert_same(decoded["bootstrap_obs"], nest.take(batch.bootstrap_obs, chosen))
     assert_same(decoded["initial_state"], nest.take(batch.initial_state, chosen))
@@ -63,8 +65,9 @@ def test_any_choice_of_unrolls_decodes_to_the_same_arrays(obs, state, unrolls, l
 
 
 def damaged(change):
-    (packed,) = SampleBatch({"obs": np.arange(50_000) // 100})._pack(50_000)
-    return packed._replace(blocks=[(change(packed.blocks[0][0]),)])
+    packed = SampleBatch({"obs": np.arange(50_000) // 100}).pack(50_000)
+    chunk = change(packed.payload)
+    return packed._replace(payload=chunk, steps=packed.steps._replace(spans=np.array([[[0, len(chunk)]]]))).whole
 
 
 def checksummed(block):
@@ -88,14 +91,14 @@ def test_a_corrupt_or_short_block_raises(change):
 
 
 def test_a_short_record_raises():
-    (packed,) = SampleBatch({"rewards": np.zeros(5)})._pack(5)
+    packed = SampleBatch({"rewards": np.zeros(5)}).pack(5)
     with pytest.raises(HeadraceError, match="short"):
-        codec.unpack([packed._replace(record=packed.record[:-1])])
+        codec.unpack([packed._replace(steps=codec.Table(packed.steps.records[:-1], None)).whole])
 
 
 def test_noise_is_sent_as_it_is_and_blank_frames_are_not():
     noise = np.random.default_rng(0).integers(256, size=(10, 9000), dtype=np.uint8)
-    assert SampleBatch({"obs": noise})._pack(10)[0].blocks == ((noise.tobytes(),),)
+    assert SampleBatch({"obs": noise}).pack(10).payload == noise.tobytes()
     assert SampleBatch({"obs": noise * 0}).compress().nbytes < noise.nbytes / 100
 
 

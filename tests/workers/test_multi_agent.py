@@ -451,7 +451,7 @@ def test_opponents_beyond_capacity_come_back_from_disk_as_they_were():
     mix = against(StrategySpec("all", list("012345678")))
     with duel(policies=policies, policies_to_train=["main"], policy_mapping_fn=mix, policy_map_capacity=2) as stream:
         assert actions_by_policy(stream, 2) == {"main": {0}} | {str(index): {index % 3} for index in range(9)}
-        assert stream.workers._inline_worker._league.policies.stats()["in_memory"] == 2
+        assert stream.workers.as_fleet().inline_worker()._policies.policy_map.stats()["in_memory"] == 2
 
 
 def test_a_broadcast_sends_only_the_policies_that_changed():
@@ -528,7 +528,7 @@ def test_only_trained_policies_normalisers_learn_and_not_in_evaluation():
     spec = PolicySpec(MLPPolicy, config={"connectors": [NormalizeObservations()]})
     options = {"policies": {"a": spec, "b": spec}, "policies_to_train": ["a"], "rollout_fragment_length": 4}
     with headrace.WorkerSet(lambda: Comers({"a": range(5), "b": range(5)}), num_workers=0, **options) as workers:
-        local, worker = workers.local_worker(), workers._inline_worker
+        local, worker = workers.local_worker(), workers.as_fleet().inline_worker()
         with headrace.SimpleAggregator(workers, train_batch_size=8, rollout_fragment_length=4) as stream:
             stream.next_batch()
         assert count(local.get_policy("a")) == count(worker.get_policy("a")) == 5

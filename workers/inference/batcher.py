@@ -6,22 +6,24 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Generic, TypeVar
 
 from headrace.core.errors import ClosedError, ResourceError
+
+T = TypeVar("T")
 
 _SHORTEST_WAIT_S, _LONGEST_WAIT_S = 0.005, 0.05
 
 
 @dataclass(eq=False)
-class Job:
+class Job(Generic[T]):
     rows: int
-    request: Any
-    answer: Future[Any] = field(default_factory=Future)
+    request: T
+    answer: Future[None] = field(default_factory=Future)
     queued_at: float = field(default_factory=time.monotonic)
 
 
-class Batcher:
+class Batcher(Generic[T]):
     """Calls `run(jobs)` once there are `max_rows` rows or `num_callers` jobs, or after waiting `max_wait_s` for them.
 
     `run` answers each job. A job is never split, so one above `max_rows` runs alone. Callers that stayed away during
@@ -32,7 +34,7 @@ class Batcher:
 
     def __init__(
         self,
-        run: Callable[[list[Job]], None],
+        run: Callable[[list[Job[T]]], None],
         max_rows: int,
         num_callers: int | None,
         max_wait_s: float | None,
@@ -43,13 +45,13 @@ class Batcher:
         self._num_callers = num_callers
         self._expected = num_callers or max_queued
         self._lock = threading.Condition()
-        self._queue: deque[Job] = deque()
-        self._running: list[Job] = []
+        self._queue: deque[Job[T]] = deque()
+        self._running: list[Job[T]] = []
         self._closed = False
         self._thread = threading.Thread(target=self._serve, name="headrace-inference", daemon=True)
         self._thread.start()
 
-    def submit(self, rows: int, request: Any, timeout_s: float) -> Any:
+    def submit(self, rows: int, request: T, timeout_s: float) -> None:
         job = Job(rows, request)
         with self._lock:
             if not self._lock.wait_for(lambda: self._closed or len(self._queue) < self._max_queued, timeout_s):
@@ -62,12 +64,12 @@ class Batcher:
             job.answer.exception(timeout_s)
         except TimeoutError:
             raise ResourceError(f"The inference server gave no answer in timeout_s={timeout_s:g}.") from None
-        return job.answer.result()
+        job.answer.result()
 
-    def answer(self, job: Job, result: Any) -> None:
+    def answer(self, job: Job[T], error: Exception | None = None) -> None:
         with self._lock:
             if not job.answer.done():  # Else the shutdown has failed it.
-                (job.answer.set_exception if isinstance(result, Exception) else job.answer.set_result)(result)
+                job.answer.set_exception(error) if error else job.answer.set_result(None)
 
     def _full(self) -> bool:
         rows = sum(job.rows for job in self._queue)

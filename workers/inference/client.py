@@ -8,7 +8,9 @@ from typing import Any
 from headrace.core import nest
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
-from headrace.workers.inference.link import Route, link_to
+from headrace.policies.connectors.chain import Connectors
+from headrace.policies.spaces import Space
+from headrace.workers.inference.link import ServerNames, link_to
 
 
 class InferenceClient:
@@ -16,18 +18,18 @@ class InferenceClient:
 
     def __init__(
         self,
-        route: Route,
+        names: ServerNames,
         initial_state: Nest,
-        connectors: Any,
+        connectors: Connectors | None,
         wants_info: bool,
-        observation_space: Any,
-        action_space: Any,
+        observation_space: Space,
+        action_space: Space,
         config: Mapping[str, Any],
     ) -> None:
         self.connectors = copy.deepcopy(connectors)
         self._policy_id = config["policy_id"]
-        self._route = route
-        self._name = route.servers[config["worker_index"] % len(route.servers)]
+        self._names = names
+        self._server = names.servers[config["worker_index"] % len(names.servers)]
         self._initial_state = initial_state
         self._wants_info = wants_info
 
@@ -35,11 +37,11 @@ class InferenceClient:
         return nest.map_leaves(lambda leaf: leaf.repeat(batch_size, axis=0), self._initial_state)
 
     def compute_actions(
-        self, obs: Nest, state: Nest, *, explore: bool = True, action_mask: Array | None = None, info: Any = None
+        self, obs: Nest, state: Nest, *, explore: bool = True, action_mask: Array | None = None, info: Nest = None
     ) -> PolicyOutput:
         data = {"obs": obs, "state": state, "action_mask": action_mask, "info": info if self._wants_info else None}
         request = pickle.dumps((self._policy_id, data, {"evaluate": not explore}), 5)
-        extras = pickle.loads(link_to(self._route, self._name).send(request))
+        extras = pickle.loads(link_to(self._names, self._server).send(request))
         del extras["policy_id"]
         return PolicyOutput(extras.pop("actions"), extras.pop("state"), extras)
 

@@ -1,19 +1,21 @@
 """The requests and answers of central inference."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from gymnasium.vector.utils import create_empty_array
 
 from headrace.core import nest
 from headrace.core.checks import refuse_unknown, whole_number
+from headrace.core.columns import END_FLAGS
 from headrace.core.errors import BatchError, HeadraceError
 from headrace.core.nest import Array, Nest
 from headrace.policies.infos import split_infos
+from headrace.policies.spaces import Space
+from headrace.workers.envs import Agent
 
-_FLAGS = ("terminateds", "truncateds", "dones")
+_FLAGS = (*END_FLAGS, "dones")
 _INPUTS = ("obs", *_FLAGS, "action_mask", "state", "policy_id", "info")
 
 
@@ -30,9 +32,9 @@ class DataFrame:
     `evaluate`. An answer's `data` has `actions`, `state`, `policy_id`, `weights_version` and the policy's extras.
     """
 
-    identifier: Any
+    identifier: Agent
     data: Mapping[str, Nest]
-    meta_data: Mapping[str, Any] = field(default_factory=dict)
+    meta_data: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass
@@ -44,10 +46,10 @@ class Inputs:
     state: Nest
     """None if none was sent."""
     members: Array | None
-    infos: list[dict[Any, Any]] | None
+    infos: Sequence[Mapping[str, Nest]] | None
 
 
-def example_of(space: Any) -> tuple[list[Array], nest.Structure]:
+def example_of(space: Space) -> tuple[list[Array], nest.Structure]:
     return nest.flatten(create_empty_array(space, 1))
 
 
@@ -73,11 +75,11 @@ def read_frame(frame: DataFrame, example: tuple[list[Array], nest.Structure]) ->
                 f"{who} has an 'obs' of shape {leaf.shape}, not {(count, *like.shape[1:])} (env_num first)."
             )
 
-    def rows(name: str, ndim: int, dtype: Any) -> Array | None:
+    def rows(name: str, ndim: int, dtype: type) -> Array | None:
         if frame.data.get(name) is None:
             return None
         try:
-            array = np.asarray(frame.data[name], dtype)
+            array: Array = np.asarray(frame.data[name], dtype)
         except (TypeError, ValueError) as error:
             raise BatchError(f"{who} has {name!r} that is no array: {error}") from error
         if array.ndim != ndim or len(array) != count:

@@ -2,17 +2,18 @@
 
 import time
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ray
 
 from headrace.core.errors import WorkerError
-from headrace.workers.inference.keeper import KEEPER
+from headrace.workers.inference.manager import MANAGER, Server
 from headrace.workers.inference.parameters import ask
-from headrace.workers.inference.supervisor import Instance
+
+_ASK_AGAIN_S = 0.05
 
 
-class Route(NamedTuple):
+class ServerNames(NamedTuple):
     """The names of a stream's actors, and how long to wait for them."""
 
     namespace: str
@@ -22,16 +23,20 @@ class Route(NamedTuple):
 
 
 class Link:
-    def __init__(self, route: Route, name: str) -> None:
-        self._route, self._name = route, name
+    def __init__(self, names: ServerNames, name: str) -> None:
+        self._names, self._name = names, name
         try:
-            self._keeper = ray.get_actor(KEEPER, route.namespace)
+            self._manager = ray.get_actor(MANAGER, names.namespace)
         except ValueError as error:
             raise WorkerError("The stream's parameter server is dead, and its inference servers with it.") from error
-        self._server = self._ask_keeper("current")
+        self._server = self._ask_manager("current")
 
-    def _ask_keeper(self, method: str, *args: Any) -> Instance:
-        server: Instance = ask(self._keeper, method, self._name, *args, timeout_s=self._route.start_timeout_s)
+    def _ask_manager(self, method: str, *args: object) -> Server:
+        """Waits out the pause before a restart, which is bounded."""
+        server: Server | None = ask(self._manager, method, self._name, *args, timeout_s=self._names.start_timeout_s)
+        while server is None:
+            time.sleep(_ASK_AGAIN_S)
+            server = ask(self._manager, "current", self._name, timeout_s=self._names.start_timeout_s)
         return server
 
     def send(self, request: bytes) -> bytes:
@@ -42,28 +47,28 @@ class Link:
 
     def _try(self, request: bytes) -> bytes | None:
         """None if the server has been replaced."""
-        route, (number, actor) = self._route, self._server
-        deadline = time.monotonic() + route.start_timeout_s + 2 * route.timeout_s
-        ref = actor._answer.remote(request)
-        while self._server.number == number:
+        names, (life, actor) = self._names, self._server
+        deadline = time.monotonic() + names.start_timeout_s + 2 * names.timeout_s
+        ref: ray.ObjectRef[bytes] = actor.answer.remote(request)
+        while self._server.life == life:
             try:
-                answer: bytes = ray.get(ref, timeout=route.timeout_s)
+                answer: bytes = ray.get(ref, timeout=names.timeout_s)
                 return answer
             except ray.exceptions.GetTimeoutError:
-                self._server = self._ask_keeper("silent", number, route.timeout_s)
-                if self._server.number == number and time.monotonic() > deadline:
+                self._server = self._ask_manager("silent", life, names.timeout_s)
+                if self._server.life == life and time.monotonic() > deadline:
                     raise WorkerError(
-                        f"Inference {self._name} did not start in {route.start_timeout_s:g} s (worker_start_timeout_s)."
+                        f"Inference {self._name} did not start in {names.start_timeout_s:g} s (worker_start_timeout_s)."
                     ) from None
             except ray.exceptions.RayError as error:
                 # A new server would raise just the same.
                 if isinstance(error, ray.exceptions.RayTaskError) or getattr(error, "actor_init_failed", False):
                     raise WorkerError(f"Inference {self._name} failed: {error}") from error
-                self._server = self._ask_keeper("died", number, str(error).strip().splitlines()[-1].rstrip("."))
+                self._server = self._ask_manager("died", life, str(error).strip().splitlines()[-1].rstrip("."))
         return None
 
 
 @lru_cache(maxsize=16)
-def link_to(route: Route, name: str) -> Link:
+def link_to(names: ServerNames, name: str) -> Link:
     """All clients of a process share one: a league builds a client each time that a policy comes back into memory."""
-    return Link(route, name)
+    return Link(names, name)

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from headrace.core.checks import whole_number
@@ -50,11 +51,11 @@ class ParameterServer:
             raise NoWeightsError(f"No weights are published for policy {policy_id!r} of spec {spec_id!r}.")
         return held if newer_than is None or held.version > newer_than else None
 
-    def _connector_state(self, spec_id: str, policy_id: str) -> Nest:
+    def get_connector_state(self, spec_id: str, policy_id: str) -> Nest:
         return self._connector_states.get((spec_id, policy_id))
 
 
-def ask(server: Any, method: str, *args: Any, timeout_s: float) -> Any:
+def ask(server: object, method: str, *args: object, timeout_s: float) -> Any:
     """Calls a ParameterServer, whether it is in this process or an actor."""
     target = getattr(server, method)
     if not hasattr(target, "remote"):
@@ -71,24 +72,33 @@ def ask(server: Any, method: str, *args: Any, timeout_s: float) -> Any:
 
 class Update(NamedTuple):
     version: int
-    tag: Any
+    tag: int
     """It differs whenever the weights do."""
     weights: Nest
     """None if the reader has them already."""
 
 
-class Reader:
-    """An inference server's end of a ParameterServer."""
+class Reader(ABC):
+    """Where an inference server gets its policies' weights."""
 
-    def __init__(self, server: Any, timeout_s: float) -> None:
+    @abstractmethod
+    def update(self, spec_id: str, policy_id: str, tag: int | None) -> Update: ...
+
+    @abstractmethod
+    def connector_state(self, spec_id: str, policy_id: str) -> Nest: ...
+
+
+class ParameterReader(Reader):
+    def __init__(self, server: object, timeout_s: float) -> None:
         if not hasattr(server, "get_weights"):
             raise OptionTypeError(f"parameter_server must be a ParameterServer or its actor, not {server!r}.")
         self._server = server
         self._timeout_s = timeout_s
 
-    def ask(self, method: str, *args: Any) -> Any:
-        return ask(self._server, method, *args, timeout_s=self._timeout_s)
-
-    def update(self, spec_id: str, policy_id: str, tag: Any) -> Update:
-        version, weights = self.ask("get_weights", spec_id, policy_id, tag) or (tag, None)
+    def update(self, spec_id: str, policy_id: str, tag: int | None) -> Update:
+        newer = ask(self._server, "get_weights", spec_id, policy_id, tag, timeout_s=self._timeout_s)
+        version, weights = newer or VersionedWeights(tag or 0, None)
         return Update(version, version, weights)
+
+    def connector_state(self, spec_id: str, policy_id: str) -> Nest:
+        return ask(self._server, "get_connector_state", spec_id, policy_id, timeout_s=self._timeout_s)

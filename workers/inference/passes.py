@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -13,8 +12,8 @@ from headrace.policies.calling import PolicyCaller
 from headrace.policies.distributions import FORBIDDEN
 from headrace.policies.infos import batch_infos
 from headrace.policies.strategy import StrategySpec
+from headrace.workers.acting import check_rows
 from headrace.workers.inference.frames import Inputs
-from headrace.workers.vector.tape import check_rows
 
 
 @dataclass(eq=False)
@@ -30,7 +29,7 @@ class Piece:
     result: dict[str, Nest] | Exception | None = None
 
     @property
-    def group(self) -> tuple[Any, ...]:
+    def group(self) -> tuple[str, str, bool, bool]:
         return self.strategy.id, self.policy_id, self.explore, self.inputs.mask is None
 
 
@@ -63,7 +62,7 @@ def _state(piece: Piece, caller: PolicyCaller, fresh: Nest) -> Nest:
     return nest.where(restarted, caller.initial_state(piece.count), state) if restarted.any() else state
 
 
-def _infos(piece: Piece) -> list[Any]:
+def _infos(piece: Piece) -> list[Mapping[str, Nest]]:
     infos = piece.inputs.infos or [{}] * piece.inputs.count
     return [infos[row] for row in np.arange(len(infos))[piece.rows]]
 
@@ -107,7 +106,7 @@ def with_probabilities(answer: Mapping[str, Nest], mask: Array | None) -> Mappin
 
 def join(pieces: Sequence[Piece]) -> Mapping[str, Nest]:
     """One frame's answer, in the order of its rows. Raises what any of its pieces met."""
-    results: list[Any] = [piece.result for piece in pieces]
+    results: list[Nest] = [piece.result for piece in pieces]
     for result in results:
         if isinstance(result, Exception):
             raise result

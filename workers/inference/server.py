@@ -4,7 +4,6 @@ import os
 import secrets
 import threading
 import time
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,18 +13,20 @@ import numpy as np
 from headrace.core.checks import real_number, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import BatchError, ClosedError, HeadraceError, OptionError, OptionTypeError
-from headrace.core.nest import Nest
+from headrace.core.nest import Array, Nest, Structure
 from headrace.policies import building
 from headrace.policies.calling import PolicyCaller
+from headrace.policies.spaces import Space
 from headrace.policies.spec import connectors_for
 from headrace.policies.storage.checkpoint import save_policies
 from headrace.policies.strategy import StrategySpec
+from headrace.workers.envs import Agent
 from headrace.workers.inference import passes
 from headrace.workers.inference.batcher import Batcher, Job
 from headrace.workers.inference.frames import DataFrame, Inputs, UnknownStrategyError, example_of, read_frame
-from headrace.workers.inference.members import Members
-from headrace.workers.inference.parameters import Reader
+from headrace.workers.inference.parameters import ParameterReader, Reader
 from headrace.workers.inference.passes import Piece
+from headrace.workers.inference.served_policies import ServedPolicies
 
 _COUNTS = ("num_requests", "num_rows", "num_forward_passes", "num_errors", "batch_size_max")
 _PHASES = ("check_s", "queue_s", "weights_s", "forward_s")
@@ -42,11 +43,11 @@ class RayInferenceWorkerSet(Closing):
 
     def __init__(
         self,
-        agent_id: Any,
-        observation_space: Any,
-        action_space: Any,
-        parameter_server: Any,
-        governed_agents: Collection[Any] | None,
+        agent_id: Agent,
+        observation_space: Space | None,
+        action_space: Space | None,
+        parameter_server: object,
+        governed_agents: Collection[Agent] | None,
         *,
         device: str | None = None,
         max_batch_size: int = 1024,
@@ -58,7 +59,9 @@ class RayInferenceWorkerSet(Closing):
         seed: int | None = None,
     ) -> None:
         self._timeout_s = real_number("timeout_s", timeout_s)
-        reader = parameter_server if isinstance(parameter_server, Reader) else Reader(parameter_server, timeout_s)
+        reader = (
+            parameter_server if isinstance(parameter_server, Reader) else ParameterReader(parameter_server, timeout_s)
+        )
         if isinstance(governed_agents, str) or not isinstance(governed_agents, Collection | None):
             raise OptionTypeError(f"governed_agents must be a list of agents, not {governed_agents!r}.")
         max_queued = whole_number("max_queued_requests", max_queued_requests)
@@ -69,19 +72,19 @@ class RayInferenceWorkerSet(Closing):
         seed = secrets.randbits(32) if seed is None else whole_number("seed", seed, 0)
         self.agent_id = agent_id
         self.governed_agents = None if governed_agents is None else list(governed_agents)
-        self._spaces = (observation_space, action_space)
+        self._spaces = None if observation_space is None or action_space is None else (observation_space, action_space)
         self._random = np.random.default_rng(seed)
-        self._strategies: dict[Any, StrategySpec] = {}
-        self._examples: dict[str, Any] = {}
-        self._stats: Counter[str] = Counter(dict.fromkeys(_COUNTS + _PHASES, 0))
+        self._strategies: dict[Agent, StrategySpec] = {}
+        self._examples: dict[str, tuple[list[Array], Structure]] = {}
+        self._stats: dict[str, float] = dict.fromkeys(_COUNTS + _PHASES, 0)
         self._shut_down = False
         self._counting = threading.Lock()
         self._computing = threading.Lock()
-        self._members = Members(reader, self._spaces, device, capacity, seed)
+        self._policies = ServedPolicies(reader, self._spaces, device, capacity, seed)
         self._batcher = Batcher(self._run, max_rows, callers, max_wait_s, max_queued)
 
     @classmethod
-    def as_remote(cls, **actor_options: Any) -> Any:
+    def as_remote(cls, **actor_options: object) -> Any:
         """The actor class. It takes calls side by side, as it must if they are to share a pass."""
         import ray
 
@@ -106,7 +109,7 @@ class RayInferenceWorkerSet(Closing):
         ]
 
     def _compute(
-        self, frames: Sequence[DataFrame], given: Mapping[Any, StrategySpec]
+        self, frames: Sequence[DataFrame], given: Mapping[Agent, StrategySpec]
     ) -> list[tuple[Mapping[str, Nest], Inputs]]:
         try:
             with self._timing("check_s"):
@@ -118,7 +121,7 @@ class RayInferenceWorkerSet(Closing):
             self._count(num_errors=1)
             raise
 
-    def _split(self, frame: DataFrame, given: Mapping[Any, StrategySpec]) -> list[Piece]:
+    def _split(self, frame: DataFrame, given: Mapping[Agent, StrategySpec]) -> list[Piece]:
         agent = frame.identifier
         if self.governed_agents is not None and agent not in self.governed_agents:
             raise OptionError(f"Server {self.agent_id!r} governs {self.governed_agents}, not agent {agent!r}.")
@@ -137,10 +140,10 @@ class RayInferenceWorkerSet(Closing):
         self._strategies[agent] = strategy
         return pieces
 
-    def _run(self, jobs: list[Job]) -> None:
+    def _run(self, jobs: list[Job[list[Piece]]]) -> None:
         now = time.monotonic()
         self._count(num_requests=len(jobs), queue_s=sum(now - job.queued_at for job in jobs))
-        groups: dict[tuple[Any, ...], list[Piece]] = {}
+        groups: dict[object, list[Piece]] = {}
         for job in jobs:
             for piece in job.request:
                 groups.setdefault(piece.group, []).append(piece)
@@ -148,15 +151,15 @@ class RayInferenceWorkerSet(Closing):
             for pieces in groups.values():
                 self._pass(pieces)
         for job in jobs:
-            self._batcher.answer(job, None)
+            self._batcher.answer(job)
 
     def _pass(self, pieces: list[Piece]) -> None:
         rows, began = sum(piece.count for piece in pieces), time.monotonic()
         try:
-            with self._members.using(pieces[0].strategy, pieces[0].policy_id) as (policy, version):
+            with self._policies.using(pieces[0].strategy, pieces[0].policy_id) as (policy, version):
                 self._count(weights_s=time.monotonic() - began)
                 with self._timing("forward_s"):
-                    passes.forward(pieces, PolicyCaller(policy), version, self._stats["num_rows"])
+                    passes.forward(pieces, PolicyCaller(policy), version, int(self._stats["num_rows"]))
         except Exception as error:
             if len(pieces) > 1:  # Each goes alone, so that only the one at fault fails.
                 for piece in pieces:
@@ -169,9 +172,10 @@ class RayInferenceWorkerSet(Closing):
             return
         self._count(num_forward_passes=1, num_rows=rows, batch_size_max=max(rows - self._stats["batch_size_max"], 0))
 
-    def _count(self, **amounts: Any) -> None:
+    def _count(self, **amounts: float) -> None:
         with self._counting:
-            self._stats.update(amounts)
+            for name, amount in amounts.items():
+                self._stats[name] += amount
 
     @contextmanager
     def _timing(self, phase: str) -> Iterator[None]:
@@ -183,15 +187,15 @@ class RayInferenceWorkerSet(Closing):
         """Counts, rows a forward pass, and the seconds spent in each phase."""
         with self._counting:
             mean = self._stats["num_rows"] / max(self._stats["num_forward_passes"], 1)
-            return {**self._stats, "batch_size_mean": mean, "num_weight_loads": self._members.num_loads}
+            return {**self._stats, "batch_size_mean": mean, "num_weight_loads": self._policies.num_loads}
 
     def save(self, model_dir: str | os.PathLike[str]) -> None:
         """Writes the members of all strategies that it was told, on their newest weights, as a checkpoint."""
         with self._computing:
             if self._shut_down:
                 raise ClosedError("The inference server is shut down.")
-            self._members.include(self._all_strategies())
-            save_policies(model_dir, self._members)
+            self._policies.include(self._all_strategies())
+            save_policies(model_dir, self._policies)
 
     def _all_strategies(self) -> list[StrategySpec]:
         return list(self._strategies.values())
@@ -200,7 +204,7 @@ class RayInferenceWorkerSet(Closing):
         """Fails the calls that are waiting, and any later ones."""
         self._shut_down = True
         self._batcher.close()
-        self._members.close()
+        self._policies.close()
 
     def close(self) -> None:
         self.shutdown()

@@ -2,28 +2,29 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from headrace.core import nest
 from headrace.core.errors import BatchError
+from headrace.core.fragment import Episodes
+from headrace.core.interfaces import ActingMode
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Array, Nest
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.infos import batch_infos
 from headrace.policies.spaces import clipper
-from headrace.workers.acting import Mode, acting
+from headrace.workers.acting import acting, check_extras, check_rows
+from headrace.workers.envs import Agent, MultiAgentEnv
 from headrace.workers.identity import Identity
-from headrace.workers.multi_agent.games import Turn, as_game
+from headrace.workers.multi_agent.games import ParallelGame, Turn, TurnBasedGame, as_game
 from headrace.workers.multi_agent.league import League
 from headrace.workers.multi_agent.padding import Row, as_batch
 from headrace.workers.vector.stepper import batched, find_mask
-from headrace.workers.vector.tape import check_extras, check_rows
 
 
-def _take(value: Nest, index: Any) -> Nest:
+def _take(value: Nest, index: int | slice) -> Nest:
     """`nest.take` without dm-tree's checks, since it runs several times a row."""
     if isinstance(value, dict):
         return {key: _take(item, index) for key, item in value.items()}
@@ -36,13 +37,13 @@ def _take(value: Nest, index: Any) -> Nest:
 class _Player:
     """An agent in one episode. Its obs and states have a leading axis of one."""
 
-    agent: Any
+    agent: Agent
     policy_id: str
     caller: PolicyCaller
     t: int = 0
     obs: Nest = None
-    mask: Any = None
-    info: Any = None
+    mask: Array | None = None
+    info: Nest = None
     state: Nest = ()
     connector_state: Nest = ()
     last_actions: Nest = None
@@ -51,15 +52,15 @@ class _Player:
 
 
 @dataclass(eq=False)
-class _Table:
-    """One env, and the episode at it."""
+class _Match:
+    """One env, and the episode that is being played in it."""
 
-    game: Any
+    game: ParallelGame | TurnBasedGame
     eps_id: int
-    players: dict[Any, _Player] = field(default_factory=dict)
+    players: dict[Agent, _Player] = field(default_factory=dict)
     to_act: list[_Player] = field(default_factory=list)
-    trails: dict[tuple[Any, str], list[Row]] = field(default_factory=dict)
-    rows: Counter[Any] = field(default_factory=Counter)
+    sequences: dict[tuple[Agent, str], list[Row]] = field(default_factory=dict)
+    rows: Counter[Agent] = field(default_factory=Counter)
     total_reward: float = 0.0
     total_steps: int = 0
 
@@ -67,13 +68,13 @@ class _Table:
 class MultiAgentCollector:
     """Each env plays until one of its agents has a whole unroll; the others' unrolls are padded."""
 
-    def __init__(self, envs: list[Any], league: League, identity: Identity) -> None:
-        self.episodes: list[tuple[float, int]] = []
+    def __init__(self, envs: list[MultiAgentEnv], league: League, identity: Identity) -> None:
+        self._finished: list[tuple[float, int]] = []
         self._envs = envs
         self._league = league
         self._identity = identity
-        self._tables: list[_Table] = []
-        self._mode = Mode()
+        self._matches: list[_Match] = []
+        self._mode = ActingMode()
         self._timestep = 0
         self._mask_sizes: dict[str, int] = {}
         agents = envs[0].possible_agents
@@ -84,62 +85,66 @@ class MultiAgentCollector:
 
     @property
     def holds_rows(self) -> bool:
-        return any(player.row for table in self._tables for player in table.players.values())
+        return any(player.row for match in self._matches for player in match.players.values())
 
     def abandon(self) -> None:
-        for table in self._tables:
-            self._identity.next_episode_id = max(self._identity.next_episode_id, table.eps_id + 1)
-            self._dismiss(table)
-        self._tables = []
+        for match in self._matches:
+            self._identity.next_episode_id = max(self._identity.next_episode_id, match.eps_id + 1)
+            self._dismiss(match)
+        self._matches = []
 
     def is_over(self, eps_id: int) -> bool:
-        return any(table.eps_id > eps_id and (table.eps_id - eps_id) % len(self._envs) == 0 for table in self._tables)
+        return any(match.eps_id > eps_id and (match.eps_id - eps_id) % len(self._envs) == 0 for match in self._matches)
 
-    def collect(self, length: int, mode: Mode, version: int, steps: int | None = None) -> MultiAgentBatch:
-        self._mode, self.episodes = mode, []
-        if not self._tables:
+    def finished_episodes(self) -> Episodes:
+        returns, lengths = np.array(self._finished).reshape(-1, 2).T
+        return Episodes(np.zeros(len(returns), np.int64), returns, lengths.astype(np.int64))
+
+    def collect(self, length: int, mode: ActingMode, version: int, steps: int | None = None) -> MultiAgentBatch:
+        self._mode, self._finished = mode, []
+        if not self._matches:
             first = self._identity.next_episode_id
-            self._tables = [_Table(as_game(env), first + index) for index, env in enumerate(self._envs)]
-            for table in self._tables:
-                self._begin(table)
-        trails: dict[str, list[list[Row]]] = {}
+            self._matches = [_Match(as_game(env), first + index) for index, env in enumerate(self._envs)]
+            for match in self._matches:
+                self._begin(match)
+        sequences: dict[str, list[list[Row]]] = {}
         collected = 0
         while collected < (steps or 1):
-            while playing := [table for table in self._tables if max(table.rows.values(), default=0) < length]:
+            while playing := [match for match in self._matches if max(match.rows.values(), default=0) < length]:
                 self._tick(playing, version)
-            for table in self._tables:
-                for (_, policy_id), trail in table.trails.items():
-                    trails.setdefault(policy_id, []).append(trail)
-                collected += table.rows.total()
-                table.trails, table.rows = {}, Counter()
-        return MultiAgentBatch({key: as_batch(group, length, self._agent_dtype) for key, group in trails.items()})
+            for match in self._matches:
+                for (_, policy_id), sequence in match.sequences.items():
+                    sequences.setdefault(policy_id, []).append(sequence)
+                collected += match.rows.total()
+                match.sequences, match.rows = {}, Counter()
+        return MultiAgentBatch({key: as_batch(group, length, self._agent_dtype) for key, group in sequences.items()})
 
-    def _begin(self, table: _Table) -> None:
-        self._hear(table, table.game.reset(self._identity.next_seed()))
-        if not table.to_act:
+    def _begin(self, match: _Match) -> None:
+        self._take_turns(match, match.game.reset(self._identity.next_seed()))
+        if not match.to_act:
             raise BatchError("The env has no agent that can act after reset().")
 
-    def _dismiss(self, table: _Table) -> None:
-        for player in table.players.values():
-            self._league.policies.unpin(player.policy_id)
-        table.players, table.total_reward, table.total_steps = {}, 0.0, 0
+    def _dismiss(self, match: _Match) -> None:
+        for player in match.players.values():
+            self._league.policy_map.unpin(player.policy_id)
+        match.players, match.total_reward, match.total_steps = {}, 0.0, 0
 
-    def _tick(self, tables: list[_Table], version: int) -> None:
-        groups: dict[str, list[tuple[_Table, _Player]]] = {}
-        for table in tables:
-            for player in table.to_act:
-                groups.setdefault(player.policy_id, []).append((table, player))
+    def _tick(self, matches: list[_Match], version: int) -> None:
+        groups: dict[str, list[tuple[_Match, _Player]]] = {}
+        for match in matches:
+            for player in match.to_act:
+                groups.setdefault(player.policy_id, []).append((match, player))
         for group in groups.values():
             self._decide(group, version)
-        for table in tables:
-            self._hear(table, table.game.step({player.agent: self._for_env(player) for player in table.to_act}))
-            if not table.to_act:
-                self.episodes.append((table.total_reward, table.total_steps))
-                self._dismiss(table)
-                table.eps_id += len(self._tables)
-                self._begin(table)
+        for match in matches:
+            self._take_turns(match, match.game.step({player.agent: self._for_env(player) for player in match.to_act}))
+            if not match.to_act:
+                self._finished.append((match.total_reward, match.total_steps))
+                self._dismiss(match)
+                match.eps_id += len(self._matches)
+                self._begin(match)
 
-    def _decide(self, group: list[tuple[_Table, _Player]], version: int) -> None:
+    def _decide(self, group: list[tuple[_Match, _Player]], version: int) -> None:
         """One forward pass for all who share a policy."""
         players = [player for _, player in group]
         first = players[0]
@@ -160,8 +165,8 @@ class MultiAgentCollector:
             check_rows(name, value, len(players))
         # Copies, since the policy may write to its arrays again.
         outputs, state = nest.map_leaves(np.array, (outputs, state))
-        for index, (table, player) in enumerate(group):
-            columns = {"obs": _take(player.obs, 0), "eps_id": table.eps_id, "t": player.t, "valid": True}
+        for index, (match, player) in enumerate(group):
+            columns = {"obs": _take(player.obs, 0), "eps_id": match.eps_id, "t": player.t, "valid": True}
             columns |= {"agent_id": player.agent if self._numbered else str(player.agent), "weights_version": version}
             if masks is not None:
                 columns["action_mask"] = masks[index]
@@ -179,35 +184,35 @@ class MultiAgentCollector:
         anything = np.ones(self._mask_sizes[policy_id], bool)
         return np.array([anything if player.mask is None else player.mask for player in players])
 
-    def _for_env(self, player: _Player) -> Any:
+    def _for_env(self, player: _Player) -> Nest:
         connectors, clip = connectors_of(player.caller.policy), self._clippers[player.agent]
         actions = connectors.act(player.last_actions) if connectors else player.last_actions
         return _take(clip(actions) if clip else actions, 0)
 
-    def _hear(self, table: _Table, turns: list[Turn]) -> None:
-        table.to_act = []
+    def _take_turns(self, match: _Match, turns: list[Turn]) -> None:
+        match.to_act = []
         for turn in turns:
             done = turn.terminated or turn.truncated
-            player = table.players.get(turn.agent)
+            player = match.players.get(turn.agent)
             if done and not (player and player.row):
                 continue  # It never got to act.
             if player is None:
                 if turn.agent not in self._spaces:
                     raise BatchError(f"Agent {turn.agent!r} joined, but the env's possible_agents does not list it.")
-                policy_id = self._league.choose(turn.agent, table.eps_id)
-                player = _Player(turn.agent, policy_id, PolicyCaller(self._league.policies.pin(policy_id)))
-                table.players[turn.agent] = player
+                policy_id = self._league.choose(turn.agent, match.eps_id)
+                player = _Player(turn.agent, policy_id, PolicyCaller(self._league.policy_map.pin(policy_id)))
+                match.players[turn.agent] = player
             self._observe(player, turn)
             if row := player.row:
                 row.columns |= {"rewards": np.float32(turn.reward)}
                 row.columns |= {"terminateds": bool(turn.terminated), "truncateds": bool(turn.truncated)}
                 row.next_obs, player.row = _take(player.obs, 0), None
-                table.trails.setdefault((turn.agent, player.policy_id), []).append(row)
-                table.rows[turn.agent] += 1
-                table.total_reward += float(turn.reward)
-                table.total_steps += 1
+                match.sequences.setdefault((turn.agent, player.policy_id), []).append(row)
+                match.rows[turn.agent] += 1
+                match.total_reward += float(turn.reward)
+                match.total_steps += 1
             if not done:
-                table.to_act.append(player)
+                match.to_act.append(player)
 
     def _observe(self, player: _Player, turn: Turn) -> None:
         connectors = connectors_of(player.caller.policy)

@@ -2,30 +2,33 @@
 
 from typing import Any, NamedTuple
 
+from headrace.core.nest import Nest
+from headrace.workers.envs import Agent, MultiAgentEnv
+
 
 class Turn(NamedTuple):
     """News for one agent. Unless it is done, it must act on it now."""
 
-    agent: Any
-    obs: Any
+    agent: Agent
+    obs: Nest
     reward: float
     """Since its last action."""
     terminated: bool
     truncated: bool
-    info: Any
+    info: Nest
 
 
 class ParallelGame:
     def __init__(self, env: Any) -> None:
         self.env = env
-        self._obs: dict[Any, Any] = {}
+        self._obs: dict[Agent, Nest] = {}
 
     def reset(self, seed: int) -> list[Turn]:
         obs, infos = self.env.reset(seed=seed)
         self._obs = dict(obs)
         return [Turn(agent, obs[agent], 0.0, False, False, infos.get(agent, {})) for agent in self.env.agents]
 
-    def step(self, actions: dict[Any, Any]) -> list[Turn]:
+    def step(self, actions: dict[Agent, Nest]) -> list[Turn]:
         obs, rewards, terminations, truncations, infos = self.env.step(actions)
         self._obs |= obs
         live = dict.fromkeys(self.env.agents)
@@ -42,14 +45,14 @@ class ParallelGame:
 class TurnBasedGame:
     def __init__(self, env: Any) -> None:
         self.env = env
-        self._playing: dict[Any, Turn] = {}
+        self._playing: dict[Agent, Turn] = {}
 
     def reset(self, seed: int) -> list[Turn]:
         self.env.reset(seed=seed)
         self._playing = {}
         return self._until_someone_must_act()
 
-    def step(self, actions: dict[Any, Any]) -> list[Turn]:
+    def step(self, actions: dict[Agent, Nest]) -> list[Turn]:
         self.env.step(actions[self.env.agent_selection])
         return self._until_someone_must_act()
 
@@ -67,5 +70,5 @@ class TurnBasedGame:
         return [turn._replace(reward=0.0, truncated=True) for turn in gone] + turns
 
 
-def as_game(env: Any) -> ParallelGame | TurnBasedGame:
+def as_game(env: MultiAgentEnv) -> ParallelGame | TurnBasedGame:
     return TurnBasedGame(env) if hasattr(env, "agent_iter") else ParallelGame(env)

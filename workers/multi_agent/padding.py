@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
 from headrace.core.errors import BatchError
-from headrace.core.nest import Nest
+from headrace.core.nest import DType, Nest
 
 
 @dataclass(slots=True)
@@ -25,7 +24,7 @@ class Row:
 
 def _padding(last: Row) -> dict[str, Nest]:
     """It shows the last row's successor, so that `next_obs()` holds, and a policy can be run on it harmlessly."""
-    columns: dict[str, Any] = {**last.columns, "obs": last.next_obs, "rewards": np.float32(0), "valid": False}
+    columns = {**last.columns, "obs": last.next_obs, "rewards": np.float32(0), "valid": False}
     columns |= {"terminateds": False, "truncateds": False, "eps_id": -1, "t": 0}
     if "action_mask" in columns:
         columns["action_mask"] = np.ones_like(columns["action_mask"])
@@ -39,12 +38,12 @@ def _stacked(values: Sequence[Nest]) -> Nest:
     return nest.unflatten(flat[0][1], [np.array(leaf) for leaf in zip(*(leaves for leaves, _ in flat), strict=True)])
 
 
-def as_batch(trails: Sequence[Sequence[Row]], length: int, agent_dtype: np.dtype[Any]) -> SampleBatch:
-    """One unroll a trail."""
+def as_batch(sequences: Sequence[Sequence[Row]], length: int, agent_dtype: DType) -> SampleBatch:
+    """One unroll a sequence."""
     rows = [
         columns
-        for trail in trails
-        for columns in [row.columns for row in trail] + [_padding(trail[-1])] * (length - len(trail))
+        for sequence in sequences
+        for columns in [row.columns for row in sequence] + [_padding(sequence[-1])] * (length - len(sequence))
     ]
     if (mask := next((row["action_mask"] for row in rows if "action_mask" in row), None)) is not None:
         anything = {"action_mask": np.ones_like(mask)}
@@ -53,11 +52,11 @@ def as_batch(trails: Sequence[Sequence[Row]], length: int, agent_dtype: np.dtype
         raise BatchError(f"The policy's extras changed: only some steps have {sorted(other.keys() ^ rows[0].keys())}.")
     columns = {name: _stacked([row[name] for row in rows]) for name in rows[0]}
     columns["agent_id"] = columns["agent_id"].astype(agent_dtype)
-    finals = [row.next_obs for trail in trails for row in trail if row.ends]
+    finals = [row.next_obs for sequence in sequences for row in sequence if row.ends]
     return SampleBatch(
         columns,
         unroll_length=length,
-        bootstrap_obs=_stacked([trail[-1].next_obs for trail in trails]),
+        bootstrap_obs=_stacked([sequence[-1].next_obs for sequence in sequences]),
         final_obs=_stacked(finals) if finals else nest.take(columns["obs"], np.zeros(0, int)),
-        initial_state=_stacked([trail[0].state for trail in trails]),
+        initial_state=_stacked([sequence[0].state for sequence in sequences]),
     )

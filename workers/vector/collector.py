@@ -1,21 +1,22 @@
 """Turns the steps of a vector env into unrolls of real transitions."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
+from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, INITIAL_STATE, TRANSITION, WEIGHTS_VERSION
 from headrace.core.errors import BatchError
-from headrace.core.layout import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, INITIAL_STATE
+from headrace.core.interfaces import ActingMode, Policy
 from headrace.core.nest import Array, Nest
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import connectors_of
-from headrace.workers.acting import Act, Mode, acting
+from headrace.workers.acting import Act, acting, check_extras
+from headrace.workers.envs import Vector
 from headrace.workers.identity import Identity
 from headrace.workers.vector.stepper import Stepper
-from headrace.workers.vector.tape import Tape, check_extras
+from headrace.workers.vector.tape import Tape
 
 
 class EpisodeCounter:
@@ -49,10 +50,10 @@ class EpisodeCounter:
         return ids.repeat(lengths), np.arange(len(envs)) + (first_t - starts).repeat(lengths)
 
 
-class Collector:
+class VectorCollector:
     """The step loop only writes tapes. Fillers, episodes and unrolls are worked out once a fragment."""
 
-    def __init__(self, env: Any, policy: Any, identity: Identity) -> None:
+    def __init__(self, env: Vector, policy: Policy, identity: Identity) -> None:
         self._stepper = Stepper(env, connectors_of(policy))
         self._action_space = env.single_action_space
         self._caller = PolicyCaller(policy)
@@ -60,7 +61,7 @@ class Collector:
         self._width: int = env.num_envs
         self._episodes: EpisodeCounter | None = None
         self._timestep = 0
-        self._mode = Mode()
+        self._mode = ActingMode()
         self._tapes: dict[str, Tape] = {}
         self._extras: dict[str, Tape] = {}
         self._ticks = self._start = self._now = 0
@@ -73,8 +74,10 @@ class Collector:
     def is_over(self, eps_id: int) -> bool:
         return self._episodes is not None and self._episodes.is_over(eps_id)
 
+    def finished_episodes(self) -> None:
+        return None
+
     def abandon(self) -> None:
-        """Gives up the episodes under way, and the rows left over from them."""
         if self._episodes:
             self._identity.next_episode_id = self._episodes.unused_id
         self._episodes = None
@@ -96,8 +99,9 @@ class Collector:
         self._tapes["pending"].rows[0] = True
         return EpisodeCounter(self._identity.next_episode_id, self._width)
 
-    def collect(self, length: int, mode: Mode, version: int, steps: int | None = None) -> SampleBatch:
+    def collect(self, length: int, mode: ActingMode, version: int, steps: int | None = None) -> SampleBatch:
         """Steps until there are `steps` rows in whole unrolls (by default one unroll an env), and returns them all."""
+        length = length if steps is None else -(-steps // self._width)
         self._stepper.learn = mode.explore
         if self._episodes is None:
             self._episodes = self._reset(length + 1)
@@ -187,9 +191,8 @@ class Collector:
         left = pending.any(axis=1)
         self._start = self._start + int(left.argmax()) if left.any() else self._now
 
-        names = ("obs", "actions", "rewards", "terminateds", "truncateds", "action_mask")
-        columns = {name: tapes[name].take(cells) for name in names if name in tapes}
-        columns["weights_version"] = tapes["versions"].take(cells)
+        columns = {name: tapes[name].take(cells) for name in (*TRANSITION, "action_mask") if name in tapes}
+        columns[WEIGHTS_VERSION] = tapes["versions"].take(cells)
         columns |= {name: tape.take(cells) for name, tape in self._extras.items()}
         ends = columns["terminateds"] | columns["truncateds"]
         columns["eps_id"], columns["t"] = episodes.number(envs, ends)
@@ -201,6 +204,4 @@ class Collector:
             final_obs = tapes["finals"].take(cells[ends])
             bootstrap_obs = nest.where(ends[length - 1 :: length], tapes["finals"].take(lasts), bootstrap_obs)
         parts = {COLUMNS: columns, BOOTSTRAP_OBS: bootstrap_obs, FINAL_OBS: final_obs}
-        return SampleBatch._from_parts(
-            parts | {INITIAL_STATE: tapes["state"].take(cells[::length])}, len(cells), length
-        )
+        return SampleBatch.from_parts(parts | {INITIAL_STATE: tapes["state"].take(cells[::length])}, len(cells), length)

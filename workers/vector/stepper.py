@@ -1,7 +1,6 @@
 """Steps a vector env in any autoreset mode, with the policy's connectors around it."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -11,20 +10,20 @@ from headrace.core import nest
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 from headrace.policies.connectors.chain import Connectors
-from headrace.policies.spaces import clipper
-from headrace.workers.envs import autoreset_mode
+from headrace.policies.spaces import Space, clipper
+from headrace.workers.envs import Vector, autoreset_mode
 
 
-def find_mask(obs: Nest, info: Any) -> Any:
+def find_mask(obs: Nest, info: object) -> Nest:
     for holder in (obs, info):
         if isinstance(holder, Mapping) and (mask := holder.get("action_mask")) is not None:
             return mask
     return None
 
 
-def batched(space: Any, items: Any) -> Nest:
+def batched(space: Space, items: Sequence[Nest]) -> Nest:
     """Single observations as one batch, in the space's dtypes."""
-    out: Any = create_empty_array(space, len(items))
+    out: Nest = create_empty_array(space, len(items))
     return concatenate(space, items, out)
 
 
@@ -37,7 +36,7 @@ def _put(target: Nest, rows: Array, values: Nest) -> Nest:
     return nest.map_leaves(put, target, values)
 
 
-def _merged_info(info: Any, reset_info: Any, rows: Array) -> Any:
+def _merged_info(info: Nest, reset_info: Nest, rows: Array) -> Nest:
     if isinstance(info, dict) and isinstance(reset_info, dict):
         return info | {key: _merged_info(info.get(key), value, rows) for key, value in reset_info.items()}
     if isinstance(info, np.ndarray) and isinstance(reset_info, np.ndarray) and info.shape == reset_info.shape:
@@ -52,11 +51,11 @@ class Stepper:
     its action is ignored. Otherwise `step` returns the final observations, and `obs` opens the next episode.
     """
 
-    def __init__(self, env: Any, connectors: Connectors | None) -> None:
+    def __init__(self, env: Vector, connectors: Connectors | None) -> None:
         self.num_envs: int = env.num_envs
         self.obs: Nest = None
         self.mask: Array | None = None
-        self.info: Any = None
+        self.info: Nest = None
         self.learn = True
         self._env = env
         self._mode = autoreset_mode(env)

@@ -1,35 +1,10 @@
 """What a collector writes down at each step of a vector env."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
-
-_OWN_COLUMNS = frozenset(
-    ["obs", "actions", "rewards", "terminateds", "truncateds", "eps_id", "t", "replayed", "agent_id", "valid"]
-)
-
-
-def check_extras(extras: Any) -> None:
-    if not isinstance(extras, Mapping):
-        raise BatchError(f"A policy's extras must be a dict of arrays, not {type(extras).__name__}.")
-    if taken := _OWN_COLUMNS.intersection(extras):
-        raise BatchError(f"The policy's extras hold {sorted(taken)}, but the worker writes those columns. Rename them.")
-
-
-def check_rows(name: str, value: Nest, rows: int) -> list[Array]:
-    leaves = [np.asarray(leaf) for leaf in nest.leaves(value)]
-    for leaf in leaves:
-        if leaf.shape[:1] != (rows,) or leaf.dtype == object:
-            raise BatchError(
-                f"{name!r} is {leaf.dtype}{list(leaf.shape)}, but must be an array of numbers with one row for each "
-                f"of the {rows} envs."
-            )
-    return leaves
+from headrace.workers.acting import check_rows
 
 
 class Tape:
@@ -42,9 +17,9 @@ class Tape:
     def _hold(self, arrays: list[Array]) -> None:
         self._arrays = arrays
         # For a single array the write then costs no Python call.
-        self.rows: Any = arrays[0] if self._structure is None else self
+        self.rows: Nest = arrays[0] if self._structure is None else self
 
-    def __setitem__(self, index: Any, value: Nest) -> None:
+    def __setitem__(self, index: int | tuple[int, Array], value: Nest) -> None:
         for array, leaf in zip(self._arrays, nest.leaves(value), strict=True):
             array[index] = leaf
 

@@ -4,25 +4,27 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
-from headrace.aggregator.config import Options
+from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.simple import SimpleAggregator
+from headrace.aggregator.stream import SampleStream
+from headrace.aggregator.tree import TreeAggregator
 from headrace.bench import limit, ready_made
 from headrace.bench.measure import diagnose, measure
 from headrace.core.checks import real_number, whole_number
 from headrace.core.errors import OptionError
+from headrace.core.interfaces import FleetSpec, PolicyFactory, Workers
 from headrace.policies.mlp import MLPPolicy
 from headrace.policies.random_policy import RandomPolicy
-from headrace.stream import WorkerSet, check_stream_options
+from headrace.stream import WorkerSet
 
-_POLICIES = {"mlp": MLPPolicy, "random": RandomPolicy}
+_POLICIES: dict[str, PolicyFactory] = {"mlp": MLPPolicy, "random": RandomPolicy}
 _OPTION_HELP = {
     "max_sample_requests_in_flight_per_worker": "requests queued at each worker",
     "replay_proportion": "replayed steps for each fresh one",
@@ -57,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     load.add_argument("--json", action="store_true", help="print one JSON object, and nothing else")
     group = parser.add_argument_group("aggregator")
     for name, text in _OPTION_HELP.items():
-        default = getattr(Options, name)
+        default = getattr(AggregatorConfig, name)
         kind_of = float if isinstance(default, float) else int
         flag = f"--{name.replace('_', '-')}"
         group.add_argument(flag, type=kind_of, default=default, metavar="N", help=f"{text} (default: %(default)s)")
@@ -66,21 +68,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--no-compress", dest="compress", action="store_false", help="send raw bytes")
 
 
-def _open_workers(args: argparse.Namespace, options: Options) -> tuple[Any, Callable[..., float], tuple[Any, ...]]:
-    """The workers, and the loop and arguments that measure their limit."""
+def _open_workers(args: argparse.Namespace, options: AggregatorConfig, stack: ExitStack) -> tuple[Workers, float]:
+    """The workers, and their no-transport limit."""
+    seconds = min(args.seconds / 3, 3)
     length, num_envs = options.rollout_fragment_length, args.num_envs_per_worker
     if num_envs is not None:
         whole_number("num_envs_per_worker", num_envs)
     num_envs = num_envs or {None: 16, "atari": 8, "vector": 1}[args.fragments]
-    options.check_replay(num_envs, length)
+    central = args.inference == "central"
+    spec = FleetSpec(num_envs, length, central_inference=central, has_actors=args.num_workers > 0)
+    options.check_fleet(spec, whole_number("num_aggregation_workers", args.num_aggregation_workers, 0))
     if args.fragments is None:
         names = ("seed", "address", "inference", "num_inference_servers", "worker_start_timeout_s")
         given = {name: getattr(args, name) for name in names}
-        live = WorkerSet(
+        live: WorkerSet = WorkerSet(
             args.env, _POLICIES[args.policy], args.num_workers, num_envs, rollout_fragment_length=length, **given
         )
-        return live, limit.step_only, (args.env, num_envs, live.local_worker().policy)
-    if args.inference == "central":
+        stack.enter_context(live)
+        arguments = args.env, num_envs, live.local_worker().policy
+        return live, limit.measure_limit(live.remote_workers(), limit.step_only, seconds, *arguments)
+    if central:
         raise OptionError("--inference central needs a live --env: ready-made fragments have no policy.")
     whole_number("num_workers", args.num_workers)
     if args.fragments == "atari":
@@ -88,31 +95,23 @@ def _open_workers(args: argparse.Namespace, options: Options) -> tuple[Any, Call
     else:
         columns, sizes = ready_made.vector_fragment(length * num_envs), ready_made.VECTOR_WEIGHTS
     weights = ready_made.random_weights(sizes)
-    return (
-        ready_made.ReadyMadeWorkers(columns, length, weights, args.num_workers, args.address),
-        limit.compress_only,
-        (),
-    )
+    workers = stack.enter_context(ready_made.ReadyMadeWorkers(columns, length, weights, args.num_workers, args.address))
+    return workers, limit.measure_limit(workers.remote_workers(), limit.compress_only, seconds)
 
 
-def _benchmark(args: argparse.Namespace, console: Console) -> dict[str, Any]:
-    given = {name: getattr(args, name) for name in Options.names() if hasattr(args, name)}
-    options = Options(**given)
-    check_stream_options(options, args.num_aggregation_workers, vars(args))
+def _benchmark(args: argparse.Namespace, console: Console) -> dict[str, float | str]:
+    given = {name: getattr(args, name) for name in AggregatorConfig.__annotations__ if hasattr(args, name)}
+    options = AggregatorConfig(**given)
     real_number("--seconds", args.seconds)
     real_number("--learner-ms", args.learner_ms, allow_zero=True)
     with ExitStack() as stack:
         columns = TextColumn("{task.description}"), BarColumn()
         progress = stack.enter_context(Progress(*columns, console=console, transient=True, refresh_per_second=4))
-        task = progress.add_task("Starting the workers", total=args.seconds)
-        workers, loop, loop_arguments = _open_workers(args, options)
-        stack.enter_context(workers)
-        progress.update(task, description="Measuring the no-transport limit")
-        best = limit.measure_limit(workers.remote_workers(), loop, min(args.seconds / 3, 3), *loop_arguments)
+        task = progress.add_task("Starting the workers, and measuring their limit", total=args.seconds)
+        workers, best = _open_workers(args, options, stack)
+        stream: SampleStream
         if args.num_aggregation_workers:
-            from headrace.aggregator.tree import TreeAggregator  # It imports Ray.
-
-            stream: Any = stack.enter_context(TreeAggregator(workers, args.num_aggregation_workers, **given))
+            stream = stack.enter_context(TreeAggregator(workers, args.num_aggregation_workers, **given))
         else:
             stream = stack.enter_context(SimpleAggregator(workers, **given))
         logged = 0
@@ -127,7 +126,7 @@ def _benchmark(args: argparse.Namespace, console: Console) -> dict[str, Any]:
         result = measure(stream, args.seconds, args.learner_ms / 1000, show)
     result |= {"limit_steps_per_s": best, "share_of_limit": result["steps_per_s"] / best}
     bottleneck, advice = diagnose(result, central=args.inference == "central")
-    return result | {"bottleneck": bottleneck, "advice": advice}
+    return {**result, "bottleneck": bottleneck, "advice": advice}
 
 
 @contextmanager

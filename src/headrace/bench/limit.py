@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from headrace.bench.ready_made import ReadyMadeWorker
 from headrace.core.closing import Closing
+from headrace.core.interfaces import Actor, Policy
 from headrace.policies import building
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.spaces import clipper
@@ -17,9 +18,11 @@ from headrace.workers import envs
 class BareLoop(Closing):
     """A policy and an env, and nothing else."""
 
-    def __init__(self, env: Any, num_envs: int | None, policy: Any) -> None:
+    def __init__(self, env: envs.SingleAgentEnvLike, num_envs: int | None, policy: Policy) -> None:
         self._caller = PolicyCaller(building.copy(policy, 0))
-        self._vector = envs.make(envs.resolve(env), num_envs)
+        made = envs.make(env, num_envs)
+        assert not isinstance(made, list)
+        self._vector = made
         self._at = self._vector.reset(seed=0)[0], self._caller.initial_state(self._vector.num_envs)
 
     def run(self, seconds: float) -> float:
@@ -38,12 +41,14 @@ class BareLoop(Closing):
         self._vector.close()
 
 
-def step_only(worker: Any, seconds: float, env: Any, num_envs: int | None, policy: Any) -> float:
+def step_only(
+    worker: object, seconds: float, env: envs.SingleAgentEnvLike, num_envs: int | None, policy: Policy
+) -> float:
     with BareLoop(env, num_envs, policy) as loop:
         return loop.run(seconds)
 
 
-def compress_only(worker: Any, seconds: float) -> float:
+def compress_only(worker: ReadyMadeWorker, seconds: float) -> float:
     """Ready-made fragments cost nothing to make, so their limit is how fast a worker packs them."""
     steps, began = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - began) < seconds:
@@ -51,7 +56,7 @@ def compress_only(worker: Any, seconds: float) -> float:
     return steps / elapsed
 
 
-def measure_limit(actors: Sequence[Any], loop: Callable[..., float], seconds: float, *args: Any) -> float:
+def measure_limit(actors: Sequence[Actor], loop: Callable[..., float], seconds: float, *args: object) -> float:
     """Runs `loop` on all the actors at once, or here if there are none."""
     if not actors:
         return loop(None, seconds, *args)

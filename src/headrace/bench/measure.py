@@ -2,14 +2,18 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+
+from headrace.core.interfaces import Aggregator, Batch
 
 _WARM_UP_S = 0.5
 _PROGRESS_EVERY_S = 0.25
 
 
 def measure(
-    stream: Any, seconds: float, learner_s: float = 0.0, progress: Callable[[float, float], None] | None = None
+    stream: Aggregator[Batch],
+    seconds: float,
+    learner_s: float = 0.0,
+    progress: Callable[[float, float], None] | None = None,
 ) -> dict[str, float]:
     """Counts only the fresh steps that are delivered after the warm-up. `progress` gets seconds and steps a second."""
 

@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
 
 from headrace.core.batch import SampleBatch
 from headrace.core.closing import Closing
+from headrace.core.columns import TRANSITION
+from headrace.core.interfaces import Actor
 from headrace.core.nest import Array
 from headrace.workers.rollout_worker import RolloutWorker
 
-_COLUMNS = ("obs", "actions", "rewards", "terminateds", "truncateds", "action_logp")
+_COLUMNS = (*TRANSITION, "action_logp")
 # The IMPALA paper's shallow Atari network has 1.7 million float32 parameters; the other is an MLP of 64 x 64.
 ATARI_WEIGHTS = {"conv": 77_984, "dense": 1_606_144, "heads": 15_872}
 VECTOR_WEIGHTS = {"first": 320, "second": 4160, "heads": 195}
@@ -64,7 +65,7 @@ class ReadyMadeWorkers(Closing):
         num_workers: int,
         address: str | None = None,
     ) -> None:
-        from headrace.cluster.actors import Actors, Needs
+        from headrace.cluster.actors import Actors, Needs, launcher
 
         self.num_envs_per_worker = len(columns["obs"]) // length
         self._local = ReadyMadeWorker(columns, length, weights)
@@ -72,15 +73,15 @@ class ReadyMadeWorkers(Closing):
             actors, needs = Actors(address, num_workers, wait_for_resources=False), Needs(1, 0, {})
             cleanup.callback(actors.close)
             actors.check(num_workers, needs)
-            arguments = {"columns": columns, "length": length, "weights": weights}
-            self._remote = [actors.start(ReadyMadeWorker, needs, arguments) for _ in range(num_workers)]
+            launch = launcher(ReadyMadeWorker, **actors.options(needs))
+            self._remote = [launch(columns, length, weights) for _ in range(num_workers)]
             cleanup.callback(actors.stop, self._remote, 0)
             self._cleanup = cleanup.pop_all()
 
     def local_worker(self) -> ReadyMadeWorker:
         return self._local
 
-    def remote_workers(self) -> list[Any]:
+    def remote_workers(self) -> list[Actor]:
         return self._remote
 
     def close(self) -> None:

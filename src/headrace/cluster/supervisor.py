@@ -1,31 +1,89 @@
-"""How often, and how soon, something that failed is started again."""
+"""How often, and how soon, an actor that failed is started again. The clock and Ray are passed in."""
 
+import logging
+import math
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-_HEALTHY_AFTER_S = 60.0
+from headrace.core.errors import WorkerError
+from headrace.core.report import Failure
+
+Handle = TypeVar("Handle")
+
+DEFAULT_MAX_RESTARTS = 5
+HEALTHY_AFTER_S = 60.0
 _FIRST_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 10.0
 
 
-class RestartBudget:
-    """Allows `limit` restarts in a row. A minute of good work clears the count, so rare faults never add up."""
+@dataclass
+class Supervisor(Generic[Handle]):
+    """Keeps one worker, aggregation actor or inference server running.
 
-    def __init__(self, limit: int) -> None:
-        self.used = 0
-        self.limit = limit
+    It allows `max_restarts` in a row, after ever longer pauses. A minute of good work clears the count, so rare
+    faults never add up. Its owner calls `note_ready`, `note_work` and `fail` as it learns of them, and
+    `restart_if_due` now and then.
+    """
+
+    actor: Handle
+    stop: Callable[[Handle, bool], None]
+    """Is also told whether the actor is still alive."""
+    replace: Callable[[Handle], Handle | None]
+    max_restarts: int
+    start_timeout_s: float = math.inf
+    clock: Callable[[], float] = time.monotonic
+    warn: Callable[[str], None] = logging.getLogger("headrace").warning
+
+    def __post_init__(self) -> None:
+        self.life = 0
+        """How many actors came before this one."""
+        self.ready_at: float | None = None
+        self.given_up: WorkerError | None = None
+        self._started_at = self.clock()
+        self._restart_at: float | None = None
         self._working_since: float | None = None
+        self._in_a_row = 0
 
-    def note_work(self, now: float | None = None) -> None:
-        now = time.monotonic() if now is None else now
-        if self._working_since is None:
-            self._working_since = now
-        elif now - self._working_since >= _HEALTHY_AFTER_S:
-            self.used = 0
+    @property
+    def stopped(self) -> bool:
+        return self._restart_at is not None
 
-    def spend(self) -> float | None:
-        """The pause before the next start, in seconds, or None if there is to be none."""
-        self._working_since = None
-        if self.used >= self.limit:
+    def late_start(self, name: str) -> Failure | None:
+        if self.stopped or self.ready_at is not None or self.clock() - self._started_at <= self.start_timeout_s:
             return None
-        self.used += 1
-        return min(_FIRST_PAUSE_S * 2.0 ** min(self.used - 1, 20), _LONGEST_PAUSE_S)
+        return Failure(name, f"did not start in {self.start_timeout_s:g} s (worker_start_timeout_s).")
+
+    def note_ready(self) -> None:
+        self.ready_at = self.clock()
+
+    def note_work(self, seconds_ago: float = 0.0) -> None:
+        at = self.clock() - seconds_ago
+        if self._working_since is None:
+            self._working_since = at
+        elif at - self._working_since >= HEALTHY_AFTER_S:
+            self._in_a_row = 0
+
+    def fail(self, failure: Failure) -> None:
+        """Stops the actor, and sets the time of its restart. Raises WorkerError if there is to be none."""
+        self._restart_at, self.ready_at, self._working_since = math.inf, None, None
+        self.stop(self.actor, failure.alive)
+        story, limit = f"{failure.name} {failure.reason.rstrip()}", self.max_restarts
+        if failure.fatal or self._in_a_row >= limit:
+            used_up = f"\n{failure.name} has used up its {limit} restarts in a row (max_worker_restarts={limit})."
+            self.given_up = WorkerError(story if failure.fatal else story + used_up)
+            raise self.given_up
+        pause = min(_FIRST_PAUSE_S * 2.0 ** min(self._in_a_row, 20), _LONGEST_PAUSE_S)
+        self._in_a_row += 1
+        self._restart_at = self.clock() + pause
+        self.warn(f"Restart {self._in_a_row} of {limit} in {pause:.1f} s: {story}")
+
+    def restart_if_due(self) -> bool:
+        """Whether the pause has just ended. If `replace` then gave no actor, it stays `stopped` for good."""
+        if self._restart_at is None or self.clock() < self._restart_at:
+            return False
+        self._restart_at = math.inf
+        if (actor := self.replace(self.actor)) is not None:
+            self.actor, self.life, self._started_at, self._restart_at = actor, self.life + 1, self.clock(), None
+        return True

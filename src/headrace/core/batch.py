@@ -1,20 +1,18 @@
 """SampleBatch: steps of experience, stored unroll after unroll."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from headrace.core import codec, nest
 from headrace.core.checks import whole_number
+from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, INITIAL_STATE, PARTS, episode_ends
 from headrace.core.errors import BatchError
-from headrace.core.layout import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, INITIAL_STATE, PARTS
 from headrace.core.nest import Array, Nest
 
-_END_FLAGS = ("terminateds", "truncateds")
 
-
-def _as_arrays(name: str, value: Any) -> Nest:
+def _as_arrays(name: str, value: Nest) -> Nest:
     """Makes every leaf an array. A list of arrays is a list of rows; nest with dicts and tuples."""
     if isinstance(value, Mapping):
         return {key: _as_arrays(f"{name}/{key}", item) for key, item in value.items()}
@@ -46,7 +44,7 @@ class SampleBatch(MutableMapping[str, Nest]):
 
     def __init__(
         self,
-        columns: Mapping[str, Any],
+        columns: Mapping[str, Nest],
         *,
         unroll_length: int | None = None,
         bootstrap_obs: Nest = None,
@@ -64,7 +62,7 @@ class SampleBatch(MutableMapping[str, Nest]):
         self._unroll_length = None if unroll_length is None else whole_number("unroll_length", unroll_length)
         if unroll_length and self._count % unroll_length:
             raise BatchError(f"unroll_length={unroll_length} does not divide the batch's {self._count} rows.")
-        self._packed: list[codec.Packed] = []
+        self._packed: codec.Packed | None = None
         self._unpacked: dict[str, Nest] = {COLUMNS: arrays}
         for name, value in ((BOOTSTRAP_OBS, bootstrap_obs), (INITIAL_STATE, initial_state), (FINAL_OBS, final_obs)):
             if value is not None:
@@ -73,7 +71,7 @@ class SampleBatch(MutableMapping[str, Nest]):
     def _set_part(self, name: str, value: Nest) -> None:
         value = _as_arrays(name, value)
         if name == FINAL_OBS:
-            _check_rows(name, value, int(self._ends().sum()), "the episodes that end in this batch number")
+            _check_rows(name, value, int(self.episode_ends().sum()), "the episodes that end in this batch number")
         elif self._unroll_length:
             _check_rows(name, value, self._count // self._unroll_length, "the batch's unrolls number")
         elif nest.leaves(value):
@@ -81,15 +79,17 @@ class SampleBatch(MutableMapping[str, Nest]):
         self._unpacked[name] = value
 
     @classmethod
-    def _from_parts(cls, parts: dict[str, Nest], count: int, unroll_length: int | None) -> Self:
-        """Skips the checks, for parts that are right by construction."""
-        batch = cls.__new__(cls)
-        batch._unpacked, batch._packed, batch._count, batch._unroll_length = parts, [], count, unroll_length
+    def from_parts(cls, parts: dict[str, Nest], count: int, unroll_length: int | None) -> Self:
+        """The inverse of `parts`. It checks nothing, so it is for parts that are right by construction."""
+        batch: Self = cls.__new__(cls)
+        batch._unpacked, batch._packed, batch._count, batch._unroll_length = parts, None, count, unroll_length
         return batch
 
     @property
-    def _parts(self) -> dict[str, Nest]:
-        return self.decompress_if_needed()._unpacked
+    def parts(self) -> dict[str, Nest]:
+        """The dict of `columns`, and whichever of `bootstrap_obs`, `initial_state` and `final_obs` it has."""
+        self.decompress_if_needed()
+        return self._unpacked
 
     @property
     def count(self) -> int:
@@ -102,38 +102,42 @@ class SampleBatch(MutableMapping[str, Nest]):
 
     @property
     def bootstrap_obs(self) -> Nest:
-        return self._parts.get(BOOTSTRAP_OBS)
+        return self.parts.get(BOOTSTRAP_OBS)
 
     @property
     def initial_state(self) -> Nest:
-        return self._parts.get(INITIAL_STATE)
+        return self.parts.get(INITIAL_STATE)
 
     @property
     def final_obs(self) -> Nest:
-        return self._parts.get(FINAL_OBS)
+        return self.parts.get(FINAL_OBS)
+
+    @property
+    def is_compressed(self) -> bool:
+        return self._packed is not None
 
     @property
     def nbytes(self) -> int:
         """The bytes held now: fewer after `compress()`."""
         if self._packed:
-            return codec.packed_bytes(self._packed)
+            return self._packed.nbytes
         return sum(leaf.nbytes for leaf in nest.leaves(self._unpacked))
 
     def __getitem__(self, name: str) -> Nest:
-        return self._parts[COLUMNS][name]
+        return self.parts[COLUMNS][name]
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: Nest) -> None:
         value = _as_arrays(name, value)
         if not self and not self._count:
             self._count = next(map(len, nest.leaves(value)), 0)
         _check_rows(name, value, self._count, "the batch has")
-        self._parts[COLUMNS][name] = value
+        self.parts[COLUMNS][name] = value
 
     def __delitem__(self, name: str) -> None:
-        del self._parts[COLUMNS][name]
+        del self.parts[COLUMNS][name]
 
     def _names(self) -> Collection[str]:
-        return self._packed[0].layout.column_names if self._packed else self._unpacked[COLUMNS]
+        return self._packed.layout.column_names if self._packed else self._unpacked[COLUMNS]
 
     def __contains__(self, name: object) -> bool:
         return name in self._names()
@@ -148,21 +152,19 @@ class SampleBatch(MutableMapping[str, Nest]):
     def __repr__(self) -> str:
         return f"SampleBatch(count={self._count}, unroll_length={self._unroll_length}, columns={list(self)})"
 
-    def _ends(self) -> Array:
+    def episode_ends(self) -> Array:
         """Marks the rows that end an episode."""
-        columns = self._parts[COLUMNS]
-        flags = [columns[name] for name in _END_FLAGS if name in columns]
-        return np.logical_or(flags[0], flags[-1]) if flags else np.zeros(self._count, bool)
+        return episode_ends(self.parts[COLUMNS], self._count)
 
-    def unrolls(self) -> dict[str, Any]:
+    def unrolls(self) -> dict[str, Nest]:
         """`[B, T, ...]` views of the columns, with `bootstrap_obs`, `initial_state`, `final_obs` and `final_index`."""
         return self._views(time_major=False)
 
-    def time_major(self) -> dict[str, Any]:
+    def time_major(self) -> dict[str, Nest]:
         """As `unrolls()`, but `[T, B, ...]`. `view["obs"][view["final_index"]]` are the rows before `final_obs`."""
         return self._views(time_major=True)
 
-    def _views(self, time_major: bool) -> dict[str, Any]:
+    def _views(self, time_major: bool) -> dict[str, Nest]:
         length = self._unroll_length
         if length is None:
             raise BatchError(
@@ -174,10 +176,10 @@ class SampleBatch(MutableMapping[str, Nest]):
             folded = leaf.reshape(self._count // length, length, *leaf.shape[1:])
             return folded.swapaxes(0, 1) if time_major else folded
 
-        view = {name: nest.map_leaves(fold, value) for name, value in self._parts[COLUMNS].items()}
-        unroll, step = np.divmod(np.flatnonzero(self._ends()), length)
+        view = {name: nest.map_leaves(fold, value) for name, value in self.parts[COLUMNS].items()}
+        unroll, step = np.divmod(np.flatnonzero(self.episode_ends()), length)
         view["final_index"] = (step, unroll) if time_major else (unroll, step)
-        return view | {name: self._parts.get(name) for name in PARTS[1:]}
+        return view | {name: self.parts.get(name) for name in PARTS[1:]}
 
     def next_obs(self) -> Nest:
         """Each row's true successor, as new arrays."""
@@ -185,7 +187,7 @@ class SampleBatch(MutableMapping[str, Nest]):
             return nest.map_leaves(np.array, self["new_obs"])
         if "obs" not in self:
             raise BatchError("next_obs() needs an 'obs' column.")
-        ends, length = self._ends(), self._unroll_length or max(self._count, 1)
+        ends, length = self.episode_ends(), self._unroll_length or max(self._count, 1)
         if self.final_obs is None and ends.any():
             raise BatchError("next_obs() needs final_obs, since episodes end in this batch.")
         if self.bootstrap_obs is None and not ends[length - 1 :: length].all():
@@ -197,32 +199,32 @@ class SampleBatch(MutableMapping[str, Nest]):
                     target[rows] = source
         return successors
 
-    def _pack(self, length: int, compress: bool = True) -> list[codec.Packed]:
-        """Cuts the batch into packed unrolls of `length` rows."""
-        if self._packed and self._packed[0].layout.length == length:
+    def pack(self, length: int, compress: bool = True) -> codec.Packed:
+        """The batch as it travels, in unrolls of `length` rows."""
+        if self._packed and self._packed.layout.length == length:
             return self._packed
-        finals = [0] * (self._count // length)
-        if self.final_obs is not None:
-            finals = self._ends().reshape(-1, length).sum(axis=1).tolist()
-            _check_rows(FINAL_OBS, self.final_obs, sum(finals), "the episodes that end in this batch number")
-        return codec.pack(self._parts, length, finals, compress)
+        final_offsets = np.zeros(self._count // length + 1, np.int64)
+        if (final_obs := self.final_obs) is not None:
+            final_offsets = self.episode_ends().nonzero()[0].searchsorted(np.arange(0, self._count + 1, length))
+            _check_rows(FINAL_OBS, final_obs, final_offsets.item(-1), "the episodes that end in this batch number")
+        return codec.pack(self.parts, length, final_offsets, compress)
 
     def compress(self) -> Self:
         """Compresses the batch in place. Reading a column decompresses it again."""
         if self._count:
-            self._packed = self._pack(self._unroll_length or self._count)
+            self._packed = self.pack(self._unroll_length or self._count)
             self._unpacked = {}
         return self
 
     def decompress_if_needed(self) -> Self:
         if self._packed:
-            self._unpacked = codec.unpack(self._packed)
-            self._packed = []
+            self._unpacked = codec.unpack([self._packed.whole])
+            self._packed = None
         return self
 
     def copy(self) -> Self:
         """A batch that shares nothing writable with this one."""
-        twin = self._from_parts(nest.map_leaves(np.array, self._unpacked), self._count, self._unroll_length)
+        twin: Self = self.from_parts(nest.map_leaves(np.array, self._unpacked), self._count, self._unroll_length)
         twin._packed = self._packed
         return twin
 
@@ -238,9 +240,9 @@ class SampleBatch(MutableMapping[str, Nest]):
         lengths = {batch.unroll_length for batch in given}
         length = lengths.pop() if len(lengths) == 1 else None
         kept = PARTS if length else (COLUMNS, FINAL_OBS)
-        parts = [{name: part for name, part in batch._parts.items() if name in kept} for batch in given]
+        parts = [{name: part for name, part in batch.parts.items() if name in kept} for batch in given]
         first = codec.layout_for(parts[0], 1)[1]
         for index, other in enumerate(parts[1:], 1):
             if problem := codec.layout_for(other, 1)[1].difference(first):
                 raise BatchError(f"Batch {index} does not match batch 0: {problem}.")
-        return SampleBatch._from_parts(nest.concatenate(parts), sum(batch.count for batch in given), length)
+        return SampleBatch.from_parts(nest.concatenate(parts), sum(batch.count for batch in given), length)

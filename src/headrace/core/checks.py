@@ -14,7 +14,7 @@ from headrace.core.errors import MissingExtraError, OptionError, OptionTypeError
 _P = ParamSpec("_P")
 
 
-def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+def whole_number(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         kind = OptionError if isinstance(value, float) and not math.isfinite(value) else OptionTypeError
         raise kind(f"{name} must be a whole number, not {value!r}.")
@@ -23,7 +23,7 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
-def real_number(name: str, value: Any, *, allow_zero: bool = False) -> float:
+def real_number(name: str, value: object, *, allow_zero: bool = False) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise OptionTypeError(f"{name} must be a number, not {value!r}.")
     number = float(value)
@@ -32,13 +32,13 @@ def real_number(name: str, value: Any, *, allow_zero: bool = False) -> float:
     return number
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise OptionTypeError(f"{name} must be True or False, not {value!r}.")
     return value
 
 
-def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise OptionError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value

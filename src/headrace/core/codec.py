@@ -1,36 +1,55 @@
-"""Packs arrays into unrolls that can be sent, kept and drawn one by one, and decodes any list of them into place."""
+"""Packs a batch so that any stretch of its unrolls can be decoded into place, or copied out, by itself."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import accumulate, groupby, pairwise, repeat
-from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Sequence
+from itertools import groupby, pairwise
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.chunks import Block, FrameTable, as_bytes, compression_pays, decode_into, encode_chunk
+from headrace.core.chunks import ChunkWriter, as_bytes, decode_into
+from headrace.core.columns import COLUMNS, FINAL_OBS
 from headrace.core.errors import BatchError
-from headrace.core.layout import COLUMNS, FINAL_OBS, Layout, Record, layout_of
-from headrace.core.nest import Array, Nest
+from headrace.core.layout import Layout, Record, layout_of
+from headrace.core.nest import Array, DType, Nest
 
-T = TypeVar("T", bound=tuple[Any, ...])
-Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
+Allocator: TypeAlias = Callable[[tuple[int, ...], DType], Array]
+
+
+class Table(NamedTuple):
+    """An entry for each unroll, or for each episode that ended."""
+
+    records: bytes
+    """The small leaves, entry after entry."""
+    spans: Array | None
+    """`[entries, chunks, 2]`: where the large leaves lie in the payload. None if there are none."""
 
 
 class Packed(NamedTuple):
-    """The arrays of one unroll."""
-
     layout: Layout
-    record: bytes
-    blocks: Sequence[Block]
-    num_finals: int
-    final_records: bytes
-    final_blocks: Sequence[Sequence[Block]]
+    steps: Table
+    finals: Table
+    final_offsets: Array
+    """Unroll i has the entries of `finals` from `final_offsets[i]` up to `final_offsets[i + 1]`."""
+    payload: bytes
+
+    @property
+    def whole(self) -> "Stretch":
+        return self, 0, len(self.final_offsets) - 1
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.steps.records) + len(self.finals.records) + len(self.payload)
+
+    @property
+    def raw_bytes(self) -> int:
+        layout, offsets = self.layout, self.final_offsets
+        return (len(offsets) - 1) * layout.steps.raw_bytes + int(offsets.item(-1)) * layout.finals.raw_bytes
 
 
-def from_fields(cls: type[T], *fields: Iterable[Any]) -> list[T]:
-    """Named tuples from one iterable a field, without a Python call for each: a fragment may have hundreds."""
-    return list(map(tuple.__new__, repeat(cls), zip(*fields, strict=False)))
+Stretch: TypeAlias = tuple[Packed, int, int]
+"""The unrolls from a start up to a stop."""
+_Entries: TypeAlias = tuple[Table, bytes, int, int]
 
 
 def layout_for(parts: dict[str, Nest], length: int) -> tuple[list[Array], Layout]:
@@ -39,121 +58,120 @@ def layout_for(parts: dict[str, Nest], length: int) -> tuple[list[Array], Layout
     return arrays, layout_of(length, structure, tuple([(array.dtype, array.shape[1:]) for array in arrays]))
 
 
-def pack(parts: dict[str, Nest], length: int, finals: Sequence[int], compress: bool = True) -> list[Packed]:
-    """Cuts a batch's parts into unrolls of `length` rows, where unroll i ends `finals[i]` episodes."""
+def pack(parts: dict[str, Nest], length: int, final_offsets: Array, compress: bool = True) -> Packed:
     arrays, layout = layout_for(parts, length)
-    frames = FrameTable()
-    records, blocks = _encode(layout.steps, arrays, len(finals), compress, frames)
-    final_records, final_blocks = _encode(layout.finals, arrays, sum(finals), compress, frames)
-    size, final_size = layout.steps.dtype.itemsize, layout.finals.dtype.itemsize
-    spans = list(pairwise(accumulate(finals, initial=0)))
-    return from_fields(
-        Packed,
-        repeat(layout),
-        [records[index * size : (index + 1) * size] for index in range(len(finals))],
-        blocks or repeat(()),
-        finals,
-        [final_records[start * final_size : stop * final_size] for start, stop in spans],
-        [final_blocks[start:stop] for start, stop in spans] if final_blocks else repeat(()),
-    )
+    writer = ChunkWriter()
+    steps = _encode(layout.steps, arrays, len(final_offsets) - 1, compress, writer)
+    finals = _encode(layout.finals, arrays, final_offsets.item(-1), compress, writer)
+    return Packed(layout, steps, finals, final_offsets, writer.payload())
 
 
-def _encode(
-    record: Record, arrays: list[Array], count: int, compress: bool, frames: FrameTable
-) -> tuple[bytes, list[tuple[Block, ...]]]:
+def _encode(record: Record, arrays: list[Array], count: int, compress: bool, writer: ChunkWriter) -> Table:
     if count == 0:
-        return b"", []
-    if count == 1:
-        small = b"".join([arrays[leaf.position].tobytes() for _, leaf in record.small])
+        return Table(b"", None)
+    if count == 1 or len(record.small) < 2:
+        records = b"".join([arrays[leaf.position].tobytes() for _, leaf in record.small])
     else:
         rows = np.empty(count, record.dtype)
         for field, leaf in record.small:
             rows[field] = arrays[leaf.position].reshape(count, leaf.rows, *leaf.shape)
-        small = rows.data.tobytes() if record.small else b""
-    by_leaf: list[list[Block]] = []
-    for leaf in record.large:
-        raw = as_bytes(arrays[leaf.position])
-        pays = compress and compression_pays(raw)
-        if compress and leaf.frame_bytes:
-            by_leaf.append([frames.encode(piece, leaf.frame_bytes, pays) for piece in raw.reshape(count, -1)])
-        else:
-            by_leaf.append([(encode_chunk(piece, pays),) for piece in raw.reshape(count, -1)])
-    return small, list(zip(*by_leaf, strict=True))
+        records = rows.data.tobytes()
+    spans = np.empty((count, record.num_chunks, 2), np.int64) if record.large else None
+    for chunks, leaf in record.large:
+        assert spans is not None
+        raw = as_bytes(arrays[leaf.position]).reshape(-1, leaf.chunk_bytes)
+        spans[:, chunks] = writer.write(raw, compress, are_frames=leaf.frame_bytes > 0).reshape(count, -1, 2)
+    return Table(records, spans)
+
+
+def _entries(stretches: Sequence[Stretch]) -> tuple[list[_Entries], list[_Entries]]:
+    """The stretches' entries in the tables of steps, and in those of finals."""
+    steps, finals = [], []
+    for packed, start, stop in stretches:
+        steps.append((packed.steps, packed.payload, start, stop))
+        first, last = packed.final_offsets.item(start), packed.final_offsets.item(stop)
+        if first < last:
+            finals.append((packed.finals, packed.payload, first, last))
+    return steps, finals
+
+
+def _records(record: Record, entries: list[_Entries]) -> bytes:
+    size = record.dtype.itemsize
+    pieces = [memoryview(table.records)[start * size : stop * size] for table, _, start, stop in entries]
+    joined, expected = b"".join(pieces), size * _count(entries)
+    if len(joined) != expected:
+        raise BatchError(f"A block is corrupt or short: {len(joined)} bytes, not {expected}.")
+    return joined
+
+
+def _count(entries: list[_Entries]) -> int:
+    return sum([stop - start for _, _, start, stop in entries])
 
 
 def unpack(
-    unrolls: Sequence[Packed], empty: Allocator = np.empty, only: Collection[str] | None = None
+    stretches: Sequence[Stretch], empty: Allocator = np.empty, only: Collection[str] | None = None
 ) -> dict[str, Nest]:
     """Joins unrolls, whose layouts may differ in length alone, into the parts of one batch.
 
     If `only` names some columns, the other leaves are None.
     """
-    runs = [(layout, list(run)) for layout, run in groupby(unrolls, itemgetter(0))]
-    for (earlier, _), (later, _) in pairwise(runs):
+    groups = [(layout, *_entries(list(group))) for layout, group in groupby(stretches, lambda item: item[0].layout)]
+    for (earlier, _, _), (later, _, _) in pairwise(groups):
         if problem := later.difference(earlier):
             raise BatchError(f"Unrolls cannot be joined: {problem}.")
-    first = runs[0][0]
+    first = groups[0][0]
+    num_unrolls = sum([_count(steps) for _, steps, _ in groups])
     totals = {
-        COLUMNS: sum([layout.length * len(run) for layout, run in runs]),
-        FINAL_OBS: sum([unroll.num_finals for unroll in unrolls]),
+        COLUMNS: sum([layout.length * _count(steps) for layout, steps, _ in groups]),
+        FINAL_OBS: sum([_count(finals) for _, _, finals in groups]),
     }
-    arrays = [
-        empty((totals.get(leaf.part, len(unrolls)), *leaf.shape), leaf.dtype)
-        if only is None or leaf.name in only
-        else None
+    arrays = {
+        leaf.position: empty((totals.get(leaf.part, num_unrolls), *leaf.shape), leaf.dtype)
         for leaf in first.leaves
-    ]
-    filled = [0] * len(arrays)
-    for layout, run in runs:
-        _decode(layout.steps, [u.record for u in run], [u.blocks for u in run], len(run), arrays, filled)
-        if count := sum([unroll.num_finals for unroll in run]):
-            blocks = [row for unroll in run for row in unroll.final_blocks]
-            _decode(layout.finals, [unroll.final_records for unroll in run], blocks, count, arrays, filled)
-    parts: dict[str, Nest] = nest.unflatten(first.structure, arrays)
+        if only is None or leaf.name in only
+    }
+    unfilled = dict(arrays)
+    for layout, steps, finals in groups:
+        _decode(layout.steps, steps, unfilled)
+        if finals:
+            _decode(layout.finals, finals, unfilled)
+    parts: dict[str, Nest] = nest.unflatten(first.structure, [arrays.get(leaf.position) for leaf in first.leaves])
     return parts
 
 
-def _decode(
-    record: Record,
-    small: list[bytes],
-    blocks: Sequence[Sequence[Block]],
-    count: int,
-    arrays: list[Any],
-    filled: list[int],
-) -> None:
-    def claim(position: int, rows: int) -> Any:
-        filled[position] += rows
-        return arrays[position][filled[position] - rows : filled[position]]
+def _decode(record: Record, entries: list[_Entries], unfilled: dict[int, Array]) -> None:
+    def claim(position: int, rows: int) -> Array:
+        array = unfilled[position]
+        unfilled[position] = array[rows:]
+        return array[:rows]
 
-    joined = b"".join(small)
-    if len(joined) != count * record.dtype.itemsize:
-        raise BatchError(f"A block is corrupt or short: {len(joined)} bytes, not {count * record.dtype.itemsize}.")
     if record.small:
-        records = np.frombuffer(joined, record.dtype)
+        records = np.frombuffer(_records(record, entries), record.dtype)
         for field, leaf in record.small:
-            if arrays[leaf.position] is not None:
+            if leaf.position in unfilled:
                 source = records[field]
-                claim(leaf.position, count * leaf.rows).reshape(source.shape)[...] = source
-    if record.large and (len(blocks) != count or any(len(row) != len(record.large) for row in blocks)):
-        raise BatchError("An unroll is corrupt: one of its blocks is missing.")
-    for index, leaf in enumerate(record.large):
-        if arrays[leaf.position] is None:
-            continue
-        targets = as_bytes(claim(leaf.position, count * leaf.rows)).reshape(count, -1)
-        for row, target in zip(blocks, targets, strict=True):
-            decode_into(row[index], target)
+                claim(leaf.position, len(records) * leaf.rows).reshape(source.shape)[...] = source
+    for chunks, leaf in record.large:
+        for table, payload, start, stop in entries if leaf.position in unfilled else ():
+            assert table.spans is not None
+            target = as_bytes(claim(leaf.position, (stop - start) * leaf.rows))
+            decode_into(payload, table.spans[start:stop, chunks].reshape(-1, 2), target)
 
 
-def packed_bytes(unrolls: Iterable[Packed]) -> int:
-    """The bytes that these unrolls take, counting a shared frame once."""
-    total, chunks = 0, {}
-    for unroll in unrolls:
-        total += len(unroll.record) + len(unroll.final_records)
-        if unroll.blocks or unroll.final_blocks:
-            for row in (unroll.blocks, *unroll.final_blocks):
-                chunks.update({id(chunk): len(chunk) for block in row for chunk in block})
-    return total + sum(chunks.values())
+def join(stretches: Sequence[Stretch]) -> Packed:
+    """Copies unrolls of one layout together, without decoding them."""
+    layout, writer = stretches[0][0].layout, ChunkWriter()
+
+    def joined(record: Record, entries: list[_Entries]) -> Table:
+        spans = [writer.copy(payload, table.spans[a:b]) for table, payload, a, b in entries if table.spans is not None]
+        return Table(_records(record, entries), np.concatenate(spans) if spans else None)
+
+    steps, finals = _entries(stretches)
+    offsets = join_offsets([packed.final_offsets[start : stop + 1] for packed, start, stop in stretches])
+    return Packed(layout, joined(layout.steps, steps), joined(layout.finals, finals), offsets, writer.payload())
 
 
-def raw_bytes(unrolls: Iterable[Packed]) -> int:
-    return sum([u.layout.steps.raw_bytes + u.num_finals * u.layout.finals.raw_bytes for u in unrolls])
+def join_offsets(pieces: Sequence[Array]) -> Array:
+    """Running totals that go on from one piece to the next, from zero."""
+    sizes = np.concatenate([piece[1:] for piece in pieces]) - np.concatenate([piece[:-1] for piece in pieces])
+    return np.concatenate(([0], sizes.cumsum()))

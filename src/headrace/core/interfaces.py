@@ -1,9 +1,26 @@
-"""The interfaces that users implement, and the one that they call."""
+"""Every seam: first the protocols that users meet, then those through which Headrace's packages meet."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
 
+from typing_extensions import TypeVar
+
+from headrace.core.batch import SampleBatch
+from headrace.core.fragment import Episodes
+from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Array, Nest
+from headrace.core.report import Report
+
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+
+    Actor: TypeAlias = ActorHandle[object]
+else:
+    Actor = object
+
+Batch: TypeAlias = SampleBatch | MultiAgentBatch
+BatchT = TypeVar("BatchT", bound=Batch, default=SampleBatch, covariant=True)
 
 DEFAULT_POLICY_ID = "default_policy"
 
@@ -43,49 +60,23 @@ class Worker(Protocol):
 
     def sample(self) -> Mapping[str, Nest]: ...
 
-    def set_weights(self, weights: Nest) -> None: ...
+    def set_weights(self, weights: Nest, /) -> object: ...
 
 
-class Notes(NamedTuple):
-    """What one of Headrace's own workers has to tell beside a fragment."""
-
-    episodes: Sequence[tuple[float, int]] = ()
-    """Return and length of each multi-agent episode that ended."""
-    frozen: Collection[str] = ()
-    """The fragment's policies that are not being trained."""
-    connector_updates: Mapping[str, Nest] | None = None
-    recording_buffer_size: int = 0
-
-
-@runtime_checkable
-class OwnWorker(Worker, Protocol):
-    """Headrace's own worker, which stamps each row with its version. This part of it is private."""
-
-    def _begin(self, run: int) -> None:
-        """Starts afresh for a new aggregator. `run` counts how often that one was resumed."""
-
-    def _load(self, parts: Mapping[Any, Nest], version: int) -> None:
-        """Takes the parts of the weights that changed. The key None stands for all that `set_weights` takes."""
-
-    def _notes(self) -> Notes: ...
-
-    def _serve(self) -> bytes:
-        """Answers a request through the session that the aggregator left on it. A call without arguments is the
-        cheapest that Ray has.
-        """
+class HasWeights(Protocol):
+    def get_weights(self) -> Nest: ...
 
 
 class Workers(Protocol):
     """What an aggregator is given: the source of the weights, and the actors that sample."""
 
-    def local_worker(self) -> Any:
-        """Anything with `get_weights()`."""
+    def local_worker(self) -> HasWeights: ...
 
-    def remote_workers(self) -> Sequence[Any]: ...
+    def remote_workers(self) -> Collection[object]: ...
 
 
 @runtime_checkable
-class Aggregator(Protocol):
+class Aggregator(Protocol[BatchT]):
     """An endless stream of train batches.
 
         with aggregator:
@@ -101,9 +92,9 @@ class Aggregator(Protocol):
                     aggregator.broadcast_new_weights()
     """
 
-    def next_batch(self, timeout: float | None = None) -> Any: ...
+    def next_batch(self, timeout: float | None = None) -> BatchT: ...
 
-    def iter_train_batches(self, max_yield: int = 999) -> Iterator[Any]: ...
+    def iter_train_batches(self, max_yield: int = 999) -> Iterator[BatchT]: ...
 
     def should_broadcast(self) -> bool: ...
 
@@ -111,12 +102,200 @@ class Aggregator(Protocol):
 
     def stats(self) -> dict[str, float]: ...
 
-    def reset(self, remote_workers: Sequence[Any]) -> None: ...
+    def reset(self, remote_workers: Sequence[object]) -> None: ...
 
     def close(self) -> None: ...
 
-    def __iter__(self) -> Iterator[Any]: ...
+    def __iter__(self) -> Iterator[BatchT]: ...
 
     def __enter__(self) -> Self: ...
 
     def __exit__(self, *exc_info: object) -> None: ...
+
+
+# Weights
+
+PartKey: TypeAlias = tuple[str, str]
+"""A kind, such as "weights" or "connectors", and a policy's id."""
+ALL_WEIGHTS: PartKey = ("weights", "")
+"""Stands for whatever the worker's `set_weights` takes."""
+
+
+class Serialized(Protocol):
+    def load(self) -> Nest: ...
+
+
+class Part(NamedTuple):
+    changed_at: int
+    content: Serialized
+
+
+class Snapshot(NamedTuple):
+    """One version of the weights, in parts, so that only those that changed need travel."""
+
+    version: int
+    parts: Mapping[PartKey, Part]
+
+
+class WeightsReader(Protocol):
+    def newer_than(self, version: int) -> Snapshot | None:
+        """The parts that a holder of `version` lacks, or None if that is the newest."""
+
+    def close(self) -> None: ...
+
+
+class WeightsChannel(WeightsReader, Protocol):
+    def publish(self, snapshot: Snapshot) -> None: ...
+
+
+# Between an aggregator and its workers
+
+
+class Produced(NamedTuple):
+    """A fragment as it was sampled, and what its worker has to tell beside it."""
+
+    batch: Batch
+    episodes: Episodes | None = None
+    """Those that ended, unless the rows tell."""
+    frozen: Collection[str] = ()
+    """The batch's policies that are not being trained."""
+    connector_updates: Mapping[str, Nest] | None = None
+    recording_buffer_size: int = 0
+
+
+class Producer(Protocol):
+    """A worker, as the aggregator's code in its process sees it."""
+
+    def begin(self, run: int, /) -> None:
+        """Starts afresh for a new aggregator. `run` counts how often that one was resumed."""
+
+    def load(self, parts: Mapping[PartKey, Nest], version: int, /) -> None: ...
+
+    def produce(self) -> Produced: ...
+
+
+class ProducerOwner(ABC):
+    """Headrace's own worker. It stamps each row with its version, and a new one may succeed where it raised."""
+
+    @abstractmethod
+    def as_producer(self) -> Producer: ...
+
+
+class WeightsOwner(ABC):
+    """The learner's side of Headrace's own workers."""
+
+    @abstractmethod
+    def prepare_broadcast(self, version: int) -> Mapping[PartKey, Nest]:
+        """The parts that workers are to load as `version`."""
+
+    @abstractmethod
+    def merge_connector_updates(self, updates: Sequence[Mapping[str, Nest]]) -> None: ...
+
+
+class FleetSpec(NamedTuple):
+    num_envs: int = 1
+    unroll_length: int | None = None
+    """None if only the fragments will tell."""
+    seeded: bool = True
+    central_inference: bool = False
+    has_actors: bool = True
+
+
+class Listener(NamedTuple):
+    """An aggregator, as its fleet sees it."""
+
+    on_change: Callable[[Sequence[Actor], Sequence[Actor]], None]
+    """Gets the members that were added, and those that are about to be stopped."""
+    on_takeover: Callable[[], None]
+    max_restarts: int
+
+
+class Fleet(Protocol):
+    """The workers, as the aggregator in the learner's process sees them."""
+
+    @property
+    def spec(self) -> FleetSpec: ...
+
+    def members(self) -> list[Actor]: ...
+
+    def inline_worker(self) -> ProducerOwner | None:
+        """The worker in this process, if there are no actors."""
+
+    def can_replace(self, member: Actor) -> bool: ...
+
+    def stop(self, member: Actor, alive: bool) -> None: ...
+
+    def replace(self, member: Actor) -> Actor | None:
+        """A new worker in the place of a stopped one; None if that has been removed meanwhile."""
+
+    def subscribe(self, listener: Listener) -> Callable[[], None]:
+        """Takes over from any earlier listener. Returns what ends the subscription."""
+
+
+class FleetOwner(ABC, Generic[BatchT]):
+    """Headrace's own set of workers. Any other `Workers` gets an adapter."""
+
+    @abstractmethod
+    def as_fleet(self) -> Fleet: ...
+
+
+# Inside the aggregator, and inside a worker
+
+
+class Source(Protocol):
+    """Where fragments come from. One thread at a time calls these, except that any may call `waiting_for`."""
+
+    def request(self) -> None:
+        """Asks for as much as the bounds allow."""
+
+    def poll(self, timeout: float) -> Report:
+        """What has come in, after waiting up to `timeout` for anything."""
+
+    def waiting_for(self) -> list[str]: ...
+
+    def close(self) -> None: ...
+
+
+class Selector(Protocol):
+    """Chooses among keys, and knows nothing of what is stored under them."""
+
+    def insert(self, keys: range) -> None: ...
+
+    def remove(self, keys: range) -> None: ...
+
+    def sample(self) -> int: ...
+
+
+class ActingMode(NamedTuple):
+    explore: bool = True
+    random_actions: bool = False
+
+
+class Collector(Protocol):
+    """Steps envs with policies."""
+
+    @property
+    def holds_rows(self) -> bool:
+        """Whether rows from earlier calls are still to come."""
+
+    def collect(self, length: int, mode: ActingMode, version: int, steps: int | None = None) -> Batch:
+        """A fragment's worth of unrolls of `length`, or whole unrolls of any length that hold at least `steps`."""
+
+    def finished_episodes(self) -> Episodes | None:
+        """Those that the last `collect` ended, or None if its rows tell."""
+
+    def is_over(self, eps_id: int) -> bool: ...
+
+    def abandon(self) -> None:
+        """Gives up the episodes under way, and the rows left over from them."""
+
+
+class BatchWriter(Protocol):
+    """A Recorder, as a worker sees it."""
+
+    @property
+    def buffer_size(self) -> int: ...
+
+    def write(self, batch: Batch, /) -> None: ...
+
+    def close(self) -> None: ...

@@ -2,16 +2,18 @@
 
 import json
 import math
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from headrace.core import nest
 from headrace.core.chunks import frame_bytes
+from headrace.core.columns import COLUMNS, FINAL_OBS
 from headrace.core.errors import BatchError
-
-COLUMNS, BOOTSTRAP_OBS, INITIAL_STATE, FINAL_OBS = PARTS = ("columns", "bootstrap_obs", "initial_state", "final_obs")
+from headrace.core.nest import DType
 
 # Under this size a call to LZ4 costs more than sending the bytes.
 _LARGE_BYTES = 4096
@@ -21,7 +23,7 @@ class Leaf(NamedTuple):
     position: int
     name: str
     part: str
-    dtype: np.dtype[Any]
+    dtype: DType
     shape: tuple[int, ...]
     """Of one row."""
     row_bytes: int
@@ -33,12 +35,20 @@ class Leaf(NamedTuple):
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
 
+    @property
+    def chunk_bytes(self) -> int:
+        """A large leaf is one chunk, or one for each frame."""
+        return self.frame_bytes or self.nbytes
+
 
 class Record:
-    """Leaves that travel together: the small ones side by side in one row of bytes, each large one as a block."""
+    """Leaves that travel together: the small ones side by side in one row of bytes, each large one in chunks."""
 
     def __init__(self, leaves: list[Leaf]) -> None:
-        self.large = [leaf for leaf in leaves if leaf.nbytes >= _LARGE_BYTES]
+        large = [leaf for leaf in leaves if leaf.nbytes >= _LARGE_BYTES]
+        edges = list(accumulate([leaf.nbytes // leaf.chunk_bytes for leaf in large], initial=0))
+        self.num_chunks = edges[-1]
+        self.large = [(slice(*chunks), leaf) for chunks, leaf in zip(pairwise(edges), large, strict=True)]
         self.small = [(str(leaf.position), leaf) for leaf in leaves if 0 < leaf.nbytes < _LARGE_BYTES]
         self.dtype = np.dtype([(field, leaf.dtype, (leaf.rows, *leaf.shape)) for field, leaf in self.small])
         self.raw_bytes = sum(leaf.nbytes for leaf in leaves)
@@ -53,7 +63,7 @@ class Layout:
         self.length, self.structure, described = json.loads(text)
         self.leaves: list[Leaf] = []
         for position, (path, (code, shape)) in enumerate(zip(nest.paths(self.structure), described, strict=True)):
-            part, dtype = path[0], np.dtype(code)
+            part, dtype = str(path[0]), np.dtype(code)
             name = "/".join(map(str, path[1:] if part == COLUMNS else path))
             if dtype.kind not in "biufcSU":
                 raise BatchError(f"Column {name!r} has dtype {dtype}. Only numbers and fixed-width strings are sent.")
@@ -63,7 +73,7 @@ class Layout:
         self.finals = Record([leaf for leaf in self.leaves if leaf.part == FINAL_OBS])
         self.column_names: list[str] = list(nest.unflatten(self.structure, self.leaves)[COLUMNS])
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[str], "Layout"], tuple[str]]:
         return layout_from_text, (self.text,)
 
     def difference(self, expected: "Layout") -> str | None:
@@ -88,5 +98,5 @@ def layout_from_text(text: str) -> Layout:
 
 
 @lru_cache(maxsize=1024)
-def layout_of(length: int, structure: nest.Structure, described: tuple[tuple[np.dtype[Any], Any], ...]) -> Layout:
+def layout_of(length: int, structure: nest.Structure, described: tuple[tuple[DType, tuple[int, ...]], ...]) -> Layout:
     return layout_from_text(json.dumps([length, structure, [(dtype.str, shape) for dtype, shape in described]]))

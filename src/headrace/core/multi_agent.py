@@ -1,10 +1,11 @@
 """MultiAgentBatch: one SampleBatch a policy."""
 
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from typing import Any, Self
+from typing import Self
 
 from headrace.core.batch import SampleBatch
 from headrace.core.errors import BatchError
+from headrace.core.nest import Nest
 
 
 class MultiAgentBatch(MutableMapping[str, SampleBatch]):
@@ -42,7 +43,7 @@ class MultiAgentBatch(MutableMapping[str, SampleBatch]):
 
     def _valid_steps(self, policy_id: str) -> int:
         batch = self[policy_id]
-        if batch._packed and policy_id in self._counted:
+        if batch.is_compressed and policy_id in self._counted:
             return self._counted[policy_id]
         return int(batch["valid"].sum()) if "valid" in batch else batch.count
 
@@ -55,10 +56,10 @@ class MultiAgentBatch(MutableMapping[str, SampleBatch]):
     def nbytes(self) -> int:
         return sum(batch.nbytes for batch in self.values())
 
-    def unrolls(self) -> dict[str, dict[str, Any]]:
+    def unrolls(self) -> dict[str, dict[str, Nest]]:
         return {policy_id: batch.unrolls() for policy_id, batch in self.items()}
 
-    def time_major(self) -> dict[str, dict[str, Any]]:
+    def time_major(self) -> dict[str, dict[str, Nest]]:
         return {policy_id: batch.time_major() for policy_id, batch in self.items()}
 
     def compress(self) -> Self:

@@ -12,17 +12,20 @@ import tree
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[np.generic]
 Nest: TypeAlias = Any
-Structure: TypeAlias = Any
+"""Its form follows from a space or a policy at run time, so a type checker must allow any use of it."""
+Key: TypeAlias = str | int
+Structure: TypeAlias = "tuple[str, Sequence[Key], Sequence[Structure]] | None"
 
 
-def flatten(nest: Nest) -> tuple[list[Any], Structure]:
+def flatten(nest: Nest) -> tuple[list[Nest], Structure]:
     """Returns the leaves and the structure. Keys are sorted, and named tuples count as plain ones."""
-    leaves: list[Any] = []
+    leaves: list[Nest] = []
     return leaves, _walk(nest, leaves)
 
 
-def _walk(nest: Nest, leaves: list[Any]) -> Structure:
+def _walk(nest: Nest, leaves: list[Nest]) -> Structure:
     if type(nest) is not np.ndarray:
         if isinstance(nest, dict | Mapping):
             keys = tuple(sorted(nest, key=str))
@@ -33,11 +36,11 @@ def _walk(nest: Nest, leaves: list[Any]) -> Structure:
     return None
 
 
-def unflatten(structure: Structure, leaves: Sequence[Any]) -> Nest:
+def unflatten(structure: Structure, leaves: Sequence[Nest]) -> Nest:
     return _build(structure, iter(leaves))
 
 
-def _build(structure: Structure, leaves: Iterator[Any]) -> Nest:
+def _build(structure: Structure, leaves: Iterator[Nest]) -> Nest:
     if structure is None:
         return next(leaves)
     kind, keys, children = structure
@@ -47,7 +50,7 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Nest:
     return items if kind == "list" else tuple(items)
 
 
-def paths(structure: Structure) -> list[tuple[Any, ...]]:
+def paths(structure: Structure) -> list[tuple[Key, ...]]:
     """The keys and positions that lead to each leaf, in `flatten`'s order."""
     if structure is None:
         return [()]
@@ -57,17 +60,17 @@ def paths(structure: Structure) -> list[tuple[Any, ...]]:
     ]
 
 
-def leaves(nest: Nest) -> list[Any]:
+def leaves(nest: Nest) -> list[Nest]:
     return flatten(nest)[0]
 
 
-def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
+def map_leaves(function: Callable[..., object], nest: Nest, *others: Nest) -> Nest:
     if type(nest) is np.ndarray:
         return function(nest, *others)
     return tree.map_structure(function, nest, *others, check_types=False)
 
 
-def take(nest: Nest, index: Any) -> Nest:
+def take(nest: Nest, index: int | slice | Sequence[int] | Array) -> Nest:
     """Indexes every leaf. None stays None."""
     return None if nest is None else map_leaves(lambda leaf: leaf[index], nest)
 

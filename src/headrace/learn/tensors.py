@@ -8,8 +8,8 @@ import numpy as np
 
 from headrace.core.batch import SampleBatch
 from headrace.core.checks import require
+from headrace.core.columns import PARTS
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.core.layout import PARTS
 from headrace.core.nest import Array, Nest
 
 if TYPE_CHECKING:

@@ -4,32 +4,32 @@ import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from headrace.aggregator.assembly import Assembler
-from headrace.aggregator.serving.packing import Cutter, as_batch
+from headrace.aggregator.serving.packing import Packer
+from headrace.aggregator.serving.user_worker import as_batch
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
 from headrace.core.errors import HeadraceError, OptionError
-from headrace.core.interfaces import DEFAULT_POLICY_ID
+from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy
 from headrace.core.nest import Nest
 from headrace.policies import building
 from headrace.policies.calling import PolicyCaller, seed_policy
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.spaces import clipper
-from headrace.policies.spec import spec_of
+from headrace.policies.spaces import Space, clipper
+from headrace.policies.spec import Config, PolicyLike, PolicySpec
+from headrace.workers.acting import check_extras, check_rows
 from headrace.workers.vector.stepper import batched
-from headrace.workers.vector.tape import check_extras, check_rows
 
 
 class CheckError(HeadraceError, AssertionError):
     """A policy or worker breaks its protocol."""
 
 
-def _expect(holds: Any, problem: str) -> None:
+def _expect(holds: object, problem: str) -> None:
     if not holds:
         raise CheckError(problem)
 
@@ -49,17 +49,22 @@ def _same(one: Nest, other: Nest) -> bool:
     return structure == other_structure and all(map(np.array_equal, ours, theirs))
 
 
-def _form(value: Nest) -> Any:
+def _form(value: Nest) -> object:
     leaves, structure = nest.flatten(value)
     return structure, [(np.asarray(leaf).dtype.name, np.shape(leaf)[1:]) for leaf in leaves]
 
 
-def check_policy(policy: Any, observation_space: Any = None, action_space: Any = None, config: Any = None) -> None:
+def check_policy(
+    policy: PolicyLike,
+    observation_space: Space | None = None,
+    action_space: Space | None = None,
+    config: Config | None = None,
+) -> None:
     """Raises an AssertionError that says how `policy`, an instance, class or factory, breaks the protocol.
 
     An instance is left as it was: the check runs on a copy. The spaces may be left out if it knows its spec.
     """
-    if (spec := spec_of(policy)) and observation_space is None:
+    if observation_space is None and isinstance(spec := getattr(policy, "policy_spec", None), PolicySpec):
         observation_space, action_space = spec.observation_space, spec.action_space
     if observation_space is None or action_space is None:
         raise OptionError("check_policy needs observation_space and action_space.")
@@ -86,7 +91,7 @@ def check_policy(policy: Any, observation_space: Any = None, action_space: Any =
         _check_seed(PolicyCaller(policy), obs, rows)
 
 
-def _check_call(caller: PolicyCaller, obs: Nest, rows: int, action_space: Any, explore: bool) -> None:
+def _check_call(caller: PolicyCaller, obs: Nest, rows: int, action_space: Space, explore: bool) -> None:
     state, given = caller.initial_state(rows), copy.deepcopy(obs)
     check_rows("get_initial_state()", state, rows)
     actions, next_state, extras = caller.act(given, state, explore=explore, info={})
@@ -111,7 +116,7 @@ def _check_call(caller: PolicyCaller, obs: Nest, rows: int, action_space: Any, e
         _expect(shape == (rows,), f"action_logp has shape {shape}, not {(rows,)}: sum it over the action's parts.")
 
 
-def _check_mask(caller: PolicyCaller, obs: Nest, rows: int, action_space: Any) -> None:
+def _check_mask(caller: PolicyCaller, obs: Nest, rows: int, action_space: Space) -> None:
     if isinstance(action_space, spaces.Discrete) and action_space.n <= 10_000:
         allowed = np.arange(rows) % action_space.n
         mask = np.arange(action_space.n) == allowed[:, None]
@@ -120,8 +125,8 @@ def _check_mask(caller: PolicyCaller, obs: Nest, rows: int, action_space: Any) -
             warnings.warn("The policy ignores action_mask. That matters only if the env gives one.", stacklevel=3)
 
 
-def _check_weights(policy: Any) -> None:
-    def is_float(leaf: Any) -> bool:
+def _check_weights(policy: Policy) -> None:
+    def is_float(leaf: object) -> bool:
         return isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
 
     weights = copy.deepcopy(policy.get_weights())
@@ -139,13 +144,13 @@ def _check_seed(caller: PolicyCaller, obs: Nest, rows: int) -> None:
         _expect(_same(actions(), actions()), "After seed(1), twice, the policy's actions differ.")
 
 
-def check_worker(worker: Any, weights: Nest = None, *, rollout_fragment_length: int = 50) -> None:
+def check_worker(worker: object, weights: Nest = None, *, rollout_fragment_length: int = 50) -> None:
     """Raises an AssertionError that says how `worker`, an instance or a Ray actor, breaks the protocol.
 
     It takes three fragments. It calls `set_weights` with `weights`, or else with the worker's own, if it has any.
     """
 
-    def call(method: str, *args: Any) -> Any:
+    def call(method: str, *args: object) -> object:
         target = getattr(worker, method)
         if not hasattr(target, "remote"):
             return target(*args)
@@ -158,19 +163,19 @@ def check_worker(worker: Any, weights: Nest = None, *, rollout_fragment_length: 
     if weights is not None or hasattr(worker, "get_weights"):
         with _doing("set_weights()"):
             call("set_weights", call("get_weights") if weights is None else weights)
-    cutter, assembler = Cutter("the worker", rollout_fragment_length), Assembler(1)
+    packer, assembler = Packer("the worker", rollout_fragment_length), Assembler(1)
     for _ in range(3):
         with _doing("sample()"):
             batch = as_batch(call("sample"))
             _expect(batch.count, "sample() returns no rows.")
-            assembler.check(cutter.cut(batch, 0))
+            assembler.check(packer.pack(batch, 0))
             for part in [batch] if isinstance(batch, SampleBatch) else batch.values():
                 _check_rows_follow(part)
 
 
 def _check_rows_follow(batch: SampleBatch) -> None:
     if batch.unroll_length and "t" in batch:
-        follows = ~batch._ends()[:-1] & (np.arange(1, batch.count) % batch.unroll_length != 0)
+        follows = ~batch.episode_ends()[:-1] & (np.arange(1, batch.count) % batch.unroll_length != 0)
         if "valid" in batch:
             follows &= batch["valid"][1:]
         wrong = np.flatnonzero(follows & (np.diff(batch["t"]) != 1))

@@ -13,7 +13,7 @@ from headrace.core.nest import Array, Nest
 _LARGEST = 2**31 - 1
 
 
-class CountingEnv(gymnasium.Env[Array, Any]):
+class CountingEnv(gymnasium.Env[Array, np.int64]):
     """Observes `[name, episode, t, last action]`, and pays t + 1 for step t.
 
     The name is a random number drawn at each seeded reset. Episode k lasts `episode_lengths[k % len]` steps; even
@@ -28,14 +28,14 @@ class CountingEnv(gymnasium.Env[Array, Any]):
         self._name: int | None = None
         self._episode = self._t = 0
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Array, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Array, dict[str, object]]:
         super().reset(seed=seed)
         if seed is not None or self._name is None:
             self._name, self._episode = int(self.np_random.integers(_LARGEST)), -1
         self._episode, self._t = self._episode + 1, 0
         return np.array([self._name, self._episode, 0, 0], np.int64), {}
 
-    def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.int64 | int) -> tuple[Array, float, bool, bool, dict[str, object]]:
         if self._step_seconds:
             time.sleep(self._step_seconds)
         self._t += 1
@@ -48,7 +48,7 @@ class CountingPolicy:
     """Its state counts the episode's steps, and comes out as the extra `state_in`. Its action is its one weight."""
 
     def __init__(
-        self, observation_space: Any = None, action_space: Any = None, config: Mapping[str, Any] | None = None
+        self, observation_space: object = None, action_space: object = None, config: Mapping[str, Any] | None = None
     ) -> None:
         self.action = int((config or {}).get("action", 0))
 
@@ -64,5 +64,5 @@ class CountingPolicy:
     def get_weights(self) -> dict[str, Array]:
         return {"action": np.array(self.action)}
 
-    def set_weights(self, weights: Mapping[str, Any]) -> None:
+    def set_weights(self, weights: Mapping[str, Nest]) -> None:
         self.action = int(weights["action"])

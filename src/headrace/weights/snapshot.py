@@ -1,85 +1,99 @@
-"""Snapshots of the weights, by version."""
+"""Takes snapshots of the weights, and holds the newest."""
 
 import pickle
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from itertools import accumulate
 
 import cloudpickle
 import numpy as np
 
 from headrace.core.buffers import BufferPool
+from headrace.core.interfaces import ALL_WEIGHTS, Part, PartKey, Serialized, Snapshot
 from headrace.core.nest import Array, Nest
 
-_INLINE_BYTES = 1 << 16
+SMALL_BYTES = 1 << 16
+_ALIGNMENT = 64
 
 
-class Blob(NamedTuple):
-    """Serialised weights. Large arrays stand apart, so that Ray can share them without a copy."""
+class Blob:
+    """A pickle and then its large arrays, of these `sizes`, in one piece of memory."""
 
-    data: bytes
-    buffers: list[Array]
+    def __init__(self, memory: Array, sizes: list[int]) -> None:
+        self.memory, self.sizes = memory, sizes
+        self.for_ray: Serialized | None = None
+        """The form in which it goes through Ray, once it has."""
 
-    def same_as(self, other: "Blob") -> bool:
-        return self.data == other.data and all(map(np.array_equal, self.buffers, other.buffers))
+    def pieces(self) -> list[Array]:
+        starts = accumulate(map(_padded, self.sizes), initial=0)
+        return [self.memory[start : start + size] for start, size in zip(starts, self.sizes, strict=False)]
 
-
-def thaw(payload: Blob | bytes) -> Nest:
-    return pickle.loads(payload) if isinstance(payload, bytes) else pickle.loads(payload.data, buffers=payload.buffers)
-
-
-class Part:
-    """One policy's weights, or its connectors' state, since version `changed_at`."""
-
-    def __init__(self, changed_at: int, blob: Blob) -> None:
-        self.changed_at = changed_at
-        self.blob = blob
-        self._stored: Any = None
-
-    def for_ray(self) -> Any:
-        """Bytes to send inline if it is small, else its one ref in the object store."""
-        if self._stored is None:
-            import ray
-
-            small = not self.blob.buffers and len(self.blob.data) < _INLINE_BYTES
-            self._stored = self.blob.data if small else ray.put(self.blob)
-        return self._stored
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"changed_at": self.changed_at, "_stored": self.for_ray()}
+    def load(self) -> Nest:
+        """Its large arrays are views of `memory`."""
+        data, *buffers = self.pieces()
+        return pickle.loads(data.data, buffers=buffers)
 
 
-class Snapshot(NamedTuple):
-    version: int
-    parts: dict[Any, Part]
-
-    def since(self, version: int) -> dict[Any, Part]:
-        """What a worker that holds `version` lacks."""
-        return {key: part for key, part in self.parts.items() if part.changed_at > version}
+def _padded(size: int) -> int:
+    return size + -size % _ALIGNMENT
 
 
 class Snapshotter:
-    """Copies the weights, and notices which named parts are as they were."""
+    """Copies the weights once, into memory from `allocate`, and notices which named parts are as they were."""
+
+    def __init__(self, allocate: Callable[[int], Array] | None = None) -> None:
+        self._allocate = allocate or BufferPool(max_buffers=256).take
+        self._last: dict[PartKey, tuple[int, Blob]] = {}
+
+    def take(self, parts: Mapping[PartKey, Nest], version: int) -> Snapshot:
+        taken = {key: self._take(key, _serialize(value), version) for key, value in parts.items()}
+        self._last |= taken
+        return Snapshot(version, {key: Part(*part) for key, part in taken.items()})
+
+    def _take(self, key: PartKey, pieces: list[Array], version: int) -> tuple[int, Blob]:
+        sizes, last = list(map(len, pieces)), self._last.get(key)
+        # A lone policy's weights nearly always differ, so they are not worth comparing.
+        if (
+            last
+            and key != ALL_WEIGHTS
+            and last[1].sizes == sizes
+            and all(map(np.array_equal, pieces, last[1].pieces()))
+        ):
+            return last
+        blob = Blob(self._allocate(sum(map(_padded, sizes))), sizes)
+        for target, piece in zip(blob.pieces(), pieces, strict=True):
+            target[:] = piece
+        return version, blob
+
+
+def _serialize(value: Nest) -> list[Array]:
+    """The pickle, and views of the large arrays."""
+    large: list[Array] = []
+
+    def stays_inline(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if len(raw) >= SMALL_BYTES:
+            large.append(np.frombuffer(raw, np.uint8))
+        return len(raw) < SMALL_BYTES
+
+    data = cloudpickle.dumps(value, protocol=5, buffer_callback=stays_inline)
+    return [np.frombuffer(data, np.uint8), *large]
+
+
+class MemoryChannel:
+    """A WeightsChannel within one process. Parts that a snapshot does not mention stay as they were."""
 
     def __init__(self) -> None:
-        self._parts: dict[Any, Part] = {}
-        self._memory = BufferPool(max_buffers=256)
+        self._newest = Snapshot(-1, {})
 
-    def take(self, parts: Mapping[Any, Nest], version: int) -> Snapshot:
-        taken = {}
-        for key, weights in parts.items():
-            blob, before = self._freeze(weights), self._parts.get(key)
-            taken[key] = before if key is not None and before and blob.same_as(before.blob) else Part(version, blob)
-        self._parts = taken
-        return Snapshot(version, taken)
+    def publish(self, snapshot: Snapshot) -> None:
+        if snapshot.version > self._newest.version:
+            self._newest = Snapshot(snapshot.version, {**self._newest.parts, **snapshot.parts})
 
-    def _freeze(self, weights: Nest) -> Blob:
-        buffers: list[Array] = []
+    def newer_than(self, version: int) -> Snapshot | None:
+        newest = self._newest
+        if newest.version <= version:
+            return None
+        return Snapshot(newest.version, {key: part for key, part in newest.parts.items() if part.changed_at > version})
 
-        def stays_inline(buffer: pickle.PickleBuffer) -> bool:
-            raw = buffer.raw()
-            if len(raw) >= _INLINE_BYTES:
-                buffers.append(self._memory.empty((len(raw),), np.dtype(np.uint8)))
-                buffers[-1].data[:] = raw
-            return len(raw) < _INLINE_BYTES
-
-        return Blob(cloudpickle.dumps(weights, protocol=5, buffer_callback=stays_inline), buffers)
+    def close(self) -> None:
+        self._newest = Snapshot(-1, {})

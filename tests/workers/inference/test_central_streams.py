@@ -85,8 +85,8 @@ def test_a_policy_that_crashes_every_server_ends_the_stream(ray_cluster):
             os._exit(1)
 
     with (
-        pytest.raises(headrace.WorkerError, match="server 0 has used up its 5 restarts"),
-        headrace.sample_stream(CountingEnv, Crashing, num_workers=1, **SMALL) as stream,
+        pytest.raises(headrace.WorkerError, match="server 0 has used up its 2 restarts"),
+        headrace.sample_stream(CountingEnv, Crashing, num_workers=1, max_worker_restarts=2, **SMALL) as stream,
     ):
         stream.next_batch(timeout=150)
 

@@ -2,15 +2,36 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal, TypedDict
 
 from headrace.core.checks import flag, one_of, real_number, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
+from headrace.core.nest import Nest
+
+
+class SetOptions(TypedDict, total=False):
+    """The keywords of SetConfig, for a type checker."""
+
+    weights_fn: Callable[[], Nest] | None
+    address: str | None
+    num_cpus: float
+    num_gpus: float
+    resources: Mapping[str, float] | None
+    wait_for_resources: bool
+    worker_start_timeout_s: float
+    inference: Literal["local", "central"]
+    num_inference_servers: int
+    inference_num_cpus: float
+    inference_num_gpus: float
+    inference_device: str | None
+    inference_max_batch_size: int
+    inference_max_wait_s: float | None
+    inference_timeout_s: float
 
 
 @dataclass(frozen=True)
-class SetOptions:
-    weights_fn: Callable[[], Any] | None = None
+class SetConfig:
+    weights_fn: Callable[[], Nest] | None = None
     address: str | None = None
     num_cpus: float = 1
     num_gpus: float = 0

@@ -1,0 +1,24 @@
+"""The names of a batch's parts, and of the columns that mean something to Headrace. docs/batch.md describes each."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from headrace.core.nest import Array, Nest
+
+COLUMNS, BOOTSTRAP_OBS, INITIAL_STATE, FINAL_OBS = PARTS = ("columns", "bootstrap_obs", "initial_state", "final_obs")
+
+END_FLAGS = ("terminateds", "truncateds")
+TRANSITION = ("obs", "actions", "rewards", *END_FLAGS)
+POSITION = ("eps_id", "t")
+"""A row's episode, and its place in it."""
+WEIGHTS_VERSION, REPLAYED = STAMPS = ("weights_version", "replayed")
+"""The aggregator writes these."""
+RESERVED = frozenset((*TRANSITION, *POSITION, REPLAYED, "agent_id", "valid"))
+"""No extra of a policy may take one of these names."""
+
+
+def episode_ends(columns: Mapping[str, Nest], count: int) -> Array:
+    """Marks which of the `count` rows end an episode."""
+    flags = [columns[name] for name in END_FLAGS if name in columns]
+    return np.logical_or(flags[0], flags[-1]) if flags else np.zeros(count, bool)

@@ -1,0 +1,51 @@
+"""What a source of fragments has to tell."""
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from headrace.core.fragment import Fragment
+from headrace.core.nest import Nest
+
+
+class Failure(NamedTuple):
+    name: str
+    reason: str
+    fatal: bool = False
+    """Whether a new actor would fail in the same way."""
+    alive: bool = False
+    """Whether the actor itself told of it."""
+
+
+@dataclass(slots=True)
+class Report:
+    fragments: list[Fragment] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    heard_from: list[str] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=dict)
+    """To be added to the statistics of the same names."""
+    gauges: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By who tells it, the present share of such statistics as `num_requests_in_flight`."""
+    connector_updates: list[Mapping[str, Nest]] = field(default_factory=list)
+    recording: dict[str, int] = field(default_factory=dict)
+    """Rows not yet written, by worker."""
+    error: Exception | None = None
+    """To be raised once the rest has been taken in. It never leaves its process."""
+
+    def count(self, name: str, amount: int = 1) -> None:
+        self.counts[name] = self.counts.get(name, 0) + amount
+
+    def dumps(self) -> bytes:
+        """Ray passes bytes on as they are, while its own pickler calls back into Python for every object."""
+        return pickle.dumps(self, 5)
+
+    def extend(self, other: "Report") -> None:
+        self.fragments += other.fragments
+        self.failures += other.failures
+        self.heard_from += other.heard_from
+        self.connector_updates += other.connector_updates
+        self.recording |= other.recording
+        self.gauges |= other.gauges
+        for name, amount in other.counts.items():
+            self.count(name, amount)

@@ -1,0 +1,91 @@
+"""The workers of a WorkerSet, as an aggregator sees them."""
+
+import threading
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
+
+from headrace.core.closing import Closing
+from headrace.core.errors import OptionError
+from headrace.core.interfaces import Actor, Batch, Listener
+from headrace.workers.local_worker import LocalWorker
+from headrace.workers.multi_agent.policy_mapping import PolicyMapping
+from headrace.workers.plan import WorkerPlan
+from headrace.workers.policy_set import LeagueChange
+from headrace.workers.rollout_worker import RolloutWorker
+
+
+class BaseFleet(Closing):
+    """A Fleet without actors. Hold `lock` while the league changes, since new workers are equipped from it."""
+
+    def __init__(self, plan: WorkerPlan, local: LocalWorker[Batch]) -> None:
+        self.spec = plan.spec
+        self.lock = threading.RLock()
+        self._local = local
+        self._listener: Listener | None = None
+
+    def members(self) -> list[Actor]:
+        return []
+
+    def inline_worker(self) -> RolloutWorker[Batch] | None:
+        return None
+
+    def can_replace(self, member: Actor) -> bool:
+        return member in self.members()
+
+    def stop(self, member: Actor, alive: bool) -> None:
+        return None
+
+    def replace(self, member: Actor) -> Actor | None:
+        return None
+
+    def subscribe(self, listener: Listener) -> Callable[[], None]:
+        earlier, self._listener = self._listener, listener
+        if earlier:
+            earlier.on_takeover()
+
+        def unsubscribe() -> None:
+            if self._listener is listener:
+                self._listener = None
+
+        return unsubscribe
+
+    def for_workers(self, mapping: PolicyMapping) -> PolicyMapping:
+        """Raises if the workers could not be given it."""
+        return mapping
+
+    @abstractmethod
+    def resize(self, num_workers: int) -> None: ...
+
+    @abstractmethod
+    def announce(self, mapping: PolicyMapping, known: set[str]) -> Callable[[], object]:
+        """Notes the mapping, and any policy beyond the `known`. What it returns tells the workers, outside the lock."""
+
+
+class InlineFleet(BaseFleet):
+    """One worker, in this process."""
+
+    def __init__(self, plan: WorkerPlan, local: LocalWorker[Batch]) -> None:
+        super().__init__(plan, local)
+        self._worker: RolloutWorker[Batch]
+        self._worker = RolloutWorker(**vars(local.worker_config), worker_index=1, recorder=plan.recorder)
+        try:
+            for new in local.policy_set.newcomers(()):
+                self._worker.apply_league_change(LeagueChange(new))
+            self._worker.apply_league_change(LeagueChange(mapping=local.policy_set.mapping))
+        except BaseException:
+            self.close()
+            raise
+
+    def inline_worker(self) -> RolloutWorker[Batch]:
+        return self._worker
+
+    def resize(self, num_workers: int) -> None:
+        raise OptionError("A WorkerSet with num_workers=0 cannot be resized.")
+
+    def announce(self, mapping: PolicyMapping, known: set[str]) -> Callable[[], object]:
+        new = next(self._local.policy_set.newcomers(known), None)
+        return partial(self._worker.apply_league_change, LeagueChange(new, mapping))
+
+    def close(self) -> None:
+        self._worker.close()

@@ -1,0 +1,59 @@
+"""All that is known of a WorkerSet before anything runs, checked."""
+
+import traceback
+from concurrent.futures import Future
+from dataclasses import replace
+from threading import Thread
+from typing import NamedTuple
+
+from headrace.core.errors import HeadraceError, WorkerError
+from headrace.core.interfaces import FleetSpec
+from headrace.workers import envs
+from headrace.workers.config import WorkerConfig
+from headrace.workers.rollout_worker import RecorderFactory
+from headrace.workers.set_config import SetConfig
+
+
+class WorkerPlan(NamedTuple):
+    num_workers: int
+    worker: WorkerConfig
+    settings: SetConfig
+    env_info: envs.EnvInfo
+    recorder: RecorderFactory | None
+
+    @property
+    def spec(self) -> FleetSpec:
+        return FleetSpec(
+            self.env_info.num_envs,
+            self.worker.rollout_fragment_length,
+            seeded=self.worker.seed is not None,
+            central_inference=self.settings.inference == "central",
+            has_actors=self.num_workers > 0,
+        )
+
+
+def probe(config: WorkerConfig, timeout_s: float | None) -> envs.EnvInfo:
+    """Makes one env to learn its spaces, so that a bad one is refused before Ray starts."""
+    answer: Future[envs.EnvInfo] = Future()
+
+    def look() -> None:
+        try:
+            made = envs.make(config.env, config.num_envs, just_one=True)
+            info = envs.describe(made)
+            envs.close(made)
+            answer.set_result(replace(info, num_envs=config.num_envs or info.num_envs))
+        except Exception as error:
+            answer.set_exception(error)
+
+    if timeout_s is None or not callable(config.env):
+        look()
+    else:  # The user's constructor may never return.
+        thread = Thread(target=look, name="headrace-probe", daemon=True)
+        thread.start()
+        thread.join(timeout_s)
+    if not answer.done():
+        raise WorkerError(f"The local worker's env was not made in {timeout_s:g} s (worker_start_timeout_s).")
+    if (error := answer.exception()) and not isinstance(error, HeadraceError):
+        story = "".join(traceback.format_exception(error))
+        raise WorkerError(f"The local worker could not make its env:\n{story}") from error
+    return answer.result()

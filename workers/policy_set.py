@@ -1,0 +1,126 @@
+"""The policies of a worker or of the learner, whether the env has one agent or many."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import NamedTuple
+
+from headrace.core.closing import Closing
+from headrace.core.errors import OptionError
+from headrace.core.interfaces import ALL_WEIGHTS, DEFAULT_POLICY_ID, PartKey, Policy
+from headrace.core.nest import Nest
+from headrace.policies import building
+from headrace.policies.building import PackedPolicy
+from headrace.policies.calling import close_policy, seed_policy
+from headrace.policies.connectors.chain import Connectors, connectors_of
+from headrace.policies.spaces import Space
+from headrace.policies.spec import PolicySpec
+from headrace.workers.config import WorkerConfig
+from headrace.workers.multi_agent.policy_mapping import PolicyMapping
+
+
+class NewPolicy(NamedTuple):
+    policy_id: str
+    packed: PackedPolicy
+    train: bool
+
+
+class LeagueChange(NamedTuple):
+    """What the learner tells a worker of its league."""
+
+    new_policy: NewPolicy | None = None
+    mapping: PolicyMapping | None = None
+
+
+class PolicySet(Closing):
+    trained: dict[str, Policy]
+    """Those whose weights are broadcast."""
+    mapping: PolicyMapping | None = None
+
+    @property
+    @abstractmethod
+    def ids(self) -> list[str]: ...
+
+    @abstractmethod
+    def policy(self, policy_id: str) -> Policy: ...
+
+    @abstractmethod
+    def spec(self, policy_id: str) -> PolicySpec: ...
+
+    @abstractmethod
+    def get_weights(self) -> Nest: ...
+
+    @abstractmethod
+    def by_id(self, weights: Nest) -> Mapping[str, Nest]:
+        """Each policy's share of what `get_weights` gives."""
+
+    @abstractmethod
+    def weight_parts(self, weights: Nest) -> dict[PartKey, Nest]: ...
+
+    @abstractmethod
+    def apply(self, change: LeagueChange) -> None: ...
+
+    def newcomers(
+        self, known: Container[str], pack: Callable[[str], PackedPolicy] | None = None
+    ) -> Iterator[NewPolicy]:
+        """The policies that a worker which has the `known` ones must be sent, one at a time."""
+        return iter(())
+
+    def set_weights(self, weights: Nest) -> None:
+        for policy_id, own in self.by_id(weights).items():
+            self.policy(policy_id).set_weights(own)
+
+    def connectors(self) -> dict[str, Connectors]:
+        return {policy_id: found for policy_id, policy in self.trained.items() if (found := connectors_of(policy))}
+
+    def connector_parts(self) -> dict[PartKey, Nest]:
+        return {("connectors", policy_id): found.get_state() for policy_id, found in self.connectors().items()}
+
+    def reseed(self, next_seed: Callable[[], int]) -> None:
+        for policy in self.trained.values():
+            seed_policy(policy, next_seed())
+
+
+class SinglePolicy(PolicySet):
+    """With `adopt`, as on the learner's side, a policy given as an instance is that very instance."""
+
+    def __init__(
+        self, config: WorkerConfig, spaces: tuple[Space, Space], worker_index: int, seed: int, adopt: bool = False
+    ) -> None:
+        given, self._spaces = config.policy, spaces
+        if not building.is_instance(given):
+            spec = building.spec_for(given, config.policy_config, spaces)
+            self._policy = building.create(DEFAULT_POLICY_ID, spec, worker_index, seed)
+        elif adopt and config.policy_config:
+            raise OptionError("policy_config is for a policy class or factory, but policy is an instance.")
+        else:
+            self._policy = given if adopt else building.copy(given, seed)
+        self._owned = self._policy is not given
+        self.trained = {DEFAULT_POLICY_ID: self._policy}
+
+    @property
+    def ids(self) -> list[str]:
+        return [DEFAULT_POLICY_ID]
+
+    def policy(self, policy_id: str) -> Policy:
+        return self._policy
+
+    def spec(self, policy_id: str) -> PolicySpec:
+        return building.rebuilding_spec(self._policy, self._spaces)
+
+    def get_weights(self) -> Nest:
+        return self._policy.get_weights()
+
+    def by_id(self, weights: Nest) -> Mapping[str, Nest]:
+        return {DEFAULT_POLICY_ID: weights}
+
+    def weight_parts(self, weights: Nest) -> dict[PartKey, Nest]:
+        return {ALL_WEIGHTS: weights}
+
+    def apply(self, change: LeagueChange) -> None:
+        if change.new_policy or change.mapping:
+            raise OptionError("Policies can be added only to a multi-agent worker.")
+
+    def close(self) -> None:
+        if self._owned:
+            self._owned = False
+            close_policy(self._policy)
