@@ -1,15 +1,14 @@
 """SimpleAggregator: batches are assembled in the learner's process."""
 
 import os
-from typing import cast
 
 from headrace.aggregator.config import AggregatorConfig as Config
-from headrace.aggregator.stream import SampleStream, WorkersT
+from headrace.aggregator.stream import SampleStream
 from headrace.core.checks import checks_keywords
-from headrace.core.interfaces import BatchT, FleetOwner
+from headrace.core.interfaces import BatchT, FleetOwner, Workers
 
 
-class SimpleAggregator(SampleStream[BatchT, WorkersT]):
+class SimpleAggregator(SampleStream[BatchT]):
     """Joins the workers' fragments into train batches, mixes in replay, and keeps the workers' weights current.
 
     `workers` is anything with `local_worker()`, whose `get_weights()` gives the weights, and `remote_workers()`.
@@ -19,7 +18,7 @@ class SimpleAggregator(SampleStream[BatchT, WorkersT]):
     @checks_keywords
     def __init__(
         self,
-        workers: FleetOwner[BatchT] | WorkersT,
+        workers: FleetOwner[BatchT] | Workers,
         max_sample_requests_in_flight_per_worker: int = Config.max_sample_requests_in_flight_per_worker,
         replay_proportion: float = Config.replay_proportion,
         replay_buffer_num_slots: int = Config.replay_buffer_num_slots,
@@ -58,4 +57,4 @@ class SimpleAggregator(SampleStream[BatchT, WorkersT]):
             compress,
             resume_from,
         )
-        super().__init__(cast(WorkersT, workers), config)
+        super().__init__(workers, config)

@@ -1,14 +1,14 @@
 """TreeAggregator: batches are assembled by aggregation actors."""
 
-from typing import Unpack, cast
+from typing import Unpack
 
 from headrace.aggregator.config import AggregatorConfig, AggregatorOptions
-from headrace.aggregator.stream import SampleStream, WorkersT
+from headrace.aggregator.stream import SampleStream
 from headrace.core.checks import refuse_unknown, whole_number
-from headrace.core.interfaces import BatchT, FleetOwner
+from headrace.core.interfaces import BatchT, FleetOwner, Workers
 
 
-class TreeAggregator(SampleStream[BatchT, WorkersT]):
+class TreeAggregator(SampleStream[BatchT]):
     """SimpleAggregator's options and promises, for many workers.
 
     `num_aggregation_workers` actors each sample from a share of the workers and keep a share of the replay slots,
@@ -18,7 +18,7 @@ class TreeAggregator(SampleStream[BatchT, WorkersT]):
 
     def __init__(
         self,
-        workers: FleetOwner[BatchT] | WorkersT,
+        workers: FleetOwner[BatchT] | Workers,
         num_aggregation_workers: int,
         *args: float,
         **options: Unpack[AggregatorOptions],
@@ -26,4 +26,4 @@ class TreeAggregator(SampleStream[BatchT, WorkersT]):
         refuse_unknown("TreeAggregator", options, AggregatorOptions.__annotations__)
         config = AggregatorConfig(*args, **options)  # type: ignore[arg-type]
         num_aggregation_workers = whole_number("num_aggregation_workers", num_aggregation_workers)
-        super().__init__(cast(WorkersT, workers), config, num_aggregation_workers)
+        super().__init__(workers, config, num_aggregation_workers)

@@ -14,14 +14,13 @@ from typing import assert_type
 
 import gymnasium as gym
 import ray
-from pettingzoo import ParallelEnv
+from pettingzoo import ParallelEnv  # type: ignore[import-untyped]
 
 import headrace
 from headrace import MultiAgentBatch, SampleBatch
 from headrace.testing import CountingEnv, CountingPolicy
 
-def game() -> ParallelEnv[str, int, int]:
-    raise NotImplementedError
+class game(ParallelEnv): ...  # type: ignore[misc]
 
 def train(stream: headrace.SampleStream) -> SampleBatch:
     return stream.next_batch()

@@ -23,7 +23,10 @@ _Action = TypeVar("_Action")
 
 
 class MultiAgentEnv(Protocol):
-    """What PettingZoo's two kinds of env have in common."""
+    """What PettingZoo's two kinds of env have in common.
+
+    PettingZoo has no types, so a subclass of its envs fits anything. Overloads therefore try this protocol first.
+    """
 
     @property
     def possible_agents(self) -> Collection[Agent]: ...

@@ -61,8 +61,8 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     @overload
     def __init__(
-        self: "RolloutWorker[SampleBatch]",
-        env: envs.SingleAgentEnvLike,
+        self: "RolloutWorker[MultiAgentBatch]",
+        env: envs.MultiAgentEnvLike,
         policy: PolicyLike = None,
         num_envs: int | None = None,
         rollout_fragment_length: int = 50,
@@ -72,8 +72,8 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     @overload
     def __init__(
-        self: "RolloutWorker[MultiAgentBatch]",
-        env: envs.MultiAgentEnvLike,
+        self: "RolloutWorker[SampleBatch]",
+        env: envs.SingleAgentEnvLike,
         policy: PolicyLike = None,
         num_envs: int | None = None,
         rollout_fragment_length: int = 50,

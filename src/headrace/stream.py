@@ -101,8 +101,8 @@ class WorkerSet(BaseWorkerSet[BatchT]):
 
     @overload
     def __init__(
-        self: "WorkerSet[SampleBatch]",
-        env: SingleAgentEnvLike,
+        self: "WorkerSet[MultiAgentBatch]",
+        env: MultiAgentEnvLike,
         policy: PolicyLike = None,
         num_workers: int = 2,
         num_envs_per_worker: int | None = None,
@@ -111,8 +111,8 @@ class WorkerSet(BaseWorkerSet[BatchT]):
 
     @overload
     def __init__(
-        self: "WorkerSet[MultiAgentBatch]",
-        env: MultiAgentEnvLike,
+        self: "WorkerSet[SampleBatch]",
+        env: SingleAgentEnvLike,
         policy: PolicyLike = None,
         num_workers: int = 2,
         num_envs_per_worker: int | None = None,
@@ -133,14 +133,14 @@ class WorkerSet(BaseWorkerSet[BatchT]):
 
 @overload
 def sample_stream(
-    env: SingleAgentEnvLike, policy: PolicyLike = None, **options: Unpack[StreamOptions]
-) -> SampleStream[SampleBatch, WorkerSet[SampleBatch]]: ...
+    env: MultiAgentEnvLike, policy: PolicyLike = None, **options: Unpack[StreamOptions]
+) -> SampleStream[MultiAgentBatch, WorkerSet[MultiAgentBatch]]: ...
 
 
 @overload
 def sample_stream(
-    env: MultiAgentEnvLike, policy: PolicyLike = None, **options: Unpack[StreamOptions]
-) -> SampleStream[MultiAgentBatch, WorkerSet[MultiAgentBatch]]: ...
+    env: SingleAgentEnvLike, policy: PolicyLike = None, **options: Unpack[StreamOptions]
+) -> SampleStream[SampleBatch, WorkerSet[SampleBatch]]: ...
 
 
 def sample_stream(

@@ -35,7 +35,8 @@ def helper_launcher(cls: type, **options: object) -> Callable[..., Actor]:
 def launcher(cls: type, **options: Any) -> Callable[..., Actor]:
     """What starts an actor of this class, with these options of Ray's."""
     options["enable_task_events"] = False
-    launch: Callable[..., Actor] = ray.remote(cls).options(**options).remote
+    decorate: Callable[[type], Any] = ray.remote(**options)
+    launch: Callable[..., Actor] = decorate(cls).remote
     return launch
 
 
