@@ -6,6 +6,7 @@ from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import (
     ALL_WEIGHTS,
     Actor,
+    Batch,
     Fleet,
     FleetOwner,
     FleetSpec,
@@ -31,11 +32,11 @@ def check_actors(name: str, actors: object) -> list[Actor]:
     return list(actors)
 
 
-def fleet_of(workers: Workers) -> Fleet:
+def fleet_of(workers: Workers[Batch]) -> Fleet:
     return workers.as_fleet() if isinstance(workers, FleetOwner) else _UserFleet(workers)
 
 
-def weights_owner_of(workers: Workers) -> WeightsOwner:
+def weights_owner_of(workers: Workers[Batch]) -> WeightsOwner:
     local = workers.local_worker()
     return local if isinstance(local, WeightsOwner) else _UserWeights(local)
 
@@ -43,7 +44,7 @@ def weights_owner_of(workers: Workers) -> WeightsOwner:
 class _UserFleet:
     """Its actors are the user's: none is ever stopped or replaced."""
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: Workers[Batch]) -> None:
         for method in ("local_worker", "remote_workers"):
             if not callable(getattr(workers, method, None)):
                 raise OptionTypeError(f"workers needs a {method}() method, and {type(workers).__name__} has none.")

@@ -5,7 +5,7 @@ import os
 from headrace.aggregator.config import AggregatorConfig as Config
 from headrace.aggregator.stream import SampleStream
 from headrace.core.checks import checks_keywords
-from headrace.core.interfaces import BatchT, FleetOwner, Workers
+from headrace.core.interfaces import BatchT, Workers
 
 
 class SimpleAggregator(SampleStream[BatchT]):
@@ -18,7 +18,7 @@ class SimpleAggregator(SampleStream[BatchT]):
     @checks_keywords
     def __init__(
         self,
-        workers: FleetOwner[BatchT] | Workers,
+        workers: Workers[BatchT],
         max_sample_requests_in_flight_per_worker: int = Config.max_sample_requests_in_flight_per_worker,
         replay_proportion: float = Config.replay_proportion,
         replay_buffer_num_slots: int = Config.replay_buffer_num_slots,

@@ -23,14 +23,14 @@ from headrace.core.batch import SampleBatch
 from headrace.core.checks import flag, real_number, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import OptionError
-from headrace.core.interfaces import Actor, BatchT, Listener, Source, WeightsChannel, Workers
+from headrace.core.interfaces import Actor, Batch, BatchT, Listener, Source, WeightsChannel, Workers
 from headrace.core.nest import Nest
 from headrace.weights.snapshot import MemoryChannel, Snapshotter
 
 if TYPE_CHECKING:
     from headrace.aggregator.sources.actors import ActorSource
 
-WorkersT = TypeVar("WorkersT", bound=Workers, default=Any, covariant=True)
+WorkersT = TypeVar("WorkersT", bound=Workers[Batch], default=Any, covariant=True)
 
 logger = logging.getLogger("headrace")
 

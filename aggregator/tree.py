@@ -5,7 +5,7 @@ from typing import Unpack
 from headrace.aggregator.config import AggregatorConfig, AggregatorOptions
 from headrace.aggregator.stream import SampleStream
 from headrace.core.checks import refuse_unknown, whole_number
-from headrace.core.interfaces import BatchT, FleetOwner, Workers
+from headrace.core.interfaces import BatchT, Workers
 
 
 class TreeAggregator(SampleStream[BatchT]):
@@ -18,7 +18,7 @@ class TreeAggregator(SampleStream[BatchT]):
 
     def __init__(
         self,
-        workers: FleetOwner[BatchT] | Workers,
+        workers: Workers[BatchT],
         num_aggregation_workers: int,
         *args: float,
         **options: Unpack[AggregatorOptions],

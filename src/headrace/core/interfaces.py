@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
 
 from typing_extensions import TypeVar
 
@@ -67,7 +67,7 @@ class HasWeights(Protocol):
     def get_weights(self) -> Nest: ...
 
 
-class Workers(Protocol):
+class Workers(Protocol[BatchT]):
     """What an aggregator is given: the source of the weights, and the actors that sample."""
 
     def local_worker(self) -> HasWeights: ...
@@ -232,7 +232,7 @@ class Fleet(Protocol):
         """Takes over from any earlier listener. Returns what ends the subscription."""
 
 
-class FleetOwner(ABC, Generic[BatchT]):
+class FleetOwner(Workers[BatchT]):
     """Headrace's own set of workers. Any other `Workers` gets an adapter."""
 
     @abstractmethod
