@@ -8,14 +8,13 @@ from numpy.typing import ArrayLike
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
+from headrace.core.columns import POSITION, episode_ends
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.nest import Array, Nest
 from headrace.replay.offline.episode_joiner import EpisodeJoiner, EpisodeRows
 from headrace.replay.offline.location import Location
 from headrace.replay.offline.reader import read_recording
-from headrace.replay.offline.rows import BOOKKEEPING, Rows, concatenate, count, ends, leaf_at, take
-
-_MADE_HERE = ("eps_id", "t")
+from headrace.replay.offline.rows import BOOKKEEPING, Rows, concatenate, count, leaf_at, take
 
 
 def as_unrolls(
@@ -55,7 +54,7 @@ def _episodes(recording: Iterable[object], like: SampleBatch, fill_values: Mappi
 def _conformed(batch: SampleBatch, like: SampleBatch, fill_values: Mapping[str, Nest]) -> Rows:
     """The columns of `like`, and those that tell episodes apart."""
     rows = {name: batch[name] for name in BOOKKEEPING if name in batch}
-    wanted = {name: value for name, value in like.items() if name not in _MADE_HERE}
+    wanted = {name: value for name, value in like.items() if name not in POSITION}
     if like.bootstrap_obs is not None or like.final_obs is not None:
         wanted["new_obs"] = like["obs"]
     for name, model in wanted.items():
@@ -119,14 +118,14 @@ def _unrolls(episodes: Iterator[Rows], like: SampleBatch, length: int) -> Iterat
         for name, value in {"eps_id": np.full(size, eps_id), "t": episode.get("t", np.arange(size))}.items():
             if name in like:
                 rows[name] = _cast(name, value, like[name])
-        if following is not None and "truncateds" in rows and not ends(rows)[-1]:
+        if following is not None and "truncateds" in rows and not episode_ends(rows, size)[-1]:
             rows["truncateds"] = (np.arange(size) == size - 1).astype(rows["truncateds"].dtype)
         rows = concatenate([*rest, rows])
         whole = count(rows) // length * length
         for start in range(0, whole, length):
             yield _unroll(take(rows, np.arange(start, start + length)), like)
         # Where the stream has no flag to mark a break with, an unroll must not cross it.
-        rest = [take(rows, slice(whole, None))] if whole < count(rows) and ends(rows)[-1] else []
+        rest = [take(rows, slice(whole, None))] if whole < count(rows) and episode_ends(rows, count(rows))[-1] else []
 
 
 def _unroll(rows: Rows, like: SampleBatch) -> SampleBatch:
@@ -135,6 +134,6 @@ def _unroll(rows: Rows, like: SampleBatch) -> SampleBatch:
         {name: rows[name] for name in like},
         unroll_length=like.unroll_length,
         bootstrap_obs=None if like.bootstrap_obs is None else nest.take(rows["new_obs"], [-1]),
-        final_obs=None if like.final_obs is None else nest.take(rows["new_obs"], ends(rows)),
+        final_obs=None if like.final_obs is None else nest.take(rows["new_obs"], episode_ends(rows, count(rows))),
         initial_state=None if state is None else nest.map_leaves(lambda leaf: np.zeros_like(leaf[:1]), state),
     )

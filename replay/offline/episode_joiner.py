@@ -9,8 +9,9 @@ import numpy as np
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
+from headrace.core.columns import episode_ends
 from headrace.core.nest import Array, Nest
-from headrace.replay.offline.rows import IDS, Rows, concatenate, count, ends, nbytes, signature, take
+from headrace.replay.offline.rows import IDS, Rows, concatenate, count, nbytes, signature, take
 
 MOST_OPEN_EPISODES = 1 << 14
 _MOST_EPISODE_BYTES = 256 << 20
@@ -48,7 +49,8 @@ def split_runs(rows: Rows) -> tuple[Rows, list[Run]]:
     """The rows, grouped by episode if they are finely interleaved, and the runs that they fall into."""
     ids = [rows[name] for name in IDS if name in rows]
     varying = [column for column in ids if column.strides != (0,)]
-    changes, ended = np.zeros(count(rows) - 1, bool), ends(rows)
+    ended = episode_ends(rows, count(rows))
+    changes = np.zeros(len(ended) - 1, bool)
     for column in varying:
         changes |= column[1:] != column[:-1]
     # Sorting copies the rows, which costs less than joining many short runs.

@@ -10,7 +10,9 @@ from numpy.typing import ArrayLike
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
+from headrace.core.columns import END_FLAGS
 from headrace.core.errors import BatchError, StorageError
+from headrace.core.interfaces import DEFAULT_POLICY_ID
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Array, Nest, Structure
 from headrace.replay.offline.shifted import shifted_if_large
@@ -22,8 +24,6 @@ Description: TypeAlias = dict[str, "ColumnDescription"]
 _Column = TypeVar("_Column")
 
 FORMAT_VERSION = 1
-DEFAULT_MODULE = "default_policy"
-END_FLAGS = ("terminateds", "truncateds")
 IDS = ("eps_id", "agent_id", "module_id")
 BOOKKEEPING = (*IDS, "t", *END_FLAGS)
 _ORDER = ("eps_id", "t", "agent_id", "module_id", "obs", "actions", "rewards", "new_obs", *END_FLAGS, "weights_version")
@@ -82,12 +82,6 @@ def _join(*leaves: Array) -> Array:
     return np.concatenate(leaves)
 
 
-def ends(rows: Rows) -> Array:
-    """Marks the rows that end an episode."""
-    flags = [rows[name] for name in END_FLAGS if name in rows]
-    return np.logical_or(flags[0], flags[-1]) if flags else np.zeros(count(rows), bool)
-
-
 def signature(rows: Rows) -> Hashable:
     """Equal for rows that can share a file. The width of strings may differ."""
     leaves, structure = nest.flatten(rows)
@@ -102,7 +96,7 @@ def rows_of(batch: object, to_rows: RowMapping | None, may_shift: bool = False) 
     """Each policy's id and new steps, sharing no memory with `batch`. `may_shift` allows a `ShiftedObs`."""
     if not isinstance(batch, Mapping):
         raise BatchError(f"write() takes a batch or a mapping of columns, not a {type(batch).__name__}.")
-    for module_id, part in batch.items() if isinstance(batch, MultiAgentBatch) else [(DEFAULT_MODULE, batch)]:
+    for module_id, part in batch.items() if isinstance(batch, MultiAgentBatch) else [(DEFAULT_POLICY_ID, batch)]:
         # Reading a compressed batch would decompress it in place, so its copy is read.
         copy = (part if isinstance(part, SampleBatch) else SampleBatch(part)).copy()
         rows = _new_steps(copy, module_id, may_shift and not to_rows) if copy.count else {}
@@ -119,7 +113,7 @@ def _new_steps(batch: SampleBatch, module_id: str, may_shift: bool) -> Rows:
     rows = dict(batch)
     if "obs" in rows and "new_obs" not in rows:
         try:
-            rows["new_obs"] = shifted_if_large(batch, ends(rows)) if may_shift else batch.next_obs()
+            rows["new_obs"] = shifted_if_large(batch, batch.episode_ends()) if may_shift else batch.next_obs()
         except BatchError as error:
             raise BatchError(f"The batch has no 'new_obs' column to record, and {error}") from error
     rows.setdefault("module_id", np.broadcast_to(np.array([module_id]), batch.count))
