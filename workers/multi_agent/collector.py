@@ -13,7 +13,7 @@ from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Array, Nest
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.infos import batch_infos
+from headrace.policies.infos import batch_infos, find_mask
 from headrace.policies.spaces import clipper
 from headrace.workers.acting import acting, check_extras, check_rows
 from headrace.workers.envs import Agent, MultiAgentEnv
@@ -21,7 +21,7 @@ from headrace.workers.identity import Identity
 from headrace.workers.multi_agent.games import ParallelGame, Turn, TurnBasedGame, as_game
 from headrace.workers.multi_agent.league import League
 from headrace.workers.multi_agent.padding import Row, as_batch
-from headrace.workers.vector.stepper import batched, find_mask
+from headrace.workers.vector.stepper import batched
 
 
 def _take(value: Nest, index: int | slice) -> Nest:

@@ -1,6 +1,6 @@
 """Steps a vector env in any autoreset mode, with the policy's connectors around it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -10,15 +10,9 @@ from headrace.core import nest
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 from headrace.policies.connectors.chain import Connectors
+from headrace.policies.infos import find_mask
 from headrace.policies.spaces import Space, clipper
 from headrace.workers.envs import Vector, autoreset_mode
-
-
-def find_mask(obs: Nest, info: object) -> Nest:
-    for holder in (obs, info):
-        if isinstance(holder, Mapping) and (mask := holder.get("action_mask")) is not None:
-            return mask
-    return None
 
 
 def batched(space: Space, items: Sequence[Nest]) -> Nest:

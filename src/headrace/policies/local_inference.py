@@ -15,7 +15,7 @@ from headrace.core.interfaces import Policy, PolicyOutput
 from headrace.core.nest import Nest
 from headrace.policies.calling import PolicyCaller, check_is_policy
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.infos import batch_infos
+from headrace.policies.infos import batch_infos, find_mask
 from headrace.policies.spaces import Space, clipper, parts_of
 from headrace.policies.spec import PolicySpec, spec_of
 from headrace.policies.state import snapshot
@@ -78,8 +78,8 @@ def local_policy_inference(
             "If the policy was trained on preprocessed frames, wrap the environment as in training.",
             stacklevel=2,
         )
-    masks = [part.get("action_mask") for part in (obs, info) if isinstance(part, Mapping)]
-    mask = next((_batch_of_one(mask, None) for mask in masks if mask is not None), None)
+    if (mask := find_mask(obs, info)) is not None:
+        mask = _batch_of_one(mask, None)
     key = (env_id, agent_id)
     try:
         episode = memory.episodes.get(key)
