@@ -47,16 +47,16 @@ class Batcher(Generic[T]):
         self._lock = threading.Condition()
         self._queue: deque[Job[T]] = deque()
         self._running: list[Job[T]] = []
-        self._closed = False
+        self.closed = False
         self._thread = threading.Thread(target=self._serve, name="headrace-inference", daemon=True)
         self._thread.start()
 
     def submit(self, rows: int, request: T, timeout_s: float) -> None:
         job = Job(rows, request)
         with self._lock:
-            if not self._lock.wait_for(lambda: self._closed or len(self._queue) < self._max_queued, timeout_s):
+            if not self._lock.wait_for(lambda: self.closed or len(self._queue) < self._max_queued, timeout_s):
                 raise ResourceError(f"The server's queue stayed at max_queued_requests for {timeout_s:g} s.")
-            if self._closed:
+            if self.closed:
                 raise ClosedError("The inference server is shut down.")
             self._queue.append(job)
             self._lock.notify_all()
@@ -73,18 +73,18 @@ class Batcher(Generic[T]):
 
     def _full(self) -> bool:
         rows = sum(job.rows for job in self._queue)
-        return self._closed or rows >= self._max_rows or len(self._queue) >= min(self._expected, self._max_queued)
+        return self.closed or rows >= self._max_rows or len(self._queue) >= min(self._expected, self._max_queued)
 
     def _serve(self) -> None:
         took_s = 0.0
         while True:
             with self._lock:
-                while not self._lock.wait_for(lambda: self._queue or self._closed, 1.0):
+                while not self._lock.wait_for(lambda: self._queue or self.closed, 1.0):
                     pass
                 if self._queue:
                     adapted = min(max(took_s, _SHORTEST_WAIT_S), _LONGEST_WAIT_S)
                     self._lock.wait_for(self._full, adapted if self._max_wait_s is None else self._max_wait_s)
-                if self._closed:
+                if self.closed:
                     return
                 jobs = self._running = [self._queue.popleft()]
                 rows = jobs[0].rows
@@ -105,7 +105,7 @@ class Batcher(Generic[T]):
 
     def close(self, timeout_s: float = 5.0) -> None:
         with self._lock:
-            self._closed = True
+            self.closed = True
             for job in (*self._running, *self._queue):
                 self.answer(job, ClosedError("The inference server was shut down while this call waited."))
             self._queue.clear()

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from gymnasium.vector.utils import create_empty_array
 
 from headrace.core import nest
 from headrace.core.checks import refuse_unknown, whole_number
@@ -12,7 +11,6 @@ from headrace.core.columns import END_FLAGS
 from headrace.core.errors import BatchError, HeadraceError
 from headrace.core.nest import Array, Nest
 from headrace.policies.infos import split_infos
-from headrace.policies.spaces import Space
 from headrace.workers.envs import Agent
 
 _FLAGS = (*END_FLAGS, "dones")
@@ -47,10 +45,6 @@ class Inputs:
     """None if none was sent."""
     members: Array | None
     infos: Sequence[Mapping[str, Nest]] | None
-
-
-def example_of(space: Space) -> tuple[list[Array], nest.Structure]:
-    return nest.flatten(create_empty_array(space, 1))
 
 
 def read_frame(frame: DataFrame, example: tuple[list[Array], nest.Structure]) -> Inputs:

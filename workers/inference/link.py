@@ -41,16 +41,12 @@ class Link:
 
     def send(self, request: bytes) -> bytes:
         """A request holds all that there is to know, so a new server can answer it. The restarts' budget ends this."""
-        while (answer := self._try(request)) is None:
-            pass
-        return answer
-
-    def _try(self, request: bytes) -> bytes | None:
-        """None if the server has been replaced."""
-        names, (life, actor) = self._names, self._server
-        deadline = time.monotonic() + names.start_timeout_s + 2 * names.timeout_s
-        ref: ray.ObjectRef[bytes] = actor.answer.remote(request)
-        while self._server.life == life:
+        names, life = self._names, -1
+        while True:
+            if self._server.life != life:  # This server has not been sent the request.
+                life, actor = self._server
+                deadline = time.monotonic() + names.start_timeout_s + 2 * names.timeout_s
+                ref: ray.ObjectRef[bytes] = actor.answer.remote(request)
             try:
                 answer: bytes = ray.get(ref, timeout=names.timeout_s)
                 return answer
@@ -65,7 +61,6 @@ class Link:
                 if isinstance(error, ray.exceptions.RayTaskError) or getattr(error, "actor_init_failed", False):
                     raise WorkerError(f"Inference {self._name} failed: {error}") from error
                 self._server = self._ask_manager("died", life, str(error).strip().splitlines()[-1].rstrip("."))
-        return None
 
 
 @lru_cache(maxsize=16)

@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from gymnasium.vector.utils import create_empty_array
 
+from headrace.core import nest
 from headrace.core.checks import real_number, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import BatchError, ClosedError, HeadraceError, OptionError, OptionTypeError
@@ -23,7 +25,7 @@ from headrace.policies.strategy import StrategySpec
 from headrace.workers.envs import Agent
 from headrace.workers.inference import passes
 from headrace.workers.inference.batcher import Batcher, Job
-from headrace.workers.inference.frames import DataFrame, Inputs, UnknownStrategyError, example_of, read_frame
+from headrace.workers.inference.frames import DataFrame, Inputs, UnknownStrategyError, read_frame
 from headrace.workers.inference.parameters import ParameterReader, Reader
 from headrace.workers.inference.passes import Piece
 from headrace.workers.inference.served_policies import ServedPolicies
@@ -77,7 +79,6 @@ class RayInferenceWorkerSet(Closing):
         self._strategies: dict[Agent, StrategySpec] = {}
         self._examples: dict[str, tuple[list[Array], Structure]] = {}
         self._stats: dict[str, float] = dict.fromkeys(_COUNTS + _PHASES, 0)
-        self._shut_down = False
         self._counting = threading.Lock()
         self._computing = threading.Lock()
         self._policies = ServedPolicies(reader, self._spaces, device, capacity, seed)
@@ -134,7 +135,7 @@ class RayInferenceWorkerSet(Closing):
             spec = building.spec_for(strategy.policy_spec, None, self._spaces)
             # Connectors run with the caller, so what comes is what they give.
             seen = connectors_for(spec)[1]
-            self._examples[strategy.id] = example_of(seen)
+            self._examples[strategy.id] = nest.flatten(create_empty_array(seen, 1))
         inputs = read_frame(frame, self._examples[strategy.id])
         pieces = passes.split(inputs, strategy, not frame.meta_data.get("evaluate", False), self._random)
         self._strategies[agent] = strategy
@@ -192,7 +193,7 @@ class RayInferenceWorkerSet(Closing):
     def save(self, model_dir: str | os.PathLike[str]) -> None:
         """Writes the members of all strategies that it was told, on their newest weights, as a checkpoint."""
         with self._computing:
-            if self._shut_down:
+            if self._batcher.closed:
                 raise ClosedError("The inference server is shut down.")
             self._policies.include(self._all_strategies())
             save_policies(model_dir, self._policies)
@@ -202,7 +203,6 @@ class RayInferenceWorkerSet(Closing):
 
     def shutdown(self) -> None:
         """Fails the calls that are waiting, and any later ones."""
-        self._shut_down = True
         self._batcher.close()
         self._policies.close()
 
