@@ -3,7 +3,6 @@
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from headrace.policies.spec import PolicyLike, PolicySpec, merge_configs
 from headrace.policies.storage.policy_map import PolicyMap
 from headrace.workers.config import WorkerConfig
 from headrace.workers.envs import Agent, EnvInfo
-from headrace.workers.multi_agent.policy_mapping import PolicyMapping, always
+from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.policy_set import LeagueChange, NewPolicy, PolicySet
 
 
@@ -36,7 +35,8 @@ class League(PolicySet):
         if config.policies is not None and building.is_instance(config.policy):
             raise OptionError("Beside policies, policy is their default class. Put the instance in policies instead.")
         # Settled now, so that a second policy, added later, does not change who plays.
-        only = partial(always, next(iter(given))) if len(given) == 1 else None
+        ids = list(given)
+        only = (lambda agent: ids[0]) if len(ids) == 1 else None
         self.mapping: PolicyMapping = PolicyMapping(config.policy_mapping_fn or only)
         self.policy_map = PolicyMap(worker_index, capacity=config.policy_map_capacity, seed=seed)
         self.trained = {}

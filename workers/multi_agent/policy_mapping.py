@@ -36,10 +36,6 @@ def _takes_episode(mapping_fn: MappingFunction) -> bool:
     return last.default is inspect.Parameter.empty or "episode" in last.name or "eps" in last.name
 
 
-def always(policy_id: str, agent: Agent) -> str:
-    return policy_id
-
-
 def _shapes(spaces: tuple[Space, Space]) -> object:
     """Agents can share a policy if these are equal. Their bounds may differ."""
     leaves, structure = nest.flatten([create_empty_array(space, 1) for space in spaces])
