@@ -8,10 +8,10 @@ from headrace.core.interfaces import (
     Actor,
     Batch,
     Fleet,
+    FleetListener,
     FleetOwner,
     FleetSpec,
     HasWeights,
-    Listener,
     PartKey,
     WeightsOwner,
     Workers,
@@ -67,7 +67,7 @@ class _UserFleet:
     def replace(self, member: Actor) -> None:
         return None
 
-    def subscribe(self, listener: Listener) -> Callable[[], None]:
+    def subscribe(self, listener: FleetListener) -> Callable[[], None]:
         return lambda: None
 
 

@@ -2,10 +2,10 @@
 
 import os
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from headrace.cluster.supervisor import DEFAULT_MAX_RESTARTS
-from headrace.core.checks import flag, real_number, whole_number
+from headrace.core.checks import flag, one_of, real_number, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import FleetSpec
 from headrace.replay.mixer import check_ring_can_start
@@ -43,6 +43,7 @@ class AggregatorOptions(TypedDict, total=False):
     replay_buffer_max_bytes: int | None
     compress: bool
     resume_from: str | os.PathLike[str] | None
+    transport: Literal["auto", "ray"]
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class AggregatorConfig:
     replay_buffer_max_bytes: int | None = None
     compress: bool = True
     resume_from: str | os.PathLike[str] | None = None
+    transport: Literal["auto", "ray"] = "auto"
 
     def __post_init__(self) -> None:
         for name, minimum in (_WHOLE_NUMBERS | _OPTIONAL_WHOLE_NUMBERS).items():
@@ -72,6 +74,7 @@ class AggregatorConfig:
         real_number("replay_proportion", self.replay_proportion, allow_zero=True)
         real_number("sample_timeout_s", self.sample_timeout_s)
         real_number("worker_start_timeout_s", self.worker_start_timeout_s)
+        one_of("transport", self.transport, ("auto", "ray"))
         flag("compress", self.compress)
         if flag("deterministic", self.deterministic) and self.seed is None:
             raise OptionError("deterministic=True needs a seed.")

@@ -1,6 +1,7 @@
 """SimpleAggregator: batches are assembled in the learner's process."""
 
 import os
+from typing import Literal
 
 from headrace.aggregator.config import AggregatorConfig as Config
 from headrace.aggregator.stream import SampleStream
@@ -37,6 +38,7 @@ class SimpleAggregator(SampleStream[BatchT]):
         replay_buffer_max_bytes: int | None = Config.replay_buffer_max_bytes,
         compress: bool = Config.compress,
         resume_from: str | os.PathLike[str] | None = Config.resume_from,
+        transport: Literal["auto", "ray"] = Config.transport,
     ) -> None:
         config = Config(
             max_sample_requests_in_flight_per_worker,
@@ -56,5 +58,6 @@ class SimpleAggregator(SampleStream[BatchT]):
             replay_buffer_max_bytes,
             compress,
             resume_from,
+            transport,
         )
         super().__init__(workers, config)

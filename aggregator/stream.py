@@ -23,7 +23,7 @@ from headrace.core.batch import SampleBatch
 from headrace.core.checks import flag, real_number, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import OptionError
-from headrace.core.interfaces import Actor, Batch, BatchT, Listener, Source, WeightsChannel, Workers
+from headrace.core.interfaces import Actor, BatchT, FleetListener, Source, WeightsChannel, Workers
 from headrace.core.nest import Nest
 from headrace.weights.snapshot import MemoryChannel, Snapshotter
 
@@ -72,7 +72,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
             takeover = partial(
                 self._prefetcher.close, "This aggregator is closed: a newer one took over its WorkerSet."
             )
-            self.call_on_close(fleet.subscribe(Listener(self._change, takeover, config.max_worker_restarts)))
+            self.call_on_close(fleet.subscribe(FleetListener(self._change, takeover, config.max_worker_restarts)))
             self._publish(self._prefetcher.version)
             if self._actors:
                 self._change(fleet.members(), [])

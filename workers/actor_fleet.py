@@ -11,7 +11,7 @@ import cloudpickle
 
 from headrace.cluster.actors import Actors, Needs, launcher
 from headrace.core.errors import OptionTypeError, WorkerError
-from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, Listener
+from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FleetListener
 from headrace.policies import building
 from headrace.workers.fleet import BaseFleet
 from headrace.workers.inference.central import CentralInference
@@ -63,7 +63,7 @@ class ActorFleet(BaseFleet):
     def members(self) -> list[Actor]:
         return list(self._members)
 
-    def subscribe(self, listener: Listener) -> Callable[[], None]:
+    def subscribe(self, listener: FleetListener) -> Callable[[], None]:
         if self._central:
             self._central.limit_restarts(listener.max_restarts)
         return super().subscribe(listener)

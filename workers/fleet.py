@@ -7,7 +7,7 @@ from functools import partial
 
 from headrace.core.closing import Closing
 from headrace.core.errors import OptionError
-from headrace.core.interfaces import Actor, Batch, Listener
+from headrace.core.interfaces import Actor, Batch, FleetListener
 from headrace.workers.local_worker import LocalWorker
 from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.plan import WorkerPlan
@@ -22,7 +22,7 @@ class BaseFleet(Closing):
         self.spec = plan.spec
         self.lock = threading.RLock()
         self._local = local
-        self._listener: Listener | None = None
+        self._listener: FleetListener | None = None
 
     def members(self) -> list[Actor]:
         return []
@@ -39,7 +39,7 @@ class BaseFleet(Closing):
     def replace(self, member: Actor) -> Actor | None:
         return None
 
-    def subscribe(self, listener: Listener) -> Callable[[], None]:
+    def subscribe(self, listener: FleetListener) -> Callable[[], None]:
         earlier, self._listener = self._listener, listener
         if earlier:
             earlier.on_takeover()

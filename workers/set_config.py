@@ -19,6 +19,7 @@ class SetOptions(TypedDict, total=False):
     resources: Mapping[str, float] | None
     wait_for_resources: bool
     worker_start_timeout_s: float
+    transport: Literal["auto", "ray"]
     inference: Literal["local", "central"]
     num_inference_servers: int
     inference_num_cpus: float
@@ -38,6 +39,7 @@ class SetConfig:
     resources: Mapping[str, float] | None = None
     wait_for_resources: bool = False
     worker_start_timeout_s: float = 300.0
+    transport: str = "auto"
     inference: str = "local"
     num_inference_servers: int = 1
     inference_num_cpus: float = 1
@@ -66,6 +68,7 @@ class SetConfig:
         for name, amount in (self.resources or {}).items():
             real_number(f"resources[{name!r}]", amount, allow_zero=True)
         flag("wait_for_resources", self.wait_for_resources)
+        one_of("transport", self.transport, ("auto", "ray"))
         one_of("inference", self.inference, ("local", "central"))
         whole_number("num_inference_servers", self.num_inference_servers)
         whole_number("inference_max_batch_size", self.inference_max_batch_size)

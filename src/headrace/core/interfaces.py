@@ -201,7 +201,7 @@ class FleetSpec(NamedTuple):
     has_actors: bool = True
 
 
-class Listener(NamedTuple):
+class FleetListener(NamedTuple):
     """An aggregator, as its fleet sees it."""
 
     on_change: Callable[[Sequence[Actor], Sequence[Actor]], None]
@@ -228,7 +228,7 @@ class Fleet(Protocol):
     def replace(self, member: Actor) -> Actor | None:
         """A new worker in the place of a stopped one; None if that has been removed meanwhile."""
 
-    def subscribe(self, listener: Listener) -> Callable[[], None]:
+    def subscribe(self, listener: FleetListener) -> Callable[[], None]:
         """Takes over from any earlier listener. Returns what ends the subscription."""
 
 

@@ -1,0 +1,222 @@
+"""The local channel: whole messages between two processes on one Linux machine, with no call that waits for the peer.
+
+Its sockets have abstract names, so there is no port and no file. Each end checks that the other runs as the same
+user. The one that connects also checks the listener's process id, and proves that it was given the address.
+"""
+
+import hmac
+import os
+import secrets
+import selectors
+import socket
+import struct
+import sys
+import threading
+from collections import deque
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
+
+_LENGTH = struct.Struct("<Q")
+_CREDENTIALS = struct.Struct("iII")
+_SECRET_BYTES = 32
+_READ_BYTES = 1 << 16
+_SEND_BUFFER_BYTES = 4 << 20
+_MOST_STRANGERS = 256
+
+
+class ChannelAddress(NamedTuple):
+    name: str
+    pid: int
+    secret: bytes
+
+
+def _new_socket() -> socket.socket:
+    if sys.platform != "linux":
+        raise OSError("The local channel needs Linux's abstract sockets.")
+    made = socket.socket(socket.AF_UNIX)
+    made.setblocking(False)
+    return made
+
+
+def _checked_peer(connected: socket.socket) -> int:
+    """Returns its process id."""
+    pid, user, _ = _CREDENTIALS.unpack(connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    if user != os.geteuid():
+        raise PermissionError(f"The channel's other end belongs to user {user}.")
+    return int(pid)
+
+
+class Connection:
+    """One thread may send while another receives. What is sent and not yet read is for the caller to bound."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        connected.setblocking(True)  # For the thread that sends a backlog. All other calls say MSG_DONTWAIT.
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+        self.closed = False
+        self._socket = connected
+        self._backlog: deque[memoryview] = deque()
+        self._sending = threading.Lock()
+        self._head = b""
+        self._body: memoryview | None = None
+        self._filled = 0
+
+    @classmethod
+    def to(cls, address: ChannelAddress) -> "Connection":
+        """Raises OSError if the listener is out of reach, as it is from another container. It need not be polling."""
+        with ExitStack() as on_failure:
+            connected = on_failure.enter_context(_new_socket())
+            connected.connect(address.name)
+            if _checked_peer(connected) != address.pid:
+                raise PermissionError("The channel's name leads to another process.")
+            connected.sendall(address.secret)
+            on_failure.pop_all()
+        return cls(connected)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, message: bytes) -> None:
+        """What the socket cannot take at once is left to a thread. That the peer is gone shows in `receive`."""
+        length = _LENGTH.pack(len(message))
+        with self._sending:
+            sent, busy = 0, bool(self._backlog)
+            if not busy:
+                try:
+                    sent = self._socket.sendmsg([length, message], (), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                except BlockingIOError:
+                    pass
+                except OSError:
+                    return self._hang_up()
+            if sent < len(length) + len(message):
+                self._backlog += [memoryview(length)[sent:], memoryview(message)[max(sent - len(length), 0) :]]
+                if not busy:
+                    threading.Thread(target=self._send_backlog, name="headrace-channel", daemon=True).start()
+        return None
+
+    def _send_backlog(self) -> None:
+        while True:
+            try:
+                self._socket.sendall(self._backlog[0], socket.MSG_NOSIGNAL)
+            except OSError:
+                self._hang_up()
+            with self._sending:
+                self._backlog.popleft()
+                if not self._backlog:
+                    return
+
+    def receive(self) -> list[memoryview]:
+        """The messages that are now whole. Raises EOFError once the peer is gone and there are no more."""
+        messages: list[memoryview] = []
+        try:
+            while self._read(messages):
+                pass
+        except BlockingIOError:
+            pass
+        except (OSError, EOFError) as error:
+            if not messages:
+                raise EOFError("The local channel was closed.") from error
+        return messages
+
+    def _read(self, messages: list[memoryview]) -> bool:
+        """Returns whether more may be waiting."""
+        if (body := self._body) is not None:
+            if not (count := self._socket.recv_into(body[self._filled :], 0, socket.MSG_DONTWAIT)):
+                raise EOFError
+            self._filled += count
+            if self._filled == len(body):
+                messages.append(body)
+                self._body = None
+            return True
+        if not (received := self._socket.recv(_READ_BYTES, socket.MSG_DONTWAIT)):
+            raise EOFError
+        data = memoryview(self._head + received)
+        while len(data) >= _LENGTH.size:
+            (size,), data = _LENGTH.unpack_from(data), data[_LENGTH.size :]
+            if size <= len(data):
+                messages.append(data[:size])
+            else:
+                self._body, self._filled = memoryview(bytearray(size)), len(data)
+                self._body[: len(data)] = data
+            data = data[size:]
+        self._head = bytes(data)
+        return len(received) == _READ_BYTES
+
+    def _hang_up(self) -> None:
+        """Wakes the sending thread, and reaches the peer even if a forked child holds the socket too."""
+        with suppress(OSError):  # It is down already.
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.closed = True
+        self._hang_up()
+        self._socket.close()
+
+
+class Listener:
+    """Takes connections from those who were given its `address`, and hears them all."""
+
+    def __init__(self) -> None:
+        """Raises OSError where there can be no channel."""
+        self.address = ChannelAddress(f"\0headrace-{secrets.token_hex(16)}", os.getpid(), os.urandom(_SECRET_BYTES))
+        self.connections: list[Connection] = []
+        self._strangers: list[socket.socket] = []
+        with ExitStack() as on_failure:
+            self._socket = on_failure.enter_context(_new_socket())
+            self._socket.bind(self.address.name)
+            self._socket.listen(socket.SOMAXCONN)
+            self._selector = selectors.DefaultSelector()
+            self._selector.register(self._socket, selectors.EVENT_READ)
+            on_failure.pop_all()
+
+    def poll(self, timeout: float) -> list[tuple[Connection, memoryview]]:
+        """The messages that have come. It waits up to `timeout`, but returns early for a connection made or lost."""
+        messages: list[tuple[Connection, memoryview]] = []
+        for key, _ in self._selector.select(timeout):
+            if isinstance(peer := key.fileobj, Connection):
+                try:
+                    messages += [(peer, message) for message in peer.receive()]
+                except EOFError:
+                    self._selector.unregister(peer)
+                    self.connections.remove(peer)
+                    peer.close()
+            elif peer is self._socket:
+                self._accept()
+            elif isinstance(peer, socket.socket) and peer in self._strangers:
+                self._admit(peer)
+        return messages
+
+    def _accept(self) -> None:
+        stranger, _ = self._socket.accept()
+        try:
+            _checked_peer(stranger)
+        except PermissionError:
+            stranger.close()
+            return
+        self._strangers.append(stranger)
+        self._selector.register(stranger, selectors.EVENT_READ)
+        if len(self._strangers) > _MOST_STRANGERS:
+            self._release(self._strangers[0]).close()
+
+    def _release(self, stranger: socket.socket) -> socket.socket:
+        self._strangers.remove(stranger)
+        self._selector.unregister(stranger)
+        return stranger
+
+    def _admit(self, stranger: socket.socket) -> None:
+        """The secret is sent in one piece, and so arrives in one."""
+        self._release(stranger)
+        with suppress(OSError):  # It hung up, and so proved nothing.
+            if hmac.compare_digest(stranger.recv(_SECRET_BYTES, socket.MSG_DONTWAIT), self.address.secret):
+                self.connections.append(Connection(stranger))
+                self._selector.register(self.connections[-1], selectors.EVENT_READ)
+                return
+        stranger.close()
+
+    def close(self) -> None:
+        self._selector.close()
+        self._socket.close()
+        for connection in self.connections:
+            connection.close()
+        for stranger in self._strangers:
+            stranger.close()
+        self.connections, self._strangers = [], []
