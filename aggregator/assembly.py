@@ -1,5 +1,6 @@
 """Chooses the unrolls of each train batch, and decodes them. No Ray, no threads."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -56,6 +57,14 @@ class Assembler:
     @property
     def fresh_steps(self) -> int:
         return fresh_steps([*self._open.selections, *(item for item in self._waiting if isinstance(item, Selection))])
+
+    @property
+    def fresh_steps_needed(self) -> int:
+        """About as many as the open plan lacks."""
+        return math.ceil((self._size - self._open_steps) / (1 + self.mixer.proportion if self.mixer else 1))
+
+    def holds_older_than(self, version: int) -> bool:
+        return self._open.has_older_than(version)
 
     def add(self, fragment: Fragment) -> None:
         self.check(fragment)

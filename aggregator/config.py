@@ -81,6 +81,10 @@ class AggregatorConfig:
         if not isinstance(self.resume_from, str | os.PathLike | None):
             raise OptionTypeError(f"resume_from must be a path, not {self.resume_from!r}.")
 
+    def fragment_steps(self, fleet: FleetSpec) -> int:
+        """As many as a fragment is expected to hold."""
+        return fleet.num_envs * (fleet.unroll_length or self.rollout_fragment_length)
+
     def check_fleet(self, fleet: FleetSpec, num_aggregation_workers: int = 0) -> None:
         """Refuses what the workers and the aggregator could each accept alone."""
         if self.deterministic and fleet.central_inference:

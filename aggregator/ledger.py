@@ -29,7 +29,7 @@ _COUNTS = (
     "episodes",
     "policy_lag_max",
 )
-_GAUGES = ("num_workers", "num_requests_in_flight", "num_steps_buffered", "replay_bytes")
+_GAUGES = ("num_workers", "num_local_channels", "num_requests_in_flight", "num_steps_buffered", "replay_bytes")
 _STALE_VERSIONS_TO_WARN = 5
 _EPISODES_IN_MEANS = 100
 
@@ -65,6 +65,8 @@ class Ledger:
         for fragment in report.fragments:
             self.counts["num_bytes_received"] += fragment.nbytes
             self.counts["num_bytes_decoded"] += fragment.raw_bytes
+        for episodes in report.episodes:
+            self._note_episodes(episodes)
         self._gauges |= report.gauges
         self._recording |= report.recording
         for failure in report.failures:

@@ -11,10 +11,11 @@ from typing import TypeVar
 from headrace.aggregator.assembly import Assembler, Plan, decode
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.ledger import Ledger
+from headrace.aggregator.pacing import Pacer
 from headrace.core.buffers import BufferPool
 from headrace.core.errors import ClosedError, SampleTimeoutError
 from headrace.core.fragment import Selection, fresh_steps
-from headrace.core.interfaces import Batch, Source
+from headrace.core.interfaces import Batch, Demand, Source
 from headrace.core.nest import Nest
 from headrace.core.report import Report
 from headrace.replay.mixer import ReplayMixer
@@ -22,6 +23,7 @@ from headrace.replay.mixer import ReplayMixer
 T = TypeVar("T")
 
 _TICK_S = 0.05
+_PACED_TICK_S = 0.002
 _JOIN_S = 10.0
 
 
@@ -35,7 +37,7 @@ class _Queued:
 class Prefetcher:
     """`lock` guards the assembler, the queue and the ledger. Waiting for Ray and decoding happen outside it.
 
-    A queued batch keeps its plan, because only at delivery is it known whether its rows are still young enough.
+    A queued batch keeps its plan, because a broadcast may make its rows too old before it is delivered.
     """
 
     def __init__(
@@ -60,13 +62,38 @@ class Prefetcher:
         self._queue: deque[_Queued] = deque()
         self._memory = BufferPool()
         self._calls: deque[Callable[[], None]] = deque()
+        self._pacer: Pacer | None = None
+        self._wanted = False
+        """Whether the caller has asked for a batch that it has not yet got."""
         self._polled = 0.0
         self._driving = threading.RLock()
         self._thread = threading.Thread(target=self._run, name="headrace-prefetch", daemon=True) if threaded else None
 
-    def start(self) -> None:
+    def start(self, expected_steps_per_version: int) -> None:
+        if (bound := self._config.max_policy_lag) is not None:
+            self._pacer = Pacer(bound, expected_steps_per_version, self.ledger.counts["num_steps_delivered"])
         if self._thread:
             self._thread.start()
+
+    def advance(self, version: int) -> None:
+        """Call it with the lock held, once that version is published."""
+        self.version = version
+        if self._pacer:
+            self._pacer.note_broadcast(self.ledger.counts["num_steps_delivered"])
+            oldest = self._oldest_allowed()
+            if self.assembler.holds_older_than(oldest) or any(q.plan.has_older_than(oldest) for q in self._queue):
+                self.unplan()
+            self.lock.notify_all()
+
+    def _demand(self) -> Demand | None:
+        if self._pacer is None:
+            return None
+        with self.lock:
+            needed = self.assembler.fresh_steps_needed if self._wanted and not self._queue else 0
+            return self._pacer.demand(self.version, self.ledger.counts["num_steps_delivered"], self._held(), needed)
+
+    def _held(self) -> int:
+        return self.assembler.fresh_steps + sum([fresh_steps(queued.plan.selections) for queued in self._queue])
 
     def _drop(self, selection: Selection) -> None:
         self.ledger.drop_stale(selection, self.version)
@@ -90,7 +117,9 @@ class Prefetcher:
         try:
             hungry = self._assemble(wanted) and self.error is None
             if hungry:
-                self._source.request()
+                self._source.request(demand := self._demand())
+                if demand and self._thread:
+                    return self._paced_poll(demand)
             if hungry or (self._thread and self.error is None and self._idle_for_a_tick()):
                 self.absorb(self._source.poll(_TICK_S if hungry else 0))
             return hungry
@@ -99,6 +128,17 @@ class Prefetcher:
                 self.error = self.error or error
                 self.lock.notify_all()
             return False
+
+    def _paced_poll(self, asked: Demand) -> bool:
+        """The caller may allow more at any moment, and cannot wake a thread that waits in the source."""
+        if self._source.waiting_for():
+            self.absorb(self._source.poll(_PACED_TICK_S))
+            return True
+        with self.lock:
+            self.lock.wait_for(lambda: self.closed or self._calls or self._demand() != asked, _TICK_S)
+        if self._idle_for_a_tick():
+            self.absorb(self._source.poll(0))
+        return True
 
     def _idle_for_a_tick(self) -> bool:
         """With a full queue nothing is asked for, but faults are still noticed."""
@@ -151,6 +191,9 @@ class Prefetcher:
                 self.check_open()
                 if (batch := self._deliver(began)) is not None:
                     break
+                if self._pacer and not (self._wanted or only_if_ready):
+                    self._wanted = True
+                    self.lock.notify_all()
                 if self.error and not self._queue and tried:
                     raise self.error
                 if only_if_ready and not self._queue and (tried or self._thread):
@@ -170,7 +213,7 @@ class Prefetcher:
             tried = True
         if not self._thread and self.error is None:
             with self._driving:
-                self._source.request()  # The workers sample while the caller learns.
+                self._source.request(self._demand())  # The workers sample while the caller learns.
         return batch
 
     def example(self) -> Selection:
@@ -178,6 +221,7 @@ class Prefetcher:
         deadline = time.monotonic() + self._config.worker_start_timeout_s + self._config.sample_timeout_s
         while (example := self.assembler.example) is None:
             self.check_open()
+            self._wanted = True
             if self.error:
                 raise self.error
             if time.monotonic() > deadline:
@@ -193,9 +237,7 @@ class Prefetcher:
         if not self._queue or self._queue[0].batch is None:
             return None
         plan = self._queue[0].plan
-        if plan.has_older_than(self._oldest_allowed()):
-            self.unplan()
-            return None
+        self._wanted = False
         self.ledger.deliver(plan.selections, self.version, time.monotonic() - began)
         self.lock.notify_all()
         return self._queue.popleft().batch
@@ -235,8 +277,7 @@ class Prefetcher:
     def stats(self) -> dict[str, float]:
         with self.lock:
             stats, mixer = self.ledger.stats(), self.assembler.mixer
-            queued = sum(fresh_steps(queued.plan.selections) for queued in self._queue)
-            stats["num_steps_buffered"] += self.assembler.fresh_steps + queued
+            stats["num_steps_buffered"] += self._held()
             stats["replay_bytes"] += mixer.ring.nbytes if mixer else 0
             return stats | {"weights_version": self.version}
 

@@ -23,7 +23,7 @@ from headrace.core.batch import SampleBatch
 from headrace.core.checks import flag, real_number, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import OptionError
-from headrace.core.interfaces import Actor, BatchT, FleetListener, Source, WeightsChannel, Workers
+from headrace.core.interfaces import Actor, Batch, BatchT, FleetListener, Source, WeightsChannel, Workers
 from headrace.core.nest import Nest
 from headrace.weights.snapshot import MemoryChannel, Snapshotter
 
@@ -80,7 +80,8 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
                 self._prefetcher.ledger.restore(saved.ledger)
             if saved and config.replay_proportion:
                 self._rings.load(saved.shared_among(self._rings.count))
-            self._prefetcher.start()
+            # Until the caller shows otherwise, it is taken to broadcast when that is due.
+            self._prefetcher.start(config.broadcast_interval * config.fragment_steps(fleet.spec))
             on_failure.pop_all()
 
     @property
@@ -140,7 +141,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         with self._prefetcher.lock:
             self._prefetcher.check_open()
             self._channel.publish(snapshot)
-            self._prefetcher.version = version
+            self._prefetcher.advance(version)
             self._taken_at_broadcast = self._prefetcher.ledger.fragments_taken
 
     def stats(self) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """TaskPool: the requests in flight, by worker."""
 
 from collections.abc import Collection, Hashable, Iterable, Iterator
-from typing import Any, Generic, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias
 
 import ray
 from typing_extensions import TypeVar
@@ -10,10 +10,14 @@ from headrace.core.checks import real_number, whole_number
 from headrace.core.errors import OptionError, SampleTimeoutError
 
 W = TypeVar("W", bound=Hashable, default=Any)
-Ref: TypeAlias = "ray.ObjectRef[Any]"
+R = TypeVar("R", bound=Hashable, default=Any)
+if TYPE_CHECKING:
+    Ref: TypeAlias = ray.ObjectRef[Any]
+else:
+    Ref = ray.ObjectRef
 
 
-class TaskPool(Generic[W]):
+class TaskPool(Generic[W, R]):
     """Tracks Ray object refs, and never holds more than `max_in_flight_per_worker` for one worker.
 
     A request leaves the pool at the moment it is yielded, so a loop may stop anywhere and lose nothing.
@@ -27,30 +31,33 @@ class TaskPool(Generic[W]):
         if max_in_flight_per_worker is not None:
             whole_number("max_in_flight_per_worker", max_in_flight_per_worker)
         self._bound = max_in_flight_per_worker
-        self._workers: dict[Ref, W] = {}
-        self._refs: dict[W, list[Ref]] = {}
+        self._workers: dict[R, W] = {}
+        self._refs: dict[W, list[R]] = {}
 
     @property
     def count(self) -> int:
         """The requests that were added and not yet yielded."""
         return len(self._workers)
 
-    def in_flight(self, worker: W) -> list[Ref]:
-        """The worker's requests, oldest first."""
-        return list(self._refs.get(worker, ()))
+    def count_of(self, worker: W) -> int:
+        return len(self._refs.get(worker, ()))
 
-    def has_room(self, worker: W) -> bool:
-        return self._bound is None or len(self._refs.get(worker, ())) < self._bound
+    def workers(self) -> list[W]:
+        """Those with a request in flight, by the age of their oldest."""
+        return list(dict.fromkeys(self._workers.values()))
 
-    def add(self, worker: W, ref: Ref) -> None:
+    def oldest(self, worker: W) -> R:
+        return self._refs[worker][0]
+
+    def add(self, worker: W, ref: R) -> None:
         if ref in self._workers:
             raise OptionError(f"{ref} is in the pool already.")
-        if not self.has_room(worker):
+        if self._bound is not None and self.count_of(worker) >= self._bound:
             raise OptionError(f"{worker} has max_in_flight_per_worker={self._bound} requests in flight already.")
         self._workers[ref] = worker
         self._refs.setdefault(worker, []).append(ref)
 
-    def remove(self, ref: Ref) -> W:
+    def remove(self, ref: R) -> W:
         """Forgets one request, and returns its worker."""
         worker = self._workers.pop(ref)
         self._refs[worker].remove(ref)
@@ -58,7 +65,7 @@ class TaskPool(Generic[W]):
             del self._refs[worker]
         return worker
 
-    def completed(self, blocking_wait: bool = False, timeout: float = 180.0) -> Iterator[tuple[W, Ref]]:
+    def completed(self, blocking_wait: bool = False, timeout: float = 180.0) -> Iterator[tuple[W, R]]:
         """Yields `(worker, ref)` for each request that has finished or failed, oldest first.
 
         With `blocking_wait` it first waits for one, and raises SampleTimeoutError after `timeout` seconds.
@@ -67,11 +74,11 @@ class TaskPool(Generic[W]):
 
     def completed_prefetch(
         self, blocking_wait: bool = False, max_yield: int = 999, timeout: float = 180.0
-    ) -> Iterator[tuple[W, Ref]]:
+    ) -> Iterator[tuple[W, R]]:
         """As `completed`, but only once the result is on this node, and no more than `max_yield`."""
         return self._yield(blocking_wait, timeout, fetch=True, max_yield=whole_number("max_yield", max_yield))
 
-    def _yield(self, blocking: bool, timeout: float, fetch: bool, max_yield: int | None) -> Iterator[tuple[W, Ref]]:
+    def _yield(self, blocking: bool, timeout: float, fetch: bool, max_yield: int | None) -> Iterator[tuple[W, R]]:
         finished = ready(self._workers, real_number("timeout", timeout) if blocking else 0, fetch)
         if blocking and self._workers and not finished:
             raise SampleTimeoutError(f"No request finished in {timeout} s. Waiting for {list(self._refs)}.")
@@ -86,11 +93,13 @@ class TaskPool(Generic[W]):
             self.remove(ref)
 
 
-def ready(refs: Collection[Ref], timeout: float = 0, fetch: bool = True) -> list[Ref]:
+def ready(refs: Collection[R], timeout: float = 0, fetch: bool = True) -> list[R]:
     """All that have finished or failed; if there is none, the first to do so within `timeout`."""
     if not refs:
         return []
-    found, _ = ray.wait(list(refs), num_returns=len(refs), timeout=0, fetch_local=fetch)
+    listed: list[Any] = list(refs)
+    found: list[Any]
+    found, _ = ray.wait(listed, num_returns=len(refs), timeout=0, fetch_local=fetch)
     if not found and timeout:
-        found, _ = ray.wait(list(refs), timeout=timeout, fetch_local=fetch)
+        found, _ = ray.wait(listed, timeout=timeout, fetch_local=fetch)
     return found

@@ -16,19 +16,19 @@ class ReplayMixer:
     def __init__(self, ring: ReplayRing, proportion: float, train_batch_size: int) -> None:
         self.ring = ring
         self.owed = 0.0
-        self._proportion = proportion
+        self.proportion = proportion
         self._train_batch_size = train_batch_size
         self._warm = False
 
     def fresh_steps_until_owed(self) -> int:
         """How many may pass before it must be asked again."""
-        return int((_ROUNDING - self.owed) / self._proportion) + 1 if self._warm else 1
+        return int((_ROUNDING - self.owed) / self.proportion) + 1 if self._warm else 1
 
     def note_fresh(self, steps: int) -> None:
         # A ring that is full will never hold more, so waiting longer would mean never replaying.
         self._warm = self._warm or self.ring.full or self.ring.steps > batch_steps(self._train_batch_size, steps)
         if self._warm:
-            self.owed += self._proportion * steps
+            self.owed += self.proportion * steps
 
     def draw(self) -> Selection | None:
         """A replayed unroll, if one is owed."""

@@ -49,6 +49,7 @@ class _Producer(NamedTuple):
     begin: Callable[[int], None]
     load: Callable[[Mapping[PartKey, Nest], int], None]
     produce: Callable[[], Produced]
+    release_older_than: Callable[[int], SampleBatch | None]
 
 
 class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
@@ -199,7 +200,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def as_producer(self) -> Producer:
         """For an aggregator."""
-        return _Producer(self._begin, self._load, self._produce)
+        return _Producer(self._begin, self._load, self._produce, self._release_older_than)
 
     def _begin(self, run: int) -> None:
         if self._failed_change:
@@ -218,6 +219,12 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             else:
                 self.get_policy(policy_id).connectors.set_state(value)
         self.weights_version = version
+
+    def _release_older_than(self, version: int) -> SampleBatch | None:
+        rows = self._collector.release_older_than(version)
+        if rows and self._recorder:
+            self._recorder.write(rows)
+        return rows
 
     def _produce(self) -> Produced:
         batch, policies = self.sample(), self._policies

@@ -5,14 +5,17 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from headrace.aggregator.config import AggregatorConfig
+from headrace.aggregator.serving.lease import LeaseServer
 from headrace.aggregator.serving.session import Session
 from headrace.cluster.actors import this_node
+from headrace.cluster.channel import ChannelAddress
 from headrace.core.interfaces import Part, PartKey, Serialized, Snapshot, WeightsReader, Worker
 from headrace.core.report import Failure, Report
 from headrace.weights.shared import SharedAddress, SharedReader
 
 # An actor has a process to itself, and serves one aggregator at a time, so this holds one session at most.
 _sessions: dict[str, Session] = {}
+_servers: dict[str, LeaseServer] = {}
 
 
 class Greeting(NamedTuple):
@@ -29,17 +32,28 @@ class Reply(NamedTuple):
     fetches_weights: bool
     needs_remote_weights: bool
     runs_calls_in_order: bool
+    channel: ChannelAddress | None
 
 
 def greet(worker: Worker, greeting: Greeting) -> Reply:
     for token in list(_sessions):
         dismiss(worker, token)
-    session = _sessions[greeting.token] = Session(worker, greeting.name, greeting.config, greeting.run)
-    fetches = session.own and not greeting.config.deterministic
-    if fetches and greeting.learner_node == this_node():
-        with suppress(OSError):  # Then the reply asks for another way.
-            session.weights = SharedReader(greeting.shared_weights)
-    return Reply(fetches, fetches and not session.weights, threading.current_thread() is threading.main_thread())
+    config, token = greeting.config, greeting.token
+    session = _sessions[token] = Session(worker, greeting.name, config, greeting.run)
+    # A lease would block the other calls of an actor that runs them side by side.
+    in_order, shared = threading.current_thread() is threading.main_thread(), None
+    if greeting.learner_node == this_node():
+        with suppress(OSError):  # Then the weights, or the fragments, go through Ray.
+            shared = SharedReader(greeting.shared_weights)
+            if config.transport == "auto" and in_order:
+                _servers[token] = LeaseServer(session, shared)
+    server = _servers.get(token)
+    fetches = (session.own or server is not None) and not config.deterministic
+    if fetches:
+        session.weights = shared
+    elif shared and not server:
+        shared.close()
+    return Reply(fetches, fetches and not shared, in_order, server.listener.address if server else None)
 
 
 def use_remote_weights(worker: Worker, token: str, weights: WeightsReader, reply: Reply) -> Reply:
@@ -52,6 +66,14 @@ def dismiss(worker: Worker, token: str) -> None:
     """Requests from an aggregation actor may still be on their way, and must not sample once their stream is over."""
     if session := _sessions.pop(token, None):
         session.close()
+    if server := _servers.pop(token, None):
+        server.close()
+
+
+def lease(worker: Worker, token: str, lease_token: int) -> None:
+    """Without a server, the channel is closed, which the caller sees for itself."""
+    if server := _servers.get(token):
+        server.lease(lease_token)
 
 
 class Request(NamedTuple):
@@ -62,6 +84,7 @@ class Request(NamedTuple):
     weights: Snapshot | None = None
     fetched: tuple[PartKey, ...] = ()
     """Its other parts, which are large. They follow as arguments, so that Ray fetches them ahead."""
+    oldest_useful: int = 0
 
     def __call__(self, worker: Worker, *contents: Serialized) -> bytes:
         session, weights = _sessions.get(self.token), self.weights
@@ -70,4 +93,4 @@ class Request(NamedTuple):
         if weights and contents:
             large = {key: Part(weights.version, content) for key, content in zip(self.fetched, contents, strict=True)}
             weights = Snapshot(weights.version, {**weights.parts, **large})
-        return session.serve(weights).dumps()
+        return session.serve(weights, self.oldest_useful).dumps()

@@ -42,6 +42,10 @@ class Packer:
             selections += [piece for piece in pieces if piece.steps]
         return Fragment.of(selections)
 
+    def tally(self, batch: SampleBatch) -> Episodes:
+        """For rows that come before the next batch's, and are not to be packed."""
+        return self._tally.add(batch, batch.count, one_env=False)
+
     def _unrolls(self, batch: SampleBatch, version: int, policy_id: str | None, frozen: bool) -> Unrolls:
         flat = batch.unroll_length is None and batch.count % self._fragment_length != 0
         length = batch.count if flat else batch.unroll_length or self._fragment_length

@@ -24,7 +24,7 @@ class Session:
         self._packer = Packer(name, config.rollout_fragment_length, compress=config.compress, stamped=self.own)
         self._producer.begin(run)
 
-    def serve(self, brought: Snapshot | None = None) -> Report:
+    def serve(self, brought: Snapshot | None = None, oldest_useful: int = 0) -> Report:
         report, stage = Report(heard_from=[self.name]), ""
         try:
             for _ in range(self._fragments_per_request):
@@ -37,6 +37,11 @@ class Session:
                     self._version = newer.version
                     report.count("num_weight_syncs", bool(parts))
                 stage = "sample"
+                # Each of these rows would take a whole unroll with it.
+                if oldest_useful and (stale := self._producer.release_older_than(oldest_useful)):
+                    report.episodes.append(self._packer.tally(stale))
+                    report.count("num_steps_sampled", stale.count)
+                    report.count("num_steps_dropped", stale.count)
                 batch, episodes, frozen, connector_updates, unwritten = self._producer.produce()
                 stage = "packing its fragment"
                 report.fragments.append(self._packer.pack(batch, self._version, episodes, frozen))

@@ -27,6 +27,9 @@ class UserProducer:
         if ALL_WEIGHTS in parts:
             _finished(self._worker.set_weights(parts[ALL_WEIGHTS]))
 
+    def release_older_than(self, version: int) -> None:
+        return None
+
     def produce(self) -> Produced:
         return Produced(as_batch(_finished(self._worker.sample())))
 

@@ -8,7 +8,7 @@ from headrace.aggregator.sources.roster import Roster
 from headrace.aggregator.sources.tree import Tree
 from headrace.cluster.actors import check_ray
 from headrace.core.errors import WorkerError
-from headrace.core.interfaces import Actor, Fleet
+from headrace.core.interfaces import Actor, Demand, Fleet
 from headrace.core.report import Report
 from headrace.weights.broadcaster import Broadcaster
 
@@ -20,14 +20,14 @@ class ActorSource:
 
     def __init__(self, fleet: Fleet, config: AggregatorConfig, run: int, num_aggregation_workers: int) -> None:
         check_ray()
-        self.weights = Broadcaster()
-        self.tree = Tree(self.weights, config, num_aggregation_workers) if num_aggregation_workers else None
-        self._inner = self.tree or Requests.to_workers(self.weights, config)
+        self.weights, steps = Broadcaster(), config.fragment_steps(fleet.spec)
+        self.tree = Tree(self.weights, config, steps, num_aggregation_workers) if num_aggregation_workers else None
+        self._inner = self.tree or Requests.to_workers(self.weights, config, steps, self.weights.shared)
         self._roster = Roster(fleet, config, run, self.weights)
 
-    def request(self) -> None:
+    def request(self, demand: Demand | None) -> None:
         check_ray()
-        self._inner.request()
+        self._inner.request(demand)
 
     def poll(self, timeout: float) -> Report:
         check_ray()
@@ -54,8 +54,8 @@ class ActorSource:
         return self._with_gauges(report)
 
     def _with_gauges(self, report: Report) -> Report:
-        in_flight = self._inner.pool.count if isinstance(self._inner, Requests) else 0
-        report.gauges["the learner"] = {"num_workers": len(self._roster.workers), "num_requests_in_flight": in_flight}
+        gauges = self._inner.gauges() if isinstance(self._inner, Requests) else {}  # A tree's actors tell their own.
+        report.gauges["the learner"] = {"num_workers": len(self._roster.workers), **gauges}
         return report
 
     def waiting_for(self) -> list[str]:

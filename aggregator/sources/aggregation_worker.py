@@ -6,10 +6,11 @@ import time
 
 from headrace.aggregator.assembly import Assembler, make_mixer
 from headrace.aggregator.config import AggregatorConfig
-from headrace.aggregator.sources.requests import Endpoint, Requests
+from headrace.aggregator.sources.links import Endpoint
+from headrace.aggregator.sources.requests import Requests
 from headrace.core.errors import WorkerError
 from headrace.core.fragment import Fragment, fresh_steps
-from headrace.core.interfaces import Snapshot
+from headrace.core.interfaces import Demand, Snapshot
 from headrace.core.report import Failure, Report
 from headrace.weights.snapshot import MemoryChannel
 
@@ -20,11 +21,11 @@ _TICK_S = 0.05
 class AggregationWorker:
     """The batches stay compressed: decoding into place costs the learner no more than copying them would."""
 
-    def __init__(self, name: str, config: AggregatorConfig, share: int, num_shares: int) -> None:
+    def __init__(self, name: str, config: AggregatorConfig, fragment_steps: int, share: int, num_shares: int) -> None:
         self._name = name
         self._config = config
         self._weights = MemoryChannel()
-        self._requests = Requests.to_workers(self._weights, config)
+        self._requests = Requests.to_workers(self._weights, config, fragment_steps)
         self._mixer = make_mixer(config, share, num_shares)
         self._assembler = Assembler(config.train_batch_size, self._mixer)
         self._report = Report()
@@ -45,7 +46,7 @@ class AggregationWorker:
         self._mixer.ring.load(pickle.loads(ring))
         return pickle.dumps(self._mixer.ring.nbytes)
 
-    def next_batch(self, weights: Snapshot | None = None) -> bytes:
+    def next_batch(self, weights: Snapshot | None = None, demand: Demand | None = None) -> bytes:
         """A report with one batch; or without, if there is a failure to tell of or the workers are slow."""
         if weights:
             self._weights.publish(weights)
@@ -57,21 +58,24 @@ class AggregationWorker:
                 break
             if time.monotonic() > deadline:
                 break
-            self._requests.request()
+            self._request(demand, self._assembler.fresh_steps, self._assembler.fresh_steps_needed)
             self._absorb(self._requests.poll(_TICK_S))
         held = self._assembler.fresh_steps
         if held < self._config.train_batch_size:
-            self._requests.request()
+            self._request(demand, held + (fresh_steps(plan.selections) if plan else 0), 0)
         report, self._report = self._report, Report()
         if plan and plan.selections:
             report.fragments.append(Fragment.copied_from(plan.selections))
         report.heard_from = list(set(report.heard_from))
         report.gauges[self._name] = {
-            "num_requests_in_flight": self._requests.pool.count,
+            **self._requests.gauges(),
             "num_steps_buffered": held,
             "replay_bytes": self._mixer.ring.nbytes if self._mixer else 0,
         }
         return report.dumps()
+
+    def _request(self, demand: Demand | None, used: int, needed: int) -> None:
+        self._requests.request(demand and demand._replace(allowed=demand.allowed - used, needed=needed))
 
     def _absorb(self, report: Report) -> None:
         fragments, report.fragments = report.fragments, []

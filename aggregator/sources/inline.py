@@ -3,7 +3,7 @@
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.session import Session
 from headrace.core.errors import WorkerError
-from headrace.core.interfaces import ProducerOwner, WeightsReader
+from headrace.core.interfaces import Demand, ProducerOwner, WeightsReader
 from headrace.core.report import Report
 
 
@@ -13,12 +13,14 @@ class InlineSource:
     def __init__(self, worker: ProducerOwner, config: AggregatorConfig, run: int, weights: WeightsReader) -> None:
         self._session = Session(worker, "the worker in this process", config, run)
         self._session.weights = weights
+        self._oldest_useful = 0
 
-    def request(self) -> None:
-        """There is nothing to ask ahead for."""
+    def request(self, demand: Demand | None) -> None:
+        """Nothing is sampled ahead."""
+        self._oldest_useful = demand.oldest_useful(demand.needed) if demand else 0
 
     def poll(self, timeout: float) -> Report:
-        report = self._session.serve()
+        report = self._session.serve(None, self._oldest_useful)
         for failure in report.failures:
             report.error = WorkerError(f"{failure.name} {failure.reason}")
             report.error.__cause__ = self._session.error

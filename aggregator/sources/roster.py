@@ -10,7 +10,7 @@ import ray
 
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving import calls
-from headrace.aggregator.sources.requests import Endpoint
+from headrace.aggregator.sources.links import Endpoint
 from headrace.aggregator.task_pool import Ref, ready
 from headrace.cluster.actors import this_node
 from headrace.cluster.supervisor import Supervisor
@@ -97,7 +97,7 @@ class Roster:
             return None
         self.starting.remove(name)
         worker.supervisor.note_ready()
-        return Endpoint(name, actor, worker.token, reply.fetches_weights, reply.runs_calls_in_order)
+        return Endpoint(name, actor, worker.token, reply.fetches_weights, reply.runs_calls_in_order, reply.channel)
 
     def note_work(self, names: Sequence[str]) -> None:
         for name in names:

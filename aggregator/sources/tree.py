@@ -1,5 +1,6 @@
 """Fragments through aggregation actors, as the learner's process sees them."""
 
+import math
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,12 +10,13 @@ import ray
 
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.sources.aggregation_worker import AggregationWorker
-from headrace.aggregator.sources.requests import Endpoint, Requests
+from headrace.aggregator.sources.links import Endpoint
+from headrace.aggregator.sources.requests import Requests
 from headrace.aggregator.task_pool import Ref, ready
 from headrace.cluster.actors import helper_launcher, supervise
 from headrace.cluster.supervisor import Supervisor
 from headrace.core.errors import WorkerError
-from headrace.core.interfaces import Actor, Snapshot, WeightsReader
+from headrace.core.interfaces import Actor, Demand, Snapshot, WeightsReader
 from headrace.core.report import Failure, Report
 from headrace.replay.ring import RingState
 from headrace.weights.remote import for_ray
@@ -42,27 +44,33 @@ class Branch:
 class Tree:
     """A Source that shares the workers among aggregation actors, and replaces one of those that is lost."""
 
-    def __init__(self, weights: WeightsReader, config: AggregatorConfig, num_branches: int) -> None:
+    def __init__(
+        self, weights: WeightsReader, config: AggregatorConfig, fragment_steps: int, num_branches: int
+    ) -> None:
         self._weights, self._config = weights, replace(config, resume_from=None)
         timeout_s = max(config.sample_timeout_s, _SHORTEST_TIMEOUT_S)
         if config.deterministic:  # Then an actor answers only once it has a whole batch.
             timeout_s *= 1 + config.train_batch_size / config.rollout_fragment_length
-        self._requests = Requests(weights, _BATCHES_IN_FLIGHT, timeout_s, config.deterministic, self._submit)
+        steps = math.ceil(config.train_batch_size / (1 + config.replay_proportion))
+        self._requests = Requests(weights, _BATCHES_IN_FLIGHT, timeout_s, config.deterministic, steps, self._submit)
+        self._demand: Demand | None = None
         self.branches: dict[str, Branch] = {}
         launch_any = helper_launcher(AggregationWorker)
         for share in range(num_branches):
             name = f"aggregation actor {share}"
-            launch = partial(launch_any, name, self._config, share, num_branches)
+            launch = partial(launch_any, name, self._config, fragment_steps, share, num_branches)
             supervisor = supervise(launch, config.max_worker_restarts, config.worker_start_timeout_s)
             self.branches[name] = Branch(supervisor, supervisor.actor.__ray_ready__.remote())
 
-    def _submit(self, endpoint: Endpoint, _: Snapshot | None) -> Ref:
+    def _submit(self, endpoint: Endpoint, _: Snapshot | None, oldest_useful: int) -> Ref:
         """The weights go along only while one of its workers cannot fetch them."""
-        branch, arguments = self.branches[endpoint.name], []
+        branch, arguments = self.branches[endpoint.name], dict[str, object]()
+        if self._demand:  # The actors share what the lag bound allows.
+            arguments["demand"] = self._demand._replace(allowed=self._requests.spare / len(self._requests.names))
         needed = not all(worker.fetches_weights for worker in branch.workers.values())
         if needed and (newer := self._weights.newer_than(branch.version_sent)):
-            branch.version_sent, arguments = newer.version, [for_ray(newer)]
-        ref: Ref = endpoint.actor.next_batch.remote(*arguments)
+            branch.version_sent, arguments["weights"] = newer.version, for_ray(newer)
+        ref: Ref = endpoint.actor.next_batch.remote(**arguments)
         return ref
 
     def add(self, worker: Endpoint) -> None:
@@ -76,7 +84,8 @@ class Tree:
             if branch.workers.pop(name, None) and not branch.supervisor.stopped:
                 branch.supervisor.actor.remove.remote(name)
 
-    def request(self) -> None:
+    def request(self, demand: Demand | None) -> None:
+        self._demand = demand
         # Not before it has started, or `sample_timeout_s` would run. To be read in turn, all must have.
         started = [name for name, branch in self.branches.items() if branch.supervisor.ready_at is not None]
         if self._config.deterministic and len(started) < len(self.branches):
@@ -85,9 +94,9 @@ class Tree:
             branch = self.branches[name]
             if branch.workers and name not in self._requests.names:
                 self._requests.add(Endpoint(name, branch.supervisor.actor, fetches_weights=True))
-            elif branch.idle and not self._requests.pool.in_flight(name):
+            elif branch.idle and not self._requests.pool.count_of(name):
                 self._requests.remove(name, Report())
-        self._requests.request(skip=[name for name in started if self.branches[name].idle])
+        self._requests.request(demand, skip=[name for name in started if self.branches[name].idle])
 
     def poll(self, timeout: float) -> Report:
         report = self._requests.poll(timeout)

@@ -96,6 +96,9 @@ class MultiAgentCollector:
     def is_over(self, eps_id: int) -> bool:
         return any(match.eps_id > eps_id and (match.eps_id - eps_id) % len(self._envs) == 0 for match in self._matches)
 
+    def release_older_than(self, version: int) -> None:
+        """A row that is held is an action whose outcome is not yet known."""
+
     def finished_episodes(self) -> Episodes:
         returns, lengths = np.array(self._finished).reshape(-1, 2).T
         return Episodes(np.zeros(len(returns), np.int64), returns, lengths.astype(np.int64))

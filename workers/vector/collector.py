@@ -74,6 +74,11 @@ class VectorCollector:
     def is_over(self, eps_id: int) -> bool:
         return self._episodes is not None and self._episodes.is_over(eps_id)
 
+    def release_older_than(self, version: int) -> SampleBatch | None:
+        if not (self._episodes and self.holds_rows) or self._tapes["versions"].rows[self._start, 0] >= version:
+            return None
+        return self._emit(self._episodes, self._tapes["pending"].rows[self._start : self._now].sum(axis=0), 1)
+
     def finished_episodes(self) -> None:
         return None
 

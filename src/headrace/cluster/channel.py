@@ -5,6 +5,7 @@ user. The one that connects also checks the listener's process id, and proves th
 """
 
 import hmac
+import math
 import os
 import secrets
 import selectors
@@ -12,6 +13,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 from collections import deque
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
@@ -59,6 +61,8 @@ class Connection:
         self._head = b""
         self._body: memoryview | None = None
         self._filled = 0
+        self.heard_at = -math.inf
+        """When a long message last grew."""
 
     @classmethod
     def to(cls, address: ChannelAddress) -> "Connection":
@@ -122,7 +126,7 @@ class Connection:
         if (body := self._body) is not None:
             if not (count := self._socket.recv_into(body[self._filled :], 0, socket.MSG_DONTWAIT)):
                 raise EOFError
-            self._filled += count
+            self._filled, self.heard_at = self._filled + count, time.monotonic()
             if self._filled == len(body):
                 messages.append(body)
                 self._body = None

@@ -173,6 +173,9 @@ class Producer(Protocol):
 
     def produce(self) -> Produced: ...
 
+    def release_older_than(self, version: int, /) -> SampleBatch | None:
+        """Hands over the rows that are left over from earlier fragments, if any of them is older."""
+
 
 class ProducerOwner(ABC):
     """Headrace's own worker. It stamps each row with its version, and a new one may succeed where it raised."""
@@ -242,10 +245,28 @@ class FleetOwner(Workers[BatchT]):
 # Inside the aggregator, and inside a worker
 
 
+class Demand(NamedTuple):
+    """What a lag bound lets a source sample, in fresh steps, those in flight included."""
+
+    allowed: float
+    """As many can still be delivered in time."""
+    needed: int
+    """The caller is waiting for as many. They are sampled whatever is allowed."""
+    version: int
+    steps_per_version: float
+
+    def admits(self, coming: int, more: int) -> bool:
+        return coming < self.needed or coming + more <= self.allowed
+
+    def oldest_useful(self, coming: int) -> int:
+        """Older rows would come too late among the last of `coming` steps."""
+        return max(self.version - int(max(self.allowed - coming, 0) // max(self.steps_per_version, 1)), 0)
+
+
 class Source(Protocol):
     """Where fragments come from. One thread at a time calls these, except that any may call `waiting_for`."""
 
-    def request(self) -> None:
+    def request(self, demand: Demand | None) -> None:
         """Asks for as much as the bounds allow."""
 
     def poll(self, timeout: float) -> Report:
@@ -283,6 +304,9 @@ class Collector(Protocol):
 
     def finished_episodes(self) -> Episodes | None:
         """Those that the last `collect` ended, or None if its rows tell."""
+
+    def release_older_than(self, version: int) -> SampleBatch | None:
+        """As a Producer's."""
 
     def is_over(self, eps_id: int) -> bool: ...
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from headrace.core.fragment import Fragment
+from headrace.core.fragment import Episodes, Fragment
 from headrace.core.nest import Nest
 
 
@@ -27,6 +27,8 @@ class Report:
     """To be added to the statistics of the same names."""
     gauges: dict[str, dict[str, int]] = field(default_factory=dict)
     """By who tells it, the present share of such statistics as `num_requests_in_flight`."""
+    episodes: list[Episodes] = field(default_factory=list)
+    """Those that ended in rows which a worker dropped itself."""
     connector_updates: list[Mapping[str, Nest]] = field(default_factory=list)
     recording: dict[str, int] = field(default_factory=dict)
     """Rows not yet written, by worker."""
@@ -43,6 +45,7 @@ class Report:
     def extend(self, other: "Report") -> None:
         self.fragments += other.fragments
         self.failures += other.failures
+        self.episodes += other.episodes
         self.heard_from += other.heard_from
         self.connector_updates += other.connector_updates
         self.recording |= other.recording

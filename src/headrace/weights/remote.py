@@ -27,13 +27,25 @@ class StoredBlob(NamedTuple):
 
     ref: "ray.ObjectRef[Blob]"
 
+    def fetch(self) -> Blob:
+        return ray.get(self.ref, timeout=_DEADLINE_S)
+
     def load(self) -> Nest:
-        return ray.get(self.ref, timeout=_DEADLINE_S).load()
+        return self.fetch().load()
 
 
 def for_ray(snapshot: Snapshot) -> Snapshot:
     """The same snapshot, fit to be an argument of any number of calls."""
     parts = {key: Part(changed_at, _for_ray(content)) for key, (changed_at, content) in snapshot.parts.items()}
+    return Snapshot(snapshot.version, parts)
+
+
+def by_value(snapshot: Snapshot) -> Snapshot:
+    """The same snapshot without refs, which only Ray may carry."""
+    parts = {
+        key: Part(changed_at, content.fetch() if isinstance(content, StoredBlob) else content)
+        for key, (changed_at, content) in snapshot.parts.items()
+    }
     return Snapshot(snapshot.version, parts)
 
 

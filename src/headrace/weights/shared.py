@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core.buffers import BufferPool
-from headrace.core.interfaces import Part, PartKey, Snapshot
+from headrace.core.interfaces import Part, Snapshot
 from headrace.core.nest import Array
 from headrace.weights.snapshot import Blob
 
@@ -64,12 +64,16 @@ class SharedWriter:
         self._offsets[id(memory)], self._end = self._end, self._end + size
         return memory
 
-    def publish(self, snapshot: Snapshot) -> None:
+    def index(self, snapshot: Snapshot) -> bytes:
+        """Tells a reader where the parts lie. They stay there for as long as this process refers to the snapshot."""
         entries = []
         for key, (changed_at, blob) in snapshot.parts.items():
             assert isinstance(blob, Blob)
             entries.append((key, changed_at, self._offsets[id(blob.memory.base)], len(blob.memory), blob.sizes))
-        index = pickle.dumps((snapshot.version, entries))
+        return pickle.dumps((snapshot.version, entries))
+
+    def publish(self, snapshot: Snapshot) -> None:
+        index = self.index(snapshot)
         header = _HEADER.pack(self.address.token, snapshot.version, len(index), zlib.crc32(index))
         os.pwrite(self._file.fileno(), header + index, 0)
         self._protected.append(snapshot)
@@ -97,17 +101,22 @@ class SharedReader:
         while (header := self._header())[1] > version:
             index = os.pread(self._file.fileno(), min(header[2], _INDEX_BYTES), _HEADER.size)
             if zlib.crc32(index) == header[3]:
-                newest, entries = pickle.loads(index)
-                parts: dict[PartKey, Part] = {
-                    key: Part(changed_at, Blob(self._copy(offset, size), sizes))
-                    for key, changed_at, offset, size, sizes in entries
-                    if changed_at > version
-                }
-                if newest <= self._header()[1] < newest + _PROTECTED_VERSIONS:
-                    return Snapshot(newest, parts)
+                newest = self.read(index, version)
+                if newest.version <= self._header()[1] < newest.version + _PROTECTED_VERSIONS:
+                    return newest
             if time.monotonic() > deadline:
                 raise TimeoutError(f"For {_DEADLINE_S:.0f} s the weights were replaced faster than they could be read.")
         return None
+
+    def read(self, index: bytes, held: int = -1) -> Snapshot:
+        """Copies the parts that have changed since version `held`."""
+        version, entries = pickle.loads(index)
+        parts = {
+            key: Part(changed_at, Blob(self._copy(offset, size), sizes))
+            for key, changed_at, offset, size, sizes in entries
+            if changed_at > held
+        }
+        return Snapshot(version, parts)
 
     def _header(self) -> tuple[bytes, int, int, int]:
         return _HEADER.unpack(os.pread(self._file.fileno(), _HEADER.size, 0))
