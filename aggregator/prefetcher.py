@@ -106,10 +106,11 @@ class Prefetcher:
         while not self.closed:
             while self._calls:
                 self._calls.popleft()()
-            hungry = self._step(self._config.max_queued_batches)
+            if self._step(self._config.max_queued_batches):
+                continue
             with self.lock:
                 room = self.error is None and len(self._queue) < self._config.max_queued_batches
-                if not (hungry or room or self.closed or self._calls):
+                if not (room or self.closed or self._calls):
                     self.lock.wait(_TICK_S)
 
     def _step(self, wanted: int) -> bool:

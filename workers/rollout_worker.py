@@ -1,5 +1,6 @@
 """RolloutWorker: steps environments with a policy, and returns fragments."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from typing import Any, Generic, NamedTuple, Protocol, Unpack, cast, overload
@@ -49,7 +50,7 @@ class _Producer(NamedTuple):
     begin: Callable[[int], None]
     load: Callable[[Mapping[PartKey, Nest], int], None]
     produce: Callable[[], Produced]
-    release_older_than: Callable[[int], SampleBatch | None]
+    release_older_than: Callable[[int], Produced | None]
 
 
 class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
@@ -102,6 +103,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         self._mode = ActingMode()
         self._closed = False
         self._failed_change: Exception | None = None
+        self._collected: weakref.ref[Batch] | None = None
         self._policies: PolicySet
         self._collector: Collector
         with ExitStack() as cleanup:
@@ -166,7 +168,9 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         return cast(BatchT, batch)  # The env decides which kind it is.
 
     def _collect(self, steps: int | None = None) -> Batch:
-        return self._collector.collect(self.rollout_fragment_length, self._mode, self.weights_version, steps)
+        batch = self._collector.collect(self.rollout_fragment_length, self._mode, self.weights_version, steps)
+        self._collected = weakref.ref(batch)
+        return batch
 
     def _sample_episodes(self, count: int) -> Batch:
         wanted = range(self._identity.next_episode_id, self._identity.next_episode_id + count)
@@ -220,17 +224,18 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
                 self.get_policy(policy_id).connectors.set_state(value)
         self.weights_version = version
 
-    def _release_older_than(self, version: int) -> SampleBatch | None:
+    def _release_older_than(self, version: int) -> Produced | None:
         rows = self._collector.release_older_than(version)
         if rows and self._recorder:
             self._recorder.write(rows)
-        return rows
+        return Produced(rows, self._collector.finished_episodes()) if rows else None
 
     def _produce(self) -> Produced:
         batch, policies = self.sample(), self._policies
+        altered = self._collected is None or self._collected() is not batch  # By a subclass.
         return Produced(
             batch,
-            self._collector.finished_episodes(),
+            None if altered and isinstance(batch, SampleBatch) else self._collector.finished_episodes(),
             batch.keys() - policies.trained.keys() if isinstance(batch, MultiAgentBatch) else (),
             {policy_id: connectors.drain_updates() for policy_id, connectors in policies.connectors().items()},
             self._recorder.buffer_size if self._recorder else 0,

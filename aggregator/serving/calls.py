@@ -9,6 +9,7 @@ from headrace.aggregator.serving.lease import LeaseServer
 from headrace.aggregator.serving.session import Session
 from headrace.cluster.actors import this_node
 from headrace.cluster.channel import ChannelAddress
+from headrace.core import wire
 from headrace.core.interfaces import Part, PartKey, Serialized, Snapshot, WeightsReader, Worker
 from headrace.core.report import Failure, Report
 from headrace.weights.shared import SharedAddress, SharedReader
@@ -70,7 +71,7 @@ def dismiss(worker: Worker, token: str) -> None:
         server.close()
 
 
-def lease(worker: Worker, token: str, lease_token: int) -> None:
+def lease(worker: Worker, token: str, lease_token: bytes) -> None:
     """Without a server, the channel is closed, which the caller sees for itself."""
     if server := _servers.get(token):
         server.lease(lease_token)
@@ -89,8 +90,8 @@ class Request(NamedTuple):
     def __call__(self, worker: Worker, *contents: Serialized) -> bytes:
         session, weights = _sessions.get(self.token), self.weights
         if session is None:  # From an earlier aggregator, or from before the worker was added again.
-            return Report(failures=[Failure(self.name, "now serves another aggregator.")]).dumps()
+            return wire.dumps(Report(failures=[Failure(self.name, "now serves another aggregator.")]))
         if weights and contents:
             large = {key: Part(weights.version, content) for key, content in zip(self.fetched, contents, strict=True)}
             weights = Snapshot(weights.version, {**weights.parts, **large})
-        return session.serve(weights, self.oldest_useful).dumps()
+        return wire.dumps(session.serve(weights, self.oldest_useful))

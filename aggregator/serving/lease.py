@@ -9,18 +9,21 @@ from collections import deque
 
 from headrace.aggregator.serving.session import Session
 from headrace.cluster.channel import Connection, Listener
+from headrace.core import wire
 from headrace.core.interfaces import Snapshot
 from headrace.weights.shared import SharedReader
 
 _LEASE_S = 0.25
 _IDLE_S = 0.05
+_GATHER_S = 0.0005
+TOKEN_BYTES = 8
 
 
 class LeaseServer:
-    """A request is empty, or the pickle of `(weights, oldest_useful)`. An answer is the pickle of a Report.
+    """A request is empty, or the pickle of `(weights, oldest_useful)`. An answer is a Report.
 
-    When a lease is about to end, it sends the pickle of its token. It then serves what has come so far. So whoever
-    sends a request and then reads either has it served, or learns that it takes another lease.
+    When a lease is about to end it sends its token, which is shorter than any answer, and then serves what has come
+    so far. So whoever sends a request and then reads either has it served, or learns that it takes another lease.
     """
 
     def __init__(self, session: Session, shared: SharedReader) -> None:
@@ -28,13 +31,12 @@ class LeaseServer:
         self._session, self._shared = session, shared
         self._waiting: deque[tuple[Connection, memoryview]] = deque()
 
-    def lease(self, token: int) -> None:
+    def lease(self, token: bytes) -> None:
         ends_at = time.monotonic() + _LEASE_S
         while time.monotonic() < ends_at and self._wait_for_request():
             self._serve_next()
-        self._take_in()
         for connection in self.listener.connections:
-            connection.send(pickle.dumps(token))
+            connection.send(token)
         self._take_in()
         while self._waiting:
             self._serve_next()
@@ -49,14 +51,21 @@ class LeaseServer:
         return bool(self._waiting)
 
     def _serve_next(self) -> None:
-        connection, request = self._waiting.popleft()
-        if connection.closed:
-            return
+        """Answers that take less time than waking their reader does go out together."""
+        connection, answers = self._waiting[0][0], []
+        send_by = time.monotonic() + _GATHER_S
+        while self._waiting and self._waiting[0][0] is connection and not (answers and time.monotonic() > send_by):
+            request = self._waiting.popleft()[1]
+            if not connection.closed:
+                answers.append(self._answer(request))
+        connection.send(*answers)
+
+    def _answer(self, request: memoryview) -> bytes:
         weights: Snapshot | bytes | None
         weights, oldest_useful = pickle.loads(request) if request else (None, 0)
         if isinstance(weights, bytes):  # The index of a snapshot, which the sender keeps in shared memory meanwhile.
             weights = self._shared.read(weights)
-        connection.send(self._session.serve(weights, oldest_useful).dumps())
+        return wire.dumps(self._session.serve(weights, oldest_useful))
 
     def close(self) -> None:
         self.listener.close()

@@ -1,15 +1,18 @@
 """Packs one worker's batches into fragments."""
 
 from collections.abc import Collection
+from functools import lru_cache
 
 import numpy as np
 
 from headrace.aggregator.serving.episode_tally import TALLIED, EpisodeTally
 from headrace.core import codec
 from headrace.core.batch import SampleBatch
-from headrace.core.columns import COLUMNS, STAMPS, WEIGHTS_VERSION
+from headrace.core.columns import COLUMNS, REPLAYED, STAMPS, WEIGHTS_VERSION
 from headrace.core.fragment import NEVER_STALE, NO_EPISODES, Episodes, Fragment, Selection, Unrolls, narrowed
 from headrace.core.interfaces import Batch
+from headrace.core.multi_agent import MultiAgentBatch
+from headrace.core.nest import Array
 
 
 class Packer:
@@ -26,43 +29,55 @@ class Packer:
     def pack(
         self, batch: Batch, version: int, episodes: Episodes | None = None, frozen: Collection[str] = ()
     ) -> Fragment:
-        """`episodes` are a multi-agent batch's. They count once its last unroll is taken."""
+        """Without `episodes`, a single agent's are added up from the rows."""
         self._number += 1
-        selections: list[Selection] = []
-        parts = {None: batch} if isinstance(batch, SampleBatch) else {key: batch[key] for key in batch}
-        for place, (policy_id, part) in enumerate(parts.items(), 1):
-            if not part.count:
-                continue
-            unrolls = self._unrolls(part, version, policy_id, policy_id in frozen)
-            count = len(unrolls.versions)
-            if episodes is not None and place == len(parts):
-                unrolls = unrolls._replace(episodes=episodes._replace(unroll=np.full(len(episodes.lengths), count - 1)))
-            whole = Selection(unrolls, 0, count, unrolls.step_offsets.item(-1), self._source, self._number)
-            pieces = [whole] if policy_id is None else whole.split_where_changes(np.diff(unrolls.step_offsets) > 0)
-            selections += [piece for piece in pieces if piece.steps]
+        if isinstance(batch, SampleBatch):
+            selections = [self._select(batch, version, episodes)] if batch.count else []
+        else:
+            selections = self._select_valid(batch, version, episodes or NO_EPISODES, frozen)
         return Fragment.of(selections)
 
-    def tally(self, batch: SampleBatch) -> Episodes:
-        """For rows that come before the next batch's, and are not to be packed."""
-        return self._tally.add(batch, batch.count, one_env=False)
+    def _select_valid(
+        self, batch: MultiAgentBatch, version: int, episodes: Episodes, frozen: Collection[str]
+    ) -> list[Selection]:
+        """The episodes count once the last unroll is taken."""
+        selections = []
+        for place, (policy_id, part) in enumerate(batch.items(), 1):
+            if not part.count:
+                continue
+            whole = self._select(part, version, NO_EPISODES)
+            unrolls, count = whole.unrolls._replace(policy_id=policy_id), whole.stop
+            steps = np.count_nonzero(part["valid"].reshape(count, -1), axis=1) if "valid" in part else None
+            if steps is not None:
+                unrolls = unrolls._replace(step_offsets=np.concatenate(([0], steps.cumsum())))
+            if policy_id in frozen:
+                unrolls = unrolls._replace(oldest=NEVER_STALE)
+            if place == len(batch):
+                unrolls = unrolls._replace(episodes=episodes._replace(unroll=np.full(len(episodes.lengths), count - 1)))
+            pieces = whole._replace(unrolls=unrolls).split_where_changes(np.diff(unrolls.step_offsets) > 0)
+            selections += [piece for piece in pieces if piece.steps]
+        return selections
 
-    def _unrolls(self, batch: SampleBatch, version: int, policy_id: str | None, frozen: bool) -> Unrolls:
-        flat = batch.unroll_length is None and batch.count % self._fragment_length != 0
-        length = batch.count if flat else batch.unroll_length or self._fragment_length
-        count = batch.count // length
+    def _select(self, batch: SampleBatch, version: int, episodes: Episodes | None) -> Selection:
+        rows, given_length = batch.count, batch.unroll_length
+        flat = given_length is None and rows % self._fragment_length != 0
+        length = rows if flat else given_length or self._fragment_length
         if self._stamped:
-            versions = narrowed(batch[WEIGHTS_VERSION].reshape(count, length))
+            versions = narrowed(batch[WEIGHTS_VERSION].reshape(-1, length))
             version = int(versions.min())
         else:
-            versions = np.full((count, length), version, np.min_scalar_type(version))
-        if any(name in batch for name in STAMPS):
+            versions = _all_of_one_version(version, rows // length, length)
+        if WEIGHTS_VERSION in batch or REPLAYED in batch:
             columns = {name: value for name, value in batch.parts[COLUMNS].items() if name not in STAMPS}
-            batch = SampleBatch.from_parts(batch.parts | {COLUMNS: columns}, batch.count, batch.unroll_length)
+            batch = SampleBatch.from_parts(batch.parts | {COLUMNS: columns}, rows, given_length)
         packed = batch.pack(length, self._compress)
-        step_offsets, episodes = np.arange(0, batch.count + 1, length), NO_EPISODES
-        if policy_id is None:
+        if episodes is None:
             parts = codec.unpack([packed.whole], only=TALLIED) if batch.is_compressed else batch.parts
-            episodes = self._tally.add(parts[COLUMNS], length, one_env=batch.unroll_length is None)
-        elif "valid" in batch:
-            step_offsets[1:] = np.count_nonzero(batch["valid"].reshape(count, length), axis=1).cumsum()
-        return Unrolls(packed, step_offsets, versions, NEVER_STALE if frozen else version, episodes, policy_id, flat)
+            episodes = self._tally.add(parts[COLUMNS], length, one_env=given_length is None)
+        unrolls = Unrolls(packed, np.arange(0, rows + 1, length), versions, version, episodes, None, flat)
+        return Selection(unrolls, 0, rows // length, rows, self._source, self._number)
+
+
+@lru_cache(maxsize=1)
+def _all_of_one_version(version: int, count: int, length: int) -> Array:
+    return np.full((count, length), version, np.min_scalar_type(version))

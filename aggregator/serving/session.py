@@ -6,7 +6,7 @@ from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.packing import Packer
 from headrace.aggregator.serving.user_worker import UserProducer
 from headrace.core.errors import HeadraceError
-from headrace.core.fragment import fresh_steps
+from headrace.core.fragment import NO_EPISODES, fresh_steps
 from headrace.core.interfaces import Producer, ProducerOwner, Snapshot, WeightsReader, Worker
 from headrace.core.report import Failure, Report
 
@@ -39,9 +39,9 @@ class Session:
                 stage = "sample"
                 # Each of these rows would take a whole unroll with it.
                 if oldest_useful and (stale := self._producer.release_older_than(oldest_useful)):
-                    report.episodes.append(self._packer.tally(stale))
-                    report.count("num_steps_sampled", stale.count)
-                    report.count("num_steps_dropped", stale.count)
+                    report.episodes.append(stale.episodes or NO_EPISODES)
+                    report.count("num_steps_sampled", stale.batch.count)
+                    report.count("num_steps_dropped", stale.batch.count)
                 batch, episodes, frozen, connector_updates, unwritten = self._producer.produce()
                 stage = "packing its fragment"
                 report.fragments.append(self._packer.pack(batch, self._version, episodes, frozen))

@@ -8,6 +8,7 @@ from headrace.aggregator.assembly import Assembler, make_mixer
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.sources.links import Endpoint
 from headrace.aggregator.sources.requests import Requests
+from headrace.core import wire
 from headrace.core.errors import WorkerError
 from headrace.core.fragment import Fragment, fresh_steps
 from headrace.core.interfaces import Demand, Snapshot
@@ -72,7 +73,7 @@ class AggregationWorker:
             "num_steps_buffered": held,
             "replay_bytes": self._mixer.ring.nbytes if self._mixer else 0,
         }
-        return report.dumps()
+        return wire.dumps(report)
 
     def _request(self, demand: Demand | None, used: int, needed: int) -> None:
         self._requests.request(demand and demand._replace(allowed=demand.allowed - used, needed=needed))

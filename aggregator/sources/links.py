@@ -9,8 +9,10 @@ from typing import NamedTuple
 import ray
 
 from headrace.aggregator.serving import calls
+from headrace.aggregator.serving.lease import TOKEN_BYTES
 from headrace.aggregator.task_pool import Ref, ready
 from headrace.cluster.channel import ChannelAddress, Connection
+from headrace.core import wire
 from headrace.core.interfaces import Actor, Snapshot
 from headrace.core.report import Report
 from headrace.weights.remote import StoredBlob, by_value, for_ray
@@ -56,22 +58,28 @@ class LocalLink:
         self.broken: str | None = None
         """Why no more answers will come."""
         self._worker, self._shared = worker, shared
+        self._unsent: list[bytes] = []
         self._unanswered = 0
         self._lease: Ref | None = None
-        self._token = 0
+        self._token = b""
 
     @property
     def answering(self) -> bool:
         """Whether an answer is here, or is coming in right now."""
         return bool(self.answers) or time.monotonic() - self.connection.heard_at < 1.0
 
-    def send(self, weights: Snapshot | None, oldest_useful: int) -> Ticket:
-        """Call `receive` afterwards, in case the lease has ended."""
+    def ask(self, weights: Snapshot | None, oldest_useful: int) -> Ticket:
+        """The request goes out with the next `flush`."""
         sent = weights and (self._shared.index(weights) if self._shared else by_value(weights))
-        self.connection.send(pickle.dumps((sent, oldest_useful), 5) if sent or oldest_useful else b"")
-        self._unanswered += 1
-        self._renew()
+        self._unsent.append(pickle.dumps((sent, oldest_useful), 5) if sent or oldest_useful else b"")
         return Ticket(weights)
+
+    def flush(self) -> None:
+        """Call `receive` afterwards, in case the lease has ended."""
+        if unsent := self._unsent:
+            self._unsent, self._unanswered = [], self._unanswered + len(unsent)
+            self.connection.send(*unsent)
+            self._renew()
 
     def receive(self) -> None:
         try:
@@ -80,16 +88,16 @@ class LocalLink:
             self.broken = str(error)
             return
         for message in messages:
-            if isinstance(answer := pickle.loads(message), Report):
-                self.answers.append(answer)
+            if len(message) > TOKEN_BYTES:
+                self.answers.append(wire.loads(message))
                 self._unanswered -= 1
-            elif answer == self._token:
+            elif message == self._token:
                 self._lease = None
         self._renew()
 
     def _renew(self) -> None:
         if self._unanswered and self._lease is None:
-            self._token = secrets.randbits(63)
+            self._token = secrets.token_bytes(TOKEN_BYTES)
             self._lease = self._worker.actor.__ray_call__.remote(calls.lease, self._worker.token, self._token)
 
     def check_lease(self) -> None:

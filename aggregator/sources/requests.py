@@ -2,7 +2,6 @@
 
 import logging
 import math
-import pickle
 import selectors
 import statistics
 import time
@@ -15,6 +14,7 @@ import ray
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.sources.links import Endpoint, LocalLink, Ticket, call_through_ray
 from headrace.aggregator.task_pool import Ref, TaskPool, ready
+from headrace.core import wire
 from headrace.core.fragment import fresh_steps
 from headrace.core.interfaces import Demand, Snapshot, WeightsReader
 from headrace.core.report import Failure, Report
@@ -68,9 +68,12 @@ class Requests:
         self._weights, self._submit, self._shared = weights, submit, shared
         self._max_in_flight, self._timeout_s, self._in_turn = max_in_flight, timeout_s, in_turn
         self._expected_steps = expected_steps
+        self._unattended = in_turn or shared is None
+        """Whether the next `poll` may be long in coming, as it is without the learner's prefetching thread."""
         self._peers: dict[str, _Peer] = {}
-        """The one that was asked longest ago is first."""
+        """Under a lag bound, the one that was asked longest ago is first."""
         self._sockets = selectors.DefaultSelector()
+        self._num_local = 0
         self._checked = 0.0
 
     @classmethod
@@ -85,7 +88,7 @@ class Requests:
         return self._peers
 
     def gauges(self) -> dict[str, int]:
-        return {"num_requests_in_flight": self.pool.count, "num_local_channels": len(self._sockets.get_map() or ())}
+        return {"num_requests_in_flight": self.pool.count, "num_local_channels": self._num_local}
 
     def add(self, endpoint: Endpoint) -> None:
         peer = self._peers[endpoint.name] = _Peer(endpoint, self._expected_steps)
@@ -93,6 +96,7 @@ class Requests:
             with suppress(OSError):  # Then Ray carries the bytes.
                 peer.local = LocalLink(endpoint, endpoint.channel, self._shared)
                 self._sockets.register(peer.local.connection, selectors.EVENT_READ, peer.local)
+                self._num_local += 1
 
     def remove(self, name: str, report: Report) -> None:
         """Counts the requests that are given up."""
@@ -105,29 +109,33 @@ class Requests:
         if peer.local:
             self._sockets.unregister(peer.local.connection)
             peer.local.connection.close()
-            peer.local = None
+            peer.local, self._num_local = None, self._num_local - 1
 
     def request(self, demand: Demand | None = None, skip: Collection[str] = ()) -> None:
         """Gives every actor its first request before any gets its second."""
-        pool, now, sent = self.pool, time.monotonic(), False
-        late = self._late(now) if demand else ()
-        coming = (
-            sum([pool.count_of(n) * p.expected_steps for n, p in self._peers.items() if n not in late]) if demand else 0
-        )
+        pool, now = self.pool, time.monotonic()
+        free = [peer for name, peer in self._peers.items() if pool.count_of(name) < self._max_in_flight]
+        late, coming = self._late(now) if demand else (), 0
+        if demand:
+            coming = sum([pool.count_of(n) * peer.expected_steps for n, peer in self._peers.items() if n not in late])
         for depth in range(self._max_in_flight):
-            for name in [name for name in self._peers if pool.count_of(name) <= depth and name not in skip]:
-                peer = self._peers[name]
+            for peer in free:
+                name = peer.endpoint.name
                 # An actor that runs calls side by side would mix up both the fragments' order and their weights.
-                if depth and (name in late or not peer.endpoint.runs_calls_in_order):
+                waits = depth and (name in late or not peer.endpoint.runs_calls_in_order)
+                if waits or pool.count_of(name) > depth or name in skip:
                     continue
-                unfinished = not depth and peer.busy_since is not None
-                if demand and not (unfinished or demand.admits(coming, peer.expected_steps)):
-                    continue
-                self.spare = demand.allowed - coming if demand else math.inf
-                coming += peer.expected_steps * (name not in late)
-                self._send(peer, demand.oldest_useful(coming) if demand else 0, now)
-                self._peers[name], sent = self._peers.pop(name), True
-        if sent:
+                if demand is None:
+                    self._send(peer, 0, now)
+                elif demand.admits(coming, peer.expected_steps) or (not depth and peer.busy_since is not None):
+                    self.spare = demand.allowed - coming
+                    coming += peer.expected_steps * (name not in late)
+                    self._send(peer, demand.oldest_useful(coming), now)
+                    self._peers[name] = self._peers.pop(name)
+        for peer in free:
+            if peer.local:
+                peer.local.flush()
+        if self._unattended:
             self._receive(0)
 
     def _late(self, now: float) -> set[str]:
@@ -143,12 +151,12 @@ class Requests:
         if not self.pool.count_of(endpoint.name):
             peer.deadline, peer.busy_since = now + self._timeout_s, peer.busy_since or now
         newer = None if endpoint.fetches_weights else self._weights.newer_than(peer.version_sent)
-        request = peer.local.send(newer, oldest_useful) if peer.local else self._submit(endpoint, newer, oldest_useful)
+        request = peer.local.ask(newer, oldest_useful) if peer.local else self._submit(endpoint, newer, oldest_useful)
         self.pool.add(endpoint.name, request)
         peer.version_sent = newer.version if newer else peer.version_sent
 
     def _receive(self, timeout: float) -> None:
-        if self._sockets.get_map():
+        if self._num_local:
             for key, _ in self._sockets.select(timeout):
                 key.data.receive()
         elif timeout:
@@ -180,7 +188,7 @@ class Requests:
 
     def _get(self, peer: _Peer, ref: Ref, report: Report) -> None:
         try:
-            answer: Report = pickle.loads(ray.get(ref, timeout=self._timeout_s))
+            answer = wire.loads(ray.get(ref, timeout=self._timeout_s))
         except ray.exceptions.RayError as error:
             fatal = isinstance(error, ray.exceptions.RayTaskError)
             self._fail(Failure(peer.endpoint.name, f"{'failed' if fatal else 'died'}: {error}", fatal), report)

@@ -8,6 +8,7 @@ from headrace.core import nest
 from headrace.core.batch import SampleBatch
 from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, INITIAL_STATE, TRANSITION, WEIGHTS_VERSION
 from headrace.core.errors import BatchError
+from headrace.core.fragment import NO_EPISODES, Episodes
 from headrace.core.interfaces import ActingMode, Policy
 from headrace.core.nest import Array, Nest
 from headrace.policies.calling import PolicyCaller
@@ -20,11 +21,12 @@ from headrace.workers.vector.tape import Tape
 
 
 class EpisodeCounter:
-    """Gives rows their `eps_id` and `t`. Env i of n plays the episodes i, i + n, i + 2n and so on."""
+    """Gives rows their `eps_id` and `t`, and adds up returns. Env i of n plays the episodes i, i + n, i + 2n, ..."""
 
     def __init__(self, first_id: int, num_envs: int) -> None:
         self._ids = first_id + np.arange(num_envs)
         self._t = np.zeros(num_envs, np.int64)
+        self._returns = np.zeros(num_envs)
 
     @property
     def unused_id(self) -> int:
@@ -33,7 +35,7 @@ class EpisodeCounter:
     def is_over(self, eps_id: int) -> bool:
         return bool(((self._ids > eps_id) & ((self._ids - eps_id) % len(self._ids) == 0)).any())
 
-    def number(self, envs: Array, ends: Array) -> tuple[Array, Array]:
+    def number(self, envs: Array, ends: Array, rewards: Array, length: int) -> tuple[Array, Array, Episodes]:
         """For rows sorted by env, and in time within each."""
         opens = np.empty(len(envs), bool)
         opens[0] = True
@@ -44,10 +46,13 @@ class EpisodeCounter:
         earlier = np.arange(len(env)) - env.searchsorted(env)
         ids = self._ids[env] + earlier * len(self._ids)
         first_t = self._t[env] * (earlier == 0)
+        returns = np.add.reduceat(rewards, starts, dtype=np.float64) + np.where(earlier, 0, self._returns[env])
+        finished = Episodes((stops[ended] - 1) // length, returns[ended], (first_t + lengths)[ended])
         # Where an env stands twice, its last episode is the one that is kept.
         self._ids[env] = ids + ended * len(self._ids)
         self._t[env] = (first_t + lengths) * ~ended
-        return ids.repeat(lengths), np.arange(len(envs)) + (first_t - starts).repeat(lengths)
+        self._returns[env] = np.where(ended, 0, returns)
+        return ids.repeat(lengths), np.arange(len(envs)) + (first_t - starts).repeat(lengths), finished
 
 
 class VectorCollector:
@@ -60,6 +65,7 @@ class VectorCollector:
         self._identity = identity
         self._width: int = env.num_envs
         self._episodes: EpisodeCounter | None = None
+        self._finished = NO_EPISODES
         self._timestep = 0
         self._mode = ActingMode()
         self._tapes: dict[str, Tape] = {}
@@ -79,8 +85,8 @@ class VectorCollector:
             return None
         return self._emit(self._episodes, self._tapes["pending"].rows[self._start : self._now].sum(axis=0), 1)
 
-    def finished_episodes(self) -> None:
-        return None
+    def finished_episodes(self) -> Episodes:
+        return self._finished
 
     def abandon(self) -> None:
         if self._episodes:
@@ -190,8 +196,8 @@ class VectorCollector:
         tapes, width = self._tapes, self._width
         pending = tapes["pending"].rows[self._start : self._now]
         chosen = pending & (pending.cumsum(axis=0, dtype=np.int32) <= quotas)
-        envs, ticks = np.divmod(np.flatnonzero(chosen.T), len(chosen))
-        cells = (ticks + self._start) * width + envs
+        envs = np.arange(width).repeat(quotas)
+        cells = np.add.outer(np.arange(width), np.arange(self._start, self._now) * width)[chosen.T]
         pending ^= chosen
         left = pending.any(axis=1)
         self._start = self._start + int(left.argmax()) if left.any() else self._now
@@ -200,7 +206,7 @@ class VectorCollector:
         columns[WEIGHTS_VERSION] = tapes["versions"].take(cells)
         columns |= {name: tape.take(cells) for name, tape in self._extras.items()}
         ends = columns["terminateds"] | columns["truncateds"]
-        columns["eps_id"], columns["t"] = episodes.number(envs, ends)
+        columns["eps_id"], columns["t"], self._finished = episodes.number(envs, ends, columns["rewards"], length)
         lasts = cells[length - 1 :: length]
         bootstrap_obs = tapes["obs"].take(lasts + width)
         if self._stepper.fillers:

@@ -18,12 +18,16 @@ from collections import deque
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
+from headrace.core.buffers import BufferPool
+
 _LENGTH = struct.Struct("<Q")
 _CREDENTIALS = struct.Struct("iII")
 _SECRET_BYTES = 32
 _READ_BYTES = 1 << 16
 _SEND_BUFFER_BYTES = 4 << 20
 _MOST_STRANGERS = 256
+_MOST_PIECES = 512
+_SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) if sys.platform == "linux" else 0
 
 
 class ChannelAddress(NamedTuple):
@@ -58,6 +62,7 @@ class Connection:
         self._socket = connected
         self._backlog: deque[memoryview] = deque()
         self._sending = threading.Lock()
+        self._memory = BufferPool(max_buffers=2)
         self._head = b""
         self._body: memoryview | None = None
         self._filled = 0
@@ -79,23 +84,24 @@ class Connection:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def send(self, message: bytes) -> None:
+    def send(self, *messages: bytes) -> None:
         """What the socket cannot take at once is left to a thread. That the peer is gone shows in `receive`."""
-        length = _LENGTH.pack(len(message))
+        pieces = [piece for message in messages for piece in (_LENGTH.pack(len(message)), message)]
         with self._sending:
             sent, busy = 0, bool(self._backlog)
-            if not busy:
-                try:
-                    sent = self._socket.sendmsg([length, message], (), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-                except BlockingIOError:
-                    pass
-                except OSError:
-                    return self._hang_up()
-            if sent < len(length) + len(message):
-                self._backlog += [memoryview(length)[sent:], memoryview(message)[max(sent - len(length), 0) :]]
-                if not busy:
-                    threading.Thread(target=self._send_backlog, name="headrace-channel", daemon=True).start()
-        return None
+            try:
+                sent = 0 if busy else self._socket.sendmsg(pieces[:_MOST_PIECES], (), _SEND_FLAGS)
+            except BlockingIOError:
+                pass
+            except OSError:
+                self._hang_up()
+                return
+            for piece in pieces:
+                if sent < len(piece):
+                    self._backlog.append(memoryview(piece)[sent:])
+                sent = max(sent - len(piece), 0)
+            if self._backlog and not busy:
+                threading.Thread(target=self._send_backlog, name="headrace-channel", daemon=True).start()
 
     def _send_backlog(self) -> None:
         while True:
@@ -139,7 +145,7 @@ class Connection:
             if size <= len(data):
                 messages.append(data[:size])
             else:
-                self._body, self._filled = memoryview(bytearray(size)), len(data)
+                self._body, self._filled = self._memory.take(size).data, len(data)
                 self._body[: len(data)] = data
             data = data[size:]
         self._head = bytes(data)

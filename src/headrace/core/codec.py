@@ -13,6 +13,8 @@ from headrace.core.errors import BatchError
 from headrace.core.layout import Layout, Record, layout_of
 from headrace.core.nest import Array, DType, Nest
 
+_LONG_BYTES = 1 << 16
+
 Allocator: TypeAlias = Callable[[tuple[int, ...], DType], Array]
 
 
@@ -23,6 +25,9 @@ class Table(NamedTuple):
     """The small leaves, entry after entry."""
     spans: Array | None
     """`[entries, chunks, 2]`: where the large leaves lie in the payload. None if there are none."""
+
+
+_EMPTY = Table(b"", None)
 
 
 class Packed(NamedTuple):
@@ -68,7 +73,7 @@ def pack(parts: dict[str, Nest], length: int, final_offsets: Array, compress: bo
 
 def _encode(record: Record, arrays: list[Array], count: int, compress: bool, writer: ChunkWriter) -> Table:
     if count == 0:
-        return Table(b"", None)
+        return _EMPTY
     if count == 1 or len(record.small) < 2:
         records = b"".join([arrays[leaf.position].tobytes() for _, leaf in record.small])
     else:
@@ -95,10 +100,10 @@ def _entries(stretches: Sequence[Stretch]) -> tuple[list[_Entries], list[_Entrie
     return steps, finals
 
 
-def _records(record: Record, entries: list[_Entries]) -> bytes:
+def _records(record: Record, entries: list[_Entries]) -> bytes | memoryview:
     size = record.dtype.itemsize
     pieces = [memoryview(table.records)[start * size : stop * size] for table, _, start, stop in entries]
-    joined, expected = b"".join(pieces), size * _count(entries)
+    joined, expected = pieces[0] if len(pieces) == 1 else b"".join(pieces), size * _count(entries)
     if len(joined) != expected:
         raise BatchError(f"A block is corrupt or short: {len(joined)} bytes, not {expected}.")
     return joined
@@ -145,8 +150,10 @@ def _decode(record: Record, entries: list[_Entries], unfilled: dict[int, Array])
         unfilled[position] = array[rows:]
         return array[:rows]
 
-    if record.small:
-        records = np.frombuffer(_records(record, entries), record.dtype)
+    # Each piece costs a NumPy call a leaf, so short ones are joined first.
+    long = record.dtype.itemsize * _count(entries) > _LONG_BYTES * len(entries)
+    for group in () if not record.small else [[entry] for entry in entries] if long else [entries]:
+        records = np.frombuffer(_records(record, group), record.dtype)
         for field, leaf in record.small:
             if leaf.position in unfilled:
                 source = records[field]
@@ -164,7 +171,7 @@ def join(stretches: Sequence[Stretch]) -> Packed:
 
     def joined(record: Record, entries: list[_Entries]) -> Table:
         spans = [writer.copy(payload, table.spans[a:b]) for table, payload, a, b in entries if table.spans is not None]
-        return Table(_records(record, entries), np.concatenate(spans) if spans else None)
+        return Table(bytes(_records(record, entries)), np.concatenate(spans) if spans else None)
 
     steps, finals = _entries(stretches)
     offsets = join_offsets([packed.final_offsets[start : stop + 1] for packed, start, stop in stretches])

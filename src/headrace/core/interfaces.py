@@ -156,7 +156,7 @@ class Produced(NamedTuple):
 
     batch: Batch
     episodes: Episodes | None = None
-    """Those that ended, unless the rows tell."""
+    """Those that ended; None if they must be added up from the rows."""
     frozen: Collection[str] = ()
     """The batch's policies that are not being trained."""
     connector_updates: Mapping[str, Nest] | None = None
@@ -173,7 +173,7 @@ class Producer(Protocol):
 
     def produce(self) -> Produced: ...
 
-    def release_older_than(self, version: int, /) -> SampleBatch | None:
+    def release_older_than(self, version: int, /) -> Produced | None:
         """Hands over the rows that are left over from earlier fragments, if any of them is older."""
 
 
@@ -302,8 +302,8 @@ class Collector(Protocol):
     def collect(self, length: int, mode: ActingMode, version: int, steps: int | None = None) -> Batch:
         """A fragment's worth of unrolls of `length`, or whole unrolls of any length that hold at least `steps`."""
 
-    def finished_episodes(self) -> Episodes | None:
-        """Those that the last `collect` ended, or None if its rows tell."""
+    def finished_episodes(self) -> Episodes:
+        """Those that ended in the rows that it last handed over."""
 
     def release_older_than(self, version: int) -> SampleBatch | None:
         """As a Producer's."""

@@ -29,11 +29,18 @@ def _walk(nest: Nest, leaves: list[Nest]) -> Structure:
     if type(nest) is not np.ndarray:
         if isinstance(nest, dict | Mapping):
             keys = tuple(sorted(nest, key=str))
-            return "dict", keys, tuple([_walk(nest[key], leaves) for key in keys])
+            return "dict", keys, _walk_all([nest[key] for key in keys], leaves)
         if isinstance(nest, tuple | list):
-            return "list" if isinstance(nest, list) else "tuple", (), tuple([_walk(item, leaves) for item in nest])
+            return "list" if isinstance(nest, list) else "tuple", (), _walk_all(nest, leaves)
     leaves.append(nest)
     return None
+
+
+def _walk_all(items: Sequence[Nest], leaves: list[Nest]) -> tuple[Structure, ...]:
+    if set(map(type, items)) == {np.ndarray}:  # As most batches' columns are.
+        leaves += items
+        return (None,) * len(items)
+    return tuple([_walk(item, leaves) for item in items])
 
 
 def unflatten(structure: Structure, leaves: Sequence[Nest]) -> Nest:

@@ -1,6 +1,5 @@
 """What a source of fragments has to tell."""
 
-import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,26 +20,22 @@ class Failure(NamedTuple):
 @dataclass(slots=True)
 class Report:
     fragments: list[Fragment] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)
     heard_from: list[str] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
     """To be added to the statistics of the same names."""
     gauges: dict[str, dict[str, int]] = field(default_factory=dict)
     """By who tells it, the present share of such statistics as `num_requests_in_flight`."""
+    recording: dict[str, int] = field(default_factory=dict)
+    """Rows not yet written, by worker."""
+    failures: list[Failure] = field(default_factory=list)
     episodes: list[Episodes] = field(default_factory=list)
     """Those that ended in rows which a worker dropped itself."""
     connector_updates: list[Mapping[str, Nest]] = field(default_factory=list)
-    recording: dict[str, int] = field(default_factory=dict)
-    """Rows not yet written, by worker."""
     error: Exception | None = None
     """To be raised once the rest has been taken in. It never leaves its process."""
 
     def count(self, name: str, amount: int = 1) -> None:
         self.counts[name] = self.counts.get(name, 0) + amount
-
-    def dumps(self) -> bytes:
-        """Ray passes bytes on as they are, while its own pickler calls back into Python for every object."""
-        return pickle.dumps(self, 5)
 
     def extend(self, other: "Report") -> None:
         self.fragments += other.fragments

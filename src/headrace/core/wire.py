@@ -1,0 +1,71 @@
+"""A Report as bytes, between two processes of one stream.
+
+It is pickled as plain tuples and bytes. Pickle looks up each class and array by name at both ends, which would cost
+more than all else that is done to a small fragment.
+"""
+
+import pickle
+from typing import Any
+
+import numpy as np
+
+from headrace.core.codec import Packed, Table
+from headrace.core.fragment import NO_EPISODES, Episodes, Fragment, Selection, Unrolls
+from headrace.core.layout import Record, layout_from_text
+from headrace.core.report import Report
+
+_INT = np.dtype(np.int64)
+
+
+def dumps(report: Report) -> bytes:
+    fragments = [_plain_fragment(fragment) for fragment in report.fragments]
+    rare = report.failures, report.episodes, report.connector_updates
+    return pickle.dumps((fragments, report.heard_from, report.counts, report.gauges, report.recording, *rare), 5)
+
+
+def loads(data: bytes | memoryview) -> Report:
+    fragments, *others = pickle.loads(data)
+    return Report([_fragment(*plain) for plain in fragments], *others)
+
+
+def _plain_fragment(fragment: Fragment) -> tuple[object, ...]:
+    distinct = {id(selection.unrolls): selection.unrolls for selection in fragment.selections}
+    unrolls = {key: _plain_unrolls(one) for key, one in distinct.items()}
+    return unrolls, [(id(s.unrolls), s[1:]) for s in fragment.selections], fragment.nbytes, fragment.raw_bytes
+
+
+def _fragment(plain: dict[int, Any], selections: list[Any], nbytes: int, raw_bytes: int) -> Fragment:
+    unrolls = {key: _unrolls(*one) for key, one in plain.items()}
+    return Fragment([Selection(unrolls[key], *rest) for key, rest in selections], nbytes, raw_bytes)
+
+
+def _plain_unrolls(unrolls: Unrolls) -> tuple[object, ...]:
+    (layout, steps, finals, final_offsets, payload), step_offsets, versions, oldest, episodes, *others = unrolls
+    tables = [(table.records, b"" if table.spans is None else table.spans.tobytes()) for table in (steps, finals)]
+    arrays = [array.tobytes() for array in (final_offsets, step_offsets, versions, *episodes)]
+    return layout.text, *tables, payload, arrays, versions.dtype.char, oldest, others
+
+
+def _unrolls(
+    text: str,
+    steps: tuple[bytes, bytes],
+    finals: tuple[bytes, bytes],
+    payload: bytes,
+    arrays: list[bytes],
+    code: str,
+    oldest: int,
+    others: list[Any],
+) -> Unrolls:
+    layout, read = layout_from_text(text), np.frombuffer
+    final_offsets, step_offsets, versions, ended_in, returns, lengths = arrays
+    packed = Packed(
+        layout, _table(layout.steps, *steps), _table(layout.finals, *finals), read(final_offsets, _INT), payload
+    )
+    episodes = Episodes(read(ended_in, _INT), read(returns), read(lengths, _INT)) if lengths else NO_EPISODES
+    return Unrolls(
+        packed, read(step_offsets, _INT), read(versions, code).reshape(-1, layout.length), oldest, episodes, *others
+    )
+
+
+def _table(record: Record, records: bytes, spans: bytes) -> Table:
+    return Table(records, np.frombuffer(spans, _INT).reshape(-1, record.num_chunks, 2) if spans else None)
