@@ -47,7 +47,7 @@ def greet(worker: Worker, greeting: Greeting) -> Reply:
         with suppress(OSError):  # Then the weights, or the fragments, go through Ray.
             shared = SharedReader(greeting.shared_weights)
             if config.transport == "auto" and in_order:
-                _servers[token] = LeaseServer(session, shared)
+                _servers[token] = LeaseServer(session, shared, config.deterministic)
     server = _servers.get(token)
     fetches = (session.own or server is not None) and not config.deterministic
     if fetches:
@@ -94,4 +94,4 @@ class Request(NamedTuple):
         if weights and contents:
             large = {key: Part(weights.version, content) for key, content in zip(self.fetched, contents, strict=True)}
             weights = Snapshot(weights.version, {**weights.parts, **large})
-        return wire.dumps(session.serve(weights, self.oldest_useful))
+        return wire.dumps(session.serve(Report(), weights, self.oldest_useful))

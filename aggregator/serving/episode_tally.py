@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
-from headrace.core.columns import END_FLAGS, episode_ends
+from headrace.core.columns import END_FLAGS
 from headrace.core.fragment import NO_EPISODES, Episodes
 from headrace.core.nest import Nest
 
@@ -19,28 +19,27 @@ class EpisodeTally:
         self._open: dict[Hashable, tuple[float, int]] = {}
 
     def add(self, columns: Mapping[str, Nest], length: int, one_env: bool) -> Episodes:
-        usable = {name: c for name in TALLIED if type(c := columns.get(name)) is np.ndarray and c.ndim == 1}
-        rewards, ids = usable.get("rewards"), usable.get("eps_id")
-        if rewards is None or usable.keys().isdisjoint(END_FLAGS) or rewards.dtype.kind not in "biuf":
+        rewards, terminateds, truncateds, ids = [
+            column if type(column := columns.get(name)) is np.ndarray and column.ndim == 1 else None for name in TALLIED
+        ]
+        flags = [column for column in (terminateds, truncateds) if column is not None]
+        if rewards is None or not flags or rewards.dtype.kind not in "biuf":
             return NO_EPISODES
         # The rows fall into pieces, each of one episode and one unroll.
-        ends = episode_ends(usable, len(rewards))
-        cuts = ends.copy()
-        cuts[length - 1 :: length] = True
-        if ids is not None:
-            cuts[:-1] |= ids[1:] != ids[:-1]
-        lasts = cuts.nonzero()[0].tolist()
+        ends = {*flags[0].nonzero()[0].tolist(), *flags[-1].nonzero()[0].tolist()}
+        changes = () if ids is None else (ids[1:] != ids[:-1]).nonzero()[0].tolist()
+        lasts = sorted(ends.union(range(length - 1, len(rewards), length), changes))
         starts = [0, *[last + 1 for last in lasts[:-1]]]
+        totals = np.add.reduceat(rewards.astype(float), starts).tolist()
         ended = []
-        for start, last, total in zip(
-            starts, lasts, np.add.reduceat(rewards, starts, dtype=float).tolist(), strict=True
-        ):
+        for start, last, total in zip(starts, lasts, totals, strict=True):
             key = ids.item(last) if ids is not None else 0 if one_env else last // length
             before, steps = self._open.pop(key, (0.0, 0))
-            if ends.item(last):
-                ended.append((last // length, before + total, steps + last + 1 - start))
+            episode = before + total, steps + last + 1 - start
+            if last in ends:
+                ended.append((last // length, *episode))
             else:
-                self._open[key] = before + total, steps + last + 1 - start
+                self._open[key] = episode
         while len(self._open) > _MOST_OPEN_EPISODES:
             del self._open[next(iter(self._open))]
         return Episodes(*map(np.array, zip(*ended, strict=True))) if ended else NO_EPISODES

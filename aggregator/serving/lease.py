@@ -11,6 +11,7 @@ from headrace.aggregator.serving.session import Session
 from headrace.cluster.channel import Connection, Listener
 from headrace.core import wire
 from headrace.core.interfaces import Snapshot
+from headrace.core.report import Report
 from headrace.weights.shared import SharedReader
 
 _LEASE_S = 0.25
@@ -20,13 +21,15 @@ TOKEN_BYTES = 8
 
 
 class LeaseServer:
-    """A request is empty, or the pickle of `(weights, oldest_useful)`. An answer is a Report.
+    """A request is empty, or the pickle of `(weights, oldest_useful)`. An answer is a Report, whose `heard_from`
+    has an entry for each request that it answers.
 
     When a lease is about to end it sends its token, which is shorter than any answer, and then serves what has come
     so far. So whoever sends a request and then reads either has it served, or learns that it takes another lease.
     """
 
-    def __init__(self, session: Session, shared: SharedReader) -> None:
+    def __init__(self, session: Session, shared: SharedReader, deterministic: bool) -> None:
+        self._gather_s = 0.0 if deterministic else _GATHER_S
         self.listener = Listener()
         self._session, self._shared = session, shared
         self._waiting: deque[tuple[Connection, memoryview]] = deque()
@@ -52,20 +55,19 @@ class LeaseServer:
 
     def _serve_next(self) -> None:
         """Answers that take less time than waking their reader does go out together."""
-        connection, answers = self._waiting[0][0], []
-        send_by = time.monotonic() + _GATHER_S
-        while self._waiting and self._waiting[0][0] is connection and not (answers and time.monotonic() > send_by):
+        connection, report = self._waiting[0][0], Report()
+        send_by = time.monotonic() + self._gather_s
+        while self._waiting and self._waiting[0][0] is connection:
             request = self._waiting.popleft()[1]
-            if not connection.closed:
-                answers.append(self._answer(request))
-        connection.send(*answers)
-
-    def _answer(self, request: memoryview) -> bytes:
-        weights: Snapshot | bytes | None
-        weights, oldest_useful = pickle.loads(request) if request else (None, 0)
-        if isinstance(weights, bytes):  # The index of a snapshot, which the sender keeps in shared memory meanwhile.
-            weights = self._shared.read(weights)
-        return wire.dumps(self._session.serve(weights, oldest_useful))
+            if connection.closed:
+                return
+            weights: Snapshot | bytes | None
+            weights, oldest_useful = pickle.loads(request) if request else (None, 0)
+            if isinstance(weights, bytes):  # The index of a snapshot that the sender keeps in shared memory meanwhile.
+                weights = self._shared.read(weights)
+            if self._session.serve(report, weights, oldest_useful).failures or time.monotonic() >= send_by:
+                break
+        connection.send(wire.dumps(report))
 
     def close(self) -> None:
         self.listener.close()

@@ -24,8 +24,9 @@ class Session:
         self._packer = Packer(name, config.rollout_fragment_length, compress=config.compress, stamped=self.own)
         self._producer.begin(run)
 
-    def serve(self, brought: Snapshot | None = None, oldest_useful: int = 0) -> Report:
-        report, stage = Report(heard_from=[self.name]), ""
+    def serve(self, report: Report, brought: Snapshot | None, oldest_useful: int) -> Report:
+        """Adds the answer to one request to `report`, and returns that."""
+        report.heard_from.append(self.name)
         try:
             for _ in range(self._fragments_per_request):
                 stage = "fetching the weights"

@@ -46,7 +46,7 @@ def as_batch(sampled: object) -> Batch:
     """Accepts Headrace's batches, plain mappings, and RLlib's batches of one policy."""
     if type(sampled) is dict:
         return SampleBatch(sampled)
-    if isinstance(sampled, SampleBatch | MultiAgentBatch):
+    if isinstance(sampled, (SampleBatch, MultiAgentBatch)):
         return sampled
     if inspect.getattr_static(sampled, "decompress_if_needed", None):
         rllib: Any = sampled

@@ -20,7 +20,7 @@ class InlineSource:
         self._oldest_useful = demand.oldest_useful(demand.needed) if demand else 0
 
     def poll(self, timeout: float) -> Report:
-        report = self._session.serve(None, self._oldest_useful)
+        report = self._session.serve(Report(), None, self._oldest_useful)
         for failure in report.failures:
             report.error = WorkerError(f"{failure.name} {failure.reason}")
             report.error.__cause__ = self._session.error

@@ -90,7 +90,7 @@ class LocalLink:
         for message in messages:
             if len(message) > TOKEN_BYTES:
                 self.answers.append(wire.loads(message))
-                self._unanswered -= 1
+                self._unanswered -= len(self.answers[-1].heard_from)
             elif message == self._token:
                 self._lease = None
         self._renew()

@@ -73,6 +73,7 @@ class Requests:
         self._peers: dict[str, _Peer] = {}
         """Under a lag bound, the one that was asked longest ago is first."""
         self._sockets = selectors.DefaultSelector()
+        self._paced = False
         self._num_local = 0
         self._checked = 0.0
 
@@ -117,6 +118,7 @@ class Requests:
         free = [peer for name, peer in self._peers.items() if pool.count_of(name) < self._max_in_flight]
         late, coming = self._late(now) if demand else (), 0
         if demand:
+            self._paced = True
             coming = sum([pool.count_of(n) * peer.expected_steps for n, peer in self._peers.items() if n not in late])
         for depth in range(self._max_in_flight):
             for peer in free:
@@ -172,10 +174,11 @@ class Requests:
             self._receive(timeout if not refs else min(timeout, _MIXED_WAIT_S) if links and not ready(refs) else 0)
         for peer in awaited:
             while peer.local and peer.local.answers:
-                self._take(peer, peer.local.answers.popleft(), report)
+                answer = peer.local.answers.popleft()
+                self._take(peer, answer, len(answer.heard_from), report)
                 if self._in_turn:
                     return report
-        for ref in ready(refs, 0 if links else timeout):
+        for ref in ready(refs, 0 if links else timeout) if refs else ():
             self._get(refs[ref], ref, report)
         for peer in list(self._peers.values()):
             if peer.local and peer.local.broken and not peer.local.answers:
@@ -197,18 +200,21 @@ class Requests:
             logger.warning("%s goes on through Ray. %s", peer.endpoint.name, peer.suspicion[0])
             report.count("num_requests_lost", peer.suspicion[1])
             peer.suspicion = None
-        self._take(peer, answer, report)
+        self._take(peer, answer, 1, report)
 
-    def _take(self, peer: _Peer, answer: Report, report: Report) -> None:
+    def _take(self, peer: _Peer, answer: Report, num_requests: int, report: Report) -> None:
         name, now = peer.endpoint.name, time.monotonic()
         report.extend(answer)
-        if answer.failures and any(failure.name == name for failure in answer.failures):
+        failed = bool(answer.failures) and any(failure.name == name for failure in answer.failures)
+        for _ in range(num_requests - failed):
+            self.pool.remove(self.pool.oldest(name))
+        if failed:
             self.remove(name, report)
             return
-        self.pool.remove(self.pool.oldest(name))
         peer.deadline = now + self._timeout_s
-        if steps := sum([fresh_steps(fragment.selections) for fragment in answer.fragments]):
-            peer.expected_steps, peer.took_s = steps, now - (peer.busy_since or now)
+        # Only pacing needs these.
+        if self._paced and (steps := sum([fresh_steps(fragment.selections) for fragment in answer.fragments])):
+            peer.expected_steps, peer.took_s = steps // num_requests, now - (peer.busy_since or now)
             peer.busy_since = now if self.pool.count_of(name) else None
 
     def _fall_back(self, peer: _Peer, why: str) -> None:

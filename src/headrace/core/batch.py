@@ -53,12 +53,15 @@ class SampleBatch(MutableMapping[str, Nest]):
     ) -> None:
         if not isinstance(columns, Mapping):
             raise BatchError(f"A batch is made from a mapping of names to arrays, not from {type(columns).__name__}.")
-        arrays = {k: v if type(v) is np.ndarray and v.ndim else _as_arrays(k, v) for k, v in columns.items()}
-        first = next(((name, len(leaf)) for name, value in arrays.items() for leaf in nest.leaves(value)), ("", 0))
-        self._count: int = first[1]
-        reason = f"column {first[0]!r} has"
-        for name, value in arrays.items():
-            _check_rows(name, value, self._count, reason)
+        arrays = dict(columns)
+        lengths = {len(value) if type(value) is np.ndarray and value.ndim else -1 for value in arrays.values()}
+        self._count: int = lengths.pop() if len(lengths) == 1 else -1
+        if self._count < 0:  # They are not all plain arrays of one length.
+            arrays = {name: _as_arrays(name, value) for name, value in arrays.items()}
+            firsts = ((name, len(leaf)) for name, value in arrays.items() for leaf in nest.leaves(value))
+            first_name, self._count = next(firsts, ("", 0))
+            for name, value in arrays.items():
+                _check_rows(name, value, self._count, f"column {first_name!r} has")
         self._unroll_length = None if unroll_length is None else whole_number("unroll_length", unroll_length)
         if unroll_length and self._count % unroll_length:
             raise BatchError(f"unroll_length={unroll_length} does not divide the batch's {self._count} rows.")
@@ -88,7 +91,8 @@ class SampleBatch(MutableMapping[str, Nest]):
     @property
     def parts(self) -> dict[str, Nest]:
         """The dict of `columns`, and whichever of `bootstrap_obs`, `initial_state` and `final_obs` it has."""
-        self.decompress_if_needed()
+        if self._packed:
+            self.decompress_if_needed()
         return self._unpacked
 
     @property
@@ -203,11 +207,11 @@ class SampleBatch(MutableMapping[str, Nest]):
         """The batch as it travels, in unrolls of `length` rows."""
         if self._packed and self._packed.layout.length == length:
             return self._packed
-        final_offsets = np.zeros(self._count // length + 1, np.int64)
-        if (final_obs := self.final_obs) is not None:
+        parts, final_offsets = self.parts, np.zeros(self._count // length + 1, np.int64)
+        if (final_obs := parts.get(FINAL_OBS)) is not None:
             final_offsets = self.episode_ends().nonzero()[0].searchsorted(np.arange(0, self._count + 1, length))
             _check_rows(FINAL_OBS, final_obs, final_offsets.item(-1), "the episodes that end in this batch number")
-        return codec.pack(self.parts, length, final_offsets, compress)
+        return codec.pack(parts, length, final_offsets, compress)
 
     def compress(self) -> Self:
         """Compresses the batch in place. Reading a column decompresses it again."""

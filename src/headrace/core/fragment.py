@@ -115,6 +115,9 @@ class Fragment(NamedTuple):
 
     @classmethod
     def of(cls, selections: Sequence[Selection]) -> "Fragment":
+        if len(selections) == 1:
+            only = selections[0].unrolls.packed
+            return cls(selections, only.nbytes, only.raw_bytes)
         packed = {id(selection.unrolls): selection.unrolls.packed for selection in selections}.values()
         return cls(selections, sum([one.nbytes for one in packed]), sum([one.raw_bytes for one in packed]))
 

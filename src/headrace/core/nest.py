@@ -27,7 +27,7 @@ def flatten(nest: Nest) -> tuple[list[Nest], Structure]:
 
 def _walk(nest: Nest, leaves: list[Nest]) -> Structure:
     if type(nest) is not np.ndarray:
-        if isinstance(nest, dict | Mapping):
+        if type(nest) is dict or isinstance(nest, Mapping):
             keys = tuple(sorted(nest, key=str))
             return "dict", keys, _walk_all([nest[key] for key in keys], leaves)
         if isinstance(nest, tuple | list):
