@@ -3,6 +3,8 @@
 Each row runs in a process and a Ray of its own. The weights change and are broadcast every two seconds. Latency is
 the time of one `compute_actions` call as a worker sees it. Memory is that of the learner and all of Ray's processes,
 with shared pages counted once (PSS, so it needs Linux). It needs psutil.
+
+Central rows use the local channel, but for those marked "Ray calls", which set `transport="ray"`.
 """
 
 import argparse
@@ -25,13 +27,15 @@ WARM_UP_S = 3.0
 TIMEOUT_S = 300
 # Hidden sizes, and a fragment's length: short for the slow network, so that many fragments fall within a run.
 NETWORKS = {"small": ((64, 64), 50), "large": ((2048,) * 4, 10)}
-UNBATCHED = "central, no batching"
+THROUGH_RAY, UNBATCHED = "central, Ray calls", "central, no batching"
 # Network, envs a worker, inference. What batching gains depends on how many rows a request brings by itself.
 ROWS = [
     ("small", 4, "local"),
     ("small", 4, "central"),
+    ("small", 4, THROUGH_RAY),
     ("large", 4, "local"),
     ("large", 4, "central"),
+    ("large", 4, THROUGH_RAY),
     ("large", 4, UNBATCHED),
     ("large", 2, "central"),
     ("large", 2, UNBATCHED),
@@ -76,7 +80,7 @@ def measure(network: str, num_envs: int, inference: str, args: argparse.Namespac
     hidden_sizes, length = NETWORKS[network]
     with gym.make(ENV) as env:
         spaces, config = (env.observation_space, env.action_space), {"hidden_sizes": hidden_sizes}
-    options = {"inference_max_batch_size": num_envs} if inference == UNBATCHED else {}
+    options = {UNBATCHED: {"inference_max_batch_size": num_envs}, THROUGH_RAY: {"transport": "ray"}}.get(inference, {})
     with headrace.sample_stream(
         env=ENV,
         policy=headrace.PolicySpec(headrace.MLPPolicy, *spaces, config),
@@ -127,8 +131,10 @@ def main() -> None:
         )
     print()
     for (network, num_envs, inference), rate in rates.items():
-        if inference == UNBATCHED:
-            gain = rates[network, num_envs, "central"] / rate
+        gain = rates[network, num_envs, "central"] / rate
+        if inference == THROUGH_RAY:
+            print(f"With the {network} network, the local channel gives {gain:.1f} times the throughput of Ray calls.")
+        elif inference == UNBATCHED:
             print(f"With {num_envs} envs a worker, batching across callers gives {gain:.1f} times the throughput.")
 
 

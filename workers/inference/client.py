@@ -41,8 +41,7 @@ class InferenceClient:
     ) -> PolicyOutput:
         data = {"obs": obs, "state": state, "action_mask": action_mask, "info": info if self._wants_info else None}
         request = pickle.dumps((self._policy_id, data, {"evaluate": not explore}), 5)
-        extras = pickle.loads(link_to(self._names, self._server).send(request))
-        del extras["policy_id"]
+        extras = link_to(self._names, self._server).send(request)
         return PolicyOutput(extras.pop("actions"), extras.pop("state"), extras)
 
     def get_weights(self) -> Nest:

@@ -1,12 +1,18 @@
 """A worker's connection to its inference server, through that server's restarts."""
 
+import pickle
+import threading
 import time
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
 import ray
 
+from headrace.cluster.actors import this_node
 from headrace.core.errors import WorkerError
+from headrace.core.nest import Nest
+from headrace.workers.inference.local import LocalCaller, Refusal
 from headrace.workers.inference.manager import MANAGER, Server
 from headrace.workers.inference.parameters import ask
 
@@ -23,6 +29,12 @@ class ServerNames(NamedTuple):
 
 
 class Link:
+    """Ray carries the first request to each life of the server, and so sees it start, or fail to.
+
+    Later ones take the local channel if there is one. When that breaks, Ray carries the request again, and so tells
+    whether the server is dead, and why.
+    """
+
     def __init__(self, names: ServerNames, name: str) -> None:
         self._names, self._name = names, name
         try:
@@ -30,6 +42,9 @@ class Link:
         except ValueError as error:
             raise WorkerError("The stream's parameter server is dead, and its inference servers with it.") from error
         self._server = self._ask_manager("current")
+        self._calling = threading.Lock()
+        self._local: LocalCaller | None = None
+        self._life_tried = -1
 
     def _ask_manager(self, method: str, *args: object) -> Server:
         """Waits out the pause before a restart, which is bounded."""
@@ -39,8 +54,45 @@ class Link:
             server = ask(self._manager, "current", self._name, timeout_s=self._names.start_timeout_s)
         return server
 
-    def send(self, request: bytes) -> bytes:
-        """A request holds all that there is to know, so a new server can answer it. The restarts' budget ends this."""
+    def send(self, request: bytes) -> Nest:
+        """A request holds all that there is to know, so a new server can answer it."""
+        if not self._calling.acquire(blocking=False):  # The channel is another thread's for now.
+            return pickle.loads(self._through_ray(request))
+        try:
+            message: bytes | memoryview | None = self._local and self._through_channel(self._local, request)
+            if message is None:
+                message = self._through_ray(request)
+                self._connect()
+        finally:
+            self._calling.release()
+        if isinstance(answer := pickle.loads(message), Refusal):
+            raise WorkerError(f"Inference {self._name} failed: {answer.traceback}")
+        return answer
+
+    def _connect(self) -> None:
+        if self._life_tried != (life := self._server.life):
+            self._life_tried, timeout_s = life, self._names.start_timeout_s
+            if address := ask(self._manager, "channel", self._name, life, this_node(), timeout_s=timeout_s):
+                with suppress(OSError):  # It is in another container, say. Ray goes on carrying the requests.
+                    self._local = LocalCaller(address)
+
+    def _through_channel(self, local: LocalCaller, request: bytes) -> memoryview | None:
+        """None if Ray must take over."""
+        life = self._life_tried
+        try:
+            return local.call(request, self._names.timeout_s)
+        except BaseException as error:
+            # Or a late answer would be taken for that of the next request.
+            self._local, self._life_tried = None, -1
+            local.close()
+            if isinstance(error, TimeoutError):
+                self._server = self._ask_manager("silent", life, self._names.timeout_s)
+            elif not isinstance(error, EOFError):
+                raise
+            return None
+
+    def _through_ray(self, request: bytes) -> bytes:
+        """The restarts' budget ends this."""
         names, life = self._names, -1
         while True:
             if self._server.life != life:  # This server has not been sent the request.

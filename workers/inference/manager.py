@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from headrace.cluster.channel import ChannelAddress, Listener
 from headrace.cluster.supervisor import Supervisor
 from headrace.core.interfaces import Actor, Snapshot
 from headrace.core.report import Failure
@@ -27,6 +29,8 @@ class ServerManager(MemoryChannel):
         self._kill, self._clock = kill, clock
         self._supervisors: dict[str, Supervisor[Actor]] = {}
         self._warnings: list[str] = []
+        self._channels: dict[str, tuple[int, str, ChannelAddress | None]] = {}
+        self._until_publish: Listener | None = None
 
     def start_servers(self, names: Sequence[str], launch: Callable[[str, int], Actor], max_restarts: int) -> None:
         """`launch(name, life)` returns an actor without waiting for it."""
@@ -50,7 +54,23 @@ class ServerManager(MemoryChannel):
 
     def publish_and_report(self, snapshot: Snapshot) -> list[str]:
         self.publish(snapshot)
+        self._hang_up()
         return self.pop_warnings()
+
+    def _hang_up(self) -> None:
+        if self._until_publish:
+            self._until_publish.close()
+            self._until_publish = None
+
+    def close(self) -> None:
+        self._hang_up()
+        super().close()
+
+    def watch(self, version: int) -> tuple[Snapshot | None, ChannelAddress | None]:
+        """What is newer than `version`, and an address that hangs up on its callers as soon as there is more."""
+        with suppress(OSError):  # Then the servers must keep asking.
+            self._until_publish = self._until_publish or Listener()
+        return self.newer_than(version), self._until_publish.address if self._until_publish else None
 
     def pop_warnings(self) -> list[str]:
         warnings, self._warnings[:] = list(self._warnings), []
@@ -67,10 +87,16 @@ class ServerManager(MemoryChannel):
         supervisor.restart_if_due()
         return None if supervisor.stopped else Server(supervisor.life, supervisor.actor)
 
-    def ready(self, name: str, life: int) -> None:
+    def ready(self, name: str, life: int, node: str = "", address: ChannelAddress | None = None) -> None:
         if (supervisor := self._supervisors[name]).life == life:
             supervisor.note_ready()
             supervisor.note_work()
+            self._channels[name] = life, node, address
+
+    def channel(self, name: str, life: int, node: str) -> ChannelAddress | None:
+        """Where a caller on `node` finds that life of the server, other than through Ray."""
+        its_life, its_node, address = self._channels.get(name, (-1, "", None))
+        return address if (its_life, its_node) == (life, node) else None
 
     def died(self, name: str, life: int, cause: str) -> Server | None:
         return self._fail(name, life, f"died ({cause}).", 0)

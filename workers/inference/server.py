@@ -24,7 +24,7 @@ from headrace.policies.storage.checkpoint import save_policies
 from headrace.policies.strategy import StrategySpec
 from headrace.workers.envs import Agent
 from headrace.workers.inference import passes
-from headrace.workers.inference.batcher import Batcher, Job
+from headrace.workers.inference.batcher import Batcher, Inbox, Job
 from headrace.workers.inference.frames import DataFrame, Inputs, UnknownStrategyError, read_frame
 from headrace.workers.inference.parameters import ParameterReader, Reader
 from headrace.workers.inference.passes import Piece
@@ -42,6 +42,8 @@ class RayInferenceWorkerSet(Closing):
     until `num_callers` have come. By default that is as long as the last pass took, within 5 to 50 ms. Before each
     pass it asks the parameter server for newer weights.
     """
+
+    _inbox: Inbox[list[Piece]] | None = None
 
     def __init__(
         self,
@@ -81,8 +83,9 @@ class RayInferenceWorkerSet(Closing):
         self._stats: dict[str, float] = dict.fromkeys(_COUNTS + _PHASES, 0)
         self._counting = threading.Lock()
         self._computing = threading.Lock()
+        self._caller: PolicyCaller | None = None
         self._policies = ServedPolicies(reader, self._spaces, device, capacity, seed)
-        self._batcher = Batcher(self._run, max_rows, callers, max_wait_s, max_queued)
+        self._batcher = Batcher(self._run, max_rows, callers, max_wait_s, max_queued, self._inbox)
 
     @classmethod
     def as_remote(cls, **actor_options: object) -> Any:
@@ -112,18 +115,14 @@ class RayInferenceWorkerSet(Closing):
     def _compute(
         self, frames: Sequence[DataFrame], given: Mapping[Agent, StrategySpec]
     ) -> list[tuple[Mapping[str, Nest], Inputs]]:
-        try:
-            with self._timing("check_s"):
-                by_frame = [self._split(frame, given) for frame in frames]
+        with self._counting_errors():
+            by_frame = [self._split(frame, given) for frame in frames]
             pieces = [piece for own in by_frame for piece in own]
             self._batcher.submit(sum(piece.count for piece in pieces), pieces, self._timeout_s)
             return [(passes.join(own), own[0].inputs) for own in by_frame]
-        except Exception:
-            self._count(num_errors=1)
-            raise
 
     def _split(self, frame: DataFrame, given: Mapping[Agent, StrategySpec]) -> list[Piece]:
-        agent = frame.identifier
+        agent, began = frame.identifier, time.monotonic()
         if self.governed_agents is not None and agent not in self.governed_agents:
             raise OptionError(f"Server {self.agent_id!r} governs {self.governed_agents}, not agent {agent!r}.")
         strategy = given.get(agent, self._strategies.get(agent))
@@ -139,6 +138,7 @@ class RayInferenceWorkerSet(Closing):
         inputs = read_frame(frame, self._examples[strategy.id])
         pieces = passes.split(inputs, strategy, not frame.meta_data.get("evaluate", False), self._random)
         self._strategies[agent] = strategy
+        self._count(check_s=time.monotonic() - began)
         return pieces
 
     def _run(self, jobs: list[Job[list[Piece]]]) -> None:
@@ -151,16 +151,17 @@ class RayInferenceWorkerSet(Closing):
         with self._computing:
             for pieces in groups.values():
                 self._pass(pieces)
-        for job in jobs:
-            self._batcher.answer(job)
 
     def _pass(self, pieces: list[Piece]) -> None:
         rows, began = sum(piece.count for piece in pieces), time.monotonic()
         try:
             with self._policies.using(pieces[0].strategy, pieces[0].policy_id) as (policy, version):
-                self._count(weights_s=time.monotonic() - began)
-                with self._timing("forward_s"):
-                    passes.forward(pieces, PolicyCaller(policy), version, int(self._stats["num_rows"]))
+                loaded = time.monotonic()
+                self._count(weights_s=loaded - began)
+                if self._caller is None or self._caller.policy is not policy:
+                    self._caller = PolicyCaller(policy)
+                passes.forward(pieces, self._caller, version, int(self._stats["num_rows"]))
+                forward_s = time.monotonic() - loaded
         except Exception as error:
             if len(pieces) > 1:  # Each goes alone, so that only the one at fault fails.
                 for piece in pieces:
@@ -171,7 +172,8 @@ class RayInferenceWorkerSet(Closing):
                 pieces[0].result = BatchError(f"Policy {pieces[0].policy_id!r} failed on this request: {error!r}")
                 pieces[0].result.__cause__ = error
             return
-        self._count(num_forward_passes=1, num_rows=rows, batch_size_max=max(rows - self._stats["batch_size_max"], 0))
+        growth = max(rows - self._stats["batch_size_max"], 0)
+        self._count(num_forward_passes=1, num_rows=rows, batch_size_max=growth, forward_s=forward_s)
 
     def _count(self, **amounts: float) -> None:
         with self._counting:
@@ -179,10 +181,12 @@ class RayInferenceWorkerSet(Closing):
                 self._stats[name] += amount
 
     @contextmanager
-    def _timing(self, phase: str) -> Iterator[None]:
-        began = time.monotonic()
-        yield
-        self._count(**{phase: time.monotonic() - began})
+    def _counting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._count(num_errors=1)
+            raise
 
     def stats(self) -> dict[str, float]:
         """Counts, rows a forward pass, and the seconds spent in each phase."""
@@ -205,6 +209,7 @@ class RayInferenceWorkerSet(Closing):
         """Fails the calls that are waiting, and any later ones."""
         self._batcher.close()
         self._policies.close()
+        self._caller = None
 
     def close(self) -> None:
         self.shutdown()

@@ -1,67 +1,28 @@
-"""The inference server of a stream, and how it follows the broadcasts."""
+"""The inference server of a stream."""
 
-import math
 import pickle
 import threading
-import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import ray
 
-from headrace.cluster.actors import launcher
-from headrace.core.interfaces import Actor, Part, PartKey, Snapshot
-from headrace.core.nest import Nest
+from headrace.cluster.actors import launcher, this_node
+from headrace.core.interfaces import Actor
 from headrace.policies.strategy import StrategySpec
+from headrace.workers.inference import passes
 from headrace.workers.inference.frames import DataFrame
+from headrace.workers.inference.local import LocalInbox
 from headrace.workers.inference.manager import MANAGER
-from headrace.workers.inference.parameters import NoWeightsError, Reader, Update, ask
+from headrace.workers.inference.parameters import ask
+from headrace.workers.inference.passes import Piece
 from headrace.workers.inference.server import RayInferenceWorkerSet
+from headrace.workers.inference.subscription import Subscription
 from headrace.workers.set_config import SetConfig
 
 _ASK_EVERY_S = 0.01
-
-
-class Subscription(Reader):
-    """One call now and then tells of every policy. Each has the parts "strategy", "weights" and "version"."""
-
-    def __init__(self, manager: Actor, timeout_s: float) -> None:
-        self._manager, self._timeout_s = manager, timeout_s
-        self._lock = threading.RLock()
-        self._held = Snapshot(-1, {})
-        self._asked_at = -math.inf
-
-    def refresh(self, unless_within_s: float = 0.0) -> None:
-        with self._lock:
-            if time.monotonic() - self._asked_at >= unless_within_s:
-                if newer := ask(self._manager, "newer_than", self._held.version, timeout_s=self._timeout_s):
-                    self._held = Snapshot(newer.version, {**self._held.parts, **newer.parts})
-                self._asked_at = time.monotonic()
-
-    def policy_ids(self) -> list[str]:
-        self.refresh()
-        return [policy_id for kind, policy_id in self._held.parts if kind == "strategy"]
-
-    def _parts(self, policy_id: str) -> Mapping[PartKey, Part]:
-        if ("strategy", policy_id) not in self._held.parts and policy_id not in self.policy_ids():
-            raise NoWeightsError(f"No weights are published for policy {policy_id!r}.")
-        return self._held.parts
-
-    def strategy(self, policy_id: str) -> StrategySpec:
-        strategy: StrategySpec = self._parts(policy_id)["strategy", policy_id].content.load()
-        return strategy
-
-    def update(self, spec_id: str, policy_id: str, tag: int | None) -> Update:
-        parts = self._parts(policy_id)
-        changed_at, weights = parts["weights", policy_id]
-        return Update(
-            parts["version", policy_id].content.load(), changed_at, None if changed_at == tag else weights.load()
-        )
-
-    def connector_state(self, spec_id: str, policy_id: str) -> Nest:
-        part = self._parts(policy_id).get(("connectors", policy_id))
-        return part and part.content.load()
 
 
 class ServerSettings(NamedTuple):
@@ -79,8 +40,12 @@ class StreamServer(RayInferenceWorkerSet):
         config, manager = settings.config, ray.get_actor(MANAGER, settings.namespace)
         # Longer than the callers wait, since only they can have a stuck server restarted.
         timeout_s = 2 * config.inference_timeout_s + config.worker_start_timeout_s
-        self._subscription = Subscription(manager, timeout_s)
+        self._subscription = Subscription(manager, timeout_s, use_channel=config.transport == "auto")
         self._meeting = threading.Lock()
+        self._local: LocalInbox[list[Piece]] | None = None
+        if config.transport == "auto":
+            with suppress(OSError):  # Then all requests come through Ray.
+                self._inbox = self._local = LocalInbox(self._read, _write)
         super().__init__(
             name,
             None,
@@ -99,7 +64,7 @@ class StreamServer(RayInferenceWorkerSet):
         for policy_id in self._subscription.policy_ids()[:1]:
             with self._policies.using(self._meet(policy_id), policy_id):
                 pass
-        ask(manager, "ready", name, life, timeout_s=timeout_s)
+        ask(manager, "ready", name, life, this_node(), self._local and self._local.address, timeout_s=timeout_s)
 
     def _meet(self, policy_id: str) -> StrategySpec:
         with self._meeting:
@@ -110,14 +75,35 @@ class StreamServer(RayInferenceWorkerSet):
     def _all_strategies(self) -> list[StrategySpec]:
         return [self._meet(policy_id) for policy_id in self._subscription.policy_ids()]
 
-    def answer(self, request: bytes) -> bytes:
-        """One frame, with the policy's own extras alone. Ray passes bytes on much faster than small arrays."""
+    def _read(self, request: bytes | memoryview) -> tuple[int, list[Piece]]:
         frame = DataFrame(*pickle.loads(request))
-        # On the caller's thread, so that it overlaps with the wait for the other callers.
+        # As each request comes, so that it overlaps with the wait for the other callers.
         self._subscription.refresh(unless_within_s=_ASK_EVERY_S)
         self._meet(str(frame.identifier))
-        ((answer, _),) = self._compute([frame], {})
-        return pickle.dumps(answer, 5)
+        pieces = self._split(frame, {})
+        return pieces[0].inputs.count, pieces
+
+    def answer(self, request: bytes) -> bytes:
+        """One frame, through Ray, which passes bytes on much faster than small arrays."""
+        with self._counting_errors():
+            rows, pieces = self._read(request)
+            self._batcher.submit(rows, pieces, self._timeout_s)
+            return _write(pieces)
+
+    def stats(self) -> dict[str, float]:
+        """`num_local_requests` are those of `num_requests` that came over the local channel."""
+        requests, errors = (self._local.num_requests, self._local.num_errors) if self._local else (0, 0)
+        stats = super().stats()
+        return stats | {"num_local_requests": requests, "num_errors": stats["num_errors"] + errors}
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self._subscription.close()
+
+
+def _write(pieces: list[Piece]) -> bytes:
+    """The actions, state and version, and the policy's own extras."""
+    return pickle.dumps({name: value for name, value in passes.join(pieces).items() if name != "policy_id"}, 5)
 
 
 def launch(actor_options: Mapping[str, object], settings: ServerSettings, name: str, life: int) -> Actor:

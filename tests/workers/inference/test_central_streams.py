@@ -4,9 +4,11 @@ import os
 import signal
 from collections import defaultdict
 from functools import partial
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 import ray
 from gymnasium.spaces import Box, Discrete
@@ -18,6 +20,24 @@ from headrace.testing import CountingEnv, CountingPolicy
 from tests.support import assert_no_counted_step_repeats, assert_same, eventually, is_gone, kill, pid_of, read_until
 
 SMALL = {"rollout_fragment_length": 10, "train_batch_size": 20, "inference": "central"}
+
+
+@pytest.fixture(params=["auto", "ray"])
+def transport(request, ray_cluster):
+    return request.param
+
+
+@pytest.fixture
+def small(transport):
+    return SMALL | {"transport": transport}
+
+
+def server_stats(workers):
+    return ray.get(workers.inference_servers()[0].stats.remote(), timeout=60)
+
+
+def on(worker, function):
+    return worker.__ray_call__.remote(function)
 
 
 def test_a_greedy_recurrent_policy_gives_the_same_trajectories_centrally_as_locally(ray_cluster):
@@ -40,20 +60,21 @@ def test_a_greedy_recurrent_policy_gives_the_same_trajectories_centrally_as_loca
             self.w = weights
 
     env, views = partial(gym.make, "CartPole-v1", max_episode_steps=37), []
-    for inference in ("local", "central"):
-        with headrace.WorkerSet(env, Leaky, 1, 3, seed=0, inference=inference) as workers:
+    for options in ({}, {"inference": "central"}, {"inference": "central", "transport": "ray"}):
+        with headrace.WorkerSet(env, Leaky, 1, 3, seed=0, **options) as workers:
             (worker,) = workers.remote_workers()
             views.append(ray.get([worker.sample.remote(explore=False) for _ in range(4)], timeout=120))
-    assert_same(*[[batch.unrolls() for batch in batches] for batches in views])
+    for central in views[1:]:
+        assert_same(*[[batch.unrolls() for batch in batches] for batches in (views[0], central)])
     steps = headrace.SampleBatch.concat_samples(views[1])
     assert (steps["t"] == 0).sum() > 3
     assert ((steps["h_in"] == 1).all(axis=1) == (steps["t"] == 0)).all()
 
 
-def test_the_stream_outlives_its_server_on_current_weights_and_loses_nothing(ray_cluster, caplog):
+def test_the_stream_outlives_its_server_on_current_weights_and_loses_nothing(small, caplog):
     policy = CountingPolicy()
     with headrace.sample_stream(
-        partial(CountingEnv, 37), policy, num_workers=2, broadcast_interval=10**9, inference_timeout_s=2, **SMALL
+        partial(CountingEnv, 37), policy, num_workers=2, broadcast_interval=10**9, inference_timeout_s=2, **small
     ) as stream:
         batches = [stream.next_batch(timeout=60)]
         for version, fault in enumerate([kill, ray.kill, partial(kill, how=signal.SIGSTOP)], 1):
@@ -65,6 +86,7 @@ def test_the_stream_outlives_its_server_on_current_weights_and_loses_nothing(ray
             batches += read_until(stream, lambda _, old=server: stream.workers.inference_servers() != [old])
             batches += read_until(stream, lambda new, now=version: (new[-1]["weights_version"] == now).all())
             eventually(partial(is_gone, pid))
+        assert (server_stats(stream.workers)["num_local_requests"] > 0) == (small["transport"] == "auto")
         stats, pid = stream.stats(), pid_of(stream.workers.inference_servers()[0])
     eventually(partial(is_gone, pid))
     assert (stats["num_worker_restarts"], stats["num_requests_lost"]) == (0, 0)
@@ -79,14 +101,16 @@ def test_the_stream_outlives_its_server_on_current_weights_and_loses_nothing(ray
     assert any("inference_timeout_s" in line for line in restarts)
 
 
-def test_a_policy_that_crashes_every_server_ends_the_stream(ray_cluster):
+def test_a_policy_that_crashes_every_server_ends_the_stream(small):
     class Crashing(CountingPolicy):
         def compute_actions(self, obs, state, **options):
-            os._exit(1)
+            if state.any():  # Not at once, since Ray always carries a worker's first request.
+                os._exit(1)
+            return super().compute_actions(obs, state, **options)
 
     with (
         pytest.raises(headrace.WorkerError, match="server 0 has used up its 2 restarts"),
-        headrace.sample_stream(CountingEnv, Crashing, num_workers=1, max_worker_restarts=2, **SMALL) as stream,
+        headrace.sample_stream(CountingEnv, Crashing, num_workers=1, max_worker_restarts=2, **small) as stream,
     ):
         stream.next_batch(timeout=150)
 
@@ -101,9 +125,9 @@ def test_a_server_that_cannot_start_says_why(ray_cluster):
         stream.next_batch(timeout=120)
 
 
-def test_two_servers_share_the_workers_and_save_the_weights_with_the_normaliser(ray_cluster, tmp_path):
+def test_two_servers_share_the_workers_and_save_the_weights_with_the_normaliser(small, tmp_path):
     policy = headrace.MLPPolicy(Box(-np.inf, np.inf, (4,)), Discrete(2), {"connectors": [NormalizeObservations()]})
-    with headrace.sample_stream("CartPole-v1", policy, num_workers=2, num_inference_servers=2, **SMALL) as stream:
+    with headrace.sample_stream("CartPole-v1", policy, num_workers=2, num_inference_servers=2, **small) as stream:
         servers = stream.workers.inference_servers()
 
         def both_serve(batches):
@@ -123,7 +147,7 @@ def test_two_servers_share_the_workers_and_save_the_weights_with_the_normaliser(
     assert statistics[0]["count"] > 0
 
 
-def test_a_league_plays_centrally_and_a_broadcast_loads_only_what_changed(ray_cluster):
+def test_a_league_plays_centrally_and_a_broadcast_loads_only_what_changed(small):
     main, opponents = CountingPolicy(config={"action": 1}), headrace.StrategySpec("opponents", ["first"])
     with headrace.sample_stream(
         partial(rps_v2.env, max_cycles=4),
@@ -134,7 +158,7 @@ def test_a_league_plays_centrally_and_a_broadcast_loads_only_what_changed(ray_cl
         policy_mapping_fn=lambda agent: "main" if agent == "player_0" else opponents,
         policy_map_capacity=2,
         broadcast_interval=1,
-        **SMALL,
+        **small,
     ) as stream:
         read_until(stream, lambda batches: "first" in batches[-1])
         opponents.add("snapshot")
@@ -151,6 +175,75 @@ def test_a_league_plays_centrally_and_a_broadcast_loads_only_what_changed(ray_cl
             return len(batches) > 10 and sum(map(bool, actions.values())) == 3
 
         read_until(stream, all_have_played)
-        stats = ray.get(stream.workers.inference_servers()[0].stats.remote(), timeout=60)
+        stats = server_stats(stream.workers)
     assert actions == {"main": {2}, "first": {0}, "snapshot": {1}}
     assert stats["num_weight_loads"] == 4  # Each of the three once, and "main" once more.
+
+
+class Fussy(CountingPolicy):
+    def compute_actions(self, obs, state, **options):
+        if (obs < 0).any():
+            raise ValueError("a negative observation")
+        return self.action + obs[:, 0], state, {"pass_size": np.full(len(obs), len(obs))}
+
+
+def act(worker, value):
+    def call(own):
+        actions, _, extras = own.policy.compute_actions(np.full((1, 4), value), np.zeros(1, int))
+        return actions[0], extras["pass_size"][0]
+
+    return on(worker, call)
+
+
+def test_workers_without_the_channel_use_ray_and_share_passes_and_an_error_reaches_its_caller_alone(ray_cluster):
+    with headrace.WorkerSet(CountingEnv, Fussy, 4, inference="central", inference_max_wait_s=30) as workers:
+        _, _, elsewhere, walled_off = everyone = workers.remote_workers()
+        link, connect = "headrace.workers.inference.link.this_node", "headrace.cluster.channel.Connection.to"
+        patched = [
+            on(elsewhere, lambda _: bool(mock.patch(link, return_value="another node").start())),
+            on(walled_off, lambda _: bool(mock.patch(connect, side_effect=ConnectionRefusedError).start())),
+        ]
+        ray.get(patched, timeout=120)
+        for _ in range(3):
+            answers = ray.get([act(worker, n) for n, worker in enumerate(everyone)], timeout=120)
+            assert answers == [(n, 4) for n in range(4)]
+        stats = server_stats(workers)
+        assert (stats["num_requests"], stats["num_local_requests"]) == (12, 4)
+        for bad, message in ((-1, "a negative observation"), ("x", "no array of numbers")):
+            refs = [act(worker, value) for worker, value in zip(everyone, (bad, 1, bad, 3), strict=True)]
+            for ref in refs[::2]:
+                if bad == "x":  # It is refused before it is queued, so the others wait for these two to ask again.
+                    refs.append(act(everyone[refs.index(ref)], 0))
+                with pytest.raises(headrace.WorkerError, match=message):
+                    ray.get(ref, timeout=60)
+            assert [action for action, _ in ray.get(refs[1:4:2], timeout=60)] == [1, 3]
+        assert server_stats(workers)["num_errors"] == 4
+
+
+def test_a_frozen_or_killed_worker_holds_up_no_other(transport):
+    with headrace.WorkerSet(CountingEnv, CountingPolicy, 3, inference="central", transport=transport) as workers:
+        frozen, killed, healthy = everyone = workers.remote_workers()
+        pids, servers = [pid_of(worker) for worker in everyone], workers.inference_servers()
+        ray.get([worker.sample.remote() for worker in everyone], timeout=120)
+        before = server_stats(workers)["num_requests"]
+        endless = [on(worker, lambda own: [len(own.sample()) for _ in range(10**6)]) for worker in (frozen, killed)]
+        eventually(lambda: server_stats(workers)["num_requests"] > before + 100)
+        os.kill(pids[0], signal.SIGSTOP)
+        try:
+            os.kill(pids[1], signal.SIGKILL)
+            batches = ray.get([healthy.sample.remote() for _ in range(3)], timeout=50)
+            assert psutil.Process(pids[0]).status() == psutil.STATUS_STOPPED
+            assert not ray.wait(endless[:1], timeout=0)[0]
+        finally:
+            os.kill(pids[0], signal.SIGKILL)
+        assert workers.inference_servers() == servers
+    assert all((batch["state_in"] == batch["t"]).all() for batch in batches)
+
+
+def test_a_closed_server_fails_its_callers(transport):
+    with headrace.WorkerSet(CountingEnv, Fussy, 1, inference="central", transport=transport) as workers:
+        (worker,) = workers.remote_workers()
+        assert ray.get([act(worker, n) for n in range(2)], timeout=120) == [(0, 1), (1, 1)]
+        ray.get(workers.inference_servers()[0].close.remote(), timeout=60)
+        with pytest.raises(headrace.WorkerError, match="shut down"):
+            ray.get(act(worker, 2), timeout=50)

@@ -1,0 +1,86 @@
+"""How a stream's inference server follows the broadcasts."""
+
+import math
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from headrace.cluster.channel import Connection
+from headrace.core.interfaces import Actor, Part, PartKey, Snapshot
+from headrace.core.nest import Nest
+from headrace.policies.strategy import StrategySpec
+from headrace.workers.inference.parameters import NoWeightsError, Reader, Update, ask
+
+
+class Subscription(Reader):
+    """One call now and then tells of every policy. Each has the parts "strategy", "weights" and "version".
+
+    With `use_channel`, and the manager within reach, it calls only after something was published.
+    """
+
+    def __init__(self, manager: Actor, timeout_s: float, use_channel: bool) -> None:
+        self._manager, self._timeout_s, self._use_channel = manager, timeout_s, use_channel
+        self._lock = threading.RLock()
+        self._held = Snapshot(-1, {})
+        self._asked_at = -math.inf
+        self._until_publish: Connection | None = None
+        self._versions: dict[str, tuple[int, int]] = {}
+
+    def refresh(self, unless_within_s: float = 0.0) -> None:
+        with self._lock:
+            if time.monotonic() - self._asked_at >= unless_within_s:
+                if not self._known_current():
+                    self._ask()
+                self._asked_at = time.monotonic()
+
+    def _known_current(self) -> bool:
+        if self._until_publish:
+            try:
+                self._until_publish.receive()
+            except EOFError:
+                self._stop_watching()
+        return self._until_publish is not None
+
+    def _ask(self) -> None:
+        if self._use_channel:
+            newer, address = ask(self._manager, "watch", self._held.version, timeout_s=self._timeout_s)
+            with suppress(OSError):  # It is out of reach, or there is more already. Either way, ask again next time.
+                self._until_publish = address and Connection.to(address)
+        else:
+            newer = ask(self._manager, "newer_than", self._held.version, timeout_s=self._timeout_s)
+        if newer:
+            self._held = Snapshot(newer.version, {**self._held.parts, **newer.parts})
+
+    def _stop_watching(self) -> None:
+        if connection := self._until_publish:
+            self._until_publish = None
+            connection.close()
+
+    def close(self) -> None:
+        self._use_channel = False
+        self._stop_watching()
+
+    def policy_ids(self) -> list[str]:
+        self.refresh()
+        return [policy_id for kind, policy_id in self._held.parts if kind == "strategy"]
+
+    def _parts(self, policy_id: str) -> Mapping[PartKey, Part]:
+        if ("strategy", policy_id) not in self._held.parts and policy_id not in self.policy_ids():
+            raise NoWeightsError(f"No weights are published for policy {policy_id!r}.")
+        return self._held.parts
+
+    def strategy(self, policy_id: str) -> StrategySpec:
+        strategy: StrategySpec = self._parts(policy_id)["strategy", policy_id].content.load()
+        return strategy
+
+    def update(self, spec_id: str, policy_id: str, tag: int | None) -> Update:
+        parts = self._parts(policy_id)
+        (changed_at, weights), version = parts["weights", policy_id], parts["version", policy_id]
+        if (known := self._versions.get(policy_id)) is None or known[0] != version.changed_at:
+            known = self._versions[policy_id] = version.changed_at, version.content.load()
+        return Update(known[1], changed_at, None if changed_at == tag else weights.load())
+
+    def connector_state(self, spec_id: str, policy_id: str) -> Nest:
+        part = self._parts(policy_id).get(("connectors", policy_id))
+        return part and part.content.load()
