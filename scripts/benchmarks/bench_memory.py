@@ -14,9 +14,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=300)
     parser.add_argument("--game", default="Seaquest")
     args = parser.parse_args()
-    columns, weights = ready_made.atari_fragment(args.game), ready_made.random_weights(ready_made.ATARI_WEIGHTS)
+    fragments, weights = ready_made.atari_fragment(args.game), ready_made.random_weights(ready_made.ATARI_WEIGHTS)
     with (
-        ready_made.ReadyMadeWorkers(columns, 50, weights, num_workers=2) as workers,
+        ready_made.ReadyMadeWorkers(fragments, 50, weights, num_workers=2) as workers,
         headrace.SimpleAggregator(workers, replay_proportion=1, replay_buffer_num_slots=200) as stream,
     ):
         stream.next_batch()

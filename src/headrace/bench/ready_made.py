@@ -1,7 +1,8 @@
-"""Workers that hand out the same fragment again and again, so that only the transport is measured."""
+"""Workers that hand out a few fragments in turn, again and again, so that only the transport is measured."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from itertools import cycle
 
 import numpy as np
 
@@ -13,23 +14,31 @@ from headrace.core.nest import Array
 from headrace.workers.rollout_worker import RolloutWorker
 
 _COLUMNS = (*TRANSITION, "action_logp")
+# A single fragment would stay in the CPU's cache, and show one moment of one game.
+_DIFFERENT_FRAGMENTS = 8
+_OPENING_FRAGMENTS = 3
 # The IMPALA paper's shallow Atari network has 1.7 million float32 parameters; the other is an MLP of 64 x 64.
 ATARI_WEIGHTS = {"conv": 77_984, "dense": 1_606_144, "heads": 15_872}
 VECTOR_WEIGHTS = {"first": 320, "second": 4160, "heads": 195}
 
 
-def atari_fragment(game: str = "Breakout", num_envs: int = 8, length: int = 50) -> dict[str, Array]:
-    """Real frames, 4 x 84 x 84, from random play that is past the opening screen."""
+def atari_fragment(game: str = "Breakout", num_envs: int = 8, length: int = 50) -> list[dict[str, Array]]:
+    """Several fragments of real frames, 4 x 84 x 84, from random play that is past the opening screen."""
     with RolloutWorker(f"ALE/{game}-v5", None, num_envs, length, seed=0) as worker:
-        for _ in range(4):
-            batch = worker.sample()
-    return {name: batch[name][: num_envs * length] for name in _COLUMNS}
+        for _ in range(_OPENING_FRAGMENTS):
+            worker.sample()
+        return _fragments(worker, num_envs * length)
 
 
-def vector_fragment(length: int = 50) -> dict[str, Array]:
+def vector_fragment(length: int = 50) -> list[dict[str, Array]]:
+    """Several fragments of CartPole."""
     with RolloutWorker("CartPole-v1", None, 1, length, seed=0) as worker:
-        batch = worker.sample()
-    return {name: batch[name] for name in _COLUMNS}
+        return _fragments(worker, length)
+
+
+def _fragments(worker: RolloutWorker, rows: int) -> list[dict[str, Array]]:
+    batches = (worker.sample() for _ in range(_DIFFERENT_FRAGMENTS))
+    return [{name: batch[name][:rows] for name in _COLUMNS} for batch in batches]
 
 
 def random_weights(sizes: Mapping[str, int]) -> dict[str, Array]:
@@ -40,13 +49,13 @@ def random_weights(sizes: Mapping[str, int]) -> dict[str, Array]:
 class ReadyMadeWorker:
     """A user's own actor, to the aggregator. Each fragment is compressed anew, and weights are copied in."""
 
-    def __init__(self, columns: Mapping[str, Array], length: int, weights: Mapping[str, Array]) -> None:
-        self._columns = {name: np.array(column) for name, column in columns.items()}
+    def __init__(self, fragments: Sequence[Mapping[str, Array]], length: int, weights: Mapping[str, Array]) -> None:
+        self._fragments = cycle([{name: np.array(column) for name, column in x.items()} for x in fragments])
         self._length = length
         self._weights = {name: np.array(array) for name, array in weights.items()}
 
     def sample(self) -> SampleBatch:
-        return SampleBatch(self._columns, unroll_length=self._length)
+        return SampleBatch(next(self._fragments), unroll_length=self._length)
 
     def get_weights(self) -> dict[str, Array]:
         return self._weights
@@ -59,7 +68,7 @@ class ReadyMadeWorker:
 class ReadyMadeWorkers(Closing):
     def __init__(
         self,
-        columns: Mapping[str, Array],
+        fragments: Sequence[Mapping[str, Array]],
         length: int,
         weights: Mapping[str, Array],
         num_workers: int,
@@ -67,14 +76,14 @@ class ReadyMadeWorkers(Closing):
     ) -> None:
         from headrace.cluster.actors import Actors, Needs, launcher
 
-        self.num_envs_per_worker = len(columns["obs"]) // length
-        self._local = ReadyMadeWorker(columns, length, weights)
+        self.num_envs_per_worker = len(fragments[0]["obs"]) // length
+        self._local = ReadyMadeWorker(fragments, length, weights)
         with ExitStack() as cleanup:
             actors, needs = Actors(address, num_workers, wait_for_resources=False), Needs(1, 0, {})
             cleanup.callback(actors.close)
             actors.check(num_workers, needs)
             launch = launcher(ReadyMadeWorker, **actors.options(needs))
-            self._remote = [launch(columns, length, weights) for _ in range(num_workers)]
+            self._remote = [launch(fragments, length, weights) for _ in range(num_workers)]
             cleanup.callback(actors.stop, self._remote, 0)
             self._cleanup = cleanup.pop_all()
 
