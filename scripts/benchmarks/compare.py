@@ -1,8 +1,9 @@
 """Runs the same workloads on Headrace, its peers and the no-transport limit, side by side.
 
-It needs Linux or macOS, Headrace's extras `torch`, `atari` and `plot`, and psutil. The first run installs each peer in
-a virtual environment of its own; after that nothing leaves the machine. The contestants of a workload take turns, and
-those that wait are frozen. Keep the machine otherwise idle for the quarter of an hour that it takes.
+It needs Linux or macOS, Headrace's extras `torch`, `onnx`, `atari` and `plot`, and psutil. The first run installs each
+peer in a virtual environment of its own; after that nothing leaves the machine. The contestants of a workload take
+turns, and those that wait are frozen. Keep the machine otherwise idle for the 12 minutes or so that it takes.
+The compiled peers need a C++ compiler.
 """
 
 import argparse
@@ -26,6 +27,8 @@ from headrace import HeadraceError
 from headrace.core.checks import real_number, whole_number
 from headrace.core.files import replacing
 
+_MOST_START_UPS = 3
+
 
 def turns(names: list[str], runs: int) -> Iterator[str]:
     """Each round starts with another contestant."""
@@ -48,7 +51,7 @@ def measure(name: str, pythons: dict[str, Path], runs: int, seconds: float, fold
                 process.run(min(seconds, 1))
                 versions[contestant] = process.versions()
                 process.freeze()
-        for contestant in turns(list(pythons), runs):
+        for contestant in turns(list(pythons), min(runs, _MOST_START_UPS) if unit == SECONDS else runs):
             if unit == SECONDS:
                 with ContestantProcess(pythons[contestant], contestant, name, folder) as process:
                     run = {"value": process.wait_until_ready(), "policy_lag": None}
@@ -59,9 +62,8 @@ def measure(name: str, pythons: dict[str, Path], runs: int, seconds: float, fold
                 processes[contestant].freeze()
             results[contestant].append(run)
             print(f"{name}: {contestant} {report.figure(run['value'], unit)} {unit}", file=sys.stderr)
-    return {
-        contestant: report.summarise(contestant, results[contestant], versions[contestant]) for contestant in pythons
-    }
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    return {name: report.summarise(name, results[name], versions[name], now) for name in pythons}
 
 
 def hardware() -> Record:
@@ -80,38 +82,56 @@ def hardware() -> Record:
 def compare(name: str, pythons: dict[str, Path], runs: int, seconds: float) -> Record:
     """The record stands alone, since `--only` may put it beside those of another day."""
     workload = WORKLOADS[name]
-    seconds *= workload.stretch
+    settings = {
+        "env": workload.env,
+        "policy": workload.policy,
+        "num_workers": workloads.NUM_WORKERS,
+        "num_envs_per_worker": workload.num_envs,
+        "rollout_fragment_length": workloads.FRAGMENT_LENGTH,
+        "train_batch_size": workload.train_batch_size,
+        "broadcast_interval": workloads.BROADCAST_INTERVAL,
+    }
+    if workload.unit == workloads.RATE:
+        settings["warm_up_s"] = timing.WARM_UP_S
     with tempfile.TemporaryDirectory(prefix="headrace-compare-") as folder:
         if workload.ready_made:
-            fragments.save(workload, Path(folder))
-        results = measure(name, pythons, runs, seconds, Path(folder))
-    goals = [goal for goal in workload.goals if goal.against in (None, *results)]
-    return {
-        "title": workload.title,
-        "unit": workload.unit,
-        "measured_at": datetime.now(UTC).isoformat(timespec="seconds"),
-        "hardware": hardware(),
-        "settings": {
-            "env": workload.env,
-            "policy": workload.policy,
-            "num_workers": workloads.NUM_WORKERS,
-            "num_envs_per_worker": workload.num_envs,
-            "rollout_fragment_length": workloads.FRAGMENT_LENGTH,
-            "train_batch_size": workload.train_batch_size,
-            "broadcast_interval": workloads.BROADCAST_INTERVAL,
-            "runs": runs,
-        }
-        | ({"seconds": seconds, "warm_up_s": timing.WARM_UP_S} if workload.unit == workloads.RATE else {}),
-        "contestants": results,
-        "goals": [report.judge(goal, workload.unit, results) for goal in goals],
-    }
+            settings["different_fragments"] = fragments.save(workload, Path(folder))
+        results = measure(name, pythons, runs, seconds * workload.stretch, Path(folder))
+    described = {"title": workload.title, "unit": workload.unit, "hardware": hardware(), "settings": settings}
+    return described | {"contestants": results}
+
+
+def merged(earlier: Record, record: Record) -> Record:
+    """`record`, and the contestants that only `earlier` has, if they ran the same workload on the same hardware."""
+    if any(earlier[key] != record[key] for key in ("title", "hardware", "settings")):
+        print(f"{record['title']}: dropped the earlier results, of other settings or hardware.", file=sys.stderr)
+        return record
+    results = earlier["contestants"] | record["contestants"]
+    return record | {"contestants": {name: results[name] for name in CONTESTANTS if name in results}}
 
 
 def earlier_records(path: Path) -> dict[str, Record]:
     try:
         return dict(json.loads(path.read_text())["workloads"]) if path.exists() else {}
     except (ValueError, KeyError, TypeError) as error:
-        raise HeadraceError(f"--only would update {path}, but that is not a comparison: {error!r}") from error
+        raise HeadraceError(f"This run would update {path}, but that is not a comparison: {error!r}") from error
+
+
+def line_ups(args: argparse.Namespace) -> dict[str, list[str]]:
+    """The contestants of each workload that is to run."""
+    found = {}
+    for name, workload in WORKLOADS.items():
+        wanted = [x for x in args.contestants or workload.contestants if CONTESTANTS[x].peer not in args.without]
+        present = [x for x in CONTESTANTS if x in wanted and x in workload.contestants + workload.on_request]
+        if present and name in (args.only or WORKLOADS):
+            found[name] = present
+        elif name in (args.only or ()):
+            choices = ", ".join(workload.contestants + workload.on_request)
+            raise HeadraceError(f"No contestant is left for {name}. It has: {choices}.")
+    for contestant in args.contestants or ():
+        if not any(contestant in present for present in found.values()):
+            raise HeadraceError(f"--contestants names {contestant}, but --only and --without leave it no workload.")
+    return found
 
 
 def run(args: argparse.Namespace) -> None:
@@ -119,18 +139,16 @@ def run(args: argparse.Namespace) -> None:
     real_number("--seconds", args.seconds)
     if args.out.suffix != ".json":
         raise HeadraceError(f"--out must end in .json, not {args.out.name!r}. The chart goes beside it.")
-    records = earlier_records(args.out) if args.only else {}
-    chosen = [name for name in WORKLOADS if name in (args.only or WORKLOADS)]
-    taking_part = [c for name in chosen for c in WORKLOADS[name].contestants if CONTESTANTS[c].peer not in args.without]
+    records = earlier_records(args.out) if args.only or args.contestants else {}
+    chosen = line_ups(args)
     pythons = {
         contestant: peers.python_of(peer, args.peers_dir) if (peer := CONTESTANTS[contestant].peer) else sys.executable
-        for contestant in taking_part
+        for present in chosen.values()
+        for contestant in present
     }
-    for name in chosen:
-        present = {
-            contestant: pythons[contestant] for contestant in WORKLOADS[name].contestants if contestant in pythons
-        }
-        records[name] = compare(name, present, args.runs, args.seconds)
+    for name, present in chosen.items():
+        record = compare(name, {contestant: pythons[contestant] for contestant in present}, args.runs, args.seconds)
+        records[name] = merged(records[name], record) if args.contestants and name in records else record
         records = {name: records[name] for name in WORKLOADS if name in records}
         # After each workload, so that a later failure loses nothing.
         with replacing(args.out) as partial:
@@ -143,9 +161,16 @@ def run(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--runs", type=int, default=5, help="runs of each contestant (default: %(default)s)")
-    add("--seconds", type=float, default=1.5, help="length of a run; twice that on live Pong (default: %(default)s)")
+    add("--runs", type=int, default=5, help="runs of each contestant; at most 3 of a start-up (default: %(default)s)")
+    add("--seconds", type=float, default=1.0, help="length of a run; twice that on live Pong (default: %(default)s)")
     add("--only", nargs="+", choices=WORKLOADS, metavar="WORKLOAD", help="update just these, of: %(choices)s")
+    add(
+        "--contestants",
+        nargs="+",
+        choices=CONTESTANTS,
+        metavar="NAME",
+        help="update just these, wherever they can take part, also where they do not by default: %(choices)s",
+    )
     add("--without", nargs="+", default=[], choices=peers.NAMES, help="peers to skip; the classic loop needs rllib")
     add("--peers-dir", type=Path, default=ROOT / ".peers", help="where the peers are installed (default: .peers)")
     add(

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from comparison.report import Record, figure
-from comparison.workloads import NUM_WORKERS, RATE, SECONDS, SHARE
+from comparison.workloads import NUM_WORKERS, RATE, SECONDS, SHARE, is_ours
 
 _OURS, _PEER, _REFERENCE = "#1667b8", "#9aa3ad", "#dfe3e8"
 _UNITS = {RATE: "steps/s, more is better", SECONDS: "seconds, less is better", SHARE: "share of the raw bytes sent"}
@@ -17,7 +17,7 @@ _INCHES_A_ROW = 0.23
 def _panel(axes: Any, workload: Record) -> None:
     unit, results = workload["unit"], workload["contestants"]
     for row, (name, result) in enumerate(results.items()):
-        colour = _OURS if name.startswith("headrace") else _REFERENCE if name in ("limit", "ray") else _PEER
+        colour = _OURS if is_ours(name) else _REFERENCE if name in ("limit", "limit_eager", "ray") else _PEER
         axes.barh(row, result["median"], 0.75, color=colour)
         axes.plot([result["min"], result["max"]], [row, row], color="black", linewidth=1)
         lag = "" if result["policy_lag"] is None else f"  (lag {result['policy_lag']:.1f})"
@@ -25,7 +25,7 @@ def _panel(axes: Any, workload: Record) -> None:
         axes.annotate(text, (result["max"], row), (4, 0), textcoords="offset points", va="center", fontsize=9)
     axes.set_yticks(range(len(results)), [result["label"] for result in results.values()], fontsize=9)
     axes.set_ylim(len(results) - 0.5, -0.5)
-    axes.set_xlim(0, 1 if unit == SHARE else 1.6 * max(result["max"] for result in results.values()))
+    axes.set_xlim(0, 1 if unit == SHARE else 1.85 * max(result["max"] for result in results.values()))
     axes.set_xticks([])
     axes.tick_params(length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
@@ -36,13 +36,13 @@ def draw(workloads: dict[str, Record], path: Path) -> None:
     heights = [len(workload["contestants"]) + _TITLE_ROWS for workload in workloads.values()]
     split = min(range(1, len(heights) + 1), key=lambda count: max(sum(heights[:count]), sum(heights[count:])))
     rows = max(sum(heights[:split]), sum(heights[split:])) + 2
-    page = Figure(figsize=(10, rows * _INCHES_A_ROW), facecolor="white")
+    page = Figure(figsize=(11, rows * _INCHES_A_ROW), facecolor="white")
     for index, workload in enumerate(workloads.values()):
         left, above = (0.0, sum(heights[:index])) if index < split else (0.5, sum(heights[split:index]))
         page.text(left + 0.01, 1 - (above + 1.0) / rows, workload["title"], fontsize=10, fontweight="bold")
         page.text(left + 0.01, 1 - (above + 1.7) / rows, _UNITS[workload["unit"]], fontsize=8, color="#555555")
         bars = heights[index] - _TITLE_ROWS
-        _panel(page.add_axes((left + 0.17, 1 - (above + heights[index]) / rows, 0.32, bars / rows)), workload)
+        _panel(page.add_axes((left + 0.205, 1 - (above + heights[index]) / rows, 0.285, bars / rows)), workload)
     cores = "/".join(sorted({str(workload["hardware"]["logical_cpus"]) for workload in workloads.values()}))
     note = (
         f"{NUM_WORKERS} workers on {cores} CPUs, sampling only. Bars are medians, lines run from min to max, and each "

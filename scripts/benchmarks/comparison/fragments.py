@@ -1,4 +1,4 @@
-"""Hands the very same ready-made fragment and weights to contestants in different environments."""
+"""Hands the very same ready-made fragments and weights to contestants in different environments."""
 
 from pathlib import Path
 
@@ -6,21 +6,24 @@ import numpy as np
 
 from comparison.workloads import FRAGMENT_LENGTH, Workload
 
-_FILES = ("columns.npz", "weights.npz")
+Arrays = dict[str, np.ndarray]
 
 
-def save(workload: Workload, folder: Path) -> None:
+def save(workload: Workload, folder: Path) -> int:
+    """Returns the number of different fragments."""
     from headrace.bench import ready_made  # The peers' environments lack what it needs.
 
     if workload.num_envs == 1:
-        columns, sizes = ready_made.vector_fragment(FRAGMENT_LENGTH), ready_made.VECTOR_WEIGHTS
+        fragments, sizes = ready_made.vector_fragment(FRAGMENT_LENGTH), ready_made.VECTOR_WEIGHTS
     else:
-        columns = ready_made.atari_fragment(workload.env, workload.num_envs, FRAGMENT_LENGTH)
+        fragments = ready_made.atari_fragment(workload.env, workload.num_envs, FRAGMENT_LENGTH)
         sizes = ready_made.ATARI_WEIGHTS
-    for name, arrays in zip(_FILES, (columns, ready_made.random_weights(sizes)), strict=True):
-        np.savez(folder / name, **arrays)
+    for index, columns in enumerate(fragments):
+        np.savez(folder / f"fragment-{index:03d}.npz", **columns)
+    np.savez(folder / "weights.npz", **ready_made.random_weights(sizes))
+    return len(fragments)
 
 
-def load() -> list[dict[str, np.ndarray]]:
-    """The columns and the weights, from the folder that the contestant was started in."""
-    return [dict(np.load(name)) for name in _FILES]
+def load() -> tuple[list[Arrays], Arrays]:
+    """The fragments and the weights, from the folder that the contestant was started in."""
+    return [dict(np.load(path)) for path in sorted(Path().glob("fragment-*.npz"))], dict(np.load("weights.npz"))

@@ -13,7 +13,7 @@ from typing import Any
 
 from comparison.workloads import CONTESTANTS, WORKLOADS
 
-_LIBRARIES = ("headrace", "ray", "torchrl", "pufferlib", "torch", "numpy", "gymnasium", "ale_py")
+_LIBRARIES = ("headrace", "ray", "torchrl", "pufferlib", "torch", "numpy", "gymnasium", "ale_py", "onnxruntime")
 
 
 def versions() -> dict[str, str]:
@@ -30,7 +30,7 @@ def main(contestant: str, workload: str) -> None:
 
     module, name = CONTESTANTS[contestant].entry.split(":")
     make = getattr(importlib.import_module(f"comparison.contestants.{module}"), name)
-    with closing(make(WORKLOADS[workload])) as running:
+    with closing(make(WORKLOADS[workload], **CONTESTANTS[contestant].options)) as running:
         running.first_batch()
         answer("ready")
         for request in map(json.loads, sys.stdin):

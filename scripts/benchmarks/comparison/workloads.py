@@ -1,7 +1,7 @@
-"""What is measured, who takes part, and what Headrace is to reach."""
+"""What is measured, and who takes part."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 NUM_WORKERS = 2
 # Headrace's defaults, which are also those that RLlib's IMPALA users know.
@@ -12,51 +12,60 @@ REQUESTS_IN_FLIGHT = 2
 RATE, SECONDS, SHARE = "steps/s", "s", "of the raw bytes"
 
 
-class Contestant(NamedTuple):
+@dataclass(frozen=True)
+class Contestant:
     label: str
     entry: str
-    """`module:name` under `comparison.contestants`."""
+    """`module:name` under `comparison.contestants`. It is called with the workload and `options`."""
     peer: str | None = None
     """The environment that it runs in, if not Headrace's."""
+    options: Mapping[str, object] = field(default_factory=dict)
 
+
+_COMPILED = {"compiled": True}
 
 CONTESTANTS = {
     "headrace": Contestant("Headrace", "ours:Stream"),
-    "headrace_10": Contestant("Headrace, 10 a request", "ours:ten_a_request"),
+    "headrace_compiled": Contestant("Headrace, compiled", "ours:Stream", options=_COMPILED),
+    "headrace_ray": Contestant("Headrace, over Ray calls", "ours:Stream", options={"transport": "ray"}),
+    "headrace_users_ray": Contestant("Headrace, user's Ray and actors", "ours:Stream", options={"users_ray": True}),
+    "headrace_10": Contestant("Headrace, 10 a request", "ours:Stream", options={"fragments_per_request": 10}),
     "headrace_numpy": Contestant("Headrace, NumPy MLP", "ours:numpy_policy"),
     "headrace_stacks": Contestant("Headrace", "stacks:Stacks"),
-    "limit": Contestant("No-transport limit", "limit:Limit"),
-    "ray": Contestant("Ray's start-up alone", "bare_ray:BareRay"),
     "classic": Contestant("Classic loop", "classic:ClassicLoop", "rllib"),
     "rllib": Contestant("RLlib", "with_rllib:EnvRunners", "rllib"),
+    "rllib_compiled": Contestant("RLlib, compiled", "with_rllib:EnvRunners", "rllib", _COMPILED),
     "torchrl": Contestant("TorchRL", "with_torchrl:Collector", "torchrl"),
+    "torchrl_compiled": Contestant("TorchRL, compiled", "with_torchrl:Collector", "torchrl", _COMPILED),
     "pufferlib": Contestant("PufferLib, async", "with_pufferlib:EnvPool", "pufferlib"),
-    "pufferlib_lockstep": Contestant("PufferLib, lockstep", "with_pufferlib:lockstep", "pufferlib"),
+    "pufferlib_compiled": Contestant("PufferLib, async, compiled", "with_pufferlib:EnvPool", "pufferlib", _COMPILED),
+    "pufferlib_lockstep": Contestant(
+        "PufferLib, lockstep", "with_pufferlib:EnvPool", "pufferlib", {"per_step": NUM_WORKERS}
+    ),
+    "limit": Contestant("No-transport limit", "limit:Limit"),
+    "limit_eager": Contestant("No-transport limit, eager", "limit:Limit"),
+    "ray": Contestant("Ray's start-up alone", "bare_ray:BareRay"),
 }
 
 
-class Goal(NamedTuple):
-    """`contestant` reaches `target` times the rate of `against`. In seconds, it takes at most `target` longer."""
-
-    contestant: str
-    against: str | None
-    target: float
-    level: str = "goal"
+def is_ours(contestant: str) -> bool:
+    return contestant.startswith("headrace")
 
 
 @dataclass(frozen=True)
 class Workload:
     title: str
     contestants: tuple[str, ...]
-    goals: tuple[Goal, ...]
     num_envs: int
     env: str = "CartPole-v1"
     policy: str | None = None
-    """Either "numpy" or "torch". None where fragments are ready-made or actions random."""
+    """One of "lean", "numpy" and "torch". None where fragments are ready-made or actions random."""
     ready_made: bool = False
     unit: str = RATE
     stretch: float = 1.0
     """Lengthens the runs where batches are so rare that a short run would hold only a few."""
+    on_request: tuple[str, ...] = ()
+    """Contestants that run only when they are named."""
 
     @property
     def train_batch_size(self) -> int:
@@ -64,67 +73,60 @@ class Workload:
         return 500 if self.num_envs == 1 else NUM_WORKERS * self.num_envs * FRAGMENT_LENGTH
 
 
+_READY_MADE = ("headrace", "headrace_ray", "headrace_users_ray")
+
+
 def _atari(game: str) -> Workload:
-    goals = Goal("headrace", "classic", 4, "minimum"), Goal("headrace", "classic", 10)
-    return Workload(f"Ready-made {game} fragments", ("headrace", "classic"), goals, 8, game, ready_made=True)
+    return Workload(f"Ready-made {game} fragments", (*_READY_MADE, "classic"), 8, game, ready_made=True)
 
 
-_PEERS = ("torchrl", "rllib", "pufferlib", "pufferlib_lockstep")
+def _lean(num_envs: int) -> Workload:
+    title = f"Live CartPole, lean policy, {num_envs} envs a worker"
+    return Workload(title, ("headrace", "headrace_ray", "limit"), num_envs, policy="lean")
+
+
+def _numpy(num_envs: int) -> Workload:
+    title = f"Live CartPole, NumPy MLP, {num_envs} envs a worker"
+    return Workload(title, ("headrace", "limit"), num_envs, policy="numpy", on_request=("headrace_ray", "headrace_10"))
+
+
+_PEERS = ("torchrl", "rllib", "pufferlib")
+_COMPILED_PEERS = tuple(f"{peer}_compiled" for peer in _PEERS)
 
 WORKLOADS = {
     "fragments-pong": _atari("Pong"),
     "fragments-breakout": _atari("Breakout"),
     "fragments-seaquest": _atari("Seaquest"),
+    "fragments-qbert": _atari("Qbert"),
     "fragments-50-rows": Workload(
-        "Ready-made 50-row fragments",
-        ("headrace", "headrace_10", "classic"),
-        (Goal("headrace", "classic", 2, "minimum"), Goal("headrace_10", "classic", 10)),
-        num_envs=1,
-        ready_made=True,
+        "Ready-made 50-row fragments", (*_READY_MADE, "classic"), 1, ready_made=True, on_request=("headrace_10",)
     ),
-    "cartpole-numpy-16": Workload(
-        "Live CartPole, NumPy MLP, 16 envs a worker",
-        ("headrace", "headrace_10", "limit"),
-        (Goal("headrace", "limit", 0.6, "minimum"), Goal("headrace", "limit", 0.8)),
-        num_envs=16,
-        policy="numpy",
-    ),
-    "cartpole-numpy-256": Workload(
-        "Live CartPole, NumPy MLP, 256 envs a worker",
-        ("headrace", "limit"),
-        (Goal("headrace", "limit", 0.9),),
-        num_envs=256,
-        policy="numpy",
-    ),
+    "cartpole-lean-16": _lean(16),
+    "cartpole-lean-256": _lean(256),
+    "cartpole-numpy-16": _numpy(16),
+    "cartpole-numpy-256": _numpy(256),
     "cartpole-torch": Workload(
-        "Live CartPole, torch MLP, 16 envs a worker",
-        ("headrace", *_PEERS, "limit"),
-        (Goal("headrace", "torchrl", 2.5), Goal("headrace", "rllib", 5)),
+        "Live CartPole, two torch MLPs, 16 envs a worker",
+        ("headrace", "headrace_compiled", *_PEERS, *_COMPILED_PEERS, "limit_eager"),
         num_envs=16,
         policy="torch",
+        on_request=("headrace_ray", "pufferlib_lockstep"),
     ),
     "pong": Workload(
         "Live Pong, tiny torch policy, 8 envs a worker",
-        ("headrace", *_PEERS, "limit"),
-        (Goal("headrace", "limit", 0.95), *(Goal("headrace", peer, 1) for peer in _PEERS)),
+        ("headrace", *_PEERS, "limit_eager"),
         num_envs=8,
         env="ALE/Pong-v5",
         policy="torch",
         stretch=2,
+        on_request=("headrace_compiled", "headrace_ray", *_COMPILED_PEERS, "pufferlib_lockstep"),
     ),
     "stacked-frames": Workload(
-        "Stacks of 4 noisy 256x256x3 frames",
-        ("headrace_stacks",),
-        (Goal("headrace_stacks", None, 0.3),),
-        num_envs=2,
-        env="noise",
-        unit=SHARE,
-        stretch=0.25,
+        "Stacks of 4 noisy 256x256x3 frames", ("headrace_stacks",), num_envs=2, env="noise", unit=SHARE, stretch=0.25
     ),
     "start-up": Workload(
-        "Process start to first batch, CartPole, torch MLP",
-        ("headrace", "headrace_numpy", "torchrl", "rllib", "pufferlib", "ray"),
-        (Goal("headrace_numpy", "ray", 2),),
+        "Process start to first batch, CartPole, two torch MLPs",
+        ("headrace", "headrace_compiled", "headrace_numpy", *_PEERS, "ray"),
         num_envs=16,
         policy="torch",
         unit=SECONDS,

@@ -1,6 +1,7 @@
 """The classic IMPALA loop, on RLlib's SampleBatch. Its Ray is started as Headrace's is: quiet, and on loopback."""
 
 from collections import deque
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import ray
 from ray.rllib.policy.sample_batch import SampleBatch, concat_samples
 
 from comparison import fragments
+from comparison.fragments import Arrays
 from comparison.timing import Sampler, Tally, Totals
 from comparison.workloads import NUM_WORKERS, REQUESTS_IN_FLIGHT, Workload
 from headrace.cluster.embedded_ray import start_embedded
@@ -15,16 +17,16 @@ from headrace.cluster.embedded_ray import start_embedded
 
 @ray.remote(num_cpus=1, enable_task_events=False)
 class Worker:
-    """As Headrace's ready-made worker, it compresses each fragment anew, and copies the weights in."""
+    """As Headrace's worker, it takes its fragments in turn, compresses each anew, and copies the weights in."""
 
-    def __init__(self, columns: dict[str, np.ndarray], weights: dict[str, np.ndarray]) -> None:
-        self._columns = {name: np.array(column) for name, column in columns.items()}
+    def __init__(self, samples: list[Arrays], weights: Arrays) -> None:
+        self._samples = cycle([{name: np.array(column) for name, column in x.items()} for x in samples])
         self._weights = {name: np.array(array) for name, array in weights.items()}
 
     def sample(self) -> SampleBatch:
-        return SampleBatch(self._columns).compress(bulk=True)
+        return SampleBatch(next(self._samples)).compress(bulk=True)
 
-    def set_weights(self, weights: dict[str, np.ndarray]) -> None:
+    def set_weights(self, weights: Arrays) -> None:
         for name, array in weights.items():
             self._weights[name][...] = array
 
@@ -34,13 +36,13 @@ class ClassicLoop(Sampler):
 
     def __init__(self, workload: Workload) -> None:
         start_embedded(NUM_WORKERS)
-        columns, self._weights = fragments.load()
+        samples, self._weights = fragments.load()
         self._size = workload.train_batch_size
         self._stored = ray.put(self._weights)
         self._tally = Tally()
         self._in_flight: dict[Any, tuple[Any, int]] = {}
         self._ready: deque[Any] = deque()
-        for worker in [Worker.remote(columns, self._weights) for _ in range(NUM_WORKERS)] * REQUESTS_IN_FLIGHT:
+        for worker in [Worker.remote(samples, self._weights) for _ in range(NUM_WORKERS)] * REQUESTS_IN_FLIGHT:
             self._request(worker)
 
     def _request(self, worker: Any) -> None:

@@ -1,38 +1,55 @@
-"""The no-transport limit: Headrace's env and policy in two plain processes that store and send nothing."""
+"""The no-transport limit: the env and the policy in two plain processes that store and send nothing."""
 
+import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from multiprocessing import get_context
-from typing import Any
 
-from comparison.contestants.ours import policy_factory
+import numpy as np
+
+from comparison.envs import vector_env
+from comparison.policies import make_policy
 from comparison.workloads import NUM_WORKERS, Workload
-from headrace.bench.limit import BareLoop
-from headrace.workers import envs
 
 _TIMEOUT_S = 300
-_loops: list[BareLoop] = []
 
 
-def _run(seconds: float, *arguments: Any) -> float:
-    """A process keeps its env between runs, as the other contestants do, so that it too meets the ends of episodes."""
-    if not _loops:
-        _loops.append(BareLoop(*arguments))
-    return _loops[0].run(seconds)
+class _Loop:
+    """None of Headrace's code stands between the policy and the env."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._env, self._policy = vector_env(workload.env, workload.num_envs), make_policy(workload)
+        self._obs = self._env.reset(seed=0)[0]
+
+    def run(self, seconds: float) -> float:
+        """Real steps a second. The filler that follows each episode's end does not count."""
+        env, policy, obs = self._env, self._policy, self._obs
+        steps, began = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - began) < seconds:
+            obs, _, terminateds, truncateds, _ = env.step(policy.compute_actions(obs, ())[0])
+            steps += env.num_envs - int(np.count_nonzero(terminateds | truncateds))
+        self._obs = obs
+        return steps / elapsed
+
+
+# A process keeps its env between runs, as the other contestants do, so that it too meets the ends of episodes.
+_loop_for = cache(_Loop)
+
+
+def _run(workload: Workload, seconds: float) -> float:
+    return _loop_for(workload).run(seconds)
 
 
 class Limit:
     def __init__(self, workload: Workload) -> None:
-        env = envs.make(envs.resolve(workload.env), 1)
-        policy = policy_factory(workload)(env.single_observation_space, env.single_action_space, {})
-        env.close()
-        self._arguments = workload.env, workload.num_envs, policy
+        self._workload = workload
         self._pools = [ProcessPoolExecutor(1, get_context("spawn")) for _ in range(NUM_WORKERS)]
 
     def first_batch(self) -> None:
         self.run(0.1)
 
     def run(self, seconds: float) -> dict[str, float | None]:
-        rates = [pool.submit(_run, seconds, *self._arguments) for pool in self._pools]
+        rates = [pool.submit(_run, self._workload, seconds) for pool in self._pools]
         return {"value": sum(rate.result(_TIMEOUT_S + seconds) for rate in rates), "policy_lag": None}
 
     def close(self) -> None:

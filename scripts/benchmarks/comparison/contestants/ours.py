@@ -1,37 +1,34 @@
-"""Headrace. Every option but the train batch's size is at its default."""
+"""Headrace. Every option but the train batch's size is at its default, unless the contestant names it."""
 
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import headrace
+from comparison.policies import make_policy
 from comparison.timing import Sampler, Totals
 from comparison.workloads import FRAGMENT_LENGTH, NUM_WORKERS, Workload
 
 
-def policy_factory(workload: Workload) -> Any:
-    if workload.policy == "numpy":
-        return lambda observations, actions, config: headrace.MLPPolicy(observations, actions, {"seed": 0})
-    from comparison.models import network  # It imports torch.
+def _ready_made_workers(users_ray: bool) -> Any:
+    # These import Ray, which a live stream does in its own time.
+    from comparison import fragments
+    from comparison.contestants.users_ray import UsersWorkers
+    from headrace.bench.ready_made import ReadyMadeWorkers
 
-    env = workload.env
-    return lambda observations, actions, config: headrace.TorchPolicy(observations, actions, module=network(env))
+    samples, weights = fragments.load()
+    return (UsersWorkers if users_ray else ReadyMadeWorkers)(samples, FRAGMENT_LENGTH, weights, NUM_WORKERS)
 
 
 class Stream(Sampler):
-    def __init__(self, workload: Workload, **options: Any) -> None:
+    def __init__(self, workload: Workload, compiled: bool = False, users_ray: bool = False, **options: Any) -> None:
         options["train_batch_size"] = workload.train_batch_size
         with ExitStack() as cleanup:
             if workload.ready_made:
-                from comparison import fragments
-                from headrace.bench.ready_made import ReadyMadeWorkers
-
-                columns, weights = fragments.load()
-                workers = cleanup.enter_context(ReadyMadeWorkers(columns, FRAGMENT_LENGTH, weights, NUM_WORKERS))
-                stream = headrace.SimpleAggregator(workers, **options)
+                stream = headrace.SimpleAggregator(cleanup.enter_context(_ready_made_workers(users_ray)), **options)
             else:
                 options |= {"num_workers": NUM_WORKERS, "num_envs_per_worker": workload.num_envs}
-                stream = headrace.sample_stream(workload.env, policy_factory(workload), **options)
+                stream = headrace.sample_stream(workload.env, make_policy(workload, compiled), **options)
             self._stream = cleanup.enter_context(stream)
             self._cleanup = cleanup.pop_all()
 
@@ -45,10 +42,6 @@ class Stream(Sampler):
 
     def close(self) -> None:
         self._cleanup.close()
-
-
-def ten_a_request(workload: Workload) -> Stream:
-    return Stream(workload, fragments_per_request=10)
 
 
 def numpy_policy(workload: Workload) -> Stream:

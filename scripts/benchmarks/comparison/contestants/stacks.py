@@ -56,30 +56,28 @@ class Stacks:
         self._keys: dict[int, bytes] = {}
 
     def first_batch(self) -> None:
-        if self._wrong_rows(self._stream.next_batch()):
-            raise headrace.HeadraceError("The first batch's frames are not the ones that the env made.")
+        self._check(self._stream.next_batch())
 
-    def _wrong_rows(self, batch: headrace.SampleBatch) -> int:
-        wrong = 0
+    def _check(self, batch: headrace.SampleBatch) -> None:
         for obs, successor, episode, t in zip(batch["obs"], batch.next_obs(), batch["eps_id"], batch["t"], strict=True):
             key = self._keys.setdefault(int(episode), obs.reshape(-1)[:_KEY_BYTES].tobytes())
-            wrong += not (is_stack(obs, key, int(t)) and is_stack(successor, key, int(t) + 1))
-        return wrong
+            if not (is_stack(obs, key, int(t)) and is_stack(successor, key, int(t) + 1)):
+                raise headrace.HeadraceError(f"Step {t} of episode {episode} has frames that the env did not make.")
 
     def run(self, seconds: float) -> dict[str, Any]:
         """All that was sent, over the raw bytes of the `obs` column alone."""
         before = after = self._stream.stats()
-        rows = wrong = resets = 0
+        rows = resets = 0
         deadline = time.perf_counter() + seconds
         while time.perf_counter() < deadline or after["num_steps_sampled"] == before["num_steps_sampled"]:
             batch = self._stream.next_batch()
             rows += batch.count
-            wrong += self._wrong_rows(batch)
+            self._check(batch)
             resets += int(batch["terminateds"].sum())
             after = self._stream.stats()
         sent, steps = (after[name] - before[name] for name in ("num_bytes_received", "num_steps_sampled"))
         share = sent / (steps * DEPTH * int(np.prod(FRAME)))
-        return {"value": share, "policy_lag": None, "rows_checked": rows, "rows_wrong": wrong, "resets": resets}
+        return {"value": share, "policy_lag": None, "rows_checked": rows, "resets": resets}
 
     def close(self) -> None:
         self._stream.close()

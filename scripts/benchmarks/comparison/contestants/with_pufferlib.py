@@ -13,7 +13,8 @@ import pufferlib
 import pufferlib.vector
 import torch
 
-from comparison.models import choose, network, vector_env
+from comparison.envs import vector_env
+from comparison.models import choose, network
 from comparison.timing import Sampler, Tally, Totals
 from comparison.workloads import FRAGMENT_LENGTH, NUM_WORKERS, Workload
 
@@ -39,7 +40,7 @@ class NativeEnv(pufferlib.PufferEnv):
 
 
 class EnvPool(Sampler):
-    def __init__(self, workload: Workload, per_step: int = 1) -> None:
+    def __init__(self, workload: Workload, per_step: int = 1, compiled: bool = False) -> None:
         """Each pass of the network serves `per_step` workers. Which is faster depends on the env and the machine."""
         self._envs = pufferlib.vector.make(
             NativeEnv,
@@ -52,19 +53,21 @@ class EnvPool(Sampler):
         )
         self._envs.async_reset()
         self._network, self._rng = network(workload.env), np.random.default_rng()
+        if compiled:
+            self._network = torch.compile(self._network)
         self._tally = Tally()
         shape = FRAGMENT_LENGTH * NUM_WORKERS // per_step, workload.num_envs * per_step
         space = self._envs.single_observation_space
-        dtypes = np.int64, np.float32, np.float32, bool, bool, np.int64
+        dtypes = np.int64, np.float32, np.float32, np.float32, bool, bool, np.int64
         self._batch = [np.zeros(shape + space.shape, space.dtype), *(np.zeros(shape, dtype) for dtype in dtypes)]
 
     @torch.inference_mode()
     def next_batch(self) -> list[np.ndarray]:
         self._tally.advance_if_due()
-        obs, actions, logp, rewards, terminateds, truncateds, env_ids = self._batch
+        obs, actions, logp, values, rewards, terminateds, truncateds, env_ids = self._batch
         for row in range(len(obs)):
             obs[row], rewards[row], terminateds[row], truncateds[row], _, env_ids[row], _ = self._envs.recv()
-            actions[row], logp[row] = choose(self._network(torch.from_numpy(obs[row])), self._rng)
+            actions[row], logp[row], values[row] = choose(*self._network(torch.from_numpy(obs[row])), self._rng)
             self._envs.send(actions[row])
         for ended in np.split(terminateds | truncateds, NUM_WORKERS):
             self._tally.take(ended.size - int(ended.sum()), self._tally.version)
@@ -75,7 +78,3 @@ class EnvPool(Sampler):
 
     def close(self) -> None:
         self._envs.close()
-
-
-def lockstep(workload: Workload) -> EnvPool:
-    return EnvPool(workload, NUM_WORKERS)

@@ -14,9 +14,11 @@ from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
+from ray.rllib.core.rl_module.torch.torch_compile_config import TorchCompileConfig
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
-from comparison.models import choose, env_options, network
+from comparison.envs import env_options
+from comparison.models import choose, network
 from comparison.timing import Sampler, Tally, Totals
 from comparison.workloads import FRAGMENT_LENGTH, NUM_WORKERS, REQUESTS_IN_FLIGHT, Workload
 from headrace.cluster.embedded_ray import start_embedded
@@ -26,11 +28,16 @@ class Module(TorchRLModule):
     def setup(self) -> None:
         self.network = network(self.model_config["env"])
         self._rng = np.random.default_rng()
+        self._choose = choose
+        if self.model_config.get("compiled"):
+            # The runner does not read `torch_compile_worker`. The compiler cannot follow NumPy's generator.
+            self._choose = torch.compiler.disable(choose)
+            self.compile(TorchCompileConfig("inductor"))
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         with torch.inference_mode():
-            actions, logp = choose(self.network(batch["obs"]), self._rng)
-        return {"actions": actions, "action_logp": logp}
+            actions, logp, values = self._choose(*self.network(batch["obs"]), self._rng)
+        return {"actions": actions, "action_logp": logp, "vf_preds": values}
 
 
 class LastObservations(ConnectorV2):
@@ -50,7 +57,7 @@ class Runner(SingleAgentEnvRunner):
         return self.sample(), self.get_metrics()
 
 
-def _config(workload: Workload) -> IMPALAConfig:
+def _config(workload: Workload, compiled: bool) -> IMPALAConfig:
     return (
         IMPALAConfig()
         .environment(workload.env, env_config=env_options(workload.env), disable_env_checking=True)
@@ -63,14 +70,14 @@ def _config(workload: Workload) -> IMPALAConfig:
             add_default_connectors_to_env_to_module_pipeline=False,
             add_default_connectors_to_module_to_env_pipeline=False,
         )
-        .rl_module(rl_module_spec=RLModuleSpec(Module, model_config={"env": workload.env}))
+        .rl_module(rl_module_spec=RLModuleSpec(Module, model_config={"env": workload.env, "compiled": compiled}))
     )
 
 
 class EnvRunners(Sampler):
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, compiled: bool = False) -> None:
         start_embedded(NUM_WORKERS)
-        actor, config = ray.remote(num_cpus=1, enable_task_events=False)(Runner), _config(workload)
+        actor, config = ray.remote(num_cpus=1, enable_task_events=False)(Runner), _config(workload, compiled)
         runners = [actor.remote(config=config, worker_index=index + 1) for index in range(NUM_WORKERS)]
         self._learner = Module(model_config={"env": workload.env})
         self._tally = Tally()

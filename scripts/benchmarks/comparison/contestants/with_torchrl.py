@@ -4,6 +4,8 @@ TorchRL refuses next-step autoreset, so the native vector env gets an adapter. I
 `done`, which spares it all reset work; fillers stay in the data and are only left out of the count; observations are
 stored once; fragments are not joined. It differs in that weights and data pass through shared memory, so workers see
 new weights at their next step, and that it keeps one request in flight a worker.
+
+Its AsyncBatchedCollector sends every step to an inference server, which is slower with networks this small.
 """
 
 import os
@@ -18,7 +20,8 @@ from torchrl.collectors import MultiAsyncCollector
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from comparison.models import choose, network, vector_env
+from comparison.envs import vector_env
+from comparison.models import choose, network
 from comparison.timing import Sampler, Tally, Totals
 from comparison.workloads import FRAGMENT_LENGTH, NUM_WORKERS, Workload
 
@@ -56,27 +59,32 @@ class NativeEnv(EnvBase):
 class Policy(TensorDictModuleBase):
     def __init__(self, env: str) -> None:
         super().__init__()
-        self.in_keys, self.out_keys = ["observation"], ["action", "action_logp", "version"]
+        self.in_keys, self.out_keys = ["observation"], ["action", "action_logp", "value", "version"]
         self.network = network(env)
         # It travels with the weights, so each row shows which of them really chose its action.
         self.register_buffer("version", torch.zeros(1))
         self._rng: dict[int, np.random.Generator] = {}
 
     def forward(self, tensordict: TensorDict) -> TensorDict:
+        return self._act(tensordict, *self.network(tensordict.get("observation")))
+
+    def _act(self, tensordict: TensorDict, logits: torch.Tensor, values: torch.Tensor) -> TensorDict:
         # Each process needs a generator of its own.
         rng = self._rng.get(os.getpid()) or self._rng.setdefault(os.getpid(), np.random.default_rng())
-        actions, logp = choose(self.network(tensordict.get("observation")).detach(), rng)
+        actions, logp, values = choose(logits.detach(), values.detach(), rng)
         versions = np.full(len(actions), self.version.item(), np.float32)
-        for key, array in zip(self.out_keys, (actions, logp, versions), strict=True):
+        for key, array in zip(self.out_keys, (actions, logp, values, versions), strict=True):
             tensordict.set(key, torch.from_numpy(array))
         return tensordict
 
 
 class Collector(Sampler):
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, compiled: bool = False) -> None:
         # Its workers then need not import torch again, which shortens its start-up.
         torch.multiprocessing.set_start_method("fork", force=True)
         self._policy = Policy(workload.env)
+        if compiled:  # The compiler cannot follow NumPy's generator.
+            Policy._act = torch.compiler.disable(Policy._act)
         self._collector = MultiAsyncCollector(
             [partial(NativeEnv, workload.env, workload.num_envs)] * NUM_WORKERS,
             self._policy,
@@ -85,6 +93,7 @@ class Collector(Sampler):
             trust_policy=True,
             use_buffers=True,
             compact_obs=True,
+            compile_policy=compiled,
         )
         self._fragments = iter(self._collector)
         self._tally = Tally()
