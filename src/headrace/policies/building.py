@@ -1,6 +1,7 @@
 """Makes policies from what the user gave: an instance, a class, a factory or a spec."""
 
 import pickle
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -10,15 +11,25 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import cloudpickle
 
 from headrace.core.checks import whole_number
-from headrace.core.errors import OptionError, OptionTypeError
+from headrace.core.errors import OptionError, OptionTypeError, StorageError
 from headrace.core.interfaces import Policy, PolicyFactory
 from headrace.core.nest import Nest
 from headrace.policies.calling import check_is_policy, close_policy, seed_policy, validate_policy_id
+from headrace.policies.compiled import CompiledFactory, CompiledPolicy
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.random_policy import RandomPolicy
 from headrace.policies.session_creator import CloseWithSession, SessionCreator, enter_session
 from headrace.policies.spaces import Space
-from headrace.policies.spec import Config, PolicyLike, PolicySpec, can_build, connectors_for, merge_configs, spec_of
+from headrace.policies.spec import (
+    Config,
+    PolicyLike,
+    PolicySpec,
+    can_build,
+    connectors_for,
+    merge_configs,
+    spec_of,
+    without_device,
+)
 from headrace.policies.state import policy_state
 
 if TYPE_CHECKING:
@@ -173,3 +184,45 @@ class PackedPolicy(NamedTuple):
 
 def pack(policy: Policy, spec: PolicySpec) -> PackedPolicy:
     return PackedPolicy(spec, policy_state(policy))
+
+
+def for_workers(given: PolicyLike, own: Policy) -> PolicyLike:
+    """What a worker gets as `policy=`, where the learner made `own` from `given`.
+
+    That is `given`, unless `own` is to be compiled. Then it is an instance, and `policy_config`, which may name torch's
+    classes, must stay behind. Compiling is slow, so keep the answer for later workers.
+    """
+    if (factory := _compiled_factory(own)) is None:
+        return given
+    compiled = CompiledPolicy(factory.graph, factory.head, factory.connectors)
+    compiled.set_weights(own.get_weights())
+    return compiled
+
+
+def spec_for_workers(spec: PolicySpec, own: Policy) -> PolicySpec:
+    """As `for_workers`, for a league's worker or an inference server, which gets the state or weights apart."""
+    if (factory := _compiled_factory(own)) is None:
+        return spec
+    config = {key: value for key, value in (spec.config or {}).items() if key in ("connectors", "seed")}
+    if config.get("connectors"):  # Then the builder adds them.
+        factory = replace(factory, connectors=None)
+    return replace(spec, policy_class=replace(factory, stored_spec=_serialized_spec(own)), config=config)
+
+
+def _serialized_spec(policy: Policy) -> dict[str, object] | None:
+    """None where no checkpoint could hold it. That is an error only once someone saves."""
+    spec = spec_of(policy)
+    if spec is None or not (isinstance(spec.policy_class, type) and can_build(spec.policy_class)):
+        return None
+    try:
+        return without_device(spec).serialize()
+    except StorageError:
+        return None
+
+
+def _compiled_factory(policy: Policy) -> CompiledFactory | None:
+    if sys.modules.get("torch") is None:  # Then it is no TorchPolicy, and torch need not be imported to see that.
+        return None
+    from headrace.policies.torch.policy import TorchPolicy
+
+    return policy.compiled_factory() if isinstance(policy, TorchPolicy) else None

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self, TypeAlias
 
 import gymnasium
@@ -89,6 +89,11 @@ def own_spec(policy: Policy, observation_space: Space, action_space: Space, conf
     if not isinstance(action_space, gymnasium.Space):
         raise OptionTypeError(f"action_space must be a Gymnasium space, not {action_space!r}.")
     return PolicySpec(type(policy), observation_space, action_space, merge_configs(config))
+
+
+def without_device(spec: PolicySpec) -> PolicySpec:
+    """A TorchPolicy's spec as it is stored, since it must also open where that device is absent."""
+    return replace(spec, config={key: value for key, value in (spec.config or {}).items() if key != "device"})
 
 
 def connectors_for(spec: PolicySpec) -> tuple[Connectors | None, Space, Space]:

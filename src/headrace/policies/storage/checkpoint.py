@@ -15,7 +15,8 @@ from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
 from headrace.policies.building import create
 from headrace.policies.calling import close_policy
-from headrace.policies.spec import PolicySpec, check_storable, spec_of
+from headrace.policies.compiled import CompiledFactory
+from headrace.policies.spec import PolicySpec, check_storable, spec_of, without_device
 from headrace.policies.state import live_state, restore_policy_state
 from headrace.policies.storage import manifest
 from headrace.policies.storage.config_encoding import decode_config, encode_config
@@ -81,12 +82,14 @@ def _serialized(policy_id: str, spec: PolicySpec | None, own: PolicySpec | None)
     advice = f"Pass specs={{{policy_id!r}: PolicySpec(policy_class, observation_space, action_space, config)}}."
     if not isinstance(spec, PolicySpec):
         raise OptionError(f"Policy {policy_id!r} has no spec, so it could not be built again. {advice}")
+    if isinstance(spec.policy_class, CompiledFactory) and spec.policy_class.stored_spec:
+        return spec.policy_class.stored_spec
     if not is_nameable(policy_class := spec.policy_class):
         raise OptionError(f"The spec of policy {policy_id!r} needs a class, not {spec.policy_class!r}. {advice}")
     if own is not None and (connectors := (own.config or {}).get("connectors")):
         spec = replace(spec, config={"connectors": connectors, **(spec.config or {})})
-    if name_of(policy_class) == "headrace.TorchPolicy":  # It must also open where that device is absent.
-        spec = replace(spec, config={key: value for key, value in (spec.config or {}).items() if key != "device"})
+    if name_of(policy_class) == "headrace.TorchPolicy":
+        spec = without_device(spec)
     try:
         return spec.serialize()
     except StorageError as error:

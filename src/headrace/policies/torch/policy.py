@@ -1,6 +1,5 @@
 """TorchPolicy: acts with the user's `nn.Module`, and evaluates batches for the learner that trains it."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,11 +13,17 @@ from headrace.core.checks import flag, whole_number
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
+from headrace.policies.action_head import ActionHead
+from headrace.policies.compiled import CompiledFactory
 from headrace.policies.distributions import distribution_for
 from headrace.policies.spaces import Space
-from headrace.policies.spec import Config, connectors_for, own_spec
+from headrace.policies.spec import Config, connectors_for, own_spec, without_device
+from headrace.policies.torch.compiling import compile_network
 from headrace.policies.torch.evaluation import Evaluation, evaluate
 from headrace.policies.torch.network import Network, map_tensors, to_numpy
+
+# A compiled policy could not run a subclass's own.
+_ACTING_METHODS = ("compute_actions", "get_initial_state", "get_weights", "set_weights", "get_state", "set_state")
 
 
 class TorchPolicy:
@@ -30,7 +35,8 @@ class TorchPolicy:
     for `MultiDiscrete`, and for a `Box` the means followed by the logs of the standard deviations.
 
     `config` may also hold `connectors`, `device`, `seed`, and `emit_logits=True` for a `logits` column. A copy of the
-    policy, such as a worker gets, is always on the CPU.
+    policy, such as a worker gets, is always on the CPU. With `compile=True` a stream's workers get none: they act
+    through ONNX Runtime, and never import torch.
     """
 
     def __init__(
@@ -46,16 +52,15 @@ class TorchPolicy:
             raise OptionTypeError(f"config must be a dict, not {type(config).__name__}. Pass a module as module=.")
         if (module is None) == (config.get("module_class") is None):
             raise OptionError('TorchPolicy needs exactly one of module= and config["module_class"].')
-        # What is stored must also open where that device is absent.
-        spec = own_spec(self, observation_space, action_space, {k: v for k, v in config.items() if k != "device"})
+        spec = without_device(own_spec(self, observation_space, action_space, config))
         self.policy_spec = spec if module is None else None
         self.connectors, self.observation_space, self.action_space = connectors_for(spec)
-        self._distribution = distribution_for(self.action_space, "TorchPolicy")
+        distribution = distribution_for(self.action_space, "TorchPolicy")
         if isinstance(self.action_space, spaces.MultiBinary):
             raise OptionError("TorchPolicy's action_space cannot be MultiBinary. Use MultiDiscrete([2, 2, ...]).")
-        self._emit_logits = flag("emit_logits", config.get("emit_logits", False))
+        emit_logits = flag("emit_logits", config.get("emit_logits", False))
+        self._compile = flag("compile", config.get("compile", False))
         seed = None if config.get("seed") is None else whole_number("seed", config["seed"], minimum=0)
-        self._rng = np.random.default_rng(seed)
         if module is None:
             module = _build(config["module_class"], config.get("module_kwargs") or {}, seed)
         if not isinstance(module, torch.nn.Module):
@@ -65,7 +70,8 @@ class TorchPolicy:
                 module.to(torch.empty(0, device=device).device)
             except (RuntimeError, AssertionError, TypeError, ImportError) as error:
                 raise OptionError(f"device={device!r} cannot be used: {error}") from error
-        self._network = Network(module, self._distribution.width, self._distribution.meaning)
+        self._network = Network(module, distribution.width, distribution.meaning)
+        self._head = ActionHead(type(module).__name__, distribution, emit_logits, seed)
 
     @property
     def module(self) -> torch.nn.Module:
@@ -73,7 +79,7 @@ class TorchPolicy:
 
     def seed(self, seed: int | None) -> None:
         """Seeds the choice of actions. torch's global generator is left alone."""
-        self._rng = np.random.default_rng(seed)
+        self._head.seed(seed)
 
     def get_initial_state(self, batch_size: int) -> Nest:
         return map_tensors(to_numpy, self._network.initial_state(batch_size))
@@ -93,19 +99,10 @@ class TorchPolicy:
                 state = map_tensors(network.tensor, state)
             output, value, state = network.infer(map_tensors(network.tensor, obs), state, rows)
         plain = output.dtype is torch.float32 and output.is_cpu and not output.requires_grad
-        logits = output.numpy() if plain else to_numpy(output).astype(np.float32, copy=False)
-        actions, logp = self._distribution.choose(logits, action_mask, self._rng if explore else None)
-        if not math.isfinite(sum(logp.tolist())):
-            raise OptionError(
-                f"{type(self.module).__name__}'s logits give no distribution: {logits[~np.isfinite(logp)][:1]}. "
-                "Has training diverged, or does an observation hold NaN?"
-            )
-        extras = {"action_logp": logp}
-        if value is not None:
-            extras["vf_preds"] = to_numpy(value).astype(np.float32, copy=False).reshape(rows)
-        if self._emit_logits:
-            extras["logits"] = logits.copy()
-        return PolicyOutput(actions, map_tensors(to_numpy, state) if network.recurrent else (), extras)
+        logits = output.numpy() if plain else to_numpy(output)
+        values = None if value is None else to_numpy(value)
+        state = map_tensors(to_numpy, state) if network.recurrent else ()
+        return self._head.act(logits, values, state, explore, action_mask)
 
     def evaluate(self, batch: Mapping[str, Nest]) -> Evaluation:
         """Runs the module over a `SampleBatch` or its `time_major()`, as arrays or tensors, with gradients.
@@ -119,7 +116,7 @@ class TorchPolicy:
                 "evaluate() takes a SampleBatch, or the dict from its time_major(). Of a MultiAgentBatch, pass one "
                 "policy's part."
             )
-        return evaluate(self._network, self._distribution, batch)
+        return evaluate(self._network, self._head.distribution, batch)
 
     def get_weights(self) -> dict[str, Array]:
         """A snapshot of the module's `state_dict()`, which later optimiser steps do not change."""
@@ -127,6 +124,18 @@ class TorchPolicy:
 
     def set_weights(self, weights: Nest) -> None:
         self._network.set_weights(weights)
+
+    def compiled_factory(self) -> CompiledFactory | None:
+        """Exports and checks the module as it is now, if the config asks for that. A stream calls this as it starts."""
+        if not self._compile:
+            return None
+        for name in _ACTING_METHODS:
+            if name in vars(self) or getattr(type(self), name, None) is not getattr(TorchPolicy, name, None):
+                raise OptionError(
+                    f"{type(self).__name__} cannot be compiled: it has its own {name}(), and only the module is "
+                    'exported. Move that code into the module, or drop "compile" from the config.'
+                )
+        return CompiledFactory(compile_network(self._network, self.observation_space), self._head, self.connectors)
 
 
 def _build(module_class: object, kwargs: Config, seed: int | None) -> torch.nn.Module:

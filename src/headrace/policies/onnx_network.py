@@ -1,0 +1,138 @@
+"""Runs an exported module through ONNX Runtime, on weights that keep changing. It needs no torch."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.core import nest
+from headrace.core.checks import require
+from headrace.core.errors import OptionError
+from headrace.core.nest import Array, Nest, Structure
+from headrace.policies.calling import check_weights
+from headrace.policies.spaces import Key
+from headrace.policies.state import is_tensor
+
+
+class GraphInput(NamedTuple):
+    name: str
+    path: tuple[Key, ...]
+    """Where it is in the pair `(obs, state)`."""
+    example: Array
+    """One row, in the dtype that the graph takes."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    """An ONNX model that holds no weight, and how to call it. The two dicts map its names to the weights'."""
+
+    module_name: str
+    model: bytes
+    inputs: list[GraphInput]
+    weight_types: Mapping[str, tuple[tuple[int, ...], np.dtype[np.generic]]]
+    fed: Mapping[str, str]
+    """Inputs of every call, so new ones cost nothing."""
+    built_in: Mapping[str, str]
+    """Constants of a session, which can prepare them. New ones need a new session."""
+    step_outputs: list[str]
+    """The logits, the value if there is one, and the leaves of the next state."""
+    has_value: bool
+    initial_outputs: list[str]
+    """The leaves of one row of initial state."""
+    state_structure: Structure
+
+
+class OnnxNetwork:
+    """The counterpart of `torch.network.Network`. It makes a session when it first needs one."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._weights: dict[str, Array] = {}
+        self._feed: dict[str, Array] = {}
+        self._session: Any = None
+        self._initial_row: list[Array] | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_session": None, "_feed": {}}
+
+    def get_weights(self) -> dict[str, Array]:
+        return {name: array.copy() for name, array in self._weights.items()}
+
+    def set_weights(self, weights: Nest) -> None:
+        graph = self._graph
+        check_weights(graph.module_name, weights, {name: shape for name, (shape, _) in graph.weight_types.items()})
+        copies = {}
+        for name, (_, dtype) in graph.weight_types.items():
+            value = weights[name].numpy(force=True) if is_tensor(weights[name]) else weights[name]
+            try:
+                copies[name] = np.array(value, dtype, order="C")
+            except (TypeError, ValueError) as error:
+                raise OptionError(f"Weight {name!r} is not an array of numbers: {error}") from error
+        if graph.built_in:
+            self._session = None
+        self._weights, self._feed, self._initial_row = copies, {}, None
+
+    def initial_state(self, rows: int) -> Nest:
+        """It is computed, since a module may learn it."""
+        graph = self._graph
+        if not graph.initial_outputs:
+            return ()
+        if self._initial_row is None:
+            examples = {name: example for name, _, example in graph.inputs}
+            self._initial_row = self._run(graph.initial_outputs, examples)
+        return nest.unflatten(graph.state_structure, [leaf.repeat(rows, axis=0) for leaf in self._initial_row])
+
+    def step(self, obs: Nest, state: Nest) -> tuple[Array, Array | None, Nest]:
+        """Returns logits, values or None, and the next state."""
+        graph = self._graph
+        logits, *rest = self._run(
+            graph.step_outputs, {each.name: self._read(each, obs, state) for each in graph.inputs}
+        )
+        value = rest.pop(0) if graph.has_value else None
+        return logits, value, nest.unflatten(graph.state_structure, rest) if rest else ()
+
+    def _read(self, wanted: GraphInput, obs: Nest, state: Nest) -> Array:
+        value: Nest = (obs, state)
+        try:
+            for key in wanted.path:
+                value = value[key]
+            array: Array = np.asarray(value).astype(wanted.example.dtype, casting="same_kind", copy=False)
+            if not array.ndim or array.shape[1:] != wanted.example.shape[1:]:
+                raise ValueError(f"it has shape {list(array.shape)}")
+        except (LookupError, TypeError, ValueError) as error:
+            raise OptionError(
+                f"{self._graph.module_name} was compiled for {wanted.name} with {wanted.example.dtype} rows of shape "
+                f"{list(wanted.example.shape[1:])}, and got something else: {error!r}."
+            ) from error
+        return array
+
+    def _run(self, outputs: list[str], inputs: Mapping[str, Array]) -> list[Array]:
+        if not self._feed:
+            if self._graph.weight_types and not self._weights:
+                raise OptionError(f"The compiled {self._graph.module_name} has no weights yet. Call set_weights().")
+            self._feed = {alias: self._weights[name] for alias, name in self._graph.fed.items()}
+        if self._session is None:
+            self._session = self._new_session()
+        arrays: list[Array] = self._session.run(outputs, {**self._feed, **inputs})
+        return arrays
+
+    def _new_session(self) -> Any:
+        runtime = import_runtime()
+        options = runtime.SessionOptions()
+        # Headrace sets this for each actor, to the CPUs that it holds.
+        threads = os.environ.get("OMP_NUM_THREADS", "")
+        options.intra_op_num_threads = int(threads) if threads.isdecimal() else 1
+        options.log_severity_level = 3
+        constants = [
+            runtime.OrtValue.ortvalue_from_numpy(self._weights[name]) for name in self._graph.built_in.values()
+        ]
+        options.add_external_initializers(list(self._graph.built_in), constants)
+        return runtime.InferenceSession(self._graph.model, options, providers=["CPUExecutionProvider"])
+
+
+def import_runtime() -> Any:
+    # Its official builds report usage over the network, unless this is set before they start.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    return require("onnxruntime", "onnx")

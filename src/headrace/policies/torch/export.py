@@ -1,0 +1,179 @@
+"""Exports a module as an ONNX graph. Its weights are inputs meanwhile, so no optimiser can fold one away."""
+
+import logging
+import os
+import traceback
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from headrace.core import nest
+from headrace.core.errors import OptionError
+from headrace.core.nest import Nest
+from headrace.policies.onnx_network import Graph, GraphInput
+from headrace.policies.torch.network import Network, map_tensors, to_numpy
+
+if TYPE_CHECKING:
+    import onnx
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+# ONNX Runtime is much faster at these if it can lay out their weights beforehand, as constants.
+_PREPARED_OPS = {"Conv", "ConvTranspose", "LSTM", "GRU", "RNN"}
+# These gain little from that, and their weights are the large ones, which would make a new session slow.
+_DENSE_OPS = {"Gemm", "MatMul", "Gather"}
+
+
+class _Flat(torch.nn.Module):
+    """From the leaves of `(obs, state)` to the logits, the value, the next state's leaves and the initial state's."""
+
+    def __init__(self, network: Network, example: Nest) -> None:
+        super().__init__()
+        self.module, self.network = network.module, network
+        # `nest.unflatten` would sort a dict's keys and make a named tuple plain, and a module may rely on both.
+        positions = {id(leaf): position for position, leaf in enumerate(nest.leaves(example))}
+        self.positions = nest.map_leaves(lambda leaf: positions[id(leaf)], example)
+
+    def forward(self, leaves: list[Tensor]) -> list[Tensor]:
+        obs, state = _fill(self.positions, leaves)
+        logits, value, state = self.network.step(obs, state, leaves[0].shape[0])
+        return [logits, *([] if value is None else [value]), *nest.leaves((state, self.network.initial_state(1)))]
+
+
+def _fill(positions: Nest, leaves: list[Tensor]) -> Nest:
+    """As `nest.map_leaves`, in Python that the tracer can follow. It clones, since a module may work in place."""
+    if isinstance(positions, int):
+        return leaves[positions].clone()
+    if isinstance(positions, dict):
+        return {key: _fill(part, leaves) for key, part in positions.items()}
+    parts = [_fill(part, leaves) for part in positions]
+    return type(positions)(parts) if type(positions) in (list, tuple) else type(positions)(*parts)
+
+
+class _Pure(torch.nn.Module):
+    """Takes the named weights of `flat` as an argument."""
+
+    def __init__(self, flat: _Flat, names: list[str]) -> None:
+        super().__init__()
+        self.flat, self.names = flat, names
+
+    def forward(self, leaves: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
+        given = dict(zip(self.names, weights, strict=True))
+        outputs: list[Tensor] = torch.func.functional_call(self.flat, given, (leaves,))
+        return outputs
+
+
+def export(network: Network, obs: Nest, state: Nest) -> Graph:
+    """`obs` and `state` are an example of several rows. The module must be in evaluation mode, on the CPU."""
+    example = map_tensors(network.tensor, (obs, state))
+    leaves, structure = nest.flatten(example)
+    inputs = [
+        GraphInput(("obs", "state")[path[0]] + "".join(f"[{key!r}]" for key in path[1:]), path, to_numpy(leaf[:1]))
+        for path, leaf in zip(nest.paths(structure), leaves, strict=True)
+    ]
+    flat = _Flat(network, example)
+    attributes = {id(tensor): name for name, tensor in (*flat.named_parameters(), *flat.named_buffers())}
+    weights = network.module.state_dict(keep_vars=True)
+    # Of tied weights the last name counts, as in `load_state_dict`.
+    names = {attributes[id(tensor)]: name for name, tensor in weights.items() if id(tensor) in attributes}
+    aliases = {f"weight {name}": name for name in names.values()}
+
+    rows = len(leaves[0])
+    has_value = network.step(map_tensors(network.tensor, obs), map_tensors(network.tensor, state), rows)[1] is not None
+    state_leaves, state_structure = nest.flatten(state)
+    step_outputs = ["logits", *(["value"] if has_value else []), *(f"next {i}" for i in range(len(state_leaves)))]
+    initial_outputs = [f"initial {i}" for i in range(len(state_leaves))]
+    with _quietly():
+        program = _trace(_Pure(flat, list(names)), leaves, [weights[name].detach().clone() for name in names.values()])
+        _refuse_frozen_weights(program, weights)
+        converted = torch.onnx.export(
+            program,
+            input_names=[*(each.name for each in inputs), *aliases],
+            output_names=step_outputs + initial_outputs,
+            dynamo=True,
+            verbose=False,
+        )
+    assert converted is not None
+    model = converted.model_proto
+    built_in = _build_in(model.graph, set(aliases))
+    return Graph(
+        module_name=type(network.module).__name__,
+        model=model.SerializeToString(),
+        inputs=inputs,
+        weight_types={name: (array.shape, array.dtype) for name, array in network.get_weights().items()},
+        fed={alias: name for alias, name in aliases.items() if alias not in built_in},
+        built_in={alias: aliases[alias] for alias in built_in},
+        step_outputs=step_outputs,
+        has_value=has_value,
+        initial_outputs=initial_outputs,
+        state_structure=state_structure,
+    )
+
+
+def _trace(pure: _Pure, leaves: list[Tensor], weights: list[Tensor]) -> torch.export.ExportedProgram:
+    """`torch.export` raises where the code branches on a tensor's values or on the batch's size."""
+    rows = torch.export.Dim("rows")
+    shapes = ([{0: rows}] * len(leaves), [None] * len(weights))
+    try:
+        return torch.export.export(pure, (leaves, weights), dynamic_shapes=shapes, strict=False)
+    except Exception as error:
+        # torch keeps the classes of these errors in modules that are private or experimental.
+        if "data-dependent" in str(error):
+            raise OptionError(f"it branches on the values of a tensor{_place(error)}. Use torch.where.") from error
+        if "Constraints violated" not in str(error):
+            raise
+    try:  # `len(tensor)` fixes the batch's size, unless the tracer reads the bytecode.
+        return torch.export.export(pure, (leaves, weights), dynamic_shapes=shapes, strict=True)
+    except Exception as error:
+        raise OptionError("it depends on the size of the batch. For len(x), write x.shape[0].") from error
+
+
+def _place(error: Exception) -> str:
+    """The last line that ran outside torch."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_TORCH)]
+    return f" at {frames[-1].filename}:{frames[-1].lineno}"
+
+
+def _refuse_frozen_weights(program: torch.export.ExportedProgram, weights: dict[str, Tensor]) -> None:
+    owners = {tensor.untyped_storage().data_ptr(): name for name, tensor in weights.items() if tensor.numel()}
+    for constant in program.constants.values():
+        if isinstance(constant, Tensor) and (name := owners.get(constant.untyped_storage().data_ptr())):
+            raise OptionError(f"it reads weight {name!r} through a second reference, which new weights would miss.")
+
+
+def _build_in(graph: "onnx.GraphProto", weights: set[str]) -> list[str]:
+    """Turns the weights that are better as constants into placeholders, which each session fills. Returns them."""
+    readers = defaultdict(set)
+    for node in graph.node:
+        node.ClearField("metadata_props")  # Stack traces, which are most of the model's size.
+        for name in node.input:
+            readers[name].add(node.op_type)
+    if not any(node.op_type in _PREPARED_OPS for node in graph.node):
+        return []
+    chosen = [each for each in graph.input if each.name in weights and readers[each.name] - _DENSE_OPS]
+    for each in chosen:
+        kind = each.type.tensor_type
+        shape = [dim.dim_value for dim in kind.shape.dim]
+        placeholder = graph.initializer.add(name=each.name, data_type=kind.elem_type, dims=shape)
+        placeholder.data_location = placeholder.EXTERNAL
+        placeholder.external_data.add(key="location", value="session")
+        graph.input.remove(each)
+    return [each.name for each in chosen]
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of its own internals, and of every library that it could support."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)
