@@ -63,7 +63,11 @@ class Recurrent(nn.Module):
         vector, (choice, flags) = obs.values()
         hidden, cell = self.core(torch.cat([vector.mul_(2), self.embedding(choice), flags], 1), state["core"])
         output = self.head(hidden)
-        return output[:, :4], output[:, 4] + state["t"], {"core": Memory(hidden, cell), "t": state["t"] + 1}
+        return (
+            output[:, :4],
+            output[:, 4].view(len(output)) + state["t"],
+            {"core": Memory(hidden, cell), "t": state["t"] + 1},
+        )
 
 
 class Layered(nn.Module):

@@ -6,7 +6,7 @@ import traceback
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import torch
@@ -34,6 +34,7 @@ class _Flat(torch.nn.Module):
     def __init__(self, network: Network, example: Nest) -> None:
         super().__init__()
         self.module, self.network = network.module, network
+        self.initial_state = getattr(network.module, "initial_state", None)
         # `nest.unflatten` would sort a dict's keys and make a named tuple plain, and a module may rely on both.
         positions = {id(leaf): position for position, leaf in enumerate(nest.leaves(example))}
         self.positions = nest.map_leaves(lambda leaf: positions[id(leaf)], example)
@@ -41,7 +42,8 @@ class _Flat(torch.nn.Module):
     def forward(self, leaves: list[Tensor]) -> list[Tensor]:
         obs, state = _fill(self.positions, leaves)
         logits, value, state = self.network.step(obs, state, leaves[0].shape[0])
-        return [logits, *([] if value is None else [value]), *nest.leaves((state, self.network.initial_state(1)))]
+        initial = self.initial_state(1) if self.initial_state else ()
+        return [logits, *([] if value is None else [value]), *nest.leaves((state, initial))]
 
 
 def _fill(positions: Nest, leaves: list[Tensor]) -> Nest:
@@ -168,12 +170,9 @@ def _build_in(graph: "onnx.GraphProto", weights: set[str]) -> list[str]:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The exporter warns of its own internals, and of every library that it could support."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logger.setLevel(level)
+    with warnings.catch_warnings(), ExitStack() as restore:
+        warnings.simplefilter("ignore")
+        for logger in map(logging.getLogger, ("torch.onnx", "onnx_ir", "onnxscript")):
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
