@@ -37,8 +37,8 @@ class ActorFleet(BaseFleet):
             settings.worker_start_timeout_s,
         )
         self._mapping = mapping and self.for_workers(mapping)
-        if building.is_instance(plan.worker.policy):
-            building.copy_of(plan.worker.policy)  # Raises before Ray starts, and more clearly.
+        if building.is_instance(self._config.policy):
+            building.copy_of(self._config.policy)  # Raises before Ray starts, and more clearly.
         self._needs = Needs(settings.num_cpus, settings.num_gpus, settings.resources or {})
         self._members: list[Actor] = []
         self._indices = itertools.count(1)

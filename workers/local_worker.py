@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack
 
 from headrace.core.interfaces import DEFAULT_POLICY_ID, BatchT, PartKey, WeightsOwner
 from headrace.core.nest import Nest
+from headrace.policies import building
 from headrace.workers.identity import Identity
 from headrace.workers.multi_agent.league import League
 from headrace.workers.plan import WorkerPlan
@@ -42,8 +43,11 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
                 self.policy_set = league = cleanup.enter_context(League(config, info, 0, seed, adopt=True))
                 league.check(league.mapping)
                 config = replace(config, policy=None, policies={}, policies_to_train=None, policy_mapping_fn=None)
+                config.policy_config = None  # It is part of each policy's spec by now, and may name torch's classes.
             else:
                 self.policy_set = cleanup.enter_context(SinglePolicy(config, info.spaces[None], 0, seed, adopt=True))
+                if (sent := building.for_workers(config.policy, self.policy)) is not config.policy:
+                    config = replace(config, policy=sent, policy_config=None)
             self._cleanup = cleanup.pop_all()
         self.worker_config = config
         """What a worker is made from. A league's policies follow one by one, and then its mapping."""

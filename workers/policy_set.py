@@ -44,7 +44,8 @@ class PolicySet(Closing):
     def policy(self, policy_id: str) -> Policy: ...
 
     @abstractmethod
-    def spec(self, policy_id: str) -> PolicySpec: ...
+    def spec(self, policy_id: str) -> PolicySpec:
+        """What another process builds the policy from."""
 
     @abstractmethod
     def get_weights(self) -> Nest: ...
@@ -105,7 +106,7 @@ class SinglePolicy(PolicySet):
         return self._policy
 
     def spec(self, policy_id: str) -> PolicySpec:
-        return building.rebuilding_spec(self._policy, self._spaces)
+        return building.spec_for_workers(building.rebuilding_spec(self._policy, self._spaces), self._policy)
 
     def get_weights(self) -> Nest:
         return self._policy.get_weights()

@@ -41,6 +41,7 @@ class League(PolicySet):
         self.policy_map = PolicyMap(worker_index, capacity=config.policy_map_capacity, seed=seed)
         self.trained = {}
         self.specs: dict[str, PolicySpec] = {}
+        self._worker_specs: dict[str, PolicySpec] = {}
         self.random = np.random.default_rng(seed)
         self._config, self._info, self._adopt = config, info, adopt
         with ExitStack() as cleanup:
@@ -56,7 +57,7 @@ class League(PolicySet):
         return list(self.specs)
 
     def spec(self, policy_id: str) -> PolicySpec:
-        return self.specs[policy_id]
+        return self._worker_specs[policy_id]
 
     def get_weights(self) -> dict[str, Nest]:
         return {policy_id: policy.get_weights() for policy_id, policy in self.trained.items()}
@@ -104,6 +105,7 @@ class League(PolicySet):
             known = [self.specs[key] for key, policy in self.trained.items() if policy is given]
             spaces = self._spaces(policy_id, mapping) or next(iter(self._info.spaces.values()))
             spec = known[0] if known else building.rebuilding_spec(given, spaces)
+            self._note_worker_spec(policy_id, spec, given)
             if train and self._adopt:
                 self.trained[policy_id] = given
             else:
@@ -113,12 +115,18 @@ class League(PolicySet):
             if spec.policy_class is None:
                 spec = self._with_default_class(policy_id, spec)
             spec = building.spec_for(spec, self._config.policy_config, self._spaces(policy_id, mapping))
-            self.policy_map.create_policy(
+            own = self.policy_map.create_policy(
                 policy_id, spec.policy_class, spec.observation_space, spec.action_space, spec.config
             )
+            self._note_worker_spec(policy_id, spec, own)
         self.specs[policy_id], self.mapping = spec, mapping
         if train and policy_id not in self.trained:
             self.trained[policy_id] = self.policy_map.pin(policy_id)
+
+    def _note_worker_spec(self, policy_id: str, spec: PolicySpec, own: Policy) -> None:
+        """It may fail to compile, so this comes before the policy joins the league."""
+        if self._adopt:
+            self._worker_specs[policy_id] = building.spec_for_workers(spec, own)
 
     def _with_default_class(self, policy_id: str, spec: PolicySpec) -> PolicySpec:
         default = self._config.policy
@@ -143,8 +151,8 @@ class League(PolicySet):
     def _pack(self, policy_id: str) -> PackedPolicy:
         """No policy enters or leaves memory for it."""
         if policy_id in self.trained:
-            return building.pack(self.trained[policy_id], self.specs[policy_id])
-        return PackedPolicy(self.specs[policy_id], self.policy_map.state_of(policy_id))
+            return building.pack(self.trained[policy_id], self.spec(policy_id))
+        return PackedPolicy(self.spec(policy_id), self.policy_map.state_of(policy_id))
 
     def close(self) -> None:
         self._cleanup.close()
