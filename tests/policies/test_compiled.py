@@ -1,3 +1,4 @@
+import os
 import pickle
 from collections import namedtuple
 
@@ -12,6 +13,7 @@ from headrace import HeadraceError, PolicyMap, PolicySpec, RandomPolicy, TorchPo
 from headrace.connectors import NormalizeObservations, StackFrames
 from headrace.core import nest
 from headrace.policies import building
+from headrace.policies.onnx_network import import_runtime
 from headrace.policies.torch import compiling
 
 VECTOR = Box(-3e38, 3e38, (3,))
@@ -85,6 +87,7 @@ class Layered(nn.Module):
 
 CASES = {
     "plain": (Plain, UNIT, Discrete(2)),
+    "large": (lambda: nn.Sequential(nn.Linear(3, 300), nn.Tanh(), nn.Linear(300, 300), nn.Linear(300, 2)), UNIT, TWO),
     "double": (lambda: Plain().double(), UNIT, Box(-1, 1, (1,))),
     "convolutional": (Convolutional, IMAGE, Discrete(4)),
     "recurrent": (Recurrent, NESTED, MultiDiscrete([2, 2])),
@@ -144,13 +147,32 @@ def test_no_new_weight_is_missed(pair):
     rng, before = np.random.default_rng(0), assert_alike(policy, twin)
     unread = []
     for name, array in policy.get_weights().items():
-        changed = np.roll(array, 1) if array.dtype.kind == "i" else array + rng.uniform(0.05, 0.2, array.shape)
+        changed = np.roll(array, 1) if array.dtype.kind == "i" else array * 1.1 + rng.uniform(0, 0.02, array.shape)
         for each in pair:
             each.set_weights(twin.get_weights() | {name: changed})
         after, before = before, assert_alike(policy, twin)
         if np.allclose(before, after, atol=1e-4):
             unread.append(name)
     assert set(unread) <= {"body.1.num_batches_tracked", "first.weight"}  # Of tied weights, the last name counts.
+
+
+@pytest.mark.parametrize(("pair", "sessions"), [("plain", 0), ("large", 1), ("convolutional", 1)], indirect=["pair"])
+def test_new_weights_cost_a_small_network_no_session_and_any_other_one(pair, sessions, monkeypatch):
+    policy, twin = pair
+    assert_alike(policy, twin)
+    runtime, made = import_runtime(), []
+    session = runtime.InferenceSession
+    monkeypatch.setattr(runtime, "InferenceSession", lambda *args, **kw: made.append(1) or session(*args, **kw))
+    for _ in range(3):
+        twin.set_weights(policy.get_weights())
+    assert_alike(policy, twin)
+    assert len(made) == sessions
+
+
+def test_the_runtimes_telemetry_is_off(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    import_runtime()
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 
 def test_weights_are_copied_both_ways_and_checked():

@@ -4,7 +4,6 @@ import logging
 import os
 import traceback
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
@@ -22,10 +21,10 @@ if TYPE_CHECKING:
     import onnx
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-# ONNX Runtime is much faster at these if it can lay out their weights beforehand, as constants.
+# ONNX Runtime is much faster at these, and at large products, if their weights are constants that it can lay out.
 _PREPARED_OPS = {"Conv", "ConvTranspose", "LSTM", "GRU", "RNN"}
-# These gain little from that, and their weights are the large ones, which would make a new session slow.
-_DENSE_OPS = {"Gemm", "MatMul", "Gather"}
+# Below this, constants gain less in a fragment than the new session costs that each broadcast then needs.
+_LARGE_BYTES = 1 << 18
 
 
 class _Flat(torch.nn.Module):
@@ -101,7 +100,11 @@ def export(network: Network, obs: Nest, state: Nest) -> Graph:
         )
     assert converted is not None
     model = converted.model_proto
-    built_in = _build_in(model.graph, set(aliases))
+    for node in model.graph.node:
+        node.ClearField("metadata_props")  # Stack traces, which are most of the model's size.
+    is_large = sum(weights[name].nbytes for name in names.values()) >= _LARGE_BYTES
+    prepared = is_large or any(node.op_type in _PREPARED_OPS for node in model.graph.node)
+    built_in = _build_in(model.graph, set(aliases)) if prepared else []
     return Graph(
         module_name=type(network.module).__name__,
         model=model.SerializeToString(),
@@ -148,15 +151,9 @@ def _refuse_frozen_weights(program: torch.export.ExportedProgram, weights: dict[
 
 
 def _build_in(graph: "onnx.GraphProto", weights: set[str]) -> list[str]:
-    """Turns the weights that are better as constants into placeholders, which each session fills. Returns them."""
-    readers = defaultdict(set)
-    for node in graph.node:
-        node.ClearField("metadata_props")  # Stack traces, which are most of the model's size.
-        for name in node.input:
-            readers[name].add(node.op_type)
-    if not any(node.op_type in _PREPARED_OPS for node in graph.node):
-        return []
-    chosen = [each for each in graph.input if each.name in weights and readers[each.name] - _DENSE_OPS]
+    """Turns the weights that are read into placeholders for constants, which each session fills. Returns them."""
+    read = {name for node in graph.node for name in node.input}
+    chosen = [each for each in graph.input if each.name in weights & read]
     for each in chosen:
         kind = each.type.tensor_type
         shape = [dim.dim_value for dim in kind.shape.dim]

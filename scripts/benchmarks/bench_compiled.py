@@ -1,0 +1,162 @@
+"""A TorchPolicy compiled against the same one eager, in alternating runs. It needs headrace[atari,onnx].
+
+Pong: the time that a worker spends in `compute_actions` and `set_weights` for a step of 8 live envs, with the Nature
+CNN and new weights for every fragment. CartPole: a stream's steps a second, with two MLPs and default options.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import ray
+import torch
+from torch import nn
+
+import headrace
+from headrace.cluster.embedded_ray import start_embedded
+
+PONG_ENVS = 8
+FRAGMENT_LENGTH = 50
+SETTLE_S = 1.0
+
+
+class NatureCNN(nn.Module):
+    def __init__(self, actions: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            *(nn.Conv2d(4, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(64 * 7 * 7, 512), nn.ReLU()),
+        )
+        self.logits, self.value = nn.Linear(512, actions), nn.Linear(512, 1)
+
+    def forward(self, frames: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        hidden = self.body(frames / 255)
+        return self.logits(hidden), self.value(hidden)
+
+
+class TwoMLPs(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.logits, self.value = (
+            nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs))
+            for outputs in (2, 1)
+        )
+
+    def forward(self, obs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.logits(obs), self.value(obs)
+
+
+def make_pong() -> gym.vector.VectorEnv:
+    from ale_py.vector_env import AtariVectorEnv
+
+    return AtariVectorEnv("pong", PONG_ENVS, num_threads=1)
+
+
+def start_clock(worker: Any) -> None:
+    """Runs in the worker, and adds up the seconds and the calls of both methods."""
+    worker.seconds, worker.calls = 0.0, {"compute_actions": 0, "set_weights": 0}
+
+    def timed(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            began = time.perf_counter()
+            result = method(*args, **kwargs)
+            worker.seconds += time.perf_counter() - began
+            worker.calls[name] += 1
+            return result
+
+        return call
+
+    for name in worker.calls:
+        setattr(worker.policy, name, timed(name, getattr(worker.policy, name)))
+
+
+def read_clock(worker: Any) -> tuple[float, dict[str, int]]:
+    """Since the last reading."""
+    reading = worker.seconds, worker.calls
+    worker.seconds, worker.calls = 0.0, dict.fromkeys(worker.calls, 0)
+    return reading
+
+
+def consume(stream: Any, seconds: float) -> float:
+    """Takes batches, and changes the weights after each. Returns steps a second."""
+    first = next(stream.workers.local_worker().policy.module.parameters()).data
+    steps, began = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - began) < seconds:
+        steps += len(stream.next_batch()["rewards"])
+        first.add_(1e-7)
+    return steps / elapsed
+
+
+def wait_until_idle(stream: Any) -> None:
+    """With a full queue it stops sampling, and leaves the machine to the other stream."""
+    before = None
+    while (now := stream.stats()["num_steps_sampled"]) != before:
+        before = now
+        time.sleep(SETTLE_S)
+
+
+def on_worker(stream: Any, function: Callable[[Any], Any]) -> Any:
+    return ray.get(stream.workers.remote_workers()[0].__ray_call__.remote(function))
+
+
+def open_pong(compiled: bool) -> Any:
+    env = make_pong()
+    spaces = env.single_observation_space, env.single_action_space
+    env.close()
+    policy = headrace.TorchPolicy(*spaces, {"compile": compiled}, module=NatureCNN(spaces[1].n))
+    options = {"rollout_fragment_length": FRAGMENT_LENGTH, "train_batch_size": PONG_ENVS * FRAGMENT_LENGTH}
+    stream = headrace.sample_stream(make_pong, policy=policy, num_workers=1, broadcast_interval=1, **options)
+    on_worker(stream, start_clock)
+    return stream
+
+
+def acting_time(stream: Any, seconds: float) -> float:
+    on_worker(stream, read_clock)
+    consume(stream, seconds)
+    spent, calls = on_worker(stream, read_clock)
+    print(f"  {calls['compute_actions']} steps, {calls['set_weights']} loads of weights", end="")
+    return 1e6 * spent / calls["compute_actions"]
+
+
+def open_cartpole(compiled: bool) -> Any:
+    env = gym.make("CartPole-v1")
+    policy = headrace.TorchPolicy(env.observation_space, env.action_space, {"compile": compiled}, module=TwoMLPs())
+    return headrace.sample_stream("CartPole-v1", policy=policy, num_workers=2, num_envs_per_worker=16)
+
+
+def main() -> None:
+    workloads = {
+        "pong": (open_pong, acting_time, "microseconds a step"),
+        "cartpole": (open_cartpole, consume, "steps/s"),
+    }
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--workload", choices=workloads, default="pong")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=2.0)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    open_stream, measure, unit = workloads[args.workload]
+    results: dict[str, list[float]] = {"eager": [], "compiled": []}
+    start_embedded(num_cpus=4)
+    with open_stream(False) as eager_stream, open_stream(True) as compiled_stream:
+        streams = {"eager": eager_stream, "compiled": compiled_stream}
+        for stream in streams.values():
+            stream.next_batch()
+            consume(stream, SETTLE_S)
+            wait_until_idle(stream)
+        for _ in range(args.runs):
+            for name, stream in streams.items():
+                consume(stream, SETTLE_S)  # Uses up the batches that were waiting.
+                results[name].append(measure(stream, args.seconds))
+                wait_until_idle(stream)
+                print(f"  {name}: {results[name][-1]:,.0f} {unit}", flush=True)
+    eager, compiled = (statistics.median(own) for own in results.values())
+    ratio = eager / compiled if measure is acting_time else compiled / eager
+    print(f"{args.workload}, median {unit}: eager {eager:,.0f}, compiled {compiled:,.0f}: {ratio:.2f} times as fast")
+
+
+if __name__ == "__main__":
+    main()
