@@ -47,7 +47,7 @@ class Assembler:
         self.example: Selection | None = None
         self._size = train_batch_size
         self._on_drop = on_drop
-        # A fragment enters the ring behind its last unroll, so that no step is replayed before it was fresh.
+        # A fragment stands behind its last unroll, to mark when all of it has been planned.
         self._waiting: deque[Selection | Fragment] = deque()
         self._open = Plan([], 0.0)
         self._open_steps = 0
@@ -72,11 +72,12 @@ class Assembler:
             self.example = fragment.selections[0]
             self._waiting.extend(fragment.selections)
             if self.mixer:
+                self.mixer.admission.note_arrival(fragment)
                 self._waiting.append(fragment)
 
     def check(self, fragment: Fragment) -> None:
         """Refuses a fragment whose columns differ from those seen before."""
-        for unrolls, _, _, _, source, _, _ in fragment.selections:
+        for unrolls, _, _, _, source, _, _, _ in fragment.selections:
             layout, first = unrolls.packed.layout, self._first.get(unrolls.policy_id)
             if first and layout is first[0]:
                 continue
@@ -102,7 +103,7 @@ class Assembler:
             item = self._waiting.popleft()
             if isinstance(item, Fragment):
                 if mixer:
-                    mixer.ring.add(item)
+                    mixer.admission.note_planned(item)
                 continue
             head, rest = item.split(min(room, mixer.fresh_steps_until_owed()) if mixer else room)
             if rest:
@@ -149,7 +150,7 @@ def make_mixer(config: AggregatorConfig, share: int = 0, num_shares: int = 1) ->
         None if limit is None else limit // num_shares,
         None if config.seed is None else f"{config.seed}/{share}",
     )
-    return ReplayMixer(ring, config.replay_proportion, config.train_batch_size)
+    return ReplayMixer(ring, config.replay_proportion, config.train_batch_size, config.max_policy_lag is not None)
 
 
 def decode(selections: Sequence[Selection], empty: codec.Allocator = np.empty) -> Batch:

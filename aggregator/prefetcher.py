@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
@@ -18,6 +18,7 @@ from headrace.core.fragment import Selection, fresh_steps
 from headrace.core.interfaces import Batch, Demand, Source
 from headrace.core.nest import Nest
 from headrace.core.report import Report
+from headrace.replay.admission import Receipt
 from headrace.replay.mixer import ReplayMixer
 
 T = TypeVar("T")
@@ -48,6 +49,7 @@ class Prefetcher:
         ledger: Ledger,
         version: int,
         threaded: bool,
+        on_receipt: Callable[[Receipt], None] | None,
     ) -> None:
         self.lock = threading.Condition()
         self._source = source
@@ -58,7 +60,7 @@ class Prefetcher:
         self.error: BaseException | None = None
         self.closed = False
         self._why_closed = ""
-        self._config = config
+        self._config, self._on_receipt = config, on_receipt
         self._queue: deque[_Queued] = deque()
         self._memory = BufferPool()
         self._calls: deque[Callable[[], None]] = deque()
@@ -97,6 +99,13 @@ class Prefetcher:
 
     def _drop(self, selection: Selection) -> None:
         self.ledger.drop_stale(selection, self.version)
+        self._settle([selection], delivered=False)
+
+    def _settle(self, selections: Sequence[Selection], delivered: bool) -> None:
+        if self._on_receipt:
+            for selection in selections:
+                if not selection.replayed:
+                    self._on_receipt(Receipt.of(selection, delivered))
 
     def _oldest_allowed(self) -> int:
         bound = self._config.max_policy_lag
@@ -240,6 +249,7 @@ class Prefetcher:
         plan = self._queue[0].plan
         self._wanted = False
         self.ledger.deliver(plan.selections, self.version, time.monotonic() - began)
+        self._settle(plan.selections, delivered=True)
         self.lock.notify_all()
         return self._queue.popleft().batch
 
@@ -288,7 +298,7 @@ class Prefetcher:
                 return
             self.closed, self._why_closed = True, why
             self.ledger.counts["num_steps_dropped"] += int(self.stats()["num_steps_buffered"])
-            self.assembler = Assembler(self._config.train_batch_size)
+            self.assembler, self._on_receipt = Assembler(self._config.train_batch_size), None
             self.ledger.forget_gauges()
             self._queue.clear()
             self.lock.notify_all()

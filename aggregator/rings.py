@@ -36,7 +36,7 @@ class Rings:
             return self._prefetcher.call(self._tree.rings)
         with self._prefetcher.lock:
             mixer = self._prefetcher.assembler.mixer
-            return [mixer.ring.state()] if mixer else []
+            return [mixer.admission.state()] if mixer else []
 
     def load(self, states: Sequence[RingState]) -> None:
         prefetcher, tree = self._prefetcher, self._tree

@@ -63,7 +63,9 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
             self._channel, self._snapshotter = source.weights, Snapshotter(source.weights.shared.allocate)
         tree = self._actors.tree if self._actors else None
         mixer, threaded = None if tree else make_mixer(config), not (config.deterministic or inline)
-        self._prefetcher = Prefetcher(source, config, mixer, Ledger(), saved.weights_version if saved else 0, threaded)
+        on_receipt = mixer.admission.settle if mixer else tree.settle if tree and config.replay_proportion else None
+        version = saved.weights_version if saved else 0
+        self._prefetcher = Prefetcher(source, config, mixer, Ledger(), version, threaded, on_receipt)
         self._rings = Rings(self._prefetcher, config, tree)
         self._cleanup = ExitStack()
         atexit.register(self.close)

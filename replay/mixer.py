@@ -2,6 +2,7 @@
 
 from headrace.core.errors import OptionError
 from headrace.core.fragment import Selection
+from headrace.replay.admission import Admission
 from headrace.replay.ring import ReplayRing
 
 _ROUNDING = 1e-9
@@ -13,8 +14,9 @@ class ReplayMixer:
     It carries the remainder, so any run of unrolls is within one unroll of the share p / (1 + p).
     """
 
-    def __init__(self, ring: ReplayRing, proportion: float, train_batch_size: int) -> None:
+    def __init__(self, ring: ReplayRing, proportion: float, train_batch_size: int, may_drop: bool) -> None:
         self.ring = ring
+        self.admission = Admission(ring, may_drop)
         self.owed = 0.0
         self.proportion = proportion
         self._train_batch_size = train_batch_size

@@ -38,10 +38,11 @@ class ReplayRing:
         self.nbytes = 0
         self.full = False
 
-    def add(self, fragment: Fragment) -> None:
+    def add(self, fragment: Fragment) -> list[Fragment]:
+        """Returns those that it pushed out."""
         self._ring.append(fragment)
         self._next_key = self._store(fragment, self._next_key)
-        self._evict()
+        return self._evict()
 
     def keep(self, fragment: Fragment) -> None:
         """Adds a fragment that newer ones never push out."""
@@ -60,7 +61,8 @@ class ReplayRing:
         self.nbytes += fragment.nbytes
         return key
 
-    def _evict(self) -> None:
+    def _evict(self) -> list[Fragment]:
+        evicted = []
         while self._ring and (slots := len(self._ring) + len(self._kept)) > 1:
             if slots <= self._num_slots and (self._max_bytes is None or self.nbytes <= self._max_bytes):
                 break
@@ -72,9 +74,11 @@ class ReplayRing:
                 self._oldest_key += selection.stop - selection.start
             self._selector.remove(range(first_key, self._oldest_key))
             self.nbytes -= oldest.nbytes
+            evicted.append(oldest)
         self.full |= len(self._ring) + len(self._kept) >= self._num_slots
         if len(self._first_keys) > 2 * len(self._selections):  # Cutting a list's head each time would be slow.
             self._first_keys = sorted(self._selections)
+        return evicted
 
     def draw(self) -> Selection:
         """One unroll, marked as replayed."""

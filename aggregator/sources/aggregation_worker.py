@@ -3,6 +3,7 @@
 import math
 import pickle
 import time
+from collections.abc import Sequence
 
 from headrace.aggregator.assembly import Assembler, make_mixer
 from headrace.aggregator.config import AggregatorConfig
@@ -13,6 +14,7 @@ from headrace.core.errors import WorkerError
 from headrace.core.fragment import Fragment, fresh_steps
 from headrace.core.interfaces import Demand, Snapshot
 from headrace.core.report import Failure, Report
+from headrace.replay.admission import Receipt
 from headrace.weights.snapshot import MemoryChannel
 
 _PATIENCE_S = 0.25
@@ -37,9 +39,15 @@ class AggregationWorker:
     def remove(self, name: str) -> None:
         self._requests.remove(name, self._report)
 
-    def ring(self) -> bytes:
+    def _settle(self, receipts: Sequence[Receipt]) -> None:
+        for receipt in receipts:
+            assert self._mixer
+            self._mixer.admission.settle(receipt)
+
+    def ring(self, receipts: Sequence[Receipt]) -> bytes:
         assert self._mixer
-        return pickle.dumps(self._mixer.ring.state(), 5)
+        self._settle(receipts)
+        return pickle.dumps(self._mixer.admission.state(), 5)
 
     def load(self, ring: bytes) -> bytes:
         """Returns the size of the ring, pickled."""
@@ -47,8 +55,11 @@ class AggregationWorker:
         self._mixer.ring.load(pickle.loads(ring))
         return pickle.dumps(self._mixer.ring.nbytes)
 
-    def next_batch(self, weights: Snapshot | None = None, demand: Demand | None = None) -> bytes:
+    def next_batch(
+        self, weights: Snapshot | None = None, demand: Demand | None = None, receipts: Sequence[Receipt] = ()
+    ) -> bytes:
         """A report with one batch; or without, if there is a failure to tell of or the workers are slow."""
+        self._settle(receipts)
         if weights:
             self._weights.publish(weights)
         # When the answer comes must not decide what a deterministic run holds.

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,6 +19,7 @@ from headrace.cluster.supervisor import Supervisor
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import Actor, Demand, Snapshot, WeightsReader
 from headrace.core.report import Failure, Report
+from headrace.replay.admission import Receipt
 from headrace.replay.ring import RingState
 from headrace.weights.remote import for_ray
 
@@ -34,6 +36,11 @@ class Branch:
     workers: dict[str, Endpoint] = field(default_factory=dict)
     gauges: dict[str, int] = field(default_factory=dict)
     version_sent: int = -1
+    receipts: deque[Receipt] = field(default_factory=deque)
+    """For its ring. They go with the next call."""
+
+    def take_receipts(self) -> list[Receipt]:
+        return [self.receipts.popleft() for _ in range(len(self.receipts))]
 
     @property
     def idle(self) -> bool:
@@ -55,6 +62,8 @@ class Tree:
         self._requests = Requests(weights, _BATCHES_IN_FLIGHT, timeout_s, config.deterministic, steps, self._submit)
         self._demand: Demand | None = None
         self.branches: dict[str, Branch] = {}
+        self._branch_of: dict[str, Branch] = {}
+        """Also of workers that have left, whose steps may still be on their way."""
         launch_any = helper_launcher(AggregationWorker)
         for share in range(num_branches):
             name = f"aggregation actor {share}"
@@ -70,14 +79,20 @@ class Tree:
         needed = not all(worker.fetches_weights for worker in branch.workers.values())
         if needed and (newer := self._weights.newer_than(branch.version_sent)):
             branch.version_sent, arguments["weights"] = newer.version, for_ray(newer)
+        if receipts := branch.take_receipts():
+            arguments["receipts"] = receipts
         ref: Ref = endpoint.actor.next_batch.remote(**arguments)
         return ref
 
     def add(self, worker: Endpoint) -> None:
         branch = min(self.branches.values(), key=lambda branch: len(branch.workers))
-        branch.workers[worker.name] = worker
+        branch.workers[worker.name], self._branch_of[worker.name] = worker, branch
         if not branch.supervisor.stopped:
             branch.supervisor.actor.add.remote(worker)
+
+    def settle(self, receipt: Receipt) -> None:
+        """Any thread may call it."""
+        self._branch_of[receipt.fragment[0]].receipts.append(receipt)
 
     def remove(self, name: str, report: Report) -> None:
         for branch in self.branches.values():
@@ -130,7 +145,7 @@ class Tree:
         except WorkerError as error:
             report.error = error
 
-    def _ask(self, name: str, method: str, *args: bytes) -> bytes | None:
+    def _ask(self, name: str, method: str, *args: object) -> bytes | None:
         """None if the actor is lost, along with its ring."""
         supervisor = self.branches[name].supervisor
         if supervisor.stopped:
@@ -145,7 +160,8 @@ class Tree:
         return answer
 
     def rings(self) -> list[RingState]:
-        return [pickle.loads(ring) for name in self.branches if (ring := self._ask(name, "ring"))]
+        rings = [self._ask(name, "ring", branch.take_receipts()) for name, branch in self.branches.items()]
+        return [pickle.loads(ring) for ring in rings if ring]
 
     def add_to_rings(self, rings: Sequence[RingState]) -> Report:
         for (name, branch), ring in zip(self.branches.items(), rings, strict=True):

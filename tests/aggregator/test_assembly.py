@@ -9,8 +9,11 @@ from headrace import HeadraceError, SampleBatch
 from headrace.aggregator.assembly import Assembler, decode, make_mixer
 from headrace.aggregator.config import AggregatorConfig as Options
 from headrace.aggregator.serving.packing import Packer
-from headrace.core.fragment import Episodes, fresh_steps
+from headrace.core import wire
+from headrace.core.fragment import Episodes, Fragment, fresh_steps
 from headrace.core.interfaces import FleetSpec
+from headrace.core.report import Report
+from headrace.replay.admission import Receipt
 from tests.support import fresh
 
 
@@ -128,6 +131,28 @@ def test_the_episodes_of_interleaved_envs_are_those_of_a_plain_loop(num_envs, le
         columns = dict(zip(["rewards", "truncateds", "eps_id"][: 2 + with_ids], np.transpose(rows), strict=False))
         (selection,) = packer.pack(SampleBatch(columns, unroll_length=length), 0).selections
         assert np.transpose(selection.episodes()).tolist() == expected
+
+
+@given(st.lists(st.tuples(st.integers(1, 5), st.integers(0, 3)), min_size=20, max_size=40), st.booleans())
+def test_under_a_lag_bound_the_ring_gets_exactly_the_unrolls_that_were_delivered(fragments, through_a_tree):
+    mixer = make_mixer(Options(2, 0.001, 1000, 6, 2, max_policy_lag=1))
+    packer, sent, delivered = Packer("w", 2), 0, []
+    near = Assembler(6, mixer, lambda selection: mixer.admission.settle(Receipt.of(selection, False)))
+    root = Assembler(4, None, near._on_drop) if through_a_tree else near
+    for unrolls, version in fragments:
+        near.add(packer.pack(SampleBatch({"n": sent + np.arange(2 * unrolls)}), version))
+        sent += 2 * unrolls
+        for plan in iter(near.plan, None) if through_a_tree else ():
+            root.add(wire.loads(wire.dumps(Report([Fragment.copied_from(plan.selections)]))).fragments[0])
+        root.put_back(list(iter(root.plan, None)))
+        for plan in iter(lambda: root.plan(2), None):
+            delivered += fresh([decode(plan.selections)], "n").tolist()
+            for selection in plan.selections:
+                if not selection.replayed:
+                    mixer.admission.settle(Receipt.of(selection, True))
+    held = [n for fragment in mixer.ring.state().fragments for n in decode(fragment.selections)["n"].tolist()]
+    assert held == delivered[: len(held)]
+    assert len(delivered) - len(held) < 10, "only a fragment that is still partly on its way may be missing"
 
 
 def test_a_plan_holds_one_selection_a_fragment_however_many_unrolls_that_has():

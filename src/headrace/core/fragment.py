@@ -55,11 +55,13 @@ class Selection(NamedTuple):
     number: int
     """Of the fragment, among those of `source`."""
     replayed: bool = False
+    shift: int = 0
+    """Added to `start` and `stop`, it gives their places in the worker's own fragment."""
 
     def between(self, start: int, stop: int) -> "Selection":
         offsets = self.unrolls.step_offsets
         steps = offsets.item(stop) - offsets.item(start)
-        return Selection(self.unrolls, start, stop, steps, self.source, self.number, self.replayed)
+        return Selection(self.unrolls, start, stop, steps, self.source, self.number, self.replayed, self.shift)
 
     def split(self, steps: int) -> "tuple[Selection, Selection | None]":
         """The fewest leading unrolls that hold `steps`, and the rest if there is any."""
@@ -135,7 +137,7 @@ class Fragment(NamedTuple):
         filled, moved = dict.fromkeys(groups, 0), []
         for key, selection in zip(places, selections, strict=True):
             start, filled[key] = filled[key], filled[key] + selection.stop - selection.start
-            moved.append(Selection(joined[key], start, filled[key], *selection[3:]))
+            moved.append(Selection(joined[key], start, filled[key], *selection[3:7], selection.start - start))
         return cls.of(moved)
 
 
