@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -178,11 +179,19 @@ def test_bench_reports_for_people(capfd):
 
 
 @pytest.mark.parametrize(
-    ("wait", "share", "bottleneck"), [(0.05, 0.1, "learner"), (0.9, 0.85, "workers"), (0.9, 0.2, "transport")]
+    ("wait", "share", "bottleneck"),
+    [(0.05, 0.1, "learner"), (0.9, 0.85, "workers"), (0.9, 0.6, "transport"), (0.9, 0.2, "transport")],
 )
 def test_the_bottleneck_follows_from_who_waits(wait, share, bottleneck):
     result = {"learner_wait_fraction": wait, "share_of_limit": share, "steps_per_s": 1, "dropped_steps_per_s": 0}
-    assert diagnose(result)[0] == bottleneck
+    verdict, advice = diagnose(result | {"num_workers": 2, "num_local_channels": 2})
+    assert (verdict, "near their limit" in advice) == (bottleneck, bottleneck == "workers")
+
+
+@pytest.mark.parametrize(("transport", "shown"), [("auto", "local channel"), ("ray", "Ray calls")])
+def test_bench_shows_the_transport_in_use(ray_cluster, capfd, transport, shown):
+    assert main(["bench", "--num-workers", "1", "--seconds", "0.2", "--transport", transport]) == 0
+    assert re.search(f"Transport +{shown}", capfd.readouterr().out)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from headrace.aggregator.simple import SimpleAggregator
 from headrace.aggregator.stream import SampleStream
 from headrace.aggregator.tree import TreeAggregator
 from headrace.bench import limit, ready_made
-from headrace.bench.measure import diagnose, measure
+from headrace.bench.measure import diagnose, measure, transport_in_use
 from headrace.core.checks import real_number, whole_number
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import FleetSpec, PolicyFactory, Workers
@@ -34,7 +34,7 @@ _OPTION_HELP = {
     "rollout_fragment_length": "steps in an unroll",
     "broadcast_interval": "fragments between broadcasts",
     "fragments_per_request": "fragments in one round trip",
-    "max_policy_lag": "drop steps older than this many versions",
+    "max_policy_lag": "deliver no step older than this many versions",
     "max_queued_batches": "batches assembled ahead",
     "seed": "seed of the envs, policies and replay",
     "sample_timeout_s": "seconds that a request may take",
@@ -64,6 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         flag = f"--{name.replace('_', '-')}"
         group.add_argument(flag, type=kind_of, default=default, metavar="N", help=f"{text} (default: %(default)s)")
     group.add_argument("--num-aggregation-workers", type=int, default=0, metavar="N", help="use a tree of N actors")
+    group.add_argument("--transport", choices=["auto", "ray"], default="auto", help="ray: never the local channel")
     group.add_argument("--deterministic", action="store_true", help="repeatable batches; needs --seed")
     group.add_argument("--no-compress", dest="compress", action="store_false", help="send raw bytes")
 
@@ -79,7 +80,7 @@ def _open_workers(args: argparse.Namespace, options: AggregatorConfig, stack: Ex
     spec = FleetSpec(num_envs, length, central_inference=central, has_actors=args.num_workers > 0)
     options.check_fleet(spec, whole_number("num_aggregation_workers", args.num_aggregation_workers, 0))
     if args.fragments is None:
-        names = ("seed", "address", "inference", "num_inference_servers", "worker_start_timeout_s")
+        names = ("seed", "address", "inference", "num_inference_servers", "worker_start_timeout_s", "transport")
         given = {name: getattr(args, name) for name in names}
         live: WorkerSet = WorkerSet(
             args.env, _POLICIES[args.policy], args.num_workers, num_envs, rollout_fragment_length=length, **given
@@ -125,8 +126,8 @@ def _benchmark(args: argparse.Namespace, console: Console) -> dict[str, float | 
 
         result = measure(stream, args.seconds, args.learner_ms / 1000, show)
     result |= {"limit_steps_per_s": best, "share_of_limit": result["steps_per_s"] / best}
-    bottleneck, advice = diagnose(result, central=args.inference == "central")
-    return {**result, "bottleneck": bottleneck, "advice": advice}
+    bottleneck, advice = diagnose(result, central=args.inference == "central", paced=args.max_policy_lag is not None)
+    return {**result, "transport": transport_in_use(result), "bottleneck": bottleneck, "advice": advice}
 
 
 @contextmanager
@@ -152,6 +153,7 @@ def run(args: argparse.Namespace) -> None:
     rows = {
         "Throughput": "{steps_per_s:,.0f} steps/s fresh, {replayed_steps_per_s:,.0f} replayed",
         "Data": "{mb_per_s:,.1f} MB/s decoded, {sent_mb_per_s:,.1f} MB/s sent",
+        "Transport": "{transport}",
         "Compression ratio": "{compression_ratio:.1f}",
         "Policy lag": "{policy_lag_mean:.2f} versions on average, {policy_lag_max} at most",
         "No-transport limit": "{share_of_limit:.0%} of {limit_steps_per_s:,.0f} steps/s",

@@ -7,6 +7,7 @@ from headrace.core.interfaces import Aggregator, Batch
 
 _WARM_UP_S = 0.5
 _PROGRESS_EVERY_S = 0.25
+_NEAR_THE_LIMIT = 0.8
 
 
 def measure(
@@ -51,17 +52,32 @@ def measure(
         "learner_wait_fraction": waited / elapsed,
         "learner_cpu_us_per_step": cpu * 1e6 / max(gained["num_steps_delivered"], 1),
         "seconds": elapsed,
+        "num_workers": after["num_workers"],
+        "num_local_channels": after["num_local_channels"],
     }
 
 
-def diagnose(result: dict[str, float], *, central: bool = False) -> tuple[str, str]:
+def transport_in_use(result: dict[str, float]) -> str:
+    local, workers = result["num_local_channels"], result["num_workers"]
+    if not local:
+        return "Ray calls" if workers else "none, in one process"
+    return "local channel" if local == workers else f"local channel for {local} of {workers} workers, else Ray calls"
+
+
+def diagnose(result: dict[str, float], *, central: bool = False, paced: bool = False) -> tuple[str, str]:
     """The bottleneck, and the option to change."""
+    share = result["share_of_limit"]
     if result["learner_wait_fraction"] < 0.25:
         return "learner", "it seldom waits for data. Speed up its update, or raise --train-batch-size."
     if result["dropped_steps_per_s"] > result["steps_per_s"] / 2:
         return "transport", "much of the data is dropped as too old. Raise --max-policy-lag or --broadcast-interval."
-    if result["share_of_limit"] >= 0.6:
+    if share >= _NEAR_THE_LIMIT:
         return "workers", "they run near their limit. Raise --num-workers, or --num-envs-per-worker."
+    if paced:
+        return "transport", "workers may be waiting for new weights. Raise --max-policy-lag, or leave it out."
     if central:
         return "transport", "each step waits for a server. Raise --num-envs-per-worker, or use --inference local."
-    return "transport", "round trips cost more than sampling. Raise --fragments-per-request or --num-envs-per-worker."
+    advice = "Raise --fragments-per-request or --num-envs-per-worker."
+    if result["num_local_channels"] == result["num_workers"]:
+        advice = "Raise --rollout-fragment-length and --train-batch-size, or leave the learner a core."
+    return "transport", f"packing, moving and decoding the data cost {1 - share:.0%} of the limit. {advice}"
