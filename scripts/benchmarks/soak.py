@@ -43,7 +43,7 @@ class BreakableEnv(CountingEnv):
 
 def inject(stream: Any, fault: str, folder: str) -> None:
     if fault == "aggregation actor killed":
-        actor = random.choice(stream._route._branches).handle
+        actor = random.choice(list(stream._actors.tree.branches.values())).supervisor.actor
     else:
         actor = random.choice(stream.workers.remote_workers())
     pid = ray.get(actor.__ray_call__.remote(lambda _: os.getpid()), timeout=60)
