@@ -13,6 +13,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: "ray_cluster" in item.fixturenames)
 
 
+@pytest.fixture(params=["auto", "ray"])
+def transport(request):
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def ray_cluster():
     import ray

@@ -1,4 +1,4 @@
-"""The promises that SimpleAggregator and TreeAggregator both make, with a user's own actors."""
+"""The promises that SimpleAggregator and TreeAggregator both make on either transport, with a user's own actors."""
 
 import gc
 import inspect
@@ -48,13 +48,13 @@ def actors(ray_cluster):
 
 
 @pytest.fixture
-def simple(actors):
+def simple(actors, transport):
     """Opens an aggregator on one actor for each dict of settings."""
     with ExitStack() as stack:
 
         def open_on(*settings, kind=SimpleAggregator, **options):
             ray.get([actor.configure.remote(i, **own) for i, (actor, own) in enumerate(zip(actors, settings))])  # noqa: B905
-            return stack.enter_context(kind(Workers(actors[: len(settings)]), **options))
+            return stack.enter_context(kind(Workers(actors[: len(settings)]), transport=transport, **options))
 
         yield open_on
 
@@ -191,14 +191,52 @@ def test_no_fresh_row_older_than_the_bound_is_delivered(either, bound):
     for step in range(40):
         stream.workers.weight = stream.stats()["weights_version"] + 1
         batches.append(stream.next_batch(timeout=60))
-        time.sleep(0.02 * (step % 5 == 0))  # Lets the queue fill with batches that then grow old.
         assert batches[-1].count == 200
         assert (fresh(batches[-1:], "actions") >= stream.stats()["weights_version"] - bound).all()
+        if step % 5 == 0:  # Lets the queue fill, and then makes it old sooner than pacing could expect.
+            time.sleep(0.02)
+            for _ in range(3):
+                stream.workers.weight += 1
+                stream.broadcast_new_weights()
     stats = balanced(stream)
     assert stats["num_steps_dropped"] > 0
     assert stats["policy_lag_max"] <= bound
     assert np.mean([batch["replayed"] for batch in batches[10:]]) == pytest.approx(0.5, abs=0.1)
     assert len(set(zip(fresh(batches, "name"), fresh(batches, "n"), strict=True))) == stats["num_steps_delivered"]
+
+
+@pytest.mark.parametrize("bound", [0, 1])
+def test_no_step_is_replayed_that_was_not_delivered_fresh(either, bound):
+    options = {"replay_proportion": 1, "replay_buffer_num_slots": 20, "broadcast_interval": 1}
+    stream = either({"rows": 350}, {"rows": 150}, max_policy_lag=bound, train_batch_size=200, **options)
+    batches = []
+    for step in range(40):
+        batches.append(stream.next_batch(timeout=60))
+        if step % 3 == 0:
+            stream.broadcast_new_weights()
+    assert stream.stats()["num_steps_dropped"] > 0
+    assert_replayed_only_after_fresh(batches)
+
+
+def test_a_resumed_stream_replays_no_step_that_was_still_on_its_way(either, tmp_path):
+    options = {"replay_proportion": 3, "replay_buffer_num_slots": 6, "train_batch_size": 200}
+    with either({"rows": 150}, **options) as stream:
+        batches = list(islice(stream, 20))
+        eventually(lambda: stream.stats()["num_steps_buffered"] >= 100)
+        stream.save(tmp_path / "state")
+    stream = either(
+        {"sleep": 0.01, "spoil": lambda c: c | {"name": c["name"] + 5}}, resume_from=tmp_path / "state", **options
+    )
+    assert_replayed_only_after_fresh(batches + list(islice(stream, 6)))
+
+
+def assert_replayed_only_after_fresh(batches):
+    seen = set()
+    for batch in batches:
+        for name, number, replayed in zip(batch["name"], batch["n"], batch["replayed"], strict=True):
+            assert ((name, number) in seen) == replayed
+            seen.add((name, number))
+    assert sum(batch["replayed"].sum() for batch in batches) > 1000
 
 
 def test_a_worker_that_is_always_too_old_is_named(simple, caplog):
@@ -291,9 +329,9 @@ def test_an_aggregator_whose_actor_is_taken_over_says_so(simple, actors):
             list(islice(first, 20))
 
 
-def test_a_users_dead_actor_is_dropped_and_losing_the_last_raises(ray_cluster, caplog):
+def test_a_users_dead_actor_is_dropped_and_losing_the_last_raises(ray_cluster, transport, caplog):
     mortals = [ray.remote(num_cpus=0)(Numbering).remote(name) for name in range(2)]
-    with SimpleAggregator(Workers(mortals)) as stream:
+    with SimpleAggregator(Workers(mortals), transport=transport) as stream:
         batches = read_until(stream, heard_from(2))
         ray.kill(mortals[0])
         batches += read_until(stream, lambda _: stream.stats()["num_workers"] == 1)

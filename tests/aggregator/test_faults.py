@@ -1,4 +1,4 @@
-"""A WorkerSet's workers, and aggregation actors, under real faults."""
+"""A WorkerSet's workers, and aggregation actors, under real faults, on either transport."""
 
 import os
 import signal
@@ -27,9 +27,13 @@ pytestmark = pytest.mark.usefixtures("ray_cluster")
 SLOW = partial(CountingEnv, step_seconds=0.0005)
 
 
-def counting(env=SLOW, policy=None, **options):
-    defaults = {"num_workers": 1, "rollout_fragment_length": 10, "train_batch_size": 40, "seed": 0}
-    return sample_stream(env, policy or CountingPolicy(), **defaults | options)
+@pytest.fixture
+def counting(transport):
+    def open_on(env=SLOW, policy=None, **options):
+        defaults = {"num_workers": 1, "rollout_fragment_length": 10, "train_batch_size": 40, "seed": 0}
+        return sample_stream(env, policy or CountingPolicy(), transport=transport, **defaults | options)
+
+    return open_on
 
 
 def aggregation_actor(stream):
@@ -46,7 +50,7 @@ def until_new_envs(stream, count, known=()):
 
 
 @pytest.mark.parametrize("tree", [0, 1], ids=["simple", "tree"])
-def test_a_killed_worker_is_replaced_on_the_current_weights_with_new_seeds_and_ids(tree, caplog):
+def test_a_killed_worker_is_replaced_on_the_current_weights_with_new_seeds_and_ids(counting, tree, caplog):
     policy = CountingPolicy()
     with counting(policy=policy, num_workers=3, num_aggregation_workers=tree, broadcast_interval=10**6) as stream:
         before = until_new_envs(stream, 3)
@@ -66,7 +70,7 @@ def test_a_killed_worker_is_replaced_on_the_current_weights_with_new_seeds_and_i
         assert "Restart 1 of 5" in caplog.text
 
 
-def test_a_frozen_worker_is_killed_and_replaced_while_the_other_goes_on():
+def test_a_frozen_worker_is_killed_and_replaced_while_the_other_goes_on(counting):
     with counting(num_workers=2, sample_timeout_s=2) as stream:
         before = until_new_envs(stream, 2)
         pid = kill(stream.workers.remote_workers()[0], signal.SIGSTOP)
@@ -76,7 +80,7 @@ def test_a_frozen_worker_is_killed_and_replaced_while_the_other_goes_on():
         eventually(lambda: is_gone(pid))
 
 
-def test_a_frozen_worker_is_noticed_while_the_queue_is_full(tmp_path):
+def test_a_frozen_worker_is_noticed_while_the_queue_is_full(counting, tmp_path):
     class Freezing(CountingEnv):
         def step(self, action):
             self.steps = getattr(self, "steps", 0) + 1
@@ -92,7 +96,7 @@ def test_a_frozen_worker_is_noticed_while_the_queue_is_full(tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["worker", "aggregation actor"])
-def test_good_work_clears_the_count_of_restarts(victim, monkeypatch):
+def test_good_work_clears_the_count_of_restarts(counting, victim, monkeypatch):
     monkeypatch.setattr(supervisor, "HEALTHY_AFTER_S", 0.0)
     with counting(max_worker_restarts=1, num_aggregation_workers=int(victim != "worker")) as stream:
         for _ in range(2):
@@ -108,7 +112,7 @@ class Raising(CountingEnv):
         raise ZeroDivisionError("the env is broken")
 
 
-def test_an_env_that_always_raises_ends_in_its_traceback():
+def test_an_env_that_always_raises_ends_in_its_traceback(counting):
     with counting(Raising, max_worker_restarts=1) as stream:
         for _ in range(2):
             with pytest.raises(WorkerError, match=r"(?s)worker 1 .*in step.*ZeroDivisionError.*max_worker_restarts=1"):
@@ -122,13 +126,13 @@ def stuck_except_in(pid):
     return CountingEnv()
 
 
-def test_a_constructor_that_never_returns_ends_in_an_error():
+def test_a_constructor_that_never_returns_ends_in_an_error(counting):
     stream = counting(partial(stuck_except_in, os.getpid()), worker_start_timeout_s=1, max_worker_restarts=1)
     with stream, pytest.raises(WorkerError, match="worker_start_timeout_s"):
         stream.next_batch(timeout=90)
 
 
-def test_in_deterministic_mode_a_lost_worker_raises():
+def test_in_deterministic_mode_a_lost_worker_raises(counting):
     with counting(deterministic=True) as stream:
         stream.next_batch()
         kill(stream.workers.remote_workers()[0])
@@ -136,7 +140,7 @@ def test_in_deterministic_mode_a_lost_worker_raises():
             read_until(stream, lambda _: False)
 
 
-def test_a_killed_aggregation_actor_is_replaced_and_what_it_held_is_dropped():
+def test_a_killed_aggregation_actor_is_replaced_and_what_it_held_is_dropped(counting):
     # A fragment outlasts many batches, so the actor always holds steps.
     with counting(CountingEnv, num_envs_per_worker=101, num_aggregation_workers=1) as stream:
         batches = [stream.next_batch()]
@@ -148,7 +152,7 @@ def test_a_killed_aggregation_actor_is_replaced_and_what_it_held_is_dropped():
         assert_no_counted_step_repeats(batches)
 
 
-def test_resizing_the_worker_set_adds_and_removes_workers_mid_run():
+def test_resizing_the_worker_set_adds_and_removes_workers_mid_run(counting):
     with counting() as stream:
         batches = until_new_envs(stream, 1)
         stream.workers.resize(2)
@@ -162,7 +166,7 @@ def test_resizing_the_worker_set_adds_and_removes_workers_mid_run():
         eventually(lambda: is_gone(pid))
 
 
-def test_close_ends_with_a_hung_worker_and_leaves_nothing_behind():
+def test_close_ends_with_a_hung_worker_and_leaves_nothing_behind(counting):
     threads = set(threading.enumerate())
     stream = counting(num_aggregation_workers=1)
     stream.next_batch()
@@ -188,7 +192,7 @@ def test_asking_for_more_than_the_cluster_has_says_what_is_needed_and_available(
         WorkerSet(CountingEnv, **options)
 
 
-def test_waiting_for_an_autoscaler_is_an_option_and_says_who_is_awaited():
+def test_waiting_for_an_autoscaler_is_an_option_and_says_who_is_awaited(counting):
     stream = counting(resources={"licence": 1}, wait_for_resources=True)
     with stream, pytest.raises(TimeoutError, match=r"worker 0 .* is starting"):
         stream.next_batch(timeout=0.2)

@@ -1,0 +1,105 @@
+"""A lag bound holds sampling back instead of dropping what was sampled, and never stalls the stream."""
+
+import signal
+import time
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import pytest
+from gymnasium.vector import SyncVectorEnv
+from hypothesis import given
+from hypothesis import strategies as st
+
+from headrace import SimpleAggregator, TreeAggregator, WorkerSet, sample_stream
+from headrace.aggregator.pacing import Pacer
+from headrace.testing import CountingEnv, CountingPolicy
+from tests.support import assert_no_counted_step_repeats, balanced, fresh, kill, read_until
+
+
+@given(st.integers(0, 5), st.integers(1, 999), st.lists(st.integers(0, 999), max_size=30), st.integers(0, 9999))
+def test_what_a_waiting_caller_needs_is_admitted_whatever_came_before(bound, expected, gaps, held):
+    pacer, delivered = Pacer(bound, expected), 0
+    for gap in gaps:
+        delivered += gap
+        pacer.note_broadcast(delivered)
+    demand = pacer.demand(len(gaps), delivered, held, needed=1)
+    assert demand.admits(0, 10**6)
+    assert 0 <= demand.oldest_useful(0) <= len(gaps)
+
+
+@given(st.integers(0, 5), st.integers(1, 999), st.integers(1, 999), st.floats(0, 1))
+def test_a_regular_caller_is_allowed_exactly_what_it_will_take_in_time(bound, expected, gap, part):
+    pacer, taken = Pacer(bound, expected), int(part * gap)
+    for version in range(1, 21):
+        pacer.note_broadcast(version * gap)
+    assert pacer.demand(20, 20 * gap + taken, 0, 0).allowed == (bound + 1) * gap - taken
+
+
+@pytest.fixture(scope="module")
+def workers(ray_cluster):
+    with WorkerSet(CountingEnv, CountingPolicy(), 2, 2, rollout_fragment_length=10, seed=0) as made:
+        yield made
+
+
+@pytest.fixture(params=["simple", "tree", "deterministic", "ray"])
+def paced(request, workers):
+    kind = partial(TreeAggregator, num_aggregation_workers=1) if request.param == "tree" else SimpleAggregator
+    options = {"deterministic": {"deterministic": True, "seed": 0}, "ray": {"transport": "ray"}}.get(request.param, {})
+    return partial(kind, workers, train_batch_size=80, broadcast_interval=1, **options)
+
+
+@pytest.mark.parametrize("bound", [0, 1])
+def test_a_slow_learner_loses_hardly_a_step(paced, bound):
+    def learn(batches):
+        for batch in islice(stream, batches):
+            assert batch["weights_version"].min() >= stream.stats()["weights_version"] - bound
+            time.sleep(0.01)
+        return balanced(stream)["num_steps_dropped"]
+
+    with paced(max_policy_lag=bound) as stream:
+        warming_up = learn(20)
+        # Unpaced, a third or more would go. A busy machine can still make a straggler of a worker.
+        assert learn(60) - warming_up <= 0.1 * 60 * 80
+
+
+@pytest.mark.parametrize("bound", [0, 2])
+def test_no_habit_of_broadcasting_stalls_the_stream(paced, bound):
+    # Batches between broadcasts: bursts, then never again.
+    gaps, batches = [1, 1, 0, 0, 0, 0, 7, 0, 1, 15, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 40], []
+    with paced(max_policy_lag=bound, broadcast_interval=10**6) as stream:
+        for gap in gaps:
+            stream.broadcast_new_weights()
+            batches += [stream.next_batch(timeout=60) for _ in range(gap)]
+        assert balanced(stream)["policy_lag_max"] <= bound
+    assert_no_counted_step_repeats(batches)
+
+
+@pytest.mark.parametrize("tree", [0, 1], ids=["simple", "tree"])
+def test_a_frozen_worker_does_not_hold_on_to_what_the_bound_allows(ray_cluster, tree):
+    options = {"rollout_fragment_length": 10, "train_batch_size": 20, "broadcast_interval": 1, "max_policy_lag": 0}
+    with sample_stream(CountingEnv, CountingPolicy, num_aggregation_workers=tree, **options) as stream:
+        read_until(stream, lambda got: len(set(fresh(got[-20:], "obs")[:, 0])) == 2)
+        kill(stream.workers.remote_workers()[0], signal.SIGSTOP)
+        for _ in range(30):
+            stream.next_batch(timeout=60)
+        assert stream.stats()["num_worker_restarts"] == 0
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_bound_zero_gives_on_policy_batches_and_exact_episodes_with_next_step_envs(ray_cluster, num_workers):
+    policy, env = CountingPolicy(), lambda: SyncVectorEnv([partial(CountingEnv, length) for length in (7, 23, 23, 23)])
+    options = {"rollout_fragment_length": 10, "train_batch_size": 80, "broadcast_interval": 1, "max_policy_lag": 0}
+    with sample_stream(env, policy, num_workers=num_workers, **options) as stream:
+        batches = []
+        for version in range(40):
+            batches.append(stream.next_batch(timeout=60))
+            assert set(batches[-1]["actions"]) == set(batches[-1]["weights_version"]) == {version}
+            policy.action = version + 1
+        stats = balanced(stream)
+    assert_no_counted_step_repeats(batches)
+    assert stats["num_steps_dropped"] < stats["num_steps_delivered"] / 2
+    assert stats["episodes"] >= (fresh(batches, "terminateds") | fresh(batches, "truncateds")).sum()
+    # An episode of n steps earns n (n + 1) / 2, and the means must be those of whole episodes.
+    short = (23 - stats["episode_len_mean"]) / 16
+    assert stats["episode_return_mean"] == pytest.approx(np.dot([short, 1 - short], [28, 276]))
