@@ -23,6 +23,10 @@ _WHOLE_NUMBERS = {
 _OPTIONAL_WHOLE_NUMBERS = {"max_policy_lag": 0, "seed": 0, "replay_buffer_max_bytes": 1}
 
 
+class _Default(int):
+    """A number that the caller did not choose."""
+
+
 class AggregatorOptions(TypedDict, total=False):
     """The keywords of AggregatorConfig, for a type checker."""
 
@@ -52,7 +56,7 @@ class AggregatorConfig:
     replay_proportion: float = 0.0
     replay_buffer_num_slots: int = 0
     train_batch_size: int = 500
-    rollout_fragment_length: int = 50
+    rollout_fragment_length: int = _Default(50)
     broadcast_interval: int = 5
     fragments_per_request: int = 1
     max_policy_lag: int | None = None
@@ -69,8 +73,9 @@ class AggregatorConfig:
 
     def __post_init__(self) -> None:
         for name, minimum in (_WHOLE_NUMBERS | _OPTIONAL_WHOLE_NUMBERS).items():
-            if name in _WHOLE_NUMBERS or getattr(self, name) is not None:
-                object.__setattr__(self, name, whole_number(name, getattr(self, name), minimum))
+            value = getattr(self, name)
+            if not isinstance(value, _Default) and (name in _WHOLE_NUMBERS or value is not None):
+                object.__setattr__(self, name, whole_number(name, value, minimum))
         real_number("replay_proportion", self.replay_proportion, allow_zero=True)
         real_number("sample_timeout_s", self.sample_timeout_s)
         real_number("worker_start_timeout_s", self.worker_start_timeout_s)
@@ -87,6 +92,12 @@ class AggregatorConfig:
 
     def check_fleet(self, fleet: FleetSpec, num_aggregation_workers: int = 0) -> None:
         """Refuses what the workers and the aggregator could each accept alone."""
+        asked = self.rollout_fragment_length
+        if fleet.sets_unroll_length and asked != fleet.unroll_length and not isinstance(asked, _Default):
+            raise OptionError(
+                f"The aggregator's rollout_fragment_length is {asked}, but its WorkerSet samples unrolls of "
+                f"{fleet.unroll_length}, which are not cut again. Give the option to the WorkerSet."
+            )
         if self.deterministic and fleet.central_inference:
             raise OptionError("deterministic=True cannot go with inference='central', whose batches depend on timing.")
         if num_aggregation_workers and not fleet.has_actors:

@@ -348,6 +348,17 @@ def test_a_newer_aggregator_takes_over_a_worker_set(ray_cluster, caplog):
     assert "the WorkerSet has no seed" in caplog.text
 
 
+@pytest.mark.parametrize("asked", [10, 50])
+def test_an_aggregator_cannot_ask_for_other_unrolls_than_its_worker_sets(asked):
+    with headrace.WorkerSet(CountingEnv, num_workers=0, rollout_fragment_length=20) as workers:
+        with SimpleAggregator(workers) as stream:
+            with pytest.raises(ValueError, match=f"rollout_fragment_length is {asked}.*unrolls of 20"):
+                SimpleAggregator(workers, rollout_fragment_length=asked)
+            assert stream.next_batch().unroll_length == 20
+        with SimpleAggregator(workers, rollout_fragment_length=20) as stream:
+            assert stream.next_batch().unroll_length == 20
+
+
 def test_replay_is_not_resumed_into_unrolls_of_another_length(tmp_path):
     options = {"num_workers": 0, "replay_proportion": 1, "replay_buffer_num_slots": 50}
     with sample_stream(CountingEnv, **options) as stream:

@@ -29,6 +29,7 @@ class WorkerPlan(NamedTuple):
             seeded=self.worker.seed is not None,
             central_inference=self.settings.inference == "central",
             has_actors=self.num_workers > 0,
+            sets_unroll_length=True,
         )
 
 

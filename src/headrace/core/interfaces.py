@@ -202,6 +202,8 @@ class FleetSpec(NamedTuple):
     seeded: bool = True
     central_inference: bool = False
     has_actors: bool = True
+    sets_unroll_length: bool = False
+    """Whether every fragment comes in unrolls of `unroll_length`."""
 
 
 class FleetListener(NamedTuple):
