@@ -141,7 +141,7 @@ class Prefetcher:
 
     def _paced_poll(self, asked: Demand) -> bool:
         """The caller may allow more at any moment, and cannot wake a thread that waits in the source."""
-        if self._source.waiting_for():
+        if not self._source.is_idle():
             self.absorb(self._source.poll(_PACED_TICK_S))
             return True
         with self.lock:

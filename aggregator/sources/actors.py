@@ -58,6 +58,9 @@ class ActorSource:
         report.gauges["the learner"] = {"num_workers": len(self._roster.workers), **gauges}
         return report
 
+    def is_idle(self) -> bool:
+        return self._inner.is_idle()
+
     def waiting_for(self) -> list[str]:
         return [f"{name}, which is starting" for name in list(self._roster.starting)] + self._inner.waiting_for()
 

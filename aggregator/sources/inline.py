@@ -26,6 +26,9 @@ class InlineSource:
             report.error.__cause__ = self._session.error
         return report
 
+    def is_idle(self) -> bool:
+        return True
+
     def waiting_for(self) -> list[str]:
         return [self._session.name]
 

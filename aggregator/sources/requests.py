@@ -243,6 +243,9 @@ class Requests:
         report.failures.append(failure)
         self.remove(failure.name, report)
 
+    def is_idle(self) -> bool:
+        return not self.pool.count
+
     def waiting_for(self) -> list[str]:
         return [name for name in list(self._peers) if self.pool.count_of(name)]
 

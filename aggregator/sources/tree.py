@@ -170,6 +170,9 @@ class Tree:
             branch.gauges = branch.gauges | {"replay_bytes": pickle.loads(replay_bytes)}
         return Report(gauges={name: branch.gauges for name, branch in self.branches.items()})
 
+    def is_idle(self) -> bool:
+        return self._requests.is_idle()
+
     def waiting_for(self) -> list[str]:
         return [
             f"{worker}, through {name}" for name, branch in self.branches.items() for worker in list(branch.workers)

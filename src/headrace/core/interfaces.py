@@ -274,6 +274,9 @@ class Source(Protocol):
     def poll(self, timeout: float) -> Report:
         """What has come in, after waiting up to `timeout` for anything."""
 
+    def is_idle(self) -> bool:
+        """Whether no answer is on its way."""
+
     def waiting_for(self) -> list[str]: ...
 
     def close(self) -> None: ...
