@@ -88,8 +88,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         weights, connectors = self.get_weights(), self.policy_set.connector_parts()
         if self.central_inference is None:
             return self.policy_set.weight_parts(weights) | connectors
-        self.central_inference.publish(self.policy_set.by_id(weights), connectors, version)
-        return connectors
+        return {**self.central_inference.publish(self.policy_set.by_id(weights), connectors, version), **connectors}
 
     def merge_connector_updates(self, updates: Sequence[Mapping[str, Nest]]) -> None:
         for by_policy in updates:

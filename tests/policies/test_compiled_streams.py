@@ -50,10 +50,9 @@ def assert_no_torch(workers):
     assert "onnxruntime" in loaded[-1]
 
 
-def shake(policy, keep=None):
+def shake(policy):
     rng = np.random.default_rng(0)
-    weights = policy.get_weights()
-    policy.set_weights(weights | {k: w + rng.normal(size=w.shape) / 2 for k, w in weights.items() if k != keep})
+    policy.set_weights({name: w + rng.normal(size=w.shape) / 2 for name, w in policy.get_weights().items()})
 
 
 def agrees(policy, batch):
@@ -79,8 +78,7 @@ def test_workers_act_on_each_new_weight_without_torch(ray_cluster, tmp_path, for
     ) as stream:
         policy = stream.workers.local_worker().policy
         assert type(policy) is TorchPolicy and agrees(policy, stream.next_batch(timeout=60))
-        # Central inference keeps the initial state of the stream's start, compiled or not.
-        shake(policy, keep="start" if inference == "central" else None)
+        shake(policy)
         until(stream, partial(agrees, policy))
         assert policy.connectors.get_state()[0]["count"] > 0
         if (form, inference) == ("class", "central"):

@@ -14,6 +14,7 @@ import ray
 
 from headrace.cluster.actors import Actors, Needs, helper_launcher
 from headrace.cluster.supervisor import DEFAULT_MAX_RESTARTS
+from headrace.core import nest
 from headrace.core.errors import ResourceError
 from headrace.core.interfaces import Actor, PartKey
 from headrace.core.nest import Nest
@@ -52,6 +53,7 @@ class CentralInference:
         self._serials = itertools.count()  # The snapshots' own, since a new aggregator counts from 0 again.
         self._snapshotter = Snapshotter()
         self._clients: dict[str, PolicySpec] = {}
+        self._recurrent: set[str] = set()
         self._manager = helper_launcher(ServerManager, name=MANAGER, namespace=namespace)(ray.kill)
 
     def start_servers(self) -> None:
@@ -84,7 +86,9 @@ class CentralInference:
     def _enrol(self, policy_id: str) -> None:
         policy, spec = self._policies.policy(policy_id), self._policies.spec(policy_id)
         caller, connectors = PolicyCaller(policy), connectors_of(policy)
-        factory = partial(InferenceClient, self._names, caller.initial_state(1), connectors, caller.wants_info)
+        if nest.leaves(initial_state := caller.initial_state(1)):
+            self._recurrent.add(policy_id)
+        factory = partial(InferenceClient, self._names, initial_state, connectors, caller.wants_info)
         self._clients[policy_id] = PolicySpec(factory, spec.observation_space, spec.action_space)
         if connectors and not (spec.config or {}).get("connectors"):  # Each copy brings its own.
             spec = replace(spec, observation_space=connectors.observation_space)
@@ -95,9 +99,14 @@ class CentralInference:
         snapshotter = self._snapshotter if policy_id in self._policies.trained else Snapshotter()
         self._send(snapshotter, {policy_id: policy.get_weights()}, parts)
 
-    def publish(self, weights: Mapping[str, Nest], connector_parts: Mapping[PartKey, Nest], version: int) -> None:
+    def publish(
+        self, weights: Mapping[str, Nest], connector_parts: Mapping[PartKey, Nest], version: int
+    ) -> Mapping[PartKey, Nest]:
+        """Returns what the workers get in the weights' place: word that an initial state may have changed with them."""
         self._version = version
         self._send(self._snapshotter, weights, connector_parts)
+        recurrent = {policy_id: version for policy_id in weights if policy_id in self._recurrent}
+        return self._policies.weight_parts(recurrent) if recurrent else {}
 
     def _send(self, snapshotter: Snapshotter, weights: Mapping[str, Nest], others: Mapping[PartKey, Nest]) -> None:
         parts = dict(others)

@@ -30,10 +30,13 @@ class InferenceClient:
         self._policy_id = config["policy_id"]
         self._names = names
         self._server = names.servers[config["worker_index"] % len(names.servers)]
-        self._initial_state = initial_state
+        self._initial_state, self._weights_changed = initial_state, False
         self._wants_info = wants_info
 
     def get_initial_state(self, batch_size: int) -> Nest:
+        if self._weights_changed and nest.leaves(self._initial_state):  # It may be learned.
+            self._initial_state = link_to(self._names, self._server).initial_state(self._policy_id)
+        self._weights_changed = False
         return nest.map_leaves(lambda leaf: leaf.repeat(batch_size, axis=0), self._initial_state)
 
     def compute_actions(
@@ -48,4 +51,5 @@ class InferenceClient:
         return {}
 
     def set_weights(self, weights: Nest) -> None:
-        """The server takes its weights from the parameter server."""
+        """This is only word that there are new ones. The server takes them from the parameter server."""
+        self._weights_changed = True

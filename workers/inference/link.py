@@ -57,17 +57,21 @@ class Link:
     def send(self, request: bytes) -> Nest:
         """A request holds all that there is to know, so a new server can answer it."""
         if not self._calling.acquire(blocking=False):  # The channel is another thread's for now.
-            return pickle.loads(self._through_ray(request))
+            return pickle.loads(self._through_ray("answer", request))
         try:
             message: bytes | memoryview | None = self._local and self._through_channel(self._local, request)
             if message is None:
-                message = self._through_ray(request)
+                message = self._through_ray("answer", request)
                 self._connect()
         finally:
             self._calling.release()
         if isinstance(answer := pickle.loads(message), Refusal):
             raise WorkerError(f"Inference {self._name} failed: {answer.traceback}")
         return answer
+
+    def initial_state(self, policy_id: str) -> Nest:
+        """One row, on the newest weights."""
+        return pickle.loads(self._through_ray("initial_state", policy_id))
 
     def _connect(self) -> None:
         if self._life_tried != (life := self._server.life):
@@ -91,14 +95,14 @@ class Link:
                 raise
             return None
 
-    def _through_ray(self, request: bytes) -> bytes:
+    def _through_ray(self, method: str, request: bytes | str) -> bytes:
         """The restarts' budget ends this."""
         names, life = self._names, -1
         while True:
             if self._server.life != life:  # This server has not been sent the request.
                 life, actor = self._server
                 deadline = time.monotonic() + names.start_timeout_s + 2 * names.timeout_s
-                ref: ray.ObjectRef[bytes] = actor.answer.remote(request)
+                ref: ray.ObjectRef[bytes] = getattr(actor, method).remote(request)
             try:
                 answer: bytes = ray.get(ref, timeout=names.timeout_s)
                 return answer

@@ -10,7 +10,9 @@ import numpy as np
 import ray
 
 from headrace.cluster.actors import launcher, this_node
+from headrace.core.errors import ClosedError
 from headrace.core.interfaces import Actor
+from headrace.policies.calling import PolicyCaller
 from headrace.policies.strategy import StrategySpec
 from headrace.workers.inference import passes
 from headrace.workers.inference.frames import DataFrame
@@ -89,6 +91,14 @@ class StreamServer(RayInferenceWorkerSet):
             rows, pieces = self._read(request)
             self._batcher.submit(rows, pieces, self._timeout_s)
             return _write(pieces)
+
+    def initial_state(self, policy_id: str) -> bytes:
+        with self._counting_errors(), self._computing:
+            if self._batcher.closed:
+                raise ClosedError("The inference server is shut down.")
+            self._subscription.refresh()
+            with self._policies.using(self._meet(policy_id), policy_id) as (policy, _):
+                return pickle.dumps(PolicyCaller(policy).initial_state(1), 5)
 
     def stats(self) -> dict[str, float]:
         """`num_local_requests` are those of `num_requests` that came over the local channel."""

@@ -28,10 +28,11 @@ class Subscription(Reader):
         self._versions: dict[str, tuple[int, int]] = {}
 
     def refresh(self, unless_within_s: float = 0.0) -> None:
+        """`unless_within_s` spares calls where nothing tells of a broadcast. One that is told of counts at once."""
         with self._lock:
-            if time.monotonic() - self._asked_at >= unless_within_s:
-                if not self._known_current():
-                    self._ask()
+            due = self._until_publish or time.monotonic() - self._asked_at >= unless_within_s
+            if due and not self._known_current():
+                self._ask()
                 self._asked_at = time.monotonic()
 
     def _known_current(self) -> bool:

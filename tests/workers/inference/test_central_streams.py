@@ -180,6 +180,34 @@ def test_a_league_plays_centrally_and_a_broadcast_loads_only_what_changed(small)
     assert stats["num_weight_loads"] == 4  # Each of the three once, and "main" once more.
 
 
+class LearnedStart(CountingPolicy):
+    def get_initial_state(self, batch_size):
+        return np.full(batch_size, 100 * self.action)
+
+
+@pytest.mark.parametrize("form", ["weights_fn", "league"])
+def test_a_learned_initial_state_follows_the_weights_on_a_replaced_worker_too(ray_cluster, form):
+    learner = LearnedStart()
+    options = {"env": partial(CountingEnv, 4), "policy": LearnedStart(), "weights_fn": learner.get_weights}
+    if form == "league":
+        options = {"env": partial(rps_v2.env, max_cycles=4), "policies": {"main": learner}}
+        options["policy_mapping_fn"] = lambda agent: "main"
+
+    def starts(batch):
+        part = batch["main"] if form == "league" else batch
+        return set(part["state_in"][(part["t"] == 0) & part.get("valid", True)])
+
+    with headrace.sample_stream(num_workers=1, broadcast_interval=10**9, **options, **SMALL) as stream:
+        assert starts(stream.next_batch(timeout=60)) == {0}
+        for learner.action in (1, 2):
+            stream.broadcast_new_weights()
+            read_until(stream, lambda batches: starts(batches[-1]) == {100 * learner.action})
+        kill(stream.workers.remote_workers()[0])
+        batches = read_until(stream, lambda _: stream.stats()["num_worker_restarts"])
+        batches += [stream.next_batch(timeout=60) for _ in range(30)]
+    assert set().union(*map(starts, batches)) == {200}
+
+
 class Fussy(CountingPolicy):
     def compute_actions(self, obs, state, **options):
         if (obs < 0).any():

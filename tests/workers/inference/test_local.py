@@ -121,7 +121,7 @@ def test_a_server_asks_for_weights_only_after_a_broadcast_if_it_can_hear_of_one(
         parts = {("strategy", "p"): None, ("weights", "p"): 10 * version, ("version", "p"): version}
         manager.publish_and_report(snapshotter.take(parts, version))
         for _ in range(4):
-            subscription.refresh()
+            subscription.refresh(unless_within_s=3600 if reachable else 0)
             assert subscription.update("p", "p", None) == (version, version, 10 * version)
     subscription.close()
     manager.close()
