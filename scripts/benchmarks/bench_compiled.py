@@ -1,7 +1,8 @@
 """A TorchPolicy compiled against the same one eager, in alternating runs. It needs headrace[atari,onnx].
 
-Pong: the time that a worker spends in `compute_actions` and `set_weights` for a step of 8 live envs, with the Nature
-CNN and new weights for every fragment. CartPole: a stream's steps a second, with two MLPs and default options.
+Both streams have 2 workers and default options, and the weights change after every batch. Pong: the time that a worker
+spends in `compute_actions` and `set_weights` for a step of 8 live envs, with the Nature CNN. CartPole: a stream's steps
+a second, with two MLPs and 16 envs a worker.
 """
 
 import argparse
@@ -19,8 +20,8 @@ import headrace
 from headrace.cluster.embedded_ray import start_embedded
 
 PONG_ENVS = 8
-FRAGMENT_LENGTH = 50
 SETTLE_S = 1.0
+TIMEOUT_S = 120
 
 
 class NatureCNN(nn.Module):
@@ -73,9 +74,9 @@ def start_clock(worker: Any) -> None:
         setattr(worker.policy, name, timed(name, getattr(worker.policy, name)))
 
 
-def read_clock(worker: Any) -> tuple[float, dict[str, int]]:
-    """Since the last reading."""
-    reading = worker.seconds, worker.calls
+def read_clock(worker: Any) -> tuple[float, int, int]:
+    """The seconds, steps and loads of weights since the last reading."""
+    reading = worker.seconds, worker.calls["compute_actions"], worker.calls["set_weights"]
     worker.seconds, worker.calls = 0.0, dict.fromkeys(worker.calls, 0)
     return reading
 
@@ -98,8 +99,8 @@ def wait_until_idle(stream: Any) -> None:
         time.sleep(SETTLE_S)
 
 
-def on_worker(stream: Any, function: Callable[[Any], Any]) -> Any:
-    return ray.get(stream.workers.remote_workers()[0].__ray_call__.remote(function))
+def on_workers(stream: Any, function: Callable[[Any], Any]) -> list[Any]:
+    return ray.get([actor.__ray_call__.remote(function) for actor in stream.workers.remote_workers()], timeout=TIMEOUT_S)
 
 
 def open_pong(compiled: bool) -> Any:
@@ -107,18 +108,17 @@ def open_pong(compiled: bool) -> Any:
     spaces = env.single_observation_space, env.single_action_space
     env.close()
     policy = headrace.TorchPolicy(*spaces, {"compile": compiled}, module=NatureCNN(spaces[1].n))
-    options = {"rollout_fragment_length": FRAGMENT_LENGTH, "train_batch_size": PONG_ENVS * FRAGMENT_LENGTH}
-    stream = headrace.sample_stream(make_pong, policy=policy, num_workers=1, broadcast_interval=1, **options)
-    on_worker(stream, start_clock)
+    stream = headrace.sample_stream(make_pong, policy=policy, num_workers=2)
+    on_workers(stream, start_clock)
     return stream
 
 
 def acting_time(stream: Any, seconds: float) -> float:
-    on_worker(stream, read_clock)
+    on_workers(stream, read_clock)
     consume(stream, seconds)
-    spent, calls = on_worker(stream, read_clock)
-    print(f"  {calls['compute_actions']} steps, {calls['set_weights']} loads of weights", end="")
-    return 1e6 * spent / calls["compute_actions"]
+    spent, steps, loads = map(sum, zip(*on_workers(stream, read_clock), strict=True))
+    print(f"  {steps} steps, {loads} loads of weights", end="")
+    return 1e6 * spent / steps
 
 
 def open_cartpole(compiled: bool) -> Any:

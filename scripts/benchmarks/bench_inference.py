@@ -1,14 +1,17 @@
 """Central against local inference on CartPole, for a small network and for one of 50 MB. Prints a Markdown table.
 
-Each row runs in a process and a Ray of its own. The weights change and are broadcast every two seconds. Latency is
-the time of one `compute_actions` call as a worker sees it. Memory is that of the learner and all of Ray's processes,
-with shared pages counted once (PSS, so it needs Linux). It needs psutil.
+Each row runs in a process and a Ray of its own. With `--runs`, the rows take turns, and each figure is a median.
+The weights change and are broadcast every two seconds. Latency is the time of one `compute_actions` call as a worker
+sees it. Memory is that of the learner and all of Ray's processes, with shared pages counted once (PSS, so it needs
+Linux). It needs psutil.
 
 Central rows use the local channel, but for those marked "Ray calls", which set `transport="ray"`.
 """
 
 import argparse
 import multiprocessing
+import statistics
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
@@ -28,7 +31,7 @@ TIMEOUT_S = 300
 # Hidden sizes, and a fragment's length: short for the slow network, so that many fragments fall within a run.
 NETWORKS = {"small": ((64, 64), 50), "large": ((2048,) * 4, 10)}
 THROUGH_RAY, UNBATCHED = "central, Ray calls", "central, no batching"
-# Network, envs a worker, inference. What batching gains depends on how many rows a request brings by itself.
+# Network, envs a worker, inference.
 ROWS = [
     ("small", 4, "local"),
     ("small", 4, "central"),
@@ -37,8 +40,6 @@ ROWS = [
     ("large", 4, "central"),
     ("large", 4, THROUGH_RAY),
     ("large", 4, UNBATCHED),
-    ("large", 2, "central"),
-    ("large", 2, UNBATCHED),
 ]
 
 
@@ -114,15 +115,20 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=12, help="how long to measure each row")
     parser.add_argument("--num-workers", type=int, default=8)
     parser.add_argument("--network", choices=NETWORKS, help="measure only this one")
+    parser.add_argument("--runs", type=int, default=1)
     args = parser.parse_args()
-    if min(args.seconds, args.num_workers) < 1:
-        parser.error("--seconds and --num-workers must be at least 1")
+    if min(args.seconds, args.num_workers, args.runs) < 1:
+        parser.error("--seconds, --num-workers and --runs must be at least 1")
+    runs: dict[tuple[str, int, str], list[dict[str, float]]] = {}
+    for row in [row for row in ROWS if args.network in (None, row[0])] * args.runs:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            runs.setdefault(row, []).append(process.submit(measure, *row, args).result())
+        print(f"{row}: {runs[row][-1]['rate']:,.0f} steps/s", file=sys.stderr)
     print("| Network | Envs a worker | Inference | Steps/s | Memory, MB | Median latency, ms | p99, ms | Rows a pass |")
     print("|---|--:|---|--:|--:|--:|--:|--:|")
     rates = {}
-    for row in [row for row in ROWS if args.network in (None, row[0])]:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-            found = process.submit(measure, *row, args).result()
+    for row, own in runs.items():
+        found = {name: statistics.median(run[name] for run in own) for name in own[0]}
         rates[row] = found["rate"]
         print(
             f"| {found['size'] / 1e6:.2g} MB | {row[1]} | {row[2]} | {found['rate']:,.0f} "
