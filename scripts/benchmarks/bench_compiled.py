@@ -20,7 +20,6 @@ import headrace
 from headrace.cluster.embedded_ray import start_embedded
 
 PONG_ENVS = 8
-SETTLE_S = 1.0
 TIMEOUT_S = 120
 
 
@@ -91,12 +90,12 @@ def consume(stream: Any, seconds: float) -> float:
     return steps / elapsed
 
 
-def wait_until_idle(stream: Any) -> None:
+def wait_until_idle(stream: Any, settle_s: float) -> None:
     """With a full queue it stops sampling, and leaves the machine to the other stream."""
     before = None
     while (now := stream.stats()["num_steps_sampled"]) != before:
         before = now
-        time.sleep(SETTLE_S)
+        time.sleep(settle_s)
 
 
 def on_workers(stream: Any, function: Callable[[Any], Any]) -> list[Any]:
@@ -128,9 +127,10 @@ def open_cartpole(compiled: bool) -> Any:
 
 
 def main() -> None:
+    # The last number is seconds to settle: longer than a fragment takes.
     workloads = {
-        "pong": (open_pong, acting_time, "microseconds a step"),
-        "cartpole": (open_cartpole, consume, "steps/s"),
+        "pong": (open_pong, acting_time, "microseconds a step", 1.0),
+        "cartpole": (open_cartpole, consume, "steps/s", 0.2),
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workload", choices=workloads, default="pong")
@@ -138,20 +138,20 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2.0)
     args = parser.parse_args()
     torch.set_num_threads(1)
-    open_stream, measure, unit = workloads[args.workload]
+    open_stream, measure, unit, settle_s = workloads[args.workload]
     results: dict[str, list[float]] = {"eager": [], "compiled": []}
     start_embedded(num_cpus=4)
     with open_stream(False) as eager_stream, open_stream(True) as compiled_stream:
         streams = {"eager": eager_stream, "compiled": compiled_stream}
         for stream in streams.values():
             stream.next_batch()
-            consume(stream, SETTLE_S)
-            wait_until_idle(stream)
+            consume(stream, 1.0)
+            wait_until_idle(stream, settle_s)
         for _ in range(args.runs):
             for name, stream in streams.items():
-                consume(stream, SETTLE_S)  # Uses up the batches that were waiting.
+                consume(stream, settle_s)  # Uses up the batches that were waiting.
                 results[name].append(measure(stream, args.seconds))
-                wait_until_idle(stream)
+                wait_until_idle(stream, settle_s)
                 print(f"  {name}: {results[name][-1]:,.0f} {unit}", flush=True)
     eager, compiled = (statistics.median(own) for own in results.values())
     ratio = eager / compiled if measure is acting_time else compiled / eager

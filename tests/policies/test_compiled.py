@@ -137,6 +137,13 @@ def test_it_acts_as_the_eager_policy_at_any_batch_size(pair, rows, explore):
     assert_alike(*pair, rows, explore=explore)
 
 
+@pytest.mark.parametrize("pair", ["recurrent"], indirect=True)
+def test_it_goes_back_and_forth_between_many_batch_sizes(pair):
+    policy, twin = pair[0], pickle.loads(pickle.dumps(pair[1]))
+    for rows in (*range(1, 40), 2, 39, 1):
+        assert_alike(policy, twin, rows)
+
+
 @pytest.mark.parametrize("pair", ["convolutional", "recurrent"], indirect=True)
 def test_it_takes_masks(pair):
     assert_alike(*pair, action_mask=np.array([[1, 0, 0, 1], [0, 1, 1, 0], [0, 0, 0, 0], [1, 1, 1, 1]], bool))
@@ -186,7 +193,13 @@ def test_weights_are_copied_both_ways_and_checked():
         with pytest.raises(HeadraceError, match=r"'layer\.bias'"):
             twin.set_weights({"layer.weight": np.zeros((2, 3)), "layer.bias": bad})
     assert_alike(policy, twin)
-    assert_alike(policy, pickle.loads(pickle.dumps(twin)))
+    buffers = []
+    pickled = pickle.dumps(twin, 5, buffer_callback=buffers.append)
+    twin = pickle.loads(pickled, buffers=map(bytes, buffers))  # Read-only, as from Ray.
+    assert_alike(policy, twin)
+    for each in (policy, twin):
+        each.set_weights(weights)
+    assert_alike(policy, twin)
 
 
 def test_compiling_leaves_the_learners_module_and_torchs_generator_alone(tmp_path):

@@ -15,6 +15,8 @@ from headrace.policies.calling import check_weights
 from headrace.policies.spaces import Key
 from headrace.policies.state import is_tensor
 
+_MOST_BOUND_CALLS = 32
+
 
 class GraphInput(NamedTuple):
     name: str
@@ -44,18 +46,44 @@ class Graph:
     state_structure: Structure
 
 
+class _BoundCall:
+    """A step for one batch size, on memory that the session knows. That halves the time of a small network."""
+
+    def __init__(
+        self, session: Any, graph: Graph, fed: Mapping[str, Array], inputs: list[Array], outputs: list[Array]
+    ) -> None:
+        """`fed` is shared, so a later call sees what is written to it. The other two are examples."""
+        self._session, self._binding = session, session.io_binding()
+        self._inputs, self._outputs = [array.copy() for array in inputs], [array.copy() for array in outputs]
+        share = import_runtime().OrtValue.ortvalue_from_numpy
+        for name, array in (*fed.items(), *zip([each.name for each in graph.inputs], self._inputs, strict=True)):
+            self._binding.bind_ortvalue_input(name, share(array))
+        for name, array in zip(graph.step_outputs, self._outputs, strict=True):
+            self._binding.bind_ortvalue_output(name, share(array))
+
+    def __call__(self, inputs: list[Array]) -> list[Array]:
+        for own, array in zip(self._inputs, inputs, strict=True):
+            own[...] = array
+        self._session.run_with_iobinding(self._binding)
+        return [array.copy() for array in self._outputs]
+
+
 class OnnxNetwork:
     """The counterpart of `torch.network.Network`. It makes a session when it first needs one."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._weights: dict[str, Array] = {}
-        self._feed: dict[str, Array] = {}
         self._session: Any = None
+        self._bound: dict[tuple[int, ...], _BoundCall] = {}
         self._initial_row: list[Array] | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_session": None, "_feed": {}}
+        return vars(self) | {"_session": None, "_bound": {}}
+
+    def __setstate__(self, state: Mapping[str, object]) -> None:
+        vars(self).update(state)
+        self._weights = self.get_weights()  # Arrays that come through Ray are read-only.
 
     def get_weights(self) -> dict[str, Array]:
         return {name: array.copy() for name, array in self._weights.items()}
@@ -70,9 +98,14 @@ class OnnxNetwork:
                 copies[name] = np.array(value, dtype, order="C")
             except (TypeError, ValueError) as error:
                 raise OptionError(f"Weight {name!r} is not an array of numbers: {error}") from error
+        self._initial_row = None
+        if self._bound:
+            for name, array in copies.items():
+                self._weights[name][...] = array
+            return
         if graph.built_in:
             self._session = None
-        self._weights, self._feed, self._initial_row = copies, {}, None
+        self._weights = copies
 
     def initial_state(self, rows: int) -> Nest:
         """It is computed, since a module may learn it."""
@@ -80,16 +113,20 @@ class OnnxNetwork:
         if not graph.initial_outputs:
             return ()
         if self._initial_row is None:
-            examples = {name: example for name, _, example in graph.inputs}
-            self._initial_row = self._run(graph.initial_outputs, examples)
+            self._initial_row = self._run(graph.initial_outputs, [each.example for each in graph.inputs])
         return nest.unflatten(graph.state_structure, [leaf.repeat(rows, axis=0) for leaf in self._initial_row])
 
     def step(self, obs: Nest, state: Nest) -> tuple[Array, Array | None, Nest]:
         """Returns logits, values or None, and the next state."""
         graph = self._graph
-        logits, *rest = self._run(
-            graph.step_outputs, {each.name: self._read(each, obs, state) for each in graph.inputs}
-        )
+        inputs = [self._read(each, obs, state) for each in graph.inputs]
+        if bound := self._bound.get(rows := tuple(map(len, inputs))):
+            outputs = bound(inputs)
+        else:
+            outputs = self._run(graph.step_outputs, inputs)
+            if not graph.built_in and len(self._bound) < _MOST_BOUND_CALLS:
+                self._bound[rows] = _BoundCall(self._session, graph, self._fed(), inputs, outputs)
+        logits, *rest = outputs
         value = rest.pop(0) if graph.has_value else None
         return logits, value, nest.unflatten(graph.state_structure, rest) if rest else ()
 
@@ -108,14 +145,16 @@ class OnnxNetwork:
             ) from error
         return array
 
-    def _run(self, outputs: list[str], inputs: Mapping[str, Array]) -> list[Array]:
-        if not self._feed:
+    def _fed(self) -> dict[str, Array]:
+        return {alias: self._weights[name] for alias, name in self._graph.fed.items()}
+
+    def _run(self, outputs: list[str], inputs: list[Array]) -> list[Array]:
+        if self._session is None:
             if self._graph.weight_types and not self._weights:
                 raise OptionError(f"The compiled {self._graph.module_name} has no weights yet. Call set_weights().")
-            self._feed = {alias: self._weights[name] for alias, name in self._graph.fed.items()}
-        if self._session is None:
             self._session = self._new_session()
-        arrays: list[Array] = self._session.run(outputs, {**self._feed, **inputs})
+        named = {each.name: array for each, array in zip(self._graph.inputs, inputs, strict=True)}
+        arrays: list[Array] = self._session.run(outputs, self._fed() | named)
         return arrays
 
     def _new_session(self) -> Any:
