@@ -99,7 +99,8 @@ def wait_until_idle(stream: Any, settle_s: float) -> None:
 
 
 def on_workers(stream: Any, function: Callable[[Any], Any]) -> list[Any]:
-    return ray.get([actor.__ray_call__.remote(function) for actor in stream.workers.remote_workers()], timeout=TIMEOUT_S)
+    calls = [actor.__ray_call__.remote(function) for actor in stream.workers.remote_workers()]
+    return ray.get(calls, timeout=TIMEOUT_S)
 
 
 def open_pong(compiled: bool) -> Any:

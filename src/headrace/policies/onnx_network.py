@@ -164,6 +164,8 @@ class OnnxNetwork:
         threads = os.environ.get("OMP_NUM_THREADS", "")
         options.intra_op_num_threads = int(threads) if threads.isdecimal() else 1
         options.log_severity_level = 3
+        # For a small network, planning its memory costs more than allocating it.
+        options.enable_mem_pattern = options.enable_cpu_mem_arena = bool(self._graph.built_in)
         constants = [
             runtime.OrtValue.ortvalue_from_numpy(self._weights[name]) for name in self._graph.built_in.values()
         ]
