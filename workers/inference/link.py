@@ -59,7 +59,7 @@ class Link:
         if not self._calling.acquire(blocking=False):  # The channel is another thread's for now.
             return pickle.loads(self._through_ray("answer", request))
         try:
-            message: bytes | memoryview | None = self._local and self._through_channel(self._local, request)
+            message: bytes | memoryview | None = self._through_channel(self._local, request) if self._local else None
             if message is None:
                 message = self._through_ray("answer", request)
                 self._connect()

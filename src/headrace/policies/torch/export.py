@@ -73,7 +73,7 @@ def export(network: Network, obs: Nest, state: Nest) -> Graph:
     example = map_tensors(network.tensor, (obs, state))
     leaves, structure = nest.flatten(example)
     inputs = [
-        GraphInput(("obs", "state")[path[0]] + "".join(f"[{key!r}]" for key in path[1:]), path, to_numpy(leaf[:1]))
+        GraphInput(_input_name(*path), path, to_numpy(leaf[:1]))
         for path, leaf in zip(nest.paths(structure), leaves, strict=True)
     ]
     flat = _Flat(network, example)
@@ -117,6 +117,10 @@ def export(network: Network, obs: Nest, state: Nest) -> Graph:
         initial_outputs=initial_outputs,
         state_structure=state_structure,
     )
+
+
+def _input_name(position: nest.Key, *keys: nest.Key) -> str:
+    return ("state" if position else "obs") + "".join(f"[{key!r}]" for key in keys)
 
 
 def _trace(pure: _Pure, leaves: list[Tensor], weights: list[Tensor]) -> torch.export.ExportedProgram:
