@@ -39,6 +39,7 @@ def cpu_of(actors: list[Any]) -> float:
 
 def costs(workers: Any, tree: int, seconds: float, **options: Any) -> dict[str, float]:
     cpu_of(workers.remote_workers())  # Returns once all have started.
+    options["transport"] = "ray"  # As for workers on other nodes.
     stream = (
         headrace.TreeAggregator(workers, tree, **options) if tree else headrace.SimpleAggregator(workers, **options)
     )

@@ -5,7 +5,7 @@ TorchRL refuses next-step autoreset, so the native vector env gets an adapter. I
 stored once; fragments are not joined. It differs in that weights and data pass through shared memory, so workers see
 new weights at their next step, and that it keeps one request in flight a worker.
 
-Its AsyncBatchedCollector sends every step to an inference server, which is slower with networks this small.
+Its AsyncBatchedCollector sends every env's step to an inference server, which is far slower with networks this small.
 """
 
 import os
