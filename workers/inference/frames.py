@@ -11,6 +11,8 @@ from headrace.core.columns import END_FLAGS
 from headrace.core.errors import BatchError, HeadraceError
 from headrace.core.nest import Array, Nest
 from headrace.policies.infos import split_infos
+from headrace.policies.masks import read_mask
+from headrace.policies.spaces import Space
 from headrace.workers.envs import Agent
 
 _FLAGS = (*END_FLAGS, "dones")
@@ -40,14 +42,14 @@ class Inputs:
     count: int
     obs: Nest
     restarted: Array
-    mask: Array | None
+    mask: Nest
     state: Nest
     """None if none was sent."""
     members: Array | None
     infos: Sequence[Mapping[str, Nest]] | None
 
 
-def read_frame(frame: DataFrame, example: tuple[list[Array], nest.Structure]) -> Inputs:
+def read_frame(frame: DataFrame, example: tuple[list[Array], nest.Structure], action_space: Space) -> Inputs:
     """Checks a frame against an example observation, so that a bad one never reaches a shared forward pass."""
     who = f"The frame of {frame.identifier!r}"
     if not isinstance(frame.data, Mapping) or "obs" not in frame.data:
@@ -88,7 +90,11 @@ def read_frame(frame: DataFrame, example: tuple[list[Array], nest.Structure]) ->
     state_leaves = [] if state is None else nest.leaves(state)
     if any(not isinstance(leaf, np.ndarray) or leaf.shape[:1] != (count,) for leaf in state_leaves):
         raise BatchError(f"{who} needs a 'state' of arrays with one row for each of its {count} envs.")
-    obs, mask, members = nest.unflatten(structure, leaves), rows("action_mask", 2, bool), rows("policy_id", 1, str)
+    obs, mask, members = nest.unflatten(structure, leaves), frame.data.get("action_mask"), rows("policy_id", 1, str)
+    try:
+        mask = None if mask is None else read_mask(action_space, mask, (count,))
+    except (TypeError, ValueError) as error:
+        raise BatchError(f"{who} has an 'action_mask' that cannot be used: {error}") from error
     try:
         infos = None if frame.data.get("info") is None else split_infos(frame.data["info"], count)
     except (AttributeError, TypeError, ValueError) as error:

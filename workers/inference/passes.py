@@ -75,7 +75,7 @@ def forward(pieces: Sequence[Piece], caller: PolicyCaller, version: int, timeste
         nest.concatenate([nest.take(piece.inputs.obs, piece.rows) for piece in pieces]),
         nest.concatenate([_state(piece, caller, fresh) for piece in pieces]),
         explore=first.explore,
-        action_mask=None if masks[0] is None else np.concatenate(masks),
+        action_mask=None if masks[0] is None else nest.concatenate(masks),
         timestep=timestep,
         info=batch_infos([info for piece in pieces for info in _infos(piece)]) if caller.wants_info else None,
     )
@@ -91,14 +91,14 @@ def forward(pieces: Sequence[Piece], caller: PolicyCaller, version: int, timeste
         start += piece.count
 
 
-def with_probabilities(answer: Mapping[str, Nest], mask: Array | None) -> Mapping[str, Nest]:
+def with_probabilities(answer: Mapping[str, Nest], mask: Nest) -> Mapping[str, Nest]:
     """Where `logits` are those of one choice, masks them, and adds their softmax as `action_probs`."""
     actions, logits = answer["actions"], answer.get("logits")
     if "action_probs" in answer or not (isinstance(logits, np.ndarray) and isinstance(actions, np.ndarray)):
         return answer
     if logits.ndim != 2 or actions.ndim != 1 or actions.dtype.kind not in "iu":
         return answer
-    if mask is not None and mask.shape == logits.shape:
+    if isinstance(mask, np.ndarray) and mask.shape == logits.shape:
         logits = np.where(mask | ~mask.any(axis=1, keepdims=True), logits, FORBIDDEN)
     scaled = np.exp(logits - logits.max(axis=1, keepdims=True))
     return {**answer, "logits": logits, "action_probs": scaled / scaled.sum(axis=1, keepdims=True)}

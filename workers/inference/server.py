@@ -79,7 +79,7 @@ class RayInferenceWorkerSet(Closing):
         self._spaces = None if observation_space is None or action_space is None else (observation_space, action_space)
         self._random = np.random.default_rng(seed)
         self._strategies: dict[Agent, StrategySpec] = {}
-        self._examples: dict[str, tuple[list[Array], Structure]] = {}
+        self._examples: dict[str, tuple[tuple[list[Array], Structure], Space]] = {}
         self._stats: dict[str, float] = dict.fromkeys(_COUNTS + _PHASES, 0)
         self._counting = threading.Lock()
         self._computing = threading.Lock()
@@ -134,8 +134,8 @@ class RayInferenceWorkerSet(Closing):
             spec = building.spec_for(strategy.policy_spec, None, self._spaces)
             # Connectors run with the caller, so what comes is what they give.
             seen = connectors_for(spec)[1]
-            self._examples[strategy.id] = nest.flatten(create_empty_array(seen, 1))
-        inputs = read_frame(frame, self._examples[strategy.id])
+            self._examples[strategy.id] = nest.flatten(create_empty_array(seen, 1)), spec.action_space
+        inputs = read_frame(frame, *self._examples[strategy.id])
         pieces = passes.split(inputs, strategy, not frame.meta_data.get("evaluate", False), self._random)
         self._strategies[agent] = strategy
         self._count(check_s=time.monotonic() - began)

@@ -10,10 +10,11 @@ from headrace.core.errors import BatchError
 from headrace.core.fragment import Episodes
 from headrace.core.interfaces import ActingMode
 from headrace.core.multi_agent import MultiAgentBatch
-from headrace.core.nest import Array, Nest
+from headrace.core.nest import Nest
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.infos import batch_infos, find_mask
+from headrace.policies.infos import batch_infos
+from headrace.policies.masks import mask_of_one
 from headrace.policies.spaces import clipper
 from headrace.workers.acting import acting, check_extras, check_rows
 from headrace.workers.envs import Agent, MultiAgentEnv
@@ -42,7 +43,7 @@ class _Player:
     caller: PolicyCaller
     t: int = 0
     obs: Nest = None
-    mask: Array | None = None
+    mask: Nest = None
     info: Nest = None
     state: Nest = ()
     connector_state: Nest = ()
@@ -76,7 +77,7 @@ class MultiAgentCollector:
         self._matches: list[_Match] = []
         self._mode = ActingMode()
         self._timestep = 0
-        self._mask_sizes: dict[str, int] = {}
+        self._open_masks: dict[str, Nest] = {}
         agents = envs[0].possible_agents
         self._numbered = all(isinstance(agent, int | np.integer) for agent in agents)
         self._agent_dtype = np.dtype(np.int64) if self._numbered else np.array(list(map(str, agents))).dtype
@@ -172,20 +173,20 @@ class MultiAgentCollector:
             columns = {"obs": _take(player.obs, 0), "eps_id": match.eps_id, "t": player.t, "valid": True}
             columns |= {"agent_id": player.agent if self._numbered else str(player.agent), "weights_version": version}
             if masks is not None:
-                columns["action_mask"] = masks[index]
+                columns["action_mask"] = masks[index] if type(masks) is np.ndarray else _take(masks, index)
             player.row = Row(columns | _take(outputs, index), _take(player.state, 0))
             player.last_actions, player.state = _take((outputs["actions"], state), slice(index, index + 1))
             player.t += 1
 
-    def _masks(self, players: list[_Player]) -> Array | None:
+    def _masks(self, players: list[_Player]) -> Nest:
         """Once a policy has been given a mask it always gets one, so that its batches keep their columns."""
         policy_id = players[0].policy_id
-        if sizes := [len(player.mask) for player in players if player.mask is not None]:
-            self._mask_sizes[policy_id] = sizes[0]
-        if policy_id not in self._mask_sizes:
-            return None
-        anything = np.ones(self._mask_sizes[policy_id], bool)
-        return np.array([anything if player.mask is None else player.mask for player in players])
+        if (anything := self._open_masks.get(policy_id)) is None:
+            if (mask := next((player.mask for player in players if player.mask is not None), None)) is None:
+                return None
+            anything = self._open_masks[policy_id] = nest.map_leaves(np.ones_like, mask)
+        masks = [anything if player.mask is None else player.mask for player in players]
+        return np.array(masks) if type(anything) is np.ndarray else nest.stack(masks)
 
     def _for_env(self, player: _Player) -> Nest:
         connectors, clip = connectors_of(player.caller.policy), self._clippers[player.agent]
@@ -223,8 +224,7 @@ class MultiAgentCollector:
             player.state, player.last_actions, player.t = player.caller.initial_state(1), None, 0
             player.connector_state = connectors.initial_state(1) if connectors else ()
         player.obs, player.info = batched(self._spaces[turn.agent][0], [turn.obs]), turn.info
-        mask = find_mask(turn.obs, turn.info)
-        player.mask = None if mask is None else np.array(np.hstack(mask) if isinstance(mask, tuple) else mask, bool)
+        player.mask = mask_of_one(self._spaces[turn.agent][1], turn.obs, turn.info)
         if connectors:
             rewards = np.array([turn.reward], np.float32) if player.row else None
             learn = self._mode.explore and player.policy_id in self._league.trained

@@ -27,7 +27,7 @@ def _padding(last: Row) -> dict[str, Nest]:
     columns = {**last.columns, "obs": last.next_obs, "rewards": np.float32(0), "valid": False}
     columns |= {"terminateds": False, "truncateds": False, "eps_id": -1, "t": 0}
     if "action_mask" in columns:
-        columns["action_mask"] = np.ones_like(columns["action_mask"])
+        columns["action_mask"] = nest.map_leaves(np.ones_like, columns["action_mask"])
     return columns
 
 
@@ -46,7 +46,7 @@ def as_batch(sequences: Sequence[Sequence[Row]], length: int, agent_dtype: DType
         for columns in [row.columns for row in sequence] + [_padding(sequence[-1])] * (length - len(sequence))
     ]
     if (mask := next((row["action_mask"] for row in rows if "action_mask" in row), None)) is not None:
-        anything = {"action_mask": np.ones_like(mask)}
+        anything = {"action_mask": nest.map_leaves(np.ones_like, mask)}
         rows = [anything | row for row in rows]
     if other := next((row for row in rows if row.keys() != rows[0].keys()), None):
         raise BatchError(f"The policy's extras changed: only some steps have {sorted(other.keys() ^ rows[0].keys())}.")

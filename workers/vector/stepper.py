@@ -10,7 +10,7 @@ from headrace.core import nest
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 from headrace.policies.connectors.chain import Connectors
-from headrace.policies.infos import find_mask
+from headrace.policies.masks import allow_all, mask_of_batch
 from headrace.policies.spaces import Space, clipper
 from headrace.workers.envs import Vector, autoreset_mode
 
@@ -48,7 +48,7 @@ class Stepper:
     def __init__(self, env: Vector, connectors: Connectors | None) -> None:
         self.num_envs: int = env.num_envs
         self.obs: Nest = None
-        self.mask: Array | None = None
+        self.mask: Nest = None
         self.info: Nest = None
         self.learn = True
         self._env = env
@@ -62,7 +62,7 @@ class Stepper:
     def reset(self, seed: int | None) -> None:
         self.obs, self.info = self._env.reset(seed=seed)
         self._ended = np.zeros(self.num_envs, bool)
-        self.mask = None if find_mask(self.obs, self.info) is None else self._mask(self._ended)
+        self.mask = self._given_mask()
         if self._connectors:
             fresh = self._connectors.initial_state(self.num_envs)
             self.obs, self._connector_state = self._connectors.observe(self.obs, fresh, learn=self.learn)
@@ -71,7 +71,7 @@ class Stepper:
         """Returns rewards, terminateds, truncateds, and None or the final observations of the envs that ended."""
         sent = self._connectors.act(actions) if self._connectors else actions
         self.obs, rewards, terminateds, truncateds, self.info = self._env.step(self._clip(sent) if self._clip else sent)
-        if self.mask is None and "action_mask" in self.info:
+        if self.mask is None and "action_mask" in self.info and self._given_mask() is not None:
             raise BatchError("The env's step() gives info['action_mask'], but its reset() does not. Give it in both.")
         if self.fillers and self.mask is None and not self._connectors:
             return rewards, terminateds, truncateds, None
@@ -99,18 +99,14 @@ class Stepper:
         self.obs, self.info = nest.where(ended, obs, stepped), _merged_info(self.info, info, ended)
         return nest.take(stepped, ended)
 
-    def _mask(self, ended: Array) -> Array:
-        found = find_mask(self.obs, self.info)
-        if found is None:
-            return np.ones_like(self.mask)
-        if isinstance(found, np.ndarray) and found.dtype == object:  # Gymnasium gathers masks that are lists so.
-            width = len(next(row for row in found if row is not None))
-            found = [[True] * width if row is None else row for row in found]
-        mask = np.concatenate(found, axis=1).astype(bool) if isinstance(found, tuple) else np.array(found, bool)
-        if "_action_mask" in self.info and find_mask(self.obs, None) is None:
-            mask[~self.info["_action_mask"]] = True
+    def _given_mask(self) -> Nest:
+        return mask_of_batch(self._env.single_action_space, self.obs, self.info, self.num_envs)
+
+    def _mask(self, ended: Array) -> Nest:
+        if (mask := self._given_mask()) is None:
+            return nest.map_leaves(np.ones_like, self.mask)
         if self.fillers:
-            mask[ended] = True  # A final observation may allow nothing, yet the policy must answer.
+            allow_all(mask, ended)  # A final observation may allow nothing, yet the policy must answer.
         return mask
 
     def _connect(self, connectors: Connectors, actions: Nest, rewards: Array, ended: Array, finals: Nest) -> Nest:

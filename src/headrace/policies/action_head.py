@@ -21,7 +21,7 @@ class ActionHead:
     def seed(self, seed: int | None) -> None:
         self._rng = np.random.default_rng(seed)
 
-    def act(self, logits: Array, value: Array | None, state: Nest, explore: bool, mask: Array | None) -> PolicyOutput:
+    def act(self, logits: Array, value: Array | None, state: Nest, explore: bool, mask: Nest) -> PolicyOutput:
         """`value` and `state` become the caller's own. `logits` is only read."""
         logits = logits.astype(np.float32, copy=False)
         actions, logp = self.distribution.choose(logits, mask, self._rng if explore else None)

@@ -7,7 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from headrace.core.errors import OptionError
-from headrace.core.nest import Array
+from headrace.core.nest import Array, Nest
+from headrace.policies.masks import read_mask
 from headrace.policies.spaces import Space
 
 CHOICE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -30,19 +31,32 @@ class Choices:
         else:
             self.counts = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.int64)
         self.start: Array = np.asarray(getattr(space, "start", 0), np.int64)
-        self.dtype = space.dtype
+        self.space, self.dtype = space, space.dtype
         self.width = int(self.counts.sum())
         self.spans = [slice(a, b) for a, b in pairwise(accumulate(self.counts.ravel().tolist(), initial=0))]
         self._is_index = space.shape == () and not self.start and space.dtype == np.intp
 
-    def choose(self, logits: Array, mask: Array | None, rng: np.random.Generator | None) -> tuple[Array, Array]:
+    def flags(self, mask: Nest, rows: int) -> Array:
+        """A batch's mask, in any form, as one flag for each logit."""
+        needed = (rows, self.width)
+        if type(mask) is np.ndarray and mask.dtype.kind == "b" and mask.shape == needed:
+            return mask
+        flags = np.asarray(read_mask(self.space, mask, (rows,)))
+        if flags.shape[1:-1] == self.counts.shape and (self.counts == flags.shape[-1]).all():  # A row for each entry.
+            return flags.reshape(needed)
+        if flags.shape != needed:
+            raise OptionError(
+                f"action_mask has shape {list(flags.shape)}, but needs {list(needed)}: one flag for each logit."
+            )
+        return flags
+
+    def choose(self, logits: Array, mask: Nest, rng: np.random.Generator | None) -> tuple[Array, Array]:
         """Returns actions and their log-probabilities. Without `rng`, the likeliest actions.
 
         Where the mask allows nothing, as often after an episode's end, every choice is equally likely.
         """
         if mask is not None:
-            check_mask(np.shape(mask), logits.shape)
-            logits = np.where(mask, np.maximum(logits, LEAST_ALLOWED), FORBIDDEN)
+            logits = np.where(self.flags(mask, len(logits)), np.maximum(logits, LEAST_ALLOWED), FORBIDDEN)
         if self._is_index:
             return _categorical(logits, rng)
         drawn, logps = zip(*[_categorical(logits[:, span], rng) for span in self.spans], strict=True)
@@ -67,7 +81,7 @@ class Gaussian:
         self.space, self.size = space, math.prod(space.shape)
         self.width = 2 * self.size
 
-    def choose(self, logits: Array, mask: Array | None, rng: np.random.Generator | None) -> tuple[Array, Array]:
+    def choose(self, logits: Array, mask: Nest, rng: np.random.Generator | None) -> tuple[Array, Array]:
         """As `Choices.choose`. It scores the action as rounded to the space's dtype, which is what a learner sees."""
         refuse_mask(mask, self.space)
         mean, log_std = logits[:, : self.size], logits[:, self.size :]
@@ -94,11 +108,6 @@ def normal_logp(noise: Array, log_std: Array) -> Array:
     peak = np.float64(-noise.shape[1] * HALF_LOG_TWO_PI) - np.add.reduce(log_std, -1)
     logp: Array = np.subtract(peak, 0.5 * np.add.reduce(noise * noise, 1), dtype=np.float32)
     return logp
-
-
-def check_mask(shape: tuple[int, ...], needed: tuple[int, ...]) -> None:
-    if shape != needed:
-        raise OptionError(f"action_mask has shape {list(shape)}, but needs {list(needed)}: one flag for each logit.")
 
 
 def refuse_mask(mask: object, space: Space) -> None:

@@ -11,13 +11,6 @@ import numpy as np
 from headrace.core.nest import Array, Nest
 
 
-def find_mask(obs: Nest, info: object) -> Nest:
-    for holder in (obs, info):
-        if isinstance(holder, Mapping) and (mask := holder.get("action_mask")) is not None:
-            return mask
-    return None
-
-
 def batch_infos(infos: Sequence[Mapping[str, Any] | None]) -> dict[str, Nest]:
     rows = [info or {} for info in infos]
     batch: dict[str, Nest] = {}

@@ -15,7 +15,8 @@ from headrace.core.interfaces import Policy, PolicyOutput
 from headrace.core.nest import Nest
 from headrace.policies.calling import PolicyCaller, check_is_policy
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.infos import batch_infos, find_mask
+from headrace.policies.infos import batch_infos
+from headrace.policies.masks import mask_of_one
 from headrace.policies.spaces import Space, clipper, parts_of
 from headrace.policies.spec import PolicySpec, spec_of
 from headrace.policies.state import snapshot
@@ -78,8 +79,9 @@ def local_policy_inference(
             "If the policy was trained on preprocessed frames, wrap the environment as in training.",
             stacklevel=2,
         )
-    if (mask := find_mask(obs, info)) is not None:
-        mask = _batch_of_one(mask, None)
+    action_space = getattr(policy, "action_space", None) if spec.action_space is None else spec.action_space
+    if (mask := mask_of_one(action_space, obs, info)) is not None:
+        mask = nest.stack([mask])
     key = (env_id, agent_id)
     try:
         episode = memory.episodes.get(key)

@@ -66,7 +66,7 @@ class MLPPolicy:
         self._rng: np.random.Generator | None = None
 
     def compute_actions(
-        self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Array | None = None
+        self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Nest = None
     ) -> PolicyOutput:
         weights = self._weights or self._first_weights()
         try:
@@ -84,6 +84,7 @@ class MLPPolicy:
             self._rng = np.random.default_rng(self._seed)
         rng = self._rng if explore else None
         if self._choices:
+            action_mask = None if action_mask is None else self._choices.flags(action_mask, len(logits))
             actions, logp = self._choices.choose(logits, action_mask, rng)
         else:
             refuse_mask(action_mask, self.action_space)

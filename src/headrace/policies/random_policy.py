@@ -13,6 +13,7 @@ from headrace.core.errors import OptionError
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
 from headrace.policies.distributions import CHOICE_SPACES, HALF_LOG_TWO_PI, Choices, refuse_mask
+from headrace.policies.masks import MASKABLE, read_mask
 from headrace.policies.spaces import Key, Space, count_rows, parts_of
 from headrace.policies.spec import Config, connectors_for, own_spec
 
@@ -54,6 +55,8 @@ def _sampler_for(space: Space) -> _Draw:
         return partial(_draw_choices, choices, -np.log(choices.counts).sum())
     if isinstance(space, spaces.Box):
         return _BoxSampler(space).draw
+    if isinstance(space, spaces.Text):
+        return partial(_draw_text, space)
     if (parts := parts_of(space)) is None:
         return partial(_draw_rows, copy.deepcopy(space))
     return partial(_draw_parts, space, {key: _sampler_for(part) for key, part in parts})
@@ -98,20 +101,33 @@ class _BoxSampler:
 
 
 def _draw_parts(space: Space, parts: Mapping[Key, _Draw], rng: Generator, rows: int, mask: Nest) -> tuple[Nest, Array]:
-    if not isinstance(mask, Mapping | tuple | list | None):
+    mask = None if mask is None else read_mask(space, mask, (rows,))
+    if isinstance(mask, np.ndarray):
         raise OptionError(f"action_mask must be nested like the actions, {space}, not one array.")
-    masks = mask if isinstance(mask, Mapping) else dict(enumerate(mask or ()))
+    masks = mask if isinstance(mask, dict) else dict(enumerate(mask or ()))
+    for key, part in parts_of(space) or ():
+        if masks and not isinstance(part, MASKABLE) and masks[key].all():
+            masks[key] = None
     drawn = {key: draw(rng, rows, masks.get(key)) for key, draw in parts.items()}
     actions = {key: action for key, (action, _) in drawn.items()}
     logp = sum((logp for _, logp in drawn.values()), np.zeros(rows))
     return actions if isinstance(space, spaces.Dict) else tuple(actions.values()), logp
 
 
+def _draw_text(space: spaces.Text, rng: Generator, rows: int, mask: Nest) -> tuple[Nest, Array]:
+    """The space tells no probability, so none counts."""
+    lengths, characters = np.arange(space.max_length + 1), np.array(space.character_list)
+    words = []
+    for fits, allowed in zip(*read_mask(space, mask, (rows,)), strict=True):
+        # As in Gymnasium, where no character is allowed only the empty text is, if the space holds it.
+        length = rng.choice(lengths[fits & (lengths >= space.min_length)]) if allowed.any() or space.min_length else 0
+        words.append("".join(rng.choice(characters[allowed | ~allowed.any()], length)))
+    return np.array(words, f"U{space.max_length}"), np.zeros(rows)
+
+
 def _draw_rows(space: Space, rng: Generator, rows: int, mask: Nest) -> tuple[Nest, Array]:
-    """For spaces, such as Text, that only their own `sample()` understands. It tells no probability, so none counts."""
+    """For spaces that only their own `sample()` understands. It tells no probability, so none counts."""
     refuse_mask(mask, space)
     space.seed(int(rng.integers(2**32)))
     samples = [space.sample() for _ in range(rows)]
-    if isinstance(space, spaces.Text):
-        return np.array(samples, f"U{space.max_length}"), np.zeros(rows)
     return np.fromiter(samples, object, rows) if space.shape is None else np.array(samples), np.zeros(rows)

@@ -11,7 +11,7 @@ from headrace.core.errors import BatchError
 from headrace.core.nest import Nest
 from headrace.policies import distributions
 from headrace.policies.distributions import FORBIDDEN, HALF_LOG_TWO_PI, LEAST_ALLOWED, Choices, Gaussian
-from headrace.policies.torch.network import Network, Step, map_tensors
+from headrace.policies.torch.network import Network, Step, map_tensors, to_numpy
 
 
 class Evaluation(NamedTuple):
@@ -48,7 +48,7 @@ def evaluate(network: Network, distribution: Choices | Gaussian, view: Mapping[s
     else:
         logits, values, states = network.step(map_tensors(_merge, obs), (), steps * unrolls)
     logits = logits if logits.dtype is torch.float64 else logits.float()
-    mask = _merge(read("action_mask")) if "action_mask" in view else None
+    mask = map_tensors(_merge, read("action_mask")) if "action_mask" in view else None
     if isinstance(distribution, Choices):
         logp, entropy = _score_choices(distribution, logits, mask, _merge(actions))
     else:
@@ -69,13 +69,14 @@ def evaluate(network: Network, distribution: Choices | Gaussian, view: Mapping[s
     return Evaluation(*scores, values.reshape(steps, unrolls), rest.reshape(-1)[:unrolls], rest.reshape(-1)[unrolls:])
 
 
-def _score_choices(choices: Choices, logits: Tensor, mask: Tensor | None, actions: Tensor) -> tuple[Tensor, Tensor]:
+def _score_choices(choices: Choices, logits: Tensor, mask: Nest, actions: Tensor) -> tuple[Tensor, Tensor]:
     """The actions' log-probabilities as `Choices.choose` gives them, and the entropy."""
     if mask is None:
         logits = logits.clamp(min=torch.finfo(logits.dtype).min)  # Padding rows may be -inf throughout.
     else:
-        distributions.check_mask(mask.shape, logits.shape)
-        logits = logits.clamp(min=float(LEAST_ALLOWED)).masked_fill(~mask.bool(), float(FORBIDDEN))
+        if not (isinstance(mask, Tensor) and mask.dtype is torch.bool and mask.shape == logits.shape):
+            mask = torch.from_numpy(choices.flags(map_tensors(to_numpy, mask), len(logits))).to(logits.device)
+        logits = logits.clamp(min=float(LEAST_ALLOWED)).masked_fill(~mask, float(FORBIDDEN))
     actions = actions.reshape(len(logits), len(choices.spans)).long()
     logp = entropy = logits.new_zeros(len(logits))
     for column, (span, start) in enumerate(zip(choices.spans, choices.start.ravel().tolist(), strict=True)):

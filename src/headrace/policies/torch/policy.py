@@ -85,7 +85,7 @@ class TorchPolicy:
         return map_tensors(to_numpy, self._network.initial_state(batch_size))
 
     def compute_actions(
-        self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Array | None = None
+        self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Nest = None
     ) -> PolicyOutput:
         """Samples actions, or with `explore=False` takes the likeliest. The module runs in evaluation mode."""
         network = self._network
