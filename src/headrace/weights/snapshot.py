@@ -4,12 +4,12 @@ import pickle
 from collections.abc import Callable, Mapping
 from itertools import accumulate
 
-import cloudpickle
 import numpy as np
 
 from headrace.core.buffers import BufferPool
 from headrace.core.interfaces import ALL_WEIGHTS, Part, PartKey, Serialized, Snapshot
 from headrace.core.nest import Array, Nest
+from headrace.core.pickling import dumps_apart
 
 SMALL_BYTES = 1 << 16
 _ALIGNMENT = 64
@@ -75,7 +75,7 @@ def _serialize(value: Nest) -> list[Array]:
             large.append(np.frombuffer(raw, np.uint8))
         return len(raw) < SMALL_BYTES
 
-    data = cloudpickle.dumps(value, protocol=5, buffer_callback=stays_inline)
+    data = dumps_apart(value, stays_inline)
     return [np.frombuffer(data, np.uint8), *large]
 
 

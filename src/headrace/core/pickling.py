@@ -1,0 +1,51 @@
+"""cloudpickle, made safe to load in the process that wrote it.
+
+cloudpickle writes a script's classes by value. Loading one where it came from finds the user's own class, and replaces
+its methods with copies that read a frozen copy of the script's globals.
+"""
+
+import io
+import pickle
+import weakref
+from collections.abc import Callable
+from functools import partial
+
+import cloudpickle
+
+_originals: weakref.WeakSet[type] = weakref.WeakSet()
+_WITH_SETTER = 6  # The length of a `__reduce__` value that ends in a function to set the state.
+
+
+def _fill_unless_original(fill: Callable[[type, object], object], cls: type, state: object) -> None:
+    if cls not in _originals:
+        fill(cls, state)
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> object:
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == _WITH_SETTER:
+            _originals.add(value)
+            return (*reduced[:-1], partial(_fill_unless_original, reduced[-1]))
+        return reduced
+
+
+def dumps(value: object, pickler: Callable[..., Pickler] = Pickler) -> bytes:
+    """Arrays come back writable, which protocol 5 would not give for one that was read-only."""
+    pickler(file := io.BytesIO(), protocol=4).dump(value)
+    return file.getvalue()
+
+
+def dumps_apart(value: object, stays_inline: Callable[[pickle.PickleBuffer], bool]) -> bytes:
+    Pickler(file := io.BytesIO(), protocol=5, buffer_callback=stays_inline).dump(value)
+    return file.getvalue()
+
+
+class Pickled:
+    """Stands for a value inside another pickle, and is that value once loaded."""
+
+    def __init__(self, dump: Callable[[], bytes]) -> None:
+        self._dump = dump
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return pickle.loads, (self._dump(),)
