@@ -3,9 +3,9 @@
 import traceback
 from concurrent.futures import Future
 from dataclasses import replace
-from threading import Thread
 from typing import NamedTuple
 
+from headrace.core.deadline import run_within
 from headrace.core.errors import HeadraceError, WorkerError
 from headrace.core.interfaces import FleetSpec
 from headrace.workers import envs
@@ -49,9 +49,7 @@ def probe(config: WorkerConfig, timeout_s: float | None) -> envs.EnvInfo:
     if timeout_s is None or not callable(config.env):
         look()
     else:  # The user's constructor may never return.
-        thread = Thread(target=look, name="headrace-probe", daemon=True)
-        thread.start()
-        thread.join(timeout_s)
+        run_within(look, timeout_s)
     if not answer.done():
         raise WorkerError(f"The local worker's env was not made in {timeout_s:g} s (worker_start_timeout_s).")
     if (error := answer.exception()) and not isinstance(error, HeadraceError):
