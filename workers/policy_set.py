@@ -87,7 +87,7 @@ class SinglePolicy(PolicySet):
     def __init__(
         self, config: WorkerConfig, spaces: tuple[Space, Space], worker_index: int, seed: int, adopt: bool = False
     ) -> None:
-        given, self._spaces = config.policy, spaces
+        given, self._spaces, spec = config.policy, spaces, None
         if not building.is_instance(given):
             spec = building.spec_for(given, config.policy_config, spaces)
             self._policy = building.create(DEFAULT_POLICY_ID, spec, worker_index, seed)
@@ -95,6 +95,8 @@ class SinglePolicy(PolicySet):
             raise OptionError("policy_config is for a policy class or factory, but policy is an instance.")
         else:
             self._policy = given if adopt else building.copy(given, seed)
+        if not worker_index:  # Once, where the user sees it.
+            building.check_noise(self._policy, spec)
         self._owned = self._policy is not given
         self.trained = {DEFAULT_POLICY_ID: self._policy}
 

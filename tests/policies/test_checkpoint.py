@@ -3,6 +3,7 @@ import pickle
 import subprocess
 import sys
 import threading
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -259,3 +260,61 @@ def test_a_subclass_that_could_not_be_built_again_is_not_stored(tmp_path):
         headrace.save_policies(tmp_path, {"a": OwnArguments(3)})
     with headrace.PolicyMap() as league, pytest.raises(ValueError, match="OwnArguments must take the arguments"):
         league["a"] = OwnArguments(3)
+
+
+Moments = namedtuple("Moments", "count mean")
+
+
+def test_named_tuples_come_back_as_their_classes_and_none_of_their_code_runs(tmp_path):
+    class Strict(namedtuple("Strict", "inner")):
+        def __new__(cls, *values):
+            raise AssertionError
+
+    state = [(1,), {"a": tuple.__new__(Strict, [((), Moments(2, (3,)))])}]
+    save_states(tmp_path, a=state)
+    plain, named = load(tmp_path, policy_classes=[Holder])["a"].state
+    assert [plain, named] == state
+    tuples = plain, named["a"], named["a"].inner, named["a"].inner[1], named["a"].inner[1].mean
+    assert list(map(type, tuples)) == [tuple, Strict, tuple, Moments, tuple]
+
+
+def test_a_stored_named_tuple_is_never_imported():
+    """The fixture holds a `Moments` from a module that has since moved, and a `Colour` from the module `this`."""
+    with pytest.warns(UserWarning, match="this:Colour.*plain tuples"):
+        state = load(FIXTURE.with_name("checkpoint_v1_named_tuples"), policy_classes=[Holder])["a"].state
+    assert state == (Moments(3, 0.5), (1, 2))
+    assert list(map(type, state)) == [Moments, tuple]
+    assert "this" not in sys.modules
+
+
+def stacking(mix):
+    class Stacking(MLPPolicy):
+        def __init__(self, observation_space, action_space, config=None):
+            own = [connectors.FlattenObservations(), connectors.NormalizeObservations(), connectors.StackFrames(2)]
+            assert isinstance(observation_space, Dict)
+            super().__init__(
+                observation_space, action_space, {"connectors": mix(own, (config or {}).get("connectors"))}
+            )
+
+    return Stacking
+
+
+@pytest.mark.parametrize("given", [None, [connectors.StackFrames(3)]])
+@pytest.mark.parametrize("mix", [lambda own, given: own, lambda own, given: own + (given or [])])
+def test_a_subclass_that_adds_connectors_of_its_own_loads(tmp_path, mix, given):
+    kind, obs = stacking(mix), {"x": np.float32([0.5, -1])}
+    policy = kind(Dict(x=SPACES[0]), SPACES[1], {"connectors": given})
+    policy.connectors.observe({"x": np.eye(2)}, policy.connectors.initial_state(2), learn=True)
+    save_policies(tmp_path, {"a": policy})
+    loaded = load(tmp_path, policy_classes=[kind])["a"]
+    assert loaded.observation_space == policy.observation_space
+    np.testing.assert_equal(*(headrace.local_policy_inference(p, 0, 0, obs, explore=False) for p in (loaded, policy)))
+
+
+def test_a_config_cannot_ask_a_subclass_for_connectors_that_it_would_drop():
+    class Fixed(MLPPolicy):
+        def __init__(self, observation_space, action_space, config):
+            super().__init__(observation_space, action_space, {"connectors": [connectors.StackFrames(2)]})
+
+    with pytest.raises(HeadraceError, match="brings its own connectors"):
+        headrace.create_policy_for_framework("a", Fixed, {"connectors": [connectors.StackFrames(3)]}, *SPACES)

@@ -174,12 +174,20 @@ def test_an_additive_mask_is_refused_wherever_it_is_given(low):
         (Dict(a=Discrete(2)), {"b": A}, r"parts \['b'\], but the actions have \['a'\]"),
         (Tuple([Discrete(2)] * 2), (A,), r"the actions have \[0, 1\]"),
         (Text(2), (3, None), "length of 3"),
-        (Discrete(2), True, "needs flags"),
+        (Discrete(2), "yes", "needs flags"),
     ],
 )
 def test_a_mask_that_does_not_fit_the_actions_is_named(space, mask, message):
     with pytest.raises(HeadraceError, match=message):
         sample(Masked, space, mask)
+
+
+@pytest.mark.parametrize("file_format", ["parquet", "jsonl"])
+def test_a_nested_mask_is_recorded(tmp_path, file_format):
+    env = partial(Masked, *FORMS["deep"])
+    with headrace.sample_stream(env, num_workers=0, output=tmp_path, output_format=file_format) as stream:
+        expected = nest.take(stream.next_batch()["action_mask"], 0)
+    assert_all_are(next(iter(headrace.read_recording(tmp_path)))["action_mask"], expected)
 
 
 def test_a_nested_mask_reaches_an_inference_server_and_replay(ray_cluster):

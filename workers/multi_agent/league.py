@@ -125,6 +125,8 @@ class League(PolicySet):
 
     def _note_worker_spec(self, policy_id: str, spec: PolicySpec, own: Policy) -> None:
         """It may fail to compile, so this comes before the policy joins the league."""
+        if not self.policy_map.worker_index:
+            building.check_noise(own, spec)
         if self._adopt:
             self._worker_specs[policy_id] = building.spec_for_workers(spec, own)
 

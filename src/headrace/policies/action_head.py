@@ -33,6 +33,8 @@ class ActionHead:
         extras = {"action_logp": logp}
         if value is not None:
             extras["vf_preds"] = value.astype(np.float32, copy=False).reshape(len(logits))
+            if math.isnan(sum(extras["vf_preds"].tolist())):
+                raise OptionError(f"{self.module_name}'s values hold NaN. Has training diverged?")
         if self._emit_logits:
             extras["logits"] = logits.copy()
         return PolicyOutput(actions, state, extras)

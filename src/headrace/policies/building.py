@@ -5,18 +5,20 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import cloudpickle
-
+from headrace.core import pickling
 from headrace.core.checks import whole_number
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
-from headrace.core.interfaces import Policy, PolicyFactory
+from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy, PolicyFactory
 from headrace.core.nest import Nest
 from headrace.policies.calling import check_is_policy, close_policy, seed_policy, validate_policy_id
 from headrace.policies.compiled import CompiledFactory, CompiledPolicy
 from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.noise import warn_of_identical_noise
+from headrace.policies.own_connectors import rebuilt_with_own_connectors
 from headrace.policies.random_policy import RandomPolicy
 from headrace.policies.session_creator import CloseWithSession, SessionCreator, enter_session
 from headrace.policies.spaces import Space
@@ -34,6 +36,8 @@ from headrace.policies.state import policy_state
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
+
+    from headrace.policies.torch.policy import TorchPolicy
 
 _Built = TypeVar("_Built", bound=Policy)
 
@@ -96,13 +100,13 @@ def create_policy_for_framework(
         with ExitStack() as construction:
             if session_creator is not None:
                 enter_session(session_creator(), construction, unless_built)
-            built = policy_class(*seen_spaces, config)
+            built, brings_listed = _construct(policy_class, spec, seen_spaces, config)
         policy: Any = built  # It gains attributes that its class does not declare.
         check_is_policy(policy, f"What {getattr(policy_class, '__name__', 'the factory')} returns")
         if session_creator is not None:
             policy.close = CloseWithSession(getattr(policy, "close", None), unless_built.pop_all())
         unless_built.callback(close_policy, policy)
-        if connectors is not None:
+        if connectors is not None and not brings_listed:
             if connectors_of(policy) is not None:
                 raise OptionError(f"Policy {policy_id!r} brings its own connectors, and its config lists more.")
             policy.connectors = connectors
@@ -114,12 +118,32 @@ def create_policy_for_framework(
     return built
 
 
+def _construct(
+    policy_class: Callable[..., _Built], spec: PolicySpec, seen_spaces: list[Space], config: Config
+) -> tuple[_Built, bool]:
+    """Also says whether the policy has set up the spec's connectors by itself."""
+    try:
+        built = policy_class(*seen_spaces, config)
+    except Exception:  # Its own connectors may not take what the same connectors give.
+        if (again := rebuilt_with_own_connectors(policy_class, spec, config)) is None:
+            raise
+        return again, True
+    if connectors_of(built) is None or (again := rebuilt_with_own_connectors(policy_class, spec, config)) is None:
+        return built, False
+    close_policy(built)
+    return again, True
+
+
 def _storable(spec: PolicySpec, policy: Policy) -> PolicySpec:
     """Prefers what a factory's product knows of itself: a class can be stored, a lambda cannot."""
     own = spec_of(policy)
-    if own is None or isinstance(spec.policy_class, type) or own.policy_class is not type(policy):
+    if own is None or own.policy_class is not type(policy):
         return spec
-    if not (connectors := (spec.config or {}).get("connectors")):
+    connectors = (spec.config or {}).get("connectors")
+    if isinstance(spec.policy_class, type):
+        brought = None if connectors else (own.config or {}).get("connectors")
+        return replace(spec, config={**(spec.config or {}), "connectors": brought}) if brought else spec
+    if not connectors:
         return own
     config = merge_configs(own.config, {"connectors": connectors})
     return replace(spec, policy_class=own.policy_class, config=config)
@@ -153,12 +177,21 @@ def _copy_factory(pickled: bytes) -> CopyOf:
 
 def copy_of(policy: Policy) -> CopyOf:
     try:
-        return CopyOf(cloudpickle.dumps(policy))
+        return CopyOf(pickling.dumps(policy, _pickler_for(policy)))
     except Exception as error:
         raise OptionTypeError(
             f"policy: each worker needs a copy of this {type(policy).__name__}, but it cannot be pickled ({error}). "
             "Pass its class or a factory instead."
         ) from error
+
+
+def _pickler_for(policy: Policy) -> type[pickling.Pickler]:
+    if sys.modules.get("torch") is None:
+        return pickling.Pickler
+    from headrace.policies.torch.copying import CpuPickler, ModulePickler
+
+    # A policy of the user's may note elsewhere which device its tensors are on.
+    return CpuPickler if _as_torch_policy(policy) else ModulePickler
 
 
 def copy(policy: Policy, seed: int) -> Policy:
@@ -167,11 +200,41 @@ def copy(policy: Policy, seed: int) -> Policy:
     return twin
 
 
+def unshared(spec: PolicySpec, own: Policy | None) -> PolicySpec:
+    """For a worker in the learner's process, where a factory may return the learner's `own` policy, or its module."""
+    if own is None or not isinstance(spec.policy_class, FunctionType | partial):
+        return spec
+    factory: PolicyFactory = spec.policy_class
+
+    def make(observation_space: Space, action_space: Space, config: Config) -> Policy:
+        built = factory(observation_space, action_space, config)
+        shared = getattr(built, "module", built) is getattr(own, "module", own)
+        return copy_of(built)(observation_space, action_space, {}) if shared else built
+
+    return replace(spec, policy_class=make)
+
+
+def check_noise(policy: Policy, spec: PolicySpec | None = None) -> None:
+    """Warns if the workers' policies, built from `spec` or else copies of this one, would all draw alike."""
+    if spec is None:
+        warn_of_identical_noise(policy, lambda index: copy(policy, index))
+    else:
+        warn_of_identical_noise(policy, lambda index: create(DEFAULT_POLICY_ID, spec, index, index))
+
+
+def as_cast(spec: PolicySpec, policy: Policy) -> PolicySpec:
+    """The spec that builds a TorchPolicy's module in the dtypes that it has by now."""
+    dtypes = found.weight_dtypes() if (found := _as_torch_policy(policy)) else {}
+    if dtypes == (spec.config or {}).get("weight_dtypes", {}):
+        return spec
+    return replace(spec, config={**(spec.config or {}), "weight_dtypes": dtypes}) if found else spec
+
+
 def rebuilding_spec(policy: Policy, spaces: tuple[Space, Space]) -> PolicySpec:
     """The policy's own spec if that can build it again, else one that copies it."""
     spec = spec_of(policy) or PolicySpec(None, *spaces)
     if spec.policy_class is not None and can_build(spec.policy_class):
-        return spec
+        return as_cast(spec, policy)
     return replace(spec, policy_class=copy_of(policy), config=None)
 
 
@@ -202,6 +265,9 @@ def for_workers(given: PolicyLike, own: Policy) -> PolicyLike:
 def spec_for_workers(spec: PolicySpec, own: Policy) -> PolicySpec:
     """As `for_workers`, for a league's worker or an inference server, which gets the state or weights apart."""
     if (factory := _compiled_factory(own)) is None:
+        noted = spec_of(own)
+        if noted and noted.policy_class is spec.policy_class and (listed := (noted.config or {}).get("connectors")):
+            return replace(spec, config={**(spec.config or {}), "connectors": listed})
         return spec
     config = {key: value for key, value in (spec.config or {}).items() if key in ("connectors", "seed")}
     if config.get("connectors"):  # Then the builder adds them.
@@ -215,14 +281,18 @@ def _serialized_spec(policy: Policy) -> dict[str, object] | None:
     if spec is None or not (isinstance(spec.policy_class, type) and can_build(spec.policy_class)):
         return None
     try:
-        return without_device(spec).serialize()
+        return without_device(as_cast(spec, policy)).serialize()
     except StorageError:
         return None
 
 
 def _compiled_factory(policy: Policy) -> CompiledFactory | None:
+    return found.compiled_factory() if (found := _as_torch_policy(policy)) else None
+
+
+def _as_torch_policy(policy: Policy) -> "TorchPolicy | None":
     if sys.modules.get("torch") is None:  # Then it is no TorchPolicy, and torch need not be imported to see that.
         return None
     from headrace.policies.torch.policy import TorchPolicy
 
-    return policy.compiled_factory() if isinstance(policy, TorchPolicy) else None
+    return policy if isinstance(policy, TorchPolicy) else None

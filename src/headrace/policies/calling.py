@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from headrace.core import nest
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
@@ -93,4 +94,26 @@ class PolicyCaller:
                 f"{type(self.policy).__name__}.compute_actions() must return (actions, state, extras), not {found}."
             )
         actions, state, extras = output
+        if type(actions) is not np.ndarray:
+            actions = _as_numpy(actions)
+        for value in extras.values() if type(extras) is dict else ():
+            if type(value) is not np.ndarray:
+                extras = _as_numpy(extras)
+                break
         return actions, () if state is None else state, {} if extras is None else extras
+
+
+def _as_numpy(value: Nest) -> Nest:
+    """Converts the arrays of torch, JAX and the like, and leaves all else as it is."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value
+    if type(value) is dict:
+        return {key: _as_numpy(item) for key, item in value.items()}
+    if isinstance(value, Mapping | tuple | list):
+        return nest.map_leaves(_as_numpy, value)
+    if hasattr(value, "detach"):
+        return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
+    if not hasattr(value, "__array__"):
+        return value
+    array = np.array(value)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array

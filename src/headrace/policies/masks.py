@@ -72,7 +72,7 @@ def _width(space: Space | None) -> int:
 
 def _read_array(space: Space | None, mask: Array, lead: _Lead) -> Array:
     kind = mask.dtype.kind
-    if kind not in "biuf" or mask.ndim <= len(lead) or mask.shape[: len(lead)] != lead:
+    if kind not in "biuf" or mask.shape[: len(lead)] != lead:
         rows = f" for each of {lead[0]} rows" if lead else ""
         raise OptionError(f"action_mask has shape {list(mask.shape)} and dtype {mask.dtype}, but needs flags{rows}.")
     if kind == "b" or not mask.size:

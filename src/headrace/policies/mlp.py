@@ -49,6 +49,7 @@ class MLPPolicy:
         # Weights and generator are made on first use. They would be most of the cost of restoring a policy.
         self._weights_seed = self._seed
         self._weights: dict[str, Array] = {}
+        self._checked = True
 
     def _first_weights(self) -> dict[str, Array]:
         rng = np.random.default_rng([self._weights_seed, 1])
@@ -69,6 +70,8 @@ class MLPPolicy:
         self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Nest = None
     ) -> PolicyOutput:
         weights = self._weights or self._first_weights()
+        if not self._checked:
+            self._check_finite()
         try:
             hidden = flatten_rows(self.observation_space, obs)
         except (ValueError, TypeError, LookupError) as error:
@@ -98,6 +101,15 @@ class MLPPolicy:
             extras["logits"] = logits if action_mask is None else np.where(action_mask, logits, FORBIDDEN)
         return PolicyOutput(actions, (), extras)
 
+    def _check_finite(self) -> None:
+        """Once for each set of weights, and only if they act: a learner may still store them to see what went wrong."""
+        for name, array in self._weights.items():
+            # A last bias of -inf rules a choice out.
+            values = array[array != -np.inf] if self._choices and name == self._layers[-1][1] else array
+            if not math.isfinite(np.vdot(values, values)) and not np.isfinite(values).all():
+                raise OptionError(f"MLPPolicy's weight {name!r} holds NaN or infinity. Has training diverged?")
+        self._checked = True
+
     def get_weights(self, *, copy: bool = True) -> dict[str, Array]:
         """With `copy=False`, the policy's own arrays."""
         weights = self._weights or self._first_weights()
@@ -108,6 +120,7 @@ class MLPPolicy:
         check_weights("MLPPolicy", weights, self._shapes)
         convert = np.array if copy else np.asarray
         self._weights = {name: convert(weights[name], np.float32, order="C") for name in self._shapes}
+        self._checked = False
 
 
 def _hidden_sizes(config: Config) -> list[int]:

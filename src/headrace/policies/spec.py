@@ -96,6 +96,12 @@ def without_device(spec: PolicySpec) -> PolicySpec:
     return replace(spec, config={key: value for key, value in (spec.config or {}).items() if key != "device"})
 
 
+def on_cpu(spec: PolicySpec) -> PolicySpec:
+    """For a process that asked for no GPU. Ray would not keep it from using the learner's."""
+    config = spec.config or {}
+    return spec if config.get("device") is None else replace(spec, config={**config, "device": "cpu"})
+
+
 def connectors_for(spec: PolicySpec) -> tuple[Connectors | None, Space, Space]:
     """The connectors that a spec's config asks for, if any, and the spaces that the policy then sees."""
     if not (listed := (spec.config or {}).get("connectors")):

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -44,9 +44,9 @@ def _doing(what: str) -> Iterator[None]:
         raise CheckError(f"{what} failed: {error if isinstance(error, HeadraceError) else repr(error)}") from error
 
 
-def _same(one: Nest, other: Nest) -> bool:
+def _same(one: Nest, other: Nest, equal: Callable[[Nest, Nest], bool] = np.array_equal) -> bool:
     (ours, structure), (theirs, other_structure) = nest.flatten(one), nest.flatten(other)
-    return structure == other_structure and all(map(np.array_equal, ours, theirs))
+    return structure == other_structure and all(map(equal, ours, theirs))
 
 
 def _form(value: Nest) -> object:
@@ -71,9 +71,11 @@ def check_policy(
     with _doing("Making a copy of the policy, as each worker does,"):
         if building.is_instance(policy):
             policy = building.copy(policy, 0)
+            building.check_noise(policy)
         else:
             spec = building.spec_for(policy, config, (observation_space, action_space))
             policy = building.create(DEFAULT_POLICY_ID, spec, 0, 0)
+            building.check_noise(policy, spec)
     if connectors := connectors_of(policy):
         observation_space, action_space = connectors.observation_space, connectors.action_space
     observation_space = copy.deepcopy(observation_space)
@@ -129,10 +131,15 @@ def _check_weights(policy: Policy) -> None:
     def is_float(leaf: object) -> bool:
         return isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
 
+    def is_near(kept: Nest, given: Nest) -> bool:
+        return is_float(given) and np.shape(kept) == given.shape and np.allclose(kept, given, rtol=0.01)
+
     weights = copy.deepcopy(policy.get_weights())
     moved = nest.map_leaves(lambda leaf: np.asarray(leaf + 1, leaf.dtype) if is_float(leaf) else leaf, weights)
     policy.set_weights(copy.deepcopy(moved))
-    _expect(_same(policy.get_weights(), moved), "get_weights() does not return what set_weights() was given.")
+    # A policy may keep them in half precision.
+    kept = _same(policy.get_weights(), moved, lambda a, b: np.array_equal(a, b) or is_near(a, b))
+    _expect(kept, "get_weights() does not return what set_weights() was given.")
 
 
 def _check_seed(caller: PolicyCaller, obs: Nest, rows: int) -> None:

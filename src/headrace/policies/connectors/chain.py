@@ -44,7 +44,7 @@ class ObservationConnector(Connector, ABC):
         """Returns the new observations and state, and leaves its inputs as they were."""
 
     def get_state(self) -> Nest:
-        """A copy of the statistics that all copies share. They are synced with the weights, and stored."""
+        """A copy of the statistics that all copies share. They are broadcast beside the weights, and stored."""
         return ()
 
     def set_state(self, state: Nest) -> None:

@@ -13,7 +13,7 @@ from headrace.core import nest
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
-from headrace.policies.building import create
+from headrace.policies.building import as_cast, create
 from headrace.policies.calling import close_policy
 from headrace.policies.compiled import CompiledFactory
 from headrace.policies.spec import PolicySpec, check_storable, spec_of, without_device
@@ -74,7 +74,10 @@ def _serialized_specs(policies: Mapping[str, Policy], given: Mapping[str, Policy
     else:
         for policy_id, policy in policies.items():
             check_storable(policy_id, policy, given.get(policy_id))
-        own = {policy_id: spec_of(policy) for policy_id, policy in policies.items()}
+        own = {key: (spec := spec_of(policy)) and as_cast(spec, policy) for key, policy in policies.items()}
+        given = {
+            key: as_cast(spec, policies[key]) if isinstance(spec, PolicySpec) else spec for key, spec in given.items()
+        }
     return {policy_id: _serialized(policy_id, given.get(policy_id, spec), spec) for policy_id, spec in own.items()}
 
 
@@ -167,7 +170,9 @@ def parse_policy_specs_from_checkpoint(path: str | os.PathLike[str], *, policy_c
         stored = contents["policies"].items()
         with reading(folder):
             specs = {policy_id: PolicySpec.deserialize(entry["spec"], known) for policy_id, entry in stored}
-            states = {policy_id: read_state(manifest.checked_file(folder, entry)) for policy_id, entry in stored}
+            states = {
+                policy_id: read_state(manifest.checked_file(folder, entry), quiet=True) for policy_id, entry in stored
+            }
             return decode_config(contents["config"], known), specs, states
 
     return _read(path, parse)

@@ -16,7 +16,7 @@ from headrace.core.closing import Closing
 from headrace.core.errors import ClosedError, OptionError, OptionTypeError, StorageError
 from headrace.core.interfaces import Policy, PolicyFactory
 from headrace.core.nest import Nest
-from headrace.policies.building import create_policy_for_framework
+from headrace.policies.building import as_cast, create_policy_for_framework
 from headrace.policies.calling import close_policy, seed_policy, validate_policy_id
 from headrace.policies.session_creator import SessionCreator
 from headrace.policies.spaces import Space
@@ -74,6 +74,8 @@ class PolicyMap(MutableMapping[str, Any], Closing):
     def policy_specs(self) -> dict[str, PolicySpec]:
         """The spec of every policy, with its merged config."""
         with self._lock:
+            for policy_id in self._resident:
+                self._note_dtypes(policy_id)
             return {policy_id: entry.spec for policy_id, entry in self._entries.items()}
 
     def stats(self) -> dict[str, int]:
@@ -281,9 +283,14 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         movable = (other for other in self._resident if other != for_id and other not in self._pins)
         for policy_id in list(islice(movable, max(excess, 0))):
             self._entries[policy_id].file = self._folder.write(policy_id, self._resident[policy_id])
+            self._note_dtypes(policy_id)
             self._spills += 1
             if (policy := self._resident.pop(policy_id)) is not incoming:
                 self._release(policy_id, policy)
+
+    def _note_dtypes(self, policy_id: str) -> None:
+        entry, policy = self._entries[policy_id], self._resident[policy_id]
+        entry.recipe, entry.spec = as_cast(entry.recipe, policy), as_cast(entry.spec, policy)
 
     def _put(self, policy_id: str, policy: Policy, recipe: PolicySpec, restores: int = 0) -> None:
         old_entry, old_policy = self._entries.get(policy_id), self._resident.pop(policy_id, None)

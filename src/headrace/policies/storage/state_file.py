@@ -12,6 +12,7 @@ from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
 from headrace.policies.state import is_tensor
 from headrace.policies.storage.encoding import Tagged, decode, encode, plain_dtype, reading
+from headrace.policies.storage.named_tuples import names_in, with_names
 
 _NATIVE: dict[np.dtype[np.generic], str] = {np.dtype(bool): "BOOL"} | {
     np.dtype(f"<{code}"): f"{code[0].upper()}{8 * int(code[1])}"
@@ -46,9 +47,11 @@ def write_state(path: Path, state: Nest, where: str) -> None:
         arrays[key] = array
         return {tag: body}
 
-    structure = json.dumps(encode(state, encode_array, where))
+    metadata = {"state": json.dumps(encode(state, encode_array, where))}
+    if '"$tuple"' in metadata["state"] and (names := names_in(state)):
+        metadata["named_tuples"] = json.dumps(names)
     try:
-        _write_safetensors(path, arrays, {"state": structure})
+        _write_safetensors(path, arrays, metadata)
     except OSError as error:
         raise StorageError(f"{where} could not be written to {path}: {error}") from error
 
@@ -73,7 +76,7 @@ def _write_safetensors(path: Path, arrays: dict[str, Array], metadata: dict[str,
             file.write(array.data)
 
 
-def read_state(path: Path) -> Nest:
+def read_state(path: Path, *, quiet: bool = False) -> Nest:
     """The arrays are new and writable. Tensors come back on the CPU, or as arrays where torch is not imported."""
 
     def decode_array(tag: str, body: Any) -> object:
@@ -88,6 +91,9 @@ def read_state(path: Path) -> Nest:
 
     try:
         with reading(path), safe_open(path, "np") as file:
-            return decode(json.loads(file.metadata()["state"]), decode_array)
+            metadata = file.metadata()
+            state = decode(json.loads(metadata["state"]), decode_array)
+            names = json.loads(metadata.get("named_tuples", "{}"))
+            return with_names(state, names, quiet) if names else state
     except (OSError, SafetensorError) as error:
         raise StorageError(f"{path} is missing, truncated or damaged: {error}") from error

@@ -41,12 +41,11 @@ def compile_network(original: Network, observation_space: Space) -> Graph:
     with _lock, torch.no_grad(), torch.random.fork_rng(devices=[]):
         try:
             network = copy.deepcopy(original)
-            for layer in network.module.modules():
-                layer.training = False
+            network.modes.set_for_good()
             return _checked_graph(network, observation_space)
         except Exception as error:
             raise OptionError(
-                f"{type(original.module).__name__} cannot be compiled: {_reason(error)}\n"
+                f"{original.name} cannot be compiled: {_reason(error)}\n"
                 'Change the module, or drop "compile" from the config.'
             ) from error
 
@@ -91,6 +90,8 @@ def _eager(network: Network, obs: Nest, state: Nest) -> Nest:
 
 def _check_is_a_function(network: Network, obs: Nest, state: Nest) -> None:
     """A graph has no memory, and no generator that a seed could reach."""
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in network.module.modules()):
+        raise OptionError("it holds TorchScript, which torch.export does not take. Pass the module unscripted.")
     if any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in network.module.parameters()):
         raise OptionError("its parameters must be float32 or float64, not of half precision.")
     weights, generator = network.get_weights(), torch.get_rng_state()

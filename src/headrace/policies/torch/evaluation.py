@@ -1,6 +1,6 @@
 """The learner's pass over a time-major batch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -30,12 +30,13 @@ class Evaluation(NamedTuple):
 
 
 def evaluate(network: Network, distribution: Choices | Gaussian, view: Mapping[str, Nest]) -> Evaluation:
-    def read(name: str) -> Nest:
+    def read(name: str, convert: Callable[[Nest], Tensor] = network.tensor) -> Nest:
         if view.get(name) is None:
             raise BatchError(f"evaluate() needs {name!r}, which this batch lacks.")
-        return map_tensors(network.tensor, view[name])
+        return map_tensors(convert, view[name])
 
-    actions, obs = read("actions"), read("obs")
+    # In a half-precision module's dtype they would no longer be the actions that were taken.
+    actions, obs = read("actions", network.exact_tensor), read("obs")
     steps, unrolls = actions.shape[:2]
     if network.recurrent:
         if not nest.leaves(state := read("initial_state")):
@@ -63,7 +64,7 @@ def evaluate(network: Network, distribution: Choices | Gaussian, view: Mapping[s
         if len(ends[0]):
             beyond = map_tensors(lambda last, final: torch.cat([last, final]), beyond, read("final_obs"))
         # A successor is seen with the state that its row left, before any reset.
-        left = map_tensors(lambda state: torch.cat([state[-1], state[tuple(ends)]]), states)
+        left = map_tensors(lambda state: network.tensor(torch.cat([state[-1], state[tuple(ends)]])), states)
         _, rest, _ = network.infer(beyond, left, unrolls + len(ends[0]))
     assert rest is not None
     return Evaluation(*scores, values.reshape(steps, unrolls), rest.reshape(-1)[:unrolls], rest.reshape(-1)[unrolls:])
@@ -105,7 +106,7 @@ def _unroll(network: Network, obs: Nest, state: Nest, starts: Tensor) -> Step:
         if any_start:
             state = _where(starts[t], fresh, state)
         outputs.append(network.step(nest.take(obs, t), state, unrolls))
-        state = outputs[-1][2]
+        state = map_tensors(network.tensor, outputs[-1][2])  # In the precision in which a worker passes it on.
     logits, values, states = zip(*outputs, strict=True)
     stacked = map_tensors(lambda *parts: torch.stack(parts), *states)
     return torch.cat(logits), None if values[0] is None else torch.cat(values), stacked

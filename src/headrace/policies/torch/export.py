@@ -33,7 +33,7 @@ class _Flat(torch.nn.Module):
     def __init__(self, network: Network, example: Nest) -> None:
         super().__init__()
         self.module, self.network = network.module, network
-        self.initial_state = getattr(network.module, "initial_state", None)
+        self.initial_state = getattr(network.inner, "initial_state", None)
         # `nest.unflatten` would sort a dict's keys and make a named tuple plain, and a module may rely on both.
         positions = {id(leaf): position for position, leaf in enumerate(nest.leaves(example))}
         self.positions = nest.map_leaves(lambda leaf: positions[id(leaf)], example)
@@ -106,7 +106,7 @@ def export(network: Network, obs: Nest, state: Nest) -> Graph:
     prepared = is_large or any(node.op_type in _PREPARED_OPS for node in model.graph.node)
     built_in = _build_in(model.graph, set(aliases)) if prepared else []
     return Graph(
-        module_name=type(network.module).__name__,
+        module_name=network.name,
         model=model.SerializeToString(),
         inputs=inputs,
         weight_types={name: (array.shape, array.dtype) for name, array in network.get_weights().items()},

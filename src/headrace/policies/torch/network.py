@@ -1,6 +1,5 @@
 """Calls the user's module, and holds it to its contract."""
 
-import copy
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -11,6 +10,8 @@ from headrace.core import nest
 from headrace.core.errors import OptionError
 from headrace.core.nest import Array, Nest
 from headrace.policies.calling import check_weights
+from headrace.policies.torch.copying import Portable, unwrap
+from headrace.policies.torch.modes import Modes
 
 Step: TypeAlias = tuple[torch.Tensor, torch.Tensor | None, Nest]
 
@@ -36,28 +37,25 @@ def _describe(value: object) -> str:
     return f"a tuple of {len(value)}" if isinstance(value, tuple) else f"a {type(value).__name__}"
 
 
-class Network:
+class Network(Portable):
     """A module, with the checks and conversions that acting and learning share."""
 
     def __init__(self, module: torch.nn.Module, width: int, meaning: str) -> None:
-        self.module = module
-        self.recurrent = hasattr(module, "initial_state")
+        self.module, self.inner = module, unwrap(module)
+        """`inner` acts: DDP's wrapper would wait for the other ranks, and torch.compile's would compile again."""
+        self.recurrent = hasattr(self.inner, "initial_state")
+        self.name = type(self.inner).__name__
         self._width, self._meaning = width, meaning
-        self._name = type(module).__name__
         # Walking the module at every step would cost a tenth of a small network's time.
-        self._layers = list(module.modules())
-        self._anchor = next((p for p in module.parameters() if p.is_floating_point()), torch.empty(0))
+        self.modes = Modes(self.module)
+        self._anchor = next((p for p in self.module.parameters() if p.is_floating_point()), torch.empty(0))
 
-    def __reduce__(self) -> tuple[object, ...]:
-        """A copy is on the CPU and has no gradients, so it opens on a worker without a GPU."""
-        on_cpu: dict[int, torch.Tensor] = {}
-        for layer in self.module.modules():
-            for item in (*layer.parameters(recurse=False), *layer.buffers(recurse=False), *vars(layer).values()):
-                if isinstance(item, torch.Tensor):
-                    data = item.detach().to("cpu", copy=True)
-                    is_parameter = isinstance(item, torch.nn.Parameter)
-                    on_cpu[id(item)] = torch.nn.Parameter(data, item.requires_grad) if is_parameter else data
-        return Network, (copy.deepcopy(self.module, on_cpu), self._width, self._meaning)
+    def contents(self) -> tuple[object, ...]:
+        return Network, (self.module, self._width, self._meaning)
+
+    def exact_tensor(self, value: Array | torch.Tensor) -> torch.Tensor:
+        """Moves an array or tensor to the module's device."""
+        return _as_tensor(value).to(self._anchor.device)
 
     def tensor(self, value: Array | torch.Tensor) -> torch.Tensor:
         """Moves an array or tensor to the module's device, and floats to its precision."""
@@ -70,55 +68,53 @@ class Network:
     def initial_state(self, rows: int) -> Nest:
         if not self.recurrent:
             return ()
-        module: Any = self.module
+        module: Any = self.inner
         return map_tensors(self.tensor, self._checked_state("initial_state", module.initial_state(rows), rows))
 
-    def step(self, obs: Nest, state: Nest, rows: int) -> Step:
+    def step(self, obs: Nest, state: Nest, rows: int, module: torch.nn.Module | None = None) -> Step:
         """Returns logits `[rows, width]`, values `[rows]` or None, and the next state."""
+        module = self.module if module is None else module
         if self.recurrent:
-            output = self.module(obs, state)
+            output = module(obs, state)
             if not isinstance(output, tuple) or len(output) != 3:
                 raise OptionError(
-                    f"{self._name} has initial_state, so forward(obs, state) must return (logits, value, state), "
+                    f"{self.name} has initial_state, so forward(obs, state) must return (logits, value, state), "
                     f"not {_describe(output)}."
                 )
             logits, value, state = output
             self._checked_state("forward", state, rows)
         else:
-            output = self.module(obs)
+            output = module(obs)
             if isinstance(output, tuple) and len(output) != 2:
                 raise OptionError(
-                    f"{self._name}.forward(obs) must return logits or (logits, value), not {_describe(output)}. "
+                    f"{self.name}.forward(obs) must return logits or (logits, value), not {_describe(output)}. "
                     "A recurrent module needs a method initial_state(batch_size)."
                 )
             logits, value = output if isinstance(output, tuple) else (output, None)
         if not isinstance(logits, torch.Tensor) or logits.shape != (rows, self._width):
             raise OptionError(
-                f"{self._name}'s logits must be a tensor of shape [{rows}, {self._width}] (in each row, "
+                f"{self.name}'s logits must be a tensor of shape [{rows}, {self._width}] (in each row, "
                 f"{self._meaning}), not {_describe(logits)}."
             )
         if value is not None and not (isinstance(value, torch.Tensor) and value.shape in ((rows,), (rows, 1))):
             raise OptionError(
-                f"{self._name}'s value must be a tensor of shape [{rows}] or [{rows}, 1], not {_describe(value)}."
+                f"{self.name}'s value must be a tensor of shape [{rows}] or [{rows}, 1], not {_describe(value)}."
             )
         return logits, value, state
 
     def infer(self, obs: Nest, state: Nest, rows: int) -> Step:
-        """As `step`, in evaluation mode. `eval()` and `train()` are slow, and would forget which layers were frozen."""
-        training = [vars(layer) for layer in self._layers if layer.training]
-        for attributes in training:
-            attributes["training"] = False
-        try:
-            return self.step(obs, state, rows)
-        finally:
-            for attributes in training:
-                attributes["training"] = True
+        """As `step`, in evaluation mode and without gradients.
+
+        Not in torch's inference mode: a tensor that the module kept from it could neither be trained on nor loaded.
+        """
+        with torch.set_grad_enabled(False):
+            return self.modes.evaluating(self.step, obs, state, rows, self.inner)
 
     def _checked_state(self, method: str, state: Nest, rows: int) -> Nest:
         for leaf in nest.leaves(state):
             if not isinstance(leaf, torch.Tensor) or leaf.shape[:1] != (rows,):
                 raise OptionError(
-                    f"The state from {self._name}.{method} must be tensors whose first axis is the batch of {rows}, "
+                    f"The state from {self.name}.{method} must be tensors whose first axis is the batch of {rows}, "
                     f"but it holds {_describe(leaf)}. nn.LSTM and nn.GRU put the layers first: transpose their state."
                 )
         return state
@@ -127,7 +123,7 @@ class Network:
         return {name: to_numpy(tensor) for name, tensor in self._tensors().items()}
 
     def set_weights(self, weights: Nest) -> None:
-        check_weights(self._name, weights, {name: tensor.shape for name, tensor in self._tensors().items()})
+        check_weights(self.name, weights, {name: tensor.shape for name, tensor in self._tensors().items()})
         given = {}
         for name, value in weights.items():
             try:
@@ -141,6 +137,6 @@ class Network:
         for name, tensor in tensors.items():
             if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
                 raise OptionError(
-                    f"{self._name}'s weight {name!r} is not a tensor with values. If it is lazy, call the module first."
+                    f"{self.name}'s weight {name!r} is not a tensor with values. If it is lazy, call the module first."
                 )
         return tensors

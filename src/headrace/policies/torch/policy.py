@@ -1,5 +1,6 @@
 """TorchPolicy: acts with the user's `nn.Module`, and evaluates batches for the learner that trains it."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from headrace.policies.spaces import Space
 from headrace.policies.spec import Config, connectors_for, own_spec, without_device
 from headrace.policies.torch.compiling import compile_network
 from headrace.policies.torch.evaluation import Evaluation, evaluate
+from headrace.policies.torch.modes import refuse_traced_training
 from headrace.policies.torch.network import Network, map_tensors, to_numpy
 
 # A compiled policy could not run a subclass's own.
@@ -70,8 +72,12 @@ class TorchPolicy:
                 module.to(torch.empty(0, device=device).device)
             except (RuntimeError, AssertionError, TypeError, ImportError) as error:
                 raise OptionError(f"device={device!r} cannot be used: {error}") from error
+        refuse_traced_training(module)
+        self._dtypes_as_built = _dtypes(module)
+        _cast(module, config.get("weight_dtypes") or {})
         self._network = Network(module, distribution.width, distribution.meaning)
-        self._head = ActionHead(type(module).__name__, distribution, emit_logits, seed)
+        self._head = ActionHead(self._network.name, distribution, emit_logits, seed)
+        self._warned = False
 
     @property
     def module(self) -> torch.nn.Module:
@@ -90,14 +96,13 @@ class TorchPolicy:
         """Samples actions, or with `explore=False` takes the likeliest. The module runs in evaluation mode."""
         network = self._network
         rows = len(obs if type(obs) is np.ndarray else nest.leaves(obs)[0])
-        with torch.inference_mode():
-            if not network.recurrent:
-                state = ()
-            elif state is None or not nest.leaves(state):
-                raise OptionError("The module is recurrent, so it needs a state. Start from get_initial_state(n).")
-            else:
-                state = map_tensors(network.tensor, state)
-            output, value, state = network.infer(map_tensors(network.tensor, obs), state, rows)
+        if not network.recurrent:
+            state = ()
+        elif state is None or not nest.leaves(state):
+            raise OptionError("The module is recurrent, so it needs a state. Start from get_initial_state(n).")
+        else:
+            state = map_tensors(network.tensor, state)
+        output, value, state = network.infer(map_tensors(network.tensor, obs), state, rows)
         plain = output.dtype is torch.float32 and output.is_cpu and not output.requires_grad
         logits = output.numpy() if plain else to_numpy(output)
         values = None if value is None else to_numpy(value)
@@ -116,6 +121,13 @@ class TorchPolicy:
                 "evaluate() takes a SampleBatch, or the dict from its time_major(). Of a MultiAgentBatch, pass one "
                 "policy's part."
             )
+        if not self._warned and (kind := next(self._network.modes.unlike_acting(), None)):
+            self._warned = True
+            warnings.warn(
+                f"{self._network.name}'s {kind} is in training mode here, but acted in evaluation mode, so importance "
+                "ratios will differ from 1 even with equal weights. To avoid that, call policy.module.eval().",
+                stacklevel=2,
+            )
         return evaluate(self._network, self._head.distribution, batch)
 
     def get_weights(self) -> dict[str, Array]:
@@ -124,6 +136,10 @@ class TorchPolicy:
 
     def set_weights(self, weights: Nest) -> None:
         self._network.set_weights(weights)
+
+    def weight_dtypes(self) -> dict[str, str]:
+        """The parameters and buffers that were cast after the module was built, which its spec needs to know."""
+        return {name: now for name, now in _dtypes(self.module).items() if self._dtypes_as_built.get(name, now) != now}
 
     def compiled_factory(self) -> CompiledFactory | None:
         """Exports and checks the module as it is now, if the config asks for that. A stream calls this as it starts."""
@@ -136,6 +152,22 @@ class TorchPolicy:
                     'exported. Move that code into the module, or drop "compile" from the config.'
                 )
         return CompiledFactory(compile_network(self._network, self.observation_space), self._head, self.connectors)
+
+
+def _tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def _dtypes(module: torch.nn.Module) -> dict[str, str]:
+    return {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in _tensors(module).items()}
+
+
+def _cast(module: torch.nn.Module, dtypes: Mapping[str, str]) -> None:
+    tensors = _tensors(module)
+    for name, wanted in dtypes.items():
+        if name not in tensors or not isinstance(dtype := vars(torch).get(wanted), torch.dtype):
+            raise OptionError(f"weight_dtypes maps {name!r} to {wanted!r}, but needs a weight's name and a dtype's.")
+        tensors[name].data = tensors[name].data.to(dtype)
 
 
 def _build(module_class: object, kwargs: Config, seed: int | None) -> torch.nn.Module:

@@ -1,0 +1,100 @@
+"""Puts a module in evaluation mode for a call, and each of its layers back as it was."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from headrace.core.errors import OptionError
+from headrace.policies.torch.copying import is_wrapper
+
+_Result = TypeVar("_Result")
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class Modes:
+    """`eval()` and `train()` are slow, so they are called only on layers for which they do more than set a flag."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._flagged: list[nn.Module] = []
+        self._switched: list[nn.Module] = []
+        self._sort(module)
+        # A frozen TorchScript module has no mode.
+        self._below = [layer for top in self._switched for layer in top.modules() if hasattr(layer, "training")]
+
+    def _sort(self, layer: nn.Module) -> None:
+        if not is_wrapper(layer):
+            if isinstance(layer, torch.jit.ScriptModule) or _has_own_switch(layer):
+                self._switched.append(layer)
+                return
+            self._flagged.append(layer)
+        for child in layer.children():
+            self._sort(child)
+
+    def evaluating(self, function: Callable[..., _Result], *args: object) -> _Result:
+        flagged = [vars(layer) for layer in self._flagged if layer.training]
+        for attributes in flagged:
+            attributes["training"] = False
+        try:
+            return self._switching(function, *args) if self._switched else function(*args)
+        finally:
+            for attributes in flagged:
+                attributes["training"] = True
+
+    def _switching(self, function: Callable[..., _Result], *args: object) -> _Result:
+        modes = [layer.training for layer in self._below]
+        if not any(modes):
+            return function(*args)
+        try:
+            for layer in self._switched:
+                layer.eval()
+            return function(*args)
+        finally:
+            for layer, mode in zip(self._below, modes, strict=True):  # Parents come before their children.
+                if layer.training != mode:
+                    layer.train(mode)
+
+    def set_for_good(self) -> None:
+        for layer in self._flagged:
+            layer.training = False
+        for layer in self._switched:
+            layer.eval()
+
+    def unlike_acting(self) -> Iterator[str]:
+        """The kinds of layers that now compute something else than they do in evaluation mode."""
+        for layer in (*self._flagged, *self._below):
+            if layer.training and (isinstance(layer, _BATCH_NORMS) or (isinstance(layer, _DROPOUTS) and layer.p)):
+                yield type(layer).__name__
+
+
+def _has_own_switch(layer: nn.Module) -> bool:
+    """Many an agent has a `train(batch)` that takes a learning step, and must not be called."""
+    if type(layer).train is nn.Module.train and type(layer).eval is nn.Module.eval:
+        return False
+    train = inspect.signature(layer.train)
+    try:
+        inspect.signature(layer.eval).bind()
+        first = train.parameters[next(iter(train.bind(False).arguments))]
+    except TypeError:
+        return False
+    is_flag = type(first.default) is bool or first.annotation in (bool, "bool")
+    return is_flag or first.kind is first.VAR_POSITIONAL or first.name in ("mode", "training", "train", "flag")
+
+
+def refuse_traced_training(module: nn.Module) -> None:
+    """A trace keeps the mode in which it was made."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        for child in module.children():
+            refuse_traced_training(child)
+    elif hasattr(module, "forward"):
+        graph = module.inlined_graph
+        for kind, flag in (("dropout", "train"), ("feature_dropout", "train"), ("batch_norm", "training")):
+            for node in graph.findAllNodes(f"aten::{kind}"):  # type: ignore[attr-defined]
+                if node.namedInput(flag).toIValue() is True and (flag != "train" or node.namedInput("p").toIValue()):
+                    raise OptionError(
+                        f"This TorchScript module's {kind} is fixed in training mode, so it cannot act in evaluation "
+                        "mode. Call eval() before torch.jit.trace, or use torch.jit.script."
+                    )
