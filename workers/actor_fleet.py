@@ -1,15 +1,16 @@
 """The workers of a WorkerSet as Ray actors: it starts, equips, replaces and stops them."""
 
+import copy
 import itertools
 import logging
+import pickle
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
-import cloudpickle
-
 from headrace.cluster.actors import Actors, Needs, launcher
+from headrace.core import pickling
 from headrace.core.errors import OptionTypeError, WorkerError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FleetListener
 from headrace.policies import building
@@ -20,6 +21,7 @@ from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.plan import WorkerPlan
 from headrace.workers.policy_set import LeagueChange, NewPolicy
 from headrace.workers.remote_worker import RemoteRolloutWorker
+from headrace.workers.shipping import Shipped, Surroundings, sealed
 
 logger = logging.getLogger("headrace")
 
@@ -39,6 +41,7 @@ class ActorFleet(BaseFleet):
         self._mapping = mapping and self.for_workers(mapping)
         if building.is_instance(self._config.policy):
             building.copy_of(self._config.policy)  # Raises before Ray starts, and more clearly.
+        self._surroundings = Surroundings.here()
         self._needs = Needs(settings.num_cpus, settings.num_gpus, settings.resources or {})
         self._members: list[Actor] = []
         self._indices = itertools.count(1)
@@ -71,7 +74,7 @@ class ActorFleet(BaseFleet):
     def for_workers(self, mapping: PolicyMapping) -> PolicyMapping:
         """A copy as it is now. A worker that starts later must not see a strategy ahead of its policies."""
         try:
-            copy: PolicyMapping = cloudpickle.loads(cloudpickle.dumps(mapping))
+            copy: PolicyMapping = pickle.loads(pickling.dumps(mapping))
         except Exception as error:
             raise OptionTypeError(f"policy_mapping_fn cannot be pickled for the workers: {error}") from error
         return copy
@@ -79,17 +82,23 @@ class ActorFleet(BaseFleet):
     def announce(self, mapping: PolicyMapping, known: set[str]) -> Callable[[], object]:
         self._mapping, change = mapping, LeagueChange(next(self._newcomers(known), None), mapping)
         # A worker that is slow still gets it, in order; one that is dead, through its replacement.
-        return partial(self._actors.call, self.members(), "apply_league_change", change, timeout_s=self._timeout_s)
+        return partial(
+            self._actors.call, self.members(), "apply_league_change", sealed(change), timeout_s=self._timeout_s
+        )
 
     def _newcomers(self, known: Container[str]) -> Iterator[NewPolicy]:
-        return self._local.policy_set.newcomers(known, self._central.client if self._central else None)
+        return self._local.newcomers(known, self._central.client if self._central else None)
 
     def _start(self) -> Actor:
-        actor = self._launch(self._config, next(self._indices), self._recorder)
+        config = self._config
+        if building.is_instance(policy := config.policy):  # Ray's pickler takes no TorchScript, and no DDP wrapper.
+            config = copy.copy(config)
+            vars(config)["policy"] = pickling.Pickled(lambda: building.copy_of(policy).pickled)
+        actor = self._launch(Shipped(self._surroundings, config), next(self._indices), self._recorder)
         for new in self._newcomers(()):
-            actor.apply_league_change.remote(LeagueChange(new))
+            actor.apply_league_change.remote(sealed(LeagueChange(new)))
         if self._mapping:
-            actor.apply_league_change.remote(LeagueChange(mapping=self._mapping))
+            actor.apply_league_change.remote(sealed(LeagueChange(mapping=self._mapping)))
         return actor
 
     def resize(self, num_workers: int) -> None:

@@ -11,7 +11,6 @@ from headrace.core.interfaces import Actor, Batch, FleetListener
 from headrace.workers.local_worker import LocalWorker
 from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.plan import WorkerPlan
-from headrace.workers.policy_set import LeagueChange
 from headrace.workers.rollout_worker import RolloutWorker
 
 
@@ -67,12 +66,9 @@ class InlineFleet(BaseFleet):
 
     def __init__(self, plan: WorkerPlan, local: LocalWorker[Batch]) -> None:
         super().__init__(plan, local)
-        self._worker: RolloutWorker[Batch]
-        self._worker = RolloutWorker(**vars(local.worker_config), worker_index=1, recorder=plan.recorder)
+        self._worker = local.new_worker(1, plan.recorder)
         try:
-            for new in local.policy_set.newcomers(()):
-                self._worker.apply_league_change(LeagueChange(new))
-            self._worker.apply_league_change(LeagueChange(mapping=local.policy_set.mapping))
+            local.equip(self._worker, set(), local.policy_set.mapping)
         except BaseException:
             self.close()
             raise
@@ -84,8 +80,7 @@ class InlineFleet(BaseFleet):
         raise OptionError("A WorkerSet with num_workers=0 cannot be resized.")
 
     def announce(self, mapping: PolicyMapping, known: set[str]) -> Callable[[], object]:
-        new = next(self._local.policy_set.newcomers(known), None)
-        return partial(self._worker.apply_league_change, LeagueChange(new, mapping))
+        return partial(self._local.equip, self._worker, known, mapping)
 
     def close(self) -> None:
         self._worker.close()

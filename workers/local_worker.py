@@ -1,6 +1,6 @@
 """The learner's side of a WorkerSet: the policies whose weights are broadcast."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack
@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack
 from headrace.core.interfaces import DEFAULT_POLICY_ID, BatchT, PartKey, WeightsOwner
 from headrace.core.nest import Nest
 from headrace.policies import building
+from headrace.policies.spec import PolicySpec, on_cpu
 from headrace.workers.identity import Identity
 from headrace.workers.multi_agent.league import League
+from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.plan import WorkerPlan
-from headrace.workers.policy_set import LeagueChange, PolicySet, SinglePolicy
-from headrace.workers.rollout_worker import RolloutWorker
+from headrace.workers.policy_set import LeagueChange, NewPolicy, PolicySet, SinglePolicy
+from headrace.workers.rollout_worker import RecorderFactory, RolloutWorker
 
 if TYPE_CHECKING:
     from headrace.workers.inference.central import CentralInference
@@ -49,6 +51,10 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
                 if (sent := building.for_workers(config.policy, self.policy)) is not config.policy:
                     config = replace(config, policy=sent, policy_config=None)
             self._cleanup = cleanup.pop_all()
+        self._num_gpus = plan.settings.num_gpus
+        if not self._num_gpus:
+            sent = on_cpu(config.policy) if isinstance(config.policy, PolicySpec) else config.policy
+            config = replace(config, policy=sent, policy_config=on_cpu(PolicySpec(config=config.policy_config)).config)
         self.worker_config = config
         """What a worker is made from. A league's policies follow one by one, and then its mapping."""
 
@@ -65,6 +71,33 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         """A frozen one may have to be read from disk, and changing it changes no worker's copy."""
         return self.policy_set.policy(policy_id)
 
+    def newcomers(
+        self, known: Container[str], pack: Callable[[str], building.PackedPolicy] | None = None
+    ) -> Iterator[NewPolicy]:
+        """As `PolicySet.newcomers`, each on a device that the workers have."""
+        for new in self.policy_set.newcomers(known, pack):
+            spec, state = new.packed
+            yield NewPolicy(
+                new.policy_id, building.PackedPolicy(spec if self._num_gpus else on_cpu(spec), state), new.train
+            )
+
+    def new_worker(self, worker_index: int = 0, recorder: RecorderFactory | None = None) -> RolloutWorker[BatchT]:
+        """One in this process, which shares no weights with the learner. A league's policies come by `equip`."""
+        config = self.worker_config
+        if not building.is_instance(given := config.policy):
+            spec = given if isinstance(given, PolicySpec) else PolicySpec(given)
+            config = replace(config, policy=building.unshared(spec, self.policy))
+        worker: RolloutWorker[BatchT] = RolloutWorker(**vars(config), worker_index=worker_index, recorder=recorder)
+        return worker
+
+    def equip(self, worker: RolloutWorker[BatchT], known: set[str], mapping: PolicyMapping | None) -> None:
+        """Gives a worker in this process the policies beyond the `known`, which grows, and the mapping."""
+        for policy_id, (spec, state), train in self.newcomers(known):
+            packed = building.PackedPolicy(building.unshared(spec, self.policy_set.trained.get(policy_id)), state)
+            worker.apply_league_change(LeagueChange(NewPolicy(policy_id, packed, train)))
+            known.add(policy_id)
+        worker.apply_league_change(LeagueChange(mapping=mapping))
+
     def get_weights(self) -> Nest:
         """The policy's weights; for a multi-agent env, those of each trained policy by its id."""
         return (self._weights_fn or self.policy_set.get_weights)()
@@ -75,12 +108,9 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
     def sample(self, **options: Unpack[SampleOptions]) -> BatchT:
         """`RolloutWorker.sample` in this process, on the current weights. Nothing of it reaches the stream."""
         if self._evaluator is None:
-            self._evaluator = self._cleanup.enter_context(RolloutWorker(**vars(self.worker_config)))
+            self._evaluator = self._cleanup.enter_context(self.new_worker())
         evaluator, policies = self._evaluator, self.policy_set
-        for new in policies.newcomers(self._evaluated):
-            evaluator.apply_league_change(LeagueChange(new))
-            self._evaluated.add(new.policy_id)
-        evaluator.apply_league_change(LeagueChange(mapping=policies.mapping))
+        self.equip(evaluator, self._evaluated, policies.mapping)
         evaluator.as_producer().load(policies.weight_parts(self.get_weights()) | policies.connector_parts(), 0)
         return evaluator.sample(**options)
 

@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import secrets
+import sys
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,7 +22,7 @@ from headrace.core.nest import Nest
 from headrace.policies import building
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.spec import PolicySpec
+from headrace.policies.spec import PolicySpec, on_cpu
 from headrace.policies.strategy import StrategySpec
 from headrace.weights.remote import for_ray
 from headrace.weights.snapshot import Snapshotter
@@ -63,7 +64,7 @@ class CentralInference:
         callers = max(plan.num_workers // len(names.servers), 1)
         entropy = secrets.randbits(32) if plan.worker.seed is None else plan.worker.seed
         config = replace(plan.settings, weights_fn=None)
-        settings = ServerSettings(config, names.namespace, entropy, callers, plan.worker.policy_map_capacity)
+        settings = ServerSettings(config, names.namespace, entropy, callers, plan.worker.policy_map_capacity, sys.path)
         actor_options = self._actors.options(self._needs, math_threads=max(math.floor(self._needs.num_cpus), 1))
         actor_options["max_concurrency"] = max(2 * callers, _FEWEST_THREADS)
         self._tell("start_servers", names.servers, partial(launch, actor_options, settings), DEFAULT_MAX_RESTARTS)
@@ -85,6 +86,7 @@ class CentralInference:
 
     def _enrol(self, policy_id: str) -> None:
         policy, spec = self._policies.policy(policy_id), self._policies.spec(policy_id)
+        spec = spec if self._needs.num_gpus else on_cpu(spec)
         caller, connectors = PolicyCaller(policy), connectors_of(policy)
         if nest.leaves(initial_state := caller.initial_state(1)):
             self._recurrent.add(policy_id)

@@ -1,6 +1,7 @@
 """The inference server of a stream."""
 
 import pickle
+import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
@@ -33,12 +34,14 @@ class ServerSettings(NamedTuple):
     entropy: int
     num_callers: int
     capacity: int
+    import_paths: list[str]
 
 
 class StreamServer(RayInferenceWorkerSet):
     """One life of the server `name`. It holds no episode, and is on the current weights from its first pass."""
 
     def __init__(self, name: str, life: int, settings: ServerSettings) -> None:
+        sys.path += [path for path in settings.import_paths if path not in sys.path]
         config, manager = settings.config, ray.get_actor(MANAGER, settings.namespace)
         # Longer than the callers wait, since only they can have a stuck server restarted.
         timeout_s = 2 * config.inference_timeout_s + config.worker_start_timeout_s
