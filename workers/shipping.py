@@ -1,5 +1,6 @@
 """Gives a worker's process what the user's code finds in the learner's: its import path and its registered envs."""
 
+import io
 import pickle
 import sys
 import warnings
@@ -11,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 from ray import cloudpickle  # Ray's own knows object refs, and the serialisers that the user registered.
 
 from headrace.core.errors import OptionError
-from headrace.core.pickling import Pickled
+from headrace.core.pickling import Pickled, uncompiled
 
 
 class Surroundings(NamedTuple):
@@ -57,9 +58,14 @@ def _refuse(message: str, **kwargs: object) -> NoReturn:
     raise OptionError(message)
 
 
+class _Pickler(cloudpickle.CloudPickler):
+    def reducer_override(self, value: object) -> object:  # type: ignore[override]
+        return uncompiled(value) or super().reducer_override(value)  # type: ignore[no-untyped-call]
+
+
 def _dumps(value: object) -> bytes:
-    pickled: bytes = cloudpickle.dumps(value)  # type: ignore[no-untyped-call]
-    return pickled
+    _Pickler(file := io.BytesIO()).dump(value)  # type: ignore[no-untyped-call]
+    return file.getvalue()
 
 
 def sealed(value: object) -> Pickled:

@@ -182,10 +182,10 @@ def test_a_mask_that_does_not_fit_the_actions_is_named(space, mask, message):
         sample(Masked, space, mask)
 
 
-@pytest.mark.parametrize("file_format", ["parquet", "jsonl"])
-def test_a_nested_mask_is_recorded(tmp_path, file_format):
+@pytest.mark.parametrize("method", ["parquet", "json"])
+def test_a_nested_mask_is_recorded(tmp_path, method):
     env = partial(Masked, *FORMS["deep"])
-    with headrace.sample_stream(env, num_workers=0, output=tmp_path, output_format=file_format) as stream:
+    with headrace.sample_stream(env, num_workers=0, output=tmp_path, output_write_method=method) as stream:
         expected = nest.take(stream.next_batch()["action_mask"], 0)
     assert_all_are(next(iter(headrace.read_recording(tmp_path)))["action_mask"], expected)
 

@@ -60,6 +60,21 @@ def compiled(module):
     return torch.compile(module, backend="eager")
 
 
+class CompiledMethod(Closure):
+    def __init__(self):
+        super().__init__()
+        self.forward = compiled(self.forward)
+
+
+def with_compiled_forward():
+    class Decorated(nn.Linear):
+        @compiled
+        def forward(self, obs):
+            return super().forward(obs)
+
+    return Decorated
+
+
 @pytest.fixture(scope="module", autouse=True)
 def process_group():
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
@@ -73,6 +88,8 @@ MODULES = {
     "scripted layer": lambda: nn.Sequential(torch.jit.script(net())),
     "compile": lambda: compiled(net()),
     "compiled layer": lambda: nn.Sequential(compiled(net())),
+    "compiled method": CompiledMethod,
+    "compiled forward": lambda: with_compiled_forward()(4, 2),
     "DataParallel": lambda: nn.DataParallel(net()),
     "DDP": lambda: nn.parallel.DistributedDataParallel(net()),
     "compiled DDP": lambda: compiled(nn.parallel.DistributedDataParallel(net())),
@@ -287,6 +304,13 @@ def test_a_scripted_layer_under_ddp_reaches_other_processes(ray_cluster, inferen
     policy = TorchPolicy(*SPACES, module=module)
     with headrace.sample_stream("CartPole-v1", policy, num_workers=1, inference=inference) as stream:
         np.testing.assert_allclose(ratios(policy, stream.next_batch(timeout=120)), 1, atol=1e-5)
+
+
+def test_a_worker_builds_a_class_whose_forward_is_compiled(ray_cluster):
+    config = {"module_class": with_compiled_forward(), "module_kwargs": {"in_features": 4, "out_features": 2}}
+    with headrace.sample_stream("CartPole-v1", TorchPolicy, num_workers=1, policy_config=config) as stream:
+        batch = stream.next_batch(timeout=120)
+        np.testing.assert_allclose(ratios(stream.workers.local_worker().policy, batch), 1, atol=1e-5)
 
 
 def test_check_policy_passes_a_half_precision_module():

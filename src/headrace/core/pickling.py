@@ -4,11 +4,14 @@ cloudpickle writes a script's classes by value. Loading one where it came from f
 its methods with copies that read a frozen copy of the script's globals.
 """
 
+import inspect
 import io
+import operator
 import pickle
 import weakref
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 
 import cloudpickle
 
@@ -21,8 +24,17 @@ def _fill_unless_original(fill: Callable[[type, object], object], cls: type, sta
         fill(cls, state)
 
 
+def uncompiled(value: object) -> tuple[object, ...] | None:
+    """Writes a function from `torch.compile`, which cannot be pickled, as the function that it wraps."""
+    if type(value) is FunctionType and hasattr(value, "get_compiler_config"):
+        return operator.getitem, ([inspect.unwrap(value, stop=lambda inner: inner is not value)], 0)
+    return None
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> object:
+        if plain := uncompiled(value):
+            return plain
         reduced = super().reducer_override(value)
         if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == _WITH_SETTER:
             _originals.add(value)
