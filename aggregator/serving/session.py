@@ -32,7 +32,7 @@ class Session:
                 stage = "fetching the weights"
                 newer = self.weights.newer_than(self._version) if self.weights else brought
                 if newer and newer.version > self._version:
-                    parts = {key: part.content.load() for key, part in newer.parts.items()}
+                    parts = {key: part.content.load(writable=self.own) for key, part in newer.parts.items()}
                     stage = "set_weights"
                     self._producer.load(parts, newer.version)
                     self._version = newer.version

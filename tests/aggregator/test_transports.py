@@ -12,6 +12,7 @@ import ray
 from headrace import MLPPolicy, SimpleAggregator, sample_stream
 from headrace.aggregator.serving import calls
 from headrace.cluster import channel
+from headrace.testing import CountingEnv, CountingPolicy
 from tests.support import (
     Numbering,
     Workers,
@@ -102,6 +103,20 @@ def test_an_idle_stream_holds_no_lease_and_has_neither_port_nor_file(workers):
         eventually(lambda: not any(link._unanswered or link._lease for link in links))
         time.sleep(0.3)
         assert not any(link._lease for link in links)
+
+
+class Editing(CountingPolicy):
+    def get_weights(self):
+        return {"large": np.ones(100_000, int)}
+
+    def set_weights(self, weights):
+        weights["large"] *= 3
+        self.action = weights["large"][-1]
+
+
+def test_a_policy_may_write_to_the_weights_that_it_gets(ray_cluster, transport):
+    with sample_stream(CountingEnv, Editing, num_workers=1, deterministic=True, seed=0, transport=transport) as stream:
+        assert set(fresh(list(islice(stream, 3)), "actions")) == {3}
 
 
 class Summing(Numbering):

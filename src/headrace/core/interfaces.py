@@ -122,7 +122,8 @@ ALL_WEIGHTS: PartKey = ("weights", "")
 
 
 class Serialized(Protocol):
-    def load(self) -> Nest: ...
+    def load(self, writable: bool = True) -> Nest:
+        """What has come through Ray is read-only, and must be copied to be `writable`."""
 
 
 class Part(NamedTuple):

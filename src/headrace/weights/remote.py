@@ -18,8 +18,8 @@ class SmallBlob(NamedTuple):
     memory: bytes
     sizes: list[int]
 
-    def load(self) -> Nest:
-        return Blob(np.frombuffer(self.memory, np.uint8), self.sizes).load()
+    def load(self, writable: bool = True) -> Nest:
+        return Blob(np.frombuffer(self.memory, np.uint8), self.sizes).load(writable)
 
 
 class StoredBlob(NamedTuple):
@@ -30,8 +30,8 @@ class StoredBlob(NamedTuple):
     def fetch(self) -> Blob:
         return ray.get(self.ref, timeout=_DEADLINE_S)
 
-    def load(self) -> Nest:
-        return self.fetch().load()
+    def load(self, writable: bool = True) -> Nest:
+        return self.fetch().load(writable)
 
 
 def for_ray(snapshot: Snapshot) -> Snapshot:

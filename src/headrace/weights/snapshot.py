@@ -27,8 +27,10 @@ class Blob:
         starts = accumulate(map(_padded, self.sizes), initial=0)
         return [self.memory[start : start + size] for start, size in zip(starts, self.sizes, strict=False)]
 
-    def load(self) -> Nest:
+    def load(self, writable: bool = True) -> Nest:
         """Its large arrays are views of `memory`."""
+        if writable and not self.memory.flags.writeable:
+            return Blob(self.memory.copy(), self.sizes).load()
         data, *buffers = self.pieces()
         return pickle.loads(data.data, buffers=buffers)
 
