@@ -2,13 +2,13 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from headrace.aggregator.config import AggregatorConfig
-from headrace.core import codec
+from headrace.core import codec, nest
 from headrace.core.batch import SampleBatch
 from headrace.core.columns import COLUMNS, FINAL_OBS, REPLAYED, WEIGHTS_VERSION
 from headrace.core.errors import WorkerError
@@ -45,6 +45,8 @@ class Assembler:
     ) -> None:
         self.mixer = mixer
         self.example: Selection | None = None
+        self.layouts: dict[str | None, Layout] = {}
+        """Each policy's first fresh one. All batches get its order of keys, which a stored fragment may lack."""
         self._size = train_batch_size
         self._on_drop = on_drop
         # A fragment stands behind its last unroll, to mark when all of it has been planned.
@@ -75,7 +77,7 @@ class Assembler:
                 self.mixer.admission.note_arrival(fragment)
                 self._waiting.append(fragment)
 
-    def check(self, fragment: Fragment) -> None:
+    def check(self, fragment: Fragment, stored: bool = False) -> None:
         """Refuses a fragment whose columns differ from those seen before."""
         for unrolls, _, _, _, source, _, _, _ in fragment.selections:
             layout, first = unrolls.packed.layout, self._first.get(unrolls.policy_id)
@@ -86,6 +88,8 @@ class Assembler:
             first = self._first.setdefault(unrolls.policy_id, (layout, source))
             if problem := layout.difference(first[0]):
                 raise WorkerError(f"A fragment from {source} does not match one from {first[1]}: {problem}.")
+            if not stored and self.layouts.setdefault(unrolls.policy_id, layout) is layout:
+                self._first[unrolls.policy_id] = layout, source
 
     def plan(self, oldest_allowed: int = 0) -> Plan | None:
         """The next batch, or None until more has arrived. Drops the fresh unrolls that are too old."""
@@ -153,18 +157,23 @@ def make_mixer(config: AggregatorConfig, share: int = 0, num_shares: int = 1) ->
     return ReplayMixer(ring, config.replay_proportion, config.train_batch_size, config.max_policy_lag is not None)
 
 
-def decode(selections: Sequence[Selection], empty: codec.Allocator = np.empty) -> Batch:
-    """The train batch that these unrolls make."""
+def decode(
+    selections: Sequence[Selection], empty: codec.Allocator = np.empty, like: Mapping[str | None, Layout] | None = None
+) -> Batch:
+    """The train batch that these unrolls make. Each policy's part has the order of keys of its layout in `like`."""
+    like = like or {}
     if selections[0].unrolls.policy_id is None:
-        return _decode_one(selections, empty)
+        return _decode_one(selections, empty, like.get(None))
     by_policy: dict[str, list[Selection]] = {}
     for selection in selections:
         by_policy.setdefault(str(selection.unrolls.policy_id), []).append(selection)
-    return MultiAgentBatch({key: _decode_one(group, empty) for key, group in by_policy.items()})
+    return MultiAgentBatch({key: _decode_one(group, empty, like.get(key)) for key, group in by_policy.items()})
 
 
-def _decode_one(selections: Sequence[Selection], empty: codec.Allocator) -> SampleBatch:
+def _decode_one(selections: Sequence[Selection], empty: codec.Allocator, like: Layout | None) -> SampleBatch:
     parts = codec.unpack([selection.stretch for selection in selections], empty)
+    if like and like is not selections[0].unrolls.packed.layout:
+        parts = nest.in_order(parts, like.structure)
     versions = [selection.versions.ravel() for selection in selections]
     columns, rows = parts[COLUMNS], list(map(len, versions))
     columns[WEIGHTS_VERSION] = np.concatenate(versions, dtype=np.int64)

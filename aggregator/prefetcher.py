@@ -168,7 +168,7 @@ class Prefetcher:
                 queued = _Queued(plan)
                 self._queue.append(queued)
             try:
-                queued.batch = decode(plan.selections, self._memory.empty)
+                queued.batch = decode(plan.selections, self._memory.empty, self.assembler.layouts)
             finally:
                 with self.lock:
                     if queued.batch is None and queued in self._queue:

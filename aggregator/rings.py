@@ -43,7 +43,7 @@ class Rings:
         with prefetcher.lock:
             for state in states:
                 for fragment in (*state.kept, *state.fragments):
-                    prefetcher.assembler.check(fragment)
+                    prefetcher.assembler.check(fragment, stored=True)
             if mixer := prefetcher.assembler.mixer:
                 prefetcher.unplan()
                 mixer.ring.load(states[0])

@@ -73,7 +73,7 @@ def _conformed(batch: SampleBatch, like: SampleBatch, fill_values: Mapping[str, 
 
 
 def _cast(name: str, value: Nest, model: Nest) -> Nest:
-    models, structure = nest.flatten(model)
+    models, structure = nest.flatten(model, sorted_levels=0)
     try:
         leaves = [leaf_at(value, path) for path in nest.paths(structure)]
     except (LookupError, TypeError):
@@ -85,6 +85,8 @@ def _cast(name: str, value: Nest, model: Nest) -> Nest:
 
 def _cast_leaf(name: str, leaf: Array, model: Array) -> Array:
     if leaf.shape[1:] == model.shape[1:] and (leaf.dtype.kind in "SU") == (model.dtype.kind in "SU"):
+        if leaf.dtype.kind == model.dtype.kind in "SU" and leaf.itemsize > model.itemsize:
+            return leaf
         with np.errstate(invalid="ignore"):
             cast = leaf.astype(model.dtype, copy=False)
         if cast is leaf or model.dtype.kind == "f" or np.array_equal(cast, leaf):
@@ -101,7 +103,7 @@ def _filled(name: str, value: Nest, model: Nest, size: int) -> Nest:
 
     try:
         if isinstance(value, dict | tuple) and type(model) is not np.ndarray:
-            leaves, structure = nest.flatten(model)
+            leaves, structure = nest.flatten(model, sorted_levels=0)
             items = [leaf_at(value, path) for path in nest.paths(structure)]
             return nest.unflatten(structure, list(map(fill, leaves, items)))
         return nest.map_leaves(fill, model)

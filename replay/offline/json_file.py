@@ -17,7 +17,7 @@ HEADER_KEY = "_headrace"
 
 def _cells(value: Nest, size: int) -> list[object]:
     if type(value) is not np.ndarray:
-        leaves, structure = nest.flatten(value)
+        leaves, structure = nest.flatten(value, sorted_levels=0)
         by_leaf = [_cells(leaf, size) for leaf in leaves]
         return [nest.unflatten(structure, [cells[row] for cells in by_leaf]) for row in range(size)]
     if value.dtype == object:  # Packed episodes.

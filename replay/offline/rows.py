@@ -141,7 +141,8 @@ def describe(rows: Rows, earlier: Description | None = None) -> Description:
     """What gives a reader the nests, dtypes and shapes back. Strings get the greater of two widths."""
     described: Description = {}
     for name, value in rows.items():
-        leaves, structure = nest.flatten(value)
+        structure = earlier[name]["nest"] if earlier else nest.flatten(value, sorted_levels=0)[1]
+        leaves = [leaf_at(value, path) for path in nest.paths(structure)]
         dtypes = [leaf.dtype for leaf in leaves]
         if earlier:
             dtypes = list(map(np.promote_types, dtypes, earlier[name]["dtypes"]))

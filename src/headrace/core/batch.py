@@ -1,6 +1,7 @@
 """SampleBatch: steps of experience, stored unroll after unroll."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from headrace.core import codec, nest
 from headrace.core.checks import whole_number
 from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, INITIAL_STATE, PARTS, episode_ends
+from headrace.core.dtypes import with_rows
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 
@@ -199,8 +201,7 @@ class SampleBatch(MutableMapping[str, Nest]):
         successors = nest.map_leaves(lambda leaf: np.roll(leaf, -1, axis=0), self["obs"])
         for rows, known in ((slice(length - 1, None, length), self.bootstrap_obs), (ends, self.final_obs)):
             if known is not None:
-                for target, source in zip(nest.leaves(successors), nest.leaves(known), strict=True):
-                    target[rows] = source
+                successors = nest.map_leaves(partial(with_rows, rows), successors, known)
         return successors
 
     def pack(self, length: int, compress: bool = True) -> codec.Packed:

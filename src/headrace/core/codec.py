@@ -59,7 +59,7 @@ _Entries: TypeAlias = tuple[Table, bytes, int, int]
 
 def layout_for(parts: dict[str, Nest], length: int) -> tuple[list[Array], Layout]:
     """A batch's arrays, and their layout in unrolls of `length` rows."""
-    arrays, structure = nest.flatten(parts)
+    arrays, structure = nest.flatten(parts, sorted_levels=2)  # The parts, and the columns.
     return arrays, layout_of(length, structure, tuple([(array.dtype, array.shape[1:]) for array in arrays]))
 
 
@@ -116,7 +116,7 @@ def _count(entries: list[_Entries]) -> int:
 def unpack(
     stretches: Sequence[Stretch], empty: Allocator = np.empty, only: Collection[str] | None = None
 ) -> dict[str, Nest]:
-    """Joins unrolls, whose layouts may differ in length alone, into the parts of one batch.
+    """Joins unrolls, whose layouts have no `difference`, into the parts of one batch. Keys get the first one's order.
 
     If `only` names some columns, the other leaves are None.
     """
@@ -125,6 +125,11 @@ def unpack(
         if problem := later.difference(earlier):
             raise BatchError(f"Unrolls cannot be joined: {problem}.")
     first = groups[0][0]
+    parts: dict[str, Nest]
+    if len(groups) > 1 and any(layout.form != first.form for layout, _, _ in groups):
+        runs = [unpack(list(run), only=only) for _, run in groupby(stretches, lambda item: item[0].layout.form)]
+        parts = nest.map_leaves(lambda *pieces: None if pieces[0] is None else np.concatenate(pieces), *runs)
+        return parts
     num_unrolls = sum([_count(steps) for _, steps, _ in groups])
     totals = {
         COLUMNS: sum([layout.length * _count(steps) for layout, steps, _ in groups]),
@@ -140,7 +145,7 @@ def unpack(
         _decode(layout.steps, steps, unfilled)
         if finals:
             _decode(layout.finals, finals, unfilled)
-    parts: dict[str, Nest] = nest.unflatten(first.structure, [arrays.get(leaf.position) for leaf in first.leaves])
+    parts = nest.unflatten(first.structure, [arrays.get(leaf.position) for leaf in first.leaves])
     return parts
 
 

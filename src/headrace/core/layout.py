@@ -59,6 +59,8 @@ class Layout:
 
     def __init__(self, text: str) -> None:
         self.text = text
+        self.form = text.partition(",")[2]
+        """All of it but the length."""
         self.length: int
         self.length, self.structure, described = json.loads(text)
         self.leaves: list[Leaf] = []
@@ -77,7 +79,10 @@ class Layout:
         return layout_from_text, (self.text,)
 
     def difference(self, expected: "Layout") -> str | None:
-        """Says why unrolls of this layout cannot join those of `expected`, or None if they can."""
+        """Says why unrolls of this layout cannot join those of `expected`, or None if they can.
+
+        They may differ in length, in the order of keys, and in the width of strings.
+        """
         if self is expected:
             return None
         ours, theirs = ({leaf.name: leaf for leaf in layout.leaves} for layout in (self, expected))
@@ -87,9 +92,10 @@ class Layout:
             if name not in theirs:
                 return f"column {name!r} is new"
             a, b = ours[name], theirs[name]
-            if (a.dtype, a.shape) != (b.dtype, b.shape):
+            if a.shape != b.shape or not (a.dtype == b.dtype or a.dtype.kind == b.dtype.kind in "SU"):
                 return f"column {name!r} has rows of {a.dtype}{list(a.shape)}, not of {b.dtype}{list(b.shape)}"
-        return None if list(ours) == list(theirs) else "the columns are nested differently"
+        alike = set(nest.paths(self.structure)) == set(nest.paths(expected.structure))
+        return None if alike else "the columns are nested differently"
 
 
 @lru_cache(maxsize=1024)

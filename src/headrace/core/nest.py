@@ -19,28 +19,32 @@ Key: TypeAlias = str | int
 Structure: TypeAlias = "tuple[str, Sequence[Key], Sequence[Structure]] | None"
 
 
-def flatten(nest: Nest) -> tuple[list[Nest], Structure]:
-    """Returns the leaves and the structure. Keys are sorted, and named tuples count as plain ones."""
+def flatten(nest: Nest, sorted_levels: int = -1) -> tuple[list[Nest], Structure]:
+    """Returns the leaves and the structure. Named tuples count as plain ones.
+
+    Keys are sorted, so that the leaves of two nests pair up. Below `sorted_levels` they keep their order instead, as
+    they must in whatever is built again for a policy to see.
+    """
     leaves: list[Nest] = []
-    return leaves, _walk(nest, leaves)
+    return leaves, _walk(nest, leaves, sorted_levels)
 
 
-def _walk(nest: Nest, leaves: list[Nest]) -> Structure:
+def _walk(nest: Nest, leaves: list[Nest], levels: int) -> Structure:
     if type(nest) is not np.ndarray:
         if type(nest) is dict or isinstance(nest, Mapping):
-            keys = tuple(sorted(nest, key=str))
-            return "dict", keys, _walk_all([nest[key] for key in keys], leaves)
+            keys = tuple(sorted(nest, key=str) if levels else nest)
+            return "dict", keys, _walk_all([nest[key] for key in keys], leaves, levels)
         if isinstance(nest, tuple | list):
-            return "list" if isinstance(nest, list) else "tuple", (), _walk_all(nest, leaves)
+            return "list" if isinstance(nest, list) else "tuple", (), _walk_all(nest, leaves, levels)
     leaves.append(nest)
     return None
 
 
-def _walk_all(items: Sequence[Nest], leaves: list[Nest]) -> tuple[Structure, ...]:
+def _walk_all(items: Sequence[Nest], leaves: list[Nest], levels: int) -> tuple[Structure, ...]:
     if set(map(type, items)) == {np.ndarray}:  # As most batches' columns are.
         leaves += items
         return (None,) * len(items)
-    return tuple([_walk(item, leaves) for item in items])
+    return tuple([_walk(item, leaves, levels and levels - 1) for item in items])
 
 
 def unflatten(structure: Structure, leaves: Sequence[Nest]) -> Nest:
@@ -55,6 +59,18 @@ def _build(structure: Structure, leaves: Iterator[Nest]) -> Nest:
     if kind == "dict":
         return dict(zip(keys, items, strict=True))
     return items if kind == "list" else tuple(items)
+
+
+def in_order(nest: Nest, structure: Structure) -> Nest:
+    """The nest with its keys in the structure's order, wherever the two have the same keys."""
+    if structure is None:
+        return nest
+    _, keys, children = structure
+    if isinstance(nest, Mapping) and nest.keys() == set(keys):
+        return {key: in_order(nest[key], child) for key, child in zip(keys, children, strict=True)}
+    if type(nest) is tuple and len(nest) == len(children):
+        return tuple(map(in_order, nest, children))
+    return nest
 
 
 def paths(structure: Structure) -> list[tuple[Key, ...]]:
