@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.columns import RESERVED
+from headrace.core.columns import RESERVED, WEIGHTS_VERSION
 from headrace.core.errors import BatchError
 from headrace.core.interfaces import ActingMode
 from headrace.core.nest import Array, Nest
@@ -15,6 +15,10 @@ from headrace.policies.random_policy import RandomPolicy
 from headrace.policies.spaces import Space
 
 Act = Callable[..., tuple[Nest, Nest, Mapping[str, Nest]]]
+
+
+class ServedExtras(dict[str, Nest]):
+    """An inference server's answer. The `weights_version` in it is the server's, and none of the policy's."""
 
 
 def acting(caller: PolicyCaller, mode: ActingMode, action_space: Space, seed: Callable[[], int]) -> Act:
@@ -32,16 +36,20 @@ def acting(caller: PolicyCaller, mode: ActingMode, action_space: Space, seed: Ca
             obs, state, explore=explore, action_mask=action_mask, timestep=timestep, info=info
         )
         actions, _, odds = uniform.compute_actions(obs, (), action_mask=action_mask)
-        return actions, state, {**extras, **odds} if "action_logp" in extras else extras
+        return actions, state, _with_odds(extras, odds) if "action_logp" in extras else extras
 
     return act
+
+
+def _with_odds(extras: Mapping[str, Nest], odds: Mapping[str, Nest]) -> Mapping[str, Nest]:
+    return ServedExtras(extras | dict(odds)) if isinstance(extras, ServedExtras) else {**extras, **odds}
 
 
 def check_extras(extras: object) -> None:
     if not isinstance(extras, Mapping):
         raise BatchError(f"A policy's extras must be a dict of arrays, not {type(extras).__name__}.")
-    if taken := RESERVED.intersection(extras):
-        raise BatchError(f"The policy's extras hold {sorted(taken)}, but the worker writes those columns. Rename them.")
+    if taken := RESERVED.intersection(extras) - ({WEIGHTS_VERSION} if isinstance(extras, ServedExtras) else set()):
+        raise BatchError(f"The policy's extras hold {sorted(taken)}, but those name Headrace's columns. Rename them.")
 
 
 def check_rows(name: str, value: Nest, rows: int) -> list[Array]:

@@ -1,25 +1,25 @@
 """Makes environments from what the user gave."""
 
-import copy
+import gc
 import importlib
 import importlib.util
 import sys
+import warnings
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, ClassVar, Protocol, TypeAlias
+from weakref import WeakValueDictionary
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from headrace.core.checks import require
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.policies.spaces import Space
+from headrace.policies.spaces import Space, is_text, leaf_spaces
 
 Agent: TypeAlias = Hashable
-_Obs = TypeVar("_Obs")
-_Action = TypeVar("_Action")
 
 
 class MultiAgentEnv(Protocol):
@@ -64,6 +64,8 @@ def resolve(env: EnvLike) -> EnvLike:
         try:
             if module:
                 importlib.import_module(module)
+            elif name.startswith(("MiniGrid-", "BabyAI-")) and name not in gymnasium.registry:
+                importlib.import_module("minigrid")
             elif name not in gymnasium.registry and (name.startswith("ALE/") or importlib.util.find_spec("ale_py")):
                 require("ale_py", "atari")
             return gymnasium.spec(name)
@@ -97,28 +99,58 @@ def make(given: EnvLike, num_envs: int | None, *, just_one: bool = False) -> Vec
                 f"num_envs_per_worker (num_envs) is {num_envs}, but env returns a vector env of {first.num_envs}. "
                 "Leave the option out, or make them agree."
             )
-        return _keeping_final_obs(first)
+        _check_async(first)
+        return first
     if isinstance(first, gymnasium.Env):
         makers = [lambda: first, *[env] * (count - 1)]
-        return _keeping_final_obs(SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.SAME_STEP))
+        return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
     pettingzoo = sys.modules.get("pettingzoo")
     if pettingzoo and isinstance(first, pettingzoo.AECEnv | pettingzoo.ParallelEnv):
         return [first, *(env() for _ in range(count - 1))]
     raise OptionTypeError(f"env must return a Gymnasium Env or VectorEnv, or a PettingZoo env, not {first!r}.")
 
 
-class _CopyFinalObs(gymnasium.Wrapper[_Obs, _Action, _Obs, _Action]):
-    def step(self, action: _Action) -> Any:
-        result = self.env.step(action)
-        return (copy.deepcopy(result[0]), *result[1:]) if result[2] or result[3] else result
+def _check_async(vector: Vector) -> None:
+    """Its envs are in other processes, where nothing can be mended."""
+    if not isinstance(inner := vector.unwrapped, AsyncVectorEnv):
+        return
+    if inner.shared_memory and any(map(is_text, leaf_spaces(inner.single_observation_space, "obs").values())):
+        vector.close()
+        raise OptionError("An AsyncVectorEnv never updates the text in its observations. Give it shared_memory=False.")
+    if inner.autoreset_mode is AutoresetMode.SAME_STEP:
+        warnings.warn(
+            "A same-step AsyncVectorEnv reports the wrong final observation if an env's reset() writes to the array "
+            "that its step() returned. The default autoreset mode is safe; headrace.testing.check_env can tell.",
+            AsyncSameStepWarning,
+            stacklevel=2,
+        )
 
 
-def _keeping_final_obs(vector: Vector) -> Vector:
-    """In same-step mode Gymnasium keeps the env's own array as `final_obs`, and the reset may then write to it."""
-    inner = vector.unwrapped
-    if isinstance(inner, SyncVectorEnv) and inner.autoreset_mode is AutoresetMode.SAME_STEP:
-        inner.envs = [_CopyFinalObs(env) for env in inner.envs]
-    return vector
+class AsyncSameStepWarning(UserWarning):
+    """It can be filtered by this class, once the env is known to return new arrays."""
+
+
+class Claim:
+    """A worker's hold on its env objects, which ends when it is closed or forgotten."""
+
+    _holders: ClassVar["WeakValueDictionary[int, Claim]"] = WeakValueDictionary()
+
+    def __init__(self, made: Vector | list[MultiAgentEnv]) -> None:
+        inner = made if isinstance(made, list) else made.unwrapped
+        envs = inner if isinstance(inner, list) else inner.envs if isinstance(inner, SyncVectorEnv) else [inner]
+        self._envs = {id(core): core for core in [getattr(env, "unwrapped", env) for env in envs]}
+        if not self._envs.keys().isdisjoint(self._holders):
+            gc.collect()  # A worker that was dropped without close() may linger in a cycle.
+        if len(self._envs) < len(envs) or not self._envs.keys().isdisjoint(self._holders):
+            raise OptionError(
+                "env returned the same environment object twice, so two series of episodes would step one game. "
+                "It must make a new one at each call: write `lambda: MyEnv()`, not `lambda: env`."
+            )
+        self._holders.update(dict.fromkeys(self._envs, self))
+
+    def close(self) -> None:
+        while self._envs:
+            del self._holders[self._envs.popitem()[0]]
 
 
 def describe(made: Vector | list[MultiAgentEnv]) -> EnvInfo:
@@ -133,7 +165,15 @@ def close(made: Vector | list[MultiAgentEnv]) -> None:
         env.close()
 
 
-def autoreset_mode(env: Vector) -> AutoresetMode:
+def declared_mode(env: Vector) -> AutoresetMode | None:
     # `metadata` is often a class attribute that another env has written to, so the attribute comes first.
     mode = getattr(env, "autoreset_mode", None) or getattr(env.unwrapped, "autoreset_mode", None)
-    return AutoresetMode(mode or env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+    mode = mode or env.metadata.get("autoreset_mode")
+    try:
+        return None if mode is None else AutoresetMode(mode)
+    except ValueError:
+        raise OptionError(f"The vector env's autoreset_mode must be a Gymnasium AutoresetMode, not {mode!r}.") from None
+
+
+def autoreset_mode(env: Vector) -> AutoresetMode:
+    return declared_mode(env) or AutoresetMode.NEXT_STEP

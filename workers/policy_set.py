@@ -12,6 +12,7 @@ from headrace.policies import building
 from headrace.policies.building import PackedPolicy
 from headrace.policies.calling import close_policy, seed_policy
 from headrace.policies.connectors.chain import Connectors, connectors_of
+from headrace.policies.fit import MadeFor, check_arrays
 from headrace.policies.spaces import Space
 from headrace.policies.spec import PolicySpec
 from headrace.workers.config import WorkerConfig
@@ -87,7 +88,7 @@ class SinglePolicy(PolicySet):
     def __init__(
         self, config: WorkerConfig, spaces: tuple[Space, Space], worker_index: int, seed: int, adopt: bool = False
     ) -> None:
-        given, self._spaces, spec = config.policy, spaces, None
+        given, spec = config.policy, None
         if not building.is_instance(given):
             spec = building.spec_for(given, config.policy_config, spaces)
             self._policy = building.create(DEFAULT_POLICY_ID, spec, worker_index, seed)
@@ -99,6 +100,15 @@ class SinglePolicy(PolicySet):
             building.check_noise(self._policy, spec)
         self._owned = self._policy is not given
         self.trained = {DEFAULT_POLICY_ID: self._policy}
+        made_for = MadeFor.of(self._policy)
+        self._spaces = made_for.or_else(spaces)
+        try:
+            if problem := made_for.misfit(spaces):
+                raise OptionError(f"The policy does not fit the env: {problem}. Make it with the env's spaces.")
+            check_arrays(self._policy, spaces)
+        except OptionError:
+            self.close()
+            raise
 
     @property
     def ids(self) -> list[str]:

@@ -108,6 +108,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         self._collector: Collector
         with ExitStack() as cleanup:
             made = envs.make(config.env, config.num_envs)
+            cleanup.enter_context(closing(envs.Claim(made)))  # First, so that another worker's envs stay open.
             cleanup.callback(envs.close, made)
             info = envs.describe(made)
             config.check_against(info)

@@ -26,7 +26,7 @@ from headrace.policies.spec import PolicySpec, on_cpu
 from headrace.policies.strategy import StrategySpec
 from headrace.weights.remote import for_ray
 from headrace.weights.snapshot import Snapshotter
-from headrace.workers.inference.client import InferenceClient
+from headrace.workers.inference.client import InferenceClient, InfoClient
 from headrace.workers.inference.link import ServerNames
 from headrace.workers.inference.manager import MANAGER, ServerManager
 from headrace.workers.inference.parameters import ask
@@ -90,7 +90,8 @@ class CentralInference:
         caller, connectors = PolicyCaller(policy), connectors_of(policy)
         if nest.leaves(initial_state := caller.initial_state(1)):
             self._recurrent.add(policy_id)
-        factory = partial(InferenceClient, self._names, initial_state, connectors, caller.wants_info)
+        client = InfoClient if caller.wants_info else InferenceClient
+        factory = partial(client, self._names, initial_state, connectors)
         self._clients[policy_id] = PolicySpec(factory, spec.observation_space, spec.action_space)
         if connectors and not (spec.config or {}).get("connectors"):  # Each copy brings its own.
             spec = replace(spec, observation_space=connectors.observation_space)

@@ -10,6 +10,7 @@ from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
 from headrace.policies.connectors.chain import Connectors
 from headrace.policies.spaces import Space
+from headrace.workers.acting import ServedExtras
 from headrace.workers.inference.link import ServerNames, link_to
 
 
@@ -21,7 +22,6 @@ class InferenceClient:
         names: ServerNames,
         initial_state: Nest,
         connectors: Connectors | None,
-        wants_info: bool,
         observation_space: Space,
         action_space: Space,
         config: Mapping[str, Any],
@@ -31,7 +31,6 @@ class InferenceClient:
         self._names = names
         self._server = names.servers[config["worker_index"] % len(names.servers)]
         self._initial_state, self._weights_changed = initial_state, False
-        self._wants_info = wants_info
 
     def get_initial_state(self, batch_size: int) -> Nest:
         if self._weights_changed and nest.leaves(self._initial_state):  # It may be learned.
@@ -40,11 +39,13 @@ class InferenceClient:
         return nest.map_leaves(lambda leaf: leaf.repeat(batch_size, axis=0), self._initial_state)
 
     def compute_actions(
-        self, obs: Nest, state: Nest, *, explore: bool = True, action_mask: Array | None = None, info: Nest = None
+        self, obs: Nest, state: Nest, *, explore: bool = True, action_mask: Array | None = None
     ) -> PolicyOutput:
-        data = {"obs": obs, "state": state, "action_mask": action_mask, "info": info if self._wants_info else None}
+        return self._ask({"obs": obs, "state": state, "action_mask": action_mask}, explore)
+
+    def _ask(self, data: Mapping[str, Nest], explore: bool) -> PolicyOutput:
         request = pickle.dumps((self._policy_id, data, {"evaluate": not explore}), 5)
-        extras = link_to(self._names, self._server).send(request)
+        extras = ServedExtras(link_to(self._names, self._server).send(request))
         return PolicyOutput(extras.pop("actions"), extras.pop("state"), extras)
 
     def get_weights(self) -> Nest:
@@ -53,3 +54,12 @@ class InferenceClient:
     def set_weights(self, weights: Nest) -> None:
         """This is only word that there are new ones. The server takes them from the parameter server."""
         self._weights_changed = True
+
+
+class InfoClient(InferenceClient):
+    """Stands for a policy that asks for `info`. Workers gather it for no other."""
+
+    def compute_actions(
+        self, obs: Nest, state: Nest, *, explore: bool = True, action_mask: Array | None = None, info: Nest = None
+    ) -> PolicyOutput:
+        return self._ask({"obs": obs, "state": state, "action_mask": action_mask, "info": info}, explore)

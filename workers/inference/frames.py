@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import getitem
 
 import numpy as np
 
@@ -10,9 +12,10 @@ from headrace.core.checks import refuse_unknown, whole_number
 from headrace.core.columns import END_FLAGS
 from headrace.core.errors import BatchError, HeadraceError
 from headrace.core.nest import Array, Nest
+from headrace.policies.conform import conformer
 from headrace.policies.infos import split_infos
 from headrace.policies.masks import read_mask
-from headrace.policies.spaces import Space
+from headrace.policies.spaces import Space, structure_of
 from headrace.workers.envs import Agent
 
 _FLAGS = (*END_FLAGS, "dones")
@@ -49,27 +52,32 @@ class Inputs:
     infos: Sequence[Mapping[str, Nest]] | None
 
 
-def read_frame(frame: DataFrame, example: tuple[list[Array], nest.Structure], action_space: Space) -> Inputs:
-    """Checks a frame against an example observation, so that a bad one never reaches a shared forward pass."""
+class ObsReader:
+    def __init__(self, space: Space) -> None:
+        self.conform = conformer(space, "obs")
+        self._first_path = nest.paths(structure_of(space))[0]
+
+    def count(self, obs: Nest) -> int:
+        """1 where the rows cannot be counted, so that `conform` gets to say what is wrong."""
+        try:
+            return len(reduce(getitem, self._first_path, obs))
+        except (LookupError, TypeError):
+            return 1
+
+
+def read_frame(frame: DataFrame, reader: ObsReader, action_space: Space) -> Inputs:
+    """Checks a frame against the observation space, so that a bad one never reaches a shared forward pass."""
     who = f"The frame of {frame.identifier!r}"
     if not isinstance(frame.data, Mapping) or "obs" not in frame.data:
         raise BatchError(f"{who} needs a dict with 'obs' as its data.")
     if not isinstance(frame.meta_data, Mapping):
         raise BatchError(f"{who} needs a dict as its meta_data, not {frame.meta_data!r}.")
     refuse_unknown(who, frame.data, _INPUTS)
-    leaves, structure = nest.flatten(frame.data["obs"]) if example[1] else ([frame.data["obs"]], None)
-    if structure != example[1]:
-        raise BatchError(f"{who} has an 'obs' that is not nested as the observation space is.")
+    count = whole_number("env_num", frame.meta_data.get("env_num", reader.count(frame.data["obs"])))
     try:
-        leaves = [np.asarray(leaf, like.dtype) for leaf, like in zip(leaves, example[0], strict=True)]
-    except (TypeError, ValueError) as error:
-        raise BatchError(f"{who} has an 'obs' that is no array of numbers: {error}") from error
-    count = whole_number("env_num", frame.meta_data.get("env_num", len(leaves[0]) if leaves[0].ndim else 1))
-    for leaf, like in zip(leaves, example[0], strict=True):
-        if not leaf.size or leaf.shape != (count, *like.shape[1:]):
-            raise BatchError(
-                f"{who} has an 'obs' of shape {leaf.shape}, not {(count, *like.shape[1:])} (env_num first)."
-            )
+        obs = reader.conform(frame.data["obs"], (count,))
+    except BatchError as error:
+        raise BatchError(f"{who} has an 'obs' that does not fit (env_num first): {error}") from error
 
     def rows(name: str, ndim: int, dtype: type) -> Array | None:
         if frame.data.get(name) is None:
@@ -90,7 +98,7 @@ def read_frame(frame: DataFrame, example: tuple[list[Array], nest.Structure], ac
     state_leaves = [] if state is None else nest.leaves(state)
     if any(not isinstance(leaf, np.ndarray) or leaf.shape[:1] != (count,) for leaf in state_leaves):
         raise BatchError(f"{who} needs a 'state' of arrays with one row for each of its {count} envs.")
-    obs, mask, members = nest.unflatten(structure, leaves), frame.data.get("action_mask"), rows("policy_id", 1, str)
+    mask, members = frame.data.get("action_mask"), rows("policy_id", 1, str)
     try:
         mask = None if mask is None else read_mask(action_space, mask, (count,))
     except (TypeError, ValueError) as error:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.core import nest
+from headrace.core.dtypes import holds
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 from headrace.policies.calling import PolicyCaller
@@ -48,16 +49,21 @@ def split(inputs: Inputs, strategy: StrategySpec, explore: bool, random: np.rand
     return [Piece(strategy, member, explore, inputs, np.array(own), len(own)) for member, own in rows.items()]
 
 
+def _like(like: Array, leaf: Array) -> Array:
+    """No caller may change the precision of the others, unless its values would be cut."""
+    dtype = np.asarray(like).dtype
+    return leaf.astype(dtype, copy=False) if holds(dtype, leaf) else leaf
+
+
 def _state(piece: Piece, caller: PolicyCaller, fresh: Nest) -> Nest:
-    """In the dtypes of `fresh`, one row of initial state, so that no caller changes the precision of the others."""
+    """In the form of `fresh`, one row of initial state."""
     state = nest.take(piece.inputs.state, piece.rows)
     if state is None:
         return caller.initial_state(piece.count)
     leaves, likes = nest.leaves(state), nest.leaves(fresh)
     if (shapes := [leaf.shape[1:] for leaf in leaves]) != (wanted := [np.shape(like)[1:] for like in likes]):
         raise BatchError(f"'state' has rows of shapes {shapes}, but policy {piece.policy_id!r} keeps {wanted}.")
-    cast = [np.asarray(leaf, np.asarray(like).dtype) for leaf, like in zip(leaves, likes, strict=True)]
-    state = nest.unflatten(nest.flatten(fresh)[1], cast)
+    state = nest.map_leaves(_like, fresh, nest.unflatten(nest.flatten(fresh)[1], leaves)) if leaves else ()
     restarted = piece.inputs.restarted[piece.rows]
     return nest.where(restarted, caller.initial_state(piece.count), state) if restarted.any() else state
 
@@ -84,10 +90,11 @@ def forward(pieces: Sequence[Piece], caller: PolicyCaller, version: int, timeste
     if taken := outputs.keys() & extras.keys():
         raise BatchError(f"The policy's extras hold {sorted(taken)}, but the server writes those. Rename them.")
     outputs |= extras
-    leaves, structure = check_rows("the policy's output", outputs, total), nest.flatten(outputs)[1]
+    check_rows("the policy's output", outputs, total)
+    leaves, structure = nest.flatten(outputs, sorted_levels=0)
     start = 0
     for piece in pieces:
-        piece.result = nest.unflatten(structure, [leaf[start : start + piece.count].copy() for leaf in leaves])
+        piece.result = nest.unflatten(structure, [np.array(leaf[start : start + piece.count]) for leaf in leaves])
         start += piece.count
 
 

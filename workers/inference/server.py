@@ -9,13 +9,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from gymnasium.vector.utils import create_empty_array
 
-from headrace.core import nest
 from headrace.core.checks import real_number, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import BatchError, ClosedError, HeadraceError, OptionError, OptionTypeError
-from headrace.core.nest import Array, Nest, Structure
+from headrace.core.nest import Nest
 from headrace.policies import building
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.spaces import Space
@@ -25,7 +23,7 @@ from headrace.policies.strategy import StrategySpec
 from headrace.workers.envs import Agent
 from headrace.workers.inference import passes
 from headrace.workers.inference.batcher import Batcher, Inbox, Job
-from headrace.workers.inference.frames import DataFrame, Inputs, UnknownStrategyError, read_frame
+from headrace.workers.inference.frames import DataFrame, Inputs, ObsReader, UnknownStrategyError, read_frame
 from headrace.workers.inference.parameters import ParameterReader, Reader
 from headrace.workers.inference.passes import Piece
 from headrace.workers.inference.served_policies import ServedPolicies
@@ -79,7 +77,7 @@ class RayInferenceWorkerSet(Closing):
         self._spaces = None if observation_space is None or action_space is None else (observation_space, action_space)
         self._random = np.random.default_rng(seed)
         self._strategies: dict[Agent, StrategySpec] = {}
-        self._examples: dict[str, tuple[tuple[list[Array], Structure], Space]] = {}
+        self._examples: dict[str, tuple[ObsReader, Space]] = {}
         self._stats: dict[str, float] = dict.fromkeys(_COUNTS + _PHASES, 0)
         self._counting = threading.Lock()
         self._computing = threading.Lock()
@@ -134,7 +132,7 @@ class RayInferenceWorkerSet(Closing):
             spec = building.spec_for(strategy.policy_spec, None, self._spaces)
             # Connectors run with the caller, so what comes is what they give.
             seen = connectors_for(spec)[1]
-            self._examples[strategy.id] = nest.flatten(create_empty_array(seen, 1)), spec.action_space
+            self._examples[strategy.id] = ObsReader(seen), spec.action_space
         inputs = read_frame(frame, *self._examples[strategy.id])
         pieces = passes.split(inputs, strategy, not frame.meta_data.get("evaluate", False), self._random)
         self._strategies[agent] = strategy

@@ -1,7 +1,9 @@
 """Turns the play of PettingZoo envs into unrolls, by policy."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,18 +13,21 @@ from headrace.core.fragment import Episodes
 from headrace.core.interfaces import ActingMode
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Nest
+from headrace.core.rewards import one_reward
 from headrace.policies.calling import PolicyCaller
+from headrace.policies.conform import Conform, conformer
 from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.fit import spaces_for
 from headrace.policies.infos import batch_infos
 from headrace.policies.masks import mask_of_one
 from headrace.policies.spaces import clipper
-from headrace.workers.acting import acting, check_extras, check_rows
+from headrace.workers.acting import acting, check_extras
 from headrace.workers.envs import Agent, MultiAgentEnv
+from headrace.workers.forms import Form
 from headrace.workers.identity import Identity
 from headrace.workers.multi_agent.games import ParallelGame, Turn, TurnBasedGame, as_game
 from headrace.workers.multi_agent.league import League
 from headrace.workers.multi_agent.padding import Row, as_batch
-from headrace.workers.vector.stepper import batched
 
 
 def _take(value: Nest, index: int | slice) -> Nest:
@@ -34,6 +39,13 @@ def _take(value: Nest, index: int | slice) -> Nest:
     return nest.take(value, index)
 
 
+class _Conformers(NamedTuple):
+    """For one agent with one policy."""
+
+    obs: Conform
+    actions: Conform
+
+
 @dataclass(eq=False)
 class _Player:
     """An agent in one episode. Its obs and states have a leading axis of one."""
@@ -41,6 +53,7 @@ class _Player:
     agent: Agent
     policy_id: str
     caller: PolicyCaller
+    conform: _Conformers
     t: int = 0
     obs: Nest = None
     mask: Nest = None
@@ -75,6 +88,8 @@ class MultiAgentCollector:
         self._league = league
         self._identity = identity
         self._matches: list[_Match] = []
+        self._conformers: dict[tuple[Agent, str], _Conformers] = {}
+        self._forms: dict[tuple[str, str], Form] = {}
         self._mode = ActingMode()
         self._timestep = 0
         self._open_masks: dict[str, Nest] = {}
@@ -105,6 +120,8 @@ class MultiAgentCollector:
         return Episodes(np.zeros(len(returns), np.int64), returns, lengths.astype(np.int64))
 
     def collect(self, length: int, mode: ActingMode, version: int, steps: int | None = None) -> MultiAgentBatch:
+        if mode != self._mode:
+            self._forms = {}
         self._mode, self._finished = mode, []
         if not self._matches:
             first = self._identity.next_episode_id
@@ -154,9 +171,10 @@ class MultiAgentCollector:
         first = players[0]
         masks = self._masks(players)
         act = acting(first.caller, self._mode, self._spaces[first.agent][1], self._identity.next_seed)
+        states = [player.state for player in players]
         actions, state, extras = act(
             nest.concatenate([player.obs for player in players]),
-            nest.concatenate([player.state for player in players]),
+            nest.concatenate(states),
             explore=self._mode.explore,
             action_mask=masks,
             timestep=self._timestep,
@@ -164,19 +182,27 @@ class MultiAgentCollector:
         )
         self._timestep += len(players)
         check_extras(extras)
-        outputs = {"actions": actions, **extras}
-        for name, value in outputs.items():
-            check_rows(name, value, len(players))
-        # Copies, since the policy may write to its arrays again.
-        outputs, state = nest.map_leaves(np.array, (outputs, state))
+        # All are copies, since the policy may write to its arrays again.
+        outputs, rows = {"actions": first.conform.actions(actions, (len(players),))}, len(players)
+        outputs |= {name: self._form(first, name, value, rows).conform(value, rows) for name, value in extras.items()}
+        state = nest.map_leaves(np.array, state)
+        if nest.leaves(first.state):
+            form = self._form(first, "initial_state", first.state, 1)
+            form.admit(state, rows)
+            states = [form.conform(before, 1) for before in states]
         for index, (match, player) in enumerate(group):
             columns = {"obs": _take(player.obs, 0), "eps_id": match.eps_id, "t": player.t, "valid": True}
             columns |= {"agent_id": player.agent if self._numbered else str(player.agent), "weights_version": version}
             if masks is not None:
                 columns["action_mask"] = masks[index] if type(masks) is np.ndarray else _take(masks, index)
-            player.row = Row(columns | _take(outputs, index), _take(player.state, 0))
+            player.row = Row(columns | _take(outputs, index), _take(states[index], 0))
             player.last_actions, player.state = _take((outputs["actions"], state), slice(index, index + 1))
             player.t += 1
+
+    def _form(self, player: _Player, name: str, example: Nest, rows: int) -> Form:
+        if (key := (player.policy_id, name)) not in self._forms:
+            self._forms[key] = Form(name, example, rows)
+        return self._forms[key]
 
     def _masks(self, players: list[_Player]) -> Nest:
         """Once a policy has been given a mask it always gets one, so that its batches keep their columns."""
@@ -191,7 +217,22 @@ class MultiAgentCollector:
     def _for_env(self, player: _Player) -> Nest:
         connectors, clip = connectors_of(player.caller.policy), self._clippers[player.agent]
         actions = connectors.act(player.last_actions) if connectors else player.last_actions
-        return _take(clip(actions) if clip else actions, 0)
+        return nest.copy(_take(clip(actions) if clip else actions, 0))  # The env may write to it.
+
+    def _new_player(self, match: _Match, agent: Agent) -> _Player:
+        if agent not in self._spaces:
+            raise BatchError(f"Agent {agent!r} joined, but the env's possible_agents does not list it.")
+        policy_id = self._league.choose(agent, match.eps_id)
+        if is_new := (key := (agent, policy_id)) not in self._conformers:
+            self._league.check_fit(agent, policy_id)
+        policy = self._league.policy_map.pin(policy_id)
+        if is_new:
+            observations, actions = spaces_for(policy, self._spaces[agent])
+            self._conformers[key] = _Conformers(
+                conformer(observations, f"{agent}'s obs", single=True), conformer(actions, "actions")
+            )
+        player = match.players[agent] = _Player(agent, policy_id, PolicyCaller(policy), self._conformers[key])
+        return player
 
     def _take_turns(self, match: _Match, turns: list[Turn]) -> None:
         match.to_act = []
@@ -200,33 +241,30 @@ class MultiAgentCollector:
             player = match.players.get(turn.agent)
             if done and not (player and player.row):
                 continue  # It never got to act.
-            if player is None:
-                if turn.agent not in self._spaces:
-                    raise BatchError(f"Agent {turn.agent!r} joined, but the env's possible_agents does not list it.")
-                policy_id = self._league.choose(turn.agent, match.eps_id)
-                player = _Player(turn.agent, policy_id, PolicyCaller(self._league.policy_map.pin(policy_id)))
-                match.players[turn.agent] = player
-            self._observe(player, turn)
+            player = player or self._new_player(match, turn.agent)
+            reward = one_reward(turn.reward) if player.row else 0.0
+            self._observe(player, turn, reward)
             if row := player.row:
-                row.columns |= {"rewards": np.float32(turn.reward)}
+                row.columns |= {"rewards": np.float32(reward)}
                 row.columns |= {"terminateds": bool(turn.terminated), "truncateds": bool(turn.truncated)}
                 row.next_obs, player.row = _take(player.obs, 0), None
                 match.sequences.setdefault((turn.agent, player.policy_id), []).append(row)
                 match.rows[turn.agent] += 1
-                match.total_reward += float(turn.reward)
+                match.total_reward += reward
                 match.total_steps += 1
             if not done:
                 match.to_act.append(player)
 
-    def _observe(self, player: _Player, turn: Turn) -> None:
+    def _observe(self, player: _Player, turn: Turn, reward: float) -> None:
         connectors = connectors_of(player.caller.policy)
         if player.row is None:  # It enters the game, perhaps not for the first time.
             player.state, player.last_actions, player.t = player.caller.initial_state(1), None, 0
             player.connector_state = connectors.initial_state(1) if connectors else ()
-        player.obs, player.info = batched(self._spaces[turn.agent][0], [turn.obs]), turn.info
+        player.obs = player.conform.obs(turn.obs, (1,))
+        player.info = turn.info if isinstance(turn.info, Mapping) else {}
         player.mask = mask_of_one(self._spaces[turn.agent][1], turn.obs, turn.info)
         if connectors:
-            rewards = np.array([turn.reward], np.float32) if player.row else None
+            rewards = np.array([reward], np.float32) if player.row else None
             learn = self._mode.explore and player.policy_id in self._league.trained
             player.obs, player.connector_state = connectors.observe(
                 player.obs, player.connector_state, player.last_actions, rewards, learn=learn

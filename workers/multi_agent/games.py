@@ -1,7 +1,9 @@
 """PettingZoo's parallel and turn-based envs behind one interface."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from headrace.core import nest
 from headrace.core.nest import Nest
 from headrace.workers.envs import Agent, MultiAgentEnv
 
@@ -11,11 +13,16 @@ class Turn(NamedTuple):
 
     agent: Agent
     obs: Nest
+    """The env cannot write to it before it is read."""
     reward: float
     """Since its last action."""
     terminated: bool
     truncated: bool
     info: Nest
+
+
+def _info_of(agent: Agent, infos: object) -> Nest:
+    return infos.get(agent, {}) if isinstance(infos, (dict, Mapping)) else {}
 
 
 class ParallelGame:
@@ -25,19 +32,19 @@ class ParallelGame:
 
     def reset(self, seed: int) -> list[Turn]:
         obs, infos = self.env.reset(seed=seed)
-        self._obs = dict(obs)
-        return [Turn(agent, obs[agent], 0.0, False, False, infos.get(agent, {})) for agent in self.env.agents]
+        self._obs = nest.copy(dict(obs))
+        return [Turn(agent, obs[agent], 0.0, False, False, _info_of(agent, infos)) for agent in self.env.agents]
 
     def step(self, actions: dict[Agent, Nest]) -> list[Turn]:
         obs, rewards, terminations, truncations, infos = self.env.step(actions)
-        self._obs |= obs
+        self._obs |= nest.copy(dict(obs))
         live = dict.fromkeys(self.env.agents)
         turns = []
         for agent in actions | live:
             terminated = bool(terminations.get(agent))
             # An agent that leaves without a word was cut short.
             truncated = bool(truncations.get(agent)) or (agent not in live and not terminated)
-            reward, info = rewards.get(agent, 0.0), infos.get(agent, {})
+            reward, info = rewards.get(agent, 0.0), _info_of(agent, infos)
             turns.append(Turn(agent, self._obs[agent], reward, terminated, truncated, info))
         return turns
 
@@ -59,7 +66,8 @@ class TurnBasedGame:
     def _until_someone_must_act(self) -> list[Turn]:
         turns = []
         while self.env.agents:
-            turns.append(turn := Turn(self.env.agent_selection, *self.env.last()))
+            obs, reward, *rest = self.env.last()
+            turns.append(turn := Turn(self.env.agent_selection, nest.copy(obs), nest.copy(reward), *rest))
             if not (turn.terminated or turn.truncated):
                 self._playing[turn.agent] = turn
                 break

@@ -12,12 +12,13 @@ from headrace.core.nest import Nest
 from headrace.policies import building
 from headrace.policies.building import PackedPolicy
 from headrace.policies.calling import validate_policy_id
+from headrace.policies.fit import MadeFor, check_arrays
 from headrace.policies.spaces import Space
 from headrace.policies.spec import PolicyLike, PolicySpec, merge_configs
 from headrace.policies.storage.policy_map import PolicyMap
 from headrace.workers.config import WorkerConfig
 from headrace.workers.envs import Agent, EnvInfo
-from headrace.workers.multi_agent.policy_mapping import PolicyMapping
+from headrace.workers.multi_agent.policy_mapping import PolicyMapping, check_fit
 from headrace.workers.policy_set import LeagueChange, NewPolicy, PolicySet
 
 
@@ -42,6 +43,7 @@ class League(PolicySet):
         self.trained = {}
         self.specs: dict[str, PolicySpec] = {}
         self._worker_specs: dict[str, PolicySpec] = {}
+        self._made_for: dict[str, MadeFor] = {}
         self.random = np.random.default_rng(seed)
         self._config, self._info, self._adopt = config, info, adopt
         with ExitStack() as cleanup:
@@ -82,7 +84,11 @@ class League(PolicySet):
         return self.mapping.choose(agent, eps_id, self.specs, self.random)
 
     def check(self, mapping: PolicyMapping, *coming: str) -> None:
-        mapping.check(self._info, dict.fromkeys([*self.specs, *coming]))
+        mapping.check(self._info, dict.fromkeys(coming, MadeFor()) | self._made_for)
+
+    def check_fit(self, agent: Agent, policy_id: str) -> None:
+        """For a pairing that a mapping makes only in some episodes, which `check` cannot foresee."""
+        self._made_for[policy_id] = check_fit(agent, policy_id, self._made_for[policy_id], self._info.spaces[agent])
 
     def _spaces(self, policy_id: str, mapping: PolicyMapping) -> tuple[Space, Space] | None:
         first, *others = self._info.spaces.values()
@@ -101,11 +107,14 @@ class League(PolicySet):
         if isinstance(given, PackedPolicy):
             self.policy_map.add_from_state(policy_id, *given)
             spec = given.spec
+            # The spec of a copied instance may hold spaces that were only guessed.
+            copied = isinstance(spec.policy_class, building.CopyOf)
+            self._made_for[policy_id] = MadeFor() if copied else MadeFor(spec.observation_space, spec.action_space)
         elif building.is_instance(given):
             known = [self.specs[key] for key, policy in self.trained.items() if policy is given]
             spaces = self._spaces(policy_id, mapping) or next(iter(self._info.spaces.values()))
-            spec = known[0] if known else building.rebuilding_spec(given, spaces)
-            self._note_worker_spec(policy_id, spec, given)
+            spec = known[0] if known else building.rebuilding_spec(given, MadeFor.of(given).or_else(spaces))
+            self._admit(policy_id, spec, given, mapping)
             if train and self._adopt:
                 self.trained[policy_id] = given
             else:
@@ -118,17 +127,23 @@ class League(PolicySet):
             own = self.policy_map.create_policy(
                 policy_id, spec.policy_class, spec.observation_space, spec.action_space, spec.config
             )
-            self._note_worker_spec(policy_id, spec, own)
+            self._admit(policy_id, spec, own, mapping)
         self.specs[policy_id], self.mapping = spec, mapping
         if train and policy_id not in self.trained:
             self.trained[policy_id] = self.policy_map.pin(policy_id)
 
-    def _note_worker_spec(self, policy_id: str, spec: PolicySpec, own: Policy) -> None:
-        """It may fail to compile, so this comes before the policy joins the league."""
+    def _admit(self, policy_id: str, spec: PolicySpec, own: Policy, mapping: PolicyMapping) -> None:
+        """It may not fit, or fail to compile, so this comes before the policy joins the league."""
+        made_for = MadeFor.of(own)
+        check_arrays(own, (spec.observation_space, spec.action_space))
+        for agent, spaces in self._info.spaces.items():
+            if made_for.misfit(spaces) and policy_id in mapping.candidates(agent):
+                check_fit(agent, policy_id, made_for, spaces)
         if not self.policy_map.worker_index:
             building.check_noise(own, spec)
         if self._adopt:
             self._worker_specs[policy_id] = building.spec_for_workers(spec, own)
+        self._made_for[policy_id] = made_for
 
     def _with_default_class(self, policy_id: str, spec: PolicySpec) -> PolicySpec:
         default = self._config.policy

@@ -35,7 +35,8 @@ def _stacked(values: Sequence[Nest]) -> Nest:
     if not isinstance(values[0], Mapping | tuple | list):
         return np.array(values)
     flat = [nest.flatten(value) for value in values]
-    return nest.unflatten(flat[0][1], [np.array(leaf) for leaf in zip(*(leaves for leaves, _ in flat), strict=True)])
+    stacked = nest.unflatten(flat[0][1], [np.array(x) for x in zip(*(leaves for leaves, _ in flat), strict=True)])
+    return nest.in_order(stacked, nest.flatten(values[0], sorted_levels=0)[1])
 
 
 def as_batch(sequences: Sequence[Sequence[Row]], length: int, agent_dtype: DType) -> SampleBatch:

@@ -1,45 +1,55 @@
 """Which policy each agent plays."""
 
 import inspect
-from collections.abc import Callable, Collection
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Mapping
+from typing import Literal, TypeAlias
 
 import numpy as np
-from gymnasium.vector.utils import create_empty_array
 
-from headrace.core import nest
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.policies.spaces import Space
+from headrace.policies.fit import MadeFor, Spaces
 from headrace.policies.strategy import StrategySpec
 from headrace.workers.envs import Agent, EnvInfo
 
 MappingFunction: TypeAlias = Callable[..., str | StrategySpec]
 
 _IDS_SHOWN = 10
+_EPISODE_NAMES = ("eps_id", "episode_id", "episode")
 
 
-def _takes_episode(mapping_fn: MappingFunction) -> bool:
+def _with_episode(mapping_fn: MappingFunction) -> Literal["position", "keyword", None]:
+    """How it takes the episode's id, if at all. A parameter that has a default takes it only by one of its names."""
     try:
         signature = inspect.signature(mapping_fn)
     except (TypeError, ValueError):
-        return False
-    try:
-        second = signature.bind(None, None)
-    except TypeError:
+        return None
+
+    def takes(*args: None, **kwargs: None) -> bool:
         try:
-            signature.bind(None)
+            signature.bind(None, *args, **kwargs)
         except TypeError:
-            raise OptionTypeError(f"policy_mapping_fn must take (agent) or (agent, eps_id), not {signature}.") from None
-        return False
-    # `lambda agent, league=league` binds a default, and `dict.get` would take the episode for one.
-    last = second.signature.parameters[list(second.arguments)[-1]]
-    return last.default is inspect.Parameter.empty or "episode" in last.name or "eps" in last.name
+            return False
+        return True
+
+    if takes(None):
+        second = signature.parameters[list(signature.bind(None, None).arguments)[-1]]
+        if second.default is inspect.Parameter.empty or second.name in _EPISODE_NAMES:
+            return "position"
+    if "eps_id" in signature.parameters and takes(eps_id=None):
+        return "keyword"
+    if not takes():
+        raise OptionTypeError(f"policy_mapping_fn must take (agent) or (agent, eps_id), not {signature}.")
+    return None
 
 
-def _shapes(spaces: tuple[Space, Space]) -> object:
-    """Agents can share a policy if these are equal. Their bounds may differ."""
-    leaves, structure = nest.flatten([create_empty_array(space, 1) for space in spaces])
-    return structure, [np.shape(leaf) for leaf in leaves], np.ravel(getattr(spaces[1], "n", 0)).tolist()
+def check_fit(agent: Agent, policy_id: str, made_for: MadeFor, spaces: Spaces) -> MadeFor:
+    """A policy that tells no spaces is held to those of the first agent that plays it. Returns what it is held to."""
+    if problem := made_for.misfit(spaces):
+        raise OptionError(
+            f"Agent {agent!r} plays policy {policy_id!r}, but their spaces differ: the agent's {problem}. "
+            "Give it a policy of its own, made for its spaces."
+        )
+    return MadeFor(*made_for.or_else(spaces), made_for.same_bounds)
 
 
 class PolicyMapping:
@@ -49,12 +59,14 @@ class PolicyMapping:
         if mapping_fn is not None and not callable(mapping_fn):
             raise OptionTypeError(f"policy_mapping_fn must be callable, not {mapping_fn!r}.")
         self.mapping_fn = mapping_fn
-        self._wants_episode = mapping_fn is not None and _takes_episode(mapping_fn)
+        self._with_episode = None if mapping_fn is None else _with_episode(mapping_fn)
 
     def _mapped(self, agent: Agent, eps_id: int) -> str | StrategySpec:
         if self.mapping_fn is None:
             return str(agent)
-        return self.mapping_fn(agent, eps_id) if self._wants_episode else self.mapping_fn(agent)
+        if self._with_episode == "keyword":
+            return self.mapping_fn(agent, eps_id=eps_id)
+        return self.mapping_fn(agent, eps_id) if self._with_episode else self.mapping_fn(agent)
 
     def candidates(self, agent: Agent) -> list[str]:
         """What it may play in a first episode."""
@@ -74,14 +86,8 @@ class PolicyMapping:
             )
         return policy_id
 
-    def check(self, info: EnvInfo, known: Collection[str]) -> None:
-        players: dict[str, Agent] = {}
-        shapes = {agent: _shapes(spaces) for agent, spaces in info.spaces.items()}
-        for agent in info.spaces:
+    def check(self, info: EnvInfo, known: Mapping[str, MadeFor]) -> None:
+        held_to = dict(known)
+        for agent, spaces in info.spaces.items():
             for policy_id in self.candidates(agent):
-                other = players.setdefault(self._known(agent, policy_id, known), agent)
-                if shapes[agent] != shapes[other]:
-                    raise OptionError(
-                        f"Agents {other!r} and {agent!r} both play policy {policy_id!r}, but their spaces differ: "
-                        f"{info.spaces[other]} and {info.spaces[agent]}. Give each a policy of its own."
-                    )
+                held_to[policy_id] = check_fit(agent, policy_id, held_to[self._known(agent, policy_id, known)], spaces)

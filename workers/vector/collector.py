@@ -11,11 +11,15 @@ from headrace.core.errors import BatchError
 from headrace.core.fragment import NO_EPISODES, Episodes
 from headrace.core.interfaces import ActingMode, Policy
 from headrace.core.nest import Array, Nest
+from headrace.core.rewards import NAN_REWARD
 from headrace.policies.calling import PolicyCaller
+from headrace.policies.conform import conformer
 from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.fit import spaces_for
 from headrace.workers.acting import Act, acting, check_extras
 from headrace.workers.envs import Vector
 from headrace.workers.identity import Identity
+from headrace.workers.vector.gathering import mend
 from headrace.workers.vector.stepper import Stepper
 from headrace.workers.vector.tape import Tape
 
@@ -59,9 +63,11 @@ class VectorCollector:
     """The step loop only writes tapes. Fillers, episodes and unrolls are worked out once a fragment."""
 
     def __init__(self, env: Vector, policy: Policy, identity: Identity) -> None:
-        self._stepper = Stepper(env, connectors_of(policy))
-        self._action_space = env.single_action_space
+        observations, self._action_space = spaces_for(policy, (env.single_observation_space, env.single_action_space))
+        self._conform = conformer(self._action_space, "actions")
         self._caller = PolicyCaller(policy)
+        mend(env, self._caller.wants_info)
+        self._stepper = Stepper(env, observations, connectors_of(policy))
         self._identity = identity
         self._width: int = env.num_envs
         self._episodes: EpisodeCounter | None = None
@@ -105,7 +111,9 @@ class VectorCollector:
             examples["finals"] = self._stepper.obs
         if self._stepper.mask is not None:
             examples["action_mask"] = self._stepper.mask
-        self._tapes = {name: Tape(name, example, ticks, self._width) for name, example in examples.items()}
+        # A connector need not keep to the space that it declares.
+        loose = {"state", "action_mask", "obs" if connectors_of(self._caller.policy) else None}
+        self._tapes = {name: Tape(name, x, ticks, self._width, name not in loose) for name, x in examples.items()}
         self._tapes["obs"].rows[0] = self._stepper.obs
         self._tapes["pending"].rows[0] = True
         return EpisodeCounter(self._identity.next_episode_id, self._width)
@@ -141,7 +149,7 @@ class VectorCollector:
 
     def _open_policy_tapes(self, actions: Nest, extras: Mapping[str, Nest]) -> None:
         check_extras(extras)
-        self._tapes["actions"] = Tape("actions", actions, self._ticks, self._width)
+        self._tapes["actions"] = Tape("actions", actions, self._ticks, self._width, fixed=True)
         self._extras = {name: Tape(name, value, self._ticks, self._width) for name, value in extras.items()}
 
     def _run(self, ticks: int, act: Act, version: int) -> Array:
@@ -152,7 +160,7 @@ class VectorCollector:
         )
         initial = self._caller.initial_state(self._width) if nest.leaves(state) else None
         first, stop = self._now, self._now + ticks
-        outputs = None
+        outputs, conform, lead = None, self._conform, (self._width,)
         for tick in range(first, stop):
             if initial is not None:
                 tapes["state"].rows[tick] = state
@@ -166,6 +174,7 @@ class VectorCollector:
                 timestep=self._timestep,
                 info=stepper.info,
             )
+            actions = conform(actions, lead)
             if outputs is None:
                 if "actions" not in tapes:
                     self._open_policy_tapes(actions, extras)
@@ -179,14 +188,20 @@ class VectorCollector:
             obs[tick + 1] = stepper.obs
             self._timestep += self._width
             if finals is not None:
-                tapes["finals"].rows[tick, terminateds[tick] | truncateds[tick]] = finals
+                ended = terminateds[tick] | truncateds[tick]
+                tapes["finals"].write((tick, ended), finals, int(np.count_nonzero(ended)))
             if initial is not None:
                 ended = terminateds[tick] | truncateds[tick]
                 restarted = ~pending[tick] if stepper.fillers else ended
                 pending[tick + 1] = ~ended
                 if restarted.any():
                     state = nest.where(restarted, initial, state)
-        pending[first + 1 : stop + 1] = ~(terminateds[first:stop] | truncateds[first:stop]) if stepper.fillers else True
+        ends = terminateds[first:stop] | truncateds[first:stop]
+        pending[first + 1 : stop + 1] = ~ends if stepper.fillers else True
+        if np.isnan(rewards[first:stop][pending[first:stop]]).any():
+            raise BatchError(NAN_REWARD)
+        if stepper.fillers:
+            stepper.autoreset.check_fillers(~pending[first:stop], ends, rewards[first:stop])
         tapes["versions"].rows[first:stop] = version
         self._state, self._now = state, stop
         gained: Array = pending[first:stop].sum(axis=0)

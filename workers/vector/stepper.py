@@ -1,40 +1,35 @@
 """Steps a vector env in any autoreset mode, with the policy's connectors around it."""
 
-from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import concatenate, create_empty_array
 
 from headrace.core import nest
+from headrace.core.dtypes import with_rows
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
+from headrace.core.rewards import NAN_REWARD, all_rewards, one_each
+from headrace.policies.conform import conformer
 from headrace.policies.connectors.chain import Connectors
 from headrace.policies.masks import allow_all, mask_of_batch
 from headrace.policies.spaces import Space, clipper
-from headrace.workers.envs import Vector, autoreset_mode
-
-
-def batched(space: Space, items: Sequence[Nest]) -> Nest:
-    """Single observations as one batch, in the space's dtypes."""
-    out: Nest = create_empty_array(space, len(items))
-    return concatenate(space, items, out)
+from headrace.workers.envs import Vector
+from headrace.workers.outcomes import as_info, as_many
+from headrace.workers.vector.autoreset import FINAL_KEYS, Autoreset
 
 
 def _put(target: Nest, rows: Array, values: Nest) -> Nest:
-    def put(leaf: Array, value: Array) -> Array:
-        leaf = np.array(leaf)
-        leaf[rows] = value
-        return leaf
-
-    return nest.map_leaves(put, target, values)
+    return nest.map_leaves(partial(with_rows, rows), nest.map_leaves(np.array, target), values)
 
 
 def _merged_info(info: Nest, reset_info: Nest, rows: Array) -> Nest:
-    if isinstance(info, dict) and isinstance(reset_info, dict):
+    if isinstance(info, dict) and isinstance(reset_info, dict) and info is not reset_info:
         return info | {key: _merged_info(info.get(key), value, rows) for key, value in reset_info.items()}
     if isinstance(info, np.ndarray) and isinstance(reset_info, np.ndarray) and info.shape == reset_info.shape:
-        return nest.where(rows, reset_info, info)
+        alike = info.dtype == reset_info.dtype or {info.dtype.kind, reset_info.dtype.kind} <= set("biuf")
+        if info.shape[:1] == rows.shape:
+            return nest.where(rows, reset_info, info if alike else info.astype(object))
     return reset_info
 
 
@@ -43,34 +38,58 @@ class Stepper:
 
     If `fillers` is true, the step after an episode's last is no transition: its `obs` is the final observation, and
     its action is ignored. Otherwise `step` returns the final observations, and `obs` opens the next episode.
+
+    What the env returns is copied, in the form of `space`, before a connector or the policy sees it.
     """
 
-    def __init__(self, env: Vector, connectors: Connectors | None) -> None:
+    def __init__(self, env: Vector, space: Space, connectors: Connectors | None) -> None:
         self.num_envs: int = env.num_envs
         self.obs: Nest = None
         self.mask: Nest = None
         self.info: Nest = None
         self.learn = True
         self._env = env
-        self._mode = autoreset_mode(env)
-        self.fillers = self._mode is AutoresetMode.NEXT_STEP
+        self.autoreset = Autoreset(env, space)
+        self.fillers = self.autoreset.mode is AutoresetMode.NEXT_STEP
+        self._same_step = self.autoreset.mode is AutoresetMode.SAME_STEP
+        self._space, self._conform, self._lead = space, conformer(space, "obs"), (self.num_envs,)
+        self._first_obs: Nest = None
+        self._env_obs: Nest = None
         self._connectors = connectors
         self._clip = clipper(env.single_action_space)
         self._connector_state: Nest = ()
         self._ended = np.zeros(self.num_envs, bool)
 
     def reset(self, seed: int | None) -> None:
-        self.obs, self.info = self._env.reset(seed=seed)
+        self._read(*as_many(2, "reset", self._env.reset(seed=seed)))
+        self._first_obs = self.obs
         self._ended = np.zeros(self.num_envs, bool)
         self.mask = self._given_mask()
         if self._connectors:
             fresh = self._connectors.initial_state(self.num_envs)
             self.obs, self._connector_state = self._connectors.observe(self.obs, fresh, learn=self.learn)
 
+    def _read(self, obs: Nest, info: Nest) -> None:
+        self.obs = self._env_obs = self._conform(obs, self._lead)
+        self.info = info if type(info) is dict and type(obs) is np.ndarray else as_info(self._space, obs, info, True)
+
     def step(self, actions: Nest) -> tuple[Array, Array, Array, Nest]:
-        """Returns rewards, terminateds, truncateds, and None or the final observations of the envs that ended."""
-        sent = self._connectors.act(actions) if self._connectors else actions
-        self.obs, rewards, terminateds, truncateds, self.info = self._env.step(self._clip(sent) if self._clip else sent)
+        """Returns rewards, terminateds, truncateds, and None or the final observations of the envs that ended.
+
+        The env may write to `actions`, unless there are connectors, which still need them.
+        """
+        sent, before = nest.copy(self._connectors.act(actions)) if self._connectors else actions, self._env_obs
+        result = self._env.step(self._clip(sent) if self._clip else sent)
+        obs, rewards, terminateds, truncateds, info = result if len(result) == 5 else as_many(5, "step", result)
+        self._read(obs, info)
+        plain = type(rewards) is type(terminateds) is type(truncateds) is np.ndarray
+        if not (plain and rewards.shape == terminateds.shape == truncateds.shape == self._lead):
+            rewards = all_rewards(rewards, self.num_envs)
+            terminateds, truncateds = (one_each("end flags", x, self.num_envs) for x in (terminateds, truncateds))
+        if self.autoreset.ends_to_watch and self.fillers:
+            self.autoreset.watch_next_step(self._first_obs, self.obs, np.logical_or(terminateds, truncateds))
+        if self.info and not self._same_step and not FINAL_KEYS.isdisjoint(self.info):
+            self.autoreset.check_not_yet_reset(self.info, np.logical_or(terminateds, truncateds), self.obs)
         if self.mask is None and "action_mask" in self.info and self._given_mask() is not None:
             raise BatchError("The env's step() gives info['action_mask'], but its reset() does not. Give it in both.")
         if self.fillers and self.mask is None and not self._connectors:
@@ -79,24 +98,21 @@ class Stepper:
         if not self.fillers and ended.any():
             # The reset may write to the arrays that the step returned.
             rewards, terminateds, truncateds = np.array(rewards), np.array(terminateds), np.array(truncateds)
-            finals = self._reported_finals(ended) if self._mode is AutoresetMode.SAME_STEP else self._restart(ended)
+            finals = (
+                self.autoreset.finals(self.info, ended, before, self.obs) if self._same_step else self._restart(ended)
+            )
         if self.mask is not None:
             self.mask = self._mask(ended)
         if self._connectors:
-            finals = self._connect(self._connectors, actions, np.asarray(rewards), ended, finals)
+            finals = self._connect(self._connectors, actions, np.array(rewards, float), ended, finals)
         self._ended = ended
         return rewards, terminateds, truncateds, finals
 
-    def _reported_finals(self, ended: Array) -> Nest:
-        reported = self.info["final_obs"]
-        if isinstance(reported, list) or (isinstance(reported, np.ndarray) and reported.dtype == object):
-            return batched(self._env.single_observation_space, [reported[row] for row in ended.nonzero()[0]])
-        return nest.take(reported, ended)
-
     def _restart(self, ended: Array) -> Nest:
-        stepped = nest.map_leaves(np.array, self.obs)
-        obs, info = self._env.reset(options={"reset_mask": ended.copy()})
-        self.obs, self.info = nest.where(ended, obs, stepped), _merged_info(self.info, info, ended)
+        stepped, info = self.obs, self.info
+        self._read(*as_many(2, "reset", self.autoreset.reset_some(self._env, ended)))
+        self.autoreset.check_others_go_on(ended, stepped, self.obs)
+        self.obs, self.info = nest.where(ended, self.obs, stepped), _merged_info(info, self.info, ended)
         return nest.take(stepped, ended)
 
     def _given_mask(self) -> Nest:
@@ -115,6 +131,8 @@ class Stepper:
             state = nest.where(self._ended, connectors.initial_state(self.num_envs), state)
             actions = nest.where(self._ended, nest.map_leaves(np.zeros_like, actions), actions)
             rewards = np.where(self._ended, 0, rewards)
+        if np.isnan(rewards).any():  # Sooner than the collector, since a connector may show it to the policy.
+            raise BatchError(NAN_REWARD)
         successors = self.obs if finals is None else _put(self.obs, ended, finals)
         seen, state = connectors.observe(successors, state, actions, rewards, learn=self.learn)
         if finals is not None:

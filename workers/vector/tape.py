@@ -4,33 +4,49 @@ import numpy as np
 
 from headrace.core import nest
 from headrace.core.nest import Array, Nest
-from headrace.workers.acting import check_rows
+from headrace.workers.forms import Form
 
 
 class Tape:
-    """A nest of `[ticks, envs, ...]` arrays, shaped like its first value. `tape.rows[tick] = value` writes."""
+    """A nest of `[ticks, envs, ...]` arrays that cuts and broadcasts nothing. `tape.rows[tick] = value` writes.
 
-    def __init__(self, name: str, example: Nest, ticks: int, num_envs: int) -> None:
-        self._structure = nest.flatten(example)[1]
-        self._hold([np.empty((ticks, *leaf.shape), leaf.dtype) for leaf in check_rows(name, example, num_envs)])
+    `fixed` says that all values are known to have the first one's shape and, unless they are strings, its dtype.
+    """
+
+    def __init__(self, name: str, example: Nest, ticks: int, num_envs: int, fixed: bool = False) -> None:
+        self._form = form = Form(name, example, num_envs)
+        self._width = num_envs
+        self._is_plain = fixed and form.structure is None and form.dtypes[0].kind != "U"
+        # Zeros, since widening converts the cells that were never written too.
+        self._hold([np.zeros((ticks, num_envs, *row), t) for row, t in zip(form.shapes, form.dtypes, strict=True)])
 
     def _hold(self, arrays: list[Array]) -> None:
         self._arrays = arrays
-        # For a single array the write then costs no Python call.
-        self.rows: Nest = arrays[0] if self._structure is None else self
+        self._usual = (arrays[0].dtype, arrays[0].shape[1:]) if self._form.structure is None else None
+        # For a plain array the write then costs no Python call.
+        self.rows: Nest = arrays[0] if self._is_plain else self
 
-    def __setitem__(self, index: int | tuple[int, Array], value: Nest) -> None:
-        for array, leaf in zip(self._arrays, nest.leaves(value), strict=True):
+    def __setitem__(self, tick: int, value: Nest) -> None:
+        if type(value) is np.ndarray and (value.dtype, value.shape) == self._usual:
+            self._arrays[0][tick] = value
+        else:
+            self.write(tick, value, self._width)
+
+    def write(self, index: int | tuple[int, Array], value: Nest, rows: int) -> None:
+        leaves = self._form.admit(value, rows)
+        if [array.dtype for array in self._arrays] != self._form.dtypes:
+            self._hold([a.astype(dtype, copy=False) for a, dtype in zip(self._arrays, self._form.dtypes, strict=True)])
+        for array, leaf in zip(self._arrays, leaves, strict=True):
             array[index] = leaf
 
     def take(self, cells: Array) -> Nest:
         """The rows at `tick * num_envs + env`."""
         flat = [array.reshape(array.shape[0] * array.shape[1], *array.shape[2:]) for array in self._arrays]
-        return nest.unflatten(self._structure, [array.take(cells, axis=0) for array in flat])
+        return nest.unflatten(self._form.structure, [array.take(cells, axis=0) for array in flat])
 
     def rewind(self, start: int, stop: int, ticks: int) -> None:
         """Moves the ticks from `start` to `stop` to the front of a tape of `ticks`."""
-        arrays = [a if len(a) == ticks else np.empty((ticks, *a.shape[1:]), a.dtype) for a in self._arrays]
+        arrays = [a if len(a) == ticks else np.zeros((ticks, *a.shape[1:]), a.dtype) for a in self._arrays]
         for old, new in zip(self._arrays, arrays, strict=True):
             new[: stop - start] = old[start:stop]
         self._hold(arrays)

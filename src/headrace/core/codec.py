@@ -125,11 +125,9 @@ def unpack(
         if problem := later.difference(earlier):
             raise BatchError(f"Unrolls cannot be joined: {problem}.")
     first = groups[0][0]
-    parts: dict[str, Nest]
     if len(groups) > 1 and any(layout.form != first.form for layout, _, _ in groups):
         runs = [unpack(list(run), only=only) for _, run in groupby(stretches, lambda item: item[0].layout.form)]
-        parts = nest.map_leaves(lambda *pieces: None if pieces[0] is None else np.concatenate(pieces), *runs)
-        return parts
+        return dict(nest.map_leaves(lambda *pieces: None if pieces[0] is None else np.concatenate(pieces), *runs))
     num_unrolls = sum([_count(steps) for _, steps, _ in groups])
     totals = {
         COLUMNS: sum([layout.length * _count(steps) for layout, steps, _ in groups]),
@@ -145,7 +143,7 @@ def unpack(
         _decode(layout.steps, steps, unfilled)
         if finals:
             _decode(layout.finals, finals, unfilled)
-    parts = nest.unflatten(first.structure, [arrays.get(leaf.position) for leaf in first.leaves])
+    parts: dict[str, Nest] = nest.unflatten(first.structure, [arrays.get(leaf.position) for leaf in first.leaves])
     return parts
 
 

@@ -14,8 +14,21 @@ POSITION = ("eps_id", "t")
 """A row's episode, and its place in it."""
 WEIGHTS_VERSION, REPLAYED = STAMPS = ("weights_version", "replayed")
 """The aggregator writes these."""
-RESERVED = frozenset((*TRANSITION, *POSITION, REPLAYED, "agent_id", "valid"))
-"""No extra of a policy may take one of these names."""
+RESERVED = frozenset(
+    (
+        *TRANSITION,
+        *POSITION,
+        *STAMPS,
+        *PARTS[1:],
+        "action_mask",
+        "agent_id",
+        "valid",
+        "final_index",
+        "new_obs",
+        "module_id",
+    )
+)
+"""The names in a batch, its views and its recordings. No extra of a policy may take one."""
 
 
 def episode_ends(columns: Mapping[str, Nest], count: int) -> Array:

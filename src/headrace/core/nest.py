@@ -5,6 +5,7 @@ dm-tree maps over nests. What it lacks is a structure that can be hashed and wri
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -96,6 +97,17 @@ def map_leaves(function: Callable[..., object], nest: Nest, *others: Nest) -> Ne
 def take(nest: Nest, index: int | slice | Sequence[int] | Array) -> Nest:
     """Indexes every leaf. None stays None."""
     return None if nest is None else map_leaves(lambda leaf: leaf[index], nest)
+
+
+def copy(nest: Nest) -> Nest:
+    """A deep copy, quick for what nests usually hold."""
+    if type(nest) is np.ndarray:
+        return nest.copy()
+    if type(nest) is dict:
+        return {key: copy(item) for key, item in nest.items()}
+    if type(nest) is tuple:
+        return tuple(map(copy, nest))
+    return nest if isinstance(nest, (np.generic, int, float, str)) else deepcopy(nest)
 
 
 def stack(nests: Sequence[Nest]) -> Nest:

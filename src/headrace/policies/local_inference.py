@@ -7,17 +7,19 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 
 from headrace.core import nest
 from headrace.core.errors import OptionTypeError
 from headrace.core.interfaces import Policy, PolicyOutput
 from headrace.core.nest import Nest
+from headrace.core.rewards import one_reward
 from headrace.policies.calling import PolicyCaller, check_is_policy
+from headrace.policies.conform import conformer
 from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.fit import MadeFor
 from headrace.policies.infos import batch_infos
 from headrace.policies.masks import mask_of_one
-from headrace.policies.spaces import Space, clipper, parts_of
+from headrace.policies.spaces import clipper
 from headrace.policies.spec import PolicySpec, spec_of
 from headrace.policies.state import snapshot
 
@@ -71,21 +73,25 @@ def local_policy_inference(
     """
     memory, caller, connectors = _memory_of(policy), PolicyCaller(policy), connectors_of(policy)
     spec = spec_of(policy) or PolicySpec()
-    batch = _batch_of_one(obs, spec.observation_space)
-    if not memory.warned and any(leaf.shape[1:] == _RAW_ATARI_FRAME for leaf in nest.leaves(batch)):
+    made_for = MadeFor.of(policy)
+    is_raw = any(type(leaf) is np.ndarray and leaf.shape == _RAW_ATARI_FRAME for leaf in nest.leaves(obs))
+    if is_raw and not memory.warned:
         memory.warned = True
         warnings.warn(
             "This observation is a raw 210x160x3 Atari frame, and local_policy_inference does no Atari preprocessing. "
             "If the policy was trained on preprocessed frames, wrap the environment as in training.",
             stacklevel=2,
         )
-    action_space = getattr(policy, "action_space", None) if spec.action_space is None else spec.action_space
-    if (mask := mask_of_one(action_space, obs, info)) is not None:
+    if made_for.observations is None or (is_raw and made_for.observations.shape not in (None, _RAW_ATARI_FRAME)):
+        batch = _batch_of_one(obs)
+    else:
+        batch = conformer(made_for.observations, "obs", single=True)(obs, (1,))
+    if (mask := mask_of_one(made_for.actions, obs, info)) is not None:
         mask = nest.stack([mask])
     key = (env_id, agent_id)
     try:
         episode = memory.episodes.get(key)
-        rewards = None if episode is None or reward is None else np.array([reward], np.float32)
+        rewards = np.array([one_reward(reward)], np.float32) if connectors and episode and reward is not None else None
         episode = episode or _Episode(caller.initial_state(1), connectors.initial_state(1) if connectors else (), None)
         carried = episode.connector_state
         if connectors:
@@ -98,6 +104,8 @@ def local_policy_inference(
             timestep=memory.steps if timestep is None else timestep,
             info=batch_infos([info]) if caller.wants_info else None,
         )
+        if (action_space := connectors.action_space if connectors else made_for.actions) is not None:
+            actions = conformer(action_space, "actions")(actions, (1,))
         # A policy may write its next answer into the same arrays.
         memory.episodes[key] = _Episode(snapshot(state), carried, snapshot(actions))
         memory.steps += 1
@@ -105,18 +113,15 @@ def local_policy_inference(
         if terminated or truncated:
             memory.episodes.pop(key, None)
     actions = connectors.act(actions) if connectors else actions
-    if clip := clipper(spec.action_space):
+    if clip := clipper(made_for.actions):
         actions = clip(actions)
     return [PolicyOutput(_only_row(actions), _only_row(state), _only_row(dict(extras)))]
 
 
-def _batch_of_one(value: Nest, space: Space | None) -> Nest:
-    parts = dict(parts_of(space) or ()) if space is not None else {}
+def _batch_of_one(value: Nest) -> Nest:
     if isinstance(value, Mapping):
-        return {key: _batch_of_one(item, parts.get(key)) for key, item in value.items()}
-    if isinstance(space, spaces.Tuple) or (space is None and isinstance(value, tuple)):
-        return tuple(_batch_of_one(item, parts.get(index)) for index, item in enumerate(value))
-    return np.array(value, space.dtype if isinstance(space, spaces.Box) else None)[None]
+        return {key: _batch_of_one(item) for key, item in value.items()}
+    return tuple(map(_batch_of_one, value)) if isinstance(value, tuple) else np.array(value)[None]
 
 
 def _only_row(value: Nest) -> Nest:

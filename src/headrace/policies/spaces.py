@@ -1,15 +1,17 @@
 """Batches of values from Gymnasium spaces."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
 
 from headrace.core.errors import OptionError
-from headrace.core.nest import Array, Nest
+from headrace.core.nest import Array, Nest, Structure
 
 Space: TypeAlias = spaces.Space[Any]
 Key: TypeAlias = str | int
@@ -23,24 +25,55 @@ def parts_of(space: Space) -> list[tuple[Key, Space]] | None:
     return list(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
 
 
+def structure_of(space: Space) -> Structure:
+    """That of its values, with the keys in the space's order."""
+    if (parts := parts_of(space)) is None:
+        return None
+    children = tuple(structure_of(part) for _, part in parts)
+    return ("dict", tuple(dict(parts)), children) if isinstance(space, spaces.Dict) else ("tuple", (), children)
+
+
+def leaf_spaces(space: Space, name: str) -> dict[str, Space]:
+    """The spaces that are no Dict or Tuple, by names such as `obs['goal'][0]`."""
+    if (parts := parts_of(space)) is None:
+        return {name: space}
+    return {path: leaf for key, part in parts for path, leaf in leaf_spaces(part, f"{name}[{key!r}]").items()}
+
+
+def is_text(space: Space) -> bool:
+    """True of Text, and of any other space of strings, such as MiniGrid's missions."""
+    return isinstance(space, gymnasium.Space) and space.dtype is not None and space.dtype.kind == "U"
+
+
 def count_rows(batch: Nest) -> int:
     while isinstance(batch, (tuple, Mapping)):
         batch = batch[0] if isinstance(batch, tuple) else next(iter(batch.values()))
     return len(batch)
 
 
-def flat_size(space: Space) -> int:
+def _without_text(space: Space) -> list[tuple[Key, Space]]:
+    return [(key, part) for key, part in parts_of(space) or () if not is_text(part)]
+
+
+def flat_size(space: Space, where: str = "") -> int:
+    """The text parts of a Dict or Tuple are left out, with a warning."""
     if (parts := parts_of(space)) is not None:
-        return sum(flat_size(part) for _, part in parts)
+        numeric = _without_text(space) or parts
+        if text := [key for key, _ in parts if key not in dict(numeric)]:
+            warnings.warn(f"Flattening leaves out the text in {text}, so this policy does not see it.", stacklevel=2)
+        return sum(flat_size(part, f"{where}[{key!r}]") for key, part in numeric)
     if isinstance(space, spaces.Box | spaces.MultiBinary | spaces.Discrete | spaces.MultiDiscrete):
         return int(spaces.flatdim(space))
     raise OptionError(
-        f"{space} cannot be flattened. Box, Discrete, MultiDiscrete, MultiBinary, and Dicts and Tuples of them can."
+        f"{space}{where and f' at {where}'} cannot be flattened. Box, Discrete, MultiDiscrete, MultiBinary, and Dicts "
+        "and Tuples of them can."
     )
 
 
 def flat_space(space: Space) -> spaces.Box:
     flat_size(space)
+    if parts := _without_text(space):
+        space = spaces.Tuple([flat_space(part) for _, part in parts])
     box = spaces.flatten_space(space)
     assert isinstance(box, spaces.Box)
     with np.errstate(over="ignore"):  # A float64 bound beyond float32's range is rightly infinite.
@@ -57,7 +90,7 @@ def flatten_rows(space: Space, batch: Nest) -> Array:
         choices = (np.asarray(batch) - space.start).reshape(len(batch), space.nvec.size)
         columns = [np.equal.outer(choices[:, index], np.arange(n)) for index, n in enumerate(space.nvec.flat)]
         return np.concatenate(columns, axis=1, dtype=np.float32)
-    return np.concatenate([flatten_rows(part, batch[key]) for key, part in parts_of(space) or ()], axis=1)
+    return np.concatenate([flatten_rows(part, batch[key]) for key, part in _without_text(space)], axis=1)
 
 
 def clipper(space: Space | None) -> Clip | None:

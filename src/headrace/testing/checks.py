@@ -18,11 +18,11 @@ from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy
 from headrace.core.nest import Nest
 from headrace.policies import building
 from headrace.policies.calling import PolicyCaller, seed_policy
+from headrace.policies.conform import batched
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.spaces import Space, clipper
 from headrace.policies.spec import Config, PolicyLike, PolicySpec
 from headrace.workers.acting import check_extras, check_rows
-from headrace.workers.vector.stepper import batched
 
 
 class CheckError(HeadraceError, AssertionError):

@@ -5,10 +5,11 @@ import inspect
 from abc import ABC, abstractmethod
 from typing import TypeAlias
 
+from headrace.core import nest
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Array, Nest
-from headrace.policies.spaces import Space
+from headrace.policies.spaces import Space, structure_of
 
 Rewards: TypeAlias = Array | None
 Observed: TypeAlias = tuple[Nest, Nest]
@@ -90,11 +91,13 @@ class Connectors:
                 )
         self._before = [copy.deepcopy(item) for item in connectors if isinstance(item, ObservationConnector)]
         self._after = [copy.deepcopy(item) for item in connectors if isinstance(item, ActionConnector)]
+        self.env_spaces, self.change_actions = (observation_space, action_space), bool(self._after)
         for after in reversed(self._after):
             action_space = _built(after, after.build(action_space))
         for before in self._before:
             observation_space = _built(before, before.build(observation_space, action_space))
         self.observation_space, self.action_space = observation_space, action_space
+        self._structure = structure_of(observation_space)
 
     def initial_state(self, n: int) -> Nest:
         return tuple(connector.initial_state(n) for connector in self._before)
@@ -107,7 +110,7 @@ class Connectors:
         for connector, own in zip(self._before, state, strict=True):
             obs, own = connector.observe(obs, own, prev_actions, prev_rewards, learn=learn)
             states.append(own)
-        return obs, tuple(states)
+        return nest.in_order(obs, self._structure), tuple(states)
 
     def act(self, actions: Nest) -> Nest:
         for connector in self._after:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,7 +63,7 @@ def evaluate(network: Network, distribution: Choices | Gaussian, view: Mapping[s
     with torch.no_grad():
         beyond, ends = read("bootstrap_obs"), read("final_index")
         if len(ends[0]):
-            beyond = map_tensors(lambda last, final: torch.cat([last, final]), beyond, read("final_obs"))
+            beyond = map_tensors(_join, beyond, read("final_obs"))
         # A successor is seen with the state that its row left, before any reset.
         left = map_tensors(lambda state: network.tensor(torch.cat([state[-1], state[tuple(ends)]])), states)
         _, rest, _ = network.infer(beyond, left, unrolls + len(ends[0]))
@@ -93,14 +94,19 @@ def _score_normal(logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
     return (-0.5 * noise.square() - log_std - HALF_LOG_TWO_PI).sum(1), (log_std + 0.5 + HALF_LOG_TWO_PI).sum(1)
 
 
-def _merge(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, 1)
+def _merge(leaf: Nest) -> Nest:
+    return leaf.flatten(0, 1) if isinstance(leaf, Tensor) else leaf.reshape(-1)
+
+
+def _join(*leaves: Nest) -> Nest:
+    return torch.cat(leaves) if isinstance(leaves[0], Tensor) else np.concatenate(leaves)
 
 
 def _unroll(network: Network, obs: Nest, state: Nest, starts: Tensor) -> Step:
     """Returns logits and values with time and batch merged, and the state after each row, `[T, B, ...]`."""
     unrolls = starts.shape[1]
     fresh = network.initial_state(unrolls)
+    state = map_tensors(lambda _, leaf: leaf, fresh, state)  # A batch holds a named tuple as a plain one.
     outputs: list[Step] = []
     for t, any_start in enumerate(starts.any(1).tolist()):
         if any_start:

@@ -57,8 +57,10 @@ class Network(Portable):
         """Moves an array or tensor to the module's device."""
         return _as_tensor(value).to(self._anchor.device)
 
-    def tensor(self, value: Array | torch.Tensor) -> torch.Tensor:
-        """Moves an array or tensor to the module's device, and floats to its precision."""
+    def tensor(self, value: Array | torch.Tensor) -> Nest:
+        """Moves an array or tensor to the module's device, and floats to its precision. Text stays an array."""
+        if type(value) is np.ndarray and value.dtype.kind == "U":
+            return value
         tensor = _as_tensor(value)
         anchor = self._anchor
         dtype = anchor.dtype if tensor.is_floating_point() else tensor.dtype

@@ -17,7 +17,7 @@ from headrace.core.nest import Array, Nest
 from headrace.policies.action_head import ActionHead
 from headrace.policies.compiled import CompiledFactory
 from headrace.policies.distributions import distribution_for
-from headrace.policies.spaces import Space
+from headrace.policies.spaces import Space, structure_of
 from headrace.policies.spec import Config, connectors_for, own_spec, without_device
 from headrace.policies.torch.compiling import compile_network
 from headrace.policies.torch.evaluation import Evaluation, evaluate
@@ -128,7 +128,9 @@ class TorchPolicy:
                 "ratios will differ from 1 even with equal weights. To avoid that, call policy.module.eval().",
                 stacklevel=2,
             )
-        return evaluate(self._network, self._head.distribution, batch)
+        order = structure_of(self.observation_space)
+        seen = {name: nest.in_order(batch.get(name), order) for name in ("obs", "bootstrap_obs", "final_obs")}
+        return evaluate(self._network, self._head.distribution, {**batch, **seen})
 
     def get_weights(self) -> dict[str, Array]:
         """A snapshot of the module's `state_dict()`, which later optimiser steps do not change."""

@@ -1,0 +1,99 @@
+"""Tells users whether their env will sample rightly."""
+
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+
+from headrace.core import nest
+from headrace.core.batch import SampleBatch
+from headrace.core.errors import HeadraceError
+from headrace.core.interfaces import Batch
+from headrace.core.nest import Nest
+from headrace.policies.conform import conformer
+from headrace.policies.distributions import CHOICE_SPACES, Choices
+from headrace.policies.spaces import Space, leaf_spaces
+from headrace.testing.checks import CheckError
+from headrace.workers import envs
+from headrace.workers.rollout_worker import RolloutWorker
+from headrace.workers.vector.autoreset import AutoresetWarning, same_obs
+
+_SECONDS, _EPISODES, _FRAGMENT_LENGTH = 1.0, 20, 8
+
+
+def check_env(env: envs.EnvLike) -> None:
+    """Raises an AssertionError that says why `env`, anything that `env=` takes, would not sample rightly.
+
+    It makes the env twice, and plays at random for 20 episodes or a second. It cannot judge what it does not reach.
+    """
+    with warnings.catch_warnings(), ExitStack() as cleanup:
+        warnings.simplefilter("ignore", envs.AsyncSameStepWarning)
+        warnings.simplefilter("error", AutoresetWarning)
+        try:
+            _check(env, cleanup)
+        except CheckError:
+            raise
+        except Exception as error:
+            said = error if isinstance(error, HeadraceError | AutoresetWarning) else f"It raised {error!r}"
+            raise CheckError(f"This env would not sample rightly. {said}") from error
+
+
+def _check(env: envs.EnvLike, cleanup: ExitStack) -> None:
+    made = envs.make(env, None)
+    cleanup.enter_context(closing(envs.Claim(made)))
+    cleanup.callback(envs.close, made)
+    inner = None if isinstance(made, list) else made.unwrapped
+    if isinstance(inner, AsyncVectorEnv) and inner.autoreset_mode is AutoresetMode.SAME_STEP:
+        _check_final_obs_lasts(inner.env_fns[0])
+    info = envs.describe(made)
+    ids = {agent: f"agent {index}" for index, agent in enumerate(info.spaces)}
+    league = {"policies": list(ids.values()), "policy_mapping_fn": ids.get} if info.multi_agent else {}
+    make_worker: Callable[..., RolloutWorker[Batch]] = RolloutWorker
+    worker = cleanup.enter_context(make_worker(env, rollout_fragment_length=_FRAGMENT_LENGTH, seed=0, **league))
+    deadline, ends = time.monotonic() + _SECONDS, 0
+    while ends < _EPISODES * len(ids) and time.monotonic() < deadline:
+        batch = worker.sample()
+        for agent, (space, _) in info.spaces.items():
+            if part := batch if isinstance(batch, SampleBatch) else batch.get(ids[agent]):
+                _check_values(space, part.compress()["obs"], "obs" if agent is None else f"{agent}'s obs")
+                ends += int(part.episode_ends().sum())
+
+
+def _check_values(space: Space, obs: Nest, name: str) -> None:
+    """A Box's bounds don't matter to sampling, so they are not checked."""
+    leaves = nest.flatten(obs, sorted_levels=0)[0]
+    for (path, part), leaf in zip(leaf_spaces(space, name).items(), leaves, strict=False):
+        if leaf.dtype.kind == "f" and np.isnan(leaf).any():
+            raise CheckError(f"{path} holds NaN, from which no network can choose an action.")
+        if isinstance(part, CHOICE_SPACES):
+            choices = Choices(part)
+            if (outside := (leaf < choices.start) | (leaf >= choices.start + choices.counts)).any():
+                raise CheckError(f"{path} holds {leaf[outside][0]}, which is not among the choices of {part}.")
+
+
+def _random_action(space: Space, obs: Nest, info: Nest) -> Nest:
+    holders = [holder for holder in (obs, info) if isinstance(holder, dict) and "action_mask" in holder]
+    if holders and isinstance(space, gymnasium.spaces.Discrete):
+        return space.sample(np.asarray(holders[0]["action_mask"], np.int8))
+    return space.sample()
+
+
+def _check_final_obs_lasts(make: Callable[[], gymnasium.Env[Nest, Nest]]) -> None:
+    with closing(make()) as env:
+        obs, info = env.reset(seed=0)
+        conform, deadline = conformer(env.observation_space, "obs"), time.monotonic() + _SECONDS / 2
+        while time.monotonic() < deadline:
+            obs, _, terminated, truncated, info = env.step(_random_action(env.action_space, obs, info))
+            if terminated or truncated:
+                final = conform(obs, ())
+                env.reset()
+                if same_obs(final, conform(obs, ())):
+                    return
+                raise CheckError(
+                    "The env's reset() writes to the array that its step() returned, so a same-step AsyncVectorEnv "
+                    "reports the wrong final observation. Return a copy, or use the default autoreset mode."
+                )

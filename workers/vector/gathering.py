@@ -1,0 +1,109 @@
+"""Makes Gymnasium's SyncVectorEnv and AsyncVectorEnv gather what their envs return without harming it.
+
+Left alone, they cut a value to the first env's dtype, fail on infos that differ between envs, and in same-step mode
+keep an env's own array as `final_obs`, which its reset may then write to.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from headrace.core.dtypes import with_rows
+from headrace.core.nest import Array, Nest
+from headrace.core.rewards import one_reward
+from headrace.policies.conform import conformer
+from headrace.workers.envs import Vector
+from headrace.workers.outcomes import as_info, as_many
+
+_READ_BY_WORKERS = ("action_mask", "final_obs")
+_DEEPEST_INFO = 8
+
+
+def mend(env: Vector, wants_info: bool) -> None:
+    """A vector wrapper or a subclass may read any part of the info, so for them all of it is kept."""
+    inner: Any = env.unwrapped
+    if isinstance(inner, SyncVectorEnv):
+        same_step = inner.autoreset_mode is AutoresetMode.SAME_STEP
+        guarded: list[Any] = [_Guarded(one, same_step) for one in inner.envs]
+        inner.envs = guarded
+    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
+        gather = _gather if wants_info or type(env) not in (SyncVectorEnv, AsyncVectorEnv) else _gather_needed
+        vars(inner)["_add_info"] = partial(gather, env.num_envs)  # They offer no public way in.
+
+
+class _Guarded:
+    """No Wrapper, since whoever holds the vector env must still reach the attributes of its envs."""
+
+    def __init__(self, env: gymnasium.Env[Nest, Nest], same_step: bool) -> None:
+        self._env, self._space, self._same_step = env, env.observation_space, same_step
+        self._conform = conformer(self._space, "obs")
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(vars(self).get("_env"), name)
+
+    def reset(self, **options: Nest) -> tuple[Nest, Mapping[str, Nest]]:
+        obs, info = as_many(2, "reset", self._env.reset(**options))
+        info = as_info(self._space, obs, info)
+        if self._same_step and "final_obs" in info:  # It would replace the true one.
+            info = {key: value for key, value in info.items() if key != "final_obs"}
+        return self._conform(obs, ()), info
+
+    def step(self, action: Nest) -> tuple[Nest, float, bool, bool, Mapping[str, Nest]]:
+        obs, reward, terminated, truncated, info = as_many(5, "step", self._env.step(action))
+        info = info if type(obs) is np.ndarray else as_info(self._space, obs, info)
+        return self._conform(obs, ()), one_reward(reward), bool(terminated), bool(truncated), info
+
+
+def _gather_needed(num_envs: int, infos: dict[str, Nest], info: object, index: int) -> dict[str, Nest]:
+    if isinstance(info, (dict, Mapping)) and (needed := {key: info[key] for key in _READ_BY_WORKERS if key in info}):
+        _gather(num_envs, infos, needed, index)
+    return infos
+
+
+def _gather(num_envs: int, infos: dict[str, Nest], info: object, index: int, depth: int = 0) -> dict[str, Nest]:
+    """As Gymnasium does it, but a column widens, to objects at last, where a value does not fit."""
+    for key, value in info.items() if isinstance(info, (dict, Mapping)) else ():
+        column, mark = infos.get(key), f"_{key}"
+        if isinstance(key, str) and key.startswith("_") and key[1:] in infos:
+            continue  # The name is taken, by another key's marks.
+        if column is None or mark not in infos:
+            infos[mark] = np.zeros(num_envs, bool)
+        if key == "final_obs" or depth == _DEEPEST_INFO:  # An info may hold itself.
+            infos[key] = _with_object(column, infos[mark], index, value)
+        elif isinstance(value, dict) and not isinstance(column, np.ndarray):
+            infos[key] = _gather(num_envs, column or {}, value, index, depth + 1)
+        else:
+            infos[key] = _with_value(column, infos[mark], index, value)
+        infos[mark][index] = True
+    return infos
+
+
+def _with_value(column: Nest, present: Array, index: int, value: Nest) -> Array:
+    if isinstance(value, (float, int, np.number, np.bool_, np.ndarray)):
+        array = np.asarray(value)
+        column = np.zeros((len(present), *array.shape), array.dtype) if column is None else column
+        if type(column) is np.ndarray and column.shape[1:] == array.shape:
+            kinds = {column.dtype.kind, array.dtype.kind}
+            if column.dtype == array.dtype or kinds <= set("biufc"):
+                return with_rows(slice(index, index + 1), column, array)
+    return _with_object(column, present, index, value)
+
+
+def _with_object(column: Nest, present: Array, index: int, value: object) -> Array:
+    objects: Array = column
+    if not (isinstance(column, np.ndarray) and column.dtype == object and column.ndim == 1):
+        objects = np.full(len(present), None, object)
+        for row in present.nonzero()[0].tolist():
+            objects[row] = _row(column, row)
+    objects[index] = value
+    return objects
+
+
+def _row(column: Nest, row: int) -> object:
+    if not isinstance(column, dict):
+        return column[row]
+    return {key: _row(part, row) for key, part in column.items() if f"_{key}" in column and column[f"_{key}"][row]}
