@@ -59,7 +59,10 @@ _Entries: TypeAlias = tuple[Table, bytes, int, int]
 
 def layout_for(parts: dict[str, Nest], length: int) -> tuple[list[Array], Layout]:
     """A batch's arrays, and their layout in unrolls of `length` rows."""
-    arrays, structure = nest.flatten(parts, sorted_levels=2)  # The parts, and the columns.
+    arrays: list[Array] = []
+    names = tuple(sorted(parts))
+    # The columns are sorted too. Within a column, or any other part, the keys keep their order.
+    structure = "dict", names, tuple([nest.walk(parts[name], arrays, name == COLUMNS) for name in names])
     return arrays, layout_of(length, structure, tuple([(array.dtype, array.shape[1:]) for array in arrays]))
 
 

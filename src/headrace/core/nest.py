@@ -27,10 +27,11 @@ def flatten(nest: Nest, sorted_levels: int = -1) -> tuple[list[Nest], Structure]
     they must in whatever is built again for a policy to see.
     """
     leaves: list[Nest] = []
-    return leaves, _walk(nest, leaves, sorted_levels)
+    return leaves, walk(nest, leaves, sorted_levels)
 
 
-def _walk(nest: Nest, leaves: list[Nest], levels: int) -> Structure:
+def walk(nest: Nest, leaves: list[Nest], levels: int) -> Structure:
+    """As `flatten`, but it adds the leaves to a list."""
     if type(nest) is not np.ndarray:
         if type(nest) is dict or isinstance(nest, Mapping):
             keys = tuple(sorted(nest, key=str) if levels else nest)
@@ -45,7 +46,7 @@ def _walk_all(items: Sequence[Nest], leaves: list[Nest], levels: int) -> tuple[S
     if set(map(type, items)) == {np.ndarray}:  # As most batches' columns are.
         leaves += items
         return (None,) * len(items)
-    return tuple([_walk(item, leaves, levels and levels - 1) for item in items])
+    return tuple([walk(item, leaves, levels and levels - 1) for item in items])
 
 
 def unflatten(structure: Structure, leaves: Sequence[Nest]) -> Nest:
