@@ -5,8 +5,13 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.dtypes import holds
 from headrace.core.errors import BatchError
-from headrace.core.nest import Array, Nest
+from headrace.core.nest import Array, DType, Nest
 from headrace.workers.acting import check_rows
+
+
+def _stays(dtype: DType, values: Array) -> bool:
+    """Even a float of 0.0 widens whole numbers, and at once, since a stream's fragments must agree on their dtypes."""
+    return (dtype.kind == "f" or values.dtype.kind != "f") and holds(dtype, values)
 
 
 class Form:
@@ -28,7 +33,7 @@ class Form:
                 raise BatchError(f"{self._name!r} must keep its nesting, but has the parts {now} after {before}.")
         leaves = [np.asarray(leaf) for leaf in leaves]
         for index, (leaf, dtype, shape) in enumerate(zip(leaves, self.dtypes, self.shapes, strict=True)):
-            if leaf.shape == (rows, *shape) and (leaf.dtype == dtype or holds(dtype, leaf)):
+            if leaf.shape == (rows, *shape) and (leaf.dtype == dtype or _stays(dtype, leaf)):
                 continue
             kinds = {leaf.dtype.kind, dtype.kind}
             if leaf.shape != (rows, *shape) or not (len(kinds) == 1 or kinds <= set("biufc")):

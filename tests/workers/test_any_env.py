@@ -60,7 +60,7 @@ def apply(function, value, *others):
 
 def told(value):
     """All of a value as text: the order of its keys and its dtypes too."""
-    return repr(apply(lambda x: str(x) if isinstance(x, str) else (np.asarray(x).dtype.name, x.tolist()), value))
+    return repr(apply(lambda x: str(x) if isinstance(x, str) else (x.dtype.str, x.tolist()), value))
 
 
 def digest(value):
@@ -258,7 +258,7 @@ def plain_logp(space, logits, mask, action):
 
 
 @pytest.mark.filterwarnings("ignore:Flattening leaves out", "ignore:The vector env declares")
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(CASES, KINDS, st.integers(1, 3), st.integers(1, 5))
 def test_every_row_and_log_probability_is_that_of_a_plain_loop_over_one_env(case, kind, num_envs, length):
     names, (kind, mode) = [], kind

@@ -203,6 +203,8 @@ class VectorCollector:
         if stepper.fillers:
             stepper.autoreset.check_fillers(~pending[first:stop], ends, rewards[first:stop])
         tapes["versions"].rows[first:stop] = version
+        if initial is not None:
+            tapes["state"].rows[stop] = state  # So that a fragment of one step has the dtype of those that follow.
         self._state, self._now = state, stop
         gained: Array = pending[first:stop].sum(axis=0)
         return gained

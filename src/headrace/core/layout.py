@@ -93,7 +93,8 @@ class Layout:
                 return f"column {name!r} is new"
             a, b = ours[name], theirs[name]
             if a.shape != b.shape or not (a.dtype == b.dtype or a.dtype.kind == b.dtype.kind in "SU"):
-                return f"column {name!r} has rows of {a.dtype}{list(a.shape)}, not of {b.dtype}{list(b.shape)}"
+                advice = ". Give it one dtype, from its first value on" if a.shape == b.shape else ""
+                return f"column {name!r} has rows of {a.dtype}{list(a.shape)}, not of {b.dtype}{list(b.shape)}{advice}"
         alike = set(nest.paths(self.structure)) == set(nest.paths(expected.structure))
         return None if alike else "the columns are nested differently"
 
