@@ -99,7 +99,7 @@ class Autoreset:
 
     def check_fillers(self, fillers: Array, ends: Array, rewards: Array) -> None:
         """In next-step mode, for any number of steps."""
-        if (fillers & (np.logical_or(ends, rewards) if self._pays_nothing else ends)).any():
+        if np.count_nonzero(fillers & (ends | (rewards != 0) if self._pays_nothing else ends)):
             raise BatchError(
                 f"{self._said}, where the step after an episode's last only resets, with a reward of 0 and no end "
                 f"flag. But that step {'ended an episode' if (fillers & ends).any() else 'gave a reward'}. "

@@ -129,13 +129,24 @@ class VectorCollector:
             self._tapes.pop("actions", None)
         act = acting(self._caller, mode, self._action_space, self._identity.next_seed)
         wanted = self._width if steps is None else -(-steps // length)
-        counts = self._tapes["pending"].rows[self._start : self._now].sum(axis=0)
+        counts, held = self._tapes["pending"].rows[self._start : self._now].sum(axis=0), self._now - self._start
         while (missing := wanted - int((counts // length).sum())) > 0:
             # The fewest ticks that could do. Fillers may call for a few more.
             ticks = int(np.sort(length - counts % length)[min(missing, self._width) - 1])
             self._make_room(ticks)
             counts += self._run(ticks, act, version)
+        self._check(slice(self._start + held, self._now))
         return self._emit(self._episodes, counts - counts % length, length)
+
+    def _check(self, ticks: slice) -> None:
+        """For ticks of which no row has been handed over."""
+        tapes = self._tapes
+        rewards, real = tapes["rewards"].rows[ticks], tapes["pending"].rows[ticks]
+        if np.count_nonzero(np.isnan(rewards) & real):
+            raise BatchError(NAN_REWARD)
+        if self._stepper.fillers:
+            ends = tapes["terminateds"].rows[ticks] | tapes["truncateds"].rows[ticks]
+            self._stepper.autoreset.check_fillers(~real, ends, rewards)
 
     def _make_room(self, ticks: int) -> None:
         if self._now + ticks < self._ticks:
@@ -160,7 +171,8 @@ class VectorCollector:
         )
         initial = self._caller.initial_state(self._width) if nest.leaves(state) else None
         first, stop = self._now, self._now + ticks
-        outputs, conform, lead = None, self._conform, (self._width,)
+        outputs, space = None, self._action_space
+        dtype, shape = space.dtype, (self._width, *(space.shape or ()))
         for tick in range(first, stop):
             if initial is not None:
                 tapes["state"].rows[tick] = state
@@ -174,7 +186,8 @@ class VectorCollector:
                 timestep=self._timestep,
                 info=stepper.info,
             )
-            actions = conform(actions, lead)
+            usual = type(actions) is np.ndarray and actions.dtype is dtype and actions.shape == shape
+            actions = actions.copy() if usual else self._conform(actions, shape[:1])
             if outputs is None:
                 if "actions" not in tapes:
                     self._open_policy_tapes(actions, extras)
@@ -196,12 +209,7 @@ class VectorCollector:
                 pending[tick + 1] = ~ended
                 if restarted.any():
                     state = nest.where(restarted, initial, state)
-        ends = terminateds[first:stop] | truncateds[first:stop]
-        pending[first + 1 : stop + 1] = ~ends if stepper.fillers else True
-        if np.isnan(rewards[first:stop][pending[first:stop]]).any():
-            raise BatchError(NAN_REWARD)
-        if stepper.fillers:
-            stepper.autoreset.check_fillers(~pending[first:stop], ends, rewards[first:stop])
+        pending[first + 1 : stop + 1] = ~(terminateds[first:stop] | truncateds[first:stop]) if stepper.fillers else True
         tapes["versions"].rows[first:stop] = version
         if initial is not None:
             tapes["state"].rows[stop] = state  # So that a fragment of one step has the dtype of those that follow.

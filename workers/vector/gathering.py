@@ -4,22 +4,23 @@ Left alone, they cut a value to the first env's dtype, fail on infos that differ
 keep an env's own array as `final_obs`, which its reset may then write to.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector.utils import iterate
 
 from headrace.core.dtypes import with_rows
 from headrace.core.nest import Array, Nest
 from headrace.core.rewards import one_reward
-from headrace.policies.conform import conformer
+from headrace.policies.conform import Conform, conformer
+from headrace.policies.spaces import Space
 from headrace.workers.envs import Vector
 from headrace.workers.outcomes import as_info, as_many
 
-_READ_BY_WORKERS = ("action_mask", "final_obs")
 _DEEPEST_INFO = 8
 
 
@@ -33,6 +34,22 @@ def mend(env: Vector, wants_info: bool) -> None:
     if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
         gather = _gather if wants_info or type(env) not in (SyncVectorEnv, AsyncVectorEnv) else _gather_needed
         vars(inner)["_add_info"] = partial(gather, env.num_envs)  # They offer no public way in.
+        if type(env) is SyncVectorEnv and same_step and env.single_observation_space.shape is not None:
+            vars(env)["step"] = partial(_step_all, guarded, env.action_space, partial(gather, env.num_envs))
+
+
+def _step_all(envs: list["_Guarded"], space: Space, gather: Callable[..., object], actions: Nest) -> Nest:
+    """The usual case of `SyncVectorEnv.step`. It is quicker by about what guarding the envs costs."""
+    infos: dict[str, Nest] = {}
+    rows = []
+    for index, action in enumerate(actions if type(actions) is np.ndarray else iterate(space, actions)):
+        obs, reward, terminated, truncated, info = envs[index].step(action)
+        if terminated or truncated:
+            gather(infos, {"final_obs": obs, "final_info": info}, index)
+            obs, info = envs[index].reset()
+        gather(infos, info, index)
+        rows.append((obs, reward, terminated, truncated))
+    return *map(np.array, zip(*rows, strict=True)), infos
 
 
 class _Guarded:
@@ -41,6 +58,7 @@ class _Guarded:
     def __init__(self, env: gymnasium.Env[Nest, Nest], same_step: bool) -> None:
         self._env, self._space, self._same_step = env, env.observation_space, same_step
         self._conform = conformer(self._space, "obs")
+        self.step = _guarded_step(env, self._conform)
 
     def __getattr__(self, name: str) -> object:
         return getattr(vars(self).get("_env"), name)
@@ -52,15 +70,28 @@ class _Guarded:
             info = {key: value for key, value in info.items() if key != "final_obs"}
         return self._conform(obs, ()), info
 
-    def step(self, action: Nest) -> tuple[Nest, float, bool, bool, Mapping[str, Nest]]:
-        obs, reward, terminated, truncated, info = as_many(5, "step", self._env.step(action))
-        info = info if type(obs) is np.ndarray else as_info(self._space, obs, info)
-        return self._conform(obs, ()), one_reward(reward), bool(terminated), bool(truncated), info
+
+def _guarded_step(env: gymnasium.Env[Nest, Nest], conform: Conform) -> Callable[[Nest], Nest]:
+    """A closure, with the usual case inline, since it runs for every step of every env."""
+    space, array, numbers = env.observation_space, np.ndarray, (float, int, np.number)
+    dtype, shape = space.dtype, space.shape
+
+    def step(action: Nest) -> Nest:
+        result = env.step(action)
+        obs, reward, terminated, truncated, info = result if len(result) == 5 else as_many(5, "step", result)
+        if type(obs) is array and obs.dtype is dtype and obs.shape == shape:
+            obs = obs.copy()
+        else:
+            obs, info = conform(obs, ()), as_info(space, obs, info)
+        reward = reward if isinstance(reward, numbers) else one_reward(reward)
+        return obs, reward, bool(terminated), bool(truncated), info
+
+    return step
 
 
 def _gather_needed(num_envs: int, infos: dict[str, Nest], info: object, index: int) -> dict[str, Nest]:
-    if isinstance(info, (dict, Mapping)) and (needed := {key: info[key] for key in _READ_BY_WORKERS if key in info}):
-        _gather(num_envs, infos, needed, index)
+    if isinstance(info, (dict, Mapping)) and ("action_mask" in info or "final_obs" in info):
+        _gather(num_envs, infos, {key: info[key] for key in ("action_mask", "final_obs") if key in info}, index)
     return infos
 
 

@@ -53,6 +53,7 @@ class Stepper:
         self.fillers = self.autoreset.mode is AutoresetMode.NEXT_STEP
         self._same_step = self.autoreset.mode is AutoresetMode.SAME_STEP
         self._space, self._conform, self._lead = space, conformer(space, "obs"), (self.num_envs,)
+        self._dtype, self._shape = space.dtype, (self.num_envs, *(space.shape or ()))
         self._first_obs: Nest = None
         self._env_obs: Nest = None
         self._connectors = connectors
@@ -71,7 +72,7 @@ class Stepper:
 
     def _read(self, obs: Nest, info: Nest) -> None:
         self.obs = self._env_obs = self._conform(obs, self._lead)
-        self.info = info if type(info) is dict and type(obs) is np.ndarray else as_info(self._space, obs, info, True)
+        self.info = as_info(self._space, obs, info, True)
 
     def step(self, actions: Nest) -> tuple[Array, Array, Array, Nest]:
         """Returns rewards, terminateds, truncateds, and None or the final observations of the envs that ended.
@@ -81,7 +82,11 @@ class Stepper:
         sent, before = nest.copy(self._connectors.act(actions)) if self._connectors else actions, self._env_obs
         result = self._env.step(self._clip(sent) if self._clip else sent)
         obs, rewards, terminateds, truncateds, info = result if len(result) == 5 else as_many(5, "step", result)
-        self._read(obs, info)
+        if type(obs) is np.ndarray and obs.dtype is self._dtype and obs.shape == self._shape and type(info) is dict:
+            self.obs = self._env_obs = obs.copy()  # As `_read`, without its calls.
+            self.info = info
+        else:
+            self._read(obs, info)
         plain = type(rewards) is type(terminateds) is type(truncateds) is np.ndarray
         if not (plain and rewards.shape == terminateds.shape == truncateds.shape == self._lead):
             rewards = all_rewards(rewards, self.num_envs)

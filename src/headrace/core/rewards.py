@@ -11,7 +11,7 @@ NAN_REWARD = "The env gave a reward of NaN or None. A reward must be a number: g
 
 
 def one_reward(value: Nest) -> float:
-    if not isinstance(value, float | int | np.number):
+    if not isinstance(value, (float, int, np.number)):
         value = all_rewards([value], 1).item()
     if math.isnan(value):
         raise BatchError(NAN_REWARD)
