@@ -135,6 +135,8 @@ class VectorCollector:
             ticks = int(np.sort(length - counts % length)[min(missing, self._width) - 1])
             self._make_room(ticks)
             counts += self._run(ticks, act, version)
+            if self._now - self._start - held > 2 * length + 1:  # Too many fillers: this loop might never end.
+                self._check(slice(self._start + held, self._now))
         self._check(slice(self._start + held, self._now))
         return self._emit(self._episodes, counts - counts % length, length)
 
