@@ -46,7 +46,7 @@ def check_fit(agent: Agent, policy_id: str, made_for: MadeFor, spaces: Spaces) -
     """A policy that tells no spaces is held to those of the first agent that plays it. Returns what it is held to."""
     if problem := made_for.misfit(spaces):
         raise OptionError(
-            f"Agent {agent!r} plays policy {policy_id!r}, but their spaces differ: the agent's {problem}. "
+            f"Agent {agent!r} plays policy {policy_id!r}, but their spaces differ: {problem}. "
             "Give it a policy of its own, made for its spaces."
         )
     return MadeFor(*made_for.or_else(spaces), made_for.same_bounds)

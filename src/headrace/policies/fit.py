@@ -85,7 +85,7 @@ def _misfit(name: str, own: Space, given: Space, same_bounds: bool) -> str | Non
     if ours and ours.keys() == theirs.keys() and isinstance(own, spaces.Dict) == isinstance(given, spaces.Dict):
         return next(filter(None, (_misfit(f"{name}[{k!r}]", ours[k], theirs[k], same_bounds) for k in ours)), None)
     fits = own is given or (_sees(own, given) if name.startswith("obs") else _acts(own, given, same_bounds))
-    return None if fits else f"{name} is {given}, but the policy was made for {own}"
+    return None if fits else f"the space of {name} is {given}, but the policy was made for {own}"
 
 
 def _sees(own: Space, given: Space) -> bool:
