@@ -1,7 +1,6 @@
 """Reads what an env's `reset` and `step` return."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from gymnasium import spaces
 
@@ -18,7 +17,7 @@ def as_many(count: int, method: str, result: Nest) -> Nest:
     return result
 
 
-def as_info(space: Space, obs: Nest, info: object, is_batch: bool = False) -> Mapping[str, Any]:
+def as_info(space: Space, obs: Nest, info: object, is_batch: bool = False) -> Nest:
     """Always a mapping. It gains any mask that the observation holds beyond its space, and is about to lose."""
     if is_batch and isinstance(info, list | tuple) and all(isinstance(row, Mapping) for row in info):
         info = batch_infos(info)
