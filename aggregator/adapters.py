@@ -1,12 +1,14 @@
 """Makes a user's own workers look like Headrace's, in the learner's process."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
 
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import (
     ALL_WEIGHTS,
     Actor,
     Batch,
+    Evaluation,
     Fleet,
     FleetListener,
     FleetOwner,
@@ -58,6 +60,9 @@ class _UserFleet:
     def inline_worker(self) -> None:
         return None
 
+    def index_of(self, member: Actor) -> None:
+        return None
+
     def can_replace(self, member: Actor) -> bool:
         return False
 
@@ -69,6 +74,9 @@ class _UserFleet:
 
     def subscribe(self, listener: FleetListener) -> Callable[[], None]:
         return lambda: None
+
+    def evaluate(self, evaluation: Evaluation) -> NoReturn:
+        raise OptionError("evaluate() needs a WorkerSet, since Headrace cannot make another of your own workers.")
 
 
 class _UserWeights(WeightsOwner):

@@ -7,7 +7,7 @@ from typing import Literal, TypedDict
 from headrace.cluster.supervisor import DEFAULT_MAX_RESTARTS
 from headrace.core.checks import flag, one_of, real_number, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.core.interfaces import FleetSpec
+from headrace.core.interfaces import DEFAULT_SAMPLE_TIMEOUT_S, FleetSpec
 from headrace.replay.mixer import check_ring_can_start
 
 _WHOLE_NUMBERS = {
@@ -63,7 +63,7 @@ class AggregatorConfig:
     deterministic: bool = False
     seed: int | None = None
     max_queued_batches: int = 2
-    sample_timeout_s: float = 180.0
+    sample_timeout_s: float = DEFAULT_SAMPLE_TIMEOUT_S
     worker_start_timeout_s: float = 300.0
     max_worker_restarts: int = DEFAULT_MAX_RESTARTS
     replay_buffer_max_bytes: int | None = None

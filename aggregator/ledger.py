@@ -3,13 +3,15 @@
 import logging
 import math
 import time
-from collections import deque
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
-from headrace.core.fragment import NEVER_STALE, Episodes, Selection
+from headrace.aggregator.episode_history import EpisodeHistory
+from headrace.core.episodes import Episodes
+from headrace.core.fragment import NEVER_STALE, Selection
+from headrace.core.missing_keys import MissingKeys
 from headrace.core.report import Report
 
 logger = logging.getLogger("headrace")
@@ -31,13 +33,13 @@ _COUNTS = (
 )
 _GAUGES = ("num_workers", "num_local_channels", "num_requests_in_flight", "num_steps_buffered", "replay_bytes")
 _STALE_VERSIONS_TO_WARN = 5
-_EPISODES_IN_MEANS = 100
 
 
 class LedgerState(TypedDict):
     counts: dict[str, int]
     lag: list[int]
     episodes: list[tuple[float, int]]
+    timesteps: NotRequired[list[tuple[int, int]]]
 
 
 class Ledger:
@@ -47,8 +49,9 @@ class Ledger:
         self.counts = dict.fromkeys(_COUNTS, 0)
         self.fragments_taken = 0
         self._lag_sum = self._lag_rows = 0
-        self._episodes: deque[Episodes] = deque()
-        self._num_episodes_held = 0
+        self.history = EpisodeHistory()
+        self.timesteps: dict[int, int] = {}
+        self._missing_keys = MissingKeys()
         self._gauges: dict[str, dict[str, int]] = {}
         self._recording: dict[str, int] = {}
         self._last_taken: dict[str, int] = {}
@@ -67,6 +70,9 @@ class Ledger:
             self.counts["num_bytes_decoded"] += fragment.raw_bytes
         for episodes in report.episodes:
             self._note_episodes(episodes)
+        for news in report.unseen_info_keys:
+            self._missing_keys.note(*news)
+        self.timesteps.update(report.timesteps)
         self._gauges |= report.gauges
         self._recording |= report.recording
         for failure in report.failures:
@@ -119,27 +125,17 @@ class Ledger:
             )
 
     def _note_episodes(self, episodes: Episodes) -> None:
-        if count := len(episodes.lengths):
+        if count := len(episodes.table):
             self.counts["episodes"] += count
-            self._hold(episodes)
+            self.history.add(episodes)
 
-    def _hold(self, episodes: Episodes) -> None:
-        self._episodes.append(episodes)
-        self._num_episodes_held += len(episodes.lengths)
-        while self._num_episodes_held - len(self._episodes[0].lengths) >= _EPISODES_IN_MEANS:
-            self._num_episodes_held -= len(self._episodes.popleft().lengths)
-
-    def _recent_episodes(self) -> Episodes:
-        recent = Episodes(*[column[-_EPISODES_IN_MEANS:] for column in Episodes.concatenate(self._episodes)])
-        self._episodes, self._num_episodes_held = deque([recent]), len(recent.lengths)
-        return recent
-
-    def forget_gauges(self) -> None:
+    def close(self) -> None:
         self._gauges = {}
+        self._missing_keys.close()
 
     def stats(self) -> dict[str, float]:
         """Its gauges leave out what this process holds."""
-        counts, (_, returns, lengths) = self.counts, self._recent_episodes()
+        counts, (returns, lengths) = self.counts, self.history.recent()
         elapsed = math.inf if self._first_batch_at is None else time.monotonic() - self._first_batch_at
         steps_per_s = (counts["num_steps_delivered"] - self._delivered_at_first) / elapsed
         if self._first_batch_at is not None and not steps_per_s:
@@ -156,12 +152,16 @@ class Ledger:
         }
 
     def state(self) -> LedgerState:
-        _, returns, lengths = self._recent_episodes()
+        returns, lengths = self.history.recent()
         episodes = list(zip(returns.tolist(), lengths.tolist(), strict=True))
-        return {"counts": dict(self.counts), "lag": [self._lag_sum, self._lag_rows], "episodes": episodes}
+        lag, timesteps = [self._lag_sum, self._lag_rows], list(self.timesteps.items())
+        return {"counts": dict(self.counts), "lag": lag, "episodes": episodes, "timesteps": timesteps}
 
-    def restore(self, state: LedgerState) -> None:
+    def restore(self, state: LedgerState, num_workers: int = 1) -> None:
         self.counts |= {name: int(count) for name, count in state["counts"].items() if name in self.counts}
         self._lag_sum, self._lag_rows = map(int, state["lag"])
         returns, lengths = np.array(state["episodes"], np.float64).reshape(len(state["episodes"]), 2).T
-        self._hold(Episodes(np.zeros(len(returns), np.int64), returns, lengths.astype(np.int64)))
+        self.history.restore(returns, lengths)
+        # The first release saved none.
+        timesteps = state.get("timesteps", [(1, self.counts["num_steps_sampled"] // num_workers)])
+        self.timesteps.update({int(index): int(timestep) for index, timestep in timesteps})

@@ -299,7 +299,7 @@ class Prefetcher:
             self.closed, self._why_closed = True, why
             self.ledger.counts["num_steps_dropped"] += int(self.stats()["num_steps_buffered"])
             self.assembler, self._on_receipt = Assembler(self._config.train_batch_size), None
-            self.ledger.forget_gauges()
+            self.ledger.close()
             self._queue.clear()
             self.lock.notify_all()
         if self._thread and self._thread.is_alive():

@@ -13,9 +13,10 @@ import numpy as np
 
 from headrace.aggregator.ledger import Ledger, LedgerState
 from headrace.core.codec import Packed, Table
+from headrace.core.episodes import NO_EPISODES
 from headrace.core.errors import OptionError, StorageError
 from headrace.core.files import replacing
-from headrace.core.fragment import NEVER_STALE, NO_EPISODES, Fragment, Selection, Unrolls, narrowed
+from headrace.core.fragment import NEVER_STALE, Fragment, Selection, Unrolls, narrowed
 from headrace.core.layout import Record, layout_from_text
 from headrace.core.nest import Array
 from headrace.replay.ring import RingState
@@ -135,10 +136,10 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[zipfile.ZipFile, dic
         raise StorageError(f"resume_from: {path} cannot be read as an aggregator's state: {error}.") from error
 
 
-def check_state(path: str | os.PathLike[str]) -> None:
-    """Raises unless the file's manifest is that of a state which this release reads."""
-    with _opened(path):
-        pass
+def run_after(path: str | os.PathLike[str]) -> int:
+    """The number of the run that resumes from the file. Raises unless this release reads its manifest."""
+    with _opened(path) as (_, manifest):
+        return int(manifest["run"]) + 1
 
 
 def load_state(path: str | os.PathLike[str]) -> State:

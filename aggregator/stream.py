@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, cast
@@ -17,13 +18,15 @@ from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.ledger import Ledger
 from headrace.aggregator.prefetcher import Prefetcher
 from headrace.aggregator.rings import Rings
+from headrace.aggregator.serving.session import History
 from headrace.aggregator.sources.inline import InlineSource
 from headrace.aggregator.state import State, load_state, save_state
 from headrace.core.batch import SampleBatch
 from headrace.core.checks import flag, real_number, whole_number
 from headrace.core.closing import Closing
+from headrace.core.episodes import Episode
 from headrace.core.errors import OptionError
-from headrace.core.interfaces import Actor, Batch, BatchT, FleetListener, Source, WeightsChannel, Workers
+from headrace.core.interfaces import Actor, Batch, BatchT, Evaluation, FleetListener, Source, WeightsChannel, Workers
 from headrace.core.nest import Nest
 from headrace.weights.snapshot import MemoryChannel, Snapshotter
 
@@ -40,7 +43,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
 
     def __init__(self, workers: WorkersT, config: AggregatorConfig, num_aggregation_workers: int = 0) -> None:
         fleet = fleet_of(workers)
-        self._workers, self._config, self._spec = workers, config, fleet.spec
+        self._workers, self._config, self._fleet = workers, config, fleet
         config.check_fleet(fleet.spec, num_aggregation_workers)
         saved = None if config.resume_from is None else load_state(config.resume_from)
         if saved and config.replay_proportion and fleet.spec.unroll_length:
@@ -48,6 +51,10 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         if config.deterministic and not fleet.spec.seeded:
             logger.warning("deterministic=True, but the WorkerSet has no seed, so its episodes will not repeat.")
         self._run = saved.run + 1 if saved else 0
+        ledger = Ledger()
+        if saved:
+            ledger.restore(saved.ledger, max(len(fleet.members()), 1))
+        history = History(self._run, ledger.timesteps)
         self._broadcasting = threading.Lock()
         self._taken_at_broadcast = 0
         self._actors: ActorSource | None = None
@@ -55,17 +62,17 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         source: Source
         if inline := fleet.inline_worker():
             self._channel, self._snapshotter = MemoryChannel(), Snapshotter()
-            source = InlineSource(inline, config, self._run, self._channel)
+            source = InlineSource(inline, config, history, self._channel)
         else:
             from headrace.aggregator.sources import actors  # Only now is Ray needed.
 
-            source = self._actors = actors.ActorSource(fleet, config, self._run, num_aggregation_workers)
+            source = self._actors = actors.ActorSource(fleet, config, history, num_aggregation_workers)
             self._channel, self._snapshotter = source.weights, Snapshotter(source.weights.shared.allocate)
         tree = self._actors.tree if self._actors else None
         mixer, threaded = None if tree else make_mixer(config), not (config.deterministic or inline)
         on_receipt = mixer.admission.settle if mixer else tree.settle if tree and config.replay_proportion else None
         version = saved.weights_version if saved else 0
-        self._prefetcher = Prefetcher(source, config, mixer, Ledger(), version, threaded, on_receipt)
+        self._prefetcher = Prefetcher(source, config, mixer, ledger, version, threaded, on_receipt)
         self._rings = Rings(self._prefetcher, config, tree)
         self._cleanup = ExitStack()
         atexit.register(self.close)
@@ -74,12 +81,12 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
             takeover = partial(
                 self._prefetcher.close, "This aggregator is closed: a newer one took over its WorkerSet."
             )
-            self.call_on_close(fleet.subscribe(FleetListener(self._change, takeover, config.max_worker_restarts)))
+            limits = config.max_worker_restarts, config.sample_timeout_s
+            listener = FleetListener(self._change, takeover, *limits, self._before_call, self._on_lost)
+            self.call_on_close(fleet.subscribe(listener))
             self._publish(self._prefetcher.version)
             if self._actors:
                 self._change(fleet.members(), [])
-            if saved:
-                self._prefetcher.ledger.restore(saved.ledger)
             if saved and config.replay_proportion:
                 self._rings.load(saved.shared_among(self._rings.count))
             # Until the caller shows otherwise, it is taken to broadcast when that is due.
@@ -150,6 +157,38 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         """Plain numbers from one instant. docs/options.md lists them."""
         return self._prefetcher.stats()
 
+    def pop_episodes(self) -> list[Episode]:
+        """The episodes that ended since the last call, each once: those that `stats()["episodes"]` counts.
+
+        At least the newest 100,000 are kept. It also works after `close()`.
+        """
+        with self._prefetcher.lock:
+            episodes = self._prefetcher.ledger.history.pop()
+        return episodes.as_objects()
+
+    def evaluate(self, num_episodes: int, explore: bool = False, *, timeout: float = 3600.0) -> Future[list[Episode]]:
+        """Plays whole episodes in another process, on the weights and the connectors' statistics as they are now.
+
+        It returns at once, and nothing of it reaches the batches, the statistics or a recording. The future fails if
+        the episodes take over `timeout` seconds, and can be cancelled until it is done.
+        """
+        prefetcher = self._prefetcher
+        with prefetcher.lock:
+            prefetcher.check_open()
+            timestep = max(prefetcher.ledger.timesteps.values(), default=0)
+        count, timeout = whole_number("num_episodes", num_episodes), real_number("timeout", timeout)
+        return self._fleet.evaluate(Evaluation(count, flag("explore", explore), timestep, timeout))
+
+    def _before_call(self) -> None:
+        if self._actors and self._config.deterministic and not self._prefetcher.closed:
+            self._prefetcher.call(self._actors.wait_for_answers)
+
+    def _on_lost(self, member: Actor, why: str) -> bool:
+        if self._actors is None or self._config.deterministic or self._prefetcher.closed or self._prefetcher.error:
+            return False
+        self._actors.found_dead[member] = why
+        return True
+
     def reset(self, remote_workers: Sequence[object]) -> None:
         """From now on samples from exactly these actors. What has arrived from the others is still delivered."""
         self._change(check_actors("remote_workers", remote_workers), None)
@@ -188,7 +227,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
 
         `fill_values` stands in for columns that the recording lacks. With `keep`, fresh fragments never push it out.
         """
-        return self._rings.fill(recording, fill_values, flag("keep", keep), self._spec.num_envs)
+        return self._rings.fill(recording, fill_values, flag("keep", keep), self._fleet.spec.num_envs)
 
     def call_on_close(self, callback: Callable[[], object]) -> None:
         """Has `close()` call it once sampling has stopped, before the callbacks that were given earlier."""

@@ -46,6 +46,9 @@ class TaskPool(Generic[W, R]):
         """Those with a request in flight, by the age of their oldest."""
         return list(dict.fromkeys(self._workers.values()))
 
+    def requests(self) -> list[R]:
+        return list(self._workers)
+
     def oldest(self, worker: W) -> R:
         return self._refs[worker][0]
 

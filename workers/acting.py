@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.columns import RESERVED, WEIGHTS_VERSION
+from headrace.core.columns import INFO, RESERVED, WEIGHTS_VERSION
 from headrace.core.errors import BatchError
 from headrace.core.interfaces import ActingMode
 from headrace.core.nest import Array, Nest
@@ -45,10 +45,11 @@ def _with_odds(extras: Mapping[str, Nest], odds: Mapping[str, Nest]) -> Mapping[
     return ServedExtras(extras | dict(odds)) if isinstance(extras, ServedExtras) else {**extras, **odds}
 
 
-def check_extras(extras: object) -> None:
+def check_extras(extras: object, with_info: bool = False) -> None:
     if not isinstance(extras, Mapping):
         raise BatchError(f"A policy's extras must be a dict of arrays, not {type(extras).__name__}.")
-    if taken := RESERVED.intersection(extras) - ({WEIGHTS_VERSION} if isinstance(extras, ServedExtras) else set()):
+    ours = RESERVED | {INFO} if with_info else RESERVED
+    if taken := ours.intersection(extras) - ({WEIGHTS_VERSION} if isinstance(extras, ServedExtras) else set()):
         raise BatchError(f"The policy's extras hold {sorted(taken)}, but those name Headrace's columns. Rename them.")
 
 

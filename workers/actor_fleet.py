@@ -1,30 +1,35 @@
 """The workers of a WorkerSet as Ray actors: it starts, equips, replaces and stops them."""
 
-import copy
 import itertools
 import logging
 import pickle
+import time
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
-from headrace.cluster.actors import Actors, Needs, launcher
+import ray
+
+from headrace.cluster.actors import Actors, Needs, check_ray, launcher
 from headrace.core import pickling
-from headrace.core.errors import OptionTypeError, WorkerError
+from headrace.core.errors import OptionTypeError, SampleTimeoutError, WorkerError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FleetListener
 from headrace.policies import building
+from headrace.workers.env_access import EnvRequest, Setting
 from headrace.workers.fleet import BaseFleet
 from headrace.workers.inference.central import CentralInference
 from headrace.workers.local_worker import LocalWorker
 from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.plan import WorkerPlan
 from headrace.workers.policy_set import LeagueChange, NewPolicy
-from headrace.workers.remote_worker import RemoteRolloutWorker
-from headrace.workers.shipping import Shipped, Surroundings, sealed
+from headrace.workers.remote_worker import EnvAnswer, RemoteRolloutWorker
+from headrace.workers.shipping import Surroundings, as_of_now, sealed, shipped_config
 
 logger = logging.getLogger("headrace")
 
+_TICK_S = 0.05
 _CLOSE_S = 2.0
 _CLOSE_WHILE_RECORDING_S = 60.0
 
@@ -44,7 +49,9 @@ class ActorFleet(BaseFleet):
         self._surroundings = Surroundings.here()
         self._needs = Needs(settings.num_cpus, settings.num_gpus, settings.resources or {})
         self._members: list[Actor] = []
-        self._indices = itertools.count(1)
+        self._serials = itertools.count(1)
+        self._lives = Counter[int]()
+        self._started: dict[int, ray.ObjectRef[bool]] = {}
         self._central: CentralInference | None = None
         server_cpus = self.spec.central_inference * settings.num_inference_servers * settings.inference_num_cpus
         with ExitStack() as cleanup:
@@ -81,20 +88,71 @@ class ActorFleet(BaseFleet):
 
     def announce(self, mapping: PolicyMapping, known: set[str]) -> Callable[[], object]:
         self._mapping, change = mapping, LeagueChange(next(self._newcomers(known), None), mapping)
-        # A worker that is slow still gets it, in order; one that is dead, through its replacement.
-        return partial(
-            self._actors.call, self.members(), "apply_league_change", sealed(change), timeout_s=self._timeout_s
-        )
+        return partial(self._tell, self.members(), "apply_league_change", sealed(change))
+
+    def _tell(self, members: Sequence[Actor], method: str, argument: object) -> None:
+        """A worker that is slow still gets it, in order; one that is dead, through its replacement."""
+        self._before_call()
+        self._actors.call(members, method, argument, timeout_s=self._timeout_s)
+
+    def _before_call(self) -> None:
+        check_ray()
+        if listener := self._listener:
+            listener.before_call()
+
+    def ask_envs(self, request: EnvRequest) -> list[object]:
+        """A worker that dies meanwhile is waited for, and its replacement is asked."""
+        self._before_call()
+        sent, timeout_s = as_of_now(request), self._sample_timeout_s
+        refs: dict[Actor, ray.ObjectRef[EnvAnswer]] = {}
+        answers: dict[Actor, list[object]] = {}
+        deadline, last_deadline = time.monotonic() + timeout_s, time.monotonic() + timeout_s + self._timeout_s
+        while True:
+            with self.lock:
+                awaited = {index: one for index, one in enumerate(self._members, 1) if one not in answers}
+                late = time.monotonic() > deadline
+                if isinstance(request, Setting) and (late or not awaited):  # A slow worker will still get it.
+                    self._local.remember(request)
+                if not awaited:
+                    return [answer for member in self._members for answer in answers[member]]
+            if late:
+                raise SampleTimeoutError(
+                    f"The envs of workers {list(awaited)} gave no answer for {request.name!r} in {timeout_s:g} s "
+                    "(sample_timeout_s)."
+                )
+            for member in awaited.values():
+                if member not in refs:
+                    refs[member] = member.answer.remote(sent)
+            index, member = next(iter(awaited.items()))
+            if not ray.wait([self._started[index]], timeout=0)[0]:
+                deadline = min(time.monotonic() + timeout_s, last_deadline)
+            if answer := self._answer(index, member, refs[member]):
+                answers[member] = answer.values(index)
+
+    def _answer(self, index: int, member: Actor, ref: "ray.ObjectRef[EnvAnswer]") -> EnvAnswer | None:
+        try:
+            return ray.get(ref, timeout=_TICK_S)
+        except ray.exceptions.GetTimeoutError:
+            return None
+        except ray.exceptions.RayError as error:
+            listener = self._listener
+            if isinstance(error, ray.exceptions.RayTaskError) or not (
+                listener and listener.on_lost(member, str(error))
+            ):
+                raise WorkerError(f"worker {index} could not be asked: {error}") from error
+        time.sleep(_TICK_S)
+        return None
 
     def _newcomers(self, known: Container[str]) -> Iterator[NewPolicy]:
         return self._local.newcomers(known, self._central.client if self._central else None)
 
-    def _start(self) -> Actor:
-        config = self._config
-        if building.is_instance(policy := config.policy):  # Ray's pickler takes no TorchScript, and no DDP wrapper.
-            config = copy.copy(config)
-            vars(config)["policy"] = pickling.Pickled(lambda: building.copy_of(policy).pickled)
-        actor = self._launch(Shipped(self._surroundings, config), next(self._indices), self._recorder)
+    def _start(self, worker_index: int) -> Actor:
+        assignment = self._local.assignment._replace(
+            worker_index=worker_index, serial=next(self._serials), num_restarts=self._lives[worker_index]
+        )
+        self._lives[worker_index] += 1
+        actor = self._launch(shipped_config(self._surroundings, self._config), sealed(assignment), self._recorder)
+        self._started[worker_index] = actor.__ray_ready__.remote()
         for new in self._newcomers(()):
             actor.apply_league_change.remote(sealed(LeagueChange(new)))
         if self._mapping:
@@ -102,9 +160,13 @@ class ActorFleet(BaseFleet):
         return actor
 
     def resize(self, num_workers: int) -> None:
+        self._before_call()
         with self.lock:
             self._actors.check(max(num_workers - len(self._members), 0), self._needs)
-            added = [self._start() for _ in range(len(self._members), num_workers)]
+            self._local.assignment = self._local.assignment._replace(num_workers=num_workers)
+            for member in self._members[:num_workers]:
+                member.note_num_workers.remote(num_workers)
+            added = [self._start(index + 1) for index in range(len(self._members), num_workers)]
             self._members, removed = self._members[:num_workers] + added, self._members[num_workers:]
         try:
             if listener := self._listener:
@@ -126,7 +188,8 @@ class ActorFleet(BaseFleet):
         with self.lock:
             if member not in self._members:
                 return None
-            self._members[self._members.index(member)] = successor = self._start()
+            place = self._members.index(member)
+            self._members[place] = successor = self._start(place + 1)
             return successor
 
     def _retire(self, actors: Sequence[Actor]) -> None:

@@ -4,11 +4,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias, TypedDict
 
-from headrace.core.checks import whole_number
+from headrace.core.checks import flag, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.policies.calling import validate_policy_id
 from headrace.policies.spec import Config, PolicyLike
 from headrace.workers import envs
+from headrace.workers.declared import DeclaredSpace, declared_info
+from headrace.workers.info_keys import InfoColumns, InfoKeys
 from headrace.workers.multi_agent.policy_mapping import MappingFunction
 
 Policies: TypeAlias = Mapping[str, PolicyLike] | Collection[str]
@@ -22,6 +24,10 @@ class PolicyOptions(TypedDict, total=False):
     policy_mapping_fn: MappingFunction | None
     policies_to_train: Collection[str] | None
     policy_map_capacity: int
+    observation_space: DeclaredSpace | None
+    action_space: DeclaredSpace | None
+    info_keys: InfoKeys | None
+    use_action_mask: bool
 
 
 @dataclass
@@ -36,9 +42,19 @@ class WorkerConfig:
     policy_mapping_fn: MappingFunction | None = None
     policies_to_train: Collection[str] | None = None
     policy_map_capacity: int = 10
+    observation_space: DeclaredSpace | None = None
+    action_space: DeclaredSpace | None = None
+    info_keys: InfoKeys | None = None
+    use_action_mask: bool = True
 
     def __post_init__(self) -> None:
-        self.env = envs.resolve(self.env)
+        try:
+            self.env = envs.resolve(self.env)
+        except (OptionError, ImportError):
+            if self.declared() is None:  # Else only the workers need to know the id.
+                raise
+        InfoColumns(self.info_keys)
+        flag("use_action_mask", self.use_action_mask)
         self.rollout_fragment_length = whole_number("rollout_fragment_length", self.rollout_fragment_length)
         whole_number("policy_map_capacity", self.policy_map_capacity)
         if self.num_envs is not None:
@@ -55,6 +71,9 @@ class WorkerConfig:
                 raise OptionTypeError(f"{name} must be a collection of policy ids, not {ids!r}.")
             for policy_id in ids or ():
                 validate_policy_id(policy_id)
+
+    def declared(self) -> envs.EnvInfo | None:
+        return declared_info(self.observation_space, self.action_space, self.num_envs)
 
     def check_against(self, info: envs.EnvInfo) -> None:
         for name in ("policies", "policy_mapping_fn", "policies_to_train"):

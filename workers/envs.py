@@ -6,20 +6,24 @@ import importlib.util
 import sys
 import warnings
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar, overload
 from weakref import WeakValueDictionary
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers.vector import RecordEpisodeStatistics, TransformReward
 
 from headrace.core.checks import require
+from headrace.core.context import entered, worker_context
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.policies.spaces import Space, is_text, leaf_spaces
 
 Agent: TypeAlias = Hashable
+_Made = TypeVar("_Made")
 
 
 class MultiAgentEnv(Protocol):
@@ -80,18 +84,20 @@ def resolve(env: EnvLike) -> EnvLike:
 
 
 def name_of(env: EnvLike) -> str:
-    return str(env.id if isinstance(env, EnvSpec) else getattr(env, "__name__", "env")).strip("<>")
+    return (
+        env
+        if isinstance(env, str)
+        else str(env.id if isinstance(env, EnvSpec) else getattr(env, "__name__", "env")).strip("<>")
+    )
 
 
 def make(given: EnvLike, num_envs: int | None, *, just_one: bool = False) -> Vector | list[MultiAgentEnv]:
     """A vector env, or a list of PettingZoo envs. `just_one` spares the copies."""
     count, found = 1 if just_one else num_envs or 1, resolve(given)
     if isinstance(found, EnvSpec) and found.vector_entry_point is not None and not found.additional_wrappers:
-        make_vec = partial(gymnasium.make_vec, found, count, vectorization_mode="vector_entry_point")
-        # ALE would start a thread for each env.
-        return make_vec(num_threads=1) if str(found.vector_entry_point).startswith("ale_py") else make_vec()
+        return _in_context(0, partial(_native, found, count))
     env: Callable[[], Any] = partial(gymnasium.make, found) if isinstance(found, str | EnvSpec) else found
-    first = env()
+    first, others = _in_context(0, env), [partial(_in_context, index, env) for index in range(1, count)]
     if isinstance(first, VectorEnv):
         if num_envs not in (None, first.num_envs):
             first.close()
@@ -102,12 +108,27 @@ def make(given: EnvLike, num_envs: int | None, *, just_one: bool = False) -> Vec
         _check_async(first)
         return first
     if isinstance(first, gymnasium.Env):
-        makers = [lambda: first, *[env] * (count - 1)]
-        return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
+        return SyncVectorEnv([lambda: first, *others], copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
     pettingzoo = sys.modules.get("pettingzoo")
     if pettingzoo and isinstance(first, pettingzoo.AECEnv | pettingzoo.ParallelEnv):
-        return [first, *(env() for _ in range(count - 1))]
+        return [first, *(other() for other in others)]
     raise OptionTypeError(f"env must return a Gymnasium Env or VectorEnv, or a PettingZoo env, not {first!r}.")
+
+
+def _in_context(env_index: int, make_one: Callable[[], _Made]) -> _Made:
+    context = worker_context()
+    seed = None if context.seed is None else context.seed + env_index
+    with entered(replace(context, env_index=env_index, seed=seed)):
+        return make_one()
+
+
+def _native(spec: EnvSpec, num_envs: int) -> Vector:
+    make_vec = partial(gymnasium.make_vec, spec, num_envs, vectorization_mode="vector_entry_point")
+    if not str(spec.vector_entry_point).startswith("ale_py"):
+        return make_vec()
+    # ALE would start a thread for each env, and clip the rewards before anything has added up the score.
+    scored: Vector = RecordEpisodeStatistics(make_vec(num_threads=1, reward_clipping=False))
+    return TransformReward(scored, np.sign) if spec.kwargs.get("reward_clipping", True) else scored
 
 
 def _check_async(vector: Vector) -> None:
@@ -158,6 +179,34 @@ def describe(made: Vector | list[MultiAgentEnv]) -> EnvInfo:
         game = made[0]
         return EnvInfo(len(made), {a: (game.observation_space(a), game.action_space(a)) for a in game.possible_agents})
     return EnvInfo(made.num_envs, {None: (made.single_observation_space, made.single_action_space)})
+
+
+def look_at(env: EnvLike, num_envs: int | None = None) -> EnvInfo:
+    """Makes just one env, and closes it again."""
+    made = make(env, num_envs, just_one=True)
+    try:
+        info = describe(made)
+    finally:
+        close(made)
+    return replace(info, num_envs=num_envs or info.num_envs)
+
+
+@overload
+def env_spaces(env: MultiAgentEnvLike) -> tuple[dict[Any, Space], dict[Any, Space]]: ...
+
+
+@overload
+def env_spaces(env: SingleAgentEnvLike) -> tuple[Space, Space]: ...
+
+
+def env_spaces(env: EnvLike) -> tuple[object, object]:
+    """The observation and action space of one env as Headrace makes it from `env`, anything that `env=` takes.
+
+    For an Atari id they are not those of `gymnasium.make`. For a PettingZoo env they are dicts, by agent.
+    """
+    info = look_at(env)
+    observations, actions = ({agent: pair[side] for agent, pair in info.spaces.items()} for side in (0, 1))
+    return (observations, actions) if info.multi_agent else info.spaces[None]
 
 
 def close(made: Vector | list[MultiAgentEnv]) -> None:

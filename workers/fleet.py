@@ -3,15 +3,22 @@
 import threading
 from abc import abstractmethod
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
+from typing import TYPE_CHECKING
 
 from headrace.core.closing import Closing
+from headrace.core.episodes import Episode
 from headrace.core.errors import OptionError
-from headrace.core.interfaces import Actor, Batch, FleetListener
+from headrace.core.interfaces import DEFAULT_SAMPLE_TIMEOUT_S, Actor, Batch, Evaluation, FleetListener
+from headrace.workers.env_access import EnvRequest, Setting
 from headrace.workers.local_worker import LocalWorker
 from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.plan import WorkerPlan
 from headrace.workers.rollout_worker import RolloutWorker
+
+if TYPE_CHECKING:
+    from headrace.workers.evaluator import Evaluator
 
 
 class BaseFleet(Closing):
@@ -20,7 +27,8 @@ class BaseFleet(Closing):
     def __init__(self, plan: WorkerPlan, local: LocalWorker[Batch]) -> None:
         self.spec = plan.spec
         self.lock = threading.RLock()
-        self._local = local
+        self._plan, self._local = plan, local
+        self._evaluator: Evaluator | None = None
         self._listener: FleetListener | None = None
 
     def members(self) -> list[Actor]:
@@ -28,6 +36,10 @@ class BaseFleet(Closing):
 
     def inline_worker(self) -> RolloutWorker[Batch] | None:
         return None
+
+    def index_of(self, member: Actor) -> int | None:
+        members = self.members()
+        return members.index(member) + 1 if member in members else None
 
     def can_replace(self, member: Actor) -> bool:
         return member in self.members()
@@ -49,9 +61,30 @@ class BaseFleet(Closing):
 
         return unsubscribe
 
+    @property
+    def _sample_timeout_s(self) -> float:
+        return self._listener.sample_timeout_s if self._listener else DEFAULT_SAMPLE_TIMEOUT_S
+
+    def evaluate(self, evaluation: Evaluation) -> Future[list[Episode]]:
+        with self.lock:
+            if self._evaluator is None:
+                from headrace.workers.evaluator import Evaluator  # It needs Ray.
+
+                self._evaluator = Evaluator(self._plan, self._local, self.lock)
+        return self._evaluator.submit(evaluation, self._sample_timeout_s)
+
+    def stop_evaluating(self) -> None:
+        evaluator, self._evaluator = self._evaluator, None
+        if evaluator:
+            evaluator.close()
+
     def for_workers(self, mapping: PolicyMapping) -> PolicyMapping:
         """Raises if the workers could not be given it."""
         return mapping
+
+    @abstractmethod
+    def ask_envs(self, request: EnvRequest) -> list[object]:
+        """The answers of all workers' envs, in order. A setting that they accept is remembered for later workers."""
 
     @abstractmethod
     def resize(self, num_workers: int) -> None: ...
@@ -75,6 +108,12 @@ class InlineFleet(BaseFleet):
 
     def inline_worker(self) -> RolloutWorker[Batch]:
         return self._worker
+
+    def ask_envs(self, request: EnvRequest) -> list[object]:
+        answers = self._worker.ask_envs(request)
+        if isinstance(request, Setting):
+            self._local.remember(request)
+        return answers
 
     def resize(self, num_workers: int) -> None:
         raise OptionError("A WorkerSet with num_workers=0 cannot be resized.")

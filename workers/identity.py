@@ -6,18 +6,20 @@ _EPISODE_BITS, _WORKER_BITS, _RUN_BITS = 34, 22, 7
 
 
 class Identity:
-    def __init__(self, seed: int | None, worker_index: int) -> None:
+    def __init__(self, seed: int | None, serial: int) -> None:
         self._seed = seed
-        self._worker_index = worker_index
+        self._serial = serial
+        self.timestep = 0
+        """The rows that its policies have been asked about, its predecessors' included."""
         self.begin(0)
 
     def begin(self, run: int) -> None:
         """`run` counts how often the stream has been resumed."""
         self.run = run
-        self._random = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(self._worker_index, run)))
+        self._random = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(self._serial, run)))
         half = 1 << (_WORKER_BITS - 1)
         # Workers that no WorkerSet has numbered are told apart by their seeds.
-        number = self._worker_index % half or half + self.next_seed() % half
+        number = self._serial % half or half + self.next_seed() % half
         self.next_episode_id = ((run % (1 << _RUN_BITS)) << _WORKER_BITS | number) << _EPISODE_BITS
 
     def next_seed(self) -> int:

@@ -5,10 +5,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack
 
+from headrace.core.context import entered
 from headrace.core.interfaces import DEFAULT_POLICY_ID, BatchT, PartKey, WeightsOwner
 from headrace.core.nest import Nest
 from headrace.policies import building
 from headrace.policies.spec import PolicySpec, on_cpu
+from headrace.workers.env_access import Setting
 from headrace.workers.identity import Identity
 from headrace.workers.multi_agent.league import League
 from headrace.workers.multi_agent.policy_mapping import PolicyMapping
@@ -40,7 +42,9 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         self._weights_fn = plan.settings.weights_fn
         self._evaluator: RolloutWorker[BatchT] | None = None
         self._evaluated: set[str] = set()
-        with ExitStack() as cleanup:
+        self.assignment = plan.learners
+        """Its own, with all that was set on the envs so far. Each worker's is made from it."""
+        with ExitStack() as cleanup, entered(self.assignment.context(config.seed, info.num_envs)):
             if info.multi_agent:
                 self.policy_set = league = cleanup.enter_context(League(config, info, 0, seed, adopt=True))
                 league.check(league.mapping)
@@ -87,7 +91,8 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         if not building.is_instance(given := config.policy):
             spec = given if isinstance(given, PolicySpec) else PolicySpec(given)
             config = replace(config, policy=building.unshared(spec, self.policy))
-        worker: RolloutWorker[BatchT] = RolloutWorker(**vars(config), worker_index=worker_index, recorder=recorder)
+        assignment = self.assignment._replace(worker_index=worker_index, serial=worker_index)
+        worker: RolloutWorker[BatchT] = RolloutWorker(**vars(config), recorder=recorder, assignment=assignment)
         return worker
 
     def equip(self, worker: RolloutWorker[BatchT], known: set[str], mapping: PolicyMapping | None) -> None:
@@ -109,15 +114,25 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         """`RolloutWorker.sample` in this process, on the current weights. Nothing of it reaches the stream."""
         if self._evaluator is None:
             self._evaluator = self._cleanup.enter_context(self.new_worker())
-        evaluator, policies = self._evaluator, self.policy_set
-        self.equip(evaluator, self._evaluated, policies.mapping)
-        evaluator.as_producer().load(policies.weight_parts(self.get_weights()) | policies.connector_parts(), 0)
-        return evaluator.sample(**options)
+        self.equip(self._evaluator, self._evaluated, self.policy_set.mapping)
+        self._evaluator.as_producer().load(self.current_parts(), 0)
+        return self._evaluator.sample(**options)
+
+    def current_parts(self) -> dict[PartKey, Nest]:
+        """What a worker that acts for itself loads."""
+        return self.policy_set.weight_parts(self.get_weights()) | self.policy_set.connector_parts()
+
+    def remember(self, setting: Setting) -> None:
+        """For every later worker, in the order in which the attributes were last set."""
+        others = [other for other in self.assignment.settings if other.name != setting.name]
+        self.assignment = self.assignment._replace(settings=[*others, setting])
+        if self._evaluator:
+            self._evaluator.ask_envs(setting)
 
     def prepare_broadcast(self, version: int) -> Mapping[PartKey, Nest]:
-        weights, connectors = self.get_weights(), self.policy_set.connector_parts()
         if self.central_inference is None:
-            return self.policy_set.weight_parts(weights) | connectors
+            return self.current_parts()
+        weights, connectors = self.get_weights(), self.policy_set.connector_parts()
         return {**self.central_inference.publish(self.policy_set.by_id(weights), connectors, version), **connectors}
 
     def merge_connector_updates(self, updates: Sequence[Mapping[str, Nest]]) -> None:

@@ -2,13 +2,14 @@
 
 import traceback
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import NamedTuple
 
+from headrace.core.context import WorkerContext, entered
 from headrace.core.deadline import run_within
 from headrace.core.errors import HeadraceError, WorkerError
 from headrace.core.interfaces import FleetSpec
 from headrace.workers import envs
+from headrace.workers.assignment import Assignment
 from headrace.workers.config import WorkerConfig
 from headrace.workers.rollout_worker import RecorderFactory
 from headrace.workers.set_config import SetConfig
@@ -20,6 +21,8 @@ class WorkerPlan(NamedTuple):
     settings: SetConfig
     env_info: envs.EnvInfo
     recorder: RecorderFactory | None
+    learners: Assignment
+    """That of the learner's own copy, from which the others' are made."""
 
     @property
     def spec(self) -> FleetSpec:
@@ -33,16 +36,14 @@ class WorkerPlan(NamedTuple):
         )
 
 
-def probe(config: WorkerConfig, timeout_s: float | None) -> envs.EnvInfo:
+def probe(config: WorkerConfig, context: WorkerContext, timeout_s: float | None) -> envs.EnvInfo:
     """Makes one env to learn its spaces, so that a bad one is refused before Ray starts."""
     answer: Future[envs.EnvInfo] = Future()
 
     def look() -> None:
         try:
-            made = envs.make(config.env, config.num_envs, just_one=True)
-            info = envs.describe(made)
-            envs.close(made)
-            answer.set_result(replace(info, num_envs=config.num_envs or info.num_envs))
+            with entered(context):
+                answer.set_result(envs.look_at(config.env, config.num_envs))
         except Exception as error:
             answer.set_exception(error)
 

@@ -104,7 +104,9 @@ class SinglePolicy(PolicySet):
         self._spaces = made_for.or_else(spaces)
         try:
             if problem := made_for.misfit(spaces):
-                raise OptionError(f"The policy does not fit the env: {problem}. Make it with the env's spaces.")
+                raise OptionError(
+                    f"The policy does not fit the env: {problem}. Make it with those of headrace.env_spaces(env)."
+                )
             check_arrays(self._policy, spaces)
         except OptionError:
             self.close()

@@ -1,25 +1,94 @@
 """A rollout worker that has a process to itself."""
 
+import pickle
 import random
 import sys
-from typing import Any
+import traceback
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.core.context import set_for_process
+from headrace.core.errors import HeadraceError, OptionError, OptionTypeError, WorkerError
+from headrace.core.interfaces import Producer
+from headrace.workers import shipping
+from headrace.workers.assignment import Assignment
 from headrace.workers.config import WorkerConfig
+from headrace.workers.env_access import EnvRequest
+from headrace.workers.policy_set import LeagueChange
 from headrace.workers.rollout_worker import RecorderFactory, RolloutWorker
+
+
+class EnvAnswer(NamedTuple):
+    """Pickled apart, since an exception that can be written may still refuse to be read."""
+
+    pickled: bytes
+    traceback: str = ""
+    """If there is one, `pickled` is the exception."""
+
+    def values(self, worker_index: int) -> list[object]:
+        if not self.traceback:
+            values: list[object] = pickle.loads(self.pickled)
+            return values
+        story = f"In worker {worker_index}:\n{self.traceback.rstrip()}"
+        try:
+            error: Exception = pickle.loads(self.pickled)
+        except Exception:
+            raise WorkerError(story) from None
+        error.add_note(story)
+        raise error
 
 
 class RemoteRolloutWorker(RolloutWorker[Any]):
     """With a seed it also seeds the global generators, which many envs and policies draw from."""
 
-    def __init__(self, config: WorkerConfig, worker_index: int, recorder: RecorderFactory | None) -> None:
-        self._entropy = None if config.seed is None else (config.seed, worker_index)
+    def __init__(self, config: WorkerConfig, assignment: Assignment, recorder: RecorderFactory | None) -> None:
+        self._entropy = None if config.seed is None else (config.seed, assignment.serial)
         self._seed_process()
-        super().__init__(**vars(config), worker_index=worker_index, recorder=recorder)
+        set_for_process(assignment.context(config.seed, config.num_envs))
+        self._refusal: HeadraceError | None = None
+        try:
+            super().__init__(**vars(config), recorder=recorder, assignment=assignment)
+        except (OptionError, OptionTypeError) as error:
+            self._refusal = error  # Raised now, it would be taken for a death, and tried again and again.
+            return
+        set_for_process(self._context)
 
-    def _begin(self, run: int) -> None:
-        super()._begin(run)
+    def _check_started(self) -> None:
+        if self._refusal:
+            raise self._refusal
+
+    def as_producer(self) -> Producer:
+        self._check_started()
+        return super().as_producer()
+
+    def apply_league_change(self, change: LeagueChange) -> None:
+        self._check_started()
+        super().apply_league_change(change)
+
+    def answer(self, request: EnvRequest) -> EnvAnswer:
+        try:
+            self._check_started()
+            return EnvAnswer(shipping.dumps(self.ask_envs(request)))
+        except Exception as error:
+            story = traceback.format_exc()
+            try:
+                return EnvAnswer(shipping.dumps(error), story)
+            except Exception:
+                return EnvAnswer(b"", story)
+
+    def note_num_workers(self, num_workers: int) -> None:
+        self._check_started()
+        self._context = replace(self._context, num_workers=num_workers)
+        set_for_process(self._context)
+
+    def close(self) -> None:
+        if not self._refusal:
+            super().close()
+
+    def _begin(self, run: int, timestep: int) -> None:
+        super()._begin(run, timestep)
         self._seed_process(run + 1)  # By now the policy may have imported torch.
 
     def _seed_process(self, stage: int = 0) -> None:

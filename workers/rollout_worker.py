@@ -3,11 +3,13 @@
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any, Generic, NamedTuple, Protocol, Unpack, cast, overload
 
 from headrace.core.batch import SampleBatch
 from headrace.core.checks import flag, refuse_unknown, whole_number
 from headrace.core.closing import Closing
+from headrace.core.context import entered
 from headrace.core.errors import ClosedError, OptionError
 from headrace.core.interfaces import (
     ALL_WEIGHTS,
@@ -22,13 +24,18 @@ from headrace.core.interfaces import (
     Producer,
     ProducerOwner,
 )
+from headrace.core.missing_keys import MissingKeys
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Nest
 from headrace.policies.spec import PolicyLike
 from headrace.workers import envs
+from headrace.workers.assignment import Assignment
 from headrace.workers.config import PolicyOptions, WorkerConfig
+from headrace.workers.declared import held_to
+from headrace.workers.env_access import EnvAccess, EnvRequest
 from headrace.workers.evaluation import whole_episodes
 from headrace.workers.identity import Identity
+from headrace.workers.info_keys import InfoColumns
 from headrace.workers.multi_agent.collector import MultiAgentCollector
 from headrace.workers.multi_agent.league import League
 from headrace.workers.policy_set import LeagueChange, PolicySet, SinglePolicy
@@ -42,12 +49,13 @@ class RecorderFactory(Protocol):
 class _Options(PolicyOptions, total=False):
     worker_index: int
     recorder: RecorderFactory | None
+    assignment: Assignment | None
 
 
 class _Producer(NamedTuple):
     """These stay off the worker, where a subclass's own methods might take their names."""
 
-    begin: Callable[[int], None]
+    begin: Callable[[int, int], None]
     load: Callable[[Mapping[PartKey, Nest], int], None]
     produce: Callable[[], Produced]
     release_older_than: Callable[[int], Produced | None]
@@ -58,7 +66,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     `env` is a Gymnasium id or a callable that returns an Env, a VectorEnv or a PettingZoo env. `policy` is an
     instance, of which the worker takes a copy, or a class or factory. `num_envs` is 1, or a VectorEnv's own size.
-    `recorder` is a callable that takes `worker_index=` and returns a Recorder.
+    `recorder` is a callable that takes `worker_index=` and returns a Recorder. `assignment` is for a WorkerSet.
     """
 
     @overload
@@ -93,35 +101,50 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         *,
         worker_index: int = 0,
         recorder: RecorderFactory | None = None,
+        assignment: Assignment | None = None,
         **options: Unpack[PolicyOptions],
     ) -> None:
         refuse_unknown("RolloutWorker", options, [*WorkerConfig.__annotations__, *_Options.__annotations__])
         config = WorkerConfig(env, policy, num_envs, rollout_fragment_length, seed, **options)
         self.rollout_fragment_length = config.rollout_fragment_length
         self.weights_version = 0
-        self._identity = identity = Identity(config.seed, whole_number("worker_index", worker_index, 0))
+        worker_index = whole_number("worker_index", worker_index, 0)
+        place = assignment or Assignment(worker_index, serial=worker_index)
+        worker_index, self._context = place.worker_index, place.context(config.seed, config.num_envs)
+        self._identity = identity = Identity(config.seed, place.serial)
+        self._info_columns = columns = InfoColumns(config.info_keys)
+        self._missing_keys = MissingKeys()
         self._mode = ActingMode()
         self._closed = False
         self._failed_change: Exception | None = None
         self._collected: weakref.ref[Batch] | None = None
         self._policies: PolicySet
         self._collector: Collector
-        with ExitStack() as cleanup:
+        with ExitStack() as cleanup, ExitStack() as in_context:
+            in_context.enter_context(entered(self._context))
             made = envs.make(config.env, config.num_envs)
             cleanup.enter_context(closing(envs.Claim(made)))  # First, so that another worker's envs stay open.
             cleanup.callback(envs.close, made)
             info = envs.describe(made)
+            if declared := config.declared():
+                info = held_to(declared, info, num_envs_counts=assignment is not None)
             config.check_against(info)
-            self.num_envs = info.num_envs
+            self.num_envs, self._context = info.num_envs, replace(self._context, num_envs=info.num_envs)
+            in_context.enter_context(entered(self._context))
+            self._access = EnvAccess(made, worker_index)
+            for setting in place.settings:
+                self._access.serve(setting)
             if isinstance(made, list):
                 self._policies = league = cleanup.enter_context(
                     League(config, info, worker_index, identity.next_seed())
                 )
-                self._collector = MultiAgentCollector(made, league, identity)
+                self._collector = MultiAgentCollector(made, info, league, identity, columns, config.use_action_mask)
             else:
                 only = SinglePolicy(config, info.spaces[None], worker_index, identity.next_seed())
                 self._policies = cleanup.enter_context(only)
-                self._collector = VectorCollector(made, self.policy, identity)
+                self._collector = VectorCollector(
+                    made, info.spaces[None], self.policy, identity, columns, config.use_action_mask
+                )
             self._recorder = cleanup.enter_context(closing(recorder(worker_index=worker_index))) if recorder else None
             self._cleanup = cleanup.pop_all()
 
@@ -160,7 +183,8 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             self._collector.abandon()
         self._mode = mode
         try:
-            batch = self._sample_episodes(episodes) if episodes else self._collect(steps)
+            with entered(self._context):
+                batch = self._sample_episodes(episodes) if episodes else self._collect(steps)
         except BaseException:
             self._collector.abandon()  # Half a step may have been taken.
             raise
@@ -171,6 +195,9 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
     def _collect(self, steps: int | None = None) -> Batch:
         batch = self._collector.collect(self.rollout_fragment_length, self._mode, self.weights_version, steps)
         self._collected = weakref.ref(batch)
+        if self._info_columns.keys:
+            ended = len(self._collector.finished_episodes().table)
+            self._missing_keys.note(self._info_columns.unseen(), ended, batch.count)
         return batch
 
     def _sample_episodes(self, count: int) -> Batch:
@@ -193,12 +220,20 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def close(self) -> None:
         self._closed = True
-        self._cleanup.close()
+        self._missing_keys.close()
+        with entered(self._context):
+            self._cleanup.close()
+
+    def ask_envs(self, request: EnvRequest) -> list[object]:
+        """For a WorkerSet. Users call its `call`, `get_attr` and `set_attr`."""
+        with entered(self._context):
+            return self._access.serve(request)
 
     def apply_league_change(self, change: LeagueChange) -> None:
         """For a WorkerSet. Users call its `add_policy`."""
         try:
-            self._policies.apply(change)
+            with entered(self._context):
+                self._policies.apply(change)
         except Exception as error:
             self._failed_change = error  # Nobody waits for the calls that equip a new worker.
             raise
@@ -207,22 +242,25 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         """For an aggregator."""
         return _Producer(self._begin, self._load, self._produce, self._release_older_than)
 
-    def _begin(self, run: int) -> None:
+    def _begin(self, run: int, timestep: int) -> None:
         if self._failed_change:
             raise self._failed_change
         self._collector.abandon()
+        self._missing_keys.close()  # From now on the aggregator warns, once for all workers.
+        self._identity.timestep = max(self._identity.timestep, timestep)
         if run != self._identity.run:
             self._identity.begin(run)
             self._policies.reseed(self._identity.next_seed)
 
     def _load(self, parts: Mapping[PartKey, Nest], version: int) -> None:
-        for (kind, policy_id), value in parts.items():
-            if (kind, policy_id) == ALL_WEIGHTS:
-                self.set_weights(value)
-            elif kind == "weights":
-                self.get_policy(policy_id).set_weights(value)
-            else:
-                self.get_policy(policy_id).connectors.set_state(value)
+        with entered(self._context):
+            for (kind, policy_id), value in parts.items():
+                if (kind, policy_id) == ALL_WEIGHTS:
+                    self.set_weights(value)
+                elif kind == "weights":
+                    self.get_policy(policy_id).set_weights(value)
+                else:
+                    self.get_policy(policy_id).connectors.set_state(value)
         self.weights_version = version
 
     def _release_older_than(self, version: int) -> Produced | None:
@@ -240,4 +278,6 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             batch.keys() - policies.trained.keys() if isinstance(batch, MultiAgentBatch) else (),
             {policy_id: connectors.drain_updates() for policy_id, connectors in policies.connectors().items()},
             self._recorder.buffer_size if self._recorder else 0,
+            self._identity.timestep,
+            self._info_columns.unseen() if self._info_columns.keys else None,
         )

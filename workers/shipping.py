@@ -1,5 +1,6 @@
 """Gives a worker's process what the user's code finds in the learner's: its import path and its registered envs."""
 
+import copy
 import io
 import pickle
 import sys
@@ -11,8 +12,10 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from ray import cloudpickle  # Ray's own knows object refs, and the serialisers that the user registered.
 
-from headrace.core.errors import OptionError
-from headrace.core.pickling import Pickled, uncompiled
+from headrace.core.errors import OptionError, OptionTypeError
+from headrace.core.pickling import Pickled, sparing_original, uncompiled
+from headrace.policies import building
+from headrace.workers.config import WorkerConfig
 
 
 class Surroundings(NamedTuple):
@@ -41,9 +44,9 @@ def _pickled_spec(spec: EnvSpec) -> bytes:
     points = [spec.entry_point, spec.vector_entry_point, *(each.entry_point for each in spec.additional_wrappers)]
     names = [point.partition(":")[2] for point in points if isinstance(point, str) and point.startswith("__main__:")]
     try:
-        return _dumps((spec, {name: getattr(sys.modules["__main__"], name) for name in names}))
+        return dumps((spec, {name: getattr(sys.modules["__main__"], name) for name in names}))
     except Exception as error:
-        return _dumps((_unavailable(spec.id, error), {}))
+        return dumps((_unavailable(spec.id, error), {}))
 
 
 def _unavailable(name: str, error: Exception) -> EnvSpec:
@@ -60,17 +63,26 @@ def _refuse(message: str, **kwargs: object) -> NoReturn:
 
 class _Pickler(cloudpickle.CloudPickler):
     def reducer_override(self, value: object) -> object:  # type: ignore[override]
-        return uncompiled(value) or super().reducer_override(value)  # type: ignore[no-untyped-call]
+        return uncompiled(value) or sparing_original(value, super().reducer_override(value))  # type: ignore[no-untyped-call]
 
 
-def _dumps(value: object) -> bytes:
+def dumps(value: object) -> bytes:
     _Pickler(file := io.BytesIO()).dump(value)  # type: ignore[no-untyped-call]
     return file.getvalue()
 
 
 def sealed(value: object) -> Pickled:
     """An actor's argument whose arrays arrive as writable as they were. Ray would send read-only views."""
-    return Pickled(partial(_dumps, value))
+    return Pickled(partial(dumps, value))
+
+
+def as_of_now(value: object) -> Pickled:
+    """As `sealed`, but later changes to the value do not reach it."""
+    try:
+        pickled = dumps(value)
+    except (pickle.PicklingError, TypeError) as error:
+        raise OptionTypeError(f"Another process needs a copy of this, but it cannot be pickled: {error}") from error
+    return Pickled(lambda: pickled)
 
 
 class Shipped(NamedTuple):
@@ -80,7 +92,14 @@ class Shipped(NamedTuple):
     value: object
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _arrive, (self.surroundings, _dumps(self.value))
+        return _arrive, (self.surroundings, dumps(self.value))
+
+
+def shipped_config(surroundings: Surroundings, config: WorkerConfig) -> Shipped:
+    if building.is_instance(policy := config.policy):  # Ray's pickler takes no TorchScript, and no DDP wrapper.
+        config = copy.copy(config)
+        vars(config)["policy"] = Pickled(lambda: building.copy_of(policy).pickled)
+    return Shipped(surroundings, config)
 
 
 def _arrive(surroundings: Surroundings, pickled: bytes) -> object:

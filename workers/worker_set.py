@@ -1,8 +1,10 @@
 """A set of rollout workers that can grow, shrink and take on policies."""
 
 import atexit
+import copy
+import logging
 from contextlib import ExitStack, closing
-from typing import Self
+from typing import Any, Self
 
 from headrace.core.checks import flag, whole_number
 from headrace.core.closing import Closing
@@ -10,11 +12,14 @@ from headrace.core.errors import ClosedError, OptionError
 from headrace.core.interfaces import Actor, BatchT, FleetOwner
 from headrace.policies.calling import validate_policy_id
 from headrace.policies.spec import PolicyLike
+from headrace.workers.env_access import Call, Setting, check_name
 from headrace.workers.fleet import BaseFleet, InlineFleet
 from headrace.workers.local_worker import LocalWorker
 from headrace.workers.multi_agent.league import League
 from headrace.workers.multi_agent.policy_mapping import MappingFunction, PolicyMapping
 from headrace.workers.plan import WorkerPlan
+
+logger = logging.getLogger("headrace")
 
 
 class BaseWorkerSet(Closing, FleetOwner[BatchT]):
@@ -33,6 +38,7 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
                 self._fleet = cleanup.enter_context(ActorFleet(plan, self._local))
             else:
                 self._fleet = cleanup.enter_context(InlineFleet(plan, self._local))
+            cleanup.callback(self._fleet.stop_evaluating)
             self._cleanup = cleanup.pop_all()
         atexit.register(self.close)
 
@@ -63,6 +69,29 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
     def resize(self, num_workers: int) -> None:
         """Adds workers, or stops the newest. An aggregator that reads from this set follows at once."""
         self.as_fleet().resize(whole_number("num_workers", num_workers))
+
+    def call(self, name: str, /, *args: object, **kwargs: object) -> list[Any]:
+        """Calls a method of every env, between two fragments, and lists the results in the order of worker and env.
+
+        It sees through wrappers, and a native vector env counts as one. An env's exception is raised here, and the
+        stream goes on. After the aggregator's `sample_timeout_s` it raises SampleTimeoutError.
+        """
+        check_name(name)
+        return self.as_fleet().ask_envs(Call(name, args, kwargs))
+
+    def get_attr(self, name: str) -> list[Any]:
+        """As `call`, and as in Gymnasium an attribute that is callable is called."""
+        return self.call(name)
+
+    def set_attr(self, name: str, value: object) -> None:
+        """Gives every env a copy of `value`, or its own entry of a list or tuple. Otherwise it is like `call`.
+
+        Every later worker gets it too, before its first reset. Rows that are already on their way do not change.
+        """
+        check_name(name)
+        fleet = self.as_fleet()
+        if not all(fleet.ask_envs(Setting(name, copy.deepcopy(value), max(len(fleet.members()), 1)))):
+            logger.warning("set_attr made the attribute %r, which the env did not have. Is it misspelt?", name)
 
     def add_policy(
         self,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.lease import LeaseServer
-from headrace.aggregator.serving.session import Session
+from headrace.aggregator.serving.session import Session, Start
 from headrace.cluster.actors import this_node
 from headrace.cluster.channel import ChannelAddress
 from headrace.core import wire
@@ -24,7 +24,7 @@ class Greeting(NamedTuple):
     token: str
     """Names the session."""
     config: AggregatorConfig
-    run: int
+    start: Start
     learner_node: str
     shared_weights: SharedAddress
 
@@ -40,7 +40,7 @@ def greet(worker: Worker, greeting: Greeting) -> Reply:
     for token in list(_sessions):
         dismiss(worker, token)
     config, token = greeting.config, greeting.token
-    session = _sessions[token] = Session(worker, greeting.name, config, greeting.run)
+    session = _sessions[token] = Session(worker, greeting.name, config, greeting.start)
     # A lease would block the other calls of an actor that runs them side by side.
     in_order, shared = threading.current_thread() is threading.main_thread(), None
     if greeting.learner_node == this_node():

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 
 from headrace.core.columns import END_FLAGS
-from headrace.core.fragment import NO_EPISODES, Episodes
+from headrace.core.episodes import NO_EPISODES, RECORD, Episodes
 from headrace.core.nest import Nest
 
 TALLIED = ("rewards", *END_FLAGS, "eps_id")
@@ -15,7 +15,8 @@ _MOST_OPEN_EPISODES = 100_000
 class EpisodeTally:
     """Follows episodes across fragments by `eps_id`; without that column, by the unroll's place in its fragment."""
 
-    def __init__(self) -> None:
+    def __init__(self, worker_index: int) -> None:
+        self._worker_index = worker_index
         self._open: dict[Hashable, tuple[float, int]] = {}
 
     def add(self, columns: Mapping[str, Nest], length: int, one_env: bool) -> Episodes:
@@ -31,15 +32,18 @@ class EpisodeTally:
         lasts = sorted(ends.union(range(length - 1, len(rewards), length), changes))
         starts = [0, *[last + 1 for last in lasts[:-1]]]
         totals = np.add.reduceat(rewards.astype(float), starts).tolist()
-        ended = []
+        ended, numbered = [], ids is not None and ids.dtype.kind in "iu"
         for start, last, total in zip(starts, lasts, totals, strict=True):
-            key = ids.item(last) if ids is not None else 0 if one_env else last // length
+            key: Nest = ids.item(last) if ids is not None else 0 if one_env else last // length
             before, steps = self._open.pop(key, (0.0, 0))
             episode = before + total, steps + last + 1 - start
             if last in ends:
-                ended.append((last // length, *episode))
+                terminated = terminateds is not None and terminateds.item(last)
+                ended.append(
+                    (last // length, key if numbered and key < 2**63 else -1, self._worker_index, *episode, terminated)
+                )
             else:
                 self._open[key] = episode
         while len(self._open) > _MOST_OPEN_EPISODES:
             del self._open[next(iter(self._open))]
-        return Episodes(*map(np.array, zip(*ended, strict=True))) if ended else NO_EPISODES
+        return Episodes(np.array(ended, RECORD), {}) if ended else NO_EPISODES

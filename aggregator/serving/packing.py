@@ -9,7 +9,8 @@ from headrace.aggregator.serving.episode_tally import TALLIED, EpisodeTally
 from headrace.core import codec
 from headrace.core.batch import SampleBatch
 from headrace.core.columns import COLUMNS, REPLAYED, STAMPS, WEIGHTS_VERSION
-from headrace.core.fragment import NEVER_STALE, NO_EPISODES, Episodes, Fragment, Selection, Unrolls, narrowed
+from headrace.core.episodes import NO_EPISODES, Episodes
+from headrace.core.fragment import NEVER_STALE, Fragment, Selection, Unrolls, narrowed
 from headrace.core.interfaces import Batch
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Array
@@ -18,12 +19,14 @@ from headrace.core.nest import Array
 class Packer:
     """Takes the batches in order. `stamped` says that their `weights_version` column can be trusted."""
 
-    def __init__(self, source: str, fragment_length: int, *, compress: bool = True, stamped: bool = False) -> None:
+    def __init__(
+        self, source: str, fragment_length: int, *, compress: bool = True, stamped: bool = False, worker_index: int = 0
+    ) -> None:
         self._source = source
         self._fragment_length = fragment_length
         self._compress = compress
         self._stamped = stamped
-        self._tally = EpisodeTally()
+        self._tally = EpisodeTally(worker_index)
         self._number = 0
 
     def pack(
@@ -53,7 +56,7 @@ class Packer:
             if policy_id in frozen:
                 unrolls = unrolls._replace(oldest=NEVER_STALE)
             if place == len(batch):
-                unrolls = unrolls._replace(episodes=episodes._replace(unroll=np.full(len(episodes.lengths), count - 1)))
+                unrolls = unrolls._replace(episodes=episodes.in_unrolls(count - 1))
             pieces = whole._replace(unrolls=unrolls).split_where_changes(np.diff(unrolls.step_offsets) > 0)
             selections += [piece for piece in pieces if piece.steps]
         return selections

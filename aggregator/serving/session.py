@@ -1,19 +1,43 @@
 """One worker's service to one aggregator: it loads weights, samples and packs."""
 
 import traceback
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.packing import Packer
 from headrace.aggregator.serving.user_worker import UserProducer
+from headrace.core.episodes import NO_EPISODES, Episodes
 from headrace.core.errors import HeadraceError
-from headrace.core.fragment import NO_EPISODES, fresh_steps
+from headrace.core.fragment import fresh_steps
 from headrace.core.interfaces import Producer, ProducerOwner, Snapshot, WeightsReader, Worker
 from headrace.core.report import Failure, Report
 
 
+class Start(NamedTuple):
+    """Where a worker takes up its work."""
+
+    worker_index: int
+    run: int
+    timestep: int
+
+
+class History(NamedTuple):
+    """What a stream has behind it."""
+
+    run: int
+    timesteps: Mapping[int, int]
+    """By worker index. It follows the stream."""
+
+    def start_of(self, worker_index: int) -> Start:
+        """A worker without a predecessor goes on from the furthest."""
+        timestep = self.timesteps.get(worker_index) or max(self.timesteps.values(), default=0)
+        return Start(worker_index, self.run, timestep)
+
+
 class Session:
-    def __init__(self, worker: Worker | ProducerOwner, name: str, config: AggregatorConfig, run: int) -> None:
-        self.name = name
+    def __init__(self, worker: Worker | ProducerOwner, name: str, config: AggregatorConfig, start: Start) -> None:
+        self.name, self._index = name, start.worker_index
         self.own = isinstance(worker, ProducerOwner)
         self.weights: WeightsReader | None = None
         """Where it looks for newer weights before each fragment. Without one, the requests bring them."""
@@ -21,8 +45,15 @@ class Session:
         self._producer: Producer = worker.as_producer() if isinstance(worker, ProducerOwner) else UserProducer(worker)
         self._version = -1
         self._fragments_per_request = config.fragments_per_request
-        self._packer = Packer(name, config.rollout_fragment_length, compress=config.compress, stamped=self.own)
-        self._producer.begin(run)
+        self._packer = Packer(
+            name, config.rollout_fragment_length, compress=config.compress, stamped=self.own, worker_index=self._index
+        )
+        self._producer.begin(start.run, start.timestep)
+
+    def _signed(self, episodes: Episodes | None) -> Episodes | None:
+        if episodes is not None:
+            episodes.table["worker_index"] = self._index
+        return episodes
 
     def serve(self, report: Report, brought: Snapshot | None, oldest_useful: int) -> Report:
         """Adds the answer to one request to `report`, and returns that."""
@@ -40,13 +71,17 @@ class Session:
                 stage = "sample"
                 # Each of these rows would take a whole unroll with it.
                 if oldest_useful and (stale := self._producer.release_older_than(oldest_useful)):
-                    report.episodes.append(stale.episodes or NO_EPISODES)
+                    report.episodes.append(self._signed(stale.episodes) or NO_EPISODES)
                     report.count("num_steps_sampled", stale.batch.count)
                     report.count("num_steps_dropped", stale.batch.count)
-                batch, episodes, frozen, connector_updates, unwritten = self._producer.produce()
+                batch, episodes, frozen, connector_updates, unwritten, timestep, unseen = self._producer.produce()
                 stage = "packing its fragment"
-                report.fragments.append(self._packer.pack(batch, self._version, episodes, frozen))
-                report.count("num_steps_sampled", fresh_steps(report.fragments[-1].selections))
+                report.fragments.append(self._packer.pack(batch, self._version, self._signed(episodes), frozen))
+                report.count("num_steps_sampled", steps := fresh_steps(report.fragments[-1].selections))
+                if timestep:
+                    report.timesteps[self._index] = timestep
+                if unseen is not None:
+                    report.unseen_info_keys.append((unseen, len((episodes or NO_EPISODES).table), steps))
                 if connector_updates:
                     report.connector_updates.append(connector_updates)
                 report.recording[self.name] = unwritten

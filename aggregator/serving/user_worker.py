@@ -20,7 +20,7 @@ class UserProducer:
                 raise TypeError(f"A worker needs a {method}() method, and {type(worker).__name__} has none.")
         self._worker = worker
 
-    def begin(self, run: int) -> None:
+    def begin(self, run: int, timestep: int) -> None:
         """It goes on from where it is."""
 
     def load(self, parts: Mapping[PartKey, Nest], version: int) -> None:

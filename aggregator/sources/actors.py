@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from headrace.aggregator.config import AggregatorConfig
+from headrace.aggregator.serving.session import History
 from headrace.aggregator.sources.requests import Requests
 from headrace.aggregator.sources.roster import Roster
 from headrace.aggregator.sources.tree import Tree
 from headrace.cluster.actors import check_ray
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import Actor, Demand, Fleet
-from headrace.core.report import Report
+from headrace.core.report import Failure, Report
 from headrace.weights.broadcaster import Broadcaster
 
 _WAIT_WHILE_STARTING_S = 0.01
@@ -18,12 +19,14 @@ _WAIT_WHILE_STARTING_S = 0.01
 class ActorSource:
     """Samples from the roster's workers: straight, or through a tree of aggregation actors."""
 
-    def __init__(self, fleet: Fleet, config: AggregatorConfig, run: int, num_aggregation_workers: int) -> None:
+    def __init__(self, fleet: Fleet, config: AggregatorConfig, history: History, num_aggregation_workers: int) -> None:
         check_ray()
         self.weights, steps = Broadcaster(), config.fragment_steps(fleet.spec)
         self.tree = Tree(self.weights, config, steps, num_aggregation_workers) if num_aggregation_workers else None
         self._inner = self.tree or Requests.to_workers(self.weights, config, steps, self.weights.shared)
-        self._roster = Roster(fleet, config, run, self.weights)
+        self._roster = Roster(fleet, config, history, self.weights)
+        self.found_dead: dict[Actor, str] = {}
+        """Any thread may add a worker, and why. An idle one's death would else be noticed only at its next request."""
 
     def request(self, demand: Demand | None) -> None:
         check_ray()
@@ -37,6 +40,10 @@ class ActorSource:
         for endpoint in self._roster.advance(report) if starting else ():
             self._inner.add(endpoint)
         self._roster.note_work(report.heard_from)
+        while self.found_dead:
+            actor, why = self.found_dead.popitem()
+            if (name := self._roster.name_of(actor)) and all(failure.name != name for failure in report.failures):
+                report.failures.append(Failure(name, f"died: {why}"))
         for failure in report.failures:
             self._inner.remove(failure.name, report)
             try:
@@ -57,6 +64,9 @@ class ActorSource:
         gauges = self._inner.gauges() if isinstance(self._inner, Requests) else {}  # A tree's actors tell their own.
         report.gauges["the learner"] = {"num_workers": len(self._roster.workers), **gauges}
         return report
+
+    def wait_for_answers(self) -> None:
+        self._inner.wait_for_answers()
 
     def is_idle(self) -> bool:
         return self._inner.is_idle()

@@ -39,6 +39,9 @@ class AggregationWorker:
     def remove(self, name: str) -> None:
         self._requests.remove(name, self._report)
 
+    def wait_for_answers(self) -> None:
+        self._requests.wait_for_answers()
+
     def _settle(self, receipts: Sequence[Receipt]) -> None:
         for receipt in receipts:
             assert self._mixer

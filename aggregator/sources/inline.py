@@ -1,7 +1,7 @@
 """Fragments from a worker in this process."""
 
 from headrace.aggregator.config import AggregatorConfig
-from headrace.aggregator.serving.session import Session
+from headrace.aggregator.serving.session import History, Session
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import Demand, ProducerOwner, WeightsReader
 from headrace.core.report import Report
@@ -10,8 +10,10 @@ from headrace.core.report import Report
 class InlineSource:
     """Samples in the caller's thread, through the same session as a remote worker, without Ray."""
 
-    def __init__(self, worker: ProducerOwner, config: AggregatorConfig, run: int, weights: WeightsReader) -> None:
-        self._session = Session(worker, "the worker in this process", config, run)
+    def __init__(
+        self, worker: ProducerOwner, config: AggregatorConfig, history: History, weights: WeightsReader
+    ) -> None:
+        self._session = Session(worker, "the worker in this process", config, history.start_of(1))
         self._session.weights = weights
         self._oldest_useful = 0
 

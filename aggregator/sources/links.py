@@ -68,6 +68,10 @@ class LocalLink:
         """Whether an answer is here, or is coming in right now."""
         return bool(self.answers) or time.monotonic() - self.connection.heard_at < 1.0
 
+    @property
+    def awaited(self) -> bool:
+        return self._unanswered > 0 and not self.broken
+
     def ask(self, weights: Snapshot | None, oldest_useful: int) -> Ticket:
         """The request goes out with the next `flush`."""
         sent = weights and (self._shared.index(weights) if self._shared else by_value(weights))

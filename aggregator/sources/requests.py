@@ -243,6 +243,17 @@ class Requests:
         report.failures.append(failure)
         self.remove(failure.name, report)
 
+    def wait_for_answers(self) -> None:
+        """Until each request in flight has been served or is overdue. It takes no answer, so nothing else changes."""
+        deadline = time.monotonic() + self._timeout_s * self._max_in_flight
+        links = [peer.local for peer in self._peers.values() if peer.local]
+        while (awaited := [link for link in links if link.awaited]) and time.monotonic() < deadline:
+            self._receive(_CHECK_EVERY_S)
+            for link in awaited:
+                link.check_lease()
+        if refs := [request for request in self.pool.requests() if not isinstance(request, Ticket)]:
+            ray.wait(refs, num_returns=len(refs), timeout=max(deadline - time.monotonic(), 0), fetch_local=False)
+
     def is_idle(self) -> bool:
         return not self.pool.count
 

@@ -1,8 +1,8 @@
 """Who the workers are: greets the new ones, and replaces or drops those that fail."""
 
-import itertools
 import logging
 import uuid
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,6 +10,7 @@ import ray
 
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving import calls
+from headrace.aggregator.serving.session import History
 from headrace.aggregator.sources.links import Endpoint
 from headrace.aggregator.task_pool import Ref, ready
 from headrace.cluster.actors import this_node
@@ -30,12 +31,15 @@ class _Worker:
 
 
 class Roster:
-    def __init__(self, fleet: Fleet, config: AggregatorConfig, run: int, weights: Broadcaster) -> None:
+    def __init__(self, fleet: Fleet, config: AggregatorConfig, history: History, weights: Broadcaster) -> None:
         self.workers: dict[str, _Worker] = {}
         self.starting: list[str] = []
         """Those that are yet to reply to their greeting, or to be replaced."""
-        self._fleet, self._config, self._run, self._weights = fleet, replace(config, resume_from=None), run, weights
-        self._numbers = itertools.count()
+        self._fleet, self._config, self._weights = fleet, replace(config, resume_from=None), weights
+        self._history = history
+        self._indices: dict[Actor, int] = {}
+        """Of the actors that the fleet does not number."""
+        self._greetings = Counter[str]()
 
     def change(self, added: Sequence[Actor], removed: Sequence[Actor] | None) -> list[str]:
         """Returns the names of the workers that left. Removing None means removing all but `added`."""
@@ -51,9 +55,20 @@ class Roster:
                 self._greet(Supervisor(actor, self._fleet.stop, self._fleet.replace, *limits))
         return leaving
 
+    def _index_of(self, actor: Actor) -> int:
+        if index := self._fleet.index_of(actor) or self._indices.get(actor):
+            return index
+        taken = [self._fleet.index_of(member) or 0 for member in self._fleet.members()]
+        return self._indices.setdefault(actor, max([0, *taken, *self._indices.values()]) + 1)
+
     def _greet(self, supervisor: Supervisor[Actor]) -> None:
-        name, token = f"worker {next(self._numbers)} ({supervisor.actor!r})", uuid.uuid4().hex
-        greeting = calls.Greeting(name, token, self._config, self._run, this_node(), self._weights.shared.address)
+        actor = supervisor.actor
+        index = self._index_of(actor)
+        name, token, start = f"worker {index} ({actor!r})", uuid.uuid4().hex, self._history.start_of(index)
+        self._greetings[name] += 1
+        if (count := self._greetings[name]) > 1:  # Word from its earlier session may still be on the way.
+            name += f", added {count} times,"
+        greeting = calls.Greeting(name, token, self._config, start, this_node(), self._weights.shared.address)
         self.workers[name] = _Worker(supervisor, token, supervisor.actor.__ray_call__.remote(calls.greet, greeting))
         self.starting.append(name)
 
@@ -98,6 +113,11 @@ class Roster:
         self.starting.remove(name)
         worker.supervisor.note_ready()
         return Endpoint(name, actor, worker.token, reply.fetches_weights, reply.runs_calls_in_order, reply.channel)
+
+    def name_of(self, actor: Actor) -> str | None:
+        """None unless it is at work."""
+        found = (name for name, worker in self.workers.items() if worker.supervisor.actor == actor)
+        return next((name for name in found if name not in self.starting), None)
 
     def note_work(self, names: Sequence[str]) -> None:
         for name in names:

@@ -156,7 +156,7 @@ class Tree:
         except ray.exceptions.RayActorError:
             return None
         except ray.exceptions.RayError as error:
-            raise WorkerError(f"{name} could not hand over or take its replay buffer: {error}") from error
+            raise WorkerError(f"{name} failed in {method}(): {error}") from error
         return answer
 
     def rings(self) -> list[RingState]:
@@ -169,6 +169,11 @@ class Tree:
                 raise WorkerError(f"{name} died while its replay buffer was being filled.")
             branch.gauges = branch.gauges | {"replay_bytes": pickle.loads(replay_bytes)}
         return Report(gauges={name: branch.gauges for name, branch in self.branches.items()})
+
+    def wait_for_answers(self) -> None:
+        """An actor gets this behind the requests in flight to it."""
+        for name in self.branches:
+            self._ask(name, "wait_for_answers")
 
     def is_idle(self) -> bool:
         return self._requests.is_idle()

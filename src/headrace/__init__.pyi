@@ -5,6 +5,10 @@ from .aggregator.stream import SampleStream as SampleStream
 from .aggregator.task_pool import TaskPool as TaskPool
 from .aggregator.tree import TreeAggregator as TreeAggregator
 from .core.batch import SampleBatch as SampleBatch
+from .core.context import WorkerContext as WorkerContext
+from .core.context import worker_context as worker_context
+from .core.episodes import AgentResult as AgentResult
+from .core.episodes import Episode as Episode
 from .core.errors import BatchError as BatchError
 from .core.errors import ClosedError as ClosedError
 from .core.errors import HeadraceError as HeadraceError
@@ -39,6 +43,7 @@ from .replay.offline.recorder import Recorder as Recorder
 from .stream import WorkerSet as WorkerSet
 from .stream import sample_stream as sample_stream
 from .workers.env_runner import EnvRunnerAdapter as EnvRunnerAdapter
+from .workers.envs import env_spaces as env_spaces
 from .workers.inference.frames import DataFrame as DataFrame
 from .workers.inference.parameters import ParameterServer as ParameterServer
 from .workers.inference.server import RayInferenceWorkerSet as RayInferenceWorkerSet

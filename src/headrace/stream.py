@@ -8,7 +8,7 @@ from typing import Any, TypedDict, Unpack, overload
 
 from headrace.aggregator.config import AggregatorConfig, AggregatorOptions
 from headrace.aggregator.simple import SimpleAggregator
-from headrace.aggregator.state import check_state
+from headrace.aggregator.state import run_after
 from headrace.aggregator.stream import SampleStream
 from headrace.aggregator.tree import TreeAggregator
 from headrace.core.batch import SampleBatch
@@ -18,6 +18,7 @@ from headrace.core.interfaces import Batch, BatchT
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.policies.spec import PolicyLike
 from headrace.replay.offline.rows import RowMapping
+from headrace.workers.assignment import Assignment
 from headrace.workers.config import PolicyOptions, WorkerConfig
 from headrace.workers.envs import EnvLike, MultiAgentEnvLike, SingleAgentEnvLike, name_of
 from headrace.workers.plan import WorkerPlan, probe
@@ -76,10 +77,21 @@ def _recorder(options: Mapping[str, object], env: EnvLike) -> RecorderFactory | 
     return recorder
 
 
+def _rank() -> int:
+    """torchrun and its like set the variable."""
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdecimal() else 0
+
+
 def plan_workers(
-    env: EnvLike, policy: PolicyLike, num_workers: int, num_envs: int | None, options: Mapping[str, object]
+    env: EnvLike,
+    policy: PolicyLike,
+    num_workers: int,
+    num_envs: int | None,
+    options: Mapping[str, object],
+    run: int = 0,
 ) -> WorkerPlan:
-    """Checks those of the options that are a WorkerSet's, and makes one env to learn its spaces."""
+    """Checks those of the options that are a WorkerSet's, and makes one env unless its spaces are declared."""
     num_workers = whole_number("num_workers", num_workers, 0)
     if num_envs is not None:
         whole_number("num_envs_per_worker", num_envs)
@@ -87,9 +99,11 @@ def plan_workers(
     if not num_workers and settings.inference == "central":
         raise OptionError("inference='central' needs remote workers, but num_workers is 0.")
     config = WorkerConfig(env, policy, num_envs, **_among(options, WorkerConfig))
-    info = probe(config, settings.worker_start_timeout_s if num_workers else None)
+    learners = Assignment(num_workers=max(num_workers, 1), rank=_rank(), run=run)
+    timeout_s = settings.worker_start_timeout_s if num_workers else None
+    info = config.declared() or probe(config, learners.context(config.seed, config.num_envs), timeout_s)
     config.check_against(info)
-    return WorkerPlan(num_workers, config, settings, info, _recorder(options, config.env))
+    return WorkerPlan(num_workers, config, settings, info, _recorder(options, config.env), learners)
 
 
 class WorkerSet(BaseWorkerSet[BatchT]):
@@ -160,9 +174,8 @@ def sample_stream(
         raise OptionTypeError("sample_stream needs env: a Gymnasium id, or a callable that makes an environment.")
     num_branches = whole_number("num_aggregation_workers", options.get("num_aggregation_workers", 0), 0)
     config = AggregatorConfig(**_among(options, AggregatorConfig))
-    if config.resume_from is not None:
-        check_state(config.resume_from)
-    plan = plan_workers(env, policy, options.get("num_workers", 2), options.get("num_envs_per_worker"), options)
+    run = 0 if config.resume_from is None else run_after(config.resume_from)
+    plan = plan_workers(env, policy, options.get("num_workers", 2), options.get("num_envs_per_worker"), options, run)
     config.check_fleet(plan.spec, num_branches)
     with ExitStack() as on_failure:
         workers: WorkerSet[Batch] = on_failure.enter_context(WorkerSet.from_plan(plan))

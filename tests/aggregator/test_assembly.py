@@ -10,7 +10,8 @@ from headrace.aggregator.assembly import Assembler, decode, make_mixer
 from headrace.aggregator.config import AggregatorConfig as Options
 from headrace.aggregator.serving.packing import Packer
 from headrace.core import wire
-from headrace.core.fragment import Episodes, Fragment, fresh_steps
+from headrace.core.episodes import Episodes
+from headrace.core.fragment import Fragment, fresh_steps
 from headrace.core.interfaces import FleetSpec
 from headrace.core.report import Report
 from headrace.replay.admission import Receipt
@@ -111,7 +112,11 @@ def test_a_users_episodes_are_added_up_across_fragments(compressed, with_ids):
         columns = {"rewards": rows * 1.0, "terminateds": ends[rows]}
         batch = SampleBatch(columns | ({"eps_id": (ends.cumsum() - ends)[rows]} if with_ids else {}))
         episodes += [s.episodes() for s in packer.pack(batch.compress() if compressed else batch, 0).selections]
-    assert np.transpose(Episodes.concatenate(episodes)).tolist() == [[0, 3, 3], [0, 3, 1], [0, 130, 13]]
+    assert Episodes.concatenate(episodes).table[["unroll", "return", "length"]].tolist() == [
+        (0, 3, 3),
+        (0, 3, 1),
+        (0, 130, 13),
+    ]
 
 
 @given(st.integers(1, 5), st.integers(1, 6), st.booleans(), st.integers(0, 99))
@@ -126,11 +131,11 @@ def test_the_episodes_of_interleaved_envs_are_those_of_a_plain_loop(num_envs, le
                 rows.append((reward, ends, ids[env]))
                 totals[env] = totals[env][0] + reward, totals[env][1] + 1
                 if ends:
-                    expected.append([env, *totals[env]])
+                    expected.append((env, *totals[env]))
                     ids[env], totals[env] = ids[env] + num_envs, (0, 0)
         columns = dict(zip(["rewards", "truncateds", "eps_id"][: 2 + with_ids], np.transpose(rows), strict=False))
         (selection,) = packer.pack(SampleBatch(columns, unroll_length=length), 0).selections
-        assert np.transpose(selection.episodes()).tolist() == expected
+        assert selection.episodes().table[["unroll", "return", "length"]].tolist() == expected
 
 
 @given(st.lists(st.tuples(st.integers(1, 5), st.integers(0, 3)), min_size=20, max_size=40), st.booleans())

@@ -142,7 +142,7 @@ def test_a_broadcast_is_due_after_fragments_are_taken_not_prefetched(simple):
 def test_a_failed_set_weights_raises(either):
     stream = either({})
     stream.workers.weight = -1
-    with pytest.raises(WorkerError, match=r"(?s)worker 0 .*set_weights.*a negative weight"):
+    with pytest.raises(WorkerError, match=r"(?s)worker 1 .*set_weights.*a negative weight"):
         read_until(stream, lambda _: False)
 
 
@@ -172,7 +172,7 @@ def test_sampling_stops_with_the_reader_and_kept_batches_stay_and_pin_nothing(ei
 )
 def test_a_bad_fragment_names_the_worker_and_the_column(either, spoil, message):
     stream = either({"spoil": spoil})
-    with pytest.raises(WorkerError, match=f"(?s)worker 0 .*{message}"):
+    with pytest.raises(WorkerError, match=f"(?s)worker 1 .*{message}"):
         read_until(stream, lambda _: False)
     balanced(stream)
 
@@ -242,9 +242,9 @@ def assert_replayed_only_after_fresh(batches):
 def test_a_worker_that_is_always_too_old_is_named(simple, caplog):
     stream = simple({}, {"sleep": 0.2}, max_policy_lag=8, broadcast_interval=1, train_batch_size=50)
     with caplog.at_level(logging.WARNING, "headrace"):
-        read_until(stream, lambda _: "worker 1" in caplog.text)
+        read_until(stream, lambda _: "worker 2" in caplog.text)
     assert "max_policy_lag" in caplog.text
-    assert "worker 0" not in caplog.text
+    assert "worker 1" not in caplog.text
 
 
 def test_a_deterministic_run_repeats_whatever_the_timing(either):
@@ -268,7 +268,7 @@ def test_a_deterministic_run_repeats_whatever_the_timing(either):
 
 def test_a_timeout_names_who_is_awaited_and_a_later_call_succeeds(either):
     stream = either({"sleep": 0.7}, train_batch_size=50)
-    with pytest.raises(SampleTimeoutError, match="Waiting for worker 0") as raised:
+    with pytest.raises(SampleTimeoutError, match="Waiting for worker 1") as raised:
         stream.next_batch(timeout=0.05)
     assert isinstance(raised.value, TimeoutError)
     assert stream.next_batch(timeout=60)["n"][0] == 0
@@ -335,10 +335,10 @@ def test_a_users_dead_actor_is_dropped_and_losing_the_last_raises(ray_cluster, t
         batches = read_until(stream, heard_from(2))
         ray.kill(mortals[0])
         batches += read_until(stream, lambda _: stream.stats()["num_workers"] == 1)
-        assert "without worker 0" in caplog.text
+        assert "without worker 1" in caplog.text
         assert_in_order_without_gaps(batches)
         ray.kill(mortals[1])
-        with pytest.raises(WorkerError, match=r"(?s)worker 1 .*last worker"):
+        with pytest.raises(WorkerError, match=r"(?s)worker 2 .*last worker"):
             read_until(stream, lambda _: False)
 
 

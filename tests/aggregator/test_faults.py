@@ -194,5 +194,5 @@ def test_asking_for_more_than_the_cluster_has_says_what_is_needed_and_available(
 
 def test_waiting_for_an_autoscaler_is_an_option_and_says_who_is_awaited(counting):
     stream = counting(resources={"licence": 1}, wait_for_resources=True)
-    with stream, pytest.raises(TimeoutError, match=r"worker 0 .* is starting"):
+    with stream, pytest.raises(TimeoutError, match=r"worker 1 .* is starting"):
         stream.next_batch(timeout=0.2)

@@ -487,7 +487,8 @@ def test_sizes_shares_and_statistics_count_valid_steps():
     assert np.mean(replayed[200:]) == pytest.approx(0.5, abs=0.02)
     assert stats["num_steps_sampled"] == stats["num_steps_delivered"] + stats["num_steps_buffered"]
     whole = sum(10 * (tick + 1) + number for number, ticks in enumerate(STAYS.values()) for tick in ticks)
-    assert stats["episode_return_mean"] == whole
+    on_joining = (10 * 2 + 1) + (10 * 4 + 3)  # The guest's and the ghost's, which no row holds.
+    assert stats["episode_return_mean"] == whole + on_joining
 
 
 def test_the_lag_bound_drops_stale_steps_of_trained_policies_only():

@@ -64,7 +64,8 @@ class CentralInference:
         callers = max(plan.num_workers // len(names.servers), 1)
         entropy = secrets.randbits(32) if plan.worker.seed is None else plan.worker.seed
         config = replace(plan.settings, weights_fn=None)
-        settings = ServerSettings(config, names.namespace, entropy, callers, plan.worker.policy_map_capacity, sys.path)
+        capacity, context = plan.worker.policy_map_capacity, plan.learners.context(plan.worker.seed, plan.spec.num_envs)
+        settings = ServerSettings(config, names.namespace, entropy, callers, capacity, sys.path, context)
         actor_options = self._actors.options(self._needs, math_threads=max(math.floor(self._needs.num_cpus), 1))
         actor_options["max_concurrency"] = max(2 * callers, _FEWEST_THREADS)
         self._tell("start_servers", names.servers, partial(launch, actor_options, settings), DEFAULT_MAX_RESTARTS)

@@ -27,7 +27,7 @@ class InferenceClient:
         config: Mapping[str, Any],
     ) -> None:
         self.connectors = copy.deepcopy(connectors)
-        self._policy_id = config["policy_id"]
+        self._policy_id, self._worker_index = config["policy_id"], config["worker_index"]
         self._names = names
         self._server = names.servers[config["worker_index"] % len(names.servers)]
         self._initial_state, self._weights_changed = initial_state, False
@@ -39,12 +39,12 @@ class InferenceClient:
         return nest.map_leaves(lambda leaf: leaf.repeat(batch_size, axis=0), self._initial_state)
 
     def compute_actions(
-        self, obs: Nest, state: Nest, *, explore: bool = True, action_mask: Array | None = None
+        self, obs: Nest, state: Nest, *, explore: bool = True, action_mask: Array | None = None, timestep: int = 0
     ) -> PolicyOutput:
-        return self._ask({"obs": obs, "state": state, "action_mask": action_mask}, explore)
+        return self._ask({"obs": obs, "state": state, "action_mask": action_mask}, explore, timestep)
 
-    def _ask(self, data: Mapping[str, Nest], explore: bool) -> PolicyOutput:
-        request = pickle.dumps((self._policy_id, data, {"evaluate": not explore}), 5)
+    def _ask(self, data: Mapping[str, Nest], explore: bool, timestep: int) -> PolicyOutput:
+        request = pickle.dumps((self._policy_id, data, {"evaluate": not explore}, self._worker_index, timestep), 5)
         extras = ServedExtras(link_to(self._names, self._server).send(request))
         return PolicyOutput(extras.pop("actions"), extras.pop("state"), extras)
 
@@ -60,6 +60,13 @@ class InfoClient(InferenceClient):
     """Stands for a policy that asks for `info`. Workers gather it for no other."""
 
     def compute_actions(
-        self, obs: Nest, state: Nest, *, explore: bool = True, action_mask: Array | None = None, info: Nest = None
+        self,
+        obs: Nest,
+        state: Nest,
+        *,
+        explore: bool = True,
+        action_mask: Array | None = None,
+        info: Nest = None,
+        timestep: int = 0,
     ) -> PolicyOutput:
-        return self._ask({"obs": obs, "state": state, "action_mask": action_mask, "info": info}, explore)
+        return self._ask({"obs": obs, "state": state, "action_mask": action_mask, "info": info}, explore, timestep)

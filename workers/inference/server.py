@@ -42,6 +42,8 @@ class RayInferenceWorkerSet(Closing):
     """
 
     _inbox: Inbox[list[Piece]] | None = None
+    _rows_before = 0
+    """Where its policies' `timestep` starts."""
 
     def __init__(
         self,
@@ -158,7 +160,7 @@ class RayInferenceWorkerSet(Closing):
                 self._count(weights_s=loaded - began)
                 if self._caller is None or self._caller.policy is not policy:
                     self._caller = PolicyCaller(policy)
-                passes.forward(pieces, self._caller, version, int(self._stats["num_rows"]))
+                passes.forward(pieces, self._caller, version, self._rows_before + int(self._stats["num_rows"]))
                 forward_s = time.monotonic() - loaded
         except Exception as error:
             if len(pieces) > 1:  # Each goes alone, so that only the one at fault fails.

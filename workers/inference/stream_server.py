@@ -11,6 +11,7 @@ import numpy as np
 import ray
 
 from headrace.cluster.actors import launcher, this_node
+from headrace.core.context import WorkerContext, set_for_process
 from headrace.core.errors import ClosedError
 from headrace.core.interfaces import Actor
 from headrace.policies.calling import PolicyCaller
@@ -35,6 +36,7 @@ class ServerSettings(NamedTuple):
     num_callers: int
     capacity: int
     import_paths: list[str]
+    context: WorkerContext
 
 
 class StreamServer(RayInferenceWorkerSet):
@@ -47,6 +49,9 @@ class StreamServer(RayInferenceWorkerSet):
         timeout_s = 2 * config.inference_timeout_s + config.worker_start_timeout_s
         self._subscription = Subscription(manager, timeout_s, use_channel=config.transport == "auto")
         self._meeting = threading.Lock()
+        self._num_callers = settings.num_callers
+        self._first_timesteps: dict[int, int] = {}
+        set_for_process(settings.context)
         self._local: LocalInbox[list[Piece]] | None = None
         if config.transport == "auto":
             with suppress(OSError):  # Then all requests come through Ray.
@@ -81,7 +86,12 @@ class StreamServer(RayInferenceWorkerSet):
         return [self._meet(policy_id) for policy_id in self._subscription.policy_ids()]
 
     def _read(self, request: bytes | memoryview) -> tuple[int, list[Piece]]:
-        frame = DataFrame(*pickle.loads(request))
+        *parts, worker_index, timestep = pickle.loads(request)
+        frame, firsts = DataFrame(*parts), self._first_timesteps
+        if worker_index not in firsts and len(firsts) < self._num_callers:
+            # Their rows before this server began. Those who have yet to call are taken to be as far as the others.
+            firsts[worker_index] = timestep
+            self._rows_before = max(self._rows_before, sum(list(firsts.values())) * self._num_callers // len(firsts))
         # As each request comes, so that it overlaps with the wait for the other callers.
         self._subscription.refresh(unless_within_s=_ASK_EVERY_S)
         self._meet(str(frame.identifier))

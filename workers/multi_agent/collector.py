@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core import nest
+from headrace.core.columns import INFO
+from headrace.core.episodes import NO_EPISODES, Episodes
 from headrace.core.errors import BatchError
-from headrace.core.fragment import Episodes
 from headrace.core.interfaces import ActingMode
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Nest
@@ -22,12 +23,14 @@ from headrace.policies.infos import batch_infos
 from headrace.policies.masks import mask_of_one
 from headrace.policies.spaces import clipper
 from headrace.workers.acting import acting, check_extras
-from headrace.workers.envs import Agent, MultiAgentEnv
+from headrace.workers.envs import Agent, EnvInfo, MultiAgentEnv
 from headrace.workers.forms import Form
 from headrace.workers.identity import Identity
+from headrace.workers.info_keys import InfoColumns
 from headrace.workers.multi_agent.games import ParallelGame, Turn, TurnBasedGame, as_game
 from headrace.workers.multi_agent.league import League
 from headrace.workers.multi_agent.padding import Row, as_batch
+from headrace.workers.multi_agent.results import Results, Tally
 
 
 def _take(value: Nest, index: int | slice) -> Nest:
@@ -75,15 +78,23 @@ class _Match:
     to_act: list[_Player] = field(default_factory=list)
     sequences: dict[tuple[Agent, str], list[Row]] = field(default_factory=dict)
     rows: Counter[Agent] = field(default_factory=Counter)
-    total_reward: float = 0.0
-    total_steps: int = 0
+    tallies: dict[Agent, Tally] = field(default_factory=dict)
 
 
 class MultiAgentCollector:
     """Each env plays until one of its agents has a whole unroll; the others' unrolls are padded."""
 
-    def __init__(self, envs: list[MultiAgentEnv], league: League, identity: Identity) -> None:
-        self._finished: list[tuple[float, int]] = []
+    def __init__(
+        self,
+        envs: list[MultiAgentEnv],
+        info: EnvInfo,
+        league: League,
+        identity: Identity,
+        columns: InfoColumns,
+        use_masks: bool,
+    ) -> None:
+        self._results, self._finished = Results(), NO_EPISODES
+        self._info_columns, self._use_masks = columns, use_masks
         self._envs = envs
         self._league = league
         self._identity = identity
@@ -91,12 +102,11 @@ class MultiAgentCollector:
         self._conformers: dict[tuple[Agent, str], _Conformers] = {}
         self._forms: dict[tuple[str, str], Form] = {}
         self._mode = ActingMode()
-        self._timestep = 0
         self._open_masks: dict[str, Nest] = {}
         agents = envs[0].possible_agents
         self._numbered = all(isinstance(agent, int | np.integer) for agent in agents)
         self._agent_dtype = np.dtype(np.int64) if self._numbered else np.array(list(map(str, agents))).dtype
-        self._spaces = {agent: (envs[0].observation_space(agent), envs[0].action_space(agent)) for agent in agents}
+        self._spaces = info.spaces
         self._clippers = {agent: clipper(spaces[1]) for agent, spaces in self._spaces.items()}
 
     @property
@@ -116,13 +126,12 @@ class MultiAgentCollector:
         """A row that is held is an action whose outcome is not yet known."""
 
     def finished_episodes(self) -> Episodes:
-        returns, lengths = np.array(self._finished).reshape(-1, 2).T
-        return Episodes(np.zeros(len(returns), np.int64), returns, lengths.astype(np.int64))
+        return self._finished
 
     def collect(self, length: int, mode: ActingMode, version: int, steps: int | None = None) -> MultiAgentBatch:
         if mode != self._mode:
             self._forms = {}
-        self._mode, self._finished = mode, []
+        self._mode, self._results = mode, Results()
         if not self._matches:
             first = self._identity.next_episode_id
             self._matches = [_Match(as_game(env), first + index) for index, env in enumerate(self._envs)]
@@ -138,7 +147,11 @@ class MultiAgentCollector:
                     sequences.setdefault(policy_id, []).append(sequence)
                 collected += match.rows.total()
                 match.sequences, match.rows = {}, Counter()
-        return MultiAgentBatch({key: as_batch(group, length, self._agent_dtype) for key, group in sequences.items()})
+        self._finished = self._results.episodes()
+        gaps = {INFO: self._info_columns.row({})} if self._info_columns.keys else {}
+        return MultiAgentBatch(
+            {key: as_batch(group, length, self._agent_dtype, gaps) for key, group in sequences.items()}
+        )
 
     def _begin(self, match: _Match) -> None:
         self._take_turns(match, match.game.reset(self._identity.next_seed()))
@@ -148,7 +161,7 @@ class MultiAgentCollector:
     def _dismiss(self, match: _Match) -> None:
         for player in match.players.values():
             self._league.policy_map.unpin(player.policy_id)
-        match.players, match.total_reward, match.total_steps = {}, 0.0, 0
+        match.players, match.tallies = {}, {}
 
     def _tick(self, matches: list[_Match], version: int) -> None:
         groups: dict[str, list[tuple[_Match, _Player]]] = {}
@@ -160,7 +173,7 @@ class MultiAgentCollector:
         for match in matches:
             self._take_turns(match, match.game.step({player.agent: self._for_env(player) for player in match.to_act}))
             if not match.to_act:
-                self._finished.append((match.total_reward, match.total_steps))
+                self._results.add(match.eps_id, match.tallies)
                 self._dismiss(match)
                 match.eps_id += len(self._matches)
                 self._begin(match)
@@ -177,11 +190,11 @@ class MultiAgentCollector:
             nest.concatenate(states),
             explore=self._mode.explore,
             action_mask=masks,
-            timestep=self._timestep,
+            timestep=self._identity.timestep,
             info=batch_infos([player.info for player in players]) if first.caller.wants_info else None,
         )
-        self._timestep += len(players)
-        check_extras(extras)
+        self._identity.timestep += len(players)
+        check_extras(extras, bool(self._info_columns.keys))
         # All are copies, since the policy may write to its arrays again.
         outputs, rows = {"actions": first.conform.actions(actions, (len(players),))}, len(players)
         outputs |= {name: self._form(first, name, value, rows).conform(value, rows) for name, value in extras.items()}
@@ -219,10 +232,14 @@ class MultiAgentCollector:
         actions = connectors.act(player.last_actions) if connectors else player.last_actions
         return nest.copy(_take(clip(actions) if clip else actions, 0))  # The env may write to it.
 
-    def _new_player(self, match: _Match, agent: Agent) -> _Player:
-        if agent not in self._spaces:
-            raise BatchError(f"Agent {agent!r} joined, but the env's possible_agents does not list it.")
-        policy_id = self._league.choose(agent, match.eps_id)
+    def _tally(self, match: _Match, agent: Agent) -> Tally:
+        if agent not in match.tallies:
+            if agent not in self._spaces:
+                raise BatchError(f"Agent {agent!r} joined, but the env's possible_agents does not list it.")
+            match.tallies[agent] = Tally(self._league.choose(agent, match.eps_id))
+        return match.tallies[agent]
+
+    def _new_player(self, match: _Match, agent: Agent, policy_id: str) -> _Player:
         if is_new := (key := (agent, policy_id)) not in self._conformers:
             self._league.check_fit(agent, policy_id)
         policy = self._league.policy_map.pin(policy_id)
@@ -238,11 +255,15 @@ class MultiAgentCollector:
         match.to_act = []
         for turn in turns:
             done = turn.terminated or turn.truncated
-            player = match.players.get(turn.agent)
+            player, tally = match.players.get(turn.agent), self._tally(match, turn.agent)
+            # Before an agent's first move, some envs give it None.
+            reward = one_reward(turn.reward) if (player and player.row) or turn.reward is not None else 0.0
+            tally.episode_return += reward
+            if done and not tally.is_out:
+                tally.leave(turn.terminated, turn.info)
             if done and not (player and player.row):
-                continue  # It never got to act.
-            player = player or self._new_player(match, turn.agent)
-            reward = one_reward(turn.reward) if player.row else 0.0
+                continue  # It never got to act, or has left already.
+            player, tally.is_out = player or self._new_player(match, turn.agent, tally.policy_id), bool(done)
             self._observe(player, turn, reward)
             if row := player.row:
                 row.columns |= {"rewards": np.float32(reward)}
@@ -250,8 +271,9 @@ class MultiAgentCollector:
                 row.next_obs, player.row = _take(player.obs, 0), None
                 match.sequences.setdefault((turn.agent, player.policy_id), []).append(row)
                 match.rows[turn.agent] += 1
-                match.total_reward += reward
-                match.total_steps += 1
+                tally.length += 1
+                if self._info_columns.keys:
+                    row.columns[INFO] = self._info_columns.row(turn.info)
             if not done:
                 match.to_act.append(player)
 
@@ -262,10 +284,10 @@ class MultiAgentCollector:
             player.connector_state = connectors.initial_state(1) if connectors else ()
         player.obs = player.conform.obs(turn.obs, (1,))
         player.info = turn.info if isinstance(turn.info, Mapping) else {}
-        player.mask = mask_of_one(self._spaces[turn.agent][1], turn.obs, turn.info)
+        player.mask = mask_of_one(self._spaces[turn.agent][1], turn.obs, turn.info) if self._use_masks else None
         if connectors:
             rewards = np.array([reward], np.float32) if player.row else None
-            learn = self._mode.explore and player.policy_id in self._league.trained
+            learn = self._mode.learns and player.policy_id in self._league.trained
             player.obs, player.connector_state = connectors.observe(
                 player.obs, player.connector_state, player.last_actions, rewards, learn=learn
             )

@@ -46,7 +46,9 @@ class ParallelGame:
             truncated = bool(truncations.get(agent)) or (agent not in live and not terminated)
             reward, info = rewards.get(agent, 0.0), _info_of(agent, infos)
             turns.append(Turn(agent, self._obs[agent], reward, terminated, truncated, info))
-        return turns
+        # One that has left may still be paid, which counts toward its return.
+        absent = [agent for agent in rewards if agent not in actions and agent not in live and rewards[agent]]
+        return turns + [Turn(agent, None, rewards[agent], True, False, {}) for agent in absent]
 
 
 class TurnBasedGame:

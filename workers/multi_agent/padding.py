@@ -22,9 +22,9 @@ class Row:
         return bool(self.columns["terminateds"] or self.columns["truncateds"])
 
 
-def _padding(last: Row) -> dict[str, Nest]:
+def _padding(last: Row, gaps: Mapping[str, Nest]) -> dict[str, Nest]:
     """It shows the last row's successor, so that `next_obs()` holds, and a policy can be run on it harmlessly."""
-    columns = {**last.columns, "obs": last.next_obs, "rewards": np.float32(0), "valid": False}
+    columns = {**last.columns, **gaps, "obs": last.next_obs, "rewards": np.float32(0), "valid": False}
     columns |= {"terminateds": False, "truncateds": False, "eps_id": -1, "t": 0}
     if "action_mask" in columns:
         columns["action_mask"] = nest.map_leaves(np.ones_like, columns["action_mask"])
@@ -39,12 +39,14 @@ def _stacked(values: Sequence[Nest]) -> Nest:
     return nest.in_order(stacked, nest.flatten(values[0], sorted_levels=0)[1])
 
 
-def as_batch(sequences: Sequence[Sequence[Row]], length: int, agent_dtype: DType) -> SampleBatch:
-    """One unroll a sequence."""
+def as_batch(
+    sequences: Sequence[Sequence[Row]], length: int, agent_dtype: DType, gaps: Mapping[str, Nest]
+) -> SampleBatch:
+    """One unroll a sequence. Padding takes some of its columns from `gaps`."""
     rows = [
         columns
         for sequence in sequences
-        for columns in [row.columns for row in sequence] + [_padding(sequence[-1])] * (length - len(sequence))
+        for columns in [row.columns for row in sequence] + [_padding(sequence[-1], gaps)] * (length - len(sequence))
     ]
     if (mask := next((row["action_mask"] for row in rows if "action_mask" in row), None)) is not None:
         anything = {"action_mask": nest.map_leaves(np.ones_like, mask)}

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from headrace.core import nest
 from headrace.core.errors import BatchError
@@ -44,6 +44,9 @@ class Autoreset:
         self._pays_nothing = env is env.unwrapped or not declared  # A wrapper may shift every reward.
         self.ends_to_watch = 0 if self._is_gymnasiums else _ENDS_WATCHED
         self._ended = np.zeros(env.num_envs, bool)
+        is_ale = type(env.unwrapped).__module__.startswith("ale_py")
+        self.counts_frames = is_ale and self.mode is AutoresetMode.NEXT_STEP
+        self._frames_at_end = np.full(env.num_envs, np.inf)
 
     def _reported(self, reported: Nest, ended: Array) -> Nest:
         """There is an entry for each env: row by row, or as a batch."""
@@ -96,6 +99,17 @@ class Autoreset:
                 raise BatchError(
                     f"{self._said}, but its info[{key!r}] shows that it has reset already. {_AS_SAME_STEP}"
                 )
+
+    def check_new_game(self, info: Mapping[str, Nest], terminateds: Array) -> None:
+        """For ALE's vector env, at every step."""
+        if (frames := info.get("episode_frame_number")) is None:
+            return
+        if np.count_nonzero(frames > self._frames_at_end):
+            raise BatchError(
+                f"{self._said}, but its game went on after an episode's end, so a real step would pass for a reset. "
+                "That is what life_loss_info=True does. Use episodic_life=True, or a wrapper around each single env."
+            )
+        self._frames_at_end = np.where(terminateds, frames, np.inf)
 
     def check_fillers(self, fillers: Array, ends: Array, rewards: Array) -> None:
         """In next-step mode, for any number of steps."""

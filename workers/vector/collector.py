@@ -6,77 +6,48 @@ import numpy as np
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
-from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, INITIAL_STATE, TRANSITION, WEIGHTS_VERSION
+from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, INFO, INITIAL_STATE, TRANSITION, WEIGHTS_VERSION
+from headrace.core.episodes import NO_EPISODES, Episodes
 from headrace.core.errors import BatchError
-from headrace.core.fragment import NO_EPISODES, Episodes
 from headrace.core.interfaces import ActingMode, Policy
 from headrace.core.nest import Array, Nest
 from headrace.core.rewards import NAN_REWARD
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.conform import conformer
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.fit import spaces_for
+from headrace.policies.fit import Spaces, spaces_for
 from headrace.workers.acting import Act, acting, check_extras
 from headrace.workers.envs import Vector
 from headrace.workers.identity import Identity
+from headrace.workers.info_keys import InfoColumns
 from headrace.workers.vector.gathering import mend
+from headrace.workers.vector.numbering import EpisodeCounter
+from headrace.workers.vector.step_infos import StepInfos
 from headrace.workers.vector.stepper import Stepper
 from headrace.workers.vector.tape import Tape
-
-
-class EpisodeCounter:
-    """Gives rows their `eps_id` and `t`, and adds up returns. Env i of n plays the episodes i, i + n, i + 2n, ..."""
-
-    def __init__(self, first_id: int, num_envs: int) -> None:
-        self._ids = first_id + np.arange(num_envs)
-        self._t = np.zeros(num_envs, np.int64)
-        self._returns = np.zeros(num_envs)
-
-    @property
-    def unused_id(self) -> int:
-        return int(self._ids.max()) + 1
-
-    def is_over(self, eps_id: int) -> bool:
-        return bool(((self._ids > eps_id) & ((self._ids - eps_id) % len(self._ids) == 0)).any())
-
-    def number(self, envs: Array, ends: Array, rewards: Array, length: int) -> tuple[Array, Array, Episodes]:
-        """For rows sorted by env, and in time within each."""
-        opens = np.empty(len(envs), bool)
-        opens[0] = True
-        np.logical_or(envs[1:] != envs[:-1], ends[:-1], out=opens[1:])
-        starts = opens.nonzero()[0]
-        stops = np.append(starts[1:], len(envs))
-        env, lengths, ended = envs[starts], stops - starts, ends[stops - 1]
-        earlier = np.arange(len(env)) - env.searchsorted(env)
-        ids = self._ids[env] + earlier * len(self._ids)
-        first_t = self._t[env] * (earlier == 0)
-        returns = np.add.reduceat(rewards, starts, dtype=np.float64) + np.where(earlier, 0, self._returns[env])
-        finished = Episodes((stops[ended] - 1) // length, returns[ended], (first_t + lengths)[ended])
-        # Where an env stands twice, its last episode is the one that is kept.
-        self._ids[env] = ids + ended * len(self._ids)
-        self._t[env] = (first_t + lengths) * ~ended
-        self._returns[env] = np.where(ended, 0, returns)
-        return ids.repeat(lengths), np.arange(len(envs)) + (first_t - starts).repeat(lengths), finished
 
 
 class VectorCollector:
     """The step loop only writes tapes. Fillers, episodes and unrolls are worked out once a fragment."""
 
-    def __init__(self, env: Vector, policy: Policy, identity: Identity) -> None:
-        observations, self._action_space = spaces_for(policy, (env.single_observation_space, env.single_action_space))
+    def __init__(
+        self, env: Vector, spaces: Spaces, policy: Policy, identity: Identity, columns: InfoColumns, use_masks: bool
+    ) -> None:
+        observations, self._action_space = spaces_for(policy, spaces)
         self._conform = conformer(self._action_space, "actions")
         self._caller = PolicyCaller(policy)
-        mend(env, self._caller.wants_info)
-        self._stepper = Stepper(env, observations, connectors_of(policy))
+        self._infos = StepInfos(env, mend(env, self._caller.wants_info), columns)
+        self._stepper = Stepper(env, observations, connectors_of(policy), self._infos, use_masks)
         self._identity = identity
         self._width: int = env.num_envs
         self._episodes: EpisodeCounter | None = None
         self._finished = NO_EPISODES
-        self._timestep = 0
         self._mode = ActingMode()
         self._tapes: dict[str, Tape] = {}
         self._extras: dict[str, Tape] = {}
         self._ticks = self._start = self._now = 0
+        self._rewound = 0
+        """Added to a tick of the tapes, it gives the number of that step."""
         self._state: Nest = ()
 
     @property
@@ -114,6 +85,8 @@ class VectorCollector:
         # A connector need not keep to the space that it declares.
         loose = {"state", "action_mask", "obs" if connectors_of(self._caller.policy) else None}
         self._tapes = {name: Tape(name, x, ticks, self._width, name not in loose) for name, x in examples.items()}
+        for key in self._infos.columns.keys:
+            self._tapes[key.name] = Tape(key.name, key.gaps(self._width), ticks, self._width, fixed=True)
         self._tapes["obs"].rows[0] = self._stepper.obs
         self._tapes["pending"].rows[0] = True
         return EpisodeCounter(self._identity.next_episode_id, self._width)
@@ -121,7 +94,7 @@ class VectorCollector:
     def collect(self, length: int, mode: ActingMode, version: int, steps: int | None = None) -> SampleBatch:
         """Steps until there are `steps` rows in whole unrolls (by default one unroll an env), and returns them all."""
         length = length if steps is None else -(-steps // self._width)
-        self._stepper.learn = mode.explore
+        self._stepper.learn = mode.learns
         if self._episodes is None:
             self._episodes = self._reset(length + 1)
         if mode != self._mode:
@@ -158,10 +131,11 @@ class VectorCollector:
             self._ticks = (held + ticks) * (3 if self._stepper.fillers else 1)
         for tape in (*self._tapes.values(), *self._extras.values()):
             tape.rewind(self._start, self._now + 1, self._ticks)
+        self._rewound += self._start
         self._start, self._now = 0, held - 1
 
     def _open_policy_tapes(self, actions: Nest, extras: Mapping[str, Nest]) -> None:
-        check_extras(extras)
+        check_extras(extras, bool(self._infos.columns.keys))
         self._tapes["actions"] = Tape("actions", actions, self._ticks, self._width, fixed=True)
         self._extras = {name: Tape(name, value, self._ticks, self._width) for name, value in extras.items()}
 
@@ -173,7 +147,8 @@ class VectorCollector:
         )
         initial = self._caller.initial_state(self._width) if nest.leaves(state) else None
         first, stop = self._now, self._now + ticks
-        outputs, space = None, self._action_space
+        outputs, space, identity, infos = None, self._action_space, self._identity, self._infos
+        info_rows = [tapes[key.name].rows for key in infos.columns.keys]
         dtype, shape = space.dtype, (self._width, *(space.shape or ()))
         for tick in range(first, stop):
             if initial is not None:
@@ -185,7 +160,7 @@ class VectorCollector:
                 state,
                 explore=explore,
                 action_mask=stepper.mask,
-                timestep=self._timestep,
+                timestep=identity.timestep,
                 info=stepper.info,
             )
             usual = type(actions) is np.ndarray and actions.dtype is dtype and actions.shape == shape
@@ -199,9 +174,12 @@ class VectorCollector:
             action_rows[tick] = actions
             for name, rows in outputs.items():
                 rows[tick] = extras[name]
-            rewards[tick], terminateds[tick], truncateds[tick], finals = stepper.step(actions)
+            rewards[tick], terminateds[tick], truncateds[tick], finals = stepper.step(actions, self._rewound + tick)
             obs[tick + 1] = stepper.obs
-            self._timestep += self._width
+            identity.timestep += self._width
+            if info_rows:
+                for rows, values in zip(info_rows, infos.values, strict=True):
+                    rows[tick] = values
             if finals is not None:
                 ended = terminateds[tick] | truncateds[tick]
                 tapes["finals"].write((tick, ended), finals, int(np.count_nonzero(ended)))
@@ -233,13 +211,21 @@ class VectorCollector:
         columns[WEIGHTS_VERSION] = tapes["versions"].take(cells)
         columns |= {name: tape.take(cells) for name, tape in self._extras.items()}
         ends = columns["terminateds"] | columns["truncateds"]
-        columns["eps_id"], columns["t"], self._finished = episodes.number(envs, ends, columns["rewards"], length)
+        columns["eps_id"], columns["t"], records = episodes.number(envs, ends, columns["rewards"], length)
+        infos, last_cells = self._infos, cells[ends]
+        if infos.columns.keys:
+            columns[INFO] = infos.columns.nested([tapes[key.name].take(cells) for key in infos.columns.keys])
+        records["terminated"] = columns["terminateds"][ends]
+        self._finished = Episodes(records, {})
+        if infos.log or infos.scores.may_have_lives:
+            details = infos.log.take((last_cells + self._rewound * width).tolist())
+            self._finished = infos.scores.whole(Episodes(records, details), envs[ends], columns["truncateds"][ends])
         lasts = cells[length - 1 :: length]
         bootstrap_obs = tapes["obs"].take(lasts + width)
         if self._stepper.fillers:
-            final_obs = tapes["obs"].take(cells[ends] + width)
+            final_obs = tapes["obs"].take(last_cells + width)
         else:
-            final_obs = tapes["finals"].take(cells[ends])
+            final_obs = tapes["finals"].take(last_cells)
             bootstrap_obs = nest.where(ends[length - 1 :: length], tapes["finals"].take(lasts), bootstrap_obs)
         parts = {COLUMNS: columns, BOOTSTRAP_OBS: bootstrap_obs, FINAL_OBS: final_obs}
         return SampleBatch.from_parts(parts | {INITIAL_STATE: tapes["state"].take(cells[::length])}, len(cells), length)

@@ -19,23 +19,62 @@ from headrace.core.rewards import one_reward
 from headrace.policies.conform import Conform, conformer
 from headrace.policies.spaces import Space
 from headrace.workers.envs import Vector
+from headrace.workers.info_keys import DEEPEST_INFO
 from headrace.workers.outcomes import as_info, as_many
 
-_DEEPEST_INFO = 8
+
+class RawInfos:
+    """Each env's info as the env itself gave it."""
+
+    def __init__(self, num_envs: int, is_all: bool, whole: bool) -> None:
+        self.latest: list[Nest] = [{}] * num_envs
+        self.finals: list[Nest] = [{}] * num_envs
+        """In same-step mode, those of each env's latest end."""
+        self.is_all = is_all
+        """Whether nothing around the envs can add to these."""
+        self._whole = whole
+
+    def gather(self, infos: dict[str, Nest], info: Nest, index: int) -> dict[str, Nest]:
+        """Stands for Gymnasium's `_add_info`. Unless the `whole` is wanted, it passes on only what Headrace needs."""
+        if not (isinstance(info, (dict, Mapping)) and info):
+            self.latest[index] = _NO_INFO
+            return infos
+        self.latest[index] = dict(info)  # The envs may share one dict.
+        if "final_info" in info and "final_obs" in info:
+            self.finals[index] = _kept(info["final_info"], 0)
+        if self._whole:
+            return _gather(len(self.latest), infos, info, index)
+        if "action_mask" in info or "final_obs" in info:
+            needed = {key: info[key] for key in ("action_mask", "final_obs") if key in info}
+            _gather(len(self.latest), infos, needed, index)
+        return infos
 
 
-def mend(env: Vector, wants_info: bool) -> None:
+_NO_INFO: Mapping[str, Nest] = {}
+
+
+def _kept(value: Nest, depth: int) -> Nest:
+    """A copy of what the reset might write to, which spares all that might refuse to be copied."""
+    if isinstance(value, (dict, Mapping)) and depth <= DEEPEST_INFO:
+        return {key: _kept(item, depth + 1) for key, item in value.items() if item is not value}
+    return value.copy() if type(value) in (np.ndarray, list) else value
+
+
+def mend(env: Vector, wants_info: bool) -> RawInfos | None:
     """A vector wrapper or a subclass may read any part of the info, so for them all of it is kept."""
     inner: Any = env.unwrapped
+    if not isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
+        return None
+    is_plain = type(env) in (SyncVectorEnv, AsyncVectorEnv)
+    raw = RawInfos(env.num_envs, is_plain, whole=wants_info or not is_plain)
+    vars(inner)["_add_info"] = raw.gather  # They offer no public way in.
     if isinstance(inner, SyncVectorEnv):
         same_step = inner.autoreset_mode is AutoresetMode.SAME_STEP
         guarded: list[Any] = [_Guarded(one, same_step) for one in inner.envs]
         inner.envs = guarded
-    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
-        gather = _gather if wants_info or type(env) not in (SyncVectorEnv, AsyncVectorEnv) else _gather_needed
-        vars(inner)["_add_info"] = partial(gather, env.num_envs)  # They offer no public way in.
-        if type(env) is SyncVectorEnv and same_step and env.single_observation_space.shape is not None:
-            vars(env)["step"] = partial(_step_all, guarded, env.action_space, partial(gather, env.num_envs))
+        if is_plain and same_step and env.single_observation_space.shape is not None:
+            vars(env)["step"] = partial(_step_all, guarded, env.action_space, raw.gather)
+    return raw
 
 
 def _step_all(envs: list["_Guarded"], space: Space, gather: Callable[..., object], actions: Nest) -> Nest:
@@ -89,12 +128,6 @@ def _guarded_step(env: gymnasium.Env[Nest, Nest], conform: Conform) -> Callable[
     return step
 
 
-def _gather_needed(num_envs: int, infos: dict[str, Nest], info: object, index: int) -> dict[str, Nest]:
-    if isinstance(info, (dict, Mapping)) and ("action_mask" in info or "final_obs" in info):
-        _gather(num_envs, infos, {key: info[key] for key in ("action_mask", "final_obs") if key in info}, index)
-    return infos
-
-
 def _gather(num_envs: int, infos: dict[str, Nest], info: object, index: int, depth: int = 0) -> dict[str, Nest]:
     """As Gymnasium does it, but a column widens, to objects at last, where a value does not fit."""
     for key, value in info.items() if isinstance(info, (dict, Mapping)) else ():
@@ -103,7 +136,7 @@ def _gather(num_envs: int, infos: dict[str, Nest], info: object, index: int, dep
             continue  # The name is taken, by another key's marks.
         if column is None or mark not in infos:
             infos[mark] = np.zeros(num_envs, bool)
-        if key == "final_obs" or depth == _DEEPEST_INFO:  # An info may hold itself.
+        if key == "final_obs" or depth == DEEPEST_INFO:
             infos[key] = _with_object(column, infos[mark], index, value)
         elif isinstance(value, dict) and not isinstance(column, np.ndarray):
             infos[key] = _gather(num_envs, column or {}, value, index, depth + 1)

@@ -17,6 +17,7 @@ from headrace.policies.spaces import Space, clipper
 from headrace.workers.envs import Vector
 from headrace.workers.outcomes import as_info, as_many
 from headrace.workers.vector.autoreset import FINAL_KEYS, Autoreset
+from headrace.workers.vector.step_infos import StepInfos
 
 
 def _put(target: Nest, rows: Array, values: Nest) -> Nest:
@@ -42,13 +43,16 @@ class Stepper:
     What the env returns is copied, in the form of `space`, before a connector or the policy sees it.
     """
 
-    def __init__(self, env: Vector, space: Space, connectors: Connectors | None) -> None:
+    def __init__(
+        self, env: Vector, space: Space, connectors: Connectors | None, infos: StepInfos, use_masks: bool
+    ) -> None:
         self.num_envs: int = env.num_envs
         self.obs: Nest = None
         self.mask: Nest = None
         self.info: Nest = None
         self.learn = True
-        self._env = env
+        self._env, self._infos, self._use_masks = env, infos, use_masks
+        self._notes_all = infos.by_env or bool(infos.columns.keys) or infos.scores.may_have_lives
         self.autoreset = Autoreset(env, space)
         self.fillers = self.autoreset.mode is AutoresetMode.NEXT_STEP
         self._same_step = self.autoreset.mode is AutoresetMode.SAME_STEP
@@ -63,6 +67,7 @@ class Stepper:
 
     def reset(self, seed: int | None) -> None:
         self._read(*as_many(2, "reset", self._env.reset(seed=seed)))
+        self._infos.reset()
         self._first_obs = self.obs
         self._ended = np.zeros(self.num_envs, bool)
         self.mask = self._given_mask()
@@ -74,10 +79,11 @@ class Stepper:
         self.obs = self._env_obs = self._conform(obs, self._lead)
         self.info = as_info(self._space, obs, info, True)
 
-    def step(self, actions: Nest) -> tuple[Array, Array, Array, Nest]:
+    def step(self, actions: Nest, number: int) -> tuple[Array, Array, Array, Nest]:
         """Returns rewards, terminateds, truncateds, and None or the final observations of the envs that ended.
 
-        The env may write to `actions`, unless there are connectors, which still need them.
+        The env may write to `actions`, unless there are connectors, which still need them. `number` is the step's,
+        as `StepInfos` logs it.
         """
         sent, before = nest.copy(self._connectors.act(actions)) if self._connectors else actions, self._env_obs
         result = self._env.step(self._clip(sent) if self._clip else sent)
@@ -95,6 +101,12 @@ class Stepper:
             self.autoreset.watch_next_step(self._first_obs, self.obs, np.logical_or(terminateds, truncateds))
         if self.info and not self._same_step and not FINAL_KEYS.isdisjoint(self.info):
             self.autoreset.check_not_yet_reset(self.info, np.logical_or(terminateds, truncateds), self.obs)
+        if self.info or self._notes_all:
+            if self._infos.scores.in_doubt:  # This step was their reset.
+                self._infos.scores.settle()
+            self._infos.note(number, self.info, terminateds, truncateds)
+            if self.autoreset.counts_frames:
+                self.autoreset.check_new_game(self.info, terminateds)
         if self.mask is None and "action_mask" in self.info and self._given_mask() is not None:
             raise BatchError("The env's step() gives info['action_mask'], but its reset() does not. Give it in both.")
         if self.fillers and self.mask is None and not self._connectors:
@@ -106,6 +118,8 @@ class Stepper:
             finals = (
                 self.autoreset.finals(self.info, ended, before, self.obs) if self._same_step else self._restart(ended)
             )
+            if self._infos.scores.in_doubt:
+                self._infos.scores.settle()
         if self.mask is not None:
             self.mask = self._mask(ended)
         if self._connectors:
@@ -121,6 +135,8 @@ class Stepper:
         return nest.take(stepped, ended)
 
     def _given_mask(self) -> Nest:
+        if not self._use_masks:
+            return None
         return mask_of_batch(self._env.single_action_space, self.obs, self.info, self.num_envs)
 
     def _mask(self, ended: Array) -> Nest:

@@ -14,6 +14,8 @@ POSITION = ("eps_id", "t")
 """A row's episode, and its place in it."""
 WEIGHTS_VERSION, REPLAYED = STAMPS = ("weights_version", "replayed")
 """The aggregator writes these."""
+INFO = "info"
+"""Only with `info_keys`."""
 RESERVED = frozenset(
     (
         *TRANSITION,

@@ -7,24 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core import codec
+from headrace.core.episodes import NO_EPISODES, Episodes
 from headrace.core.nest import Array
 
 NEVER_STALE = 2**62
-
-
-class Episodes(NamedTuple):
-    """Finished episodes, in the order of the unrolls in which they ended."""
-
-    unroll: Array
-    returns: Array
-    lengths: Array
-
-    @classmethod
-    def concatenate(cls, pieces: Sequence["Episodes"]) -> "Episodes":
-        return cls(*map(np.concatenate, zip(NO_EPISODES, *pieces, strict=True)))
-
-
-NO_EPISODES = Episodes(np.empty(0, np.int64), np.empty(0), np.empty(0, np.int64))
 
 
 class Unrolls(NamedTuple):
@@ -102,10 +88,9 @@ class Selection(NamedTuple):
 
     def episodes(self) -> Episodes:
         episodes = self.unrolls.episodes
-        if self.stop - self.start == len(self.unrolls.versions) or not len(episodes.unroll):
+        if self.stop - self.start == len(self.unrolls.versions) or not len(episodes.table):
             return episodes
-        start, stop = episodes.unroll.searchsorted((self.start, self.stop)).tolist()
-        return Episodes(episodes.unroll[start:stop], episodes.returns[start:stop], episodes.lengths[start:stop])
+        return episodes.between(*episodes.table["unroll"].searchsorted((self.start, self.stop)).tolist())
 
 
 class Fragment(NamedTuple):
@@ -144,8 +129,8 @@ class Fragment(NamedTuple):
 def _join(selections: Sequence[Selection]) -> Unrolls:
     episodes, start = [], 0
     for selection in selections:
-        if not selection.replayed and len((ended := selection.episodes()).unroll):
-            episodes.append(Episodes(ended.unroll + (start - selection.start), ended.returns, ended.lengths))
+        if not selection.replayed and len((ended := selection.episodes()).table):
+            episodes.append(ended.in_unrolls(ended.table["unroll"] + (start - selection.start)))
         start += selection.stop - selection.start
     return selections[0].unrolls._replace(
         packed=codec.join([selection.stretch for selection in selections]),

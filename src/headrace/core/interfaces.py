@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
 
 from typing_extensions import TypeVar
 
 from headrace.core.batch import SampleBatch
-from headrace.core.fragment import Episodes
+from headrace.core.episodes import Episode, Episodes
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Array, Nest
 from headrace.core.report import Report
@@ -23,6 +24,7 @@ Batch: TypeAlias = SampleBatch | MultiAgentBatch
 BatchT = TypeVar("BatchT", bound=Batch, default=SampleBatch, covariant=True)
 
 DEFAULT_POLICY_ID = "default_policy"
+DEFAULT_SAMPLE_TIMEOUT_S = 180.0
 
 
 class PolicyOutput(NamedTuple):
@@ -162,13 +164,16 @@ class Produced(NamedTuple):
     """The batch's policies that are not being trained."""
     connector_updates: Mapping[str, Nest] | None = None
     recording_buffer_size: int = 0
+    timestep: int = 0
+    unseen_info_keys: Collection[str] | None = None
+    """None if there is no news of them."""
 
 
 class Producer(Protocol):
     """A worker, as the aggregator's code in its process sees it."""
 
-    def begin(self, run: int, /) -> None:
-        """Starts afresh for a new aggregator. `run` counts how often that one was resumed."""
+    def begin(self, run: int, timestep: int, /) -> None:
+        """Starts afresh for a new aggregator, from `timestep` on. `run` counts how often that one was resumed."""
 
     def load(self, parts: Mapping[PartKey, Nest], version: int, /) -> None: ...
 
@@ -214,6 +219,18 @@ class FleetListener(NamedTuple):
     """Gets the members that were added, and those that are about to be stopped."""
     on_takeover: Callable[[], None]
     max_restarts: int
+    sample_timeout_s: float
+    before_call: Callable[[], None]
+    """In a deterministic run, waits until a call to the members can overtake no request."""
+    on_lost: Callable[[Actor, str], bool]
+    """Gets a member that was found dead, and why. Returns whether a replacement will come without the caller."""
+
+
+class Evaluation(NamedTuple):
+    num_episodes: int
+    explore: bool
+    timestep: int
+    timeout_s: float
 
 
 class Fleet(Protocol):
@@ -227,6 +244,9 @@ class Fleet(Protocol):
     def inline_worker(self) -> ProducerOwner | None:
         """The worker in this process, if there are no actors."""
 
+    def index_of(self, member: Actor) -> int | None:
+        """Its `worker_index`, if the fleet gives it one."""
+
     def can_replace(self, member: Actor) -> bool: ...
 
     def stop(self, member: Actor, alive: bool) -> None: ...
@@ -236,6 +256,9 @@ class Fleet(Protocol):
 
     def subscribe(self, listener: FleetListener) -> Callable[[], None]:
         """Takes over from any earlier listener. Returns what ends the subscription."""
+
+    def evaluate(self, evaluation: Evaluation) -> Future[list[Episode]]:
+        """Plays in another process, on the weights that the learner has now."""
 
 
 class FleetOwner(Workers[BatchT]):
@@ -296,6 +319,12 @@ class Selector(Protocol):
 class ActingMode(NamedTuple):
     explore: bool = True
     random_actions: bool = False
+    frozen: bool = False
+
+    @property
+    def learns(self) -> bool:
+        """Whether the connectors' statistics follow what is seen."""
+        return self.explore and not self.frozen
 
 
 class Collector(Protocol):

@@ -31,15 +31,17 @@ def uncompiled(value: object) -> tuple[object, ...] | None:
     return None
 
 
+def sparing_original(value: object, reduced: object) -> object:
+    """Takes what cloudpickle made of the value."""
+    if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == _WITH_SETTER:
+        _originals.add(value)
+        return (*reduced[:-1], partial(_fill_unless_original, reduced[-1]))
+    return reduced
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> object:
-        if plain := uncompiled(value):
-            return plain
-        reduced = super().reducer_override(value)
-        if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == _WITH_SETTER:
-            _originals.add(value)
-            return (*reduced[:-1], partial(_fill_unless_original, reduced[-1]))
-        return reduced
+        return uncompiled(value) or sparing_original(value, super().reducer_override(value))
 
 
 def dumps(value: object, pickler: Callable[..., Pickler] = Pickler) -> bytes:

@@ -1,10 +1,11 @@
 """What a source of fragments has to tell."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from headrace.core.fragment import Episodes, Fragment
+from headrace.core.episodes import Episodes
+from headrace.core.fragment import Fragment
 from headrace.core.nest import Nest
 
 
@@ -31,6 +32,10 @@ class Report:
     episodes: list[Episodes] = field(default_factory=list)
     """Those that ended in rows which a worker dropped itself."""
     connector_updates: list[Mapping[str, Nest]] = field(default_factory=list)
+    timesteps: dict[int, int] = field(default_factory=dict)
+    """How far each worker's policies have got, by its index."""
+    unseen_info_keys: list[tuple[Collection[str], int, int]] = field(default_factory=list)
+    """Each is what `MissingKeys.note` takes."""
     error: Exception | None = None
     """To be raised once the rest has been taken in. It never leaves its process."""
 
@@ -43,6 +48,8 @@ class Report:
         self.episodes += other.episodes
         self.heard_from += other.heard_from
         self.connector_updates += other.connector_updates
+        self.unseen_info_keys += other.unseen_info_keys
+        self.timesteps |= other.timesteps
         self.recording |= other.recording
         self.gauges |= other.gauges
         for name, amount in other.counts.items():

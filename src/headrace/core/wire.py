@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from headrace.core.codec import Packed, Table
-from headrace.core.fragment import NO_EPISODES, Episodes, Fragment, Selection, Unrolls
+from headrace.core.episodes import NO_EPISODES, RECORD, Details, Episodes
+from headrace.core.fragment import Fragment, Selection, Unrolls
 from headrace.core.layout import Record, layout_from_text
 from headrace.core.report import Report
 
@@ -19,7 +20,7 @@ _INT = np.dtype(np.int64)
 
 def dumps(report: Report) -> bytes:
     fragments = [_plain_fragment(fragment) for fragment in report.fragments]
-    rare = report.failures, report.episodes, report.connector_updates
+    rare = report.failures, report.episodes, report.connector_updates, report.timesteps, report.unseen_info_keys
     return pickle.dumps((fragments, report.heard_from, report.counts, report.gauges, report.recording, *rare), 5)
 
 
@@ -42,8 +43,8 @@ def _fragment(plain: dict[int, Any], selections: list[Any], nbytes: int, raw_byt
 def _plain_unrolls(unrolls: Unrolls) -> tuple[object, ...]:
     (layout, steps, finals, final_offsets, payload), step_offsets, versions, oldest, episodes, *others = unrolls
     tables = [(table.records, b"" if table.spans is None else table.spans.tobytes()) for table in (steps, finals)]
-    arrays = [array.tobytes() for array in (final_offsets, step_offsets, versions, *episodes)]
-    return layout.text, *tables, payload, arrays, versions.dtype.char, oldest, others
+    arrays = [array.tobytes() for array in (final_offsets, step_offsets, versions, episodes.table)]
+    return layout.text, *tables, payload, arrays, episodes.details, versions.dtype.char, oldest, others
 
 
 def _unrolls(
@@ -52,16 +53,17 @@ def _unrolls(
     finals: tuple[bytes, bytes],
     payload: bytes,
     arrays: list[bytes],
+    details: Details,
     code: str,
     oldest: int,
     others: list[Any],
 ) -> Unrolls:
     layout, read = layout_from_text(text), np.frombuffer
-    final_offsets, step_offsets, versions, ended_in, returns, lengths = arrays
+    final_offsets, step_offsets, versions, records = arrays
     packed = Packed(
         layout, _table(layout.steps, *steps), _table(layout.finals, *finals), read(final_offsets, _INT), payload
     )
-    episodes = Episodes(read(ended_in, _INT), read(returns), read(lengths, _INT)) if lengths else NO_EPISODES
+    episodes = Episodes(read(records, RECORD), details) if records else NO_EPISODES
     return Unrolls(
         packed, read(step_offsets, _INT), read(versions, code).reshape(-1, layout.length), oldest, episodes, *others
     )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from headrace.core import pickling
 from headrace.core.checks import whole_number
+from headrace.core.context import entered, worker_context
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy, PolicyFactory
 from headrace.core.nest import Nest
@@ -100,6 +101,8 @@ def create_policy_for_framework(
         with ExitStack() as construction:
             if session_creator is not None:
                 enter_session(session_creator(), construction, unless_built)
+            if seed is not None and (context := worker_context()).seed is not None:
+                construction.enter_context(entered(replace(context, seed=config["seed"])))
             built, brings_listed = _construct(policy_class, spec, seen_spaces, config)
         policy: Any = built  # It gains attributes that its class does not declare.
         check_is_policy(policy, f"What {getattr(policy_class, '__name__', 'the factory')} returns")

@@ -64,12 +64,14 @@ def local_policy_inference(
     info: Mapping[str, object] | None = None,
     explore: bool | None = None,
     timestep: int | None = None,
+    *,
+    use_action_mask: bool = True,
 ) -> list[PolicyOutput]:
     """Answers one unbatched observation with `[(action, state, extras)]`, the action ready for `env.step`.
 
     Pass all that `env.step` returned. State is kept for each `(env_id, agent_id)` until a call says that the episode
     has ended. Connectors learn nothing. `explore` defaults to the config's "explore", else True; `timestep` to the
-    number of earlier calls.
+    number of earlier calls. Give `use_action_mask` as in training.
     """
     memory, caller, connectors = _memory_of(policy), PolicyCaller(policy), connectors_of(policy)
     spec = spec_of(policy) or PolicySpec()
@@ -86,7 +88,7 @@ def local_policy_inference(
         batch = _batch_of_one(obs)
     else:
         batch = conformer(made_for.observations, "obs", single=True)(obs, (1,))
-    if (mask := mask_of_one(made_for.actions, obs, info)) is not None:
+    if (mask := mask_of_one(made_for.actions, obs, info) if use_action_mask else None) is not None:
         mask = nest.stack([mask])
     key = (env_id, agent_id)
     try:

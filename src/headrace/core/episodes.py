@@ -1,0 +1,130 @@
+"""Finished episodes: as arrays while they travel, and as objects once someone asks for them."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from headrace.core.nest import Array
+
+RECORD = np.dtype(
+    [
+        ("unroll", "i8"),
+        ("eps_id", "i8"),
+        ("worker_index", "i8"),
+        ("return", "f8"),
+        ("length", "i8"),
+        ("terminated", "?"),
+    ],
+    align=True,
+)
+Path: TypeAlias = tuple[Hashable, ...]
+"""Leads to a value in an Episode, such as `("info", "is_success")` or `("agents", "red", "length")`."""
+Details: TypeAlias = Mapping[tuple[Path, str], tuple[Array, Array]]
+"""By path and kind of dtype: the places, in order, of the episodes that have such a value, and the values."""
+
+
+@dataclass(slots=True)
+class AgentResult:
+    """One agent's part in an episode. `length` counts its actions."""
+
+    policy_id: str
+    episode_return: float
+    length: int
+
+
+@dataclass(slots=True)
+class Episode:
+    """A finished episode. With several agents, its return and length are the sums of theirs."""
+
+    eps_id: int
+    """As in the batch. Of a game with several lives, that of the last. -1 if your own worker gives none."""
+    worker_index: int
+    episode_return: float
+    """The score: `info["episode"]["r"]` if there is one, else the sum of the rewards."""
+    length: int
+    terminated: bool
+    """False if it was only cut short."""
+    info: dict[Any, Any]
+    """The numbers and flags in the last step's info, nested as they were. With several agents, by agent."""
+    agents: dict[Any, AgentResult]
+
+
+class Episodes(NamedTuple):
+    """In the order of the unrolls in which they ended."""
+
+    table: Array
+    """Of RECORDs."""
+    details: Details
+
+    @classmethod
+    def concatenate(cls, pieces: Sequence["Episodes"]) -> "Episodes":
+        found: dict[tuple[Path, str], list[tuple[Array, Array]]] = {}
+        start = 0
+        for table, details in pieces:
+            for key, (places, values) in details.items():
+                found.setdefault(key, []).append((places + start, values))
+            start += len(table)
+        # NumPy would compare the dtypes field by field, for each piece.
+        table = np.frombuffer(bytearray().join([piece.table.tobytes() for piece in pieces]), RECORD)
+        return cls(table, {key: _joined(parts) for key, parts in found.items()})
+
+    def between(self, start: int, stop: int) -> "Episodes":
+        details = {}
+        for key, (places, values) in self.details.items():
+            first, last = places.searchsorted((start, stop)).tolist()
+            if first < last:
+                details[key] = places[first:last] - start, values[first:last]
+        return Episodes(self.table[start:stop], details)
+
+    def in_unrolls(self, unrolls: Array | int) -> "Episodes":
+        table = self.table.copy()
+        table["unroll"] = unrolls
+        return Episodes(table, self.details)
+
+    def as_objects(self) -> list[Episode]:
+        columns = [self.table[name].tolist() for name in ("eps_id", "worker_index", "return", "length", "terminated")]
+        parts: dict[Hashable, list[dict[Any, Any]]] = {name: [{} for _ in columns[0]] for name in ("info", "agents")}
+        for ((part, *parents, name), _), (places, values) in self.details.items():
+            holders = parts[part]
+            for place, value in zip(places.tolist(), values.tolist(), strict=True):
+                holder = holders[place]
+                for parent in parents:
+                    holder = holder.setdefault(parent, {})
+                holder[name] = value
+        for agents in filter(None, parts["agents"]):
+            agents.update({agent: AgentResult(**result) for agent, result in agents.items()})
+        return list(map(Episode, *columns, parts["info"], parts["agents"]))
+
+
+NO_EPISODES = Episodes(np.empty(0, RECORD), {})
+
+
+def _joined(parts: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
+    return np.concatenate([places for places, _ in parts]), np.concatenate([values for _, values in parts])
+
+
+class DetailLog:
+    """Keeps the values of episodes that have ended, each under a number, until their rows are handed over."""
+
+    def __init__(self) -> None:
+        self._values: dict[Path, dict[int, object]] = {}
+
+    def note(self, path: Path, numbered: Iterable[tuple[int, object]]) -> None:
+        self._values.setdefault(path, {}).update(numbered)
+
+    def has(self, path: Path, number: int) -> bool:
+        return number in self._values.get(path, ())
+
+    def take(self, numbers: Sequence[int]) -> Details:
+        details: dict[tuple[Path, str], tuple[Array, Array]] = {}
+        for path, logged in self._values.items():
+            if places := [place for place, number in enumerate(numbers) if number in logged]:
+                values = np.array([logged.pop(numbers[place]) for place in places])
+                details[path, values.dtype.kind] = np.array(places), values
+        self._values = {path: logged for path, logged in self._values.items() if logged}
+        return details
+
+    def __bool__(self) -> bool:
+        return bool(self._values)

@@ -1,0 +1,156 @@
+"""`stream.evaluate()`."""
+
+import os
+import signal
+import time
+from concurrent.futures import wait
+from functools import partial
+
+import numpy as np
+import pytest
+from pettingzoo.classic import rps_v2
+
+import headrace
+from headrace import ClosedError, HeadraceError, ResourceError, SampleTimeoutError, WorkerError, sample_stream
+from headrace.connectors import NormalizeObservations
+from headrace.testing import CountingEnv, CountingPolicy
+from tests.support import eventually, run_script
+from tests.workers.test_episodes import Lives, clipped
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+SMALL = {"num_workers": 1, "rollout_fragment_length": 10, "train_batch_size": 20}
+
+
+class Gated(CountingEnv):
+    """Tells its last action and its process. In evaluation it waits while the file `gate` exists, and writes to it."""
+
+    def __init__(self, gate=None, lengths=(5, 1, 12)):
+        super().__init__(lengths)
+        self.gate = gate
+
+    def step(self, action):
+        while self.gate and not headrace.worker_context().worker_index and self.gate.exists():
+            with self.gate.open("r+") as file:
+                file.write(str(os.getpid()))
+            time.sleep(0.05)
+        return *super().step(action)[:4], {"action": action, "pid": os.getpid()}
+
+
+class Moody(CountingPolicy):
+    def compute_actions(self, obs, state, *, explore, **options):
+        actions, *rest = super().compute_actions(obs, state)
+        return actions + 100 * explore, *rest
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 0}, {}, {"inference": "central"}], ids=str)
+def test_it_plays_elsewhere_on_the_weights_of_that_moment_while_the_stream_goes_on(tmp_path, options):
+    (gate := tmp_path / "gate").touch()
+    policy, output = Moody(), {"output": tmp_path / "steps", "num_envs_per_worker": 2}
+    with sample_stream(partial(Gated, gate), policy, **SMALL | options, **output) as stream:
+        policy.action = 7
+        first = stream.evaluate(5)
+        policy.action = 8
+        second = stream.evaluate(1, explore=True)
+        policy.action = 9
+        for _ in range(20):
+            stream.next_batch()
+        assert not first.done()
+        trained, counted = stream.pop_episodes(), stream.stats()["episodes"]
+        gate.unlink()
+        episodes = first.result(60)
+        assert [(one.length, one.episode_return) for one in episodes] == [(5, 15), (5, 15), (1, 1), (1, 1), (12, 78)]
+        assert [episode.info["action"] for episode in episodes + second.result(60)] == [7] * 5 + [108]
+        assert episodes[0].info["pid"] not in {os.getpid(), *(episode.info["pid"] for episode in trained)}
+        assert (stream.pop_episodes(), stream.stats()["episodes"]) == ([], counted)
+    recorded = np.concatenate([batch["eps_id"] for batch in headrace.read_recording(tmp_path / "steps")])
+    assert not {episode.eps_id for episode in episodes} & set(recorded.tolist())
+    assert {episode.worker_index for episode in episodes} == {0}
+
+
+@pytest.mark.parametrize("explore", [False, True])
+def test_it_takes_the_connectors_statistics_along_and_leaves_them_as_they_are(explore):
+    class Echo(CountingPolicy):
+        def compute_actions(self, obs, state, **options):
+            return (1000 * np.abs(obs[:, 2])).astype(np.int64), state, {}
+
+    config = {"connectors": [NormalizeObservations()]}
+    with sample_stream(partial(Gated, lengths=9), Echo, policy_config=config, **SMALL) as stream:
+        for _ in range(5):
+            stream.next_batch()
+        future = stream.evaluate(4, explore)
+        expected = stream.workers.local_worker().sample(num_episodes=1, explore=False)["actions"][-1]
+        assert [episode.info["action"] for episode in future.result(60)] == [expected] * 4
+    assert 1000 < expected < 2000
+
+
+def test_it_counts_whole_games_and_plays_a_leagues_newest_members():
+    with sample_stream(partial(clipped, Lives), num_envs_per_worker=2, **SMALL) as stream:
+        assert sorted(episode.episode_return for episode in stream.evaluate(6).result(60)) == [1, 1, 15, 15, 78, 78]
+    with sample_stream(rps_v2.env, policies={"rock": CountingPolicy()}, **SMALL) as stream:
+        before = stream.evaluate(1)
+        paper = CountingPolicy(config={"action": 1})
+        stream.workers.add_policy("paper", paper, policy_mapping_fn={"player_0": "rock", "player_1": "paper"}.get)
+        for future, expected in [(before, ("rock", 0)), (stream.evaluate(1), ("paper", 15))]:
+            assert future.result(60)[0].agents["player_1"] == headrace.AgentResult(*expected, 15)
+
+
+def test_it_starts_again_if_its_process_dies(tmp_path, caplog):
+    (gate := tmp_path / "gate").touch()
+    with sample_stream(partial(Gated, gate), **SMALL) as stream:
+        future = stream.evaluate(3)
+        eventually(gate.read_text)
+        os.kill(int(gate.read_text()), signal.SIGKILL)
+        gate.unlink()
+        assert [episode.length for episode in future.result(60)] == [5, 1, 12]
+        assert stream.stats()["num_worker_restarts"] == 0
+    assert "An evaluation starts again" in caplog.text
+
+
+def test_an_envs_error_fails_the_future_alone():
+    class Broken(CountingEnv):
+        def step(self, action):
+            assert headrace.worker_context().worker_index, "not in evaluation"
+            return super().step(action)
+
+    with sample_stream(Broken, **SMALL) as stream:
+        with pytest.raises(WorkerError, match="not in evaluation"):
+            stream.evaluate(1).result(60)
+        assert stream.next_batch().count == 20
+        with pytest.raises(HeadraceError, match="num_episodes"):
+            stream.evaluate(0)
+
+
+def test_an_endless_episode_can_be_timed_out_cancelled_or_closed_and_the_queue_has_a_bound():
+    with sample_stream(partial(CountingEnv, 10**9), **SMALL) as stream:
+        with pytest.raises(SampleTimeoutError, match="Only 0 of the evaluation's 1 episodes"):
+            stream.evaluate(1, timeout=0.3).result(60)
+        futures = [stream.evaluate(1) for _ in range(32)]
+        with pytest.raises(ResourceError, match="32 evaluations are waiting"):
+            stream.evaluate(1)
+        assert all(future.cancel() for future in futures)
+        assert not wait(futures, 60).not_done
+        with pytest.raises(SampleTimeoutError):
+            stream.evaluate(1, timeout=0.3).result(60)
+        left = [stream.evaluate(1), stream.evaluate(1)]
+    assert [type(future.exception(0)) for future in left] == [ClosedError] * 2
+    with pytest.raises(ClosedError):
+        stream.evaluate(1)
+
+
+def test_without_workers_it_starts_a_ray_of_its_own_and_a_seeded_run_repeats(tmp_path):
+    printed = run_script(
+        tmp_path,
+        """
+        import ray
+        import headrace
+
+        for _ in range(2):
+            with headrace.sample_stream("CartPole-v1", headrace.MLPPolicy, num_workers=0, seed=0) as stream:
+                futures = [stream.evaluate(3, explore=True) for _ in range(2)]
+                print(*([episode.length for episode in future.result(60)] for future in futures), sep="|")
+            assert not ray.is_initialized()
+        """,
+    )
+    first, second = printed.splitlines()[-2:]
+    assert first == second
+    assert len(set(first.split("|"))) == 2

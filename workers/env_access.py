@@ -1,0 +1,101 @@
+"""Calls the methods of a worker's envs, and sets their attributes."""
+
+import copy
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from headrace.core.errors import OptionError, OptionTypeError
+from headrace.workers.envs import MultiAgentEnv, Vector
+
+_OURS = ("reset", "step", "close")
+_ABSENT = object()
+
+
+class Call(NamedTuple):
+    name: str
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+
+
+class Setting(NamedTuple):
+    name: str
+    value: object
+    """A list or tuple has an entry for each env of `num_workers` workers."""
+    num_workers: int
+
+    def share(self, worker_index: int, num_envs: int) -> Sequence[object]:
+        """A worker beyond those gets the share of an earlier one, in turn."""
+        if not isinstance(self.value, list | tuple):
+            return [self.value] * num_envs
+        if len(self.value) != (total := self.num_workers * num_envs):
+            raise OptionError(
+                f"set_attr({self.name!r}) takes a list or tuple for one value an env, but got {len(self.value)} for "
+                f"{total} envs. To give each env this one, pass [value] * {total}."
+            )
+        first = max(worker_index - 1, 0) % self.num_workers * num_envs
+        return self.value[first : first + num_envs]
+
+
+EnvRequest: TypeAlias = Call | Setting
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise OptionTypeError(f"name must be that of an env's attribute, not {name!r}.")
+    if name in _OURS:
+        raise OptionError(f"Only the worker may use an env's {name}(), or its rows would no longer follow each other.")
+
+
+class EnvAccess:
+    """Sees through wrappers. A vector env other than Gymnasium's two counts as one env."""
+
+    def __init__(self, made: Vector | list[MultiAgentEnv], worker_index: int) -> None:
+        inner = made if isinstance(made, list) else made.unwrapped
+        self._elsewhere = inner if isinstance(inner, AsyncVectorEnv) else None
+        listed = inner.envs if isinstance(inner, SyncVectorEnv) else inner if isinstance(inner, list) else [made]
+        self._envs: list[object] = list(listed)
+        self._worker_index = worker_index
+
+    def serve(self, request: EnvRequest) -> list[object]:
+        """What each env answers. To a setting, that is whether it had such an attribute."""
+        if self._elsewhere:
+            return self._serve_elsewhere(self._elsewhere, request)
+        holders = [_holder(env, request.name) for env in self._envs]
+        if isinstance(request, Call):
+            return [_call(getattr(holder, request.name), request) for holder in holders]
+        had: list[object] = [inspect.getattr_static(x, request.name, _ABSENT) is not _ABSENT for x in holders]
+        for holder, value in zip(holders, request.share(self._worker_index, len(holders)), strict=True):
+            setattr(holder, request.name, copy.deepcopy(value))
+        return had
+
+    def _serve_elsewhere(self, vector: AsyncVectorEnv, request: EnvRequest) -> list[object]:
+        had = list(vector.call("has_wrapper_attr", request.name))
+        if isinstance(request, Setting):
+            vector.set_attr(request.name, list(request.share(self._worker_index, vector.num_envs)))
+            return had
+        if not all(had):  # Asking would end the env's process.
+            raise AttributeError(f"The env has no attribute {request.name!r}.")
+        return list(vector.call(request.name, *request.args, **request.kwargs))
+
+
+def _call(found: object, call: Call) -> object:
+    args, kwargs = copy.deepcopy((call.args, call.kwargs))
+    return copy.deepcopy(found(*args, **kwargs) if callable(found) else found)
+
+
+def _layers(env: object) -> Iterator[object]:
+    core = getattr(env, "unwrapped", env)
+    while env is not None and env is not core:
+        yield env
+        inside = getattr(env, "__dict__", {})
+        env = inside.get("env", inside.get("aec_env"))
+    yield core
+
+
+def _holder(env: object, name: str) -> object:
+    """The outermost layer that has the attribute itself, else the env within them all."""
+    *wrappers, core = _layers(env)
+    return next((layer for layer in wrappers if inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT), core)

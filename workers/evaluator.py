@@ -1,0 +1,161 @@
+"""Runs evaluations one after another, on an actor of their own, beside the learner."""
+
+import logging
+import threading
+import time
+from collections import deque
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from contextlib import AbstractContextManager, suppress
+from typing import NamedTuple, TypeVar
+
+import ray
+
+from headrace.cluster.actors import Actors, Needs, check_ray, launcher
+from headrace.core.episodes import Episode
+from headrace.core.errors import ClosedError, ResourceError, SampleTimeoutError, WorkerError
+from headrace.core.interfaces import Actor, Batch, Evaluation
+from headrace.core.pickling import Pickled
+from headrace.workers import shipping
+from headrace.workers.evaluation_worker import EvaluationWorker, Moment
+from headrace.workers.local_worker import LocalWorker
+from headrace.workers.plan import WorkerPlan
+from headrace.workers.policy_set import LeagueChange
+
+logger = logging.getLogger("headrace")
+
+T = TypeVar("T")
+
+_MOST_WAITING = 32
+_ATTEMPTS = 3
+_TICK_S = 0.1
+_CLOSE_S, _JOIN_S = 2.0, 10.0
+
+
+class _Job(NamedTuple):
+    evaluation: Evaluation
+    moment: Pickled
+    sample_timeout_s: float
+    future: Future[list[Episode]]
+
+
+def _notify_if_cancelled(future: Future[list[Episode]]) -> None:
+    """`concurrent.futures.wait` knows of a cancellation only through this."""
+    if future.cancelled():
+        future.set_running_or_notify_cancel()
+
+
+class Evaluator:
+    """Hold `league_lock` while the league changes. The actor reserves no CPU, so that it fits on a full cluster."""
+
+    def __init__(
+        self, plan: WorkerPlan, local: LocalWorker[Batch], league_lock: AbstractContextManager[object]
+    ) -> None:
+        settings = plan.settings
+        self._local, self._league_lock, self._start_timeout_s = local, league_lock, settings.worker_start_timeout_s
+        self._assignment = local.assignment._replace(settings=())
+        self._config = shipping.as_of_now(shipping.shipped_config(shipping.Surroundings.here(), local.worker_config))
+        self._needs = Needs(0, settings.num_gpus, settings.resources or {})
+        self._actors = Actors(settings.address, 1, settings.wait_for_resources)
+        self._actor: Actor | None = None
+        self._known: set[str] = set()
+        self._jobs: deque[_Job] = deque()
+        """The first is being played."""
+        self._changed = threading.Condition()
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="headrace-evaluate", daemon=True)
+        self._thread.start()
+
+    def submit(self, evaluation: Evaluation, sample_timeout_s: float) -> Future[list[Episode]]:
+        with self._changed:
+            if sum(not job.future.done() for job in self._jobs) >= _MOST_WAITING:
+                raise ResourceError(
+                    f"{_MOST_WAITING} evaluations are waiting, so they are asked for faster than they are played. "
+                    "Ask for the next once the last is done(), or cancel some."
+                )
+        local = self._local
+        with self._league_lock:
+            moment = Moment(evaluation, local.current_parts(), local.policy_set.mapping, local.assignment.settings)
+            job = _Job(evaluation, shipping.as_of_now(moment), sample_timeout_s, Future())
+        job.future.add_done_callback(_notify_if_cancelled)
+        with self._changed:
+            self._jobs = deque([*(other for other in self._jobs if not other.future.done()), job])
+            self._changed.notify()
+        return job.future
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._jobs or self._closed)
+                if self._closed:
+                    return
+                job = self._jobs[0]
+            with suppress(InvalidStateError):  # It stays pending meanwhile, so it may have been cancelled.
+                try:
+                    episodes = self._attempt(job)
+                except Exception as error:
+                    job.future.set_exception(error)
+                else:
+                    job.future.set_result(episodes)
+            with self._changed:
+                self._jobs = deque(other for other in self._jobs if other is not job)
+
+    def _attempt(self, job: _Job, attempts_left: int = _ATTEMPTS) -> list[Episode]:
+        try:
+            return self._play(job)
+        except ray.exceptions.RayError as error:
+            self._discard()
+            if attempts_left == 1 or isinstance(error, ray.exceptions.RayTaskError):
+                raise WorkerError(f"The evaluation's worker failed: {error}") from None
+            logger.warning("An evaluation starts again, since its worker was lost: %s", error)
+        return self._attempt(job, attempts_left - 1)
+
+    def _play(self, job: _Job) -> list[Episode]:
+        check_ray()
+        if (actor := self._actor) is None:
+            self._actors.check(1, self._needs, "evaluation workers")
+            launch = launcher(EvaluationWorker, **self._actors.options(self._needs))
+            actor = self._actor = launch(self._config, self._assignment, None)
+        with self._league_lock:
+            for new in self._local.newcomers(self._known):
+                actor.apply_league_change.remote(shipping.sealed(LeagueChange(new)))
+                self._known.add(new.policy_id)
+        self._get(actor.begin_evaluation.remote(job.moment), job, self._start_timeout_s)
+        episodes: list[Episode] = []
+        wanted, deadline = job.evaluation.num_episodes, time.monotonic() + job.evaluation.timeout_s
+        while len(episodes) < wanted:
+            if time.monotonic() > deadline:
+                raise SampleTimeoutError(
+                    f"Only {len(episodes)} of the evaluation's {wanted} episodes ended in {job.evaluation.timeout_s:g} "
+                    "s. Raise its timeout, or give the env a time limit: a greedy policy may go in circles."
+                )
+            episodes += self._get(actor.play.remote(), job, job.sample_timeout_s).as_objects()
+        return sorted(episodes, key=lambda episode: episode.eps_id)
+
+    def _get(self, ref: "ray.ObjectRef[T]", job: _Job, timeout_s: float) -> T:
+        deadline = time.monotonic() + timeout_s
+        while not job.future.done():
+            check_ray()
+            if ray.wait([ref], timeout=_TICK_S)[0]:
+                return ray.get(ref)
+            if time.monotonic() > deadline:
+                raise ray.exceptions.GetTimeoutError(f"It gave no answer in {timeout_s:g} s.")
+        raise CancelledError
+
+    def _discard(self, grace_s: float = 0) -> None:
+        actor, self._actor, self._known = self._actor, None, set()
+        self._assignment = self._assignment._replace(num_restarts=self._assignment.num_restarts + 1)
+        self._actors.stop([actor] if actor else [], grace_s)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed, jobs = True, list(self._jobs)
+            self._changed.notify()
+        for job in jobs:
+            with suppress(InvalidStateError):
+                job.future.set_exception(ClosedError("The workers were closed before this evaluation was done."))
+        if self._thread is not threading.current_thread():  # A future's callback may close the stream.
+            self._thread.join(_JOIN_S)
+        try:
+            self._discard(_CLOSE_S)
+        finally:
+            self._actors.close()

@@ -1,0 +1,137 @@
+"""Reads the parts of an env's `info` that reach the learner: the declared keys, and an episode's last numbers."""
+
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from headrace.core import nest
+from headrace.core.dtypes import holds
+from headrace.core.episodes import Path
+from headrace.core.errors import BatchError, OptionError, OptionTypeError
+from headrace.core.nest import Array, DType, Nest
+
+InfoKeys: TypeAlias = Mapping[str, object] | Collection[str]
+"""The value that fills each key's gaps, or just the keys."""
+DEEPEST_INFO = 8
+"""An info may hold itself."""
+
+
+class InfoKey:
+    """One column under `batch["info"]`."""
+
+    def __init__(self, path: tuple[str, ...], fill: object) -> None:
+        self.path, self.name = path, "info" + "".join(f"[{key!r}]" for key in path)
+        try:
+            self.fill = np.array(fill)
+        except ValueError:
+            self.fill = np.array(None)
+        if self.fill.dtype.kind not in "biufU" or not self.fill.size:
+            raise OptionTypeError(f"info_keys must give {self.name} a number, flag, string or array, not {fill!r}.")
+        self.seen = False
+        self._safe: set[DType] = set()
+
+    def checked(self, values: Array) -> Array:
+        """`values` has a row for each env that gave one, and may be written to an array of the key's dtype."""
+        dtype, shape = self.fill.dtype, self.fill.shape
+        if values.shape[1:] != shape:
+            if values.size != len(values) or self.fill.size != 1:
+                raise self._misfit(f"has shape {values.shape[1:]}")
+            values = values.reshape(-1, *shape)
+        if values.dtype not in self._safe:
+            kinds = values.dtype.kind + dtype.kind
+            if kinds in ("UU", "bf", "if", "uf", "ff") or ("U" not in kinds and np.can_cast(values.dtype, dtype)):
+                self._safe.add(values.dtype)
+            elif not holds(dtype, values):
+                raise self._misfit(f"holds {values.tolist()!r:.200}")
+        self.seen = True
+        return values
+
+    def _misfit(self, problem: str) -> BatchError:
+        return BatchError(
+            f"The env's {self.name} {problem}, but info_keys makes it {self.fill.dtype} of shape {self.fill.shape}. "
+            "Give info_keys a value of the right type and shape for it."
+        )
+
+    def gaps(self, count: int) -> Array:
+        return np.full((count, *self.fill.shape), self.fill)
+
+    def with_gaps(self, values: Array, given: Array) -> Array:
+        """`values` are those of the rows that `given` marks."""
+        column = self.gaps(len(given))
+        if len(values):
+            values = self.checked(values)
+            column = column.astype(np.promote_types(column.dtype, values.dtype)) if values.dtype.kind == "U" else column
+            column[given] = values
+        return column
+
+    def read(self, infos: Sequence[Nest]) -> Array:
+        """A row for each info. None counts as a gap."""
+        values = infos
+        for key in self.path:
+            values = [info.get(key) if type(info) is dict or isinstance(info, Mapping) else None for info in values]
+        given = [value for value in values if value is not None]
+        try:
+            array = np.array(given)
+        except (TypeError, ValueError) as error:
+            raise self._misfit(f"is no array of one shape ({error})") from error
+        if len(given) == len(values):
+            return self.checked(array)
+        return self.with_gaps(array, np.array([value is not None for value in values]))
+
+
+class InfoColumns:
+    """The option `info_keys`, checked."""
+
+    def __init__(self, given: InfoKeys | None) -> None:
+        if isinstance(given, str | bytes) or not isinstance(given, Collection | None):
+            raise OptionTypeError(f"info_keys must be a list of keys, or a dict of values for gaps, not {given!r}.")
+        fills = given.items() if isinstance(given, Mapping) else [(key, np.float32("nan")) for key in given or ()]
+        self.keys = list({key.path: key for key in _keys((), fills)}.values())
+
+    def nested(self, columns: Sequence[Nest]) -> dict[str, Nest]:
+        """Takes one for each key."""
+        info: dict[str, Nest] = {}
+        for key, column in zip(self.keys, columns, strict=True):
+            holder = info
+            for parent in key.path[:-1]:
+                holder = holder.setdefault(parent, {})
+            holder[key.path[-1]] = column
+        return info
+
+    def row(self, info: Nest) -> dict[str, Nest]:
+        """One step's values, each in its key's dtype."""
+        columns = [(key.read([info]), key.fill.dtype) for key in self.keys]
+        return self.nested([nest.copy((x if dtype.kind == "U" else x.astype(dtype))[0]) for x, dtype in columns])
+
+    def unseen(self) -> list[str]:
+        return [key.name for key in self.keys if not key.seen]
+
+
+def _keys(parents: tuple[str, ...], fills: Collection[tuple[object, object]]) -> Iterator[InfoKey]:
+    for name, fill in fills:
+        if not isinstance(name, str):
+            raise OptionTypeError(f"The keys of info_keys must be strings, not {name!r}.")
+        if isinstance(fill, Mapping) and not (fill and len(parents) < DEEPEST_INFO):
+            raise OptionError(f"info_keys[{name!r}] must hold some keys, no more than {DEEPEST_INFO} deep.")
+        path = (*parents, name)
+        yield from _keys(path, fill.items()) if isinstance(fill, Mapping) else [InfoKey(path, fill)]
+
+
+def is_plain_key(key: Hashable) -> bool:
+    """Any other might not arrive in the learner's process."""
+    return type(key) in (str, int)
+
+
+def numbers_in(info: Nest, parents: Path) -> Iterator[tuple[Path, object]]:
+    """The numbers and flags in one env's info, at any depth."""
+    for key, value in info.items() if isinstance(info, Mapping) and len(parents) <= DEEPEST_INFO else ():
+        if not is_plain_key(key):
+            continue
+        if isinstance(value, np.ndarray | np.generic):
+            if not value.shape and value.dtype.kind in "biuf":
+                yield (*parents, key), value.item()
+        elif isinstance(value, int | float):
+            yield (*parents, key), value if type(value) is bool else value + 0  # An enum's member becomes its value.
+        elif value is not info:
+            yield from numbers_in(value, (*parents, key))
