@@ -99,10 +99,9 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
             impala_loss(policy, headrace.to_torch(batch.time_major(), args.device)).backward()
             nn.utils.clip_grad_norm_(network.parameters(), MAX_GRADIENT_NORM)
             optimiser.step()
-            stats = stream.stats()
-            if progress.finished(stats, max_seconds=args.seconds):
+            if progress.finished(stream, max_seconds=args.seconds):
                 break
-            optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - stats["num_steps_delivered"] / args.max_steps)
+            optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - progress.curve[-1]["env_steps"] / args.max_steps)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,10 @@ import argparse
 import json
 import math
 import sys
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import torch
@@ -76,8 +78,8 @@ def impala_loss(policy: headrace.TorchPolicy, batch: dict) -> torch.Tensor:
     return (-advantages * now.logp + 0.5 * (vs - now.values).square() - ENTROPY_COST * now.entropy).mean()
 
 
-def train(args: argparse.Namespace) -> list[dict]:
-    """Returns the learning curve, with one point an update."""
+def train(args: argparse.Namespace, writer: Any = None) -> list[dict]:
+    """Returns the learning curve, with one point an update. `writer` is TensorBoard's."""
     torch.set_num_threads(1)  # The other cores are the workers'.
     policy = make_policy(args.seed)
     optimiser = make_optimiser(policy.module)
@@ -106,6 +108,11 @@ def train(args: argparse.Namespace) -> list[dict]:
             if done or seconds >= next_line:
                 lag, next_line = stats["policy_lag_mean"], seconds + 1
                 print(f"{seconds:6.1f} s  {steps:>9,} steps  return {mean:7.2f}  policy lag {lag:.1f}", flush=True)
+                for name, value in stats.items() if writer else ():
+                    writer.add_scalar(f"stream/{name}", value, steps)
+            for episode in stream.pop_episodes() if writer else ():
+                writer.add_scalar("episode/return", episode.episode_return, steps)
+                writer.add_scalar("episode/length", episode.length, steps)
             if done:
                 break
     return curve
@@ -119,12 +126,18 @@ def main() -> None:
     parser.add_argument("--deterministic", action="store_true", help="make the run repeatable")
     parser.add_argument("--inference", choices=["local", "central"], default="local", help="where the policy acts")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the learning curve (needs headrace[plot])")
+    parser.add_argument("--logdir", metavar="DIR", help="write for TensorBoard (needs tensorboard)")
     parser.add_argument("--json", action="store_true", help="end with the result as one line of JSON")
     args = parser.parse_args()
     if args.plot and not find_spec("matplotlib"):
         parser.error("--plot needs the extra headrace[plot]")
+    if args.logdir and not find_spec("tensorboard"):
+        parser.error("--logdir needs tensorboard: pip install tensorboard")
+    if args.logdir:
+        from torch.utils.tensorboard import SummaryWriter
     try:
-        curve = train(args)
+        with SummaryWriter(args.logdir) if args.logdir else nullcontext() as writer:
+            curve = train(args, writer)
     except headrace.HeadraceError as error:
         sys.exit(f"error: {error}")
 

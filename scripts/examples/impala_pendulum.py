@@ -83,7 +83,7 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
             optimiser.zero_grad()
             impala_loss(policy, headrace.to_torch(batch.time_major())).backward()
             optimiser.step()
-            if progress.finished(stream.stats(), target_return=TARGET_RETURN):
+            if progress.finished(stream, target_return=TARGET_RETURN):
                 break
 
 

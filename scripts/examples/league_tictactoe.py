@@ -7,7 +7,10 @@ import argparse
 import json
 import sys
 import time
+from contextlib import nullcontext
 from functools import partial
+from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import torch
@@ -65,7 +68,18 @@ def against_random(policy: headrace.TorchPolicy, games: int, seed: int) -> dict[
     return {name: float(np.mean(results == reward)) for name, reward in (("won", 1), ("drawn", 0), ("lost", -1))}
 
 
-def train(args: argparse.Namespace) -> list[dict]:
+def log(writer: Any, stream: headrace.SampleStream) -> None:
+    """For TensorBoard. An episode's own return is always 0, so this takes the learner's."""
+    stats = stream.stats()
+    steps = stats["num_steps_delivered"]
+    for name, value in stats.items():
+        writer.add_scalar(f"stream/{name}", value, steps)
+    for episode in stream.pop_episodes():
+        (own,) = [result for result in episode.agents.values() if result.policy_id == "main"]
+        writer.add_scalar("episode/return", own.episode_return, steps)
+
+
+def train(args: argparse.Namespace, writer: Any = None) -> list[dict]:
     """Returns the results against the random player: before training, and after every fourth generation."""
     torch.set_num_threads(1)  # The other cores are the workers'.
     env, began, results = ENV(), time.monotonic(), []
@@ -101,6 +115,8 @@ def train(args: argparse.Namespace) -> list[dict]:
                     optimiser.zero_grad()
                     impala_loss(policy, headrace.to_torch(own.time_major())).backward()
                     optimiser.step()
+                if writer:
+                    log(writer, stream)
             opponents.add(f"generation-{generation}")
             stream.workers.add_policy(f"generation-{generation}", policy)
             if generation % 4 == 0 or generation == args.generations:
@@ -117,10 +133,16 @@ def main() -> None:
     parser.add_argument("--capacity", type=int, default=4, help="policies that stay in a worker's memory when idle")
     parser.add_argument("--games", type=int, default=500, help="games of each match against the random player")
     parser.add_argument("--deterministic", action="store_true", help="make the run repeatable")
+    parser.add_argument("--logdir", metavar="DIR", help="write for TensorBoard (needs tensorboard)")
     parser.add_argument("--json", action="store_true", help="end with the results as one line of JSON")
     args = parser.parse_args()
+    if args.logdir and not find_spec("tensorboard"):
+        parser.error("--logdir needs tensorboard: pip install tensorboard")
+    if args.logdir:
+        from torch.utils.tensorboard import SummaryWriter
     try:
-        results = train(args)
+        with SummaryWriter(args.logdir) if args.logdir else nullcontext() as writer:
+            results = train(args, writer)
     except headrace.HeadraceError as error:
         sys.exit(f"error: {error}")
     if args.json:

@@ -1,4 +1,4 @@
-"""What the example learners share: flags, the progress line, the plot and the JSON. Import it first."""
+"""What the example learners share: flags, the progress line, TensorBoard, the plot and the JSON. Import it first."""
 
 import argparse
 import json
@@ -6,10 +6,15 @@ import math
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import headrace
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 STARTED = time.monotonic()  # Before torch and Ray load, which is part of the wait.
 
@@ -21,6 +26,7 @@ def make_parser(description: str, max_steps: int) -> argparse.ArgumentParser:
     parser.add_argument("--max-steps", type=int, default=max_steps, help="stop after this many environment steps")
     parser.add_argument("--deterministic", action="store_true", help="make the run repeatable")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the learning curve (needs headrace[plot])")
+    parser.add_argument("--logdir", type=Path, metavar="DIR", help="write for TensorBoard (needs tensorboard)")
     parser.add_argument("--json", action="store_true", help="end with the result as one line of JSON")
     return parser
 
@@ -28,13 +34,17 @@ def make_parser(description: str, max_steps: int) -> argparse.ArgumentParser:
 class Progress:
     """Keeps the learning curve, and prints a line about once a second."""
 
-    def __init__(self, max_steps: int) -> None:
+    def __init__(self, max_steps: int, writer: "SummaryWriter | None") -> None:
+        self._writer = writer
         self.curve: list[dict] = []
         self._max_steps = max_steps
         self._next_line = 0.0
 
-    def finished(self, stats: dict, *, target_return: float = math.inf, max_seconds: float = math.inf) -> bool:
+    def finished(
+        self, stream: headrace.SampleStream, *, target_return: float = math.inf, max_seconds: float = math.inf
+    ) -> bool:
         """Records one update, and says whether it should be the last."""
+        stats = stream.stats()
         mean, steps, seconds = stats["episode_return_mean"], stats["num_steps_delivered"], time.monotonic() - STARTED
         self.curve.append({"episode_return_mean": mean, "env_steps": steps, "seconds": round(seconds, 2)})
         solved = mean >= target_return and stats["episodes"] >= 100
@@ -42,6 +52,11 @@ class Progress:
         if done or seconds >= self._next_line:
             lag, self._next_line = stats["policy_lag_mean"], seconds + 1
             print(f"{seconds:6.1f} s  {steps:>9,} steps  return {mean:7.2f}  policy lag {lag:.1f}", flush=True)
+            for name, value in stats.items() if self._writer else ():
+                self._writer.add_scalar(f"stream/{name}", value, steps)
+        for episode in stream.pop_episodes() if self._writer else ():
+            self._writer.add_scalar("episode/return", episode.episode_return, steps)
+            self._writer.add_scalar("episode/length", episode.length, steps)
         return done
 
 
@@ -49,9 +64,13 @@ def run(parser: argparse.ArgumentParser, train: Callable[[argparse.Namespace, Pr
     args = parser.parse_args()
     if args.plot and not find_spec("matplotlib"):
         parser.error("--plot needs the extra headrace[plot]")
-    progress = Progress(args.max_steps)
+    if args.logdir and not find_spec("tensorboard"):
+        parser.error("--logdir needs tensorboard: pip install tensorboard")
+    if args.logdir:
+        from torch.utils.tensorboard import SummaryWriter
     try:
-        train(args, progress)
+        with SummaryWriter(args.logdir) if args.logdir else nullcontext() as writer:
+            train(args, progress := Progress(args.max_steps, writer))
     except headrace.HeadraceError as error:
         sys.exit(f"error: {error}")
 

@@ -6,6 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
 SCRIPTS = Path(__file__).parents[2] / "scripts" / "examples"
 
 
@@ -44,6 +47,23 @@ def test_the_pendulum_learner_stops_at_its_budget_and_plots(tmp_path):
 def test_the_atari_learner_stops_on_time_with_valid_json_before_any_episode_ends():
     result = learn(SCRIPTS / "impala_atari.py", "--game", "pong", "--seconds", 0)
     assert (result["env_steps"], result["episode_return_mean"]) == (640, None)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "returns"),
+    [
+        ("impala_cartpole.py", ["--max-steps", 2000], range(8, 501)),
+        ("impala_recurrent.py", ["--max-steps", 2000], [0, 1]),
+        ("league_tictactoe.py", ["--generations", 1, "--steps-per-generation", 1000, "--games", 20], [-1, 0, 1]),
+    ],
+)
+def test_tensorboard_reads_each_episodes_return_and_the_statistics(tmp_path, script, flags, returns):
+    finished = run(SCRIPTS / script, "--num-workers", 0, "--logdir", tmp_path, *flags)
+    assert finished.returncode == 0, finished.stderr
+    events = EventAccumulator(str(tmp_path)).Reload()
+    written = [event.value for event in events.Scalars("episode/return")]
+    assert len(written) == events.Scalars("stream/episodes")[-1].value > 20
+    assert set(written) <= set(returns)
 
 
 def test_the_ablation_prints_a_row_for_each_condition():
