@@ -97,7 +97,9 @@ class Ledger:
             versions = np.concatenate(stamps)
             self._lag_sum += version * len(versions) - int(versions.sum())
             self._lag_rows += len(versions)
-            self.counts["policy_lag_max"] = max(self.counts["policy_lag_max"], version - int(versions.min()))
+            self.counts["policy_lag_max"] = max(
+                self.counts["policy_lag_max"], version - versions.item(versions.argmin())
+            )
         self.counts["num_batches"] += 1
         self.note_wait(waited)
         if self._first_batch_at is None:

@@ -30,7 +30,7 @@ def acting(caller: PolicyCaller, mode: ActingMode, action_space: Space, seed: Ca
     uniform = RandomPolicy(space, space, {"seed": seed()})
 
     def act(
-        obs: Nest, state: Nest, *, explore: bool, action_mask: Nest, timestep: int, info: Nest
+        obs: Nest, state: Nest, explore: bool, action_mask: Nest, timestep: int, info: Nest
     ) -> tuple[Nest, Nest, Mapping[str, Nest]]:
         _, state, extras = caller.act(
             obs, state, explore=explore, action_mask=action_mask, timestep=timestep, info=info

@@ -67,7 +67,7 @@ class Packer:
         length = rows if flat else given_length or self._fragment_length
         if self._stamped:
             versions = narrowed(batch[WEIGHTS_VERSION].reshape(-1, length))
-            version = int(versions.min())
+            version = versions.item(versions.argmin())
         else:
             versions = _all_of_one_version(version, rows // length, length)
         if WEIGHTS_VERSION in batch or REPLAYED in batch:

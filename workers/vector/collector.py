@@ -1,8 +1,10 @@
 """Turns the steps of a vector env into unrolls of real transitions."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 import numpy as np
+from numpy import ndarray
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
@@ -27,6 +29,11 @@ from headrace.workers.vector.stepper import Stepper
 from headrace.workers.vector.tape import Tape
 
 
+@lru_cache(maxsize=64)
+def _cells_by_env(ticks: int, width: int) -> Array:
+    return np.arange(ticks * width).reshape(ticks, width).T.ravel()
+
+
 class VectorCollector:
     """The step loop only writes tapes. Fillers, episodes and unrolls are worked out once a fragment."""
 
@@ -48,7 +55,11 @@ class VectorCollector:
         self._ticks = self._start = self._now = 0
         self._rewound = 0
         """Added to a tick of the tapes, it gives the number of that step."""
+        self._counts: Array = np.zeros(self._width, np.int64)
+        """Each env's rows that are pending: real, and not yet handed over."""
         self._state: Nest = ()
+        self._is_recurrent = False
+        self._usual_actions = self._action_space.dtype, (self._width, *(self._action_space.shape or ()))
 
     @property
     def holds_rows(self) -> bool:
@@ -60,7 +71,7 @@ class VectorCollector:
     def release_older_than(self, version: int) -> SampleBatch | None:
         if not (self._episodes and self.holds_rows) or self._tapes["versions"].rows[self._start, 0] >= version:
             return None
-        return self._emit(self._episodes, self._tapes["pending"].rows[self._start : self._now].sum(axis=0), 1)
+        return self._emit(self._episodes, self._counts, 1)
 
     def finished_episodes(self) -> Episodes:
         return self._finished
@@ -74,7 +85,8 @@ class VectorCollector:
     def _reset(self, ticks: int) -> EpisodeCounter:
         self._stepper.reset(self._identity.next_seed())
         self._state = self._caller.initial_state(self._width)
-        self._ticks, self._extras = ticks, {}
+        self._is_recurrent = bool(nest.leaves(self._state))
+        self._ticks, self._extras, self._counts = ticks, {}, np.zeros(self._width, np.int64)
         flags = np.zeros(self._width, bool)
         examples = {"obs": self._stepper.obs, "state": self._state, "rewards": flags.astype(np.float32)}
         examples |= {"terminateds": flags, "truncateds": flags, "pending": flags, "versions": flags.astype(np.int64)}
@@ -102,16 +114,18 @@ class VectorCollector:
             self._tapes.pop("actions", None)
         act = acting(self._caller, mode, self._action_space, self._identity.next_seed)
         wanted = self._width if steps is None else -(-steps // length)
-        counts, held = self._tapes["pending"].rows[self._start : self._now].sum(axis=0), self._now - self._start
-        while (missing := wanted - int((counts // length).sum())) > 0:
+        held = self._now - self._start
+        while (missing := wanted - sum((self._counts // length).tolist())) > 0:
             # The fewest ticks that could do. Fillers may call for a few more.
-            ticks = int(np.sort(length - counts % length)[min(missing, self._width) - 1])
+            begun = self._counts % length
+            begun.sort()
+            ticks = length - begun.item(-min(missing, self._width))
             self._make_room(ticks)
-            counts += self._run(ticks, act, version)
+            self._run(ticks, act, version)
             if self._now - self._start - held > 2 * length + 1:  # Too many fillers: this loop might never end.
                 self._check(slice(self._start + held, self._now))
         self._check(slice(self._start + held, self._now))
-        return self._emit(self._episodes, counts - counts % length, length)
+        return self._emit(self._episodes, self._counts - self._counts % length, length)
 
     def _check(self, ticks: slice) -> None:
         """For ticks of which no row has been handed over."""
@@ -139,44 +153,36 @@ class VectorCollector:
         self._tapes["actions"] = Tape("actions", actions, self._ticks, self._width, fixed=True)
         self._extras = {name: Tape(name, value, self._ticks, self._width) for name, value in extras.items()}
 
-    def _run(self, ticks: int, act: Act, version: int) -> Array:
-        """Returns how many real rows each env gained."""
+    def _run(self, ticks: int, act: Act, version: int) -> None:
         stepper, tapes, state, explore = self._stepper, self._tapes, self._state, self._mode.explore
-        obs, rewards, terminateds, truncateds, pending = (
-            tapes[name].rows for name in ("obs", "rewards", "terminateds", "truncateds", "pending")
-        )
-        initial = self._caller.initial_state(self._width) if nest.leaves(state) else None
-        first, stop = self._now, self._now + ticks
-        outputs, space, identity, infos = None, self._action_space, self._identity, self._infos
+        obs, rewards, pending = tapes["obs"].rows, tapes["rewards"].rows, tapes["pending"].rows
+        terminateds, truncateds = tapes["terminateds"].rows, tapes["truncateds"].rows
+        initial = self._caller.initial_state(self._width) if self._is_recurrent else None
+        first, stop, width, rewound = self._now, self._now + ticks, self._width, self._rewound
+        outputs, identity, infos, step = None, self._identity, self._infos, stepper.step
         info_rows = [tapes[key.name].rows for key in infos.columns.keys]
-        dtype, shape = space.dtype, (self._width, *(space.shape or ()))
+        dtype, shape = self._usual_actions
         for tick in range(first, stop):
             if initial is not None:
                 tapes["state"].rows[tick] = state
-            if stepper.mask is not None:
-                tapes["action_mask"].rows[tick] = stepper.mask
-            actions, state, extras = act(
-                stepper.obs,
-                state,
-                explore=explore,
-                action_mask=stepper.mask,
-                timestep=identity.timestep,
-                info=stepper.info,
-            )
-            usual = type(actions) is np.ndarray and actions.dtype is dtype and actions.shape == shape
+            if (mask := stepper.mask) is not None:
+                tapes["action_mask"].rows[tick] = mask
+            actions, state, extras = act(stepper.obs, state, explore, mask, identity.timestep, stepper.info)
+            usual = type(actions) is ndarray and actions.dtype is dtype and actions.shape == shape
             actions = actions.copy() if usual else self._conform(actions, shape[:1])
             if outputs is None:
                 if "actions" not in tapes:
                     self._open_policy_tapes(actions, extras)
                 action_rows, outputs = tapes["actions"].rows, {name: t.rows for name, t in self._extras.items()}
-            if extras.keys() != outputs.keys():
-                raise BatchError(f"The policy's extras changed from {list(outputs)} to {list(extras)}.")
             action_rows[tick] = actions
-            for name, rows in outputs.items():
-                rows[tick] = extras[name]
-            rewards[tick], terminateds[tick], truncateds[tick], finals = stepper.step(actions, self._rewound + tick)
+            if outputs or extras:
+                if extras.keys() != outputs.keys():
+                    raise BatchError(f"The policy's extras changed from {list(outputs)} to {list(extras)}.")
+                for name, rows in outputs.items():
+                    rows[tick] = extras[name]
+            rewards[tick], terminateds[tick], truncateds[tick], finals = step(actions, rewound + tick)
             obs[tick + 1] = stepper.obs
-            identity.timestep += self._width
+            identity.timestep += width
             if info_rows:
                 for rows, values in zip(info_rows, infos.values, strict=True):
                     rows[tick] = values
@@ -189,37 +195,48 @@ class VectorCollector:
                 pending[tick + 1] = ~ended
                 if restarted.any():
                     state = nest.where(restarted, initial, state)
-        pending[first + 1 : stop + 1] = ~(terminateds[first:stop] | truncateds[first:stop]) if stepper.fillers else True
+        counts = self._counts + ticks
+        if stepper.fillers:
+            pending[first + 1 : stop + 1] = ~(terminateds[first:stop] | truncateds[first:stop])
+            counts -= np.bincount((~pending[first:stop]).ravel().nonzero()[0] % width, None, width)
+        else:
+            pending[first + 1 : stop + 1] = True
         tapes["versions"].rows[first:stop] = version
         if initial is not None:
             tapes["state"].rows[stop] = state  # So that a fragment of one step has the dtype of those that follow.
-        self._state, self._now = state, stop
-        gained: Array = pending[first:stop].sum(axis=0)
-        return gained
+        self._state, self._now, self._counts = state, stop, counts
+
+    def _choose(self, quotas: Array) -> Array:
+        """Takes each env's oldest pending rows off the tapes, and returns their cells, env after env."""
+        start, width = self._start, self._width
+        pending = self._tapes["pending"].rows[start : self._now]
+        left, places = self._counts - quotas, pending.T.ravel().nonzero()[0]
+        # Each env's pending rows stand together in the transpose, and its last few are left.
+        skipped = (left.cumsum() - left).repeat(quotas)
+        cells: Array = _cells_by_env(len(pending), width).take(places.take(skipped + np.arange(len(skipped))))
+        flat = pending.ravel()
+        flat[cells] = False
+        self._counts, self._start = left, start + int(flat.argmax()) // width if len(cells) < len(places) else self._now
+        return cells + start * width
 
     def _emit(self, episodes: EpisodeCounter, quotas: Array, length: int) -> SampleBatch:
-        tapes, width = self._tapes, self._width
-        pending = tapes["pending"].rows[self._start : self._now]
-        chosen = pending & (pending.cumsum(axis=0, dtype=np.int32) <= quotas)
-        envs = np.arange(width).repeat(quotas)
-        cells = np.add.outer(np.arange(width), np.arange(self._start, self._now) * width)[chosen.T]
-        pending ^= chosen
-        left = pending.any(axis=1)
-        self._start = self._start + int(left.argmax()) if left.any() else self._now
-
+        tapes, width, cells = self._tapes, self._width, self._choose(quotas)
         columns = {name: tapes[name].take(cells) for name in (*TRANSITION, "action_mask") if name in tapes}
         columns[WEIGHTS_VERSION] = tapes["versions"].take(cells)
         columns |= {name: tape.take(cells) for name, tape in self._extras.items()}
         ends = columns["terminateds"] | columns["truncateds"]
-        columns["eps_id"], columns["t"], records = episodes.number(envs, ends, columns["rewards"], length)
-        infos, last_cells = self._infos, cells[ends]
+        infos, last_rows = self._infos, ends.nonzero()[0]
+        columns["eps_id"], columns["t"], records = episodes.number(quotas, last_rows, columns["rewards"], length)
+        last_cells = cells.take(last_rows)
         if infos.columns.keys:
             columns[INFO] = infos.columns.nested([tapes[key.name].take(cells) for key in infos.columns.keys])
-        records["terminated"] = columns["terminateds"][ends]
+        records["terminated"] = columns["terminateds"].take(last_rows)
         self._finished = Episodes(records, {})
         if infos.log or infos.scores.may_have_lives:
             details = infos.log.take((last_cells + self._rewound * width).tolist())
-            self._finished = infos.scores.whole(Episodes(records, details), envs[ends], columns["truncateds"][ends])
+            self._finished = infos.scores.whole(
+                Episodes(records, details), last_cells % width, columns["truncateds"][ends]
+            )
         lasts = cells[length - 1 :: length]
         bootstrap_obs = tapes["obs"].take(lasts + width)
         if self._stepper.fillers:

@@ -21,23 +21,23 @@ class EpisodeCounter:
     def is_over(self, eps_id: int) -> bool:
         return bool(((self._ids > eps_id) & ((self._ids - eps_id) % len(self._ids) == 0)).any())
 
-    def number(self, envs: Array, ends: Array, rewards: Array, length: int) -> tuple[Array, Array, Array]:
-        """For rows sorted by env, and in time within each. Also returns a RECORD for each end."""
-        opens = np.empty(len(envs), bool)
-        opens[0] = True
-        np.logical_or(envs[1:] != envs[:-1], ends[:-1], out=opens[1:])
-        starts = opens.nonzero()[0]
-        stops = np.append(starts[1:], len(envs))
-        env, lengths, ended = envs[starts], stops - starts, ends[stops - 1]
-        earlier = np.arange(len(env)) - env.searchsorted(env)
-        ids = self._ids[env] + earlier * len(self._ids)
-        first_t = self._t[env] * (earlier == 0)
-        returns = np.add.reduceat(rewards, starts, dtype=np.float64) + np.where(earlier, 0, self._returns[env])
-        records = np.zeros(len(env), RECORD)
-        records["unroll"], records["eps_id"] = (stops - 1) // length, ids
-        records["return"], records["length"] = returns, first_t + lengths
-        # Where an env stands twice, its last episode is the one that is kept.
-        self._ids[env] = ids + ended * len(self._ids)
-        self._t[env] = (first_t + lengths) * ~ended
-        self._returns[env] = np.where(ended, 0, returns)
-        return ids.repeat(lengths), np.arange(len(envs)) + (first_t - starts).repeat(lengths), records.compress(ended)
+    def number(self, quotas: Array, last_rows: Array, rewards: Array, length: int) -> tuple[Array, Array, Array]:
+        """For each env's quota of rows, env after env. Also returns a RECORD for each of the episodes' `last_rows`."""
+        width, edges = len(quotas), np.concatenate(([0], quotas.cumsum()))
+        # The rows fall into pieces, each of one episode. Each env's last piece goes on later, and may be empty.
+        cuts = np.concatenate((edges, last_rows + 1))
+        cuts.sort()
+        starts, sizes = cuts[:-1], cuts[1:] - cuts[:-1]
+        firsts = last_rows.searchsorted(edges) + np.arange(width + 1)
+        opening, closing = firsts[:-1], firsts[1:] - 1
+        ids = (self._ids - opening * width).repeat(firsts[1:] - opening) + np.arange(0, len(sizes) * width, width)
+        returns = np.bincount(np.arange(len(sizes)).repeat(sizes), rewards, len(sizes))
+        lengths = sizes.copy()
+        returns[opening] += self._returns
+        lengths[opening] += self._t
+        self._ids, self._t, self._returns = ids[closing], lengths[closing], returns[closing]
+        ended = starts.searchsorted(last_rows, "right") - 1
+        records = np.zeros(len(ended), RECORD)
+        records["unroll"], records["eps_id"] = last_rows // length, ids[ended]
+        records["return"], records["length"] = returns[ended], lengths[ended]
+        return ids.repeat(sizes), np.arange(len(rewards)) + (lengths - cuts[1:]).repeat(sizes), records

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
+from numpy import ndarray
 
 from headrace.core import nest
 from headrace.core.dtypes import with_rows
@@ -58,6 +59,8 @@ class Stepper:
         self._same_step = self.autoreset.mode is AutoresetMode.SAME_STEP
         self._space, self._conform, self._lead = space, conformer(space, "obs"), (self.num_envs,)
         self._dtype, self._shape = space.dtype, (self.num_envs, *(space.shape or ()))
+        self._is_simple = False
+        """Whether a step without an info needs nothing more."""
         self._first_obs: Nest = None
         self._env_obs: Nest = None
         self._connectors = connectors
@@ -68,6 +71,7 @@ class Stepper:
     def reset(self, seed: int | None) -> None:
         self._read(*as_many(2, "reset", self._env.reset(seed=seed)))
         self._infos.reset()
+        self._is_simple = False
         self._first_obs = self.obs
         self._ended = np.zeros(self.num_envs, bool)
         self.mask = self._given_mask()
@@ -88,15 +92,23 @@ class Stepper:
         sent, before = nest.copy(self._connectors.act(actions)) if self._connectors else actions, self._env_obs
         result = self._env.step(self._clip(sent) if self._clip else sent)
         obs, rewards, terminateds, truncateds, info = result if len(result) == 5 else as_many(5, "step", result)
-        if type(obs) is np.ndarray and obs.dtype is self._dtype and obs.shape == self._shape and type(info) is dict:
+        if type(obs) is ndarray and obs.dtype is self._dtype and obs.shape == self._shape and type(info) is dict:
             self.obs = self._env_obs = obs.copy()  # As `_read`, without its calls.
             self.info = info
         else:
             self._read(obs, info)
-        plain = type(rewards) is type(terminateds) is type(truncateds) is np.ndarray
+        plain = type(rewards) is type(terminateds) is type(truncateds) is ndarray
         if not (plain and rewards.shape == terminateds.shape == truncateds.shape == self._lead):
             rewards = all_rewards(rewards, self.num_envs)
-            terminateds, truncateds = (one_each("end flags", x, self.num_envs) for x in (terminateds, truncateds))
+            terminateds = one_each("end flags", terminateds, self.num_envs)
+            truncateds = one_each("end flags", truncateds, self.num_envs)
+        if self._is_simple and not self.info:
+            return rewards, terminateds, truncateds, None
+        return self._follow_up(actions, number, before, rewards, terminateds, truncateds)
+
+    def _follow_up(
+        self, actions: Nest, number: int, before: Nest, rewards: Array, terminateds: Array, truncateds: Array
+    ) -> tuple[Array, Array, Array, Nest]:
         if self.autoreset.ends_to_watch and self.fillers:
             self.autoreset.watch_next_step(self._first_obs, self.obs, np.logical_or(terminateds, truncateds))
         if self.info and not self._same_step and not FINAL_KEYS.isdisjoint(self.info):
@@ -110,6 +122,7 @@ class Stepper:
         if self.mask is None and "action_mask" in self.info and self._given_mask() is not None:
             raise BatchError("The env's step() gives info['action_mask'], but its reset() does not. Give it in both.")
         if self.fillers and self.mask is None and not self._connectors:
+            self._is_simple = not (self._notes_all or self.autoreset.ends_to_watch)
             return rewards, terminateds, truncateds, None
         ended, finals = np.logical_or(terminateds, truncateds), None
         if not self.fillers and ended.any():

@@ -1,6 +1,7 @@
 """What a collector writes down at each step of a vector env."""
 
 import numpy as np
+from numpy import ndarray
 
 from headrace.core import nest
 from headrace.core.nest import Array, Nest
@@ -22,12 +23,13 @@ class Tape:
 
     def _hold(self, arrays: list[Array]) -> None:
         self._arrays = arrays
+        self._cells = [array.reshape(len(array) * self._width, *array.shape[2:]) for array in arrays]
         self._usual = (arrays[0].dtype, arrays[0].shape[1:]) if self._form.structure is None else None
         # For a plain array the write then costs no Python call.
         self.rows: Nest = arrays[0] if self._is_plain else self
 
     def __setitem__(self, tick: int, value: Nest) -> None:
-        if type(value) is np.ndarray and (value.dtype, value.shape) == self._usual:
+        if type(value) is ndarray and (value.dtype, value.shape) == self._usual:
             self._arrays[0][tick] = value
         else:
             self.write(tick, value, self._width)
@@ -41,12 +43,14 @@ class Tape:
 
     def take(self, cells: Array) -> Nest:
         """The rows at `tick * num_envs + env`."""
-        flat = [array.reshape(array.shape[0] * array.shape[1], *array.shape[2:]) for array in self._arrays]
-        return nest.unflatten(self._form.structure, [array.take(cells, axis=0) for array in flat])
+        if self._form.structure is None:
+            return self._cells[0].take(cells, 0)
+        return nest.unflatten(self._form.structure, [array.take(cells, 0) for array in self._cells])
 
     def rewind(self, start: int, stop: int, ticks: int) -> None:
         """Moves the ticks from `start` to `stop` to the front of a tape of `ticks`."""
-        arrays = [a if len(a) == ticks else np.zeros((ticks, *a.shape[1:]), a.dtype) for a in self._arrays]
-        for old, new in zip(self._arrays, arrays, strict=True):
+        olds = self._arrays
+        if olds and len(olds[0]) != ticks:
+            self._hold([np.zeros((ticks, *old.shape[1:]), old.dtype) for old in olds])
+        for old, new in zip(olds, self._arrays, strict=True):
             new[: stop - start] = old[start:stop]
-        self._hold(arrays)

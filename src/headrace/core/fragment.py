@@ -142,7 +142,7 @@ def _join(selections: Sequence[Selection]) -> Unrolls:
 
 
 def narrowed(versions: Array) -> Array:
-    return versions.astype(np.min_scalar_type(versions.max()))
+    return versions.astype(np.min_scalar_type(versions.item(versions.argmax())))  # Quicker than max().
 
 
 def fresh_steps(selections: Sequence[Selection]) -> int:

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Mapping
 
 import numpy as np
+from numpy import ndarray  # As an attribute of the module, it is slow enough to show in a step.
 
 from headrace.core import nest
 from headrace.core.errors import OptionError, OptionTypeError
@@ -12,6 +13,7 @@ from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
 
 _REQUIRED_METHODS = ("compute_actions", "get_weights", "set_weights")
+_SEQUENCES = (tuple, list)
 _LONGEST_ID = 255
 _NOT_IN_IDS = frozenset('/\\<>:"|?*')
 
@@ -73,6 +75,7 @@ class PolicyCaller:
         named = inspect.signature(policy.compute_actions).parameters
         self.wants_timestep = "timestep" in named
         self.wants_info = "info" in named
+        self._wants_more = self.wants_timestep or self.wants_info
 
     def initial_state(self, batch_size: int) -> Nest:
         make = getattr(self.policy, "get_initial_state", None)
@@ -80,26 +83,30 @@ class PolicyCaller:
         return () if state is None else state
 
     def act(
-        self, obs: Nest, state: Nest, *, explore: bool, action_mask: Nest = None, timestep: int = 0, info: Nest = None
+        self, obs: Nest, state: Nest, explore: bool, action_mask: Nest = None, timestep: int = 0, info: Nest = None
     ) -> tuple[Nest, Nest, Mapping[str, Nest]]:
         compute: Callable[..., object] = self.policy.compute_actions
-        optional: dict[str, object] = {"timestep": timestep} if self.wants_timestep else {}
-        if self.wants_info:
-            optional["info"] = info
-        output = compute(obs, state, explore=explore, action_mask=action_mask, **optional)
+        if self._wants_more:
+            optional: dict[str, object] = {"timestep": timestep} if self.wants_timestep else {}
+            if self.wants_info:
+                optional["info"] = info
+            output = compute(obs, state, explore=explore, action_mask=action_mask, **optional)
+        else:
+            output = compute(obs, state, explore=explore, action_mask=action_mask)
         # Unpacking alone would take three rows of a bare array for the three parts.
-        if not isinstance(output, (tuple, list)) or len(output) != 3:
-            found = f"{len(output)} values" if isinstance(output, (tuple, list)) else type(output).__name__
+        if not isinstance(output, _SEQUENCES) or len(output) != 3:
+            found = f"{len(output)} values" if isinstance(output, _SEQUENCES) else type(output).__name__
             raise OptionTypeError(
                 f"{type(self.policy).__name__}.compute_actions() must return (actions, state, extras), not {found}."
             )
         actions, state, extras = output
-        if type(actions) is not np.ndarray:
+        if type(actions) is not ndarray:
             actions = _as_numpy(actions)
-        for value in extras.values() if type(extras) is dict else ():
-            if type(value) is not np.ndarray:
-                extras = _as_numpy(extras)
-                break
+        if type(extras) is dict and extras:
+            for value in extras.values():
+                if type(value) is not ndarray:
+                    extras = _as_numpy(extras)
+                    break
         return actions, () if state is None else state, {} if extras is None else extras
 
 
