@@ -155,6 +155,17 @@ def test_the_score_is_that_of_the_statistics_wrapper_and_the_rewards_stay_as_giv
     assert [episode.episode_return for episode in episodes] == [length for _, length, _ in ends_in(batches)]
 
 
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_one_envs_reset_leaves_the_others_scores_in_a_vector_wrapper(mode):
+    def make():
+        envs = SyncVectorEnv([partial(gymnasium.make, "CartPole-v1")] * 3, autoreset_mode=mode)
+        return gymnasium.wrappers.vector.RecordEpisodeStatistics(envs)
+
+    with sample_stream(make, num_workers=0, seed=0) as stream:
+        _, episodes = until_episodes(stream, 20)
+    assert [episode.episode_return for episode in episodes] == [episode.length for episode in episodes]
+
+
 class Lives(gymnasium.Wrapper):
     """A life ends every third step. Only the end of the game resets what is inside."""
 

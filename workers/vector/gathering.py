@@ -68,6 +68,8 @@ def mend(env: Vector, wants_info: bool) -> RawInfos | None:
     is_plain = type(env) in (SyncVectorEnv, AsyncVectorEnv)
     raw = RawInfos(env.num_envs, is_plain, whole=wants_info or not is_plain)
     vars(inner)["_add_info"] = raw.gather  # They offer no public way in.
+    if env is not inner and inner.autoreset_mode is AutoresetMode.DISABLED:
+        vars(inner)["reset"] = partial(_reset_sparing_options, inner.reset)
     if isinstance(inner, SyncVectorEnv):
         same_step = inner.autoreset_mode is AutoresetMode.SAME_STEP
         guarded: list[Any] = [_Guarded(one, same_step) for one in inner.envs]
@@ -75,6 +77,11 @@ def mend(env: Vector, wants_info: bool) -> RawInfos | None:
         if is_plain and same_step and env.single_observation_space.shape is not None:
             vars(env)["step"] = partial(_step_all, guarded, env.action_space, raw.gather)
     return raw
+
+
+def _reset_sparing_options(reset: Callable[..., Nest], *, seed: Nest = None, options: Nest = None) -> Nest:
+    """It would take `reset_mask` out, and RecordEpisodeStatistics would then start every env's score afresh."""
+    return reset(seed=seed, options=options and dict(options))
 
 
 def _step_all(envs: list["_Guarded"], space: Space, gather: Callable[..., object], actions: Nest) -> Nest:
