@@ -129,7 +129,7 @@ def numbers_in(info: Nest, parents: Path) -> Iterator[tuple[Path, object]]:
         if not is_plain_key(key):
             continue
         if isinstance(value, np.ndarray | np.generic):
-            if not value.shape and value.dtype.kind in "biuf":
+            if value.shape in ((), (1,)) and value.dtype.kind in "biuf":
                 yield (*parents, key), value.item()
         elif isinstance(value, int | float):
             yield (*parents, key), value if type(value) is bool else value + 0  # An enum's member becomes its value.

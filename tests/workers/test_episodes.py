@@ -166,6 +166,15 @@ def test_one_envs_reset_leaves_the_others_scores_in_a_vector_wrapper(mode):
     assert [episode.episode_return for episode in episodes] == [episode.length for episode in episodes]
 
 
+def test_rewards_of_shape_one_give_a_score_too():
+    def make():
+        boxed = TransformReward(CountingEnv(), np.atleast_1d)
+        return TransformReward(RecordEpisodeStatistics(boxed), np.sign)
+
+    with sample_stream(make, num_workers=0) as stream:
+        assert_counted_whole(until_episodes(stream, 3)[1])
+
+
 class Lives(gymnasium.Wrapper):
     """A life ends every third step. Only the end of the game resets what is inside."""
 
