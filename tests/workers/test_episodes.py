@@ -217,6 +217,49 @@ def test_a_lost_life_is_no_episode_but_any_other_end_without_a_score_is(wrapper,
         assert len(played) > 8
 
 
+class Monitor(gymnasium.Wrapper):
+    """What Headrace reads of Stable-Baselines3's."""
+
+    total_steps, rewards, get_episode_rewards = 0, (), None
+
+    def reset(self, **options):
+        self.rewards = []
+        return self.env.reset(**options)
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.total_steps += 1
+        self.rewards.append(reward)
+        score = {"episode": {"r": sum(self.rewards)}} if terminated or truncated else {}
+        return obs, reward, terminated, truncated, info | score
+
+
+class OneLife(gymnasium.Wrapper):
+    """As AtariPreprocessing with `terminal_on_life_loss`: a new game after each life, which opens with a no-op."""
+
+    def reset(self, **options):
+        self.env.reset(**options)
+        obs, _, _, _, info = self.env.step(0)
+        self.steps = 0
+        return obs, info
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.steps += 1
+        return obs, reward, terminated or self.steps == 3, truncated, info
+
+
+@pytest.mark.parametrize("statistics", [RecordEpisodeStatistics, Monitor])
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_new_game_that_opens_with_no_ops_is_not_taken_for_the_next_life(statistics, mode):
+    env = partial(SyncVectorEnv, [lambda: OneLife(statistics(gymnasium.make("CartPole-v1")))] * 2, autoreset_mode=mode)
+    with sample_stream(env, num_workers=0, seed=0) as stream:
+        stream.next_batch()
+        episodes = stream.pop_episodes()
+    assert len(episodes) > 150
+    assert {(episode.episode_return, episode.length) for episode in episodes} == {(3, 3)}
+
+
 def test_an_atari_games_score_is_the_emulators_while_its_rewards_stay_clipped():
     name = "ALE/SpaceInvaders-v5"
     policy = RandomPolicy(*headrace.env_spaces(name))

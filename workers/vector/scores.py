@@ -10,8 +10,26 @@ from headrace.core.nest import Array
 from headrace.workers.envs import Vector
 
 SCORE = ("info", "episode", "r")
-# An attribute by which to know each wrapper, and one that its reset() clears.
-_STATISTICS_WRAPPERS = {"return_queue": "episode_lengths", "get_episode_rewards": "rewards"}
+
+
+class _Statistics:
+    """The statistics wrapper that each of a vector env's envs has, if there is one."""
+
+    def __init__(self, envs: SyncVectorEnv | AsyncVectorEnv) -> None:
+        self._envs = envs
+        self._is_gymnasiums = self._all_have("return_queue", "episode_lengths", "episode_start_time")
+        self.found = self._is_gymnasiums or self._all_have("get_episode_rewards", "rewards", "total_steps")
+
+    def _all_have(self, *names: str) -> bool:
+        return all(all(self._envs.call("has_wrapper_attr", name)) for name in names)
+
+    def games(self) -> list[tuple[float, int]]:
+        """For each env, what tells its game from the earlier ones, and the steps of that game so far."""
+        call = self._envs.call
+        if self._is_gymnasiums:
+            return list(zip(call("episode_start_time"), call("episode_lengths"), strict=True))
+        steps = map(len, call("rewards"))
+        return [(total - own, own) for total, own in zip(call("total_steps"), steps, strict=True)]
 
 
 class Scores:
@@ -23,31 +41,43 @@ class Scores:
 
     def __init__(self, env: Vector) -> None:
         inner = env.unwrapped
-        self._envs = inner if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else None
-        found = (under_way for mark, under_way in _STATISTICS_WRAPPERS.items() if self._all_have(mark, under_way))
-        self._under_way = next(found, "")
-        self.may_have_lives = bool(self._under_way)
-        self.reset()
-
-    def _all_have(self, *names: str) -> bool:
-        return self._envs is not None and all(all(self._envs.call("has_wrapper_attr", name)) for name in names)
-
-    def reset(self) -> None:
+        self._statistics = _Statistics(inner) if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else None
+        self.may_have_lives = bool(self._statistics and self._statistics.found)
         self.in_doubt: list[int] = []
+        """The envs whose reset `settle` is to look at."""
+        self._unscored: list[int] = []
+        self._has_doubted = False
+        self._starts: dict[int, float] = {}
         self._was_a_life: defaultdict[int, deque[bool]] = defaultdict(deque)
         self._waiting: defaultdict[int, deque[tuple[Episodes, bool]]] = defaultdict(deque)
         self._earlier_lives: dict[int, tuple[float, int]] = {}
 
-    def doubt(self, envs: list[int]) -> None:
-        """These have just terminated without a score."""
-        self.in_doubt = envs
+    def reset(self) -> None:
+        """Call it once all envs have been reset."""
+        games = self._statistics.games() if self._statistics and self.may_have_lives else []
+        self._starts = {env: start for env, (start, _) in enumerate(games)}
+        self.in_doubt, self._earlier_lives = [], {}
+        self._was_a_life.clear()
+        self._waiting.clear()
+
+    def note(self, ended: list[int], unscored: list[int]) -> None:
+        """The `unscored` are those that terminated without a score."""
+        self._has_doubted = self._has_doubted or bool(unscored)
+        if self._has_doubted:
+            self.in_doubt, self._unscored = ended, unscored
+        else:  # Asking takes time, and most envs never give cause to.
+            for env in ended:
+                self._starts.pop(env, None)
 
     def settle(self) -> None:
         """Call it once the envs in doubt have been reset."""
-        assert self._envs
-        under_way = self._envs.call(self._under_way)
-        for env in self.in_doubt:
-            self._was_a_life[env].append(bool(under_way[env]))
+        assert self._statistics
+        games = self._statistics.games()
+        for env in self._unscored:
+            start, steps = games[env]
+            # A new game may have steps too: Atari's wrappers begin it with some no-ops.
+            self._was_a_life[env].append(bool(steps) and start == self._starts.get(env, start))
+        self._starts = {env: start for env, (start, _) in enumerate(games)}
         self.in_doubt = []
 
     def whole(self, ends: Episodes, envs: Array, truncateds: Array) -> Episodes:

@@ -60,8 +60,8 @@ class StepInfos:
             for path, value in numbers_in(apart[env], ("info",)) if apart.get(env) else ():
                 self.log.note(path, [(first + env, value)])
         if self.scores.may_have_lives:
-            unscored = [env for env in ended if not self.log.has(SCORE, first + env)]
-            self.scores.doubt([env for env in unscored if not truncateds[env]])
+            unscored = [env for env in ended if not (truncateds[env] or self.log.has(SCORE, first + env))]
+            self.scores.note(ended, unscored)
         if self._has_fillers:
             self._fillers = ended
 
