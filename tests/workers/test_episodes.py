@@ -234,6 +234,32 @@ class Monitor(gymnasium.Wrapper):
         return obs, reward, terminated, truncated, info | score
 
 
+class StubbornLives(gymnasium.Wrapper):
+    """As EpisodicLifeEnv: until the game is over, no reset reaches it."""
+
+    over, obs = True, None
+
+    def reset(self, **options):
+        return self.env.reset(**options) if self.over else (self.obs, {})
+
+    def step(self, action):
+        self.obs, reward, terminated, truncated, info = self.env.step(action)
+        self.over = terminated or truncated
+        return self.obs, reward, terminated or self.obs[1] > 0, truncated, info
+
+
+@pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.parametrize("statistics", [RecordEpisodeStatistics, Monitor])
+def test_an_evaluation_counts_no_game_that_the_one_before_it_began(statistics):
+    def make():
+        return StubbornLives(statistics(gymnasium.make("CartPole-v1")))
+
+    with sample_stream(make, num_workers=0, num_envs_per_worker=4, seed=0) as stream:
+        episodes = [episode for _ in range(3) for episode in stream.evaluate(4, explore=True).result(60)]
+    assert len(episodes) == 12
+    assert [episode.episode_return for episode in episodes] == [episode.length for episode in episodes]
+
+
 class OneLife(gymnasium.Wrapper):
     """As AtariPreprocessing with `terminal_on_life_loss`: a new game after each life, which opens with a no-op."""
 

@@ -51,10 +51,13 @@ class Scores:
         self._was_a_life: defaultdict[int, deque[bool]] = defaultdict(deque)
         self._waiting: defaultdict[int, deque[tuple[Episodes, bool]]] = defaultdict(deque)
         self._earlier_lives: dict[int, tuple[float, int]] = {}
+        self._given_up: set[int] = set()
+        """The envs whose game went on through `reset`. Other weights may have begun it, so it does not count."""
 
     def reset(self) -> None:
         """Call it once all envs have been reset."""
         games = self._statistics.games() if self._statistics and self.may_have_lives else []
+        self._given_up = {env for env, (start, steps) in enumerate(games) if steps and start == self._starts.get(env)}
         self._starts = {env: start for env, (start, _) in enumerate(games)}
         self.in_doubt, self._earlier_lives = [], {}
         self._was_a_life.clear()
@@ -89,7 +92,7 @@ class Scores:
             if path == SCORE:
                 ends.table["return"][places], scored[places] = values, True
         doubtful = ~scored & ~truncateds
-        if not (self.may_have_lives and (self._waiting or self._earlier_lives or doubtful.any())):
+        if not (self.may_have_lives and (self._waiting or self._earlier_lives or self._given_up or doubtful.any())):
             return ends
         for waiting in self._waiting.values():
             for end, _ in waiting:
@@ -109,6 +112,8 @@ class Scores:
             end.table["length"] += length
             if doubtful and verdicts.popleft():
                 self._earlier_lives[env] = end.table["return"].item(), end.table["length"].item()
+            elif env in self._given_up:
+                self._given_up.remove(env)
             else:
                 games.append(end)
         if not waiting:
