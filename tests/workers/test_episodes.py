@@ -308,6 +308,28 @@ def test_an_atari_games_score_is_the_emulators_while_its_rewards_stay_clipped():
     assert set(batch["info"]["lives"]) == {0, 1, 2, 3}
 
 
+@pytest.mark.filterwarnings("ignore:EnvPool seeds")
+@pytest.mark.parametrize("episodic_life", [False, True])
+def test_the_score_of_envpools_atari_is_unclipped_and_over_all_lives(episodic_life):
+    def make():
+        import envpool
+
+        options = {"episodic_life": episodic_life, "reward_clip": True, "num_threads": 1}
+        return envpool.make_gymnasium("SpaceInvaders-v5", num_envs=2, seed=0, **options)
+
+    info_keys = {"reward": 0.0, "terminated": False, "env_id": 0}
+    with sample_stream(make, num_workers=0, seed=0, info_keys=info_keys) as stream:
+        batches, episodes = until_episodes(stream, 4)
+    batch = SampleBatch.concat_samples(batches)
+    info, games = batch["info"], {}
+    for env in (0, 1):
+        rows = np.flatnonzero(info["env_id"] == env)
+        for game in np.split(rows, np.flatnonzero(info["terminated"][rows]) + 1)[:-1]:
+            games[batch["eps_id"][game[-1]]] = info["reward"][game].sum(), len(game)
+    assert {episode.eps_id: (episode.episode_return, episode.length) for episode in episodes} == games
+    assert batch["rewards"].max() == 1 < info["reward"].max()
+
+
 def test_a_policy_made_for_gymnasiums_atari_env_is_told_where_to_get_the_spaces():
     spaces = headrace.env_spaces("ALE/Pong-v5")
     with gymnasium.make("ALE/Pong-v5") as raw, pytest.raises(headrace.OptionError, match=r"headrace\.env_spaces"):

@@ -1,12 +1,13 @@
 """Counts episodes as a paper does: by the score of a statistics wrapper, and over all of a game's lives."""
 
 from collections import defaultdict, deque
+from collections.abc import Mapping
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from headrace.core.episodes import Episodes
-from headrace.core.nest import Array
+from headrace.core.nest import Array, Nest
 from headrace.workers.envs import Vector
 
 SCORE = ("info", "episode", "r")
@@ -32,6 +33,29 @@ class _Statistics:
         return [(total - own, own) for total, own in zip(call("total_steps"), steps, strict=True)]
 
 
+class EnvPoolPoints:
+    """Adds up the unclipped points that EnvPool's Atari games give in their info, over all lives."""
+
+    def __init__(self, num_envs: int) -> None:
+        self._totals = np.zeros(num_envs)
+
+    def reset(self) -> None:
+        self._totals[:] = 0
+
+    def scored(self, info: Mapping[str, Nest], truncateds: Array) -> Mapping[str, Nest]:
+        """The info, with a score as a statistics wrapper would give it. It must see every step."""
+        self._totals += info["reward"]
+        over = np.logical_or(info["terminated"], truncateds)
+        if not over.any():
+            return info
+        scores, self._totals = self._totals, np.where(over, 0, self._totals)
+        return {"episode": {"r": scores}, "_episode": over, **info}
+
+
+def _is_envpools_atari(env: Vector) -> bool:
+    return any(kind.__module__.startswith("envpool.atari") for kind in type(env).__mro__)
+
+
 class Scores:
     """Gymnasium's RecordEpisodeStatistics and Stable-Baselines3's Monitor give a score when the game is over.
 
@@ -42,7 +66,8 @@ class Scores:
     def __init__(self, env: Vector) -> None:
         inner = env.unwrapped
         self._statistics = _Statistics(inner) if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else None
-        self.may_have_lives = bool(self._statistics and self._statistics.found)
+        self.points = EnvPoolPoints(env.num_envs) if _is_envpools_atari(inner) else None
+        self.may_have_lives = bool(self.points or (self._statistics and self._statistics.found))
         self.in_doubt: list[int] = []
         """The envs whose reset `settle` is to look at."""
         self._unscored: list[int] = []
@@ -56,6 +81,8 @@ class Scores:
 
     def reset(self) -> None:
         """Call it once all envs have been reset."""
+        if self.points:
+            self.points.reset()
         games = self._statistics.games() if self._statistics and self.may_have_lives else []
         self._given_up = {env for env, (start, steps) in enumerate(games) if steps and start == self._starts.get(env)}
         self._starts = {env: start for env, (start, _) in enumerate(games)}
@@ -66,7 +93,10 @@ class Scores:
     def note(self, ended: list[int], unscored: list[int]) -> None:
         """The `unscored` are those that terminated without a score."""
         self._has_doubted = self._has_doubted or bool(unscored)
-        if self._has_doubted:
+        if self.points:  # The end of a game always has a score.
+            for env in unscored:
+                self._was_a_life[env].append(True)
+        elif self._has_doubted:
             self.in_doubt, self._unscored = ended, unscored
         else:  # Asking takes time, and most envs never give cause to.
             for env in ended:
