@@ -50,26 +50,35 @@ def check_name(name: object) -> None:
 
 
 class EnvAccess:
-    """Sees through wrappers. A vector env other than Gymnasium's two counts as one env."""
+    """Sees through wrappers. A vector env other than Gymnasium's two counts as one env, as does a vector wrapper."""
 
     def __init__(self, made: Vector | list[MultiAgentEnv], worker_index: int) -> None:
         inner = made if isinstance(made, list) else made.unwrapped
         self._elsewhere = inner if isinstance(inner, AsyncVectorEnv) else None
         listed = inner.envs if isinstance(inner, SyncVectorEnv) else inner if isinstance(inner, list) else [made]
         self._envs: list[object] = list(listed)
+        self._around = list(_layers(made))[:-1] if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else []
         self._worker_index = worker_index
 
     def serve(self, request: EnvRequest) -> list[object]:
         """What each env answers. To a setting, that is whether it had such an attribute."""
-        if self._elsewhere:
+        holders = self._vector_wrapper_with(request.name)
+        if self._elsewhere and not holders:
             return self._serve_elsewhere(self._elsewhere, request)
-        holders = [_holder(env, request.name) for env in self._envs]
+        holders = holders or [_holder(env, request.name) for env in self._envs]
         if isinstance(request, Call):
             return [_call(getattr(holder, request.name), request) for holder in holders]
-        had: list[object] = [inspect.getattr_static(x, request.name, _ABSENT) is not _ABSENT for x in holders]
+        had: list[object] = [_has(holder, request.name) for holder in holders]
         for holder, value in zip(holders, request.share(self._worker_index, len(holders)), strict=True):
             setattr(holder, request.name, copy.deepcopy(value))
         return had
+
+    def _vector_wrapper_with(self, name: str) -> list[object]:
+        """The outermost, and only for what the envs lack: every vector wrapper has `render` and `spec` too."""
+        found = [layer for layer in self._around if _has(layer, name)][:1]
+        if found and self._elsewhere:
+            return [] if any(self._elsewhere.call("has_wrapper_attr", name)) else found
+        return [] if found and any(_has(_holder(env, name), name) for env in self._envs) else found
 
     def _serve_elsewhere(self, vector: AsyncVectorEnv, request: EnvRequest) -> list[object]:
         had = list(vector.call("has_wrapper_attr", request.name))
@@ -86,6 +95,10 @@ def _call(found: object, call: Call) -> object:
     return copy.deepcopy(found(*args, **kwargs) if callable(found) else found)
 
 
+def _has(layer: object, name: str) -> bool:
+    return inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT
+
+
 def _layers(env: object) -> Iterator[object]:
     core = getattr(env, "unwrapped", env)
     while env is not None and env is not core:
@@ -98,4 +111,4 @@ def _layers(env: object) -> Iterator[object]:
 def _holder(env: object, name: str) -> object:
     """The outermost layer that has the attribute itself, else the env within them all."""
     *wrappers, core = _layers(env)
-    return next((layer for layer in wrappers if inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT), core)
+    return next((layer for layer in wrappers if _has(layer, name)), core)

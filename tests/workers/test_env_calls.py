@@ -8,7 +8,7 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.vector import AsyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from pettingzoo.classic import rps_v2
 
 import headrace
@@ -230,3 +230,19 @@ def test_a_scripts_own_classes_come_back_as_themselves_and_unchanged(tmp_path):
         """,
     )
     assert printed.splitlines()[-2:] == ["In worker 1:", "True 2"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("vector", [SyncVectorEnv, partial(AsyncVectorEnv, context="fork")], ids=["sync", "async"])
+def test_a_vector_wrappers_own_attributes_are_reached_too(vector):
+    def make():
+        return gymnasium.wrappers.vector.NormalizeObservation(vector([partial(gymnasium.make, "CartPole-v1")] * 2))
+
+    with sample_stream(make, num_workers=0) as stream:
+        stream.next_batch()
+        stream.workers.set_attr("update_running_mean", False)
+        (before,) = stream.workers.get_attr("obs_rms")
+        stream.next_batch()
+        (after,) = stream.workers.get_attr("obs_rms")
+        assert after.count == before.count > 500
+        assert [spec.id for spec in stream.workers.get_attr("spec")] == ["CartPole-v1"] * 2
