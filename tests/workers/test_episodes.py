@@ -330,6 +330,22 @@ def test_the_score_of_envpools_atari_is_unclipped_and_over_all_lives(episodic_li
     assert batch["rewards"].max() == 1 < info["reward"].max()
 
 
+@pytest.mark.filterwarnings("ignore:EnvPool seeds")
+def test_envpools_atari_without_its_info_is_scored_by_its_rewards():
+    class Silent(gymnasium.vector.VectorWrapper):
+        def step(self, actions):
+            return *self.env.step(actions)[:4], {}
+
+    def make():
+        import envpool
+
+        return Silent(envpool.make_gymnasium("Breakout-v5", num_envs=1, num_threads=1, episodic_life=True))
+
+    with sample_stream(make, num_workers=0, seed=0) as stream:
+        batches, episodes = until_episodes(stream, 3)
+    assert [(episode.eps_id, episode.length, episode.terminated) for episode in episodes] == ends_in(batches)
+
+
 def test_a_policy_made_for_gymnasiums_atari_env_is_told_where_to_get_the_spaces():
     spaces = headrace.env_spaces("ALE/Pong-v5")
     with gymnasium.make("ALE/Pong-v5") as raw, pytest.raises(headrace.OptionError, match=r"headrace\.env_spaces"):

@@ -90,6 +90,12 @@ class Scores:
         self._was_a_life.clear()
         self._waiting.clear()
 
+    def with_points(self, info: Mapping[str, Nest], truncateds: Array) -> Mapping[str, Nest]:
+        if self.points and "reward" in info and "terminated" in info:
+            return self.points.scored(info, truncateds)
+        self.points, self.may_have_lives = None, False  # A wrapper withholds them.
+        return info
+
     def note(self, ended: list[int], unscored: list[int]) -> None:
         """The `unscored` are those that terminated without a score."""
         self._has_doubted = self._has_doubted or bool(unscored)

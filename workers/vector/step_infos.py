@@ -39,7 +39,7 @@ class StepInfos:
     def note(self, step: int, info: Mapping[str, Nest], terminateds: Array, truncateds: Array) -> None:
         """It must see every step, if there are declared keys or `by_env` is true."""
         if self.scores.points:
-            info = self.scores.points.scored(info, truncateds)
+            info = self.scores.with_points(info, truncateds)
         ended: list[int] = []
         if np.count_nonzero(terminateds) or np.count_nonzero(truncateds):
             ended = np.logical_or(terminateds, truncateds).nonzero()[0].tolist()
