@@ -12,7 +12,7 @@ class EpisodeCounter:
     def __init__(self, first_id: int, num_envs: int) -> None:
         self._ids = first_id + np.arange(num_envs)
         self._t = np.zeros(num_envs, np.int64)
-        self._returns = np.zeros(num_envs)
+        self._returns: Array = np.zeros(num_envs)
 
     @property
     def unused_id(self) -> int:
