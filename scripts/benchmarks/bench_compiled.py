@@ -14,6 +14,7 @@ from typing import Any
 import gymnasium as gym
 import ray
 import torch
+from comparison.models import TwoMLPs
 from torch import nn
 
 import headrace
@@ -35,18 +36,6 @@ class NatureCNN(nn.Module):
     def forward(self, frames: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         hidden = self.body(frames / 255)
         return self.logits(hidden), self.value(hidden)
-
-
-class TwoMLPs(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.logits, self.value = (
-            nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs))
-            for outputs in (2, 1)
-        )
-
-    def forward(self, obs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.logits(obs), self.value(obs)
 
 
 def make_pong() -> gym.vector.VectorEnv:
