@@ -17,6 +17,7 @@ from headrace.weights.shared import SharedReader
 _LEASE_S = 0.25
 _IDLE_S = 0.05
 _GATHER_S = 0.0005
+_AWAKE_S = 0.001
 TOKEN_BYTES = 8
 
 
@@ -32,6 +33,7 @@ class LeaseServer:
         self._gather_s = 0.0 if deterministic else _GATHER_S
         self.listener = Listener()
         self._session, self._shared = session, shared
+        self._in_demand = False
         self._waiting: deque[tuple[Connection, memoryview]] = deque()
 
     def lease(self, token: bytes) -> None:
@@ -48,9 +50,13 @@ class LeaseServer:
         self._waiting += self.listener.poll(0)
 
     def _wait_for_request(self) -> bool:
-        idle_at = time.monotonic() + _IDLE_S
-        while not self._waiting and (left := idle_at - time.monotonic()) > 0:
-            self._waiting += self.listener.poll(left)
+        """Waking a sleeping CPU takes longer than a small fragment does, so while requests come fast it stays awake."""
+        if self._waiting:
+            return True
+        began = time.monotonic()
+        while not self._waiting and (waited := time.monotonic() - began) < _IDLE_S:
+            self._waiting += self.listener.poll(0 if self._in_demand and waited < _AWAKE_S else _IDLE_S - waited)
+        self._in_demand = time.monotonic() - began < _AWAKE_S
         return bool(self._waiting)
 
     def _serve_next(self) -> None:
