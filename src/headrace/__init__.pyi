@@ -23,9 +23,10 @@ from .core.interfaces import Policy as Policy
 from .core.interfaces import PolicyOutput as PolicyOutput
 from .core.interfaces import Worker as Worker
 from .core.multi_agent import MultiAgentBatch as MultiAgentBatch
+from .learn.returns import gae as gae
+from .learn.returns import next_values as next_values
+from .learn.returns import vtrace as vtrace
 from .learn.tensors import to_torch as to_torch
-from .learn.vtrace import next_values as next_values
-from .learn.vtrace import vtrace as vtrace
 from .policies.building import create_policy_for_framework as create_policy_for_framework
 from .policies.calling import validate_policy_id as validate_policy_id
 from .policies.local_inference import local_policy_inference as local_policy_inference

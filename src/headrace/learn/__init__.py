@@ -1,1 +1,1 @@
-"""What a learner needs beside its batches: V-trace and tensors."""
+"""What a learner needs beside its batches: V-trace, GAE and tensors."""

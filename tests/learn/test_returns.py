@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace import HeadraceError, SampleBatch, next_values, to_torch, vtrace
+from headrace import HeadraceError, SampleBatch, gae, next_values, to_torch, vtrace
 
 
 def random_rollout(seed, steps=7, unrolls=3):
@@ -60,6 +60,58 @@ bars = st.floats(0, 3) | st.just(math.inf)
 def test_vtrace_equals_the_papers_sum(rollout, options, convert):
     expected = the_papers_sum(rollout, **options)
     np.testing.assert_allclose([np.asarray(x) for x in vtrace(**convert(rollout), **options)], expected, atol=1e-8)
+
+
+def without_logps(rollout):
+    return {name: value for name, value in rollout.items() if not name.endswith("logp")}
+
+
+def mean_of_n_step_returns(rollout, gamma, lambda_):
+    """The lambda-return, as Sutton and Barto define it: the longest return takes all the weight that is left."""
+    returns = np.zeros_like(rollout["values"])
+    for s, b in np.ndindex(returns.shape):
+        end = last_row(rollout, s, b)
+        for last in range(s, end + 1):
+            earned = sum(gamma ** (t - s) * rollout["rewards"][t, b] for t in range(s, last + 1))
+            weight = lambda_ ** (last - s) * (1 if last == end else 1 - lambda_)
+            returns[s, b] += weight * (earned + gamma ** (last + 1 - s) * successor_value(rollout, last, b))
+    return returns
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=100)
+@given(
+    rollout=st.builds(random_rollout, st.integers(0, 10**6), st.integers(1, 9), st.integers(1, 4)),
+    options=st.fixed_dictionaries({"gamma": st.floats(0, 1), "lambda_": st.floats(0, 1)}),
+    convert=st.sampled_from([dict, to_torch]),
+)
+def test_gae_gives_the_lambda_return_and_its_distance_from_the_value(rollout, options, convert):
+    expected = mean_of_n_step_returns(rollout, **options)
+    result = gae(**convert(without_logps(rollout)), **options)
+    np.testing.assert_allclose(np.asarray(result.returns), expected, atol=1e-8)
+    np.testing.assert_allclose(np.asarray(result.advantages), expected - rollout["values"], atol=1e-8)
+
+
+def test_gae_learns_nothing_from_padding_whatever_it_holds():
+    rollout = without_logps(random_rollout(6))
+    valid = np.tile(np.arange(7)[:, None] < 4, 3)
+    rollout["rewards"][4:] = rollout["next_values"][4:] = np.nan
+    returns, advantages = gae(**rollout, valid=valid)
+    np.testing.assert_allclose([returns[:4], advantages[:4]], gae(**{name: x[:4] for name, x in rollout.items()}))
+    assert (returns[4:] == rollout["values"][4:]).all() and not advantages[4:].any()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"values": np.zeros(21)}, r"values must have shape \[T, B\]"),
+        ({"valid": np.ones(7)}, r"valid has shape \[7\]"),
+        ({"gamma": math.inf}, "gamma"),
+        ({"lambda_": 95}, "lambda_ must be between 0 and 1, not 95"),
+    ],
+)
+def test_gae_names_bad_input(change, message):
+    with pytest.raises(HeadraceError, match=message):
+        gae(**without_logps(random_rollout(5)) | change)
 
 
 def test_on_policy_targets_are_n_step_returns():
@@ -119,12 +171,12 @@ def test_results_have_the_device_and_precision_of_values_and_no_gradient(device)
         assert (result.device.type, result.dtype, result.requires_grad) == (device, torch.float32, False)
 
 
-def test_vtrace_on_arrays_does_not_load_torch():
+def test_vtrace_on_arrays_loads_neither_torch_nor_jax():
     program = (
         "import sys, headrace\n"
         "names = 'behaviour_logp target_logp rewards values next_values terminateds truncateds'.split()\n"
         "headrace.vtrace(**dict.fromkeys(names, [[0.0]]))\n"
-        "assert 'torch' not in sys.modules"
+        "assert not {'torch', 'jax'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
 

@@ -1,0 +1,183 @@
+"""V-trace (Espeholt et al. 2018) and GAE (Schulman et al. 2016), for NumPy, torch and JAX alike."""
+
+import math
+from typing import Generic, NamedTuple, SupportsFloat, TypeVar
+
+import numpy as np
+from array_api_compat import is_jax_array
+
+from headrace.core.checks import real_number
+from headrace.core.errors import BatchError, OptionError
+from headrace.learn.arrays import Arrays, Native, Numbers, Shaped, is_traced
+
+Values = TypeVar("Values", bound=Shaped)
+
+
+class VTraceReturns(NamedTuple, Generic[Values]):
+    vs: Values
+    """The targets for the values, `[T, B]`."""
+    pg_advantages: Values
+    """The weights of the log-probabilities in the policy gradient, `[T, B]`. They include the importance ratio."""
+
+
+class GAEReturns(NamedTuple, Generic[Values]):
+    returns: Values
+    """The targets for the values, `[T, B]`: the values plus the advantages."""
+    advantages: Values
+    """`[T, B]`, not normalised."""
+
+
+def _option(arrays: Arrays, name: str, value: Native, at_most: float = math.inf) -> Native:
+    """A number from 0 to `at_most`. Of one that is traced, only the shape is known."""
+    if is_traced(value):
+        return arrays.shaped(name, value, (), "one number")
+    if is_jax_array(value) and not value.ndim:
+        value = value.item()
+    if at_most == math.inf and value == math.inf:
+        return math.inf
+    if real_number(name, value, allow_zero=True) > at_most:
+        raise OptionError(f"{name} must be between 0 and {at_most}, not {value}.")
+    return float(value)
+
+
+class _Steps:
+    """What both estimators make of a batch: temporal differences, and their sum up to the end of each episode."""
+
+    def __init__(
+        self,
+        arrays: Arrays,
+        *,
+        rewards: Numbers,
+        next_values: Numbers,
+        terminateds: Numbers,
+        truncateds: Numbers,
+        gamma: SupportsFloat,
+        lambda_: SupportsFloat,
+        valid: Numbers | None,
+    ) -> None:
+        self._arrays, self._xp = arrays, arrays.xp
+        self._gamma, self._lambda = _option(arrays, "gamma", gamma, 1), _option(arrays, "lambda_", lambda_, 1)
+        self._rewards, next_values = arrays.rows("rewards", rewards), arrays.rows("next_values", next_values)
+        terminated = arrays.rows("terminateds", terminateds) != 0
+        self.ended = terminated | (arrays.rows("truncateds", truncateds) != 0)
+        self._valid = None if valid is None else arrays.rows("valid", valid) != 0
+        self.successors = self._xp.where(terminated, 0.0, next_values)
+
+    def _unpadded(self, array: Native) -> Native:
+        return array if self._valid is None else self._xp.where(self._valid, array, 0.0)
+
+    def differences(self, weights: Native, successors: Native) -> Native:
+        return self._unpadded(weights * (self._rewards + self._gamma * successors - self._arrays.values))
+
+    def traced_sum(self, weights: Native, trace_weights: Native) -> Native:
+        decays = self._unpadded(self._xp.where(self.ended, 0.0, self._gamma * self._lambda * trace_weights))
+        return self._arrays.sum_backwards(self.differences(weights, self.successors), decays)
+
+
+def vtrace(
+    *,
+    behaviour_logp: Numbers,
+    target_logp: Numbers,
+    rewards: Numbers,
+    values: Values,
+    next_values: Numbers,
+    terminateds: Numbers,
+    truncateds: Numbers,
+    gamma: SupportsFloat = 0.99,
+    rho_bar: SupportsFloat = 1.0,
+    c_bar: SupportsFloat = 1.0,
+    pg_rho_bar: SupportsFloat = 1.0,
+    lambda_: SupportsFloat = 1.0,
+    valid: Numbers | None = None,
+) -> VTraceReturns[Values]:
+    """Returns `(vs, pg_advantages)`, which carry no gradient. Every array is `[T, B]`, of NumPy, torch or JAX.
+
+    `next_values[t]` is the value of row t's true successor. A termination bootstraps from zero, a truncation from
+    `next_values`, and both cut the trace. The importance ratio is clipped at `rho_bar` in the temporal differences,
+    at `c_bar` in the trace and at `pg_rho_bar` in the advantages; `math.inf` clips nothing.
+
+    For a multi-agent batch pass its `valid` column: padding then adds nothing to the rows before it, and has no
+    advantage and no value error of its own.
+
+    Under `jax.jit` any argument may be traced. The range of a traced number is not checked.
+    """
+    bars = {"rho_bar": rho_bar, "c_bar": c_bar, "pg_rho_bar": pg_rho_bar}
+    others = target_logp, behaviour_logp, rewards, next_values, terminateds, truncateds, valid, gamma, lambda_
+    arrays = Arrays(values, *others, *bars.values())
+    steps = _Steps(
+        arrays,
+        rewards=rewards,
+        next_values=next_values,
+        terminateds=terminateds,
+        truncateds=truncateds,
+        gamma=gamma,
+        lambda_=lambda_,
+        valid=valid,
+    )
+    xp = arrays.xp
+    with np.errstate(over="ignore"):
+        ratios = xp.exp(arrays.rows("target_logp", target_logp) - arrays.rows("behaviour_logp", behaviour_logp))
+    rhos, cs, pg_rhos = (xp.clip(ratios, max=_option(arrays, name, bar)) for name, bar in bars.items())
+    vs = arrays.values + steps.traced_sum(rhos, cs)
+    following = xp.where(steps.ended, steps.successors, xp.concat([vs[1:], steps.successors[-1:]]))
+    return VTraceReturns(vs, steps.differences(pg_rhos, following))
+
+
+def gae(
+    *,
+    rewards: Numbers,
+    values: Values,
+    next_values: Numbers,
+    terminateds: Numbers,
+    truncateds: Numbers,
+    gamma: SupportsFloat = 0.99,
+    lambda_: SupportsFloat = 0.95,
+    valid: Numbers | None = None,
+) -> GAEReturns[Values]:
+    """Returns `(returns, advantages)`, which carry no gradient. Every array is `[T, B]`, of NumPy, torch or JAX.
+
+    A row's advantage is the sum of the temporal differences from it to the end of its episode or unroll, each
+    discounted by `gamma * lambda_` a step. `next_values`, the end flags, `valid` and `jax.jit` are as for `vtrace`.
+    """
+    arrays = Arrays(values, rewards, next_values, terminateds, truncateds, valid, gamma, lambda_)
+    steps = _Steps(
+        arrays,
+        rewards=rewards,
+        next_values=next_values,
+        terminateds=terminateds,
+        truncateds=truncateds,
+        gamma=gamma,
+        lambda_=lambda_,
+        valid=valid,
+    )
+    ones = arrays.xp.ones_like(arrays.values)
+    advantages = steps.traced_sum(ones, ones)
+    return GAEReturns(arrays.values + advantages, advantages)
+
+
+def next_values(
+    values: Values, bootstrap_values: Numbers, final_values: Numbers, final_index: tuple[Shaped, ...]
+) -> Values:
+    """The value of each row's true successor, `[T, B]`, without a gradient.
+
+    Most successors are the next row, so the network needs to see only `bootstrap_obs` and `final_obs` in addition:
+
+        view = batch.time_major()
+        next_values(values, value_fn(view["bootstrap_obs"]), value_fn(view["final_obs"]), view["final_index"])
+
+    A `final_index` that does not fit is an error, unless `jax.jit` traces it: its entries beyond the end are then
+    skipped, so `final_obs` can be padded to a fixed size.
+    """
+    if not isinstance(final_index, tuple) or len(final_index) != 2:
+        raise BatchError('final_index must be the pair of arrays in batch.time_major()["final_index"].')
+    index: tuple[Native, ...] = final_index
+    arrays = Arrays(values, bootstrap_values, final_values, *filter(is_traced, index))
+    last = arrays.shaped("bootstrap_values", bootstrap_values, (arrays.values.shape[1],), "one value an unroll")
+    finals = arrays.shaped("final_values", final_values, (len(index[0]),), "one value an ended episode")
+    successors: Values = arrays.xp.concat([arrays.values[1:], last[None]])
+    if len(finals):
+        try:
+            successors = arrays.put(successors, index, finals)
+        except IndexError as error:
+            raise BatchError(f"final_index does not fit values, which must be [T, B]: {error}") from error
+    return successors
