@@ -4,7 +4,17 @@ import pytest
 import torch
 from torch import nn
 
-from headrace import HeadraceError, RolloutWorker, SampleBatch, TorchPolicy, next_values, to_torch
+from headrace import (
+    HeadraceError,
+    Recorder,
+    RolloutWorker,
+    SampleBatch,
+    TorchPolicy,
+    env_spaces,
+    next_values,
+    read_recording,
+    to_torch,
+)
 from headrace.core import nest
 
 
@@ -121,3 +131,67 @@ def test_a_recurrent_module_refuses_to_go_without_state(sample):
         policy.evaluate(stateless[0])
     with pytest.raises(HeadraceError, match="get_initial_state"):
         policy.compute_actions(stateless[0]["obs"], ())
+
+
+@pytest.mark.parametrize("convert", [lambda batch: batch, to_torch, dict])
+def test_flat_minibatches_are_scored_as_the_worker_scored_their_rows(sample, convert):
+    policy, fragments = sample(FeedForward)
+    for rows in SampleBatch.concat_samples(fragments).minibatches(2, 0, flat=True):
+        now = policy.evaluate(convert(rows))
+        assert now.logp.requires_grad and now.entropy.shape == (120,) and now.logits.shape == (120, 2)
+        np.testing.assert_allclose(now.logp.detach(), rows["action_logp"], atol=1e-4)
+        np.testing.assert_allclose(now.values.detach(), rows["vf_preds"], atol=1e-4)
+
+
+def test_a_recording_is_evaluated_with_its_masks(tmp_path):
+    class Table(nn.Embedding):
+        def __init__(self):
+            super().__init__(500, 6)
+
+    policy = TorchPolicy(*env_spaces("Taxi-v4"), {"module_class": Table, "seed": 0})
+    with RolloutWorker("Taxi-v4", policy, seed=0) as worker, Recorder(tmp_path) as recorder:
+        recorder.write(worker.sample())
+    [rows] = read_recording(tmp_path)
+    assert not rows["action_mask"].all() and policy.evaluate(rows).values is None
+    np.testing.assert_allclose(policy.evaluate(rows).logp.detach(), rows["action_logp"], atol=1e-5)
+
+
+def test_minibatches_of_unrolls_start_from_their_own_state(sample):
+    policy, fragments = sample(Lstm)
+    for part in SampleBatch.concat_samples(fragments).minibatches(3, 0):
+        np.testing.assert_allclose(policy.evaluate(part).logp.detach(), part.time_major()["action_logp"], atol=1e-4)
+
+
+@pytest.mark.parametrize("module_class", [Lstm, Gru, FeedForward])
+def test_burn_in_changes_no_result_and_no_gradient_reaches_its_rows(sample, module_class):
+    policy, fragments = sample(module_class)
+    view = to_torch(SampleBatch.concat_samples(fragments).time_major())
+    view["obs"].requires_grad_()
+    burnt = policy.evaluate(view, burn_in=2)
+    torch.testing.assert_close(tuple(burnt), tuple(policy.evaluate(view)))
+    (burnt.logp + burnt.values + burnt.entropy).sum().backward()
+    assert view["obs"].grad.flatten(1).any(1).tolist() == [False, False, True, True, True]
+
+
+def test_burn_in_under_autocast_still_trains_the_weights(sample):
+    policy, fragments = sample(Gru)
+    with torch.autocast("cpu"):
+        policy.evaluate(fragments[0], burn_in=2).values.sum().backward()
+    assert policy.module.head.weight.grad.any()
+
+
+@pytest.mark.parametrize(
+    ("module_class", "given", "burn_in", "message"),
+    [
+        (Gru, lambda batch: batch.minibatches(1, flat=True)[0], 0, "recurrent.*flat"),
+        (FeedForward, lambda batch: batch.minibatches(1, flat=True)[0], 1, "burn_in=1.*flat"),
+        (FeedForward, lambda batch: {name: batch.time_major()[name] for name in batch}, 0, r"shape \[5, 3"),
+        (FeedForward, lambda batch: {"obs": batch["obs"]}, 0, "with 'obs' and 'actions'"),
+        (Gru, lambda batch: batch, 5, "burn_in=5 leaves nothing"),
+        (Gru, lambda batch: batch, -1, "burn_in must be at least 0"),
+    ],
+)
+def test_a_batch_that_cannot_be_evaluated_so_is_refused(sample, module_class, given, burn_in, message):
+    policy, fragments = sample(module_class)
+    with pytest.raises(HeadraceError, match=message):
+        policy.evaluate(given(fragments[0]), burn_in=burn_in)

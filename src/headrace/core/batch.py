@@ -1,14 +1,14 @@
 """SampleBatch: steps of experience, stored unroll after unroll."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Self
 
 import numpy as np
 
-from headrace.core import codec, nest
-from headrace.core.checks import whole_number
-from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, INITIAL_STATE, PARTS, episode_ends
+from headrace.core import codec, nest, selection
+from headrace.core.checks import flag, whole_number
+from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, INITIAL_STATE, PARTS, POSITION, episode_ends
 from headrace.core.dtypes import with_rows
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
@@ -194,6 +194,8 @@ class SampleBatch(MutableMapping[str, Nest]):
         if "obs" not in self:
             raise BatchError("next_obs() needs an 'obs' column.")
         ends, length = self.episode_ends(), self._unroll_length or max(self._count, 1)
+        if self._unroll_length is None:
+            self._check_successors_follow(ends)
         if self.final_obs is None and ends.any():
             raise BatchError("next_obs() needs final_obs, since episodes end in this batch.")
         if self.bootstrap_obs is None and not ends[length - 1 :: length].all():
@@ -203,6 +205,41 @@ class SampleBatch(MutableMapping[str, Nest]):
             if known is not None:
                 successors = nest.map_leaves(partial(with_rows, rows), successors, known)
         return successors
+
+    def _check_successors_follow(self, ends: Array) -> None:
+        """In a flat batch only an episode's end, or the very next row, says what followed a row."""
+        known = ends.copy()
+        if all(name in self for name in POSITION):
+            known[:-1] |= (self["eps_id"][1:] == self["eps_id"][:-1]) & (self["t"][1:] == self["t"][:-1] + 1)
+        else:
+            known[:-1] = True
+        if "valid" in self:
+            known |= np.logical_not(self["valid"])
+        if not known.all():
+            raise BatchError(
+                f"next_obs() lacks the successor of row {known.argmin()}: a flat batch has no bootstrap_obs, and the "
+                'next row does not follow it. Before you take single rows, set batch["new_obs"] = batch.next_obs().'
+            )
+
+    def select(self, indices: selection.Indices) -> "SampleBatch":
+        """A new batch of those unrolls, in that order; of a flat batch, of those rows. It shares no memory with this.
+
+        `indices` is a list or array of whole numbers, which may repeat or count from the end; or one flag for each
+        unroll or row; or a slice. Each unroll takes its `bootstrap_obs`, `initial_state` and `final_obs` along.
+        """
+        length = self._unroll_length
+        chosen = selection.positions(indices, self._count // (length or 1), "unrolls" if length else "rows")
+        return _taken(self, length, [chosen])[0]
+
+    def minibatches(
+        self, num_minibatches: int, rng: selection.Randomness = None, *, flat: bool = False
+    ) -> list["SampleBatch"]:
+        """Shuffled new batches that together hold every step once, and differ in size by one unroll or row at most.
+
+        They hold whole unrolls, as from `select`, and those that share a `team` stay together. With `flat`, or of a
+        flat batch, they are flat and hold single rows, without padding. `rng` is a NumPy Generator or a seed.
+        """
+        return split([self], num_minibatches, rng, flat)[0]
 
     def pack(self, length: int, compress: bool = True) -> codec.Packed:
         """The batch as it travels, in unrolls of `length` rows."""
@@ -251,3 +288,24 @@ class SampleBatch(MutableMapping[str, Nest]):
             if problem := codec.layout_for(other, 1)[1].difference(first):
                 raise BatchError(f"Batch {index} does not match batch 0: {problem}.")
         return SampleBatch.from_parts(nest.concatenate(parts), sum(batch.count for batch in given), length)
+
+
+def _taken(batch: SampleBatch, length: int | None, choices: Sequence[Array]) -> list[SampleBatch]:
+    taken = zip(selection.take(batch.parts, batch.count, length, choices), choices, strict=True)
+    return [SampleBatch.from_parts(parts, len(chosen) * (length or 1), length) for parts, chosen in taken]
+
+
+def split(
+    batches: Sequence[SampleBatch], num_minibatches: int, rng: selection.Randomness, flat: bool
+) -> list[list[SampleBatch]]:
+    """The minibatches of each batch. Some may be empty, but never those of all batches in one place."""
+    lengths = [None if flag("flat", flat) else batch.unroll_length for batch in batches]
+    pairs = list(zip(batches, lengths, strict=True))
+    units = [
+        np.flatnonzero(batch["valid"]) if not length and "valid" in batch else np.arange(batch.count // (length or 1))
+        for batch, length in pairs
+    ]
+    in_teams = all(length and "team" in batch for batch, length in pairs)
+    teams = [batch["team"][::length] for batch, length in pairs] if in_teams else None
+    dealt = selection.deal(units, teams, num_minibatches, rng, "unrolls" if any(lengths) else "steps")
+    return [_taken(batch, length, choices) for (batch, length), choices in zip(pairs, dealt, strict=True)]

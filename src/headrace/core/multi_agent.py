@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Self
 
-from headrace.core.batch import SampleBatch
+from headrace.core.batch import SampleBatch, split
 from headrace.core.errors import BatchError
 from headrace.core.nest import Nest
+from headrace.core.selection import Indices, Randomness
 
 
 class MultiAgentBatch(MutableMapping[str, SampleBatch]):
@@ -61,6 +62,27 @@ class MultiAgentBatch(MutableMapping[str, SampleBatch]):
 
     def time_major(self) -> dict[str, dict[str, Nest]]:
         return {policy_id: batch.time_major() for policy_id, batch in self.items()}
+
+    def select(self, indices: Mapping[str, Indices]) -> "MultiAgentBatch":
+        """A new batch of the policies that `indices` names, each with the unrolls given for it."""
+        if not isinstance(indices, Mapping):
+            raise BatchError(f"A MultiAgentBatch selects by policy: pass a dict of indices for any of {list(self)}.")
+        if unknown := [policy_id for policy_id in indices if policy_id not in self]:
+            raise BatchError(f"This batch has no policy {unknown[0]!r}, only {list(self)}.")
+        return MultiAgentBatch({policy_id: self[policy_id].select(chosen) for policy_id, chosen in indices.items()})
+
+    def minibatches(
+        self, num_minibatches: int, rng: Randomness = None, *, flat: bool = False
+    ) -> list["MultiAgentBatch"]:
+        """As `SampleBatch.minibatches`, with each policy's steps spread evenly. One with too few is absent from some.
+
+        Unrolls that share a `team` stay together, whichever policies played them.
+        """
+        by_policy = split(list(self.values()), num_minibatches, rng, flat)
+        return [
+            MultiAgentBatch({policy_id: part for policy_id, part in zip(self, parts, strict=True) if part.count})
+            for parts in zip(*by_policy, strict=True)
+        ]
 
     def compress(self) -> Self:
         self._counted = {policy_id: self._valid_steps(policy_id) for policy_id in self}

@@ -1,6 +1,9 @@
-"""The learner's pass over a time-major batch."""
+"""The learner's pass over a time-major or flat batch."""
 
+import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +11,7 @@ import torch
 from torch import Tensor
 
 from headrace.core import nest
-from headrace.core.errors import BatchError
+from headrace.core.errors import BatchError, OptionError
 from headrace.core.nest import Nest
 from headrace.policies import distributions
 from headrace.policies.distributions import FORBIDDEN, HALF_LOG_TWO_PI, LEAST_ALLOWED, Choices, Gaussian
@@ -16,7 +19,10 @@ from headrace.policies.torch.network import Network, Step, map_tensors, to_numpy
 
 
 class Evaluation(NamedTuple):
-    """What the module makes of a batch now. The three kinds of values are None if it gives no value."""
+    """What the module makes of a batch now. The three kinds of values are None if it gives no value.
+
+    Of a flat batch, `[N]` stands for `[T, B]`, and there are no `bootstrap_values` or `final_values`.
+    """
 
     logp: Tensor
     """Of the batch's actions, `[T, B]`."""
@@ -30,15 +36,36 @@ class Evaluation(NamedTuple):
     """Of `final_obs`, `[K]`, without a gradient."""
 
 
-def evaluate(network: Network, distribution: Choices | Gaussian, view: Mapping[str, Nest]) -> Evaluation:
-    def read(name: str, convert: Callable[[Nest], Tensor] = network.tensor) -> Nest:
-        if view.get(name) is None:
-            raise BatchError(f"evaluate() needs {name!r}, which this batch lacks.")
-        return map_tensors(convert, view[name])
+def evaluate(network: Network, distribution: Choices | Gaussian, view: Mapping[str, Nest], burn_in: int) -> Evaluation:
+    """`view` is time-major if it has a `final_index`, and else flat."""
+    if "final_index" in view:
+        return _evaluate_unrolls(network, distribution, view, burn_in)
+    if network.recurrent or burn_in:
+        raise BatchError(
+            f"{'The module is recurrent' if network.recurrent else f'burn_in={burn_in}'}, so evaluate() needs unrolls, "
+            "but this batch is flat. Pass a batch with an unroll_length, or the whole dict from its time_major()."
+        )
+    actions, obs = _read(view, "actions", network.exact_tensor), _read(view, "obs", network.tensor)
+    if not actions.ndim or actions.shape[1:].numel() != math.prod(distribution.space.shape or ()):
+        raise BatchError(
+            f"actions has shape {list(actions.shape)}, which is not one action of {distribution.space} a row. Pass a "
+            "flat batch, or the whole dict from time_major()."
+        )
+    logits, values, _ = network.step(obs, (), len(actions))
+    mask = _read(view, "action_mask", network.tensor) if "action_mask" in view else None
+    scores = _score(distribution, logits, mask, actions)
+    return Evaluation(*scores, None if values is None else values.reshape(-1), None, None)
 
+
+def _evaluate_unrolls(
+    network: Network, distribution: Choices | Gaussian, view: Mapping[str, Nest], burn_in: int
+) -> Evaluation:
+    read = partial(_read, view, convert=network.tensor)
     # In a half-precision module's dtype they would no longer be the actions that were taken.
-    actions, obs = read("actions", network.exact_tensor), read("obs")
+    actions, obs = read("actions", convert=network.exact_tensor), read("obs")
     steps, unrolls = actions.shape[:2]
+    if burn_in >= steps:
+        raise OptionError(f"burn_in={burn_in} leaves nothing to learn from in unrolls of {steps} rows.")
     if network.recurrent:
         if not nest.leaves(state := read("initial_state")):
             raise BatchError("The module is recurrent, but this batch's initial_state is empty.")
@@ -46,16 +73,13 @@ def evaluate(network: Network, distribution: Choices | Gaussian, view: Mapping[s
         if "valid" in view:
             # The first padding row shows the last real row's successor, which must be valued with that row's state.
             starts &= read("valid").bool()
-        logits, values, states = _unroll(network, obs, state, starts)
+        logits, values, states = _unroll(network, obs, state, starts, burn_in)
     else:
         logits, values, states = network.step(map_tensors(_merge, obs), (), steps * unrolls)
-    logits = logits if logits.dtype is torch.float64 else logits.float()
+        if burnt := burn_in * unrolls:
+            logits, values = _detached(logits, burnt), None if values is None else _detached(values, burnt)
     mask = map_tensors(_merge, read("action_mask")) if "action_mask" in view else None
-    if isinstance(distribution, Choices):
-        logp, entropy = _score_choices(distribution, logits, mask, _merge(actions))
-    else:
-        distributions.refuse_mask(mask, distribution.space)
-        logp, entropy = _score_normal(logits, _merge(actions))
+    logp, entropy, logits = _score(distribution, logits, mask, _merge(actions))
     scores = logp.reshape(steps, unrolls), entropy.reshape(steps, unrolls), logits.reshape(steps, unrolls, -1)
     if values is None:
         return Evaluation(*scores, None, None, None)
@@ -69,6 +93,27 @@ def evaluate(network: Network, distribution: Choices | Gaussian, view: Mapping[s
         _, rest, _ = network.infer(beyond, left, unrolls + len(ends[0]))
     assert rest is not None
     return Evaluation(*scores, values.reshape(steps, unrolls), rest.reshape(-1)[:unrolls], rest.reshape(-1)[unrolls:])
+
+
+def _read(view: Mapping[str, Nest], name: str, convert: Callable[[Nest], Tensor]) -> Nest:
+    if view.get(name) is None:
+        raise BatchError(f"evaluate() needs {name!r}, which this batch lacks.")
+    return map_tensors(convert, view[name])
+
+
+def _detached(tensor: Tensor, rows: int) -> Tensor:
+    return torch.cat([tensor[:rows].detach(), tensor[rows:]])
+
+
+def _score(
+    distribution: Choices | Gaussian, logits: Tensor, mask: Nest, actions: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's log-probability and entropy, and the logits in at least single precision."""
+    logits = logits if logits.dtype is torch.float64 else logits.float()
+    if isinstance(distribution, Choices):
+        return *_score_choices(distribution, logits, mask, actions), logits
+    distributions.refuse_mask(mask, distribution.space)
+    return *_score_normal(logits, actions), logits
 
 
 def _score_choices(choices: Choices, logits: Tensor, mask: Nest, actions: Tensor) -> tuple[Tensor, Tensor]:
@@ -102,17 +147,20 @@ def _join(*leaves: Nest) -> Nest:
     return torch.cat(leaves) if isinstance(leaves[0], Tensor) else np.concatenate(leaves)
 
 
-def _unroll(network: Network, obs: Nest, state: Nest, starts: Tensor) -> Step:
+def _unroll(network: Network, obs: Nest, state: Nest, starts: Tensor, burn_in: int) -> Step:
     """Returns logits and values with time and batch merged, and the state after each row, `[T, B, ...]`."""
     unrolls = starts.shape[1]
     fresh = network.initial_state(unrolls)
     state = map_tensors(lambda _, leaf: leaf, fresh, state)  # A batch holds a named tuple as a plain one.
     outputs: list[Step] = []
     for t, any_start in enumerate(starts.any(1).tolist()):
-        if any_start:
-            state = _where(starts[t], fresh, state)
-        outputs.append(network.step(nest.take(obs, t), state, unrolls))
-        state = map_tensors(network.tensor, outputs[-1][2])  # In the precision in which a worker passes it on.
+        with torch.no_grad() if t < burn_in else nullcontext():
+            if any_start:
+                state = _where(starts[t], fresh, state)
+            outputs.append(network.step(nest.take(obs, t), state, unrolls))
+            state = map_tensors(network.tensor, outputs[-1][2])  # In the precision in which a worker passes it on.
+        if t + 1 == burn_in:
+            torch.clear_autocast_cache()  # Autocast would go on with the weights that it cast without a gradient.
     logits, values, states = zip(*outputs, strict=True)
     stacked = map_tensors(lambda *parts: torch.stack(parts), *states)
     return torch.cat(logits), None if values[0] is None else torch.cat(values), stacked

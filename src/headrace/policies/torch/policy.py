@@ -109,17 +109,23 @@ class TorchPolicy:
         state = map_tensors(to_numpy, state) if network.recurrent else ()
         return self._head.act(logits, values, state, explore, action_mask)
 
-    def evaluate(self, batch: Mapping[str, Nest]) -> Evaluation:
+    def evaluate(self, batch: Mapping[str, Nest], *, burn_in: int = 0) -> Evaluation:
         """Runs the module over a `SampleBatch` or its `time_major()`, as arrays or tensors, with gradients.
 
-        A recurrent module starts from `initial_state`, and afresh at each episode's first row, as on the worker.
+        A recurrent module starts from `initial_state`, and afresh at each episode's first row, as on the worker. The
+        first `burn_in` rows of each unroll only bring the state up to date: no gradient flows from or into them. The
+        results stay `[T, B]`.
+
+        A feed-forward module also takes a flat batch, or a dict of its columns, and the results are then `[N]`. It
+        needs only `obs` and `actions`.
         """
-        if isinstance(batch, SampleBatch):
+        burn_in = whole_number("burn_in", burn_in, minimum=0)
+        if isinstance(batch, SampleBatch) and batch.unroll_length:
             batch = batch.time_major()
-        if not isinstance(batch, Mapping) or "final_index" not in batch:
+        if not isinstance(batch, Mapping) or not ("final_index" in batch or {"obs", "actions"} <= batch.keys()):
             raise BatchError(
-                "evaluate() takes a SampleBatch, or the dict from its time_major(). Of a MultiAgentBatch, pass one "
-                "policy's part."
+                "evaluate() takes a SampleBatch, the dict from its time_major(), or a flat batch with 'obs' and "
+                "'actions'. Of a MultiAgentBatch, pass one policy's part."
             )
         if not self._warned and (kind := next(self._network.modes.unlike_acting(), None)):
             self._warned = True
@@ -130,7 +136,7 @@ class TorchPolicy:
             )
         order = structure_of(self.observation_space)
         seen = {name: nest.in_order(batch.get(name), order) for name in ("obs", "bootstrap_obs", "final_obs")}
-        return evaluate(self._network, self._head.distribution, {**batch, **seen})
+        return evaluate(self._network, self._head.distribution, {**batch, **seen}, burn_in)
 
     def get_weights(self) -> dict[str, Array]:
         """A snapshot of the module's `state_dict()`, which later optimiser steps do not change."""
