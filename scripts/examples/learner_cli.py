@@ -27,6 +27,7 @@ def make_parser(description: str, max_steps: int) -> argparse.ArgumentParser:
     parser.add_argument("--deterministic", action="store_true", help="make the run repeatable")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the learning curve (needs headrace[plot])")
     parser.add_argument("--logdir", type=Path, metavar="DIR", help="write for TensorBoard (needs tensorboard)")
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="write the learning curve, one row an update")
     parser.add_argument("--json", action="store_true", help="end with the result as one line of JSON")
     return parser
 
@@ -77,6 +78,10 @@ def run(parser: argparse.ArgumentParser, train: Callable[[argparse.Namespace, Pr
     curve = progress.curve
     if args.json:  # JSON has no NaN, which is the mean until an episode ends.
         print(json.dumps({key: None if math.isnan(value) else value for key, value in curve[-1].items()}))
+    if args.csv:
+        args.csv.parent.mkdir(parents=True, exist_ok=True)
+        rows = (f"{point['env_steps']},{point['seconds']},{point['episode_return_mean']:.6g}\n" for point in curve)
+        args.csv.write_text("env_steps,seconds,score\n" + "".join(rows))
     if args.plot:
         from matplotlib.figure import Figure
 
