@@ -1,5 +1,6 @@
 """An episode as msgpack, in the form of RLlib's `SingleAgentEpisode` state."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,11 +8,24 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.errors import BatchError, StorageError
 from headrace.core.nest import Array, Nest
+from headrace.replay.offline.content import Bytes
 from headrace.replay.offline.episode_joiner import EpisodeRows
 from headrace.replay.offline.extras import msgpack
-from headrace.replay.offline.rows import BOOKKEEPING, Description, Rows, flat_array, in_file_order, restore, signature
+from headrace.replay.offline.long_arrays import LongArray, held
+from headrace.replay.offline.long_cell import LongCell
+from headrace.replay.offline.rows import (
+    BOOKKEEPING,
+    Description,
+    Rows,
+    flat_array,
+    in_file_order,
+    nbytes,
+    restore,
+    signature,
+)
 
 _NEEDED = ("obs", "new_obs", "actions", "rewards")
+_LONG_BYTES = 1 << 20
 _NOT_EXTRAS = frozenset((*_NEEDED, *BOOKKEEPING))
 
 
@@ -28,9 +42,15 @@ def check_packable(rows: Rows) -> None:
         raise BatchError("With write_episodes, 'obs' and 'new_obs' must have the same dtypes and shapes.")
 
 
-def _pack_array(array: Array) -> dict[bytes, object]:
+def _pack_array(long: LongCell | None, array: Array | LongArray) -> dict[bytes, object]:
     """The form that msgpack-numpy reads."""
-    data = np.ascontiguousarray(array).data if array.nbytes > 4096 else array.tobytes()
+    data: Bytes
+    if long is not None:
+        # A copy, since the cell may outlive the rows that a plain array is a view of.
+        data = long.mark_bytes(array if isinstance(array, LongArray) else LongArray(held(array)))
+    else:
+        array = np.asarray(array)
+        data = np.ascontiguousarray(array).data if array.nbytes > 4096 else array.tobytes()
     return {b"nd": True, b"type": array.dtype.str, b"kind": b"", b"shape": array.shape, b"data": data}
 
 
@@ -38,13 +58,15 @@ def _buffer(data: object, finalized: bool = True) -> dict[str, object]:
     return {"data": data, "lookback": 0, "finalized": finalized, "space": None}
 
 
-def pack_episode(episode: EpisodeRows, unique_id: str) -> bytes:
+def pack_episode(episode: EpisodeRows, unique_id: str) -> bytes | LongCell:
+    """The episode as msgpack."""
     rows = episode.rows
     size = len(rows["rewards"])
     last = {name: rows[name].item(-1) for name in BOOKKEEPING if name in rows}
     terminated, truncated = bool(last.get("terminateds")), bool(last.get("truncateds"))
     stop = last.get("t", size - 1) + 1
-    observations = nest.concatenate([rows["obs"], episode.last_obs])
+    long = LongCell() if nbytes(rows) > _LONG_BYTES else None
+    observations = nest.map_leaves(_followed_by, rows["obs"], episode.last_obs)
     state = {
         "id_": unique_id,
         "agent_id": last.get("agent_id"),
@@ -53,7 +75,7 @@ def pack_episode(episode: EpisodeRows, unique_id: str) -> bytes:
         "observations": _buffer(observations),
         "actions": _buffer(rows["actions"]),
         "rewards": _buffer(rows["rewards"]),
-        "infos": _buffer([{}] * (size + 1), finalized=False),
+        "infos": _buffer([{}] * (size + 1) if long is None else long.mark_empty_dicts(size + 1), finalized=False),
         "extra_model_outputs": {name: _buffer(value) for name, value in rows.items() if name not in _NOT_EXTRAS},
         "is_terminated": terminated,
         # RLlib refuses a recording that holds an episode without an end.
@@ -66,7 +88,15 @@ def pack_episode(episode: EpisodeRows, unique_id: str) -> bytes:
         "_last_step_time": None,
         "custom_data": {"headrace": {"eps_id": last.get("eps_id"), "truncated": truncated}},
     }
-    return bytes(msgpack.packb(state, default=_pack_array))
+    packed = bytes(msgpack.packb(state, default=partial(_pack_array, long)))
+    if long is None:
+        return packed
+    long.fill(packed)
+    return long
+
+
+def _followed_by(obs: Array | LongArray, last: Array) -> Array | LongArray:
+    return obs.then(last.copy()) if isinstance(obs, LongArray) else np.concatenate([obs, last])
 
 
 def _unpack_array(found: dict[str | bytes, Any]) -> object:

@@ -8,16 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
+from headrace.core.codec import Packed
 from headrace.core.columns import episode_ends
-from headrace.core.nest import Array, Nest
-from headrace.replay.offline.rows import IDS, Rows, concatenate, count, nbytes, signature, take
+from headrace.core.nest import Array, Nest, Structure
+from headrace.replay.offline.long_arrays import COMPRESS_ABOVE, LongArray, held
+from headrace.replay.offline.rows import IDS, Rows, count, nbytes, signature, take
 
 MOST_OPEN_EPISODES = 1 << 14
 _MOST_EPISODE_BYTES = 256 << 20
 _MOST_HELD_BYTES = 256 << 20
-_PIECE_OVERHEAD = 2048
-_COMPRESS_ABOVE = 1 << 16
+_MOST_PIECE_BYTES = 8 << 20
+_LEAF_OVERHEAD = 256
 
 
 class Run(NamedTuple):
@@ -54,7 +55,7 @@ def split_runs(rows: Rows) -> tuple[Rows, list[Run]]:
     for column in varying:
         changes |= column[1:] != column[:-1]
     # Sorting copies the rows, which costs less than joining many short runs.
-    many = np.count_nonzero(changes & ~ended[:-1]) > nbytes(rows) // _COMPRESS_ABOVE
+    many = np.count_nonzero(changes & ~ended[:-1]) > nbytes(rows) // COMPRESS_ABOVE
     if many and (np.diff(order := np.lexsort(varying[::-1])) < 0).any():
         return split_runs(take(rows, order))
     changes |= ended[:-1] | _breaks(take(rows, slice(-1)), take(rows, slice(1, None)))
@@ -66,21 +67,27 @@ def split_runs(rows: Rows) -> tuple[Rows, list[Run]]:
 
 class EpisodeRows(NamedTuple):
     rows: Rows
-    """Without `new_obs`, which is the next row's `obs`."""
+    """Without `new_obs`, which is the next row's `obs`. In a long episode the leaves are `LongArray`s."""
     last_obs: Nest
     """The last row's `new_obs`, as an array of one row. None if the rows came without."""
 
     def with_new_obs(self) -> Rows:
+        """The rows as plain arrays."""
+        rows = {name: nest.map_leaves(np.asarray, value) for name, value in self.rows.items()}
         if self.last_obs is None:
-            return self.rows
-        return self.rows | {"new_obs": nest.concatenate([nest.take(self.rows["obs"], slice(1, None)), self.last_obs])}
+            return rows
+        return rows | {"new_obs": nest.concatenate([nest.take(rows["obs"], slice(1, None)), self.last_obs])}
 
 
 @dataclass
 class _OpenEpisode:
     form: Hashable
+    structure: Structure
+    """Of the rows, with the keys in their own order."""
+    sorted_structure: Structure
     last_row: Rows = field(default_factory=dict)
-    pieces: list[Rows | SampleBatch] = field(default_factory=list)
+    pieces: list[list[Array | Packed]] = field(default_factory=list)
+    """Each has the leaves in `flatten`'s order."""
     raw_bytes: int = 0
     held_bytes: int = 0
 
@@ -91,7 +98,8 @@ class EpisodeJoiner:
     An episode comes out unfinished when the rows with its id stop following one another, or to bound memory.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most_episode_bytes: int | None = None) -> None:
+        self._most_episode_bytes = most_episode_bytes or _MOST_EPISODE_BYTES
         self._open: dict[Hashable, _OpenEpisode] = {}
         self._held_bytes = 0
 
@@ -99,14 +107,14 @@ class EpisodeJoiner:
         rows, runs = split_runs(rows)
         form, kept = signature(rows), dict(rows)
         new_obs = kept.pop("new_obs", None) if "obs" in rows else None
-        for key, span, ended in runs:
+        for key, span, ended in _at_most(runs, max(_MOST_PIECE_BYTES * count(rows) // max(nbytes(kept), 1), 1)):
             piece = EpisodeRows(take(kept, span), nest.take(new_obs, slice(span.stop - 1, span.stop)))
-            held = self._open.get(key)
-            if held and (held.form != form or np.any(_breaks(held.last_row, take(piece.rows, slice(1))))):
+            episode = self._open.get(key)
+            if episode and (episode.form != form or np.any(_breaks(episode.last_row, take(piece.rows, slice(1))))):
                 yield self._release(key)
             if ended:
                 yield self._release(key, piece) if key in self._open else piece
-            elif self._hold(key, piece, form).raw_bytes > _MOST_EPISODE_BYTES:
+            elif self._hold(key, piece, form).raw_bytes > self._most_episode_bytes:
                 yield self._release(key)
             while self._held_bytes > _MOST_HELD_BYTES or len(self._open) > MOST_OPEN_EPISODES:
                 yield self._release(next(iter(self._open)))
@@ -117,23 +125,33 @@ class EpisodeJoiner:
 
     def _hold(self, key: Hashable, piece: EpisodeRows, form: Hashable) -> _OpenEpisode:
         """Keeps copies, since a view would keep all the rows that came with it."""
-        held, size = self._open.setdefault(key, _OpenEpisode(form)), nbytes(piece.rows)
+        leaves, structure = nest.flatten(piece.rows)
+        if (episode := self._open.get(key)) is None:
+            episode = self._open[key] = _OpenEpisode(form, nest.flatten(piece.rows, sorted_levels=0)[1], structure)
         last = {"t": piece.rows.get("t"), "new_obs": piece.last_obs}
-        held.last_row = {name: nest.take(value, [-1]) for name, value in last.items() if value is not None}
-        held.raw_bytes += size
-        if size > _COMPRESS_ABOVE:
-            held.pieces.append(packed := SampleBatch(piece.rows).compress())
-            size = packed.nbytes
-        else:
-            held.pieces.append(take(piece.rows, np.arange(count(piece.rows))))
-        held.held_bytes += size + _PIECE_OVERHEAD
-        self._held_bytes += size + _PIECE_OVERHEAD
-        return held
+        episode.last_row = {name: nest.take(value, [-1]) for name, value in last.items() if value is not None}
+        episode.pieces.append(copies := list(map(held, leaves)))
+        size = sum([copy.nbytes + _LEAF_OVERHEAD for copy in copies])
+        episode.raw_bytes += sum([leaf.nbytes for leaf in leaves])
+        episode.held_bytes += size
+        self._held_bytes += size
+        return episode
 
     def _release(self, key: Hashable, end: EpisodeRows | None = None) -> EpisodeRows:
-        held = self._open.pop(key)
-        self._held_bytes -= held.held_bytes
-        pieces = list(map(dict, held.pieces))
-        if end is None:
-            return EpisodeRows(concatenate(pieces), held.last_row.get("new_obs"))
-        return EpisodeRows(concatenate([*pieces, end.rows]), end.last_obs)
+        episode = self._open.pop(key)
+        self._held_bytes -= episode.held_bytes
+        short = episode.raw_bytes <= COMPRESS_ABOVE
+        if end:
+            episode.pieces.append([leaf if short else held(leaf) for leaf in nest.leaves(end.rows)])
+        # Emptied, so that only the result refers to the pieces.
+        by_leaf, episode.pieces = zip(*episode.pieces, strict=True), []
+        leaves = [np.concatenate(pieces) if short else LongArray(*pieces) for pieces in by_leaf]
+        rows = nest.in_order(nest.unflatten(episode.sorted_structure, leaves), episode.structure)
+        return EpisodeRows(rows, end.last_obs if end else episode.last_row.get("new_obs"))
+
+
+def _at_most(runs: list[Run], rows: int) -> Iterator[Run]:
+    """The runs, with those of more rows cut up."""
+    for key, span, ended in runs:
+        for start in range(span.start, span.stop, rows):
+            yield Run(key, slice(start, min(start + rows, span.stop)), ended and start + rows >= span.stop)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from headrace.replay.offline.content import Content
 from headrace.replay.offline.episode_cells import pack_episode
 from headrace.replay.offline.episode_joiner import EpisodeJoiner, EpisodeRows
 from headrace.replay.offline.json_file import JsonFile
@@ -22,7 +23,7 @@ _MOST_OPEN_FILES = 64
 
 
 class WholeFile(NamedTuple):
-    data: bytes | memoryview
+    data: Content
     steps: int
 
 
@@ -39,7 +40,7 @@ class _FileSeries:
     def __init__(self, settings: FileSettings, form: Hashable, ready: deque[WholeFile]) -> None:
         self.form = form
         self._settings, self._ready = settings, ready
-        self._joiner = EpisodeJoiner()
+        self._joiner = EpisodeJoiner(settings.new_file().most_episode_bytes)
         self._described: Description = {}
         self._waiting: list[Rows] = []
         self._waiting_steps = self._waiting_bytes = 0
@@ -81,20 +82,31 @@ class _FileSeries:
         steps = size = 0
         for episode in episodes:
             self._episodes += 1
-            cells.append(pack_episode(episode, f"{self._id_prefix}-{self._episodes}"))
-            steps, size = steps + len(episode.rows["rewards"]), size + len(cells[-1])
-            if size >= _BULK_BYTES or self._room(len(cells), steps) <= 0:
+            cell = pack_episode(episode, f"{self._id_prefix}-{self._episodes}")
+            if isinstance(cell, bytes):
+                cells.append(cell)
+                steps, size = steps + len(episode.rows["rewards"]), size + len(cell)
+            if cells and (not isinstance(cell, bytes) or size >= _BULK_BYTES or self._room(len(cells), steps) <= 0):
                 self._add_to_file({"item": np.array(cells, object)}, steps)
                 cells, steps, size = [], 0, 0
+            if not isinstance(cell, bytes):
+                self._open_file().add_long(cell)
+                self._note_added(1, len(episode.rows["rewards"]))
         if cells:
             self._add_to_file({"item": np.array(cells, object)}, steps)
 
-    def _add_to_file(self, rows: Rows, steps: int) -> None:
+    def _open_file(self) -> JsonFile | ParquetFile:
         self._file = self._file or self._settings.new_file()
-        self._file.add(rows, [name for name in NULLABLE if name not in rows] if self._settings.null_ids else ())
-        self._file_rows += count(rows)
+        return self._file
+
+    def _add_to_file(self, rows: Rows, steps: int) -> None:
+        self._open_file().add(rows, [name for name in NULLABLE if name not in rows] if self._settings.null_ids else ())
+        self._note_added(count(rows), steps)
+
+    def _note_added(self, rows: int, steps: int) -> None:
+        self._file_rows += rows
         self._file_steps += steps
-        if self._room() <= 0 or self._file.nbytes >= _MOST_FILE_BYTES:
+        if self._room() <= 0 or self._open_file().nbytes >= _MOST_FILE_BYTES:
             self._end_file()
 
     def _end_file(self) -> None:

@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core import nest
+from headrace.core import json_seal, nest
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
+from headrace.replay.offline.content import Content
+from headrace.replay.offline.long_cell import InBase64, LongCell
 from headrace.replay.offline.rows import Rows, count, in_file_order
 
 HEADER_KEY = "_headrace"
+_END = b"}\n"
 
 
 def _cells(value: Nest, size: int) -> list[object]:
@@ -27,11 +30,14 @@ def _cells(value: Nest, size: int) -> list[object]:
 
 
 class JsonFile:
+    most_episode_bytes = None
+    """It streams episodes, so it needs no limit of its own."""
+
     def __init__(self, kwargs: Mapping[str, Any]) -> None:
         if kwargs.get("indent") is not None:
             raise OptionError("write_method_kwargs cannot set indent: JSON Lines has one row a line.")
         self._encode = json.JSONEncoder(**{"separators": (",", ":"), **kwargs}).encode
-        self._lines: list[bytes] = []
+        self._parts: list[bytes | InBase64] = []
         self.nbytes = 0
 
     def add(self, rows: Rows, null_columns: Collection[str]) -> None:
@@ -39,11 +45,23 @@ class JsonFile:
         columns = {name: _cells(value, size) for name, value in rows.items()}
         if null_columns:
             columns = in_file_order(columns | dict.fromkeys(null_columns, [None] * size))
-        for cells in zip(*columns.values(), strict=True):
-            self._lines.append(f"{self._encode(dict(zip(columns, cells, strict=True)))}\n".encode())
-            self.nbytes += len(self._lines[-1])
+        lines = [self._encode(dict(zip(columns, cells, strict=True))) for cells in zip(*columns.values(), strict=True)]
+        self._add_line(lines[0].removesuffix("}").encode())
+        if len(lines) > 1:
+            self._parts.append("\n".join([*lines[1:], ""]).encode())
+            self.nbytes += len(self._parts[-1])
 
-    def finish(self, header: str) -> bytes:
+    def add_long(self, cell: LongCell) -> None:
+        """Adds a row whose only column is `item`."""
+        self._add_line(b'{"item":"', InBase64(cell), b'"')
+
+    def _add_line(self, *without_its_end: bytes | InBase64) -> None:
+        self._parts += [*without_its_end, _END]
+        self.nbytes += sum(map(len, without_its_end)) + len(_END)
+
+    def finish(self, header: str) -> Content:
         # On a line of its own, the header would be a row to every other reader.
-        first = self._lines[0].removesuffix(b"}\n") + f',"{HEADER_KEY}":{header}}}\n'.encode()
-        return b"".join([first, *self._lines[1:]])
+        place = self._parts.index(_END)
+        before = Content([*self._parts[:place], f',"{HEADER_KEY}":{header.removesuffix("}")}'.encode()])
+        after = Content([b"}", *self._parts[place:]])
+        return Content([before, json_seal.seal(after.crc32(before.crc32())), after])

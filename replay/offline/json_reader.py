@@ -1,8 +1,6 @@
 """Reads JSON Lines: ours, and RLlib's with a batch or a step on each line."""
 
 import base64
-import codecs
-import io
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -14,8 +12,8 @@ from headrace.core.errors import StorageError
 from headrace.core.nest import Nest
 from headrace.replay.offline import rllib_columns
 from headrace.replay.offline.episode_cells import unpack_episode
-from headrace.replay.offline.extras import pa
 from headrace.replay.offline.json_file import HEADER_KEY
+from headrace.replay.offline.json_lines import FIRST_HAND, Opener, checked_lines
 from headrace.replay.offline.pickled_cells import is_pickled, unpickle
 from headrace.replay.offline.rows import Header, Rows, count, restore
 
@@ -26,21 +24,27 @@ _ONE_VALUE_A_STEP = ("rewards", "terminateds", "dones", "eps_id", "t", "actions"
 Record = dict[str, Any]
 
 
-def read_json(source: "pa.NativeFile") -> Iterator[Rows]:
+def read_json(open_file: Opener) -> Iterator[Rows]:
+    """`open_file` gives the file's bytes from the start, each time that it is called."""
     header: Header | None = None
-    lines = 0
-    for records in _groups(source):
-        if HEADER_KEY in records[0]:
-            _check_whole(header, lines)
-            header, lines = Header.checked(records[0][HEADER_KEY]), 0
+    first_hand, lines = False, 0
+    for records, spelled_by_us in _groups(open_file):
+        if (found := records[0].pop(HEADER_KEY, None)) is not None:
+            _check_whole(header if first_hand else None, lines)
+            header, first_hand, lines = Header.checked(found), spelled_by_us, 0
+        elif not header and any(isinstance(x, dict) and x.keys() >= {*Header._fields} for x in records[0].values()):
+            raise StorageError(f"it is damaged: its header is not under the key {HEADER_KEY!r}")
         lines += len(records)
         if not header:
             yield from _rllib_rows(records)
         elif header.layout == "episodes":
-            yield from (unpack_episode(base64.b64decode(record["item"]), header.columns) for record in records)
+            cells = (base64.b64decode(record["item"], validate=True) for record in records)
+            yield from (unpack_episode(cell, header.columns) for cell in cells)
         else:
-            yield {name: restore(name, x, [record[name] for record in records]) for name, x in header.columns.items()}
-    _check_whole(header, lines)
+            # Other programs keep the header when they drop columns.
+            columns = {name: x for name, x in header.columns.items() if first_hand or name in records[0]}
+            yield {name: restore(name, x, [record[name] for record in records]) for name, x in columns.items()}
+    _check_whole(header if first_hand else None, lines)
     if not lines:
         raise StorageError("it is empty")
 
@@ -50,29 +54,29 @@ def _check_whole(header: Header | None, lines: int) -> None:
         raise StorageError(f"it is cut short, with {lines} of its {header.rows} rows")
 
 
-def _groups(source: "pa.NativeFile") -> Iterator[list[Record]]:
-    """Successive lines that have the same keys."""
-    buffered = io.BufferedReader(source)
-    wide = buffered.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+def _groups(open_file: Opener) -> Iterator[tuple[list[Record], bool]]:
+    """Successive lines that have the same keys, and whether the first has a header that no other program rewrote."""
     group: list[Record] = []
-    size = 0
-    for number, line in enumerate(io.TextIOWrapper(buffered, "utf-16" if wide else "utf-8"), 1):
-        if not (line := line.lstrip("\ufeff").strip()):
-            continue
+    size, first_hand = 0, False
+    for number, line in checked_lines(open_file):
         try:
             record = json.loads(line)
         except json.JSONDecodeError as error:
             raise StorageError(f"line {number} is cut short, or is not one JSON object ({error.msg})") from error
         if not isinstance(record, dict):
             raise StorageError(f"line {number} holds a {type(record).__name__}, not one JSON object")
+        if record.get(HEADER_KEY, True) is None:  # To a table, the header is a column that is null in the other rows.
+            del record[HEADER_KEY]
         full = size > _BATCH_CHARACTERS or len(group) >= _MOST_BATCH_LINES
         if group and (full or HEADER_KEY in record or record.keys() != group[0].keys() - {HEADER_KEY}):
-            yield group
+            yield group, first_hand
             group, size = [], 0
+        if not group:
+            first_hand = FIRST_HAND in line
         group.append(record)
         size += len(line)
     if group:
-        yield group
+        yield group, first_hand
 
 
 def _rllib_rows(records: list[Record]) -> Iterator[Rows]:

@@ -2,18 +2,26 @@
 
 import base64
 from collections.abc import Callable, Collection, Mapping
+from itertools import chain
 from typing import Any
+
+import numpy as np
 
 from headrace.core import nest
 from headrace.core.checks import whole_number
 from headrace.core.nest import Array
-from headrace.replay.offline import pixels
+from headrace.replay.offline import parquet_fields, parquet_seal, pixels
 from headrace.replay.offline.arrow import empty_lists, leaf_to_arrow, to_arrow
+from headrace.replay.offline.content import Content
 from headrace.replay.offline.extras import pa, pq
+from headrace.replay.offline.long_cell import LongCell
+from headrace.replay.offline.parquet_pages import Chunk, levels, page_header, run, with_chunks
 from headrace.replay.offline.rows import NULLABLE, Rows, count, in_file_order, take
 from headrace.replay.offline.shifted import ShiftedObs
 
 HEADER_KEY = b"headrace"
+# pyarrow makes about seven copies of a cell.
+_MOST_BYTES_THROUGH_PYARROW = 24 << 20
 
 
 def _table(rows: Rows, null_columns: Collection[str], convert: Callable[[Array], "pa.Array"]) -> "pa.Table":
@@ -38,11 +46,18 @@ class ParquetFile:
         self._own_images = not self._kwargs and isinstance(self._codec, str) and not isinstance(self._level, dict)
         self._sink = pa.BufferOutputStream()
         self._writer: pq.ParquetWriter | None = None
-        self._chunks: list[dict[int, pixels.Chunk]] = []
+        self._groups = 0
+        self._chunks: dict[tuple[int, int], Chunk] = {}
+        self._long_pages: dict[int, tuple[Content, int]] = {}
+        """By row group, each with its raw size."""
+        self._long_bytes = 0
+        # Only with these can a page be compressed piece by piece.
+        streams = self._own_images and str(self._codec).lower() in ("zstd", "none")
+        self.most_episode_bytes = None if streams else _MOST_BYTES_THROUGH_PYARROW
 
     @property
     def nbytes(self) -> int:
-        return int(self._sink.tell())
+        return int(self._sink.tell()) + self._long_bytes
 
     def add(self, rows: Rows, null_columns: Collection[str]) -> None:
         size = self._row_group_size or count(rows)
@@ -53,8 +68,23 @@ class ParquetFile:
                 self._true_schema = _table(take(group, slice(1)), null_columns, leaf_to_arrow).schema
                 self._writer = self._open(table.schema)
             self._writer.write_table(table, row_group_size=size)
-            if self._own_images and (chunks := self._write_images(group, table.column_names)):
-                self._chunks.append(chunks)
+            if self._own_images:
+                self._write_images(group, table.column_names)
+            self._groups += 1
+
+    def add_long(self, cell: LongCell) -> None:
+        """Adds a row whose only column is `item`. The cell is used up."""
+        self.add({"item": np.array([b"".join(cell.pieces(once=True)) if self.most_episode_bytes else b""], object)}, ())
+        if self.most_episode_bytes:
+            return
+        body = Content([head := levels(run(1, 1)) + len(cell).to_bytes(4, "little"), cell])
+        raw_size = len(body)
+        if codec := self._codec_of(self._leaves[0]):  # Frames of zstd may follow one another.
+            body = Content([codec.compress(piece, asbytes=True) for piece in chain([head], cell.pieces(once=True))])
+        encodings = parquet_fields.PLAIN, parquet_fields.RLE, parquet_fields.RLE
+        header = page_header(parquet_fields.DATA_PAGE, raw_size, len(body), body.crc32(), (1, *encodings))
+        self._long_pages[self._groups - 1] = Content([header, body]), len(header) + raw_size
+        self._long_bytes += len(header) + len(body)
 
     def _open(self, schema: "pa.Schema") -> "pq.ParquetWriter":
         empty = pa.BufferOutputStream()
@@ -80,17 +110,17 @@ class ParquetFile:
     def _for_compressed(self, setting: object) -> object:
         return setting if isinstance(setting, dict | None) else dict.fromkeys(self._compressed, setting)
 
-    def _write_images(self, rows: Rows, names: list[str]) -> dict[int, pixels.Chunk]:
+    def _write_images(self, rows: Rows, names: list[str]) -> None:
         cut = {}
         if isinstance(rows.get("new_obs"), ShiftedObs):
             cut["obs"], cut["new_obs"] = rows["new_obs"].parts()
-        writer, chunks = pixels.ChunkWriter(self._sink), {}
+        writer = pixels.ChunkWriter(self._sink)
         leaves = [(name, leaf) for name in names for leaf in nest.leaves(rows.get(name))]
         for index, (name, leaf) in enumerate(leaves):
             if leaf is not None and pixels.is_image(leaf):
                 column = self._leaves[index]
-                chunks[index] = writer.write(cut.get(name, [leaf]), column.max_definition_level, self._codec_of(column))
-        return chunks
+                chunk = writer.write(cut.get(name, [leaf]), column.max_definition_level, self._codec_of(column))
+                self._chunks[self._groups, index] = chunk
 
     def _codec_of(self, column: "pq.ColumnSchema") -> "pa.Codec | None":
         name = self._codec.lower()
@@ -98,10 +128,18 @@ class ParquetFile:
             return None
         return pa.Codec("lz4_raw" if name == "lz4" else name, self._level)
 
-    def finish(self, header: str) -> bytes | memoryview:
+    def finish(self, header: str) -> Content:
         assert self._writer, "A file is finished only after rows were added."
         schema = self._true_schema.with_metadata({HEADER_KEY: header})
         self._writer.add_key_value_metadata({HEADER_KEY: header, "ARROW:schema": base64.b64encode(schema.serialize())})
         self._writer.close()
-        data = memoryview(self._sink.getvalue())
-        return pixels.with_chunks(data, self._chunks) if self._chunks else data
+        data = memoryview(self._sink.getvalue()).cast("B")
+        body, footer = parquet_seal.split_footer(data)
+        start = len(body)
+        for group, (page, raw_size) in self._long_pages.items():
+            self._chunks[group, 0] = Chunk(1, raw_size, start, start, start + len(page))
+            start += len(page)
+        pages = Content([body, *[page for page, _ in self._long_pages.values()]])
+        return parquet_seal.sealed(
+            pages, with_chunks(footer, self._chunks) if self._chunks else footer, bytes(data[-4:])
+        )

@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 from headrace.core.batch import SampleBatch
 from headrace.core.errors import MissingExtraError, StorageError
-from headrace.replay.offline.extras import pafs
+from headrace.replay.offline.extras import pa, pafs
 from headrace.replay.offline.json_reader import read_json
 from headrace.replay.offline.location import Filesystem, Location, Place, locate
 from headrace.replay.offline.parquet_reader import read_parquet
+from headrace.replay.offline.rows import Rows
 
+_MOST_FETCHED_BYTES = 96 << 20
 _RECORDING = re.compile(r".*\.(parquet|pq|(json|jsonl|ndjson)(\.gz|\.bz2|\.zst)?)", re.IGNORECASE)
 _PARQUET = (".parquet", ".pq")
 _STRAY = re.compile(r"(^|/)([._]|thumbs\.db$|desktop\.ini$)", re.IGNORECASE)
@@ -54,16 +57,22 @@ def read_file(place: Place) -> Iterator[SampleBatch]:
     filesystem, path = place
     try:
         parquet = path.lower().endswith(_PARQUET) or (not _RECORDING.fullmatch(path) and _starts_as_parquet(place))
-        with filesystem.open_input_file(path) if parquet else filesystem.open_input_stream(path) as source:
-            for rows in read_parquet(source) if parquet else read_json(source):
-                if (batch := SampleBatch(rows)).count:
-                    yield batch
+        for rows in _parquet_rows(place) if parquet else read_json(partial(filesystem.open_input_stream, path)):
+            if (batch := SampleBatch(rows)).count:
+                yield batch
     except MissingExtraError:
         raise
     except KeyError as error:
         raise StorageError(f"Cannot read {path}: a record lacks {error}.") from error
     except Exception as error:  # Damaged bytes can make a decoder raise nearly anything.
         raise StorageError(f"Cannot read {path}: {str(error).rstrip('.') or type(error).__name__}.") from error
+
+
+def _parquet_rows(place: Place) -> Iterator[Rows]:
+    with place.filesystem.open_input_file(place.path) as source:
+        # It is read twice, first to check it. From a bucket, that should not cost two downloads.
+        fetch = place.filesystem.type_name != "local" and source.size() <= _MOST_FETCHED_BYTES
+        yield from read_parquet(pa.BufferReader(source.read_buffer()) if fetch else source)
 
 
 def _starts_as_parquet(place: Place) -> bool:

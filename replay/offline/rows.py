@@ -54,6 +54,8 @@ class Header(NamedTuple):
         for name, kind in (("version", int), ("layout", str), ("columns", dict), ("rows", int)):
             if type(found.get(name)) is not kind:
                 raise StorageError(f"its header needs {name!r} of type {kind.__name__}, but has {found.get(name)!r}")
+        if found["version"] < 1 or found["layout"] not in ("steps", "episodes"):
+            raise StorageError(f"its header is damaged: it has version {version} and layout {found['layout']!r}")
         return cls(found["layout"], found["columns"], found["rows"])
 
 
@@ -164,7 +166,7 @@ def restore(name: str, described: ColumnDescription, found: Nest) -> Nest:
     for path, code, shape in zip(nest.paths(described["nest"]), described["dtypes"], described["shapes"], strict=True):
         values = [leaf_at(cell, path) for cell in found] if isinstance(found, list) else leaf_at(found, path)
         try:
-            leaves.append(_typed(values, np.dtype(code)).reshape(len(values), *shape))
+            leaves.append(_typed(values, np.dtype(code).newbyteorder("=")).reshape(len(values), *shape))
         except (OverflowError, TypeError, ValueError) as error:
             raise StorageError(f"column {name!r} does not hold rows of {code}{list(shape)}: {error}") from error
     return nest.unflatten(described["nest"], leaves)
@@ -174,10 +176,12 @@ def _typed(values: ArrayLike, dtype: np.dtype[Any]) -> Array:
     found = np.asarray(values)
     if dtype.kind not in "biufSU" or found.size * dtype.itemsize > max(8 * found.nbytes, 1 << 30):
         raise ValueError("no recording has that dtype")
+    if found.size and (dtype.kind in "SU") != (found.dtype.kind in "SU"):
+        raise ValueError(f"it holds {found.dtype}")
     if dtype.kind == "S" and found.dtype.kind == "U":
-        values = np.char.encode(found, "latin-1")
+        values = found = np.char.encode(found, "latin-1")
     typed = np.asarray(values, dtype)
-    if dtype.kind in "biu" and found.dtype != dtype and not np.array_equal(typed, found):
+    if dtype.kind in "biuSU" and found.size and found.dtype != dtype and not np.array_equal(typed, found):
         raise ValueError("a value would change")
     return typed
 

@@ -6,11 +6,18 @@ A struct is a dict from a field's id to its `(type, value)`; a list is `(type of
 from io import BytesIO
 from typing import Any, TypeAlias
 
+from headrace.core.errors import StorageError
+
 Struct: TypeAlias = dict[int, tuple[int, Any]]
 
 TRUE, FALSE, BYTE, I16, I32, I64, DOUBLE, BINARY, LIST = range(1, 10)
 STRUCT = 12
 _WIDTHS = {TRUE: 1, FALSE: 1, BYTE: 1, DOUBLE: 8}
+_DEEPEST = 32
+
+
+class CutShortError(StorageError):
+    """The bytes end within a value."""
 
 
 def varint(number: int) -> bytes:
@@ -22,12 +29,20 @@ def varint(number: int) -> bytes:
     return bytes(out)
 
 
+def _read(source: BytesIO, size: int) -> bytes:
+    if len(data := source.read(min(size, 1 << 62))) < size:
+        raise CutShortError("it is damaged: its footer or a page's header ends too soon")
+    return data
+
+
 def _read_varint(source: BytesIO) -> int:
-    number = shift = 0
-    while (byte := source.read(1)[0]) & 0x80:
+    number = 0
+    for shift in range(0, 64, 7):
+        byte = _read(source, 1)[0]
         number |= (byte & 0x7F) << shift
-        shift += 7
-    return number | byte << shift
+        if byte < 0x80 and number < 1 << 64:
+            return number
+    raise StorageError("it is damaged: its footer or a page's header has a number of over 64 bits")
 
 
 def dump(value: Any, kind: int = STRUCT) -> bytes:
@@ -43,28 +58,31 @@ def dump(value: Any, kind: int = STRUCT) -> bytes:
         return bytes(value)
     parts, last = [], 0
     for field, (kind, item) in sorted(value.items()):
-        parts.append(bytes([field - last << 4 | kind]) if field - last < 16 else bytes([kind]) + dump(field, I16))
+        parts.append(bytes([field - last << 4 | kind]) if 0 < field - last < 16 else bytes([kind]) + dump(field, I16))
         parts.append(dump(item, kind))
         last = field
     return b"".join(parts) + b"\0"
 
 
-def load(source: BytesIO, kind: int = STRUCT) -> Any:
+def load(source: BytesIO, kind: int = STRUCT, depth: int = 0) -> Any:
+    """Reads one value. Anything malformed is a StorageError, and no value takes less than a byte to write."""
     if kind in (I16, I32, I64):
         number = _read_varint(source)
         return number >> 1 ^ -(number & 1)
     if kind == BINARY:
-        return source.read(_read_varint(source))
+        return _read(source, _read_varint(source))
+    if kind in _WIDTHS:
+        return _read(source, _WIDTHS[kind])
+    if kind not in (LIST, STRUCT) or depth > _DEEPEST:
+        raise StorageError(f"it is damaged: its footer or a page's header has a value of type {kind} at depth {depth}")
     if kind == LIST:
-        size, kind = divmod(source.read(1)[0], 16)
-        return kind, [load(source, kind) for _ in range(size if size < 15 else _read_varint(source))]
-    if kind != STRUCT:
-        return source.read(_WIDTHS[kind])
+        size, kind = divmod(_read(source, 1)[0], 16)
+        return kind, [load(source, kind, depth + 1) for _ in range(size if size < 15 else _read_varint(source))]
     fields: Struct = {}
     field = 0
-    while head := source.read(1)[0]:
+    while head := _read(source, 1)[0]:
         step, kind = divmod(head, 16)
         field = field + step if step else load(source, I16)
         # A bool field's value is its type.
-        fields[field] = kind, b"" if kind in (TRUE, FALSE) else load(source, kind)
+        fields[field] = kind, b"" if kind in (TRUE, FALSE) else load(source, kind, depth + 1)
     return fields
