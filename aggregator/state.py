@@ -2,27 +2,26 @@
 
 import json
 import os
+import random
+import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.aggregator.ledger import Ledger, LedgerState
-from headrace.core.codec import Packed, Table
-from headrace.core.episodes import NO_EPISODES
+from headrace.aggregator.saved_fragments import from_chunks, to_chunks, whole
 from headrace.core.errors import OptionError, StorageError
 from headrace.core.files import replacing
-from headrace.core.fragment import NEVER_STALE, Fragment, Selection, Unrolls, narrowed
-from headrace.core.layout import Record, layout_from_text
-from headrace.core.nest import Array
+from headrace.core.fragment import Fragment
 from headrace.replay.ring import RingState
 
 FORMAT = "headrace-aggregator-state"
 FORMAT_VERSION = 1
+_FRAGMENT_FILE = re.compile(r"\d+/(fragments|kept)/\d+\.(json|bin)")
 
 
 class State(NamedTuple):
@@ -66,74 +65,51 @@ def save_state(path: str | os.PathLike[str], state: State) -> None:
         raise StorageError(f"The aggregator's state could not be written to {path}: {error}") from error
 
 
-class _SavedUnroll(TypedDict):
-    """Its bytes are given as the numbers of chunks."""
-
-    layout: int
-    steps: int
-    flat: bool
-    policy_id: str | None
-    num_finals: int
-    versions: int
-    record: int
-    blocks: list[list[int]]
-    final_records: int
-    final_blocks: list[list[list[int]]]
-
-
 def _write_fragment(archive: zipfile.ZipFile, name: str, fragment: Fragment) -> None:
-    chunks: dict[bytes, int] = {}
-    layouts: dict[str, int] = {}
-
-    def number(chunk: bytes) -> int:
-        return chunks.setdefault(chunk, len(chunks))
-
-    def saved(unrolls: Unrolls, index: int) -> _SavedUnroll:
-        layout, steps, finals, final_offsets, payload = unrolls.packed
-        first, last = final_offsets[index : index + 2].tolist()
-
-        def records(record: Record, table: Table, start: int, stop: int) -> int:
-            return number(table.records[start * record.dtype.itemsize : stop * record.dtype.itemsize])
-
-        def blocks(record: Record, table: Table, entry: int) -> list[list[int]]:
-            spans = [] if table.spans is None else table.spans[entry].tolist()
-            return [[number(payload[start:stop]) for start, stop in spans[own]] for own, _ in record.large]
-
-        return _SavedUnroll(
-            layout=layouts.setdefault(layout.text, len(layouts)),
-            steps=int(unrolls.step_offsets[index + 1] - unrolls.step_offsets[index]),
-            flat=unrolls.flat,
-            policy_id=unrolls.policy_id,
-            num_finals=last - first,
-            versions=number(unrolls.versions[index].astype("<i8").tobytes()),
-            record=records(layout.steps, steps, index, index + 1),
-            blocks=blocks(layout.steps, steps, index),
-            final_records=records(layout.finals, finals, first, last),
-            final_blocks=[blocks(layout.finals, finals, entry) for entry in range(first, last) if layout.finals.large],
-        )
-
-    unrolls = [saved(s.unrolls, index) for s in fragment.selections for index in range(s.start, s.stop)]
-    index = {"layouts": list(layouts), "chunk_sizes": list(map(len, chunks)), "unrolls": unrolls}
+    index, data = to_chunks(fragment)
     archive.writestr(f"{name}.json", json.dumps(index))
-    archive.writestr(f"{name}.bin", b"".join(chunks))
+    archive.writestr(f"{name}.bin", data)
 
 
 @contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
     try:
         with zipfile.ZipFile(path) as archive:
-            manifest = json.loads(archive.read("manifest.json"))
+            manifest = json.loads(_member(archive, "manifest.json"))
             if manifest["format"] != FORMAT:
                 raise ValueError(f"its format is {manifest['format']!r}")
-            if manifest["format_version"] > FORMAT_VERSION:
+            if whole(manifest["format_version"], "format_version", 1) > FORMAT_VERSION:
                 raise ValueError(
                     f"it has format version {manifest['format_version']}, and this Headrace reads up to "
                     f"{FORMAT_VERSION}. Upgrade Headrace"
                 )
-            Ledger().restore(manifest["ledger"])
+            _check_numbers(manifest)
             yield archive, manifest
-    except (OSError, zipfile.BadZipFile, LookupError, TypeError, ValueError) as error:
-        raise StorageError(f"resume_from: {path} cannot be read as an aggregator's state: {error}.") from error
+    except Exception as error:  # Damaged bytes can make zipfile and NumPy raise nearly anything.
+        reason = f"it lacks {error}" if type(error) is KeyError else str(error).rstrip(".") or type(error).__name__
+        raise StorageError(f"resume_from: {path} cannot be read as an aggregator's state: {reason}.") from error
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> bytes:
+    """zipfile checks it against its CRC-32."""
+    try:
+        info = archive.getinfo(name)
+    except KeyError:
+        raise KeyError(name) from None
+    # Deflate is what a zip program would use to pack the file again. Other methods can unfold without bound.
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.compress_size > archive.start_dir:
+        raise ValueError(f"the entry of {name} is damaged")
+    return archive.read(info)
+
+
+def _check_numbers(manifest: dict[str, Any]) -> None:
+    ledger = manifest["ledger"]
+    for name, value in (ledger["counts"] | {key: manifest[key] for key in ("run", "weights_version")}).items():
+        whole(value, name)
+    for number in (number for pair in ledger.get("timesteps", ()) for number in pair):
+        whole(number, "a number in timesteps")
+    with np.errstate(invalid="raise"):
+        Ledger().restore(ledger)
 
 
 def run_after(path: str | os.PathLike[str]) -> int:
@@ -143,52 +119,24 @@ def run_after(path: str | os.PathLike[str]) -> int:
 
 
 def load_state(path: str | os.PathLike[str]) -> State:
+    """Raises a StorageError unless the file is whole, and every unroll in it can be decoded."""
     with _opened(path) as (archive, manifest):
         rings = [_read_ring(archive, number, ring) for number, ring in enumerate(manifest["rings"])]
-        return State(int(manifest["run"]), int(manifest["weights_version"]), manifest["ledger"], rings)
+        listed = 2 * sum(len(ring.fragments) + len(ring.kept) for ring in rings)
+        if listed != (held := sum(bool(_FRAGMENT_FILE.fullmatch(name)) for name in archive.namelist())):
+            raise ValueError(f"it holds {held} files of fragments, and its manifest lists {listed}")
+        return State(manifest["run"], manifest["weights_version"], manifest["ledger"], rings)
 
 
 def _read_ring(archive: zipfile.ZipFile, number: int, ring: dict[str, Any]) -> RingState:
+    def read(name: str) -> Fragment:
+        return from_chunks(json.loads(_member(archive, f"{name}.json")), _member(archive, f"{name}.bin"))
+
     fragments, kept = (
-        [_read_fragment(archive, f"{number}/{kind}/{index}") for index in range(ring[kind])]
-        for kind in ("fragments", "kept")
+        [read(f"{number}/{kind}/{index}") for index in range(whole(ring[kind], kind))] for kind in ("fragments", "kept")
     )
+    if ring["random_state"] is None:
+        return RingState(fragments, kept)
     version, words, spare = ring["random_state"]
-    return RingState(fragments, kept, (version, tuple(words), spare))
-
-
-def _read_fragment(archive: zipfile.ZipFile, name: str) -> Fragment:
-    index, data = json.loads(archive.read(f"{name}.json")), archive.read(f"{name}.bin")
-    edges = np.cumsum([0, *index["chunk_sizes"]]).tolist()
-
-    def joined(numbers: list[int]) -> bytes:
-        return b"".join([data[edges[number] : edges[number + 1]] for number in numbers])
-
-    def spans(record: Record, entries: list[list[list[int]]], count: int) -> Array | None:
-        if not record.large or not count:
-            return None
-        cuts = []
-        for blocks in entries:
-            for (own, _), block in zip(record.large, blocks, strict=True):
-                # With compress=False a stack of frames may stand as one raw chunk.
-                pieces = (own.stop - own.start) // len(block)
-                cuts += [np.linspace(edges[n], edges[n + 1], pieces + 1).round().astype(np.int64) for n in block]
-        return np.concatenate([np.stack([cut[:-1], cut[1:]], 1) for cut in cuts]).reshape(count, record.num_chunks, 2)
-
-    def selection(saved: list[_SavedUnroll]) -> Selection:
-        layout, count = layout_from_text(index["layouts"][saved[0]["layout"]]), len(saved)
-        final_offsets = np.cumsum([0, *[unroll["num_finals"] for unroll in saved]])
-        step_offsets = np.cumsum([0, *[unroll["steps"] for unroll in saved]])
-        step_spans = spans(layout.steps, [unroll["blocks"] for unroll in saved], count)
-        final_spans = spans(layout.finals, [b for unroll in saved for b in unroll["final_blocks"]], final_offsets[-1])
-        steps = Table(joined([unroll["record"] for unroll in saved]), step_spans)
-        finals = Table(joined([unroll["final_records"] for unroll in saved]), final_spans)
-        versions = np.frombuffer(joined([unroll["versions"] for unroll in saved]), "<i8").reshape(count, layout.length)
-        packed, versions = Packed(layout, steps, finals, final_offsets, data), narrowed(versions)
-        unrolls = Unrolls(
-            packed, step_offsets, versions, NEVER_STALE, NO_EPISODES, saved[0]["policy_id"], saved[0]["flat"]
-        )
-        return Selection(unrolls, 0, count, int(step_offsets[-1]), "the saved replay buffer", 0)
-
-    alike = groupby(index["unrolls"], lambda unroll: (unroll["layout"], unroll["policy_id"], unroll["flat"]))
-    return Fragment.copied_from([selection(list(group)) for _, group in alike])
+    random.Random().setstate(state := (version, tuple(words), spare))
+    return RingState(fragments, kept, state)

@@ -17,6 +17,7 @@ from headrace.replay.offline.rows import (
     BOOKKEEPING,
     Description,
     Rows,
+    check_plain,
     flat_array,
     in_file_order,
     nbytes,
@@ -134,5 +135,6 @@ def unpack_episode(cell: bytes, described: Description | None) -> Rows:
     ids = {"eps_id": ours.get("eps_id", state["id_"]), "agent_id": state["agent_id"], "module_id": state["module_id"]}
     rows |= {name: np.full(size, value) for name, value in ids.items() if value is not None}
     if described is None:
+        check_plain(rows)
         return in_file_order(rows)
     return {name: restore(name, column, rows[name]) for name, column in described.items()}

@@ -13,12 +13,12 @@ from typing import Any, Literal, TypeGuard
 import lz4.frame
 import numpy as np
 
+from headrace.core.chunks import BEST_RATIO
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
 from headrace.replay.offline.rows import Shape, flat_array
 
 _LZ4_MAGIC_IN_BASE64 = "BCJNG"
-_BEST_LZ4_RATIO = 255
 _NAMES = {("numpy", "dtype"), ("numpy", "ndarray")} | {
     (f"numpy.{core}.{module}", name)
     for core in ("core", "_core")
@@ -49,7 +49,7 @@ def is_pickled(cell: object) -> TypeGuard[str]:
 def unpickle(cell: str) -> Nest:
     frame = base64.b64decode(cell, validate=True)
     claimed = lz4.frame.get_frame_info(frame)["content_size"]
-    if claimed > _BEST_LZ4_RATIO * len(frame):
+    if claimed > BEST_RATIO * len(frame):
         raise StorageError(f"a compressed cell of {len(frame)} bytes claims to hold {claimed}")
     data = lz4.frame.decompress(frame)
     # The unpickler allocates whatever a length or a memo index claims. `genops` checks lengths against the data.

@@ -4,9 +4,8 @@ import re
 
 import numpy as np
 
-from headrace.core import nest
 from headrace.core.errors import StorageError
-from headrace.replay.offline.rows import Rows, in_file_order
+from headrace.replay.offline.rows import Rows, check_plain, in_file_order
 
 # These hold objects, or one value a batch or a sequence.
 _NOT_COLUMNS = re.compile(r"type|infos|seq_lens|state_in(_\d+)?|__index_level_\d+__")
@@ -19,9 +18,7 @@ def is_column(name: str) -> bool:
 def normalised(rows: Rows) -> Rows:
     if not rows.keys() & {"obs", "actions", "rewards"}:
         raise StorageError(f"it is no recording, having none of obs, actions and rewards among {sorted(rows)}")
-    for name, value in rows.items():
-        if any(leaf.dtype == object for leaf in nest.leaves(value)):
-            raise StorageError(f"column {name!r} holds nulls or objects")
+    check_plain(rows)
     if "dones" in rows:
         dones = rows.pop("dones").astype(bool)
         rows.setdefault("terminateds", dones & ~rows.get("truncateds", np.False_).astype(bool))

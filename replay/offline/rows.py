@@ -90,6 +90,13 @@ def signature(rows: Rows) -> Hashable:
     return structure, tuple([(x.dtype.kind if x.dtype.kind in "SU" else x.dtype, x.shape[1:]) for x in leaves])
 
 
+def check_plain(rows: Rows) -> None:
+    """Refuses rows from a file unless all their leaves hold plain values."""
+    for name, value in rows.items():
+        if any(leaf.dtype == object for leaf in nest.leaves(value)):
+            raise StorageError(f"column {name!r} holds nulls or objects")
+
+
 def in_file_order(columns: Mapping[str, _Column]) -> dict[str, _Column]:
     return {name: columns[name] for name in _ORDER if name in columns} | dict(columns)
 

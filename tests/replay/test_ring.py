@@ -6,6 +6,7 @@ import pytest
 from headrace import SampleBatch
 from headrace.aggregator.assembly import decode
 from headrace.aggregator.serving.packing import Packer
+from headrace.replay.footprint import footprint
 from headrace.replay.ring import ReplayRing
 
 
@@ -27,9 +28,9 @@ def test_draws_are_uniform_over_the_unrolls_of_the_newest_fragments():
 
 
 def test_the_limit_in_bytes_holds_and_kept_fragments_stay():
-    ring = ReplayRing(100, max_bytes=3 * fragment(0, 1).nbytes, seed=0)
+    ring = ReplayRing(100, max_bytes=3 * footprint(fragment(0, 1)), seed=0)
     ring.keep(fragment(-1, 1))
     for first in range(20):
         ring.add(fragment(first, 1))
-    assert ring.nbytes == 3 * fragment(0, 1).nbytes
+    assert ring.nbytes == 3 * footprint(fragment(0, 1))
     assert set(draws(ring, 100)) == {-1, 18, 19}

@@ -103,6 +103,8 @@ def read_frame(frame: DataFrame, reader: ObsReader, action_space: Space) -> Inpu
         mask = None if mask is None else read_mask(action_space, mask, (count,))
     except (TypeError, ValueError) as error:
         raise BatchError(f"{who} has an 'action_mask' that cannot be used: {error}") from error
+    if mask is not None and any(len(leaf) != count for leaf in nest.leaves(mask)):
+        raise BatchError(f"{who} needs an 'action_mask' with one row for each of its {count} envs.")
     try:
         infos = None if frame.data.get("info") is None else split_infos(frame.data["info"], count)
     except (AttributeError, TypeError, ValueError) as error:

@@ -14,6 +14,8 @@ from headrace.core.errors import BatchError
 from headrace.core.nest import Array
 
 LZ4_WINDOW = 1 << 16
+BEST_RATIO = 255
+"""No LZ4 block unfolds to more than so many times its length."""
 _WORTHWHILE = 0.9
 _PROBE_BYTES = 2 * LZ4_WINDOW
 _MOST_FRAMES_STACKED = 16

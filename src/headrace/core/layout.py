@@ -11,7 +11,7 @@ import numpy as np
 
 from headrace.core import nest
 from headrace.core.chunks import frame_bytes
-from headrace.core.columns import COLUMNS, FINAL_OBS
+from headrace.core.columns import COLUMNS, FINAL_OBS, PARTS
 from headrace.core.errors import BatchError
 from headrace.core.nest import DType
 
@@ -63,6 +63,8 @@ class Layout:
         """All of it but the length."""
         self.length: int
         self.length, self.structure, described = json.loads(text)
+        if not all(type(n) is int and n >= 0 for n in (self.length, *(n for _, shape in described for n in shape))):
+            raise ValueError("a length or a shape is no whole number")
         self.leaves: list[Leaf] = []
         for position, (path, (code, shape)) in enumerate(zip(nest.paths(self.structure), described, strict=True)):
             part, dtype = str(path[0]), np.dtype(code)
@@ -73,7 +75,10 @@ class Layout:
             self.leaves.append(Leaf(position, name, part, dtype, tuple(shape), size, rows, frame_bytes(shape, size)))
         self.steps = Record([leaf for leaf in self.leaves if leaf.part != FINAL_OBS])
         self.finals = Record([leaf for leaf in self.leaves if leaf.part == FINAL_OBS])
-        self.column_names: list[str] = list(nest.unflatten(self.structure, self.leaves)[COLUMNS])
+        parts = nest.unflatten(self.structure, self.leaves)
+        if not parts.keys() <= {*PARTS} or len({*nest.paths(self.structure)}) < len(self.leaves):
+            raise ValueError("a part is unknown, or a key stands twice")
+        self.column_names: list[str] = list(parts[COLUMNS].keys())
 
     def __reduce__(self) -> tuple[Callable[[str], "Layout"], tuple[str]]:
         return layout_from_text, (self.text,)
@@ -101,7 +106,13 @@ class Layout:
 
 @lru_cache(maxsize=1024)
 def layout_from_text(text: str) -> Layout:
-    return Layout(text)
+    """Raises a BatchError for a text that `layout_of` would not have made."""
+    try:
+        return Layout(text)
+    except BatchError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, SyntaxError, TypeError, ValueError) as error:
+        raise BatchError(f"A layout is malformed: {error}") from error
 
 
 @lru_cache(maxsize=1024)

@@ -11,6 +11,7 @@ import numpy as np
 
 from headrace.core.codec import Packed, Table
 from headrace.core.episodes import NO_EPISODES, RECORD, Details, Episodes
+from headrace.core.errors import BatchError
 from headrace.core.fragment import Fragment, Selection, Unrolls
 from headrace.core.layout import Record, layout_from_text
 from headrace.core.report import Report
@@ -25,8 +26,12 @@ def dumps(report: Report) -> bytes:
 
 
 def loads(data: bytes | memoryview) -> Report:
-    fragments, *others = pickle.loads(data)
-    return Report([_fragment(*plain) for plain in fragments], *others)
+    """Raises a BatchError for a malformed message. It is a pickle, so its sender must be trusted."""
+    try:
+        fragments, *others = pickle.loads(data)
+        return Report([_fragment(*plain) for plain in fragments], *others)
+    except (pickle.UnpicklingError, EOFError, AttributeError, LookupError, SyntaxError, TypeError, ValueError) as error:
+        raise BatchError(f"A worker's message of {len(data)} bytes is malformed: {error!r}") from error
 
 
 def _plain_fragment(fragment: Fragment) -> tuple[object, ...]:

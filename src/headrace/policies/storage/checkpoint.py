@@ -4,7 +4,7 @@ import math
 import os
 import uuid
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -150,9 +150,11 @@ def load_policies_from_checkpoint(
             for policy_id, spec in specs.items():
                 with reading(folder):
                     file = manifest.checked_file(folder, stored[policy_id])
-                policies[policy_id] = policy = create(policy_id, spec)
-                unless_loaded.callback(close_policy, policy)
-                restore_policy_state(policy, read_state(file), adopt=True)
+                # Where the spec is as it was written, an error is the policy's own.
+                with nullcontext() if contents["proven"] else reading(f"Policy {policy_id!r} in {folder}"):
+                    policies[policy_id] = policy = create(policy_id, spec)
+                    unless_loaded.callback(close_policy, policy)
+                    restore_policy_state(policy, read_state(file), adopt=True)
             unless_loaded.pop_all()
         return policies
 

@@ -1,15 +1,19 @@
 """A config as JSON: besides plain data it may hold spaces, small arrays, classes and connectors."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from headrace.core.errors import StorageError
 from headrace.core.nest import Array
 from headrace.policies.connectors.chain import Connector
 from headrace.policies.storage.encoding import Tagged, decode, encode, plain_dtype
 from headrace.policies.storage.names import KnownClasses, Unloaded, is_nameable, name_of
+
+_LARGEST_BYTES = 512 << 20
 
 
 def _bound(values: Array) -> object:
@@ -39,6 +43,8 @@ def encode_config(value: object, where: str) -> object:
 
 
 def _encode_object(value: object, where: str) -> Tagged | None:
+    if isinstance(bounds := value.low if isinstance(value, spaces.Box) else value, np.ndarray):
+        _check_size(bounds.shape, bounds.dtype)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufU":
         body: dict[str, object] = {"dtype": value.dtype.str, "shape": list(value.shape)}
         body["values"] = encode_config(value.ravel().tolist(), where)
@@ -57,17 +63,27 @@ def _encode_object(value: object, where: str) -> Tagged | None:
     return {"$connector": {"name": value.name, "arguments": encode_config(value.arguments, where)}}
 
 
+def _check_size(shape: Sequence[int], dtype: np.dtype[np.generic]) -> None:
+    """A few bytes of JSON must not make a reader fill the memory."""
+    if not all(type(size) is int for size in shape) or math.prod(shape) * dtype.itemsize > _LARGEST_BYTES:
+        raise StorageError(f"A stored array or Box has {_LARGEST_BYTES >> 20} MiB at most, not {dtype}{shape!s:.80}.")
+
+
 def decode_config(data: object, known: KnownClasses) -> Any:
     def decode_object(tag: str, body: Any) -> object:
         if tag == "$class":
             return known.find(body)
         if tag in ("$array", "$scalar"):
-            array = np.array(decode_config(body["values"], known), plain_dtype(body["dtype"])).reshape(body["shape"])
+            values, dtype = decode_config(body["values"], known), plain_dtype(body["dtype"])
+            _check_size(np.shape(values), dtype)
+            array = np.array(values, dtype).reshape(body["shape"])
             return array if tag == "$array" else array[()]
         if tag not in ("$space", "$connector"):
             raise KeyError(tag)
         arguments = decode_config(body["arguments"], known)
         if tag == "$space":
+            if body["name"] == "Box":
+                _check_size(arguments["shape"], np.dtype(arguments["dtype"]))
             return {kind.__name__: kind for kind in _SPACES}[body["name"]](**arguments)
         kind = known.find(body["name"])
         if isinstance(kind, Unloaded):

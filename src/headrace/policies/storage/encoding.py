@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from headrace.core.errors import HeadraceError, StorageError
+from headrace.core.errors import StorageError
 
 Tagged = Mapping[str, object]
 
@@ -71,7 +71,7 @@ def reading(what: object) -> Iterator[None]:
     """Turns the errors that malformed data causes into one that names it."""
     try:
         yield
-    except HeadraceError:
+    except (StorageError, ImportError, OSError, Warning):
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, AssertionError, RecursionError) as e:
-        raise StorageError(f"{what} is damaged, or not Headrace's: {type(e).__name__}: {e}") from e
+    except Exception as error:  # Damaged bytes can make a constructor raise nearly anything.
+        raise StorageError(f"{what} is damaged, or not Headrace's: {type(error).__name__}: {error}") from error

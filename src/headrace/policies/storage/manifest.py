@@ -1,5 +1,6 @@
 """The JSON file that makes a folder a checkpoint. docs/checkpoint-format.md describes it."""
 
+import codecs
 import json
 import os
 import re
@@ -8,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from headrace.core import json_seal
 from headrace.core.errors import OptionTypeError, StorageError
 from headrace.core.files import replacing
 from headrace.policies.storage.encoding import reading
@@ -40,14 +42,15 @@ def is_checkpoint(path: str | os.PathLike[str]) -> bool:
 
 def write(folder: Path, config: object, policies: Mapping[str, object]) -> None:
     manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "config": config, "policies": policies}
-    text = json.dumps(manifest, allow_nan=False)
+    text = json.dumps(manifest, allow_nan=False).encode()
+    text = text.removesuffix(b"}") + json_seal.seal(zlib.crc32(text)) + b"}\n"
     if len(text) > _LARGEST:
         raise StorageError(
             f"The specs take {len(text)} bytes, above the limit of {_LARGEST}. "
             "Keep large arrays in a policy's state, not in its config."
         )
     with replacing(folder / NAME) as partial:
-        partial.write_text(text + "\n")
+        partial.write_bytes(text)
     if os.name == "posix":  # The new manifest must outlast a power cut before the files of the old one go.
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -63,13 +66,14 @@ def files_named(folder: Path) -> set[str]:
 
 
 def read(folder: Path) -> dict[str, Any]:
+    """The manifest, with the key `proven`: whether it has a seal, which it then has passed."""
     file = folder / NAME
     if not file.is_file():
         raise StorageError(_why_no_checkpoint(folder))
     if (size := file.stat().st_size) > _LARGEST:
         raise StorageError(f"The manifest {file} is too large: {size} bytes, where the limit is {_LARGEST}.")
     with reading(f"The manifest {file}"):
-        manifest: dict[str, Any] = json.loads(file.read_bytes())
+        manifest: dict[str, Any] = json.loads(text := file.read_bytes())
         if manifest["format"] != FORMAT:
             raise ValueError(f"its format is {manifest['format']!r}")
         if (version := manifest["format_version"]) > FORMAT_VERSION:
@@ -82,7 +86,13 @@ def read(folder: Path) -> dict[str, Any]:
         for entry in manifest["policies"].values():
             if not _STATE_FILE.fullmatch(entry["file"]):
                 raise ValueError(f"{entry['file']!r} is not the name of a state file")
-    return manifest
+        if (sealed := json_seal.split(text.removeprefix(codecs.BOM_UTF8).strip())) and sealed[1] != json_seal.seal(
+            zlib.crc32(sealed[0])
+        ):
+            raise StorageError(
+                f'The manifest {file} is damaged: its checksum fails. If you edited it, take out its last "crc32".'
+            )
+    return manifest | {"proven": bool(sealed)}
 
 
 def _why_no_checkpoint(path: Path) -> str:

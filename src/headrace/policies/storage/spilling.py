@@ -36,7 +36,7 @@ class SpillFolder:
         """No fsync: the file is of no use after a crash."""
         file = self._path / f"{next(self._numbers)}.safetensors"
         try:
-            write_state(file, live_state(policy), f"The state of policy {policy_id!r}")
+            write_state(file, live_state(policy), f"The state of policy {policy_id!r}", summed=True)
         except BaseException:
             file.unlink(missing_ok=True)
             raise

@@ -13,6 +13,7 @@ from headrace.core.nest import Array, Nest
 from headrace.policies.state import is_tensor
 from headrace.policies.storage.encoding import Tagged, decode, encode, plain_dtype, reading
 from headrace.policies.storage.named_tuples import names_in, with_names
+from headrace.policies.storage.sums import sums_of
 
 _NATIVE: dict[np.dtype[np.generic], str] = {np.dtype(bool): "BOOL"} | {
     np.dtype(f"<{code}"): f"{code[0].upper()}{8 * int(code[1])}"
@@ -21,7 +22,8 @@ _NATIVE: dict[np.dtype[np.generic], str] = {np.dtype(bool): "BOOL"} | {
 _LARGEST_HEADER = 100_000_000
 
 
-def write_state(path: Path, state: Nest, where: str) -> None:
+def write_state(path: Path, state: Nest, where: str, *, summed: bool = False) -> None:
+    """With `summed`, the file carries a checksum of its own, which `read_state` verifies."""
     arrays: dict[str, Array] = {}
 
     def encode_array(value: Nest, where: str) -> Tagged | None:
@@ -50,6 +52,8 @@ def write_state(path: Path, state: Nest, where: str) -> None:
     metadata = {"state": json.dumps(encode(state, encode_array, where))}
     if '"$tuple"' in metadata["state"] and (names := names_in(state)):
         metadata["named_tuples"] = json.dumps(names)
+    if summed:
+        metadata["sums"] = sums_of(arrays, metadata)
     try:
         _write_safetensors(path, arrays, metadata)
     except OSError as error:
@@ -80,7 +84,7 @@ def read_state(path: Path, *, quiet: bool = False) -> Nest:
     """The arrays are new and writable. Tensors come back on the CPU, or as arrays where torch is not imported."""
 
     def decode_array(tag: str, body: Any) -> object:
-        array = file.get_tensor(body["key"])
+        array = arrays.pop(body["key"])
         if "dtype" in body:
             array = array.view(plain_dtype(body["dtype"])).reshape(body["shape"])
         if tag == "$tensor" and (torch := sys.modules.get("torch")):
@@ -89,11 +93,14 @@ def read_state(path: Path, *, quiet: bool = False) -> Nest:
             raise KeyError(tag)
         return array[()] if tag == "$scalar" else array
 
-    try:
-        with reading(path), safe_open(path, "np") as file:
-            metadata = file.metadata()
-            state = decode(json.loads(metadata["state"]), decode_array)
-            names = json.loads(metadata.get("named_tuples", "{}"))
-            return with_names(state, names, quiet) if names else state
-    except (OSError, SafetensorError) as error:
-        raise StorageError(f"{path} is missing, truncated or damaged: {error}") from error
+    with reading(path):
+        try:
+            with safe_open(path, "np") as file:
+                metadata, arrays = file.metadata(), {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError) as error:
+            raise StorageError(f"{path} is missing, truncated or damaged: {error}") from error
+        if (sums := metadata.pop("sums", None)) is not None and sums != sums_of(arrays, metadata):
+            raise StorageError(f"{path} is damaged: its checksum fails.")
+        state = decode(json.loads(metadata["state"]), decode_array)
+        names = json.loads(metadata.get("named_tuples", "{}"))
+        return with_names(state, names, quiet) if names else state
