@@ -1,27 +1,39 @@
 """The memory that a fragment takes while a ring holds it."""
 
+from headrace.core.episodes import NO_EPISODES
 from headrace.core.fragment import Fragment
 from headrace.core.layout import Layout
 
 # What Python and NumPy add to the data, as measured on CPython 3.11. With short unrolls it is most of the whole.
+# A fragment takes somewhat more if it came from another process, and somewhat less if it was made in this one.
 _FRAGMENT = 200
 _SELECTION = 300
-_UNROLLS = 1000
+_UNROLLS = 850
 _ARRAY = 200
-_DETAIL = 700
 _LAYOUT = 2000
 _LEAF = 900
 
 
+def lean(fragment: Fragment) -> Fragment:
+    """The fragment without its episodes' details, which replay never reads, and which can be most of its memory."""
+    for selection in fragment.selections:
+        if selection.unrolls.episodes.details:
+            break
+    else:
+        return fragment
+    bare = {id(s.unrolls): s.unrolls._replace(episodes=NO_EPISODES) for s in fragment.selections}
+    return fragment._replace(selections=[s._replace(unrolls=bare[id(s.unrolls)]) for s in fragment.selections])
+
+
 def footprint(fragment: Fragment) -> int:
-    """In bytes: its data, and all the objects that hold them."""
+    """In bytes: a `lean` fragment's data, and all the objects that hold them."""
     total, last = _FRAGMENT + fragment.nbytes, None
     for selection in fragment.selections:
         total += _SELECTION
         if (unrolls := selection.unrolls) is last:  # Those that share their unrolls stand together.
             continue
         last = unrolls
-        (_, (_, spans), (_, final_spans), _, _), offsets, versions, _, (table, details), _, _ = unrolls
+        (_, (_, spans), (_, final_spans), _, _), offsets, versions, _, (table, _), _, _ = unrolls
         total += _UNROLLS + 2 * offsets.nbytes + versions.nbytes
         if spans is not None:
             total += _ARRAY + spans.nbytes
@@ -29,8 +41,6 @@ def footprint(fragment: Fragment) -> int:
             total += _ARRAY + final_spans.nbytes
         if size := table.nbytes:
             total += 2 * _ARRAY + size
-            for places, values in details.values():
-                total += _DETAIL + places.nbytes + values.nbytes
     return total
 
 

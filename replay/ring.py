@@ -9,7 +9,7 @@ from typing import NamedTuple
 from headrace.core.fragment import Fragment, Selection
 from headrace.core.interfaces import Selector
 from headrace.core.layout import Layout
-from headrace.replay.footprint import footprint, layout_footprint
+from headrace.replay.footprint import footprint, layout_footprint, lean
 from headrace.replay.selectors import UniformSelector
 
 _FIRST_KEPT_KEY = -(2**62)
@@ -48,14 +48,14 @@ class ReplayRing:
 
     def add(self, fragment: Fragment) -> list[Fragment]:
         """Returns those that it pushed out."""
-        self._ring.append(fragment)
+        self._ring.append(fragment := lean(fragment))
         self._sizes.append(size := footprint(fragment))
         self._next_key = self._store(fragment, size, self._next_key)
         return self._evict()
 
     def keep(self, fragment: Fragment) -> None:
         """Adds a fragment that newer ones never push out."""
-        self._kept.append(fragment)
+        self._kept.append(fragment := lean(fragment))
         self._next_kept_key = self._store(fragment, footprint(fragment), self._next_kept_key)
         self._evict()
 

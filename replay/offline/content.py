@@ -1,10 +1,22 @@
 """A file's bytes, in parts that are never joined."""
 
+import mmap
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Protocol, TypeAlias
 
 Bytes: TypeAlias = bytes | memoryview
+
+_SMALLEST_MAPPED = 1 << 17
+
+
+def off_heap(data: bytes) -> Bytes:
+    """Large data moves to memory that goes back to the system once it is let go. The heap's would mostly stay."""
+    if len(data) < _SMALLEST_MAPPED:
+        return data
+    mapped = mmap.mmap(-1, len(data), access=mmap.ACCESS_COPY)
+    mapped.write(data)
+    return memoryview(mapped)
 
 
 class Streamed(Protocol):

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from functools import reduce
+from typing import cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,6 +13,7 @@ from headrace.core import codec
 from headrace.core.chunks import as_bytes
 from headrace.core.columns import COLUMNS
 from headrace.core.nest import Array
+from headrace.replay.offline.content import off_heap
 
 COMPRESS_ABOVE = 1 << 16
 _NO_FINALS = np.zeros(2, np.int64)
@@ -50,7 +52,11 @@ class LongArray:
 
 def held(leaf: Array) -> Array | codec.Packed:
     """A copy, compressed if it is large. Either kind has `nbytes`."""
-    return codec.pack({COLUMNS: {"": leaf}}, len(leaf), _NO_FINALS) if leaf.nbytes > COMPRESS_ABOVE else leaf.copy()
+    if leaf.nbytes <= COMPRESS_ABOVE:
+        return leaf.copy()
+    packed = codec.pack({COLUMNS: {"": leaf}}, len(leaf), _NO_FINALS)
+    # The codec reads a payload through a memoryview.
+    return packed._replace(payload=cast(bytes, off_heap(packed.payload)))
 
 
 def _form(piece: Array | codec.Packed) -> tuple[np.dtype[np.generic], tuple[int, ...]]:

@@ -57,7 +57,8 @@ def _items(fields: Struct, number: int, kind: int) -> list[Any]:
 
 def checked_groups(source: "pa.NativeFile", footer: bytes, footer_start: int) -> list[GroupSize]:
     """The size of each row group. Raises a StorageError unless the footer agrees with itself and with the pages."""
-    fields = thrift.load(BytesIO(footer))
+    fields = thrift.load(data := BytesIO(footer))
+    _expect(data.tell() == len(footer) or f.ENCRYPTION in fields, "its footer ends before its last byte")
     root, *elements = _items(fields, f.SCHEMA, STRUCT)
     leaves = list(_leaves(root, remaining := iter(elements), [], False))
     _expect(next(remaining, None) is None, "its schema has columns that belong nowhere")

@@ -12,7 +12,7 @@ from headrace.core.checks import whole_number
 from headrace.core.nest import Array
 from headrace.replay.offline import parquet_fields, parquet_seal, pixels
 from headrace.replay.offline.arrow import empty_lists, leaf_to_arrow, to_arrow
-from headrace.replay.offline.content import Content
+from headrace.replay.offline.content import Content, off_heap
 from headrace.replay.offline.extras import pa, pq
 from headrace.replay.offline.long_cell import LongCell
 from headrace.replay.offline.parquet_pages import Chunk, levels, page_header, run, with_chunks
@@ -21,7 +21,7 @@ from headrace.replay.offline.shifted import ShiftedObs
 
 HEADER_KEY = b"headrace"
 # pyarrow makes about seven copies of a cell.
-_MOST_BYTES_THROUGH_PYARROW = 24 << 20
+_MOST_BYTES_THROUGH_PYARROW = 16 << 20
 
 
 def _table(rows: Rows, null_columns: Collection[str], convert: Callable[[Array], "pa.Array"]) -> "pa.Table":
@@ -80,7 +80,8 @@ class ParquetFile:
         body = Content([head := levels(run(1, 1)) + len(cell).to_bytes(4, "little"), cell])
         raw_size = len(body)
         if codec := self._codec_of(self._leaves[0]):  # Frames of zstd may follow one another.
-            body = Content([codec.compress(piece, asbytes=True) for piece in chain([head], cell.pieces(once=True))])
+            pieces = chain([head], cell.pieces(once=True))
+            body = Content([off_heap(codec.compress(piece, asbytes=True)) for piece in pieces])
         encodings = parquet_fields.PLAIN, parquet_fields.RLE, parquet_fields.RLE
         header = page_header(parquet_fields.DATA_PAGE, raw_size, len(body), body.crc32(), (1, *encodings))
         self._long_pages[self._groups - 1] = Content([header, body]), len(header) + raw_size

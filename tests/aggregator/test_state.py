@@ -9,6 +9,7 @@ import pytest
 from headrace import HeadraceError, sample_stream
 from headrace.aggregator import state
 from headrace.core import codec
+from headrace.core.errors import StorageError
 from headrace.testing import CountingEnv, CountingPolicy
 from tests.support import assert_no_counted_step_repeats, balanced, run_script
 
@@ -85,3 +86,28 @@ def test_a_state_from_another_env_is_refused_by_column(saved):
     stream = sample_stream("CartPole-v1", resume_from=saved, **OPTIONS)
     with stream, pytest.raises(HeadraceError, match=r"saved replay buffer.*column"):
         stream.next_batch()
+
+
+def first_unroll(**changes):
+    return "0/fragments/0.json", lambda index: index["unrolls"][0].update(changes)
+
+
+@pytest.mark.parametrize(
+    ("member", "change", "cause"),
+    [
+        (*first_unroll(record=-1), "a chunk is -1"),
+        (*first_unroll(steps=6), "steps is 6"),
+        (*first_unroll(num_finals=3), "a chunk has"),
+        ("0/fragments/0.json", lambda index: index.update(unrolls=[]), "no unrolls"),
+        ("manifest.json", lambda manifest: manifest["rings"][0].update(fragments=2), "lists 4"),
+        ("manifest.json", lambda manifest: manifest["rings"][0]["random_state"][1].pop(), "state vector"),
+        ("manifest.json", lambda manifest: manifest.update(run=float("inf")), "run is inf"),
+    ],
+)
+def test_a_state_that_contradicts_itself_is_refused_before_any_batch(saved, tmp_path, member, change, cause):
+    with zipfile.ZipFile(saved) as old, zipfile.ZipFile(tmp_path / "new", "w") as new:
+        change(contents := json.loads(old.read(member)))
+        for name in old.namelist():
+            new.writestr(name, json.dumps(contents) if name == member else old.read(name))
+    with pytest.raises(StorageError, match=cause):
+        counting(resume_from=tmp_path / "new")

@@ -14,6 +14,7 @@ import headrace
 from headrace import HeadraceError, MLPPolicy, PolicyMap, PolicySpec, connectors, save_policies
 from headrace import load_policies_from_checkpoint as load
 from headrace import parse_policy_specs_from_checkpoint as parse
+from headrace.core.errors import StorageError
 from headrace.policies.storage.checkpoint import describe_checkpoint
 from headrace.policies.storage.manifest import is_checkpoint
 
@@ -103,8 +104,9 @@ def test_a_torch_policy_is_stored_by_its_module_class(tmp_path):
     assert "device" not in loaded.policy_spec.config
 
 
-def test_the_checkpoint_of_version_1_still_opens():
-    policies = load(FIXTURE)
+@pytest.mark.parametrize("name", ["checkpoint_v1", "checkpoint_v1_sealed"])
+def test_the_checkpoint_of_version_1_still_opens(name):
+    policies = load(FIXTURE.with_name(name))
     assert type(policies["random"]) is headrace.RandomPolicy
     assert policies["main"].policy_spec.observation_space == Dict(cell=Discrete(2), speed=Box(-9, 9, (1,)))
     steps = [{"cell": 0, "speed": [3.0]}, {"cell": 1, "speed": [-1.0]}]
@@ -227,6 +229,7 @@ def test_a_reader_gets_one_whole_checkpoint_while_another_is_saved(tmp_path):
         ("*.json", lambda data: data + b" " * (32 << 20), "too large"),
         ("*.json", lambda data: data.replace(b'"format_version": 1', b'"format_version": 2'), "Upgrade"),
         ("*.json", lambda data: data.replace(b'"policy-', b'"../saved/policy-'), "not the name of a state file"),
+        ("*.json", lambda data: data.replace(b'"n": 2', b'"n": 3').replace(b'"start": 0', b'"start": 1'), "checksum"),
         ("*.json", lambda data: data.replace(b'"Box"', b'"Ball"'), "damaged"),
         ("*.json", lambda data: data.replace(b'"crc32"', b'"crc"'), "damaged"),
     ],
@@ -237,6 +240,19 @@ def test_damage_gets_a_clear_error(saved, pattern, damage, cause):
     for read in (load, parse):
         with pytest.raises(HeadraceError, match=cause):
             read(saved)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda spec: spec.update(config={"hidden_sizes": [5]}), "Policy 'a' in .* is damaged"),
+        (lambda spec: spec["observation_space"]["$space"]["arguments"].update(shape=[1 << 30]), "512 MiB at most"),
+    ],
+)
+def test_a_manifest_without_a_seal_that_cannot_be_right_is_a_storage_error(saved, change, cause):
+    edit_manifest(saved, lambda data: change(data["policies"]["a"]["spec"]))
+    with pytest.raises(StorageError, match=cause):
+        load(saved)
 
 
 def test_what_is_no_checkpoint_gets_a_clear_error(saved, tmp_path):

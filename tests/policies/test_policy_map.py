@@ -224,6 +224,19 @@ def test_trouble_on_the_disk_is_an_error_and_never_an_untrained_policy(tmp_path)
         assert list(league) == ["p0", "p1"] and not league["p1"].closed
 
 
+@pytest.mark.parametrize("place", [-1, -30_000])
+def test_a_flipped_bit_in_a_spilled_weight_is_an_error(tmp_path, place):
+    with PolicyMap(capacity=1, path=tmp_path) as league:
+        for name in "ab":
+            league.create_policy(name, MLPPolicy, Box(0, 1, (200,)), Discrete(2))
+        (file,) = tmp_path.glob("*/*")
+        data = bytearray(file.read_bytes())
+        data[place] ^= 1
+        file.write_bytes(data)
+        with pytest.raises(HeadraceError, match="checksum"):
+            league["a"]
+
+
 def test_threads_lose_no_update():
     def train(key):
         for _ in range(50):

@@ -1,13 +1,19 @@
+import gc
+import tracemalloc
 from collections import Counter
 
 import numpy as np
 import pytest
 
-from headrace import SampleBatch
+from headrace import MultiAgentBatch, SampleBatch
 from headrace.aggregator.assembly import decode
 from headrace.aggregator.serving.packing import Packer
+from headrace.core import layout, wire
+from headrace.core.episodes import RECORD, DetailLog, Episodes
+from headrace.core.report import Report
 from headrace.replay.footprint import footprint
 from headrace.replay.ring import ReplayRing
+from tests.replay.offline.conftest import Steps
 
 
 def fragment(first, unrolls):
@@ -34,3 +40,42 @@ def test_the_limit_in_bytes_holds_and_kept_fragments_stay():
         ring.add(fragment(first, 1))
     assert ring.nbytes == 3 * footprint(fragment(0, 1))
     assert set(draws(ring, 100)) == {-1, 18, 19}
+
+
+def with_details(batch):
+    log = DetailLog()
+    for agent in range(8):
+        log.note(("agents", agent, "length"), [(0, 3)])
+    return Packer("w", 1).pack(batch, 0, Episodes(np.zeros(1, RECORD), log.take([0])))
+
+
+KINDS = {
+    "one step": lambda number: fragment(number, 1),
+    "many unrolls of one step": lambda number: fragment(number, 64),
+    "images": lambda number: Packer("w", 3).pack(Steps("large image").fragment(3), 0),
+    "episodes with details": lambda number: with_details(Steps().fragment(1)),
+    "policies": lambda number: with_details(MultiAgentBatch({name: Steps().fragment(1) for name in "abcd"})),
+    "flat, of many lengths": lambda number: Packer("w", 999).pack(SampleBatch({"n": np.zeros(1 + number, bool)}), 0),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("received", [False, True], ids=["made here", "received"])
+@pytest.mark.parametrize("kept", [0, 20])
+def test_the_limit_in_bytes_is_within_half_again_of_real_memory(kind, received, kept):
+    limit = 40 * (footprint(KINDS[kind](50)) + (3000 if "flat" in kind else 0))
+    tracemalloc.start()
+    try:
+        ring = ReplayRing(10**6, limit)
+        for number in range(100):
+            made = KINDS[kind](number)
+            made = wire.loads(wire.dumps(Report([made]))).fragments[0] if received else made
+            (ring.keep if number < kept else ring.add)(made)
+        layout.layout_of.cache_clear(), layout.layout_from_text.cache_clear(), gc.collect()
+        with_ring, full = tracemalloc.get_traced_memory()[0], ring.full
+        del ring
+        gc.collect()
+        held = with_ring - tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert full and limit / 1.5 < held < limit * 1.5

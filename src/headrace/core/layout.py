@@ -75,8 +75,8 @@ class Layout:
             self.leaves.append(Leaf(position, name, part, dtype, tuple(shape), size, rows, frame_bytes(shape, size)))
         self.steps = Record([leaf for leaf in self.leaves if leaf.part != FINAL_OBS])
         self.finals = Record([leaf for leaf in self.leaves if leaf.part == FINAL_OBS])
-        parts = nest.unflatten(self.structure, self.leaves)
-        if not parts.keys() <= {*PARTS} or len({*nest.paths(self.structure)}) < len(self.leaves):
+        parts = nest.unflatten(self.structure, range(len(self.leaves)))
+        if not parts.keys() <= {*PARTS} or len(nest.leaves(parts)) != len(self.leaves):
             raise ValueError("a part is unknown, or a key stands twice")
         self.column_names: list[str] = list(parts[COLUMNS].keys())
 
