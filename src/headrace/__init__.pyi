@@ -39,6 +39,7 @@ from .policies.storage.checkpoint import save_policies as save_policies
 from .policies.storage.policy_map import PolicyMap as PolicyMap
 from .policies.strategy import StrategySpec as StrategySpec
 from .policies.torch.policy import TorchPolicy as TorchPolicy
+from .replay.buffer import ReplayBuffer as ReplayBuffer
 from .replay.offline.reader import read_recording as read_recording
 from .replay.offline.recorder import Recorder as Recorder
 from .stream import WorkerSet as WorkerSet

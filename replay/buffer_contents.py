@@ -1,0 +1,100 @@
+"""What a replay buffer holds once it has steps: the store, the order of eviction, and each step's chance."""
+
+import numpy as np
+
+from headrace.core.batch import SampleBatch
+from headrace.core.columns import COLUMNS
+from headrace.core.errors import OptionError
+from headrace.core.nest import Array
+from headrace.replay.draws import Draw
+from headrace.replay.loose_ends import Moment
+from headrace.replay.occupancy import Occupancy, demand
+from headrace.replay.packing import NONE, Forms, PackedSteps
+from headrace.replay.selectors import ProportionalSelector
+from headrace.replay.step_store import Limits, StepStore
+
+# In a buffer of a few batches, half its room passes while a healthy worker samples one fragment.
+_LEAST_BATCHES_WAITED = 8
+_MOST_WALKED = 1 << 18
+
+
+class Contents:
+    """It checks no options and takes no lock: `ReplayBuffer` does both."""
+
+    def __init__(self, forms: Forms, limits: Limits, draw: Draw, generator: np.random.Generator) -> None:
+        self.store = StepStore(forms, limits)
+        self.occupancy = Occupancy(self.store, limits)
+        self.selector = ProportionalSelector(generator)
+        self.added = Moment(0, 0)
+        self.greatest_mass = 0.0
+        self.optional: list[str] = []
+        """The optional columns that any batch had."""
+        self._draw = draw
+        # The mask after a window is the next step's, unless the observations hold it.
+        self._reach = draw.window + (
+            forms.steps.has("action_mask") and not forms.observations.has("obs", "action_mask")
+        )
+
+    def add(self, packed: PackedSteps, masses: Array | None, keep: bool) -> None:
+        """The steps must be able to fit."""
+        store, occupancy, wanted = self.store, self.occupancy, demand(packed)
+        if packed.forms.states and store.states is None:
+            store.hold_states(packed.forms.states)
+            self.review(store.steps.rows_in_use())
+        while count := occupancy.excess(wanted):
+            self._evict(occupancy.oldest_first.pop(count))
+        self.added = Moment(self.added.steps + wanted["steps"], self.added.batches + 1)
+        slots, changed = store.put(packed, self.added)
+        if keep:
+            occupancy.kept += wanted
+        else:
+            occupancy.oldest_first.push(slots)
+        self.selector.reserve(store.steps.size)
+        self._set_masses(slots, np.full(len(slots), self.greatest_mass or 1.0) if masses is None else masses)
+        overdue = Moment(self.added.steps - occupancy.room // 2, self.added.batches - _LEAST_BATCHES_WAITED)
+        changed = np.concatenate([changed, store.give_up(overdue)])
+        self.review(np.union1d(slots, self._reaching(changed)))
+
+    def _evict(self, slots: Array) -> None:
+        self.occupancy.full = True
+        self.store.steps["drawable"][slots] = False
+        self.selector.update(slots, np.zeros(len(slots)))
+        self.review(self._reaching(self.store.remove(slots)))
+
+    def _reaching(self, slots: Array) -> Array:
+        """The steps whose windows may hold any of these."""
+        return np.unique(self.store.walk(slots, self._reach, "previous")[0]) if len(slots) else slots
+
+    def review(self, slots: Array) -> None:
+        """Decides anew which of the steps can be drawn: those that may start a window, and wait for none of it."""
+        steps, at_once = self.store.steps, max(_MOST_WALKED // self._reach, 1)
+        for start in range(0, len(slots), at_once):
+            path, real = self.store.walk(some := slots[start : start + at_once], self._reach)
+            complete = real[-1] | (steps["next"][path[-1]] == NONE)
+            steps["drawable"][some] = drawable = complete & self._draw.may_start(self.store, some, real.sum(axis=0))
+            self.selector.update(some, steps["mass"][some] * drawable)
+
+    def _set_masses(self, slots: Array, masses: Array) -> None:
+        self.store.steps["mass"][slots] = masses
+        if len(masses):
+            self.greatest_mass = max(self.greatest_mass, masses.item(masses.argmax()))
+
+    def sample(self, size: int, beta: float) -> SampleBatch:
+        slots, ratios = self.selector.sample(size)
+        batch = self._draw.gather(self.store, slots, self.optional)
+        keys, rows = self.store.steps["key"][slots], batch.count // size
+        weights = (ratios**beta).astype(np.float32)
+        batch.parts[COLUMNS].update(replay_key=keys.repeat(rows), replay_weight=weights.repeat(rows))
+        return batch
+
+    def update(self, keys: Array, masses: Array) -> None:
+        """Of equal keys the last counts. Raises, before any change, if a key was never given out."""
+        steps = self.store.steps
+        slots = keys % self.store.key_stride
+        current = steps["key"][np.minimum(slots, steps.size - 1)]
+        if np.count_nonzero(held := current == keys) < len(keys):
+            if (unknown := (keys < 0) | (slots >= steps.size) | (keys > current)).any():
+                raise OptionError(f"keys holds {keys[unknown][0]}, which is no replay_key of this buffer.")
+            slots, masses = slots[held], masses[held]
+        self._set_masses(slots, masses)
+        self.selector.update(slots, steps["mass"][slots] * steps["drawable"][slots])

@@ -1,0 +1,204 @@
+"""A saved replay buffer: a zip file of JSON and raw arrays. docs/replay-buffer-format.md describes it."""
+
+import json
+import operator
+import os
+import zipfile
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+
+from headrace.core.errors import OptionTypeError, StorageError
+from headrace.core.files import replacing
+from headrace.core.nest import Array, Structure
+from headrace.replay.buffer_contents import Contents
+from headrace.replay.buffer_options import BufferOptions
+from headrace.replay.loose_ends import LooseEnd, Moment
+from headrace.replay.new_steps import OPTIONAL
+from headrace.replay.packing import NONE, Forms
+from headrace.replay.row_form import Leaf, RowForm
+from headrace.replay.row_store import RowStore
+from headrace.replay.step_store import WAITING
+from headrace.replay.table import INDEX
+
+FORMAT = "headrace-replay-buffer"
+FORMAT_VERSION = 1
+_PIECE_BYTES = 1 << 20
+
+
+class SavedBuffer(NamedTuple):
+    options: BufferOptions
+    random: np.random.Generator
+    contents: Contents | None
+
+
+class _SavedTable(TypedDict):
+    rows: int
+    structure: Structure
+    leaves: list[tuple[str, tuple[int, ...], str]]
+
+
+class _SavedContents(TypedDict):
+    tables: dict[str, _SavedTable]
+    added: tuple[int, int]
+    kept: dict[str, int]
+    full: bool
+    greatest_mass: float
+    optional: list[str]
+
+
+def _path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise OptionTypeError(f"path must be a string or a path, not {path!r}.")
+    return Path(path)
+
+
+def write_buffer(path: str | os.PathLike[str], saved: SavedBuffer) -> None:
+    target = _path(path)
+    manifest: dict[str, object] = {"format": FORMAT, "format_version": FORMAT_VERSION}
+    manifest |= {"options": saved.options._asdict(), "random_state": saved.random.bit_generator.state}
+    try:
+        with replacing(target) as partial, zipfile.ZipFile(partial, "w") as archive:
+            manifest["contents"] = saved.contents and _write_contents(archive, saved.contents)
+            # A Dict space's keys may be NumPy's integers.
+            archive.writestr("manifest.json", json.dumps(manifest, default=operator.index))
+    except (OSError, TypeError, ValueError) as error:
+        raise StorageError(f"The replay buffer could not be written to {path}: {error}") from error
+
+
+def _write_array(archive: zipfile.ZipFile, name: str, array: Array) -> None:
+    with archive.open(name, "w", force_zip64=True) as member:
+        for piece in _pieces(array):
+            member.write(piece.tobytes())
+
+
+def _pieces(array: Array) -> list[Array]:
+    """Views of a few rows each, so that no whole field is ever in memory twice."""
+    return np.array_split(array, array.nbytes // _PIECE_BYTES + 1)
+
+
+def _write_contents(archive: zipfile.ZipFile, contents: Contents) -> _SavedContents:
+    occupancy, loose = contents.occupancy, contents.store.loose_ends
+    _write_array(archive, "oldest_first", occupancy.oldest_first.peek(len(occupancy.oldest_first)))
+    since = [loose.waiting.get(end.slot, (0, 0)) if end.is_tail else (0, 0) for end in loose.ends.values()]
+    ends = [(*end, *moment) for end, moment in zip(loose.ends.values(), since, strict=True)]
+    _write_array(archive, "loose_ends", np.array(ends, INDEX))
+    tables = {name: _write_table(archive, name, table) for name, table in contents.store.tables.items()}
+    return _SavedContents(
+        tables=tables,
+        added=contents.added,
+        kept=occupancy.kept,
+        full=occupancy.full,
+        greatest_mass=contents.greatest_mass,
+        optional=contents.optional,
+    )
+
+
+def _write_table(archive: zipfile.ZipFile, name: str, table: RowStore) -> _SavedTable:
+    for field in table.names:
+        _write_array(archive, f"{name}/fields/{field}", table[field][: table.size])
+    _write_array(archive, f"{name}/free", table.free.peek(len(table.free)))
+    _write_array(archive, f"{name}/chunk_sizes", np.fromiter(map(len, table.pool.chunks), INDEX))
+    with archive.open(f"{name}/chunks", "w", force_zip64=True) as member:
+        member.writelines(table.pool.chunks)
+    leaves = [(leaf.dtype.str, leaf.shape, leaf.storage) for leaf in table.form.leaves.values()]
+    return _SavedTable(rows=table.size, structure=table.form.structure, leaves=leaves)
+
+
+def read_buffer(path: str | os.PathLike[str]) -> SavedBuffer:
+    source = _path(path)
+    try:
+        with zipfile.ZipFile(source) as archive:
+            manifest = json.loads(archive.read("manifest.json"))
+            _require(manifest["format"] == FORMAT, f"its format is {manifest['format']!r}")
+            version = manifest["format_version"]
+            _require(version <= FORMAT_VERSION, f"it has format version {version}, which needs a newer Headrace")
+            options, random = BufferOptions(**manifest["options"]).checked(), np.random.default_rng()
+            random.bit_generator.state = manifest["random_state"]
+            saved = manifest["contents"]
+            return SavedBuffer(options, random, saved and _read_contents(archive, saved, options, random))
+    except MemoryError:
+        raise
+    except Exception as error:  # Damaged bytes can make zipfile raise nearly anything.
+        reason = str(error).rstrip(".") or type(error).__name__
+        raise StorageError(f"{path} cannot be read as a replay buffer: {reason}.") from error
+
+
+def _require(condition: bool | np.bool_, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
+def _read_indices(archive: zipfile.ZipFile, name: str) -> Array:
+    return np.frombuffer(archive.read(name), INDEX)
+
+
+def _form(saved: _SavedTable) -> RowForm:
+    leaves = [Leaf(np.dtype(code), tuple(shape), storage) for code, shape, storage in saved["leaves"]]
+    _require(all(leaf.dtype.kind in "biufcSU" for leaf in leaves), "it has a dtype that no buffer holds")
+    _require(all(leaf == Leaf.of(leaf.dtype, leaf.shape) for leaf in leaves), "an array is stored in an unknown way")
+    return RowForm(saved["structure"], leaves)
+
+
+def _read_contents(
+    archive: zipfile.ZipFile, saved: _SavedContents, options: BufferOptions, random: np.random.Generator
+) -> Contents:
+    forms = {name: _form(table) for name, table in saved["tables"].items()}
+    contents = Contents(
+        Forms(forms["steps"], forms["observations"], forms.get("states")), options.limits, options.draw, random
+    )
+    store, occupancy = contents.store, contents.occupancy
+    for name, table in store.tables.items():
+        _read_table(archive, name, table, saved["tables"][name]["rows"])
+    occupancy.oldest_first.push(_read_indices(archive, "oldest_first"))
+    occupancy.kept, occupancy.full = Counter(saved["kept"]), saved["full"]
+    for slot, is_tail, episode, t, joint, steps, batches in (
+        _read_indices(archive, "loose_ends").reshape(-1, 7).tolist()
+    ):
+        end = LooseEnd(slot, bool(is_tail), episode, t, joint)
+        store.loose_ends.hold(end, Moment(steps, batches) if batches else None)
+    contents.added, contents.greatest_mass = Moment(*saved["added"]), saved["greatest_mass"]
+    contents.optional = saved["optional"]
+    _check(contents, slots := store.steps.rows_in_use())
+    contents.selector.reserve(store.steps.size)
+    contents.review(slots)
+    return contents
+
+
+def _read_table(archive: zipfile.ZipFile, name: str, table: RowStore, rows: int) -> None:
+    for field in table.names:
+        size = table[field][:1].nbytes * rows
+        _require(archive.getinfo(f"{name}/fields/{field}").file_size == size, f"{name}/{field} is not {size} bytes")
+    table.allocate(rows)
+    for field in table.names:
+        with archive.open(f"{name}/fields/{field}") as member:
+            for piece in _pieces(table[field][:rows]):
+                piece[...] = np.frombuffer(member.read(piece.nbytes), piece.dtype).reshape(piece.shape)
+    table.free.push(_read_indices(archive, f"{name}/free"))
+    sizes = _read_indices(archive, f"{name}/chunk_sizes")
+    _require(sizes.sum() == archive.getinfo(f"{name}/chunks").file_size, f"{name}/chunks has the wrong length")
+    with archive.open(f"{name}/chunks") as member:
+        table.hold_chunks(table.rows_in_use(), list(map(member.read, sizes.tolist())))
+
+
+def _check(contents: Contents, slots: Array) -> None:
+    """Checksums find damage. This finds parts that do not belong together."""
+    store, occupancy = contents.store, contents.occupancy
+    steps, num_states = store.steps, 0 if store.states is None else store.states.size
+    bounds = {"next": (WAITING, steps.size), "previous": (NONE, steps.size), "state": (NONE, num_states)}
+    bounds |= {"mass": (0, 10**281)} | dict.fromkeys(("obs", "new_obs"), (0, store.observations.size))
+    for field, (least, stop) in bounds.items():
+        values = steps[field][slots]
+        _require(((values >= least) & (values < float(stop))).all(), f"steps/{field} is out of range")
+    _require((steps["key"][slots] % store.key_stride == slots).all(), "its keys do not match its capacity")
+    uses = np.bincount(
+        np.concatenate([steps["obs"][slots], steps["new_obs"][slots]]), minlength=store.observations.size
+    )
+    _require(np.array_equal(uses, store.observations["uses"][: len(uses)]), "observations/uses is miscounted")
+    queued = occupancy.oldest_first.peek(len(occupancy.oldest_first))
+    unkept = len(slots) - occupancy.kept["steps"]
+    _require(len(np.intersect1d(queued, slots)) == len(queued) == unkept, "oldest_first does not list its steps")
+    _require(0 <= contents.greatest_mass < np.inf, "greatest_mass is out of range")
+    _require(set(contents.optional) <= set(OPTIONAL), "it has an unknown optional column")

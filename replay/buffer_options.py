@@ -1,0 +1,54 @@
+"""A replay buffer's options."""
+
+from typing import NamedTuple, Self
+
+from headrace.core.checks import real_number, whole_number
+from headrace.core.errors import OptionError
+from headrace.replay.draws import Draw, NStepDraw, SequenceDraw
+from headrace.replay.step_store import Limits
+
+
+class BufferOptions(NamedTuple):
+    capacity: int
+    n_step: int
+    gamma: float
+    alpha: float
+    sequence_length: int | None
+    burn_in: int
+    max_bytes: int | None
+
+    def checked(self) -> Self:
+        """The same as plain numbers. Raises if they could never give a draw."""
+        length, max_bytes = self.sequence_length, self.max_bytes
+        options = self._replace(
+            capacity=whole_number("capacity", self.capacity),
+            n_step=whole_number("n_step", self.n_step),
+            gamma=real_number("gamma", self.gamma, allow_zero=True),
+            alpha=real_number("alpha", self.alpha, allow_zero=True),
+            sequence_length=None if length is None else whole_number("sequence_length", length),
+            burn_in=whole_number("burn_in", self.burn_in, minimum=0),
+            max_bytes=None if max_bytes is None else whole_number("max_bytes", max_bytes),
+        )
+        if self.gamma > 1:
+            raise OptionError(f"gamma must be at most 1, not {self.gamma}.")
+        if self.burn_in and length is None:
+            raise OptionError(f"burn_in={self.burn_in} needs a sequence_length: single steps have no burn-in.")
+        if self.n_step > 1 and length is not None:
+            raise OptionError(
+                f"n_step={self.n_step} cannot go with sequence_length: a sequence holds each step's own reward, from "
+                "which the learner makes its returns."
+            )
+        if (window := options.draw.window) > self.capacity:
+            name = "n_step" if length is None else "burn_in + sequence_length"
+            raise OptionError(f"capacity={self.capacity} cannot hold the {window} steps of one draw ({name}).")
+        return options
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.capacity, self.max_bytes)
+
+    @property
+    def draw(self) -> Draw:
+        if self.sequence_length is None:
+            return NStepDraw(self.n_step, self.gamma)
+        return SequenceDraw(self.burn_in, self.sequence_length, self.gamma)

@@ -1,0 +1,115 @@
+"""Links a batch's steps to one another and encodes them. That is the slow part of adding, and it changes nothing."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.core import nest
+from headrace.core.batch import SampleBatch
+from headrace.core.chunks import as_bytes
+from headrace.core.errors import BatchError
+from headrace.core.nest import Array
+from headrace.replay.loose_ends import LooseEnd
+from headrace.replay.new_steps import UNKNOWN, NewSteps, digest
+from headrace.replay.row_form import RowForm
+from headrace.replay.row_store import EncodedRows
+
+NONE = -1
+
+
+class Forms(NamedTuple):
+    steps: RowForm
+    observations: RowForm
+    states: RowForm | None
+    """From the first batch with recurrent state on, in a buffer of sequences."""
+
+
+class PackedSteps(NamedTuple):
+    """Its arrays have an entry for each step, and name rows of the three kinds, or `NONE`."""
+
+    forms: Forms
+    steps: EncodedRows
+    observations: EncodedRows
+    """Each step's own, and then the successors that are no step's own."""
+    states: EncodedRows | None
+    next: Array
+    new_obs: Array
+    state: Array
+    loose_ends: list[LooseEnd]
+
+
+def has_state(batch: SampleBatch) -> bool:
+    return batch.initial_state is not None and bool(nest.leaves(batch.initial_state))
+
+
+def pack(batch: SampleBatch, steps: NewSteps, forms: Forms | None, sequences: bool) -> PackedSteps:
+    """Raises if the steps do not fit `forms`. Where there are none yet, these steps set them."""
+    forms = forms or Forms(RowForm.like(steps.others), RowForm.like({"obs": steps.obs}), None)
+    others, obs = forms.steps.conform(steps.others), forms.observations.conform({"obs": steps.obs})
+    try:
+        new_obs = forms.observations.conform({"obs": steps.new_obs})
+    except BatchError as error:
+        raise BatchError(f"The successors (new_obs) differ in form from the observations. {error}") from error
+    following = _next_in_episode(steps, obs, new_obs)
+    count, lasts = len(following), np.flatnonzero(following == NONE)
+    successors = following.copy()
+    successors[lasts] = np.arange(count, count + len(lasts))
+    distinct = [np.concatenate([own, last[lasts]]) for own, last in zip(obs, new_obs, strict=True)]
+    uses = 1 + np.bincount(following[following != NONE], minlength=count + len(lasts))
+    loose_ends = _loose_ends(steps, following, obs, new_obs)
+    states, state = None, np.full(count, NONE)
+    if sequences and (length := batch.unroll_length):
+        # An unroll goes on across an episode's end, and so does a sequence.
+        goes_on = (np.diff(steps.places) == 1) & (steps.places[1:] % length > 0) & (steps.scalars["t"][1:] == 0)
+        rows = np.flatnonzero(steps.ends[:-1] & goes_on)
+        following[rows] = rows + 1
+        if has_state(batch):
+            firsts = np.flatnonzero(steps.places % length == 0)
+            given = {"initial_state": nest.take(batch.initial_state, steps.places[firsts] // length)}
+            forms = forms._replace(states=(form := forms.states or RowForm.like(given)))
+            arrays, state[firsts] = form.conform(given), np.arange(len(firsts))
+            states = EncodedRows.of(form, arrays, {}) if len(firsts) else None
+    own = steps.scalars | {"stateless": np.full(count, not has_state(batch))}
+    encoded = EncodedRows.of(forms.steps, others, own), EncodedRows.of(forms.observations, distinct, {"uses": uses})
+    return PackedSteps(forms, *encoded, states, following, successors, state, loose_ends)
+
+
+def _next_in_episode(steps: NewSteps, obs: list[Array], new_obs: list[Array]) -> Array:
+    """For each row, its episode's next row in the batch if that is its next step, else `NONE`."""
+    order = np.lexsort(steps.ids)
+    follows = steps.follow(order[:-1], order[1:])
+    earlier, later = order[:-1][follows], order[1:][follows]
+    # Ids are unique only within a run, so the observations must agree too: bit for bit, since NaN is not NaN.
+    same = np.ones(len(earlier), bool)
+    for seen, next_seen in zip(obs, new_obs, strict=True):
+        if seen.size:
+            same &= (_comparable(next_seen)[earlier] == _comparable(seen)[later]).all(axis=1)
+    following = np.full(len(order), NONE)
+    following[earlier[same]] = later[same]
+    return following
+
+
+def _comparable(array: Array) -> Array:
+    if array.dtype.kind in "SU":
+        return array.reshape(len(array), -1)
+    rows = as_bytes(array).reshape(len(array), -1)
+    return rows if rows.shape[1] % 8 else rows.view(np.uint64)
+
+
+def _bytes_of(array: Array, row: int) -> bytes:
+    """The same for a string of any width."""
+    return repr(array[row].tolist()).encode() if array.dtype.kind in "SU" else array[row].tobytes()
+
+
+def _loose_ends(steps: NewSteps, following: Array, obs: list[Array], new_obs: list[Array]) -> list[LooseEnd]:
+    """In row order, and for one row its head first."""
+    t, ids = steps.scalars["t"], steps.ids
+    is_loose = np.stack([t != 0, (following == NONE) & ~steps.ends], axis=1)
+    is_loose[following[following != NONE], 0] = False
+    ends = []
+    for row, is_tail in np.argwhere(is_loose).tolist():
+        episode = digest([repr([column.item(row) for column in ids]).encode()])
+        joint_t = UNKNOWN if t[row] == UNKNOWN else t.item(row) + is_tail
+        seen = [_bytes_of(leaf, row) for leaf in (new_obs if is_tail else obs)]
+        ends.append(LooseEnd(row, bool(is_tail), episode, joint_t, digest([b"%d %d " % (episode, joint_t), *seen])))
+    return ends

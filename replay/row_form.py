@@ -1,0 +1,156 @@
+"""How the arrays of a nest are stored row by row: small ones as they are, images and text as shared chunks."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from headrace.core import nest
+from headrace.core.chunks import ChunkWriter, as_bytes, decode_into
+from headrace.core.dtypes import holds
+from headrace.core.errors import BatchError
+from headrace.core.nest import Array, DType, Key, Nest, Structure
+from headrace.replay.table import INDEX, Fields
+
+# Under these sizes a chunk's own cost outweighs what it saves. A long vector is seldom worth compressing.
+_SMALLEST_IMAGE, _SMALLEST_FRAME, _SMALLEST_VECTOR = 1024, 256, 8192
+_MOST_FRAMES = 16
+RAW, TEXT, WHOLE, FRAMES_FIRST, FRAMES_LAST = "raw", "text", "whole", "frames_first", "frames_last"
+
+
+class Leaf(NamedTuple):
+    """One array of the nest. Unless its `storage` is raw, a row holds the numbers of chunks."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    storage: str
+
+    @classmethod
+    def of(cls, dtype: DType, shape: tuple[int, ...]) -> Self:
+        """Saved buffers depend on this choice of storage."""
+        size = math.prod(shape) * dtype.itemsize
+        if dtype.kind in "SU":
+            return cls(dtype, shape, TEXT)
+        if size < (_SMALLEST_IMAGE if len(shape) > 1 else _SMALLEST_VECTOR):
+            return cls(dtype, shape, RAW)
+        stacks = [(FRAMES_FIRST, shape[0]), (FRAMES_LAST, shape[-1])][: len(shape) - 1]
+        fitting = (name for name, frames in stacks if 1 < frames <= min(_MOST_FRAMES, size // _SMALLEST_FRAME))
+        return cls(dtype, shape, next(fitting, WHOLE))
+
+    @property
+    def stored(self) -> tuple[DType, tuple[int, ...]]:
+        if self.storage in (RAW, TEXT):
+            return self.dtype if self.storage == RAW else INDEX, self.shape
+        return INDEX, {WHOLE: (1,), FRAMES_FIRST: self.shape[:1], FRAMES_LAST: self.shape[-1:]}[self.storage]
+
+    def encode(self, array: Array, chunks: dict[bytes, int]) -> Array:
+        """What the rows store. It adds their chunks to `chunks`, which gives each its place."""
+        if self.storage == RAW:
+            return array
+        if self.storage == TEXT:
+            texts, which = np.unique(array, return_inverse=True)
+            pieces = [x if isinstance(x, bytes) else x.encode("utf-8", "surrogatepass") for x in texts.tolist()]
+        else:
+            frames = np.moveaxis(array, -1, 1) if self.storage == FRAMES_LAST else array
+            pieces, which = _compress(as_bytes(frames).reshape(len(array), *self.stored[1], -1))
+        places = np.array([chunks.setdefault(piece, len(chunks)) for piece in pieces], INDEX)
+        return places[which].reshape(len(array), *self.stored[1])
+
+    def decode(self, stored: Array, chunks: Sequence[bytes]) -> Array:
+        if self.storage == RAW:
+            return stored.copy()
+        if not stored.size:
+            return np.empty((len(stored), *self.shape), self.dtype)
+        numbers, which = np.unique(stored, return_inverse=True)
+        pieces, which = [chunks[number] for number in numbers.tolist()], which.reshape(stored.shape)
+        if self.storage == TEXT:
+            texts = np.array(pieces if self.dtype.kind == "S" else [x.decode("utf-8", "surrogatepass") for x in pieces])
+            return texts.astype(np.promote_types(texts.dtype, self.dtype)).take(which)
+        frames = np.empty((len(pieces), math.prod(self.shape) // stored.shape[1]), self.dtype)
+        edges = np.cumsum([0, *map(len, pieces)])
+        decode_into(b"".join(pieces), np.stack([edges[:-1], edges[1:]], axis=1), as_bytes(frames))
+        if self.storage == FRAMES_LAST:
+            return np.stack([frames.take(one, axis=0) for one in which.T], axis=-1).reshape(len(stored), *self.shape)
+        return frames.take(which, axis=0).reshape(len(stored), *self.shape)
+
+
+def _compress(stacks: Array) -> tuple[list[bytes], Array]:
+    """Chunks for `[rows, frames, bytes]`, and each frame's place among them."""
+    # Most frames stood one place later in the row before, and need not be compressed to be recognised.
+    words = stacks if stacks.shape[2] % 8 else stacks.view(np.uint64)
+    repeats = np.zeros(stacks.shape[:2], bool)
+    repeats[1:, :-1] = (words[1:, :-1] == words[:-1, 1:]).all(axis=2)
+    places = (~repeats).cumsum().reshape(repeats.shape) - 1
+    for frame in reversed(range(stacks.shape[1] - 1)):
+        places[1:, frame] = np.where(repeats[1:, frame], places[:-1, frame + 1], places[1:, frame])
+    writer = ChunkWriter()
+    spans, payload = writer.write(stacks[~repeats], compress=True, are_frames=False), writer.payload()
+    return [payload[start:stop] for start, stop in spans.tolist()], places
+
+
+class RowForm:
+    """The nesting, dtypes and row shapes that the first batch had. Its leaves go by the names "0", "1", ..."""
+
+    def __init__(self, structure: Structure, leaves: Sequence[Leaf]) -> None:
+        self.structure = structure
+        self._paths = nest.paths(structure)
+        self.leaves = {str(place): leaf for place, leaf in enumerate(leaves)}
+        self.pooled = [name for name, leaf in self.leaves.items() if leaf.storage != RAW]
+
+    @classmethod
+    def like(cls, columns: dict[str, Nest]) -> Self:
+        arrays, structure = nest.flatten(columns, sorted_levels=0)
+        for path, array in zip(nest.paths(structure), arrays, strict=True):
+            if array.dtype.kind not in "biufcSU":
+                raise BatchError(f"Column {_name(path)} has dtype {array.dtype}. A buffer holds numbers and strings.")
+        return cls(structure, [Leaf.of(array.dtype.newbyteorder("="), array.shape[1:]) for array in arrays])
+
+    @property
+    def fields(self) -> Fields:
+        return {name: leaf.stored for name, leaf in self.leaves.items()}
+
+    def has(self, *keys: Key) -> bool:
+        """Whether the keys lead to anything."""
+        return any(path[: len(keys)] == keys for path in self._paths)
+
+    def conform(self, columns: dict[str, Nest]) -> list[Array]:
+        """The arrays in this form's order and dtypes. Raises if they are other arrays, or a cast would lose a value."""
+        arrays, structure = nest.flatten(columns)
+        given = dict(zip(nest.paths(structure), arrays, strict=True))
+        if missing := [path for path in self._paths if path not in given]:
+            raise BatchError(
+                f"The batch lacks the column {_name(missing[0])}, which the buffer holds. Fill it in, or delete it "
+                "from every batch before add()."
+            )
+        if new := [path for path in given if path not in self._paths]:
+            raise BatchError(
+                f"The batch has a column {_name(new[0])}, which the buffer's first batch lacked. Delete it before "
+                "add(), or give it to every batch."
+            )
+        return [_cast(path, given[path], leaf) for path, leaf in zip(self._paths, self.leaves.values(), strict=True)]
+
+    def encode(self, arrays: Sequence[Array], chunks: dict[bytes, int]) -> dict[str, Array]:
+        return {name: leaf.encode(x, chunks) for (name, leaf), x in zip(self.leaves.items(), arrays, strict=True)}
+
+    def decode(self, records: Array, chunks: Sequence[bytes]) -> dict[str, Nest]:
+        """New arrays, from records with this form's fields."""
+        arrays = [leaf.decode(records[name], chunks) for name, leaf in self.leaves.items()]
+        columns: dict[str, Nest] = nest.unflatten(self.structure, arrays)
+        return columns
+
+
+def _name(path: tuple[Key, ...]) -> str:
+    return repr("/".join(map(str, path)))
+
+
+def _cast(path: tuple[Key, ...], array: Array, leaf: Leaf) -> Array:
+    if array.shape[1:] == leaf.shape:
+        if array.dtype == leaf.dtype or (leaf.storage == TEXT and array.dtype.kind == leaf.dtype.kind):
+            return array
+        if holds(leaf.dtype, array):
+            return array.astype(leaf.dtype)
+    raise BatchError(
+        f"Column {_name(path)} has rows of {array.dtype}{list(array.shape[1:])}, whose values do not fit the "
+        f"buffer's {leaf.dtype}{list(leaf.shape)}."
+    )
