@@ -69,6 +69,12 @@ class _UserFleet:
     def stop(self, member: Actor, alive: bool) -> None:
         return None
 
+    def shortage(self, member: Actor, late: bool) -> None:
+        return None
+
+    def claim_run(self, run: int) -> int:
+        return run
+
     def replace(self, member: Actor) -> None:
         return None
 
@@ -83,7 +89,7 @@ class _UserWeights(WeightsOwner):
     def __init__(self, local: HasWeights) -> None:
         self._local = local
 
-    def prepare_broadcast(self, version: int) -> Mapping[PartKey, Nest]:
+    def prepare_broadcast(self, version: int, timeout_s: float | None) -> Mapping[PartKey, Nest]:
         return {ALL_WEIGHTS: self._local.get_weights()}
 
     def merge_connector_updates(self, updates: Sequence[Mapping[str, Nest]]) -> None:

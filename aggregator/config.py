@@ -65,7 +65,7 @@ class AggregatorConfig:
     max_queued_batches: int = 2
     sample_timeout_s: float = DEFAULT_SAMPLE_TIMEOUT_S
     worker_start_timeout_s: float = 300.0
-    max_worker_restarts: int = DEFAULT_MAX_RESTARTS
+    max_worker_restarts: int = _Default(DEFAULT_MAX_RESTARTS)
     replay_buffer_max_bytes: int | None = None
     compress: bool = True
     resume_from: str | os.PathLike[str] | None = None
@@ -85,6 +85,10 @@ class AggregatorConfig:
             raise OptionError("deterministic=True needs a seed.")
         if not isinstance(self.resume_from, str | os.PathLike | None):
             raise OptionTypeError(f"resume_from must be a path, not {self.resume_from!r}.")
+
+    @property
+    def restarts_were_chosen(self) -> bool:
+        return not isinstance(self.max_worker_restarts, _Default)
 
     def fragment_steps(self, fleet: FleetSpec) -> int:
         """As many as a fragment is expected to hold."""

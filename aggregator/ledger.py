@@ -8,6 +8,7 @@ from typing import NotRequired, TypedDict
 
 import numpy as np
 
+from headrace.aggregator.backlog import Backlog
 from headrace.aggregator.episode_history import EpisodeHistory
 from headrace.core.episodes import Episodes
 from headrace.core.fragment import NEVER_STALE, Selection
@@ -53,7 +54,7 @@ class Ledger:
         self.timesteps: dict[int, int] = {}
         self._missing_keys = MissingKeys()
         self._gauges: dict[str, dict[str, int]] = {}
-        self._recording: dict[str, int] = {}
+        self.backlog = Backlog()
         self._last_taken: dict[str, int] = {}
         self._stale_at: dict[str, set[int]] = {}
         self._warned: set[str] = set()
@@ -74,10 +75,10 @@ class Ledger:
             self._missing_keys.note(*news)
         self.timesteps.update(report.timesteps)
         self._gauges |= report.gauges
-        self._recording |= report.recording
-        for failure in report.failures:
-            if (steps := self._recording.pop(failure.name, 0)) and not failure.alive:
-                logger.warning("The recording lacks about %d steps that %s had not yet written.", steps, failure.name)
+        self.backlog.note(report)
+
+    def set_gauge(self, teller: str, name: str, value: int) -> None:
+        self._gauges[teller] = self._gauges.get(teller, {}) | {name: value}
 
     def deliver(self, selections: Sequence[Selection], version: int, waited: float) -> None:
         stamps = []
@@ -149,7 +150,7 @@ class Ledger:
             "steps_per_s": steps_per_s,
             "compression_ratio": max(counts["num_bytes_decoded"], 1) / max(counts["num_bytes_received"], 1),
             "learner_wait_fraction": min(self._waited / elapsed, 1.0),
-            "recording_buffer_size": sum(self._recording.values()),
+            "recording_buffer_size": self.backlog.steps,
             **{name: sum([gauges.get(name, 0) for gauges in self._gauges.values()]) for name in _GAUGES},
         }
 

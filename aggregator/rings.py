@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from headrace.aggregator.batch_queue import BatchQueue
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.prefetcher import Prefetcher
 from headrace.aggregator.serving.packing import Packer
@@ -14,6 +15,7 @@ from headrace.core import codec
 from headrace.core.batch import SampleBatch
 from headrace.core.errors import OptionError
 from headrace.core.fragment import Fragment, fresh_steps
+from headrace.core.interrupts import held
 from headrace.core.nest import Nest
 from headrace.replay.ring import RingState
 
@@ -26,31 +28,37 @@ logger = logging.getLogger("headrace")
 class Rings:
     """The one ring in this process, or those of the tree's actors."""
 
-    def __init__(self, prefetcher: Prefetcher, config: AggregatorConfig, tree: "Tree | None") -> None:
-        self._prefetcher, self._config, self._tree = prefetcher, config, tree
+    def __init__(
+        self, prefetcher: Prefetcher, queue: BatchQueue, config: AggregatorConfig, tree: "Tree | None"
+    ) -> None:
+        self._prefetcher, self._queue, self._config, self._tree = prefetcher, queue, config, tree
         self.count = len(tree.branches) if tree else 1
         self._kept_slots = self._kept_bytes = 0
 
     def states(self) -> list[RingState]:
         if self._tree and self._config.replay_proportion:
-            return self._prefetcher.call(self._tree.rings)
-        with self._prefetcher.lock:
-            mixer = self._prefetcher.assembler.mixer
+            return self._tree.rings()
+        with held, self._queue.lock:
+            mixer = self._queue.assembler.mixer
             return [mixer.admission.state()] if mixer else []
 
     def load(self, states: Sequence[RingState]) -> None:
-        prefetcher, tree = self._prefetcher, self._tree
-        with prefetcher.lock:
-            for state in states:
-                for fragment in (*state.kept, *state.fragments):
-                    prefetcher.assembler.check(fragment, stored=True)
-            if mixer := prefetcher.assembler.mixer:
-                prefetcher.unplan()
-                mixer.ring.load(states[0])
-        if tree:
-            prefetcher.call(lambda: prefetcher.absorb(tree.add_to_rings(states)))
-        self._kept_slots += sum(len(state.kept) for state in states)
-        self._kept_bytes += sum(fragment.nbytes for state in states for fragment in state.kept)
+        queue = self._queue
+        with held:
+            with queue.lock:
+                for state in states:
+                    for fragment in (*state.kept, *state.fragments):
+                        queue.assembler.check(fragment, stored=True)
+                if mixer := queue.assembler.mixer:
+                    queue.unplan()
+                    mixer.ring.load(states[0])
+            self._kept_slots += sum(len(state.kept) for state in states)
+            self._kept_bytes += sum(fragment.nbytes for state in states for fragment in state.kept)
+            if self._tree:
+                sizes = self._tree.add_to_rings(states)
+                with queue.lock:
+                    for name, size in sizes.items():
+                        queue.ledger.set_gauge(name, "replay_bytes", size)
 
     def fill(
         self,
@@ -63,7 +71,8 @@ class Rings:
 
         if not self._config.replay_proportion:
             raise OptionError("fill_replay needs a replay_proportion above 0, or nothing of it would be replayed.")
-        example = self._prefetcher.example().unrolls
+        with held:
+            example = self._prefetcher.example().unrolls
         if example.policy_id is not None or example.flat:
             raise OptionError("fill_replay needs a single-agent stream whose fragments are whole unrolls.")
         length = example.packed.layout.length

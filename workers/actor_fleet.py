@@ -6,16 +6,19 @@ import pickle
 import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
 import ray
 
-from headrace.cluster.actors import Actors, Needs, check_ray, launcher
+from headrace.cluster.actors import Actors, Needs, kill, launcher, silent_among, stop
+from headrace.cluster.health import check_ray, confirm_ray, in_background, without_rays_errors
 from headrace.core import pickling
 from headrace.core.errors import OptionTypeError, SampleTimeoutError, WorkerError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FleetListener
+from headrace.core.interrupts import held
 from headrace.policies import building
 from headrace.workers.env_access import EnvRequest, Setting
 from headrace.workers.fleet import BaseFleet
@@ -30,8 +33,17 @@ from headrace.workers.shipping import Surroundings, as_of_now, sealed, shipped_c
 logger = logging.getLogger("headrace")
 
 _TICK_S = 0.05
-_CLOSE_S = 2.0
+_CLOSE_S = 10.0
 _CLOSE_WHILE_RECORDING_S = 60.0
+
+
+def _is_ready(ref: "ray.ObjectRef[bool]") -> bool:
+    return ray.is_initialized() and bool(ray.wait([ref], timeout=0)[0])
+
+
+def _check_while_waiting() -> None:
+    held.deliver()
+    check_ray()
 
 
 class ActorFleet(BaseFleet):
@@ -52,9 +64,15 @@ class ActorFleet(BaseFleet):
         self._serials = itertools.count(1)
         self._lives = Counter[int]()
         self._started: dict[int, ray.ObjectRef[bool]] = {}
+        self._stopped: set[Actor] = set()
+        """Members that have failed, until they are replaced."""
+        self._unplaced: dict[Actor, ray.ObjectRef[bool]] = {}
+        """Members that the cluster had no room for, and what tells that they have started after all."""
+        self._retiring: list[Future[None]] = []
+        self._grace_s = _CLOSE_WHILE_RECORDING_S if self._recorder else _CLOSE_S
         self._central: CentralInference | None = None
         server_cpus = self.spec.central_inference * settings.num_inference_servers * settings.inference_num_cpus
-        with ExitStack() as cleanup:
+        with ExitStack() as cleanup, without_rays_errors():
             cpus = plan.num_workers * settings.num_cpus + server_cpus
             self._actors = Actors(settings.address, cpus, settings.wait_for_resources)
             cleanup.callback(self._actors.close)
@@ -75,7 +93,7 @@ class ActorFleet(BaseFleet):
 
     def subscribe(self, listener: FleetListener) -> Callable[[], None]:
         if self._central:
-            self._central.limit_restarts(listener.max_restarts)
+            self._central.set_limits(listener.max_restarts, listener.sample_timeout_s)
         return super().subscribe(listener)
 
     def for_workers(self, mapping: PolicyMapping) -> PolicyMapping:
@@ -88,26 +106,35 @@ class ActorFleet(BaseFleet):
 
     def announce(self, mapping: PolicyMapping, known: set[str]) -> Callable[[], object]:
         self._mapping, change = mapping, LeagueChange(next(self._newcomers(known), None), mapping)
-        return partial(self._tell, self.members(), "apply_league_change", sealed(change))
+        return partial(self._tell, self.members(), sealed(change))
 
-    def _tell(self, members: Sequence[Actor], method: str, argument: object) -> None:
+    def _tell(self, members: Sequence[Actor], change: object) -> None:
         """A worker that is slow still gets it, in order; one that is dead, through its replacement."""
         self._before_call()
-        self._actors.call(members, method, argument, timeout_s=self._timeout_s)
+        with without_rays_errors():
+            refs: dict[Actor, ray.ObjectRef[None]]
+            refs = {member: member.apply_league_change.remote(change) for member in members}
+            awaited = {member: ref for member, ref in refs.items() if self._can_answer(member)}
+            silent_among(awaited, "apply_league_change", self._timeout_s, _check_while_waiting)
 
     def _before_call(self) -> None:
-        check_ray()
+        confirm_ray()
         if listener := self._listener:
             listener.before_call()
 
     def ask_envs(self, request: EnvRequest) -> list[object]:
         """A worker that dies meanwhile is waited for, and its replacement is asked."""
         self._before_call()
+        with without_rays_errors():
+            return self._ask_envs(request)
+
+    def _ask_envs(self, request: EnvRequest) -> list[object]:
         sent, timeout_s = as_of_now(request), self._sample_timeout_s
         refs: dict[Actor, ray.ObjectRef[EnvAnswer]] = {}
         answers: dict[Actor, list[object]] = {}
         deadline, last_deadline = time.monotonic() + timeout_s, time.monotonic() + timeout_s + self._timeout_s
         while True:
+            check_ray()
             with self.lock:
                 awaited = {index: one for index, one in enumerate(self._members, 1) if one not in answers}
                 late = time.monotonic() > deadline
@@ -124,13 +151,15 @@ class ActorFleet(BaseFleet):
                 if member not in refs:
                     refs[member] = member.answer.remote(sent)
             index, member = next(iter(awaited.items()))
-            if not ray.wait([self._started[index]], timeout=0)[0]:
+            if not _is_ready(self._started[index]):
                 deadline = min(time.monotonic() + timeout_s, last_deadline)
             if answer := self._answer(index, member, refs[member]):
                 answers[member] = answer.values(index)
 
     def _answer(self, index: int, member: Actor, ref: "ray.ObjectRef[EnvAnswer]") -> EnvAnswer | None:
         try:
+            if member in self._stopped:  # It may still answer, from envs that are closed.
+                raise ray.exceptions.RayActorError(error_msg="It has failed.")
             return ray.get(ref, timeout=_TICK_S)
         except ray.exceptions.GetTimeoutError:
             return None
@@ -161,46 +190,76 @@ class ActorFleet(BaseFleet):
 
     def resize(self, num_workers: int) -> None:
         self._before_call()
-        with self.lock:
-            self._actors.check(max(num_workers - len(self._members), 0), self._needs)
-            self._local.assignment = self._local.assignment._replace(num_workers=num_workers)
-            for member in self._members[:num_workers]:
-                member.note_num_workers.remote(num_workers)
-            added = [self._start(index + 1) for index in range(len(self._members), num_workers)]
-            self._members, removed = self._members[:num_workers] + added, self._members[num_workers:]
-        try:
-            if listener := self._listener:
-                listener.on_change(added, removed)
-        finally:
-            self._retire(removed)
+        self._actors.check(max(num_workers - len(self._members), 0), self._needs)
+        with held, without_rays_errors():
+            with self.lock:
+                self._local.assignment = self._local.assignment._replace(num_workers=num_workers)
+                for member in self._members[:num_workers]:
+                    member.note_num_workers.remote(num_workers)
+                added = [self._start(index + 1) for index in range(len(self._members), num_workers)]
+                self._members, removed = self._members[:num_workers] + added, self._members[num_workers:]
+            try:
+                if listener := self._listener:
+                    listener.on_change(added, removed)
+            finally:
+                self._retire(removed)
+
+    def shortage(self, member: Actor, late: bool) -> str | None:
+        if (index := self.index_of(member)) is None or _is_ready(self._started[index]):
+            return None
+        if shortage := self._actors.shortage(len(self._members), self._needs, late):
+            self._unplaced[member] = self._started[index]
+        return shortage
+
+    def _can_answer(self, member: Actor) -> bool:
+        started = self._unplaced.get(member)
+        return member not in self._stopped and (started is None or _is_ready(started))
 
     def stop(self, member: Actor, alive: bool) -> None:
-        """One that has failed first finishes its recording, if it still can."""
+        """One that told of its own failure first closes its envs and finishes its recording, if it still can."""
+        self._stopped.add(member)
+        if alive:
+            closing = in_background(partial(self._close_failed, member))
+            self._retiring = [*(future for future in self._retiring if not future.done()), closing]
+        else:
+            kill([member])
+
+    def _close_failed(self, member: Actor) -> None:
         try:
-            if alive and self._recorder:
-                self._retire([member])
-            else:
-                self._actors.stop([member], 0)
-        except WorkerError as error:  # An env that is broken may not close either.
+            self._close_and_kill([member])
+        except (WorkerError, OSError, ray.exceptions.RayError) as error:  # An env that is broken may not close either.
             logger.warning("%s", error)
 
     def replace(self, member: Actor) -> Actor | None:
         with self.lock:
-            if member not in self._members:
-                return None
-            place = self._members.index(member)
-            self._members[place] = successor = self._start(place + 1)
+            successor = None
+            if member in self._members:
+                place = self._members.index(member)
+                self._members[place] = successor = self._start(place + 1)
+            self._stopped.discard(member)
+            self._unplaced.pop(member, None)
             return successor
 
     def _retire(self, actors: Sequence[Actor]) -> None:
-        silent = self._actors.stop(actors, _CLOSE_WHILE_RECORDING_S if self._recorder else _CLOSE_S)
-        if silent and self._recorder:
-            logger.warning("%s did not close, so the rows that they had not yet written are lost.", silent)
+        kill([actor for actor in actors if actor in self._unplaced and not self._can_answer(actor)])
+        self._close_and_kill([actor for actor in actors if self._can_answer(actor)])
+
+    def _close_and_kill(self, actors: Sequence[Actor]) -> None:
+        if silent := stop(actors, self._grace_s):
+            logger.warning(
+                "%s died, or did not close in %g s, so env.close() may not have run there%s.",
+                ", ".join(map(str, silent)),
+                self._grace_s,
+                ", and the rows that were not yet written are lost" if self._recorder else "",
+            )
 
     def _retire_all(self) -> None:
         with self.lock:
             members, self._members = self._members, []
-        self._retire(members)
+        try:
+            self._retire(members)
+        finally:
+            wait(self._retiring, self._grace_s)
 
     def close(self) -> None:
         self._cleanup.close()

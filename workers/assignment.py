@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core.context import WorkerContext
+from headrace.core.seeds import seed_of_rank
 from headrace.workers.env_access import Setting
 
 
@@ -21,7 +22,7 @@ class Assignment(NamedTuple):
     settings: Sequence[Setting] = ()
 
     def context(self, seed: int | None, num_envs: int | None) -> WorkerContext:
-        if seed is not None:
+        if (seed := seed_of_rank(seed, self.rank)) is not None:
             # Vector envs add each env's index, and some take only 31 bits.
             seed = int(np.random.SeedSequence(seed, spawn_key=(self.serial, self.run, 0)).generate_state(1)[0] >> 2)
         return WorkerContext(

@@ -10,7 +10,8 @@ from typing import NamedTuple, TypeVar
 
 import ray
 
-from headrace.cluster.actors import Actors, Needs, check_ray, launcher
+from headrace.cluster.actors import Actors, Needs, kill, launcher, stop
+from headrace.cluster.health import check_ray, confirm_ray
 from headrace.core.episodes import Episode
 from headrace.core.errors import ClosedError, ResourceError, SampleTimeoutError, WorkerError
 from headrace.core.interfaces import Actor, Batch, Evaluation
@@ -28,7 +29,7 @@ T = TypeVar("T")
 _MOST_WAITING = 32
 _ATTEMPTS = 3
 _TICK_S = 0.1
-_CLOSE_S, _JOIN_S = 2.0, 10.0
+_CLOSE_S = _JOIN_S = 10.0
 
 
 class _Job(NamedTuple):
@@ -110,7 +111,7 @@ class Evaluator:
         return self._attempt(job, attempts_left - 1)
 
     def _play(self, job: _Job) -> list[Episode]:
-        check_ray()
+        confirm_ray()
         if (actor := self._actor) is None:
             self._actors.check(1, self._needs, "evaluation workers")
             launch = launcher(EvaluationWorker, **self._actors.options(self._needs))
@@ -144,7 +145,10 @@ class Evaluator:
     def _discard(self, grace_s: float = 0) -> None:
         actor, self._actor, self._known = self._actor, None, set()
         self._assignment = self._assignment._replace(num_restarts=self._assignment.num_restarts + 1)
-        self._actors.stop([actor] if actor else [], grace_s)
+        if actor and grace_s and stop([actor], grace_s):
+            logger.warning("The evaluation's worker did not close in %g s, so env.close() may not have run.", grace_s)
+        elif actor:
+            kill([actor])
 
     def close(self) -> None:
         with self._changed:

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING
 
+from headrace.cluster.environment import import_ray
 from headrace.core.closing import Closing
 from headrace.core.episodes import Episode
 from headrace.core.errors import OptionError
@@ -47,6 +48,12 @@ class BaseFleet(Closing):
     def stop(self, member: Actor, alive: bool) -> None:
         return None
 
+    def shortage(self, member: Actor, late: bool) -> str | None:
+        return None
+
+    def claim_run(self, run: int) -> int:
+        return self._plan.claim_run(run)
+
     def replace(self, member: Actor) -> Actor | None:
         return None
 
@@ -68,7 +75,8 @@ class BaseFleet(Closing):
     def evaluate(self, evaluation: Evaluation) -> Future[list[Episode]]:
         with self.lock:
             if self._evaluator is None:
-                from headrace.workers.evaluator import Evaluator  # It needs Ray.
+                import_ray()
+                from headrace.workers.evaluator import Evaluator
 
                 self._evaluator = Evaluator(self._plan, self._local, self.lock)
         return self._evaluator.submit(evaluation, self._sample_timeout_s)

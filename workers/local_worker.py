@@ -10,6 +10,7 @@ from headrace.core.interfaces import DEFAULT_POLICY_ID, BatchT, PartKey, Weights
 from headrace.core.nest import Nest
 from headrace.policies import building
 from headrace.policies.spec import PolicySpec, on_cpu
+from headrace.workers.connector_sync import ConnectorSync
 from headrace.workers.env_access import Setting
 from headrace.workers.identity import Identity
 from headrace.workers.multi_agent.league import League
@@ -35,7 +36,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
 
     def __init__(self, plan: WorkerPlan) -> None:
         config, info = plan.worker, plan.env_info
-        seed = Identity(config.seed, 0).next_seed()
+        seed = Identity(config.seed, 0).next_seed()  # The same on all ranks, whose weights must start out alike.
         self.central_inference: CentralInference | None = None
         """If there is one, the weights go to it instead of to the workers."""
         self.policy_set: PolicySet
@@ -55,6 +56,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
                 if (sent := building.for_workers(config.policy, self.policy)) is not config.policy:
                     config = replace(config, policy=sent, policy_config=None)
             self._cleanup = cleanup.pop_all()
+        self.connector_sync = ConnectorSync(self.policy_set, plan.learners.rank)
         self._num_gpus = plan.settings.num_gpus
         if not self._num_gpus:
             sent = on_cpu(config.policy) if isinstance(config.policy, PolicySpec) else config.policy
@@ -129,16 +131,15 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         if self._evaluator:
             self._evaluator.ask_envs(setting)
 
-    def prepare_broadcast(self, version: int) -> Mapping[PartKey, Nest]:
+    def prepare_broadcast(self, version: int, timeout_s: float | None) -> Mapping[PartKey, Nest]:
         if self.central_inference is None:
             return self.current_parts()
         weights, connectors = self.get_weights(), self.policy_set.connector_parts()
-        return {**self.central_inference.publish(self.policy_set.by_id(weights), connectors, version), **connectors}
+        notices = self.central_inference.publish(self.policy_set.by_id(weights), connectors, version, timeout_s)
+        return {**notices, **connectors}
 
     def merge_connector_updates(self, updates: Sequence[Mapping[str, Nest]]) -> None:
-        for by_policy in updates:
-            for policy_id, update in by_policy.items():
-                self.get_policy(policy_id).connectors.merge_updates(update)
+        self.connector_sync.merge(updates)
 
     def close(self) -> None:
         self._cleanup.close()

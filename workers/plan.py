@@ -1,6 +1,7 @@
 """All that is known of a WorkerSet before anything runs, checked."""
 
 import traceback
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ class WorkerPlan(NamedTuple):
     recorder: RecorderFactory | None
     learners: Assignment
     """That of the learner's own copy, from which the others' are made."""
+    claim_run: Callable[[int], int] = int
+    """As a Fleet's."""
 
     @property
     def spec(self) -> FleetSpec:
@@ -33,6 +36,7 @@ class WorkerPlan(NamedTuple):
             central_inference=self.settings.inference == "central",
             has_actors=self.num_workers > 0,
             sets_unroll_length=True,
+            rank=self.learners.rank,
         )
 
 

@@ -1,5 +1,6 @@
 """A rollout worker that has a process to itself."""
 
+import logging
 import pickle
 import random
 import sys
@@ -12,6 +13,7 @@ import numpy as np
 from headrace.core.context import set_for_process
 from headrace.core.errors import HeadraceError, OptionError, OptionTypeError, WorkerError
 from headrace.core.interfaces import Producer
+from headrace.core.seeds import seed_of_rank
 from headrace.workers import shipping
 from headrace.workers.assignment import Assignment
 from headrace.workers.config import WorkerConfig
@@ -44,7 +46,8 @@ class RemoteRolloutWorker(RolloutWorker[Any]):
     """With a seed it also seeds the global generators, which many envs and policies draw from."""
 
     def __init__(self, config: WorkerConfig, assignment: Assignment, recorder: RecorderFactory | None) -> None:
-        self._entropy = None if config.seed is None else (config.seed, assignment.serial)
+        seed = seed_of_rank(config.seed, assignment.rank)
+        self._entropy = None if seed is None else (seed, assignment.serial)
         self._seed_process()
         set_for_process(assignment.context(config.seed, config.num_envs))
         self._refusal: HeadraceError | None = None
@@ -53,6 +56,9 @@ class RemoteRolloutWorker(RolloutWorker[Any]):
         except (OptionError, OptionTypeError) as error:
             self._refusal = error  # Raised now, it would be taken for a death, and tried again and again.
             return
+        except Exception:
+            logging.disable()  # Ray gives the caller this traceback, and would print it too.
+            raise
         set_for_process(self._context)
 
     def _check_started(self) -> None:

@@ -20,13 +20,16 @@ from headrace.core.interfaces import (
     BatchWriter,
     Collector,
     PartKey,
+    PatientWriter,
     Produced,
     Producer,
     ProducerOwner,
 )
+from headrace.core.interrupts import held
 from headrace.core.missing_keys import MissingKeys
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Nest
+from headrace.core.report import Outage
 from headrace.policies.spec import PolicyLike
 from headrace.workers import envs
 from headrace.workers.assignment import Assignment
@@ -59,6 +62,7 @@ class _Producer(NamedTuple):
     load: Callable[[Mapping[PartKey, Nest], int], None]
     produce: Callable[[], Produced]
     release_older_than: Callable[[int], Produced | None]
+    wait_for_storage: Callable[[float], Outage | None]
 
 
 class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
@@ -111,7 +115,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         worker_index = whole_number("worker_index", worker_index, 0)
         place = assignment or Assignment(worker_index, serial=worker_index)
         worker_index, self._context = place.worker_index, place.context(config.seed, config.num_envs)
-        self._identity = identity = Identity(config.seed, place.serial)
+        self._identity = identity = Identity(config.seed, place.serial, place.rank)
         self._info_columns = columns = InfoColumns(config.info_keys)
         self._missing_keys = MissingKeys()
         self._mode = ActingMode()
@@ -146,6 +150,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
                     made, info.spaces[None], self.policy, identity, columns, config.use_action_mask
                 )
             self._recorder = cleanup.enter_context(closing(recorder(worker_index=worker_index))) if recorder else None
+            self._patient_recorder = self._recorder if isinstance(self._recorder, PatientWriter) else None
             self._cleanup = cleanup.pop_all()
 
     @property
@@ -183,7 +188,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             self._collector.abandon()
         self._mode = mode
         try:
-            with entered(self._context):
+            with entered(self._context), held.breakable():
                 batch = self._sample_episodes(episodes) if episodes else self._collect(steps)
         except BaseException:
             self._collector.abandon()  # Half a step may have been taken.
@@ -240,7 +245,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def as_producer(self) -> Producer:
         """For an aggregator."""
-        return _Producer(self._begin, self._load, self._produce, self._release_older_than)
+        return _Producer(self._begin, self._load, self._produce, self._release_older_than, self._wait_for_storage)
 
     def _begin(self, run: int, timestep: int) -> None:
         if self._failed_change:
@@ -268,6 +273,9 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         if rows and self._recorder:
             self._recorder.write(rows)
         return Produced(rows, self._collector.finished_episodes()) if rows else None
+
+    def _wait_for_storage(self, timeout_s: float) -> Outage | None:
+        return self._patient_recorder.wait_for_storage(timeout_s) if self._patient_recorder else None
 
     def _produce(self) -> Produced:
         batch, policies = self.sample(), self._policies

@@ -1,9 +1,11 @@
 """A WorkerSet's own options, their defaults and their checks."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypedDict
 
+from headrace.cluster.addresses import check_address
 from headrace.core.checks import flag, one_of, real_number, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.nest import Nest
@@ -19,6 +21,8 @@ class SetOptions(TypedDict, total=False):
     resources: Mapping[str, float] | None
     wait_for_resources: bool
     worker_start_timeout_s: float
+    rank: int | None
+    world_size: int | None
     transport: Literal["auto", "ray"]
     inference: Literal["local", "central"]
     num_inference_servers: int
@@ -39,6 +43,8 @@ class SetConfig:
     resources: Mapping[str, float] | None = None
     wait_for_resources: bool = False
     worker_start_timeout_s: float = 300.0
+    rank: int | None = None
+    world_size: int | None = None
     transport: str = "auto"
     inference: str = "local"
     num_inference_servers: int = 1
@@ -55,8 +61,7 @@ class SetConfig:
         for name in ("address", "inference_device"):
             if not isinstance(getattr(self, name), str | None):
                 raise OptionTypeError(f"{name} must be a string, not {getattr(self, name)!r}.")
-        if self.address == "local" or str(self.address).startswith("ray://"):
-            raise OptionError(f"address must be 'auto' or a head node's 'host:port', not {self.address!r}.")
+        check_address(self.address)
         for name in ("num_cpus", "num_gpus", "inference_num_cpus", "inference_num_gpus"):
             real_number(name, getattr(self, name), allow_zero=True)
         if self.inference_max_wait_s is not None:
@@ -72,3 +77,22 @@ class SetConfig:
         one_of("inference", self.inference, ("local", "central"))
         whole_number("num_inference_servers", self.num_inference_servers)
         whole_number("inference_max_batch_size", self.inference_max_batch_size)
+
+    def place(self) -> tuple[int, int]:
+        """The learner's rank, and how many learners there are. torchrun and its like set the variables."""
+        rank = _from_environment("RANK", 0) if self.rank is None else whole_number("rank", self.rank, 0)
+        if self.world_size is None:
+            return rank, max(_from_environment("WORLD_SIZE", 1), rank + 1)
+        world_size = whole_number("world_size", self.world_size)
+        if self.rank is None and world_size == 1:
+            return 0, 1
+        if self.rank is None and "RANK" not in os.environ:
+            raise OptionError(f"world_size is {world_size}, but neither rank nor RANK says which learner this is.")
+        if rank >= world_size:
+            raise OptionError(f"rank is {rank}, but must be below world_size, which is {world_size}.")
+        return rank, world_size
+
+
+def _from_environment(name: str, default: int) -> int:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() else default

@@ -1,17 +1,20 @@
 """A set of rollout workers that can grow, shrink and take on policies."""
 
-import atexit
 import copy
 import logging
 from contextlib import ExitStack, closing
 from typing import Any, Self
 
+from headrace.cluster.environment import import_ray
 from headrace.core.checks import flag, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import ClosedError, OptionError
 from headrace.core.interfaces import Actor, BatchT, FleetOwner
+from headrace.core.interrupts import held
+from headrace.core.lifetime import Lifetime
 from headrace.policies.calling import validate_policy_id
 from headrace.policies.spec import PolicyLike
+from headrace.workers.connector_sync import AllGather, gather_with_torch
 from headrace.workers.env_access import Call, Setting, check_name
 from headrace.workers.fleet import BaseFleet, InlineFleet
 from headrace.workers.local_worker import LocalWorker
@@ -32,15 +35,19 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         self._fleet: BaseFleet
         with ExitStack() as cleanup:
             self._local: LocalWorker[BatchT] = cleanup.enter_context(closing(LocalWorker(plan)))
+            workers = cleanup.enter_context(ExitStack())
             if plan.num_workers:
-                from headrace.workers.actor_fleet import ActorFleet  # With num_workers=0, Ray is never imported.
+                import_ray()  # With num_workers=0, Ray is never imported.
+                from headrace.workers.actor_fleet import ActorFleet
 
-                self._fleet = cleanup.enter_context(ActorFleet(plan, self._local))
+                self._fleet = workers.enter_context(ActorFleet(plan, self._local))
             else:
-                self._fleet = cleanup.enter_context(InlineFleet(plan, self._local))
-            cleanup.callback(self._fleet.stop_evaluating)
-            self._cleanup = cleanup.pop_all()
-        atexit.register(self.close)
+                self._fleet = workers.enter_context(InlineFleet(plan, self._local))
+            workers.callback(self._fleet.stop_evaluating)
+            self._lifetime = Lifetime("WorkerSet", cleanup.pop_all().close)
+        # The local worker is left open, since the caller may still hold it.
+        self._lifetime.watch(self, workers.close, in_thread=plan.num_workers > 0)
+        self._is_alone = plan.settings.place()[1] == 1
 
     @classmethod
     def from_plan(cls, plan: WorkerPlan) -> Self:
@@ -60,10 +67,13 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
 
     def remote_workers(self) -> list[Actor]:
         """The actors as they are now: one that was replaced is gone from the list."""
+        self._lifetime.check_process()
+        self._lifetime.stop_watching()  # From now on they may be in use without this object.
         return self._fleet.members()
 
     def inference_servers(self) -> list[Actor]:
         """With central inference, the servers' actors."""
+        self._lifetime.check_process()
         return self._local.central_inference.servers() if self._local.central_inference else []
 
     def resize(self, num_workers: int) -> None:
@@ -106,23 +116,40 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         The mapping function goes with it, so a StrategySpec that it returns may have grown to include the policy.
         """
         validate_policy_id(policy_id)
-        with self._fleet.lock:
-            league = self._league("add_policy")
-            mapping = league.mapping if policy_mapping_fn is None else PolicyMapping(policy_mapping_fn)
-            league.check(mapping, policy_id)
-            known, sent = set(league.ids), self._fleet.for_workers(mapping)
-            league.add(policy_id, policy, flag("train", train), mapping)
-            tell_workers = self._fleet.announce(sent, known)
-        tell_workers()
+        league = self._league("add_policy")
+        with held:
+            with self._fleet.lock:
+                mapping = league.mapping if policy_mapping_fn is None else PolicyMapping(policy_mapping_fn)
+                league.check(mapping, policy_id)
+                known, sent = set(league.ids), self._fleet.for_workers(mapping)
+                league.add(policy_id, policy, flag("train", train), mapping)
+                tell_workers = self._fleet.announce(sent, known)
+            tell_workers()
 
     def set_policy_mapping_fn(self, policy_mapping_fn: MappingFunction) -> None:
         """Decides who plays in the episodes that begin from now on. Call it too when a StrategySpec has changed."""
-        with self._fleet.lock:
-            league, mapping = self._league("set_policy_mapping_fn"), PolicyMapping(policy_mapping_fn)
-            league.check(mapping)
-            tell_workers = self._fleet.announce(self._fleet.for_workers(mapping), set(league.ids))
-            league.mapping = mapping
-        tell_workers()
+        league, mapping = self._league("set_policy_mapping_fn"), PolicyMapping(policy_mapping_fn)
+        with held:
+            with self._fleet.lock:
+                league.check(mapping)
+                tell_workers = self._fleet.announce(self._fleet.for_workers(mapping), set(league.ids))
+                league.mapping = mapping
+            tell_workers()
+
+    def sync_connectors(self, all_gather: AllGather | None = None) -> None:
+        """Gives the connectors of all ranks the same statistics, from the steps of them all.
+
+        Every rank must call it at the same point of its loop, as it does its all-reduce of gradients. It makes exactly
+        one collective call, and no other method makes any. `all_gather(x)` returns the list of all ranks' `x`. By
+        default it is that of `torch.distributed`; with one learner, nothing is then done.
+        """
+        self._check_open()
+        if all_gather is None and self._is_alone:
+            return
+        sync = self._local.connector_sync
+        offers = (all_gather or gather_with_torch)(sync.offer())
+        with held:
+            sync.adopt(offers)
 
     def _league(self, caller: str) -> League:
         self._check_open()
@@ -131,11 +158,11 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         return league
 
     def _check_open(self) -> None:
+        self._lifetime.check_process()
         if self._closed:
             raise ClosedError("This WorkerSet is closed.")
 
     def close(self) -> None:
         """Stops the workers, and Ray if this set started it."""
-        atexit.unregister(self.close)
         self._closed = True
-        self._cleanup.close()
+        self._lifetime.close()

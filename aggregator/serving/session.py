@@ -8,10 +8,12 @@ from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.packing import Packer
 from headrace.aggregator.serving.user_worker import UserProducer
 from headrace.core.episodes import NO_EPISODES, Episodes
-from headrace.core.errors import HeadraceError
+from headrace.core.errors import WorkerError
 from headrace.core.fragment import fresh_steps
 from headrace.core.interfaces import Producer, ProducerOwner, Snapshot, WeightsReader, Worker
 from headrace.core.report import Failure, Report
+
+_STORAGE_TICK_S = 0.05
 
 
 class Start(NamedTuple):
@@ -45,6 +47,8 @@ class Session:
         self._producer: Producer = worker.as_producer() if isinstance(worker, ProducerOwner) else UserProducer(worker)
         self._version = -1
         self._fragments_per_request = config.fragments_per_request
+        # An answer without a fragment would change the order of a deterministic run.
+        self._storage_wait_s = config.sample_timeout_s / 2 if config.deterministic else _STORAGE_TICK_S
         self._packer = Packer(
             name, config.rollout_fragment_length, compress=config.compress, stamped=self.own, worker_index=self._index
         )
@@ -60,6 +64,10 @@ class Session:
         report.heard_from.append(self.name)
         try:
             for _ in range(self._fragments_per_request):
+                stage = "recording"
+                if outage := self._producer.wait_for_storage(self._storage_wait_s):
+                    report.recording[self.name] = outage
+                    break
                 stage = "fetching the weights"
                 newer = self.weights.newer_than(self._version) if self.weights else brought
                 if newer and newer.version > self._version:
@@ -87,7 +95,7 @@ class Session:
                 report.recording[self.name] = unwritten
         except Exception as error:
             self.error = error
-            curable = self.own and stage in ("sample", "fetching the weights") and not isinstance(error, HeadraceError)
+            curable = self.own and stage in ("sample", "fetching the weights") and not isinstance(error, WorkerError)
             reason = f"failed in {stage}:\n{traceback.format_exc()}"
             report.failures.append(Failure(self.name, reason, fatal=not curable, alive=True))
         return report

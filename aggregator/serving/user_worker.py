@@ -30,6 +30,9 @@ class UserProducer:
     def release_older_than(self, version: int) -> None:
         return None
 
+    def wait_for_storage(self, timeout_s: float) -> None:
+        return None
+
     def produce(self) -> Produced:
         return Produced(as_batch(_finished(self._worker.sample())))
 

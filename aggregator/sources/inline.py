@@ -17,6 +17,9 @@ class InlineSource:
         self._session.weights = weights
         self._oldest_useful = 0
 
+    def check(self) -> None:
+        """It runs on nothing but this process."""
+
     def request(self, demand: Demand | None) -> None:
         """Nothing is sampled ahead."""
         self._oldest_useful = demand.oldest_useful(demand.needed) if demand else 0

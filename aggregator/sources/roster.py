@@ -1,10 +1,11 @@
 """Who the workers are: greets the new ones, and replaces or drops those that fail."""
 
 import logging
+import time
 import uuid
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import ray
 
@@ -17,10 +18,13 @@ from headrace.cluster.actors import this_node
 from headrace.cluster.supervisor import Supervisor
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import Actor, Fleet
-from headrace.core.report import Failure, Report
+from headrace.core.report import Failure, Outage, Report
 from headrace.weights.broadcaster import Broadcaster
 
 logger = logging.getLogger("headrace")
+
+_LOOK_EVERY_S = 5.0
+_RESTARTS_BEFORE_ANY_FRAGMENT = 2
 
 
 @dataclass
@@ -28,6 +32,9 @@ class _Worker:
     supervisor: Supervisor[Actor]
     token: str
     reply: Ref
+    looked_at: float = field(default_factory=time.monotonic)
+    shortage: str | None = None
+    """What it cannot start without."""
 
 
 class Roster:
@@ -40,6 +47,7 @@ class Roster:
         self._indices: dict[Actor, int] = {}
         """Of the actors that the fleet does not number."""
         self._greetings = Counter[str]()
+        self._any_delivered = False
 
     def change(self, added: Sequence[Actor], removed: Sequence[Actor] | None) -> list[str]:
         """Returns the names of the workers that left. Removing None means removing all but `added`."""
@@ -89,12 +97,33 @@ class Roster:
         }
         replied = set(ready(greeted))
         for reply, name in greeted.items():
-            if reply not in replied and (late := self.workers[name].supervisor.late_start(name)):
+            if reply not in replied and (late := self._late_start(name)):
                 report.failures.append(late)
         if self._config.deterministic and len(replied) < len(greeted):
             return []  # They join together, so that their order does not depend on who started first.
         admitted = [self._admit(name, report) for reply, name in greeted.items() if reply in replied]
         return [endpoint for endpoint in admitted if endpoint]
+
+    def _late_start(self, name: str) -> Failure | None:
+        """While others sample, one that the cluster has no room for is tried again and again."""
+        worker = self.workers[name]
+        late = worker.supervisor.late_start(name)
+        if not late and time.monotonic() - worker.looked_at < _LOOK_EVERY_S:
+            return None
+        shortage = self._fleet.shortage(worker.supervisor.actor, late is not None)
+        at_work = len(self.workers) - len(self.starting)
+        if shortage and not (late or worker.shortage):
+            logger.warning("Going on with %d workers, while %s cannot start: %s.", at_work, name, shortage)
+        worker.looked_at, worker.shortage = time.monotonic(), shortage
+        if not (late and shortage):
+            return late
+        if at_work:
+            worker.supervisor.in_a_row = 0
+        return late._replace(reason=f"{late.reason} Resources are short: {shortage}.")
+
+    def waiting_for(self) -> list[str]:
+        starting = {name: worker.shortage for name in list(self.starting) if (worker := self.workers.get(name))}
+        return [f"{name}, which is starting" + (f": {why}" if why else "") for name, why in starting.items()]
 
     def _admit(self, name: str, report: Report) -> Endpoint | None:
         worker = self.workers[name]
@@ -119,10 +148,11 @@ class Roster:
         found = (name for name, worker in self.workers.items() if worker.supervisor.actor == actor)
         return next((name for name in found if name not in self.starting), None)
 
-    def note_work(self, names: Sequence[str]) -> None:
-        for name in names:
-            if worker := self.workers.get(name):
-                worker.supervisor.note_work()
+    def note_deliveries(self, recording: Mapping[str, int | Outage]) -> None:
+        for name, news in recording.items():
+            if not isinstance(news, Outage) and (worker := self.workers.get(name)):
+                self._any_delivered = True
+                worker.supervisor.note_delivery()
 
     def fail(self, failure: Failure, report: Report) -> None:
         """Replaces the worker, or drops it, or raises WorkerError."""
@@ -137,6 +167,11 @@ class Roster:
         if self._config.deterministic:
             raise WorkerError(f"{story}\nWith deterministic=True a lost worker is not replaced.")
         if self._fleet.can_replace(worker.supervisor.actor):
+            hopeless = not (self._any_delivered or self._config.restarts_were_chosen or worker.shortage)
+            if hopeless and (restarts := worker.supervisor.in_a_row) >= _RESTARTS_BEFORE_ANY_FRAGMENT:
+                advice = "Set max_worker_restarts to try for longer."
+                reason = f"{failure.reason.rstrip()}\nIt failed {restarts + 1} times before any fragment came. {advice}"
+                failure = failure._replace(reason=reason, fatal=True)
             worker.supervisor.fail(failure)
             report.count("num_worker_restarts")
             self.workers[name] = worker

@@ -1,29 +1,38 @@
 """Fragments through aggregation actors, as the learner's process sees them."""
 
+import logging
 import math
 import pickle
+import threading
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import ray
 
+from headrace.aggregator.assembly import make_mixer
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.sources.aggregation_worker import AggregationWorker
 from headrace.aggregator.sources.links import Endpoint
 from headrace.aggregator.sources.requests import Requests
 from headrace.aggregator.task_pool import Ref, ready
-from headrace.cluster.actors import helper_launcher, supervise
+from headrace.cluster.actors import helper_launcher, kill, supervise
+from headrace.cluster.health import check_ray, confirm_ray, patiently
 from headrace.cluster.supervisor import Supervisor
-from headrace.core.errors import WorkerError
+from headrace.core.errors import ResourceError, WorkerError
+from headrace.core.fragment import Fragment
 from headrace.core.interfaces import Actor, Demand, Snapshot, WeightsReader
 from headrace.core.report import Failure, Report
 from headrace.replay.admission import Receipt
 from headrace.replay.ring import RingState
 from headrace.weights.remote import for_ray
 
+logger = logging.getLogger("headrace")
+
 _BATCHES_IN_FLIGHT = 2
+_TICK_S = 0.1
 _SHORTEST_TIMEOUT_S = 5.0
 
 
@@ -38,6 +47,8 @@ class Branch:
     version_sent: int = -1
     receipts: deque[Receipt] = field(default_factory=deque)
     """For its ring. They go with the next call."""
+    kept: list[Fragment] = field(default_factory=list)
+    """The demonstrations that are pinned in its ring, for its replacement."""
 
     def take_receipts(self) -> list[Receipt]:
         return [self.receipts.popleft() for _ in range(len(self.receipts))]
@@ -60,6 +71,9 @@ class Tree:
             timeout_s *= 1 + config.train_batch_size / config.rollout_fragment_length
         steps = math.ceil(config.train_batch_size / (1 + config.replay_proportion))
         self._requests = Requests(weights, _BATCHES_IN_FLIGHT, timeout_s, config.deterministic, steps, self._submit)
+        self._timeout_s = timeout_s
+        self._calling = threading.Lock()
+        """Held over a call that changes a ring, since any thread may save or fill the rings."""
         self._demand: Demand | None = None
         self.branches: dict[str, Branch] = {}
         self._branch_of: dict[str, Branch] = {}
@@ -79,9 +93,10 @@ class Tree:
         needed = not all(worker.fetches_weights for worker in branch.workers.values())
         if needed and (newer := self._weights.newer_than(branch.version_sent)):
             branch.version_sent, arguments["weights"] = newer.version, for_ray(newer)
-        if receipts := branch.take_receipts():
-            arguments["receipts"] = receipts
-        ref: Ref = endpoint.actor.next_batch.remote(**arguments)
+        with self._calling:
+            if receipts := branch.take_receipts():
+                arguments["receipts"] = receipts
+            ref: Ref = endpoint.actor.next_batch.remote(**arguments)
         return ref
 
     def add(self, worker: Endpoint) -> None:
@@ -120,11 +135,9 @@ class Tree:
             if name in report.gauges:
                 branch.gauges = report.gauges[name]
                 supervisor.note_work()
-            if supervisor.restart_if_due():
-                branch.started, branch.version_sent = supervisor.actor.__ray_ready__.remote(), -1
-                for worker in branch.workers.values():
-                    supervisor.actor.add.remote(worker)
-            elif not supervisor.stopped and supervisor.ready_at is None:
+            if supervisor.stopped:
+                self._restart_if_due(branch)
+            elif supervisor.ready_at is None:
                 if ready([branch.started]):  # If it died instead, the first request says so.
                     supervisor.note_ready()
                 elif late := supervisor.late_start(name):
@@ -134,46 +147,84 @@ class Tree:
             self._fail(failure, report)
         return report
 
+    def _restart_if_due(self, branch: Branch) -> None:
+        supervisor = branch.supervisor
+        with self._calling:
+            if not supervisor.restart_if_due():
+                return
+            branch.started, branch.version_sent = supervisor.actor.__ray_ready__.remote(), -1
+            if branch.kept:
+                supervisor.actor.load.remote(pickle.dumps(RingState([], branch.kept), 5))
+        for worker in branch.workers.values():
+            supervisor.actor.add.remote(worker)
+
     def _fail(self, failure: Failure, report: Report) -> None:
         branch = self.branches[failure.name]
         report.count("num_steps_dropped", branch.gauges.get("num_steps_buffered", 0))
         report.count("num_requests_lost", branch.gauges.get("num_requests_in_flight", 0))
         branch.gauges = report.gauges[failure.name] = {}
         try:
+            confirm_ray()
             branch.supervisor.fail(failure._replace(fatal=failure.fatal or self._config.deterministic))
             report.count("num_aggregation_worker_restarts")
-        except WorkerError as error:
+        except (WorkerError, ResourceError) as error:
             report.error = error
 
-    def _ask(self, name: str, method: str, *args: object) -> bytes | None:
-        """None if the actor is lost, along with its ring."""
-        supervisor = self.branches[name].supervisor
-        if supervisor.stopped:
-            return None
-        try:
-            ref = getattr(supervisor.actor, method).remote(*args)
-            answer: bytes = ray.get(ref, timeout=self._config.worker_start_timeout_s)
-        except ray.exceptions.RayActorError:
-            return None
-        except ray.exceptions.RayError as error:
-            raise WorkerError(f"{name} failed in {method}(): {error}") from error
-        return answer
+    def _running(self) -> dict[str, Branch]:
+        return {name: branch for name, branch in self.branches.items() if not branch.supervisor.stopped}
+
+    def _answers(self, refs: Mapping[str, Ref]) -> dict[str, bytes]:
+        """Those of the actors that are neither dead nor frozen, and that Ray still reaches."""
+        starting = any(self.branches[name].supervisor.ready_at is None for name in refs)
+        deadline = time.monotonic() + self._timeout_s + starting * self._config.worker_start_timeout_s
+        awaited, answers = {ref: name for name, ref in refs.items()}, {}
+        while awaited and time.monotonic() < deadline:
+            try:
+                for ref in patiently(lambda: ready(awaited, _TICK_S)):
+                    name = awaited.pop(ref)
+                    answers[name] = ray.get(ref, timeout=self._timeout_s)
+            except ray.exceptions.RayTaskError as error:
+                raise WorkerError(f"{name} failed: {error}") from error
+            except ray.exceptions.RayError:
+                continue  # It is lost, which its next request will tell of.
+            except (ResourceError, OSError):
+                break
+        return answers
 
     def rings(self) -> list[RingState]:
-        rings = [self._ask(name, "ring", branch.take_receipts()) for name, branch in self.branches.items()]
-        return [pickle.loads(ring) for ring in rings if ring]
+        """Any thread may call it. A ring that is lost is given as its replacement has it."""
+        with self._calling:
+            running = self._running().items() if ray.is_initialized() else ()
+            refs = {name: branch.supervisor.actor.ring.remote(branch.take_receipts()) for name, branch in running}
+        answers, rings = self._answers(refs), []
+        for share, (name, branch) in enumerate(self.branches.items()):
+            if name in answers:
+                rings.append(pickle.loads(answers[name]))
+            elif mixer := make_mixer(self._config, share, len(self.branches)):
+                logger.warning("%s is lost, so the saved replay lacks its share, demonstrations apart.", name)
+                rings.append(mixer.ring.state()._replace(kept=list(branch.kept)))
+        return rings
 
-    def add_to_rings(self, rings: Sequence[RingState]) -> Report:
-        for (name, branch), ring in zip(self.branches.items(), rings, strict=True):
-            if (replay_bytes := self._ask(name, "load", pickle.dumps(ring, 5))) is None:
-                raise WorkerError(f"{name} died while its replay buffer was being filled.")
-            branch.gauges = branch.gauges | {"replay_bytes": pickle.loads(replay_bytes)}
-        return Report(gauges={name: branch.gauges for name, branch in self.branches.items()})
+    def add_to_rings(self, rings: Sequence[RingState]) -> dict[str, int]:
+        """Any thread may call it. Returns the size of each ring whose actor answered."""
+        confirm_ray()
+        refs: dict[str, Ref] = {}
+        with self._calling:
+            for (name, branch), ring in zip(self.branches.items(), rings, strict=True):
+                branch.kept += ring.kept
+                if not branch.supervisor.stopped:
+                    refs[name] = branch.supervisor.actor.load.remote(pickle.dumps(ring, 5))
+        answers = self._answers(refs)
+        check_ray()
+        for name, ring in zip(self.branches, rings, strict=True):
+            if ring.fragments and name not in answers:
+                logger.warning("%s is lost, and with it its share of the replay that was being loaded.", name)
+        return {name: pickle.loads(size) for name, size in answers.items()}
 
     def wait_for_answers(self) -> None:
         """An actor gets this behind the requests in flight to it."""
-        for name in self.branches:
-            self._ask(name, "wait_for_answers")
+        running = self._running().items()
+        self._answers({name: branch.supervisor.actor.wait_for_answers.remote() for name, branch in running})
 
     def is_idle(self) -> bool:
         return self._requests.is_idle()
@@ -185,5 +236,4 @@ class Tree:
 
     def close(self) -> None:
         self._requests.close()
-        for branch in self.branches.values() if ray.is_initialized() else ():
-            ray.kill(branch.supervisor.actor)
+        kill([branch.supervisor.actor for branch in self.branches.values()])

@@ -17,25 +17,42 @@ class BackgroundWriter:
     """Runs jobs in order, and stores the files that each leaves in `ready` before it takes the next.
 
     When a file cannot be stored, everything stays where it is and the thread rests. The caller's next call raises
-    the error, and sets the thread going again.
+    the error, and sets the thread going again. If it is `patient`, the thread just keeps trying.
     """
 
-    def __init__(self, ready: deque[WholeFile], put: Callable[[WholeFile], None], where: str, timeout_s: float) -> None:
-        self._ready, self._put, self._where, self._timeout_s = ready, put, where, timeout_s
+    def __init__(
+        self, ready: deque[WholeFile], put: Callable[[WholeFile], None], where: str, timeout_s: float, patient: bool
+    ) -> None:
+        self._ready, self._put, self._where, self.timeout_s, self._patient = ready, put, where, timeout_s, patient
         self._changed = threading.Condition()
         self._jobs: deque[tuple[Callable[[], None], int]] = deque()
         self._queued_bytes = 0
         self._failure: Exception | None = None
+        self._last_error: Exception | None = None
+        """Why the next file is not stored, until it is."""
+        self._stuck_since: float | None = None
         self._reported: Exception | None = None
         self._crash: Exception | None = None
         self._stopping = False
         self._thread: threading.Thread | None = None
         self.steps_stored = 0
 
+    def trouble(self, timeout_s: float) -> tuple[str, float] | None:
+        """None once files are being stored and there is room. Else why not, and for how many seconds."""
+        with self._changed:
+            if self._changed.wait_for(lambda: self._crash or self._is_flowing(), timeout_s):
+                return None
+            self._stuck_since = self._stuck_since or time.monotonic() - timeout_s
+            reason = self._last_error or "it takes the files more slowly than they come"
+            return f"Could not write to {self._where}: {reason}.", time.monotonic() - self._stuck_since
+
+    def _is_flowing(self) -> bool:
+        return self._last_error is None and self._queued_bytes < _MOST_QUEUED_BYTES
+
     def wait_for_room(self) -> None:
         with self._changed:
             if not self._wait_until(lambda: self._queued_bytes < _MOST_QUEUED_BYTES):
-                reason = self._failure or f"nothing was stored in {self._timeout_s:g} s (write_timeout_s)"
+                reason = self._last_error or f"nothing was stored in {self.timeout_s:g} s (write_timeout_s)"
                 raise ResourceError(
                     f"The batch was not taken: the buffer for {self._where} is full, since {reason}"
                 ) from self._failure
@@ -61,7 +78,7 @@ class BackgroundWriter:
         with self._changed:
             if not self._wait_until(lambda: not self._jobs):
                 self._reported = self._failure
-                reason = self._failure or f"it took more than {self._timeout_s:g} s (write_timeout_s)"
+                reason = self._last_error or f"it took more than {self.timeout_s:g} s (write_timeout_s)"
                 raise self._kept(reason) from self._failure
 
     def stop(self) -> None:
@@ -69,7 +86,7 @@ class BackgroundWriter:
             self._stopping = True
             self._changed.notify_all()
         if self._thread:
-            self._thread.join(self._timeout_s)
+            self._thread.join(self.timeout_s)
 
     def _kept(self, reason: object) -> StorageError:
         return StorageError(
@@ -84,7 +101,7 @@ class BackgroundWriter:
         """False if a file could not be stored, or the time ran out."""
         if not done():
             self._resume()
-            self._changed.wait_for(lambda: done() or self._failure or self._crash, self._timeout_s)
+            self._changed.wait_for(lambda: done() or self._failure or self._crash, self.timeout_s)
         if self._crash:
             raise StorageError(f"Rows for {self._where} could not be encoded: {self._crash!r}") from self._crash
         return done()
@@ -102,6 +119,7 @@ class BackgroundWriter:
                 self._store_next()
             with self._changed:
                 self._queued_bytes -= self._jobs.popleft()[1]
+                self._stuck_since = None
                 self._changed.notify_all()
 
     def _wait_for_work(self) -> bool:
@@ -110,6 +128,7 @@ class BackgroundWriter:
             return not self._stopping
 
     def _store_next(self) -> None:
+        began = time.monotonic()
         for pause_s in (0, *_PAUSES_S):
             time.sleep(pause_s)
             try:
@@ -117,8 +136,12 @@ class BackgroundWriter:
             except Exception as error:
                 failure = error
             else:
-                self.steps_stored += self._ready.popleft().steps
+                with self._changed:
+                    self.steps_stored += self._ready.popleft().steps
+                    self._last_error = self._stuck_since = None
+                    self._changed.notify_all()
                 return
         with self._changed:
-            self._failure = failure
+            self._last_error, self._stuck_since = failure, self._stuck_since or began
+            self._failure = None if self._patient else failure
             self._changed.notify_all()

@@ -1,6 +1,5 @@
 """Recorder: writes each step that it is given exactly once."""
 
-import atexit
 import re
 import secrets
 import warnings
@@ -13,6 +12,7 @@ import numpy as np
 from headrace.core.checks import checks_keywords, flag, one_of, real_number, require, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import BatchError, ClosedError, HeadraceError, OptionError, OptionTypeError, StorageError
+from headrace.core.lifetime import Lifetime
 from headrace.core.nest import Nest
 from headrace.replay.offline.background import BackgroundWriter
 from headrace.replay.offline.episode_cells import check_packable
@@ -54,6 +54,8 @@ class Recorder(Closing):
     100,000 steps. `compress_columns` limits Parquet's codec to those columns. Without `write_remaining_data`,
     `close()` drops what fills no file. `to_rows` is given each policy's columns, and returns those to record.
     """
+
+    _patient = False
 
     @checks_keywords
     def __init__(
@@ -102,21 +104,29 @@ class Recorder(Closing):
         folder = f"{_folder_name('env_name', env_name)}/{run}/{worker}"
         timeout_s = real_number("write_timeout_s", write_timeout_s)
 
-        root = locate("output", output, filesystem, filesystem_kwargs)
-        self._folder = root.child(folder)
-        try:
-            root.check_writable()
-            numbers = [re.match(r"\d+", info.base_name) for info in self._folder.files()]
-        except Exception as error:
-            raise StorageError(f"output cannot be written to {root.path}: {error}") from error
-        self._counter = max((int(number[0]) + 1 for number in numbers if number), default=0)
+        self._root = locate("output", output, filesystem, filesystem_kwargs)
+        self._folder = self._root.child(folder)
+        self._counter: int | None = None
+        self._check_place()
         # Keeps two recorders apart even if they are given the same run and worker.
         self._token = secrets.token_hex(4)
         self._splitter = FileSplitter(self._settings)
-        self._writer = BackgroundWriter(self._splitter.ready, self._store, self._folder.path, timeout_s)
+        self._writer = BackgroundWriter(self._splitter.ready, self._store, self._folder.path, timeout_s, self._patient)
         self._forms: set[Hashable] = set()
         self._steps_taken = 0
         self._closing = self._closed = False
+        self._lifetime: Lifetime | None = None
+
+    def _check_place(self) -> None:
+        try:
+            self._root.check_writable()
+            self._counter = self._first_free_number()
+        except Exception as error:
+            raise StorageError(f"output cannot be written to {self._root.path}: {error}") from error
+
+    def _first_free_number(self) -> int:
+        numbers = [re.match(r"\d+", info.base_name) for info in self._folder.files()]
+        return max((int(number[0]) + 1 for number in numbers if number), default=0)
 
     @property
     def buffer_size(self) -> int:
@@ -134,14 +144,15 @@ class Recorder(Closing):
         """
         if self._closing:
             raise ClosedError("This Recorder is closed.")
+        if self._lifetime:
+            self._lifetime.check_process()
         found = rows_of(batch, self._to_rows, self._may_shift)
         parts = [(module_id, signature(rows), rows) for module_id, rows in found]
         if any(form not in self._forms for _, form, _ in parts):
             self._check_new_form([rows for _, _, rows in parts])
         self._writer.wait_for_room()
         for module_id, form, rows in parts:
-            if not self._steps_taken:
-                atexit.register(self.close)
+            self._lifetime = self._lifetime or Lifetime("Recorder", self._close)
             self._steps_taken += count(rows)
             self._writer.submit(partial(self._splitter.add, module_id, form, rows), nbytes(rows))
         self._writer.raise_failure()
@@ -154,9 +165,11 @@ class Recorder(Closing):
 
     def close(self) -> None:
         """Writes what remains. If that raises, the rows are kept and it can be called again."""
+        (self._lifetime.close if self._lifetime else self._close)()
+
+    def _close(self) -> None:
         if self._closed:
             return
-        atexit.unregister(self.close)
         if self._steps_taken and not self._closing:
             write_all = partial(self._splitter.flush, unfinished_too=True)
             self._writer.submit(write_all if self._write_remaining_data else self._splitter.drop_remainders)
@@ -187,6 +200,8 @@ class Recorder(Closing):
             raise kind(f"{problem}: {error}") from error
 
     def _store(self, file: WholeFile) -> None:
+        if self._counter is None:
+            self._counter = self._first_free_number()
         # A retry uses the same name, so a write that only seemed to fail leaves no duplicate.
         self._folder.child(f"{self._counter:08d}-{self._token}{self._suffix}").put(file.data)
         self._counter += 1

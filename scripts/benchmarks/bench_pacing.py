@@ -13,7 +13,7 @@ from typing import NamedTuple
 import gymnasium
 
 import headrace
-from headrace.cluster.embedded_ray import lease
+from headrace.cluster.lease import lease
 from headrace.core.checks import real_number, whole_number
 
 BOUNDS = (None, 1, 0)

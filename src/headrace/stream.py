@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 from headrace.aggregator.config import AggregatorConfig, AggregatorOptions
 from headrace.aggregator.simple import SimpleAggregator
@@ -22,9 +22,11 @@ from headrace.workers.assignment import Assignment
 from headrace.workers.config import PolicyOptions, WorkerConfig
 from headrace.workers.envs import EnvLike, MultiAgentEnvLike, SingleAgentEnvLike, name_of
 from headrace.workers.plan import WorkerPlan, probe
-from headrace.workers.rollout_worker import RecorderFactory
 from headrace.workers.set_config import SetConfig, SetOptions
 from headrace.workers.worker_set import BaseWorkerSet
+
+if TYPE_CHECKING:
+    from headrace.replay.offline.stream_recorder import StreamRecording
 
 
 class OutputOptions(TypedDict, total=False):
@@ -60,27 +62,20 @@ def _among(options: Mapping[str, object], kind: type) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in kind.__annotations__}
 
 
-def _recorder(options: Mapping[str, object], env: EnvLike) -> RecorderFactory | None:
+def _recording(options: Mapping[str, object], env: EnvLike, suffix: str) -> "StreamRecording | None":
     given = {name.removeprefix("output_"): value for name, value in _among(options, OutputOptions).items()}
     if (output := given.pop("output", None)) is None:
         if given:
             raise OptionError(f"output_{next(iter(given))} is given, but output is not.")
         return None
     from headrace.replay.offline.recorder import Recorder, new_run_id
+    from headrace.replay.offline.stream_recorder import StreamRecording
 
     if isinstance(output, os.PathLike | str) and "://" not in str(output) and not given.get("filesystem"):
         output = os.path.abspath(os.path.expanduser(output))  # The workers may stand in another folder.
     given.setdefault("env_name", name_of(env))
-    given.setdefault("run_id", new_run_id())
-    recorder = partial(Recorder, output, **given)
-    recorder().close()  # A bad option or place fails here, before anything starts.
-    return recorder
-
-
-def _rank() -> int:
-    """torchrun and its like set the variable."""
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdecimal() else 0
+    Recorder(output, **given).close()  # A bad option or place fails here, before anything starts.
+    return StreamRecording(output, given | {"run_id": (given.get("run_id") or new_run_id()) + suffix})
 
 
 def plan_workers(
@@ -99,11 +94,14 @@ def plan_workers(
     if not num_workers and settings.inference == "central":
         raise OptionError("inference='central' needs remote workers, but num_workers is 0.")
     config = WorkerConfig(env, policy, num_envs, **_among(options, WorkerConfig))
-    learners = Assignment(num_workers=max(num_workers, 1), rank=_rank(), run=run)
+    rank, world_size = settings.place()
+    learners = Assignment(num_workers=max(num_workers, 1), rank=rank, run=run)
     timeout_s = settings.worker_start_timeout_s if num_workers else None
     info = config.declared() or probe(config, learners.context(config.seed, config.num_envs), timeout_s)
     config.check_against(info)
-    return WorkerPlan(num_workers, config, settings, info, _recorder(options, config.env), learners)
+    recording = _recording(options, config.env, f"-rank-{rank}" if world_size > 1 else "")
+    plan = WorkerPlan(num_workers, config, settings, info, recording, learners)
+    return plan._replace(claim_run=partial(recording.claim_run, rank)) if recording else plan
 
 
 class WorkerSet(BaseWorkerSet[BatchT]):

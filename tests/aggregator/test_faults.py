@@ -12,6 +12,7 @@ import ray
 from headrace import HeadraceError, WorkerError, WorkerSet, sample_stream
 from headrace.cluster import supervisor
 from headrace.testing import CountingEnv, CountingPolicy
+from headrace.workers import actor_fleet
 from tests.support import (
     assert_no_counted_step_repeats,
     balanced,
@@ -166,7 +167,8 @@ def test_resizing_the_worker_set_adds_and_removes_workers_mid_run(counting):
         eventually(lambda: is_gone(pid))
 
 
-def test_close_ends_with_a_hung_worker_and_leaves_nothing_behind(counting):
+def test_close_ends_with_a_hung_worker_and_leaves_nothing_behind(counting, monkeypatch, caplog):
+    monkeypatch.setattr(actor_fleet, "_CLOSE_S", 1.0)
     threads = set(threading.enumerate())
     stream = counting(num_aggregation_workers=1)
     stream.next_batch()
@@ -176,6 +178,7 @@ def test_close_ends_with_a_hung_worker_and_leaves_nothing_behind(counting):
     eventually(lambda: all(map(is_gone, pids)))
     assert not [thread for thread in set(threading.enumerate()) - threads if thread.name.startswith("headrace")]
     assert ray.is_initialized()
+    assert "env.close() may not have run" in caplog.text
     balanced(stream)
 
 

@@ -40,7 +40,7 @@ def test_a_resumed_stream_draws_as_the_first_would_have_and_repeats_no_step(tmp_
         batches = list(islice(first, 10))
         first.save(tmp_path / "state")
         with counting(resume_from=tmp_path / "state") as second:
-            rings = [stream._prefetcher.assembler.mixer.ring for stream in (first, second)]
+            rings = [stream._queue.assembler.mixer.ring for stream in (first, second)]
             draws = [[codec.join([ring.draw().stretch]).steps.records for _ in range(20)] for ring in rings]
             assert draws[0] == draws[1]
             assert second.stats()["episode_return_mean"] == first.stats()["episode_return_mean"]

@@ -6,29 +6,30 @@ import math
 import secrets
 import sys
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from operator import methodcaller
 
 import ray
 
-from headrace.cluster.actors import Actors, Needs, helper_launcher
-from headrace.cluster.supervisor import DEFAULT_MAX_RESTARTS
+from headrace.cluster.actors import Actors, Needs, stop
 from headrace.core import nest
 from headrace.core.errors import ResourceError
 from headrace.core.interfaces import Actor, PartKey
 from headrace.core.nest import Nest
+from headrace.core.seeds import seed_of_rank
 from headrace.policies import building
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.spec import PolicySpec, on_cpu
 from headrace.policies.strategy import StrategySpec
-from headrace.weights.remote import for_ray
+from headrace.weights.relay import Relay
 from headrace.weights.snapshot import Snapshotter
 from headrace.workers.inference.client import InferenceClient, InfoClient
 from headrace.workers.inference.link import ServerNames
-from headrace.workers.inference.manager import MANAGER, ServerManager
+from headrace.workers.inference.manager import LIMITS, MANAGER, ServerManager, ask_manager
 from headrace.workers.inference.parameters import ask
 from headrace.workers.inference.stream_server import ServerSettings, launch
 from headrace.workers.plan import WorkerPlan
@@ -38,6 +39,10 @@ logger = logging.getLogger("headrace")
 
 _FEWEST_THREADS = 64
 _CLOSE_S = 2.0
+_LIVES_A_MANAGER = 1_000_000
+_SHORTEST_TIMEOUT_S = 5.0
+# A worker must give up on a frozen server, and have it replaced, before the learner gives up on the worker.
+_SHARE_OF_SAMPLE_TIMEOUT = 0.75
 
 
 class CentralInference:
@@ -55,26 +60,41 @@ class CentralInference:
         self._snapshotter = Snapshotter()
         self._clients: dict[str, PolicySpec] = {}
         self._recurrent: set[str] = set()
-        self._manager = helper_launcher(ServerManager, name=MANAGER, namespace=namespace)(ray.kill)
+        self._launch = self._launcher()
+        timeouts = max(config.inference_timeout_s, _SHORTEST_TIMEOUT_S), config.worker_start_timeout_s
+        self._relay = Relay(
+            "parameter server", ServerManager, *timeouts, self._set_up, name=MANAGER, namespace=namespace
+        )
 
-    def start_servers(self) -> None:
-        for policy_id in self._policies.ids:  # First, so that each server can warm up.
-            self._enrol(policy_id)
+    def _launcher(self) -> Callable[[str, int], Actor]:
         plan, names = self._plan, self._names
         callers = max(plan.num_workers // len(names.servers), 1)
-        entropy = secrets.randbits(32) if plan.worker.seed is None else plan.worker.seed
+        seed = seed_of_rank(plan.worker.seed, plan.learners.rank)
+        entropy = secrets.randbits(32) if seed is None else seed
         config = replace(plan.settings, weights_fn=None)
         capacity, context = plan.worker.policy_map_capacity, plan.learners.context(plan.worker.seed, plan.spec.num_envs)
-        settings = ServerSettings(config, names.namespace, entropy, callers, capacity, sys.path, context)
+        settings = ServerSettings(config, names.namespace, entropy, callers, capacity, list(sys.path), context)
         actor_options = self._actors.options(self._needs, math_threads=max(math.floor(self._needs.num_cpus), 1))
         actor_options["max_concurrency"] = max(2 * callers, _FEWEST_THREADS)
-        self._tell("start_servers", names.servers, partial(launch, actor_options, settings), DEFAULT_MAX_RESTARTS)
+        return partial(launch, actor_options, settings)
 
-    def limit_restarts(self, max_restarts: int) -> None:
-        self._tell("limit_restarts", max_restarts)
+    def _set_up(self, life: int) -> Callable[[ServerManager], None]:
+        """No server has the life of one before it, so that workers can tell them apart."""
+        return methodcaller("start_servers", self._names.servers, self._launch, life * _LIVES_A_MANAGER)
 
-    def servers(self, timeout_s: float | None = None) -> list[Actor]:
-        servers: list[Actor] = ask(self._manager, "servers", timeout_s=timeout_s or self._names.start_timeout_s)
+    def start_servers(self) -> None:
+        """They start with the first policy, on which each warms up."""
+        for policy_id in self._policies.ids:
+            self._enrol(policy_id)
+        if not self._policies.ids:
+            self._send(self._snapshotter, {}, {}, None)
+
+    def set_limits(self, max_restarts: int, sample_timeout_s: float) -> None:
+        limits = int(max_restarts), _SHARE_OF_SAMPLE_TIMEOUT * sample_timeout_s
+        self._send(self._snapshotter, {}, {LIMITS: limits}, None)
+
+    def servers(self) -> list[Actor]:
+        servers: list[Actor] = ask_manager(self._relay.actor, "servers", timeout_s=self._names.start_timeout_s)
         return servers
 
     def client(self, policy_id: str) -> building.PackedPolicy:
@@ -101,34 +121,42 @@ class CentralInference:
             parts["connectors", policy_id] = connectors.get_state()
         # A frozen policy's weights are never compared again, so they need not stay in this process.
         snapshotter = self._snapshotter if policy_id in self._policies.trained else Snapshotter()
-        self._send(snapshotter, {policy_id: policy.get_weights()}, parts)
+        self._send(snapshotter, {policy_id: policy.get_weights()}, parts, None)
 
     def publish(
-        self, weights: Mapping[str, Nest], connector_parts: Mapping[PartKey, Nest], version: int
+        self,
+        weights: Mapping[str, Nest],
+        connector_parts: Mapping[PartKey, Nest],
+        version: int,
+        timeout_s: float | None,
     ) -> Mapping[PartKey, Nest]:
         """Returns what the workers get in the weights' place: word that an initial state may have changed with them."""
         self._version = version
-        self._send(self._snapshotter, weights, connector_parts)
+        self._send(self._snapshotter, weights, connector_parts, timeout_s)
         recurrent = {policy_id: version for policy_id in weights if policy_id in self._recurrent}
         return self._policies.weight_parts(recurrent) if recurrent else {}
 
-    def _send(self, snapshotter: Snapshotter, weights: Mapping[str, Nest], others: Mapping[PartKey, Nest]) -> None:
+    def _send(
+        self,
+        snapshotter: Snapshotter,
+        weights: Mapping[str, Nest],
+        others: Mapping[PartKey, Nest],
+        timeout_s: float | None,
+    ) -> None:
         parts = dict(others)
         for policy_id, own in weights.items():
             parts |= {("weights", policy_id): own, ("version", policy_id): self._version}
-        self._tell("publish_and_report", for_ray(snapshotter.take(parts, next(self._serials))))
-
-    def _tell(self, method: str, *args: object, timeout_s: float | None = None) -> None:
-        """Logs any warnings that the manager answers with."""
-        for warning in ask(self._manager, method, *args, timeout_s=timeout_s or self._names.start_timeout_s) or ():
-            logger.warning("%s", warning)
+        self._relay.publish(snapshotter.take(parts, next(self._serials)))
+        self._relay.wait(timeout_s)
 
     def close(self) -> None:
         try:
+            self._relay.stop()
             if ray.is_initialized():
                 with suppress(ResourceError):  # A dead manager has nothing to tell, and took the servers with it.
-                    self._tell("pop_warnings", timeout_s=_CLOSE_S)
-                    self._actors.stop(self.servers(_CLOSE_S), grace_s=_CLOSE_S)
+                    for warning in ask(self._relay.actor, "pop_warnings", timeout_s=_CLOSE_S):
+                        logger.warning("%s", warning)
+                    stop(ask(self._relay.actor, "servers", timeout_s=_CLOSE_S) or [], _CLOSE_S)
         finally:
-            self._actors.stop([self._manager], grace_s=0)
+            self._relay.close()
             self._snapshotter = Snapshotter()

@@ -10,13 +10,11 @@ from typing import NamedTuple
 import ray
 
 from headrace.cluster.actors import this_node
-from headrace.core.errors import WorkerError
+from headrace.core.errors import ResourceError, WorkerError
 from headrace.core.nest import Nest
 from headrace.workers.inference.local import LocalCaller, Refusal
-from headrace.workers.inference.manager import MANAGER, Server
+from headrace.workers.inference.manager import MANAGER, Server, ask_manager
 from headrace.workers.inference.parameters import ask
-
-_ASK_AGAIN_S = 0.05
 
 
 class ServerNames(NamedTuple):
@@ -40,18 +38,18 @@ class Link:
         try:
             self._manager = ray.get_actor(MANAGER, names.namespace)
         except ValueError as error:
-            raise WorkerError("The stream's parameter server is dead, and its inference servers with it.") from error
+            raise WorkerError("The stream's parameter server is gone, and its inference servers with it.") from error
         self._server = self._ask_manager("current")
+        longest_wait_s = ask_manager(self._manager, "longest_wait_s", timeout_s=names.start_timeout_s)
+        self._names = names._replace(timeout_s=min(names.timeout_s, longest_wait_s))
         self._calling = threading.Lock()
         self._local: LocalCaller | None = None
         self._life_tried = -1
 
     def _ask_manager(self, method: str, *args: object) -> Server:
         """Waits out the pause before a restart, which is bounded."""
-        server: Server | None = ask(self._manager, method, self._name, *args, timeout_s=self._names.start_timeout_s)
-        while server is None:
-            time.sleep(_ASK_AGAIN_S)
-            server = ask(self._manager, "current", self._name, timeout_s=self._names.start_timeout_s)
+        timeout_s = self._names.start_timeout_s + self._names.timeout_s
+        server: Server = ask_manager(self._manager, method, self._name, *args, timeout_s=timeout_s)
         return server
 
     def send(self, request: bytes) -> Nest:
@@ -76,8 +74,9 @@ class Link:
     def _connect(self) -> None:
         if self._life_tried != (life := self._server.life):
             self._life_tried, timeout_s = life, self._names.start_timeout_s
-            if address := ask(self._manager, "channel", self._name, life, this_node(), timeout_s=timeout_s):
-                with suppress(OSError):  # It is in another container, say. Ray goes on carrying the requests.
+            # Out of reach, as from another container or while the manager is replaced, Ray goes on carrying requests.
+            with suppress(OSError, ResourceError):
+                if address := ask(self._manager, "channel", self._name, life, this_node(), timeout_s=timeout_s):
                     self._local = LocalCaller(address)
 
     def _through_channel(self, local: LocalCaller, request: bytes) -> memoryview | None:

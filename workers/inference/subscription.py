@@ -6,17 +6,19 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from headrace.cluster.channel import Connection
+from headrace.cluster.channel import ChannelAddress, Connection
 from headrace.core.interfaces import Actor, Part, PartKey, Snapshot
 from headrace.core.nest import Nest
 from headrace.policies.strategy import StrategySpec
+from headrace.weights.relay import Inquiry
 from headrace.workers.inference.parameters import NoWeightsError, Reader, Update, ask
 
 
 class Subscription(Reader):
     """One call now and then tells of every policy. Each has the parts "strategy", "weights" and "version".
 
-    With `use_channel`, and the manager within reach, it calls only after something was published.
+    With `use_channel`, and the manager within reach, it calls only after something was published. While the
+    manager is late, the server goes on with the weights that it has.
     """
 
     def __init__(self, manager: Actor, timeout_s: float, use_channel: bool) -> None:
@@ -25,6 +27,7 @@ class Subscription(Reader):
         self._held = Snapshot(-1, {})
         self._asked_at = -math.inf
         self._until_publish: Connection | None = None
+        self._inquiry = Inquiry[tuple[Snapshot | None, ChannelAddress | None]]()
         self._versions: dict[str, tuple[int, int]] = {}
 
     def refresh(self, unless_within_s: float = 0.0) -> None:
@@ -44,13 +47,14 @@ class Subscription(Reader):
         return self._until_publish is not None
 
     def _ask(self) -> None:
-        if self._use_channel:
-            newer, address = ask(self._manager, "watch", self._held.version, timeout_s=self._timeout_s)
-            with suppress(OSError):  # It is out of reach, or there is more already. Either way, ask again next time.
-                self._until_publish = address and Connection.to(address)
-        else:
-            newer = ask(self._manager, "newer_than", self._held.version, timeout_s=self._timeout_s)
-        if newer:
+        answer = self._inquiry.answer(lambda: self._manager.watch.remote(self._held.version, self._use_channel))
+        newer, address = answer or (None, None)
+        with suppress(OSError):  # It is out of reach, or there is more already. Either way, ask again next time.
+            self._until_publish = Connection.to(address) if address else None
+        self._take(newer)
+
+    def _take(self, newer: Snapshot | None) -> None:
+        if newer and newer.version > self._held.version:
             self._held = Snapshot(newer.version, {**self._held.parts, **newer.parts})
 
     def _stop_watching(self) -> None:
@@ -63,7 +67,8 @@ class Subscription(Reader):
         self._stop_watching()
 
     def policy_ids(self) -> list[str]:
-        self.refresh()
+        with self._lock:
+            self._take(ask(self._manager, "newer_than", self._held.version, timeout_s=self._timeout_s))
         return [policy_id for kind, policy_id in self._held.parts if kind == "strategy"]
 
     def _parts(self, policy_id: str) -> Mapping[PartKey, Part]:

@@ -74,7 +74,7 @@ class ReadyMadeWorkers(Closing):
         num_workers: int,
         address: str | None = None,
     ) -> None:
-        from headrace.cluster.actors import Actors, Needs, launcher
+        from headrace.cluster.actors import Actors, Needs, kill, launcher
 
         self.num_envs_per_worker = len(fragments[0]["obs"]) // length
         self._local = ReadyMadeWorker(fragments, length, weights)
@@ -84,7 +84,7 @@ class ReadyMadeWorkers(Closing):
             actors.check(num_workers, needs)
             launch = launcher(ReadyMadeWorker, **actors.options(needs))
             self._remote = [launch(fragments, length, weights) for _ in range(num_workers)]
-            cleanup.callback(actors.stop, self._remote, 0)
+            cleanup.callback(kill, self._remote)
             self._cleanup = cleanup.pop_all()
 
     def local_worker(self) -> ReadyMadeWorker:

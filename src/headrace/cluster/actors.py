@@ -1,25 +1,26 @@
 """Starts, calls and stops Ray actors."""
 
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from headrace.cluster.embedded_ray import actor_environment, lease
-from headrace.cluster.resources import check_resources
+from headrace.cluster.environment import actor_environment
+from headrace.cluster.health import in_background
+from headrace.cluster.lease import lease
+from headrace.cluster.resources import Room, check_resources, listed, own_group
 from headrace.cluster.supervisor import Supervisor
-from headrace.core.errors import ResourceError, WorkerError
+from headrace.core.errors import WorkerError
 from headrace.core.interfaces import Actor
 
-
-def check_ray() -> None:
-    # A call to a Ray that was shut down would start a new one, with its defaults.
-    if not ray.is_initialized():
-        raise ResourceError("Ray was shut down while the aggregator was open. Close the aggregator first.")
+_TICK_S = 0.1
+_KILL_S = 5.0
 
 
 def this_node() -> str:
@@ -40,9 +41,17 @@ def launcher(cls: type, **options: Any) -> Callable[..., Actor]:
     return launch
 
 
+def kill(actors: Sequence[Actor], *, restart: bool = False) -> None:
+    """It waits only so long for a Ray that may be lost."""
+    if actors and ray.is_initialized():
+        killing = in_background(lambda: [ray.kill(actor, no_restart=not restart) for actor in actors])
+        if wait([killing], _KILL_S).done:
+            killing.result()
+
+
 def supervise(launch: Callable[[], Actor], max_restarts: int, start_timeout_s: float) -> Supervisor[Actor]:
     """Starts an actor that holds nothing worth closing."""
-    return Supervisor(launch(), lambda actor, _: ray.kill(actor), lambda _: launch(), max_restarts, start_timeout_s)
+    return Supervisor(launch(), lambda actor, _: kill([actor]), lambda _: launch(), max_restarts, start_timeout_s)
 
 
 @dataclass(frozen=True)
@@ -58,48 +67,71 @@ class Actors:
     """Holds Ray open, and makes actors on it."""
 
     def __init__(self, address: str | None, num_cpus: float, wait_for_resources: bool) -> None:
-        self._cleanup = ExitStack()
-        self._embedded = self._cleanup.enter_context(lease(address, max(math.ceil(num_cpus), 1)))
+        with ExitStack() as cleanup:
+            self._embedded = cleanup.enter_context(lease(address, max(math.ceil(num_cpus), 1)))
+            self._group = own_group(num_cpus)
+            self._cleanup = cleanup.pop_all()
         self._wait = wait_for_resources
+
+    def _amounts(self, needs: Needs) -> dict[str, float]:
+        # The embedded Ray's CPUs were counted at its start, and must not hold back a later resize or a second stream.
+        amounts = {"CPU": 0 if self._embedded else needs.num_cpus, "GPU": needs.num_gpus, **needs.resources}
+        return {name: amount for name, amount in amounts.items() if amount}
 
     def check(self, count: int, needs: Needs, role: str = "workers") -> None:
         if not self._wait:
-            cpus = 0 if self._embedded else needs.num_cpus
-            check_resources(count, {"CPU": cpus, "GPU": needs.num_gpus, **needs.resources}, role)
+            check_resources(count, self._amounts(needs), role, self._group)
+
+    def shortage(self, count: int, needs: Needs, free: bool) -> str | None:
+        """What is missing, if `count` such actors could never fit, or if with `free` not one more fits now."""
+        if not (each := self._amounts(needs)):
+            return None
+        room = Room.now(each, self._group)
+        short = room.fit < count or (free and not room.has_free(1))
+        return f"it needs {listed(each)}, as each of the {count} does, but {room}" if short else None
 
     def options(self, needs: Needs, math_threads: int = 1) -> dict[str, object]:
         """Ray's options for an actor with these needs."""
-        # Its CPUs were counted at its start, and must not hold back a later resize or a second stream.
-        cpus = 0 if self._embedded else needs.num_cpus
+        cpus = self._amounts(needs).get("CPU", 0)
         options: dict[str, object] = {"num_cpus": cpus, "num_gpus": needs.num_gpus, "resources": dict(needs.resources)}
+        if self._group:
+            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._group)
         # The embedded Ray's processes inherit these, which spares them the start of a runtime environment.
         if not self._embedded or math_threads != 1:
             options["runtime_env"] = {"env_vars": actor_environment(math_threads)}
         return options
 
-    def call(self, actors: Sequence[Actor], method: str, *args: object, timeout_s: float) -> list[Actor]:
-        """Calls each actor, and raises if the method does. Returns those that are dead or did not answer in time."""
-        refs = [getattr(actor, method).remote(*args) for actor in actors]
-        ready = ray.wait(refs, num_returns=len(refs), timeout=timeout_s)[0] if refs else []
-        silent = []
-        for actor, ref in zip(actors, refs, strict=True):
-            try:
-                ray.get(ref, timeout=None if ref in ready else 0)
-            except ray.exceptions.RayTaskError as error:
-                raise WorkerError(f"{actor} failed in {method}(): {error}") from error
-            except ray.exceptions.RayError:
-                silent.append(actor)
-        return silent
-
-    def stop(self, actors: Sequence[Actor], grace_s: float) -> list[Actor]:
-        """Gives each actor `grace_s` to close, then kills it. Returns those that did not close."""
-        if not ray.is_initialized():
-            return list(actors)
-        try:
-            return self.call(actors, "close", timeout_s=grace_s) if grace_s else list(actors)
-        finally:
-            for actor in actors:
-                ray.kill(actor)
-
     def close(self) -> None:
         self._cleanup.close()
+
+
+def silent_among(
+    refs: "Mapping[Actor, ray.ObjectRef[None]]", method: str, timeout_s: float, check: Callable[[], None]
+) -> list[Actor]:
+    """Waits for each actor's call, and raises if the method does. Returns those that are dead or too slow."""
+    awaited, deadline = list(refs.values()), time.monotonic() + timeout_s
+    while awaited and time.monotonic() < deadline:
+        check()
+        awaited = ray.wait(awaited, num_returns=len(awaited), timeout=_TICK_S)[1]
+    silent = []
+    for actor, ref in refs.items():
+        try:
+            ray.get(ref, timeout=0 if ref in awaited else _KILL_S)
+        except ray.exceptions.RayTaskError as error:
+            raise WorkerError(f"{actor} failed in {method}(): {error}") from error
+        except ray.exceptions.RayError:
+            silent.append(actor)
+    return silent
+
+
+def stop(actors: Sequence[Actor], grace_s: float) -> list[Actor]:
+    """Gives each actor `grace_s` to close, then kills it. Returns those that did not close.
+
+    Actors outlive the GCS, so they are asked even if Ray is lost.
+    """
+    if not ray.is_initialized():
+        return list(actors)
+    try:
+        return silent_among({actor: actor.close.remote() for actor in actors}, "close", grace_s, lambda: None)
+    finally:
+        kill(actors)

@@ -1,37 +1,81 @@
-"""Says at once when a cluster is too small. Ray itself would let the extra actors wait for ever."""
+"""Says at once when a cluster, or the placement group that this process is in, is too small.
+
+Ray itself would let the extra actors wait for ever.
+"""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import ray
+from ray.util.placement_group import PlacementGroup
 
+from headrace.cluster.health import patiently
 from headrace.core.errors import ResourceError
 
 # Ray's figures trail the actors that have just ended.
 _SETTLE_S = 4.0
 
 
-def check_resources(count: int, each: Mapping[str, float], role: str = "workers") -> None:
-    each = {name: amount for name, amount in each.items() if amount}
-    if not each or not count:
-        return
-    needed = {name: amount * count for name, amount in each.items()}
+def own_group(for_cpus: float) -> PlacementGroup | None:
+    """The placement group that this process's actors join.
+
+    That is its own, if that takes in its children, as a Tune trial's does, or has those CPUs to spare.
+    """
+    context, group = ray.get_runtime_context(), ray.util.get_current_placement_group()
+    if group is None or context.should_capture_child_tasks_in_placement_group:
+        return group
+    own = context.get_assigned_resources().get("CPU", 0)  # type: ignore[no-untyped-call]
+    spare = sum(bundle.get("CPU", 0) for bundle in group.bundle_specs) - own
+    return group if spare >= for_cpus > 0 else None
+
+
+class Room(NamedTuple):
+    """What there is for actors that need `each`."""
+
+    each: Mapping[str, float]
+    available: Mapping[str, float]
+    fit: int
+    """How many of them the nodes, or the bundles, could hold if empty."""
+    in_group: bool
+
+    @classmethod
+    def now(cls, each: Mapping[str, float], group: PlacementGroup | None) -> "Room":
+        places, free = patiently(lambda: _places_and_free(group))
+        fit = sum(min(int(place.get(name, 0) / amount + 1e-6) for name, amount in each.items()) for place in places)
+        suffix = f"_group_{group.id.hex()}" if group else ""
+        return cls(each, {name: free.get(name + suffix, 0.0) for name in each}, fit, group is not None)
+
+    def has_free(self, count: int) -> bool:
+        return all(self.available[name] + 1e-6 >= amount * count for name, amount in self.each.items())
+
+    def __str__(self) -> str:
+        whole, parts = ("placement group", "bundles") if self.in_group else ("cluster", "nodes")
+        return f"the {whole} has {listed(self.available)} available, and its {parts} could hold {self.fit} if empty"
+
+
+def _places_and_free(group: PlacementGroup | None) -> tuple[Sequence[Mapping[str, float]], Mapping[str, float]]:
+    if group:
+        return group.bundle_specs, ray.available_resources()
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    fit = sum(min(int(node.get(name, 0) / amount + 1e-6) for name, amount in each.items()) for node in nodes)
+    return nodes, ray.available_resources()
+
+
+def check_resources(count: int, each: Mapping[str, float], role: str, group: PlacementGroup | None) -> None:
     deadline = time.monotonic() + _SETTLE_S
-    while True:
-        free = ray.available_resources()
-        available = {name: free.get(name, 0.0) for name in each}
-        if fit >= count and all(available[name] + 1e-6 >= needed[name] for name in each):
-            return
-        if fit < count or time.monotonic() > deadline:
+    while each and count and ((room := Room.now(each, group)).fit < count or not room.has_free(count)):
+        if room.fit < count or time.monotonic() > deadline:
+            advice = (
+                "or reserve a bundle for each: in Tune, with tune.PlacementGroupFactory"
+                if group
+                else "add nodes, or pass wait_for_resources=True to wait for an autoscaler"
+            )
+            needed = listed({name: amount * count for name, amount in each.items()})
             raise ResourceError(
-                f"{count} {role} need {_listed(needed)} ({_listed(each)} each), but the cluster has "
-                f"{_listed(available)} available, and its nodes could hold {fit} of them if empty. Ask for less, add "
-                "nodes, or pass wait_for_resources=True to wait for an autoscaler."
+                f"{count} {role} need {needed} ({listed(each)} each), but {room}. Ask for less, {advice}."
             )
         time.sleep(0.1)
 
 
-def _listed(amounts: Mapping[str, float]) -> str:
+def listed(amounts: Mapping[str, float]) -> str:
     return ", ".join(f"{amount:g} {name}" for name, amount in amounts.items())

@@ -22,9 +22,9 @@ _LONGEST_PAUSE_S = 10.0
 class Supervisor(Generic[Handle]):
     """Keeps one worker, aggregation actor or inference server running.
 
-    It allows `max_restarts` in a row, after ever longer pauses. A minute of good work clears the count, so rare
-    faults never add up. Its owner calls `note_ready`, `note_work` and `fail` as it learns of them, and
-    `restart_if_due` now and then.
+    It allows `max_restarts` in a row, after ever longer pauses. A delivery clears the count, as does a minute of
+    other good work, so rare faults never add up. Its owner calls `note_ready`, `note_delivery`, `note_work` and `fail`
+    as it learns of them, and `restart_if_due` now and then.
     """
 
     actor: Handle
@@ -38,13 +38,14 @@ class Supervisor(Generic[Handle]):
 
     def __post_init__(self) -> None:
         self.life = 0
-        """How many actors came before this one."""
+        """It rises with each actor."""
         self.ready_at: float | None = None
         self.given_up: WorkerError | None = None
         self._started_at = self.clock()
         self._restart_at: float | None = None
         self._working_since: float | None = None
-        self._in_a_row = 0
+        self.in_a_row = 0
+        self._has_delivered = False
 
     @property
     def stopped(self) -> bool:
@@ -58,26 +59,32 @@ class Supervisor(Generic[Handle]):
     def note_ready(self) -> None:
         self.ready_at = self.clock()
 
+    def note_delivery(self) -> None:
+        self.in_a_row, self._has_delivered = 0, True
+
     def note_work(self, seconds_ago: float = 0.0) -> None:
         at = self.clock() - seconds_ago
         if self._working_since is None:
             self._working_since = at
         elif at - self._working_since >= HEALTHY_AFTER_S:
-            self._in_a_row = 0
+            self.in_a_row = 0
 
     def fail(self, failure: Failure) -> None:
         """Stops the actor, and sets the time of its restart. Raises WorkerError if there is to be none."""
         self._restart_at, self.ready_at, self._working_since = math.inf, None, None
         self.stop(self.actor, failure.alive)
         story, limit = f"{failure.name} {failure.reason.rstrip()}", self.max_restarts
-        if failure.fatal or self._in_a_row >= limit:
+        if failure.fatal or self.in_a_row >= limit:
             used_up = f"\n{failure.name} has used up its {limit} restarts in a row (max_worker_restarts={limit})."
             self.given_up = WorkerError(story if failure.fatal else story + used_up)
             raise self.given_up
-        pause = min(_FIRST_PAUSE_S * 2.0 ** min(self._in_a_row, 20), _LONGEST_PAUSE_S)
-        self._in_a_row += 1
+        pause = min(_FIRST_PAUSE_S * 2.0 ** min(self.in_a_row, 20), _LONGEST_PAUSE_S)
+        self.in_a_row += 1
         self._restart_at = self.clock() + pause
-        self.warn(f"Restart {self._in_a_row} of {limit} in {pause:.1f} s: {story}")
+        if not self._has_delivered and len(lines := story.splitlines()) > 2:  # The last error will have the traceback.
+            story = f"{lines[0]} {lines[-1].strip()}"
+        self._has_delivered = False
+        self.warn(f"Restart {self.in_a_row} of {limit} in {pause:.1f} s: {story}")
 
     def restart_if_due(self) -> bool:
         """Whether the pause has just ended. If `replace` then gave no actor, it stays `stopped` for good."""

@@ -11,7 +11,7 @@ from headrace.core.batch import SampleBatch
 from headrace.core.episodes import Episode, Episodes
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Array, Nest
-from headrace.core.report import Report
+from headrace.core.report import Outage, Report
 
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
@@ -182,6 +182,9 @@ class Producer(Protocol):
     def release_older_than(self, version: int, /) -> Produced | None:
         """Hands over the rows that are left over from earlier fragments, if any of them is older."""
 
+    def wait_for_storage(self, timeout_s: float, /) -> Outage | None:
+        """None once its recording, if it has one, can take another fragment."""
+
 
 class ProducerOwner(ABC):
     """Headrace's own worker. It stamps each row with its version, and a new one may succeed where it raised."""
@@ -194,8 +197,11 @@ class WeightsOwner(ABC):
     """The learner's side of Headrace's own workers."""
 
     @abstractmethod
-    def prepare_broadcast(self, version: int) -> Mapping[PartKey, Nest]:
-        """The parts that workers are to load as `version`."""
+    def prepare_broadcast(self, version: int, timeout_s: float | None) -> Mapping[PartKey, Nest]:
+        """The parts that workers are to load as `version`.
+
+        Inference servers have theirs when it returns, unless there is a timeout and they are late.
+        """
 
     @abstractmethod
     def merge_connector_updates(self, updates: Sequence[Mapping[str, Nest]]) -> None: ...
@@ -210,6 +216,7 @@ class FleetSpec(NamedTuple):
     has_actors: bool = True
     sets_unroll_length: bool = False
     """Whether every fragment comes in unrolls of `unroll_length`."""
+    rank: int = 0
 
 
 class FleetListener(NamedTuple):
@@ -249,7 +256,14 @@ class Fleet(Protocol):
 
     def can_replace(self, member: Actor) -> bool: ...
 
-    def stop(self, member: Actor, alive: bool) -> None: ...
+    def stop(self, member: Actor, alive: bool) -> None:
+        """Waits for nothing."""
+
+    def shortage(self, member: Actor, late: bool) -> str | None:
+        """The resources for lack of which it cannot start. If it is `late`, those that others are using count too."""
+
+    def claim_run(self, run: int) -> int:
+        """The first number from `run` on under which no resumed stream has recorded in the same place."""
 
     def replace(self, member: Actor) -> Actor | None:
         """A new worker in the place of a stopped one; None if that has been removed meanwhile."""
@@ -290,7 +304,10 @@ class Demand(NamedTuple):
 
 
 class Source(Protocol):
-    """Where fragments come from. One thread at a time calls these, except that any may call `waiting_for`."""
+    """Where fragments come from. One thread at a time calls these, but any may call `check` and `waiting_for`."""
+
+    def check(self) -> None:
+        """Raises if what the source runs on is lost."""
 
     def request(self, demand: Demand | None) -> None:
         """Asks for as much as the bounds allow."""
@@ -358,3 +375,11 @@ class BatchWriter(Protocol):
     def write(self, batch: Batch, /) -> None: ...
 
     def close(self) -> None: ...
+
+
+class PatientWriter(ABC):
+    """A BatchWriter that outlasts a storage outage, if its worker holds back meanwhile."""
+
+    @abstractmethod
+    def wait_for_storage(self, timeout_s: float, /) -> Outage | None:
+        """As a Producer's."""

@@ -18,6 +18,16 @@ class Failure(NamedTuple):
     """Whether the actor itself told of it."""
 
 
+class Outage(NamedTuple):
+    """A worker's recording cannot be stored, so the worker samples nothing."""
+
+    reason: str
+    steps: int
+    """Those that it keeps meanwhile."""
+    seconds: float
+    timeout_s: float
+
+
 @dataclass(slots=True)
 class Report:
     fragments: list[Fragment] = field(default_factory=list)
@@ -26,8 +36,8 @@ class Report:
     """To be added to the statistics of the same names."""
     gauges: dict[str, dict[str, int]] = field(default_factory=dict)
     """By who tells it, the present share of such statistics as `num_requests_in_flight`."""
-    recording: dict[str, int] = field(default_factory=dict)
-    """Rows not yet written, by worker."""
+    recording: dict[str, int | Outage] = field(default_factory=dict)
+    """By worker: its rows not yet written, as of a fragment that it has sampled; or why it could not sample."""
     failures: list[Failure] = field(default_factory=list)
     episodes: list[Episodes] = field(default_factory=list)
     """Those that ended in rows which a worker dropped itself."""

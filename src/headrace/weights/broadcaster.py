@@ -7,48 +7,68 @@ fetch them before each fragment: on the learner's node from shared memory, and e
 import threading
 import time
 
-import ray
-
-from headrace.core.interfaces import Snapshot
-from headrace.weights.remote import ActorChannel
+from headrace.core.interfaces import Actor, Snapshot
+from headrace.weights.relay import Inquiry, Relay, RelayEnd
 from headrace.weights.shared import SharedWriter
 from headrace.weights.snapshot import MemoryChannel
 
-_REMIND_EVERY_S = 2.0
+_FROZEN_AFTER_S = 10.0
+_FIRST_WEIGHTS_S = 60.0
+
+
+class ActorReader:
+    """A WeightsReader for a worker on another node."""
+
+    def __init__(self, actor: Actor) -> None:
+        self._actor, self._inquiry = actor, Inquiry[Snapshot | None]()
+
+    def newer_than(self, version: int) -> Snapshot | None:
+        deadline = time.monotonic() + _FIRST_WEIGHTS_S
+        while not (newer := self._inquiry.answer(lambda: self._actor.newer_than.remote(version))) and version < 0:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"The learner published no weights in {_FIRST_WEIGHTS_S:.0f} s.")
+            time.sleep(0.05)
+        return newer
+
+    def close(self) -> None:
+        """The actor is the learner's to end."""
 
 
 class Broadcaster(MemoryChannel):
     """Snapshots must be taken into memory from `shared.allocate`."""
 
-    def __init__(self) -> None:
+    def __init__(self, start_timeout_s: float) -> None:
         super().__init__()
         self.shared = SharedWriter()
-        self._remote: ActorChannel | None = None
-        self._reminded = 0.0
+        self.relay: Relay | None = None
+        self._start_timeout_s = start_timeout_s
         self._lock = threading.Lock()
+
+    def send_ahead(self, snapshot: Snapshot, timeout_s: float | None) -> None:
+        """Before `publish`, so that the requests which that allows find these weights on other nodes too."""
+        if relay := self.relay:
+            relay.publish(snapshot)
+            relay.wait(timeout_s)
 
     def publish(self, snapshot: Snapshot) -> None:
         with self._lock:
+            if self.relay:
+                self.relay.publish(snapshot)
             self.shared.publish(snapshot)
             super().publish(snapshot)
-            if self._remote and ray.is_initialized():
-                self._remote.publish(snapshot)
 
-    def remote(self) -> ActorChannel:
-        """The channel for workers that cannot reach the shared memory. It starts on first use."""
+    def remote(self) -> ActorReader:
+        """For workers that cannot reach the shared memory. Its actor starts on first use."""
+        relay = self.relay or Relay("weights actor", RelayEnd, _FROZEN_AFTER_S, self._start_timeout_s)
         with self._lock:
-            self._remote = self._remote or ActorChannel(self._newest)
-            return self._remote
-
-    def remind(self) -> None:
-        if self._remote and time.monotonic() - self._reminded > _REMIND_EVERY_S:
-            self._reminded = time.monotonic()
-            self._remote.remind(self._newest)
+            self.relay = relay
+            relay.publish(self._newest)
+        return ActorReader(relay.actor)
 
     def close(self) -> None:
         with self._lock:
             super().close()
             self.shared.close()
-            if self._remote and ray.is_initialized():
-                ray.kill(self._remote.actor)
-            self._remote = None
+            relay, self.relay = self.relay, None
+        if relay:
+            relay.close()

@@ -87,6 +87,10 @@ class MemoryChannel:
     def __init__(self) -> None:
         self._newest = Snapshot(-1, {})
 
+    @property
+    def version(self) -> int:
+        return self._newest.version
+
     def publish(self, snapshot: Snapshot) -> None:
         if snapshot.version > self._newest.version:
             self._newest = Snapshot(snapshot.version, {**self._newest.parts, **snapshot.parts})

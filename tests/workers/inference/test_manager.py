@@ -11,8 +11,8 @@ class Rig:
     def __init__(self, max_restarts=5):
         self.now, self.killed = 0, []
         self.manager = ServerManager(self.killed.append, lambda: self.now)
-        self.manager.start_servers(["a", "b"], lambda name, life: f"{name}{life}", 5)
-        self.manager.limit_restarts(max_restarts)
+        self.manager.start_servers(["a", "b"], lambda name, life: f"{name}{life}")
+        self.manager.set_limits(max_restarts, 60)
 
     def after(self, seconds):
         self.now += seconds

@@ -1,0 +1,148 @@
+"""Notices that Ray itself has died or frozen. Ray says nothing: its calls just wait, or end the process."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from typing import TypeVar
+
+import ray
+
+from headrace.cluster import ray_internals
+from headrace.core.errors import ResourceError
+
+T = TypeVar("T")
+
+SILENCE_S = 20.0
+_EVERY_S = 1.0
+_TICK_S = 0.1
+
+
+def in_background(function: Callable[[], T]) -> Future[T]:
+    """For a call into Ray that may never return. An executor's thread would then keep the process from exiting."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="ray-call", daemon=True).start()
+    return future
+
+
+class _Watch:
+    """Asks the GCS, and this node's raylet, every second."""
+
+    def __init__(self, session: str) -> None:
+        self.session, self.holders = session, 0
+        self.lost: str | None = None
+        self._gcs, self._stored = ray_internals.gcs_client(), ray.put(None)
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="headrace-watch", daemon=True)
+        self._thread.start()
+
+    def ask_raylet(self) -> None:
+        """Only the raylet knows whether a stored object is on this node."""
+        try:
+            if ray.is_initialized():
+                ray.wait([self._stored], timeout=_TICK_S)
+        except (OSError, ray.exceptions.RayError) as error:
+            self._lose(f"Ray's raylet on this node has died ({error})")
+
+    def _gcs_answers(self) -> bool:
+        try:
+            self._gcs.internal_kv_exists(b"headrace", None, timeout=_EVERY_S)
+        except ray.exceptions.RayError:
+            return False
+        return True
+
+    def _run(self) -> None:
+        silence = {"GCS": 0.0, "raylet on this node": 0.0}
+        asked, last = in_background(self.ask_raylet), time.monotonic()
+        while not (self._stopping.wait(_EVERY_S) or self.lost) and ray.is_initialized():
+            answers = self._gcs_answers(), asked.done()
+            if asked.done():
+                asked = in_background(self.ask_raylet)
+            # Time in which this process did not run either, as after Ctrl-Z, is not Ray's silence.
+            elapsed, last = min(time.monotonic() - last, 3 * _EVERY_S), time.monotonic()
+            for name, answered in zip(silence, answers, strict=True):
+                silence[name] = 0.0 if answered else silence[name] + elapsed
+                if silence[name] > SILENCE_S:
+                    self._lose(f"Ray's {name} has died or frozen: it gave no answer in {SILENCE_S:g} s")
+        wait([asked], _EVERY_S)
+
+    def _lose(self, why: str) -> None:
+        self.lost = self.lost or f"{why}. Save what you need, close this stream, and open a new one."
+        ray_internals.unhook_exceptions()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join(5 * _EVERY_S)
+
+
+_lock = threading.Lock()
+_watch: _Watch | None = None
+
+
+@contextmanager
+def watching() -> Iterator[None]:
+    """During the block, `check_ray` knows how Ray is."""
+    global _watch
+    if not ray.is_initialized():
+        raise ResourceError("Ray is not running. Start it, and then the actors.")
+    with _lock:
+        session = ray.get_runtime_context().get_worker_id()
+        mine = _watch = _watch if _watch and _watch.session == session else _Watch(session)
+        mine.holders += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            mine.holders -= 1
+            if not mine.holders:
+                _watch = None if _watch is mine else _watch
+                mine.stop()
+
+
+def check_ray() -> None:
+    if (watch := _watch) and watch.lost:
+        raise ResourceError(watch.lost)
+    # A call to a Ray that was shut down would start a new one, with its defaults.
+    if not ray.is_initialized():
+        raise ResourceError("Ray was shut down while the aggregator was open. Close the aggregator first.")
+
+
+def patiently(function: Callable[[], T]) -> T:
+    """Makes a call into Ray that has no deadline, and waits for it until Ray is lost."""
+    check_ray()
+    future = in_background(function)
+    while not wait([future], _TICK_S).done:
+        check_ray()
+    return future.result()
+
+
+def confirm_ray() -> None:
+    """Asks the raylet now. Ray ends a process that uses the object store of a dead one, as any large argument does."""
+    if watch := _watch:
+        patiently(watch.ask_raylet)
+    check_ray()
+
+
+def explained(error: Exception) -> ResourceError:
+    """For an error of Ray's. It raises if Ray is lost, since that is then the cause."""
+    confirm_ray()
+    return ResourceError(f"A call to Ray failed: {error}")
+
+
+@contextmanager
+def without_rays_errors() -> Iterator[None]:
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        raise explained(error) from error
+    except OSError:  # It is how Ray tells of a dead raylet, but may be the user's too.
+        confirm_ray()
+        raise

@@ -1,0 +1,79 @@
+"""The one place that touches Ray's private names."""
+
+import atexit
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import ray
+
+from headrace.core.errors import ResourceError
+
+OLDEST_RAY, NEWEST_RAY = "2.61", "2.61"
+
+
+def _find(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(f"ray.{module}"), name)
+    except (ImportError, AttributeError) as error:
+        raise ResourceError(
+            f"Ray {ray.__version__} has moved its private name ray.{module}.{name}, which Headrace needs. "
+            f"Ray {OLDEST_RAY} to {NEWEST_RAY} work: pip install 'ray>={OLDEST_RAY},<={NEWEST_RAY}.99'."
+        ) from error
+
+
+@contextmanager
+def _replaced(module: str, name: str, value: object) -> Iterator[None]:
+    _find(module, name)
+    with mock.patch(f"ray.{module}.{name}", value):
+        yield
+
+
+@contextmanager
+def without_network() -> Iterator[None]:
+    """Even when told to stay off, the dashboard's process asks cloud metadata addresses who the provider is."""
+    with (
+        _replaced("_private.ray_constants", "ENABLE_RAY_CLUSTER", False),
+        _replaced("_private.services", "start_api_server", lambda *args, **kwargs: ("", None)),
+    ):
+        yield
+
+
+@contextmanager
+def as_a_guest(ship_uv_project: bool) -> Iterator[None]:
+    """Ray read both settings from the environment when it was imported.
+
+    Its failure handler aborts the process 3 s after a SIGTERM. Under `uv run` it zips the project, data and all, and
+    builds a second venv.
+    """
+    with (
+        _replaced("_private.ray_constants", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+        _replaced("_private.ray_constants", "RAY_ENABLE_UV_RUN_RUNTIME_ENV", ship_uv_project),
+    ):
+        yield
+
+
+def own_processes() -> list[Any]:
+    """The `Popen` of each process of a Ray that this process started; none if it joined a cluster."""
+    node = _find("_private.worker", "_global_node")
+    return [info.process for infos in list(node.all_processes.values()) for info in infos] if node else []
+
+
+def gcs_client() -> Any:
+    """Unlike Ray's public calls, its own take a timeout."""
+    return _find("experimental.internal_kv", "internal_kv_get_gcs_client")()
+
+
+def unhook_exceptions() -> None:
+    """Ray's hook reports an uncaught exception to the GCS before it prints it, and waits for one that is gone."""
+    if sys.excepthook is _find("_private.worker", "custom_excepthook"):
+        sys.excepthook = _find("_private.worker", "normal_excepthook")
+
+
+def disown() -> None:
+    """In a forked child, whose exit would else shut down its parent's Ray."""
+    atexit.unregister(ray.shutdown)
+    unhook_exceptions()

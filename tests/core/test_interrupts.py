@@ -1,0 +1,73 @@
+"""Signals wait for the end of a change."""
+
+import signal
+import threading
+import time
+
+import pytest
+
+from headrace.core import interrupts
+from headrace.core.interrupts import held
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c():
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler
+
+
+def test_ctrl_c_waits_for_the_end_of_the_outermost_block():
+    done = []
+    with pytest.raises(KeyboardInterrupt), held:
+        with held:
+            signal.raise_signal(signal.SIGINT)
+            held.deliver()
+        done.append("whole")
+    assert done == ["whole"]
+
+
+def test_it_is_delivered_once_where_all_is_in_order():
+    with held:
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            held.deliver()
+
+
+def test_a_handler_that_raises_keeps_no_other_from_running():
+    saved = []
+    earlier = signal.signal(signal.SIGUSR1, lambda *_: saved.append(True))
+    with pytest.raises(KeyboardInterrupt), held:
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGUSR1)
+        assert not saved
+    signal.signal(signal.SIGUSR1, earlier)
+    assert saved == [True]
+
+
+def test_it_breaks_into_the_users_code_if_that_does_not_return(monkeypatch):
+    monkeypatch.setattr(interrupts, "_BREAK_AFTER_S", 0.01)
+    woke = []
+    with pytest.raises(KeyboardInterrupt), held, held.breakable():
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(30)
+        woke.append(True)
+    assert not woke
+    assert signal.getsignal(signal.SIGURG) is signal.SIG_DFL
+
+
+def test_a_second_ctrl_c_gets_through_to_what_is_stuck(monkeypatch):
+    monkeypatch.setattr(interrupts, "_INSIST_AFTER_S", 0.0)
+    with held:
+        signal.raise_signal(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+
+def test_another_threads_block_holds_nothing():
+    thread = threading.Thread(target=held.__enter__)
+    thread.start()
+    thread.join()
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
