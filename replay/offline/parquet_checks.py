@@ -17,6 +17,13 @@ from headrace.replay.offline.thrift import BINARY, I32, I64, LIST, STRUCT, Struc
 
 # pyarrow's own limit is the last.
 _HEADER_BYTES = (256, 1 << 14, 1 << 24)
+_OPTIONAL = {
+    f.KEY_VALUES: LIST,
+    f.CREATED_BY: BINARY,
+    f.COLUMN_ORDERS: LIST,
+    f.ENCRYPTION: STRUCT,
+    f.SIGNING_KEY: BINARY,
+}
 _DETAILS = {
     f.DATA_PAGE: (f.DATA_HEADER, f.PAGE_ENCODING),
     f.DICTIONARY_PAGE: (f.DICTIONARY_HEADER, f.PAGE_ENCODING),
@@ -59,6 +66,10 @@ def checked_groups(source: "pa.NativeFile", footer: bytes, footer_start: int) ->
     """The size of each row group. Raises a StorageError unless the footer agrees with itself and with the pages."""
     fields = thrift.load(data := BytesIO(footer))
     _expect(data.tell() == len(footer) or f.ENCRYPTION in fields, "its footer ends before its last byte")
+    # pyarrow skips a field of the wrong type or number, and the header with it. A writer of new fields gives its name.
+    for number, (kind, _) in fields.items():
+        fits = kind == _OPTIONAL[number] if number in _OPTIONAL else number < f.KEY_VALUES or f.CREATED_BY in fields
+        _expect(fits, "its footer has a field that belongs nowhere")
     root, *elements = _items(fields, f.SCHEMA, STRUCT)
     leaves = list(_leaves(root, remaining := iter(elements), [], False))
     _expect(next(remaining, None) is None, "its schema has columns that belong nowhere")

@@ -88,11 +88,12 @@ def test_a_footer_of_the_first_release_is_compared_with_itself(tmp_path, change,
         next(read_recording(tmp_path))
 
 
-def test_a_footer_that_ends_early_is_refused(tmp_path):
+@pytest.mark.parametrize(("before", "bit"), [(6, 0), *((2, bit) for bit in range(8))])
+def test_no_flip_makes_pyarrow_skip_the_header_of_the_first_release(tmp_path, before, bit):
     data = bytearray((FIXTURES / "recording_v1/steps.parquet").read_bytes())
-    data[data.index(b"\x18\x08headrace") - 6] ^= 1  # A number becomes a double, which swallows the header.
+    data[data.index(b"\x18\x08headrace") - before] ^= 1 << bit  # In the type or number of a field.
     (tmp_path / "a.parquet").write_bytes(data)
-    with pytest.raises(StorageError, match="ends before its last byte"):
+    with pytest.raises(StorageError, match="damaged"):
         next(read_recording(tmp_path))
 
 
