@@ -38,7 +38,7 @@ def ring_case(env, length, num_envs, limit):
     options |= {"num_workers": 0, "replay_proportion": 0.01, "replay_buffer_num_slots": 1000}
     with headrace.sample_stream(env, **options) as stream:
         list(islice(stream, 100))
-        messages = [wire.dumps(Report([one])) for one in stream._prefetcher.assembler.mixer.ring.state().fragments]
+        messages = [wire.dumps(Report([one])) for one in stream._rings.states()[0].fragments]
     ring, before, added, evicted = ReplayRing(10**9, limit), memory(), 0, 0
     while 2 * evicted <= added:
         evicted += len(ring.add(wire.loads(messages[added % len(messages)]).fragments[0]))
