@@ -1,9 +1,10 @@
 """ReplayBuffer: prioritised draws of vector steps beside cpprb, and the memory and draws of Atari steps."""
 
 import argparse
+import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 
 import numpy as np
@@ -13,6 +14,7 @@ import headrace
 
 ALPHA, BETA = 0.6, 0.4
 OBS_SIZE, ACTION_SIZE, EPISODE_LENGTH = 17, 6, 1000
+ATARI_BATCH = 400
 
 
 def microseconds(rounds: dict[str, Callable[[], object]], calls: int, repeats: int = 15) -> dict[str, list[float]]:
@@ -65,21 +67,37 @@ def vectors(args: argparse.Namespace) -> None:
     print(f"  Headrace holds {ours[1].nbytes / args.steps:.0f} bytes a step")
 
 
+def random_play(game: str, steps: int) -> Iterator[headrace.SampleBatch]:
+    options = {"num_workers": 0, "num_envs_per_worker": 8, "train_batch_size": ATARI_BATCH, "seed": 0}
+    with headrace.sample_stream(f"ALE/{game}-v5", **options) as stream:
+        yield from itertools.islice(stream, -(-steps // ATARI_BATCH))
+
+
+def in_laps(played: list[headrace.SampleBatch]) -> Iterator[headrace.SampleBatch]:
+    """The same steps again and again. Four pixels of each frame hold the lap, so that laps share no frame."""
+    for lap in itertools.count():
+        for batch in played:
+            batch = batch.copy()
+            batch["eps_id"] += lap << 20
+            for obs in (batch["obs"], batch.bootstrap_obs, batch.final_obs):
+                obs[:, :, 0, :4] = list(lap.to_bytes(4))
+            yield batch
+
+
 def atari(args: argparse.Namespace) -> None:
-    """Every step is played, by a random policy, so the frames repeat only as often as the game's do."""
     process, adding = psutil.Process(), 0.0
     buffer = headrace.ReplayBuffer(args.steps, n_step=3, alpha=ALPHA, seed=0)
-    with headrace.sample_stream(
-        f"ALE/{args.game}-v5", num_workers=0, num_envs_per_worker=8, train_batch_size=400, seed=0
-    ) as stream:
-        batch = stream.next_batch()
-        before = process.memory_info().rss
-        while len(buffer) < args.steps:
-            began = time.process_time()
-            buffer.add(batch)
-            adding += time.process_time() - began
-            batch = stream.next_batch()
-        grown = process.memory_info().rss - before
+    batches = random_play(args.game, args.played or args.steps)
+    batches = in_laps([batch.compress() for batch in batches]) if args.played else batches
+    for batch in batches:
+        if not len(buffer):
+            before = process.memory_info().rss
+        began = time.process_time()
+        buffer.add(batch)
+        adding += time.process_time() - began
+        if len(buffer) == args.steps:
+            break
+    grown = process.memory_info().rss - before
     print(f"{len(buffer):,} steps of {args.game}, {len(buffer) * batch['obs'][0].nbytes / 1e6:,.0f} MB as raw stacks")
     print(f"  resident memory grew by {grown / 1e6:,.0f} MB; nbytes is {buffer.nbytes / 1e6:,.0f} MB")
     print(f"  add: {adding / len(buffer) * 1e6:.0f} us of CPU a step")
@@ -91,6 +109,7 @@ def main() -> None:
     parser.add_argument("part", choices=["vectors", "atari"])
     parser.add_argument("--steps", type=int, default=1_000_000, help="a multiple of 1,000")
     parser.add_argument("--game", default="Pong")
+    parser.add_argument("--played", type=int, metavar="STEPS", help="play only this many Atari steps, and repeat them")
     args = parser.parse_args()
     if args.steps < 1 or args.steps % EPISODE_LENGTH:
         parser.error("--steps must be a positive multiple of 1,000")

@@ -33,12 +33,20 @@ def test_a_step_goes_on_waiting_through_a_few_batches_that_half_fill_the_buffer(
     assert windows(buffer, 0) == {0: 3, 1: 3}
 
 
-def test_episodes_that_never_end_hold_no_more_memory_as_time_passes():
-    buffer, held = ReplayBuffer(50, n_step=3), []
+@pytest.mark.parametrize("options", [{"n_step": 3}, {"sequence_length": 5}])
+def test_episodes_that_never_end_hold_no_more_memory_as_time_passes(options):
+    buffer, held = ReplayBuffer(50, **options), []
     for episode in range(300):
-        buffer.add(rows(film(episode, 8), slice(2, 7)))
+        buffer.add(SampleBatch(rows(film(episode, 8), slice(2, 7)), unroll_length=5, initial_state=np.ones((1, 64))))
         held.append(buffer.nbytes)
     assert max(held[100:]) <= 1.01 * held[20]
+
+
+def test_a_step_is_not_joined_to_whatever_took_the_place_of_its_evicted_successor():
+    buffer = ReplayBuffer(6, n_step=2, gamma=1, seed=0)
+    for steps in (piece(0, 2, 4), piece(1, 0, 4, "terminateds"), piece(2, 0, 2, "terminateds"), piece(0, 0, 2)):
+        buffer.add(steps)
+    assert windows(buffer, 0) == {0: 2}
 
 
 def test_two_runs_with_the_same_episode_ids_are_not_joined_to_each_other():
