@@ -1,13 +1,19 @@
 """Runs the scripts as a user does. Deterministic runs and budgets in steps keep the machine's speed out of it."""
 
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from headrace import parse_policy_specs_from_checkpoint
 
 SCRIPTS = Path(__file__).parents[2] / "scripts" / "examples"
 
@@ -47,6 +53,43 @@ def test_the_pendulum_learner_stops_at_its_budget_and_plots(tmp_path):
 def test_the_atari_learner_stops_on_time_with_valid_json_before_any_episode_ends():
     result = learn(SCRIPTS / "impala_atari.py", "--game", "pong", "--seconds", 0)
     assert (result["env_steps"], result["episode_return_mean"]) == (640, None)
+
+
+def test_the_small_atari_recipe_trains_in_batches_of_128():
+    assert learn(SCRIPTS / "impala_atari.py", "--env", "pong", "--small", "--max-steps", 200)["env_steps"] == 256
+
+
+def test_the_jax_learner_solves_cartpole_and_compiles_its_update_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_LOG_COMPILES", "1")
+    flags = "--num-workers", 0, "--deterministic", "--max-steps", 600_000, "--csv", tmp_path / "curve.csv"
+    finished = run(SCRIPTS / "impala_jax.py", *flags)
+    assert finished.stderr.count("Compiling jit(update)") == 1, finished.stderr
+    assert np.genfromtxt(tmp_path / "curve.csv", delimiter=",", names=True)["score"][-1] >= 475
+
+
+def test_ppo_learns_is_stopped_by_ctrl_c_and_goes_on_from_there_to_an_evaluation(tmp_path):
+    script, flags = SCRIPTS / "ppo_mujoco.py", ["--env", "InvertedPendulum-v5", "--checkpoint", tmp_path, "--json"]
+    command = [sys.executable, script, *flags, "--num-workers", "0", "--deterministic"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+        try:
+            process.stdout.readline()
+            os.killpg(process.pid, signal.SIGINT)
+            stopped = json.loads(process.communicate(timeout=60)[0].splitlines()[-1])
+        finally:
+            process.kill()
+    assert process.returncode == 0 and stopped["episode_return_mean"] < 50
+    assert [path.name for path in tmp_path.iterdir()] == [f"step-{stopped['env_steps']:012}"]
+
+    finished = run(script, *flags, "--num-workers", 1, "--deterministic", "--target", 60, "--max-steps", 100_000)
+    assert finished.returncode == 0, finished.stderr
+    lines = finished.stdout.splitlines()
+    assert f" {stopped['env_steps'] + 2048:,} steps" in next(line for line in lines if "policy lag" in line)
+    result = json.loads(lines[-1])
+    assert result["episode_return_mean"] >= 60 and result["evaluation_return_mean"] >= 60
+    # Adam and the normaliser have counted the steps of both runs.
+    [saved] = tmp_path.iterdir()
+    assert load_file(saved / "adam.safetensors")["0/step"] == result["env_steps"] // 2048 * 80
+    assert parse_policy_specs_from_checkpoint(saved)[2]["main"]["connectors"][1]["count"] >= result["env_steps"]
 
 
 @pytest.mark.parametrize(
