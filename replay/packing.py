@@ -15,6 +15,7 @@ from headrace.replay.row_form import RowForm
 from headrace.replay.row_store import EncodedRows
 
 NONE = -1
+_MOST_COMPARED_BYTES = 1 << 18
 
 
 class Forms(NamedTuple):
@@ -39,7 +40,7 @@ class PackedSteps(NamedTuple):
 
 
 def has_state(batch: SampleBatch) -> bool:
-    return batch.initial_state is not None and bool(nest.leaves(batch.initial_state))
+    return batch.initial_state is not None and any(leaf.size for leaf in nest.leaves(batch.initial_state))
 
 
 def pack(batch: SampleBatch, steps: NewSteps, forms: Forms | None, sequences: bool) -> PackedSteps:
@@ -54,7 +55,7 @@ def pack(batch: SampleBatch, steps: NewSteps, forms: Forms | None, sequences: bo
     count, lasts = len(following), np.flatnonzero(following == NONE)
     successors = following.copy()
     successors[lasts] = np.arange(count, count + len(lasts))
-    distinct = [np.concatenate([own, last[lasts]]) for own, last in zip(obs, new_obs, strict=True)]
+    distinct = [obs, [leaf[lasts] for leaf in new_obs]]
     uses = 1 + np.bincount(following[following != NONE], minlength=count + len(lasts))
     loose_ends = _loose_ends(steps, following, obs, new_obs)
     states, state = None, np.full(count, NONE)
@@ -68,9 +69,9 @@ def pack(batch: SampleBatch, steps: NewSteps, forms: Forms | None, sequences: bo
             given = {"initial_state": nest.take(batch.initial_state, steps.places[firsts] // length)}
             forms = forms._replace(states=(form := forms.states or RowForm.like(given)))
             arrays, state[firsts] = form.conform(given), np.arange(len(firsts))
-            states = EncodedRows.of(form, arrays, {}) if len(firsts) else None
+            states = EncodedRows.of(form, [arrays], {}) if len(firsts) else None
     own = steps.scalars | {"stateless": np.full(count, not has_state(batch))}
-    encoded = EncodedRows.of(forms.steps, others, own), EncodedRows.of(forms.observations, distinct, {"uses": uses})
+    encoded = EncodedRows.of(forms.steps, [others], own), EncodedRows.of(forms.observations, distinct, {"uses": uses})
     return PackedSteps(forms, *encoded, states, following, successors, state, loose_ends)
 
 
@@ -83,7 +84,10 @@ def _next_in_episode(steps: NewSteps, obs: list[Array], new_obs: list[Array]) ->
     same = np.ones(len(earlier), bool)
     for seen, next_seen in zip(obs, new_obs, strict=True):
         if seen.size:
-            same &= (_comparable(next_seen)[earlier] == _comparable(seen)[later]).all(axis=1)
+            seen, next_seen = _comparable(seen), _comparable(next_seen)
+            at_once = max(_MOST_COMPARED_BYTES // seen[0].nbytes, 1)
+            for pairs in (slice(start, start + at_once) for start in range(0, len(same), at_once)):
+                same[pairs] &= (next_seen[earlier[pairs]] == seen[later[pairs]]).all(axis=1)
     following = np.full(len(order), NONE)
     following[earlier[same]] = later[same]
     return following

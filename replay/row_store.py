@@ -18,9 +18,11 @@ class EncodedRows(NamedTuple):
     chunks: list[bytes]
 
     @classmethod
-    def of(cls, form: RowForm, arrays: list[Array], own: dict[str, Array]) -> "EncodedRows":
+    def of(cls, form: RowForm, groups: list[list[Array]], own: dict[str, Array]) -> "EncodedRows":
+        """The rows of one group after another. Each group has an array for each leaf of the form."""
         chunks: dict[bytes, int] = {}
-        fields = form.encode(arrays, chunks) | own
+        encoded = [form.encode(arrays, chunks) for arrays in groups]
+        fields = {name: np.concatenate([group[name] for group in encoded]) for name in form.leaves} | own
         return cls(len(next(iter(fields.values()))), fields, list(chunks))
 
 

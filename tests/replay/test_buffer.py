@@ -196,9 +196,9 @@ def test_a_mask_in_the_observations_needs_no_next_step(given, flags, end):
     assert_same(buffer.sample(1)["new_action_mask"], nest.stack([flags]))
 
 
-def test_recorded_steps_start_sequences_from_zeros_and_no_more_often_than_a_stream():
+def test_steps_without_state_start_sequences_from_zeros_and_no_more_often_than_a_stream():
     buffer = ReplayBuffer(100, sequence_length=4, seed=0)
-    buffer.add(piece(0, 0, 12, "terminateds"))
+    buffer.add(SampleBatch(piece(0, 0, 12, "terminateds"), unroll_length=12, initial_state=np.zeros((1, 0))))
     assert buffer.num_drawable == 12 and buffer.sample(1).initial_state == ()
     buffer.add(SampleBatch(piece(1, 0, 4), unroll_length=4, initial_state=np.array([[7.0, 8.0]])))
     view = buffer.sample(100).unrolls()
