@@ -214,7 +214,7 @@ def test_unrolls_longer_than_a_recurrent_sequence_get_one_warning(caplog):
 
 
 def test_threads_may_add_draw_update_and_save_at_once(tmp_path):
-    buffer, failures = ReplayBuffer(60, n_step=3, alpha=0.6, seed=0), []
+    buffer, failures = ReplayBuffer(60, n_step=3, gamma=1, alpha=0.6, seed=0), []
     films = [film(episode, 20) for episode in range(40)]
     buffer.add(films[0])
 
@@ -233,9 +233,14 @@ def test_threads_may_add_draw_update_and_save_at_once(tmp_path):
         buffer.save(tmp_path / "buffer")
         for drawn in (ReplayBuffer.load(tmp_path / "buffer").sample(8), *(buffer.sample(8) for _ in range(5))):
             buffer.update_priorities(drawn["replay_key"], 1 + drawn["t"])
-            for episode, t, obs, new_obs in zip(*map(drawn.get, ["eps_id", "t", "obs", "new_obs"]), strict=True):
+            # The reward counts the window's steps. It is short where one adder fell far behind the other.
+            stops = drawn["t"] + drawn["rewards"].astype(int)
+            assert ((stops == drawn["t"] + 3) | (stops % 5 == 0)).all()
+            for episode, t, obs, new_obs, stop in zip(
+                *map(drawn.get, ["eps_id", "t", "obs", "new_obs"]), stops, strict=True
+            ):
                 assert (obs == films[episode]["obs"][t]).all()
-                assert (new_obs == films[episode]["new_obs"][min(t + 2, 19)]).all()
+                assert (new_obs == films[episode]["new_obs"][stop - 1]).all()
     assert not failures and len(buffer) == 60
 
 
