@@ -17,6 +17,7 @@ from headrace.core.errors import OptionError
 from headrace.core.fragment import Fragment, fresh_steps
 from headrace.core.interrupts import held
 from headrace.core.nest import Nest
+from headrace.replay.footprint import footprint
 from headrace.replay.ring import RingState
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Rings:
                     queue.unplan()
                     mixer.ring.load(states[0])
             self._kept_slots += sum(len(state.kept) for state in states)
-            self._kept_bytes += sum(fragment.nbytes for state in states for fragment in state.kept)
+            self._kept_bytes += sum(footprint(fragment) for state in states for fragment in state.kept)
             if self._tree:
                 sizes = self._tree.add_to_rings(states)
                 with queue.lock:
@@ -84,7 +85,7 @@ class Rings:
         fragments: list[Fragment] = []
         while group := list(islice(unrolls, unrolls_per_slot)):
             fragment = packer.pack(SampleBatch.concat_samples(group), 0)
-            room -= fragment.nbytes
+            room -= footprint(fragment)
             if len(fragments) >= slots or room < 0:
                 logger.warning("The replay buffer is full: the rest of the recording was not loaded.")
                 break

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from headrace import MultiAgentBatch, SampleBatch
+from headrace import MultiAgentBatch, Recorder, RolloutWorker, SampleBatch, sample_stream
 from headrace.aggregator.assembly import decode
 from headrace.aggregator.serving.packing import Packer
 from headrace.core import layout, wire
@@ -79,3 +79,12 @@ def test_the_limit_in_bytes_is_within_half_again_of_real_memory(kind, received, 
     finally:
         tracemalloc.stop()
     assert full and limit / 1.5 < held < limit * 1.5
+
+
+def test_pinned_demonstrations_stay_within_the_limit_in_bytes(tmp_path):
+    with RolloutWorker(env="CartPole-v1", num_envs=4, seed=0) as worker, Recorder(tmp_path) as recorder:
+        recorder.write(worker.sample())
+    options = {"num_workers": 0, "rollout_fragment_length": 1, "train_batch_size": 4, "replay_proportion": 1}
+    with sample_stream("CartPole-v1", replay_buffer_num_slots=999, replay_buffer_max_bytes=30_000, **options) as stream:
+        assert stream.fill_replay(tmp_path)
+        assert 25_000 < stream.stats()["replay_bytes"] <= 30_000
