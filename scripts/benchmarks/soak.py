@@ -1,153 +1,171 @@
-"""Streams with replay while a worker or an aggregation actor is killed, frozen or broken every few seconds.
+"""Runs two streams on two nodes under Ctrl-C, while one fault after another strikes a process, a node or the disk.
 
-Every fresh step is checked against all that came before. Exits with 1 if one repeats, the ledger is ever off, or
-the stream does not recover.
+One stream has the local channel, a tree, demonstrations and a recording; the other has Ray calls and central inference.
+Exits with 1 if a fault is not survived, a step repeats, a ledger is ever off, or memory grows.
 """
 
 import argparse
 import json
 import logging
-import os
 import random
 import signal
 import statistics
 import sys
 import tempfile
+import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import psutil
-import ray
+from ray.cluster_utils import Cluster
+from soaking import faults
+from soaking.checks import Reader
 
 import headrace
+from headrace.cluster.embedded_ray import loopback_only
 from headrace.testing import CountingEnv, CountingPolicy
 
-LONGEST_RECOVERY_S = 120
+LONGEST_RECOVERY_S = 180
+MOST_GROWTH = 1.1
+PROBLEMS = ("not_recovered", "repeated_steps", "ledger_off", "wrong_weights", "recorded_twice", "memory_grew")
 
 
-class BreakableEnv(CountingEnv):
-    """Raises once a file named after its process appears."""
+def open_streams(stack: ExitStack, address: str, folder: Path, seed: int, counts: Counter) -> list[Reader]:
+    (folder / "volume").mkdir()
+    (folder / "disk").symlink_to(folder / "volume")
+    common = {"address": address, "num_cpus": 0, "train_batch_size": 200, "sample_timeout_s": 12, "seed": seed}
+    common |= {"replay_proportion": 1, "replay_buffer_num_slots": 200}
+    local = {"num_workers": 3, "resources": {"local": 1}, "num_aggregation_workers": 2}
+    local |= {"output": folder / "disk/out", "output_max_rows_per_file": 500, "output_write_timeout_s": 6}
+    central = {"num_workers": 2, "resources": {"central": 1}, "transport": "ray", "inference": "central"}
+    central |= {"inference_num_cpus": 0, "inference_timeout_s": 8, "rollout_fragment_length": 20}
+    readers = []
+    for options, step_seconds in ((local, 0.002), (central, 0.01)):
+        env, policy = partial(faults.BreakableEnv, folder, step_seconds), CountingPolicy()
+        stream = stack.enter_context(headrace.sample_stream(env, policy, **common, **options))
+        readers.append(Reader(stream, policy, options["num_workers"], counts))
+    with headrace.RolloutWorker(CountingEnv, CountingPolicy, num_envs=20) as expert:
+        readers[0].stream.fill_replay([expert.sample()], {"action_logp": 0.0, "state_in": 0})
+    return readers
 
-    def __init__(self, folder: str) -> None:
-        super().__init__((20, 3, 70), step_seconds=0.0005)
-        self._fuse = Path(folder, str(os.getpid()))
 
-    def reset(self, **options: Any) -> Any:
-        if self._fuse.exists():
-            raise RuntimeError("the soak broke this env")
-        return super().reset(**options)
+def catalogue(readers: list[Reader], node: faults.SecondNode, folder: Path) -> list[tuple[str, Callable]]:
+    local, central = (reader.stream for reader in readers)
+    victims = [("worker", stream.workers.remote_workers) for stream in (local, central)]
+    found = [
+        (f"env {how}", partial(faults.broken, workers, folder, how))
+        for _, workers in victims
+        for how in ("raised", "gave NaN", "gave a wrong shape", "raised, and its close() hung")
+    ]
+    victims += [
+        ("aggregation actor", lambda: [branch.supervisor.actor for branch in local._actors.tree.branches.values()]),
+        ("weights actor", lambda: [local._actors.weights.relay.actor]),
+        ("inference server", central.workers.inference_servers),
+        ("parameter server", lambda: [central.workers.local_worker().central_inference._relay.actor]),
+    ]
+    for name, actors in victims:
+        found += [(f"{name} {how}", partial(faults.signalled, actors, how == "frozen")) for how in ("killed", "frozen")]
+    found += [
+        (f"storage away for {seconds} s", partial(faults.outage, folder / "disk", seconds)) for seconds in (4, 12)
+    ]
+    return [*found, ("second node away for 15 s", partial(node.lost, 15))]
 
 
-def inject(stream: Any, fault: str, folder: str) -> None:
-    if fault == "aggregation actor killed":
-        actor = random.choice(list(stream._actors.tree.branches.values())).supervisor.actor
-    else:
-        actor = random.choice(stream.workers.remote_workers())
-    pid = ray.get(actor.__ray_call__.remote(lambda _: os.getpid()), timeout=60)
-    if fault == "env raised":
-        Path(folder, str(pid)).touch()
-    else:
-        os.kill(pid, signal.SIGSTOP if fault == "worker frozen" else signal.SIGKILL)
+def recovery(readers: list[Reader]) -> faults.Fault:
+    """Until every worker has acted on weights from after the fault, and demonstrations are still replayed."""
+    versions, began = [reader.version for reader in readers], time.monotonic()
+    while not all(map(Reader.all_deliver_after, readers, versions)) or readers[0].demonstrated_at < began:
+        yield
+
+
+def survives(readers: list[Reader], *stages: Callable[[], faults.Fault]) -> bool:
+    deadline = time.monotonic() + LONGEST_RECOVERY_S
+    for stage in stages:
+        for _ in stage():
+            if time.monotonic() > deadline:
+                return False
+            for reader in readers:
+                reader.read()
+    return True
+
+
+def press_ctrl_c(stopping: threading.Event) -> None:
+    while not stopping.wait(random.uniform(0, 0.5)):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+
+def interrupt(*_: object) -> None:
+    if Reader.exposed:
+        raise KeyboardInterrupt
 
 
 def memory_mb() -> dict[str, int]:
     learner, total = psutil.Process(), 0
     for process in [learner, *learner.children(recursive=True)]:
-        try:
+        with suppress(psutil.NoSuchProcess):
             total += process.memory_full_info().pss
-        except psutil.NoSuchProcess:
-            continue
     return {"learner": learner.memory_info().rss >> 20, "all": total >> 20}
+
+
+def soak(readers: list[Reader], found: list[tuple[str, Callable]], minutes: float, counts: Counter) -> dict:
+    recoveries, memory, coming = defaultdict(list), [], []
+    counts["not_recovered"] += not survives(readers, partial(recovery, readers))
+    began = time.monotonic()
+    while (now := time.monotonic()) < began + 60 * minutes and not counts["not_recovered"]:
+        coming = coming or random.sample(found, len(found))
+        name, fault = coming.pop()
+        survived = survives(readers, fault, partial(recovery, readers))
+        counts["not_recovered"] += not survived
+        recoveries[name].append(time.monotonic() - now)
+        survives(readers, partial(faults.pause, 1))
+        memory.append(memory_mb())
+        print(
+            f"{now - began:5.0f} s  {name}: {recoveries[name][-1]:.1f} s, {survived=}, MB {memory[-1]}", file=sys.stderr
+        )
+    # The first quarter is for warming up.
+    quarters = {
+        name: [int(np.median(part)) for part in np.array_split([sample[name] for sample in memory], 4) if len(part)]
+        for name in ("learner", "all")
+    }
+    counts["memory_grew"] = sum(mb[-1] > MOST_GROWTH * mb[min(1, len(mb) - 1)] for mb in quarters.values() if mb)
+    summary = {
+        name: {"count": len(times), "median_s": round(statistics.median(times), 1), "max_s": round(max(times), 1)}
+        for name, times in sorted(recoveries.items())
+    }
+    return {"faults": summary, "median_mb_by_quarter": quarters}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=15)
-    parser.add_argument("--fault-every", type=float, default=10, metavar="SECONDS")
-    parser.add_argument("--num-workers", type=int, default=3)
-    parser.add_argument("--num-aggregation-workers", type=int, default=2)
+    parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--verbose", action="store_true", help="show the streams' warnings")
     args = parser.parse_args()
     random.seed(args.seed)
-    logging.getLogger("headrace").setLevel(logging.ERROR)
-    faults = ["worker killed", "worker frozen", "env raised"] + ["aggregation actor killed"] * bool(
-        args.num_aggregation_workers
-    )
-    policy, problems = CountingPolicy(), Counter(repeated_steps=0, ledger_off=0, wrong_weights=0, not_recovered=0)
-    recoveries: dict[str, list[float]] = {fault: [] for fault in faults}
-    last_step: dict[int, tuple[int, int]] = {}
-    memory, longest_wait = [], 0.0
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        headrace.sample_stream(
-            partial(BreakableEnv, folder),
-            policy,
-            num_workers=args.num_workers,
-            num_aggregation_workers=args.num_aggregation_workers,
-            train_batch_size=200,
-            replay_proportion=1,
-            replay_buffer_num_slots=200,
-            sample_timeout_s=3,
-            max_worker_restarts=1000,
-            seed=args.seed,
-        ) as stream,
-    ):
-        began = time.monotonic()
-        fault, fault_at, next_fault_at, restarts = None, 0.0, began + args.fault_every, 0
-        heard: set[int] = set()
-        known: set[int] = set()
-        restarts_before = batches_since = 0
-        while (now := time.monotonic()) < began + 60 * args.minutes or fault:
-            policy.action = int(stream.stats()["weights_version"]) + 1  # So each action names its version.
-            batch, stats = stream.next_batch(timeout=120), stream.stats()
-            if len(last_step) >= args.num_workers:
-                longest_wait = max(longest_wait, time.monotonic() - now)
-            accounted = sum(stats[f"num_steps_{name}"] for name in ("delivered", "dropped", "buffered"))
-            problems["ledger_off"] += stats["num_steps_sampled"] != accounted
-            fresh = ~batch["replayed"]
-            problems["wrong_weights"] += int((batch["actions"] != batch["weights_version"]).sum())
-            for name, episode, t, _ in batch["obs"][fresh].tolist():
-                # An env's steps come in order, so one that is no later than the last is a repeat.
-                problems["repeated_steps"] += (episode, t) <= last_step.get(name, (-1, -1))
-                last_step[name] = (episode, t)
-                heard.add(name)
-            if stats["num_worker_restarts"] + stats["num_aggregation_worker_restarts"] > restarts:
-                restarts = int(stats["num_worker_restarts"] + stats["num_aggregation_worker_restarts"])
-                batches_since = 0
-            if fault and restarts > restarts_before:
-                batches_since += 1
-                if batches_since == 5:  # By now, what was queued before the fault has passed.
-                    heard = set()
-                whole = batches_since > 5 and len(heard) >= args.num_workers
-                if whole and (fault == "aggregation actor killed" or heard - known):
-                    recoveries[fault].append(time.monotonic() - fault_at)
-                    fault = None
-            elif not fault and now > next_fault_at and len(last_step) >= args.num_workers:
-                fault, fault_at, restarts_before, known = random.choice(faults), now, restarts, set(last_step)
-                next_fault_at = now + args.fault_every * random.uniform(0.5, 1.5)
-                inject(stream, fault, folder)
-            if fault and now - fault_at > LONGEST_RECOVERY_S:
-                problems["not_recovered"] += 1
-                break
-            if now - began >= 60 * len(memory):
-                memory.append(memory_mb())
-                print(f"minute {len(memory) - 1}: {restarts} restarts, MB {memory[-1]}", file=sys.stderr)
-    report = {
-        "faults": {
-            fault: {"count": len(times), "median_s": round(statistics.median(times), 1), "max_s": round(max(times), 1)}
-            for fault, times in recoveries.items()
-            if times
-        },
-        "longest_wait_for_a_batch_s": round(longest_wait, 1),
-        **problems,
-        **{name: value for name, value in stream.stats().items() if name.startswith("num_") and value},
-        "mb_by_minute": {name: [sample[name] for sample in memory] for name in ("learner", "all")},
-    }
-    print(json.dumps(report, indent=1))
-    sys.exit(any(problems.values()))
+    logging.getLogger("headrace").setLevel(logging.WARNING if args.verbose else logging.ERROR)
+    counts = Counter(dict.fromkeys(PROBLEMS, 0))
+    with tempfile.TemporaryDirectory() as name, loopback_only():
+        with ExitStack() as stack:
+            head = {"num_cpus": 0, "resources": {"local": 2, "central": 1}, "include_dashboard": False}
+            stack.callback((cluster := Cluster(initialize_head=True, head_node_args=head)).shutdown)
+            node = faults.SecondNode(cluster, {"local": 1, "central": 1})
+            readers = open_streams(stack, cluster.address, Path(name), args.seed, counts)
+            signal.signal(signal.SIGINT, interrupt)
+            stack.callback((stopping := threading.Event()).set)
+            threading.Thread(target=press_ctrl_c, args=[stopping]).start()
+            report = soak(readers, catalogue(readers, node, Path(name)), args.minutes, counts)
+        recording = headrace.read_recording(Path(name, "volume"))
+        steps = np.concatenate([np.stack([batch["eps_id"], batch["t"]], 1) for batch in recording])
+        counts.update(recorded=len(steps), recorded_twice=len(steps) - len(np.unique(steps, axis=0)))
+    stats = [reader.stream.stats() for reader in readers]
+    ledgers = [{name: value for name, value in own.items() if name.startswith("num_") and value} for own in stats]
+    print(json.dumps({**report, **counts, "ledgers": ledgers}, indent=1, default=int))
+    sys.exit(any(counts[name] for name in PROBLEMS))
 
 
 if __name__ == "__main__":
