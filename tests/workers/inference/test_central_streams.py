@@ -275,3 +275,33 @@ def test_a_closed_server_fails_its_callers(transport):
         ray.get(workers.inference_servers()[0].close.remote(), timeout=60)
         with pytest.raises(headrace.WorkerError, match="shut down"):
             ray.get(act(worker, 2), timeout=50)
+
+
+def parameter_server(stream):
+    return stream.workers.local_worker().central_inference._relay.actor
+
+
+@pytest.mark.parametrize(("how", "transport"), [(signal.SIGKILL, "auto"), (signal.SIGSTOP, "ray")])
+def test_the_parameter_server_is_replaced_and_holds_up_nobody_meanwhile(ray_cluster, how, transport, caplog):
+    policy, options = CountingPolicy(), SMALL | {"transport": transport, "inference_timeout_s": 10}
+    with headrace.sample_stream(CountingEnv, policy, num_workers=1, broadcast_interval=10**9, **options) as stream:
+        batches = [stream.next_batch(timeout=60)]
+        pid = kill(parameter_server(stream), how)
+        policy.action = 1
+        stream.broadcast_new_weights()
+        if how == signal.SIGSTOP:
+            batches += read_until(stream, lambda got: len(got) > 20)
+            assert "parameter server" not in caplog.text
+        batches += read_until(stream, lambda got: (got[-1]["weights_version"] == 1).all())
+        assert "parameter server" in caplog.text
+        assert is_gone(pid) and stream.stats()["num_worker_restarts"] == 0
+    assert_no_counted_step_repeats(batches)
+    assert all((batch["actions"] == batch["weights_version"]).all() for batch in batches)
+
+
+def test_a_frozen_server_is_replaced_before_its_workers_are_given_up(ray_cluster, caplog):
+    with headrace.sample_stream(CountingEnv, CountingPolicy(), num_workers=1, sample_timeout_s=12, **SMALL) as stream:
+        stream.next_batch(timeout=60)
+        kill(stream.workers.inference_servers()[0], signal.SIGSTOP)
+        read_until(stream, lambda got: len(got) > 20)
+    assert "inference server 0 gave no answer in 9 s" in caplog.text
