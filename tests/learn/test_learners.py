@@ -80,7 +80,7 @@ def test_ppo_learns_is_stopped_by_ctrl_c_and_goes_on_from_there_to_an_evaluation
     assert process.returncode == 0 and stopped["episode_return_mean"] < 50
     assert [path.name for path in tmp_path.iterdir()] == [f"step-{stopped['env_steps']:012}"]
 
-    finished = run(script, *flags, "--num-workers", 1, "--deterministic", "--target", 60, "--max-steps", 100_000)
+    finished = run(script, *flags, "--num-workers", 1, "--deterministic", "--target-return", 60, "--max-steps", 100_000)
     assert finished.returncode == 0, finished.stderr
     lines = finished.stdout.splitlines()
     assert f" {stopped['env_steps'] + 2048:,} steps" in next(line for line in lines if "policy lag" in line)

@@ -7,6 +7,7 @@ from torch import nn
 from headrace import (
     HeadraceError,
     Recorder,
+    ReplayBuffer,
     RolloutWorker,
     SampleBatch,
     TorchPolicy,
@@ -171,6 +172,18 @@ def test_burn_in_changes_no_result_and_no_gradient_reaches_its_rows(sample, modu
     torch.testing.assert_close(tuple(burnt), tuple(policy.evaluate(view)))
     (burnt.logp + burnt.values + burnt.entropy).sum().backward()
     assert view["obs"].grad.flatten(1).any(1).tolist() == [False, False, True, True, True]
+
+
+@pytest.mark.parametrize(("module_class", "options"), [(FeedForward, {}), (Lstm, {"sequence_length": 5, "burn_in": 3})])
+def test_a_replay_buffers_steps_and_sequences_are_scored_as_the_worker_scored_them(sample, module_class, options):
+    policy, fragments = sample(module_class)
+    buffer = ReplayBuffer(1000, seed=0, **options)
+    for fragment in fragments:
+        buffer.add(fragment)
+    drawn = buffer.sample(32)
+    logp = policy.evaluate(drawn, burn_in=options.get("burn_in", 0)).logp.detach().numpy().T.ravel()
+    real = drawn.get("valid", slice(None))
+    np.testing.assert_allclose(logp[real], drawn["action_logp"][real], atol=1e-4)
 
 
 def test_burn_in_under_autocast_still_trains_the_weights(sample):

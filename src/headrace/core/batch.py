@@ -305,7 +305,7 @@ def split(
         np.flatnonzero(batch["valid"]) if not length and "valid" in batch else np.arange(batch.count // (length or 1))
         for batch, length in pairs
     ]
-    in_teams = all(length and "team" in batch for batch, length in pairs)
+    in_teams = all(length and np.ndim(batch.get("team")) == 1 for batch, length in pairs)
     teams = [batch["team"][::length] for batch, length in pairs] if in_teams else None
     dealt = selection.deal(units, teams, num_minibatches, rng, "unrolls" if any(lengths) else "steps")
     return [_taken(batch, length, choices) for (batch, length), choices in zip(pairs, dealt, strict=True)]

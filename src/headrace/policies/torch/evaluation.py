@@ -160,7 +160,7 @@ def _unroll(network: Network, obs: Nest, state: Nest, starts: Tensor, burn_in: i
             outputs.append(network.step(nest.take(obs, t), state, unrolls))
             state = map_tensors(network.tensor, outputs[-1][2])  # In the precision in which a worker passes it on.
         if t + 1 == burn_in:
-            torch.clear_autocast_cache()  # Autocast would go on with the weights that it cast without a gradient.
+            torch.clear_autocast_cache()  # Older torch would reuse the weights that it cast without a gradient.
     logits, values, states = zip(*outputs, strict=True)
     stacked = map_tensors(lambda *parts: torch.stack(parts), *states)
     return torch.cat(logits), None if values[0] is None else torch.cat(values), stacked
