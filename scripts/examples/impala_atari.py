@@ -168,7 +168,7 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
             impala_loss(policy, headrace.to_torch(batch.time_major(), args.device), recipe).backward()
             nn.utils.clip_grad_norm_(network.parameters(), MAX_GRADIENT_NORM)
             optimiser.step()
-            if progress.finished(stream, target_return=args.target, max_seconds=args.seconds):
+            if progress.finished(stream, target_return=args.target_return, max_seconds=args.seconds):
                 break
             share_left = 1 - progress.curve[-1]["env_steps"] / args.max_steps
             optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * share_left
@@ -178,7 +178,7 @@ if __name__ == "__main__":
     parser = learner_cli.make_parser(__doc__, max_steps=50_000_000)
     parser.add_argument("--game", "--env", default="breakout", help="an ALE game, such as pong or space_invaders")
     parser.add_argument("--small", action="store_true", help="the recipe for a few CPU cores")
-    parser.add_argument("--target", type=float, default=math.inf, help="stop at this mean score of 100 games")
+    parser.add_argument("--target-return", type=float, default=math.inf, help="stop at this mean score of 100 games")
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop this long after the start")
     parser.add_argument("--device", default="cpu", help="the learner's torch device")
     parser.add_argument("--threads", type=int, default=1, help="the learner's CPU threads")

@@ -91,7 +91,7 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
     if not isinstance(actions, gym.spaces.Discrete) or actions.start:
         sys.exit(f"error: this learner needs discrete actions that count from 0, but {args.env} has {actions}")
     spec = gym.registry.get(args.env.split(":")[-1])
-    target = spec.reward_threshold if args.target is None and spec else args.target
+    target = spec.reward_threshold if args.target_return is None and spec else args.target_return
     config = {"hidden_sizes": HIDDEN_SIZES, "connectors": [connectors.FlattenObservations()], "seed": args.seed}
     policy = headrace.MLPPolicy(observations, actions, config)
     with headrace.sample_stream(
@@ -120,5 +120,7 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
 if __name__ == "__main__":
     parser = learner_cli.make_parser(__doc__, max_steps=2_000_000)
     parser.add_argument("--env", default="CartPole-v1", help="a Gymnasium id")
-    parser.add_argument("--target", type=float, help="stop at this mean return; by default the env's reward_threshold")
+    parser.add_argument(
+        "--target-return", type=float, help="stop at this mean return; by default the env's reward_threshold"
+    )
     learner_cli.run(parser, train)

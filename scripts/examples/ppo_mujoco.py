@@ -188,7 +188,7 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
                     adam.step()
 
             before, steps = steps, steps + batch.count
-            done = progress.finished(stream, target_return=args.target) or stop.is_set()
+            done = progress.finished(stream, target_return=args.target_return) or stop.is_set()
             if args.checkpoint and (done or before // SAVE_EVERY < steps // SAVE_EVERY):
                 save(args.checkpoint, policy, adam, stream)
             if done:
@@ -208,7 +208,9 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
 if __name__ == "__main__":
     parser = learner_cli.make_parser(__doc__, max_steps=1_000_000)
     parser.add_argument("--env", default="Hopper-v5", help="a Gymnasium id")
-    parser.add_argument("--target", type=float, default=math.inf, help="stop at this mean return of 100 episodes")
+    parser.add_argument(
+        "--target-return", type=float, default=math.inf, help="stop at this mean return of 100 episodes"
+    )
     parser.add_argument("--max-policy-lag", type=int, default=1, help="0 is on-policy: workers and learner take turns")
     parser.add_argument("--evaluate-every", type=int, default=200_000, metavar="STEPS", help="0 never evaluates")
     parser.add_argument("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from what is here")
