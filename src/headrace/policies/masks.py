@@ -26,7 +26,7 @@ def mask_of_one(space: Space | None, obs: Nest, info: object) -> Nest:
     return None
 
 
-def mask_of_batch(space: Space, obs: Nest, info: Mapping[str, Nest], rows: int) -> Nest:
+def mask_of_batch(space: Space | None, obs: Nest, info: Mapping[str, Nest], rows: int) -> Nest:
     """The same for a vector env. A row without a mask allows everything."""
     holder = obs if isinstance(obs, Mapping) and "action_mask" in obs else info
     if (mask := holder.get("action_mask")) is None:

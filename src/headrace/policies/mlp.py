@@ -69,6 +69,7 @@ class MLPPolicy:
     def compute_actions(
         self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Nest = None
     ) -> PolicyOutput:
+        """`obs` is what the connectors give: they do not run here. For an env's own, use `compute_batch_actions`."""
         weights = self._weights or self._first_weights()
         if not self._checked:
             self._check_finite()

@@ -32,6 +32,11 @@ class Connector:
 class ObservationConnector(Connector, ABC):
     """Changes a batch of observations on its way to the policy."""
 
+    @property
+    def uses_rewards(self) -> bool:
+        """Whether `observe` reads `prev_rewards`, so that a caller who has none must be warned."""
+        return False
+
     def build(self, observation_space: Space, action_space: Space) -> Space:
         """Called once, with the space that comes in and the policy's action space. Returns the space that goes out."""
         return observation_space
@@ -98,6 +103,10 @@ class Connectors:
             observation_space = _built(before, before.build(observation_space, action_space))
         self.observation_space, self.action_space = observation_space, action_space
         self._structure = structure_of(observation_space)
+
+    @property
+    def use_rewards(self) -> bool:
+        return any(connector.uses_rewards for connector in self._before)
 
     def initial_state(self, n: int) -> Nest:
         return tuple(connector.initial_state(n) for connector in self._before)

@@ -143,6 +143,10 @@ class PreviousActionAndReward(ObservationConnector):
         if not flag("action", self.action) | flag("reward", self.reward):
             raise OptionError("PreviousActionAndReward needs action=True or reward=True.")
 
+    @property
+    def uses_rewards(self) -> bool:
+        return self.reward
+
     def build(self, observation_space: Space, action_space: Space) -> Space:
         self._action_space = action_space
         # Unbounded, since a policy's own actions are not clipped.

@@ -93,7 +93,10 @@ class TorchPolicy:
     def compute_actions(
         self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Nest = None
     ) -> PolicyOutput:
-        """Samples actions, or with `explore=False` takes the likeliest. The module runs in evaluation mode."""
+        """Samples actions, or with `explore=False` takes the likeliest. The module runs in evaluation mode.
+
+        `obs` is what the connectors give: they do not run here. For an env's own, use `compute_batch_actions`.
+        """
         network = self._network
         rows = len(obs if type(obs) is np.ndarray else nest.leaves(obs)[0])
         if not network.recurrent:

@@ -1,0 +1,133 @@
+"""Runs a policy on a batch of raw observations, as an evaluation loop over a vector env does."""
+
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from headrace.core import nest
+from headrace.core.errors import OptionError
+from headrace.core.interfaces import Policy, PolicyOutput
+from headrace.core.nest import Array, Nest
+from headrace.policies.calling import PolicyCaller, check_is_policy
+from headrace.policies.conform import batched, conformer
+from headrace.policies.connectors.chain import Connectors, connectors_of
+from headrace.policies.fit import MadeFor
+from headrace.policies.masks import mask_of_batch, read_mask
+from headrace.policies.spaces import Space, clipper, count_rows
+from headrace.policies.spec import PolicySpec, spec_of
+from headrace.policies.state import snapshot
+
+_WITH_CONNECTORS = {"policy", "connectors", "actions"}
+
+
+def compute_batch_actions(
+    policy: Policy,
+    obs: Nest,
+    state: Nest = None,
+    *,
+    explore: bool | None = None,
+    action_mask: Nest = None,
+    rewards: ArrayLike | None = None,
+    episode_starts: ArrayLike | None = None,
+    info: Mapping[str, Nest] | None = None,
+    timestep: int = 0,
+    use_action_mask: bool = True,
+) -> PolicyOutput:
+    """Answers a batch of the env's own observations with `(actions, state, extras)`, the actions ready for `env.step`.
+
+    Unlike `policy.compute_actions`, it runs the policy's connectors, which learn nothing, and clips the actions. `obs`
+    is batched as a vector env's is, or is a list of single observations.
+
+    `state` is None as all episodes begin, and after that what the last call returned: the policy's own recurrent state,
+    or with connectors a dict that holds theirs too. Each of its arrays has a row for each observation. The rows marked
+    in `episode_starts` begin afresh. `rewards` are those of the last step, for connectors that read them.
+
+    Without `action_mask`, one in `obs` or in a vector env's `info` is used, unless `use_action_mask` is False.
+    `explore` defaults to the config's "explore", else True.
+    """
+    check_is_policy(policy, "policy")
+    caller, connectors, made_for = PolicyCaller(policy), connectors_of(policy), MadeFor.of(policy)
+    seen, rows = _conformed(made_for.observations, obs)
+    if action_mask is not None:
+        action_mask = read_mask(made_for.actions, action_mask, (rows,))
+    elif use_action_mask:
+        action_mask = _mask_in(made_for.actions, obs, info or {}, rows)
+    starts = None if episode_starts is None else _one_a_row("episode_starts", episode_starts, rows).astype(bool)
+    paid = None if rewards is None else _one_a_row("rewards", rewards, rows).astype(np.float32)
+    own, carried = state, None
+    if connectors:
+        if state is not None and not (isinstance(state, Mapping) and state.keys() == _WITH_CONNECTORS):
+            raise OptionError("This policy has connectors, so state must be None, or what the last call returned.")
+        seen, carried = _observe(connectors, seen, state, paid, starts, rows)
+        own = state and state["policy"]
+    if explore is None:
+        explore = ((spec_of(policy) or PolicySpec()).config or {}).get("explore", True)
+    own = _restarted(own, caller.initial_state(rows), starts, rows)
+    actions, own, extras = caller.act(seen, own, explore, action_mask, timestep, info or {})
+    if (action_space := connectors.action_space if connectors else made_for.actions) is not None:
+        actions = conformer(action_space, "actions")(actions, (rows,))
+    # A policy may write its next answer into the same arrays.
+    state = snapshot({"policy": own, "connectors": carried, "actions": actions} if connectors else own)
+    actions = connectors.act(actions) if connectors else actions
+    if clip := clipper(made_for.actions):
+        actions = clip(actions)
+    return PolicyOutput(snapshot(actions), state, snapshot(dict(extras)))
+
+
+def _conformed(space: Space | None, obs: Nest) -> tuple[Nest, int]:
+    try:
+        rows = count_rows(obs)
+    except (TypeError, LookupError, StopIteration) as error:
+        raise OptionError(f"obs must be a batch with a row for each observation, not {obs!r:.80}.") from error
+    if not rows:
+        raise OptionError("obs has no rows.")
+    if isinstance(obs, list):
+        return nest.stack(obs) if space is None else batched(space, obs), rows
+    return obs if space is None else conformer(space, "obs")(obs, (rows,)), rows
+
+
+def _mask_in(space: Space | None, obs: Nest, info: Mapping[str, Nest], rows: int) -> Nest:
+    if isinstance(obs, list):
+        masks = [one.get("action_mask") if isinstance(one, Mapping) else None for one in obs]
+        obs = {"action_mask": masks} if any(mask is not None for mask in masks) else None
+    return mask_of_batch(space, obs, info, rows)
+
+
+def _one_a_row(name: str, values: ArrayLike, rows: int) -> Array:
+    if (array := np.asarray(values)).shape != (rows,) or array.dtype.kind not in "biuf":
+        raise OptionError(f"{name} is {array.dtype}{list(array.shape)}, but needs a number for each of {rows} rows.")
+    return array
+
+
+def _restarted(state: Nest, fresh: Nest, starts: Array | None, rows: int) -> Nest:
+    """A copy, so that the caller may use its state again."""
+    if state is None:
+        return fresh
+    shapes, wanted = ([np.shape(leaf)[:1] for leaf in nest.leaves(one)] for one in (state, fresh))
+    if shapes != wanted:
+        raise OptionError(
+            f"state has arrays of {shapes} rows, but for {rows} observations it needs {wanted}. Pass None, or what "
+            "the last call returned for the same rows."
+        )
+    return nest.where(starts, fresh, state) if shapes and starts is not None and starts.any() else snapshot(state)
+
+
+def _observe(
+    connectors: Connectors, obs: Nest, state: Nest, rewards: Array | None, starts: Array | None, rows: int
+) -> tuple[Nest, Nest]:
+    fresh = connectors.initial_state(rows)
+    if state is None:
+        return connectors.observe(obs, fresh, learn=False)
+    if rewards is None and connectors.use_rewards:
+        warnings.warn(
+            "This policy's connectors show it the last reward, but compute_batch_actions was given no rewards, so it "
+            "sees zeros. Pass rewards=, as env.step returned them.",
+            stacklevel=3,
+        )
+    carried, actions = _restarted(state["connectors"], fresh, starts, rows), state["actions"]
+    if starts is not None and starts.any():
+        actions = nest.where(starts, nest.map_leaves(np.zeros_like, actions), actions)
+        rewards = None if rewards is None else np.where(starts, np.float32(0), rewards)
+    return connectors.observe(obs, carried, actions, rewards, learn=False)
