@@ -128,7 +128,7 @@ class ReplayBuffer:
         """Makes `size` independent draws, as new arrays: a flat batch of steps, or a batch of `size` unrolls.
 
         A step has the columns that were added. Its `rewards` is the discounted sum over up to `n_step` steps, and
-        `new_obs`, the end flags and, where there are masks, `new_action_mask` are those after the last of them.
+        `new_obs`, the end flags and any `new_action_mask` or `new_state` are those after the last of them.
         `discounts` is gamma to that many steps, or 0 after a termination. An unroll has `initial_state` and `valid`.
 
         `replay_key` names each draw. `replay_weight` is its importance weight for the exponent `beta`, divided by the

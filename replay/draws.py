@@ -7,7 +7,7 @@ import numpy as np
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
-from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, END_FLAGS, FINAL_OBS, INITIAL_STATE
+from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, END_FLAGS, FINAL_OBS, INITIAL_STATE, NEW_STATE, STATE
 from headrace.core.dtypes import with_rows
 from headrace.core.nest import Array, Nest
 from headrace.replay.packing import NONE
@@ -52,6 +52,8 @@ class NStepDraw(NamedTuple):
             **flags,
             **steps.decode(first),
         }
+        if self.window > 1 and STATE in columns and NEW_STATE in columns:
+            columns[NEW_STATE] = steps.decode(last)[NEW_STATE]
         columns["discounts"] = np.multiply(~flags["terminateds"], discounts, dtype=np.float32)
         columns |= {name: first[name].copy() for name in optional}
         if "action_mask" in columns:

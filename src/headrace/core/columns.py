@@ -16,6 +16,10 @@ WEIGHTS_VERSION, REPLAYED = STAMPS = ("weights_version", "replayed")
 """The aggregator writes these."""
 INFO = "info"
 """Only with `info_keys`."""
+STATE, NEW_STATE = STATES = ("state", "new_state")
+"""Only with `include_state`."""
+TEAM, TEAM_STEP = TEAM_COLUMNS = ("team", "team_step")
+"""Only with `keep_agents_together`."""
 RESERVED = frozenset(
     (
         *TRANSITION,

@@ -1,12 +1,13 @@
 """MultiAgentBatch: one SampleBatch a policy."""
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Self
 
 from headrace.core.batch import SampleBatch, split
 from headrace.core.errors import BatchError
 from headrace.core.nest import Nest
 from headrace.core.selection import Indices, Randomness
+from headrace.core.teams import line_up
 
 
 class MultiAgentBatch(MutableMapping[str, SampleBatch]):
@@ -62,6 +63,18 @@ class MultiAgentBatch(MutableMapping[str, SampleBatch]):
 
     def time_major(self) -> dict[str, dict[str, Nest]]:
         return {policy_id: batch.time_major() for policy_id, batch in self.items()}
+
+    def teams(self, agents: Sequence[Hashable] | None = None) -> dict[str, Nest]:
+        """Lines up a batch from `keep_agents_together=True` as new `[T, B, A, ...]` arrays: rounds, teams and agents.
+
+        `agents` gives the last of these axes. By default it holds those in this batch, sorted. Where an agent had no
+        step, `valid` is false and the rest is zero, but `eps_id` is -1 and `action_mask` allows everything.
+
+        It has the columns that all of those agents' policies have, and also `new_obs` and `policy_id`. `team` is `[B]`,
+        `agent_id` is `[A]`, and `initial_state` is `[B, A, ...]`, from before each agent's first step. `state` and
+        `new_state` are `[T, B, ...]`: in a turn-based env, those of the first of `agents` that has a step in the round.
+        """
+        return line_up(self, agents)
 
     def select(self, indices: Mapping[str, Indices]) -> "MultiAgentBatch":
         """A new batch of the policies that `indices` names, each with the unrolls given for it."""
