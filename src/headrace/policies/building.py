@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from headrace.policies.torch.policy import TorchPolicy
 
 _Built = TypeVar("_Built", bound=Policy)
+_Held = TypeVar("_Held")
 
 
 def is_instance(given: PolicyLike) -> "TypeIs[Policy]":
@@ -169,6 +171,9 @@ class CopyOf:
             policy.module.to(device)
         return policy
 
+    def __repr__(self) -> str:
+        return "the copy of an instance that has no spec"
+
     def __reduce__(self) -> tuple[object, ...]:
         return _copy_factory, (self.pickled,)
 
@@ -203,15 +208,28 @@ def copy(policy: Policy, seed: int) -> Policy:
     return twin
 
 
-def unshared(spec: PolicySpec, own: Policy | None) -> PolicySpec:
-    """For a worker in the learner's process, where a factory may return the learner's `own` policy, or its module."""
-    if own is None or not isinstance(spec.policy_class, FunctionType | partial):
+def may_share(spec: PolicySpec) -> bool:
+    """Whether its factory may return an object that exists already."""
+    return isinstance(spec.policy_class, FunctionType | partial)
+
+
+def reference(value: _Held) -> Callable[[], _Held | None]:
+    """A weak one if its class allows that, so that a league's snapshots do not all stay in memory."""
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
+
+
+def unshared(spec: PolicySpec, *own: Policy | None) -> PolicySpec:
+    """For a copy in the learner's process, where a factory may return one of its `own` policies, or their modules."""
+    held = [reference(getattr(policy, "module", policy)) for policy in own if policy is not None]
+    if not held or not may_share(spec) or (factory := spec.policy_class) is None:
         return spec
-    factory: PolicyFactory = spec.policy_class
 
     def make(observation_space: Space, action_space: Space, config: Config) -> Policy:
         built = factory(observation_space, action_space, config)
-        shared = getattr(built, "module", built) is getattr(own, "module", own)
+        shared = any(getattr(built, "module", built) is other() for other in held)
         return copy_of(built)(observation_space, action_space, {}) if shared else built
 
     return replace(spec, policy_class=make)

@@ -1,8 +1,14 @@
 """Takes a policy's state, and puts it back."""
 
 import copy
+import zlib
 from collections.abc import Mapping
+from typing import NamedTuple
 
+import numpy as np
+
+from headrace.core import nest, pickling
+from headrace.core.chunks import as_bytes
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
@@ -41,6 +47,23 @@ def restore_policy_state(policy: Policy, state: Nest, *, adopt: bool = False) ->
         policy.set_state(state)
     else:
         policy.set_weights(state)
+
+
+class Fingerprint(NamedTuple):
+    checksum: int
+    nbytes: int
+
+
+def fingerprint(policy: Policy) -> Fingerprint:
+    """Of its state, to tell later whether that has changed."""
+    checksum = nbytes = 0
+    for leaf in nest.leaves(live_state(policy)):
+        if is_tensor(leaf):  # The pickle of a tensor holds its address.
+            leaf = (leaf.float() if leaf.is_floating_point() and leaf.itemsize < 4 else leaf).numpy(force=True)
+        array = np.asarray(leaf) if hasattr(leaf, "__array__") and not isinstance(leaf, type) else None
+        data = pickling.dumps(leaf) if array is None or array.dtype.hasobject else as_bytes(array).data
+        checksum, nbytes = zlib.crc32(data, checksum), nbytes + len(data)
+    return Fingerprint(checksum, nbytes)
 
 
 def is_tensor(value: object) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.checks import real_number
+from headrace.core.checks import flag, real_number
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.policies.building import create
 from headrace.policies.calling import validate_policy_id
@@ -16,15 +16,21 @@ from headrace.policies.spec import PolicySpec, merge_configs
 
 @dataclass
 class StrategySpec:
-    """A mix of policies, from which one is drawn for each episode. `probabilities=None` is uniform as it grows."""
+    """A mix of policies, from which one is drawn for each episode. `probabilities=None` is uniform as it grows.
+
+    Each agent draws for itself. With `shared`, all the agents of an episode that are mapped to a strategy of this `id`
+    play one draw.
+    """
 
     id: str
     policy_ids: Sequence[str]
     probabilities: Sequence[float] | None = None
     policy_spec: PolicySpec | None = None
+    shared: bool = False
 
     def __post_init__(self) -> None:
         validate_policy_id(self.id)
+        flag("shared", self.shared)
         if isinstance(self.policy_ids, str) or not isinstance(self.policy_ids, Iterable):
             raise OptionTypeError(f"policy_ids must be a list of ids, not {self.policy_ids!r}.")
         if not isinstance(self.policy_spec, PolicySpec | None):
@@ -62,6 +68,15 @@ class StrategySpec:
                 raise OptionError(f"probability must be at most 1, and 1 for the first member, not {probability}.")
             shares = [*(share * (1 - new) for share in shares or [1 / max(size, 1)] * size), new]
         self.policy_ids, self.probabilities = [*self.policy_ids, policy_id], shares
+
+    def remove(self, policy_id: str) -> None:
+        """Takes a member out. The others keep their ratios, or are uniform if none of them had any chance."""
+        if policy_id not in self.policy_ids:
+            raise OptionError(f"Strategy {self.id!r} holds no policy {policy_id!r}.")
+        pairs = zip(self.policy_ids, self.probabilities or (), strict=False)
+        shares = [share for member, share in pairs if member != policy_id]
+        self.policy_ids = [member for member in self.policy_ids if member != policy_id]
+        self.probabilities = [share / total for share in shares] if (total := sum(shares)) else None
 
     def sample(self, rng: np.random.Generator | None = None) -> str:
         """Draws a member's id."""

@@ -3,6 +3,7 @@
 import math
 import os
 import uuid
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -16,7 +17,7 @@ from headrace.core.nest import Nest
 from headrace.policies.building import as_cast, create
 from headrace.policies.calling import close_policy
 from headrace.policies.compiled import CompiledFactory
-from headrace.policies.spec import PolicySpec, check_storable, spec_of, without_device
+from headrace.policies.spec import Config, PolicySpec, check_storable, spec_of, without_device
 from headrace.policies.state import live_state, restore_policy_state
 from headrace.policies.storage import manifest
 from headrace.policies.storage.config_encoding import decode_config, encode_config
@@ -37,9 +38,29 @@ def save_policies(
 
     `specs` is for policies that don't know their own. A PolicyMap is saved one policy at a time, and none is evicted.
     """
+    stored = stored_specs(policies, specs or {})
+    if not isinstance(policies, PolicyMap):
+        write_checkpoint(path, stored, lambda policy_id: live_state(policies[policy_id]))
+        return
+    write_checkpoint(path, stored, policies.state_of, policies.policy_config)
+    if missing := sorted(policies.added_to_copies - stored.keys()):
+        warnings.warn(
+            f"The checkpoint lacks {len(missing)} policies, such as {missing[0]!r}: add_policy() adds to the workers' "
+            "league, not to the PolicyMap that they started from. Save the league with workers.save_policies(path).",
+            stacklevel=2,
+        )
+
+
+def write_checkpoint(
+    path: str | os.PathLike[str],
+    specs: Mapping[str, object],
+    state_of: Callable[[str], Nest],
+    base_config: Config | None = None,
+) -> None:
+    """`specs` are from `stored_specs`. It asks for one state at a time."""
     folder = manifest.as_folder(path)
-    entries = {policy_id: {"spec": spec} for policy_id, spec in _serialized_specs(policies, specs or {}).items()}
-    config = encode_config(policies.policy_config if isinstance(policies, PolicyMap) else {}, "policy_config")
+    entries = {policy_id: {"spec": spec} for policy_id, spec in specs.items()}
+    config = encode_config(base_config or {}, "policy_config")
     try:
         if (folder / manifest.NAME).exists() and not manifest.is_checkpoint(folder):
             raise StorageError(f"{folder} has a {manifest.NAME} that is not a checkpoint's. Choose another folder.")
@@ -50,7 +71,7 @@ def save_policies(
         try:
             for policy_id, entry in entries.items():
                 ours.add(name := f"policy-{uuid.uuid4().hex}.safetensors")
-                entry |= _write_policy(folder / name, policies, policy_id)
+                entry |= _write_policy(folder / name, policy_id, state_of(policy_id))
             earlier = manifest.files_named(folder)
             manifest.write(folder, config, entries)
         finally:
@@ -63,7 +84,8 @@ def save_policies(
         raise StorageError(f"The checkpoint could not be written to {folder}: {error}") from error
 
 
-def _serialized_specs(policies: Mapping[str, Policy], given: Mapping[str, PolicySpec]) -> dict[str, object]:
+def stored_specs(policies: Mapping[str, Policy], given: Mapping[str, PolicySpec]) -> dict[str, object]:
+    """Each policy's spec as a checkpoint holds it. Raises for one that could not be built again."""
     for name, value in (("policies", policies), ("specs", given)):
         if not isinstance(value, Mapping):
             raise OptionTypeError(f"{name} must be a mapping from policy ids, not {type(value).__name__}.")
@@ -99,8 +121,7 @@ def _serialized(policy_id: str, spec: PolicySpec | None, own: PolicySpec | None)
         raise StorageError(f"The spec of policy {policy_id!r}: {error}") from error
 
 
-def _write_policy(file: Path, policies: Mapping[str, Policy], policy_id: str) -> dict[str, object]:
-    state = policies.state_of(policy_id) if isinstance(policies, PolicyMap) else live_state(policies[policy_id])
+def _write_policy(file: Path, policy_id: str, state: Nest) -> dict[str, object]:
     write_state(file, state, f"The state of policy {policy_id!r}")
     with file.open("rb+") as written:
         os.fsync(written.fileno())
@@ -133,6 +154,9 @@ def load_policies_from_checkpoint(
 
     `policy_classes` are the classes of your own that they need: policies, connectors, and any in a config. To load a
     class that has moved, give a dict from its stored name to the class.
+
+    Act on an env's observations with `compute_batch_actions` or `local_policy_inference`. A policy's own
+    `compute_actions` skips its connectors.
     """
     if isinstance(policy_ids, str):
         raise OptionTypeError(f"policy_ids must be a list of ids, such as [{policy_ids!r}].")

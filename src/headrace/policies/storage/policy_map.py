@@ -60,6 +60,8 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         self.num_workers = whole_number("num_workers", num_workers, 0)
         self.capacity = whole_number("capacity", capacity)
         self.policy_config = merge_configs(policy_config)
+        self.added_to_copies: set[str] = set()
+        """The policies that a WorkerSet has added to its own copy of this map."""
         self._seed = None if seed is None else whole_number("seed", seed, 0)
         self._session_creator = session_creator
         self._lock = threading.RLock()
@@ -121,6 +123,11 @@ class PolicyMap(MutableMapping[str, Any], Closing):
                 return policy_state(self._resident[policy_id])
             self._loads += 1
             return read_state(file)
+
+    def peek(self, policy_id: str) -> Policy | None:
+        """The policy if it is in memory, else None. That does not count as using it."""
+        with self._lock:
+            return self._resident.get(policy_id)
 
     def __getitem__(self, policy_id: str) -> Any:
         with self._lock:
