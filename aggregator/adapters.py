@@ -84,6 +84,9 @@ class _UserFleet:
     def evaluate(self, evaluation: Evaluation) -> NoReturn:
         raise OptionError("evaluate() needs a WorkerSet, since Headrace cannot make another of your own workers.")
 
+    def follow_league(self, timeout_s: float | None) -> None:
+        return None
+
 
 class _UserWeights(WeightsOwner):
     def __init__(self, local: HasWeights) -> None:

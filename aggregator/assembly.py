@@ -12,7 +12,7 @@ from headrace.core import codec, nest
 from headrace.core.batch import SampleBatch
 from headrace.core.columns import COLUMNS, FINAL_OBS, REPLAYED, WEIGHTS_VERSION
 from headrace.core.errors import WorkerError
-from headrace.core.fragment import Fragment, Selection, fresh_steps
+from headrace.core.fragment import Fragment, Selection, any_retired, fresh_steps
 from headrace.core.interfaces import Batch
 from headrace.core.layout import Layout
 from headrace.core.multi_agent import MultiAgentBatch
@@ -34,7 +34,8 @@ class Assembler:
     """Fragments in, plans out, in order of arrival.
 
     With a mixer it draws replay itself. Without one it passes on the replayed unrolls that arrive among the fresh
-    ones, as they do at the root of a tree.
+    ones, as they do at the root of a tree. A team is taken or dropped whole. `on_drop` gets the fresh unrolls that are
+    too old, and `on_retired` those that leave with a retired policy.
     """
 
     def __init__(
@@ -42,13 +43,15 @@ class Assembler:
         train_batch_size: int,
         mixer: ReplayMixer | None = None,
         on_drop: Callable[[Selection], None] = lambda selection: None,
+        on_retired: Callable[[Selection], None] = lambda selection: None,
     ) -> None:
         self.mixer = mixer
         self.example: Selection | None = None
         self.layouts: dict[str | None, Layout] = {}
         """Each policy's first fresh one. All batches get its order of keys, which a stored fragment may lack."""
         self._size = train_batch_size
-        self._on_drop = on_drop
+        self._on_drop, self._on_retired = on_drop, on_retired
+        self._retired: dict[str | None, int] = {}
         # A fragment stands behind its last unroll, to mark when all of it has been planned.
         self._waiting: deque[Selection | Fragment] = deque()
         self._open = Plan([], 0.0)
@@ -79,9 +82,9 @@ class Assembler:
 
     def check(self, fragment: Fragment, stored: bool = False) -> None:
         """Refuses a fragment whose columns differ from those seen before."""
-        for unrolls, _, _, _, source, _, _, _ in fragment.selections:
+        for unrolls, _, _, _, source, _, _, _, _ in fragment.selections:
             layout, first = unrolls.packed.layout, self._first.get(unrolls.policy_id)
-            if first and layout is first[0]:
+            if (first and layout is first[0]) or unrolls.serial <= self._retired.get(unrolls.policy_id, -1):
                 continue
             if self._first and (unrolls.policy_id is None) != (None in self._first):
                 raise WorkerError(f"{source} mixes single-agent and multi-agent fragments into one stream.")
@@ -94,14 +97,15 @@ class Assembler:
     def plan(self, oldest_allowed: int = 0) -> Plan | None:
         """The next batch, or None until more has arrived. Drops the fresh unrolls that are too old."""
         while self._open_steps < self._size:
-            selection = (self.mixer and self.mixer.draw()) or self._next(oldest_allowed)
-            if selection is None:
+            taken = (self.mixer and self.mixer.draw()) or self._next(oldest_allowed)
+            if not taken:
                 return None
-            self._open.selections.append(selection)
-            self._open_steps += selection.steps
+            for selection in taken:
+                self._open.selections.append(selection)
+                self._open_steps += selection.steps
         return self.flush()
 
-    def _next(self, oldest_allowed: int) -> Selection | None:
+    def _next(self, oldest_allowed: int) -> Sequence[Selection]:
         mixer, room = self.mixer, self._size - self._open_steps
         while self._waiting:
             item = self._waiting.popleft()
@@ -109,24 +113,54 @@ class Assembler:
                 if mixer:
                     mixer.admission.note_planned(item)
                 continue
+            if item.team_left or (self._retired and any_retired([item], self._retired)):
+                mates = [self._waiting.popleft() for _ in range(item.team_left - 1)]
+                if self._admits(
+                    team := [item, *(mate for mate in mates if isinstance(mate, Selection))], oldest_allowed
+                ):
+                    return team
+                continue
             head, rest = item.split(min(room, mixer.fresh_steps_until_owed()) if mixer else room)
             if rest:
                 self._waiting.appendleft(rest)
             if head.replayed:
                 # It was owed for the fresh unroll before it, and shares that one's fate.
                 if not self._dropping:
-                    return head
+                    return (head,)
             elif (stale := head.older_than(oldest_allowed)) is None:
                 self._dropping = False
                 if mixer:
                     mixer.note_fresh(head.steps)
-                return head
+                return (head,)
             elif stale.all():
                 self._dropping = True
                 self._on_drop(head)
             else:
                 self._waiting.extendleft(reversed(head.split_where_changes(stale)))
-        return None
+        return ()
+
+    def _admits(self, team: Sequence[Selection], oldest_allowed: int) -> bool:
+        """Judges selections that share one fate."""
+        retired = any_retired(team, self._retired)
+        if team[0].replayed:
+            return not (retired or self._dropping)
+        self._dropping = retired or any(selection.older_than(oldest_allowed) is not None for selection in team)
+        if self._dropping:
+            for selection in team:
+                (self._on_retired if retired else self._on_drop)(selection)
+        elif self.mixer:
+            self.mixer.note_fresh(fresh_steps(team))
+        return not self._dropping
+
+    def retire(self, policy_id: str, serial: int) -> None:
+        """Plans no more rows of the policy up to that serial, nor their teams. Put back any finished plans first."""
+        self.put_back([])
+        self._retired[policy_id] = serial
+        # The next policy of that id may have other columns.
+        self._first.pop(policy_id, None)
+        self.layouts.pop(policy_id, None)
+        if self.mixer:
+            self.mixer.retire(policy_id, serial)
 
     def flush(self) -> Plan:
         """Ends the open plan, however short."""

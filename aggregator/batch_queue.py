@@ -12,7 +12,7 @@ from headrace.aggregator.ledger import Ledger
 from headrace.aggregator.pacing import Pacer
 from headrace.core.buffers import BufferPool
 from headrace.core.errors import ClosedError
-from headrace.core.fragment import Selection, fresh_steps
+from headrace.core.fragment import Selection, any_retired, fresh_steps
 from headrace.core.interfaces import Batch, Demand
 from headrace.core.nest import Nest
 from headrace.core.report import Report
@@ -49,7 +49,7 @@ class BatchQueue:
         self.lock = threading.Condition()
         self.ledger = ledger
         self.version = version
-        self.assembler = Assembler(config.train_batch_size, mixer, self._drop)
+        self.assembler = Assembler(config.train_batch_size, mixer, self._drop, self._drop_retired)
         self.connector_updates: list[Mapping[str, Nest]] = []
         self.depth = 0
         """How many batches are to be ready."""
@@ -101,6 +101,18 @@ class BatchQueue:
     def _drop(self, selection: Selection) -> None:
         self.ledger.drop_stale(selection, self.version)
         self._settle([selection], delivered=False)
+
+    def _drop_retired(self, selection: Selection) -> None:
+        self.ledger.drop(selection)
+        self._settle([selection], delivered=False)
+
+    def retire(self, policy_id: str, serial: int) -> None:
+        """From now on no batch holds rows of the policy up to that serial."""
+        with self.lock:
+            if self.unclaimed and any_retired(self.unclaimed.plan.selections, {policy_id: serial}):
+                self._drop_unclaimed()
+            self.unplan()
+            self.assembler.retire(policy_id, serial)
 
     def _settle(self, selections: Sequence[Selection], delivered: bool) -> None:
         if self._on_receipt:

@@ -34,6 +34,7 @@ _COUNTS = (
 )
 _GAUGES = ("num_workers", "num_local_channels", "num_requests_in_flight", "num_steps_buffered", "replay_bytes")
 _STALE_VERSIONS_TO_WARN = 5
+_EPISODES_WITHOUT_STEPS_TO_WARN = 1000
 
 
 class LedgerState(TypedDict):
@@ -58,6 +59,7 @@ class Ledger:
         self._last_taken: dict[str, int] = {}
         self._stale_at: dict[str, set[int]] = {}
         self._warned: set[str] = set()
+        self._episodes_without_steps = 0
         # Rates leave out start-up: they count from the first batch on.
         self._first_batch_at: float | None = None
         self._delivered_at_first = 0
@@ -71,11 +73,24 @@ class Ledger:
             self.counts["num_bytes_decoded"] += fragment.raw_bytes
         for episodes in report.episodes:
             self._note_episodes(episodes)
+        if report.counts.get("num_steps_sampled"):
+            self._episodes_without_steps = 0
+        elif report.episodes:
+            self._note_no_steps(sum(len(episodes.table) for episodes in report.episodes))
         for news in report.unseen_info_keys:
             self._missing_keys.note(*news)
         self.timesteps.update(report.timesteps)
         self._gauges |= report.gauges
         self.backlog.note(report)
+
+    def _note_no_steps(self, episodes: int) -> None:
+        before, self._episodes_without_steps = self._episodes_without_steps, self._episodes_without_steps + episodes
+        if before < _EPISODES_WITHOUT_STEPS_TO_WARN <= self._episodes_without_steps:
+            logger.warning(
+                "The last %d episodes gave no step to deliver. With deliver_frozen=False, policy_mapping_fn must "
+                "choose one of policies_to_train for some agent.",
+                self._episodes_without_steps,
+            )
 
     def set_gauge(self, teller: str, name: str, value: int) -> None:
         self._gauges[teller] = self._gauges.get(teller, {}) | {name: value}
@@ -111,9 +126,12 @@ class Ledger:
         if self._first_batch_at is not None:
             self._waited += seconds
 
-    def drop_stale(self, selection: Selection, version: int) -> None:
+    def drop(self, selection: Selection) -> None:
         self.counts["num_steps_dropped"] += selection.steps
         self._note_episodes(selection.episodes())
+
+    def drop_stale(self, selection: Selection, version: int) -> None:
+        self.drop(selection)
         if selection.source in self._warned:
             return
         versions = self._stale_at.setdefault(selection.source, set())

@@ -26,7 +26,7 @@ class Membership:
     def listener(self) -> FleetListener:
         takeover = partial(self._prefetcher.close, "This aggregator is closed: a newer one took over its WorkerSet.")
         limits = self._config.max_worker_restarts, self._config.sample_timeout_s
-        return FleetListener(self.change, takeover, *limits, self._before_call, self._on_lost)
+        return FleetListener(self.change, takeover, *limits, self._before_call, self._on_lost, self._on_retire)
 
     def change(self, added: Sequence[Actor], removed: Sequence[Actor] | None) -> None:
         """Removing None means removing all the others, and forgiving an error."""
@@ -45,6 +45,15 @@ class Membership:
         if self._actors and self._config.deterministic and not self._queue.closed:
             with held:
                 self._prefetcher.call(self._actors.wait_for_answers)
+
+    def _on_retire(self, policy_id: str, serial: int) -> None:
+        queue = self._queue
+        queue.retire(policy_id, serial)
+        if self._actors and self._actors.tree and not queue.closed:
+            sizes = self._actors.tree.retire(policy_id, serial)
+            with queue.lock:
+                for name, size in sizes.items():
+                    queue.ledger.set_gauge(name, "replay_bytes", size)
 
     def _on_lost(self, member: Actor, why: str) -> bool:
         if self._actors is None or self._config.deterministic or self._queue.closed or self._prefetcher.error:

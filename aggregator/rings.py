@@ -13,12 +13,13 @@ from headrace.aggregator.prefetcher import Prefetcher
 from headrace.aggregator.serving.packing import Packer
 from headrace.core import codec
 from headrace.core.batch import SampleBatch
+from headrace.core.checks import fraction
 from headrace.core.errors import OptionError
 from headrace.core.fragment import Fragment, fresh_steps
 from headrace.core.interrupts import held
 from headrace.core.nest import Nest
 from headrace.replay.footprint import footprint
-from headrace.replay.ring import RingState
+from headrace.replay.ring import RingState, deal
 
 if TYPE_CHECKING:
     from headrace.aggregator.sources.tree import Tree
@@ -34,7 +35,6 @@ class Rings:
     ) -> None:
         self._prefetcher, self._queue, self._config, self._tree = prefetcher, queue, config, tree
         self.count = len(tree.branches) if tree else 1
-        self._kept_slots = self._kept_bytes = 0
 
     def states(self) -> list[RingState]:
         if self._tree and self._config.replay_proportion:
@@ -42,6 +42,10 @@ class Rings:
         with held, self._queue.lock:
             mixer = self._queue.assembler.mixer
             return [mixer.admission.state()] if mixer else []
+
+    def _pinned(self) -> list[RingState]:
+        """Each ring's demonstrations and their share, without a call to any actor."""
+        return [branch.pinned() for branch in self._tree.branches.values()] if self._tree else self.states()
 
     def load(self, states: Sequence[RingState]) -> None:
         queue = self._queue
@@ -53,8 +57,6 @@ class Rings:
                 if mixer := queue.assembler.mixer:
                     queue.unplan()
                     mixer.ring.load(states[0])
-            self._kept_slots += sum(len(state.kept) for state in states)
-            self._kept_bytes += sum(footprint(fragment) for state in states for fragment in state.kept)
             if self._tree:
                 sizes = self._tree.add_to_rings(states)
                 with queue.lock:
@@ -66,12 +68,16 @@ class Rings:
         recording: str | os.PathLike[str] | Iterable[SampleBatch],
         fill_values: Mapping[str, Nest] | None,
         keep: bool,
+        share: float | None,
         unrolls_per_slot: int,
     ) -> int:
         from headrace.replay.offline.demonstrations import as_unrolls  # It needs the extra `offline`.
 
         if not self._config.replay_proportion:
             raise OptionError("fill_replay needs a replay_proportion above 0, or nothing of it would be replayed.")
+        if share is not None and not keep:
+            raise OptionError("share needs keep=True, since fresh fragments would push the demonstrations out.")
+        share = None if share is None else fraction("share", share)
         with held:
             example = self._prefetcher.example().unrolls
         if example.policy_id is not None or example.flat:
@@ -80,16 +86,33 @@ class Rings:
         like = SampleBatch.from_parts(codec.unpack([(example.packed, 0, 1)]), length, length)
         unrolls = as_unrolls(recording, like, fill_values)
         packer = Packer("the recording", length, compress=self._config.compress)
-        slots = self._config.replay_buffer_num_slots - self._kept_slots
-        room = (self._config.replay_buffer_max_bytes or math.inf) - self._kept_bytes
+        pinned = self._pinned()
+        kept, share = (
+            [fragment for ring in pinned for fragment in ring.kept],
+            pinned[0].share if share is None else share,
+        )
+        # Below a share of 1, each ring needs room for a fresh fragment to draw the rest from.
+        spare = self.count if keep and share is not None and share < 1 else 0
+        slots = self._config.replay_buffer_num_slots - len(kept) - spare
+        room = (self._config.replay_buffer_max_bytes or math.inf) - sum(map(footprint, kept))
         fragments: list[Fragment] = []
         while group := list(islice(unrolls, unrolls_per_slot)):
             fragment = packer.pack(SampleBatch.concat_samples(group), 0)
-            room -= footprint(fragment)
-            if len(fragments) >= slots or room < 0:
+            room -= (size := footprint(fragment))
+            if len(fragments) >= slots or room < spare * size:
                 logger.warning("The replay buffer is full: the rest of the recording was not loaded.")
                 break
             fragments.append(fragment)
-        shares = [fragments[(share - self._kept_slots) % self.count :: self.count] for share in range(self.count)]
-        self.load([RingState([], share) if keep else RingState(share, []) for share in shares])
+        hands = deal(fragments, self.count, len(kept))
+        if keep and share:
+            if not (kept or fragments):
+                raise OptionError(
+                    f"share={share} needs demonstrations, but none was loaded: the recording has fewer steps than one "
+                    f"unroll of {length}, or the replay buffer has no room for them beside a fresh fragment."
+                )
+            repeats = deal([*kept, *fragments], self.count, to_each=True)
+            hands = [
+                hand if hand or ring.kept else more for hand, ring, more in zip(hands, pinned, repeats, strict=True)
+            ]
+        self.load([RingState([], hand, share=share) if keep else RingState(hand, []) for hand in hands])
         return sum(fresh_steps(fragment.selections) for fragment in fragments)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import accumulate, groupby, pairwise
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from headrace.core.chunks import BEST_RATIO, decode_into
 from headrace.core.codec import Packed, Table
 from headrace.core.columns import COLUMNS, END_FLAGS, episode_ends
 from headrace.core.episodes import NO_EPISODES
-from headrace.core.fragment import NEVER_STALE, Fragment, Selection, Unrolls, narrowed
+from headrace.core.fragment import NEVER_STALE, Fragment, Selection, Unrolls, as_team, by_team, narrowed
 from headrace.core.layout import Record, layout_from_text
 from headrace.core.nest import Array
 
@@ -29,6 +29,7 @@ class _SavedUnroll(TypedDict):
     blocks: list[list[int]]
     final_records: int
     final_blocks: list[list[list[int]]]
+    team: NotRequired[int]
 
 
 def to_chunks(fragment: Fragment) -> tuple[dict[str, object], bytes]:
@@ -63,7 +64,13 @@ def to_chunks(fragment: Fragment) -> tuple[dict[str, object], bytes]:
             final_blocks=[blocks(layout.finals, finals, entry) for entry in range(first, last) if layout.finals.large],
         )
 
-    unrolls = [saved(s.unrolls, index) for s in fragment.selections for index in range(s.start, s.stop)]
+    unrolls = []
+    for team, together in enumerate(by_team(fragment.selections)):
+        for selection in together:
+            for index in range(selection.start, selection.stop):
+                unrolls.append(unroll := saved(selection.unrolls, index))
+                if selection.team_left:
+                    unroll["team"] = team
     return {"layouts": list(layouts), "chunk_sizes": list(map(len, chunks)), "unrolls": unrolls}, b"".join(chunks)
 
 
@@ -77,8 +84,15 @@ def whole(value: object, what: str, least: int = 0, most: int = NEVER_STALE) -> 
 def from_chunks(index: Mapping[str, Any], data: bytes) -> Fragment:
     """The inverse of `to_chunks`. It raises, with any kind of error, unless each unroll can be decoded."""
     chunks = _Chunks(index["chunk_sizes"], data)
-    alike = groupby(index["unrolls"], lambda unroll: (unroll["layout"], unroll["policy_id"], unroll["flat"]))
-    selections = [_selection(index["layouts"][whole(key[0], "a layout")], list(group), chunks) for key, group in alike]
+    selections: list[Selection] = []
+    teams: list[int] = []
+    for team, unrolls in groupby(index["unrolls"], lambda unroll: unroll.get("team")):
+        alike = groupby(unrolls, lambda unroll: (unroll["layout"], unroll["policy_id"], unroll["flat"]))
+        own = [_selection(index["layouts"][whole(key[0], "a layout")], list(group), chunks) for key, group in alike]
+        selections += own if team is None else as_team(own)
+        teams += [] if team is None else [whole(team, "an unroll's team")]
+    if len(set(teams)) < len(teams):
+        raise ValueError("the unrolls of a team do not stand together")
     if not selections:
         raise ValueError("a fragment has no unrolls")
     return Fragment.copied_from(selections)

@@ -14,10 +14,11 @@ import numpy as np
 
 from headrace.aggregator.ledger import Ledger, LedgerState
 from headrace.aggregator.saved_fragments import from_chunks, to_chunks, whole
+from headrace.core.checks import fraction
 from headrace.core.errors import OptionError, StorageError
 from headrace.core.files import replacing
 from headrace.core.fragment import Fragment
-from headrace.replay.ring import RingState
+from headrace.replay.ring import RingState, deal
 
 FORMAT = "headrace-aggregator-state"
 FORMAT_VERSION = 1
@@ -45,13 +46,16 @@ class State(NamedTuple):
             return list(self.rings)
         fragments = [fragment for ring in self.rings for fragment in ring.fragments]
         kept = [fragment for ring in self.rings for fragment in ring.kept]
-        return [RingState(fragments[share::count], kept[share::count]) for share in range(count)]
+        share = self.rings[0].share if self.rings else None
+        hands = zip(deal(fragments, count), deal(kept, count, to_each=bool(share)), strict=True)
+        return [RingState(*hand, share=share) for hand in hands]
 
 
 def save_state(path: str | os.PathLike[str], state: State) -> None:
     manifest = state._asdict() | {"format": FORMAT, "format_version": FORMAT_VERSION}
     manifest["rings"] = [
         {"fragments": len(ring.fragments), "kept": len(ring.kept), "random_state": ring.random_state}
+        | ({} if ring.share is None else {"share": ring.share})
         for ring in state.rings
     ]
     try:
@@ -135,8 +139,9 @@ def _read_ring(archive: zipfile.ZipFile, number: int, ring: dict[str, Any]) -> R
     fragments, kept = (
         [read(f"{number}/{kind}/{index}") for index in range(whole(ring[kind], kind))] for kind in ("fragments", "kept")
     )
+    share = None if ring.get("share") is None else fraction("share", ring["share"])
     if ring["random_state"] is None:
-        return RingState(fragments, kept)
+        return RingState(fragments, kept, None, share)
     version, words, spare = ring["random_state"]
     random.Random().setstate(state := (version, tuple(words), spare))
-    return RingState(fragments, kept, state)
+    return RingState(fragments, kept, state, share)

@@ -43,6 +43,9 @@ WorkersT = TypeVar("WorkersT", bound=Workers[Batch], default=Any, covariant=True
 
 logger = logging.getLogger("headrace")
 
+# A worker that is stuck must not hold up the batches of the others. It still hears of the change, in order.
+_TELLING_S = 2.0
+
 
 def _close(prefetcher: Prefetcher, cleanup: ExitStack) -> None:
     with cleanup:
@@ -114,6 +117,9 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         queue, taken = self._queue, None
         try:
             with held:
+                if not queue.closed:
+                    patience_s = _TELLING_S if timeout is None else min(timeout, _TELLING_S)
+                    self._fleet.follow_league(None if self._config.deterministic else patience_s)
                 taken = self._prefetcher.take(timeout, asked_at)
                 self._prefetcher.sample_ahead()
                 if queue.connector_updates:
@@ -250,13 +256,17 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         recording: str | os.PathLike[str] | Iterable[SampleBatch],
         fill_values: Mapping[str, Nest] | None = None,
         keep: bool = True,
+        share: float | None = None,
     ) -> int:
         """Loads a recording into the replay buffer until that is full, and returns the steps loaded.
 
         `fill_values` stands in for columns that the recording lacks. With `keep`, fresh fragments never push it out.
+
+        `share`, from 0 to 1, is the part of the replayed steps that is drawn from all that was kept, however many fresh
+        fragments join it. Without a share, now or in an earlier call, every unroll in the buffer is equally likely.
         """
         self._lifetime.check_process()
-        return self._rings.fill(recording, fill_values, flag("keep", keep), self._fleet.spec.num_envs)
+        return self._rings.fill(recording, fill_values, flag("keep", keep), share, self._fleet.spec.num_envs)
 
     def call_on_close(self, callback: Callable[[], object]) -> None:
         """Has `close()` call it once sampling has stopped, before the callbacks that were given earlier."""

@@ -62,13 +62,18 @@ class Admission:
         if (unsettled := self._unsettled.get(receipt.fragment)) is None:
             return
         if self._may_drop and receipt.delivered:
-            whole = next(s for s in unsettled.fragment.selections if s.unrolls.policy_id == receipt.policy_id)
+            own = (s for s in unsettled.fragment.selections if s.unrolls.policy_id == receipt.policy_id)
+            whole = next(s for s in own if s.start <= receipt.start < s.stop)
             unsettled.delivered.append(whole.between(receipt.start, receipt.stop))
         unsettled.steps -= receipt.steps
         if not unsettled.steps:
             del self._unsettled[receipt.fragment]
             if unsettled.delivered:
                 self._ring.add(Fragment.of(unsettled.delivered))
+
+    def retire(self, policy_id: str, serial: int) -> None:
+        self._ring.retire(policy_id, serial)
+        self._displaced = deque(filter(None, map(self._ring.wanted_of, self._displaced)))
 
     def state(self) -> RingState:
         """The ring without the fragments that are yet to be delivered, which a resumed stream has dropped."""

@@ -27,13 +27,13 @@ def lean(fragment: Fragment) -> Fragment:
 
 def footprint(fragment: Fragment) -> int:
     """In bytes: a `lean` fragment's data, and all the objects that hold them."""
-    total, last = _FRAGMENT + fragment.nbytes, None
+    total, counted = _FRAGMENT + fragment.nbytes, set()
     for selection in fragment.selections:
         total += _SELECTION
-        if (unrolls := selection.unrolls) is last:  # Those that share their unrolls stand together.
+        if id(unrolls := selection.unrolls) in counted:
             continue
-        last = unrolls
-        (_, (_, spans), (_, final_spans), _, _), offsets, versions, _, (table, _), _, _ = unrolls
+        counted.add(id(unrolls))
+        (_, (_, spans), (_, final_spans), _, _), offsets, versions, _, (table, _), _, _, _ = unrolls
         total += _UNROLLS + 2 * offsets.nbytes + versions.nbytes
         if spans is not None:
             total += _ARRAY + spans.nbytes

@@ -1,5 +1,7 @@
 """Decides when a replayed unroll goes among the fresh ones."""
 
+from collections.abc import Sequence
+
 from headrace.core.errors import OptionError
 from headrace.core.fragment import Selection
 from headrace.replay.admission import Admission
@@ -11,7 +13,7 @@ _ROUNDING = 1e-9
 class ReplayMixer:
     """Owes `proportion` replayed steps for each fresh one.
 
-    It carries the remainder, so any run of unrolls is within one unroll of the share p / (1 + p).
+    It carries the remainder, so any run of unrolls is within one unroll, or one team, of the share p / (1 + p).
     """
 
     def __init__(self, ring: ReplayRing, proportion: float, train_batch_size: int, may_drop: bool) -> None:
@@ -32,13 +34,20 @@ class ReplayMixer:
         if self._warm:
             self.owed += self.proportion * steps
 
-    def draw(self) -> Selection | None:
-        """A replayed unroll, if one is owed."""
+    def draw(self) -> Sequence[Selection]:
+        """A replayed unroll or team, if one is owed."""
         if self.owed <= _ROUNDING:
-            return None
-        unroll = self.ring.draw()
-        self.owed -= unroll.steps
-        return unroll
+            return ()
+        if not (drawn := self.ring.draw()):
+            self.owed = 0.0  # Or all of the debt would be paid from the first fragment that comes.
+        for selection in drawn:
+            self.owed -= selection.steps
+        return drawn
+
+    def retire(self, policy_id: str, serial: int) -> None:
+        """If that leaves the ring too small, replay pauses as it does at the start."""
+        self.admission.retire(policy_id, serial)
+        self._warm = False
 
 
 def batch_steps(train_batch_size: int, unroll_length: int) -> int:

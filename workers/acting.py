@@ -1,11 +1,11 @@
 """How a collector is to act, and what it asks of a policy's answer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.columns import INFO, RESERVED, WEIGHTS_VERSION
+from headrace.core.columns import RESERVED, WEIGHTS_VERSION
 from headrace.core.errors import BatchError
 from headrace.core.interfaces import ActingMode
 from headrace.core.nest import Array, Nest
@@ -45,10 +45,11 @@ def _with_odds(extras: Mapping[str, Nest], odds: Mapping[str, Nest]) -> Mapping[
     return ServedExtras(extras | dict(odds)) if isinstance(extras, ServedExtras) else {**extras, **odds}
 
 
-def check_extras(extras: object, with_info: bool = False) -> None:
+def check_extras(extras: object, optional: Collection[str] = ()) -> None:
+    """`optional` names those of the optional columns that are in use."""
     if not isinstance(extras, Mapping):
         raise BatchError(f"A policy's extras must be a dict of arrays, not {type(extras).__name__}.")
-    ours = RESERVED | {INFO} if with_info else RESERVED
+    ours = RESERVED.union(optional) if optional else RESERVED
     if taken := ours.intersection(extras) - ({WEIGHTS_VERSION} if isinstance(extras, ServedExtras) else set()):
         raise BatchError(f"The policy's extras hold {sorted(taken)}, but those name Headrace's columns. Rename them.")
 

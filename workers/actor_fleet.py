@@ -5,7 +5,7 @@ import logging
 import pickle
 import time
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import replace
@@ -56,6 +56,7 @@ class ActorFleet(BaseFleet):
             settings.worker_start_timeout_s,
         )
         self._mapping = mapping and self.for_workers(mapping)
+        self._known = local.serials()
         if building.is_instance(self._config.policy):
             building.copy_of(self._config.policy)  # Raises before Ray starts, and more clearly.
         self._surroundings = Surroundings.here()
@@ -104,18 +105,22 @@ class ActorFleet(BaseFleet):
             raise OptionTypeError(f"policy_mapping_fn cannot be pickled for the workers: {error}") from error
         return copy
 
-    def announce(self, mapping: PolicyMapping, known: set[str]) -> Callable[[], object]:
-        self._mapping, change = mapping, LeagueChange(next(self._newcomers(known), None), mapping)
-        return partial(self._tell, self.members(), sealed(change))
+    def announce(self, mapping: PolicyMapping | None) -> Callable[[float | None], object]:
+        """As one change, so that no fragment is sampled with half of it."""
+        changes = list(self._local.changes(known := dict(self._known), self._new_policy))
+        policies, removed = [new for one in changes for new in one.policies], self._known.keys() - known.keys()
+        self._mapping, self._known = mapping or self._mapping, known
+        return partial(self._tell, self.members(), sealed(LeagueChange(policies, mapping, sorted(removed))))
 
-    def _tell(self, members: Sequence[Actor], change: object) -> None:
+    def _tell(self, members: Sequence[Actor], change: object, timeout_s: float | None) -> None:
         """A worker that is slow still gets it, in order; one that is dead, through its replacement."""
         self._before_call()
         with without_rays_errors():
             refs: dict[Actor, ray.ObjectRef[None]]
             refs = {member: member.apply_league_change.remote(change) for member in members}
             awaited = {member: ref for member, ref in refs.items() if self._can_answer(member)}
-            silent_among(awaited, "apply_league_change", self._timeout_s, _check_while_waiting)
+            timeout_s = self._timeout_s if timeout_s is None else timeout_s
+            silent_among(awaited, "apply_league_change", timeout_s, _check_while_waiting)
 
     def _before_call(self) -> None:
         confirm_ray()
@@ -172,8 +177,8 @@ class ActorFleet(BaseFleet):
         time.sleep(_TICK_S)
         return None
 
-    def _newcomers(self, known: Container[str]) -> Iterator[NewPolicy]:
-        return self._local.newcomers(known, self._central.client if self._central else None)
+    def _new_policy(self, policy_id: str) -> NewPolicy:
+        return self._local.new_policy(policy_id, self._central.client if self._central else None)
 
     def _start(self, worker_index: int) -> Actor:
         assignment = self._local.assignment._replace(
@@ -182,8 +187,8 @@ class ActorFleet(BaseFleet):
         self._lives[worker_index] += 1
         actor = self._launch(shipped_config(self._surroundings, self._config), sealed(assignment), self._recorder)
         self._started[worker_index] = actor.__ray_ready__.remote()
-        for new in self._newcomers(()):
-            actor.apply_league_change.remote(sealed(LeagueChange(new)))
+        for change in self._local.changes({}, self._new_policy):
+            actor.apply_league_change.remote(sealed(change))
         if self._mapping:
             actor.apply_league_change.remote(sealed(LeagueChange(mapping=self._mapping)))
         return actor

@@ -28,6 +28,14 @@ class PolicyOptions(TypedDict, total=False):
     action_space: DeclaredSpace | None
     info_keys: InfoKeys | None
     use_action_mask: bool
+    include_state: bool
+    keep_agents_together: bool
+    deliver_frozen: bool
+
+
+def check_some_are_delivered(to_train: Collection[str] | None, deliver_frozen: bool) -> None:
+    if not deliver_frozen and to_train is not None and not len(to_train):
+        raise OptionError("With deliver_frozen=False and no policies_to_train, no step could ever be delivered.")
 
 
 @dataclass
@@ -46,6 +54,9 @@ class WorkerConfig:
     action_space: DeclaredSpace | None = None
     info_keys: InfoKeys | None = None
     use_action_mask: bool = True
+    include_state: bool = False
+    keep_agents_together: bool = False
+    deliver_frozen: bool = True
 
     def __post_init__(self) -> None:
         try:
@@ -54,7 +65,8 @@ class WorkerConfig:
             if self.declared() is None:  # Else only the workers need to know the id.
                 raise
         InfoColumns(self.info_keys)
-        flag("use_action_mask", self.use_action_mask)
+        for name in ("use_action_mask", "include_state", "keep_agents_together", "deliver_frozen"):
+            flag(name, getattr(self, name))
         self.rollout_fragment_length = whole_number("rollout_fragment_length", self.rollout_fragment_length)
         whole_number("policy_map_capacity", self.policy_map_capacity)
         if self.num_envs is not None:
@@ -71,6 +83,7 @@ class WorkerConfig:
                 raise OptionTypeError(f"{name} must be a collection of policy ids, not {ids!r}.")
             for policy_id in ids or ():
                 validate_policy_id(policy_id)
+        check_some_are_delivered(self.policies_to_train, self.deliver_frozen)
 
     def declared(self) -> envs.EnvInfo | None:
         return declared_info(self.observation_space, self.action_space, self.num_envs)
@@ -79,3 +92,6 @@ class WorkerConfig:
         for name in ("policies", "policy_mapping_fn", "policies_to_train"):
             if not info.multi_agent and getattr(self, name) is not None:
                 raise OptionError(f"{name} is for PettingZoo envs. This env has one agent: use policy=.")
+        for name in ("include_state", "keep_agents_together", "deliver_frozen"):
+            if not info.multi_agent and getattr(self, name) != getattr(WorkerConfig, name):
+                raise OptionError(f"{name}={getattr(self, name)} is for PettingZoo envs. This env has one agent.")

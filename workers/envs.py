@@ -21,6 +21,7 @@ from headrace.core.checks import require
 from headrace.core.context import entered, worker_context
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.policies.spaces import Space, is_text, leaf_spaces
+from headrace.workers.multi_agent.env_state import check_state
 
 Agent: TypeAlias = Hashable
 _Made = TypeVar("_Made")
@@ -181,11 +182,13 @@ def describe(made: Vector | list[MultiAgentEnv]) -> EnvInfo:
     return EnvInfo(made.num_envs, {None: (made.single_observation_space, made.single_action_space)})
 
 
-def look_at(env: EnvLike, num_envs: int | None = None) -> EnvInfo:
-    """Makes just one env, and closes it again."""
+def look_at(env: EnvLike, num_envs: int | None = None, with_state: bool = False) -> EnvInfo:
+    """Makes just one env, and closes it again. `with_state` raises unless a PettingZoo env's state can be read."""
     made = make(env, num_envs, just_one=True)
     try:
         info = describe(made)
+        if with_state and isinstance(made, list):
+            check_state(made[0])
     finally:
         close(made)
     return replace(info, num_envs=num_envs or info.num_envs)

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
+from collections.abc import Collection
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple, TypeVar
@@ -20,7 +21,7 @@ from headrace.workers import shipping
 from headrace.workers.evaluation_worker import EvaluationWorker, Moment
 from headrace.workers.local_worker import LocalWorker
 from headrace.workers.plan import WorkerPlan
-from headrace.workers.policy_set import LeagueChange
+from headrace.workers.policy_set import NewPolicy, Serials
 
 logger = logging.getLogger("headrace")
 
@@ -37,6 +38,9 @@ class _Job(NamedTuple):
     moment: Pickled
     sample_timeout_s: float
     future: Future[list[Episode]]
+    league: dict[str, Serials]
+    kept: dict[str, NewPolicy]
+    """Those of its league's policies that have been removed, frozen or unfrozen since."""
 
 
 def _notify_if_cancelled(future: Future[list[Episode]]) -> None:
@@ -58,7 +62,7 @@ class Evaluator:
         self._needs = Needs(0, settings.num_gpus, settings.resources or {})
         self._actors = Actors(settings.address, 1, settings.wait_for_resources)
         self._actor: Actor | None = None
-        self._known: set[str] = set()
+        self._known: dict[str, Serials] = {}
         self._jobs: deque[_Job] = deque()
         """The first is being played."""
         self._changed = threading.Condition()
@@ -75,13 +79,24 @@ class Evaluator:
                 )
         local = self._local
         with self._league_lock:
+            league = local.serials()
             moment = Moment(evaluation, local.current_parts(), local.policy_set.mapping, local.assignment.settings)
-            job = _Job(evaluation, shipping.as_of_now(moment), sample_timeout_s, Future())
-        job.future.add_done_callback(_notify_if_cancelled)
-        with self._changed:
-            self._jobs = deque([*(other for other in self._jobs if not other.future.done()), job])
-            self._changed.notify()
+            job = _Job(evaluation, shipping.as_of_now(moment), sample_timeout_s, Future(), league, {})
+            job.future.add_done_callback(_notify_if_cancelled)
+            with self._changed:
+                self._jobs = deque([*(other for other in self._jobs if not other.future.done()), job])
+                self._changed.notify()
         return job.future
+
+    def keep(self, policy_ids: Collection[str]) -> None:
+        """Call it before these policies change, so that the evaluations that are waiting still get them as they are."""
+        with self._changed:
+            jobs = [job for job in self._jobs if not job.future.done()]
+        for policy_id in policy_ids:
+            if lacking := [job for job in jobs if policy_id in job.league and policy_id not in job.kept]:
+                new = self._local.new_policy(policy_id)
+                for job in lacking:
+                    job.kept[policy_id] = new
 
     def _run(self) -> None:
         while True:
@@ -117,9 +132,13 @@ class Evaluator:
             launch = launcher(EvaluationWorker, **self._actors.options(self._needs))
             actor = self._actor = launch(self._config, self._assignment, None)
         with self._league_lock:
-            for new in self._local.newcomers(self._known):
-                actor.apply_league_change.remote(shipping.sealed(LeagueChange(new)))
-                self._known.add(new.policy_id)
+            if job.future.done():  # Then nothing was kept for it.
+                raise CancelledError
+            local = self._local
+            for change in local.changes(
+                self._known, lambda key: job.kept.get(key) or local.new_policy(key), job.league
+            ):
+                actor.apply_league_change.remote(shipping.sealed(change))
         self._get(actor.begin_evaluation.remote(job.moment), job, self._start_timeout_s)
         episodes: list[Episode] = []
         wanted, deadline = job.evaluation.num_episodes, time.monotonic() + job.evaluation.timeout_s
@@ -143,7 +162,7 @@ class Evaluator:
         raise CancelledError
 
     def _discard(self, grace_s: float = 0) -> None:
-        actor, self._actor, self._known = self._actor, None, set()
+        actor, self._actor, self._known = self._actor, None, {}
         self._assignment = self._assignment._replace(num_restarts=self._assignment.num_restarts + 1)
         if actor and grace_s and stop([actor], grace_s):
             logger.warning("The evaluation's worker did not close in %g s, so env.close() may not have run.", grace_s)

@@ -1,10 +1,8 @@
 """The workers of a WorkerSet, as an aggregator sees them."""
 
-import threading
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from functools import partial
 from typing import TYPE_CHECKING
 
 from headrace.cluster.environment import import_ray
@@ -12,10 +10,12 @@ from headrace.core.closing import Closing
 from headrace.core.episodes import Episode
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import DEFAULT_SAMPLE_TIMEOUT_S, Actor, Batch, Evaluation, FleetListener
+from headrace.core.interrupts import held
 from headrace.workers.env_access import EnvRequest, Setting
 from headrace.workers.local_worker import LocalWorker
 from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.plan import WorkerPlan
+from headrace.workers.policy_set import Serials
 from headrace.workers.rollout_worker import RolloutWorker
 
 if TYPE_CHECKING:
@@ -27,7 +27,8 @@ class BaseFleet(Closing):
 
     def __init__(self, plan: WorkerPlan, local: LocalWorker[Batch]) -> None:
         self.spec = plan.spec
-        self.lock = threading.RLock()
+        self.lock = local.lock
+        self._announced = local.editor.league.last_serial if local.editor else 0
         self._plan, self._local = plan, local
         self._evaluator: Evaluator | None = None
         self._listener: FleetListener | None = None
@@ -90,6 +91,55 @@ class BaseFleet(Closing):
         """Raises if the workers could not be given it."""
         return mapping
 
+    def change_league(
+        self,
+        checked_mapping: Callable[[], PolicyMapping | None],
+        edit: Callable[[PolicyMapping], object] = lambda mapping: None,
+        touched: Collection[str] = (),
+        timeout_s: float | None = None,
+    ) -> None:
+        """Makes an edit to the learner's league, and tells the aggregator and the workers.
+
+        `checked_mapping` gives the mapping that is to hold, or None for the present one, and raises if the edit is
+        refused. `touched` are the policies that the edit removes, freezes or unfreezes.
+        """
+        editor = self._local.editor
+        assert editor
+        with held:
+            with self.lock:
+                editor.notice_changes()
+                mapping = checked_mapping()
+                sent = mapping and self.for_workers(mapping)
+                if self._evaluator:
+                    self._evaluator.keep(touched)
+                edit(mapping := mapping or editor.league.mapping)
+                editor.league.mapping = mapping
+                tell_workers = self.announce(sent)
+                retired, editor.retired, self._announced = editor.retired, [], editor.league.last_serial
+            try:
+                for policy_id, serial in retired:
+                    if listener := self._listener:
+                        listener.on_retire(policy_id, serial)
+            finally:
+                tell_workers(timeout_s)
+
+    def follow_league(self, timeout_s: float | None) -> None:
+        if (editor := self._local.editor) is None:
+            return
+        league = editor.league
+
+        def checked_mapping() -> PolicyMapping | None:
+            if not league.mapping.has_changed():
+                return None
+            league.check(mapping := league.mapping.renewed(league.members), refuse_empty=True)
+            return mapping
+
+        with self.lock:
+            editor.notice_changes()
+            is_due = league.last_serial != self._announced or league.mapping.has_changed()
+        if is_due:
+            self.change_league(checked_mapping, timeout_s=timeout_s)
+
     @abstractmethod
     def ask_envs(self, request: EnvRequest) -> list[object]:
         """The answers of all workers' envs, in order. A setting that they accept is remembered for later workers."""
@@ -98,8 +148,8 @@ class BaseFleet(Closing):
     def resize(self, num_workers: int) -> None: ...
 
     @abstractmethod
-    def announce(self, mapping: PolicyMapping, known: set[str]) -> Callable[[], object]:
-        """Notes the mapping, and any policy beyond the `known`. What it returns tells the workers, outside the lock."""
+    def announce(self, mapping: PolicyMapping | None) -> Callable[[float | None], object]:
+        """Notes the policies that have changed, and any new mapping. What it returns waits for the workers to hear."""
 
 
 class InlineFleet(BaseFleet):
@@ -108,8 +158,9 @@ class InlineFleet(BaseFleet):
     def __init__(self, plan: WorkerPlan, local: LocalWorker[Batch]) -> None:
         super().__init__(plan, local)
         self._worker = local.new_worker(1, plan.recorder)
+        self._known: dict[str, Serials] = {}
         try:
-            local.equip(self._worker, set(), local.policy_set.mapping)
+            local.equip(self._worker, self._known, local.policy_set.mapping)
         except BaseException:
             self.close()
             raise
@@ -126,8 +177,8 @@ class InlineFleet(BaseFleet):
     def resize(self, num_workers: int) -> None:
         raise OptionError("A WorkerSet with num_workers=0 cannot be resized.")
 
-    def announce(self, mapping: PolicyMapping, known: set[str]) -> Callable[[], object]:
-        return partial(self._local.equip, self._worker, known, mapping)
+    def announce(self, mapping: PolicyMapping | None) -> Callable[[float | None], object]:
+        return lambda timeout_s: self._local.equip(self._worker, self._known, mapping)
 
     def close(self) -> None:
         self._worker.close()

@@ -1,4 +1,6 @@
-"""A worker's seeds and episode ids, which no other worker of any run or rank of the stream shares."""
+"""A worker's seeds, episode ids and teams, which no other worker of any run or rank of the stream shares."""
+
+from itertools import count
 
 import numpy as np
 
@@ -29,6 +31,7 @@ class Identity:
         number = (self._serial % half or half + self.next_seed() % half) ^ _from_the_top(self._rank, _WORKER_BITS - 1)
         laps, run = divmod(run, 1 << _RUN_BITS)
         self.next_episode_id = (run << _WORKER_BITS | number) << _EPISODE_BITS | _from_the_top(laps, _EPISODE_BITS)
+        self.next_team = count(self.next_episode_id).__next__
 
     def next_seed(self) -> int:
         # Vector envs add each env's index, and ALE takes 31 bits.

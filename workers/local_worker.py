@@ -1,6 +1,7 @@
 """The learner's side of a WorkerSet: the policies whose weights are broadcast."""
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack
@@ -13,10 +14,10 @@ from headrace.policies.spec import PolicySpec, on_cpu
 from headrace.workers.connector_sync import ConnectorSync
 from headrace.workers.env_access import Setting
 from headrace.workers.identity import Identity
-from headrace.workers.multi_agent.league import League
+from headrace.workers.multi_agent.editor import LeagueEditor
 from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.plan import WorkerPlan
-from headrace.workers.policy_set import LeagueChange, NewPolicy, PolicySet, SinglePolicy
+from headrace.workers.policy_set import LeagueChange, NewPolicy, PolicySet, Serials, SinglePolicy
 from headrace.workers.rollout_worker import RecorderFactory, RolloutWorker
 
 if TYPE_CHECKING:
@@ -40,15 +41,20 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         self.central_inference: CentralInference | None = None
         """If there is one, the weights go to it instead of to the workers."""
         self.policy_set: PolicySet
+        self.editor: LeagueEditor | None = None
+        """For a multi-agent env."""
+        self.lock = threading.RLock()
+        """Held while the league changes, or a worker is equipped from it."""
+        self._broadcast_keys: set[PartKey] = set()
         self._weights_fn = plan.settings.weights_fn
         self._evaluator: RolloutWorker[BatchT] | None = None
-        self._evaluated: set[str] = set()
+        self._evaluated: dict[str, Serials] = {}
         self.assignment = plan.learners
         """Its own, with all that was set on the envs so far. Each worker's is made from it."""
         with ExitStack() as cleanup, entered(self.assignment.context(config.seed, info.num_envs)):
             if info.multi_agent:
-                self.policy_set = league = cleanup.enter_context(League(config, info, 0, seed, adopt=True))
-                league.check(league.mapping)
+                self.editor = cleanup.enter_context(LeagueEditor(config, info, seed, self._weights_fn))
+                self.policy_set = self.editor.league
                 config = replace(config, policy=None, policies={}, policies_to_train=None, policy_mapping_fn=None)
                 config.policy_config = None  # It is part of each policy's spec by now, and may name torch's classes.
             else:
@@ -74,18 +80,48 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         return self.policy_set.ids
 
     def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Any:
-        """A frozen one may have to be read from disk, and changing it changes no worker's copy."""
-        return self.policy_set.policy(policy_id)
+        """A frozen one may have to be read from disk. A change to it reaches the workers with the next batch."""
+        if self.editor is None:
+            return self.policy_set.policy(policy_id)
+        with self.lock:
+            return self.editor.lend(policy_id)
 
-    def newcomers(
-        self, known: Container[str], pack: Callable[[str], building.PackedPolicy] | None = None
-    ) -> Iterator[NewPolicy]:
-        """As `PolicySet.newcomers`, each on a device that the workers have."""
-        for new in self.policy_set.newcomers(known, pack):
-            spec, state = new.packed
-            yield NewPolicy(
-                new.policy_id, building.PackedPolicy(spec if self._num_gpus else on_cpu(spec), state), new.train
-            )
+    def serials(self) -> dict[str, Serials]:
+        """Those of each policy of a league, after a look for frozen ones that were changed in place."""
+        if self.editor is None:
+            return {}
+        with self.lock:
+            self.editor.notice_changes()
+            return {policy_id: member.serials for policy_id, member in self.editor.league.members.items()}
+
+    def new_policy(self, policy_id: str, pack: Callable[[str], building.PackedPolicy] | None = None) -> NewPolicy:
+        """A league's policy as it is now, on a device that the workers have."""
+        assert self.editor
+        league = self.editor.league
+        spec, state = (pack or league.pack)(policy_id)
+        packed = building.PackedPolicy(spec if self._num_gpus else on_cpu(spec), state)
+        return NewPolicy(policy_id, packed, policy_id in league.trained, league.serials(policy_id))
+
+    def changes(
+        self,
+        known: dict[str, Serials],
+        new_policy: Callable[[str], NewPolicy] | None = None,
+        wanted: Mapping[str, Serials] | None = None,
+    ) -> Iterator[LeagueChange]:
+        """What takes a worker from the `known` policies to the `wanted` or present ones, one policy at a time.
+
+        `known` follows, as each change is taken.
+        """
+        if wanted is None:
+            members = self.editor.league.members if self.editor else {}
+            wanted = {policy_id: member.serials for policy_id, member in members.items()}
+        for policy_id in [policy_id for policy_id in known if policy_id not in wanted]:
+            yield LeagueChange(removed=[policy_id])
+            del known[policy_id]
+        for policy_id, serials in wanted.items():
+            if known.get(policy_id) != serials:
+                yield LeagueChange([new := (new_policy or self.new_policy)(policy_id)])
+                known[policy_id] = new.serials
 
     def new_worker(self, worker_index: int = 0, recorder: RecorderFactory | None = None) -> RolloutWorker[BatchT]:
         """One in this process, which shares no weights with the learner. A league's policies come by `equip`."""
@@ -97,26 +133,35 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         worker: RolloutWorker[BatchT] = RolloutWorker(**vars(config), recorder=recorder, assignment=assignment)
         return worker
 
-    def equip(self, worker: RolloutWorker[BatchT], known: set[str], mapping: PolicyMapping | None) -> None:
-        """Gives a worker in this process the policies beyond the `known`, which grows, and the mapping."""
-        for policy_id, (spec, state), train in self.newcomers(known):
-            packed = building.PackedPolicy(building.unshared(spec, self.policy_set.trained.get(policy_id)), state)
-            worker.apply_league_change(LeagueChange(NewPolicy(policy_id, packed, train)))
-            known.add(policy_id)
+    def equip(self, worker: RolloutWorker[BatchT], known: dict[str, Serials], mapping: PolicyMapping | None) -> None:
+        """Brings the league of a worker in this process up to date. It has the `known` policies, and that follows."""
+        for change in self.changes(known, self._unshared):
+            worker.apply_league_change(change)
         worker.apply_league_change(LeagueChange(mapping=mapping))
+
+    def _unshared(self, policy_id: str) -> NewPolicy:
+        assert self.editor
+        new, league = self.new_policy(policy_id), self.editor.league
+        spec = building.unshared(new.packed.spec, league.policy_map.peek(policy_id), *league.trained.values())
+        return new._replace(packed=new.packed._replace(spec=spec))
 
     def get_weights(self) -> Nest:
         """The policy's weights; for a multi-agent env, those of each trained policy by its id."""
-        return (self._weights_fn or self.policy_set.get_weights)()
+        return self.editor.weights() if self.editor else (self._weights_fn or self.policy_set.get_weights)()
 
     def set_weights(self, weights: Nest) -> None:
-        self.policy_set.set_weights(weights)
+        """Takes what `get_weights` gives. For a multi-agent env it may name any policies, frozen ones too."""
+        for policy_id, own in self.policy_set.by_id(weights).items():
+            self.get_policy(policy_id).set_weights(own)
 
     def sample(self, **options: Unpack[SampleOptions]) -> BatchT:
         """`RolloutWorker.sample` in this process, on the current weights. Nothing of it reaches the stream."""
         if self._evaluator is None:
             self._evaluator = self._cleanup.enter_context(self.new_worker())
-        self.equip(self._evaluator, self._evaluated, self.policy_set.mapping)
+        with self.lock:
+            if self.editor:
+                self.editor.notice_changes()
+            self.equip(self._evaluator, self._evaluated, self.policy_set.mapping)
         self._evaluator.as_producer().load(self.current_parts(), 0)
         return self._evaluator.sample(**options)
 
@@ -133,13 +178,21 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
 
     def prepare_broadcast(self, version: int, timeout_s: float | None) -> Mapping[PartKey, Nest]:
         if self.central_inference is None:
-            return self.current_parts()
-        weights, connectors = self.get_weights(), self.policy_set.connector_parts()
-        notices = self.central_inference.publish(self.policy_set.by_id(weights), connectors, version, timeout_s)
-        return {**notices, **connectors}
+            parts = self.current_parts()
+        else:
+            weights, connectors = self.policy_set.by_id(self.get_weights()), self.policy_set.connector_parts()
+            parts = {**self.central_inference.publish(weights, connectors, version, timeout_s), **connectors}
+        return self._with_outdated_emptied(parts) if self.editor else parts
+
+    def _with_outdated_emptied(self, parts: dict[PartKey, Nest]) -> dict[PartKey, Nest]:
+        """A channel keeps a part until it is replaced, so None frees the weights of a frozen or removed policy."""
+        outdated = {key for key in self._broadcast_keys if self.policy_set.id_in(key[1]) is None}
+        self._broadcast_keys = (self._broadcast_keys - outdated) | parts.keys()
+        return dict.fromkeys(sorted(outdated)) | parts
 
     def merge_connector_updates(self, updates: Sequence[Mapping[str, Nest]]) -> None:
-        self.connector_sync.merge(updates)
+        id_in = self.policy_set.id_in
+        self.connector_sync.merge([{key: own for name, own in one.items() if (key := id_in(name))} for one in updates])
 
     def close(self) -> None:
         self._cleanup.close()

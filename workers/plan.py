@@ -47,7 +47,7 @@ def probe(config: WorkerConfig, context: WorkerContext, timeout_s: float | None)
     def look() -> None:
         try:
             with entered(context):
-                answer.set_result(envs.look_at(config.env, config.num_envs))
+                answer.set_result(envs.look_at(config.env, config.num_envs, config.include_state))
         except Exception as error:
             answer.set_exception(error)
 

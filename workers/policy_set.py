@@ -1,7 +1,7 @@
 """The policies of a worker or of the learner, whether the env has one agent or many."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from headrace.core.closing import Closing
@@ -19,17 +19,30 @@ from headrace.workers.config import WorkerConfig
 from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 
 
+class Serials(NamedTuple):
+    """Numbers that a league gives out once each."""
+
+    added: int
+    """It tells the policy from others that had its id."""
+    latest: int
+    """From when it was last added, frozen, unfrozen or changed while frozen."""
+
+
 class NewPolicy(NamedTuple):
+    """One that the worker lacks, or has in an earlier state."""
+
     policy_id: str
     packed: PackedPolicy
     train: bool
+    serials: Serials
 
 
 class LeagueChange(NamedTuple):
     """What the learner tells a worker of its league."""
 
-    new_policy: NewPolicy | None = None
+    policies: Sequence[NewPolicy] = ()
     mapping: PolicyMapping | None = None
+    removed: Sequence[str] = ()
 
 
 class PolicySet(Closing):
@@ -61,11 +74,16 @@ class PolicySet(Closing):
     @abstractmethod
     def apply(self, change: LeagueChange) -> None: ...
 
-    def newcomers(
-        self, known: Container[str], pack: Callable[[str], PackedPolicy] | None = None
-    ) -> Iterator[NewPolicy]:
-        """The policies that a worker which has the `known` ones must be sent, one at a time."""
-        return iter(())
+    def serials(self, policy_id: str) -> Serials:
+        return Serials(0, 0)
+
+    def part_name(self, policy_id: str) -> str:
+        """Names its weights and statistics on their way, so that none reach a policy that has changed meanwhile."""
+        return policy_id
+
+    def id_in(self, part_name: str) -> str | None:
+        """The inverse of `part_name`. None if the name is out of date."""
+        return part_name
 
     def set_weights(self, weights: Nest) -> None:
         for policy_id, own in self.by_id(weights).items():
@@ -75,7 +93,7 @@ class PolicySet(Closing):
         return {policy_id: found for policy_id, policy in self.trained.items() if (found := connectors_of(policy))}
 
     def connector_parts(self) -> dict[PartKey, Nest]:
-        return {("connectors", policy_id): found.get_state() for policy_id, found in self.connectors().items()}
+        return {("connectors", self.part_name(key)): found.get_state() for key, found in self.connectors().items()}
 
     def reseed(self, next_seed: Callable[[], int]) -> None:
         for policy in self.trained.values():
@@ -132,7 +150,7 @@ class SinglePolicy(PolicySet):
         return {ALL_WEIGHTS: weights}
 
     def apply(self, change: LeagueChange) -> None:
-        if change.new_policy or change.mapping:
+        if change.policies or change.mapping:
             raise OptionError("Policies can be added only to a multi-agent worker.")
 
     def close(self) -> None:

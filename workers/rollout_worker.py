@@ -140,9 +140,10 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
                 self._access.serve(setting)
             if isinstance(made, list):
                 self._policies = league = cleanup.enter_context(
-                    League(config, info, worker_index, identity.next_seed())
+                    League.of_worker(config, info, worker_index, identity.next_seed())
                 )
-                self._collector = MultiAgentCollector(made, info, league, identity, columns, config.use_action_mask)
+                self._collector = MultiAgentCollector(made, info, league, identity, columns, config)
+                cleanup.callback(self._collector.abandon)  # It closes the policies that were removed while in play.
             else:
                 only = SinglePolicy(config, info.spaces[None], worker_index, identity.next_seed())
                 self._policies = cleanup.enter_context(only)
@@ -235,7 +236,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             return self._access.serve(request)
 
     def apply_league_change(self, change: LeagueChange) -> None:
-        """For a WorkerSet. Users call its `add_policy`."""
+        """For a WorkerSet. Users call its `add_policy`, `remove_policy` and the like."""
         try:
             with entered(self._context):
                 self._policies.apply(change)
@@ -259,9 +260,11 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def _load(self, parts: Mapping[PartKey, Nest], version: int) -> None:
         with entered(self._context):
-            for (kind, policy_id), value in parts.items():
-                if (kind, policy_id) == ALL_WEIGHTS:
+            for (kind, name), value in parts.items():
+                if (kind, name) == ALL_WEIGHTS:
                     self.set_weights(value)
+                elif value is None or (policy_id := self._policies.id_in(name)) is None:
+                    continue  # The policy has been frozen or removed since.
                 elif kind == "weights":
                     self.get_policy(policy_id).set_weights(value)
                 else:
@@ -283,8 +286,8 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         return Produced(
             batch,
             None if altered and isinstance(batch, SampleBatch) else self._collector.finished_episodes(),
-            batch.keys() - policies.trained.keys() if isinstance(batch, MultiAgentBatch) else (),
-            {policy_id: connectors.drain_updates() for policy_id, connectors in policies.connectors().items()},
+            self._collector.league_facts(batch),
+            {policies.part_name(key): connectors.drain_updates() for key, connectors in policies.connectors().items()},
             self._recorder.buffer_size if self._recorder else 0,
             self._identity.timestep,
             self._info_columns.unseen() if self._info_columns.keys else None,

@@ -2,7 +2,10 @@
 
 import copy
 import logging
+import os
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, Self
 
 from headrace.cluster.environment import import_ray
@@ -13,16 +16,20 @@ from headrace.core.interfaces import Actor, BatchT, FleetOwner
 from headrace.core.interrupts import held
 from headrace.core.lifetime import Lifetime
 from headrace.policies.calling import validate_policy_id
-from headrace.policies.spec import PolicyLike
+from headrace.policies.spec import PolicyLike, PolicySpec
 from headrace.workers.connector_sync import AllGather, gather_with_torch
 from headrace.workers.env_access import Call, Setting, check_name
 from headrace.workers.fleet import BaseFleet, InlineFleet
 from headrace.workers.local_worker import LocalWorker
-from headrace.workers.multi_agent.league import League
+from headrace.workers.multi_agent.editor import LeagueEditor
 from headrace.workers.multi_agent.policy_mapping import MappingFunction, PolicyMapping
 from headrace.workers.plan import WorkerPlan
 
 logger = logging.getLogger("headrace")
+
+
+def _as_it_is_now(editor: LeagueEditor, mapping_fn: MappingFunction | None) -> PolicyMapping:
+    return PolicyMapping(editor.league.mapping.mapping_fn if mapping_fn is None else mapping_fn)
 
 
 class BaseWorkerSet(Closing, FleetOwner[BatchT]):
@@ -116,25 +123,62 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         The mapping function goes with it, so a StrategySpec that it returns may have grown to include the policy.
         """
         validate_policy_id(policy_id)
-        league = self._league("add_policy")
-        with held:
-            with self._fleet.lock:
-                mapping = league.mapping if policy_mapping_fn is None else PolicyMapping(policy_mapping_fn)
-                league.check(mapping, policy_id)
-                known, sent = set(league.ids), self._fleet.for_workers(mapping)
-                league.add(policy_id, policy, flag("train", train), mapping)
-                tell_workers = self._fleet.announce(sent, known)
-            tell_workers()
+        editor, train = self._editor("add_policy"), flag("train", train)
+
+        def checked_mapping() -> PolicyMapping:
+            editor.league.check(mapping := _as_it_is_now(editor, policy_mapping_fn), policy_id)
+            return mapping
+
+        self._fleet.change_league(checked_mapping, partial(editor.add, policy_id, policy, train))
+
+    def remove_policy(self, policy_id: str, *, policy_mapping_fn: MappingFunction | None = None) -> None:
+        """Takes a policy out of the league, frees its memory and its file, and frees its id.
+
+        The mapping function goes with it, and must no longer name it. Episodes under way are played to their end, and
+        their results are complete. But no later batch holds a row of the policy, fresh or replayed, nor a team that
+        has one. Those that were on their way count as dropped.
+        """
+        editor = self._editor("remove_policy")
+
+        def checked_mapping() -> PolicyMapping:
+            editor.check_removable(policy_id, mapping := _as_it_is_now(editor, policy_mapping_fn))
+            return mapping
+
+        self._fleet.change_league(checked_mapping, lambda mapping: editor.remove(policy_id), [policy_id])
+
+    def set_policies_to_train(self, policy_ids: Collection[str]) -> None:
+        """From now on exactly these policies get broadcasts. The others are frozen as they are now.
+
+        The weights of one that is unfrozen come from the object that was trained before, else from the instance that
+        was given for it and for no other policy, else from the league's own copy. `local_worker().get_policy` gives it.
+        With `deliver_frozen=False`, the rows of a policy that is frozen leave the stream as at `remove_policy`.
+        """
+        editor = self._editor("set_policies_to_train")
+        changing: list[str] = []
+
+        def check() -> None:
+            changing.extend(editor.changing_sides(policy_ids))
+
+        self._fleet.change_league(check, lambda mapping: editor.change_sides(changing), changing)
 
     def set_policy_mapping_fn(self, policy_mapping_fn: MappingFunction) -> None:
-        """Decides who plays in the episodes that begin from now on. Call it too when a StrategySpec has changed."""
-        league, mapping = self._league("set_policy_mapping_fn"), PolicyMapping(policy_mapping_fn)
-        with held:
-            with self._fleet.lock:
-                league.check(mapping)
-                tell_workers = self._fleet.announce(self._fleet.for_workers(mapping), set(league.ids))
-                league.mapping = mapping
-            tell_workers()
+        """Decides who plays in the episodes that begin from now on."""
+        editor, mapping = self._editor("set_policy_mapping_fn"), PolicyMapping(policy_mapping_fn)
+
+        def checked_mapping() -> PolicyMapping:
+            editor.league.check(mapping)
+            return mapping
+
+        self._fleet.change_league(checked_mapping)
+
+    def save_policies(self, path: str | os.PathLike[str], *, specs: Mapping[str, PolicySpec] | None = None) -> None:
+        """Writes the whole league as it is now, as `headrace.save_policies` would: trained policies and frozen ones.
+
+        `specs` is for policies that don't know their own. That of a policy also serves for the snapshots taken of it.
+        """
+        editor = self._editor("save_policies")
+        with self._fleet.lock:
+            editor.save(path, {} if specs is None else specs)
 
     def sync_connectors(self, all_gather: AllGather | None = None) -> None:
         """Gives the connectors of all ranks the same statistics, from the steps of them all.
@@ -151,11 +195,11 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         with held:
             sync.adopt(offers)
 
-    def _league(self, caller: str) -> League:
+    def _editor(self, caller: str) -> LeagueEditor:
         self._check_open()
-        if not isinstance(league := self._local.policy_set, League):
+        if self._local.editor is None:
             raise OptionError(f"{caller} is for PettingZoo envs. This env has one agent.")
-        return league
+        return self._local.editor
 
     def _check_open(self) -> None:
         self._lifetime.check_process()

@@ -82,10 +82,15 @@ class Session:
                     report.episodes.append(self._signed(stale.episodes) or NO_EPISODES)
                     report.count("num_steps_sampled", stale.batch.count)
                     report.count("num_steps_dropped", stale.batch.count)
-                batch, episodes, frozen, connector_updates, unwritten, timestep, unseen = self._producer.produce()
+                batch, episodes, league, connector_updates, unwritten, timestep, unseen = self._producer.produce()
                 stage = "packing its fragment"
-                report.fragments.append(self._packer.pack(batch, self._version, self._signed(episodes), frozen))
+                report.fragments.append(self._packer.pack(batch, self._version, self._signed(episodes), league))
                 report.count("num_steps_sampled", steps := fresh_steps(report.fragments[-1].selections))
+                if not steps and episodes is not None:  # No unroll carries them.
+                    report.episodes.append(episodes)
+                if league.num_dropped:
+                    report.count("num_steps_sampled", league.num_dropped)
+                    report.count("num_steps_dropped", league.num_dropped)
                 if timestep:
                     report.timesteps[self._index] = timestep
                 if unseen is not None:

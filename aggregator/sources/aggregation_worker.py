@@ -11,7 +11,7 @@ from headrace.aggregator.sources.links import Endpoint
 from headrace.aggregator.sources.requests import Requests
 from headrace.core import wire
 from headrace.core.errors import WorkerError
-from headrace.core.fragment import Fragment, fresh_steps
+from headrace.core.fragment import Fragment, Selection, fresh_steps
 from headrace.core.interfaces import Demand, Snapshot
 from headrace.core.report import Failure, Report
 from headrace.replay.admission import Receipt
@@ -30,7 +30,7 @@ class AggregationWorker:
         self._weights = MemoryChannel()
         self._requests = Requests.to_workers(self._weights, config, fragment_steps)
         self._mixer = make_mixer(config, share, num_shares)
-        self._assembler = Assembler(config.train_batch_size, self._mixer)
+        self._assembler = Assembler(config.train_batch_size, self._mixer, on_retired=self._drop)
         self._report = Report()
 
     def add(self, worker: Endpoint) -> None:
@@ -57,6 +57,17 @@ class AggregationWorker:
         assert self._mixer
         self._mixer.ring.load(pickle.loads(ring))
         return pickle.dumps(self._mixer.ring.nbytes)
+
+    def retire(self, policy_id: str, serial: int) -> bytes:
+        """Returns the size of the ring, pickled."""
+        self._assembler.retire(policy_id, serial)
+        return pickle.dumps(self._mixer.ring.nbytes if self._mixer else 0)
+
+    def _drop(self, selection: Selection) -> None:
+        self._report.count("num_steps_dropped", selection.steps)
+        self._report.episodes.append(selection.episodes())
+        if self._mixer:
+            self._mixer.admission.settle(Receipt.of(selection, delivered=False))
 
     def next_batch(
         self, weights: Snapshot | None = None, demand: Demand | None = None, receipts: Sequence[Receipt] = ()

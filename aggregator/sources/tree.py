@@ -49,6 +49,10 @@ class Branch:
     """For its ring. They go with the next call."""
     kept: list[Fragment] = field(default_factory=list)
     """The demonstrations that are pinned in its ring, for its replacement."""
+    kept_share: float | None = None
+
+    def pinned(self) -> RingState:
+        return RingState([], list(self.kept), share=self.kept_share)
 
     def take_receipts(self) -> list[Receipt]:
         return [self.receipts.popleft() for _ in range(len(self.receipts))]
@@ -154,7 +158,7 @@ class Tree:
                 return
             branch.started, branch.version_sent = supervisor.actor.__ray_ready__.remote(), -1
             if branch.kept:
-                supervisor.actor.load.remote(pickle.dumps(RingState([], branch.kept), 5))
+                supervisor.actor.load.remote(pickle.dumps(branch.pinned(), 5))
         for worker in branch.workers.values():
             supervisor.actor.add.remote(worker)
 
@@ -202,7 +206,7 @@ class Tree:
                 rings.append(pickle.loads(answers[name]))
             elif mixer := make_mixer(self._config, share, len(self.branches)):
                 logger.warning("%s is lost, so the saved replay lacks its share, demonstrations apart.", name)
-                rings.append(mixer.ring.state()._replace(kept=list(branch.kept)))
+                rings.append(branch.pinned()._replace(random_state=mixer.ring.state().random_state))
         return rings
 
     def add_to_rings(self, rings: Sequence[RingState]) -> dict[str, int]:
@@ -212,6 +216,7 @@ class Tree:
         with self._calling:
             for (name, branch), ring in zip(self.branches.items(), rings, strict=True):
                 branch.kept += ring.kept
+                branch.kept_share = branch.kept_share if ring.share is None else ring.share
                 if not branch.supervisor.stopped:
                     refs[name] = branch.supervisor.actor.load.remote(pickle.dumps(ring, 5))
         answers = self._answers(refs)
@@ -220,6 +225,14 @@ class Tree:
             if ring.fragments and name not in answers:
                 logger.warning("%s is lost, and with it its share of the replay that was being loaded.", name)
         return {name: pickle.loads(size) for name, size in answers.items()}
+
+    def retire(self, policy_id: str, serial: int) -> dict[str, int]:
+        """Any thread may call it. Returns the size of each ring whose actor answered."""
+        confirm_ray()
+        with self._calling:
+            running = self._running().items()
+            refs = {name: branch.supervisor.actor.retire.remote(policy_id, serial) for name, branch in running}
+        return {name: pickle.loads(size) for name, size in self._answers(refs).items()}
 
     def wait_for_answers(self) -> None:
         """An actor gets this behind the requests in flight to it."""

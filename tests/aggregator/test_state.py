@@ -41,7 +41,7 @@ def test_a_resumed_stream_draws_as_the_first_would_have_and_repeats_no_step(tmp_
         first.save(tmp_path / "state")
         with counting(resume_from=tmp_path / "state") as second:
             rings = [stream._queue.assembler.mixer.ring for stream in (first, second)]
-            draws = [[codec.join([ring.draw().stretch]).steps.records for _ in range(20)] for ring in rings]
+            draws = [[codec.join([ring.draw()[0].stretch]).steps.records for _ in range(20)] for ring in rings]
             assert draws[0] == draws[1]
             assert second.stats()["episode_return_mean"] == first.stats()["episode_return_mean"]
             assert_no_counted_step_repeats(batches + list(islice(second, 10)))

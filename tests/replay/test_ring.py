@@ -21,7 +21,7 @@ def fragment(first, unrolls):
 
 
 def draws(ring, count):
-    return decode([ring.draw() for _ in range(count)])["n"].tolist()
+    return decode([ring.draw()[0] for _ in range(count)])["n"].tolist()
 
 
 def test_draws_are_uniform_over_the_unrolls_of_the_newest_fragments():

@@ -33,7 +33,7 @@ from headrace.workers.inference.manager import LIMITS, MANAGER, ServerManager, a
 from headrace.workers.inference.parameters import ask
 from headrace.workers.inference.stream_server import ServerSettings, launch
 from headrace.workers.plan import WorkerPlan
-from headrace.workers.policy_set import PolicySet
+from headrace.workers.policy_set import PolicySet, Serials
 
 logger = logging.getLogger("headrace")
 
@@ -60,6 +60,8 @@ class CentralInference:
         self._snapshotter = Snapshotter()
         self._clients: dict[str, PolicySpec] = {}
         self._recurrent: set[str] = set()
+        self._enrolled: dict[str, tuple[Serials, str]] = {}
+        """With its name on the servers, where a removed policy that had its id may still be playing."""
         self._launch = self._launcher()
         timeouts = max(config.inference_timeout_s, _SHORTEST_TIMEOUT_S), config.worker_start_timeout_s
         self._relay = Relay(
@@ -99,7 +101,7 @@ class CentralInference:
 
     def client(self, policy_id: str) -> building.PackedPolicy:
         """What a worker builds in the policy's place. From now on the servers know the policy."""
-        if policy_id not in self._clients:
+        if policy_id not in self._clients or self._enrolled[policy_id][0] != self._policies.serials(policy_id):
             self._enrol(policy_id)
         spec = self._clients[policy_id]
         assert spec.policy_class is not None
@@ -108,19 +110,24 @@ class CentralInference:
     def _enrol(self, policy_id: str) -> None:
         policy, spec = self._policies.policy(policy_id), self._policies.spec(policy_id)
         spec = spec if self._needs.num_gpus else on_cpu(spec)
+        serials = self._policies.serials(policy_id)
+        before, name = self._enrolled.get(policy_id, (serials, policy_id))
+        name = name if before.added == serials.added else f"{policy_id[:200]}~{serials.added}"
+        self._enrolled[policy_id] = serials, name
+        self._recurrent.discard(policy_id)
         caller, connectors = PolicyCaller(policy), connectors_of(policy)
         if nest.leaves(initial_state := caller.initial_state(1)):
             self._recurrent.add(policy_id)
         client = InfoClient if caller.wants_info else InferenceClient
         factory = partial(client, self._names, initial_state, connectors)
-        self._clients[policy_id] = PolicySpec(factory, spec.observation_space, spec.action_space)
+        self._clients[policy_id] = PolicySpec(factory, spec.observation_space, spec.action_space, {"served_as": name})
         if connectors and not (spec.config or {}).get("connectors"):  # Each copy brings its own.
             spec = replace(spec, observation_space=connectors.observation_space)
-        parts: dict[PartKey, Nest] = {("strategy", policy_id): StrategySpec(policy_id, [policy_id], [1.0], spec)}
+        parts: dict[PartKey, Nest] = {("strategy", name): StrategySpec(name, [name], [1.0], spec)}
         if connectors:
-            parts["connectors", policy_id] = connectors.get_state()
+            parts["connectors", name] = connectors.get_state()
         # A frozen policy's weights are never compared again, so they need not stay in this process.
-        snapshotter = self._snapshotter if policy_id in self._policies.trained else Snapshotter()
+        snapshotter = self._snapshotter if policy_id in self._policies.trained or before != serials else Snapshotter()
         self._send(snapshotter, {policy_id: policy.get_weights()}, parts, None)
 
     def publish(
@@ -132,7 +139,9 @@ class CentralInference:
     ) -> Mapping[PartKey, Nest]:
         """Returns what the workers get in the weights' place: word that an initial state may have changed with them."""
         self._version = version
-        self._send(self._snapshotter, weights, connector_parts, timeout_s)
+        by_id = {self._policies.id_in(name) or name: part for (_, name), part in connector_parts.items()}
+        served = {("connectors", self._enrolled[policy_id][1]): part for policy_id, part in by_id.items()}
+        self._send(self._snapshotter, weights, served, timeout_s)
         recurrent = {policy_id: version for policy_id in weights if policy_id in self._recurrent}
         return self._policies.weight_parts(recurrent) if recurrent else {}
 
@@ -145,7 +154,8 @@ class CentralInference:
     ) -> None:
         parts = dict(others)
         for policy_id, own in weights.items():
-            parts |= {("weights", policy_id): own, ("version", policy_id): self._version}
+            name = self._enrolled[policy_id][1]
+            parts |= {("weights", name): own, ("version", name): self._version}
         self._relay.publish(snapshotter.take(parts, next(self._serials)))
         self._relay.wait(timeout_s)
 

@@ -27,7 +27,7 @@ class InferenceClient:
         config: Mapping[str, Any],
     ) -> None:
         self.connectors = copy.deepcopy(connectors)
-        self._policy_id, self._worker_index = config["policy_id"], config["worker_index"]
+        self._policy_id, self._worker_index = config.get("served_as", config["policy_id"]), config["worker_index"]
         self._names = names
         self._server = names.servers[config["worker_index"] % len(names.servers)]
         self._initial_state, self._weights_changed = initial_state, False

@@ -1,6 +1,6 @@
 """PettingZoo's parallel and turn-based envs behind one interface."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from headrace.core import nest
@@ -19,6 +19,11 @@ class Turn(NamedTuple):
     terminated: bool
     truncated: bool
     info: Nest
+    state: Nest = None
+    """The env's, at the same moment, if it is asked for."""
+
+
+ReadState = Callable[[MultiAgentEnv], Nest]
 
 
 def _info_of(agent: Agent, infos: object) -> Nest:
@@ -26,34 +31,34 @@ def _info_of(agent: Agent, infos: object) -> Nest:
 
 
 class ParallelGame:
-    def __init__(self, env: Any) -> None:
-        self.env = env
+    def __init__(self, env: Any, read_state: ReadState) -> None:
+        self.env, self._read_state = env, read_state
         self._obs: dict[Agent, Nest] = {}
 
     def reset(self, seed: int) -> list[Turn]:
         obs, infos = self.env.reset(seed=seed)
-        self._obs = nest.copy(dict(obs))
-        return [Turn(agent, obs[agent], 0.0, False, False, _info_of(agent, infos)) for agent in self.env.agents]
+        self._obs, state = nest.copy(dict(obs)), self._read_state(self.env)
+        return [Turn(a, self._obs[a], 0.0, False, False, _info_of(a, infos), state) for a in self.env.agents]
 
     def step(self, actions: dict[Agent, Nest]) -> list[Turn]:
         obs, rewards, terminations, truncations, infos = self.env.step(actions)
         self._obs |= nest.copy(dict(obs))
-        live = dict.fromkeys(self.env.agents)
+        live, state = dict.fromkeys(self.env.agents), self._read_state(self.env)
         turns = []
         for agent in actions | live:
             terminated = bool(terminations.get(agent))
             # An agent that leaves without a word was cut short.
             truncated = bool(truncations.get(agent)) or (agent not in live and not terminated)
             reward, info = rewards.get(agent, 0.0), _info_of(agent, infos)
-            turns.append(Turn(agent, self._obs[agent], reward, terminated, truncated, info))
+            turns.append(Turn(agent, self._obs[agent], reward, terminated, truncated, info, state))
         # One that has left may still be paid, which counts toward its return.
         absent = [agent for agent in rewards if agent not in actions and agent not in live and rewards[agent]]
         return turns + [Turn(agent, None, rewards[agent], True, False, {}) for agent in absent]
 
 
 class TurnBasedGame:
-    def __init__(self, env: Any) -> None:
-        self.env = env
+    def __init__(self, env: Any, read_state: ReadState) -> None:
+        self.env, self._read_state = env, read_state
         self._playing: dict[Agent, Turn] = {}
 
     def reset(self, seed: int) -> list[Turn]:
@@ -68,8 +73,9 @@ class TurnBasedGame:
     def _until_someone_must_act(self) -> list[Turn]:
         turns = []
         while self.env.agents:
-            obs, reward, *rest = self.env.last()
-            turns.append(turn := Turn(self.env.agent_selection, nest.copy(obs), nest.copy(reward), *rest))
+            obs, reward, terminated, truncated, info = self.env.last()
+            agent, obs, reward = self.env.agent_selection, nest.copy(obs), nest.copy(reward)
+            turns.append(turn := Turn(agent, obs, reward, terminated, truncated, info, self._read_state(self.env)))
             if not (turn.terminated or turn.truncated):
                 self._playing[turn.agent] = turn
                 break
@@ -80,5 +86,5 @@ class TurnBasedGame:
         return [turn._replace(reward=0.0, truncated=True) for turn in gone] + turns
 
 
-def as_game(env: MultiAgentEnv) -> ParallelGame | TurnBasedGame:
-    return TurnBasedGame(env) if hasattr(env, "agent_iter") else ParallelGame(env)
+def as_game(env: MultiAgentEnv, read_state: ReadState | None) -> ParallelGame | TurnBasedGame:
+    return (TurnBasedGame if hasattr(env, "agent_iter") else ParallelGame)(env, read_state or (lambda env: None))

@@ -1,8 +1,9 @@
 """The policies of a worker or of the learner, and which agent plays which."""
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -11,55 +12,96 @@ from headrace.core.interfaces import DEFAULT_POLICY_ID, PartKey, Policy
 from headrace.core.nest import Nest
 from headrace.policies import building
 from headrace.policies.building import PackedPolicy
-from headrace.policies.calling import validate_policy_id
+from headrace.policies.calling import close_policy, validate_policy_id
 from headrace.policies.fit import MadeFor, check_arrays
 from headrace.policies.spaces import Space
 from headrace.policies.spec import PolicyLike, PolicySpec, merge_configs
+from headrace.policies.state import restore_policy_state
 from headrace.policies.storage.policy_map import PolicyMap
-from headrace.workers.config import WorkerConfig
+from headrace.policies.strategy import StrategySpec
+from headrace.workers.config import Policies, WorkerConfig
 from headrace.workers.envs import Agent, EnvInfo
-from headrace.workers.multi_agent.policy_mapping import PolicyMapping, check_fit
-from headrace.workers.policy_set import LeagueChange, NewPolicy, PolicySet
+from headrace.workers.multi_agent.policy_mapping import PolicyMapping, check_fit, some_of
+from headrace.workers.policy_set import LeagueChange, NewPolicy, PolicySet, Serials
+
+
+@dataclass(eq=False)
+class Member:
+    """One policy of a league. After its removal it lives on in the episodes that are under way."""
+
+    policy_id: str
+    spec: PolicySpec
+    worker_spec: PolicySpec
+    made_for: MadeFor
+    serials: Serials
+    is_trained: bool
+    is_removed: bool = False
+    num_players: int = 0
+    in_play: Policy | None = None
+    """The policy itself, while it has players."""
+
+
+def first_policies(config: WorkerConfig) -> tuple[Policies, Collection[str]]:
+    """Those that a league starts with, and the ids of the trained ones."""
+    given = {DEFAULT_POLICY_ID: config.policy} if config.policies is None else config.policies
+    to_train = given if config.policies_to_train is None else config.policies_to_train
+    if unknown := [policy_id for policy_id in to_train if policy_id not in given]:
+        raise OptionError(f"policies_to_train names {unknown}, which policies does not hold.")
+    if config.policies is not None and building.is_instance(config.policy):
+        raise OptionError("Beside policies, policy is their default class. Put the instance in policies instead.")
+    return given, to_train
 
 
 class League(PolicySet):
-    """Frozen policies come and go through a PolicyMap. Those in `trained` stay in memory.
+    """It starts empty. Frozen policies come and go through a PolicyMap, and those in `trained` stay in memory.
 
-    With `adopt`, as on the learner's side, a trained policy given as an instance is that very instance.
+    With `adopt`, as on the learner's side, the trained ones stay outside the map, and are the caller's to close. One
+    that is given as an instance is that very instance.
     """
 
     def __init__(self, config: WorkerConfig, info: EnvInfo, worker_index: int, seed: int, adopt: bool = False) -> None:
-        given = {DEFAULT_POLICY_ID: config.policy} if config.policies is None else config.policies
-        to_train = given if config.policies_to_train is None else config.policies_to_train
-        if unknown := [policy_id for policy_id in to_train if policy_id not in given]:
-            raise OptionError(f"policies_to_train names {unknown}, which policies does not hold.")
-        if config.policies is not None and building.is_instance(config.policy):
-            raise OptionError("Beside policies, policy is their default class. Put the instance in policies instead.")
         # Settled now, so that a second policy, added later, does not change who plays.
-        ids = list(given)
+        ids = list(first_policies(config)[0])
         only = (lambda agent: ids[0]) if len(ids) == 1 else None
         self.mapping: PolicyMapping = PolicyMapping(config.policy_mapping_fn or only)
         self.policy_map = PolicyMap(worker_index, capacity=config.policy_map_capacity, seed=seed)
         self.trained = {}
-        self.specs: dict[str, PolicySpec] = {}
-        self._worker_specs: dict[str, PolicySpec] = {}
-        self._made_for: dict[str, MadeFor] = {}
+        self.members: dict[str, Member] = {}
+        self.agents: Collection[Agent] = info.spaces.keys()
+        self.last_serial = 0
+        """It rises with every change to the policies."""
         self.random = np.random.default_rng(seed)
         self._config, self._info, self._adopt = config, info, adopt
-        with ExitStack() as cleanup:
-            cleanup.callback(self.policy_map.close)
+
+    @classmethod
+    def of_worker(cls, config: WorkerConfig, info: EnvInfo, worker_index: int, seed: int) -> Self:
+        """With copies of the config's policies."""
+        given, to_train = first_policies(config)
+        league = cls(config, info, worker_index, seed)
+        with ExitStack() as on_failure:
+            on_failure.callback(league.close)
             for policy_id in given:
-                if adopt and policy_id in to_train and isinstance(given, PolicyMap):
-                    cleanup.enter_context(given.pinned(policy_id))
-                self.add(policy_id, given[policy_id] if isinstance(given, Mapping) else None, policy_id in to_train)
-            self._cleanup = cleanup.pop_all()
+                league.add(policy_id, given[policy_id] if isinstance(given, Mapping) else None, policy_id in to_train)
+            on_failure.pop_all()
+        return league
 
     @property
     def ids(self) -> list[str]:
-        return list(self.specs)
+        return list(self.members)
+
+    def member(self, policy_id: str) -> Member:
+        if not isinstance(policy_id, str) or policy_id not in self.members:
+            raise OptionError(f"There is no policy {policy_id!r}, only {some_of(self.members)}.")
+        return self.members[policy_id]
+
+    def serials(self, policy_id: str) -> Serials:
+        return self.member(policy_id).serials
 
     def spec(self, policy_id: str) -> PolicySpec:
-        return self._worker_specs[policy_id]
+        return self.members[policy_id].worker_spec
+
+    def policy(self, policy_id: str) -> Policy:
+        return self.trained[policy_id] if self.member(policy_id).is_trained else self.policy_map[policy_id]
 
     def get_weights(self) -> dict[str, Nest]:
         return {policy_id: policy.get_weights() for policy_id, policy in self.trained.items()}
@@ -68,27 +110,94 @@ class League(PolicySet):
         return weights
 
     def weight_parts(self, weights: Mapping[str, Nest]) -> dict[PartKey, Nest]:
-        return {("weights", policy_id): own for policy_id, own in weights.items()}
+        return {("weights", self.part_name(policy_id)): own for policy_id, own in weights.items()}
+
+    def part_name(self, policy_id: str) -> str:
+        return f"{policy_id}/{self.serials(policy_id).latest}"  # No id holds a slash.
+
+    def id_in(self, part_name: str) -> str | None:
+        policy_id = part_name.rpartition("/")[0]
+        return policy_id if policy_id in self.members and self.part_name(policy_id) == part_name else None
 
     def reseed(self, next_seed: Callable[[], int]) -> None:
         super().reseed(next_seed)
         self.random = np.random.default_rng(next_seed())
 
+    def join(self, agent: Agent, eps_id: int, shared_draws: dict[str, Member]) -> Member:
+        """The policy that `agent` plays in this episode. It stays in memory until `leave`."""
+        chosen = self.mapping.mapped(agent, eps_id)
+        shared = chosen.id if isinstance(chosen, StrategySpec) and chosen.shared else None
+        if shared is None or (member := shared_draws.get(shared)) is None:
+            member = self.members[self.mapping.draw(agent, chosen, self.members, self.random)]
+        if shared is not None:
+            shared_draws[shared] = member
+        if not member.num_players:
+            member.in_play = self.policy_map.pin(member.policy_id)
+        member.num_players += 1
+        return member
+
+    def leave(self, member: Member) -> None:
+        member.num_players -= 1
+        if not member.num_players and (policy := member.in_play) is not None:
+            member.in_play = None
+            if member.is_removed:
+                close_policy(policy)
+            else:
+                self.policy_map.unpin(member.policy_id)
+
+    def check(self, mapping: PolicyMapping, *coming: str, refuse_empty: bool = False) -> None:
+        """A strategy may be empty at first, to be filled by `add_policy`."""
+        made_for = {policy_id: member.made_for for policy_id, member in self.members.items()}
+        mapping.check(self._info, dict.fromkeys((*coming, *mapping.waiting), MadeFor()) | made_for, refuse_empty)
+
+    def check_fit(self, agent: Agent, member: Member) -> None:
+        """For a pairing that a mapping makes only in some episodes, which `check` cannot foresee."""
+        member.made_for = check_fit(agent, member.policy_id, member.made_for, self._info.spaces[agent])
+
     def apply(self, change: LeagueChange) -> None:
-        if change.new_policy:
-            self.add(*change.new_policy)
+        for policy_id in change.removed:
+            if policy_id in self.members:  # A worker that has just started may never have had it.
+                self.remove(policy_id)
+        for new in change.policies:
+            self._take(new)
         self.mapping = change.mapping or self.mapping
 
-    def choose(self, agent: Agent, eps_id: int) -> str:
-        """The policy that `agent` plays in this episode."""
-        return self.mapping.choose(agent, eps_id, self.specs, self.random)
+    def _take(self, new: NewPolicy) -> None:
+        """A policy that it has already is changed in place, so that the episodes under way follow."""
+        policy_id, packed, train, serials = new
+        if (member := self.members.get(policy_id)) and member.serials.added != serials.added:
+            self.remove(policy_id)
+        if (member := self.members.get(policy_id)) is None:
+            self.add(policy_id, packed, train)
+        elif member.serials != serials:
+            with self.policy_map.pinned(policy_id) as policy:
+                restore_policy_state(policy, packed.state)
+                if train != member.is_trained:
+                    (self.policy_map.pin if train else self.policy_map.unpin)(policy_id)
+                self.note_change(policy_id, policy if train else None)
+        self.members[policy_id].serials = serials
 
-    def check(self, mapping: PolicyMapping, *coming: str) -> None:
-        mapping.check(self._info, dict.fromkeys(coming, MadeFor()) | self._made_for)
+    def note_change(self, policy_id: str, trained: Policy | None) -> None:
+        """Gives it a new serial. From now on it is `trained`, or else frozen and in the map."""
+        member, self.last_serial = self.members[policy_id], self.last_serial + 1
+        member.serials, member.is_trained = member.serials._replace(latest=self.last_serial), trained is not None
+        if trained is None:
+            self.trained.pop(policy_id, None)
+        else:
+            self.trained[policy_id] = trained
 
-    def check_fit(self, agent: Agent, policy_id: str) -> None:
-        """For a pairing that a mapping makes only in some episodes, which `check` cannot foresee."""
-        self._made_for[policy_id] = check_fit(agent, policy_id, self._made_for[policy_id], self._info.spaces[agent])
+    def remove(self, policy_id: str) -> None:
+        member, self.last_serial = self.members.pop(policy_id), self.last_serial + 1
+        member.is_removed = True
+        self.trained.pop(policy_id, None)
+        if policy_id not in self.policy_map:
+            return
+        if member.num_players:
+            self.policy_map.pop(policy_id)  # `leave` closes it.
+        else:
+            del self.policy_map[policy_id]
+        for _ in range(member.is_trained + bool(member.num_players)):
+            self.policy_map.unpin(policy_id)
 
     def _spaces(self, policy_id: str, mapping: PolicyMapping) -> tuple[Space, Space] | None:
         first, *others = self._info.spaces.values()
@@ -99,40 +208,45 @@ class League(PolicySet):
     def add(
         self, policy_id: str, given: PolicyLike | PackedPolicy, train: bool, mapping: PolicyMapping | None = None
     ) -> None:
-        """`mapping` takes over once the policy is there."""
+        """`mapping` is the one that will hold once the policy is there."""
         validate_policy_id(policy_id)
-        if policy_id in self.specs:
+        if policy_id in self.members:
             raise OptionError(f"There is a policy {policy_id!r} already.")
-        mapping = mapping or self.mapping
-        if isinstance(given, PackedPolicy):
-            self.policy_map.add_from_state(policy_id, *given)
-            spec = given.spec
-            # The spec of a copied instance may hold spaces that were only guessed.
-            copied = isinstance(spec.policy_class, building.CopyOf)
-            self._made_for[policy_id] = MadeFor() if copied else MadeFor(spec.observation_space, spec.action_space)
-        elif building.is_instance(given):
-            known = [self.specs[key] for key, policy in self.trained.items() if policy is given]
-            spaces = self._spaces(policy_id, mapping) or next(iter(self._info.spaces.values()))
-            spec = known[0] if known else building.rebuilding_spec(given, MadeFor.of(given).or_else(spaces))
-            self._admit(policy_id, spec, given, mapping)
-            if train and self._adopt:
-                self.trained[policy_id] = given
+        mapping, adopted = mapping or self.mapping, None
+        with ExitStack() as on_failure:
+            if isinstance(given, PackedPolicy):
+                self.policy_map.add_from_state(policy_id, *given)
+                spec = worker_spec = given.spec
+                # The spec of a copied instance may hold spaces that were only guessed.
+                copied = isinstance(spec.policy_class, building.CopyOf)
+                made_for = MadeFor() if copied else MadeFor(spec.observation_space, spec.action_space)
+            elif building.is_instance(given):
+                known = [self.members[key].spec for key, policy in self.trained.items() if policy is given]
+                spaces = self._spaces(policy_id, mapping) or next(iter(self._info.spaces.values()))
+                spec = known[0] if known else building.rebuilding_spec(given, MadeFor.of(given).or_else(spaces))
+                made_for, worker_spec = self._admit(policy_id, spec, given, mapping)
+                if train and self._adopt:
+                    adopted = given
+                else:
+                    self.policy_map.add_from_state(policy_id, *building.pack(given, building.unshared(spec, given)))
             else:
-                self.policy_map.add_from_state(policy_id, *building.pack(given, spec))
-        else:
-            spec = given if isinstance(given, PolicySpec) else PolicySpec(given)
-            if spec.policy_class is None:
-                spec = self._with_default_class(policy_id, spec)
-            spec = building.spec_for(spec, self._config.policy_config, self._spaces(policy_id, mapping))
-            own = self.policy_map.create_policy(
-                policy_id, spec.policy_class, spec.observation_space, spec.action_space, spec.config
-            )
-            self._admit(policy_id, spec, own, mapping)
-        self.specs[policy_id], self.mapping = spec, mapping
-        if train and policy_id not in self.trained:
-            self.trained[policy_id] = self.policy_map.pin(policy_id)
+                spec = self._whole_spec(policy_id, given if isinstance(given, PolicySpec) else PolicySpec(given))
+                spec = building.spec_for(spec, self._config.policy_config, self._spaces(policy_id, mapping))
+                own = self.policy_map.create_policy(
+                    policy_id, spec.policy_class, spec.observation_space, spec.action_space, spec.config
+                )
+                on_failure.callback(self.policy_map.__delitem__, policy_id)
+                made_for, worker_spec = self._admit(policy_id, spec, own, mapping)
+            on_failure.pop_all()
+        if train and adopted is None:
+            adopted = self.policy_map.pop(policy_id) if self._adopt else self.policy_map.pin(policy_id)
+        serials = Serials(self.last_serial + 1, 0)
+        self.members[policy_id] = Member(policy_id, spec, worker_spec, made_for, serials, train)
+        self.note_change(policy_id, adopted)
 
-    def _admit(self, policy_id: str, spec: PolicySpec, own: Policy, mapping: PolicyMapping) -> None:
+    def _admit(
+        self, policy_id: str, spec: PolicySpec, own: Policy, mapping: PolicyMapping
+    ) -> tuple[MadeFor, PolicySpec]:
         """It may not fit, or fail to compile, so this comes before the policy joins the league."""
         made_for = MadeFor.of(own)
         check_arrays(own, (spec.observation_space, spec.action_space))
@@ -141,12 +255,13 @@ class League(PolicySet):
                 check_fit(agent, policy_id, made_for, spaces)
         if not self.policy_map.worker_index:
             building.check_noise(own, spec)
-        if self._adopt:
-            self._worker_specs[policy_id] = building.spec_for_workers(spec, own)
-        self._made_for[policy_id] = made_for
+        return made_for, building.spec_for_workers(spec, own) if self._adopt else spec
 
-    def _with_default_class(self, policy_id: str, spec: PolicySpec) -> PolicySpec:
+    def _whole_spec(self, policy_id: str, spec: PolicySpec) -> PolicySpec:
+        """One without a class gets that of `policy`."""
         default = self._config.policy
+        if spec.policy_class is not None:
+            return spec
         if building.is_instance(default):
             raise OptionError(f"Policy {policy_id!r} needs a class, a PolicySpec with a class, or an instance.")
         if isinstance(default, PolicySpec):
@@ -154,22 +269,11 @@ class League(PolicySet):
             return replace(spec, policy_class=default.policy_class, config=config)
         return replace(spec, policy_class=default)
 
-    def policy(self, policy_id: str) -> Policy:
-        if policy_id not in self.specs:
-            raise OptionError(f"There is no policy {policy_id!r}, only {list(self.specs)}.")
-        return self.trained[policy_id] if policy_id in self.trained else self.policy_map[policy_id]
-
-    def newcomers(
-        self, known: Container[str], pack: Callable[[str], PackedPolicy] | None = None
-    ) -> Iterator[NewPolicy]:
-        for policy_id in [policy_id for policy_id in self.specs if policy_id not in known]:
-            yield NewPolicy(policy_id, (pack or self._pack)(policy_id), policy_id in self.trained)
-
-    def _pack(self, policy_id: str) -> PackedPolicy:
-        """No policy enters or leaves memory for it."""
+    def pack(self, policy_id: str) -> PackedPolicy:
+        """As it travels to a worker. No policy enters or leaves memory for it."""
         if policy_id in self.trained:
             return building.pack(self.trained[policy_id], self.spec(policy_id))
         return PackedPolicy(self.spec(policy_id), self.policy_map.state_of(policy_id))
 
     def close(self) -> None:
-        self._cleanup.close()
+        self.policy_map.close()

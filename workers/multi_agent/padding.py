@@ -9,10 +9,16 @@ from headrace.core import nest
 from headrace.core.batch import SampleBatch
 from headrace.core.errors import BatchError
 from headrace.core.nest import DType, Nest
+from headrace.workers.envs import Agent
+from headrace.workers.multi_agent.league import Member
 
 
 @dataclass(slots=True)
 class Row:
+    agent: Agent
+    member: Member
+    timestep: int
+    """The worker's, when the action was chosen."""
     columns: dict[str, Nest]
     state: Nest
     next_obs: Nest = None

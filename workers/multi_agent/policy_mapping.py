@@ -1,7 +1,10 @@
 """Which policy each agent plays."""
 
 import inspect
+import logging
+import uuid
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -10,11 +13,20 @@ from headrace.core.errors import OptionError, OptionTypeError
 from headrace.policies.fit import MadeFor, Spaces
 from headrace.policies.strategy import StrategySpec
 from headrace.workers.envs import Agent, EnvInfo
+from headrace.workers.multi_agent.strategies import contents, strategies_in, take_over
+
+logger = logging.getLogger("headrace")
 
 MappingFunction: TypeAlias = Callable[..., str | StrategySpec]
 
 _IDS_SHOWN = 10
 _EPISODE_NAMES = ("eps_id", "episode_id", "episode")
+_EPISODES_TRIED = 64
+_THIS_PROCESS = uuid.uuid4().hex
+
+
+def some_of(ids: Collection[str]) -> str:
+    return f"{list(ids)[:_IDS_SHOWN]}" + (f" and {len(ids) - _IDS_SHOWN} more" if len(ids) > _IDS_SHOWN else "")
 
 
 def _with_episode(mapping_fn: MappingFunction) -> Literal["position", "keyword", None]:
@@ -52,6 +64,16 @@ def check_fit(agent: Agent, policy_id: str, made_for: MadeFor, spaces: Spaces) -
     return MadeFor(*made_for.or_else(spaces), made_for.same_bounds)
 
 
+def _without(strategy: StrategySpec, unknown: Collection[str]) -> StrategySpec:
+    shares = zip(strategy.policy_ids, strategy.probabilities or [1] * len(strategy.policy_ids), strict=True)
+    left = {policy_id: share for policy_id, share in shares if policy_id not in unknown}
+    if not (total := sum(left.values())):
+        raise OptionError(
+            f"Strategy {strategy.id!r} can draw only from {sorted(unknown)}, which are no policies. Call add_policy()."
+        )
+    return replace(strategy, policy_ids=list(left), probabilities=[share / total for share in left.values()])
+
+
 class PolicyMapping:
     """Which policy an agent plays. Without a function, the one that has its name."""
 
@@ -60,8 +82,43 @@ class PolicyMapping:
             raise OptionTypeError(f"policy_mapping_fn must be callable, not {mapping_fn!r}.")
         self.mapping_fn = mapping_fn
         self._with_episode = None if mapping_fn is None else _with_episode(mapping_fn)
+        self.waiting: frozenset[str] = frozenset()
+        """Members of its strategies that are no policies yet. They are not drawn."""
+        self._strategies = strategies_in(mapping_fn)
+        self._contents = list(map(contents, self._strategies))
+        self._made_in = _THIS_PROCESS
 
-    def _mapped(self, agent: Agent, eps_id: int) -> str | StrategySpec:
+    def __setstate__(self, state: Mapping[str, object]) -> None:
+        vars(self).update(state)
+        if self._strategies and self._made_in != _THIS_PROCESS:
+            take_over(self.mapping_fn, self._strategies)
+
+    def has_changed(self) -> bool:
+        """Whether one of its strategies was changed in place since this was made."""
+        return list(map(contents, self._strategies)) != self._contents
+
+    def renewed(self, known: Collection[str]) -> "PolicyMapping":
+        """The same function as it is now. Raises if one of its strategies could not draw."""
+        mapping = PolicyMapping(self.mapping_fn)
+        for strategy in mapping._strategies:
+            replace(strategy)  # Its attributes may have been set without any check.
+            if unknown := [policy_id for policy_id in strategy.policy_ids if policy_id not in known]:
+                mapping.waiting |= frozenset(unknown)
+                _without(strategy, unknown)
+            if news := [policy_id for policy_id in unknown if policy_id not in self.waiting]:
+                logger.warning("Strategy %r does not draw %s before add_policy() adds them.", strategy.id, news)
+        return mapping
+
+    def user_of(self, policy_id: str, agents: Collection[Agent]) -> str | None:
+        """Says what names the policy, as far as can be seen."""
+        episodes = range(_EPISODES_TRIED if self._with_episode else 1)
+        chosen = [self.mapped(agent, eps_id) for agent in agents for eps_id in episodes]
+        for one in (*chosen, *self._strategies):
+            if isinstance(one, StrategySpec) and policy_id in one.policy_ids:
+                return f"strategy {one.id!r}"
+        return "the mapping of agents to policies" if policy_id in chosen else None
+
+    def mapped(self, agent: Agent, eps_id: int) -> str | StrategySpec:
         if self.mapping_fn is None:
             return str(agent)
         if self._with_episode == "keyword":
@@ -70,24 +127,27 @@ class PolicyMapping:
 
     def candidates(self, agent: Agent) -> list[str]:
         """What it may play in a first episode."""
-        chosen = self._mapped(agent, 0)
+        chosen = self.mapped(agent, 0)
         return list(chosen.policy_ids) if isinstance(chosen, StrategySpec) else [chosen]
 
-    def choose(self, agent: Agent, eps_id: int, known: Collection[str], random: np.random.Generator) -> str:
-        chosen = self._mapped(agent, eps_id)
+    def draw(
+        self, agent: Agent, chosen: str | StrategySpec, known: Collection[str], random: np.random.Generator
+    ) -> str:
+        """The policy that `agent` plays, from what it is mapped to."""
+        if self.waiting and isinstance(chosen, StrategySpec):
+            chosen = _without(chosen, self.waiting.difference(known))
         return self._known(agent, chosen.sample(random) if isinstance(chosen, StrategySpec) else chosen, known)
 
     def _known(self, agent: Agent, policy_id: object, known: Collection[str]) -> str:
         if not isinstance(policy_id, str) or policy_id not in known:
             how = "policy_mapping_fn gives" if self.mapping_fn else "With no policy_mapping_fn, its name gives"
-            more = f" and {len(known) - _IDS_SHOWN} more" if len(known) > _IDS_SHOWN else ""
-            raise OptionError(
-                f"{how} agent {agent!r} the policy {policy_id!r}, but there are only {list(known)[:_IDS_SHOWN]}{more}."
-            )
+            raise OptionError(f"{how} agent {agent!r} the policy {policy_id!r}, but there are only {some_of(known)}.")
         return policy_id
 
-    def check(self, info: EnvInfo, known: Mapping[str, MadeFor]) -> None:
+    def check(self, info: EnvInfo, known: Mapping[str, MadeFor], refuse_empty: bool) -> None:
         held_to = dict(known)
         for agent, spaces in info.spaces.items():
-            for policy_id in self.candidates(agent):
+            if not (candidates := self.candidates(agent)) and refuse_empty:
+                raise OptionError(f"The strategy of agent {agent!r} has no members to draw from. add() one first.")
+            for policy_id in candidates:
                 held_to[policy_id] = check_fit(agent, policy_id, held_to[self._known(agent, policy_id, known)], spaces)

@@ -33,6 +33,9 @@ class Results:
         self._records: list[tuple[int, int, int, float, int, bool]] = []
         self._log = DetailLog()
 
+    def __len__(self) -> int:
+        return len(self._records)
+
     def add(self, eps_id: int, tallies: Mapping[Agent, Tally]) -> None:
         place, own = len(self._records), tallies.values()
         total, length = sum(tally.episode_return for tally in own), sum(tally.length for tally in own)

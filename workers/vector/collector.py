@@ -11,7 +11,7 @@ from headrace.core.batch import SampleBatch
 from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, INFO, INITIAL_STATE, TRANSITION, WEIGHTS_VERSION
 from headrace.core.episodes import NO_EPISODES, Episodes
 from headrace.core.errors import BatchError
-from headrace.core.interfaces import ActingMode, Policy
+from headrace.core.interfaces import NO_LEAGUE, ActingMode, Batch, LeagueFacts, Policy
 from headrace.core.nest import Array, Nest
 from headrace.core.rewards import NAN_REWARD
 from headrace.policies.calling import PolicyCaller
@@ -72,6 +72,9 @@ class VectorCollector:
         if not (self._episodes and self.holds_rows) or self._tapes["versions"].rows[self._start, 0] >= version:
             return None
         return self._emit(self._episodes, self._counts, 1)
+
+    def league_facts(self, batch: Batch) -> LeagueFacts:
+        return NO_LEAGUE
 
     def finished_episodes(self) -> Episodes:
         return self._finished
@@ -149,7 +152,7 @@ class VectorCollector:
         self._start, self._now = 0, held - 1
 
     def _open_policy_tapes(self, actions: Nest, extras: Mapping[str, Nest]) -> None:
-        check_extras(extras, bool(self._infos.columns.keys))
+        check_extras(extras, (INFO,) if self._infos.columns.keys else ())
         self._tapes["actions"] = Tape("actions", actions, self._ticks, self._width, fixed=True)
         self._extras = {name: Tape(name, value, self._ticks, self._width) for name, value in extras.items()}
 

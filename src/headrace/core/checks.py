@@ -32,6 +32,12 @@ def real_number(name: str, value: object, *, allow_zero: bool = False) -> float:
     return number
 
 
+def fraction(name: str, value: object) -> float:
+    if (number := real_number(name, value, allow_zero=True)) > 1:
+        raise OptionError(f"{name} must be from 0 to 1, not {value}.")
+    return number
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise OptionTypeError(f"{name} must be True or False, not {value!r}.")

@@ -1,6 +1,6 @@
 """What travels from a worker to the learner: arrays with an entry for each unroll, and selections from them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -28,6 +28,8 @@ class Unrolls(NamedTuple):
     """None unless multi-agent."""
     flat: bool = False
     """Whether this is a whole fragment that could not be cut."""
+    serial: int = 0
+    """The policy's, in its league. It tells these rows from those of a later policy with the same id."""
 
 
 class Selection(NamedTuple):
@@ -43,11 +45,13 @@ class Selection(NamedTuple):
     replayed: bool = False
     shift: int = 0
     """Added to `start` and `stop`, it gives their places in the worker's own fragment."""
+    team_left: int = 0
+    """In a team, how many selections from this one on belong to it. They stand together, and are never cut."""
 
     def between(self, start: int, stop: int) -> "Selection":
         offsets = self.unrolls.step_offsets
         steps = offsets.item(stop) - offsets.item(start)
-        return Selection(self.unrolls, start, stop, steps, self.source, self.number, self.replayed, self.shift)
+        return Selection(self.unrolls, start, stop, steps, *self[4:])
 
     def split(self, steps: int) -> "tuple[Selection, Selection | None]":
         """The fewest leading unrolls that hold `steps`, and the rest if there is any."""
@@ -115,14 +119,15 @@ class Fragment(NamedTuple):
         places = []
         for selection in selections:
             unrolls = selection.unrolls
-            key = unrolls.packed.layout, unrolls.policy_id, unrolls.flat, unrolls.oldest == NEVER_STALE
+            key = unrolls.packed.layout, unrolls.policy_id, unrolls.serial, unrolls.flat, unrolls.oldest == NEVER_STALE
             groups.setdefault(key, []).append(selection)
             places.append(key)
         joined = {key: _join(group) for key, group in groups.items()}
         filled, moved = dict.fromkeys(groups, 0), []
         for key, selection in zip(places, selections, strict=True):
             start, filled[key] = filled[key], filled[key] + selection.stop - selection.start
-            moved.append(Selection(joined[key], start, filled[key], *selection[3:7], selection.start - start))
+            shift = selection.start - start
+            moved.append(Selection(joined[key], start, filled[key], *selection[3:7], shift, selection.team_left))
         return cls.of(moved)
 
 
@@ -139,6 +144,24 @@ def _join(selections: Sequence[Selection]) -> Unrolls:
         oldest=min([selection.unrolls.oldest for selection in selections]),
         episodes=Episodes.concatenate(episodes),
     )
+
+
+def as_team(selections: Sequence[Selection]) -> list[Selection]:
+    return [selection._replace(team_left=len(selections) - place) for place, selection in enumerate(selections)]
+
+
+def by_team(selections: Sequence[Selection]) -> Iterator[Sequence[Selection]]:
+    """The selections of each team together, and any other by itself."""
+    start = 0
+    while start < len(selections):
+        stop = start + (selections[start].team_left or 1)
+        yield selections[start:stop]
+        start = stop
+
+
+def any_retired(selections: Sequence[Selection], retired: Mapping[str | None, int]) -> bool:
+    """`retired` gives, by policy, the last serial whose rows are no longer wanted."""
+    return any(selection.unrolls.serial <= retired.get(selection.unrolls.policy_id, -1) for selection in selections)
 
 
 def narrowed(versions: Array) -> Array:

@@ -43,6 +43,9 @@ class Policy(Protocol):
 
     Optional methods: `get_initial_state(batch_size)`, `seed(n)`, `get_state()`, `set_state(state)` and `close()`.
     `compute_actions` also gets `timestep` and `info` if its signature names them.
+
+    `compute_actions` stands behind the policy's connectors, and skips them if you call it yourself. To act on an env's
+    own observations, use `compute_batch_actions` or `local_policy_inference`.
     """
 
     def compute_actions(
@@ -118,7 +121,7 @@ class Aggregator(Protocol[BatchT]):
 # Weights
 
 PartKey: TypeAlias = tuple[str, str]
-"""A kind, such as "weights" or "connectors", and a policy's id."""
+"""A kind, such as "weights" or "connectors", and a name for the policy."""
 ALL_WEIGHTS: PartKey = ("weights", "")
 """Stands for whatever the worker's `set_weights` takes."""
 
@@ -154,14 +157,29 @@ class WeightsChannel(WeightsReader, Protocol):
 # Between an aggregator and its workers
 
 
+class LeagueFacts(NamedTuple):
+    """What a multi-agent worker knows of a batch, beyond its rows."""
+
+    serials: Mapping[str, int] = {}
+    """By policy. A policy gets a new one whenever it is added, frozen, unfrozen or changed while frozen."""
+    frozen: Collection[str] = ()
+    """The batch's policies that are not being trained."""
+    in_teams: bool = False
+    """Whether the unrolls that share a `team` must stay together."""
+    num_dropped: int = 0
+    """The steps that it left out, because a policy was removed."""
+
+
+NO_LEAGUE = LeagueFacts()
+
+
 class Produced(NamedTuple):
     """A fragment as it was sampled, and what its worker has to tell beside it."""
 
     batch: Batch
     episodes: Episodes | None = None
     """Those that ended; None if they must be added up from the rows."""
-    frozen: Collection[str] = ()
-    """The batch's policies that are not being trained."""
+    league: LeagueFacts = NO_LEAGUE
     connector_updates: Mapping[str, Nest] | None = None
     recording_buffer_size: int = 0
     timestep: int = 0
@@ -231,6 +249,8 @@ class FleetListener(NamedTuple):
     """In a deterministic run, waits until a call to the members can overtake no request."""
     on_lost: Callable[[Actor, str], bool]
     """Gets a member that was found dead, and why. Returns whether a replacement will come without the caller."""
+    on_retire: Callable[[str, int], None]
+    """Gets a policy's id and serial. No row of it with that serial, or a lower one, may be delivered any more."""
 
 
 class Evaluation(NamedTuple):
@@ -273,6 +293,12 @@ class Fleet(Protocol):
 
     def evaluate(self, evaluation: Evaluation) -> Future[list[Episode]]:
         """Plays in another process, on the weights that the learner has now."""
+
+    def follow_league(self, timeout_s: float | None) -> None:
+        """Tells the members of strategies and frozen policies that were changed in place.
+
+        It waits `timeout_s` at most for them to have heard, or with None as long as they have for starting.
+        """
 
 
 class FleetOwner(Workers[BatchT]):
@@ -356,6 +382,9 @@ class Collector(Protocol):
 
     def finished_episodes(self) -> Episodes:
         """Those that ended in the rows that it last handed over."""
+
+    def league_facts(self, batch: Batch) -> LeagueFacts:
+        """Of the batch that it last handed over."""
 
     def release_older_than(self, version: int) -> SampleBatch | None:
         """As a Producer's."""

@@ -1,0 +1,89 @@
+"""Gathers one env's finished rows until they make a stretch of play, from which the unrolls are cut."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from typing import Protocol
+
+from headrace.core.columns import TEAM, TEAM_STEP
+from headrace.workers.envs import Agent
+from headrace.workers.multi_agent.league import Member
+from headrace.workers.multi_agent.padding import Row
+
+Sequences = dict[tuple[Agent, Member], list[Row]]
+"""The rows of each agent with each policy that it played."""
+
+
+class Stretch(Protocol):
+    def add(self, rows: list[Row], waiting: Callable[[], Collection[Agent]]) -> None:
+        """Takes the rows that one step of the env finished. `waiting` gives the agents whose rows are still open."""
+
+    def is_full(self, length: int) -> bool: ...
+
+    def cut(self, length: int) -> Sequences:
+        """Hands over a stretch. No agent has more than `length` rows in it."""
+
+    def held(self) -> Iterable[Row]: ...
+
+
+class AgentStretch:
+    """It ends when one agent has a whole unroll."""
+
+    def __init__(self) -> None:
+        self._sequences: Sequences = {}
+        self._rows = Counter[Agent]()
+
+    def add(self, rows: list[Row], waiting: Callable[[], Collection[Agent]]) -> None:
+        for row in rows:
+            self._sequences.setdefault((row.agent, row.member), []).append(row)
+            self._rows[row.agent] += 1
+
+    def is_full(self, length: int) -> bool:
+        return max(self._rows.values(), default=0) >= length
+
+    def cut(self, length: int) -> Sequences:
+        sequences, self._sequences, self._rows = self._sequences, {}, Counter()
+        return sequences
+
+    def held(self) -> Iterable[Row]:
+        return [row for sequence in self._sequences.values() for row in sequence]
+
+
+class TeamStretch:
+    """It ends after a number of rounds, so that the agents' rows can be lined up.
+
+    A round holds at most one row of each agent, and of one episode only. In a parallel env it is one step. In a
+    turn-based one it ends when no other agent's row is open, or when one of its agents finishes a second row.
+    """
+
+    def __init__(self, next_team: Callable[[], int]) -> None:
+        self._next_team = next_team
+        self._rounds: list[dict[Agent, Row]] = []
+        self._open: dict[Agent, Row] = {}
+
+    def add(self, rows: list[Row], waiting: Callable[[], Collection[Agent]]) -> None:
+        # As an episode ends, the env tells its agents in any order.
+        for row in sorted(rows, key=lambda row: row.timestep):
+            if row.agent in self._open:
+                self._close_round()
+            self._open[row.agent] = row
+        if self._open and all(agent in self._open for agent in waiting()):
+            self._close_round()
+
+    def _close_round(self) -> None:
+        self._rounds.append(self._open)
+        self._open = {}
+
+    def is_full(self, length: int) -> bool:
+        return len(self._rounds) >= length
+
+    def cut(self, length: int) -> Sequences:
+        sequences: Sequences = {}
+        team, rounds, self._rounds = self._next_team(), self._rounds[:length], self._rounds[length:]
+        for step, rows in enumerate(rounds):
+            for row in rows.values():
+                row.columns |= {TEAM: team, TEAM_STEP: step}
+                sequences.setdefault((row.agent, row.member), []).append(row)
+        return sequences
+
+    def held(self) -> Iterable[Row]:
+        return [row for rows in (*self._rounds, self._open) for row in rows.values()]
