@@ -56,6 +56,15 @@ def test_messages_arrive_whole_however_the_bytes_are_cut(messages, cuts):
     connection.close()
 
 
+def test_an_absurd_length_ends_that_connection_alone(listener):
+    with raw_socket(listener, listener.address.secret + struct.pack("<Q", 1) + b"a" + b"\xff" * 8):
+        sound = Connection.to(listener.address)
+        sound.send(b"b")
+        assert sorted(hear(listener, 2)) == [b"a", b"b"]
+        assert (settle(listener), len(listener.connections)) == ([], 1)
+        sound.close()
+
+
 def test_sending_to_a_peer_that_does_not_read_returns_and_keeps_the_order(listener):
     messages = [np.random.default_rng(size).bytes(size) for size in (5, 30_000_000, 0, 65_528, 9_000_000, 1)]
     connection = Connection.to(listener.address)

@@ -27,6 +27,7 @@ _READ_BYTES = 1 << 16
 _SEND_BUFFER_BYTES = 4 << 20
 _MOST_STRANGERS = 256
 _MOST_PIECES = 512
+_LONGEST_MESSAGE_BYTES = 1 << 36
 _SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) if sys.platform == "linux" else 0
 
 
@@ -144,6 +145,9 @@ class Connection:
             (size,), data = _LENGTH.unpack_from(data), data[_LENGTH.size :]
             if size <= len(data):
                 messages.append(data[:size])
+            elif size > _LONGEST_MESSAGE_BYTES:  # No later byte can be trusted to start a message.
+                self._hang_up()
+                raise OSError(f"The peer announced a message of {size} bytes.")
             else:
                 self._body, self._filled = self._memory.take(size).data, len(data)
                 self._body[: len(data)] = data
