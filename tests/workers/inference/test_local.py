@@ -96,6 +96,7 @@ def test_the_answer_to_an_interrupted_call_is_never_taken_for_the_next(monkeypat
     actor.answer.remote = pickle.dumps
     monkeypatch.setattr(link.ray, "get_actor", lambda *_: manager)
     monkeypatch.setattr(link.ray, "get", lambda ref, timeout: ref)
+    monkeypatch.setattr(link.ray, "is_initialized", lambda: True)
     monkeypatch.setattr(link, "this_node", lambda: "here")
     with Server() as server:
         manager.start_servers(["a"], lambda *_: actor, 0)
@@ -116,10 +117,11 @@ def test_a_server_asks_for_weights_only_after_a_broadcast_if_it_can_hear_of_one(
         monkeypatch.setattr(Connection, "to", mock.Mock(side_effect=ConnectionRefusedError))
     manager, snapshotter = ServerManager(None), Snapshotter()
     manager.newer_than = mock.create_autospec(manager.newer_than, side_effect=manager.newer_than)
-    subscription = Subscription(manager, 60, use_channel=True)
+    monkeypatch.setattr(link.ray, "get", lambda ref, timeout: ref)
+    subscription = Subscription(mock.Mock(**{"watch.remote": manager.watch}), 60, use_channel=True)
     for version in range(3):
         parts = {("strategy", "p"): None, ("weights", "p"): 10 * version, ("version", "p"): version}
-        manager.publish_and_report(snapshotter.take(parts, version))
+        manager.publish(snapshotter.take(parts, version))
         for _ in range(4):
             subscription.refresh(unless_within_s=3600 if reachable else 0)
             assert subscription.update("p", "p", None) == (version, version, 10 * version)
