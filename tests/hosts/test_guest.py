@@ -187,3 +187,38 @@ def test_the_loss_of_ray_is_an_error_in_time_to_save_and_a_new_stream_works(tmp_
     output = run_script(tmp_path, program, timeout=170)
     assert f"Ray's {'raylet' if victim == 'raylet' else 'GCS'}" in output
     assert "again 500" in output
+
+
+def test_a_call_that_waits_for_a_lost_gcs_does_not_end_the_process(tmp_path):
+    """By default Ray ends it after 60 s."""
+    program = """
+        import threading, time, psutil, ray, headrace
+
+        with headrace.sample_stream("CartPole-v1", num_workers=1) as stream:
+            stream.next_batch()
+            family = psutil.Process().children(recursive=True)
+            next(p for p in family if p.name() == "gcs_server").kill()
+            threading.Thread(target=ray.remote(type("New", (), {})).remote, daemon=True).start()
+            time.sleep(80)
+            stream.save("state.zip")
+        for process in family:
+            if process.is_running():
+                process.kill()
+        print("alive")
+    """
+    assert "alive" in run_script(tmp_path, program, timeout=170)
+
+
+def test_the_exit_of_a_forked_child_leaves_a_policy_map_its_files(tmp_path):
+    program = """
+        import os, sys, headrace
+        spaces = headrace.env_spaces("CartPole-v1")
+        with headrace.PolicyMap(capacity=1) as policies:
+            for name in "ab":
+                policies[name] = headrace.MLPPolicy(*spaces)
+            if not (child := os.fork()):
+                sys.exit()
+            os.waitpid(child, 0)
+            print(type(policies["a"]).__name__)
+    """
+    assert run_script(tmp_path, program).split() == ["MLPPolicy"]

@@ -39,3 +39,4 @@ def start_embedded(num_cpus: int, **options: Any) -> None:
             _system_config=_QUIET | _INLINE_RESULTS | _OUTLIVE_THE_GCS,
             **options,
         )
+        ray_internals.renew_gcs_client()

@@ -1,6 +1,8 @@
 """The one place that touches Ray's private names."""
 
 import atexit
+import ctypes
+import gc
 import importlib
 import sys
 from collections.abc import Iterator
@@ -67,6 +69,13 @@ def gcs_client() -> Any:
     return _find("experimental.internal_kv", "internal_kv_get_gcs_client")()
 
 
+def renew_gcs_client() -> None:
+    """The one that `ray.init` makes is older than its `_system_config`, and so has Ray's default patience."""
+    worker = _find("_private.worker", "global_worker")
+    worker.gcs_client = _find("_raylet", "GcsClient")(worker.gcs_client.address, worker.gcs_client.cluster_id.hex())
+    _find("experimental.internal_kv", "_initialize_internal_kv")(worker.gcs_client)
+
+
 def unhook_exceptions() -> None:
     """Ray's hook reports an uncaught exception to the GCS before it prints it, and waits for one that is gone."""
     if sys.excepthook is _find("_private.worker", "custom_excepthook"):
@@ -74,6 +83,12 @@ def unhook_exceptions() -> None:
 
 
 def disown() -> None:
-    """In a forked child, whose exit would else shut down its parent's Ray."""
+    """In a forked child. Its exit would else shut down its parent's Ray, and crash on threads that it does not have."""
     atexit.unregister(ray.shutdown)
     unhook_exceptions()
+    # Neither the collector, nor the last reference, nor the C library may run the destructors of Ray's objects.
+    gc.freeze()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_find("_private.worker", "global_worker")))
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc["_exit"], None)

@@ -13,6 +13,12 @@ from headrace.policies.state import live_state
 from headrace.policies.storage.state_file import write_state
 
 
+def _remove(folder: Path, owner_pid: int) -> None:
+    """A forked child leaves it to its parent."""
+    if os.getpid() == owner_pid:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 class SpillFolder:
     """A private folder. It is removed by `close()`, or else when it is collected or the process exits."""
 
@@ -26,7 +32,7 @@ class SpillFolder:
         except OSError as error:
             raise StorageError(f"The PolicyMap cannot make its folder under path={parent!r}: {error}") from error
         self._numbers = count()
-        self.close = weakref.finalize(self, shutil.rmtree, self._path, ignore_errors=True)
+        self.close = weakref.finalize(self, _remove, self._path, os.getpid())
 
     @property
     def closed(self) -> bool:
