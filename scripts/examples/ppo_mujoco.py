@@ -173,11 +173,9 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
         steps = stream.stats()["num_steps_delivered"]
         rng = np.random.default_rng([args.seed, steps])
         evaluation, evaluated_at, stop = None, steps, threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM) if args.checkpoint else ():
+            signal.signal(number, lambda *_: stop.set())
         for batch in stream:
-            # Again for each batch, since Ray takes SIGTERM as it starts, which may be for the first evaluation.
-            for number in (signal.SIGINT, signal.SIGTERM) if args.checkpoint else ():
-                signal.signal(number, lambda *_: stop.set())
-
             adam.param_groups[0]["lr"] = LEARNING_RATE * max(0, 1 - steps / max(args.max_steps, 1))
             rows = with_targets(policy, batch)
             for _ in range(EPOCHS):
