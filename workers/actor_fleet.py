@@ -23,6 +23,7 @@ from headrace.policies import building
 from headrace.workers.env_access import EnvRequest, Setting
 from headrace.workers.fleet import BaseFleet
 from headrace.workers.inference.central import CentralInference
+from headrace.workers.inference.departures import Departures
 from headrace.workers.local_worker import LocalWorker
 from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.plan import WorkerPlan
@@ -72,6 +73,7 @@ class ActorFleet(BaseFleet):
         self._retiring: list[Future[None]] = []
         self._grace_s = _CLOSE_WHILE_RECORDING_S if self._recorder else _CLOSE_S
         self._central: CentralInference | None = None
+        self._departures = Departures()
         server_cpus = self.spec.central_inference * settings.num_inference_servers * settings.inference_num_cpus
         with ExitStack() as cleanup, without_rays_errors():
             cpus = plan.num_workers * settings.num_cpus + server_cpus
@@ -109,6 +111,9 @@ class ActorFleet(BaseFleet):
         """As one change, so that no fragment is sampled with half of it."""
         changes = list(self._local.changes(known := dict(self._known), self._new_policy))
         policies, removed = [new for one in changes for new in one.policies], self._known.keys() - known.keys()
+        if self._central:
+            before, now = ({serials.added for serials in one.values()} for one in (self._known, known))
+            self._departures.leaving |= before - now
         self._mapping, self._known = mapping or self._mapping, known
         return partial(self._tell, self.members(), sealed(LeagueChange(policies, mapping, sorted(removed))))
 
@@ -121,6 +126,14 @@ class ActorFleet(BaseFleet):
             awaited = {member: ref for member, ref in refs.items() if self._can_answer(member)}
             timeout_s = self._timeout_s if timeout_s is None else timeout_s
             silent_among(awaited, "apply_league_change", timeout_s, _check_while_waiting)
+
+    def follow_league(self, timeout_s: float | None) -> None:
+        super().follow_league(timeout_s)
+        if self._central and self._departures.leaving:
+            confirm_ray()
+            with self.lock, without_rays_errors():
+                for serial in self._departures.pop_unused(list(filter(self._can_answer, self._members))):
+                    self._central.release(serial)
 
     def _before_call(self) -> None:
         confirm_ray()

@@ -1,7 +1,7 @@
 """The policies of a worker or of the learner, whether the env has one agent or many."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from headrace.core.closing import Closing
@@ -76,6 +76,10 @@ class PolicySet(Closing):
 
     def serials(self, policy_id: str) -> Serials:
         return Serials(0, 0)
+
+    def in_use(self) -> Collection[int]:
+        """The serials at which a league's policies were added, removed ones too while they are still being played."""
+        return ()
 
     def part_name(self, policy_id: str) -> str:
         """Names its weights and statistics on their way, so that none reach a policy that has changed meanwhile."""

@@ -1,7 +1,7 @@
 """RolloutWorker: steps environments with a policy, and returns fragments."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, Protocol, Unpack, cast, overload
@@ -243,6 +243,10 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         except Exception as error:
             self._failed_change = error  # Nobody waits for the calls that equip a new worker.
             raise
+
+    def policies_in_use(self) -> Collection[int]:
+        """For a WorkerSet."""
+        return self._policies.in_use()
 
     def as_producer(self) -> Producer:
         """For an aggregator."""

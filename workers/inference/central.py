@@ -32,6 +32,7 @@ from headrace.workers.inference.link import ServerNames
 from headrace.workers.inference.manager import LIMITS, MANAGER, ServerManager, ask_manager
 from headrace.workers.inference.parameters import ask
 from headrace.workers.inference.stream_server import ServerSettings, launch
+from headrace.workers.inference.subscription import REMOVED
 from headrace.workers.plan import WorkerPlan
 from headrace.workers.policy_set import PolicySet, Serials
 
@@ -62,6 +63,8 @@ class CentralInference:
         self._recurrent: set[str] = set()
         self._enrolled: dict[str, tuple[Serials, str]] = {}
         """With its name on the servers, where a removed policy that had its id may still be playing."""
+        self._served: dict[int, tuple[str, str]] = {}
+        """The id and name of each policy that the servers hold, by the serial at which it was added."""
         self._launch = self._launcher()
         timeouts = max(config.inference_timeout_s, _SHORTEST_TIMEOUT_S), config.worker_start_timeout_s
         self._relay = Relay(
@@ -113,7 +116,7 @@ class CentralInference:
         serials = self._policies.serials(policy_id)
         before, name = self._enrolled.get(policy_id, (serials, policy_id))
         name = name if before.added == serials.added else f"{policy_id[:200]}~{serials.added}"
-        self._enrolled[policy_id] = serials, name
+        self._enrolled[policy_id], self._served[serials.added] = (serials, name), (policy_id, name)
         self._recurrent.discard(policy_id)
         caller, connectors = PolicyCaller(policy), connectors_of(policy)
         if nest.leaves(initial_state := caller.initial_state(1)):
@@ -129,6 +132,14 @@ class CentralInference:
         # A frozen policy's weights are never compared again, so they need not stay in this process.
         snapshotter = self._snapshotter if policy_id in self._policies.trained or before != serials else Snapshotter()
         self._send(snapshotter, {policy_id: policy.get_weights()}, parts, None)
+
+    def release(self, serial: int) -> None:
+        """Frees a removed policy that no worker plays any more."""
+        policy_id, name = self._served.pop(serial)
+        if self._enrolled[policy_id][1] == name:
+            del self._clients[policy_id]
+        emptied = dict.fromkeys((kind, name) for kind in ("strategy", "weights", "connectors", REMOVED))
+        self._send(self._snapshotter, {}, emptied, 0)
 
     def publish(
         self,

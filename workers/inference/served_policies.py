@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 
 from headrace.core.interfaces import Policy
 from headrace.policies import building
@@ -35,7 +36,7 @@ class ServedPolicies(Mapping[str, Policy]):
         self._reader = reader
         self._spaces = spaces
         self._config = {} if device is None else {"device": device}
-        self._seed = seed
+        self._seeds = count(seed)
         self._by_ids: dict[tuple[str, str], _Served] = {}
         self._by_key: dict[str, _Served] = {}
 
@@ -61,9 +62,14 @@ class ServedPolicies(Mapping[str, Policy]):
         config = {**(spec.config or {}), **self._config}
         policy = self._policies.create_policy(key, spec.policy_class, spec.observation_space, spec.action_space, config)
         # With the config's own seed, all members of all servers would draw the same numbers.
-        seed_policy(policy, (self._seed + len(self._by_key)) % 2**32)
+        seed_policy(policy, next(self._seeds) % 2**32)
         member = self._by_ids[strategy.id, policy_id] = self._by_key[key] = _Served(key, strategy, policy_id)
         return member
+
+    def forget(self, strategy_id: str, policy_id: str) -> None:
+        """Frees its memory and its file, if it was ever built."""
+        if member := self._by_ids.pop((strategy_id, policy_id), None):
+            del self._by_key[member.key], self._policies[member.key]
 
     def include(self, strategies: Iterable[StrategySpec]) -> None:
         """Takes in the members that have weights, but have not played yet."""

@@ -1,5 +1,6 @@
 """The inference server of a stream."""
 
+import os
 import pickle
 import sys
 import threading
@@ -85,6 +86,20 @@ class StreamServer(RayInferenceWorkerSet):
     def _all_strategies(self) -> list[StrategySpec]:
         return [self._meet(policy_id) for policy_id in self._subscription.policy_ids()]
 
+    def _forget_removed(self) -> None:
+        with self._computing:
+            while self._subscription.removed:
+                policy_id = self._subscription.removed.popleft()
+                self._strategies.pop(policy_id, None)
+                self._examples.pop(policy_id, None)
+                self._policies.forget(policy_id, policy_id)
+            self._caller = None
+
+    def save(self, model_dir: str | os.PathLike[str]) -> None:
+        self._subscription.refresh()
+        self._forget_removed()
+        super().save(model_dir)
+
     def _read(self, request: bytes | memoryview) -> tuple[int, list[Piece]]:
         *parts, worker_index, timestep = pickle.loads(request)
         frame, firsts = DataFrame(*parts), self._first_timesteps
@@ -94,6 +109,8 @@ class StreamServer(RayInferenceWorkerSet):
             self._rows_before = max(self._rows_before, sum(list(firsts.values())) * self._num_callers // len(firsts))
         # As each request comes, so that it overlaps with the wait for the other callers.
         self._subscription.refresh(unless_within_s=_ASK_EVERY_S)
+        if self._subscription.removed:
+            self._forget_removed()
         self._meet(str(frame.identifier))
         pieces = self._split(frame, {})
         return pieces[0].inputs.count, pieces

@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -12,6 +13,9 @@ from headrace.core.nest import Nest
 from headrace.policies.strategy import StrategySpec
 from headrace.weights.relay import Inquiry
 from headrace.workers.inference.parameters import NoWeightsError, Reader, Update, ask
+
+REMOVED = "removed"
+"""The kind of part which says that a policy will never be asked for again."""
 
 
 class Subscription(Reader):
@@ -29,6 +33,8 @@ class Subscription(Reader):
         self._until_publish: Connection | None = None
         self._inquiry = Inquiry[tuple[Snapshot | None, ChannelAddress | None]]()
         self._versions: dict[str, tuple[int, int]] = {}
+        self.removed: deque[str] = deque()
+        """Policies that the server has yet to forget."""
 
     def refresh(self, unless_within_s: float = 0.0) -> None:
         """`unless_within_s` spares calls where nothing tells of a broadcast. One that is told of counts at once."""
@@ -55,7 +61,12 @@ class Subscription(Reader):
 
     def _take(self, newer: Snapshot | None) -> None:
         if newer and newer.version > self._held.version:
-            self._held = Snapshot(newer.version, {**self._held.parts, **newer.parts})
+            parts = {**self._held.parts, **newer.parts}
+            if removed := {policy_id for kind, policy_id in newer.parts if kind == REMOVED}:
+                parts = {key: part for key, part in parts.items() if key[1] not in removed}
+                self._versions = {key: known for key, known in self._versions.copy().items() if key not in removed}
+                self.removed += removed
+            self._held = Snapshot(newer.version, parts)
 
     def _stop_watching(self) -> None:
         if connection := self._until_publish:

@@ -67,6 +67,7 @@ class League(PolicySet):
         self.policy_map = PolicyMap(worker_index, capacity=config.policy_map_capacity, seed=seed)
         self.trained = {}
         self.members: dict[str, Member] = {}
+        self._leaving: set[Member] = set()
         self.agents: Collection[Agent] = info.spaces.keys()
         self.last_serial = 0
         """It rises with every change to the policies."""
@@ -96,6 +97,9 @@ class League(PolicySet):
 
     def serials(self, policy_id: str) -> Serials:
         return self.member(policy_id).serials
+
+    def in_use(self) -> Collection[int]:
+        return {member.serials.added for member in (*self.members.values(), *self._leaving)}
 
     def spec(self, policy_id: str) -> PolicySpec:
         return self.members[policy_id].worker_spec
@@ -141,6 +145,7 @@ class League(PolicySet):
         if not member.num_players and (policy := member.in_play) is not None:
             member.in_play = None
             if member.is_removed:
+                self._leaving.remove(member)
                 close_policy(policy)
             else:
                 self.policy_map.unpin(member.policy_id)
@@ -193,6 +198,7 @@ class League(PolicySet):
         if policy_id not in self.policy_map:
             return
         if member.num_players:
+            self._leaving.add(member)
             self.policy_map.pop(policy_id)  # `leave` closes it.
         else:
             del self.policy_map[policy_id]
