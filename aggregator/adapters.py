@@ -84,6 +84,9 @@ class _UserFleet:
     def evaluate(self, evaluation: Evaluation) -> NoReturn:
         raise OptionError("evaluate() needs a WorkerSet, since Headrace cannot make another of your own workers.")
 
+    def delivers(self, policy_id: str) -> bool:
+        return True
+
     def follow_league(self, timeout_s: float | None) -> None:
         return None
 

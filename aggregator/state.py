@@ -5,7 +5,7 @@ import os
 import random
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from headrace.aggregator.saved_fragments import from_chunks, to_chunks, whole
 from headrace.core.checks import fraction
 from headrace.core.errors import OptionError, StorageError
 from headrace.core.files import replacing
-from headrace.core.fragment import Fragment
+from headrace.core.fragment import Fragment, without_retired
 from headrace.replay.ring import RingState, deal
 
 FORMAT = "headrace-aggregator-state"
@@ -39,6 +39,13 @@ class State(NamedTuple):
             raise OptionError(
                 f"rollout_fragment_length is {length}, but resume_from holds replay in unrolls of {min(others)}."
             )
+
+    def only_of(self, is_wanted: Callable[[str], bool]) -> "State":
+        """Without the replay of the other policies."""
+        ids = {one.unrolls.policy_id for ring in self.rings for f in ring.fragments for one in f.selections}
+        retired: dict[str | None, int] = {key: 0 for key in ids if key is not None and not is_wanted(key)}
+        rests = ([rest for f in ring.fragments if (rest := without_retired(f, retired))] for ring in self.rings)
+        return self._replace(rings=[ring._replace(fragments=f) for ring, f in zip(self.rings, rests, strict=True)])
 
     def shared_among(self, count: int) -> list[RingState]:
         """The rings as they were, or their fragments dealt out anew if there were more or fewer."""

@@ -101,7 +101,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
             if self._actors:
                 self._membership.change(fleet.members(), [])
             if saved and config.replay_proportion:
-                self._rings.load(saved.shared_among(self._rings.count))
+                self._rings.load(saved.only_of(fleet.delivers).shared_among(self._rings.count))
             # Until the caller shows otherwise, it is taken to broadcast when that is due.
             queue.pace(config.broadcast_interval * config.fragment_steps(fleet.spec))
             self._prefetcher.start()

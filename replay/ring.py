@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import cycle, islice
 from typing import NamedTuple
 
-from headrace.core.fragment import Fragment, Selection, any_retired, by_team
+from headrace.core.fragment import Fragment, Selection, any_retired, by_team, without_retired
 from headrace.core.interfaces import Selector
 from headrace.core.layout import Layout
 from headrace.replay.footprint import footprint, layout_footprint, lean
@@ -147,13 +147,7 @@ class ReplayRing:
 
     def wanted_of(self, fragment: Fragment) -> Fragment | None:
         """The fragment without the rows of retired policies, and without their teams."""
-        if not (self._retired and any_retired(fragment.selections, self._retired)):
-            return fragment
-        rest = [
-            s for together in by_team(fragment.selections) if not any_retired(together, self._retired) for s in together
-        ]
-        # A copy, since the teams that leave share their bytes with those that stay.
-        return Fragment.copied_from(rest) if rest else None
+        return without_retired(fragment, self._retired)
 
     def retire(self, policy_id: str, serial: int) -> None:
         """Takes out the policy's rows up to that serial, and admits no more of them."""

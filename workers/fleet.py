@@ -87,6 +87,9 @@ class BaseFleet(Closing):
         if evaluator:
             evaluator.close()
 
+    def delivers(self, policy_id: str) -> bool:
+        return self._plan.worker.deliver_frozen or policy_id in self._local.policy_set.trained
+
     def for_workers(self, mapping: PolicyMapping) -> PolicyMapping:
         """Raises if the workers could not be given it."""
         return mapping

@@ -154,12 +154,9 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         With `deliver_frozen=False`, the rows of a policy that is frozen leave the stream as at `remove_policy`.
         """
         editor = self._editor("set_policies_to_train")
-        changing: list[str] = []
-
-        def check() -> None:
-            changing.extend(editor.changing_sides(policy_ids))
-
-        self._fleet.change_league(check, lambda mapping: editor.change_sides(changing), changing)
+        with self._fleet.lock:
+            changing = editor.changing_sides(policy_ids)
+        self._fleet.change_league(lambda: None, lambda mapping: editor.set_trained(policy_ids), changing)
 
     def set_policy_mapping_fn(self, policy_mapping_fn: MappingFunction) -> None:
         """Decides who plays in the episodes that begin from now on."""

@@ -133,7 +133,7 @@ class MultiAgentCollector:
 
     def _start(self) -> None:
         for eps_id, env in enumerate(self._envs, self._identity.next_episode_id):
-            stretch = TeamStretch(self._identity.next_team) if self._in_teams else AgentStretch()
+            stretch = TeamStretch(self._identity.next_team) if self._in_teams else AgentStretch(self._deliver_frozen)
             self._matches.append(_Match(as_game(env, self._read_state), eps_id, stretch))
         for match in self._matches:
             self._begin(match)

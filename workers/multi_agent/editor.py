@@ -123,9 +123,9 @@ class LeagueEditor(Closing):
         wanted = {self.league.member(policy_id).policy_id for policy_id in to_train}
         return [key for key, member in self.league.members.items() if member.is_trained != (key in wanted)]
 
-    def change_sides(self, policy_ids: Collection[str]) -> None:
+    def set_trained(self, to_train: Collection[str]) -> None:
         weights = self.weights() if self._weights_fn else {}
-        for policy_id in policy_ids:
+        for policy_id in self.changing_sides(to_train):
             if policy_id in self.league.trained:
                 self._freeze(policy_id, weights)
             else:

@@ -12,6 +12,9 @@ from headrace.workers.multi_agent.padding import Row
 Sequences = dict[tuple[Agent, Member], list[Row]]
 """The rows of each agent with each policy that it played."""
 
+# A worker must come back for new weights and changes to its league, even if only frozen policies play.
+_MOST_UNROLLS_WITHHELD = 4
+
 
 class Stretch(Protocol):
     def add(self, rows: list[Row], waiting: Callable[[], Collection[Agent]]) -> None:
@@ -26,22 +29,28 @@ class Stretch(Protocol):
 
 
 class AgentStretch:
-    """It ends when one agent has a whole unroll."""
+    """It ends when one agent has a whole unroll to deliver, or has played several unrolls' worth without."""
 
-    def __init__(self) -> None:
+    def __init__(self, deliver_frozen: bool) -> None:
+        self._deliver_frozen = deliver_frozen
         self._sequences: Sequences = {}
-        self._rows = Counter[Agent]()
+        self._rows, self._withheld = Counter[Agent](), Counter[Agent]()
 
     def add(self, rows: list[Row], waiting: Callable[[], Collection[Agent]]) -> None:
         for row in rows:
-            self._sequences.setdefault((row.agent, row.member), []).append(row)
-            self._rows[row.agent] += 1
+            if self._deliver_frozen or row.member.is_trained:
+                self._sequences.setdefault((row.agent, row.member), []).append(row)
+                self._rows[row.agent] += 1
+            else:
+                self._withheld[row.agent] += 1
 
     def is_full(self, length: int) -> bool:
-        return max(self._rows.values(), default=0) >= length
+        if max(self._rows.values(), default=0) >= length:
+            return True
+        return bool(self._withheld) and max(self._withheld.values()) >= _MOST_UNROLLS_WITHHELD * length
 
     def cut(self, length: int) -> Sequences:
-        sequences, self._sequences, self._rows = self._sequences, {}, Counter()
+        sequences, self._sequences, self._rows, self._withheld = self._sequences, {}, Counter(), Counter()
         return sequences
 
     def held(self) -> Iterable[Row]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.core import codec, nest, selection
 from headrace.core.checks import flag, whole_number
-from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, INITIAL_STATE, PARTS, POSITION, episode_ends
+from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, INITIAL_STATE, PARTS, POSITION, TEAM, episode_ends
 from headrace.core.dtypes import with_rows
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
@@ -305,7 +305,7 @@ def split(
         np.flatnonzero(batch["valid"]) if not length and "valid" in batch else np.arange(batch.count // (length or 1))
         for batch, length in pairs
     ]
-    in_teams = all(length and np.ndim(batch.get("team")) == 1 for batch, length in pairs)
-    teams = [batch["team"][::length] for batch, length in pairs] if in_teams else None
+    in_teams = all(length and np.ndim(batch.get(TEAM, 0)) == 1 for batch, length in pairs)
+    teams = [batch[TEAM][::length] for batch, length in pairs] if in_teams else None
     dealt = selection.deal(units, teams, num_minibatches, rng, "unrolls" if any(lengths) else "steps")
     return [_taken(batch, length, choices) for (batch, length), choices in zip(pairs, dealt, strict=True)]

@@ -164,6 +164,15 @@ def any_retired(selections: Sequence[Selection], retired: Mapping[str | None, in
     return any(selection.unrolls.serial <= retired.get(selection.unrolls.policy_id, -1) for selection in selections)
 
 
+def without_retired(fragment: Fragment, retired: Mapping[str | None, int]) -> Fragment | None:
+    """Their teams leave with them. None if nothing is left."""
+    if not (retired and any_retired(fragment.selections, retired)):
+        return fragment
+    rest = [one for team in by_team(fragment.selections) if not any_retired(team, retired) for one in team]
+    # A copy, since the teams that leave share their bytes with those that stay.
+    return Fragment.copied_from(rest) if rest else None
+
+
 def narrowed(versions: Array) -> Array:
     return versions.astype(np.min_scalar_type(versions.item(versions.argmax())))  # Quicker than max().
 

@@ -294,6 +294,9 @@ class Fleet(Protocol):
     def evaluate(self, evaluation: Evaluation) -> Future[list[Episode]]:
         """Plays in another process, on the weights that the learner has now."""
 
+    def delivers(self, policy_id: str) -> bool:
+        """False if the policy's steps are to stay out of the batches, as with `deliver_frozen=False`."""
+
     def follow_league(self, timeout_s: float | None) -> None:
         """Tells the members of strategies and frozen policies that were changed in place.
 

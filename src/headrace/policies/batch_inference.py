@@ -120,7 +120,7 @@ def _observe(
     fresh = connectors.initial_state(rows)
     if state is None:
         return connectors.observe(obs, fresh, learn=False)
-    if rewards is None and connectors.use_rewards:
+    if rewards is None and connectors.uses_rewards:
         warnings.warn(
             "This policy's connectors show it the last reward, but compute_batch_actions was given no rewards, so it "
             "sees zeros. Pass rewards=, as env.step returned them.",

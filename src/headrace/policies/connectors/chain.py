@@ -105,7 +105,7 @@ class Connectors:
         self._structure = structure_of(observation_space)
 
     @property
-    def use_rewards(self) -> bool:
+    def uses_rewards(self) -> bool:
         return any(connector.uses_rewards for connector in self._before)
 
     def initial_state(self, n: int) -> Nest:
