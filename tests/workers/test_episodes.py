@@ -19,7 +19,7 @@ from headrace.core.episodes import RECORD, Episodes
 from headrace.testing import CountingEnv
 from headrace.workers.identity import Identity
 from tests.support import Numbering, Workers, kill, read_until
-from tests.workers.test_multi_agent import Comers, Turns
+from tests.workers.multi_agent.support import Comers, Turns
 
 
 def until_episodes(stream, count):

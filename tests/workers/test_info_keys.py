@@ -12,7 +12,7 @@ from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics
 import headrace
 from headrace import HeadraceError, RolloutWorker, sample_stream
 from headrace.testing import CountingEnv, CountingPolicy
-from tests.workers.test_multi_agent import STAYS, Comers, Turns
+from tests.workers.multi_agent.support import STAYS, Comers, Turns
 
 KEYS = {"cost": 0.0, "odd": -1, "won": False, "at": np.zeros(2, np.int32), "deep": {"t": 0}, "word": ""}
 

@@ -39,7 +39,12 @@ class _Match:
     tallies: dict[Agent, Tally] = field(default_factory=dict)
 
     def waiting(self) -> list[Agent]:
-        return [agent for agent, player in self.players.items() if player.row]
+        """Those whose next row may belong to the present round: all who wait for a turn, or are about to take it."""
+        to_act = self.to_act if isinstance(self.game, TurnBasedGame) else ()
+        return [agent for agent, player in self.players.items() if player.row or player in to_act]
+
+    def holds_rows(self) -> bool:
+        return any(player.row for player in self.players.values()) or any(self.stretch.held())
 
 
 class MultiAgentCollector:
@@ -68,7 +73,7 @@ class MultiAgentCollector:
 
     @property
     def holds_rows(self) -> bool:
-        return any(match.waiting() or match.stretch.held() for match in self._matches)
+        return any(match.holds_rows() for match in self._matches)
 
     def abandon(self) -> None:
         for match in self._matches:

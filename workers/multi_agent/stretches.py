@@ -18,7 +18,7 @@ _MOST_UNROLLS_WITHHELD = 4
 
 class Stretch(Protocol):
     def add(self, rows: list[Row], waiting: Callable[[], Collection[Agent]]) -> None:
-        """Takes the rows that one step of the env finished. `waiting` gives the agents whose rows are still open."""
+        """Takes the rows that one step of the env finished. `waiting` gives the agents that have more to come."""
 
     def is_full(self, length: int) -> bool: ...
 
@@ -61,7 +61,7 @@ class TeamStretch:
     """It ends after a number of rounds, so that the agents' rows can be lined up.
 
     A round holds at most one row of each agent, and of one episode only. In a parallel env it is one step. In a
-    turn-based one it ends when no other agent's row is open, or when one of its agents finishes a second row.
+    turn-based one it ends when no other agent has a row to come, or when one of its agents finishes a second row.
     """
 
     def __init__(self, next_team: Callable[[], int]) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from headrace.core import nest
+from headrace.core.checks import flag
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import Policy, PolicyOutput
 from headrace.core.nest import Array, Nest
@@ -62,8 +63,8 @@ def compute_batch_actions(
             raise OptionError("This policy has connectors, so state must be None, or what the last call returned.")
         seen, carried = _observe(connectors, seen, state, paid, starts, rows)
         own = state and state["policy"]
-    if explore is None:
-        explore = ((spec_of(policy) or PolicySpec()).config or {}).get("explore", True)
+    config = (spec_of(policy) or PolicySpec()).config or {}
+    explore = config.get("explore", True) if explore is None else flag("explore", explore)
     own = _restarted(own, caller.initial_state(rows), starts, rows)
     actions, own, extras = caller.act(seen, own, explore, action_mask, timestep, info or {})
     if (action_space := connectors.action_space if connectors else made_for.actions) is not None:

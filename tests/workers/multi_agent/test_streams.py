@@ -3,26 +3,14 @@
 from collections import Counter, defaultdict
 from functools import partial
 
-import numpy as np
 import pytest
 import ray
 from pettingzoo.classic import rps_v2
 
 import headrace
-from headrace.testing import CountingPolicy
+from tests.workers.multi_agent.support import constant, rows_of
 
 GAME = partial(rps_v2.env, max_cycles=4)
-
-
-def constant(action):
-    return CountingPolicy(config={"action": action})
-
-
-def rows_of(batch):
-    for policy_id, part in batch.items():
-        columns = {**part, "next_obs": part.next_obs()}
-        for row in np.flatnonzero(part["valid"]):
-            yield {"policy": policy_id} | {name: column[row] for name, column in columns.items()}
 
 
 def until(stream, condition):
