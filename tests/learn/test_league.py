@@ -1,17 +1,34 @@
-"""Runs the league as a user does. A deterministic run keeps the machine's speed out of it."""
+"""Runs the multi-agent examples as a user does. A deterministic run keeps the machine's speed out of it."""
 
 import json
 import subprocess
 import sys
 from pathlib import Path
 
-SCRIPT = Path(__file__).parents[2] / "scripts" / "examples" / "league_tictactoe.py"
+from headrace import parse_policy_specs_from_checkpoint
+
+SCRIPTS = Path(__file__).parents[2] / "scripts" / "examples"
 
 
-def test_the_win_rate_against_a_random_player_rises_with_more_snapshots_than_capacity():
-    flags = ["--num-workers=0", "--deterministic", "--json", "--generations=4", "--capacity=2", "--games=300"]
-    finished = subprocess.run([sys.executable, SCRIPT, *flags], capture_output=True, text=True)
+def run(script, *flags):
+    command = [sys.executable, SCRIPTS / script, "--num-workers=0", "--deterministic", "--json", *flags]
+    finished = subprocess.run(command, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
-    before, after = json.loads(finished.stdout.splitlines()[-1])
-    assert after["snapshots"] == 5
-    assert after["won"] > max(before["won"] + 0.2, 0.65)
+    return json.loads(finished.stdout.splitlines()[-1])
+
+
+def test_a_league_learns_retires_opponents_and_goes_on_in_a_new_process(tmp_path):
+    flags = ["--capacity=2", "--opponents=3", "--games=200", "--steps-per-generation=3000", f"--checkpoint={tmp_path}"]
+    untrained, stopped = run("league_tictactoe.py", "--generations=3", *flags)
+    resumed, last = run("league_tictactoe.py", "--generations=4", *flags)
+    assert resumed == stopped and len(set(stopped["win_rates"].values())) == 3
+    assert last["won"] > max(untrained["won"] + 0.2, 0.65)
+    assert last["agent_steps"] >= stopped["agent_steps"] + 6000
+    assert len(last["win_rates"]) == 3 and "exploiter-4" in last["win_rates"]
+    [saved] = tmp_path.iterdir()
+    assert parse_policy_specs_from_checkpoint(saved)[1].keys() == {"main", "exploiter", *last["win_rates"]}
+
+
+def test_mappo_beats_random_play_on_simple_spread():
+    result = run("mappo_spread.py", "--max-steps=100000", "--target-return=-66")
+    assert result["episode_return_mean"] >= -66 > -76 > result["random_return_mean"]
