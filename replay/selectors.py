@@ -34,6 +34,8 @@ class UniformSelector:
         self._ranges = [side for pair in sides for side in pair if side]
 
     def sample(self) -> int:
+        if len(self._ranges) == 1:
+            return self._random.choice(self._ranges[0])
         index = self._random.randrange(sum(map(len, self._ranges)))
         for held in self._ranges[:-1]:
             if index < len(held):
