@@ -15,6 +15,7 @@ from headrace.workers.connector_sync import ConnectorSync
 from headrace.workers.env_access import Setting
 from headrace.workers.identity import Identity
 from headrace.workers.multi_agent.editor import LeagueEditor
+from headrace.workers.multi_agent.league import League
 from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.plan import WorkerPlan
 from headrace.workers.policy_set import LeagueChange, NewPolicy, PolicySet, Serials, SinglePolicy
@@ -45,7 +46,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         """For a multi-agent env."""
         self.lock = threading.RLock()
         """Held while the league changes, or a worker is equipped from it."""
-        self._broadcast_keys: set[PartKey] = set()
+        self._serials_broadcast: dict[PartKey, int] = {}
         self._weights_fn = plan.settings.weights_fn
         self._evaluator: RolloutWorker[BatchT] | None = None
         self._evaluated: dict[str, Serials] = {}
@@ -182,17 +183,20 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         else:
             weights, connectors = self.policy_set.by_id(self.get_weights()), self.policy_set.connector_parts()
             parts = {**self.central_inference.publish(weights, connectors, version, timeout_s), **connectors}
-        return self._with_outdated_emptied(parts) if self.editor else parts
+        return self._with_outdated_emptied(parts, self.editor.league) if self.editor else parts
 
-    def _with_outdated_emptied(self, parts: dict[PartKey, Nest]) -> dict[PartKey, Nest]:
+    def _with_outdated_emptied(self, parts: dict[PartKey, Nest], league: League) -> dict[PartKey, Nest]:
         """A channel keeps a part until it is replaced, so None frees the weights of a frozen or removed policy."""
-        outdated = {key for key in self._broadcast_keys if self.policy_set.id_in(key[1]) is None}
-        self._broadcast_keys = (self._broadcast_keys - outdated) | parts.keys()
-        return dict.fromkeys(sorted(outdated)) | parts
+        sent, members = self._serials_broadcast, league.members
+        outdated = [key for key in sent if key[1] not in members or members[key[1]].serials.latest != sent[key]]
+        for key in outdated:
+            del sent[key]
+        sent |= {key: league.serials(key[1]).latest for key in parts}
+        return dict.fromkeys(outdated) | parts
 
     def merge_connector_updates(self, updates: Sequence[Mapping[str, Nest]]) -> None:
-        id_in = self.policy_set.id_in
-        self.connector_sync.merge([{key: own for name, own in one.items() if (key := id_in(name))} for one in updates])
+        unstamped = self.policy_set.unstamped
+        self.connector_sync.merge([{key: unstamped(key, own) for key, own in one.items()} for one in updates])
 
     def close(self) -> None:
         self._cleanup.close()

@@ -81,13 +81,13 @@ class PolicySet(Closing):
         """The serials at which a league's policies were added, removed ones too while they are still being played."""
         return ()
 
-    def part_name(self, policy_id: str) -> str:
-        """Names its weights and statistics on their way, so that none reach a policy that has changed meanwhile."""
-        return policy_id
+    def stamped(self, policy_id: str, value: Nest) -> Nest:
+        """Marks weights or statistics for their way, so that none reach a policy that has changed meanwhile."""
+        return value
 
-    def id_in(self, part_name: str) -> str | None:
-        """The inverse of `part_name`. None if the name is out of date."""
-        return part_name
+    def unstamped(self, policy_id: str, stamped: Nest) -> Nest:
+        """The inverse of `stamped`. None if the mark is out of date."""
+        return stamped
 
     def set_weights(self, weights: Nest) -> None:
         for policy_id, own in self.by_id(weights).items():
@@ -97,7 +97,7 @@ class PolicySet(Closing):
         return {policy_id: found for policy_id, policy in self.trained.items() if (found := connectors_of(policy))}
 
     def connector_parts(self) -> dict[PartKey, Nest]:
-        return {("connectors", self.part_name(key)): found.get_state() for key, found in self.connectors().items()}
+        return {("connectors", key): self.stamped(key, own.get_state()) for key, own in self.connectors().items()}
 
     def reseed(self, next_seed: Callable[[], int]) -> None:
         for policy in self.trained.values():

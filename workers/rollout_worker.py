@@ -264,10 +264,10 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def _load(self, parts: Mapping[PartKey, Nest], version: int) -> None:
         with entered(self._context):
-            for (kind, name), value in parts.items():
-                if (kind, name) == ALL_WEIGHTS:
-                    self.set_weights(value)
-                elif value is None or (policy_id := self._policies.id_in(name)) is None:
+            for (kind, policy_id), part in parts.items():
+                if (kind, policy_id) == ALL_WEIGHTS:
+                    self.set_weights(part)
+                elif (value := self._policies.unstamped(policy_id, part)) is None:
                     continue  # The policy has been frozen or removed since.
                 elif kind == "weights":
                     self.get_policy(policy_id).set_weights(value)
@@ -291,7 +291,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             batch,
             None if altered and isinstance(batch, SampleBatch) else self._collector.finished_episodes(),
             self._collector.league_facts(batch),
-            {policies.part_name(key): connectors.drain_updates() for key, connectors in policies.connectors().items()},
+            {key: policies.stamped(key, own.drain_updates()) for key, own in policies.connectors().items()},
             self._recorder.buffer_size if self._recorder else 0,
             self._identity.timestep,
             self._info_columns.unseen() if self._info_columns.keys else None,

@@ -23,6 +23,7 @@ from headrace.aggregator.ledger import Ledger
 from headrace.aggregator.serving.packing import Packer
 from headrace.core import nest
 from headrace.core.errors import StorageError
+from headrace.core.interfaces import LeagueFacts
 from headrace.policies.storage.state_file import read_state, write_state
 from headrace.replay.offline import thrift
 from headrace.replay.offline.parquet_seal import split_footer
@@ -178,13 +179,17 @@ def json_lines(folder):
 
 
 def saved_state(path):
-    """With small arrays, compressed and raw blocks, a kept fragment and several policies."""
+    """With small arrays, compressed and raw blocks, a kept fragment with a share, several policies and teams."""
     ring, packer = ReplayRing(8, seed=0), Packer("w", 3)
     ring.keep(packer.pack(Steps("nested").fragment(3), 0))
     ring.add(packer.pack(Steps("large image", num_envs=1).fragment(3), 1))
     ring.add(packer.pack(headrace.MultiAgentBatch({"a": Steps().fragment(3), "b": Steps("scalar").fragment(3)}), 2))
+    team = {name: Steps().fragment(3) for name in "cd"}
+    for part in team.values():
+        part["team"] = np.arange(part.count) // 3
+    ring.add(packer.pack(headrace.MultiAgentBatch(team), 2, league=LeagueFacts(in_teams=True)))
     ledger = Ledger().state() | {"episodes": [(1.5, 3)], "timesteps": [(1, 30)]}
-    state.save_state(path, state.State(1, 2, ledger, [ring.state()]))
+    state.save_state(path, state.State(1, 2, ledger, [ring.state()._replace(share=0.5)]))
     return path
 
 
@@ -196,10 +201,10 @@ def used(path):
     found = [np.int64(run), np.int64(loaded.weights_version), json.dumps(loaded.ledger)]
     for ring in loaded.rings:
         ReplayRing(8).load(ring)
-        found.append(str(ring.random_state))
+        found.append(str((ring.random_state, ring.share)))
         for selection in (selection for fragment in (*ring.kept, *ring.fragments) for selection in fragment.selections):
             batch = decode([selection._replace(unrolls=selection.unrolls._replace(policy_id=None))])
-            found.append([batch.parts, str(selection.unrolls.policy_id), selection.steps])
+            found.append([batch.parts, str(selection.unrolls.policy_id), selection.steps, selection.team_left])
     return found
 
 

@@ -150,8 +150,10 @@ class CentralInference:
     ) -> Mapping[PartKey, Nest]:
         """Returns what the workers get in the weights' place: word that an initial state may have changed with them."""
         self._version = version
-        by_id = {self._policies.id_in(name) or name: part for (_, name), part in connector_parts.items()}
-        served = {("connectors", self._enrolled[policy_id][1]): part for policy_id, part in by_id.items()}
+        served = {
+            (kind, self._enrolled[policy_id][1]): self._policies.unstamped(policy_id, part)
+            for (kind, policy_id), part in connector_parts.items()
+        }
         self._send(self._snapshotter, weights, served, timeout_s)
         recurrent = {policy_id: version for policy_id in weights if policy_id in self._recurrent}
         return self._policies.weight_parts(recurrent) if recurrent else {}

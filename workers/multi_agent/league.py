@@ -114,14 +114,14 @@ class League(PolicySet):
         return weights
 
     def weight_parts(self, weights: Mapping[str, Nest]) -> dict[PartKey, Nest]:
-        return {("weights", self.part_name(policy_id)): own for policy_id, own in weights.items()}
+        return {("weights", policy_id): self.stamped(policy_id, own) for policy_id, own in weights.items()}
 
-    def part_name(self, policy_id: str) -> str:
-        return f"{policy_id}/{self.serials(policy_id).latest}"  # No id holds a slash.
+    def stamped(self, policy_id: str, value: Nest) -> Nest:
+        return self.serials(policy_id).latest, value
 
-    def id_in(self, part_name: str) -> str | None:
-        policy_id = part_name.rpartition("/")[0]
-        return policy_id if policy_id in self.members and self.part_name(policy_id) == part_name else None
+    def unstamped(self, policy_id: str, stamped: Nest) -> Nest:
+        member = self.members.get(policy_id)
+        return stamped[1] if stamped and member and member.serials.latest == stamped[0] else None
 
     def reseed(self, next_seed: Callable[[], int]) -> None:
         super().reseed(next_seed)

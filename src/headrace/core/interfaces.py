@@ -121,7 +121,7 @@ class Aggregator(Protocol[BatchT]):
 # Weights
 
 PartKey: TypeAlias = tuple[str, str]
-"""A kind, such as "weights" or "connectors", and a name for the policy."""
+"""A kind, such as "weights" or "connectors", and a policy's id."""
 ALL_WEIGHTS: PartKey = ("weights", "")
 """Stands for whatever the worker's `set_weights` takes."""
 

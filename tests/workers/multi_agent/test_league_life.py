@@ -261,6 +261,23 @@ def test_a_policy_that_is_frozen_leaves_the_batches_at_once_and_comes_back_when_
             balanced(stream)
 
 
+def test_the_weights_channel_holds_one_part_a_policy_and_no_weights_of_a_frozen_one():
+    with league("rock", mlp) as stream:
+        for trained in ["rock", "main"] * 10:
+            stream.workers.set_policies_to_train([trained])
+            stream.broadcast_new_weights()
+        parts = stream._channel.newer_than(-1).parts
+    assert {key: part.content.load() is None for (_, key), part in parts.items()} == {"main": False, "rock": True}
+
+
+def test_weights_that_were_broadcast_before_a_freeze_do_not_undo_it():
+    with league("rock", broadcast_interval=99) as stream:
+        stream.broadcast_new_weights()  # The worker loads these only as it next samples.
+        stream.workers.local_worker().get_policy("main").action = 1
+        stream.workers.set_policies_to_train([])
+        assert actions_by_policy(stream) == {"main": {1}, "rock": {0}}
+
+
 def test_weights_from_weights_fn_are_frozen_and_saved(tmp_path):
     weights = {"main": mlp(1).get_weights()}
     with league("rock", mlp, weights_fn=lambda: weights, broadcast_interval=1) as stream:
