@@ -104,7 +104,8 @@ def test_connectors_that_read_rewards_warn_if_none_are_given():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"obs": np.zeros(3)}, "obs"),
+        ({"obs": np.zeros(3)}, "one observation, not a batch"),
+        ({"obs": np.zeros((2, 4))}, r"has shape \(2, 4\)"),
         ({"obs": 1.5}, "must be a batch"),
         ({"obs": np.zeros((0, 3))}, "no rows"),
         ({"obs": np.zeros((4, 3)), "rewards": np.zeros(4)}, "for 4 observations"),

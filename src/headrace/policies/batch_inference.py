@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from headrace.core import nest
 from headrace.core.checks import flag
-from headrace.core.errors import OptionError
+from headrace.core.errors import BatchError, OptionError
 from headrace.core.interfaces import Policy, PolicyOutput
 from headrace.core.nest import Array, Nest
 from headrace.policies.calling import PolicyCaller, check_is_policy
@@ -84,9 +84,24 @@ def _conformed(space: Space | None, obs: Nest) -> tuple[Nest, int]:
         raise OptionError(f"obs must be a batch with a row for each observation, not {obs!r:.80}.") from error
     if not rows:
         raise OptionError("obs has no rows.")
-    if isinstance(obs, list):
-        return nest.stack(obs) if space is None else batched(space, obs), rows
-    return obs if space is None else conformer(space, "obs")(obs, (rows,)), rows
+    if space is None:
+        return nest.stack(obs) if isinstance(obs, list) else obs, rows
+    try:
+        return batched(space, obs) if isinstance(obs, list) else conformer(space, "obs")(obs, (rows,)), rows
+    except BatchError as error:
+        if _is_single(space, obs):
+            raise OptionError(
+                "obs is one observation, not a batch. Pass [obs], or use local_policy_inference."
+            ) from error
+        raise
+
+
+def _is_single(space: Space, obs: Nest) -> bool:
+    try:
+        conformer(space, "obs")(obs, ())
+    except BatchError:
+        return False
+    return True
 
 
 def _mask_in(space: Space | None, obs: Nest, info: Mapping[str, Nest], rows: int) -> Nest:
