@@ -88,6 +88,8 @@ class BaseFleet(Closing):
             evaluator.close()
 
     def delivers(self, policy_id: str) -> bool:
+        if self._local.editor and policy_id in self._local.editor.removed:
+            return False
         return self._plan.worker.deliver_frozen or policy_id in self._local.policy_set.trained
 
     def for_workers(self, mapping: PolicyMapping) -> PolicyMapping:

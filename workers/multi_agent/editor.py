@@ -49,6 +49,8 @@ class LeagueEditor(Closing):
         self.league = League(config, info, 0, seed, adopt=True)
         self.retired: list[tuple[str, int]] = []
         """The policies and serials whose rows are no longer wanted, until the fleet takes them."""
+        self.removed: set[str] = set()
+        """The ids that were freed, and have not been taken again."""
         self._deliver_frozen, self._weights_fn = config.deliver_frozen, weights_fn
         self._given_map = given if isinstance(given, PolicyMap) else None
         self._origins: dict[str, _Origin] = {}
@@ -71,6 +73,7 @@ class LeagueEditor(Closing):
     def add(self, policy_id: str, given: PolicyLike, train: bool, mapping: PolicyMapping) -> None:
         self._add(policy_id, given, train, _Origin(), mapping)
         self._withdrawn.discard(policy_id)
+        self.removed.discard(policy_id)
         if self._given_map is not None:
             self._given_map.added_to_copies.add(policy_id)
 
@@ -98,6 +101,7 @@ class LeagueEditor(Closing):
 
     def remove(self, policy_id: str) -> None:
         self._retire(policy_id)
+        self.removed.add(policy_id)
         self._forget_objects(policy_id)
         if self._given_map is not None:
             self._given_map.added_to_copies.discard(policy_id)

@@ -13,7 +13,7 @@ from headrace.core.errors import OptionError, OptionTypeError
 from headrace.policies.fit import MadeFor, Spaces
 from headrace.policies.strategy import StrategySpec
 from headrace.workers.envs import Agent, EnvInfo
-from headrace.workers.multi_agent.strategies import contents, strategies_in, take_over
+from headrace.workers.multi_agent.strategies import Found, contents, strategies_in, take_over
 
 logger = logging.getLogger("headrace")
 
@@ -84,9 +84,14 @@ class PolicyMapping:
         self._with_episode = None if mapping_fn is None else _with_episode(mapping_fn)
         self.waiting: frozenset[str] = frozenset()
         """Members of its strategies that are no policies yet. They are not drawn."""
-        self._strategies = strategies_in(mapping_fn)
+        self._found = strategies_in(mapping_fn)
+        self._strategies = self._found.strategies
         self._contents = list(map(contents, self._strategies))
         self._made_in = _THIS_PROCESS
+
+    def __getstate__(self) -> dict[str, object]:
+        """The paths to the strategies may lead through anything."""
+        return vars(self) | {"_found": Found([], [])}
 
     def __setstate__(self, state: Mapping[str, object]) -> None:
         vars(self).update(state)
@@ -94,7 +99,12 @@ class PolicyMapping:
             take_over(self.mapping_fn, self._strategies)
 
     def has_changed(self) -> bool:
-        """Whether one of its strategies was changed in place since this was made."""
+        """Whether one of its strategies was changed in place, or replaced, since this was made."""
+        if not self._found.is_in_place():
+            found = strategies_in(self.mapping_fn)
+            if set(map(id, found.strategies)) != set(map(id, self._strategies)):
+                return True
+            self._found = found
         return list(map(contents, self._strategies)) != self._contents
 
     def renewed(self, known: Collection[str]) -> "PolicyMapping":

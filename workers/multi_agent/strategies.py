@@ -3,30 +3,54 @@
 import gc
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from types import CodeType, FunctionType, ModuleType
+from typing import NamedTuple, cast
 
 from headrace.policies.strategy import StrategySpec
 
 # A function may lead to all of a program, and what it uses is near.
 _MOST_OBJECTS = 20_000
+_MOST_FROM_ONE = 500
 _DEEPEST = 8
 
 
-def strategies_in(function: object) -> list[StrategySpec]:
-    """Those in its closure, its defaults, the globals that it names, its own object, and so on. The nearest first."""
-    found: list[StrategySpec] = []
-    seen, waiting = {id(function): function}, deque([(function, 0)])
+class Found(NamedTuple):
+    strategies: list[StrategySpec]
+    """The nearest first."""
+    paths: list[tuple[object, ...]]
+    """For each, the objects that lead from the function to it."""
+
+    def is_in_place(self) -> bool:
+        """False if a strategy may have been replaced, as by an assignment. It is much quicker than a new search."""
+        held: dict[int, set[int]] = {}
+        for path in self.paths:
+            for holder, value in pairwise(path):
+                if id(holder) not in held:
+                    held[id(holder)] = set(map(id, _referents(holder)))
+                if id(value) not in held[id(holder)]:
+                    return False
+        return True
+
+
+def strategies_in(function: object) -> Found:
+    """Those in its closure, its defaults, the globals that it names, its own object, and so on."""
+    found, seen = Found([], []), {id(function): function}
+    waiting: deque[tuple[object, ...]] = deque([(function,)])
     while waiting:
-        value, depth = waiting.popleft()
-        if isinstance(value, StrategySpec):
-            found.append(value)
-        elif depth < _DEEPEST:
-            for other in _referents(value):
-                if len(seen) >= _MOST_OBJECTS:
-                    break
-                if id(other) not in seen and gc.is_tracked(other):
-                    seen[id(other)] = other
-                    waiting.append((other, depth + 1))
+        path = waiting.popleft()
+        # A long history that the function's object keeps must not use up the search.
+        room = min(_MOST_FROM_ONE, _MOST_OBJECTS - len(seen)) if len(path) < _DEEPEST else 0
+        for other in _referents(path[-1]):
+            if id(other) in seen:
+                continue
+            if issubclass(type(other), StrategySpec):
+                seen[id(other)] = other
+                found.strategies.append(cast("StrategySpec", other))
+                found.paths.append((*path, other))
+            elif room > 0 and gc.is_tracked(other):
+                seen[id(other)], room = other, room - 1
+                waiting.append((*path, other))
     return found
 
 
@@ -64,9 +88,15 @@ def take_over(function: object, sent: Sequence[StrategySpec]) -> None:
 
     A function of a module is pickled as its name alone, so here it reads what the import made.
     """
-    own = strategies_in(function)
+    own = strategies_in(function).strategies
     unused = [one for one in sent if not any(one is other for other in own)]
-    for strategy in own:
-        if not any(strategy is one for one in sent) and (alike := [one for one in unused if one.id == strategy.id]):
+    unmatched = []
+    for strategy in [one for one in own if not any(one is other for other in sent)]:
+        if alike := [one for one in unused if one.id == strategy.id]:
             unused = [one for one in unused if one is not alike[0]]
             vars(strategy).update(vars(alike[0]))
+        else:
+            unmatched.append(strategy)
+    if len(unmatched) == len(unused):  # These were replaced by strategies with other ids.
+        for strategy, replacement in zip(unmatched, unused, strict=True):
+            vars(strategy).update(vars(replacement))

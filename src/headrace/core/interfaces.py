@@ -295,7 +295,7 @@ class Fleet(Protocol):
         """Plays in another process, on the weights that the learner has now."""
 
     def delivers(self, policy_id: str) -> bool:
-        """False if the policy's steps are to stay out of the batches, as with `deliver_frozen=False`."""
+        """False if the policy's steps are to stay out of the batches: it was removed, or `deliver_frozen` forbids."""
 
     def follow_league(self, timeout_s: float | None) -> None:
         """Tells the members of strategies and frozen policies that were changed in place.

@@ -7,6 +7,7 @@ import weakref
 from collections import Counter, defaultdict
 from functools import partial
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ import headrace
 from headrace import HeadraceError, MLPPolicy, OptionError, PolicySpec, RandomPolicy, StrategySpec
 from headrace.connectors import FlattenObservations, NormalizeObservations
 from headrace.testing import CountingPolicy
+from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from tests.support import balanced, read_until
 from tests.workers.multi_agent import pool_in_a_module
 from tests.workers.multi_agent.support import SMALL, actions_by_policy, against, constant, duel, mlp, rows_of
@@ -129,6 +131,19 @@ def test_an_episode_under_way_ends_against_the_removed_policy_even_if_its_id_is_
         assert balanced(stream)["num_steps_dropped"] == 3
     assert [vars_of(episode.agents["player_1"]) for episode in (first, second)] == [("rock", 5, 5), ("rock", -5, 5)]
     assert Counter(row["policy"] for row in rows if row["eps_id"] == first.eps_id) == {"main": 3}
+
+
+def test_a_stream_that_was_saved_before_a_removal_does_not_bring_the_rows_back(tmp_path):
+    options = {"policies": ["main", "rock", "paper"], "policy_mapping_fn": against(pool := both()), "num_workers": 0}
+    with headrace.WorkerSet(partial(rps_v2.parallel_env, max_cycles=5), seed=0, **options) as workers:
+        with headrace.SimpleAggregator(workers, train_batch_size=100, **REPLAY) as stream:
+            assert len(actions_by_policy(stream, 10)) == 3
+            stream.save(tmp_path / "state")
+        pool.remove("rock")
+        workers.remove_policy("rock")
+        with headrace.SimpleAggregator(workers, resume_from=tmp_path / "state", **REPLAY) as stream:
+            batch = stream.next_batch()
+    assert batch.keys() == {"main", "paper"} and batch["paper"]["replayed"].any()
 
 
 def test_a_team_leaves_with_a_removed_policy():
@@ -337,6 +352,27 @@ def test_a_change_to_a_strategy_or_a_frozen_policy_reaches_the_workers(ray_clust
     pool = pool_in_a_module.POOL if kind == "module" else both()
     mapping = {"closure": against(pool), "method": Seating(pool).seat, "module": pool_in_a_module.seat}[kind]
     check_changes_in_place(mapping, pool, **WAYS["central" if kind == "method" else "workers"])
+
+
+@pytest.mark.parametrize("kind", ["method", "module"])
+def test_a_strategy_that_is_replaced_by_another_reaches_the_workers(ray_cluster, monkeypatch, kind):
+    seating = Seating(StrategySpec("pool", ["rock"]))
+    monkeypatch.setattr(pool_in_a_module, "POOL", StrategySpec("pool", ["rock"]))
+    mapping = seating.seat if kind == "method" else pool_in_a_module.seat
+    with league(None, policy_mapping_fn=mapping, num_workers=1) as stream:
+        settles_on(stream, {"main": {2}, "rock": {0}})
+        seating.pools["player_1"] = pool_in_a_module.POOL = StrategySpec("another", ["paper"])
+        settles_on(stream, {"main": {2}, "paper": {1}})
+
+
+def test_a_strategy_is_followed_beside_a_long_history_and_only_when_it_changes():
+    state = SimpleNamespace(history=[[step] for step in range(30_000)], seating=Seating(pool := both()))
+    mapping = PolicyMapping(lambda agent: state.seating.seat(agent))
+    state.history.append([])
+    state.seating = Seating(pool)
+    assert not mapping.has_changed()
+    pool.set_probabilities([1, 0])
+    assert mapping.has_changed()
 
 
 def test_a_member_that_is_no_policy_yet_is_not_drawn_and_gets_one_warning(caplog):
