@@ -70,15 +70,15 @@ class Opponents:
         self.strategy.set_probabilities(hardness / hardness.sum())
 
     def add(self, workers: headrace.WorkerSet, name: str, policy: headrace.TorchPolicy, most: int) -> None:
-        """The one that is easiest to beat makes room."""
-        weakest = max(self.win_rates, key=self.win_rates.get)
+        """Those that are easiest to beat make room."""
+        hardest_first = sorted(self.win_rates, key=self.win_rates.get)
         self.win_rates[name] = 0.5
         self.strategy.add(name)
         workers.add_policy(name, policy)
-        if len(self.win_rates) > most:
-            del self.win_rates[weakest]
-            self.strategy.remove(weakest)
-            workers.remove_policy(weakest)
+        for weak in hardest_first[most - 1 :]:
+            del self.win_rates[weak]
+            self.strategy.remove(weak)
+            workers.remove_policy(weak)
 
 
 def impala_loss(policy: headrace.TorchPolicy, batch: dict) -> torch.Tensor:
@@ -166,7 +166,7 @@ def train(args: argparse.Namespace, writer: Any = None) -> list[dict]:
         """All the others are frozen, so each batch holds this policy's steps alone."""
         stream.workers.set_policies_to_train([name])
         stream.workers.set_policy_mapping_fn(partial(seating, name, opponent))
-        enough = stream.stats()["num_steps_delivered"] + args.steps_per_generation
+        enough = stream.stats()["num_steps_delivered"] + args.steps_per_generation // 2
         while stream.stats()["num_steps_delivered"] < enough:
             optimisers[name].zero_grad()
             impala_loss(policies[name], headrace.to_torch(stream.next_batch()[name].time_major())).backward()
@@ -175,9 +175,11 @@ def train(args: argparse.Namespace, writer: Any = None) -> list[dict]:
             if writer:
                 log(writer, stream, episodes)
 
-    def report() -> None:
+    def report(generation: int) -> None:
         shares, steps = against_random(policies["main"], args.games, args.seed), stream.stats()["num_steps_delivered"]
-        results.append(shares | {"agent_steps": steps, "win_rates": dict(opponents.win_rates)})
+        results.append(
+            shares | {"snapshots": generation + 1, "agent_steps": steps, "win_rates": dict(opponents.win_rates)}
+        )
         told = "  ".join(f"{name} {share:6.1%}" for name, share in shares.items())
         print(
             f"{time.monotonic() - began:5.1f} s  {steps:>8,} steps  {len(opponents.win_rates):3} opponents  {told}",
@@ -200,7 +202,7 @@ def train(args: argparse.Namespace, writer: Any = None) -> list[dict]:
         seed=args.seed,
         resume_from=saved and saved / "stream.zip",
     ) as stream:
-        report()
+        report(progress["generation"])
         for generation in range(progress["generation"] + 1, args.generations + 1):
             opponents.reweigh()
             learn("main", opponents.strategy)
@@ -211,7 +213,7 @@ def train(args: argparse.Namespace, writer: Any = None) -> list[dict]:
             if args.checkpoint:
                 save(args.checkpoint, generation, stream, opponents)
             if generation % 4 == 0 or generation == args.generations:
-                report()
+                report(generation)
     return results
 
 
@@ -221,7 +223,7 @@ def main() -> None:
     parser.add_argument("--num-workers", type=int, default=2, help="0 samples in this process, without Ray")
     parser.add_argument("--generations", type=int, default=16, help="how many snapshots of the main policy to take")
     parser.add_argument("--opponents", type=int, default=8, help="the most snapshots in the league")
-    parser.add_argument("--steps-per-generation", type=int, default=4000, help="moves of the policy that is learning")
+    parser.add_argument("--steps-per-generation", type=int, default=8000, help="moves of both players")
     parser.add_argument("--capacity", type=int, default=4, help="policies that stay in a worker's memory when idle")
     parser.add_argument("--games", type=int, default=500, help="games of each match against the random player")
     parser.add_argument("--deterministic", action="store_true", help="make the run repeatable")
@@ -229,6 +231,8 @@ def main() -> None:
     parser.add_argument("--logdir", metavar="DIR", help="write for TensorBoard (needs tensorboard)")
     parser.add_argument("--json", action="store_true", help="end with the results as one line of JSON")
     args = parser.parse_args()
+    if args.opponents < 1:
+        parser.error("--opponents must be at least 1")
     if args.logdir and not find_spec("tensorboard"):
         parser.error("--logdir needs tensorboard: pip install tensorboard")
     if args.logdir:

@@ -18,13 +18,18 @@ def run(script, *flags):
 
 
 def test_a_league_learns_retires_opponents_and_goes_on_in_a_new_process(tmp_path):
-    flags = ["--capacity=2", "--opponents=3", "--games=200", "--steps-per-generation=3000", f"--checkpoint={tmp_path}"]
-    untrained, stopped = run("league_tictactoe.py", "--generations=3", *flags)
-    resumed, last = run("league_tictactoe.py", "--generations=4", *flags)
-    assert resumed == stopped and len(set(stopped["win_rates"].values())) == 3
-    assert last["won"] > max(untrained["won"] + 0.2, 0.65)
-    assert last["agent_steps"] >= stopped["agent_steps"] + 6000
-    assert len(last["win_rates"]) == 3 and "exploiter-4" in last["win_rates"]
+    flags = ["--capacity=2", "--games=300", f"--checkpoint={tmp_path}"]
+    untrained, stopped = run("league_tictactoe.py", "--generations=4", *flags)
+    assert stopped["snapshots"] == 5
+    assert stopped["won"] > max(untrained["won"] + 0.2, 0.65)
+    assert "exploiter-4" in stopped["win_rates"] and stopped["win_rates"]["main-0"] > 0.6
+
+    resumed, last = run(
+        "league_tictactoe.py", "--generations=5", "--opponents=3", "--steps-per-generation=1000", *flags
+    )
+    assert resumed == stopped
+    assert last["snapshots"] == 6 and last["agent_steps"] >= stopped["agent_steps"] + 500
+    assert len(last["win_rates"]) == 3 and "main-5" in last["win_rates"] and "main-0" not in last["win_rates"]
     [saved] = tmp_path.iterdir()
     assert parse_policy_specs_from_checkpoint(saved)[1].keys() == {"main", "exploiter", *last["win_rates"]}
 
