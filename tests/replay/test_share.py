@@ -1,6 +1,7 @@
 """`fill_replay(share=)`. A demonstration's action is 9, and a fresh one's is 0."""
 
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -52,6 +53,11 @@ def test_a_share_covers_earlier_and_later_calls_and_is_resumed(tmp_path):
         stream.fill_replay(recording(tmp_path / "third", 10))
         stream.save(tmp_path / "state")
     with counting(resume_from=tmp_path / "state") as stream:
+        assert late_share(stream) == pytest.approx(0.75, abs=0.01)
+
+
+def test_a_share_that_was_saved_in_format_version_1_still_holds():
+    with counting(resume_from=Path(__file__).parents[1] / "fixtures" / "aggregator_state_v1_share.zip") as stream:
         assert late_share(stream) == pytest.approx(0.75, abs=0.01)
 
 

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from functools import partial
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -163,6 +164,12 @@ def check_delivered_dropped_and_replayed_whole(tmp_path, **options):
 @pytest.mark.parametrize("options", [{}, {"max_policy_lag": 1}], ids=["no lag bound", "lag bound"])
 def test_a_team_is_delivered_dropped_replayed_and_resumed_whole(tmp_path, options):
     check_delivered_dropped_and_replayed_whole(tmp_path, num_workers=0, **options)
+
+
+def test_teams_that_were_saved_in_format_version_1_still_open_whole():
+    saved = Path(__file__).parents[2] / "fixtures" / "aggregator_state_v1_teams.zip"
+    with headrace.sample_stream(SPREAD, **MIXED, resume_from=saved, num_workers=0) as stream:
+        assert whole_teams(stream, 1)["replayed"]
 
 
 def test_a_team_stays_whole_through_a_tree(ray_cluster, tmp_path):
