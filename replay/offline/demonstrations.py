@@ -11,7 +11,7 @@ from headrace.core.batch import SampleBatch
 from headrace.core.columns import POSITION, episode_ends
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.nest import Array, Nest
-from headrace.replay.offline.episode_joiner import EpisodeJoiner, EpisodeRows
+from headrace.replay.offline.episodes.joiner import EpisodeJoiner, EpisodeRows
 from headrace.replay.offline.location import Location
 from headrace.replay.offline.reader import read_recording
 from headrace.replay.offline.rows import BOOKKEEPING, Rows, concatenate, count, leaf_at, take

@@ -7,9 +7,9 @@ from functools import partial
 from headrace.core.batch import SampleBatch
 from headrace.core.errors import MissingExtraError, StorageError
 from headrace.replay.offline.extras import pa, pafs
-from headrace.replay.offline.json_reader import read_json
+from headrace.replay.offline.jsonl.reader import read_json
 from headrace.replay.offline.location import Filesystem, Location, Place, locate
-from headrace.replay.offline.parquet_reader import read_parquet
+from headrace.replay.offline.parquet.reader import read_parquet
 from headrace.replay.offline.rows import Rows
 
 _MOST_FETCHED_BYTES = 96 << 20

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 
 from headrace.core import nest
-from headrace.replay.offline.episode_joiner import MOST_OPEN_EPISODES, split_runs
+from headrace.replay.offline.episodes.joiner import MOST_OPEN_EPISODES, split_runs
 from headrace.replay.offline.location import Filesystem, Location, locate
 from headrace.replay.offline.reader import find_files, read_file
 from headrace.replay.offline.rows import BOOKKEEPING, Rows

@@ -24,8 +24,8 @@ from headrace.aggregator.serving.packing import Packer
 from headrace.core import nest
 from headrace.core.errors import StorageError
 from headrace.policies.storage.state_file import read_state, write_state
-from headrace.replay.offline import thrift
-from headrace.replay.offline.parquet_seal import split_footer
+from headrace.replay.offline.parquet import thrift
+from headrace.replay.offline.parquet.seal import split_footer
 from headrace.replay.ring import ReplayRing
 from tests.fuzz.mutations import damage, flip, garble, mutate
 from tests.replay.offline.conftest import Steps

@@ -11,9 +11,9 @@ import pytest
 from headrace import Recorder, read_recording
 from headrace.core import nest
 from headrace.core.errors import StorageError
-from headrace.replay.offline import parquet_fields as f
-from headrace.replay.offline import thrift
-from headrace.replay.offline.parquet_seal import split_footer
+from headrace.replay.offline.parquet import fields as f
+from headrace.replay.offline.parquet import thrift
+from headrace.replay.offline.parquet.seal import split_footer
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 NAMES = ["steps.parquet", "episodes.parquet", "steps.jsonl", "episodes.jsonl"]

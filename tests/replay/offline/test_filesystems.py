@@ -17,7 +17,7 @@ from moto.server import ThreadedMotoServer
 
 from headrace import HeadraceError, Recorder
 from headrace.core.errors import ResourceError, StorageError
-from headrace.replay.offline import background
+from headrace.replay.offline.writing import background
 
 
 class Flaky(LocalFileSystem):

@@ -7,7 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from headrace import Recorder, read_recording
-from headrace.replay.offline import episode_cells, episode_joiner, parquet_file
+from headrace.replay.offline.episodes import cells as episode_cells
+from headrace.replay.offline.episodes import joiner as episode_joiner
+from headrace.replay.offline.parquet import builder as parquet_file
 from tests.fuzz.files import without_seal
 from tests.support import run_script
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from headrace import HeadraceError, MultiAgentBatch, Recorder, SampleBatch, read_recording
 from headrace.core import nest
-from headrace.replay.offline import episode_joiner as episodes
+from headrace.replay.offline.episodes import joiner as episodes
 from headrace.replay.offline.recorder import new_run_id
 
 FORMATS = [{"write_method": m, "write_episodes": e} for m in ("parquet", "json") for e in (False, True)]

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from io import BytesIO
 from typing import NamedTuple
 
-from headrace.replay.offline import parquet_fields as f
-from headrace.replay.offline import thrift
-from headrace.replay.offline.thrift import I32, I64, LIST, STRUCT, Struct, varint
+from headrace.replay.offline.parquet import fields as f
+from headrace.replay.offline.parquet import thrift
+from headrace.replay.offline.parquet.thrift import I32, I64, LIST, STRUCT, Struct, varint
 
 
 class Chunk(NamedTuple):

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from headrace.core import json_seal
 from headrace.core.errors import StorageError
 from headrace.replay.offline.extras import pa
-from headrace.replay.offline.json_file import HEADER_KEY
+from headrace.replay.offline.jsonl.builder import HEADER_KEY
 
 Opener: TypeAlias = Callable[[], "pa.NativeFile"]
 

@@ -10,12 +10,12 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.checks import whole_number
 from headrace.core.nest import Array
-from headrace.replay.offline import parquet_fields, parquet_seal, pixels
-from headrace.replay.offline.arrow import empty_lists, leaf_to_arrow, to_arrow
+from headrace.replay.offline.parquet import fields, pixels, seal
+from headrace.replay.offline.parquet.arrow import empty_lists, leaf_to_arrow, to_arrow
 from headrace.replay.offline.content import Content, off_heap
 from headrace.replay.offline.extras import pa, pq
-from headrace.replay.offline.long_cell import LongCell
-from headrace.replay.offline.parquet_pages import Chunk, levels, page_header, run, with_chunks
+from headrace.replay.offline.episodes.long_cell import LongCell
+from headrace.replay.offline.parquet.pages import Chunk, levels, page_header, run, with_chunks
 from headrace.replay.offline.rows import NULLABLE, Rows, count, in_file_order, take
 from headrace.replay.offline.shifted import ShiftedObs
 
@@ -82,8 +82,8 @@ class ParquetFile:
         if codec := self._codec_of(self._leaves[0]):  # Frames of zstd may follow one another.
             pieces = chain([head], cell.pieces(once=True))
             body = Content([off_heap(codec.compress(piece, asbytes=True)) for piece in pieces])
-        encodings = parquet_fields.PLAIN, parquet_fields.RLE, parquet_fields.RLE
-        header = page_header(parquet_fields.DATA_PAGE, raw_size, len(body), body.crc32(), (1, *encodings))
+        encodings = fields.PLAIN, fields.RLE, fields.RLE
+        header = page_header(fields.DATA_PAGE, raw_size, len(body), body.crc32(), (1, *encodings))
         self._long_pages[self._groups - 1] = Content([header, body]), len(header) + raw_size
         self._long_bytes += len(header) + len(body)
 
@@ -135,12 +135,12 @@ class ParquetFile:
         self._writer.add_key_value_metadata({HEADER_KEY: header, "ARROW:schema": base64.b64encode(schema.serialize())})
         self._writer.close()
         data = memoryview(self._sink.getvalue()).cast("B")
-        body, footer = parquet_seal.split_footer(data)
+        body, footer = seal.split_footer(data)
         start = len(body)
         for group, (page, raw_size) in self._long_pages.items():
             self._chunks[group, 0] = Chunk(1, raw_size, start, start, start + len(page))
             start += len(page)
         pages = Content([body, *[page for page, _ in self._long_pages.values()]])
-        return parquet_seal.sealed(
+        return seal.sealed(
             pages, with_chunks(footer, self._chunks) if self._chunks else footer, bytes(data[-4:])
         )

@@ -10,11 +10,11 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.errors import StorageError
 from headrace.core.nest import Nest
-from headrace.replay.offline import rllib_columns
-from headrace.replay.offline.episode_cells import unpack_episode
-from headrace.replay.offline.json_file import HEADER_KEY
-from headrace.replay.offline.json_lines import FIRST_HAND, Opener, checked_lines
-from headrace.replay.offline.pickled_cells import is_pickled, unpickle
+from headrace.replay.offline.rllib import columns as rllib_columns
+from headrace.replay.offline.episodes.cells import unpack_episode
+from headrace.replay.offline.jsonl.builder import HEADER_KEY
+from headrace.replay.offline.jsonl.lines import FIRST_HAND, Opener, checked_lines
+from headrace.replay.offline.rllib.pickled_cells import is_pickled, unpickle
 from headrace.replay.offline.rows import Header, Rows, count, restore
 
 _BATCH_CHARACTERS = 1 << 20

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from headrace.core.errors import ResourceError, StorageError
-from headrace.replay.offline.file_splitter import WholeFile
+from headrace.replay.offline.writing.file_splitter import WholeFile
 
 _MOST_QUEUED_BYTES = 64 << 20
 _JOB_OVERHEAD = 4096

@@ -11,7 +11,7 @@ from headrace.core import json_seal, nest
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
 from headrace.replay.offline.content import Content
-from headrace.replay.offline.long_cell import InBase64, LongCell
+from headrace.replay.offline.episodes.long_cell import InBase64, LongCell
 from headrace.replay.offline.rows import Rows, count, in_file_order
 
 HEADER_KEY = "_headrace"

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 
 from headrace.replay.offline.content import Bytes
-from headrace.replay.offline.long_arrays import LongArray
+from headrace.replay.offline.episodes.long_arrays import LongArray
 
 _BIN_32, _ARRAY_32, _EMPTY_MAP = b"\xc6", b"\xdd", b"\x80"
 _LENGTH = struct.Struct(">I")

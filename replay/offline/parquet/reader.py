@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 
 from headrace.core import nest
 from headrace.core.errors import StorageError
-from headrace.replay.offline import parquet_seal, rllib_columns
-from headrace.replay.offline.arrow import to_numpy
-from headrace.replay.offline.episode_cells import unpack_episode
+from headrace.replay.offline.parquet import seal
+from headrace.replay.offline.rllib import columns as rllib_columns
+from headrace.replay.offline.parquet.arrow import to_numpy
+from headrace.replay.offline.episodes.cells import unpack_episode
 from headrace.replay.offline.extras import pa, pq
-from headrace.replay.offline.parquet_checks import GroupSize, checked_groups
-from headrace.replay.offline.parquet_file import HEADER_KEY
-from headrace.replay.offline.pickled_cells import is_pickled, unpickle
+from headrace.replay.offline.parquet.checks import GroupSize, checked_groups
+from headrace.replay.offline.parquet.builder import HEADER_KEY
+from headrace.replay.offline.rllib.pickled_cells import is_pickled, unpickle
 from headrace.replay.offline.rows import Description, Header, Rows, restore
 
 _BATCH_BYTES = 8 << 20
@@ -22,8 +23,8 @@ _MOST_PICKLED_ROWS = 256
 
 def read_parquet(source: "pa.NativeFile") -> Iterator[Rows]:
     """Yields nothing before the file has passed its checksum, or else all checks that can be made without one."""
-    footer, footer_start = parquet_seal.read_footer(source)
-    proven = parquet_seal.is_proven(source, footer, footer_start)
+    footer, footer_start = seal.read_footer(source)
+    proven = seal.is_proven(source, footer, footer_start)
     groups = None if proven else checked_groups(source, footer, footer_start)
     file = pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
     header = _header(file)

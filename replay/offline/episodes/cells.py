@@ -9,10 +9,10 @@ from headrace.core import nest
 from headrace.core.errors import BatchError, StorageError
 from headrace.core.nest import Array, Nest
 from headrace.replay.offline.content import Bytes
-from headrace.replay.offline.episode_joiner import EpisodeRows
+from headrace.replay.offline.episodes.joiner import EpisodeRows
 from headrace.replay.offline.extras import msgpack
-from headrace.replay.offline.long_arrays import LongArray, held
-from headrace.replay.offline.long_cell import LongCell
+from headrace.replay.offline.episodes.long_arrays import LongArray, held
+from headrace.replay.offline.episodes.long_cell import LongCell
 from headrace.replay.offline.rows import (
     BOOKKEEPING,
     Description,

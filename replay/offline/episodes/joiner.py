@@ -11,7 +11,7 @@ from headrace.core import nest
 from headrace.core.codec import Packed
 from headrace.core.columns import episode_ends
 from headrace.core.nest import Array, Nest, Structure
-from headrace.replay.offline.long_arrays import COMPRESS_ABOVE, LongArray, held
+from headrace.replay.offline.episodes.long_arrays import COMPRESS_ABOVE, LongArray, held
 from headrace.replay.offline.rows import IDS, Rows, count, nbytes, signature, take
 
 MOST_OPEN_EPISODES = 1 << 14

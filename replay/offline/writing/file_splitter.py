@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.replay.offline.content import Content
-from headrace.replay.offline.episode_cells import pack_episode
-from headrace.replay.offline.episode_joiner import EpisodeJoiner, EpisodeRows
-from headrace.replay.offline.json_file import JsonFile
-from headrace.replay.offline.parquet_file import ParquetFile
+from headrace.replay.offline.episodes.cells import pack_episode
+from headrace.replay.offline.episodes.joiner import EpisodeJoiner, EpisodeRows
+from headrace.replay.offline.jsonl.builder import JsonFile
+from headrace.replay.offline.parquet.builder import ParquetFile
 from headrace.replay.offline.rows import NULLABLE, Description, Header, Rows, concatenate, count, describe, nbytes, take
 
 # Rows are converted in bulk, since each conversion has a fixed cost.

@@ -14,9 +14,9 @@ import numpy as np
 
 from headrace.core.nest import Array
 from headrace.replay.offline.extras import pa
-from headrace.replay.offline.parquet_fields import DATA_PAGE, DICTIONARY_PAGE, PLAIN, RLE, RLE_DICTIONARY
-from headrace.replay.offline.parquet_pages import Chunk, levels, page_header, run
-from headrace.replay.offline.thrift import varint
+from headrace.replay.offline.parquet.fields import DATA_PAGE, DICTIONARY_PAGE, PLAIN, RLE, RLE_DICTIONARY
+from headrace.replay.offline.parquet.pages import Chunk, levels, page_header, run
+from headrace.replay.offline.parquet.thrift import varint
 
 _SMALLEST_IMAGE = 64
 _PAGE_BYTES = 1 << 21

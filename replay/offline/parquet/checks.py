@@ -9,11 +9,11 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from headrace.core.errors import StorageError
-from headrace.replay.offline import parquet_fields as f
-from headrace.replay.offline import thrift
+from headrace.replay.offline.parquet import fields as f
+from headrace.replay.offline.parquet import thrift
 from headrace.replay.offline.extras import pa
-from headrace.replay.offline.parquet_seal import MAGIC
-from headrace.replay.offline.thrift import BINARY, I32, I64, LIST, STRUCT, Struct
+from headrace.replay.offline.parquet.seal import MAGIC
+from headrace.replay.offline.parquet.thrift import BINARY, I32, I64, LIST, STRUCT, Struct
 
 # pyarrow's own limit is the last.
 _HEADER_BYTES = (256, 1 << 14, 1 << 24)

@@ -1,0 +1,1 @@
+"""The layout in which a row is a whole episode."""

@@ -1,0 +1,1 @@
+"""JSON Lines files: building, checking and reading them."""

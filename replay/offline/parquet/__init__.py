@@ -1,0 +1,1 @@
+"""Parquet files: building, checking and reading them."""

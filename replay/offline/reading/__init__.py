@@ -1,0 +1,1 @@
+"""From paths to batches: finding files, unpacking them, gathering episodes and shuffling."""

@@ -1,0 +1,1 @@
+"""What is particular to files that RLlib, or any other program, wrote."""

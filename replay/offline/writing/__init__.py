@@ -1,0 +1,1 @@
+"""From a Recorder's rows to stored files."""
