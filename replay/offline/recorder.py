@@ -18,14 +18,20 @@ from headrace.replay.offline.writing.background import BackgroundWriter
 from headrace.replay.offline.episodes.cells import check_packable
 from headrace.replay.offline.writing.file_splitter import FileSettings, FileSplitter, WholeFile
 from headrace.replay.offline.jsonl.builder import JsonFile
+from headrace.replay.offline.header import Origin
 from headrace.replay.offline.location import Filesystem, Location, locate
 from headrace.replay.offline.parquet.builder import ParquetFile
-from headrace.replay.offline.rows import RowMapping, Rows, count, nbytes, rows_of, signature, take
+from headrace.replay.offline.rows import RUN_ID, RowMapping, Rows, count, nbytes, rows_of, signature, take
 
 
 def new_run_id() -> str:
     """A unique name that sorts by time."""
     return f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}-{secrets.token_hex(4)}"
+
+
+def run_folder(env_name: object, run_id: object) -> str:
+    """Where a run's files lie below `output`."""
+    return f"{_folder_name('env_name', env_name)}/{_folder_name('run_id', run_id)}"
 
 
 def _folder_name(option: str, value: object) -> str:
@@ -53,6 +59,7 @@ class Recorder(Closing):
     A row is a step, or with `write_episodes` an episode. A file ends at `max_rows_per_file` rows, by default at
     100,000 steps. `compress_columns` limits Parquet's codec to those columns. Without `write_remaining_data`,
     `close()` drops what fills no file. `to_rows` is given each policy's columns, and returns those to record.
+    `run_id` names a folder, and stands in every row; by default it is new and unique.
     """
 
     _patient = False
@@ -97,15 +104,15 @@ class Recorder(Closing):
         )
         self._may_shift = not (in_json or write_episodes)
         self._suffix = ".jsonl" if in_json else ".parquet"
+        self._run_id = new_run_id() if run_id is None else run_id
+        run = run_folder(env_name, self._run_id)
         example = dict.fromkeys(["obs", "new_obs", "actions", "rewards", *(compressed or ())], np.zeros(1))
         self._try_encoding(example, OptionError, "write_method_kwargs cannot be used")
-        run = _folder_name("run_id", new_run_id() if run_id is None else run_id)
         worker = f"worker-{whole_number('worker_index', worker_index, 0):05d}"
-        folder = f"{_folder_name('env_name', env_name)}/{run}/{worker}"
         timeout_s = real_number("write_timeout_s", write_timeout_s)
 
         self._root = locate("output", output, filesystem, filesystem_kwargs)
-        self._folder = self._root.child(folder)
+        self._folder = self._root.child(f"{run}/{worker}")
         self._counter: int | None = None
         self._check_place()
         # Keeps two recorders apart even if they are given the same run and worker.
@@ -150,12 +157,16 @@ class Recorder(Closing):
         parts = [(module_id, signature(rows), rows) for module_id, rows in found]
         if any(form not in self._forms for _, form, _ in parts):
             self._check_new_form([rows for _, _, rows in parts])
+        origins = {module_id: self._origin(module_id) for module_id, _, _ in parts}
         self._writer.wait_for_room()
         for module_id, form, rows in parts:
             self._lifetime = self._lifetime or Lifetime("Recorder", self._close)
             self._steps_taken += count(rows)
-            self._writer.submit(partial(self._splitter.add, module_id, form, rows), nbytes(rows))
+            self._writer.submit(partial(self._splitter.add, module_id, form, origins[module_id], rows), nbytes(rows))
         self._writer.raise_failure()
+
+    def _origin(self, module_id: str) -> Origin:
+        return {RUN_ID: self._run_id}
 
     def flush(self) -> None:
         """Returns once all steps are in visible files. With `write_episodes`, unfinished episodes stay behind."""
@@ -192,7 +203,7 @@ class Recorder(Closing):
     def _try_encoding(self, rows: Rows, kind: type[HeadraceError], problem: str) -> None:
         splitter = FileSplitter(self._settings)
         try:
-            splitter.add("", None, rows)
+            splitter.add("", None, {RUN_ID: self._run_id}, rows)
             splitter.flush(unfinished_too=True)
         except HeadraceError:
             raise

@@ -1,12 +1,10 @@
 """Rows: columns of equal length that hold one step each, with nothing beside them."""
 
-import json
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias, TypedDict, TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
@@ -14,49 +12,22 @@ from headrace.core.columns import END_FLAGS
 from headrace.core.errors import BatchError, StorageError
 from headrace.core.interfaces import DEFAULT_POLICY_ID
 from headrace.core.multi_agent import MultiAgentBatch
-from headrace.core.nest import Array, Nest, Structure
+from headrace.core.nest import Array, Nest
 from headrace.replay.offline.shifted import shifted_if_large
 
 Rows: TypeAlias = dict[str, Nest]
 RowMapping: TypeAlias = Callable[[Rows], Mapping[str, Nest]]
+Constants: TypeAlias = Mapping[str, str | None]
+"""Columns that a file adds to the rows, each with its one value."""
 Shape: TypeAlias = Sequence[int]
-Description: TypeAlias = dict[str, "ColumnDescription"]
 _Column = TypeVar("_Column")
 
-FORMAT_VERSION = 1
+RUN_ID = "run_id"
 IDS = ("eps_id", "agent_id", "module_id")
 BOOKKEEPING = (*IDS, "t", *END_FLAGS)
 _ORDER = ("eps_id", "t", "agent_id", "module_id", "obs", "actions", "rewards", "new_obs", *END_FLAGS, "weights_version")
+NULL_ADVICE = "Drop or fill those rows, or leave the column out with columns=. pandas saves NaN as null"
 NULLABLE = {"eps_id": "int64", "t": "int64", "agent_id": "string", "weights_version": "int64"}
-
-
-class ColumnDescription(TypedDict):
-    nest: Structure
-    dtypes: list[str]
-    shapes: list[Shape]
-
-
-class Header(NamedTuple):
-    """What a file says about itself."""
-
-    layout: str
-    columns: Description
-    rows: int
-
-    def to_json(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, **self._asdict()})
-
-    @classmethod
-    def checked(cls, found: dict[str, Any]) -> Self:
-        version = found.get("version")
-        if type(version) is int and version > FORMAT_VERSION:
-            raise StorageError(f"it has format version {version}, which needs a newer release of Headrace")
-        for name, kind in (("version", int), ("layout", str), ("columns", dict), ("rows", int)):
-            if type(found.get(name)) is not kind:
-                raise StorageError(f"its header needs {name!r} of type {kind.__name__}, but has {found.get(name)!r}")
-        if found["version"] < 1 or found["layout"] not in ("steps", "episodes"):
-            raise StorageError(f"its header is damaged: it has version {version} and layout {found['layout']!r}")
-        return cls(found["layout"], found["columns"], found["rows"])
 
 
 def count(rows: Rows) -> int:
@@ -90,11 +61,18 @@ def signature(rows: Rows) -> Hashable:
     return structure, tuple([(x.dtype.kind if x.dtype.kind in "SU" else x.dtype, x.shape[1:]) for x in leaves])
 
 
+def kind_of(rows: Rows) -> Hashable:
+    """Equal for rows that can be joined: their dtypes may differ, as long as one holds the values of both."""
+    leaves, structure = nest.flatten(rows)
+    # No integer type holds both uint64 and int64.
+    return structure, tuple([(x.dtype.kind in "SU", x.dtype == np.uint64, x.shape[1:]) for x in leaves])
+
+
 def check_plain(rows: Rows) -> None:
     """Refuses rows from a file unless all their leaves hold plain values."""
     for name, value in rows.items():
         if any(leaf.dtype == object for leaf in nest.leaves(value)):
-            raise StorageError(f"column {name!r} holds nulls or objects")
+            raise StorageError(f"column {name!r} holds null, or objects. {NULL_ADVICE}")
 
 
 def in_file_order(columns: Mapping[str, _Column]) -> dict[str, _Column]:
@@ -146,51 +124,11 @@ def _storable(name: str, value: Nest) -> Nest:
     return value if dtype.isnative else value.astype(dtype.newbyteorder("="))
 
 
-def describe(rows: Rows, earlier: Description | None = None) -> Description:
-    """What gives a reader the nests, dtypes and shapes back. Strings get the greater of two widths."""
-    described: Description = {}
-    for name, value in rows.items():
-        structure = earlier[name]["nest"] if earlier else nest.flatten(value, sorted_levels=0)[1]
-        leaves = [leaf_at(value, path) for path in nest.paths(structure)]
-        dtypes = [leaf.dtype for leaf in leaves]
-        if earlier:
-            dtypes = list(map(np.promote_types, dtypes, earlier[name]["dtypes"]))
-        shapes = [leaf.shape[1:] for leaf in leaves]
-        described[name] = {"nest": structure, "dtypes": [dtype.str for dtype in dtypes], "shapes": shapes}
-    return described
-
-
 def leaf_at(value: Nest, path: Sequence[Hashable]) -> Nest:
     """Follows a path. Files have strings for keys, and Parquet for a tuple's positions too."""
     for key in path:
         value = value[str(key)] if isinstance(value, dict) and key not in value else value[key]
     return value
-
-
-def restore(name: str, described: ColumnDescription, found: Nest) -> Nest:
-    """Builds a column as it was described, from a nest of arrays or a list of JSON cells."""
-    leaves = []
-    for path, code, shape in zip(nest.paths(described["nest"]), described["dtypes"], described["shapes"], strict=True):
-        values = [leaf_at(cell, path) for cell in found] if isinstance(found, list) else leaf_at(found, path)
-        try:
-            leaves.append(_typed(values, np.dtype(code).newbyteorder("=")).reshape(len(values), *shape))
-        except (OverflowError, TypeError, ValueError) as error:
-            raise StorageError(f"column {name!r} does not hold rows of {code}{list(shape)}: {error}") from error
-    return nest.unflatten(described["nest"], leaves)
-
-
-def _typed(values: ArrayLike, dtype: np.dtype[Any]) -> Array:
-    found = np.asarray(values)
-    if dtype.kind not in "biufSU" or found.size * dtype.itemsize > max(8 * found.nbytes, 1 << 30):
-        raise ValueError("no recording has that dtype")
-    if found.size and (dtype.kind in "SU") != (found.dtype.kind in "SU"):
-        raise ValueError(f"it holds {found.dtype}")
-    if dtype.kind == "S" and found.dtype.kind == "U":
-        values = found = np.char.encode(found, "latin-1")
-    typed = np.asarray(values, dtype)
-    if dtype.kind in "biuSU" and found.size and found.dtype != dtype and not np.array_equal(typed, found):
-        raise ValueError("a value would change")
-    return typed
 
 
 def flat_array(data: bytes, code: str, shape: Shape) -> Array:

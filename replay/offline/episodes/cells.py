@@ -13,17 +13,9 @@ from headrace.replay.offline.episodes.joiner import EpisodeRows
 from headrace.replay.offline.extras import msgpack
 from headrace.replay.offline.episodes.long_arrays import LongArray, held
 from headrace.replay.offline.episodes.long_cell import LongCell
-from headrace.replay.offline.rows import (
-    BOOKKEEPING,
-    Description,
-    Rows,
-    check_plain,
-    flat_array,
-    in_file_order,
-    nbytes,
-    restore,
-    signature,
-)
+from headrace.replay.offline.header import Description, restore
+from headrace.replay.offline.choice import STAMP
+from headrace.replay.offline.rows import BOOKKEEPING, RUN_ID, Rows, check_plain, flat_array, in_file_order, nbytes, signature
 
 _NEEDED = ("obs", "new_obs", "actions", "rewards")
 _LONG_BYTES = 1 << 20
@@ -59,7 +51,7 @@ def _buffer(data: object, finalized: bool = True) -> dict[str, object]:
     return {"data": data, "lookback": 0, "finalized": finalized, "space": None}
 
 
-def pack_episode(episode: EpisodeRows, unique_id: str) -> bytes | LongCell:
+def pack_episode(episode: EpisodeRows, unique_id: str, run_id: str) -> bytes | LongCell:
     """The episode as msgpack."""
     rows = episode.rows
     size = len(rows["rewards"])
@@ -87,7 +79,7 @@ def pack_episode(episode: EpisodeRows, unique_id: str) -> bytes | LongCell:
         "_action_space": None,
         "_start_time": None,
         "_last_step_time": None,
-        "custom_data": {"headrace": {"eps_id": last.get("eps_id"), "truncated": truncated}},
+        "custom_data": {"headrace": {"eps_id": last.get("eps_id"), "truncated": truncated, RUN_ID: run_id}},
     }
     packed = bytes(msgpack.packb(state, default=partial(_pack_array, long)))
     if long is None:
@@ -117,7 +109,7 @@ def _steps(buffer: dict[str, Any], stop: int | None = None, skip: int = 0) -> Ne
 
 
 def unpack_episode(cell: bytes, described: Description | None) -> Rows:
-    """`described` is None for an episode that RLlib wrote."""
+    """`described` is None for an episode that RLlib wrote, or whose header another tool dropped."""
     state = msgpack.unpackb(cell, object_hook=_unpack_array, strict_map_key=False, use_list=False)
     if "agent_episodes" in state:
         raise StorageError("it holds RLlib's multi-agent episodes, which are not supported")
@@ -136,5 +128,7 @@ def unpack_episode(cell: bytes, described: Description | None) -> Rows:
     rows |= {name: np.full(size, value) for name, value in ids.items() if value is not None}
     if described is None:
         check_plain(rows)
-        return in_file_order(rows)
-    return {name: restore(name, column, rows[name]) for name, column in described.items()}
+        rows = in_file_order(rows)
+    else:
+        rows = {name: restore(name, column, rows[name], may_widen=True) for name, column in described.items()}
+    return rows | {STAMP: np.broadcast_to(str(ours[RUN_ID]), size)} if RUN_ID in ours else rows

@@ -1,6 +1,6 @@
 """Regroups interleaved rows into episodes."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
@@ -46,9 +46,9 @@ def _breaks(before: Rows, after: Rows) -> Array | bool:
     return marks | _differ(before["new_obs"], after["obs"]) if "new_obs" in before and "obs" in after else marks
 
 
-def split_runs(rows: Rows) -> tuple[Rows, list[Run]]:
+def split_runs(rows: Rows, id_names: Sequence[str] = IDS) -> tuple[Rows, list[Run]]:
     """The rows, grouped by episode if they are finely interleaved, and the runs that they fall into."""
-    ids = [rows[name] for name in IDS if name in rows]
+    ids = [rows[name] for name in id_names if name in rows]
     varying = [column for column in ids if column.strides != (0,)]
     ended = episode_ends(rows, count(rows))
     changes = np.zeros(len(ended) - 1, bool)
@@ -57,7 +57,7 @@ def split_runs(rows: Rows) -> tuple[Rows, list[Run]]:
     # Sorting copies the rows, which costs less than joining many short runs.
     many = np.count_nonzero(changes & ~ended[:-1]) > nbytes(rows) // COMPRESS_ABOVE
     if many and (np.diff(order := np.lexsort(varying[::-1])) < 0).any():
-        return split_runs(take(rows, order))
+        return split_runs(take(rows, order), id_names)
     changes |= ended[:-1] | _breaks(take(rows, slice(-1)), take(rows, slice(1, None)))
     edges = [0, *(np.flatnonzero(changes) + 1).tolist(), len(ended)]
     keys = list(zip(*[column[edges[:-1]].tolist() for column in ids], strict=True)) or [()] * (len(edges) - 1)

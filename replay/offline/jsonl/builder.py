@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
 from headrace.replay.offline.content import Content
 from headrace.replay.offline.episodes.long_cell import InBase64, LongCell
-from headrace.replay.offline.rows import Rows, count, in_file_order
+from headrace.replay.offline.rows import Constants, Rows, count, in_file_order
 
 HEADER_KEY = "_headrace"
 _END = b"}\n"
@@ -30,6 +30,7 @@ def _cells(value: Nest, size: int) -> list[object]:
 
 
 class JsonFile:
+    flattens = False
     most_episode_bytes = None
     """It streams episodes, so it needs no limit of its own."""
 
@@ -40,11 +41,12 @@ class JsonFile:
         self._parts: list[bytes | InBase64] = []
         self.nbytes = 0
 
-    def add(self, rows: Rows, null_columns: Collection[str]) -> None:
+    def add(self, rows: Rows, constants: Constants) -> None:
         size = count(rows)
         columns = {name: _cells(value, size) for name, value in rows.items()}
-        if null_columns:
-            columns = in_file_order(columns | dict.fromkeys(null_columns, [None] * size))
+        columns |= {name: [text] * size for name, text in constants.items()}
+        if None in constants.values():
+            columns = in_file_order(columns)
         lines = [self._encode(dict(zip(columns, cells, strict=True))) for cells in zip(*columns.values(), strict=True)]
         self._add_line(lines[0].removesuffix("}").encode())
         if len(lines) > 1:

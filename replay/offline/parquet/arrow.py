@@ -10,6 +10,7 @@ from headrace.core import nest
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
 from headrace.replay.offline.extras import pa
+from headrace.replay.offline.rows import NULL_ADVICE
 
 
 def to_arrow(value: Nest, convert: Callable[[Array], "pa.Array"]) -> "pa.Array | None":
@@ -48,7 +49,7 @@ def empty_lists(count: int, item_type: "pa.DataType") -> "pa.ListArray":
 def to_numpy(array: "pa.Array", field: "pa.Field") -> Nest:
     """Writable arrays, shaped as Arrow's or Ray's tensor types say. A struct becomes a dict."""
     if array.null_count:
-        raise StorageError(f"column {field.name!r} is null in some rows only")
+        raise StorageError(f"column {field.name!r} holds null. {NULL_ADVICE}")
     shape = None
     if isinstance(array.type, pa.BaseExtensionType):
         shape, array = getattr(array.type, "shape", None), array.storage
@@ -61,11 +62,14 @@ def to_numpy(array: "pa.Array", field: "pa.Field") -> Nest:
     if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
         lengths = np.unique(array.value_lengths().to_numpy())
         if len(lengths) > 1:
-            raise StorageError(f"the rows of column {field.name!r} differ in length")
+            raise StorageError(f"the rows of column {field.name!r} differ in length. Save each module_id on its own")
         values = to_numpy(array.flatten(), array.type.value_field.with_name(field.name))
         if shape is not None and math.prod(shape) != lengths[0]:
             raise StorageError(f"column {field.name!r} claims the shape {list(shape)} for {lengths[0]} values")
         shape = lengths.tolist() if shape is None else shape
         return nest.map_leaves(lambda leaf: leaf.reshape(len(array), *shape, *leaf.shape[1:]), values)
+    if array.type in (pa.string(), pa.large_string()):  # Ids repeat, so few Python strings need be made.
+        encoded = array.dictionary_encode()
+        return np.array(encoded.dictionary.to_pylist(), str).take(encoded.indices.to_numpy())
     values = array.to_numpy(zero_copy_only=False, writable=True)
     return np.array(values.tolist()) if values.dtype == object else values

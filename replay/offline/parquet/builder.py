@@ -16,18 +16,22 @@ from headrace.replay.offline.content import Content, off_heap
 from headrace.replay.offline.extras import pa, pq
 from headrace.replay.offline.episodes.long_cell import LongCell
 from headrace.replay.offline.parquet.pages import Chunk, levels, page_header, run, with_chunks
-from headrace.replay.offline.rows import NULLABLE, Rows, count, in_file_order, take
+from headrace.replay.offline.rows import NULLABLE, Constants, Rows, count, in_file_order, take
+from headrace.replay.offline.shapes_column import SHAPES
 from headrace.replay.offline.shifted import ShiftedObs
 
 HEADER_KEY = b"headrace"
+_OPAQUE = ("item", SHAPES)
 # pyarrow makes about seven copies of a cell.
 _MOST_BYTES_THROUGH_PYARROW = 16 << 20
 
 
-def _table(rows: Rows, null_columns: Collection[str], convert: Callable[[Array], "pa.Array"]) -> "pa.Table":
+def _table(rows: Rows, constants: Constants, convert: Callable[[Array], "pa.Array"]) -> "pa.Table":
     columns = {name: array for name, value in rows.items() if (array := to_arrow(value, convert)) is not None}
-    nulls = {name: pa.nulls(count(rows), pa.type_for_alias(NULLABLE[name])) for name in null_columns}
-    return pa.table(in_file_order(columns | nulls) if nulls else columns)
+    for name, text in constants.items():
+        kind = pa.type_for_alias(NULLABLE.get(name, "string"))
+        columns[name] = pa.repeat(pa.scalar(text, kind), count(rows))
+    return pa.table(in_file_order(columns) if None in constants.values() else columns)
 
 
 def _without_images(leaf: Array) -> "pa.Array":
@@ -35,6 +39,9 @@ def _without_images(leaf: Array) -> "pa.Array":
 
 
 class ParquetFile:
+    flattens = True
+    """Other tools see an array of several axes as a flat list."""
+
     def __init__(self, compress_columns: Collection[str] | None, kwargs: Mapping[str, Any]) -> None:
         self._compress_columns = compress_columns
         self._kwargs = dict(kwargs)
@@ -59,13 +66,13 @@ class ParquetFile:
     def nbytes(self) -> int:
         return int(self._sink.tell()) + self._long_bytes
 
-    def add(self, rows: Rows, null_columns: Collection[str]) -> None:
+    def add(self, rows: Rows, constants: Constants) -> None:
         size = self._row_group_size or count(rows)
         for start in range(0, count(rows), size):
             group = take(rows, slice(start, start + size))
-            table = _table(group, null_columns, _without_images if self._own_images else leaf_to_arrow)
+            table = _table(group, constants, _without_images if self._own_images else leaf_to_arrow)
             if self._writer is None:
-                self._true_schema = _table(take(group, slice(1)), null_columns, leaf_to_arrow).schema
+                self._true_schema = _table(take(group, slice(1)), constants, leaf_to_arrow).schema
                 self._writer = self._open(table.schema)
             self._writer.write_table(table, row_group_size=size)
             if self._own_images:
@@ -74,7 +81,7 @@ class ParquetFile:
 
     def add_long(self, cell: LongCell) -> None:
         """Adds a row whose only column is `item`. The cell is used up."""
-        self.add({"item": np.array([b"".join(cell.pieces(once=True)) if self.most_episode_bytes else b""], object)}, ())
+        self.add({"item": np.array([b"".join(cell.pieces(once=True)) if self.most_episode_bytes else b""], object)}, {})
         if self.most_episode_bytes:
             return
         body = Content([head := levels(run(1, 1)) + len(cell).to_bytes(4, "little"), cell])
@@ -102,7 +109,7 @@ class ParquetFile:
             "compression_level": self._for_compressed(self._level),
             # Dictionaries triple the time spent on numbers, and make the file larger.
             "use_dictionary": [x.path for x in self._leaves if x.physical_type == "BYTE_ARRAY" and x.path != "item"],
-            "write_statistics": [x.path for x in self._leaves if not x.max_repetition_level and x.path != "item"],
+            "write_statistics": [x.path for x in self._leaves if not x.max_repetition_level and x.path not in _OPAQUE],
             "write_page_checksum": True,
             "store_schema": False,
         }
@@ -127,7 +134,7 @@ class ParquetFile:
         name = self._codec.lower()
         if name == "none" or column.path not in self._compressed:
             return None
-        return pa.Codec("lz4_raw" if name == "lz4" else name, self._level)
+        return pixels.codec_named(name, self._level)
 
     def finish(self, header: str) -> Content:
         assert self._writer, "A file is finished only after rows were added."

@@ -12,11 +12,10 @@ from headrace.core.errors import StorageError
 from headrace.replay.offline.parquet import fields as f
 from headrace.replay.offline.parquet import thrift
 from headrace.replay.offline.extras import pa
+from headrace.replay.offline.parquet.pages import RowGroup, StoredChunk, read_page_header
 from headrace.replay.offline.parquet.seal import MAGIC
 from headrace.replay.offline.parquet.thrift import BINARY, I32, I64, LIST, STRUCT, Struct
 
-# pyarrow's own limit is the last.
-_HEADER_BYTES = (256, 1 << 14, 1 << 24)
 _OPTIONAL = {
     f.KEY_VALUES: LIST,
     f.CREATED_BY: BINARY,
@@ -29,14 +28,6 @@ _DETAILS = {
     f.DICTIONARY_PAGE: (f.DICTIONARY_HEADER, f.PAGE_ENCODING),
     f.DATA_PAGE_V2: (f.DATA_HEADER_V2, f.PAGE_ENCODING_V2),
 }
-
-
-class GroupSize(NamedTuple):
-    """Of a row group."""
-
-    rows: int
-    values: int
-    raw_bytes: int
 
 
 class _Leaf(NamedTuple):
@@ -62,8 +53,8 @@ def _items(fields: Struct, number: int, kind: int) -> list[Any]:
     return list(items)
 
 
-def checked_groups(source: "pa.NativeFile", footer: bytes, footer_start: int) -> list[GroupSize]:
-    """The size of each row group. Raises a StorageError unless the footer agrees with itself and with the pages."""
+def checked_groups(source: "pa.NativeFile", footer: bytes, footer_start: int) -> list[RowGroup]:
+    """The row groups. Raises a StorageError unless the footer agrees with itself and with the pages."""
     fields = thrift.load(data := BytesIO(footer))
     _expect(data.tell() == len(footer) or f.ENCRYPTION in fields, "its footer ends before its last byte")
     # pyarrow skips a field of the wrong type or number, and the header with it. A writer of new fields gives its name.
@@ -75,11 +66,12 @@ def checked_groups(source: "pa.NativeFile", footer: bytes, footer_start: int) ->
     _expect(next(remaining, None) is None, "its schema has columns that belong nowhere")
     # Other writers are less exact about sizes and encodings.
     exact = f.CREATED_BY in fields and _field(fields, f.CREATED_BY, BINARY).startswith(b"parquet-cpp-arrow")
-    sizes, spans = [], [(0, len(MAGIC)), (footer_start, footer_start)]
+    groups, spans = [], [(0, len(MAGIC)), (footer_start, footer_start)]
     for group in _items(fields, f.ROW_GROUPS, STRUCT):
         rows = _field(group, f.GROUP_ROWS, I64)
         chunks = [_field(column, f.METADATA, STRUCT) for column in _items(group, f.COLUMNS, STRUCT)]
         _expect(len(chunks) == len(leaves), f"a row group has {len(chunks)} columns, and the schema {len(leaves)}")
+        stored = []
         for leaf, chunk in zip(leaves, chunks, strict=True):
             name, values = b".".join(leaf.path).decode(errors="replace"), _field(chunk, f.VALUES, I64)
             if exact:
@@ -89,12 +81,14 @@ def checked_groups(source: "pa.NativeFile", footer: bytes, footer_start: int) ->
             _expect(fits, f"column {name!r} has {values} values for {rows} rows")
             if values:
                 spans.append(_checked_pages(source, chunk, footer_start, exact, f"the pages of column {name!r}"))
-        totals = (sum(_field(chunk, number, I64) for chunk in chunks) for number in (f.VALUES, f.RAW_SIZE))
-        sizes.append(GroupSize(rows, *totals))
+            start, stop = spans[-1] if values else (0, 0)
+            codec = f.CODECS.get(_field(chunk, f.CODEC, I32), "")
+            stored.append(StoredChunk(values, _field(chunk, f.RAW_SIZE, I64), start, stop, codec))
+        groups.append(RowGroup(rows, stored))
     _expect(all(a[1] <= b[0] for a, b in pairwise(sorted(spans))), "two columns claim the same bytes")
-    held, claimed = sum(size.rows for size in sizes), _field(fields, f.FILE_ROWS, I64)
+    held, claimed = sum(group.rows for group in groups), _field(fields, f.FILE_ROWS, I64)
     _expect(held == claimed, f"its row groups have {held} rows, and the file {claimed}")
-    return sizes
+    return groups
 
 
 def _leaves(parent: Struct, elements: Iterator[Struct], path: list[bytes], repeats: bool) -> Iterator[_Leaf]:
@@ -116,7 +110,7 @@ def _checked_pages(source: "pa.NativeFile", chunk: Struct, limit: int, exact: bo
     place, stop, values, raw_size = start, start + _field(chunk, f.SIZE, I64), 0, 0
     _expect(0 < start < stop <= limit, f"{what} lie outside the file")
     while place < stop:
-        header, length = _page_header(source, place, stop)
+        header, length = read_page_header(source, place, stop)
         kind, size, raw = (_field(header, number, I32) for number in (f.PAGE_TYPE, f.PAGE_SIZE, f.PAGE_RAW_SIZE))
         _expect(kind in _DETAILS and size >= 0 and 0 <= raw <= _field(chunk, f.RAW_SIZE, I64), f"{what} are malformed")
         details = _field(header, _DETAILS[kind][0], STRUCT)
@@ -130,12 +124,3 @@ def _checked_pages(source: "pa.NativeFile", chunk: Struct, limit: int, exact: bo
     return start, stop
 
 
-def _page_header(source: "pa.NativeFile", start: int, stop: int) -> tuple[Struct, int]:
-    """The header and its length, which only parsing tells."""
-    for size in _HEADER_BYTES:
-        data = BytesIO(source.read_at(min(size, stop - start), start))
-        try:
-            return thrift.load(data), data.tell()
-        except thrift.CutShortError:
-            continue
-    raise StorageError("it is damaged: a page's header has no end")

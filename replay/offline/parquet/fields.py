@@ -1,8 +1,9 @@
-"""The numbers that parquet.thrift gives to page types, encodings and the fields of its structs."""
+"""The numbers that parquet.thrift gives to page types, encodings, codecs and the fields of its structs."""
 
 DATA_PAGE, DICTIONARY_PAGE, DATA_PAGE_V2 = 0, 2, 3
 PLAIN, RLE, RLE_DICTIONARY = 0, 3, 8
 REPEATED = 2
+CODECS = {0: "uncompressed", 1: "snappy", 2: "gzip", 4: "brotli", 6: "zstd", 7: "lz4"}
 
 # FileMetaData
 SCHEMA, FILE_ROWS, ROW_GROUPS, KEY_VALUES, CREATED_BY, COLUMN_ORDERS, ENCRYPTION, SIGNING_KEY = range(2, 10)

@@ -1,12 +1,17 @@
-"""Pages that are made without pyarrow, and the footer that points at them."""
+"""Pages that are made or read without pyarrow, and the footer that points at them."""
 
 from collections.abc import Mapping, Sequence
 from io import BytesIO
 from typing import NamedTuple
 
+from headrace.core.errors import StorageError
+from headrace.replay.offline.extras import pa
 from headrace.replay.offline.parquet import fields as f
 from headrace.replay.offline.parquet import thrift
 from headrace.replay.offline.parquet.thrift import I32, I64, LIST, STRUCT, Struct, varint
+
+# pyarrow's own limit is the last.
+_HEADER_BYTES = (256, 1 << 14, 1 << 24)
 
 
 class Chunk(NamedTuple):
@@ -17,6 +22,22 @@ class Chunk(NamedTuple):
     start: int
     data_start: int
     stop: int
+
+
+class StoredChunk(NamedTuple):
+    """A `Chunk` as a reader finds it."""
+
+    values: int
+    raw_size: int
+    start: int
+    stop: int
+    codec: str
+
+
+class RowGroup(NamedTuple):
+    rows: int
+    chunks: list[StoredChunk]
+    """One for each leaf of the schema."""
 
 
 def run(length: int, level: int) -> bytes:
@@ -36,6 +57,17 @@ def page_header(kind: int, raw_size: int, size: int, crc: int, count_and_encodin
     fields: Struct = {field: (I32, number) for field, number in numbers.items()}
     fields[f.DATA_HEADER if kind == f.DATA_PAGE else f.DICTIONARY_HEADER] = STRUCT, details
     return thrift.dump(fields)
+
+
+def read_page_header(source: "pa.NativeFile", start: int, stop: int) -> tuple[Struct, int]:
+    """The header and its length, which only parsing tells."""
+    for size in _HEADER_BYTES:
+        data = BytesIO(source.read_at(min(size, stop - start), start))
+        try:
+            return thrift.load(data), data.tell()
+        except thrift.CutShortError:
+            continue
+    raise StorageError("it is damaged: a page's header has no end")
 
 
 def with_chunks(footer: memoryview, chunks: Mapping[tuple[int, int], Chunk]) -> bytes:

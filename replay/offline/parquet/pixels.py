@@ -18,9 +18,9 @@ from headrace.replay.offline.parquet.fields import DATA_PAGE, DICTIONARY_PAGE, P
 from headrace.replay.offline.parquet.pages import Chunk, levels, page_header, run
 from headrace.replay.offline.parquet.thrift import varint
 
-_SMALLEST_IMAGE = 64
-_PAGE_BYTES = 1 << 21
-_DICTIONARY = np.arange(256, dtype="<i4").tobytes()
+SMALLEST_IMAGE = 64
+PAGE_BYTES = 1 << 21
+DICTIONARY = np.arange(256, dtype="<i4").tobytes()
 
 
 class _Page(NamedTuple):
@@ -29,7 +29,7 @@ class _Page(NamedTuple):
 
 
 def is_image(leaf: Array) -> bool:
-    return leaf.dtype == np.uint8 and leaf.size >= _SMALLEST_IMAGE * len(leaf) > 0
+    return leaf.dtype == np.uint8 and leaf.size >= SMALLEST_IMAGE * len(leaf) > 0
 
 
 class ChunkWriter:
@@ -41,8 +41,8 @@ class ChunkWriter:
 
     def write(self, parts: Sequence[Array], definition_level: int, codec: "pa.Codec | None") -> Chunk:
         """Writes one list of uint8 for each row of `parts`, which must outlive this writer."""
-        pages = [_page(_DICTIONARY, codec, DICTIONARY_PAGE, 256, PLAIN)]
-        step = max(1, _PAGE_BYTES // math.prod(parts[0].shape[1:]))
+        pages = [_page(DICTIONARY, codec, DICTIONARY_PAGE, 256, PLAIN)]
+        step = max(1, PAGE_BYTES // math.prod(parts[0].shape[1:]))
         for images in (part[first : first + step] for part in parts for first in range(0, len(part), step)):
             key = images.ctypes.data, images.shape, images.strides, definition_level, codec is None
             if key not in self._encoded:
@@ -55,12 +55,21 @@ class ChunkWriter:
         return Chunk(values, raw_size, start, start + len(pages[0].stored), self._sink.tell())
 
 
-def _body(images: Array, definition_level: int) -> bytes:
+def page_head(rows: int, image_size: int, definition_level: int) -> bytes:
+    """What stands in a page before the images' bytes. After them, zeros fill up to a multiple of eight."""
     # A row's first value starts a list, and the others repeat. No value is null.
-    repetitions = (run(1, 0) + run(images[0].size - 1, 1)) * len(images)
-    head = levels(repetitions) + levels(run(images.size, definition_level))
-    groups_of_eight, padding = -(-images.size // 8), bytes(-images.size % 8)
-    return b"".join([head, b"\x08", varint(groups_of_eight << 1 | 1), np.ascontiguousarray(images).data, padding])
+    repetitions, values = (run(1, 0) + run(image_size - 1, 1)) * rows, rows * image_size
+    return levels(repetitions) + levels(run(values, definition_level)) + b"\x08" + varint(-(-values // 8) << 1 | 1)
+
+
+def _body(images: Array, definition_level: int) -> bytes:
+    head = page_head(len(images), images[0].size, definition_level)
+    return b"".join([head, np.ascontiguousarray(images).data, bytes(-images.size % 8)])
+
+
+def codec_named(name: str, level: int | None = None) -> "pa.Codec":
+    """What Parquet's writers call lz4 has no frames."""
+    return pa.Codec("lz4_raw" if name == "lz4" else name, level)
 
 
 def _page(body: bytes, codec: "pa.Codec | None", kind: int, *count_and_encodings: int) -> _Page:

@@ -2,50 +2,178 @@
 
 import base64
 import json
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
 
 from headrace.core import nest
 from headrace.core.errors import StorageError
-from headrace.replay.offline.parquet import seal
-from headrace.replay.offline.rllib import columns as rllib_columns
-from headrace.replay.offline.parquet.arrow import to_numpy
+from headrace.core.nest import Key, Nest
+from headrace.replay.offline.choice import STAMP, Choice, is_stamped
 from headrace.replay.offline.episodes.cells import unpack_episode
 from headrace.replay.offline.extras import pa, pq
-from headrace.replay.offline.parquet.checks import GroupSize, checked_groups
+from headrace.replay.offline.header import Header, leaves_of, restore
+from headrace.replay.offline.parquet import seal
+from headrace.replay.offline.parquet.arrow import to_numpy
 from headrace.replay.offline.parquet.builder import HEADER_KEY
+from headrace.replay.offline.parquet.checks import checked_groups
+from headrace.replay.offline.parquet.pages import RowGroup, StoredChunk
+from headrace.replay.offline.parquet.pixel_reader import ImageReader, image_reader
+from headrace.replay.offline.parquet.pixels import SMALLEST_IMAGE
+from headrace.replay.offline.rllib import columns as rllib_columns
 from headrace.replay.offline.rllib.pickled_cells import is_pickled, unpickle
-from headrace.replay.offline.rows import Description, Header, Rows, restore
+from headrace.replay.offline.rows import RUN_ID, Rows, take
+from headrace.replay.offline.shapes_column import SHAPES
 
 _BATCH_BYTES = 8 << 20
 _BYTES_TO_DECODE_A_VALUE = 8
 _MOST_PICKLED_ROWS = 256
+# A column of repeated strings takes next to nothing in a file, and much in an array.
+_MOST_ROWS = 1 << 16
 
 
-def read_parquet(source: "pa.NativeFile") -> Iterator[Rows]:
-    """Yields nothing before the file has passed its checksum, or else all checks that can be made without one."""
-    footer, footer_start = seal.read_footer(source)
-    proven = seal.is_proven(source, footer, footer_start)
-    groups = None if proven else checked_groups(source, footer, footer_start)
-    file = pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-    header = _header(file)
-    described, schema = header.columns if header else None, file.schema_arrow
-    episodes = header.layout == "episodes" if header else schema.names == ["item"]
-    # A file's sizes do not tell what its pickles unfold to.
-    pickled = not header and "obs" in schema.names and "string" in str(schema.field("obs").type)
-    for index, group in enumerate(_groups(file.metadata) if groups is None else groups):
-        size, rows = _rows_a_batch(group), 0
-        size = min(size, _MOST_PICKLED_ROWS) if pickled else size
-        for batch in file.iter_batches(size, row_groups=[index], use_threads=False):
+class _Image(NamedTuple):
+    name: str
+    keys: tuple[Key, ...]
+    size: int
+
+
+class ParquetReader:
+    """It is not made before the file has passed its checksum, or else all checks that can be made without one."""
+
+    def __init__(self, source: "pa.NativeFile", choice: Choice) -> None:
+        footer, footer_start = seal.read_footer(source)
+        self._source, self._proven = source, seal.is_proven(source, footer, footer_start)
+        self._checked = None if self._proven else checked_groups(source, footer, footer_start)
+        self._file = pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+        self.header = header = _header(self._file)
+        self.num_groups: int = self._file.num_row_groups
+        schema = self._file.schema_arrow
+        stored = [name for name in schema.names if not rllib_columns.is_index(name)]
+        self._episodes = header.layout == "episodes" if header else "item" in stored and "obs" not in stored
+        self._stamped = is_stamped(stored, header)
+        self._run: str | None = None
+        if self._episodes:
+            self._names = ["item"]
+        elif header:
+            # Other tools keep the header when they drop or add columns, so it speaks only for those that it matches.
+            described = [name for name, column in header.columns.items() if name in stored or not column["dtypes"]]
+            added = [name for name in stored if name not in header.columns and name != SHAPES]
+            self._names = choice.among([*described, *added], header)
+            if self._stamped and choice.needs_run and (self._proven or RUN_ID not in stored):
+                self._run, self._names = header.origin[RUN_ID], [name for name in self._names if name != RUN_ID]
+        else:
+            self._names = rllib_columns.to_read(stored, choice)
+        # A file's sizes do not tell what its pickles unfold to.
+        self._pickled = not header and "obs" in stored and "string" in str(schema.field("obs").type)
+        self._paths = [leaf.path for leaf in self._file.schema]
+        fields = [field.name for field in schema for _ in _leaf_types([field])]
+        self._leaves = [index for index, name in enumerate(fields) if name in self._names]
+        self._images = self._find_images()
+
+    def _find_images(self) -> dict[int, _Image]:
+        """By their places among the schema's leaves."""
+        if self.header is None or self._episodes or max(Counter(self._paths).values(), default=0) > 1:
+            return {}
+        images = {
+            ".".join([name, *map(str, keys), "list.element"]): _Image(name, keys, math.prod(shape))
+            for name, column in self.header.columns.items()
+            for keys, code, shape in leaves_of(column)
+            if code == "|u1" and math.prod(shape) >= SMALLEST_IMAGE
+        }
+        return {index: images[self._paths[index]] for index in self._leaves if self._paths[index] in images}
+
+    def read_group(self, index: int) -> Iterator[Rows]:
+        """The steps of one row group. Several may be read by turns."""
+        group = self._checked[index] if self._checked else _proven_group(self._file.metadata.row_group(index))
+        readers = self._image_readers(group)
+        others = [leaf for leaf in self._leaves if leaf not in readers]
+        size = _rows_a_batch(group, self._leaves)
+        for found, rows in self._through_pyarrow(index, group, others):
+            if self._episodes:
+                described = self.header.columns if self.header else None
+                yield from (unpack_episode(cell.as_py(), described) for cell in found["item"])
+                continue
+            if self.header is None:
+                yield rllib_columns.normalised(found, self._stamped)
+                continue
+            for start in range(0, rows, size) if readers else [0]:
+                count = min(size, rows - start) if readers else rows
+                part = take(found, slice(start, start + count))
+                for leaf, reader in readers.items():
+                    _put(part, self._images[leaf], reader.read(count))
+                yield self._as_described(part, self.header, count)
+
+    def _image_readers(self, group: RowGroup) -> dict[int, ImageReader]:
+        readers = {}
+        for leaf, image in self._images.items():
+            chunk, level = group.chunks[leaf], self._file.schema.column(leaf).max_definition_level
+            fits = chunk.values == group.rows * image.size
+            if fits and (reader := image_reader(self._source, chunk, image.size, level, self._proven)):
+                readers[leaf] = reader
+        return readers
+
+    def _through_pyarrow(self, index: int, group: RowGroup, leaves: list[int]) -> Iterator[tuple[Rows, int]]:
+        """Those leaves as they are stored, and the number of rows."""
+        if not leaves:
+            yield {}, group.rows
+            return
+        size, rows = _rows_a_batch(group, leaves), 0
+        size = min(size, _MOST_PICKLED_ROWS) if self._pickled else size
+        paths = None if len(leaves) == len(self._paths) else [self._paths[leaf] for leaf in leaves]
+        for batch in self._file.iter_batches(size, row_groups=[index], columns=paths, use_threads=False):
             batch.validate(full=True)
-            rows += batch.num_rows
-            if episodes:
-                yield from (unpack_episode(cell.as_py(), described) for cell in batch.column("item"))
-            elif described is None:
-                yield rllib_columns.normalised(_columns(batch, rllib_columns.is_column))
-            else:
-                yield _our_steps(batch, described)
+            if (rows := rows + batch.num_rows) > group.rows:
+                break
+            yield {"item": batch.column("item")} if self._episodes else self._columns(batch), batch.num_rows
         if rows != group.rows:
             raise StorageError(f"it is damaged: a row group holds {rows} rows, and claims {group.rows}")
+
+    def _columns(self, batch: "pa.RecordBatch") -> Rows:
+        rows = {}
+        for field, array in zip(batch.schema, batch.columns, strict=True):
+            if self.header and field.name in self.header.columns:
+                rows[field.name] = to_numpy(array, field)
+            elif field.name == RUN_ID and self._stamped:  # It is null in rows that were joined from an older file.
+                rows[RUN_ID] = to_numpy(array.cast(pa.string()).fill_null(""), field)
+            elif field.name == rllib_columns.INFOS and not self.header:
+                rows[field.name] = _time_limits(array)
+            elif array.null_count < len(array) or field.name in rllib_columns.NEVER_NULL:
+                pickled = "string" in str(array.type) and not array.null_count and is_pickled(array[0].as_py())
+                rows[field.name] = _unpickled(array) if pickled else to_numpy(array, field)
+        return rows
+
+    def _as_described(self, found: Rows, header: Header, count: int) -> Rows:
+        rows = {}
+        for name in self._names:
+            if name in header.columns:
+                rows[name] = restore(name, header.columns[name], found.get(name), may_widen=True)
+            elif name in found:
+                rows[STAMP if name == RUN_ID and self._stamped else name] = found[name]
+        return rows if self._run is None else rows | {STAMP: np.broadcast_to(self._run, count)}
+
+
+def _put(rows: Rows, image: _Image, value: Nest) -> None:
+    *parents, last = image.name, *map(str, image.keys)
+    for key in parents:
+        rows = rows.setdefault(key, {})
+    rows[last] = value
+
+
+def _unpickled(array: "pa.Array") -> Nest:
+    return nest.stack(list(map(unpickle, array.to_pylist())))
+
+
+def _time_limits(infos: "pa.Array") -> Nest:
+    """Only the one key is looked at, since the others may hold anything."""
+    if pa.types.is_struct(infos.type):
+        if (place := infos.type.get_field_index(rllib_columns.TIME_LIMIT)) < 0:
+            return np.zeros(len(infos), bool)
+        return rllib_columns.time_limits([{rllib_columns.TIME_LIMIT: x} for x in infos.flatten()[place].to_pylist()])
+    return rllib_columns.time_limits(infos.to_pylist(maps_as_pydicts="strict"))
 
 
 def _header(file: "pq.ParquetFile") -> Header | None:
@@ -63,39 +191,27 @@ def _header(file: "pq.ParquetFile") -> Header | None:
     return found[0] if found else None
 
 
-def _integers(fields: Iterable["pa.Field"]) -> Iterator["pa.DataType"]:
-    """The types of the leaves that hold integers."""
+def _leaf_types(fields: Iterable["pa.Field"]) -> Iterator["pa.DataType"]:
     for field in fields:
         kind = getattr(field.type, "storage_type", field.type)
-        yield from [kind] if pa.types.is_integer(kind) else _integers(map(kind.field, range(kind.num_fields)))
+        yield from _leaf_types(map(kind.field, range(kind.num_fields))) if kind.num_fields else [kind]
 
 
-def _groups(metadata: "pq.FileMetaData") -> Iterator[GroupSize]:
+def _integers(schema: "pa.Schema") -> Iterator["pa.DataType"]:
+    return filter(pa.types.is_integer, _leaf_types(schema))
+
+
+def _proven_group(group: "pq.RowGroupMetaData") -> RowGroup:
     """Only for a footer that is proven whole: on others, `column()` can end the process."""
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        values = sum(group.column(index).num_values for index in range(group.num_columns))
-        yield GroupSize(group.num_rows, values, group.total_byte_size)
+    chunks = []
+    for x in map(group.column, range(group.num_columns)):
+        start = x.dictionary_page_offset or x.data_page_offset
+        stop, codec = start + x.total_compressed_size, x.compression.lower().removesuffix("_raw")
+        chunks.append(StoredChunk(x.num_values, x.total_uncompressed_size, start, stop, codec))
+    return RowGroup(group.num_rows, chunks)
 
 
-def _rows_a_batch(group: GroupSize) -> int:
-    return max(1, _BATCH_BYTES * group.rows // max(group.raw_bytes, _BYTES_TO_DECODE_A_VALUE * group.values, 1))
-
-
-def _our_steps(batch: "pa.RecordBatch", described: Description) -> Rows:
-    """Other tools keep the header when they drop or add columns, so it speaks only for those that it matches."""
-    rows = {}
-    for name, column in described.items():
-        if name in batch.schema.names:
-            rows[name] = restore(name, column, to_numpy(batch.column(name), batch.schema.field(name)))
-        elif not column["dtypes"]:
-            rows[name] = restore(name, column, None)
-    return rows | _columns(batch, lambda name: name not in described)
-
-
-def _columns(batch: "pa.RecordBatch", wanted: Callable[[str], bool]) -> Rows:
-    rows = {}
-    for field, array in zip(batch.schema, batch.columns, strict=True):
-        if wanted(field.name) and array.null_count < len(array):
-            pickled = "string" in str(array.type) and is_pickled(array[0].as_py())
-            rows[field.name] = nest.stack(list(map(unpickle, array.to_pylist()))) if pickled else to_numpy(array, field)
-    return rows
+def _rows_a_batch(group: RowGroup, leaves: list[int]) -> int:
+    chunks = [group.chunks[leaf] for leaf in leaves]
+    raw_bytes, values = sum(chunk.raw_size for chunk in chunks), sum(chunk.values for chunk in chunks)
+    return max(1, min(_BATCH_BYTES * group.rows // max(raw_bytes, _BYTES_TO_DECODE_A_VALUE * values, 1), _MOST_ROWS))

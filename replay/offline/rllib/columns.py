@@ -1,26 +1,67 @@
-"""What it takes to make rows of the columns in RLlib's recordings."""
+"""What it takes to make rows of the columns in a file without our header: RLlib's, or one that was saved again."""
 
 import re
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
+from headrace.core.columns import END_FLAGS
 from headrace.core.errors import StorageError
-from headrace.replay.offline.rows import Rows, check_plain, in_file_order
+from headrace.core.nest import Array
+from headrace.replay.offline.choice import STAMP, Choice
+from headrace.replay.offline.rows import RUN_ID, Rows, check_plain, in_file_order
+from headrace.replay.offline.shapes_column import SHAPES, reshaped
 
+INFOS, TIME_LIMIT = "infos", "TimeLimit.truncated"
+NEVER_NULL = frozenset(("obs", "actions", "rewards"))
+"""Any other column is left out where it is all null."""
+_ENDS = frozenset((*END_FLAGS, "dones"))
 # These hold objects, or one value a batch or a sequence.
-_NOT_COLUMNS = re.compile(r"type|infos|seq_lens|state_in(_\d+)?|__index_level_\d+__")
+_NOT_COLUMNS = re.compile(r"type|infos|seq_lens|state_in(_\d+)?")
+_TIME_LIMIT_IN_TEXT = re.compile(r"""TimeLimit\.truncated["']: *true""", re.IGNORECASE)
 
 
-def is_column(name: str) -> bool:
-    return not _NOT_COLUMNS.fullmatch(name)
+def is_index(name: str) -> bool:
+    """pandas saves its index once rows were sorted or left out."""
+    return bool(re.fullmatch(r"__index_level_\d+__", name))
 
 
-def normalised(rows: Rows) -> Rows:
-    if not rows.keys() & {"obs", "actions", "rewards"}:
-        raise StorageError(f"it is no recording, having none of obs, actions and rewards among {sorted(rows)}")
+def to_read(available: Collection[str], choice: Choice) -> list[str]:
+    """The chosen columns, and those that `normalised` makes them from."""
+    if not NEVER_NULL & {*available}:
+        raise StorageError(f"it is no recording, having none of obs, actions and rewards among {sorted(available)}")
+    names = choice.among([name for name in available if not _NOT_COLUMNS.fullmatch(name) and not is_index(name)], None)
+    ends = choice.names is None or choice.for_episodes or choice.names & _ENDS
+    sources = {SHAPES, INFOS, *_ENDS} if ends else {SHAPES}
+    return names + [name for name in available if name in sources and name not in names]
+
+
+def time_limits(infos: Iterable[object]) -> Array:
+    """Marks the steps at which Gym's time limit ended the episode. What JSON could not hold, RLlib wrote as text."""
+    return np.array([_has_time_limit(info) for info in infos], bool)
+
+
+def _has_time_limit(info: object) -> bool:
+    if isinstance(info, Mapping):
+        return info.get(TIME_LIMIT) in (True, "True", "true")
+    return isinstance(info, str) and bool(_TIME_LIMIT_IN_TEXT.search(info))
+
+
+def normalised(rows: Rows, stamped: bool) -> Rows:
+    """`rows` has the columns that `to_read` names, with the `time_limits` in the place of `infos`."""
     check_plain(rows)
+    if SHAPES in rows:
+        texts = rows.pop(SHAPES)
+        rows = reshaped(rows, texts)
+    if stamped and RUN_ID in rows:
+        rows[STAMP] = rows.pop(RUN_ID).astype(str, copy=False)
     if "dones" in rows:
         dones = rows.pop("dones").astype(bool)
         rows.setdefault("terminateds", dones & ~rows.get("truncateds", np.False_).astype(bool))
         rows.setdefault("truncateds", dones & ~rows["terminateds"].astype(bool))
+    if (limits := rows.pop(INFOS, np.False_)).any():
+        terminateds, truncateds = (rows.get(name, np.zeros_like(limits)) for name in END_FLAGS)
+        if not limits.shape == np.shape(terminateds) == np.shape(truncateds):
+            raise StorageError(f"it has {len(limits)} infos for {len(terminateds)} steps, so {TIME_LIMIT} fits no step")
+        rows["terminateds"], rows["truncateds"] = np.where(limits, False, terminateds), np.where(limits, True, truncateds)
     return in_file_order(rows)

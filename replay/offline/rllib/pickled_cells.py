@@ -19,8 +19,11 @@ from headrace.core.nest import Array, Nest
 from headrace.replay.offline.rows import Shape, flat_array
 
 _LZ4_MAGIC_IN_BASE64 = "BCJNG"
-_NAMES = {("numpy", "dtype"), ("numpy", "ndarray")} | {
-    (f"numpy.{core}.{module}", name)
+# Each with NumPy's own name for it. Old releases of Ray wrapped `_frombuffer`.
+_NAMES = {("numpy", "dtype"): "dtype", ("numpy", "ndarray"): "ndarray"}
+_NAMES |= {("ray.cloudpickle.cloudpickle_fast", "_numpy_frombuffer"): "_frombuffer"}
+_NAMES |= {
+    (f"numpy.{core}.{module}", name): name
     for core in ("core", "_core")
     for module, name in (("multiarray", "_reconstruct"), ("numeric", "_frombuffer"))
 }
@@ -39,7 +42,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> object:
         if (module, name) not in _NAMES:
             raise StorageError(f"a compressed cell asks for {module}.{name}, but only NumPy arrays are admitted")
-        return lambda *arguments: _Call(name, arguments)
+        return lambda *arguments: _Call(_NAMES[module, name], arguments)
 
 
 def is_pickled(cell: object) -> TypeGuard[str]:

@@ -12,7 +12,9 @@ from headrace.replay.offline.episodes.cells import pack_episode
 from headrace.replay.offline.episodes.joiner import EpisodeJoiner, EpisodeRows
 from headrace.replay.offline.jsonl.builder import JsonFile
 from headrace.replay.offline.parquet.builder import ParquetFile
-from headrace.replay.offline.rows import NULLABLE, Description, Header, Rows, concatenate, count, describe, nbytes, take
+from headrace.replay.offline.header import Description, Header, Origin, describe
+from headrace.replay.offline.rows import NULLABLE, RUN_ID, Constants, Rows, concatenate, count, nbytes, take
+from headrace.replay.offline.shapes_column import SHAPES, shapes_text
 
 # Rows are converted in bulk, since each conversion has a fixed cost.
 _BULK_BYTES = 2 << 20
@@ -35,10 +37,10 @@ class FileSettings(NamedTuple):
 
 
 class _FileSeries:
-    """Fills one file after another with one policy's rows, which all have the same form."""
+    """Fills one file after another with one policy's rows, which all have the same form and origin."""
 
-    def __init__(self, settings: FileSettings, form: Hashable, ready: deque[WholeFile]) -> None:
-        self.form = form
+    def __init__(self, settings: FileSettings, form: Hashable, origin: Origin, ready: deque[WholeFile]) -> None:
+        self.form, self.origin = form, origin
         self._settings, self._ready = settings, ready
         self._joiner = EpisodeJoiner(settings.new_file().most_episode_bytes)
         self._described: Description = {}
@@ -82,7 +84,7 @@ class _FileSeries:
         steps = size = 0
         for episode in episodes:
             self._episodes += 1
-            cell = pack_episode(episode, f"{self._id_prefix}-{self._episodes}")
+            cell = pack_episode(episode, f"{self._id_prefix}-{self._episodes}", self.origin[RUN_ID])
             if isinstance(cell, bytes):
                 cells.append(cell)
                 steps, size = steps + len(episode.rows["rewards"]), size + len(cell)
@@ -100,8 +102,18 @@ class _FileSeries:
         return self._file
 
     def _add_to_file(self, rows: Rows, steps: int) -> None:
-        self._open_file().add(rows, [name for name in NULLABLE if name not in rows] if self._settings.null_ids else ())
+        self._open_file().add(rows, self._constants(rows))
         self._note_added(count(rows), steps)
+
+    def _constants(self, rows: Rows) -> Constants:
+        """What `to_rows` returns gets none, unless it has episode ids, which are unique only within a run."""
+        if self._settings.write_episodes or not (self._settings.null_ids or "eps_id" in rows):
+            return {}
+        added: dict[str, str | None] = dict.fromkeys(NULLABLE if self._settings.null_ids else ())
+        added[RUN_ID] = self.origin[RUN_ID]
+        if self._open_file().flattens and (text := shapes_text(self._described)):
+            added[SHAPES] = text
+        return {name: value for name, value in added.items() if name not in rows}
 
     def _note_added(self, rows: int, steps: int) -> None:
         self._file_rows += rows
@@ -112,7 +124,7 @@ class _FileSeries:
     def _end_file(self) -> None:
         if self._file:
             layout = "episodes" if self._settings.write_episodes else "steps"
-            header = Header(layout, self._described, self._file_rows)
+            header = Header(layout, self._described, self._file_rows, self.origin)
             self._ready.append(WholeFile(self._file.finish(header.to_json()), self._file_steps))
             self._file, self._file_rows, self._file_steps = None, 0, 0
 
@@ -131,14 +143,14 @@ class FileSplitter:
         self._settings = settings
         self._series: dict[str, _FileSeries] = {}
 
-    def add(self, module_id: str, form: Hashable, rows: Rows) -> None:
+    def add(self, module_id: str, form: Hashable, origin: Origin, rows: Rows) -> None:
         series = self._series.pop(module_id, None)
-        if series and series.form != form:
+        if series and (series.form, series.origin) != (form, origin):
             series.flush(unfinished_too=True)
             series = None
         if len(self._series) >= _MOST_OPEN_FILES:
             self._series.pop(next(iter(self._series))).flush(unfinished_too=True)
-        self._series[module_id] = series or _FileSeries(self._settings, form, self.ready)
+        self._series[module_id] = series or _FileSeries(self._settings, form, origin, self.ready)
         self._series[module_id].add(rows)
 
     def flush(self, unfinished_too: bool = False) -> None:

@@ -1,0 +1,44 @@
+"""Which of a file's columns a reader decodes."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from headrace.core.columns import END_FLAGS, POSITION
+from headrace.replay.offline.header import Header
+from headrace.replay.offline.rows import IDS, RUN_ID
+
+STAMP = "_headrace_run"
+"""While rows are read, the `run_id` that a Recorder added goes by this name. A column of the user's keeps its own."""
+AGENT_INDEX = "agent_index"
+"""RLlib's older files tell agents apart by it."""
+PLACE = frozenset((RUN_ID, *IDS, AGENT_INDEX, *POSITION, *END_FLAGS))
+"""The columns that put a step into its episode."""
+
+
+class Choice(NamedTuple):
+    names: frozenset[str] | None = None
+    """None for all but the stamp. A file may lack any of them."""
+    for_episodes: bool = False
+    """Adds what it takes to gather episodes."""
+
+    @property
+    def needs_run(self) -> bool:
+        return self.for_episodes or RUN_ID in (self.names or ())
+
+    def among(self, available: Collection[str], header: Header | None) -> list[str]:
+        """In the order given. It has `run_id` if that is needed, or is no stamp."""
+        wanted = set(available if self.names is None else self.names)
+        if self.for_episodes:
+            wanted |= PLACE
+            if not (header and RUN_ID in header.origin and header.columns.keys() >= {*POSITION} <= {*available}):
+                wanted |= {"obs", "new_obs"}  # Only these can show which step follows which.
+        if not self.needs_run and is_stamped(available, header):
+            wanted.discard(RUN_ID)
+        return [name for name in available if name in wanted]
+
+
+def is_stamped(available: Collection[str], header: Header | None) -> bool:
+    """Whether a `run_id` among a file's columns is the one that a Recorder added."""
+    if header:
+        return RUN_ID in header.origin and RUN_ID not in header.columns
+    return {"module_id", "weights_version"} <= {*available}
