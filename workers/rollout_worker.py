@@ -19,6 +19,7 @@ from headrace.core.interfaces import (
     BatchT,
     BatchWriter,
     Collector,
+    DescribingWriter,
     PartKey,
     PatientWriter,
     Produced,
@@ -30,6 +31,7 @@ from headrace.core.missing_keys import MissingKeys
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Nest
 from headrace.core.report import Outage
+from headrace.policies.description import describe_policy
 from headrace.policies.spec import PolicyLike
 from headrace.workers import envs
 from headrace.workers.assignment import Assignment
@@ -151,7 +153,18 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
                 )
             self._recorder = cleanup.enter_context(closing(recorder(worker_index=worker_index))) if recorder else None
             self._patient_recorder = self._recorder if isinstance(self._recorder, PatientWriter) else None
+            self._agent_spaces = list(info.spaces.values())
+            self._describe_policies()
             self._cleanup = cleanup.pop_all()
+
+    def _describe_policies(self) -> None:
+        policies, agents = self._policies, self._agent_spaces
+        if isinstance(self._recorder, DescribingWriter):
+            self._recorder.describe_policies_with(
+                lambda policy_id: (
+                    describe_policy(policies.policy(policy_id), agents) if policy_id in policies.ids else {}
+                )
+            )
 
     @property
     def policy(self) -> Any:
@@ -239,6 +252,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         try:
             with entered(self._context):
                 self._policies.apply(change)
+            self._describe_policies()  # An id may now stand for another policy.
         except Exception as error:
             self._failed_change = error  # Nobody waits for the calls that equip a new worker.
             raise

@@ -377,6 +377,14 @@ class BatchWriter(Protocol):
     def close(self) -> None: ...
 
 
+class DescribingWriter(ABC):
+    """A BatchWriter whose files say what each policy saw."""
+
+    @abstractmethod
+    def describe_policies_with(self, describe: Callable[[str], Mapping[str, object]], /) -> None:
+        """`describe` gives JSON for a policy's id. It is asked once for each id, until this is called again."""
+
+
 class PatientWriter(ABC):
     """A BatchWriter that outlasts a storage outage, if its worker holds back meanwhile."""
 

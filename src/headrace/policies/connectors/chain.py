@@ -99,6 +99,11 @@ class Connectors:
         self.observation_space, self.action_space = observation_space, action_space
         self._structure = structure_of(observation_space)
 
+    @property
+    def listed(self) -> list[Connector]:
+        """Its own copies: the observation connectors in order, then the action connectors."""
+        return [*self._before, *self._after]
+
     def initial_state(self, n: int) -> Nest:
         return tuple(connector.initial_state(n) for connector in self._before)
 

@@ -1,0 +1,47 @@
+"""A policy's spaces and connectors as JSON, for the header of a recording."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from headrace.core.errors import StorageError
+from headrace.core.interfaces import Policy
+from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.fit import MadeFor, Spaces, spaces_for
+from headrace.policies.storage.config_encoding import decode_config, encode_config
+from headrace.policies.storage.encoding import reading
+from headrace.policies.storage.names import KnownClasses, name_of
+
+_SPACES = ("observation_space", "action_space", "env_observation_space", "env_action_space")
+
+
+def describe_policy(policy: Policy, agents: Collection[Spaces]) -> dict[str, object]:
+    """`agents` are the spaces of each agent of the env. Where those differ, only the policy can say which it plays."""
+    first, *others = agents
+    made_for, connectors = MadeFor.of(policy), connectors_of(policy)
+    if any(spaces != first for spaces in others):
+        if made_for.observations is None or made_for.actions is None:
+            return {"connectors": []}
+        first = made_for.observations, made_for.actions
+    seen = (connectors.observation_space, connectors.action_space) if connectors else spaces_for(policy, first)
+    described = {name: _encoded(space, repr(space)) for name, space in zip(_SPACES, (*seen, *first), strict=True)}
+    return described | {
+        "connectors": [_encoded(x, name_of(type(x))) for x in (connectors.listed if connectors else ())]
+    }
+
+
+def _encoded(value: object, otherwise: str) -> object:
+    """What no checkpoint could hold must not stop a recording, so it stands as text."""
+    try:
+        return encode_config(value, otherwise)
+    except StorageError:
+        return otherwise
+
+
+def in_words(described: Mapping[str, Any]) -> dict[str, object]:
+    """For a person to read. No connector is built."""
+    with reading("The header"):
+        known = KnownClasses(strict=False)
+        words = {name: str(decode_config(described[name], known)) for name in _SPACES if name in described}
+        names = [x if isinstance(x, str) else x["$connector"]["name"] for x in described.get("connectors", ())]
+    changed = {name: text for name, text in words.items() if text != words.get(name.partition("env_")[2])}
+    return changed | {"connectors": names}
