@@ -17,9 +17,11 @@ PLACE = frozenset((RUN_ID, *IDS, AGENT_INDEX, *POSITION, *END_FLAGS))
 
 class Choice(NamedTuple):
     names: frozenset[str] | None = None
-    """None for all but the stamp. A file may lack any of them."""
+    """None for all but the stamp."""
     for_episodes: bool = False
     """Adds what it takes to gather episodes."""
+    required: bool = False
+    """Whether a file that lacks one of the names is an error."""
 
     @property
     def needs_run(self) -> bool:
@@ -30,7 +32,8 @@ class Choice(NamedTuple):
         wanted = set(available if self.names is None else self.names)
         if self.for_episodes:
             wanted |= PLACE
-            if not (header and RUN_ID in header.origin and header.columns.keys() >= {*POSITION} <= {*available}):
+            has_ids = header and RUN_ID in header.origin and {*POSITION} <= header.columns.keys() & {*available}
+            if not has_ids or AGENT_INDEX in available:
                 wanted |= {"obs", "new_obs"}  # Only these can show which step follows which.
         if not self.needs_run and is_stamped(available, header):
             wanted.discard(RUN_ID)

@@ -1,6 +1,7 @@
 """Cuts a recording into unrolls that can share a train batch with live ones."""
 
-import os
+import logging
+import math
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
@@ -8,17 +9,21 @@ from numpy.typing import ArrayLike
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
-from headrace.core.columns import POSITION, episode_ends
+from headrace.core.columns import END_FLAGS, POSITION, episode_ends
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.nest import Array, Nest
-from headrace.replay.offline.episodes.joiner import EpisodeJoiner, EpisodeRows
-from headrace.replay.offline.location import Location
-from headrace.replay.offline.reader import read_recording
-from headrace.replay.offline.rows import BOOKKEEPING, Rows, concatenate, count, leaf_at, take
+from headrace.replay.offline.choice import PLACE, STAMP, Choice
+from headrace.replay.offline.episodes.joiner import split_runs
+from headrace.replay.offline.reading.files import Locations, find_files, is_location
+from headrace.replay.offline.reading.gathering import MISSING_STEPS, gathered
+from headrace.replay.offline.reading.steps import read_files
+from headrace.replay.offline.rows import Rows, concatenate, count, leaf_at, take
+
+logger = logging.getLogger("headrace")
 
 
 def as_unrolls(
-    recording: Location | Iterable[SampleBatch], like: SampleBatch, fill_values: Mapping[str, Nest] | None = None
+    recording: Locations | Iterable[SampleBatch], like: SampleBatch, fill_values: Mapping[str, Nest] | None = None
 ) -> Iterator[SampleBatch]:
     """Yields batches of one unroll each, with the columns, dtypes, shapes and parts of `like`.
 
@@ -32,28 +37,55 @@ def as_unrolls(
     for name in fill_values or ():
         if name not in like:
             raise OptionError(f"fill_values has {name!r}, which is not among the stream's columns: {sorted(like)}.")
-    if isinstance(recording, str | os.PathLike):
-        recording = read_recording(recording)
-    if isinstance(recording, SampleBatch):
-        recording = [recording]
-    if not isinstance(recording, Iterable):
-        raise OptionTypeError(f"recording must be a path, a URI or an iterable of batches, not {recording!r}.")
-    return _unrolls(_episodes(recording, like, fill_values or {}), like, like.unroll_length)
+    batches, stored = _batches(recording, like)
+    conformed = (_conformed(batch, like, fill_values or {}) for batch in batches if batch.count)
+    return _unrolls(_stretches(conformed, like, may_be_endless=not stored), like, like.unroll_length)
 
 
-def _episodes(recording: Iterable[object], like: SampleBatch, fill_values: Mapping[str, Nest]) -> Iterator[Rows]:
-    joiner = EpisodeJoiner()
-    for batch in recording:
-        if not isinstance(batch, Mapping):
-            raise OptionTypeError(f"recording must yield batches, not a {type(batch).__name__}.")
-        if (batch := batch if isinstance(batch, SampleBatch) else SampleBatch(batch)).count:
-            yield from map(EpisodeRows.with_new_obs, joiner.add(_conformed(batch, like, fill_values)))
-    yield from map(EpisodeRows.with_new_obs, joiner.remaining())
+def _batches(recording: object, like: SampleBatch) -> tuple[Iterable[SampleBatch], bool]:
+    """Also says whether they come from files."""
+    given = [recording] if is_location(recording) or isinstance(recording, SampleBatch) else recording
+    if not isinstance(given, Iterable):
+        raise OptionTypeError(f"recording must be a path, a URI, or a list of those or of batches, not {recording!r}.")
+    if isinstance(given, list | tuple) and given and all(map(is_location, given)):
+        choice = Choice(frozenset((*like, "new_obs")), for_episodes=True)
+        return map(SampleBatch, read_files(find_files(given), choice)), True
+    return map(_as_batch, given), False
+
+
+def _as_batch(batch: object) -> SampleBatch:
+    if not isinstance(batch, Mapping):
+        raise OptionTypeError(f"recording must yield batches, not a {type(batch).__name__}.")
+    return batch if isinstance(batch, SampleBatch) else SampleBatch(batch)
+
+
+def _stretches(batches: Iterable[Rows], like: SampleBatch, may_be_endless: bool) -> Iterator[Rows]:
+    """Episodes, cut wherever an `obs` is not the last `new_obs`, since an unroll holds only one of the two."""
+    names, warned = {*like, "new_obs", "t", *END_FLAGS} - {"eps_id"}, False
+    ended = unfinished = 0
+
+    def keep(rows: Rows) -> Rows:
+        return {name: value for name, value in rows.items() if name in names}
+
+    for part in gathered(batches, keep, may_be_endless=may_be_endless):
+        _, runs = split_runs({name: value for name, value in part.rows.items() if name != "t"}, ())
+        if (part.lacks_steps or len(runs) > 1) and not warned:
+            warned = True
+            cause = MISSING_STEPS if part.lacks_steps else "Some steps' obs is not the new_obs of the step before."
+            logger.warning("%s The step before each break is marked truncated.", cause)
+        ended, unfinished = ended + runs[-1].ended, unfinished + (not runs[-1].ended)
+        yield from (take(part.rows, run.rows) for run in runs)
+    if unfinished > max(ended, 1) and not warned:
+        logger.warning(
+            "%d of the recording's %d episodes have no end, and are marked truncated. It is short, or rows or the end "
+            "flags were filtered out.",
+            *(unfinished, ended + unfinished),
+        )
 
 
 def _conformed(batch: SampleBatch, like: SampleBatch, fill_values: Mapping[str, Nest]) -> Rows:
     """The columns of `like`, and those that tell episodes apart."""
-    rows = {name: batch[name] for name in BOOKKEEPING if name in batch}
+    rows = {name: batch[name] for name in (*PLACE, STAMP) if name in batch}
     wanted = {name: value for name, value in like.items() if name not in POSITION}
     if like.bootstrap_obs is not None or like.final_obs is not None:
         wanted["new_obs"] = like["obs"]
@@ -84,6 +116,8 @@ def _cast(name: str, value: Nest, model: Nest) -> Nest:
 
 
 def _cast_leaf(name: str, leaf: Array, model: Array) -> Array:
+    if leaf.ndim == 2 and model.ndim > 2 and leaf.shape[1] == math.prod(model.shape[1:]):  # A tool has flattened it.
+        leaf = leaf.reshape(len(leaf), *model.shape[1:])
     if leaf.shape[1:] == model.shape[1:] and (leaf.dtype.kind in "SU") == (model.dtype.kind in "SU"):
         if leaf.dtype.kind == model.dtype.kind in "SU" and leaf.itemsize > model.itemsize:
             return leaf

@@ -1,80 +1,118 @@
 """Streams a recording back as batches."""
 
-import re
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 
+import numpy as np
+
 from headrace.core.batch import SampleBatch
-from headrace.core.errors import MissingExtraError, StorageError
-from headrace.replay.offline.extras import pa, pafs
-from headrace.replay.offline.jsonl.reader import read_json
-from headrace.replay.offline.location import Filesystem, Location, Place, locate
-from headrace.replay.offline.parquet.reader import read_parquet
+from headrace.core.checks import flag, whole_number
+from headrace.core.errors import OptionError, OptionTypeError
+from headrace.replay.offline.choice import STAMP, Choice
+from headrace.replay.offline.location import Filesystem
+from headrace.replay.offline.reading.batches import in_batches_of, shuffled_episodes, shuffled_steps
+from headrace.replay.offline.reading.files import Locations, StoredFile, find_files
+from headrace.replay.offline.reading.gathering import MISSING_STEPS, clock_of, gathered
+from headrace.replay.offline.reading.mixing import Mixing, RowStream
+from headrace.replay.offline.reading.steps import read_file, read_files, read_files_mixed
 from headrace.replay.offline.rows import Rows
 
-_MOST_FETCHED_BYTES = 96 << 20
-_RECORDING = re.compile(r".*\.(parquet|pq|(json|jsonl|ndjson)(\.gz|\.bz2|\.zst)?)", re.IGNORECASE)
-_PARQUET = (".parquet", ".pq")
-_STRAY = re.compile(r"(^|/)([._]|thumbs\.db$|desktop\.ini$)", re.IGNORECASE)
+_READ_AT_ONCE = 8
+_TURNS_IN_A_BUFFER, _FEWEST_ROWS_A_TURN = 64, 16
+_ALL_ROWS = 1 << 62
 
 
 def read_recording(
-    path: Location, *, filesystem: "Filesystem | None" = None, filesystem_kwargs: Mapping[str, object] | None = None
-) -> Iterator[SampleBatch]:
-    """Yields the steps in a file, a folder or a URI as flat batches with a `new_obs` column.
+    path: Locations,
+    *,
+    columns: Iterable[str] | None = None,
+    batch_size: int | None = None,
+    shuffle_buffer: int = 0,
+    by_episode: bool = False,
+    seed: int | None = None,
+    filesystem: "Filesystem | None" = None,
+    filesystem_kwargs: Mapping[str, object] | None = None,
+) -> Generator[SampleBatch, None, None]:
+    """Yields every step in a file, a folder, a URI or a list of them once, as flat batches. They may be RLlib's.
 
-    Files are read in the order of their paths, a few megabytes or one episode at a time. They may be RLlib's.
+    By default files come in the order of their paths, a few megabytes or one episode at a time, with all the recorded
+    columns but `run_id`. `columns` names those to decode and give instead; a file that lacks one is a `StorageError`.
+
+    With `batch_size`, each batch has that many steps, but for the last. Steps whose columns or shapes differ never
+    share a batch, so each such kind has a last one. With `by_episode`, each batch is one agent's episode in the order
+    of `t`, however the rows were sorted. Unfinished ones come last, and one that lacks steps comes in its
+    consecutive parts, with a warning.
+
+    With `shuffle_buffer`, several files are read at once, in a random order, and steps or episodes are drawn at
+    random from a buffer of that many steps. The same `seed` gives the same order; without one, each call has its own.
+    Memory does not grow with the recording. To free it and close the files before the end, call `close()`.
     """
-    files = find_files(locate("path", path, filesystem, filesystem_kwargs))
-    return (batch for place, _ in files for batch in read_file(place))
+    names, buffer_size = _column_names(columns), whole_number("shuffle_buffer", shuffle_buffer, 0)
+    size = None if batch_size is None else whole_number("batch_size", batch_size)
+    if flag("by_episode", by_episode) and size:
+        raise OptionError("With by_episode each batch is one episode, so it cannot have a batch_size too.")
+    random = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
+    files = find_files(path, filesystem, filesystem_kwargs)
+    choice = Choice(None if names is None else frozenset(names), for_episodes=by_episode, required=names is not None)
+    return _batches(files, choice, names, size, buffer_size, random)
 
 
-def find_files(root: Place) -> list[tuple[Place, int]]:
-    """The recordings at or below `root` in the order to read them, each with its size in bytes."""
-    try:
-        info = root.filesystem.get_file_info(root.path)
-        below = [] if info.is_file else root.files()
-    except Exception as error:
-        raise StorageError(f"Cannot list {root.path}: {error}") from error
-    if info.is_file:
-        return [(root, info.size)]
-    if info.type == pafs.FileType.NotFound and not below:
-        raise StorageError(f"There is no recording at {root.path}: it does not exist.")
-    # Only what is below the folder can be stray: the folder itself may well be hidden.
-    visible = [x for x in below if not _STRAY.search(x.path.lstrip("/").removeprefix(root.path.strip("/")))]
-    found = sorted((x for x in visible if _RECORDING.fullmatch(x.base_name)), key=lambda x: _natural(x.path))
-    if visible and not found:
-        raise StorageError(f"{root.path} holds no .parquet, .jsonl or .json files, only such as {visible[0].path}.")
-    return [(Place(root.filesystem, x.path), x.size) for x in found]
+def _column_names(columns: object) -> list[str] | None:
+    if columns is None:
+        return None
+    names = list(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else [None]
+    if not all(isinstance(name, str) for name in names):
+        raise OptionTypeError(f"columns must be a list of column names, not {columns!r}.")
+    if not names:
+        raise OptionError("columns is empty. Name at least one, or pass None for all.")
+    return list(map(str, names))
 
 
-def _natural(path: str) -> list[int | str]:
-    """Puts RLlib's `_2.json` before its `_10.json`."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", path))]
+def _batches(
+    files: Sequence[StoredFile],
+    choice: Choice,
+    names: Sequence[str] | None,
+    batch_size: int | None,
+    buffer_size: int,
+    random: np.random.Generator,
+) -> Generator[SampleBatch, None, None]:
+    keep = partial(_chosen, names)
+    with closing(_steps(files, choice, buffer_size, random)) as steps:
+        parts: Iterator[Rows] = _episodes(steps, keep) if choice.for_episodes else map(keep, steps)
+        if buffer_size and choice.for_episodes:
+            parts = shuffled_episodes(parts, buffer_size, random)
+        elif buffer_size:
+            parts = shuffled_steps(parts, buffer_size, batch_size, random)
+        yield from map(SampleBatch, in_batches_of(batch_size, parts) if batch_size else parts)
 
 
-def read_file(place: Place) -> Iterator[SampleBatch]:
-    filesystem, path = place
-    try:
-        parquet = path.lower().endswith(_PARQUET) or (not _RECORDING.fullmatch(path) and _starts_as_parquet(place))
-        for rows in _parquet_rows(place) if parquet else read_json(partial(filesystem.open_input_stream, path)):
-            if (batch := SampleBatch(rows)).count:
-                yield batch
-    except MissingExtraError:
-        raise
-    except KeyError as error:
-        raise StorageError(f"Cannot read {path}: a record lacks {error}.") from error
-    except Exception as error:  # Damaged bytes can make a decoder raise nearly anything.
-        raise StorageError(f"Cannot read {path}: {str(error).rstrip('.') or type(error).__name__}.") from error
+def _steps(files: Sequence[StoredFile], choice: Choice, buffer_size: int, random: np.random.Generator) -> RowStream:
+    if buffer_size and not choice.for_episodes:
+        turn = max(buffer_size // _TURNS_IN_A_BUFFER, _FEWEST_ROWS_A_TURN)
+        return read_files_mixed(files, choice, Mixing(random, _READ_AT_ONCE, turn), within_files=True)
+    if buffer_size and len(files) > 1 and _can_be_sorted(files[0], choice):
+        return read_files_mixed(files, choice, Mixing(random, _READ_AT_ONCE, _ALL_ROWS), within_files=False)
+    return read_files(files, choice)
 
 
-def _parquet_rows(place: Place) -> Iterator[Rows]:
-    with place.filesystem.open_input_file(place.path) as source:
-        # It is read twice, first to check it. From a bucket, that should not cost two downloads.
-        fetch = place.filesystem.type_name != "local" and source.size() <= _MOST_FETCHED_BYTES
-        yield from read_parquet(pa.BufferReader(source.read_buffer()) if fetch else source)
+def _can_be_sorted(file: StoredFile, choice: Choice) -> bool:
+    """If not, an episode that goes on in the next file can be joined only if that is read next."""
+    with closing(read_file(file, choice)) as steps:
+        return clock_of(next(steps, {})).can_sort
 
 
-def _starts_as_parquet(place: Place) -> bool:
-    with place.filesystem.open_input_stream(place.path) as source:
-        return bool(source.read(4) == b"PAR1")
+def _chosen(names: Sequence[str] | None, rows: Rows) -> Rows:
+    if names is None:
+        return {name: value for name, value in rows.items() if name != STAMP}
+    return {name: rows[name] if name in rows else np.array(rows[STAMP]) for name in names}
+
+
+def _episodes(steps: Iterable[Rows], keep: Callable[[Rows], Rows]) -> Iterator[Rows]:
+    warned = False
+    for episode in gathered(steps, keep, whole=True):
+        if episode.lacks_steps and not warned:
+            warned = True
+            warnings.warn(f"{MISSING_STEPS} Each stretch of consecutive steps comes as a batch.", stacklevel=3)
+        yield episode.rows

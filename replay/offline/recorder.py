@@ -14,14 +14,14 @@ from headrace.core.closing import Closing
 from headrace.core.errors import BatchError, ClosedError, HeadraceError, OptionError, OptionTypeError, StorageError
 from headrace.core.lifetime import Lifetime
 from headrace.core.nest import Nest
-from headrace.replay.offline.writing.background import BackgroundWriter
 from headrace.replay.offline.episodes.cells import check_packable
-from headrace.replay.offline.writing.file_splitter import FileSettings, FileSplitter, WholeFile
-from headrace.replay.offline.jsonl.builder import JsonFile
 from headrace.replay.offline.header import Origin
+from headrace.replay.offline.jsonl.builder import JsonFile
 from headrace.replay.offline.location import Filesystem, Location, locate
 from headrace.replay.offline.parquet.builder import ParquetFile
 from headrace.replay.offline.rows import RUN_ID, RowMapping, Rows, count, nbytes, rows_of, signature, take
+from headrace.replay.offline.writing.background import BackgroundWriter
+from headrace.replay.offline.writing.file_splitter import FileSettings, FileSplitter, WholeFile
 
 
 def new_run_id() -> str:

@@ -1,24 +1,41 @@
 """A stream's recording: the recorders of its workers, and the numbers of its resumed runs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any
+from typing import Any, Self
 
 from headrace.core.context import worker_context
 from headrace.core.errors import StorageError
-from headrace.core.interfaces import PatientWriter
+from headrace.core.interfaces import DescribingWriter, PatientWriter
 from headrace.core.report import Outage
 from headrace.replay.offline.content import Content
 from headrace.replay.offline.extras import pafs
-from headrace.replay.offline.location import Location, locate
-from headrace.replay.offline.recorder import Recorder
+from headrace.replay.offline.header import Origin
+from headrace.replay.offline.location import Location, Place, locate
+from headrace.replay.offline.recorder import Recorder, run_folder
+from headrace.replay.offline.rows import RUN_ID
 
 
-class StreamRecorder(Recorder, PatientWriter):
+class StreamRecorder(Recorder, PatientWriter, DescribingWriter):
     """It goes on trying to store a file for as long as that takes, and its worker samples nothing meanwhile."""
 
     _patient = True
+
+    def __init__(self, output: Location, stamp: str, **options: Any) -> None:
+        """`stamp` is the `run_id` in the rows. The option of that name gives only the folder's."""
+        super().__init__(output, **options)
+        self._stamp = stamp
+        self.describe_policies_with(lambda policy_id: {})
+
+    def describe_policies_with(self, describe: Callable[[str], Mapping[str, object]]) -> None:
+        self._describe, self._origins = describe, dict[str, Origin]()
+
+    def _origin(self, module_id: str) -> Origin:
+        if module_id not in self._origins:
+            self._origins[module_id] = {RUN_ID: self._stamp, **self._describe(module_id)}
+        return self._origins[module_id]
 
     def _check_place(self) -> None:
         """A worker's replacement may start in the middle of an outage. Then its first file makes the check."""
@@ -37,13 +54,27 @@ class StreamRecording:
     output: Location
     options: Mapping[str, Any]
     """Recorder's keywords."""
+    stamp: str
+    """The `run_id` in the rows."""
 
     def __call__(self, *, worker_index: int) -> StreamRecorder:
-        return StreamRecorder(self.output, worker_index=worker_index, **self.options)
+        return StreamRecorder(self.output, self.stamp, worker_index=worker_index, **self.options)
+
+    def _root(self) -> Place:
+        return locate("output", self.output, self.options.get("filesystem"), self.options.get("filesystem_kwargs"))
+
+    def apart_from_earlier_runs(self) -> Self:
+        """A stream that is not resumed counts its episodes anew, so under a name that is taken it needs a new stamp."""
+        folder = self._root().child(run_folder(self.options["env_name"], self.options[RUN_ID]))
+        try:
+            taken = bool(folder.files())
+        except OSError as error:
+            raise StorageError(f"output cannot be listed at {folder.path}: {error}") from error
+        return replace(self, stamp=f"{self.stamp}-{secrets.token_hex(4)}") if taken else self
 
     def claim_run(self, rank: int, first: int) -> int:
         """Episode ids come from the run's number, so two runs that resume from one file must not record under one."""
-        root = locate("output", self.output, self.options.get("filesystem"), self.options.get("filesystem_kwargs"))
+        root = self._root()
         try:
             for run in count(first):
                 marker = root.child(f"_resumed-{rank}-{run}")

@@ -1,73 +1,111 @@
 """What `headrace inspect` says about a recording."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from headrace.core import nest
-from headrace.replay.offline.episodes.joiner import MOST_OPEN_EPISODES, split_runs
-from headrace.replay.offline.location import Filesystem, Location, locate
-from headrace.replay.offline.reader import find_files, read_file
-from headrace.replay.offline.rows import BOOKKEEPING, Rows
+from headrace.core.columns import END_FLAGS, episode_ends
+from headrace.replay.offline.choice import STAMP, Choice
+from headrace.replay.offline.header import Header
+from headrace.replay.offline.location import Filesystem
+from headrace.replay.offline.reading.files import Locations, StoredFile, find_files
+from headrace.replay.offline.reading.gathering import MISSING_STEPS, EpisodePart, gathered
+from headrace.replay.offline.reading.steps import read_file
+from headrace.replay.offline.rows import RUN_ID, Rows, count
 
 
 class _Returns:
-    """Sums each agent's rewards until its episode ends."""
+    """Of the episodes that end and lack no step."""
 
     def __init__(self) -> None:
-        self._open: dict[Hashable, float] = {}
-        self.episodes, self.total, self.least, self.most = 0, 0.0, np.inf, -np.inf
+        self.ended = self.whole = self.lacking = 0
+        self.total, self.least, self.most = 0.0, np.inf, -np.inf
+        self._sum, self._is_whole = 0.0, True
 
-    def add(self, rows: Rows) -> None:
-        rows, runs = split_runs(rows)
-        for key, span, ended in runs:
-            earlier = self._open.pop(key, 0.0)
-            # Another run may use the id of an episode that this one left unfinished.
-            value = 0.0 if "t" in rows and rows["t"][span.start] == 0 else earlier
-            value += float(rows["rewards"][span].sum(dtype=np.float64))
-            if ended:
-                self.episodes, self.total = self.episodes + 1, self.total + value
-                self.least, self.most = min(self.least, value), max(self.most, value)
-            else:
-                self._open[key] = value
-            if len(self._open) > 16 * MOST_OPEN_EPISODES:
-                del self._open[next(iter(self._open))]
+    def add(self, part: EpisodePart) -> None:
+        if not part.continues:
+            self._sum, self._is_whole = 0.0, not part.lacks_steps
+        self.lacking += part.lacks_steps
+        self._sum += float(part.rows["rewards"].sum(dtype=np.float64))
+        if episode_ends(part.rows, count(part.rows))[-1]:
+            self.ended += 1
+            if self._is_whole:
+                self.whole, self.total = self.whole + 1, self.total + self._sum
+                self.least, self.most = min(self.least, self._sum), max(self.most, self._sum)
+
+
+class _Survey:
+    """All that needs no episodes."""
+
+    def __init__(self) -> None:
+        self.steps, self.runs = 0, set[str]()
+        self.forms: dict[str, list[dict[str, object]]] = {}
+        self.policies: dict[str, list[dict[str, object]]] = {}
+
+    def steps_with_rewards(self, files: Sequence[StoredFile]) -> Iterator[Rows]:
+        for file in files:
+            steps = read_file(file, Choice(for_episodes=True), note_header=self._note)
+            yield from (rows for rows in steps if isinstance(rows.get("rewards"), np.ndarray))
+
+    def _note(self, header: Header | None, rows: Rows) -> None:
+        self.steps += count(rows)
+        if STAMP in rows:
+            runs = rows[STAMP]
+            self.runs.update(runs[:1].tolist() if (runs == runs[0]).all() else runs.tolist())
+        if header and (policy := {name: value for name, value in header.origin.items() if name != RUN_ID}):
+            _note_once(self.policies, str(rows.get("module_id", ["policy"])[0]), policy)
+        for name in (name for name in rows if name != STAMP):
+            leaves, structure = nest.flatten(rows[name])
+            for keys, leaf in zip(nest.paths(structure), leaves, strict=True):
+                dtype = {"U": "str", "S": "bytes"}.get(leaf.dtype.kind, leaf.dtype.name)
+                form: dict[str, object] = {"dtype": dtype, "shape": list(leaf.shape[1:])}
+                _note_once(self.forms, "/".join(map(str, (name, *keys))), form)
+
+
+def _note_once(known: dict[str, list[dict[str, object]]], name: str, value: dict[str, object]) -> None:
+    if value not in known.setdefault(name, []):
+        known[name].append(value)
+
+
+def _numbered(known: Mapping[str, Sequence[object]]) -> dict[str, object]:
+    return {
+        name if number == 1 else f"{name} ({number})": value
+        for name, values in known.items()
+        for number, value in enumerate(values, 1)
+    }
+
+
+def _for_returns(rows: Rows) -> Rows:
+    return {name: rows[name] for name in ("rewards", *END_FLAGS) if name in rows}
 
 
 def describe_recording(
-    path: Location, *, filesystem: "Filesystem | None" = None, filesystem_kwargs: Mapping[str, object] | None = None
+    path: Locations, *, filesystem: "Filesystem | None" = None, filesystem_kwargs: Mapping[str, object] | None = None
 ) -> dict[str, object]:
-    """Plain values, fit for JSON. `episodes` counts those that end, each agent's apart; without any, returns are None.
+    """Plain values, fit for JSON. `episodes` counts those that end, each agent's apart.
 
+    The returns are of those among them that lack no step, and None without any. If some do, there is a `warning`.
     `columns` maps each leaf's path to its `dtype` and a row's `shape`. A column that has several forms, as with
-    policies whose spaces differ, is listed again as "obs (2)".
+    policies whose spaces differ, is listed again as "obs (2)". `runs` counts the run ids, if there are several.
+    `policies` has the spaces and connectors as the headers do, if they do.
     """
-    files = find_files(locate("path", path, filesystem, filesystem_kwargs))
-    steps, returns = 0, _Returns()
-    forms: dict[str, list[dict[str, object]]] = {}
-    for place, _ in files:
-        for batch in read_file(place):
-            steps += batch.count
-            for name, value in batch.items():
-                leaves, structure = nest.flatten(value)
-                for keys, leaf in zip(nest.paths(structure), leaves, strict=True):
-                    dtype = {"U": "str", "S": "bytes"}.get(leaf.dtype.kind, leaf.dtype.name)
-                    known = forms.setdefault("/".join(map(str, (name, *keys))), [])
-                    if (form := {"dtype": dtype, "shape": list(leaf.shape[1:])}) not in known:
-                        known.append(form)
-            if "rewards" in batch:
-                returns.add({name: batch[name] for name in (*BOOKKEEPING, "rewards") if name in batch})
-    return {
-        "steps": steps,
-        "episodes": returns.episodes,
-        "return_mean": returns.total / returns.episodes if returns.episodes else None,
-        "return_min": returns.least if returns.episodes else None,
-        "return_max": returns.most if returns.episodes else None,
-        "columns": {
-            name if number == 1 else f"{name} ({number})": form
-            for name, known in forms.items()
-            for number, form in enumerate(known, 1)
-        },
-        "files": len(files),
-        "bytes": sum(size for _, size in files),
+    files = find_files(path, filesystem, filesystem_kwargs)
+    survey, returns = _Survey(), _Returns()
+    for part in gathered(survey.steps_with_rewards(files), _for_returns):
+        returns.add(part)
+    optional = {
+        "runs": len(survey.runs) if len(survey.runs) > 1 else None,
+        "policies": _numbered(survey.policies),
+        "warning": returns.lacking and f"{MISSING_STEPS} The returns are of the {returns.whole:,} whole ones.",
     }
+    return {
+        "steps": survey.steps,
+        "episodes": returns.ended,
+        "return_mean": returns.total / returns.whole if returns.whole else None,
+        "return_min": returns.least if returns.whole else None,
+        "return_max": returns.most if returns.whole else None,
+        "columns": _numbered(survey.forms),
+        "files": len(files),
+        "bytes": sum(file.size for file in files),
+    } | {name: value for name, value in optional.items() if value}

@@ -2,20 +2,24 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Mapping, Sequence
 
 from headrace import __version__
 from headrace.bench import command as bench
 from headrace.core.errors import HeadraceError, OptionError, OptionTypeError
-from headrace.policies.storage.checkpoint import describe_checkpoint
-from headrace.policies.storage.manifest import is_checkpoint
+
+_CLOSED_PIPE = 141
+"""What a shell reports for any program that SIGPIPE ends."""
 
 
 def _print_nested(summary: Mapping[str, object], indent: str = "") -> None:
     width = max(map(len, summary), default=0)
     for name, value in summary.items():
-        if isinstance(value, Mapping) and any(isinstance(item, Mapping) for item in value.values()):
+        if isinstance(value, Mapping) and (
+            "connectors" in value or any(isinstance(x, Mapping) for x in value.values())
+        ):
             print(f"{indent}{name}")
             _print_nested(value, indent + "  ")
         elif isinstance(value, Mapping):
@@ -30,17 +34,21 @@ def _shown(value: object) -> str:
     return f"{value:,}" if type(value) is int else "none" if value is None else str(value)
 
 
-def _inspect(args: argparse.Namespace) -> None:
-    if is_checkpoint(args.path):
-        summary = {"kind": "checkpoint", **describe_checkpoint(args.path)}
-    else:
-        from headrace.replay.offline.summary import describe_recording  # It needs the extra `offline`.
+def _inspect(args: argparse.Namespace) -> int:
+    from headrace.inspection import describe  # The other commands need not wait for its imports.
 
-        summary = {"kind": "recording", **describe_recording(args.path)}
-    if args.json:
-        print(json.dumps(summary))
-    else:
-        _print_nested(summary)
+    summary = describe(args.path)
+    try:
+        if args.json:
+            print(json.dumps(summary))
+        else:
+            _print_nested(summary)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes once more as it exits, and would report that.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _CLOSED_PIPE
+    return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,17 +58,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     benching = commands.add_parser("bench", help="measure throughput, and name the bottleneck")
     bench.add_arguments(benching)
     benching.set_defaults(run=bench.run)
-    inspecting = commands.add_parser("inspect", help="summarise a recording or a checkpoint")
+    inspecting = commands.add_parser("inspect", help="summarise a recording, checkpoint, saved stream or buffer")
     inspecting.add_argument("path", metavar="PATH", help="a file, a folder or a URI")
     inspecting.add_argument("--json", action="store_true", help="print one JSON object")
     inspecting.set_defaults(run=_inspect)
     args = parser.parse_args(argv)
     try:
-        args.run(args)
+        return int(args.run(args) or 0)
     except HeadraceError as error:
         print(f"headrace: {error}", file=sys.stderr)
         return 2 if isinstance(error, OptionError | OptionTypeError) else 1
     except KeyboardInterrupt:
         print("headrace: interrupted", file=sys.stderr)
         return 130
-    return 0

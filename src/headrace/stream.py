@@ -62,7 +62,7 @@ def _among(options: Mapping[str, object], kind: type) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in kind.__annotations__}
 
 
-def _recording(options: Mapping[str, object], env: EnvLike, suffix: str) -> "StreamRecording | None":
+def _recording(options: Mapping[str, object], env: EnvLike, suffix: str, resumed: bool) -> "StreamRecording | None":
     given = {name.removeprefix("output_"): value for name, value in _among(options, OutputOptions).items()}
     if (output := given.pop("output", None)) is None:
         if given:
@@ -75,7 +75,9 @@ def _recording(options: Mapping[str, object], env: EnvLike, suffix: str) -> "Str
         output = os.path.abspath(os.path.expanduser(output))  # The workers may stand in another folder.
     given.setdefault("env_name", name_of(env))
     Recorder(output, **given).close()  # A bad option or place fails here, before anything starts.
-    return StreamRecording(output, given | {"run_id": (given.get("run_id") or new_run_id()) + suffix})
+    run_id = (given.get("run_id") or new_run_id()) + suffix
+    recording = StreamRecording(output, given | {"run_id": run_id}, stamp=run_id)
+    return recording.apart_from_earlier_runs() if given.get("run_id") and not resumed else recording
 
 
 def plan_workers(
@@ -99,7 +101,7 @@ def plan_workers(
     timeout_s = settings.worker_start_timeout_s if num_workers else None
     info = config.declared() or probe(config, learners.context(config.seed, config.num_envs), timeout_s)
     config.check_against(info)
-    recording = _recording(options, config.env, f"-rank-{rank}" if world_size > 1 else "")
+    recording = _recording(options, config.env, f"-rank-{rank}" if world_size > 1 else "", resumed=run > 0)
     plan = WorkerPlan(num_workers, config, settings, info, recording, learners)
     return plan._replace(claim_run=partial(recording.claim_run, rank)) if recording else plan
 

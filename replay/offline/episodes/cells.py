@@ -8,14 +8,23 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.errors import BatchError, StorageError
 from headrace.core.nest import Array, Nest
+from headrace.replay.offline.choice import STAMP
 from headrace.replay.offline.content import Bytes
 from headrace.replay.offline.episodes.joiner import EpisodeRows
-from headrace.replay.offline.extras import msgpack
 from headrace.replay.offline.episodes.long_arrays import LongArray, held
 from headrace.replay.offline.episodes.long_cell import LongCell
+from headrace.replay.offline.extras import msgpack
 from headrace.replay.offline.header import Description, restore
-from headrace.replay.offline.choice import STAMP
-from headrace.replay.offline.rows import BOOKKEEPING, RUN_ID, Rows, check_plain, flat_array, in_file_order, nbytes, signature
+from headrace.replay.offline.rows import (
+    BOOKKEEPING,
+    RUN_ID,
+    Rows,
+    check_plain,
+    flat_array,
+    in_file_order,
+    nbytes,
+    signature,
+)
 
 _NEEDED = ("obs", "new_obs", "actions", "rewards")
 _LONG_BYTES = 1 << 20

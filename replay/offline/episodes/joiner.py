@@ -24,16 +24,16 @@ _LEAF_OVERHEAD = 256
 class Run(NamedTuple):
     """Consecutive steps of one agent's episode."""
 
-    key: Hashable
+    key: tuple[Hashable, ...]
     rows: slice
     ended: bool
 
 
 def _differ(ours: Nest, theirs: Nest) -> Array | bool:
-    """Marks the rows that differ in any bit, so that NaN equals NaN."""
+    """Marks the rows that differ in any bit, so that NaN equals NaN. Leaves of different shapes tell nothing."""
     marks: Array | bool = False
-    for a, b in zip(nest.leaves(ours), nest.leaves(theirs), strict=True):
-        if a.size:
+    for a, b in zip(nest.leaves(ours), nest.leaves(theirs), strict=False):
+        if a.size and a.shape == b.shape:
             a, b = (np.ascontiguousarray(x, np.result_type(a, b)).reshape(len(x), -1).view(np.uint8) for x in (a, b))
             word = np.uint8 if a.shape[1] % 8 else np.uint64
             marks = marks | (a.view(word) != b.view(word)).any(axis=1)

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from headrace.replay.offline.episodes.cells import unpack_episode
 from headrace.replay.offline.header import REQUIRED, Header, restore
 from headrace.replay.offline.jsonl.builder import HEADER_KEY
 from headrace.replay.offline.jsonl.lines import FIRST_HAND, Opener, checked_lines
-from headrace.replay.offline.rllib.json_records import Record, RecordReader
+from headrace.replay.offline.rllib.json_records import AS_LINES, Record, RecordReader
 from headrace.replay.offline.rows import RUN_ID, Rows
 
 _BATCH_CHARACTERS = 1 << 20
@@ -24,12 +24,12 @@ class JsonReader:
 
     num_groups = 1
 
-    def __init__(self, open_file: Opener, choice: Choice) -> None:
-        self._open_file, self._choice = open_file, choice
+    def __init__(self, open_file: Opener, choice: Choice, packed: bool) -> None:
+        self._open_file, self._choice, self._packed = open_file, choice, packed
         self.header: Header | None = None
         """That of the rows that came last."""
 
-    def read_group(self, index: int) -> Iterator[Rows]:
+    def read_group(self, index: int) -> Generator[Rows, None, None]:
         """All the steps: a text file can only be read from its start."""
         without_header = RecordReader(self._choice, lambda: (record for record, _ in self._records()))
         first_hand, lines = False, 0
@@ -64,13 +64,13 @@ class JsonReader:
         return rows
 
     def _records(self) -> Iterator[tuple[Record, str]]:
-        for number, line in checked_lines(self._open_file):
+        for number, line in checked_lines(self._open_file, self._packed):
             try:
                 record = json.loads(line)
             except json.JSONDecodeError as error:
                 raise StorageError(f"line {number} is cut short, or is not one JSON object ({error.msg})") from error
             if not isinstance(record, dict):
-                raise StorageError(f"line {number} holds a {type(record).__name__}, not one JSON object")
+                raise StorageError(f"line {number} holds a {type(record).__name__}, not one JSON object. {AS_LINES}")
             yield record, line
 
     def _groups(self) -> Iterator[tuple[list[Record], bool]]:

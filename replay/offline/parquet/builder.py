@@ -10,11 +10,11 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.checks import whole_number
 from headrace.core.nest import Array
+from headrace.replay.offline.content import Content, off_heap
+from headrace.replay.offline.episodes.long_cell import LongCell
+from headrace.replay.offline.extras import pa, pq
 from headrace.replay.offline.parquet import fields, pixels, seal
 from headrace.replay.offline.parquet.arrow import empty_lists, leaf_to_arrow, to_arrow
-from headrace.replay.offline.content import Content, off_heap
-from headrace.replay.offline.extras import pa, pq
-from headrace.replay.offline.episodes.long_cell import LongCell
 from headrace.replay.offline.parquet.pages import Chunk, levels, page_header, run, with_chunks
 from headrace.replay.offline.rows import NULLABLE, Constants, Rows, count, in_file_order, take
 from headrace.replay.offline.shapes_column import SHAPES
@@ -148,6 +148,4 @@ class ParquetFile:
             self._chunks[group, 0] = Chunk(1, raw_size, start, start, start + len(page))
             start += len(page)
         pages = Content([body, *[page for page, _ in self._long_pages.values()]])
-        return seal.sealed(
-            pages, with_chunks(footer, self._chunks) if self._chunks else footer, bytes(data[-4:])
-        )
+        return seal.sealed(pages, with_chunks(footer, self._chunks) if self._chunks else footer, bytes(data[-4:]))

@@ -9,9 +9,9 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from headrace.core.errors import StorageError
+from headrace.replay.offline.extras import pa
 from headrace.replay.offline.parquet import fields as f
 from headrace.replay.offline.parquet import thrift
-from headrace.replay.offline.extras import pa
 from headrace.replay.offline.parquet.pages import RowGroup, StoredChunk, read_page_header
 from headrace.replay.offline.parquet.seal import MAGIC
 from headrace.replay.offline.parquet.thrift import BINARY, I32, I64, LIST, STRUCT, Struct
@@ -122,5 +122,3 @@ def _checked_pages(source: "pa.NativeFile", chunk: Struct, limit: int, exact: bo
     _expect(place == stop and values == _field(chunk, f.VALUES, I64), f"{what} do not add up")
     _expect(not exact or raw_size == _field(chunk, f.RAW_SIZE, I64), f"{what} do not add up")
     return start, stop
-
-

@@ -3,8 +3,9 @@
 import base64
 import json
 import math
+import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -86,7 +87,7 @@ class ParquetReader:
         }
         return {index: images[self._paths[index]] for index in self._leaves if self._paths[index] in images}
 
-    def read_group(self, index: int) -> Iterator[Rows]:
+    def read_group(self, index: int) -> Generator[Rows, None, None]:
         """The steps of one row group. Several may be read by turns."""
         group = self._checked[index] if self._checked else _proven_group(self._file.metadata.row_group(index))
         readers = self._image_readers(group)
@@ -98,6 +99,7 @@ class ParquetReader:
                 yield from (unpack_episode(cell.as_py(), described) for cell in found["item"])
                 continue
             if self.header is None:
+                self._warn_of_flat_images(found)
                 yield rllib_columns.normalised(found, self._stamped)
                 continue
             for start in range(0, rows, size) if readers else [0]:
@@ -106,6 +108,18 @@ class ParquetReader:
                 for leaf, reader in readers.items():
                     _put(part, self._images[leaf], reader.read(count))
                 yield self._as_described(part, self.header, count)
+
+    def _warn_of_flat_images(self, found: Rows) -> None:
+        """A file that still has the stamp would have the shapes too, if there were any to lose."""
+        if SHAPES in found or (self._stamped and RUN_ID in self._file.schema_arrow.names):
+            return
+        leaves = nest.leaves(found.get("obs", ()))
+        if flat := [x.shape[1] for x in leaves if x.dtype == np.uint8 and x.ndim == 2 and x.shape[1] >= SMALLEST_IMAGE]:
+            warnings.warn(
+                f"obs has flat rows of {flat[0]} bytes. If those were images, the tool that saved the file dropped "
+                f"their shape, and it has no column {SHAPES!r} to restore that from: reshape them.",
+                stacklevel=2,
+            )
 
     def _image_readers(self, group: RowGroup) -> dict[int, ImageReader]:
         readers = {}

@@ -63,5 +63,8 @@ def normalised(rows: Rows, stamped: bool) -> Rows:
         terminateds, truncateds = (rows.get(name, np.zeros_like(limits)) for name in END_FLAGS)
         if not limits.shape == np.shape(terminateds) == np.shape(truncateds):
             raise StorageError(f"it has {len(limits)} infos for {len(terminateds)} steps, so {TIME_LIMIT} fits no step")
-        rows["terminateds"], rows["truncateds"] = np.where(limits, False, terminateds), np.where(limits, True, truncateds)
+        rows["terminateds"], rows["truncateds"] = (
+            np.where(limits, False, terminateds),
+            np.where(limits, True, truncateds),
+        )
     return in_file_order(rows)

@@ -17,6 +17,7 @@ Record: TypeAlias = dict[str, Any]
 _Path: TypeAlias = tuple[Hashable, ...]
 """A policy's id, a column's name, and the keys and positions below it."""
 
+AS_LINES = "In pandas, save it with orient='records', lines=True"
 _ONE_VALUE_A_STEP = ("rewards", "terminateds", "dones", "eps_id", "t")
 _ACTIONS = ("actions", "prev_actions")
 _MAY_BE_TUPLES = (*_ACTIONS, "obs", "new_obs")
@@ -34,14 +35,14 @@ class RecordReader:
         """The records have the same keys."""
         first = records[0]
         if isinstance(rewards := first.get("rewards"), dict) and rewards and all(map(str.isdigit, rewards)):
-            raise StorageError("it holds a table by columns. In pandas, save it with orient='records', lines=True")
+            raise StorageError(f"it holds a table by columns. {AS_LINES}")
         if "policy_batches" not in first and not _is_batch(first):
             yield self._batch({name: [record[name] for record in records] for name in first}, None, None)
             return
         for record in records:
             for module_id, batch in _batches(record).items():
-                rows = self._batch(batch, module_id, _steps(batch))
-                yield rows if module_id is None else rows | {"module_id": np.full(count(rows), module_id)}
+                rows = self._batch(batch, module_id, steps := _steps(batch))
+                yield rows if module_id is None else rows | {"module_id": np.full(steps or count(rows), module_id)}
 
     def _batch(self, record: Record, module_id: str | None, steps: int | None) -> Rows:
         """`steps` is None unless a column may be a tuple of arrays, with its rows on the second axis."""
@@ -68,14 +69,15 @@ class RecordReader:
 
     def _holds_parts(self, cells: list[Any], path: _Path, steps: int) -> bool:
         """RLlib writes a Tuple's arrays one after another, so `[[0, 1], [2, 3]]` is two steps or two parts."""
-        if (verdict := _is_tuple(cells, steps)) is not None:
-            return verdict
+        if (verdict := _is_tuple(cells, steps, path)) is not None or steps == 1:  # Turning one value changes nothing.
+            return bool(verdict)
         if path not in self._is_tuple:
-            verdicts = (_is_tuple(*found) for record in self._from_the_start() if (found := _cells_at(record, path)))
+            others = (found for record in self._from_the_start() if (found := _cells_at(record, path)))
+            verdicts = (_is_tuple(*found, path) for found in others)
             verdict = next((verdict for verdict in verdicts if verdict is not None), None)
             # The parts of a Tuple are whole numbers or have an axis of their own, so rows of floats are a Box's.
             is_box = np.ndim(cells) == 2 and np.array(cells).dtype.kind == "f"
-            if verdict is None and steps > 1 and path[1] in _ACTIONS and not is_box:
+            if verdict is None and path[1] in _ACTIONS and not is_box:
                 raise StorageError(
                     f"column {path[1]!r} is {steps} lists of {steps} in a batch of {steps} steps, and no other line "
                     "shows whether those are the steps or the parts of an unflattened Tuple. Save a batch of another "
@@ -118,18 +120,18 @@ def _has_rows(part: object, steps: int) -> bool:
     return isinstance(items, list) and bool(items) and all(_has_rows(item, steps) for item in items)
 
 
-def _form(part: object) -> Hashable:
+def _form(part: object, with_type: bool) -> Hashable:
     """The lengths down to its first value, and that value's type."""
     if isinstance(part, list):
-        return len(part), _form(part[0]) if part else None
-    return tuple(part) if isinstance(part, dict) else type(part)
+        return len(part), _form(part[0], with_type) if part else None
+    return tuple(part) if isinstance(part, dict) else with_type and type(part)
 
 
-def _is_tuple(cells: list[Any], steps: int) -> bool | None:
+def _is_tuple(cells: list[Any], steps: int, path: _Path) -> bool | None:
     """None if it could as well be rows."""
     if not cells or not all(_has_rows(part, steps) for part in cells):
         return False
-    if len(cells) != steps or len(set(map(_form, cells))) > 1:  # The rows of one array would be alike.
+    if len(cells) != steps or len({_form(part, path[1] in _ACTIONS) for part in cells}) > 1:  # Rows would be alike.
         return True
     return False if isinstance(cells[0], dict) or len(cells[0]) != steps else None
 

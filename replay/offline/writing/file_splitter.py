@@ -10,9 +10,9 @@ import numpy as np
 from headrace.replay.offline.content import Content
 from headrace.replay.offline.episodes.cells import pack_episode
 from headrace.replay.offline.episodes.joiner import EpisodeJoiner, EpisodeRows
+from headrace.replay.offline.header import Description, Header, Origin, describe
 from headrace.replay.offline.jsonl.builder import JsonFile
 from headrace.replay.offline.parquet.builder import ParquetFile
-from headrace.replay.offline.header import Description, Header, Origin, describe
 from headrace.replay.offline.rows import NULLABLE, RUN_ID, Constants, Rows, concatenate, count, nbytes, take
 from headrace.replay.offline.shapes_column import SHAPES, shapes_text
 

@@ -1,0 +1,133 @@
+"""Finds the files of a recording, in folders and in zip archives."""
+
+import os
+import re
+import warnings
+import zipfile
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeAlias, TypeGuard
+
+from headrace.core.errors import OptionError, OptionTypeError, StorageError
+from headrace.replay.offline.extras import pafs
+from headrace.replay.offline.location import Filesystem, Location, Place, locate
+
+Locations: TypeAlias = Location | Iterable[Location]
+
+_PLAIN = r".*\.(parquet|pq|json|jsonl|ndjson)"
+_RECORDING = re.compile(_PLAIN + r"(\.gz|\.gzip|\.bz2|\.zst|\.xz|\.zip)?", re.IGNORECASE)
+_NAMED_PLAIN = re.compile(_PLAIN, re.IGNORECASE)
+_STRAY = re.compile(r"(^|/)([._]|thumbs\.db$|desktop\.ini$)", re.IGNORECASE)
+_ZIP_MAGIC = b"PK"
+# Other methods can unfold without bound in one call.
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+
+
+class StoredFile(NamedTuple):
+    place: Place
+    size: int
+    """In bytes, as it is stored."""
+    below: str = ""
+    """Its path from the folder or the archive that was named."""
+    member: str | None = None
+    """Its name in the zip archive at `place`."""
+
+    @property
+    def name(self) -> str:
+        return self.place.path if self.member is None else f"{self.place.path}/{self.member}"
+
+
+def is_location(value: object) -> TypeGuard[Location]:
+    return isinstance(value, str | os.PathLike)
+
+
+def find_files(
+    path: Locations, filesystem: "Filesystem | None" = None, filesystem_kwargs: Mapping[str, object] | None = None
+) -> list[StoredFile]:
+    """The recordings at or below each path, in the order to read them. One that two paths cover comes once."""
+    if not is_location(path) and (isinstance(path, bytes) or not isinstance(path, Iterable)):
+        raise OptionTypeError(f"path must be a path, a URI or a list of them, not {path!r}.")
+    roots = [
+        locate("path", x, filesystem, filesystem_kwargs)
+        for x in (path if isinstance(path, Iterable) and not is_location(path) else [path])
+    ]
+    if not roots:
+        raise OptionError("path is an empty list. It needs at least one path or URI.")
+    filesystems: list[pafs.FileSystem] = []
+    found: dict[tuple[int, str], StoredFile] = {}
+    for root in roots:
+        if root.filesystem not in filesystems:
+            filesystems.append(root.filesystem)
+        for file in _files_at(root):
+            found.setdefault((filesystems.index(root.filesystem), file.name), file)
+    return list(found.values())
+
+
+def _files_at(root: Place) -> list[StoredFile]:
+    try:
+        info = root.filesystem.get_file_info(root.path)
+        below = [] if info.is_file else root.files()
+    except Exception as error:
+        raise StorageError(f"Cannot list {root.path}: {error}") from error
+    if info.is_file:
+        file = StoredFile(root, info.size)
+        return [file] if _NAMED_PLAIN.fullmatch(root.path) or not _is_zip(root) else _members(file)
+    if info.type == pafs.FileType.NotFound and not below:
+        raise StorageError(f"There is no recording at {root.path}: it does not exist.")
+    # Only what is below the folder can be stray: the folder itself may well be hidden.
+    prefix = root.path.strip("/")
+    files = [StoredFile(Place(root.filesystem, x.path), x.size, x.path.lstrip("/").removeprefix(prefix)) for x in below]
+    visible = _visible(files)
+    found = _recordings(visible)
+    # An archive beside recordings is most often a copy of them.
+    archives = [x for x in visible if x.name.lower().endswith(".zip") and not _RECORDING.fullmatch(x.name)]
+    if found and archives:
+        warnings.warn(f"{archives[0].name} is passed over. To read it too, add it to the list of paths.", stacklevel=4)
+    if visible and not found and not archives:
+        raise StorageError(f"{root.path} holds no .parquet, .jsonl or .json files, only such as {visible[0].name}.")
+    return [file for x in found or archives for file in (_members(x) if x.name.lower().endswith(".zip") else [x])]
+
+
+def _visible(files: Iterable[StoredFile]) -> list[StoredFile]:
+    return sorted((file for file in files if not _STRAY.search(file.below)), key=lambda file: _natural(file.name))
+
+
+def _natural(path: str) -> list[int | str]:
+    """Puts RLlib's `_2.json` before its `_10.json`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", path))]
+
+
+def _recordings(files: list[StoredFile]) -> list[StoredFile]:
+    """`a.parquet.gz` beside `a.parquet` is the same steps again."""
+    plain = {file.name for file in files if _NAMED_PLAIN.fullmatch(file.name)}
+    return [
+        file
+        for file in files
+        if file.name in plain or (_RECORDING.fullmatch(file.name) and file.name.rpartition(".")[0] not in plain)
+    ]
+
+
+def _is_zip(place: Place) -> bool:
+    try:
+        with place.filesystem.open_input_stream(place.path, compression=None) as source:
+            return bool(source.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC)
+    except OSError as error:
+        raise StorageError(f"Cannot read {place.path}: {error}") from error
+
+
+def _members(file: StoredFile) -> list[StoredFile]:
+    try:
+        with file.place.filesystem.open_input_file(file.place.path) as source, zipfile.ZipFile(source) as archive:
+            entries = [entry for entry in archive.infolist() if not entry.is_dir()]
+    except Exception as error:  # Damaged bytes can make zipfile raise nearly anything.
+        raise StorageError(f"Cannot read {file.name}: it is no whole zip archive ({error}).") from error
+    if any(entry.filename == "manifest.json" for entry in entries):
+        raise StorageError(f"{file.name} is no recording, but a saved stream, ReplayBuffer or checkpoint.")
+    if any(entry.compress_type not in _ZIP_METHODS or entry.flag_bits & 1 for entry in entries):
+        raise StorageError(f"{file.name} is encrypted, or packed by another method than deflate. Unzip it first.")
+    if len({entry.filename for entry in entries}) < len(entries):
+        raise StorageError(f"{file.name} holds two files of one name. Unzip it first, and keep the right one.")
+    members = [StoredFile(file.place, x.compress_size, x.filename.removeprefix("./"), x.filename) for x in entries]
+    # A lone file may have any name.
+    if not (found := members if len(members) == 1 else _recordings(_visible(members))):
+        raise StorageError(f"{file.name} holds no .parquet, .jsonl or .json files.")
+    return found

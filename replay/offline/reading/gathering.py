@@ -1,0 +1,164 @@
+"""Gathers steps into episodes, in whatever order they come, in bounded memory."""
+
+import sqlite3
+import zlib
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.core import nest
+from headrace.core.errors import StorageError
+from headrace.core.nest import Array, Nest
+from headrace.replay.offline.choice import AGENT_INDEX, STAMP
+from headrace.replay.offline.episodes.joiner import MOST_OPEN_EPISODES, split_runs
+from headrace.replay.offline.reading.chains import AmbiguousError, Chain, Clock, Piece, chains_of
+from headrace.replay.offline.reading.mixing import pieces_of
+from headrace.replay.offline.reading.piece_store import PieceStore, Records
+from headrace.replay.offline.rows import IDS, RUN_ID, Rows, count, kind_of, nbytes, take
+
+MISSING_STEPS = (
+    "Some episodes lack steps: rows were filtered out, only some of a run's files are read, or rows are out of order "
+    "and have no eps_id and t to sort them by."
+)
+MOST_PART_BYTES = 256 << 20
+_MOST_HELD_BYTES = 256 << 20
+_MOST_BYTES_AT_ONCE = 128 << 20
+
+
+class EpisodePart(NamedTuple):
+    rows: Rows
+    """Consecutive steps."""
+    lacks_steps: bool
+    """Whether the episode had steps before these that the recording lacks, or that came out of order for good."""
+    continues: bool = False
+    """Whether these follow the part before, which was cut off for its size."""
+
+
+def clock_of(rows: Rows) -> Clock:
+    has_t = _is_flat(rows, "t") and rows["t"].dtype.kind in "iuf"
+    return Clock(_is_flat(rows, "eps_id"), has_t, _is_flat(rows, AGENT_INDEX))
+
+
+def _is_flat(rows: Rows, name: str) -> bool:
+    return isinstance(column := rows.get(name), np.ndarray) and column.ndim == 1
+
+
+def gathered(
+    batches: Iterable[Rows], keep: Callable[[Rows], Rows], *, whole: bool = False, may_be_endless: bool = False
+) -> Generator[EpisodePart, None, None]:
+    """Every step once, with the columns that `keep` returns, and each episode's in the order of `t`.
+
+    An episode comes as soon as it has ended, if its steps came in order. All others come after the last batch; with
+    `may_be_endless`, as soon as too much is held. Unless `whole`, a long one is cut into parts.
+    """
+    try:
+        with closing(PieceStore()) as store:
+            gatherer = _Gatherer(store, keep, whole, may_be_endless)
+            for rows in batches:
+                for some in pieces_of(rows, max(_MOST_BYTES_AT_ONCE * count(rows) // max(nbytes(rows), 1), 1)):
+                    yield from gatherer.add(some)
+            while key := store.oldest_key():
+                yield from gatherer.release(key)
+    except sqlite3.OperationalError as error:
+        raise StorageError(f"Unfinished episodes could not be kept in a temporary file (TMPDIR): {error}.") from error
+
+
+class _Gatherer:
+    def __init__(self, store: PieceStore, keep: Callable[[Rows], Rows], whole: bool, may_be_endless: bool) -> None:
+        self._store, self._keep, self._whole, self._may_be_endless = store, keep, whole, may_be_endless
+        self._kinds: dict[tuple[Clock, Hashable], int] = {}
+        self._raw_bytes: dict[str, int] = {}
+        """By key, and only if the batches may be endless."""
+
+    def add(self, rows: Rows) -> Iterator[EpisodePart]:
+        clock, run_column = clock_of(rows), next((name for name in (RUN_ID, STAMP) if _is_flat(rows, name)), None)
+        names = [name for name in (*IDS, AGENT_INDEX) if _is_flat(rows, name)]
+        all_names = [run_column, *names] if run_column else names
+        rows, runs = split_runs(_sorted(rows, all_names) if clock.can_sort else rows, all_names)
+        kept, t = self._keep(rows), rows["t"].astype(np.int64).tolist() if clock.has_t else None
+        records, kind = Records(kept), self._kinds.setdefault((clock, kind_of(kept)), len(self._kinds))
+        seen = "obs" in rows and "new_obs" in rows
+        for ids, span, ended in runs:
+            start, stop = (t[span.start], t[span.stop - 1] + 1) if t else (0, 0)
+            run, ids = (str(ids[0]), ids[1:]) if run_column else ("", ids)
+            key = f"{kind} {dict(zip(names, ids, strict=True))}"
+            if ended and start <= 0 and (clock.can_sort or not any(self._store.newest_first(key))):
+                yield EpisodePart(take(kept, span), lacks_steps=False)
+                continue
+            ends = (
+                (_checksum(rows["obs"], span.start), _checksum(rows["new_obs"], span.stop - 1))
+                if seen
+                else (None, None)
+            )
+            size = records.row_bytes * (span.stop - span.start)
+            self._store.put(key, Piece(0, run, start, stop, ended, *ends, size), records, span)
+            if ended:
+                yield from self._finish(key, run, clock) if clock.can_sort else self.release(key)
+            if self._may_be_endless:
+                yield from self._make_room(key, size)
+
+    def _finish(self, key: str, run: str, clock: Clock) -> Iterator[EpisodePart]:
+        """The episode that has just ended, if its pieces came in order and none is missing."""
+        chain: Chain = []
+        for piece in (piece for piece in self._store.newest_first(key) if piece.run == run):
+            if chain and not clock.follows(piece, chain[-1]):
+                break
+            chain.append(piece)
+            if piece.start <= 0:
+                break
+        return self._parts(chain[::-1], lacks_steps=False) if chain[-1].start <= 0 else iter(())
+
+    def _make_room(self, key: str, size: int) -> Iterator[EpisodePart]:
+        self._raw_bytes[key] = self._raw_bytes.get(key, 0) + size
+        if not any(self._store.newest_first(key)):
+            del self._raw_bytes[key]
+        elif self._raw_bytes[key] > MOST_PART_BYTES:
+            yield from self.release(key)
+        while self._store.nbytes > _MOST_HELD_BYTES or len(self._raw_bytes) > MOST_OPEN_EPISODES:
+            yield from self.release(next(iter(self._raw_bytes)))
+
+    def release(self, key: str) -> Iterator[EpisodePart]:
+        """All that is held under the key."""
+        self._raw_bytes.pop(key, None)
+        kind, _, ids = key.partition(" ")
+        clock, pieces = list(self._kinds)[int(kind)][0], list(self._store.newest_first(key))[::-1]
+        try:
+            for chain, lacks_steps in chains_of(pieces, clock, may_guess=self._may_be_endless):
+                yield from self._parts(chain, lacks_steps)
+        except AmbiguousError:
+            raise StorageError(
+                f"Several steps have the same t in the episode {ids}, and they are out of order, so nothing tells "
+                "which belong together. Rows were repeated, or runs were joined: give each run its own run_id."
+            ) from None
+
+    def _parts(self, chain: Chain, lacks_steps: bool) -> Iterator[EpisodePart]:
+        first = size = 0
+        for stop, piece in enumerate(chain, 1):
+            size += piece.raw_bytes
+            if stop == len(chain) or (size > MOST_PART_BYTES and not self._whole):
+                yield EpisodePart(self._store.take(chain[first:stop]), lacks_steps and not first, continues=first > 0)
+                first, size = stop, 0
+
+
+def _sorted(rows: Rows, id_names: Sequence[str]) -> Rows:
+    """By episode and `t`, if that mends their order. Otherwise each step would be a piece of its own."""
+    t, ids = rows["t"], [column for name in id_names if ((column := rows[name]) != column[0]).any()]
+    order, same_episode = np.lexsort([t, *ids[::-1]]), np.ones(len(t) - 1, bool)
+    for column in ids:
+        same_episode &= column[order[1:]] == column[order[:-1]]
+    repeats, out_of_order = (t[order[1:]] == t[order[:-1]])[same_episode], (np.diff(order) < 0)[same_episode]
+    return take(rows, order) if out_of_order.any() and not repeats.any() else rows
+
+
+def _checksum(obs: Nest, row: int) -> int:
+    """The same for equal values in other dtypes, as JSON gives them."""
+    crc = 0
+    leaves: list[Array] = nest.leaves(obs)
+    for value in (leaf[row : row + 1] for leaf in leaves):
+        if value.dtype.kind in "SU":
+            crc = zlib.crc32(repr(value.tolist()).encode(), crc)
+        else:
+            crc = zlib.crc32(np.ascontiguousarray(value, None if value.itemsize == 1 else np.float64).tobytes(), crc)
+    return crc

@@ -1,0 +1,128 @@
+"""What `headrace inspect` says about anything that Headrace stores."""
+
+import json
+import os
+import zipfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from headrace.aggregator import state
+from headrace.aggregator.ledger import Ledger
+from headrace.core import nest
+from headrace.core.columns import COLUMNS
+from headrace.core.errors import StorageError
+from headrace.core.fragment import Fragment
+from headrace.policies.description import in_words
+from headrace.policies.storage.checkpoint import describe_checkpoint
+from headrace.policies.storage.manifest import is_checkpoint
+from headrace.replay import buffer_file
+from headrace.replay.offline.summary import describe_recording
+
+_LARGEST_MANIFEST = 64 << 20
+_STATISTICS = (
+    "num_steps_sampled",
+    "num_steps_delivered",
+    "num_steps_dropped",
+    "num_steps_replayed",
+    "num_batches",
+    "num_worker_restarts",
+    "episodes",
+)
+
+
+def describe(path: str) -> dict[str, object]:
+    """Plain values, fit for JSON, of which `kind` is the first. Whatever is damaged is a StorageError."""
+    if is_checkpoint(path):
+        return {"kind": "checkpoint", **describe_checkpoint(path)}
+    if (found := _format_of(path)) == state.FORMAT:
+        return {"kind": "saved stream", **_saved_stream(path), "bytes": os.path.getsize(path)}
+    if found == buffer_file.FORMAT:
+        return {"kind": "replay buffer", **_saved_buffer(path), "bytes": os.path.getsize(path)}
+    summary: dict[str, Any] = {"kind": "recording", **describe_recording(path)}
+    if "policies" in summary:
+        summary["policies"] = {name: in_words(policy) for name, policy in summary["policies"].items()}
+    return summary
+
+
+def _format_of(path: str) -> object:
+    """What the manifest says, if this is a local zip file with one."""
+    if not os.path.isfile(path) or not zipfile.is_zipfile(path):
+        return None
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if "manifest.json" not in archive.namelist():
+                return None
+            with archive.open("manifest.json") as manifest:
+                return json.loads(manifest.read(_LARGEST_MANIFEST))["format"]
+    except Exception as error:  # Damaged bytes can make zipfile raise nearly anything.
+        raise StorageError(f"{path} is damaged, or not Headrace's: {type(error).__name__}: {error}") from error
+
+
+def _saved_stream(path: str) -> dict[str, object]:
+    try:
+        saved, ledger = state.load_state(path), Ledger()
+    except StorageError as error:  # It names the option through which a stream reads the file.
+        raise StorageError(str(error).removeprefix("resume_from: ")) from error
+    ledger.restore(saved.ledger)
+    statistics, ended = ledger.stats(), bool(saved.ledger["episodes"])
+    fragments = [fragment for ring in saved.rings for fragment in ring.fragments]
+    kept = [fragment for ring in saved.rings for fragment in ring.kept]
+    return {
+        "times_resumed": saved.run,
+        "weights_version": saved.weights_version,
+        **{name: statistics[name] for name in _STATISTICS},
+        **{name: statistics[name] if ended else None for name in ("episode_return_mean", "episode_len_mean")},
+        "replay_rings": len(saved.rings),
+        "replay_slots": len(fragments) + len(kept),
+        "replay_steps": _steps(fragments) + _steps(kept),
+        "demonstration_steps": _steps(kept),
+        **_replayed([*kept, *fragments]),
+    }
+
+
+def _steps(fragments: Sequence[Fragment]) -> int:
+    return sum(selection.steps for fragment in fragments for selection in fragment.selections)
+
+
+def _replayed(fragments: Sequence[Fragment]) -> dict[str, object]:
+    """With several policies, the steps of each, and its id before each column's name."""
+    columns, steps, lengths = {}, Counter[str](), set()
+    for selection in (selection for fragment in fragments for selection in fragment.selections):
+        layout, policy_id = selection.unrolls.packed.layout, selection.unrolls.policy_id
+        lengths.add(layout.length)
+        prefix = () if policy_id is None else (policy_id,)
+        steps.update(dict.fromkeys(prefix, selection.steps))
+        for leaf in layout.leaves:
+            if leaf.part == COLUMNS:
+                columns[_name([*prefix, leaf.name])] = _form(leaf.dtype, leaf.shape)
+    found = {"unroll_length": max(lengths, default=0), "replay_steps_by_policy": dict(steps), "columns": columns}
+    return {name: value for name, value in found.items() if value}
+
+
+def _saved_buffer(path: str) -> dict[str, object]:
+    options, _, contents = buffer_file.read_buffer(path)
+    if contents is None:
+        return {"steps": 0, **options._asdict()}
+    tables = [form for form in contents.store.forms if form is not None]
+    return {
+        "steps": len(contents.store.steps),
+        "num_drawable": int(contents.selector.count),
+        "kept_steps": contents.occupancy.kept["steps"],
+        "steps_ever_added": contents.added.steps,
+        "memory_bytes": int(contents.occupancy.nbytes),
+        **options._asdict(),
+        "columns": {
+            _name(keys): _form(leaf.dtype, leaf.shape)
+            for form in tables
+            for keys, leaf in zip(nest.paths(form.structure), form.leaves.values(), strict=True)
+        },
+    }
+
+
+def _name(keys: Sequence[object]) -> str:
+    return "/".join(map(str, keys))
+
+
+def _form(dtype: nest.DType, shape: Sequence[int]) -> Mapping[str, object]:
+    return {"dtype": {"U": "str", "S": "bytes"}.get(dtype.kind, dtype.name), "shape": list(shape)}
