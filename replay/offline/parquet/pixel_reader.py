@@ -39,7 +39,7 @@ class ImageReader:
 def image_reader(
     source: "pa.NativeFile", chunk: StoredChunk, size: int, definition_level: int, proven: bool
 ) -> ImageReader | None:
-    """None if another writer made the chunk. The pages of a file that is not `proven` whole are checked as they come."""
+    """None if another writer made the chunk. Unless the file is `proven` whole, pages are checked as they come."""
     if chunk.codec not in f.CODECS.values():
         return None
     pages = _Pages(source, chunk, size, definition_level, proven)
@@ -57,7 +57,8 @@ class _Pages:
 
     def take_dictionary(self) -> bool:
         header = self._header(f.DICTIONARY_HEADER, f.PLAIN)
-        return header is not None and self._body(header, len(DICTIONARY)) == DICTIONARY
+        body = None if header is None else self._body(header, len(DICTIONARY))
+        return body is not None and bytes(body) == DICTIONARY
 
     def take_images(self) -> Array | None:
         if (header := self._header(f.DATA_HEADER, f.RLE_DICTIONARY)) is None:
@@ -67,7 +68,7 @@ class _Pages:
             return None
         head = page_head(values // self._size, self._size, self._level)
         body = self._body(header, len(head) + values + -values % 8)
-        if body is None or body[: len(head)] != head:
+        if body is None or bytes(body[: len(head)]) != head:
             return None
         return np.frombuffer(body, np.uint8, values, len(head)).reshape(-1, self._size)
 

@@ -44,12 +44,10 @@ def find_files(
     path: Locations, filesystem: "Filesystem | None" = None, filesystem_kwargs: Mapping[str, object] | None = None
 ) -> list[StoredFile]:
     """The recordings at or below each path, in the order to read them. One that two paths cover comes once."""
-    if not is_location(path) and (isinstance(path, bytes) or not isinstance(path, Iterable)):
+    paths = [path] if is_location(path) else path
+    if isinstance(paths, bytes) or not isinstance(paths, Iterable):
         raise OptionTypeError(f"path must be a path, a URI or a list of them, not {path!r}.")
-    roots = [
-        locate("path", x, filesystem, filesystem_kwargs)
-        for x in (path if isinstance(path, Iterable) and not is_location(path) else [path])
-    ]
+    roots = [locate("path", one, filesystem, filesystem_kwargs) for one in paths]
     if not roots:
         raise OptionError("path is an empty list. It needs at least one path or URI.")
     filesystems: list[pafs.FileSystem] = []

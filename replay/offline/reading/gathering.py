@@ -87,13 +87,10 @@ class _Gatherer:
             if ended and start <= 0 and (clock.can_sort or not any(self._store.newest_first(key))):
                 yield EpisodePart(take(kept, span), lacks_steps=False)
                 continue
-            ends = (
-                (_checksum(rows["obs"], span.start), _checksum(rows["new_obs"], span.stop - 1))
-                if seen
-                else (None, None)
-            )
+            head = _checksum(rows["obs"], span.start) if seen else None
+            tail = _checksum(rows["new_obs"], span.stop - 1) if seen else None
             size = records.row_bytes * (span.stop - span.start)
-            self._store.put(key, Piece(0, run, start, stop, ended, *ends, size), records, span)
+            self._store.put(key, Piece(0, run, start, stop, ended, head, tail, size), records, span)
             if ended:
                 yield from self._finish(key, run, clock) if clock.can_sort else self.release(key)
             if self._may_be_endless:

@@ -6,6 +6,7 @@ import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 from headrace.core.errors import StorageError
@@ -54,8 +55,8 @@ def _open(file: StoredFile, stack: ExitStack) -> tuple[BinaryIO, bool]:
     codec = next((name for magic, name in _CODECS.items() if buffered.peek(len(magic)).startswith(magic)), None)
     if codec is None:
         return buffered, file.member is not None
-    unpacked: Any = lzma.LZMAFile(buffered) if codec == "xz" else pa.input_stream(buffered, compression=codec)
-    return stack.enter_context(unpacked), True
+    unpack: Any = lzma.open if codec == "xz" else partial(pa.input_stream, compression=codec)
+    return stack.enter_context(unpack(buffered)), True
 
 
 @contextmanager

@@ -124,7 +124,7 @@ def _form(part: object, with_type: bool) -> Hashable:
     """The lengths down to its first value, and that value's type."""
     if isinstance(part, list):
         return len(part), _form(part[0], with_type) if part else None
-    return tuple(part) if isinstance(part, dict) else with_type and type(part)
+    return tuple(part) if isinstance(part, dict) else with_type and type(part).__name__
 
 
 def _is_tuple(cells: list[Any], steps: int, path: _Path) -> bool | None:

@@ -22,7 +22,7 @@ WAYS = {
 
 
 def record(folder, source, **options):
-    with Recorder(folder, write_episodes=True, **options) as recorder:
+    with Recorder(folder, run_id="run", write_episodes=True, **options) as recorder:
         for _ in range(5):
             recorder.write(source.fragment(130))
     return sorted(path for path in folder.rglob("*") if path.is_file())
