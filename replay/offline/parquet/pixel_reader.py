@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator
 from itertools import chain
 
+import cramjam
 import numpy as np
 
 from headrace.core.errors import StorageError
@@ -53,7 +54,8 @@ class _Pages:
     def __init__(self, source: "pa.NativeFile", chunk: StoredChunk, size: int, level: int, proven: bool) -> None:
         self._source, self._size, self._level, self._proven = source, size, level, proven
         self._place, self._stop = chunk.start, chunk.stop
-        self._codec = None if chunk.codec == "uncompressed" else codec_named(chunk.codec)
+        self._codec = chunk.codec
+        self._room: Array = np.empty(0, np.uint8)
 
     def take_dictionary(self) -> bool:
         header = self._header(f.DICTIONARY_HEADER, f.PLAIN)
@@ -91,5 +93,16 @@ class _Pages:
         self._place += len(stored)
         if not self._proven and zlib.crc32(stored) != header[f.PAGE_CRC][1] % (1 << 32):
             raise StorageError("it is damaged: the checksum of a page of images fails")
-        body = memoryview(self._codec.decompress(stored, raw_size) if self._codec else stored).cast("B")
+        body = self._decompressed(stored, raw_size)
         return body if len(body) == raw_size else None
+
+    def _decompressed(self, stored: bytes, raw_size: int) -> memoryview:
+        """It is good until the next call."""
+        if self._codec == "uncompressed":
+            return memoryview(stored)
+        if self._codec != "zstd":
+            return memoryview(codec_named(self._codec).decompress(stored, raw_size)).cast("B")
+        # Pages differ in size, and a new buffer for each would leave holes in the heap that add up over a long pass.
+        if len(self._room) < raw_size:
+            self._room = np.empty(max(raw_size, PAGE_BYTES), np.uint8)
+        return self._room.data[: cramjam.zstd.decompress_into(stored, self._room[:raw_size])]

@@ -108,6 +108,7 @@ class ParquetReader:
                 for leaf, reader in readers.items():
                     _put(part, self._images[leaf], reader.read(count))
                 yield self._as_described(part, self.header, count)
+        pa.default_memory_pool().release_unused()  # Or else what Arrow keeps creeps up over a long pass.
 
     def _warn_of_flat_images(self, found: Rows) -> None:
         """A file that still has the stamp would have the shapes too, if there were any to lose."""
