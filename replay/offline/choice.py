@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from headrace.core.columns import END_FLAGS, POSITION
+from headrace.core.columns import END_FLAGS, POSITION, WEIGHTS_VERSION
 from headrace.replay.offline.header import Header
 from headrace.replay.offline.rows import IDS, RUN_ID
 
@@ -44,4 +44,5 @@ def is_stamped(available: Collection[str], header: Header | None) -> bool:
     """Whether a `run_id` among a file's columns is the one that a Recorder added."""
     if header:
         return RUN_ID in header.origin and RUN_ID not in header.columns
-    return {"module_id", "weights_version"} <= {*available}
+    # A tool that partitions by one of the ids moves that column into the path.
+    return WEIGHTS_VERSION in available and not {"agent_id", "module_id"}.isdisjoint(available)

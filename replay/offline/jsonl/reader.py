@@ -26,12 +26,12 @@ class JsonReader:
 
     def __init__(self, open_file: Opener, choice: Choice, packed: bool) -> None:
         self._open_file, self._choice, self._packed = open_file, choice, packed
+        self._undescribed = RecordReader(choice, lambda: (record for record, _ in self._records()))
         self.header: Header | None = None
         """That of the rows that came last."""
 
     def read_group(self, index: int) -> Generator[Rows, None, None]:
         """All the steps: a text file can only be read from its start."""
-        without_header = RecordReader(self._choice, lambda: (record for record, _ in self._records()))
         first_hand, lines = False, 0
         for records, spelled_by_us in self._groups():
             if (found := records[0].pop(HEADER_KEY, None)) is not None:
@@ -47,19 +47,24 @@ class JsonReader:
             elif header:
                 yield self._our_steps(records, header, first_hand)
             else:
-                yield from without_header.rows(records)
+                yield from self._undescribed.rows(records)
         _check_whole(self.header if first_hand else None, lines)
         if not lines:
             raise StorageError("it is empty")
 
     def _our_steps(self, records: list[Record], header: Header, first_hand: bool) -> Rows:
-        # Other programs keep the header when they drop columns.
+        # Other programs keep the header when they drop or add columns.
         available = [name for name in header.columns if first_hand or name in records[0]]
+        stamped = is_stamped(available, header)
+        added = [name for name in records[0] if name not in header.columns and not (stamped and name == RUN_ID)]
+        names = self._choice.among([*available, *added], header)
         rows = {
             name: restore(name, header.columns[name], [record[name] for record in records], may_widen=not first_hand)
-            for name in self._choice.among(available, header)
+            for name in names
+            if name in header.columns
         }
-        if self._choice.needs_run and is_stamped(available, header):
+        rows |= self._undescribed.columns(records, [name for name in names if name in added])
+        if self._choice.needs_run and stamped:
             rows[STAMP] = np.array([str(record.get(RUN_ID, header.origin[RUN_ID]) or "") for record in records])
         return rows
 

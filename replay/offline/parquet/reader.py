@@ -17,6 +17,7 @@ from headrace.replay.offline.choice import STAMP, Choice, is_stamped
 from headrace.replay.offline.episodes.cells import unpack_episode
 from headrace.replay.offline.extras import pa, pq
 from headrace.replay.offline.header import Header, leaves_of, restore
+from headrace.replay.offline.null_columns import NullColumns
 from headrace.replay.offline.parquet import seal
 from headrace.replay.offline.parquet.arrow import to_numpy
 from headrace.replay.offline.parquet.builder import HEADER_KEY
@@ -57,6 +58,7 @@ class ParquetReader:
         self._episodes = header.layout == "episodes" if header else "item" in stored and "obs" not in stored
         self._stamped = is_stamped(stored, header)
         self._run: str | None = None
+        self._nulls = NullColumns()
         if self._episodes:
             self._names = ["item"]
         elif header:
@@ -156,7 +158,7 @@ class ParquetReader:
                 rows[RUN_ID] = to_numpy(array.cast(pa.string()).fill_null(""), field)
             elif field.name == rllib_columns.INFOS and not self.header:
                 rows[field.name] = _time_limits(array)
-            elif array.null_count < len(array) or field.name in rllib_columns.NEVER_NULL:
+            elif not self._nulls.leaves_out(field.name, array.null_count == len(array)):
                 pickled = "string" in str(array.type) and not array.null_count and is_pickled(array[0].as_py())
                 rows[field.name] = _unpickled(array) if pickled else to_numpy(array, field)
         return rows

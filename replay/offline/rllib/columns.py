@@ -9,12 +9,11 @@ from headrace.core.columns import END_FLAGS
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array
 from headrace.replay.offline.choice import STAMP, Choice
+from headrace.replay.offline.null_columns import NEVER_NULL
 from headrace.replay.offline.rows import RUN_ID, Rows, check_plain, in_file_order
 from headrace.replay.offline.shapes_column import SHAPES, reshaped
 
 INFOS, TIME_LIMIT = "infos", "TimeLimit.truncated"
-NEVER_NULL = frozenset(("obs", "actions", "rewards"))
-"""Any other column is left out where it is all null."""
 _ENDS = frozenset((*END_FLAGS, "dones"))
 # These hold objects, or one value a batch or a sequence.
 _NOT_COLUMNS = re.compile(r"type|infos|seq_lens|state_in(_\d+)?")

@@ -1,6 +1,6 @@
 """Rows from JSON records without our header: RLlib's batches, or one step a record."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,9 +9,10 @@ from headrace.core import nest
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
 from headrace.replay.offline.choice import Choice, is_stamped
-from headrace.replay.offline.rllib.columns import INFOS, NEVER_NULL, TIME_LIMIT, normalised, time_limits, to_read
+from headrace.replay.offline.null_columns import NullColumns
+from headrace.replay.offline.rllib.columns import INFOS, TIME_LIMIT, normalised, time_limits, to_read
 from headrace.replay.offline.rllib.pickled_cells import is_pickled, unpickle
-from headrace.replay.offline.rows import NULL_ADVICE, RUN_ID, Rows, count
+from headrace.replay.offline.rows import NULL_ADVICE, RUN_ID, Rows, check_plain, count
 
 Record: TypeAlias = dict[str, Any]
 _Path: TypeAlias = tuple[Hashable, ...]
@@ -30,6 +31,7 @@ class RecordReader:
     def __init__(self, choice: Choice, from_the_start: Callable[[], Iterator[Record]]) -> None:
         self._choice, self._from_the_start = choice, from_the_start
         self._is_tuple: dict[_Path, bool] = {}
+        self._nulls = NullColumns()
 
     def rows(self, records: list[Record]) -> Iterator[Rows]:
         """The records have the same keys."""
@@ -37,14 +39,21 @@ class RecordReader:
         if isinstance(rewards := first.get("rewards"), dict) and rewards and all(map(str.isdigit, rewards)):
             raise StorageError(f"it holds a table by columns. {AS_LINES}")
         if "policy_batches" not in first and not _is_batch(first):
-            yield self._batch({name: [record[name] for record in records] for name in first}, None, None)
+            yield self._batch({name: [record[name] for record in records] for name in first}, None, None, self._nulls)
             return
         for record in records:
             for module_id, batch in _batches(record).items():
-                rows = self._batch(batch, module_id, steps := _steps(batch))
+                rows = self._batch(batch, module_id, steps := _steps(batch), NullColumns())
                 yield rows if module_id is None else rows | {"module_id": np.full(steps or count(rows), module_id)}
 
-    def _batch(self, record: Record, module_id: str | None, steps: int | None) -> Rows:
+    def columns(self, records: list[Record], names: Iterable[str]) -> Rows:
+        """Those that are not null, of records that are steps."""
+        cells = {name: [record[name] for record in records] for name in names}
+        rows = {x: _from_rows(x, cells[x]) for x in cells if not self._nulls.leaves_out(x, _is_null(cells[x]))}
+        check_plain(rows)
+        return rows
+
+    def _batch(self, record: Record, module_id: str | None, steps: int | None, nulls: NullColumns) -> Rows:
         """`steps` is None unless a column may be a tuple of arrays, with its rows on the second axis."""
         rows, stamped = {}, is_stamped(record, None)
         for name in to_read(record, self._choice):
@@ -52,7 +61,7 @@ class RecordReader:
                 rows[name] = _time_limits(record[name])
             elif name == RUN_ID and stamped and isinstance(record[name], list):
                 rows[name] = np.array([str(run or "") for run in record[name]])
-            elif name in NEVER_NULL or not _is_null(record[name]):
+            elif not nulls.leaves_out(name, _is_null(record[name])):
                 rows[name] = self._column(record[name], (module_id, name), steps if name in _MAY_BE_TUPLES else None)
         return normalised(rows, stamped)
 

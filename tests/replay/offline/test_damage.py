@@ -113,6 +113,7 @@ def with_the_plain_library(old, new):
     return new.write_text("\n".join(json.dumps(json.loads(line)) for line in old.read_text().splitlines()[:5]))
 
 
+@pytest.mark.filterwarnings("ignore:obs has flat rows")
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("save_again", [with_pandas, with_duckdb, with_the_plain_library])
 def test_rows_that_another_tool_saved_again_are_not_damaged(tmp_path, read_all, name, save_again):

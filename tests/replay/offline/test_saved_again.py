@@ -21,6 +21,7 @@ from headrace.replay.offline.demonstrations import as_unrolls
 from headrace.replay.offline.summary import describe_recording
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+NULLABLE = {"t": "Int64", "rewards": "Float32", "terminateds": "boolean", "module_id": "category"}
 TOTALS = ("steps", "episodes", "return_mean", "return_min", "return_max")
 
 
@@ -44,7 +45,7 @@ TOOLS = {
     "pandas shuffled into three": split_in_three,
     "pandas partitioned": lambda old, new: pd.read_parquet(old).to_parquet(new, partition_cols=["terminateds"]),
     "pandas indexed": lambda old, new: pd.read_parquet(old).set_index(["eps_id", "t"]).sort_index().to_parquet(new),
-    "pandas nullable": lambda old, new: pd.read_parquet(old).convert_dtypes(convert_floating=False).to_parquet(new),
+    "pandas nullable": lambda old, new: pd.read_parquet(old).astype(NULLABLE).to_parquet(new),
     "polars reversed": lambda old, new: pl.read_parquet(old).reverse().write_parquet(new, row_group_size=16),
     "polars partitioned": lambda old, new: pl.read_parquet(old).write_parquet(new, partition_by="run_id"),
     "duckdb shuffled": with_duckdb,
