@@ -23,6 +23,7 @@ from headrace.policies.infos import batch_infos
 from headrace.policies.masks import mask_of_one
 from headrace.policies.spaces import clipper
 from headrace.workers.acting import acting, check_extras
+from headrace.workers.env_obs import UNCONNECTED
 from headrace.workers.envs import Agent, EnvInfo, MultiAgentEnv
 from headrace.workers.forms import Form
 from headrace.workers.identity import Identity
@@ -59,6 +60,7 @@ class _Player:
     conform: _Conformers
     t: int = 0
     obs: Nest = None
+    env_obs: Nest = None
     mask: Nest = None
     info: Nest = None
     state: Nest = ()
@@ -95,7 +97,7 @@ class MultiAgentCollector:
     ) -> None:
         self._results, self._finished = Results(), NO_EPISODES
         self._info_columns, self._use_masks = columns, use_masks
-        self._envs = envs
+        self._envs, self._keeps_env_obs = envs, False
         self._league = league
         self._identity = identity
         self._matches: list[_Match] = []
@@ -118,6 +120,9 @@ class MultiAgentCollector:
             self._identity.next_episode_id = max(self._identity.next_episode_id, match.eps_id + 1)
             self._dismiss(match)
         self._matches = []
+
+    def keep_env_obs(self) -> None:
+        self._keeps_env_obs = True
 
     def is_over(self, eps_id: int) -> bool:
         return any(match.eps_id > eps_id and (match.eps_id - eps_id) % len(self._envs) == 0 for match in self._matches)
@@ -264,6 +269,7 @@ class MultiAgentCollector:
             if done and not (player and player.row):
                 continue  # It never got to act, or has left already.
             player, tally.is_out = player or self._new_player(match, turn.agent, tally.policy_id), bool(done)
+            env_obs_before = player.env_obs
             self._observe(player, turn, reward)
             if row := player.row:
                 row.columns |= {"rewards": np.float32(reward)}
@@ -274,6 +280,8 @@ class MultiAgentCollector:
                 tally.length += 1
                 if self._info_columns.keys:
                     row.columns[INFO] = self._info_columns.row(turn.info)
+                if self._keeps_env_obs:
+                    row.columns[UNCONNECTED] = _take((env_obs_before, player.env_obs), 0)
             if not done:
                 match.to_act.append(player)
 
@@ -282,7 +290,7 @@ class MultiAgentCollector:
         if player.row is None:  # It enters the game, perhaps not for the first time.
             player.state, player.last_actions, player.t = player.caller.initial_state(1), None, 0
             player.connector_state = connectors.initial_state(1) if connectors else ()
-        player.obs = player.conform.obs(turn.obs, (1,))
+        player.obs = player.env_obs = player.conform.obs(turn.obs, (1,))
         player.info = turn.info if isinstance(turn.info, Mapping) else {}
         player.mask = mask_of_one(self._spaces[turn.agent][1], turn.obs, turn.info) if self._use_masks else None
         if connectors:
