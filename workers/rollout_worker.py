@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, Protocol, Unpack, cast, overload
 
@@ -38,6 +38,7 @@ from headrace.workers.assignment import Assignment
 from headrace.workers.config import PolicyOptions, WorkerConfig
 from headrace.workers.declared import held_to
 from headrace.workers.env_access import EnvAccess, EnvRequest
+from headrace.workers.env_obs import with_env_obs
 from headrace.workers.evaluation import whole_episodes
 from headrace.workers.identity import Identity
 from headrace.workers.info_keys import InfoColumns
@@ -153,6 +154,9 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
                 )
             self._recorder = cleanup.enter_context(closing(recorder(worker_index=worker_index))) if recorder else None
             self._patient_recorder = self._recorder if isinstance(self._recorder, PatientWriter) else None
+            self._records_env_obs = isinstance(self._recorder, DescribingWriter) and self._recorder.wants_env_obs
+            if self._records_env_obs:
+                self._collector.keep_env_obs()
             self._agent_spaces = list(info.spaces.values())
             self._describe_policies()
             self._cleanup = cleanup.pop_all()
@@ -206,9 +210,13 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         except BaseException:
             self._collector.abandon()  # Half a step may have been taken.
             raise
-        if self._recorder:
-            self._recorder.write(batch)
+        self._record(batch)
         return cast(BatchT, batch)  # The env decides which kind it is.
+
+    def _record(self, batch: Batch) -> None:
+        if self._recorder:
+            with with_env_obs(batch) if self._records_env_obs else nullcontext():
+                self._recorder.write(batch)
 
     def _collect(self, steps: int | None = None) -> Batch:
         batch = self._collector.collect(self.rollout_fragment_length, self._mode, self.weights_version, steps)
@@ -284,8 +292,8 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def _release_older_than(self, version: int) -> Produced | None:
         rows = self._collector.release_older_than(version)
-        if rows and self._recorder:
-            self._recorder.write(rows)
+        if rows:
+            self._record(rows)
         return Produced(rows, self._collector.finished_episodes()) if rows else None
 
     def _wait_for_storage(self, timeout_s: float) -> Outage | None:

@@ -19,6 +19,7 @@ from headrace.policies.conform import conformer
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.fit import Spaces, spaces_for
 from headrace.workers.acting import Act, acting, check_extras
+from headrace.workers.env_obs import UNCONNECTED
 from headrace.workers.envs import Vector
 from headrace.workers.identity import Identity
 from headrace.workers.info_keys import InfoColumns
@@ -58,7 +59,7 @@ class VectorCollector:
         self._counts: Array = np.zeros(self._width, np.int64)
         """Each env's rows that are pending: real, and not yet handed over."""
         self._state: Nest = ()
-        self._is_recurrent = False
+        self._is_recurrent = self._keeps_env_obs = False
         self._usual_actions = self._action_space.dtype, (self._width, *(self._action_space.shape or ()))
 
     @property
@@ -82,6 +83,9 @@ class VectorCollector:
         self._episodes = None
         self._start = self._now = 0
 
+    def keep_env_obs(self) -> None:
+        self._keeps_env_obs = connectors_of(self._caller.policy) is not None
+
     def _reset(self, ticks: int) -> EpisodeCounter:
         self._stepper.reset(self._identity.next_seed())
         self._state = self._caller.initial_state(self._width)
@@ -94,6 +98,8 @@ class VectorCollector:
             examples["finals"] = self._stepper.obs
         if self._stepper.mask is not None:
             examples["action_mask"] = self._stepper.mask
+        if self._keeps_env_obs:
+            examples["raw_obs"] = examples["raw_successors"] = self._stepper.raw_obs
         # A connector need not keep to the space that it declares.
         loose = {"state", "action_mask", "obs" if connectors_of(self._caller.policy) else None}
         self._tapes = {name: Tape(name, x, ticks, self._width, name not in loose) for name, x in examples.items()}
@@ -101,6 +107,8 @@ class VectorCollector:
             self._tapes[key.name] = Tape(key.name, key.gaps(self._width), ticks, self._width, fixed=True)
         self._tapes["obs"].rows[0] = self._stepper.obs
         self._tapes["pending"].rows[0] = True
+        if self._keeps_env_obs:
+            self._tapes["raw_obs"].rows[0] = self._stepper.raw_obs
         return EpisodeCounter(self._identity.next_episode_id, self._width)
 
     def collect(self, length: int, mode: ActingMode, version: int, steps: int | None = None) -> SampleBatch:
@@ -161,7 +169,7 @@ class VectorCollector:
         first, stop, width, rewound = self._now, self._now + ticks, self._width, self._rewound
         outputs, identity, infos, step = None, self._identity, self._infos, stepper.step
         info_rows = [tapes[key.name].rows for key in infos.columns.keys]
-        dtype, shape = self._usual_actions
+        (dtype, shape), keeps_env_obs = self._usual_actions, self._keeps_env_obs
         for tick in range(first, stop):
             if initial is not None:
                 tapes["state"].rows[tick] = state
@@ -183,6 +191,9 @@ class VectorCollector:
             rewards[tick], terminateds[tick], truncateds[tick], finals = step(actions, rewound + tick)
             obs[tick + 1] = stepper.obs
             identity.timestep += width
+            if keeps_env_obs:
+                tapes["raw_obs"].rows[tick + 1] = stepper.raw_obs
+                tapes["raw_successors"].rows[tick] = stepper.raw_successors
             if info_rows:
                 for rows, values in zip(info_rows, infos.values, strict=True):
                     rows[tick] = values
@@ -222,6 +233,8 @@ class VectorCollector:
     def _emit(self, episodes: EpisodeCounter, quotas: Array, length: int) -> SampleBatch:
         tapes, width, cells = self._tapes, self._width, self._choose(quotas)
         columns = {name: tapes[name].take(cells) for name in (*TRANSITION, "action_mask") if name in tapes}
+        if self._keeps_env_obs:
+            columns[UNCONNECTED] = tapes["raw_obs"].take(cells), tapes["raw_successors"].take(cells)
         columns[WEIGHTS_VERSION] = tapes["versions"].take(cells)
         columns |= {name: tape.take(cells) for name, tape in self._extras.items()}
         ends = columns["terminateds"] | columns["truncateds"]

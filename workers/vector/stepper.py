@@ -66,6 +66,9 @@ class Stepper:
         self._connectors = connectors
         self._clip = clipper(env.single_action_space)
         self._connector_state: Nest = ()
+        self.raw_obs: Nest = None
+        self.raw_successors: Nest = None
+        """With connectors: `obs`, and the last step's true successors, as the env gave them."""
         self._ended = np.zeros(self.num_envs, bool)
 
     def reset(self, seed: int | None) -> None:
@@ -76,6 +79,7 @@ class Stepper:
         self._ended = np.zeros(self.num_envs, bool)
         self.mask = self._given_mask()
         if self._connectors:
+            self.raw_obs = self.obs
             fresh = self._connectors.initial_state(self.num_envs)
             self.obs, self._connector_state = self._connectors.observe(self.obs, fresh, learn=self.learn)
 
@@ -168,6 +172,7 @@ class Stepper:
         if np.isnan(rewards).any():  # Sooner than the collector, since a connector may show it to the policy.
             raise BatchError(NAN_REWARD)
         successors = self.obs if finals is None else _put(self.obs, ended, finals)
+        self.raw_obs, self.raw_successors = self.obs, successors
         seen, state = connectors.observe(successors, state, actions, rewards, learn=self.learn)
         if finals is not None:
             finals, fresh = nest.take(seen, ended), connectors.initial_state(int(ended.sum()))

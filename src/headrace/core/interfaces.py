@@ -365,6 +365,9 @@ class Collector(Protocol):
     def abandon(self) -> None:
         """Gives up the episodes under way, and the rows left over from them."""
 
+    def keep_env_obs(self) -> None:
+        """Has it hand over the observations from before the connectors too. Call it before the first `collect`."""
+
 
 class BatchWriter(Protocol):
     """A Recorder, as a worker sees it."""
@@ -379,6 +382,9 @@ class BatchWriter(Protocol):
 
 class DescribingWriter(ABC):
     """A BatchWriter whose files say what each policy saw."""
+
+    wants_env_obs = False
+    """Whether its batches are to have the columns `env_obs` and `new_env_obs`."""
 
     @abstractmethod
     def describe_policies_with(self, describe: Callable[[str], Mapping[str, object]], /) -> None:
