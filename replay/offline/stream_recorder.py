@@ -23,10 +23,10 @@ class StreamRecorder(Recorder, PatientWriter, DescribingWriter):
 
     _patient = True
 
-    def __init__(self, output: Location, stamp: str, **options: Any) -> None:
+    def __init__(self, output: Location, stamp: str, env_obs: bool, **options: Any) -> None:
         """`stamp` is the `run_id` in the rows. The option of that name gives only the folder's."""
         super().__init__(output, **options)
-        self._stamp = stamp
+        self._stamp, self.wants_env_obs = stamp, env_obs
         self.describe_policies_with(lambda policy_id: {})
 
     def describe_policies_with(self, describe: Callable[[str], Mapping[str, object]]) -> None:
@@ -56,9 +56,11 @@ class StreamRecording:
     """Recorder's keywords."""
     stamp: str
     """The `run_id` in the rows."""
+    env_obs: bool
+    """Whether the observations from before the connectors are recorded too."""
 
     def __call__(self, *, worker_index: int) -> StreamRecorder:
-        return StreamRecorder(self.output, self.stamp, worker_index=worker_index, **self.options)
+        return StreamRecorder(self.output, self.stamp, self.env_obs, worker_index=worker_index, **self.options)
 
     def _root(self) -> Place:
         return locate("output", self.output, self.options.get("filesystem"), self.options.get("filesystem_kwargs"))

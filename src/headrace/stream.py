@@ -12,7 +12,7 @@ from headrace.aggregator.state import run_after
 from headrace.aggregator.stream import SampleStream
 from headrace.aggregator.tree import TreeAggregator
 from headrace.core.batch import SampleBatch
-from headrace.core.checks import refuse_unknown, whole_number
+from headrace.core.checks import flag, refuse_unknown, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Batch, BatchT
 from headrace.core.multi_agent import MultiAgentBatch
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class OutputOptions(TypedDict, total=False):
-    """Recorder's keywords, with a prefix."""
+    """Recorder's keywords with a prefix, and `output_env_obs`, which only a worker can honour."""
 
     output: str | os.PathLike[str] | None
     output_env_name: str
@@ -45,6 +45,7 @@ class OutputOptions(TypedDict, total=False):
     output_filesystem_kwargs: Mapping[str, object] | None
     output_to_rows: RowMapping | None
     output_write_timeout_s: float
+    output_env_obs: bool
 
 
 class WorkerSetOptions(PolicyOptions, SetOptions, OutputOptions, total=False):
@@ -74,9 +75,10 @@ def _recording(options: Mapping[str, object], env: EnvLike, suffix: str, resumed
     if isinstance(output, os.PathLike | str) and "://" not in str(output) and not given.get("filesystem"):
         output = os.path.abspath(os.path.expanduser(output))  # The workers may stand in another folder.
     given.setdefault("env_name", name_of(env))
+    env_obs = flag("output_env_obs", given.pop("env_obs", False))
     Recorder(output, **given).close()  # A bad option or place fails here, before anything starts.
     run_id = (given.get("run_id") or new_run_id()) + suffix
-    recording = StreamRecording(output, given | {"run_id": run_id}, stamp=run_id)
+    recording = StreamRecording(output, given | {"run_id": run_id}, stamp=run_id, env_obs=env_obs)
     return recording.apart_from_earlier_runs() if given.get("run_id") and not resumed else recording
 
 

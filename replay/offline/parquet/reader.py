@@ -190,7 +190,8 @@ def _time_limits(infos: "pa.Array") -> Nest:
         if (place := infos.type.get_field_index(rllib_columns.TIME_LIMIT)) < 0:
             return np.zeros(len(infos), bool)
         return rllib_columns.time_limits([{rllib_columns.TIME_LIMIT: x} for x in infos.flatten()[place].to_pylist()])
-    return rllib_columns.time_limits(infos.to_pylist(maps_as_pydicts="strict"))
+    cells = infos.to_pylist()
+    return rllib_columns.time_limits([dict(x or ()) for x in cells] if pa.types.is_map(infos.type) else cells)
 
 
 def _header(file: "pq.ParquetFile") -> Header | None:

@@ -8,6 +8,8 @@ import zipfile
 import lz4.frame
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from headrace import read_recording
@@ -29,7 +31,7 @@ def batch(steps, **columns):
 
 
 @pytest.mark.parametrize("done", [False, True])
-@pytest.mark.parametrize("form", ["batch", "steps", "parquet", "text"])
+@pytest.mark.parametrize("form", ["batch", "steps", "parquet", "map", "text"])
 def test_a_time_limit_is_a_truncation(tmp_path, read_all, form, done):
     infos = [{}, {LIMIT: False}, {"lives": 3}, {LIMIT: True}]
     record = batch(4, eps_id=[1, 1, 2, 2], dones=[False, True, False, done], infos=infos)
@@ -37,6 +39,9 @@ def test_a_time_limit_is_a_truncation(tmp_path, read_all, form, done):
         saved(tmp_path, record | {"infos": list(map(str, infos))} if form == "text" else record)
     elif form == "steps":
         pd.DataFrame(record).to_json(tmp_path / "a.json", orient="records", lines=True)
+    elif form == "map":
+        pairs = pa.array([list(info.items()) for info in [*infos[:2], {}, infos[3]]], pa.map_(pa.string(), pa.bool_()))
+        pq.write_table(pa.table(record | {"type": ["SampleBatch"] * 4, "infos": pairs}), tmp_path / "a.parquet")
     else:
         pd.DataFrame(record).to_parquet(tmp_path / "a.parquet")
     for found in (read_all(tmp_path), read_all(tmp_path, columns=["terminateds", "truncateds"])):

@@ -10,7 +10,6 @@ import zipfile
 import duckdb
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow.parquet as pq
 import pytest
 
@@ -20,6 +19,7 @@ from headrace.core.errors import StorageError
 from headrace.replay.offline.demonstrations import as_unrolls
 from headrace.replay.offline.summary import describe_recording
 
+pl = pytest.importorskip("polars")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 NULLABLE = {"t": "Int64", "rewards": "Float32", "terminateds": "boolean", "module_id": "category"}
 TOTALS = ("steps", "episodes", "return_mean", "return_min", "return_max")
@@ -221,7 +221,7 @@ def test_null_is_named_and_never_becomes_a_number(original, tmp_path, read_all, 
 def test_null_in_all_rows_of_one_batch_does_not_drop_the_column(tmp_path, read_all, name):
     frame = pl.DataFrame({"rewards": np.zeros(512), "action_logp": [None] * 256 + [0.5] * 256})
     frame.write_parquet(tmp_path / name, row_group_size=256) if "parq" in name else frame.write_ndjson(tmp_path / name)
-    with pytest.raises(StorageError, match="'action_logp'.* null"):
+    with pytest.raises(StorageError, match=r"'action_logp'.* null"):
         list(read_recording(tmp_path))
 
 
@@ -229,7 +229,7 @@ def test_null_inside_a_vector_is_named(tmp_path, read_all):
     frame = pl.DataFrame({"obs": [[0.5, None], [1.0, 2.0]], "rewards": [0.0, 1.0]})
     for name, write in (("a.parquet", frame.write_parquet), ("a.jsonl", frame.write_ndjson)):
         write(tmp_path / name)
-        with pytest.raises(StorageError, match="'obs'.* null"):
+        with pytest.raises(StorageError, match=r"'obs'.* null"):
             read_all(tmp_path / name)
 
 
