@@ -11,7 +11,6 @@ import os
 from contextlib import redirect_stdout
 from pathlib import Path
 
-import gymnasium as gym
 import torch
 from impala_cartpole import ENV, TARGET_RETURN, ActorCritic, impala_loss, make_optimiser
 from torch import distributed
@@ -30,11 +29,10 @@ def mean_over_ranks(value: float) -> float:
 def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
     torch.set_num_threads(1)  # The other cores are the workers'.
     torch.manual_seed(args.seed)
-    with gym.make(ENV) as env:
-        network = ActorCritic(env.observation_space.shape[0], env.action_space.n)
-        config = {"connectors": [NormalizeObservations()]}
-        module = DistributedDataParallel(network)
-        policy = headrace.TorchPolicy(env.observation_space, env.action_space, config, module=module)
+    observations, actions = headrace.env_spaces(ENV)
+    sizes = {"inputs": observations.shape[0], "actions": int(actions.n)}
+    network, config = ActorCritic(**sizes), {"connectors": [NormalizeObservations()]}
+    policy = headrace.TorchPolicy(observations, actions, config, module=DistributedDataParallel(network))
     optimiser = make_optimiser(network)
     with headrace.sample_stream(  # It takes its rank from torchrun's variables.
         env=ENV,
@@ -56,8 +54,10 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
             out_of_steps = mean_over_ranks(progress.finished(stream)) > 0
             if out_of_steps or mean_over_ranks(stream.stats()["episode_return_mean"]) >= TARGET_RETURN:
                 break
-    if args.save:
-        headrace.save_policies(args.save / f"rank-{distributed.get_rank()}", {"default_policy": policy})
+    if args.save:  # The spec builds the plain network, so that the checkpoint opens without torchrun.
+        config |= {"module_class": ActorCritic, "module_kwargs": sizes}
+        spec = headrace.PolicySpec(headrace.TorchPolicy, observations, actions, config)
+        headrace.save_policies(args.save / f"rank-{distributed.get_rank()}", {"main": policy}, specs={"main": spec})
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """It runs where people launch it: under uv and torchrun, and on the cluster that the environment names."""
 
+import importlib
 import json
 import os
 import socket
@@ -12,6 +13,7 @@ import pytest
 import uv
 from safetensors.numpy import load_file
 
+import headrace
 from tests.support import run_script
 
 pytestmark = pytest.mark.hosts
@@ -36,7 +38,7 @@ def test_under_uv_run_from_a_subfolder_of_a_project_with_large_files(tmp_path):
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(("num_workers", "max_steps"), [(0, 400_000), (1, 3_000)], ids=["learns", "two Rays"])
-def test_two_ranks_end_with_the_same_weights_and_statistics(tmp_path, num_workers, max_steps):
+def test_two_ranks_end_with_the_same_weights_and_statistics(tmp_path, monkeypatch, num_workers, max_steps):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -49,6 +51,9 @@ def test_two_ranks_end_with_the_same_weights_and_statistics(tmp_path, num_worker
     first, second = (load_file(next((tmp_path / f"rank-{rank}").glob("*.safetensors"))) for rank in (0, 1))
     assert first.keys() == second.keys()
     assert all(np.array_equal(first[name], second[name]) for name in first)
+    monkeypatch.syspath_prepend(ROOT / "scripts/examples")
+    classes = [importlib.import_module("impala_cartpole").ActorCritic]
+    assert list(headrace.load_policies_from_checkpoint(tmp_path / "rank-1", policy_classes=classes)) == ["main"]
     result = json.loads(done.stdout.splitlines()[-1])
     assert result["episode_return_mean"] >= 400 or num_workers
 

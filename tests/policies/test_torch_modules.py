@@ -193,6 +193,16 @@ def test_a_wrapped_or_half_precision_module_may_be_recurrent(wrap):
         np.testing.assert_allclose(ratios(policy, worker.sample()), 1, atol=1e-5)
 
 
+def test_weights_load_with_or_without_a_wrappers_prefix():
+    plain, wrapped = (TorchPolicy(*SPACES, module=module) for module in (net(), MODULES["compiled DDP"]()))
+    for step, (source, target) in enumerate([(plain, wrapped), (wrapped, plain)], 1):
+        weights = {name: value + step for name, value in source.get_weights().items()}
+        target.set_weights(weights)
+        np.testing.assert_equal(list(target.get_weights().values()), list(weights.values()))
+    with pytest.raises(ValueError, match="are unknown"):
+        plain.set_weights(plain.get_weights() | wrapped.get_weights())
+
+
 def test_a_module_that_rebinds_a_buffer_takes_weights_and_learns_after_acting():
     class Centred(nn.Linear):
         def forward(self, obs):

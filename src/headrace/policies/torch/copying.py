@@ -5,7 +5,10 @@
 
 import io
 import pickle
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from functools import partial
 from types import FunctionType
 from typing import TYPE_CHECKING, Self, TypeVar
 
@@ -13,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from headrace.core.nest import Nest
 from headrace.core.pickling import Pickler, dumps
 
 if TYPE_CHECKING:
@@ -55,6 +59,14 @@ def unwrap(module: nn.Module) -> nn.Module:
     while is_wrapper(module):
         module = next(module.children())
     return module
+
+
+def with_prefix_of(names: Collection[str], weights: Mapping[str, Nest]) -> Mapping[str, Nest]:
+    """Renames weights that differ from `names` only in the prefixes of wrappers. Others come back as they are."""
+    bare = partial(re.sub, r"^(module\.|_orig_mod\.)+", "")
+    own = {bare(name): name for name in names}
+    renamed = {own.get(bare(str(name)), name): value for name, value in weights.items()}
+    return renamed if len(renamed) == len(weights) and renamed.keys() == set(names) else weights
 
 
 class ModulePickler(Pickler):

@@ -1,6 +1,6 @@
 """Calls the user's module, and holds it to its contract."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,7 +10,7 @@ from headrace.core import nest
 from headrace.core.errors import OptionError
 from headrace.core.nest import Array, Nest
 from headrace.policies.calling import check_weights
-from headrace.policies.torch.copying import Portable, unwrap
+from headrace.policies.torch.copying import Portable, unwrap, with_prefix_of
 from headrace.policies.torch.modes import Modes
 
 Step: TypeAlias = tuple[torch.Tensor, torch.Tensor | None, Nest]
@@ -125,7 +125,10 @@ class Network(Portable):
         return {name: to_numpy(tensor) for name, tensor in self._tensors().items()}
 
     def set_weights(self, weights: Nest) -> None:
-        check_weights(self.name, weights, {name: tensor.shape for name, tensor in self._tensors().items()})
+        shapes = {name: tensor.shape for name, tensor in self._tensors().items()}
+        if isinstance(weights, Mapping) and weights.keys() != shapes.keys():
+            weights = with_prefix_of(shapes, weights)
+        check_weights(self.name, weights, shapes)
         given = {}
         for name, value in weights.items():
             try:
