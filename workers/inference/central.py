@@ -14,7 +14,8 @@ from operator import methodcaller
 
 import ray
 
-from headrace.cluster.actors import Actors, Needs, stop
+from headrace.cluster.actors import Actors, Needs
+from headrace.cluster.health import patiently
 from headrace.core import nest
 from headrace.core.errors import ResourceError
 from headrace.core.interfaces import Actor, PartKey
@@ -94,7 +95,8 @@ class CentralInference:
         self._send(self._snapshotter, {}, {LIMITS: limits}, None)
 
     def servers(self) -> list[Actor]:
-        servers: list[Actor] = ask_manager(self._relay.actor, "servers", timeout_s=self._names.start_timeout_s)
+        asking = partial(ask_manager, self._relay.actor, "servers", timeout_s=self._names.start_timeout_s)
+        servers: list[Actor] = patiently(asking)
         return servers
 
     def client(self, policy_id: str) -> building.PackedPolicy:
@@ -156,7 +158,7 @@ class CentralInference:
                 with suppress(ResourceError):  # A dead manager has nothing to tell, and took the servers with it.
                     for warning in ask(self._relay.actor, "pop_warnings", timeout_s=_CLOSE_S):
                         logger.warning("%s", warning)
-                    stop(ask(self._relay.actor, "servers", timeout_s=_CLOSE_S) or [], _CLOSE_S)
+                    ask(self._relay.actor, "close_servers", _CLOSE_S, timeout_s=2 * _CLOSE_S)
         finally:
             self._relay.close()
             self._snapshotter = Snapshotter()

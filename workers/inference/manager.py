@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import ray
 
+from headrace.cluster.actors import stop
 from headrace.cluster.channel import ChannelAddress, Listener
 from headrace.cluster.health import check_ray
 from headrace.cluster.supervisor import DEFAULT_MAX_RESTARTS, Supervisor
@@ -99,6 +100,11 @@ class ServerManager(RelayEnd):
 
     def servers(self) -> list[Actor] | None:
         return [supervisor.actor for supervisor in self._supervisors.values()] or None
+
+    def close_servers(self, grace_s: float) -> None:
+        """The learner could do so only after unpacking their handles, which waits for ever for a GCS that is lost."""
+        servers, self._supervisors = self.servers() or [], {}
+        stop(servers, grace_s)
 
     def current(self, name: str) -> Server | None:
         """None during the pause before a restart."""
