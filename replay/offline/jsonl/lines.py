@@ -16,6 +16,7 @@ Opener: TypeAlias = Callable[[], AbstractContextManager[BinaryIO]]
 _MOST_LINE_CHARACTERS = 512 << 20
 _MOST_BLANK_CHARACTERS = 1 << 20
 
+FORMATS = "A recording is Parquet, or JSON Lines in UTF-8 with one object on each line, not CSV, Feather or the like"
 FIRST_HAND = f',"{HEADER_KEY}":{{"version": '
 """How a header starts as Headrace spells it. A program that parses the file and writes it again spells it otherwise."""
 

@@ -11,7 +11,7 @@ from headrace.replay.offline.choice import STAMP, Choice, is_stamped
 from headrace.replay.offline.episodes.cells import unpack_episode
 from headrace.replay.offline.header import REQUIRED, Header, restore
 from headrace.replay.offline.jsonl.builder import HEADER_KEY
-from headrace.replay.offline.jsonl.lines import FIRST_HAND, Opener, checked_lines
+from headrace.replay.offline.jsonl.lines import FIRST_HAND, FORMATS, Opener, checked_lines
 from headrace.replay.offline.rllib.json_records import AS_LINES, Record, RecordReader
 from headrace.replay.offline.rows import RUN_ID, Rows
 
@@ -73,7 +73,10 @@ class JsonReader:
             try:
                 record = json.loads(line)
             except json.JSONDecodeError as error:
-                raise StorageError(f"line {number} is cut short, or is not one JSON object ({error.msg})") from error
+                advice = f". {FORMATS}" if number == 1 else ""
+                raise StorageError(
+                    f"line {number} is cut short, or is not one JSON object ({error.msg}){advice}"
+                ) from error
             if not isinstance(record, dict):
                 raise StorageError(f"line {number} holds a {type(record).__name__}, not one JSON object. {AS_LINES}")
             yield record, line

@@ -58,7 +58,8 @@ def to_numpy(array: "pa.Array", field: "pa.Field") -> Nest:
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     if pa.types.is_struct(array.type):
-        return {child.name: to_numpy(values, child) for child, values in zip(array.type, array.flatten(), strict=True)}
+        children = zip(array.type, array.flatten(), strict=True)
+        return {x.name: to_numpy(values, x.with_name(f"{field.name}/{x.name}")) for x, values in children}
     if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
         lengths = np.unique(array.value_lengths().to_numpy())
         if len(lengths) > 1:
@@ -71,5 +72,7 @@ def to_numpy(array: "pa.Array", field: "pa.Field") -> Nest:
     if array.type in (pa.string(), pa.large_string()):  # Ids repeat, so few Python strings need be made.
         encoded = array.dictionary_encode()
         return np.array(encoded.dictionary.to_pylist(), str).take(encoded.indices.to_numpy())
+    if pa.types.is_decimal(array.type):  # What DuckDB makes of a literal such as 1.0.
+        array = array.cast(pa.string()).cast(pa.float64())  # A direct cast does not give the nearest float.
     values = array.to_numpy(zero_copy_only=False, writable=True)
     return np.array(values.tolist()) if values.dtype == object else values

@@ -16,6 +16,7 @@ from headrace.core.errors import MissingExtraError, StorageError
 from headrace.core.nest import Array
 from headrace.replay.offline.choice import PLACE, STAMP, Choice
 from headrace.replay.offline.header import Header
+from headrace.replay.offline.jsonl.lines import FORMATS
 from headrace.replay.offline.jsonl.reader import JsonReader
 from headrace.replay.offline.parquet.reader import ParquetReader
 from headrace.replay.offline.reading.files import StoredFile
@@ -77,6 +78,8 @@ def read_file(
                     yield rows
     except (MissingExtraError, Warning):
         raise
+    except UnicodeDecodeError as error:
+        raise StorageError(f"Cannot read {file.name}: {error}. {FORMATS}.") from error
     except KeyError as error:
         raise StorageError(f"Cannot read {file.name}: a record lacks {error}.") from error
     except Exception as error:  # Damaged bytes can make a decoder raise nearly anything.

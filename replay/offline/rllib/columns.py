@@ -15,6 +15,7 @@ from headrace.replay.offline.shapes_column import SHAPES, reshaped
 
 INFOS, TIME_LIMIT = "infos", "TimeLimit.truncated"
 _ENDS = frozenset((*END_FLAGS, "dones"))
+_NUMBERS = ("rewards", "t", *sorted(_ENDS))
 # These hold objects, or one value a batch or a sequence.
 _NOT_COLUMNS = re.compile(r"type|infos|seq_lens|state_in(_\d+)?")
 _TIME_LIMIT_IN_TEXT = re.compile(r"""TimeLimit\.truncated["']: *true""", re.IGNORECASE)
@@ -49,6 +50,9 @@ def _has_time_limit(info: object) -> bool:
 def normalised(rows: Rows, stamped: bool) -> Rows:
     """`rows` has the columns that `to_read` names, with the `time_limits` in the place of `infos`."""
     check_plain(rows)
+    for name in _NUMBERS:  # To NumPy, the text "False" is true.
+        if isinstance(column := rows.get(name), np.ndarray) and column.dtype.kind in "SU" and column.size:
+            raise StorageError(f"column {name!r} holds the text {column.item(0)!r} where a number belongs")
     if SHAPES in rows:
         texts = rows.pop(SHAPES)
         rows = reshaped(rows, texts)

@@ -1,5 +1,6 @@
 """Rows from JSON records without our header: RLlib's batches, or one step a record."""
 
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -22,7 +23,6 @@ AS_LINES = "In pandas, save it with orient='records', lines=True"
 _ONE_VALUE_A_STEP = ("rewards", "terminateds", "dones", "eps_id", "t")
 _ACTIONS = ("actions", "prev_actions")
 _MAY_BE_TUPLES = (*_ACTIONS, "obs", "new_obs")
-_NUMBERS = ("rewards", "terminateds", "truncateds", "dones", "t")
 
 
 class RecordReader:
@@ -84,14 +84,16 @@ class RecordReader:
             others = (found for record in self._from_the_start() if (found := _cells_at(record, path)))
             verdicts = (_is_tuple(*found, path) for found in others)
             verdict = next((verdict for verdict in verdicts if verdict is not None), None)
-            # The parts of a Tuple are whole numbers or have an axis of their own, so rows of floats are a Box's.
-            is_box = np.ndim(cells) == 2 and np.array(cells).dtype.kind == "f"
-            if verdict is None and path[1] in _ACTIONS and not is_box:
-                raise StorageError(
+            if verdict is None and path[1] in _ACTIONS:
+                doubt = (
                     f"column {path[1]!r} is {steps} lists of {steps} in a batch of {steps} steps, and no other line "
                     "shows whether those are the steps or the parts of an unflattened Tuple. Save a batch of another "
                     "length in the same file, or one step a line"
                 )
+                if np.ndim(cells) != 2 or np.array(cells).dtype.kind != "f":
+                    raise StorageError(doubt)
+                # A Tuple of nothing but single floats is far rarer than a Box.
+                warnings.warn(f"Read as the steps of a Box: {doubt}.", stacklevel=2)
             self._is_tuple[path] = bool(verdict)
         return self._is_tuple[path]
 
@@ -172,7 +174,7 @@ def _from_rows(name: str, cells: Any) -> Nest:
         raise StorageError(f"the rows of column {name!r} differ in shape") from error
     if column.dtype.kind == "U":
         texts = [value for value in np.array(cells, object).flat if isinstance(value, str)]
-        if len(texts) < column.size or name in _NUMBERS:
+        if len(texts) < column.size:
             raise StorageError(f"column {name!r} holds the text {texts[0]!r} where a number belongs")
     return column
 

@@ -125,6 +125,12 @@ def test_a_square_that_nothing_settles_is_refused(tmp_path):
     assert next(read_recording(tmp_path, columns=["obs"])).count == 2
 
 
+def test_a_square_of_floats_that_nothing_settles_is_read_as_steps_with_a_warning(tmp_path, read_all):
+    square = [[0.5, 1.5], [2.5, 3.5]]
+    with pytest.warns(UserWarning, match="unflattened Tuple"):
+        assert read_all(saved(tmp_path, batch(2, actions=square)))["actions"].tolist() == square
+
+
 def test_a_zip_of_one_json_file_is_read(tmp_path, read_all):
     with zipfile.ZipFile(tmp_path / "large.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("large.json", json.dumps(batch(3)))

@@ -250,3 +250,34 @@ def test_json_that_is_not_in_lines_says_how_to_save_it(original, tmp_path, orien
     pd.read_parquet(original["vector"][0]).to_json(tmp_path / "a.json", orient=orient)
     with pytest.raises(StorageError, match="lines=True"):
         next(read_recording(tmp_path))
+
+
+def test_null_inside_a_nest_is_named_with_its_column(tmp_path, read_all):
+    pd.DataFrame({"rewards": [0.0, 1.0], "info": [{"cost": 0.5}, {"cost": np.nan}]}).to_parquet(tmp_path / "a.parquet")
+    with pytest.raises(StorageError, match=r"'info/cost'.* null"):
+        read_all(tmp_path)
+
+
+def test_rewards_relabelled_in_sql_are_floats(original, tmp_path, read_all):
+    old, expected = original["vector"]
+    relabelled = duckdb.from_parquet(str(old)).select("* replace (if(terminateds, 1.0, -0.3) as rewards)")
+    relabelled.to_parquet(str(tmp_path / "a.parquet"))
+    assert "decimal" in str(pq.read_schema(tmp_path / "a.parquet").field("rewards").type)
+    rewards = np.where(expected["terminateds"], 1.0, -0.3)
+    np.testing.assert_array_equal(read_all(tmp_path)["rewards"], rewards, strict=True)
+
+
+@pytest.mark.parametrize("column", ["terminateds", "rewards", "t"])
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
+def test_text_in_the_place_of_a_flag_or_a_number_is_named(original, tmp_path, read_all, name, column):
+    frame = pl.read_parquet(original["vector"][0]).cast({column: pl.String})
+    (frame.write_parquet if name == "a.parquet" else frame.write_ndjson)(tmp_path / name)
+    with pytest.raises(StorageError, match=f"'{column}' holds the text"):
+        read_all(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["csv", "feather"])
+def test_a_table_in_another_format_is_told_which_formats_are_read(original, tmp_path, kind):
+    getattr(pd.read_parquet(original["vector"][0]), f"to_{kind}")(path := tmp_path / f"a.{kind}")
+    with pytest.raises(StorageError, match="A recording is Parquet, or JSON Lines"):
+        next(read_recording(path))
