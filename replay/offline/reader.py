@@ -9,6 +9,7 @@ import numpy as np
 
 from headrace.core.batch import SampleBatch
 from headrace.core.checks import flag, whole_number
+from headrace.core.columns import END_FLAGS
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.replay.offline.choice import STAMP, Choice
 from headrace.replay.offline.location import Filesystem
@@ -22,6 +23,7 @@ from headrace.replay.offline.rows import Rows
 _READ_AT_ONCE = 8
 _TURNS_IN_A_BUFFER, _FEWEST_ROWS_A_TURN = 64, 16
 _ALL_ROWS = 1 << 62
+_BORDERS = ["eps_id", "t", *END_FLAGS]
 
 
 def read_recording(
@@ -111,8 +113,14 @@ def _chosen(names: Sequence[str] | None, rows: Rows) -> Rows:
 
 def _episodes(steps: Iterable[Rows], keep: Callable[[Rows], Rows]) -> Iterator[Rows]:
     warned = False
-    for episode in gathered(steps, keep, whole=True):
+    for episode in gathered(map(_with_borders, steps), keep, whole=True):
         if episode.lacks_steps and not warned:
             warned = True
             warnings.warn(f"{MISSING_STEPS} Each stretch of consecutive steps comes as a batch.", stacklevel=3)
         yield episode.rows
+
+
+def _with_borders(rows: Rows) -> Rows:
+    if rows.keys().isdisjoint(_BORDERS):
+        warnings.warn(f"The recording has none of {_BORDERS}, so its episodes may run together.", stacklevel=2)
+    return rows

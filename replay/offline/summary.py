@@ -16,18 +16,20 @@ from headrace.replay.offline.rows import RUN_ID, Rows, count
 
 
 class _Returns:
-    """Of the episodes that end and lack no step."""
+    """Of the episodes that end, have rewards and lack no step."""
 
     def __init__(self) -> None:
-        self.ended = self.whole = self.lacking = 0
+        self.begun = self.ended = self.whole = self.lacking = 0
         self.total, self.least, self.most = 0.0, np.inf, -np.inf
         self._sum, self._is_whole = 0.0, True
 
     def add(self, part: EpisodePart) -> None:
         if not part.continues:
-            self._sum, self._is_whole = 0.0, not part.lacks_steps
+            self.begun += 1
+            self._sum, self._is_whole = 0.0, not part.lacks_steps and "rewards" in part.rows
         self.lacking += part.lacks_steps
-        self._sum += float(part.rows["rewards"].sum(dtype=np.float64))
+        if self._is_whole:
+            self._sum += float(part.rows["rewards"].sum(dtype=np.float64))
         if episode_ends(part.rows, count(part.rows))[-1]:
             self.ended += 1
             if self._is_whole:
@@ -40,13 +42,18 @@ class _Survey:
 
     def __init__(self) -> None:
         self.steps, self.runs = 0, set[str]()
+        self.steps_without_flags = self.steps_without_t = 0
         self.forms: dict[str, list[dict[str, object]]] = {}
         self.policies: dict[str, list[dict[str, object]]] = {}
 
-    def steps_with_rewards(self, files: Sequence[StoredFile]) -> Iterator[Rows]:
+    def steps_that_may_end(self, files: Sequence[StoredFile]) -> Iterator[Rows]:
         for file in files:
-            steps = read_file(file, Choice(for_episodes=True), note_header=self._note)
-            yield from (rows for rows in steps if isinstance(rows.get("rewards"), np.ndarray))
+            for rows in read_file(file, Choice(for_episodes=True), note_header=self._note):
+                if rows.keys().isdisjoint(END_FLAGS):
+                    self.steps_without_flags += count(rows)
+                else:
+                    self.steps_without_t += 0 if "t" in rows else count(rows)
+                    yield rows
 
     def _note(self, header: Header | None, rows: Rows) -> None:
         self.steps += count(rows)
@@ -77,7 +84,21 @@ def _numbered(known: Mapping[str, Sequence[object]]) -> dict[str, object]:
 
 
 def _for_returns(rows: Rows) -> Rows:
-    return {name: rows[name] for name in ("rewards", *END_FLAGS) if name in rows}
+    return {name: rows[name] for name in ("rewards", *END_FLAGS) if isinstance(rows.get(name), np.ndarray)}
+
+
+def _warning(survey: _Survey, returns: _Returns) -> str:
+    """Why the episodes and the returns may not be what was played."""
+    causes, unfinished = [], returns.begun - returns.ended
+    if survey.steps_without_flags:
+        causes.append(f"{survey.steps_without_flags:,} steps have no terminateds or truncateds, and end no episode.")
+    if returns.lacking and survey.steps_without_t:
+        causes.append(f"{MISSING_STEPS} Without t, some of the returns may be of parts of episodes.")
+    elif returns.lacking:
+        causes.append(f"{MISSING_STEPS} The returns are of the {returns.whole:,} whole ones.")
+    elif unfinished > max(returns.ended, 1):
+        causes.append(f"{unfinished:,} episodes have no end: the recording is short, or last steps were filtered out.")
+    return " ".join(causes)
 
 
 def describe_recording(
@@ -85,19 +106,20 @@ def describe_recording(
 ) -> dict[str, object]:
     """Plain values, fit for JSON. `episodes` counts those that end, each agent's apart.
 
-    The returns are of those among them that lack no step, and None without any. If some do, there is a `warning`.
+    The returns are of those among them that have rewards and lack no step, and None without any. There is a `warning`
+    if some lack steps, if most have no end, or if the end flags are missing.
     `columns` maps each leaf's path to its `dtype` and a row's `shape`. A column that has several forms, as with
     policies whose spaces differ, is listed again as "obs (2)". `runs` counts the run ids, if there are several.
     `policies` has the spaces and connectors as the headers do, if they do.
     """
     files = find_files(path, filesystem, filesystem_kwargs)
     survey, returns = _Survey(), _Returns()
-    for part in gathered(survey.steps_with_rewards(files), _for_returns):
+    for part in gathered(survey.steps_that_may_end(files), _for_returns):
         returns.add(part)
     optional = {
         "runs": len(survey.runs) if len(survey.runs) > 1 else None,
         "policies": _numbered(survey.policies),
-        "warning": returns.lacking and f"{MISSING_STEPS} The returns are of the {returns.whole:,} whole ones.",
+        "warning": _warning(survey, returns),
     }
     return {
         "steps": survey.steps,

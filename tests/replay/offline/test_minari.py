@@ -66,3 +66,19 @@ def test_a_recording_goes_to_minari_and_back(tmp_path, manual, read_all, assert_
     is_last = np.append(np.diff(ours["eps_id"]) != 0, True)
     assert (back["truncateds"] == (is_last & ~ours["terminateds"])).all()
     assert back["truncateds"].sum() > ours["truncateds"].sum() > 0
+
+
+def test_text_that_minari_collected_comes_and_goes_unchanged(tmp_path, manual, read_all):
+    env = Noise(spaces.Dict(mission=spaces.Text(9, min_length=3), place=VECTOR), spaces.Discrete(3))
+    collector = minari.DataCollector(env)
+    for seed in range(3):
+        collector.reset(seed=seed)
+        while not any(collector.step(0)[2:4]):
+            pass
+    dataset = collector.create_dataset("theirs-v0")
+    collector.close()
+    missions = [episode.observations["mission"] for episode in dataset]
+    manual["from_minari"](dataset, tmp_path / "ours")
+    assert read_all(tmp_path / "ours")["obs"]["mission"].tolist() == [text for x in missions for text in x[:-1]]
+    back = manual["to_minari"](tmp_path / "ours", "back-v0", env)
+    assert [episode.observations["mission"] for episode in back] == missions

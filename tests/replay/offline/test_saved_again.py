@@ -281,3 +281,29 @@ def test_a_table_in_another_format_is_told_which_formats_are_read(original, tmp_
     getattr(pd.read_parquet(original["vector"][0]), f"to_{kind}")(path := tmp_path / f"a.{kind}")
     with pytest.raises(StorageError, match="A recording is Parquet, or JSON Lines"):
         next(read_recording(path))
+
+
+def test_episodes_without_rewards_are_counted_and_have_no_return(original, tmp_path):
+    old, _ = original["vector"]
+    pd.read_parquet(old).drop(columns="rewards").to_parquet(new := tmp_path / "a.parquet")
+    assert totals(new) == [*totals(old)[:2], None, None, None]
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda frame: frame.query("not terminateds and not truncateds"), "last steps were filtered out"),
+        (lambda frame: frame.drop(columns=["terminateds", "truncateds"]), "90 steps have no terminateds"),
+        (lambda frame: frame.drop(columns="t").sample(frac=1, random_state=0), "may be of parts"),
+    ],
+    ids=["last steps", "end flags", "t"],
+)
+def test_inspect_says_why_its_episodes_are_not_those_played(original, tmp_path, edit, cause):
+    edit(pd.read_parquet(original["vector"][0])).to_parquet(tmp_path / "a.parquet")
+    assert cause in describe_recording(tmp_path)["warning"]
+
+
+def test_episodes_that_nothing_tells_apart_are_reported(original, tmp_path):
+    pd.read_parquet(original["vector"][0], columns=["obs", "actions"]).to_parquet(tmp_path / "a.parquet")
+    with pytest.warns(UserWarning, match="may run together"):
+        assert [episode.count for episode in read_recording(tmp_path, by_episode=True)] == [90]
