@@ -5,6 +5,7 @@ It needs the extras `atari` and `offline`. Each figure comes from a process of i
 
 import argparse
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -65,16 +66,17 @@ def speed(sources: dict[str, Path], rounds: int) -> None:
 
 
 def memory(name: str, source: Path) -> None:
+    """The largest recording is ten links to each file of the one before, which spares the sampling."""
     options, fewer = SHUFFLED[name]
-    for steps in (fewer, 10 * fewer):
-        with tempfile.TemporaryDirectory() as folder:
-            write(folder, name, steps, episodes=False)
-            rates, peaks, _ = zip(*[read(folder, source, **options) for _ in range(3)], strict=True)
+    with tempfile.TemporaryDirectory() as root:
+        write(f"{root}/1", name, fewer, episodes=False)
+        write(f"{root}/10", name, 10 * fewer, episodes=False)
+        for copy in range(10):
+            shutil.copytree(f"{root}/10", f"{root}/100/{copy}", copy_function=os.link)
+        for times in (1, 10, 100):
+            rate, peak, _ = read(folder := f"{root}/{times}", source, **options)
             files = len(list(Path(folder).rglob("*.parquet")))
-        print(
-            f"{name}, {steps:,} steps in {files} files, {options}: peak {statistics.median(peaks):.0f} MiB "
-            f"({min(peaks):.0f} to {max(peaks):.0f}), {statistics.median(rates):,.0f} steps/s"
-        )
+            print(f"{name}, {times * fewer:,} steps in {files} files, {options}: {peak:.0f} MiB, {rate:,.0f} steps/s")
 
 
 def main() -> None:

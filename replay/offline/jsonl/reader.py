@@ -3,6 +3,7 @@
 import base64
 import json
 from collections.abc import Generator, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -25,8 +26,9 @@ class JsonReader:
     num_groups = 1
 
     def __init__(self, open_file: Opener, choice: Choice, packed: bool) -> None:
-        self._open_file, self._choice, self._packed = open_file, choice, packed
-        self._undescribed = RecordReader(choice, lambda: (record for record, _ in self._records()))
+        records = partial(_records, open_file, packed)
+        self._records, self._choice = records, choice
+        self._undescribed = RecordReader(choice, lambda: (record for record, _ in records()))
         self.header: Header | None = None
         """That of the rows that came last."""
 
@@ -68,19 +70,6 @@ class JsonReader:
             rows[STAMP] = np.array([str(record.get(RUN_ID, header.origin[RUN_ID]) or "") for record in records])
         return rows
 
-    def _records(self) -> Iterator[tuple[Record, str]]:
-        for number, line in checked_lines(self._open_file, self._packed):
-            try:
-                record = json.loads(line)
-            except json.JSONDecodeError as error:
-                advice = f". {FORMATS}" if number == 1 else ""
-                raise StorageError(
-                    f"line {number} is cut short, or is not one JSON object ({error.msg}){advice}"
-                ) from error
-            if not isinstance(record, dict):
-                raise StorageError(f"line {number} holds a {type(record).__name__}, not one JSON object. {AS_LINES}")
-            yield record, line
-
     def _groups(self) -> Iterator[tuple[list[Record], bool]]:
         """Successive lines with the same keys, and whether the first has a header that no other program rewrote."""
         group: list[Record] = []
@@ -104,6 +93,20 @@ class JsonReader:
     def _moved_header(self) -> object:
         """Sorting a table moves the header along with its row."""
         return next(filter(None, (record.get(HEADER_KEY) for record, _ in self._records())), None)
+
+
+def _records(open_file: Opener, packed: bool) -> Iterator[tuple[Record, str]]:
+    for number, line in checked_lines(open_file, packed):
+        try:
+            record = json.loads(line)
+        except json.JSONDecodeError as error:
+            advice = f". {FORMATS}" if number == 1 else ""
+            raise StorageError(
+                f"line {number} is cut short, or is not one JSON object ({error.msg}){advice}"
+            ) from error
+        if not isinstance(record, dict):
+            raise StorageError(f"line {number} holds a {type(record).__name__}, not one JSON object. {AS_LINES}")
+        yield record, line
 
 
 def _check_whole(header: Header | None, lines: int) -> None:

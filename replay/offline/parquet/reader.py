@@ -72,7 +72,9 @@ class ParquetReader:
             self._names = rllib_columns.to_read(stored, choice)
         # A file's sizes do not tell what its pickles unfold to.
         self._pickled = not header and "obs" in stored and "string" in str(schema.field("obs").type)
-        self._paths = [leaf.path for leaf in self._file.schema]
+        # `ParquetFile.schema` is in a cycle with the footer, so footers would pile up until a full collection.
+        self._schema = pq.ParquetSchema(self._file.metadata)
+        self._paths = [leaf.path for leaf in self._schema]
         fields = [field.name for field in schema for _ in _leaf_types([field])]
         self._leaves = [index for index, name in enumerate(fields) if name in self._names]
         self._images = self._find_images()
@@ -127,7 +129,7 @@ class ParquetReader:
     def _image_readers(self, group: RowGroup) -> dict[int, ImageReader]:
         readers = {}
         for leaf, image in self._images.items():
-            chunk, level = group.chunks[leaf], self._file.schema.column(leaf).max_definition_level
+            chunk, level = group.chunks[leaf], self._schema.column(leaf).max_definition_level
             fits = chunk.values == group.rows * image.size
             if fits and (reader := image_reader(self._source, chunk, image.size, level, self._proven)):
                 readers[leaf] = reader

@@ -1,5 +1,6 @@
 """Chosen columns, batches of one size, shuffles, whole episodes and lists of paths."""
 
+import gc
 import tracemalloc
 from collections import deque
 
@@ -107,6 +108,20 @@ def test_a_shuffled_pass_over_ten_times_the_data_takes_no_more_memory(tmp_path, 
             tracemalloc.stop()
 
     assert peak(100) < 1.25 * peak(10)
+
+
+def test_a_file_that_was_read_leaves_nothing_for_the_garbage_collector(recording):
+    """A pass makes so few objects that full collections are rare, and what waits for one would pile up."""
+    deque(read_recording(recording[0], shuffle_buffer=30), maxlen=0)  # The first pass imports.
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        deque(read_recording(recording[0], shuffle_buffer=30), maxlen=0)
+        gc.collect()
+        assert [x for x in gc.garbage if type(x).__module__.startswith(("pyarrow", "headrace"))] == []
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_steps_of_different_shapes_never_share_a_batch(tmp_path):
