@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from itertools import chain
+from typing import Any
 
 import cramjam
 import numpy as np
@@ -105,4 +106,5 @@ class _Pages:
         # Pages differ in size, and a new buffer for each would leave holes in the heap that add up over a long pass.
         if len(self._room) < raw_size:
             self._room = np.empty(max(raw_size, PAGE_BYTES), np.uint8)
-        return self._room.data[: cramjam.zstd.decompress_into(stored, self._room[:raw_size])]
+        room: Any = self._room[:raw_size]  # Before Python 3.12, an array is no Buffer to a type checker.
+        return self._room.data[: cramjam.zstd.decompress_into(stored, room)]
