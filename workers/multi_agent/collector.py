@@ -11,6 +11,7 @@ from headrace.core.interfaces import ActingMode, Batch, LeagueFacts
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.rewards import one_reward
 from headrace.workers.config import WorkerConfig
+from headrace.workers.env_obs import UNCONNECTED
 from headrace.workers.envs import Agent, EnvInfo, MultiAgentEnv
 from headrace.workers.identity import Identity
 from headrace.workers.info_keys import InfoColumns
@@ -66,7 +67,7 @@ class MultiAgentCollector:
         taken = (INFO,) * bool(columns.keys) + STATES * config.include_state + TEAM_COLUMNS * self._in_teams
         self._runner = PolicyRunner(info, league, identity, config.use_action_mask, taken)
         self._matches: list[_Match] = []
-        self._num_dropped = 0
+        self._num_dropped, self._keeps_env_obs = 0, False
         self._agents = info.spaces.keys()
         names = np.array(list(map(str, self._agents)))
         self._agent_dtype = np.dtype(np.int64) if self._runner.numbered else names.dtype
@@ -80,6 +81,9 @@ class MultiAgentCollector:
             self._identity.next_episode_id = max(self._identity.next_episode_id, match.eps_id + 1)
             self._dismiss(match)
         self._matches = []
+
+    def keep_env_obs(self) -> None:
+        self._keeps_env_obs = True
 
     def is_over(self, eps_id: int) -> bool:
         return any(
@@ -191,7 +195,7 @@ class MultiAgentCollector:
                 continue  # It never got to act, or has left already.
             if player is None:
                 player = match.players[agent] = self._runner.new_player(agent, match.eps_id, match.members[agent])
-            tally.is_out, state_before = bool(done), player.env_state
+            tally.is_out, state_before, env_obs_before = bool(done), player.env_state, player.env_obs
             self._runner.observe(player, turn, reward)
             if row := player.row:
                 row.columns |= {"rewards": np.float32(reward)}
@@ -203,6 +207,8 @@ class MultiAgentCollector:
                     row.columns[INFO] = self._info_columns.row(turn.info)
                 if self._read_state:
                     row.columns |= {STATE: state_before, NEW_STATE: turn.state}
+                if self._keeps_env_obs:
+                    row.columns[UNCONNECTED] = take((env_obs_before, player.env_obs), 0)
             if not done:
                 match.to_act.append(player)
         match.stretch.add(finished, match.waiting)

@@ -67,6 +67,7 @@ class Player:
     conform: _Conformers
     t: int = 0
     obs: Nest = None
+    env_obs: Nest = None
     mask: Nest = None
     info: Nest = None
     env_state: Nest = None
@@ -112,7 +113,8 @@ class PolicyRunner:
         if player.row is None:  # It enters the game, perhaps not for the first time.
             player.state, player.last_actions, player.t = player.caller.initial_state(1), None, 0
             player.connector_state = connectors.initial_state(1) if connectors else ()
-        player.obs, player.env_state = player.conform.obs(turn.obs, (1,)), turn.state
+        player.obs = player.env_obs = player.conform.obs(turn.obs, (1,))
+        player.env_state = turn.state
         player.info = turn.info if isinstance(turn.info, Mapping) else {}
         player.mask = mask_of_one(self._spaces[turn.agent][1], turn.obs, turn.info) if self._use_masks else None
         if connectors:

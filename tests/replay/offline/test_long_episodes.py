@@ -7,7 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from headrace import Recorder, read_recording
-from headrace.replay.offline import episode_cells, episode_joiner, parquet_file
+from headrace.replay.offline.episodes import cells as episode_cells
+from headrace.replay.offline.episodes import joiner as episode_joiner
+from headrace.replay.offline.parquet import builder as parquet_file
 from tests.fuzz.files import without_seal
 from tests.support import run_script
 
@@ -20,7 +22,7 @@ WAYS = {
 
 
 def record(folder, source, **options):
-    with Recorder(folder, write_episodes=True, **options) as recorder:
+    with Recorder(folder, run_id="run", write_episodes=True, **options) as recorder:
         for _ in range(5):
             recorder.write(source.fragment(130))
     return sorted(path for path in folder.rglob("*") if path.is_file())

@@ -108,6 +108,11 @@ class Connectors:
     def uses_rewards(self) -> bool:
         return any(connector.uses_rewards for connector in self._before)
 
+    @property
+    def listed(self) -> list[Connector]:
+        """Its own copies: the observation connectors in order, then the action connectors."""
+        return [*self._before, *self._after]
+
     def initial_state(self, n: int) -> Nest:
         return tuple(connector.initial_state(n) for connector in self._before)
 
