@@ -10,8 +10,9 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from headrace.core.dtypes import with_rows
 from headrace.core.nest import Array, Nest
@@ -62,7 +63,12 @@ def _kept(value: Nest, depth: int) -> Nest:
 
 def mend(env: Vector, wants_info: bool) -> RawInfos | None:
     """A vector wrapper or a subclass may read any part of the info, so for them all of it is kept."""
-    inner: Any = env.unwrapped
+    inner: Any = env
+    while isinstance(inner, VectorWrapper):
+        if type(inner) is RecordEpisodeStatistics and inner.metadata.get("autoreset_mode") is AutoresetMode.SAME_STEP:
+            vars(inner)["step"] = partial(_step_counting_all, inner)
+        inner = inner.env
+    inner = env.unwrapped
     if not isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
         return None
     is_plain = type(env) in (SyncVectorEnv, AsyncVectorEnv)
@@ -77,6 +83,15 @@ def mend(env: Vector, wants_info: bool) -> RawInfos | None:
         if is_plain and same_step and env.single_observation_space.shape is not None:
             vars(env)["step"] = partial(_step_all, guarded, env.action_space, raw.gather)
     return raw
+
+
+def _step_counting_all(wrapper: RecordEpisodeStatistics, actions: Nest) -> Nest:
+    """Before Gymnasium 1.4, the wrapper leaves the step after an end out of the score, even in same-step mode."""
+    result = RecordEpisodeStatistics.step(wrapper, actions)
+    ended = wrapper.prev_dones
+    wrapper.episode_returns[ended] = wrapper.episode_lengths[ended] = 0
+    wrapper.prev_dones = np.zeros_like(ended)
+    return result
 
 
 def _reset_sparing_options(reset: Callable[..., Nest], *, seed: Nest = None, options: Nest = None) -> Nest:
