@@ -7,10 +7,13 @@ import sys
 import textwrap
 import time
 
+import gymnasium as gym
 import numpy as np
 import psutil
 
 from headrace.core import nest
+
+TAXI = next(name for name in gym.registry if name.startswith("Taxi-"))  # Its version depends on Gymnasium's.
 
 
 class Workers:

@@ -88,7 +88,7 @@ def test_box_actions_are_normal_and_unclipped():
     actions, logp, entropy = act_and_evaluate(constant(Box(-1, 1, (2, 1)), [0.5, -2.0, 0.0, -1.0]), 20_000)
     assert actions.shape == (20_000, 2, 1)
     np.testing.assert_allclose(
-        [actions.mean(0)[:, 0], actions.std(0)[:, 0]], [reference.loc, reference.scale], atol=0.03
+        [actions.mean(0)[:, 0], actions.std(0)[:, 0]], torch.stack([reference.loc, reference.scale]), atol=0.03
     )
     np.testing.assert_allclose(logp, reference.log_prob(torch.tensor(actions[..., 0])).sum(1), atol=1e-4)
     np.testing.assert_allclose(entropy, reference.entropy().sum(), atol=1e-5)

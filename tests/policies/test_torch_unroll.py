@@ -17,6 +17,7 @@ from headrace import (
     to_torch,
 )
 from headrace.core import nest
+from tests.support import TAXI
 
 
 class Lstm(nn.Module):
@@ -149,8 +150,8 @@ def test_a_recording_is_evaluated_with_its_masks(tmp_path):
         def __init__(self):
             super().__init__(500, 6)
 
-    policy = TorchPolicy(*env_spaces("Taxi-v4"), {"module_class": Table, "seed": 0})
-    with RolloutWorker("Taxi-v4", policy, seed=0) as worker, Recorder(tmp_path) as recorder:
+    policy = TorchPolicy(*env_spaces(TAXI), {"module_class": Table, "seed": 0})
+    with RolloutWorker(TAXI, policy, seed=0) as worker, Recorder(tmp_path) as recorder:
         recorder.write(worker.sample())
     [rows] = read_recording(tmp_path)
     assert not rows["action_mask"].all() and policy.evaluate(rows).values is None

@@ -15,7 +15,7 @@ from pettingzoo.classic import rps_v2, tictactoe_v3
 import headrace
 from headrace import HeadraceError, MLPPolicy, RandomPolicy, RolloutWorker, WorkerContext, sample_stream, worker_context
 from headrace.testing import CountingEnv, CountingPolicy
-from tests.support import fresh, kill, read_until
+from tests.support import TAXI, fresh, kill, read_until
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SPACES = {"observation_space": CountingEnv().observation_space, "action_space": CountingEnv().action_space}
@@ -222,7 +222,7 @@ def test_half_a_declaration_is_refused(spaces):
 
 @pytest.mark.parametrize("use", [True, False])
 def test_masks_can_be_ignored(use):
-    with RolloutWorker("Taxi-v4", seed=0, use_action_mask=use) as worker:
+    with RolloutWorker(TAXI, seed=0, use_action_mask=use) as worker:
         batch = worker.sample(num_timesteps=200)
     assert ("action_mask" in batch) == use == (batch["rewards"].min() > -10)
     with RolloutWorker(tictactoe_v3.env, seed=0, use_action_mask=use) as worker:

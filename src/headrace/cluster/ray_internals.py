@@ -14,7 +14,7 @@ import ray
 
 from headrace.core.errors import ResourceError
 
-OLDEST_RAY, NEWEST_RAY = "2.61", "2.61"
+OLDEST_RAY, NEWEST_RAY = "2.53", "2.61"
 
 
 def _find(module: str, name: str) -> Any:
