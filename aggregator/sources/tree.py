@@ -134,7 +134,8 @@ class Tree:
             supervisor = branch.supervisor
             if name in report.gauges:
                 branch.gauges = report.gauges[name]
-                supervisor.note_work()
+                if report.fragments:  # It answers without a batch too.
+                    supervisor.note_delivery()
             if supervisor.stopped:
                 self._restart_if_due(branch)
             elif supervisor.ready_at is None:

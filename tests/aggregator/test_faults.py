@@ -10,7 +10,6 @@ import pytest
 import ray
 
 from headrace import HeadraceError, WorkerError, WorkerSet, sample_stream
-from headrace.cluster import supervisor
 from headrace.testing import CountingEnv, CountingPolicy
 from headrace.workers import actor_fleet
 from tests.support import (
@@ -97,8 +96,7 @@ def test_a_frozen_worker_is_noticed_while_the_queue_is_full(counting, tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["worker", "aggregation actor"])
-def test_good_work_clears_the_count_of_restarts(counting, victim, monkeypatch):
-    monkeypatch.setattr(supervisor, "HEALTHY_AFTER_S", 0.0)
+def test_good_work_clears_the_count_of_restarts(counting, victim):
     with counting(max_worker_restarts=1, num_aggregation_workers=int(victim != "worker")) as stream:
         for _ in range(2):
             read_until(stream, lambda got: len(got) > 20)

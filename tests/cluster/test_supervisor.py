@@ -22,17 +22,12 @@ class Rig:
         self.now += pause * 0.2
         assert self.supervisor.restart_if_due()
 
-    def work(self, seconds):
-        self.supervisor.note_work()
-        self.now += seconds
-        self.supervisor.note_work()
-
 
 def test_restarts_back_off_and_run_out():
     rig = Rig()
     for pause in (0.1, 0.2, 0.4):
         rig.fail_and_wait(pause)
-        rig.work(30)
+        rig.now += 3600
     with pytest.raises(WorkerError, match=r"(?s)it died.*max_worker_restarts=3"):
         rig.supervisor.fail(DIED._replace(alive=True))
     assert rig.stopped == [(0, False), (1, False), (2, False), (3, True)]
@@ -41,11 +36,11 @@ def test_restarts_back_off_and_run_out():
     assert not rig.supervisor.restart_if_due()
 
 
-def test_a_minute_of_good_work_clears_the_count():
+def test_a_delivery_clears_the_count():
     rig = Rig()
     for _ in range(10):
         rig.fail_and_wait(0.1)
-        rig.work(60.1)
+        rig.supervisor.note_delivery()
     assert (rig.supervisor.actor, rig.supervisor.life) == (10, 10)
 
 

@@ -44,13 +44,16 @@ class Link:
         self._names = names._replace(timeout_s=min(names.timeout_s, longest_wait_s))
         self._calling = threading.Lock()
         self._local: LocalCaller | None = None
-        self._life_tried = -1
+        self._life_tried = self._life_heard = -1
 
     def _ask_manager(self, method: str, *args: object) -> Server:
         """Waits out the pause before a restart, which is bounded."""
         timeout_s = self._names.start_timeout_s + self._names.timeout_s
         server: Server = ask_manager(self._manager, method, self._name, *args, timeout_s=timeout_s)
         return server
+
+    def _report(self, fault: str, life: int, detail: float | str) -> None:
+        self._server = self._ask_manager(fault, life, detail, life == self._life_heard)
 
     def send(self, request: bytes) -> Nest:
         """A request holds all that there is to know, so a new server can answer it."""
@@ -89,7 +92,7 @@ class Link:
             self._local, self._life_tried = None, -1
             local.close()
             if isinstance(error, TimeoutError):
-                self._server = self._ask_manager("silent", life, self._names.timeout_s)
+                self._report("silent", life, self._names.timeout_s)
             elif not isinstance(error, EOFError):
                 raise
             return None
@@ -104,9 +107,11 @@ class Link:
                 ref: ray.ObjectRef[bytes] = getattr(actor, method).remote(request)
             try:
                 answer: bytes = ray.get(ref, timeout=names.timeout_s)
+                if method == "answer":
+                    self._life_heard = life
                 return answer
             except ray.exceptions.GetTimeoutError:
-                self._server = self._ask_manager("silent", life, names.timeout_s)
+                self._report("silent", life, names.timeout_s)
                 if self._server.life == life and time.monotonic() > deadline:
                     raise WorkerError(
                         f"Inference {self._name} did not start in {names.start_timeout_s:g} s (worker_start_timeout_s)."
@@ -115,7 +120,7 @@ class Link:
                 # A new server would raise just the same.
                 if isinstance(error, ray.exceptions.RayTaskError) or getattr(error, "actor_init_failed", False):
                     raise WorkerError(f"Inference {self._name} failed: {error}") from error
-                self._server = self._ask_manager("died", life, str(error).strip().splitlines()[-1].rstrip("."))
+                self._report("died", life, str(error).strip().splitlines()[-1].rstrip("."))
 
 
 @lru_cache(maxsize=16)

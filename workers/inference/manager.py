@@ -118,7 +118,6 @@ class ServerManager(RelayEnd):
     def ready(self, name: str, life: int, node: str = "", address: ChannelAddress | None = None) -> None:
         if (supervisor := self._supervisors.get(name)) and supervisor.life == life:
             supervisor.note_ready()
-            supervisor.note_work()
             self._channels[name] = life, node, address
 
     def channel(self, name: str, life: int, node: str) -> ChannelAddress | None:
@@ -126,20 +125,22 @@ class ServerManager(RelayEnd):
         its_life, its_node, address = self._channels.get(name, (-1, "", None))
         return address if (its_life, its_node) == (life, node) else None
 
-    def died(self, name: str, life: int, cause: str) -> Server | None:
-        return self._fail(name, life, f"died ({cause}).", 0)
+    def died(self, name: str, life: int, cause: str, has_answered: bool) -> Server | None:
+        """`has_answered` says whether that life ever answered this caller."""
+        return self._fail(name, life, f"died ({cause}).", has_answered)
 
-    def silent(self, name: str, life: int, waited_s: float) -> Server | None:
+    def silent(self, name: str, life: int, waited_s: float, has_answered: bool) -> Server | None:
         """A call went unanswered. That is no fault of a server that was still starting when it came."""
         ready_at = self._supervisors[name].ready_at if name in self._supervisors else None
         if ready_at is None or self._clock() - waited_s < ready_at:
             return self.current(name)
-        return self._fail(name, life, f"gave no answer in {waited_s:g} s (inference_timeout_s).", waited_s)
+        return self._fail(name, life, f"gave no answer in {waited_s:g} s (inference_timeout_s).", has_answered)
 
-    def _fail(self, name: str, life: int, reason: str, seconds_ago: float) -> Server | None:
+    def _fail(self, name: str, life: int, reason: str, has_answered: bool) -> Server | None:
         supervisor = self._supervisors.get(name)
         if supervisor and life == supervisor.life and not supervisor.stopped:
-            supervisor.note_work(seconds_ago)
+            if has_answered:
+                supervisor.note_delivery()
             supervisor.fail(Failure(f"inference {name}", reason))
         return self.current(name)
 

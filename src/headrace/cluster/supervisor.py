@@ -13,7 +13,6 @@ from headrace.core.report import Failure
 Handle = TypeVar("Handle")
 
 DEFAULT_MAX_RESTARTS = 5
-HEALTHY_AFTER_S = 60.0
 _FIRST_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 10.0
 
@@ -22,9 +21,9 @@ _LONGEST_PAUSE_S = 10.0
 class Supervisor(Generic[Handle]):
     """Keeps one worker, aggregation actor or inference server running.
 
-    It allows `max_restarts` in a row, after ever longer pauses. A delivery clears the count, as does a minute of
-    other good work, so rare faults never add up. Its owner calls `note_ready`, `note_delivery`, `note_work` and `fail`
-    as it learns of them, and `restart_if_due` now and then.
+    It allows `max_restarts` in a row, after ever longer pauses. A delivery clears the count, so faults that pass never
+    add up. Its owner calls `note_ready`, `note_delivery` and `fail` as it learns of them, and `restart_if_due` now and
+    then.
     """
 
     actor: Handle
@@ -43,7 +42,6 @@ class Supervisor(Generic[Handle]):
         self.given_up: WorkerError | None = None
         self._started_at = self.clock()
         self._restart_at: float | None = None
-        self._working_since: float | None = None
         self.in_a_row = 0
         self._has_delivered = False
 
@@ -62,16 +60,9 @@ class Supervisor(Generic[Handle]):
     def note_delivery(self) -> None:
         self.in_a_row, self._has_delivered = 0, True
 
-    def note_work(self, seconds_ago: float = 0.0) -> None:
-        at = self.clock() - seconds_ago
-        if self._working_since is None:
-            self._working_since = at
-        elif at - self._working_since >= HEALTHY_AFTER_S:
-            self.in_a_row = 0
-
     def fail(self, failure: Failure) -> None:
         """Stops the actor, and sets the time of its restart. Raises WorkerError if there is to be none."""
-        self._restart_at, self.ready_at, self._working_since = math.inf, None, None
+        self._restart_at, self.ready_at = math.inf, None
         self.stop(self.actor, failure.alive)
         story, limit = f"{failure.name} {failure.reason.rstrip()}", self.max_restarts
         if failure.fatal or self.in_a_row >= limit:

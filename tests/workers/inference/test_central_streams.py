@@ -97,7 +97,7 @@ def test_the_stream_outlives_its_server_on_current_weights_and_loses_nothing(sma
         own = steps["obs"][steps["obs"][:, 0] == name]
         assert (37 * own[:, 1] + own[:, 2]).tolist() == list(range(len(own)))
     restarts = [line for line in caplog.messages if "inference server 0" in line]
-    assert [line[:14] for line in restarts[:3]] == [f"Restart {n} of 5" for n in (1, 2, 3)]
+    assert [line[:14] for line in restarts[:3]] == ["Restart 1 of 5"] * 3  # Each life answered, and cleared the count.
     assert any("inference_timeout_s" in line for line in restarts)
 
 
