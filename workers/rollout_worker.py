@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, Protocol, Unpack, cast, overload
 
@@ -19,6 +19,7 @@ from headrace.core.interfaces import (
     BatchT,
     BatchWriter,
     Collector,
+    DescribingWriter,
     PartKey,
     PatientWriter,
     Produced,
@@ -30,12 +31,14 @@ from headrace.core.missing_keys import MissingKeys
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Nest
 from headrace.core.report import Outage
+from headrace.policies.description import describe_policy
 from headrace.policies.spec import PolicyLike
 from headrace.workers import envs
 from headrace.workers.assignment import Assignment
 from headrace.workers.config import PolicyOptions, WorkerConfig
 from headrace.workers.declared import held_to
 from headrace.workers.env_access import EnvAccess, EnvRequest
+from headrace.workers.env_obs import with_env_obs
 from headrace.workers.evaluation import whole_episodes
 from headrace.workers.identity import Identity
 from headrace.workers.info_keys import InfoColumns
@@ -151,7 +154,21 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
                 )
             self._recorder = cleanup.enter_context(closing(recorder(worker_index=worker_index))) if recorder else None
             self._patient_recorder = self._recorder if isinstance(self._recorder, PatientWriter) else None
+            self._records_env_obs = isinstance(self._recorder, DescribingWriter) and self._recorder.wants_env_obs
+            if self._records_env_obs:
+                self._collector.keep_env_obs()
+            self._agent_spaces = list(info.spaces.values())
+            self._describe_policies()
             self._cleanup = cleanup.pop_all()
+
+    def _describe_policies(self) -> None:
+        policies, agents = self._policies, self._agent_spaces
+        if isinstance(self._recorder, DescribingWriter):
+            self._recorder.describe_policies_with(
+                lambda policy_id: (
+                    describe_policy(policies.policy(policy_id), agents) if policy_id in policies.ids else {}
+                )
+            )
 
     @property
     def policy(self) -> Any:
@@ -193,9 +210,13 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         except BaseException:
             self._collector.abandon()  # Half a step may have been taken.
             raise
-        if self._recorder:
-            self._recorder.write(batch)
+        self._record(batch)
         return cast(BatchT, batch)  # The env decides which kind it is.
+
+    def _record(self, batch: Batch) -> None:
+        if self._recorder:
+            with with_env_obs(batch) if self._records_env_obs else nullcontext():
+                self._recorder.write(batch)
 
     def _collect(self, steps: int | None = None) -> Batch:
         batch = self._collector.collect(self.rollout_fragment_length, self._mode, self.weights_version, steps)
@@ -239,6 +260,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         try:
             with entered(self._context):
                 self._policies.apply(change)
+            self._describe_policies()  # An id may now stand for another policy.
         except Exception as error:
             self._failed_change = error  # Nobody waits for the calls that equip a new worker.
             raise
@@ -270,8 +292,8 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def _release_older_than(self, version: int) -> Produced | None:
         rows = self._collector.release_older_than(version)
-        if rows and self._recorder:
-            self._recorder.write(rows)
+        if rows:
+            self._record(rows)
         return Produced(rows, self._collector.finished_episodes()) if rows else None
 
     def _wait_for_storage(self, timeout_s: float) -> Outage | None:

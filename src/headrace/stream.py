@@ -12,7 +12,7 @@ from headrace.aggregator.state import run_after
 from headrace.aggregator.stream import SampleStream
 from headrace.aggregator.tree import TreeAggregator
 from headrace.core.batch import SampleBatch
-from headrace.core.checks import refuse_unknown, whole_number
+from headrace.core.checks import flag, refuse_unknown, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Batch, BatchT
 from headrace.core.multi_agent import MultiAgentBatch
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class OutputOptions(TypedDict, total=False):
-    """Recorder's keywords, with a prefix."""
+    """Recorder's keywords with a prefix, and `output_env_obs`, which only a worker can honour."""
 
     output: str | os.PathLike[str] | None
     output_env_name: str
@@ -45,6 +45,7 @@ class OutputOptions(TypedDict, total=False):
     output_filesystem_kwargs: Mapping[str, object] | None
     output_to_rows: RowMapping | None
     output_write_timeout_s: float
+    output_env_obs: bool
 
 
 class WorkerSetOptions(PolicyOptions, SetOptions, OutputOptions, total=False):
@@ -62,7 +63,7 @@ def _among(options: Mapping[str, object], kind: type) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in kind.__annotations__}
 
 
-def _recording(options: Mapping[str, object], env: EnvLike, suffix: str) -> "StreamRecording | None":
+def _recording(options: Mapping[str, object], env: EnvLike, suffix: str, resumed: bool) -> "StreamRecording | None":
     given = {name.removeprefix("output_"): value for name, value in _among(options, OutputOptions).items()}
     if (output := given.pop("output", None)) is None:
         if given:
@@ -74,8 +75,11 @@ def _recording(options: Mapping[str, object], env: EnvLike, suffix: str) -> "Str
     if isinstance(output, os.PathLike | str) and "://" not in str(output) and not given.get("filesystem"):
         output = os.path.abspath(os.path.expanduser(output))  # The workers may stand in another folder.
     given.setdefault("env_name", name_of(env))
+    env_obs = flag("output_env_obs", given.pop("env_obs", False))
     Recorder(output, **given).close()  # A bad option or place fails here, before anything starts.
-    return StreamRecording(output, given | {"run_id": (given.get("run_id") or new_run_id()) + suffix})
+    run_id = (given.get("run_id") or new_run_id()) + suffix
+    recording = StreamRecording(output, given | {"run_id": run_id}, stamp=run_id, env_obs=env_obs)
+    return recording.apart_from_earlier_runs() if given.get("run_id") and not resumed else recording
 
 
 def plan_workers(
@@ -99,7 +103,7 @@ def plan_workers(
     timeout_s = settings.worker_start_timeout_s if num_workers else None
     info = config.declared() or probe(config, learners.context(config.seed, config.num_envs), timeout_s)
     config.check_against(info)
-    recording = _recording(options, config.env, f"-rank-{rank}" if world_size > 1 else "")
+    recording = _recording(options, config.env, f"-rank-{rank}" if world_size > 1 else "", resumed=run > 0)
     plan = WorkerPlan(num_workers, config, settings, info, recording, learners)
     return plan._replace(claim_run=partial(recording.claim_run, rank)) if recording else plan
 
