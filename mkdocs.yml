@@ -58,9 +58,11 @@ nav:
       - clusters.md
       - hosts.md
       - leagues.md
+      - teams.md
       - policy-map.md
       - central-inference.md
       - recording.md
+      - recording-training.md
       - rllib.md
   - Reference:
       - batch.md
