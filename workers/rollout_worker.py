@@ -1,7 +1,7 @@
 """RolloutWorker: steps environments with a policy, and returns fragments."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, Protocol, Unpack, cast, overload
@@ -143,9 +143,10 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
                 self._access.serve(setting)
             if isinstance(made, list):
                 self._policies = league = cleanup.enter_context(
-                    League(config, info, worker_index, identity.next_seed())
+                    League.of_worker(config, info, worker_index, identity.next_seed())
                 )
-                self._collector = MultiAgentCollector(made, info, league, identity, columns, config.use_action_mask)
+                self._collector = MultiAgentCollector(made, info, league, identity, columns, config)
+                cleanup.callback(self._collector.abandon)  # It closes the policies that were removed while in play.
             else:
                 only = SinglePolicy(config, info.spaces[None], worker_index, identity.next_seed())
                 self._policies = cleanup.enter_context(only)
@@ -256,7 +257,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             return self._access.serve(request)
 
     def apply_league_change(self, change: LeagueChange) -> None:
-        """For a WorkerSet. Users call its `add_policy`."""
+        """For a WorkerSet. Users call its `add_policy`, `remove_policy` and the like."""
         try:
             with entered(self._context):
                 self._policies.apply(change)
@@ -264,6 +265,10 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         except Exception as error:
             self._failed_change = error  # Nobody waits for the calls that equip a new worker.
             raise
+
+    def policies_in_use(self) -> Collection[int]:
+        """For a WorkerSet."""
+        return self._policies.in_use()
 
     def as_producer(self) -> Producer:
         """For an aggregator."""
@@ -281,9 +286,11 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def _load(self, parts: Mapping[PartKey, Nest], version: int) -> None:
         with entered(self._context):
-            for (kind, policy_id), value in parts.items():
+            for (kind, policy_id), part in parts.items():
                 if (kind, policy_id) == ALL_WEIGHTS:
-                    self.set_weights(value)
+                    self.set_weights(part)
+                elif (value := self._policies.unstamped(policy_id, part)) is None:
+                    continue  # The policy has been frozen or removed since.
                 elif kind == "weights":
                     self.get_policy(policy_id).set_weights(value)
                 else:
@@ -305,8 +312,8 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         return Produced(
             batch,
             None if altered and isinstance(batch, SampleBatch) else self._collector.finished_episodes(),
-            batch.keys() - policies.trained.keys() if isinstance(batch, MultiAgentBatch) else (),
-            {policy_id: connectors.drain_updates() for policy_id, connectors in policies.connectors().items()},
+            self._collector.league_facts(batch),
+            {key: policies.stamped(key, own.drain_updates()) for key, own in policies.connectors().items()},
             self._recorder.buffer_size if self._recorder else 0,
             self._identity.timestep,
             self._info_columns.unseen() if self._info_columns.keys else None,

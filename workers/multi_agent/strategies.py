@@ -1,0 +1,102 @@
+"""Finds the StrategySpecs that a mapping function can return, so that changes to them can be followed."""
+
+import gc
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from types import CodeType, FunctionType, ModuleType
+from typing import NamedTuple, cast
+
+from headrace.policies.strategy import StrategySpec
+
+# A function may lead to all of a program, and what it uses is near.
+_MOST_OBJECTS = 20_000
+_MOST_FROM_ONE = 500
+_DEEPEST = 8
+
+
+class Found(NamedTuple):
+    strategies: list[StrategySpec]
+    """The nearest first."""
+    paths: list[tuple[object, ...]]
+    """For each, the objects that lead from the function to it."""
+
+    def is_in_place(self) -> bool:
+        """False if a strategy may have been replaced, as by an assignment. It is much quicker than a new search."""
+        held: dict[int, set[int]] = {}
+        for path in self.paths:
+            for holder, value in pairwise(path):
+                if id(holder) not in held:
+                    held[id(holder)] = set(map(id, _referents(holder)))
+                if id(value) not in held[id(holder)]:
+                    return False
+        return True
+
+
+def strategies_in(function: object) -> Found:
+    """Those in its closure, its defaults, the globals that it names, its own object, and so on."""
+    found, seen = Found([], []), {id(function): function}
+    waiting: deque[tuple[object, ...]] = deque([(function,)])
+    while waiting:
+        path = waiting.popleft()
+        # A long history that the function's object keeps must not use up the search.
+        room = min(_MOST_FROM_ONE, _MOST_OBJECTS - len(seen)) if len(path) < _DEEPEST else 0
+        for other in _referents(path[-1]):
+            if id(other) in seen:
+                continue
+            if issubclass(type(other), StrategySpec):
+                seen[id(other)] = other
+                found.strategies.append(cast("StrategySpec", other))
+                found.paths.append((*path, other))
+            elif room > 0 and gc.is_tracked(other):
+                seen[id(other)], room = other, room - 1
+                waiting.append((*path, other))
+    return found
+
+
+def _referents(value: object) -> Sequence[object]:
+    """A module holds far too much, so only the names that a function's code has are looked up in one."""
+    if type(value) is FunctionType:
+        names = list(dict.fromkeys(_names(value.__code__)))
+        near = [value.__globals__[name] for name in names if name in value.__globals__]
+        near += gc.get_referents(*value.__closure__ or ())
+        modules = [vars(one) for one in near if issubclass(type(one), ModuleType)]
+        near += [module[name] for module in modules for name in names if name in module]
+        return [*near, value.__defaults__, value.__kwdefaults__]
+    if issubclass(type(value), ModuleType):
+        return ()
+    if issubclass(type(value), type):
+        return list(vars(value).values())
+    return gc.get_referents(value)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+def contents(strategy: StrategySpec) -> tuple[object, ...]:
+    """Equal for as long as it draws alike."""
+    shares = strategy.probabilities
+    return tuple(strategy.policy_ids), None if shares is None else tuple(shares), strategy.shared
+
+
+def take_over(function: object, sent: Sequence[StrategySpec]) -> None:
+    """Makes the strategies of a function that has come from another process equal to those that were sent with it.
+
+    A function of a module is pickled as its name alone, so here it reads what the import made.
+    """
+    own = strategies_in(function).strategies
+    unused = [one for one in sent if not any(one is other for other in own)]
+    unmatched = []
+    for strategy in [one for one in own if not any(one is other for other in sent)]:
+        if alike := [one for one in unused if one.id == strategy.id]:
+            unused = [one for one in unused if one is not alike[0]]
+            vars(strategy).update(vars(alike[0]))
+        else:
+            unmatched.append(strategy)
+    if len(unmatched) == len(unused):  # These were replaced by strategies with other ids.
+        for strategy, replacement in zip(unmatched, unused, strict=True):
+            vars(strategy).update(vars(replacement))
