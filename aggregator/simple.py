@@ -12,8 +12,20 @@ from headrace.core.interfaces import BatchT, Workers
 class SimpleAggregator(SampleStream[BatchT]):
     """Joins the workers' fragments into train batches, mixes in replay, and keeps the workers' weights current.
 
-    `workers` is anything with `local_worker()`, whose `get_weights()` gives the weights, and `remote_workers()`.
-    docs/options.md explains each option.
+    It assembles the batches in the learner's process, and starts sampling at once. `SampleStream` has its methods, and
+    `sample_stream` explains the options that are not listed here. Closing it leaves the workers running.
+
+    Args:
+        workers: A `WorkerSet`, or any object with `local_worker()`, whose `get_weights()` gives the weights, and
+            `remote_workers()`, which lists Ray actors that are each a `Worker`. Such actors are never replaced.
+        rollout_fragment_length: The unrolls into which the flat fragments of your own actors are cut. A WorkerSet
+            has a length of its own, and one that differs from it is refused.
+        seed: For the draws from replay. `deterministic=True` needs it, and a WorkerSet then needs its own too.
+
+    Raises:
+        OptionError: An option has a value that cannot work with these workers, or there are none.
+        OptionTypeError: An option is unknown or of the wrong type, or `workers` is not as described.
+        StorageError: `resume_from` cannot be read.
     """
 
     @checks_keywords

@@ -53,7 +53,19 @@ def _close(prefetcher: Prefetcher, cleanup: ExitStack) -> None:
 
 
 class SampleStream(Closing, Generic[BatchT, WorkersT]):
-    """What `sample_stream` returns, and the base of both aggregators. See `Aggregator` for the loops that use it."""
+    """An endless iterator of train batches: what `sample_stream` returns, and the base of both aggregators.
+
+        with sample_stream("CartPole-v1", policy) as stream:
+            for batch in stream:
+                learner.update(batch)
+
+    Each turn of that loop is a call of `next_batch()`, so leaving it and coming back loses and repeats nothing. To
+    choose the moment of each broadcast yourself, use `iter_train_batches`.
+
+    Get one from `sample_stream`, `SimpleAggregator` or `TreeAggregator`, and not by calling this class. After
+    `close()`, `stats()` and `pop_episodes()` still work, and what needs the workers or the replay raises ClosedError,
+    as any use in a forked child does.
+    """
 
     def __init__(self, workers: WorkersT, config: AggregatorConfig, num_aggregation_workers: int = 0) -> None:
         fleet = fleet_of(workers)
@@ -133,10 +145,22 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         return taken.batch  # type: ignore[return-value]
 
     def next_batch(self, timeout: float | None = None) -> BatchT:
-        """Broadcasts if that is due, and returns the next SampleBatch or MultiAgentBatch.
+        """Broadcasts if that is due, and returns the next train batch.
 
-        After `timeout` seconds it raises SampleTimeoutError. After that, as after a KeyboardInterrupt, it may be
-        called again, and no step is lost.
+        After a SampleTimeoutError, a StorageError or a KeyboardInterrupt it may be called again, and no step is lost.
+
+        Args:
+            timeout: The most seconds to wait; None waits for as long as the workers keep to their own time limits. With
+                `num_workers=0` it is checked only between fragments.
+
+        Returns:
+            A `SampleBatch`, or a `MultiAgentBatch` for a PettingZoo env.
+
+        Raises:
+            SampleTimeoutError: No batch was ready in time. The message names what is awaited.
+            WorkerError: A worker failed for good, and all the batches from before that have been delivered.
+            ResourceError: Ray has died or frozen.
+            StorageError: The recording could not be stored for `output_write_timeout_s`.
         """
         if timeout is not None:
             real_number("timeout", timeout, allow_zero=True)
@@ -154,7 +178,19 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         return self.next_batch()
 
     def iter_train_batches(self, max_yield: int = 999) -> Iterator[BatchT]:
-        """Yields a batch, and then those that are ready, until `max_yield` fragments are taken. Never broadcasts."""
+        """Waits for one batch and yields it, then yields those that are ready, and ends. It never broadcasts.
+
+            while True:
+                for batch in stream.iter_train_batches():
+                    learner.update(batch)
+                    if stream.should_broadcast():
+                        stream.broadcast_new_weights()
+
+        It raises as `next_batch` does, and may be left at any point without losing a step.
+
+        Args:
+            max_yield: It also ends after the batch with which this many fresh fragments have been taken.
+        """
         return self._cycle(whole_number("max_yield", max_yield))
 
     def _cycle(self, max_yield: int) -> Iterator[BatchT]:
@@ -172,13 +208,20 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
             return self._prefetcher.is_ready()
 
     def should_broadcast(self) -> bool:
-        """Whether `broadcast_interval` fresh fragments were taken since the last broadcast."""
+        """Whether `broadcast_interval` fresh fragments were taken since the last broadcast.
+
+        A fragment is taken when its first row is handed to you.
+        """
         self._lifetime.check_process()
         taken = self._queue.ledger.fragments_taken - self._taken_at_broadcast
         return taken >= self._config.broadcast_interval and self._queue.unclaimed is None
 
     def broadcast_new_weights(self) -> None:
-        """Snapshots the weights now, on this thread, as the next version."""
+        """Copies the learner's weights now, on this thread, as the next version. A new stream starts at version 0.
+
+        You may change the weights as soon as it returns. It does not wait for the workers, which load them before a
+        later fragment; each row's `weights_version` says which version chose its action.
+        """
         self._lifetime.check_process()
         self._broadcast(math.inf)
 
@@ -200,7 +243,52 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
             self._taken_at_broadcast = queue.ledger.fragments_taken
 
     def stats(self) -> dict[str, float]:
-        """Plain numbers from one instant. docs/options.md lists them."""
+        """A new dict of plain numbers, all from one instant. A resumed stream goes on from the saved counts.
+
+        Fresh steps; in a multi-agent stream, valid agent steps. The first is always the sum of the other three:
+
+        - `num_steps_sampled`: reached the aggregator; in a tree, were reported to the learner's process.
+        - `num_steps_delivered`: were handed to you.
+        - `num_steps_dropped`: were too old, or lost to `close()`, a resume, a league's change or an aggregation actor.
+        - `num_steps_buffered`: are on their way to you.
+
+        Batches and speed:
+
+        - `num_batches`: batches handed to you.
+        - `num_steps_replayed`: replayed steps in those batches.
+        - `steps_per_s`: fresh steps delivered a second, from this run's first batch until now, or until `close()`.
+        - `learner_wait_fraction`: the share of that time in which you waited for a batch.
+
+        Episodes:
+
+        - `episodes`: those that ended in fresh steps which were delivered, too old, or withheld by a league.
+        - `episode_return_mean`: the mean return of the last 100; NaN before the first.
+        - `episode_len_mean`: their mean length; NaN before the first.
+
+        Weights:
+
+        - `weights_version`: the current version.
+        - `num_weight_syncs`: how often a worker loaded new weights.
+        - `policy_lag_mean`: the versions by which a fresh row was behind when delivered. Frozen policies don't count.
+        - `policy_lag_max`: the greatest such lag.
+
+        Workers:
+
+        - `num_workers`: the actors that are sampling, starting or being replaced now.
+        - `num_local_channels`: those of them that are served over a Unix socket instead of by Ray calls.
+        - `num_requests_in_flight`: requests running or queued at the workers now.
+        - `num_requests_lost`: requests that were in flight to a worker that failed or was removed.
+        - `num_worker_restarts`: how often a worker was replaced.
+        - `num_aggregation_worker_restarts`: how often an aggregation actor was replaced.
+
+        Bytes and memory:
+
+        - `num_bytes_received`: the fragments' arrays, as they were sent to the learner's process.
+        - `num_bytes_decoded`: the same arrays, uncompressed.
+        - `compression_ratio`: the second over the first.
+        - `replay_bytes`: the memory that the fragments kept for replay take now.
+        - `recording_buffer_size`: steps that the workers have sampled and not yet written.
+        """
         self._lifetime.check_process()
         with held:
             return self._queue.stats()
@@ -221,8 +309,20 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
     def evaluate(self, num_episodes: int, explore: bool = False, *, timeout: float = 3600.0) -> Future[list[Episode]]:
         """Plays whole episodes in another process, on the weights and the connectors' statistics as they are now.
 
-        It returns at once, and nothing of it reaches the batches, the statistics or a recording. The future fails if
-        the episodes take over `timeout` seconds, and can be cancelled until it is done.
+        Nothing of it reaches the batches, the statistics or a recording. Evaluations take turns in one more actor,
+        which the first call starts; with `num_workers=0` that call also starts Ray.
+
+        Args:
+            num_episodes: How many episodes to play.
+            explore: Whether the policy explores, as it does while sampling.
+            timeout: The seconds of play after which the future fails with SampleTimeoutError.
+
+        Returns:
+            At once, a future of the list of `Episode`. It can be cancelled until it is done.
+
+        Raises:
+            OptionError: The workers are your own actors, and not a WorkerSet.
+            ResourceError: 32 evaluations are waiting already.
         """
         self._lifetime.check_process()
         count, timeout = whole_number("num_episodes", num_episodes), real_number("timeout", timeout)
@@ -233,14 +333,29 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
             return self._fleet.evaluate(Evaluation(count, flag("explore", explore), timestep, timeout))
 
     def reset(self, remote_workers: Sequence[object]) -> None:
-        """From now on samples from exactly these actors. What has arrived from the others is still delivered."""
+        """From now on samples from exactly these Ray actors. What has arrived from the others is still delivered.
+
+        It stops no actor. A stream that has raised WorkerError goes on with them. For a WorkerSet, use its `resize`.
+
+        Raises:
+            OptionError: The list is empty, or the stream has `num_workers=0`.
+            OptionTypeError: It is not a list of Ray actors.
+        """
         self._lifetime.check_process()
         self._membership.change(check_actors("remote_workers", remote_workers), None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the replay buffer, counters, version and random state to one file, for `resume_from=`.
+        """Writes the replay buffer, counters, weights version and random state to one file, for `resume_from=`.
 
-        It also works after a WorkerError or a ResourceError, and from a signal handler.
+        The file appears whole or not at all. It does not hold the weights, nor the steps on their way to you, which a
+        resumed stream counts as dropped. Saving also works after a WorkerError or a ResourceError, and from a signal
+        handler.
+
+        Args:
+            path: A local path. Missing folders are made, and an earlier file is replaced.
+
+        Raises:
+            StorageError: The file cannot be written, or `path` is a URL.
         """
         self._lifetime.check_process()
         queue = self._queue
@@ -258,12 +373,23 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         keep: bool = True,
         share: float | None = None,
     ) -> int:
-        """Loads a recording into the replay buffer until that is full, and returns the steps loaded.
+        """Loads demonstrations into the replay buffer, and returns the steps loaded.
 
-        `fill_values` stands in for columns that the recording lacks. With `keep`, fresh fragments never push it out.
+        Episodes are laid end to end and cut into the stream's unrolls; the last steps, which fill none, are left out.
+        It stops with a warning once the buffer is full. It first waits for a fresh fragment, to learn the columns.
 
-        `share`, from 0 to 1, is the part of the replayed steps that is drawn from all that was kept, however many fresh
-        fragments join it. Without a share, now or in an earlier call, every unroll in the buffer is equally likely.
+        Args:
+            recording: The path or URI of a recording, or an iterable of batches.
+            fill_values: By name, a value for each column that the stream has and the recording lacks.
+            keep: Whether the demonstrations are pinned, so that fresh fragments never push them out.
+            share: The part of the replayed steps, from 0 to 1, that is drawn from all that is pinned, however many
+                fresh fragments join it. Without a share, now or in an earlier call, every unroll is equally likely.
+
+        Raises:
+            OptionError: `replay_proportion` is 0, the stream is multi-agent or has no unrolls, or there is a `share`
+                and nothing to pin.
+            BatchError: The recording's columns do not fit the stream's.
+            StorageError: The recording cannot be read.
         """
         self._lifetime.check_process()
         return self._rings.fill(recording, fill_values, flag("keep", keep), share, self._fleet.spec.num_envs)
@@ -273,9 +399,10 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         self._cleanup.callback(callback)
 
     def close(self) -> None:
-        """Stops sampling, and drops what is buffered. Workers that it was given go on living.
+        """Stops sampling and drops what is buffered, in bounded time. It may be repeated, and `with` calls it.
 
-        In a forked child it does nothing.
+        A stream from `sample_stream` also stops its workers, and Ray if it started that. An aggregator leaves the
+        workers that it was given running. In a forked child it does nothing.
         """
         self._snapshotter = Snapshotter()  # The old one holds the weights.
         self._lifetime.close()

@@ -18,13 +18,17 @@ else:
 
 
 class TaskPool(Generic[W, R]):
-    """Tracks Ray object refs, and never holds more than `max_in_flight_per_worker` for one worker.
+    """Tracks the Ray object refs of requests in flight, by worker, for a sampling loop of your own.
 
-    A request leaves the pool at the moment it is yielded, so a loop may stop anywhere and lose nothing.
+    A request leaves the pool at the moment it is yielded, so a loop may stop anywhere and lose nothing. A worker is any
+    hashable value, such as an actor's handle. Use a pool from one thread at a time.
 
         for worker, ref in pool.completed_prefetch(blocking_wait=True):
             use(ray.get(ref))
             pool.add(worker, worker.sample.remote())
+
+    Args:
+        max_in_flight_per_worker: The most requests that `add` accepts for one worker. None sets no bound.
     """
 
     def __init__(self, max_in_flight_per_worker: int | None = None) -> None:
@@ -36,23 +40,31 @@ class TaskPool(Generic[W, R]):
 
     @property
     def count(self) -> int:
-        """The requests that were added and not yet yielded."""
+        """How many requests the pool holds: those that were added, and not yet yielded or removed."""
         return len(self._workers)
 
     def count_of(self, worker: W) -> int:
+        """How many requests the pool holds for this worker; 0 for one that it does not know."""
         return len(self._refs.get(worker, ()))
 
     def workers(self) -> list[W]:
-        """Those with a request in flight, by the age of their oldest."""
+        """The workers that have a request in the pool, the one with the oldest request first."""
         return list(dict.fromkeys(self._workers.values()))
 
     def requests(self) -> list[R]:
+        """The refs in the pool, oldest first."""
         return list(self._workers)
 
     def oldest(self, worker: W) -> R:
+        """The ref of the worker's oldest request, which stays in the pool. Raises KeyError if it has none."""
         return self._refs[worker][0]
 
     def add(self, worker: W, ref: R) -> None:
+        """Tracks `ref` as the worker's newest request.
+
+        Raises:
+            OptionError: The ref is in the pool already, or the worker has `max_in_flight_per_worker` requests.
+        """
         if ref in self._workers:
             raise OptionError(f"{ref} is in the pool already.")
         if self._bound is not None and self.count_of(worker) >= self._bound:
@@ -61,7 +73,7 @@ class TaskPool(Generic[W, R]):
         self._refs.setdefault(worker, []).append(ref)
 
     def remove(self, ref: R) -> W:
-        """Forgets one request, and returns its worker."""
+        """Forgets a request without cancelling it, and returns its worker. Raises KeyError for an unknown one."""
         worker = self._workers.pop(ref)
         self._refs[worker].remove(ref)
         if not self._refs[worker]:
@@ -69,16 +81,26 @@ class TaskPool(Generic[W, R]):
         return worker
 
     def completed(self, blocking_wait: bool = False, timeout: float = 180.0) -> Iterator[tuple[W, R]]:
-        """Yields `(worker, ref)` for each request that has finished or failed, oldest first.
+        """Yields `(worker, ref)` for each request that has finished or failed, oldest first, and removes it.
 
-        With `blocking_wait` it first waits for one, and raises SampleTimeoutError after `timeout` seconds.
+        `ray.get(ref)` gives the result, or raises the request's error. An empty pool yields nothing, and never waits.
+
+        Args:
+            blocking_wait: Whether to wait for one request, if none has finished.
+            timeout: The longest such wait, in seconds.
+
+        Raises:
+            SampleTimeoutError: The wait ran out. The requests stay in the pool.
         """
         return self._yield(blocking_wait, timeout, fetch=False, max_yield=None)
 
     def completed_prefetch(
         self, blocking_wait: bool = False, max_yield: int = 999, timeout: float = 180.0
     ) -> Iterator[tuple[W, R]]:
-        """As `completed`, but only once the result is on this node, and no more than `max_yield`."""
+        """As `completed`, but it has results fetched to this node, and yields a request only once its result is here.
+
+        It yields at most `max_yield` requests. The others stay in the pool.
+        """
         return self._yield(blocking_wait, timeout, fetch=True, max_yield=whole_number("max_yield", max_yield))
 
     def _yield(self, blocking: bool, timeout: float, fetch: bool, max_yield: int | None) -> Iterator[tuple[W, R]]:
@@ -90,7 +112,7 @@ class TaskPool(Generic[W, R]):
                 yield self.remove(ref), ref
 
     def reset_workers(self, workers: Iterable[W]) -> None:
-        """Forgets the requests of every worker but these."""
+        """Forgets the requests of every worker but these, without cancelling them."""
         kept = set(workers)
         for ref in [ref for ref, worker in self._workers.items() if worker not in kept]:
             self.remove(ref)

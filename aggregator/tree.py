@@ -9,11 +9,17 @@ from headrace.core.interfaces import BatchT, Workers
 
 
 class TreeAggregator(SampleStream[BatchT]):
-    """SimpleAggregator's options and promises, for many workers.
+    """`SimpleAggregator`'s options, methods and promises, for many workers.
 
-    `num_aggregation_workers` actors each sample from a share of the workers and keep a share of the replay slots,
-    so the learner's process makes one call a batch instead of one a fragment. The options after that may be
-    positional, in SimpleAggregator's order.
+    Aggregation actors each sample from a share of the workers and keep a share of the replay slots, so the learner's
+    process makes one call a batch instead of one a fragment. Their queues add policy lag, so use a tree only once that
+    process is short of CPU. The actors reserve no CPUs, are replaced if they fail, and end with `close()`.
+
+    Args:
+        workers: As for `SimpleAggregator`, but not a WorkerSet with `num_workers=0`.
+        num_aggregation_workers: How many aggregation actors there are. With replay, each needs at least one slot.
+        *args: `SimpleAggregator`'s positional options, in its order.
+        **options: `SimpleAggregator`'s keywords.
     """
 
     def __init__(

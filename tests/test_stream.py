@@ -1,7 +1,9 @@
 """sample_stream, from env to train batch."""
 
+import ast
 import math
 import os
+import re
 import threading
 import time
 from functools import partial
@@ -20,8 +22,9 @@ from headrace import HeadraceError, MLPPolicy, SimpleAggregator, WorkerError, re
 from headrace.aggregator.config import AggregatorConfig, AggregatorOptions
 from headrace.cluster import actors
 from headrace.core import codec, nest
-from headrace.stream import OutputOptions
+from headrace.stream import OutputOptions, StreamOptions
 from headrace.testing import CountingEnv, CountingPolicy
+from headrace.workers.config import WorkerConfig
 from headrace.workers.set_config import SetConfig, SetOptions
 from tests.support import (
     Workers,
@@ -378,7 +381,19 @@ def test_the_typed_keywords_are_those_that_are_taken():
     assert list(AggregatorConfig.__annotations__) == list(signature(SimpleAggregator).parameters)[1:]
     assert names(SetOptions) == names(SetConfig)
     recorder = {f"output_{name}" for name in signature(headrace.Recorder).parameters}
-    assert names(OutputOptions) - {"output"} == recorder - {"output_output", "output_worker_index"}
+    assert names(OutputOptions) == recorder - {"output_output", "output_worker_index"} | {"output", "output_env_obs"}
+
+
+def test_help_gives_each_option_the_default_that_it_has():
+    def defaults(kind, prefix=""):
+        return {prefix + name: parameter.default for name, parameter in signature(kind).parameters.items()}
+
+    actual = {"num_aggregation_workers": 0, "output": None, "output_env_obs": False}
+    actual |= defaults(headrace.Recorder, "output_") | defaults(headrace.WorkerSet)
+    actual |= defaults(WorkerConfig) | defaults(SetConfig) | defaults(AggregatorConfig)
+    stated = re.findall(r"^ *- `(\w+)=(.+?)`:", sample_stream.__doc__, re.MULTILINE)
+    with_a_default = StreamOptions.__annotations__.keys() - {"output_env_name"}  # That one comes from the env.
+    assert {name: ast.literal_eval(text) for name, text in stated} == {name: actual[name] for name in with_a_default}
 
 
 @pytest.mark.parametrize(

@@ -109,10 +109,21 @@ def plan_workers(
 
 
 class WorkerSet(BaseWorkerSet[BatchT]):
-    """`num_workers` Ray actors of RolloutWorker, and the local worker that holds the caller's policy.
+    """`num_workers` Ray actors of `RolloutWorker`, and the local worker that holds the learner's policy.
 
-    It uses the Ray that is running, joins `address`, or starts one on loopback. With `num_workers=0` the one worker
-    runs in this process. With `output`, each worker records what it samples. docs/options.md lists every option.
+        with WorkerSet("CartPole-v1", policy) as workers, SimpleAggregator(workers) as stream:
+            batch = stream.next_batch()
+
+    It uses the Ray that is running, joins `address`, or starts one on loopback. It feeds one aggregator at a time, so
+    a new one closes the last. It raises as `sample_stream` does.
+
+    Args:
+        env: A Gymnasium id, or a callable that makes a Gymnasium env, a vector env or a PettingZoo env.
+        policy: An instance, class or factory; None is `RandomPolicy`. Workers get copies.
+        num_workers: Ray actors that sample. With 0, one worker runs in this process, without Ray.
+        num_envs_per_worker: Envs in each worker. None is 1, or the size of the vector env that `env` makes.
+        **options: Those that `sample_stream` lists for envs and the policy, the cluster, PettingZoo envs, central
+            inference and recording; `worker_start_timeout_s`; and `transport`, which here is that of central inference.
     """
 
     @overload
@@ -162,14 +173,122 @@ def sample_stream(
 def sample_stream(
     env: EnvLike | None = None, policy: PolicyLike = None, **options: Unpack[StreamOptions]
 ) -> SampleStream[Batch, WorkerSet[Batch]]:
-    """Builds the workers, the aggregator and, if need be, Ray. Closing the stream stops them all.
+    """Starts the workers, the aggregator and, if need be, Ray. Returns an endless stream of train batches.
 
-        with sample_stream(env="CartPole-v1", policy=policy, num_workers=2) as stream:
+        with sample_stream("CartPole-v1", policy, num_workers=2) as stream:
             for batch in stream:
                 learner.update(batch.time_major())
 
-    It takes the options of WorkerSet and of SimpleAggregator, which docs/options.md lists. With
-    `num_aggregation_workers` the aggregator is a TreeAggregator.
+    An *unroll* is consecutive steps of one env, and a *fragment* is about one unroll of each of a worker's envs. A
+    *broadcast* gives the workers the learner's weights as the next version; the loop above makes one when it is due.
+    Each option below is a keyword, shown with its default.
+
+    Envs and the policy:
+
+    - `num_workers=2`: Ray actors that sample. 0 samples in the caller's thread, without Ray.
+    - `num_envs_per_worker=None`: envs in each worker. None is 1, or the size of the vector env that `env` makes.
+    - `rollout_fragment_length=50`: steps in an unroll.
+    - `seed=None`: gives each env, each copy of the policy and the replay a repeatable random stream of its own.
+    - `policy_config=None`: the config for a policy that is given as a class or factory.
+    - `weights_fn=None`: a callable that gives the weights to broadcast, in place of the policy's `get_weights()`.
+    - `info_keys=None`: keys of the env's info to put in `batch["info"]`; as a dict, with the value for each one's gaps.
+    - `use_action_mask=True`: False ignores the env's action masks.
+    - `observation_space=None`: that of one env, or a dict with each agent's. It needs `action_space` too.
+    - `action_space=None`: likewise. With both spaces, no env is made in the learner's process to find them out.
+
+    Batches and weights:
+
+    - `train_batch_size=500`: steps in a batch, replay included, rounded up to whole unrolls.
+    - `broadcast_interval=5`: fresh fragments that you take, over all workers, before a broadcast is due.
+    - `max_policy_lag=None`: no fresh row is delivered that is more versions old than this. Its unroll is dropped.
+    - `deterministic=False`: byte-identical batches from the same `seed` and calls. A lost worker then raises.
+    - `resume_from=None`: the path of a file from `SampleStream.save`, to go on from.
+
+    Replay:
+
+    - `replay_proportion=0`: replayed steps for each fresh one. 1 makes half of each batch replay, not all of it.
+    - `replay_buffer_num_slots=0`: fragments kept for replay. They must hold more than one train batch.
+    - `replay_buffer_max_bytes=None`: a second limit on those fragments, on the memory that they take.
+
+    Throughput:
+
+    - `max_sample_requests_in_flight_per_worker=2`: requests running or queued at each worker.
+    - `fragments_per_request=1`: fragments in one round trip. More means less overhead, and more policy lag.
+    - `max_queued_batches=2`: batches assembled ahead. While that many wait, sampling pauses.
+    - `compress=True`: LZ4 on the arrays where it pays, in transit and in replay.
+    - `transport="auto"`: a Unix socket to workers on the same node, and Ray to the others. "ray" uses only Ray.
+    - `num_aggregation_workers=0`: above 0, that many actors assemble the batches, as in `TreeAggregator`.
+
+    The cluster, where a Ray that is already running in this process is used and left running:
+
+    - `address=None`: "auto" or "host:port" joins a cluster, and "local" starts Ray. None is RAY_ADDRESS, or "local".
+    - `num_cpus=1`: the CPUs that each worker reserves, unless Headrace started Ray.
+    - `num_gpus=0`: the GPUs that each worker reserves.
+    - `resources=None`: a dict of Ray's custom resources that each worker reserves.
+    - `wait_for_resources=False`: True waits for an autoscaler, instead of raising when the cluster is too small.
+    - `rank=None`: this learner's place among several, each with a stream of its own. None is RANK, or 0.
+    - `world_size=None`: how many learners there are. None is WORLD_SIZE, or 1.
+
+    Faults:
+
+    - `sample_timeout_s=180`: how long a request may take, once it is first in its worker's queue.
+    - `worker_start_timeout_s=300`: how long a worker may take to start. One that passes either limit is replaced.
+    - `max_worker_restarts=5`: restarts in a row with nothing delivered, for each actor. Then WorkerError is raised.
+
+    PettingZoo envs:
+
+    - `policies=None`: a dict from ids to policies, a PolicyMap, or a list of ids that are each built from `policy`.
+    - `policy_mapping_fn=None`: from `agent`, or `agent, eps_id`, to a policy's id or a StrategySpec, once an episode.
+    - `policies_to_train=None`: the ids that get broadcasts; None is all. The others are frozen copies.
+    - `policy_map_capacity=10`: policies in each worker's memory. The others wait on its disk.
+    - `deliver_frozen=True`: False keeps the steps of frozen policies out of the batches.
+    - `keep_agents_together=False`: delivers, drops and replays the unrolls of one env's agents as one team.
+    - `include_state=False`: adds `env.state()` as the columns `state` and `new_state`.
+
+    Central inference:
+
+    - `inference="local"`: "central" runs the policy in servers, which batch the observations of many workers.
+    - `num_inference_servers=1`: how many servers there are. Each worker keeps to one.
+    - `inference_num_cpus=1`: the CPUs that each server reserves, which are also its math threads.
+    - `inference_num_gpus=0`: the GPUs that each server reserves.
+    - `inference_device=None`: the device of the servers' policies, such as "cuda".
+    - `inference_max_batch_size=1024`: rows in a forward pass. A larger request runs alone.
+    - `inference_max_wait_s=None`: how long a pass waits for other workers. None is the last pass's time, 5 to 50 ms.
+    - `inference_timeout_s=60`: a server that leaves a request unanswered for this long is replaced.
+
+    Recording, which needs the extra `offline`:
+
+    - `output=None`: a folder or URI, below which each worker records all that it samples.
+    - `output_env_name`: names a folder below `output`. By default it is the env's id, or the name of its callable.
+    - `output_run_id=None`: names a folder below that one, and stands in every row. None is new and unique.
+    - `output_write_method="parquet"`: or "json", for JSON Lines.
+    - `output_write_method_kwargs=None`: keywords for pyarrow's `ParquetWriter`, or for `json.JSONEncoder`.
+    - `output_write_episodes=False`: True makes a row a whole episode instead of a step.
+    - `output_max_rows_per_file=None`: rows in a file. None is 100,000 steps. A file also ends at 64 MiB.
+    - `output_compress_columns=None`: the columns that get Parquet's codec. None is all.
+    - `output_write_remaining_data=True`: with False, closing drops unfinished episodes and the rows that fill no file.
+    - `output_filesystem=None`: "s3", "gcs", "abs", or a pyarrow or fsspec filesystem. None goes by the URI.
+    - `output_filesystem_kwargs=None`: keywords for that filesystem, such as its region or keys.
+    - `output_to_rows=None`: a function from one policy's columns to those to record. It may drop rows.
+    - `output_write_timeout_s=120`: how long sampling waits for storage before StorageError is raised.
+    - `output_env_obs=False`: also records `env_obs` and `new_env_obs`, the observations before any connector.
+
+    Args:
+        env: A Gymnasium id, or a callable that makes a Gymnasium env, a vector env or a PettingZoo env.
+        policy: An instance, class or factory; None is `RandomPolicy`. Workers get copies. An instance is the source
+            of the weights; otherwise that is `stream.workers.local_worker().policy`.
+        **options: Those above.
+
+    Returns:
+        A `SampleStream` of `SampleBatch`, or of `MultiAgentBatch` for a PettingZoo env. Closing it stops all that
+            this call started.
+
+    Raises:
+        OptionError: An option has a value that cannot work. Options are checked before anything starts.
+        OptionTypeError: An option is unknown, or of the wrong type.
+        WorkerError: The env cannot be made.
+        ResourceError: The cluster is out of reach, or too small.
+        StorageError: `resume_from` cannot be read, or `output` cannot be written.
     """
     refuse_unknown("sample_stream", options, [*StreamOptions.__annotations__, "env", "policy"])
     if env is None:
