@@ -11,7 +11,7 @@ import numpy as np
 from headrace.aggregator.backlog import Backlog
 from headrace.aggregator.episode_history import EpisodeHistory
 from headrace.core.episodes import Episodes
-from headrace.core.fragment import NEVER_STALE, Selection
+from headrace.core.fragment import NEVER_STALE, Selection, fresh_steps
 from headrace.core.missing_keys import MissingKeys
 from headrace.core.report import Report
 
@@ -62,7 +62,8 @@ class Ledger:
         self._episodes_without_steps = 0
         # Rates leave out start-up: they count from the first batch on.
         self._first_batch_at: float | None = None
-        self._delivered_at_first = 0
+        self._closed_at: float | None = None
+        self._delivered_at_first = self._steps_in_first = 0
         self._waited = self._first_wait = 0.0
 
     def note(self, report: Report) -> None:
@@ -120,7 +121,7 @@ class Ledger:
         self.note_wait(waited)
         if self._first_batch_at is None:
             self._first_batch_at, self._delivered_at_first = time.monotonic(), self.counts["num_steps_delivered"]
-            self._first_wait = waited
+            self._steps_in_first, self._first_wait = fresh_steps(selections), waited
 
     def note_wait(self, seconds: float) -> None:
         if self._first_batch_at is not None:
@@ -151,16 +152,17 @@ class Ledger:
             self.history.add(episodes)
 
     def close(self) -> None:
-        self._gauges = {}
+        self._gauges, self._closed_at = {}, time.monotonic()
         self._missing_keys.close()
 
     def stats(self) -> dict[str, float]:
         """Its gauges leave out what this process holds."""
         counts, (returns, lengths) = self.counts, self.history.recent()
-        elapsed = math.inf if self._first_batch_at is None else time.monotonic() - self._first_batch_at
+        now = time.monotonic() if self._closed_at is None else self._closed_at
+        elapsed = math.inf if self._first_batch_at is None else now - self._first_batch_at
         steps_per_s = (counts["num_steps_delivered"] - self._delivered_at_first) / elapsed
-        if self._first_batch_at is not None and not steps_per_s:
-            steps_per_s = self._delivered_at_first / (self._first_wait + elapsed)
+        if self._first_batch_at is not None and not steps_per_s:  # The first batch is all there is to go by.
+            steps_per_s = self._steps_in_first / (self._first_wait + elapsed)
         return counts | {
             "policy_lag_mean": self._lag_sum / max(self._lag_rows, 1),
             "episode_return_mean": float(returns.sum()) / len(returns) if len(returns) else math.nan,

@@ -15,7 +15,7 @@ import numpy as np
 from headrace.aggregator.ledger import Ledger, LedgerState
 from headrace.aggregator.saved_fragments import from_chunks, to_chunks, whole
 from headrace.core.checks import fraction
-from headrace.core.errors import OptionError, StorageError
+from headrace.core.errors import OptionError, OptionTypeError, StorageError
 from headrace.core.files import replacing
 from headrace.core.fragment import Fragment, without_retired
 from headrace.replay.ring import RingState, deal
@@ -59,6 +59,10 @@ class State(NamedTuple):
 
 
 def save_state(path: str | os.PathLike[str], state: State) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise OptionTypeError(f"path must be a string or a path, not {path!r}.")
+    if "://" in os.fspath(path):
+        raise StorageError(f"An aggregator's state is a local file, not a URL such as {path}.")
     manifest = state._asdict() | {"format": FORMAT, "format_version": FORMAT_VERSION}
     manifest["rings"] = [
         {"fragments": len(ring.fragments), "kept": len(ring.kept), "random_state": ring.random_state}

@@ -2,12 +2,13 @@ import json
 import zipfile
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from headrace import HeadraceError, sample_stream
-from headrace.aggregator import state
+from headrace import HeadraceError, OptionTypeError, sample_stream
+from headrace.aggregator import ledger, state
 from headrace.core import codec
 from headrace.core.errors import StorageError
 from headrace.testing import CountingEnv, CountingPolicy
@@ -46,6 +47,40 @@ def test_a_resumed_stream_draws_as_the_first_would_have_and_repeats_no_step(tmp_
             assert second.stats()["episode_return_mean"] == first.stats()["episode_return_mean"]
             assert_no_counted_step_repeats(batches + list(islice(second, 10)))
             balanced(second)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(ledger, "time", clock)
+    return clock
+
+
+def test_the_rate_of_a_resumed_stream_leaves_out_the_saved_steps(saved, clock):
+    with counting(resume_from=saved) as stream:
+        fresh_steps = (~stream.next_batch()["replayed"]).sum()
+        clock.now = 1e6  # Beside this, the real wait for the batch is nothing.
+        assert stream.stats()["steps_per_s"] == pytest.approx(fresh_steps / 1e6, rel=1e-3)
+
+
+def test_the_rates_stand_still_once_the_stream_is_closed(clock):
+    with counting() as stream:
+        list(islice(stream, 3))
+        clock.now = 1e3
+        before = stream.stats()
+    clock.now = 2e3
+    for name in ("steps_per_s", "learner_wait_fraction"):
+        assert stream.stats()[name] == before[name] > 0
+
+
+def test_saving_to_a_url_is_refused_instead_of_making_a_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with counting() as stream:
+        with pytest.raises(StorageError, match="not a URL such as s3://bucket/state"):
+            stream.save("s3://bucket/state")
+        with pytest.raises(OptionTypeError, match="path must be"):
+            stream.save(None)
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_the_state_of_format_version_1_still_opens():
