@@ -178,15 +178,15 @@ class Assembler:
         self.flush()
 
 
-def make_mixer(config: AggregatorConfig, share: int = 0, num_shares: int = 1) -> ReplayMixer | None:
-    """The mixer for one of `num_shares` equal parts of the ring; None if nothing is replayed."""
+def make_mixer(config: AggregatorConfig, ring_index: int = 0, num_rings: int = 1) -> ReplayMixer | None:
+    """The mixer for one of `num_rings` equal parts of the replay buffer; None if nothing is replayed."""
     if not config.replay_proportion:
         return None
     limit = config.replay_buffer_max_bytes
     ring = ReplayRing(
-        len(range(share, config.replay_buffer_num_slots, num_shares)),
-        None if limit is None else limit // num_shares,
-        None if config.seed is None else f"{config.seed}/{share}",
+        len(range(ring_index, config.replay_buffer_num_slots, num_rings)),
+        None if limit is None else limit // num_rings,
+        None if config.seed is None else f"{config.seed}/{ring_index}",
     )
     return ReplayMixer(ring, config.replay_proportion, config.train_batch_size, config.max_policy_lag is not None)
 

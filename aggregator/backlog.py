@@ -13,7 +13,7 @@ _WARN_AFTER_S = 1.0
 _WARN_AT_MOST_EVERY_S = 10.0
 
 
-class Backlog:
+class RecordingBacklog:
     """Not thread-safe: its owner holds the lock."""
 
     def __init__(self) -> None:

@@ -93,9 +93,10 @@ class BatchQueue:
             return None
         with self.lock:
             needed = self.assembler.fresh_steps_needed if self.wanted and not self._queue else 0
-            return self._pacer.demand(self.version, self.ledger.counts["num_steps_delivered"], self._held(), needed)
+            delivered = self.ledger.counts["num_steps_delivered"]
+            return self._pacer.demand(self.version, delivered, self._buffered_steps(), needed)
 
-    def _held(self) -> int:
+    def _buffered_steps(self) -> int:
         return self.assembler.fresh_steps + sum([fresh_steps(queued.plan.selections) for queued in self._queue])
 
     def _drop(self, selection: Selection) -> None:
@@ -113,6 +114,12 @@ class BatchQueue:
                 self._drop_unclaimed()
             self.unplan()
             self.assembler.retire(policy_id, serial)
+
+    def note_ring_sizes(self, sizes: Mapping[str, int]) -> None:
+        """The bytes of replay at these aggregation actors, after a change that no report has told of yet."""
+        with self.lock:
+            for name, size in sizes.items():
+                self.ledger.set_gauge(name, "replay_bytes", size)
 
     def _settle(self, selections: Sequence[Selection], delivered: bool) -> None:
         if self._on_receipt:
@@ -186,7 +193,7 @@ class BatchQueue:
     def stats(self) -> dict[str, float]:
         with self.lock:
             stats, mixer = self.ledger.stats(), self.assembler.mixer
-            stats["num_steps_buffered"] += self._held()
+            stats["num_steps_buffered"] += self._buffered_steps()
             stats["replay_bytes"] += mixer.ring.nbytes if mixer else 0
             for name, amount in self.unclaimed.counts_undone("num_steps_buffered").items() if self.unclaimed else ():
                 stats[name] += amount

@@ -8,7 +8,7 @@ from typing import NotRequired, TypedDict
 
 import numpy as np
 
-from headrace.aggregator.backlog import Backlog
+from headrace.aggregator.backlog import RecordingBacklog
 from headrace.aggregator.episode_history import EpisodeHistory
 from headrace.core.episodes import Episodes
 from headrace.core.fragment import NEVER_STALE, Selection, fresh_steps
@@ -55,7 +55,7 @@ class Ledger:
         self.timesteps: dict[int, int] = {}
         self._missing_keys = MissingKeys()
         self._gauges: dict[str, dict[str, int]] = {}
-        self.backlog = Backlog()
+        self.backlog = RecordingBacklog()
         self._last_taken: dict[str, int] = {}
         self._stale_at: dict[str, set[int]] = {}
         self._warned: set[str] = set()
@@ -93,8 +93,8 @@ class Ledger:
                 self._episodes_without_steps,
             )
 
-    def set_gauge(self, teller: str, name: str, value: int) -> None:
-        self._gauges[teller] = self._gauges.get(teller, {}) | {name: value}
+    def set_gauge(self, reporter: str, name: str, value: int) -> None:
+        self._gauges[reporter] = self._gauges.get(reporter, {}) | {name: value}
 
     def deliver(self, selections: Sequence[Selection], version: int, waited: float) -> None:
         stamps = []

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Membership:
-    """It does not refer to the stream, which its fleet must not keep alive."""
+    """The fleet's listener. It does not refer to the stream, which the fleet must not keep alive."""
 
     def __init__(
         self, prefetcher: Prefetcher, queue: BatchQueue, actors: "ActorSource | None", config: AggregatorConfig
@@ -29,14 +29,14 @@ class Membership:
         return FleetListener(self.change, takeover, *limits, self._before_call, self._on_lost, self._on_retire)
 
     def change(self, added: Sequence[Actor], removed: Sequence[Actor] | None) -> None:
-        """Removing None means removing all the others, and forgiving an error."""
+        """With `removed=None`, all but `added` leave, and a stream that has failed goes on."""
         if (actors := self._actors) is None:
             raise OptionError("A stream with num_workers=0 cannot take on remote workers.")
 
         def change() -> None:
             self._queue.absorb(actors.change(added, removed))
             if removed is None:
-                self._prefetcher.forgive()
+                self._prefetcher.clear_error()
 
         with held:
             self._prefetcher.call(change)
@@ -50,10 +50,7 @@ class Membership:
         queue = self._queue
         queue.retire(policy_id, serial)
         if self._actors and self._actors.tree and not queue.closed:
-            sizes = self._actors.tree.retire(policy_id, serial)
-            with queue.lock:
-                for name, size in sizes.items():
-                    queue.ledger.set_gauge(name, "replay_bytes", size)
+            queue.note_ring_sizes(self._actors.tree.retire(policy_id, serial))
 
     def _on_lost(self, member: Actor, why: str) -> bool:
         if self._actors is None or self._config.deterministic or self._queue.closed or self._prefetcher.error:

@@ -33,9 +33,9 @@ class Pacer:
         spans = [later - earlier for earlier, later in zip(marks, marks[self._span :], strict=False)]
         self._horizon = min(spans, default=self._span * self._per_version)
 
-    def demand(self, version: int, delivered: int, held: int, needed: int) -> Demand:
-        """`held` steps are on their way to the caller, who waits for `needed` more."""
+    def demand(self, version: int, delivered: int, buffered: int, needed: int) -> Demand:
+        """`buffered` steps are on their way to the caller, who waits for `needed` more."""
         taken = delivered - self._marks[-1]
         # A caller that is overdue with its broadcast is expected to go on for as long again.
         allowance = max(self._horizon - taken, taken - self._longest)
-        return Demand(allowance - held, needed, version, self._per_version)
+        return Demand(allowance - buffered, needed, version, self._per_version)

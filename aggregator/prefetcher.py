@@ -61,26 +61,27 @@ class Prefetcher:
         """Queues what can be queued, then fetches. Returns whether there is more to do at once."""
         queue = self._queue
         try:
-            hungry = queue.assemble(at_least)
+            needs_more = queue.assemble(at_least)
             if self.error:
-                return self._fail(self.error) if hungry else False
-            if hungry:
+                return self._fail(self.error) if needs_more else False
+            if needs_more:
                 self._source.request(demand := queue.demand())
                 if demand and self._ahead:
                     return self._paced_poll(demand)
-            if hungry or (self._ahead and self._idle_for_a_tick()):
-                queue.absorb(self._source.poll(_TICK_S if hungry else 0))
-            return hungry
+            if needs_more or (self._ahead and self._idle_for_a_tick()):
+                queue.absorb(self._source.poll(_TICK_S if needs_more else 0))
+            return needs_more
         except Exception as error:
             return self._fail(error)
 
     def _fail(self, error: BaseException) -> bool:
+        """The first call allows one more step, for what came before the error. Returns whether this was the first."""
         with self._queue.lock:
             self.error, self._exhausted = self.error or error, self.error is not None
             self._queue.lock.notify_all()
             return not self._exhausted
 
-    def forgive(self) -> None:
+    def clear_error(self) -> None:
         self.error, self._exhausted = None, False
 
     def _paced_poll(self, asked: Demand) -> bool:
@@ -106,7 +107,7 @@ class Prefetcher:
         self._queue.check_open()
         self._source.check()
 
-    def _raise_trouble(self) -> None:
+    def _raise_if_failed(self) -> None:
         if self.error and self._exhausted and not len(self._queue):
             # A copy, since the caller's frames in its traceback would keep the stream from being collected.
             raise copy.copy(self.error).with_traceback(self.error.__traceback__) from self.error.__cause__
@@ -125,7 +126,7 @@ class Prefetcher:
                 if not (queue.wanted and queue.depth):
                     queue.wanted, queue.depth = True, queue.depth or 1
                     queue.lock.notify_all()
-                self._raise_trouble()
+                self._raise_if_failed()
                 left = _TICK_S if timeout is None else asked_at + timeout - time.monotonic()
                 if left <= 0 and tried and not self.error:
                     queue.ledger.note_wait(time.monotonic() - asked_at)

@@ -58,10 +58,7 @@ class Rings:
                     queue.unplan()
                     mixer.ring.load(states[0])
             if self._tree:
-                sizes = self._tree.add_to_rings(states)
-                with queue.lock:
-                    for name, size in sizes.items():
-                        queue.ledger.set_gauge(name, "replay_bytes", size)
+                queue.note_ring_sizes(self._tree.add_to_rings(states))
 
     def fill(
         self,
@@ -87,10 +84,8 @@ class Rings:
         unrolls = as_unrolls(recording, like, fill_values)
         packer = Packer("the recording", length, compress=self._config.compress)
         pinned = self._pinned()
-        kept, share = (
-            [fragment for ring in pinned for fragment in ring.kept],
-            pinned[0].share if share is None else share,
-        )
+        kept = [fragment for ring in pinned for fragment in ring.kept]
+        share = pinned[0].share if share is None else share
         # Below a share of 1, each ring needs room for a fresh fragment to draw the rest from.
         spare = self.count if keep and share is not None and share < 1 else 0
         slots = self._config.replay_buffer_num_slots - len(kept) - spare

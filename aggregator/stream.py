@@ -22,7 +22,7 @@ from headrace.aggregator.ledger import Ledger
 from headrace.aggregator.membership import Membership
 from headrace.aggregator.prefetcher import Prefetcher
 from headrace.aggregator.rings import Rings
-from headrace.aggregator.serving.session import History
+from headrace.aggregator.serving.session import Progress
 from headrace.aggregator.sources.inline import InlineSource
 from headrace.aggregator.state import State, load_state, save_state
 from headrace.core.batch import SampleBatch
@@ -44,7 +44,7 @@ WorkersT = TypeVar("WorkersT", bound=Workers[Batch], default=Any, covariant=True
 logger = logging.getLogger("headrace")
 
 # A worker that is stuck must not hold up the batches of the others. It still hears of the change, in order.
-_TELLING_S = 2.0
+_LEAGUE_CHANGE_WAIT_S = 2.0
 
 
 def _close(prefetcher: Prefetcher, cleanup: ExitStack) -> None:
@@ -81,7 +81,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         ledger = Ledger()
         if saved:
             ledger.restore(saved.ledger, max(len(fleet.members()), 1))
-        history = History(self._run, ledger.timesteps)
+        progress = Progress(self._run, ledger.timesteps)
         self._broadcasting = threading.Lock()
         self._taken_at_broadcast = 0
         self._popped: list[Episode] = []
@@ -91,11 +91,11 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         source: Source
         if inline := fleet.inline_worker():
             self._channel, self._snapshotter = MemoryChannel(), Snapshotter()
-            source = InlineSource(inline, config, history, self._channel)
+            source = InlineSource(inline, config, progress, self._channel)
         else:
             from headrace.aggregator.sources import actors  # Only now is Ray needed.
 
-            source = self._actors = actors.ActorSource(fleet, config, history, num_aggregation_workers)
+            source = self._actors = actors.ActorSource(fleet, config, progress, num_aggregation_workers)
             self._channel, self._snapshotter = source.weights, Snapshotter(source.weights.shared.allocate)
         tree = self._actors.tree if self._actors else None
         mixer = None if tree else make_mixer(config)
@@ -130,7 +130,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         try:
             with held:
                 if not queue.closed:
-                    patience_s = _TELLING_S if timeout is None else min(timeout, _TELLING_S)
+                    patience_s = _LEAGUE_CHANGE_WAIT_S if timeout is None else min(timeout, _LEAGUE_CHANGE_WAIT_S)
                     self._fleet.follow_league(None if self._config.deterministic else patience_s)
                 taken = self._prefetcher.take(timeout, asked_at)
                 self._prefetcher.sample_ahead()

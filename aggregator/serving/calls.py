@@ -49,7 +49,7 @@ def greet(worker: Worker, greeting: Greeting) -> Reply:
             if config.transport == "auto" and in_order:
                 _servers[token] = LeaseServer(session, shared, config.deterministic)
     server = _servers.get(token)
-    fetches = (session.own or server is not None) and not config.deterministic
+    fetches = (session.is_rollout_worker or server is not None) and not config.deterministic
     if fetches:
         session.weights = shared
     elif shared and not server:

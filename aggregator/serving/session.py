@@ -24,8 +24,8 @@ class Start(NamedTuple):
     timestep: int
 
 
-class History(NamedTuple):
-    """What a stream has behind it."""
+class Progress(NamedTuple):
+    """How far a stream has come: how often it was resumed, and its workers' timesteps."""
 
     run: int
     timesteps: Mapping[int, int]
@@ -40,7 +40,8 @@ class History(NamedTuple):
 class Session:
     def __init__(self, worker: Worker | ProducerOwner, name: str, config: AggregatorConfig, start: Start) -> None:
         self.name, self._index = name, start.worker_index
-        self.own = isinstance(worker, ProducerOwner)
+        self.is_rollout_worker = isinstance(worker, ProducerOwner)
+        """Whether it is Headrace's, and not one of the user's own."""
         self.weights: WeightsReader | None = None
         """Where it looks for newer weights before each fragment. Without one, the requests bring them."""
         self.error: Exception | None = None
@@ -50,11 +51,15 @@ class Session:
         # An answer without a fragment would change the order of a deterministic run.
         self._storage_wait_s = config.sample_timeout_s / 2 if config.deterministic else _STORAGE_TICK_S
         self._packer = Packer(
-            name, config.rollout_fragment_length, compress=config.compress, stamped=self.own, worker_index=self._index
+            name,
+            config.rollout_fragment_length,
+            compress=config.compress,
+            stamped=self.is_rollout_worker,
+            worker_index=self._index,
         )
         self._producer.begin(start.run, start.timestep)
 
-    def _signed(self, episodes: Episodes | None) -> Episodes | None:
+    def _with_index(self, episodes: Episodes | None) -> Episodes | None:
         if episodes is not None:
             episodes.table["worker_index"] = self._index
         return episodes
@@ -71,7 +76,8 @@ class Session:
                 stage = "fetching the weights"
                 newer = self.weights.newer_than(self._version) if self.weights else brought
                 if newer and newer.version > self._version:
-                    parts = {key: part.content.load(writable=self.own) for key, part in newer.parts.items()}
+                    writable = self.is_rollout_worker
+                    parts = {key: part.content.load(writable) for key, part in newer.parts.items()}
                     stage = "set_weights"
                     self._producer.load(parts, newer.version)
                     self._version = newer.version
@@ -79,12 +85,12 @@ class Session:
                 stage = "sample"
                 # Each of these rows would take a whole unroll with it.
                 if oldest_useful and (stale := self._producer.release_older_than(oldest_useful)):
-                    report.episodes.append(self._signed(stale.episodes) or NO_EPISODES)
+                    report.episodes.append(self._with_index(stale.episodes) or NO_EPISODES)
                     report.count("num_steps_sampled", stale.batch.count)
                     report.count("num_steps_dropped", stale.batch.count)
                 batch, episodes, league, connector_updates, unwritten, timestep, unseen = self._producer.produce()
                 stage = "packing its fragment"
-                report.fragments.append(self._packer.pack(batch, self._version, self._signed(episodes), league))
+                report.fragments.append(self._packer.pack(batch, self._version, self._with_index(episodes), league))
                 report.count("num_steps_sampled", steps := fresh_steps(report.fragments[-1].selections))
                 if not steps and episodes is not None:  # No unroll carries them.
                     report.episodes.append(episodes)
@@ -100,7 +106,8 @@ class Session:
                 report.recording[self.name] = unwritten
         except Exception as error:
             self.error = error
-            curable = self.own and stage in ("sample", "fetching the weights") and not isinstance(error, WorkerError)
+            may_pass = stage in ("sample", "fetching the weights") and not isinstance(error, WorkerError)
+            curable = self.is_rollout_worker and may_pass
             reason = f"failed in {stage}:\n{traceback.format_exc()}"
             report.failures.append(Failure(self.name, reason, fatal=not curable, alive=True))
         return report

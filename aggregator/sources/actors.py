@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import ray
 
 from headrace.aggregator.config import AggregatorConfig
-from headrace.aggregator.serving.session import History
+from headrace.aggregator.serving.session import Progress
 from headrace.aggregator.sources.requests import Requests
 from headrace.aggregator.sources.roster import Roster
 from headrace.aggregator.sources.tree import Tree
@@ -23,14 +23,16 @@ _WAIT_WHILE_STARTING_S = 0.01
 class ActorSource:
     """Samples from the roster's workers: straight, or through a tree of aggregation actors."""
 
-    def __init__(self, fleet: Fleet, config: AggregatorConfig, history: History, num_aggregation_workers: int) -> None:
+    def __init__(
+        self, fleet: Fleet, config: AggregatorConfig, progress: Progress, num_aggregation_workers: int
+    ) -> None:
         steps = config.fragment_steps(fleet.spec)
         with ExitStack() as cleanup, without_rays_errors():
             cleanup.enter_context(watching())
             check_ray()
             self.weights = Broadcaster(config.worker_start_timeout_s)
             cleanup.callback(self.weights.close)
-            self._roster = Roster(fleet, config, history, self.weights)
+            self._roster = Roster(fleet, config, progress, self.weights)
             cleanup.callback(self._roster.close)
             self.tree = Tree(self.weights, config, steps, num_aggregation_workers) if num_aggregation_workers else None
             self._inner = self.tree or Requests.to_workers(self.weights, config, steps, self.weights.shared)

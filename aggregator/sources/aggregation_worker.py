@@ -24,12 +24,12 @@ _TICK_S = 0.05
 class AggregationWorker:
     """The batches stay compressed: decoding into place costs the learner no more than copying them would."""
 
-    def __init__(self, name: str, config: AggregatorConfig, fragment_steps: int, share: int, num_shares: int) -> None:
+    def __init__(self, name: str, config: AggregatorConfig, fragment_steps: int, index: int, num_actors: int) -> None:
         self._name = name
         self._config = config
         self._weights = MemoryChannel()
         self._requests = Requests.to_workers(self._weights, config, fragment_steps)
-        self._mixer = make_mixer(config, share, num_shares)
+        self._mixer = make_mixer(config, index, num_actors)
         self._assembler = Assembler(config.train_batch_size, self._mixer, on_retired=self._drop)
         self._report = Report()
 
@@ -86,16 +86,16 @@ class AggregationWorker:
                 break
             self._request(demand, self._assembler.fresh_steps, self._assembler.fresh_steps_needed)
             self._absorb(self._requests.poll(_TICK_S))
-        held = self._assembler.fresh_steps
-        if held < self._config.train_batch_size:
-            self._request(demand, held + (fresh_steps(plan.selections) if plan else 0), 0)
+        buffered = self._assembler.fresh_steps
+        if buffered < self._config.train_batch_size:
+            self._request(demand, buffered + (fresh_steps(plan.selections) if plan else 0), 0)
         report, self._report = self._report, Report()
         if plan and plan.selections:
             report.fragments.append(Fragment.copied_from(plan.selections))
         report.heard_from = list(set(report.heard_from))
         report.gauges[self._name] = {
             **self._requests.gauges(),
-            "num_steps_buffered": held,
+            "num_steps_buffered": buffered,
             "replay_bytes": self._mixer.ring.nbytes if self._mixer else 0,
         }
         return wire.dumps(report)

@@ -1,7 +1,7 @@
 """Fragments from a worker in this process."""
 
 from headrace.aggregator.config import AggregatorConfig
-from headrace.aggregator.serving.session import History, Session
+from headrace.aggregator.serving.session import Progress, Session
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import Demand, ProducerOwner, WeightsReader
 from headrace.core.report import Report
@@ -11,9 +11,9 @@ class InlineSource:
     """Samples in the caller's thread, through the same session as a remote worker, without Ray."""
 
     def __init__(
-        self, worker: ProducerOwner, config: AggregatorConfig, history: History, weights: WeightsReader
+        self, worker: ProducerOwner, config: AggregatorConfig, progress: Progress, weights: WeightsReader
     ) -> None:
-        self._session = Session(worker, "the worker in this process", config, history.start_of(1))
+        self._session = Session(worker, "the worker in this process", config, progress.start_of(1))
         self._session.weights = weights
         self._oldest_useful = 0
 

@@ -42,7 +42,7 @@ class _Peer:
     busy_since: float | None = None
     """Since when its next steps are awaited. An answer without any does not end that."""
     took_s: float | None = None
-    suspicion: tuple[str, int] | None = None
+    broken_channel: tuple[str, int] | None = None
     """Why its channel broke, and how many requests were on it, until Ray says whether it is dead."""
 
 
@@ -196,10 +196,10 @@ class Requests:
             fatal = isinstance(error, ray.exceptions.RayTaskError)
             self._fail(Failure(peer.endpoint.name, f"{'failed' if fatal else 'died'}: {error}", fatal), report)
             return
-        if peer.suspicion and not answer.failures:
-            logger.warning("%s goes on through Ray. %s", peer.endpoint.name, peer.suspicion[0])
-            report.count("num_requests_lost", peer.suspicion[1])
-            peer.suspicion = None
+        if peer.broken_channel and not answer.failures:
+            logger.warning("%s goes on through Ray. %s", peer.endpoint.name, peer.broken_channel[0])
+            report.count("num_requests_lost", peer.broken_channel[1])
+            peer.broken_channel = None
         self._take(peer, answer, 1, report)
 
     def _take(self, peer: _Peer, answer: Report, num_requests: int, report: Report) -> None:
@@ -221,7 +221,7 @@ class Requests:
         """Its requests go again through Ray, which tells whether it has died, and why."""
         name = peer.endpoint.name
         self._disconnect(peer)
-        peer.suspicion, peer.version_sent = (why, count := self.pool.count_of(name)), -1
+        peer.broken_channel, peer.version_sent = (why, count := self.pool.count_of(name)), -1
         for _ in range(count):
             self.pool.remove(self.pool.oldest(name))
         for _ in range(count):

@@ -11,7 +11,7 @@ import ray
 
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving import calls
-from headrace.aggregator.serving.session import History
+from headrace.aggregator.serving.session import Progress
 from headrace.aggregator.sources.links import Endpoint
 from headrace.aggregator.task_pool import Ref, ready
 from headrace.cluster.actors import this_node
@@ -38,19 +38,19 @@ class _Worker:
 
 
 class Roster:
-    def __init__(self, fleet: Fleet, config: AggregatorConfig, history: History, weights: Broadcaster) -> None:
+    def __init__(self, fleet: Fleet, config: AggregatorConfig, progress: Progress, weights: Broadcaster) -> None:
         self.workers: dict[str, _Worker] = {}
         self.starting: list[str] = []
         """Those that are yet to reply to their greeting, or to be replaced."""
         self._fleet, self._config, self._weights = fleet, replace(config, resume_from=None), weights
-        self._history = history
+        self._progress = progress
         self._indices: dict[Actor, int] = {}
         """Of the actors that the fleet does not number."""
         self._greetings = Counter[str]()
         self._any_delivered = False
 
     def change(self, added: Sequence[Actor], removed: Sequence[Actor] | None) -> list[str]:
-        """Returns the names of the workers that left. Removing None means removing all but `added`."""
+        """Returns the names of the workers that left. With `removed=None`, all but `added` leave."""
         present = {worker.supervisor.actor: name for name, worker in self.workers.items()}
         leaving = [
             name for actor, name in present.items() if (actor not in added if removed is None else actor in removed)
@@ -72,7 +72,7 @@ class Roster:
     def _greet(self, supervisor: Supervisor[Actor]) -> None:
         actor = supervisor.actor
         index = self._index_of(actor)
-        name, token, start = f"worker {index} ({actor!r})", uuid.uuid4().hex, self._history.start_of(index)
+        name, token, start = f"worker {index} ({actor!r})", uuid.uuid4().hex, self._progress.start_of(index)
         self._greetings[name] += 1
         if (count := self._greetings[name]) > 1:  # Word from its earlier session may still be on the way.
             name += f", added {count} times,"
@@ -157,15 +157,15 @@ class Roster:
     def fail(self, failure: Failure, report: Report) -> None:
         """Replaces the worker, or drops it, or raises WorkerError."""
         name, worker = failure.name, self.workers.get(failure.name)
-        story = f"{name} {failure.reason.rstrip()}"
+        message = f"{name} {failure.reason.rstrip()}"
         if worker and not worker.supervisor.stopped:
             self._forget(name)
         if failure.fatal:
-            raise WorkerError(story)
+            raise WorkerError(message)
         if worker is None or worker.supervisor.stopped:
             return
         if self._config.deterministic:
-            raise WorkerError(f"{story}\nWith deterministic=True a lost worker is not replaced.")
+            raise WorkerError(f"{message}\nWith deterministic=True a lost worker is not replaced.")
         if self._fleet.can_replace(worker.supervisor.actor):
             hopeless = not (self._any_delivered or self._config.restarts_were_chosen or worker.shortage)
             if hopeless and (restarts := worker.supervisor.in_a_row) >= _RESTARTS_BEFORE_ANY_FRAGMENT:
@@ -177,9 +177,9 @@ class Roster:
             self.workers[name] = worker
             self.starting.append(name)
         elif self.workers:
-            logger.warning("Going on with %d workers, without %s", len(self.workers), story)
+            logger.warning("Going on with %d workers, without %s", len(self.workers), message)
         else:
-            raise WorkerError(f"{story}\nIt was the last worker, and only a WorkerSet's can be rebuilt.")
+            raise WorkerError(f"{message}\nIt was the last worker, and only a WorkerSet's can be rebuilt.")
 
     def close(self) -> None:
         """Waits for nobody: a worker gets this ahead of any later call from this process."""

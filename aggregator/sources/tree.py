@@ -83,9 +83,9 @@ class Tree:
         self._branch_of: dict[str, Branch] = {}
         """Also of workers that have left, whose steps may still be on their way."""
         launch_any = helper_launcher(AggregationWorker)
-        for share in range(num_branches):
-            name = f"aggregation actor {share}"
-            launch = partial(launch_any, name, self._config, fragment_steps, share, num_branches)
+        for index in range(num_branches):
+            name = f"aggregation actor {index}"
+            launch = partial(launch_any, name, self._config, fragment_steps, index, num_branches)
             supervisor = supervise(launch, config.max_worker_restarts, config.worker_start_timeout_s)
             self.branches[name] = Branch(supervisor, supervisor.actor.__ray_ready__.remote())
 
@@ -202,10 +202,10 @@ class Tree:
             running = self._running().items() if ray.is_initialized() else ()
             refs = {name: branch.supervisor.actor.ring.remote(branch.take_receipts()) for name, branch in running}
         answers, rings = self._answers(refs), []
-        for share, (name, branch) in enumerate(self.branches.items()):
+        for index, (name, branch) in enumerate(self.branches.items()):
             if name in answers:
                 rings.append(pickle.loads(answers[name]))
-            elif mixer := make_mixer(self._config, share, len(self.branches)):
+            elif mixer := make_mixer(self._config, index, len(self.branches)):
                 logger.warning("%s is lost, so the saved replay lacks its share, demonstrations apart.", name)
                 rings.append(branch.pinned()._replace(random_state=mixer.ring.state().random_state))
         return rings

@@ -92,6 +92,8 @@ class _Connection:
 
 _lock = threading.RLock()
 _connection: _Connection | None = None
+_users = 0
+"""All leases, also those on a Ray that the user started."""
 _forked_from_ray = False
 
 
@@ -102,7 +104,6 @@ def _after_fork() -> None:
         ray_internals.disown()
 
 
-_users = 0
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 

@@ -64,18 +64,19 @@ class Supervisor(Generic[Handle]):
         """Stops the actor, and sets the time of its restart. Raises WorkerError if there is to be none."""
         self._restart_at, self.ready_at = math.inf, None
         self.stop(self.actor, failure.alive)
-        story, limit = f"{failure.name} {failure.reason.rstrip()}", self.max_restarts
+        message, limit = f"{failure.name} {failure.reason.rstrip()}", self.max_restarts
         if failure.fatal or self.in_a_row >= limit:
             used_up = f"\n{failure.name} has used up its {limit} restarts in a row (max_worker_restarts={limit})."
-            self.given_up = WorkerError(story if failure.fatal else story + used_up)
+            self.given_up = WorkerError(message if failure.fatal else message + used_up)
             raise self.given_up
         pause = min(_FIRST_PAUSE_S * 2.0 ** min(self.in_a_row, 20), _LONGEST_PAUSE_S)
         self.in_a_row += 1
         self._restart_at = self.clock() + pause
-        if not self._has_delivered and len(lines := story.splitlines()) > 2:  # The last error will have the traceback.
-            story = f"{lines[0]} {lines[-1].strip()}"
+        if not self._has_delivered and len(lines := message.splitlines()) > 2:
+            # The last error will have the traceback.
+            message = f"{lines[0]} {lines[-1].strip()}"
         self._has_delivered = False
-        self.warn(f"Restart {self.in_a_row} of {limit} in {pause:.1f} s: {story}")
+        self.warn(f"Restart {self.in_a_row} of {limit} in {pause:.1f} s: {message}")
 
     def restart_if_due(self) -> bool:
         """Whether the pause has just ended. If `replace` then gave no actor, it stays `stopped` for good."""
