@@ -11,12 +11,17 @@ from headrace.core.nest import Nest
 
 
 class EnvRunnerAdapter:
-    """Makes an env runner a Headrace worker. Its weights are an RLModule's state.
+    """Makes RLlib's `SingleAgentEnvRunner` a `Worker`, so that its actor can feed an aggregator.
 
-        actor = ray.remote(EnvRunnerAdapter).remote(lambda: SingleAgentEnvRunner(config=config))
+    ```python
+    actor = ray.remote(EnvRunnerAdapter).remote(lambda: SingleAgentEnvRunner(config=config))
+    ```
 
-    A runner returns pieces of episodes, so each row has its `new_obs`. With several envs a runner, the pieces of
-    different envs follow one another: tell them apart by `eps_id`, not by unroll.
+    Args:
+        make_runner: A callable that returns the runner, or the runner itself.
+
+    Attributes:
+        runner: The env runner.
     """
 
     def __init__(self, make_runner: Any) -> None:
@@ -24,13 +29,21 @@ class EnvRunnerAdapter:
         self._sequence = 0
 
     def set_weights(self, weights: Nest) -> None:
+        """Loads an RLModule's state, as its `get_state()` gives it, into the runner."""
         self._sequence += 1  # The runner silently ignores a number that is not higher than the last.
         self.runner.set_state({"rl_module": weights, "weights_seq_no": self._sequence})
 
     def get_weights(self) -> Nest:
+        """The state of the runner's RLModule."""
         return self.runner.module.get_state()
 
     def sample(self) -> SampleBatch:
+        """Samples once, as the runner's config says, and joins its pieces of episodes into one flat batch.
+
+        The columns are `obs`, `new_obs`, `actions`, `rewards`, `terminateds`, `truncateds`, `eps_id` (a hash of RLlib's
+        id), `t` and the module's extra outputs. With several envs a runner, the pieces of different envs follow one
+        another: tell them apart by `eps_id`, not by unroll.
+        """
         return SampleBatch.concat_samples(_rows(episode) for episode in self.runner.sample() if len(episode))
 
 

@@ -203,9 +203,16 @@ def env_spaces(env: SingleAgentEnvLike) -> tuple[Space, Space]: ...
 
 
 def env_spaces(env: EnvLike) -> tuple[object, object]:
-    """The observation and action space of one env as Headrace makes it from `env`, anything that `env=` takes.
+    """The spaces of one env as Headrace makes it, for building a policy. It makes that env, and closes it again.
 
-    For an Atari id they are not those of `gymnasium.make`. For a PettingZoo env they are dicts, by agent.
+    For an Atari id they are not those of `gymnasium.make`, since Headrace uses ALE's own vector env, which
+    preprocesses and stacks the frames.
+
+    Args:
+        env: Anything that `sample_stream` takes as `env`.
+
+    Returns:
+        `(observation_space, action_space)`. For a PettingZoo env, each is a dict by agent.
     """
     info = look_at(env)
     observations, actions = ({agent: pair[side] for agent, pair in info.spaces.items()} for side in (0, 1))

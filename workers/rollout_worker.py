@@ -59,7 +59,7 @@ class _Options(PolicyOptions, total=False):
 
 
 class _Producer(NamedTuple):
-    """These stay off the worker, where a subclass's own methods might take their names."""
+    """A Producer made of a worker's private methods, since a user's subclass might define the public names."""
 
     begin: Callable[[int, int], None]
     load: Callable[[Mapping[PartKey, Nest], int], None]
@@ -69,11 +69,32 @@ class _Producer(NamedTuple):
 
 
 class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
-    """A plain class: it works in this process, or as a Ray actor.
+    """Steps envs with a policy, and returns their steps as batches. It works in this process, or as a Ray actor.
 
-    `env` is a Gymnasium id or a callable that returns an Env, a VectorEnv or a PettingZoo env. `policy` is an
-    instance, of which the worker takes a copy, or a class or factory. `num_envs` is 1, or a VectorEnv's own size.
-    `recorder` is a callable that takes `worker_index=` and returns a Recorder. `assignment` is for a WorkerSet.
+    ```python
+    with RolloutWorker("CartPole-v1", MLPPolicy, num_envs=4, seed=0) as worker:
+        batch = worker.sample()
+    ```
+
+    It also takes these options of `WorkerSet`: `policy_config`, `observation_space`, `action_space`, `info_keys`,
+    `use_action_mask` and, for a PettingZoo env, `policies`, `policy_mapping_fn`, `policies_to_train`,
+    `policy_map_capacity`, `deliver_frozen`, `keep_agents_together` and `include_state`.
+
+    Args:
+        env: A Gymnasium id, or a callable that returns a new Env, VectorEnv or PettingZoo env.
+        policy: A class, factory or `PolicySpec`, or an instance, of which the worker takes a copy. By default it is
+            `RandomPolicy`.
+        num_envs: How many envs it steps: by default 1, or a VectorEnv's own size.
+        rollout_fragment_length: The steps in an unroll.
+        seed: Makes the envs, the policy and the episode ids repeatable.
+        worker_index: Workers of one seed and different indices get different random numbers and episode ids.
+        recorder: A callable that takes `worker_index=` and returns a `Recorder`. The worker writes each batch to it,
+            and closes it.
+        assignment: Internal: the worker's place in a `WorkerSet`.
+
+    Attributes:
+        num_envs: How many envs it steps.
+        weights_version: What new rows get as their `weights_version`: 0, until `set_weights` gives another.
     """
 
     @overload
@@ -173,10 +194,15 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     @property
     def policy(self) -> Any:
-        """The worker's own copy of a single-agent env's policy."""
+        """The worker's own copy of a single-agent env's policy. For a PettingZoo env, use `get_policy`."""
         return self._policies.trained.get(DEFAULT_POLICY_ID)
 
     def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Any:
+        """The worker's own copy of a policy. A single-agent worker gives its one policy, whatever the id.
+
+        Raises:
+            OptionError: The league has no such policy.
+        """
         return self._policies.policy(policy_id)
 
     def sample(
@@ -188,11 +214,25 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         random_actions: bool = False,
         force_reset: bool = False,
     ) -> BatchT:
-        """Returns a fragment: a SampleBatch of whole unrolls, or a MultiAgentBatch.
+        """Steps the envs, and returns a `SampleBatch`, or a `MultiAgentBatch` for a PettingZoo env.
 
-        `num_timesteps` asks for at least that many steps, shared among the envs. `num_episodes` asks for exactly
-        that many whole episodes, as a flat batch; each env plays its share, so short episodes are not favoured.
-        `explore=False` also freezes the connectors. `force_reset` gives up the episodes under way.
+        By default that is one fragment: unrolls of `rollout_fragment_length` steps, about one for each env. Episodes go
+        on from one call to the next. They are given up after an exception, and when `explore` or `random_actions`
+        changes while rows are left over from the last call.
+
+        Args:
+            num_timesteps: Asks for at least that many steps, shared among the envs, in unrolls of whatever length fits.
+            num_episodes: Asks for exactly that many new, whole episodes, as a flat batch. Each env plays its share, so
+                short episodes are not favoured. It does not return if one of them never ends.
+            explore: False asks the policy for its likeliest actions, and freezes the connectors' statistics.
+            random_actions: Draws the actions uniformly, within any mask. The policy still runs, for its state and
+                extras.
+            force_reset: First gives up the episodes under way.
+
+        Raises:
+            OptionError: Both `num_timesteps` and `num_episodes` are given.
+            BatchError: What the env or the policy returns does not fit its space, or its own earlier values.
+            ClosedError: The worker is closed.
         """
         if self._closed:
             raise ClosedError("This worker is closed.")
@@ -236,28 +276,34 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         return whole_episodes(fragments, wanted)
 
     def get_weights(self) -> Nest:
-        """The policy's weights; for a multi-agent env, those of each trained policy by its id."""
+        """The policy's weights; for a PettingZoo env, a dict with those of each trained policy by its id."""
         return self._policies.get_weights()
 
     def set_weights(self, weights: Nest, version: int | None = None) -> None:
-        """Takes what `get_weights` gives. Rows from now on are stamped with `version`, if there is one."""
+        """Loads weights into the worker's policies.
+
+        Args:
+            weights: As `get_weights` gives them. For a PettingZoo env, the dict may name any of the policies.
+            version: The `weights_version` of the steps that are taken from now on. By default it stays as it is.
+        """
         self._policies.set_weights(weights)
         if version is not None:
             self.weights_version = whole_number("version", version, 0)
 
     def close(self) -> None:
+        """Closes the recorder, the worker's copies of the policies, and the envs. It may be called again."""
         self._closed = True
         self._missing_keys.close()
         with entered(self._context):
             self._cleanup.close()
 
     def ask_envs(self, request: EnvRequest) -> list[object]:
-        """For a WorkerSet. Users call its `call`, `get_attr` and `set_attr`."""
+        """Internal: serves a `WorkerSet`'s `call`, `get_attr` and `set_attr`."""
         with entered(self._context):
             return self._access.serve(request)
 
     def apply_league_change(self, change: LeagueChange) -> None:
-        """For a WorkerSet. Users call its `add_policy`, `remove_policy` and the like."""
+        """Internal: serves a `WorkerSet`'s `add_policy`, `remove_policy` and the like."""
         try:
             with entered(self._context):
                 self._policies.apply(change)
@@ -267,11 +313,11 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             raise
 
     def policies_in_use(self) -> Collection[int]:
-        """For a WorkerSet."""
+        """Internal: tells a `WorkerSet` which policies it holds, removed ones too while an episode plays them."""
         return self._policies.in_use()
 
     def as_producer(self) -> Producer:
-        """For an aggregator."""
+        """Internal: the worker as an aggregator sees it."""
         return _Producer(self._begin, self._load, self._produce, self._release_older_than, self._wait_for_storage)
 
     def _begin(self, run: int, timestep: int) -> None:

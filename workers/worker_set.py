@@ -33,7 +33,7 @@ def _as_it_is_now(editor: LeagueEditor, mapping_fn: MappingFunction | None) -> P
 
 
 class BaseWorkerSet(Closing, FleetOwner[BatchT]):
-    """`headrace.WorkerSet`, less its keywords, which include those of a recorder."""
+    """All of `headrace.WorkerSet` but its constructor, which builds a recorder and so lives above this package."""
 
     def __init__(self, plan: WorkerPlan) -> None:
         self.num_envs_per_worker = plan.env_info.num_envs
@@ -58,52 +58,98 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
 
     @classmethod
     def from_plan(cls, plan: WorkerPlan) -> Self:
-        """For `sample_stream`, which holds its own options against the plan before anything runs."""
+        """Internal: lets `sample_stream` check its own options against the plan before any worker starts."""
         workers = cls.__new__(cls)
         BaseWorkerSet.__init__(workers, plan)
         return workers
 
     def as_fleet(self) -> BaseFleet:
-        """For an aggregator."""
+        """Internal: the workers as an aggregator sees them."""
         self._check_open()
         return self._fleet
 
     def local_worker(self) -> LocalWorker[BatchT]:
-        """The source of the weights. Its `sample()` evaluates them in this process."""
+        """The learner's side of the set, which holds the policies whose weights are broadcast. It steps no env.
+
+        - `policy` is a single-agent env's policy: the instance that was given, or the one made from the class.
+        - `policy_ids` and `get_policy(policy_id)` give the policies of a league, frozen ones too.
+        - `get_weights()` and `set_weights(weights)` read and write their weights, by policy id for a PettingZoo env.
+        - `sample(...)` takes the arguments of `RolloutWorker.sample`, and plays the current weights on envs of its own
+          in this process. Nothing of that reaches the stream.
+        """
         return self._local
 
     def remote_workers(self) -> list[Actor]:
-        """The actors as they are now: one that was replaced is gone from the list."""
+        """The workers' Ray actors, in the order of their indices. It is empty with `num_workers=0`, or once closed.
+
+        A replacement takes the place of a worker that failed, so ask again instead of keeping the list. After this
+        call, a set that is dropped without `close()` keeps its actors until the program ends.
+        """
         self._lifetime.check_process()
         self._lifetime.stop_watching()  # From now on they may be in use without this object.
         return self._fleet.members()
 
     def inference_servers(self) -> list[Actor]:
-        """With central inference, the servers' actors."""
+        """The inference servers' Ray actors as they are now. It is empty with local inference.
+
+        Each is a `RayInferenceWorkerSet`, so `stats.remote()` and `save.remote(path)` work on it.
+        """
         self._lifetime.check_process()
         return self._local.central_inference.servers() if self._local.central_inference else []
 
     def resize(self, num_workers: int) -> None:
-        """Adds workers, or stops the newest. An aggregator that reads from this set follows at once."""
+        """Starts more workers, or stops those with the highest indices. An aggregator that reads this set follows.
+
+        It waits for the stopped workers to close, but not for new ones to start.
+
+        Args:
+            num_workers: How many there are to be, at least 1.
+
+        Raises:
+            OptionError: The set was made with `num_workers=0`.
+            ResourceError: The cluster has no room for the new workers, and `wait_for_resources` is off.
+        """
         self.as_fleet().resize(whole_number("num_workers", num_workers))
 
     def call(self, name: str, /, *args: object, **kwargs: object) -> list[Any]:
-        """Calls a method of every env, between two fragments, and lists the results in the order of worker and env.
+        """Calls a method of every env, between two fragments.
 
-        It sees through wrappers, and a native vector env counts as one. An env's exception is raised here, and the
-        stream goes on. After the aggregator's `sample_timeout_s` it raises SampleTimeoutError.
+        It sees through wrappers. A native vector env counts as one env, and so does a vector wrapper for an attribute
+        that only it has. An env's exception is raised here, and the stream goes on. A worker that starts later does not
+        get the call.
+
+        Args:
+            name: The method, other than `reset`, `step` and `close`. An attribute that is not callable is returned.
+            *args: Each env gets its own copy of them.
+            **kwargs: The same, for keywords.
+
+        Returns:
+            A copy of each env's result, in the order of worker and then of env.
+
+        Raises:
+            SampleTimeoutError: A worker gave no answer within the aggregator's `sample_timeout_s`.
+            WorkerError: A worker is dead, and no aggregator is running that would replace it.
         """
         check_name(name)
         return self.as_fleet().ask_envs(Call(name, args, kwargs))
 
     def get_attr(self, name: str) -> list[Any]:
-        """As `call`, and as in Gymnasium an attribute that is callable is called."""
+        """Reads an attribute of every env. It is `call(name)`, so as in Gymnasium a callable one is called."""
         return self.call(name)
 
     def set_attr(self, name: str, value: object) -> None:
-        """Gives every env a copy of `value`, or its own entry of a list or tuple. Otherwise it is like `call`.
+        """Sets an attribute of every env, between two fragments. It finds the envs, and fails, as `call` does.
 
-        Every later worker gets it too, before its first reset. Rows that are already on their way do not change.
+        Every later worker gets the setting too, before its first reset, and so does evaluation. Rows that are already
+        on their way do not change. If an env had no such attribute, it is made, and a warning is logged.
+
+        Args:
+            name: The attribute.
+            value: Each env gets a copy of it. A list or tuple holds one value for each env, in the order of `call`'s
+                results; workers that are added later take those values in turn.
+
+        Raises:
+            OptionError: A list or tuple does not have one value for each env.
         """
         check_name(name)
         fleet = self.as_fleet()
@@ -118,9 +164,19 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         train: bool = False,
         policy_mapping_fn: MappingFunction | None = None,
     ) -> None:
-        """Gives every worker one more policy: by default a frozen snapshot of `policy` as it is now.
+        """Adds a policy to the league of a PettingZoo env, on the learner and on every worker.
 
-        The mapping function goes with it, so a StrategySpec that it returns may have grown to include the policy.
+        Args:
+            policy_id: An id that no policy of the league has.
+            policy: An instance, class, factory or `PolicySpec`.
+            train: Whether its weights are broadcast. If so, an instance is their source. By default the league keeps a
+                frozen copy of `policy` as it is now.
+            policy_mapping_fn: Replaces the mapping in the same step. Without it the present function is sent again, so
+                a `StrategySpec` that it returns may have grown to include the policy.
+
+        Raises:
+            OptionError: The env has one agent, the id is taken, or the mapping names a policy that is missing or that
+                does not fit its agent's spaces.
         """
         validate_policy_id(policy_id)
         editor, train = self._editor("add_policy"), flag("train", train)
@@ -132,11 +188,17 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         self._fleet.change_league(checked_mapping, partial(editor.add, policy_id, policy, train))
 
     def remove_policy(self, policy_id: str, *, policy_mapping_fn: MappingFunction | None = None) -> None:
-        """Takes a policy out of the league, frees its memory and its file, and frees its id.
+        """Takes a policy out of the league, and frees its memory, its file and its id.
 
-        The mapping function goes with it, and must no longer name it. Episodes under way are played to their end, and
-        their results are complete. But no later batch holds a row of the policy, fresh or replayed, nor a team that
-        has one. Those that were on their way count as dropped.
+        Episodes under way are played to their end, and their results are complete. But no later batch holds a row of
+        the policy, fresh or replayed, nor a team that has one. Rows that were on their way count as dropped.
+
+        Args:
+            policy_id: The policy, trained or frozen.
+            policy_mapping_fn: Replaces the mapping in the same step. Without it the present function is sent again.
+
+        Raises:
+            OptionError: The env has one agent, there is no such policy, or the mapping still names it.
         """
         editor = self._editor("remove_policy")
 
@@ -152,6 +214,9 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         The weights of one that is unfrozen come from the object that was trained before, else from the instance that
         was given for it and for no other policy, else from the league's own copy. `local_worker().get_policy` gives it.
         With `deliver_frozen=False`, the rows of a policy that is frozen leave the stream as at `remove_policy`.
+
+        Raises:
+            OptionError: The env has one agent, an id is unknown, or `deliver_frozen=False` and `policy_ids` is empty.
         """
         editor = self._editor("set_policies_to_train")
         with self._fleet.lock:
@@ -159,7 +224,15 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         self._fleet.change_league(lambda: None, lambda mapping: editor.set_trained(policy_ids), changing)
 
     def set_policy_mapping_fn(self, policy_mapping_fn: MappingFunction) -> None:
-        """Decides who plays in the episodes that begin from now on."""
+        """Decides who plays in the episodes that begin from now on.
+
+        Args:
+            policy_mapping_fn: Takes `(agent)` or `(agent, eps_id)`, and returns a policy id or a `StrategySpec`.
+
+        Raises:
+            OptionError: The env has one agent, or the function names a policy that is missing or that does not fit its
+                agent's spaces.
+        """
         editor, mapping = self._editor("set_policy_mapping_fn"), PolicyMapping(policy_mapping_fn)
 
         def checked_mapping() -> PolicyMapping:
@@ -169,9 +242,15 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         self._fleet.change_league(checked_mapping)
 
     def save_policies(self, path: str | os.PathLike[str], *, specs: Mapping[str, PolicySpec] | None = None) -> None:
-        """Writes the whole league as it is now, as `headrace.save_policies` would: trained policies and frozen ones.
+        """Writes the whole league as it is now, trained and frozen policies, for `load_policies_from_checkpoint`.
 
-        `specs` is for policies that don't know their own. That of a policy also serves for the snapshots taken of it.
+        Args:
+            path: The checkpoint's folder. A checkpoint that is there stays whole until the new one is.
+            specs: By policy id, for policies that don't know their own spec. That of a policy also serves for the
+                snapshots that were taken of it.
+
+        Raises:
+            OptionError: The env has one agent. Use `headrace.save_policies` for its policy.
         """
         editor = self._editor("save_policies")
         with self._fleet.lock:
@@ -181,8 +260,15 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         """Gives the connectors of all ranks the same statistics, from the steps of them all.
 
         Every rank must call it at the same point of its loop, as it does its all-reduce of gradients. It makes exactly
-        one collective call, and no other method makes any. `all_gather(x)` returns the list of all ranks' `x`. By
-        default it is that of `torch.distributed`; with one learner, nothing is then done.
+        one collective call, and no other method makes any. Workers get the statistics with the next broadcast.
+
+        Args:
+            all_gather: Takes this rank's object, and returns the list of all ranks' objects. By default it is that of
+                `torch.distributed`; with one learner, nothing is then done.
+
+        Raises:
+            OptionError: The ranks are not 0 to n - 1, they train different policies with connectors, or there is no
+                `all_gather` and `torch.distributed` is not initialised.
         """
         self._check_open()
         if all_gather is None and self._is_alone:
@@ -204,6 +290,10 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
             raise ClosedError("This WorkerSet is closed.")
 
     def close(self) -> None:
-        """Stops the workers, and Ray if this set started it."""
+        """Closes the workers and their envs, finishes their recordings, and stops Ray if this set started it.
+
+        Evaluations that are not done fail with `ClosedError`. A policy instance that you gave stays open. It may be
+        called again.
+        """
         self._closed = True
         self._lifetime.close()

@@ -28,11 +28,23 @@ class UnknownStrategyError(HeadraceError, LookupError):
 
 @dataclass
 class DataFrame:
-    """One agent's rows, one for each of its envs. `identifier` names the agent.
+    """One agent's request to a `RayInferenceWorkerSet`, or the answer to it, with a row for each of its envs.
 
-    In `data`: `obs`; optionally `terminateds` and `truncateds` (the rows whose `obs` opens a new episode),
-    `action_mask`, `info`, and the `state` and `policy_id` of the last answer. In `meta_data`: `env_num` and
-    `evaluate`. An answer's `data` has `actions`, `state`, `policy_id`, `weights_version` and the policy's extras.
+    The `data` of a request holds `obs`, as any connectors give it. It may also hold:
+
+    - `action_mask` and `info`;
+    - the `state` and `policy_id` of the last answer. Without them, each row gets the initial state and draws a member;
+    - `terminateds`, `truncateds` or `dones`, to flag the rows whose `obs` opens a new episode. Those get the initial
+      state and draw a new member.
+
+    The `data` of an answer holds `actions`, `state`, `policy_id`, `weights_version` and the policy's extras. `logits`
+    of one discrete choice come masked, with their softmax as `action_probs`.
+
+    Attributes:
+        identifier: The agent.
+        data: Arrays, or nests of arrays, whose first axis is the env.
+        meta_data: `env_num` is the number of rows, by default that of `obs`. A true `evaluate` asks for the likeliest
+            actions. The answer carries the request's `meta_data`, other keys included.
     """
 
     identifier: Agent

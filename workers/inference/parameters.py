@@ -20,7 +20,10 @@ class VersionedWeights(NamedTuple):
 
 
 class ParameterServer:
-    """Thread-safe. Use it in process, or as an actor: `ray.remote(ParameterServer).remote()`."""
+    """Holds the newest weights of each member of each strategy, for a `RayInferenceWorkerSet` to read.
+
+    It is thread-safe. Use it in this process, or as an actor: `ray.remote(ParameterServer).remote()`.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -30,9 +33,18 @@ class ParameterServer:
     def set_weights(
         self, spec_id: str, policy_id: str, weights: Nest, version: int | None = None, *, connector_state: Nest = None
     ) -> int:
-        """Keeps a copy as `version`, by default the next one (the first is 0), and returns that version.
+        """Keeps a copy of a policy's weights in place of the last, and returns their version.
 
-        `connector_state` is kept only so that a server's `save` can store it with the policy.
+        Args:
+            spec_id: The `id` of the policy's `StrategySpec`.
+            policy_id: The member of that strategy. Each member has its own versions.
+            weights: What the policy's `set_weights` takes.
+            version: By default the next one, where the first is 0.
+            connector_state: The statistics of the policy's connectors, which replace any earlier ones. They are kept
+                only so that a server's `save` can store them with the policy.
+
+        Raises:
+            OptionError: `version` is not above the one that is held.
         """
         snapshot = copy.deepcopy(weights)
         with self._lock:
@@ -45,18 +57,25 @@ class ParameterServer:
         return version
 
     def get_weights(self, spec_id: str, policy_id: str, newer_than: int | None = None) -> VersionedWeights | None:
-        """`(version, weights)`, or None if the newest version is no newer than `newer_than`. Don't write to them."""
+        """The named tuple `(version, weights)`, or None if that version is not above `newer_than`.
+
+        The weights are the server's own copy, so do not write to them.
+
+        Raises:
+            LookupError: No weights were ever set for this policy. It is a `HeadraceError` too.
+        """
         held = self._weights.get((spec_id, policy_id))
         if held is None:
             raise NoWeightsError(f"No weights are published for policy {policy_id!r} of spec {spec_id!r}.")
         return held if newer_than is None or held.version > newer_than else None
 
     def get_connector_state(self, spec_id: str, policy_id: str) -> Nest:
+        """The `connector_state` that came with the policy's newest weights, or None."""
         return self._connector_states.get((spec_id, policy_id))
 
 
 def ask(server: object, method: str, *args: object, timeout_s: float) -> Any:
-    """Calls a ParameterServer, whether it is in this process or an actor."""
+    """Calls a method of a ParameterServer or of a stream's ServerManager, in this process or as an actor."""
     target = getattr(server, method)
     if not hasattr(target, "remote"):
         return target(*args)

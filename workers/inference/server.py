@@ -33,12 +33,28 @@ _PHASES = ("check_s", "queue_s", "weights_s", "forward_s")
 
 
 class RayInferenceWorkerSet(Closing):
-    """Serves `governed_agents` (any agent, if None), in this process or as an actor: see `as_remote`.
+    """An inference server, which joins the calls of many threads into one forward pass for each policy.
 
-    It keeps nothing of an episode: the recurrent state and the member travel with each request. Calls from different
-    threads share forward passes of up to `max_batch_size` rows, for which the first waits `max_wait_s` at most, or
-    until `num_callers` have come. By default that is as long as the last pass took, within 5 to 50 ms. Before each
-    pass it asks the parameter server for newer weights.
+    It works in this process, or as an actor: see `as_remote`. It keeps nothing of an episode, since the recurrent state
+    and the strategy's member travel with each request. Before each pass it asks the parameter server for newer weights.
+    A stream with `inference="central"` starts its own servers.
+
+    Args:
+        agent_id: The server's name, for error messages.
+        observation_space: For strategies whose `policy_spec` has none. It counts only together with `action_space`.
+        action_space: The same, for the actions.
+        parameter_server: A `ParameterServer`, or its actor.
+        governed_agents: The agents that it serves, or None for any.
+        device: The policies' `config["device"]`, such as `"cuda"`.
+        max_batch_size: The most rows in a pass. A call is never split, so a larger one runs alone.
+        max_wait_s: How long a pass waits for more calls. By default it is as long as the last pass took, within 5 to
+            50 ms.
+        num_callers: A pass starts as soon as this many calls have come. Give 1 for a lone caller, who otherwise waits
+            at each call.
+        max_queued_requests: How many calls may be queued. Further ones wait for room.
+        capacity: How many members stay in memory. The others go to disk, as in a `PolicyMap`.
+        timeout_s: The longest wait for room in the queue, for an answer, and for the parameter server.
+        seed: For drawing members and actions.
     """
 
     _inbox: Inbox[list[Piece]] | None = None
@@ -89,7 +105,11 @@ class RayInferenceWorkerSet(Closing):
 
     @classmethod
     def as_remote(cls, **actor_options: object) -> Any:
-        """The actor class. It takes calls side by side, as it must if they are to share a pass."""
+        """The actor class: `RayInferenceWorkerSet.as_remote(num_gpus=1).remote(...)`.
+
+        `actor_options` are those of `ray.remote`, with `max_concurrency=64` by default. A plain `ray.remote` of this
+        class takes one call at a time, so its calls never share a pass.
+        """
         import ray
 
         options: dict[str, Any] = {"max_concurrency": 64} | actor_options
@@ -98,9 +118,23 @@ class RayInferenceWorkerSet(Closing):
     def compute_action(
         self, dataframes: Sequence[DataFrame], runtime_config: Mapping[str, Any] | None = None
     ) -> list[DataFrame]:
-        """Answers each frame, in order. `runtime_config["strategy_specs"]` maps agents to their StrategySpecs.
+        """Computes the actions for each frame. It is thread-safe, and an error fails this call alone.
 
-        An agent's strategy is remembered, so later calls may leave it out.
+        Args:
+            dataframes: The requests. `DataFrame` says what they and the answers hold.
+            runtime_config: Its `"strategy_specs"` maps agents to `StrategySpec`s that have a `policy_spec`. An agent's
+                strategy is remembered, so later calls may leave it out. A strategy may gain members and change their
+                probabilities, but one with another `policy_spec` needs another `id`.
+
+        Returns:
+            An answer for each frame, in order, with its `identifier` and `meta_data`.
+
+        Raises:
+            BatchError: A frame is malformed, or the policy raised an error on it.
+            OptionError: An agent is not among `governed_agents`.
+            LookupError: An agent has no strategy, or a member that it drew has no weights on the parameter server.
+            ResourceError: A wait took over `timeout_s`, or the parameter server is dead.
+            ClosedError: The server is shut down.
         """
         if not isinstance(dataframes, Sequence) or not all(isinstance(frame, DataFrame) for frame in dataframes):
             raise OptionTypeError("dataframes must be a list of DataFrames.")
@@ -189,13 +223,29 @@ class RayInferenceWorkerSet(Closing):
             raise
 
     def stats(self) -> dict[str, float]:
-        """Counts, rows a forward pass, and the seconds spent in each phase."""
+        """Totals since the server started.
+
+        - `num_requests` are the calls that reached a pass, and `num_errors` those that failed, at any stage.
+        - `num_rows` and `num_forward_passes` count what was computed. `batch_size_mean` and `batch_size_max` are the
+          rows in a pass.
+        - `num_weight_loads` is how often a member took new weights.
+        - `check_s`, `queue_s`, `weights_s` and `forward_s` are the seconds spent on checking frames, in the queue
+          (added up over the calls), on fetching and loading weights, and in passes.
+        """
         with self._counting:
             mean = self._stats["num_rows"] / max(self._stats["num_forward_passes"], 1)
             return {**self._stats, "batch_size_mean": mean, "num_weight_loads": self._policies.num_loads}
 
     def save(self, model_dir: str | os.PathLike[str]) -> None:
-        """Writes the members of all strategies that it was told, on their newest weights, as a checkpoint."""
+        """Writes the members, on their newest weights, to the folder `model_dir` for `load_policies_from_checkpoint`.
+
+        They are all that have played, and all others of the agents' present strategies that have weights. Where two
+        strategies share a member's id, the one that was built later is stored as `"<strategy id>.<policy id>"`. No
+        pass runs meanwhile.
+
+        Raises:
+            ClosedError: The server is shut down.
+        """
         with self._computing:
             if self._batcher.closed:
                 raise ClosedError("The inference server is shut down.")
@@ -206,10 +256,11 @@ class RayInferenceWorkerSet(Closing):
         return list(self._strategies.values())
 
     def shutdown(self) -> None:
-        """Fails the calls that are waiting, and any later ones."""
+        """Closes the policies, and fails waiting and later calls with `ClosedError`. It may be called again."""
         self._batcher.close()
         self._policies.close()
         self._caller = None
 
     def close(self) -> None:
+        """The same as `shutdown`. Leaving a `with` block calls it."""
         self.shutdown()
