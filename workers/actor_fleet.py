@@ -20,7 +20,7 @@ from headrace.core.errors import OptionTypeError, SampleTimeoutError, WorkerErro
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FleetListener
 from headrace.core.interrupts import held
 from headrace.policies import building
-from headrace.workers.env_access import EnvRequest, Setting
+from headrace.workers.env_access import Call, EnvRequest
 from headrace.workers.fleet import BaseFleet
 from headrace.workers.inference.central import CentralInference
 from headrace.workers.inference.departures import Departures
@@ -156,8 +156,8 @@ class ActorFleet(BaseFleet):
             with self.lock:
                 awaited = {index: one for index, one in enumerate(self._members, 1) if one not in answers}
                 late = time.monotonic() > deadline
-                if isinstance(request, Setting) and (late or not awaited):  # A slow worker will still get it.
-                    self._local.remember(request)
+                if not isinstance(request, Call) and (late or not awaited):  # A slow worker will still get it.
+                    self._local.follow(request)
                 if not awaited:
                     return [answer for member in self._members for answer in answers[member]]
             if late:

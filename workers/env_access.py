@@ -2,15 +2,18 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple, NoReturn, TypeAlias
 
+import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.workers.envs import MultiAgentEnv, Vector
 
-_OURS = ("reset", "step", "close")
+_WORKERS_OWN = ("reset", "step", "close")
 _ABSENT = object()
 
 
@@ -25,6 +28,8 @@ class Setting(NamedTuple):
     value: object
     """A list or tuple has an entry for each env of `num_workers` workers."""
     num_workers: int
+    serial: int
+    """No other setting of the WorkerSet has it."""
 
     def share(self, worker_index: int, num_envs: int) -> Sequence[object]:
         """A worker beyond those gets the share of an earlier one, in turn."""
@@ -39,13 +44,20 @@ class Setting(NamedTuple):
         return self.value[first : first + num_envs]
 
 
-EnvRequest: TypeAlias = Call | Setting
+class Undo(NamedTuple):
+    """Takes back the Setting of this name and serial, from those envs that accepted it."""
+
+    name: str
+    serial: int
+
+
+EnvRequest: TypeAlias = Call | Setting | Undo
 
 
 def check_name(name: object) -> None:
     if not isinstance(name, str):
         raise OptionTypeError(f"name must be that of an env's attribute, not {name!r}.")
-    if name in _OURS:
+    if name in _WORKERS_OWN:
         raise OptionError(f"Only the worker may use an env's {name}(), or its rows would no longer follow each other.")
 
 
@@ -54,36 +66,53 @@ class EnvAccess:
 
     def __init__(self, made: Vector | list[MultiAgentEnv], worker_index: int) -> None:
         inner = made if isinstance(made, list) else made.unwrapped
-        self._elsewhere = inner if isinstance(inner, AsyncVectorEnv) else None
+        self._async = inner if isinstance(inner, AsyncVectorEnv) else None
         listed = inner.envs if isinstance(inner, SyncVectorEnv) else inner if isinstance(inner, list) else [made]
         self._envs: list[object] = list(listed)
-        self._around = list(_layers(made))[:-1] if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else []
+        self._vector_wrappers = list(_layers(made))[:-1] if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else []
         self._worker_index = worker_index
+        self._undoing: dict[str, tuple[int, ExitStack]] = {}
+        """For each attribute, the serial of its last setting, and what takes that back."""
 
     def serve(self, request: EnvRequest) -> list[object]:
         """What each env answers. To a setting, that is whether it had such an attribute."""
+        if isinstance(request, Undo):
+            serial, undoing = self._undoing.pop(request.name, (None, ExitStack()))
+            if serial == request.serial:
+                undoing.close()
+            return []
         holders = self._vector_wrapper_with(request.name)
-        if self._elsewhere and not holders:
-            return self._serve_elsewhere(self._elsewhere, request)
+        if self._async and not holders:
+            return self._serve_async(self._async, request)
         holders = holders or [_holder(env, request.name) for env in self._envs]
         if isinstance(request, Call):
             return [_call(getattr(holder, request.name), request) for holder in holders]
         had: list[object] = [_has(holder, request.name) for holder in holders]
-        for holder, value in zip(holders, request.share(self._worker_index, len(holders)), strict=True):
+        values, undoing = request.share(self._worker_index, len(holders)), self._new_undoing(request)
+        for holder, value in zip(holders, values, strict=True):
+            restore = _restorer(holder, request.name)
             setattr(holder, request.name, copy.deepcopy(value))
+            undoing.callback(restore)
         return had
+
+    def _new_undoing(self, setting: Setting) -> ExitStack:
+        self._undoing[setting.name] = setting.serial, (undoing := ExitStack())
+        return undoing
 
     def _vector_wrapper_with(self, name: str) -> list[object]:
         """The outermost, and only for what the envs lack: every vector wrapper has `render` and `spec` too."""
-        found = [layer for layer in self._around if _has(layer, name)][:1]
-        if found and self._elsewhere:
-            return [] if any(self._elsewhere.call("has_wrapper_attr", name)) else found
+        found = [layer for layer in self._vector_wrappers if _has(layer, name)][:1]
+        if found and self._async:
+            return [] if any(self._async.call("has_wrapper_attr", name)) else found
         return [] if found and any(_has(_holder(env, name), name) for env in self._envs) else found
 
-    def _serve_elsewhere(self, vector: AsyncVectorEnv, request: EnvRequest) -> list[object]:
+    def _serve_async(self, vector: AsyncVectorEnv, request: Call | Setting) -> list[object]:
         had = list(vector.call("has_wrapper_attr", request.name))
         if isinstance(request, Setting):
-            vector.set_attr(request.name, list(request.share(self._worker_index, vector.num_envs)))
+            values = list(request.share(self._worker_index, vector.num_envs))
+            # The earlier values are not fetched, since one that cannot be pickled would end its env's process.
+            self._new_undoing(request).callback(_cannot_restore, "they are in an AsyncVectorEnv")
+            vector.set_attr(request.name, values)
             return had
         if not all(had):  # Asking would end the env's process.
             raise AttributeError(f"The env has no attribute {request.name!r}.")
@@ -93,6 +122,21 @@ class EnvAccess:
 def _call(found: object, call: Call) -> object:
     args, kwargs = copy.deepcopy((call.args, call.kwargs))
     return copy.deepcopy(found(*args, **kwargs) if callable(found) else found)
+
+
+def _restorer(holder: object, name: str) -> Callable[[], object]:
+    """What gives the attribute its present value again, or removes it if there is none."""
+    try:
+        value = getattr(holder, name)
+    except Exception as error:  # A property may have a setter that works, and a getter that does not yet.
+        return partial(_cannot_restore, repr(error)) if _has(holder, name) else partial(delattr, holder, name)
+    if isinstance(value, np.ndarray | list | dict) and isinstance(inspect.getattr_static(holder, name, None), property):
+        value = copy.copy(value)  # The setter may write into it.
+    return partial(setattr, holder, name, value)
+
+
+def _cannot_restore(reason: str) -> NoReturn:
+    raise OptionError(f"The envs' earlier values could not be read: {reason}.")
 
 
 def _has(layer: object, name: str) -> bool:

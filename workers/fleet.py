@@ -11,7 +11,7 @@ from headrace.core.episodes import Episode
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import DEFAULT_SAMPLE_TIMEOUT_S, Actor, Batch, Evaluation, FleetListener
 from headrace.core.interrupts import held
-from headrace.workers.env_access import EnvRequest, Setting
+from headrace.workers.env_access import Call, EnvRequest
 from headrace.workers.local_worker import LocalWorker
 from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.plan import WorkerPlan
@@ -175,8 +175,8 @@ class InlineFleet(BaseFleet):
 
     def ask_envs(self, request: EnvRequest) -> list[object]:
         answers = self._worker.ask_envs(request)
-        if isinstance(request, Setting):
-            self._local.remember(request)
+        if not isinstance(request, Call):
+            self._local.follow(request)
         return answers
 
     def resize(self, num_workers: int) -> None:

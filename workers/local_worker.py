@@ -12,7 +12,7 @@ from headrace.core.nest import Nest
 from headrace.policies import building
 from headrace.policies.spec import PolicySpec, on_cpu
 from headrace.workers.connector_sync import ConnectorSync
-from headrace.workers.env_access import Setting
+from headrace.workers.env_access import Setting, Undo
 from headrace.workers.identity import Identity
 from headrace.workers.multi_agent.editor import LeagueEditor
 from headrace.workers.multi_agent.league import League
@@ -170,12 +170,13 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         """What a worker that acts for itself loads."""
         return self.policy_set.weight_parts(self.get_weights()) | self.policy_set.connector_parts()
 
-    def remember(self, setting: Setting) -> None:
-        """For every later worker, in the order in which the attributes were last set."""
-        others = [other for other in self.assignment.settings if other.name != setting.name]
-        self.assignment = self.assignment._replace(settings=[*others, setting])
+    def follow(self, change: Setting | Undo) -> None:
+        """Does to its own envs what was done to the workers', and keeps a setting for every later worker."""
         if self._evaluator:
-            self._evaluator.ask_envs(setting)
+            self._evaluator.ask_envs(change)
+        if isinstance(change, Setting):
+            others = [other for other in self.assignment.settings if other.name != change.name]
+            self.assignment = self.assignment._replace(settings=[*others, change])
 
     def prepare_broadcast(self, version: int, timeout_s: float | None) -> Mapping[PartKey, Nest]:
         if self.central_inference is None:

@@ -1,6 +1,7 @@
 """A set of rollout workers that can grow, shrink and take on policies."""
 
 import copy
+import itertools
 import logging
 import os
 from collections.abc import Collection, Mapping
@@ -11,14 +12,14 @@ from typing import Any, Self
 from headrace.cluster.environment import import_ray
 from headrace.core.checks import flag, whole_number
 from headrace.core.closing import Closing
-from headrace.core.errors import ClosedError, OptionError
+from headrace.core.errors import ClosedError, OptionError, SampleTimeoutError
 from headrace.core.interfaces import Actor, BatchT, FleetOwner
 from headrace.core.interrupts import held
 from headrace.core.lifetime import Lifetime
 from headrace.policies.calling import validate_policy_id
 from headrace.policies.spec import PolicyLike, PolicySpec
 from headrace.workers.connector_sync import AllGather, gather_with_torch
-from headrace.workers.env_access import Call, Setting, check_name
+from headrace.workers.env_access import Call, Setting, Undo, check_name
 from headrace.workers.fleet import BaseFleet, InlineFleet
 from headrace.workers.local_worker import LocalWorker
 from headrace.workers.multi_agent.editor import LeagueEditor
@@ -39,6 +40,7 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         self.num_envs_per_worker = plan.env_info.num_envs
         self.rollout_fragment_length = plan.worker.rollout_fragment_length
         self._closed = False
+        self._setting_serials = itertools.count()
         self._fleet: BaseFleet
         with ExitStack() as cleanup:
             self._local: LocalWorker[BatchT] = cleanup.enter_context(closing(LocalWorker(plan)))
@@ -143,6 +145,10 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         Every later worker gets the setting too, before its first reset, and so does evaluation. Rows that are already
         on their way do not change. If an env had no such attribute, it is made, and a warning is logged.
 
+        If an env refuses its value, the others get their earlier values back before its exception is raised, though a
+        worker may have sampled in between. Where that fails, as it does in an `AsyncVectorEnv`, the exception has a
+        note that says so. After a `SampleTimeoutError` the setting stands, and reaches the slow worker later.
+
         Args:
             name: The attribute.
             value: Each env gets a copy of it. A list or tuple holds one value for each env, in the order of `call`'s
@@ -153,7 +159,18 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         """
         check_name(name)
         fleet = self.as_fleet()
-        if not all(fleet.ask_envs(Setting(name, copy.deepcopy(value), max(len(fleet.members()), 1)))):
+        setting = Setting(name, copy.deepcopy(value), max(len(fleet.members()), 1), next(self._setting_serials))
+        try:
+            had = fleet.ask_envs(setting)
+        except SampleTimeoutError:
+            raise  # The setting stands, since the slow worker will still get it.
+        except Exception as refusal:
+            try:
+                fleet.ask_envs(Undo(name, setting.serial))
+            except Exception as error:
+                refusal.add_note(f"Some envs may have kept the new {name!r}, since setting it back failed: {error!r}")
+            raise
+        if not all(had):
             logger.warning("set_attr made the attribute %r, which the env did not have. Is it misspelt?", name)
 
     def add_policy(

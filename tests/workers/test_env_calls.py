@@ -115,6 +115,71 @@ def test_an_envs_exception_comes_back_and_the_stream_goes_on(num_workers):
     assert_no_counted_step_repeats(batches)
 
 
+class Sloped(Course):
+    """Its setter writes into the array that its getter gives."""
+
+    def __init__(self):
+        super().__init__()
+        self._slope = np.zeros(2)
+
+    @property
+    def slope(self):
+        return self._slope
+
+    @slope.setter
+    def slope(self, slope):
+        if slope < 0:
+            raise ValueError("too steep")
+        self._slope[:] = slope
+
+
+def test_a_setting_that_one_env_refuses_is_taken_back_from_all(num_workers):
+    with sample_stream(Sloped, num_workers=num_workers, **SMALL) as stream:
+        workers, count = stream.workers, 2 * max(num_workers, 1)
+        workers.set_attr("level", 1)
+        for refusing in (0, count - 1):
+            values = [-1 if env == refusing else 7 for env in range(count)]
+            for name in ("level", "slope"):
+                with pytest.raises(ValueError, match=r"no such level|too steep"):
+                    workers.set_attr(name, values)
+            assert workers.get_attr("level") == [1] * count
+            assert not np.any(workers.get_attr("slope"))
+        with pytest.raises(HeadraceError, match="got 9"):
+            workers.set_attr("level", [3] * 9)
+        assert workers.get_attr("level") == [1] * count
+
+
+def test_a_setting_that_the_local_workers_env_refuses_is_taken_back_and_not_remembered():
+    class Strict(Course):
+        def __setattr__(self, name, value):
+            if name == "novelty" and not headrace.worker_context().worker_index:
+                raise ValueError("not here")
+            super().__setattr__(name, value)
+
+    with WorkerSet(Strict, num_workers=0) as workers:
+        workers.local_worker().sample()
+        with pytest.raises(ValueError, match="not here"):
+            workers.set_attr("novelty", 1)
+        with pytest.raises(AttributeError, match="novelty"):
+            workers.get_attr("novelty")
+        assert not workers.local_worker().assignment.settings
+
+
+def test_a_setting_that_cannot_be_taken_back_says_so_beside_the_refusal():
+    class Ratchet(Course):
+        @Course.level.setter
+        def level(self, level):
+            if level < self._level:
+                raise ValueError(f"{level} is a step back")
+            self._level = level
+
+    with WorkerSet(Ratchet, num_workers=0, num_envs_per_worker=3) as workers:
+        with pytest.raises(ValueError, match="-1 is a step back") as refusal:
+            workers.set_attr("level", [0, 5, -1])
+        assert "may have kept" in refusal.value.__notes__[-1]
+        assert workers.get_attr("level") == [0, 5, 0]
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_other_kinds_of_env_answer_too():
     with WorkerSet("CartPole-v1", num_workers=0, num_envs_per_worker=4) as workers:
