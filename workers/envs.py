@@ -6,6 +6,7 @@ import importlib.util
 import sys
 import warnings
 from collections.abc import Callable, Collection, Hashable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar, overload
@@ -20,6 +21,7 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics, TransformReward
 from headrace.core.checks import require
 from headrace.core.context import entered, worker_context
 from headrace.core.errors import OptionError, OptionTypeError
+from headrace.core.nest import Nest
 from headrace.policies.spaces import Space, is_text, leaf_spaces
 from headrace.workers.multi_agent.env_state import check_state
 
@@ -98,7 +100,7 @@ def make(given: EnvLike, num_envs: int | None, *, just_one: bool = False) -> Vec
     if isinstance(found, EnvSpec) and found.vector_entry_point is not None and not found.additional_wrappers:
         return _in_context(0, partial(_native, found, count))
     env: Callable[[], Any] = partial(gymnasium.make, found) if isinstance(found, str | EnvSpec) else found
-    first, others = _in_context(0, env), [partial(_in_context, index, env) for index in range(1, count)]
+    first = _in_context(0, env)
     if isinstance(first, VectorEnv):
         if num_envs not in (None, first.num_envs):
             first.close()
@@ -108,12 +110,22 @@ def make(given: EnvLike, num_envs: int | None, *, just_one: bool = False) -> Vec
             )
         _check_async(first)
         return first
-    if isinstance(first, gymnasium.Env):
-        return SyncVectorEnv([lambda: first, *others], copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
     pettingzoo = sys.modules.get("pettingzoo")
-    if pettingzoo and isinstance(first, pettingzoo.AECEnv | pettingzoo.ParallelEnv):
-        return [first, *(other() for other in others)]
-    raise OptionTypeError(f"env must return a Gymnasium Env or VectorEnv, or a PettingZoo env, not {first!r}.")
+    is_game = pettingzoo and isinstance(first, pettingzoo.AECEnv | pettingzoo.ParallelEnv)
+    if not (is_game or isinstance(first, gymnasium.Env)):
+        raise OptionTypeError(f"env must return a Gymnasium Env or VectorEnv, or a PettingZoo env, not {first!r}.")
+    copies = [first]
+    with ExitStack() as on_failure:
+        on_failure.callback(close, copies)
+        for index in range(1, count):
+            copies.append(_in_context(index, env))
+        made = _vector_of(copies) if isinstance(first, gymnasium.Env) else copies
+        on_failure.pop_all()
+    return made
+
+
+def _vector_of(copies: list[gymnasium.Env[Nest, Nest]]) -> Vector:
+    return SyncVectorEnv([iter(copies).__next__] * len(copies), copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
 
 
 def _in_context(env_index: int, make_one: Callable[[], _Made]) -> _Made:

@@ -286,9 +286,9 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             weights: As `get_weights` gives them. For a PettingZoo env, the dict may name any of the policies.
             version: The `weights_version` of the steps that are taken from now on. By default it stays as it is.
         """
+        version = self.weights_version if version is None else whole_number("version", version, 0)
         self._policies.set_weights(weights)
-        if version is not None:
-            self.weights_version = whole_number("version", version, 0)
+        self.weights_version = version
 
     def close(self) -> None:
         """Closes the recorder, the worker's copies of the policies, and the envs. It may be called again."""

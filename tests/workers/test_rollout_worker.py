@@ -9,7 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace import HeadraceError, MLPPolicy, RolloutWorker
+from headrace import HeadraceError, MLPPolicy, RolloutWorker, worker_context
 from headrace.testing import CountingEnv, CountingPolicy
 from tests.support import assert_same, parts
 
@@ -251,3 +251,28 @@ def test_a_mask_that_reset_lacks_is_not_ignored():
         pytest.raises(ValueError, match=r"action_mask.*reset"),
     ):
         worker.sample()
+
+
+def test_weights_with_a_bad_version_are_not_loaded_under_the_old_one():
+    with RolloutWorker(CountingEnv, CountingPolicy) as worker:
+        with pytest.raises(HeadraceError, match="version"):
+            worker.set_weights({"action": 1}, -1)
+        assert set(worker.sample()["actions"]) == {0}
+
+
+def test_when_one_env_cannot_be_made_the_earlier_ones_are_closed():
+    closed = []
+
+    class Licensed(CountingEnv):
+        def __init__(self):
+            super().__init__()
+            self.index = worker_context().env_index
+            if self.index == 2:
+                raise OSError("no licence is left")
+
+        def close(self):
+            closed.append(self.index)
+
+    with pytest.raises(OSError, match="no licence"):
+        RolloutWorker(Licensed, num_envs=3)
+    assert sorted(closed) == [0, 1]
