@@ -92,12 +92,13 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         return self._fleet.members()
 
     def inference_servers(self) -> list[Actor]:
-        """The inference servers' Ray actors as they are now. It is empty with local inference.
+        """The inference servers' Ray actors as they are now. It is empty with local inference, or once closed.
 
         Each is a `RayInferenceWorkerSet`, so `stats.remote()` and `save.remote(path)` work on it.
         """
         self._lifetime.check_process()
-        return self._local.central_inference.servers() if self._local.central_inference else []
+        central = self._local.central_inference
+        return central.servers() if central and not self._closed else []
 
     def resize(self, num_workers: int) -> None:
         """Starts more workers, or stops those with the highest indices. An aggregator that reads this set follows.

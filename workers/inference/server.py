@@ -165,7 +165,13 @@ class RayInferenceWorkerSet(Closing):
         if not isinstance(strategy, StrategySpec) or not (strategy.policy_spec and strategy.policy_spec.policy_class):
             raise OptionTypeError(f"Agent {agent!r} needs a StrategySpec whose policy_spec has a class: {strategy!r}.")
         if strategy.id not in self._examples:
-            spec = building.spec_for(strategy.policy_spec, None, self._spaces)
+            own = strategy.policy_spec
+            if self._spaces is None and (own.observation_space is None or own.action_space is None):
+                raise OptionError(
+                    f"The policy_spec of strategy {strategy.id!r} lacks a space. Give it both, or give the server both "
+                    "observation_space and action_space."
+                )
+            spec = building.spec_for(own, None, self._spaces)
             # Connectors run with the caller, so what comes is what they give.
             seen = connectors_for(spec)[1]
             self._examples[strategy.id] = ObsReader(seen), spec.action_space

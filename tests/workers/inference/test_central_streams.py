@@ -277,6 +277,12 @@ def test_a_closed_server_fails_its_callers(transport):
             ray.get(act(worker, 2), timeout=50)
 
 
+def test_a_closed_set_has_no_servers(ray_cluster):
+    with headrace.WorkerSet(CountingEnv, num_workers=1, inference="central", worker_start_timeout_s=30) as workers:
+        assert len(workers.inference_servers()) == 1
+    assert workers.inference_servers() == workers.remote_workers() == []
+
+
 def parameter_server(stream):
     return stream.workers.local_worker().central_inference._relay.actor
 

@@ -148,6 +148,12 @@ def test_weights_load_only_when_their_version_changed():
     assert [(a["actions"][0], a["weights_version"][0]) for a in answers] == [(1, 0)] * 3 + [(3, 1)] * 3
 
 
+@pytest.mark.parametrize("spaces", [(None, None), (OBS, None)])
+def test_a_strategy_without_spaces_needs_both_of_the_servers(spaces):
+    with serving(spaces=spaces) as server, pytest.raises(HeadraceError, match="strategy 's' lacks a space"):
+        ask(server, frame(1))
+
+
 def test_a_member_without_published_weights_is_an_error():
     with serving() as server, pytest.raises(HeadraceError, match="No weights are published for policy 'new'"):
         ask(server, frame(1), playing(members=["new"]))
