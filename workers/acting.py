@@ -35,14 +35,14 @@ def acting(caller: PolicyCaller, mode: ActingMode, action_space: Space, seed: Ca
         _, state, extras = caller.act(
             obs, state, explore=explore, action_mask=action_mask, timestep=timestep, info=info
         )
-        actions, _, odds = uniform.compute_actions(obs, (), action_mask=action_mask)
-        return actions, state, _with_odds(extras, odds) if "action_logp" in extras else extras
+        actions, _, logp = uniform.compute_actions(obs, (), action_mask=action_mask)
+        return actions, state, _with_logp(extras, logp) if "action_logp" in extras else extras
 
     return act
 
 
-def _with_odds(extras: Mapping[str, Nest], odds: Mapping[str, Nest]) -> Mapping[str, Nest]:
-    return ServedExtras(extras | dict(odds)) if isinstance(extras, ServedExtras) else {**extras, **odds}
+def _with_logp(extras: Mapping[str, Nest], logp: Mapping[str, Nest]) -> Mapping[str, Nest]:
+    return ServedExtras(extras | dict(logp)) if isinstance(extras, ServedExtras) else {**extras, **logp}
 
 
 def check_extras(extras: object, optional: Collection[str] = ()) -> None:

@@ -48,14 +48,13 @@ def _check_while_waiting() -> None:
 
 
 class ActorFleet(BaseFleet):
+    """A Fleet of Ray actors. With central inference it also owns the servers."""
+
     def __init__(self, plan: WorkerPlan, local: LocalWorker[Batch]) -> None:
         super().__init__(plan, local)
         settings, mapping = plan.settings, local.policy_set.mapping
-        self._config, self._recorder, self._timeout_s = (
-            local.worker_config,
-            plan.recorder,
-            settings.worker_start_timeout_s,
-        )
+        self._config, self._recorder = local.worker_config, plan.recorder
+        self._start_timeout_s = settings.worker_start_timeout_s
         self._mapping = mapping and self.for_workers(mapping)
         self._known = local.serials()
         if building.is_instance(self._config.policy):
@@ -124,7 +123,7 @@ class ActorFleet(BaseFleet):
             refs: dict[Actor, ray.ObjectRef[None]]
             refs = {member: member.apply_league_change.remote(change) for member in members}
             awaited = {member: ref for member, ref in refs.items() if self._can_answer(member)}
-            timeout_s = self._timeout_s if timeout_s is None else timeout_s
+            timeout_s = self._start_timeout_s if timeout_s is None else timeout_s
             silent_among(awaited, "apply_league_change", timeout_s, _check_while_waiting)
 
     def follow_league(self, timeout_s: float | None) -> None:
@@ -150,7 +149,7 @@ class ActorFleet(BaseFleet):
         sent, timeout_s = as_of_now(request), self._sample_timeout_s
         refs: dict[Actor, ray.ObjectRef[EnvAnswer]] = {}
         answers: dict[Actor, list[object]] = {}
-        deadline, last_deadline = time.monotonic() + timeout_s, time.monotonic() + timeout_s + self._timeout_s
+        deadline, last_deadline = time.monotonic() + timeout_s, time.monotonic() + timeout_s + self._start_timeout_s
         while True:
             check_ray()
             with self.lock:

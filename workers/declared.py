@@ -39,8 +39,8 @@ def _whom(by_agent: Mapping[Agent, object]) -> str:
     return "a single agent" if None in by_agent else f"the agents {list(by_agent)}"
 
 
-def held_to(declared: EnvInfo, found: EnvInfo, num_envs_counts: bool) -> EnvInfo:
-    """Raises unless the env is as declared. The order of keys may differ, and the declared one then counts."""
+def check_declared(declared: EnvInfo, found: EnvInfo, num_envs_counts: bool) -> EnvInfo:
+    """Raises unless the env is as declared. Returns the declared spaces, since their order of keys is to count."""
     if declared.spaces.keys() != found.spaces.keys():
         raise OptionError(
             f"observation_space and action_space are for {_whom(declared.spaces)}, but the env has "

@@ -87,11 +87,9 @@ def resolve(env: EnvLike) -> EnvLike:
 
 
 def name_of(env: EnvLike) -> str:
-    return (
-        env
-        if isinstance(env, str)
-        else str(env.id if isinstance(env, EnvSpec) else getattr(env, "__name__", "env")).strip("<>")
-    )
+    if isinstance(env, str):
+        return env
+    return str(env.id if isinstance(env, EnvSpec) else getattr(env, "__name__", "env")).strip("<>")
 
 
 def make(given: EnvLike, num_envs: int | None, *, just_one: bool = False) -> Vector | list[MultiAgentEnv]:
@@ -125,7 +123,8 @@ def make(given: EnvLike, num_envs: int | None, *, just_one: bool = False) -> Vec
 
 
 def _vector_of(copies: list[gymnasium.Env[Nest, Nest]]) -> Vector:
-    return SyncVectorEnv([iter(copies).__next__] * len(copies), copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
+    makers = [partial(copies.__getitem__, index) for index in range(len(copies))]
+    return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
 
 
 def _in_context(env_index: int, make_one: Callable[[], _Made]) -> _Made:

@@ -15,10 +15,10 @@ from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.policy_set import LeagueChange
 from headrace.workers.remote_worker import RemoteRolloutWorker
 
-_STRETCH_S = 0.25
+_PLAY_S = 0.25
 
 
-class Moment(NamedTuple):
+class EvaluationInputs(NamedTuple):
     """All that the learner had when it asked for an evaluation."""
 
     evaluation: Evaluation
@@ -30,13 +30,13 @@ class Moment(NamedTuple):
 class EvaluationWorker(RemoteRolloutWorker):
     """Each env plays its share of the episodes, so that short ones are not favoured."""
 
-    def begin_evaluation(self, moment: Moment) -> None:
-        evaluation = moment.evaluation
+    def begin_evaluation(self, inputs: EvaluationInputs) -> None:
+        evaluation = inputs.evaluation
         producer = self.as_producer()
         producer.begin(self._identity.run, evaluation.timestep)
-        self.apply_league_change(LeagueChange(mapping=moment.mapping))
-        producer.load(moment.parts, 0)
-        for setting in moment.settings:
+        self.apply_league_change(LeagueChange(mapping=inputs.mapping))
+        producer.load(inputs.parts, 0)
+        for setting in inputs.settings:
             self.ask_envs(setting)
         self._identity.timestep = evaluation.timestep
         self._mode = ActingMode(evaluation.explore, frozen=True)
@@ -44,8 +44,8 @@ class EvaluationWorker(RemoteRolloutWorker):
         self._owed = np.bincount(np.arange(evaluation.num_episodes) % self.num_envs, minlength=self.num_envs)
 
     def play(self) -> Episodes:
-        """Those that end in the next moments. It returns soon, so that the caller can tell work from a hang."""
-        wanted, ends_at = [], time.monotonic() + _STRETCH_S
+        """The episodes that end within a short time, which lets the caller tell work from a hang."""
+        wanted, ends_at = [], time.monotonic() + _PLAY_S
         while self._owed.any() and time.monotonic() < ends_at:
             with entered(self._context):
                 self._collect()

@@ -18,7 +18,7 @@ from headrace.core.errors import ClosedError, ResourceError, SampleTimeoutError,
 from headrace.core.interfaces import Actor, Batch, Evaluation
 from headrace.core.pickling import Pickled
 from headrace.workers import shipping
-from headrace.workers.evaluation_worker import EvaluationWorker, Moment
+from headrace.workers.evaluation_worker import EvaluationInputs, EvaluationWorker
 from headrace.workers.local_worker import LocalWorker
 from headrace.workers.plan import WorkerPlan
 from headrace.workers.policy_set import NewPolicy, Serials
@@ -35,7 +35,7 @@ _CLOSE_S = _JOIN_S = 10.0
 
 class _Job(NamedTuple):
     evaluation: Evaluation
-    moment: Pickled
+    inputs: Pickled
     sample_timeout_s: float
     future: Future[list[Episode]]
     league: dict[str, Serials]
@@ -80,8 +80,10 @@ class Evaluator:
         local = self._local
         with self._league_lock:
             league = local.serials()
-            moment = Moment(evaluation, local.current_parts(), local.policy_set.mapping, local.assignment.settings)
-            job = _Job(evaluation, shipping.as_of_now(moment), sample_timeout_s, Future(), league, {})
+            inputs = EvaluationInputs(
+                evaluation, local.current_parts(), local.policy_set.mapping, local.assignment.settings
+            )
+            job = _Job(evaluation, shipping.as_of_now(inputs), sample_timeout_s, Future(), league, {})
             job.future.add_done_callback(_notify_if_cancelled)
             with self._changed:
                 self._jobs = deque([*(other for other in self._jobs if not other.future.done()), job])
@@ -139,7 +141,7 @@ class Evaluator:
                 self._known, lambda key: job.kept.get(key) or local.new_policy(key), job.league
             ):
                 actor.apply_league_change.remote(shipping.sealed(change))
-        self._get(actor.begin_evaluation.remote(job.moment), job, self._start_timeout_s)
+        self._get(actor.begin_evaluation.remote(job.inputs), job, self._start_timeout_s)
         episodes: list[Episode] = []
         wanted, deadline = job.evaluation.num_episodes, time.monotonic() + job.evaluation.timeout_s
         while len(episodes) < wanted:

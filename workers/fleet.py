@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 
 class BaseFleet(Closing):
-    """A Fleet without actors. Hold `lock` while the league changes, since new workers are equipped from it."""
+    """What a Fleet does with or without actors.
+
+    Hold `lock` while the league changes, since new workers are equipped from it.
+    """
 
     def __init__(self, plan: WorkerPlan, local: LocalWorker[Batch]) -> None:
         self.spec = plan.spec

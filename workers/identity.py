@@ -15,6 +15,8 @@ def _from_the_top(number: int, bits: int) -> int:
 
 
 class Identity:
+    """An episode's id holds, from its highest bits down, the run, the worker's number and a count."""
+
     def __init__(self, seed: int | None, serial: int, rank: int = 0) -> None:
         self._seed = seed_of_rank(seed, rank)
         self._serial, self._rank = serial, rank

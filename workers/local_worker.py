@@ -48,9 +48,10 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         """Held while the league changes, or a worker is equipped from it."""
         self._serials_broadcast: dict[PartKey, int] = {}
         self._weights_fn = plan.settings.weights_fn
-        self._evaluator: RolloutWorker[BatchT] | None = None
-        self._evaluated: dict[str, Serials] = {}
-        self.assignment = plan.learners
+        self._sampler: RolloutWorker[BatchT] | None = None
+        """Made at the first `sample()`."""
+        self._known_to_sampler: dict[str, Serials] = {}
+        self.assignment = plan.learner_assignment
         """Its own, with all that was set on the envs so far. Each worker's is made from it."""
         with ExitStack() as cleanup, entered(self.assignment.context(config.seed, info.num_envs)):
             if info.multi_agent:
@@ -63,7 +64,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
                 if (sent := building.for_workers(config.policy, self.policy)) is not config.policy:
                     config = replace(config, policy=sent, policy_config=None)
             self._cleanup = cleanup.pop_all()
-        self.connector_sync = ConnectorSync(self.policy_set, plan.learners.rank)
+        self.connector_sync = ConnectorSync(self.policy_set, plan.learner_assignment.rank)
         self._num_gpus = plan.settings.num_gpus
         if not self._num_gpus:
             sent = on_cpu(config.policy) if isinstance(config.policy, PolicySpec) else config.policy
@@ -157,14 +158,14 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
 
     def sample(self, **options: Unpack[SampleOptions]) -> BatchT:
         """`RolloutWorker.sample` in this process, on the current weights. Nothing of it reaches the stream."""
-        if self._evaluator is None:
-            self._evaluator = self._cleanup.enter_context(self.new_worker())
+        if self._sampler is None:
+            self._sampler = self._cleanup.enter_context(self.new_worker())
         with self.lock:
             if self.editor:
                 self.editor.notice_changes()
-            self.equip(self._evaluator, self._evaluated, self.policy_set.mapping)
-        self._evaluator.as_producer().load(self.current_parts(), 0)
-        return self._evaluator.sample(**options)
+            self.equip(self._sampler, self._known_to_sampler, self.policy_set.mapping)
+        self._sampler.as_producer().load(self.current_parts(), 0)
+        return self._sampler.sample(**options)
 
     def current_parts(self) -> dict[PartKey, Nest]:
         """What a worker that acts for itself loads."""
@@ -172,8 +173,8 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
 
     def follow(self, change: Setting | Undo) -> None:
         """Does to its own envs what was done to the workers', and keeps a setting for every later worker."""
-        if self._evaluator:
-            self._evaluator.ask_envs(change)
+        if self._sampler:
+            self._sampler.ask_envs(change)
         if isinstance(change, Setting):
             others = [other for other in self.assignment.settings if other.name != change.name]
             self.assignment = self.assignment._replace(settings=[*others, change])

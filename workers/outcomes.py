@@ -10,7 +10,8 @@ from headrace.policies.infos import batch_infos
 from headrace.policies.spaces import Space
 
 
-def as_many(count: int, method: str, result: Nest) -> Nest:
+def checked_result(count: int, method: str, result: Nest) -> Nest:
+    """The result of the env's `method`, if it has `count` parts."""
     if not isinstance(result, (tuple, list)) or len(result) != count:
         names = "obs, info" if count == 2 else "obs, reward, terminated, truncated, info"
         raise BatchError(f"The env's {method}() must return ({names}). For an env of the old Gym, use Shimmy.")

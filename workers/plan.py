@@ -22,10 +22,10 @@ class WorkerPlan(NamedTuple):
     settings: SetConfig
     env_info: envs.EnvInfo
     recorder: RecorderFactory | None
-    learners: Assignment
-    """That of the learner's own copy, from which the others' are made."""
-    claim_run: Callable[[int], int] = int
-    """As a Fleet's."""
+    learner_assignment: Assignment
+    """Each worker's is made from it."""
+    claim_run: Callable[[int], int] = lambda run: run
+    """Serves `Fleet.claim_run`. Without a recording, any run's number is free."""
 
     @property
     def spec(self) -> FleetSpec:
@@ -36,7 +36,7 @@ class WorkerPlan(NamedTuple):
             central_inference=self.settings.inference == "central",
             has_actors=self.num_workers > 0,
             sets_unroll_length=True,
-            rank=self.learners.rank,
+            rank=self.learner_assignment.rank,
         )
 
 
@@ -58,6 +58,6 @@ def probe(config: WorkerConfig, context: WorkerContext, timeout_s: float | None)
     if not answer.done():
         raise WorkerError(f"The local worker's env was not made in {timeout_s:g} s (worker_start_timeout_s).")
     if (error := answer.exception()) and not isinstance(error, HeadraceError):
-        story = "".join(traceback.format_exception(error))
-        raise WorkerError(f"The local worker could not make its env:\n{story}") from error
+        trace = "".join(traceback.format_exception(error))
+        raise WorkerError(f"The local worker could not make its env:\n{trace}") from error
     return answer.result()

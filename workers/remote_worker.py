@@ -33,12 +33,12 @@ class EnvAnswer(NamedTuple):
         if not self.traceback:
             values: list[object] = pickle.loads(self.pickled)
             return values
-        story = f"In worker {worker_index}:\n{self.traceback.rstrip()}"
+        trace = f"In worker {worker_index}:\n{self.traceback.rstrip()}"
         try:
             error: Exception = pickle.loads(self.pickled)
         except Exception:
-            raise WorkerError(story) from None
-        error.add_note(story)
+            raise WorkerError(trace) from None
+        error.add_note(trace)
         raise error
 
 
@@ -78,11 +78,11 @@ class RemoteRolloutWorker(RolloutWorker[Any]):
             self._check_started()
             return EnvAnswer(shipping.dumps(self.ask_envs(request)))
         except Exception as error:
-            story = traceback.format_exc()
+            trace = traceback.format_exc()
             try:
-                return EnvAnswer(shipping.dumps(error), story)
+                return EnvAnswer(shipping.dumps(error), trace)
             except Exception:
-                return EnvAnswer(b"", story)
+                return EnvAnswer(b"", trace)
 
     def note_num_workers(self, num_workers: int) -> None:
         self._check_started()

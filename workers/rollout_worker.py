@@ -36,16 +36,16 @@ from headrace.policies.spec import PolicyLike
 from headrace.workers import envs
 from headrace.workers.assignment import Assignment
 from headrace.workers.config import PolicyOptions, WorkerConfig
-from headrace.workers.declared import held_to
+from headrace.workers.declared import check_declared
 from headrace.workers.env_access import EnvAccess, EnvRequest
 from headrace.workers.env_obs import with_env_obs
-from headrace.workers.evaluation import whole_episodes
 from headrace.workers.identity import Identity
 from headrace.workers.info_keys import InfoColumns
 from headrace.workers.multi_agent.collector import MultiAgentCollector
 from headrace.workers.multi_agent.league import League
 from headrace.workers.policy_set import LeagueChange, PolicySet, SinglePolicy
 from headrace.workers.vector.collector import VectorCollector
+from headrace.workers.whole_episodes import whole_episodes
 
 
 class RecorderFactory(Protocol):
@@ -155,7 +155,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             cleanup.callback(envs.close, made)
             info = envs.describe(made)
             if declared := config.declared():
-                info = held_to(declared, info, num_envs_counts=assignment is not None)
+                info = check_declared(declared, info, num_envs_counts=assignment is not None)
             config.check_against(info)
             self.num_envs, self._context = info.num_envs, replace(self._context, num_envs=info.num_envs)
             in_context.enter_context(entered(self._context))

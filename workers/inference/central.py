@@ -41,7 +41,7 @@ logger = logging.getLogger("headrace")
 
 _FEWEST_THREADS = 64
 _CLOSE_S = 2.0
-_LIVES_A_MANAGER = 1_000_000
+_LIVES_PER_MANAGER = 1_000_000
 _SHORTEST_TIMEOUT_S = 5.0
 # A worker must give up on a frozen server, and have it replaced, before the learner gives up on the worker.
 _SHARE_OF_SAMPLE_TIMEOUT = 0.75
@@ -62,8 +62,8 @@ class CentralInference:
         self._snapshotter = Snapshotter()
         self._clients: dict[str, PolicySpec] = {}
         self._recurrent: set[str] = set()
-        self._enrolled: dict[str, tuple[Serials, str]] = {}
-        """With its name on the servers, where a removed policy that had its id may still be playing."""
+        self._registered: dict[str, tuple[Serials, str]] = {}
+        """Each policy's serials, and its name on the servers, where a removed one of its id may still be playing."""
         self._served: dict[int, tuple[str, str]] = {}
         """The id and name of each policy that the servers hold, by the serial at which it was added."""
         self._launch = self._launcher()
@@ -75,10 +75,13 @@ class CentralInference:
     def _launcher(self) -> Callable[[str, int], Actor]:
         plan, names = self._plan, self._names
         callers = max(plan.num_workers // len(names.servers), 1)
-        seed = seed_of_rank(plan.worker.seed, plan.learners.rank)
+        seed = seed_of_rank(plan.worker.seed, plan.learner_assignment.rank)
         entropy = secrets.randbits(32) if seed is None else seed
         config = replace(plan.settings, weights_fn=None)
-        capacity, context = plan.worker.policy_map_capacity, plan.learners.context(plan.worker.seed, plan.spec.num_envs)
+        capacity, context = (
+            plan.worker.policy_map_capacity,
+            plan.learner_assignment.context(plan.worker.seed, plan.spec.num_envs),
+        )
         settings = ServerSettings(config, names.namespace, entropy, callers, capacity, list(sys.path), context)
         actor_options = self._actors.options(self._needs, math_threads=max(math.floor(self._needs.num_cpus), 1))
         actor_options["max_concurrency"] = max(2 * callers, _FEWEST_THREADS)
@@ -86,12 +89,12 @@ class CentralInference:
 
     def _set_up(self, life: int) -> Callable[[ServerManager], None]:
         """No server has the life of one before it, so that workers can tell them apart."""
-        return methodcaller("start_servers", self._names.servers, self._launch, life * _LIVES_A_MANAGER)
+        return methodcaller("start_servers", self._names.servers, self._launch, life * _LIVES_PER_MANAGER)
 
     def start_servers(self) -> None:
         """They start with the first policy, on which each warms up."""
         for policy_id in self._policies.ids:
-            self._enrol(policy_id)
+            self._register(policy_id)
         if not self._policies.ids:
             self._send(self._snapshotter, {}, {}, None)
 
@@ -106,19 +109,19 @@ class CentralInference:
 
     def client(self, policy_id: str) -> building.PackedPolicy:
         """What a worker builds in the policy's place. From now on the servers know the policy."""
-        if policy_id not in self._clients or self._enrolled[policy_id][0] != self._policies.serials(policy_id):
-            self._enrol(policy_id)
+        if policy_id not in self._clients or self._registered[policy_id][0] != self._policies.serials(policy_id):
+            self._register(policy_id)
         spec = self._clients[policy_id]
         assert spec.policy_class is not None
         return building.pack(spec.policy_class(None, None, {"policy_id": policy_id, "worker_index": 0}), spec)
 
-    def _enrol(self, policy_id: str) -> None:
+    def _register(self, policy_id: str) -> None:
         policy, spec = self._policies.policy(policy_id), self._policies.spec(policy_id)
         spec = spec if self._needs.num_gpus else on_cpu(spec)
         serials = self._policies.serials(policy_id)
-        before, name = self._enrolled.get(policy_id, (serials, policy_id))
+        before, name = self._registered.get(policy_id, (serials, policy_id))
         name = name if before.added == serials.added else f"{policy_id[:200]}~{serials.added}"
-        self._enrolled[policy_id], self._served[serials.added] = (serials, name), (policy_id, name)
+        self._registered[policy_id], self._served[serials.added] = (serials, name), (policy_id, name)
         self._recurrent.discard(policy_id)
         caller, connectors = PolicyCaller(policy), connectors_of(policy)
         if nest.leaves(initial_state := caller.initial_state(1)):
@@ -138,7 +141,7 @@ class CentralInference:
     def release(self, serial: int) -> None:
         """Frees a removed policy that no worker plays any more."""
         policy_id, name = self._served.pop(serial)
-        if self._enrolled[policy_id][1] == name:
+        if self._registered[policy_id][1] == name:
             del self._clients[policy_id]
         emptied = dict.fromkeys((kind, name) for kind in ("strategy", "weights", "connectors", REMOVED))
         self._send(self._snapshotter, {}, emptied, 0)
@@ -153,7 +156,7 @@ class CentralInference:
         """Returns what the workers get in the weights' place: word that an initial state may have changed with them."""
         self._version = version
         served = {
-            (kind, self._enrolled[policy_id][1]): self._policies.unstamped(policy_id, part)
+            (kind, self._registered[policy_id][1]): self._policies.unstamped(policy_id, part)
             for (kind, policy_id), part in connector_parts.items()
         }
         self._send(self._snapshotter, weights, served, timeout_s)
@@ -169,7 +172,7 @@ class CentralInference:
     ) -> None:
         parts = dict(others)
         for policy_id, own in weights.items():
-            name = self._enrolled[policy_id][1]
+            name = self._registered[policy_id][1]
             parts |= {("weights", name): own, ("version", name): self._version}
         self._relay.publish(snapshotter.take(parts, next(self._serials)))
         self._relay.wait(timeout_s)

@@ -95,7 +95,7 @@ class RayInferenceWorkerSet(Closing):
         self._spaces = None if observation_space is None or action_space is None else (observation_space, action_space)
         self._random = np.random.default_rng(seed)
         self._strategies: dict[Agent, StrategySpec] = {}
-        self._examples: dict[str, tuple[ObsReader, Space]] = {}
+        self._frame_checks: dict[str, tuple[ObsReader, Space]] = {}
         self._stats: dict[str, float] = dict.fromkeys(_COUNTS + _PHASES, 0)
         self._counting = threading.Lock()
         self._computing = threading.Lock()
@@ -164,7 +164,7 @@ class RayInferenceWorkerSet(Closing):
             raise UnknownStrategyError(f"runtime_config['strategy_specs'] has no strategy for agent {agent!r}.")
         if not isinstance(strategy, StrategySpec) or not (strategy.policy_spec and strategy.policy_spec.policy_class):
             raise OptionTypeError(f"Agent {agent!r} needs a StrategySpec whose policy_spec has a class: {strategy!r}.")
-        if strategy.id not in self._examples:
+        if strategy.id not in self._frame_checks:
             own = strategy.policy_spec
             if self._spaces is None and (own.observation_space is None or own.action_space is None):
                 raise OptionError(
@@ -174,8 +174,8 @@ class RayInferenceWorkerSet(Closing):
             spec = building.spec_for(own, None, self._spaces)
             # Connectors run with the caller, so what comes is what they give.
             seen = connectors_for(spec)[1]
-            self._examples[strategy.id] = ObsReader(seen), spec.action_space
-        inputs = read_frame(frame, *self._examples[strategy.id])
+            self._frame_checks[strategy.id] = ObsReader(seen), spec.action_space
+        inputs = read_frame(frame, *self._frame_checks[strategy.id])
         pieces = passes.split(inputs, strategy, not frame.meta_data.get("evaluate", False), self._random)
         self._strategies[agent] = strategy
         self._count(check_s=time.monotonic() - began)

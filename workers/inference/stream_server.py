@@ -49,7 +49,7 @@ class StreamServer(RayInferenceWorkerSet):
         # Longer than the callers wait, since only they can have a stuck server restarted.
         timeout_s = 2 * config.inference_timeout_s + config.worker_start_timeout_s
         self._subscription = Subscription(manager, timeout_s, use_channel=config.transport == "auto")
-        self._meeting = threading.Lock()
+        self._strategies_lock = threading.Lock()
         self._num_callers = settings.num_callers
         self._first_timesteps: dict[int, int] = {}
         set_for_process(settings.context)
@@ -73,25 +73,25 @@ class StreamServer(RayInferenceWorkerSet):
         )
         # The first policy may import a framework, which must not count against a caller's deadline.
         for policy_id in self._subscription.policy_ids()[:1]:
-            with self._policies.using(self._meet(policy_id), policy_id):
+            with self._policies.using(self._strategy_of(policy_id), policy_id):
                 pass
         ask(manager, "ready", name, life, this_node(), self._local and self._local.address, timeout_s=timeout_s)
 
-    def _meet(self, policy_id: str) -> StrategySpec:
-        with self._meeting:
+    def _strategy_of(self, policy_id: str) -> StrategySpec:
+        with self._strategies_lock:
             if policy_id not in self._strategies:
                 self._strategies[policy_id] = self._subscription.strategy(policy_id)
             return self._strategies[policy_id]
 
     def _all_strategies(self) -> list[StrategySpec]:
-        return [self._meet(policy_id) for policy_id in self._subscription.policy_ids()]
+        return [self._strategy_of(policy_id) for policy_id in self._subscription.policy_ids()]
 
     def _forget_removed(self) -> None:
         with self._computing:
             while self._subscription.removed:
                 policy_id = self._subscription.removed.popleft()
                 self._strategies.pop(policy_id, None)
-                self._examples.pop(policy_id, None)
+                self._frame_checks.pop(policy_id, None)
                 self._policies.forget(policy_id, policy_id)
             self._caller = None
 
@@ -104,14 +104,14 @@ class StreamServer(RayInferenceWorkerSet):
         *parts, worker_index, timestep = pickle.loads(request)
         frame, firsts = DataFrame(*parts), self._first_timesteps
         if worker_index not in firsts and len(firsts) < self._num_callers:
-            # Their rows before this server began. Those who have yet to call are taken to be as far as the others.
+            # The policies' timestep goes on from all callers' earlier rows. One yet to call counts as their average.
             firsts[worker_index] = timestep
             self._rows_before = max(self._rows_before, sum(list(firsts.values())) * self._num_callers // len(firsts))
         # As each request comes, so that it overlaps with the wait for the other callers.
         self._subscription.refresh(unless_within_s=_ASK_EVERY_S)
         if self._subscription.removed:
             self._forget_removed()
-        self._meet(str(frame.identifier))
+        self._strategy_of(str(frame.identifier))  # `_split` finds it among the remembered ones.
         pieces = self._split(frame, {})
         return pieces[0].inputs.count, pieces
 
@@ -127,7 +127,7 @@ class StreamServer(RayInferenceWorkerSet):
             if self._batcher.closed:
                 raise ClosedError("The inference server is shut down.")
             self._subscription.refresh()
-            with self._policies.using(self._meet(policy_id), policy_id) as (policy, _):
+            with self._policies.using(self._strategy_of(policy_id), policy_id) as (policy, _):
                 return pickle.dumps(PolicyCaller(policy).initial_state(1), 5)
 
     def stats(self) -> dict[str, float]:

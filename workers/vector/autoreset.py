@@ -40,9 +40,10 @@ class Autoreset:
         self._conform = conformer(self._space, "info['final_obs']")
         self._said = f"The vector env {'declares' if declared else 'names no autoreset mode, so it was taken for'}"
         self._said += f" AutoresetMode.{self.mode.name}"
-        self._is_gymnasiums = type(env.unwrapped) in (SyncVectorEnv, AsyncVectorEnv)
-        self._pays_nothing = env is env.unwrapped or not declared  # A wrapper may shift every reward.
-        self.ends_to_watch = 0 if self._is_gymnasiums else _ENDS_WATCHED
+        """How each error and warning begins."""
+        self._is_from_gymnasium = type(env.unwrapped) in (SyncVectorEnv, AsyncVectorEnv)
+        self._resets_give_no_reward = env is env.unwrapped or not declared  # A wrapper may shift every reward.
+        self.ends_to_watch = 0 if self._is_from_gymnasium else _ENDS_WATCHED
         self._ended = np.zeros(env.num_envs, bool)
         is_ale = type(env.unwrapped).__module__.startswith("ale_py")
         self.counts_frames = is_ale and self.mode is AutoresetMode.NEXT_STEP
@@ -65,7 +66,7 @@ class Autoreset:
                 f"{list(info)}). Give it there, with an entry for each env; or declare the mode that the env has."
             )
         if self.ends_to_watch:
-            self._weigh(
+            self._note_end(
                 same_obs(finals, nest.take(after, ended)) and not same_obs(finals, nest.take(before, ended)),
                 ended,
                 "info['final_obs'] was the observation that step() returned. Either it resets a step later, so declare "
@@ -77,20 +78,20 @@ class Autoreset:
         """Notices an early reset that shows in no reward, where each episode starts as the `first` observation does."""
         if self._ended.any():
             moved_on = not same_obs(nest.take(obs, self._ended), nest.take(first, self._ended))
-            self._weigh(moved_on, self._ended, f"step() returned an episode's first observation. {_AS_SAME_STEP}")
+            self._note_end(moved_on, self._ended, f"step() returned an episode's first observation. {_AS_SAME_STEP}")
         if ended.any() and not same_obs(nest.take(obs, ended), nest.take(first, ended)):
             self.ends_to_watch = 0
         self._ended = ended
 
-    def _weigh(self, is_suspect: bool, ended: Array, sign: str) -> None:
-        """One ordinary end clears the env for good."""
+    def _note_end(self, is_suspect: bool, ended: Array, sign: str) -> None:
+        """Warns after several suspect ends in a row. One ordinary end clears the env for good."""
         self.ends_to_watch = max(self.ends_to_watch - int(ended.sum()), 0) if is_suspect else 0
         if is_suspect and not self.ends_to_watch:
             warnings.warn(f"{self._said}, but at each episode's end so far, {sign}", AutoresetWarning, stacklevel=2)
 
     def check_not_yet_reset(self, info: Mapping[str, Nest], ended: Array, obs: Nest) -> None:
         """In the other two modes, for an info that has one of FINAL_KEYS."""
-        for key in FINAL_KEYS if ended.any() and not self._is_gymnasiums else ():
+        for key in FINAL_KEYS if ended.any() and not self._is_from_gymnasium else ():
             try:
                 finals = self._reported(info.get(key), ended)
             except BatchError:
@@ -113,7 +114,7 @@ class Autoreset:
 
     def check_fillers(self, fillers: Array, ends: Array, rewards: Array) -> None:
         """In next-step mode, for any number of steps."""
-        if np.count_nonzero(fillers & (ends | (rewards != 0) if self._pays_nothing else ends)):
+        if np.count_nonzero(fillers & (ends | (rewards != 0) if self._resets_give_no_reward else ends)):
             raise BatchError(
                 f"{self._said}, where the step after an episode's last only resets, with a reward of 0 and no end "
                 f"flag. But that step {'ended an episode' if (fillers & ends).any() else 'gave a reward'}. "
@@ -131,7 +132,7 @@ class Autoreset:
             ) from error
 
     def check_others_go_on(self, ended: Array, before: Nest, after: Nest) -> None:
-        if not (self._is_gymnasiums or same_obs(nest.take(before, ~ended), nest.take(after, ~ended))):
+        if not (self._is_from_gymnasium or same_obs(nest.take(before, ~ended), nest.take(after, ~ended))):
             raise BatchError(
                 f"{self._said}, but reset(options={{'reset_mask': flags}}) changed the observations of envs that were "
                 "not flagged. It must reset only the flagged ones, and return the others' observations as they were."

@@ -23,11 +23,11 @@ from headrace.workers.env_obs import UNCONNECTED
 from headrace.workers.envs import Vector
 from headrace.workers.identity import Identity
 from headrace.workers.info_keys import InfoColumns
-from headrace.workers.vector.gathering import mend
+from headrace.workers.vector.gathering import patch_gathering
 from headrace.workers.vector.numbering import EpisodeCounter
+from headrace.workers.vector.step_buffer import StepBuffer
 from headrace.workers.vector.step_infos import StepInfos
 from headrace.workers.vector.stepper import Stepper
-from headrace.workers.vector.tape import Tape
 
 
 @lru_cache(maxsize=64)
@@ -36,7 +36,11 @@ def _cells_by_env(ticks: int, width: int) -> Array:
 
 
 class VectorCollector:
-    """The step loop only writes tapes. Fillers, episodes and unrolls are worked out once a fragment."""
+    """The step loop only writes to buffers. Fillers, episodes and unrolls are worked out once a fragment.
+
+    A tick is one step of the vector env, and a cell is one env's row of a tick, at `tick * num_envs + env`. A filler is
+    a cell in which an env in next-step mode only reset, and so is no transition.
+    """
 
     def __init__(
         self, env: Vector, spaces: Spaces, policy: Policy, identity: Identity, columns: InfoColumns, use_masks: bool
@@ -44,18 +48,18 @@ class VectorCollector:
         observations, self._action_space = spaces_for(policy, spaces)
         self._conform = conformer(self._action_space, "actions")
         self._caller = PolicyCaller(policy)
-        self._infos = StepInfos(env, mend(env, self._caller.wants_info), columns)
+        self._infos = StepInfos(env, patch_gathering(env, self._caller.wants_info), columns)
         self._stepper = Stepper(env, observations, connectors_of(policy), self._infos, use_masks)
         self._identity = identity
         self._width: int = env.num_envs
         self._episodes: EpisodeCounter | None = None
         self._finished = NO_EPISODES
         self._mode = ActingMode()
-        self._tapes: dict[str, Tape] = {}
-        self._extras: dict[str, Tape] = {}
+        self._buffers: dict[str, StepBuffer] = {}
+        self._extras: dict[str, StepBuffer] = {}
         self._ticks = self._start = self._now = 0
         self._rewound = 0
-        """Added to a tick of the tapes, it gives the number of that step."""
+        """Added to a tick of the buffers, it gives the number of that step."""
         self._counts: Array = np.zeros(self._width, np.int64)
         """Each env's rows that are pending: real, and not yet handed over."""
         self._state: Nest = ()
@@ -70,7 +74,7 @@ class VectorCollector:
         return self._episodes is not None and self._episodes.is_over(eps_id)
 
     def release_older_than(self, version: int) -> SampleBatch | None:
-        if not (self._episodes and self.holds_rows) or self._tapes["versions"].rows[self._start, 0] >= version:
+        if not (self._episodes and self.holds_rows) or self._buffers["versions"].rows[self._start, 0] >= version:
             return None
         return self._emit(self._episodes, self._counts, 1)
 
@@ -105,13 +109,15 @@ class VectorCollector:
             examples["raw_obs"] = examples["raw_successors"] = self._stepper.raw_obs
         # A connector need not keep to the space that it declares.
         loose = {"state", "action_mask", "obs" if connectors_of(self._caller.policy) else None}
-        self._tapes = {name: Tape(name, x, ticks, self._width, name not in loose) for name, x in examples.items()}
+        self._buffers = {
+            name: StepBuffer(name, x, ticks, self._width, name not in loose) for name, x in examples.items()
+        }
         for key in self._infos.columns.keys:
-            self._tapes[key.name] = Tape(key.name, key.gaps(self._width), ticks, self._width, fixed=True)
-        self._tapes["obs"].rows[0] = self._stepper.obs
-        self._tapes["pending"].rows[0] = True
+            self._buffers[key.name] = StepBuffer(key.name, key.gaps(self._width), ticks, self._width, fixed=True)
+        self._buffers["obs"].rows[0] = self._stepper.obs
+        self._buffers["pending"].rows[0] = True
         if self._keeps_env_obs:
-            self._tapes["raw_obs"].rows[0] = self._stepper.raw_obs
+            self._buffers["raw_obs"].rows[0] = self._stepper.raw_obs
         return EpisodeCounter(self._identity.next_episode_id, self._width)
 
     def collect(self, length: int, mode: ActingMode, version: int, steps: int | None = None) -> SampleBatch:
@@ -122,7 +128,7 @@ class VectorCollector:
             self._episodes = self._reset(length + 1)
         if mode != self._mode:
             self._mode, self._extras = mode, {}
-            self._tapes.pop("actions", None)
+            self._buffers.pop("actions", None)
         act = acting(self._caller, mode, self._action_space, self._identity.next_seed)
         wanted = self._width if steps is None else -(-steps // length)
         held = self._now - self._start
@@ -140,12 +146,12 @@ class VectorCollector:
 
     def _check(self, ticks: slice) -> None:
         """For ticks of which no row has been handed over."""
-        tapes = self._tapes
-        rewards, real = tapes["rewards"].rows[ticks], tapes["pending"].rows[ticks]
+        buffers = self._buffers
+        rewards, real = buffers["rewards"].rows[ticks], buffers["pending"].rows[ticks]
         if np.count_nonzero(np.isnan(rewards) & real):
             raise BatchError(NAN_REWARD)
         if self._stepper.fillers:
-            ends = tapes["terminateds"].rows[ticks] | tapes["truncateds"].rows[ticks]
+            ends = buffers["terminateds"].rows[ticks] | buffers["truncateds"].rows[ticks]
             self._stepper.autoreset.check_fillers(~real, ends, rewards)
 
     def _make_room(self, ticks: int) -> None:
@@ -154,37 +160,37 @@ class VectorCollector:
         held = self._now + 1 - self._start
         if held + ticks > self._ticks:
             self._ticks = (held + ticks) * (3 if self._stepper.fillers else 1)
-        for tape in (*self._tapes.values(), *self._extras.values()):
-            tape.rewind(self._start, self._now + 1, self._ticks)
+        for buffer in (*self._buffers.values(), *self._extras.values()):
+            buffer.rewind(self._start, self._now + 1, self._ticks)
         self._rewound += self._start
         self._start, self._now = 0, held - 1
 
-    def _open_policy_tapes(self, actions: Nest, extras: Mapping[str, Nest]) -> None:
+    def _open_policy_buffers(self, actions: Nest, extras: Mapping[str, Nest]) -> None:
         check_extras(extras, (INFO,) if self._infos.columns.keys else ())
-        self._tapes["actions"] = Tape("actions", actions, self._ticks, self._width, fixed=True)
-        self._extras = {name: Tape(name, value, self._ticks, self._width) for name, value in extras.items()}
+        self._buffers["actions"] = StepBuffer("actions", actions, self._ticks, self._width, fixed=True)
+        self._extras = {name: StepBuffer(name, value, self._ticks, self._width) for name, value in extras.items()}
 
     def _run(self, ticks: int, act: Act, version: int) -> None:
-        stepper, tapes, state, explore = self._stepper, self._tapes, self._state, self._mode.explore
-        obs, rewards, pending = tapes["obs"].rows, tapes["rewards"].rows, tapes["pending"].rows
-        terminateds, truncateds = tapes["terminateds"].rows, tapes["truncateds"].rows
+        stepper, buffers, state, explore = self._stepper, self._buffers, self._state, self._mode.explore
+        obs, rewards, pending = buffers["obs"].rows, buffers["rewards"].rows, buffers["pending"].rows
+        terminateds, truncateds = buffers["terminateds"].rows, buffers["truncateds"].rows
         initial = self._caller.initial_state(self._width) if self._is_recurrent else None
         first, stop, width, rewound = self._now, self._now + ticks, self._width, self._rewound
         outputs, identity, infos, step = None, self._identity, self._infos, stepper.step
-        info_rows = [tapes[key.name].rows for key in infos.columns.keys]
+        info_rows = [buffers[key.name].rows for key in infos.columns.keys]
         (dtype, shape), keeps_env_obs = self._usual_actions, self._keeps_env_obs
         for tick in range(first, stop):
             if initial is not None:
-                tapes["state"].rows[tick] = state
+                buffers["state"].rows[tick] = state
             if (mask := stepper.mask) is not None:
-                tapes["action_mask"].rows[tick] = mask
+                buffers["action_mask"].rows[tick] = mask
             actions, state, extras = act(stepper.obs, state, explore, mask, identity.timestep, stepper.info)
             usual = type(actions) is ndarray and actions.dtype is dtype and actions.shape == shape
             actions = actions.copy() if usual else self._conform(actions, shape[:1])
             if outputs is None:
-                if "actions" not in tapes:
-                    self._open_policy_tapes(actions, extras)
-                action_rows, outputs = tapes["actions"].rows, {name: t.rows for name, t in self._extras.items()}
+                if "actions" not in buffers:
+                    self._open_policy_buffers(actions, extras)
+                action_rows, outputs = buffers["actions"].rows, {name: t.rows for name, t in self._extras.items()}
             action_rows[tick] = actions
             if outputs or extras:
                 if extras.keys() != outputs.keys():
@@ -195,14 +201,14 @@ class VectorCollector:
             obs[tick + 1] = stepper.obs
             identity.timestep += width
             if keeps_env_obs:
-                tapes["raw_obs"].rows[tick + 1] = stepper.raw_obs
-                tapes["raw_successors"].rows[tick] = stepper.raw_successors
+                buffers["raw_obs"].rows[tick + 1] = stepper.raw_obs
+                buffers["raw_successors"].rows[tick] = stepper.raw_successors
             if info_rows:
                 for rows, values in zip(info_rows, infos.values, strict=True):
                     rows[tick] = values
             if finals is not None:
                 ended = terminateds[tick] | truncateds[tick]
-                tapes["finals"].write((tick, ended), finals, int(np.count_nonzero(ended)))
+                buffers["finals"].write((tick, ended), finals, int(np.count_nonzero(ended)))
             if initial is not None:
                 ended = terminateds[tick] | truncateds[tick]
                 restarted = ~pending[tick] if stepper.fillers else ended
@@ -215,15 +221,15 @@ class VectorCollector:
             counts -= np.bincount((~pending[first:stop]).ravel().nonzero()[0] % width, None, width)
         else:
             pending[first + 1 : stop + 1] = True
-        tapes["versions"].rows[first:stop] = version
+        buffers["versions"].rows[first:stop] = version
         if initial is not None:
-            tapes["state"].rows[stop] = state  # So that a fragment of one step has the dtype of those that follow.
+            buffers["state"].rows[stop] = state  # So that a fragment of one step has the dtype of those that follow.
         self._state, self._now, self._counts = state, stop, counts
 
     def _choose(self, quotas: Array) -> Array:
-        """Takes each env's oldest pending rows off the tapes, and returns their cells, env after env."""
+        """Takes each env's oldest pending rows out of the buffers, and returns their cells, env after env."""
         start, width = self._start, self._width
-        pending = self._tapes["pending"].rows[start : self._now]
+        pending = self._buffers["pending"].rows[start : self._now]
         left, places = self._counts - quotas, pending.T.ravel().nonzero()[0]
         # Each env's pending rows stand together in the transpose, and its last few are left.
         skipped = (left.cumsum() - left).repeat(quotas)
@@ -234,18 +240,18 @@ class VectorCollector:
         return cells + start * width
 
     def _emit(self, episodes: EpisodeCounter, quotas: Array, length: int) -> SampleBatch:
-        tapes, width, cells = self._tapes, self._width, self._choose(quotas)
-        columns = {name: tapes[name].take(cells) for name in (*TRANSITION, "action_mask") if name in tapes}
+        buffers, width, cells = self._buffers, self._width, self._choose(quotas)
+        columns = {name: buffers[name].take(cells) for name in (*TRANSITION, "action_mask") if name in buffers}
         if self._keeps_env_obs:
-            columns[UNCONNECTED] = tapes["raw_obs"].take(cells), tapes["raw_successors"].take(cells)
-        columns[WEIGHTS_VERSION] = tapes["versions"].take(cells)
-        columns |= {name: tape.take(cells) for name, tape in self._extras.items()}
+            columns[UNCONNECTED] = buffers["raw_obs"].take(cells), buffers["raw_successors"].take(cells)
+        columns[WEIGHTS_VERSION] = buffers["versions"].take(cells)
+        columns |= {name: buffer.take(cells) for name, buffer in self._extras.items()}
         ends = columns["terminateds"] | columns["truncateds"]
         infos, last_rows = self._infos, ends.nonzero()[0]
         columns["eps_id"], columns["t"], records = episodes.number(quotas, last_rows, columns["rewards"], length)
         last_cells = cells.take(last_rows)
         if infos.columns.keys:
-            columns[INFO] = infos.columns.nested([tapes[key.name].take(cells) for key in infos.columns.keys])
+            columns[INFO] = infos.columns.nested([buffers[key.name].take(cells) for key in infos.columns.keys])
         records["terminated"] = columns["terminateds"].take(last_rows)
         self._finished = Episodes(records, {})
         if infos.log or infos.scores.may_have_lives:
@@ -254,11 +260,13 @@ class VectorCollector:
                 Episodes(records, details), last_cells % width, columns["truncateds"][ends]
             )
         lasts = cells[length - 1 :: length]
-        bootstrap_obs = tapes["obs"].take(lasts + width)
+        bootstrap_obs = buffers["obs"].take(lasts + width)
         if self._stepper.fillers:
-            final_obs = tapes["obs"].take(last_cells + width)
+            final_obs = buffers["obs"].take(last_cells + width)
         else:
-            final_obs = tapes["finals"].take(last_cells)
-            bootstrap_obs = nest.where(ends[length - 1 :: length], tapes["finals"].take(lasts), bootstrap_obs)
+            final_obs = buffers["finals"].take(last_cells)
+            bootstrap_obs = nest.where(ends[length - 1 :: length], buffers["finals"].take(lasts), bootstrap_obs)
         parts = {COLUMNS: columns, BOOTSTRAP_OBS: bootstrap_obs, FINAL_OBS: final_obs}
-        return SampleBatch.from_parts(parts | {INITIAL_STATE: tapes["state"].take(cells[::length])}, len(cells), length)
+        return SampleBatch.from_parts(
+            parts | {INITIAL_STATE: buffers["state"].take(cells[::length])}, len(cells), length
+        )

@@ -21,7 +21,7 @@ from headrace.policies.conform import Conform, conformer
 from headrace.policies.spaces import Space
 from headrace.workers.envs import Vector
 from headrace.workers.info_keys import DEEPEST_INFO
-from headrace.workers.outcomes import as_info, as_many
+from headrace.workers.outcomes import as_info, checked_result
 
 
 class RawInfos:
@@ -61,7 +61,7 @@ def _kept(value: Nest, depth: int) -> Nest:
     return value.copy() if type(value) in (np.ndarray, list) else value
 
 
-def mend(env: Vector, wants_info: bool) -> RawInfos | None:
+def patch_gathering(env: Vector, wants_info: bool) -> RawInfos | None:
     """A vector wrapper or a subclass may read any part of the info, so for them all of it is kept."""
     inner: Any = env
     while isinstance(inner, VectorWrapper):
@@ -125,7 +125,7 @@ class _Guarded:
         return getattr(vars(self).get("_env"), name)
 
     def reset(self, **options: Nest) -> tuple[Nest, Mapping[str, Nest]]:
-        obs, info = as_many(2, "reset", self._env.reset(**options))
+        obs, info = checked_result(2, "reset", self._env.reset(**options))
         info = as_info(self._space, obs, info)
         if self._same_step and "final_obs" in info:  # It would replace the true one.
             info = {key: value for key, value in info.items() if key != "final_obs"}
@@ -139,7 +139,7 @@ def _guarded_step(env: gymnasium.Env[Nest, Nest], conform: Conform) -> Callable[
 
     def step(action: Nest) -> Nest:
         result = env.step(action)
-        obs, reward, terminated, truncated, info = result if len(result) == 5 else as_many(5, "step", result)
+        obs, reward, terminated, truncated, info = result if len(result) == 5 else checked_result(5, "step", result)
         if type(obs) is array and obs.dtype is dtype and obs.shape == shape:
             obs = obs.copy()
         else:

@@ -18,8 +18,8 @@ class _Statistics:
 
     def __init__(self, envs: SyncVectorEnv | AsyncVectorEnv) -> None:
         self._envs = envs
-        self._is_gymnasiums = self._all_have("return_queue", "episode_lengths", "episode_start_time")
-        self.found = self._is_gymnasiums or self._all_have("get_episode_rewards", "rewards", "total_steps")
+        self._is_from_gymnasium = self._all_have("return_queue", "episode_lengths", "episode_start_time")
+        self.found = self._is_from_gymnasium or self._all_have("get_episode_rewards", "rewards", "total_steps")
 
     def _all_have(self, *names: str) -> bool:
         return all(all(self._envs.call("has_wrapper_attr", name)) for name in names)
@@ -27,7 +27,7 @@ class _Statistics:
     def games(self) -> list[tuple[float, int]]:
         """For each env, what tells its game from the earlier ones, and the steps of that game so far."""
         call = self._envs.call
-        if self._is_gymnasiums:
+        if self._is_from_gymnasium:
             return list(zip(call("episode_start_time"), call("episode_lengths"), strict=True))
         steps = map(len, call("rewards"))
         return [(total - own, own) for total, own in zip(call("total_steps"), steps, strict=True)]

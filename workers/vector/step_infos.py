@@ -96,7 +96,7 @@ class StepInfos:
     def _read(self, key: InfoKey, info: Mapping[str, Nest], apart: Mapping[int, Nest]) -> Array:
         name, width = key.path[0], self._width
         column = info.get(name)
-        # A filler's value may go to the tape, which drops it. But it must fit, and it does not count as seen.
+        # A filler's value may go to the buffer, which drops it. But it must fit, and it does not count as seen.
         plain = len(key.path) == 1 and (not apart or (self._has_fillers and key.seen))
         if plain and column is None:
             return key.gaps(width)

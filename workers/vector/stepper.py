@@ -16,7 +16,7 @@ from headrace.policies.connectors.chain import Connectors
 from headrace.policies.masks import allow_all, mask_of_batch
 from headrace.policies.spaces import Space, clipper
 from headrace.workers.envs import Vector
-from headrace.workers.outcomes import as_info, as_many
+from headrace.workers.outcomes import as_info, checked_result
 from headrace.workers.vector.autoreset import FINAL_KEYS, Autoreset
 from headrace.workers.vector.step_infos import StepInfos
 
@@ -72,7 +72,7 @@ class Stepper:
         self._ended = np.zeros(self.num_envs, bool)
 
     def reset(self, seed: int | None) -> None:
-        self._read(*as_many(2, "reset", self._env.reset(seed=seed)))
+        self._read(*checked_result(2, "reset", self._env.reset(seed=seed)))
         self._infos.reset()
         self._is_simple = False
         self._first_obs = self.obs
@@ -95,7 +95,7 @@ class Stepper:
         """
         sent, before = nest.copy(self._connectors.act(actions)) if self._connectors else actions, self._env_obs
         result = self._env.step(self._clip(sent) if self._clip else sent)
-        obs, rewards, terminateds, truncateds, info = result if len(result) == 5 else as_many(5, "step", result)
+        obs, rewards, terminateds, truncateds, info = result if len(result) == 5 else checked_result(5, "step", result)
         if type(obs) is ndarray and obs.dtype is self._dtype and obs.shape == self._shape and type(info) is dict:
             self.obs = self._env_obs = obs.copy()  # As `_read`, without its calls.
             self.info = info
@@ -146,7 +146,7 @@ class Stepper:
 
     def _restart(self, ended: Array) -> Nest:
         stepped, info = self.obs, self.info
-        self._read(*as_many(2, "reset", self.autoreset.reset_some(self._env, ended)))
+        self._read(*checked_result(2, "reset", self.autoreset.reset_some(self._env, ended)))
         self.autoreset.check_others_go_on(ended, stepped, self.obs)
         self.obs, self.info = nest.where(ended, self.obs, stepped), _merged_info(info, self.info, ended)
         return nest.take(stepped, ended)

@@ -1,4 +1,4 @@
-"""What a collector writes down at each step of a vector env."""
+"""Preallocated arrays for one column, which a collector writes to at each tick: one step of a vector env."""
 
 import numpy as np
 from numpy import ndarray
@@ -8,8 +8,8 @@ from headrace.core.nest import Array, Nest
 from headrace.workers.forms import Form
 
 
-class Tape:
-    """A nest of `[ticks, envs, ...]` arrays that cuts and broadcasts nothing. `tape.rows[tick] = value` writes.
+class StepBuffer:
+    """A nest of `[ticks, envs, ...]` arrays. `buffer.rows[tick] = value` writes, and never cuts or broadcasts a value.
 
     `fixed` says that all values are known to have the first one's shape and, unless they are strings, its dtype.
     """
@@ -48,7 +48,7 @@ class Tape:
         return nest.unflatten(self._form.structure, [array.take(cells, 0) for array in self._cells])
 
     def rewind(self, start: int, stop: int, ticks: int) -> None:
-        """Moves the ticks from `start` to `stop` to the front of a tape of `ticks`."""
+        """Moves the ticks from `start` to `stop` to the front of a buffer of `ticks`."""
         olds = self._arrays
         if olds and len(olds[0]) != ticks:
             self._hold([np.zeros((ticks, *old.shape[1:]), old.dtype) for old in olds])

@@ -1,4 +1,4 @@
-"""Whole episodes, for evaluation."""
+"""Picks whole episodes out of fragments, for `sample(num_episodes=...)`."""
 
 import numpy as np
 
