@@ -128,7 +128,7 @@ class Sloped(Course):
 
     @slope.setter
     def slope(self, slope):
-        if slope < 0:
+        if np.min(slope) < 0:
             raise ValueError("too steep")
         self._slope[:] = slope
 
