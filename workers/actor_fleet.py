@@ -20,7 +20,7 @@ from headrace.core.errors import OptionTypeError, SampleTimeoutError, WorkerErro
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FleetListener
 from headrace.core.interrupts import held
 from headrace.policies import building
-from headrace.workers.env_access import EnvRequest, Setting
+from headrace.workers.env_access import Call, EnvRequest
 from headrace.workers.fleet import BaseFleet
 from headrace.workers.inference.central import CentralInference
 from headrace.workers.inference.departures import Departures
@@ -48,14 +48,13 @@ def _check_while_waiting() -> None:
 
 
 class ActorFleet(BaseFleet):
+    """A Fleet of Ray actors. With central inference it also owns the servers."""
+
     def __init__(self, plan: WorkerPlan, local: LocalWorker[Batch]) -> None:
         super().__init__(plan, local)
         settings, mapping = plan.settings, local.policy_set.mapping
-        self._config, self._recorder, self._timeout_s = (
-            local.worker_config,
-            plan.recorder,
-            settings.worker_start_timeout_s,
-        )
+        self._config, self._recorder = local.worker_config, plan.recorder
+        self._start_timeout_s = settings.worker_start_timeout_s
         self._mapping = mapping and self.for_workers(mapping)
         self._known = local.serials()
         if building.is_instance(self._config.policy):
@@ -124,7 +123,7 @@ class ActorFleet(BaseFleet):
             refs: dict[Actor, ray.ObjectRef[None]]
             refs = {member: member.apply_league_change.remote(change) for member in members}
             awaited = {member: ref for member, ref in refs.items() if self._can_answer(member)}
-            timeout_s = self._timeout_s if timeout_s is None else timeout_s
+            timeout_s = self._start_timeout_s if timeout_s is None else timeout_s
             silent_among(awaited, "apply_league_change", timeout_s, _check_while_waiting)
 
     def follow_league(self, timeout_s: float | None) -> None:
@@ -150,14 +149,14 @@ class ActorFleet(BaseFleet):
         sent, timeout_s = as_of_now(request), self._sample_timeout_s
         refs: dict[Actor, ray.ObjectRef[EnvAnswer]] = {}
         answers: dict[Actor, list[object]] = {}
-        deadline, last_deadline = time.monotonic() + timeout_s, time.monotonic() + timeout_s + self._timeout_s
+        deadline, last_deadline = time.monotonic() + timeout_s, time.monotonic() + timeout_s + self._start_timeout_s
         while True:
             check_ray()
             with self.lock:
                 awaited = {index: one for index, one in enumerate(self._members, 1) if one not in answers}
                 late = time.monotonic() > deadline
-                if isinstance(request, Setting) and (late or not awaited):  # A slow worker will still get it.
-                    self._local.remember(request)
+                if not isinstance(request, Call) and (late or not awaited):  # A slow worker will still get it.
+                    self._local.follow(request)
                 if not awaited:
                     return [answer for member in self._members for answer in answers[member]]
             if late:

@@ -11,7 +11,7 @@ from headrace.core.episodes import Episode
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import DEFAULT_SAMPLE_TIMEOUT_S, Actor, Batch, Evaluation, FleetListener
 from headrace.core.interrupts import held
-from headrace.workers.env_access import EnvRequest, Setting
+from headrace.workers.env_access import Call, EnvRequest
 from headrace.workers.local_worker import LocalWorker
 from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.plan import WorkerPlan
@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 
 class BaseFleet(Closing):
-    """A Fleet without actors. Hold `lock` while the league changes, since new workers are equipped from it."""
+    """What a Fleet does with or without actors.
+
+    Hold `lock` while the league changes, since new workers are equipped from it.
+    """
 
     def __init__(self, plan: WorkerPlan, local: LocalWorker[Batch]) -> None:
         self.spec = plan.spec
@@ -175,8 +178,8 @@ class InlineFleet(BaseFleet):
 
     def ask_envs(self, request: EnvRequest) -> list[object]:
         answers = self._worker.ask_envs(request)
-        if isinstance(request, Setting):
-            self._local.remember(request)
+        if not isinstance(request, Call):
+            self._local.follow(request)
         return answers
 
     def resize(self, num_workers: int) -> None:
