@@ -76,6 +76,22 @@ def test_sigterm_unwinds_and_a_slow_checkpoint_is_written_though_it_comes_twice(
     assert (status, "saved" in output, (tmp_path / "state.zip").exists()) == (signal.SIGTERM, True, True)
 
 
+def test_the_learner_outlives_a_raylet_that_takes_its_leave(tmp_path):
+    """As when a whole job gets SIGTERM, and the GCS is the last to go and tells of the raylet's end."""
+    program = """
+        import time, psutil, ray, headrace
+        with headrace.sample_stream("CartPole-v1", headrace.MLPPolicy, num_workers=1) as stream:
+            stream.next_batch()
+            next(p for p in psutil.Process().children() if p.name() == "raylet").terminate()
+            while ray.nodes()[0]["Alive"]:
+                time.sleep(0.1)
+            time.sleep(2)
+            stream.save("state.zip")
+        print("saved")
+    """
+    assert "saved" in run_script(tmp_path, program)
+
+
 def test_a_pre_emption_handler_may_save_the_stream_and_exit(tmp_path):
     program = """
         import signal, sys, headrace

@@ -1,5 +1,6 @@
 """Notices that Ray itself has died or frozen. Ray says nothing: its calls just wait, or end the process."""
 
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -39,18 +40,31 @@ class _Watch:
     def __init__(self, session: str) -> None:
         self.session, self.holders = session, 0
         self.lost: str | None = None
-        self._gcs, self._stored = ray_internals.gcs_client(), ray.put(None)
+        self._gcs = ray_internals.gcs_client()
+        here = ray.get_runtime_context().get_node_id()
+        node = next(node for node in ray.nodes() if node["NodeID"] == here)  # type: ignore[no-untyped-call]
+        self._raylet_address = node["NodeManagerAddress"], node["NodeManagerPort"]
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="headrace-watch", daemon=True)
         self._thread.start()
 
-    def ask_raylet(self) -> None:
-        """Only the raylet knows whether a stored object is on this node."""
+    def raylet_answers(self) -> bool:
+        """Connects to its port and hangs up. A frozen raylet does not react to that, and a dead one refuses.
+
+        Ray's own calls reach the raylet only about a stored object, and Ray ends a process that owns one when it learns
+        of the raylet's death.
+        """
         try:
+            with socket.create_connection(self._raylet_address, _EVERY_S) as connection:
+                connection.shutdown(socket.SHUT_WR)
+                connection.recv(1)
+        except ConnectionRefusedError as error:
             if ray.is_initialized():
-                ray.wait([self._stored], timeout=_TICK_S)
-        except (OSError, ray.exceptions.RayError) as error:
-            self._lose(f"Ray's raylet on this node has died ({error})")
+                self._lose(f"Ray's raylet on this node has died ({error})")
+            return False
+        except OSError:
+            return False
+        return True
 
     def _gcs_answers(self) -> bool:
         try:
@@ -61,18 +75,15 @@ class _Watch:
 
     def _run(self) -> None:
         silence = {"GCS": 0.0, "raylet on this node": 0.0}
-        asked, last = in_background(self.ask_raylet), time.monotonic()
+        last = time.monotonic()
         while not (self._stopping.wait(_EVERY_S) or self.lost) and ray.is_initialized():
-            answers = self._gcs_answers(), asked.done()
-            if asked.done():
-                asked = in_background(self.ask_raylet)
+            answers = self._gcs_answers(), self.raylet_answers()
             # Time in which this process did not run either, as after Ctrl-Z, is not Ray's silence.
             elapsed, last = min(time.monotonic() - last, 3 * _EVERY_S), time.monotonic()
             for name, answered in zip(silence, answers, strict=True):
                 silence[name] = 0.0 if answered else silence[name] + elapsed
                 if silence[name] > SILENCE_S:
                     self._lose(f"Ray's {name} has died or frozen: it gave no answer in {SILENCE_S:g} s")
-        wait([asked], _EVERY_S)
 
     def _lose(self, why: str) -> None:
         self.lost = self.lost or f"{why}. Save what you need, close this stream, and open a new one."
@@ -126,9 +137,10 @@ def patiently(function: Callable[[], T]) -> T:
 
 def confirm_ray() -> None:
     """Asks the raylet now. Ray ends a process that uses the object store of a dead one, as any large argument does."""
-    if watch := _watch:
-        patiently(watch.ask_raylet)
     check_ray()
+    while (watch := _watch) and not watch.raylet_answers():
+        check_ray()
+        time.sleep(_TICK_S)
 
 
 def explained(error: Exception) -> ResourceError:
