@@ -1,6 +1,7 @@
 """An aggregator's saved state: a zip file of JSON and raw chunks. docs/state-format.md describes it."""
 
 import json
+import logging
 import os
 import random
 import re
@@ -19,6 +20,8 @@ from headrace.core.errors import OptionError, OptionTypeError, StorageError
 from headrace.core.files import replacing
 from headrace.core.fragment import Fragment, without_retired
 from headrace.replay.ring import RingState, deal
+
+logger = logging.getLogger("headrace")
 
 FORMAT = "headrace-aggregator-state"
 FORMAT_VERSION = 1
@@ -39,6 +42,12 @@ class State(NamedTuple):
             raise OptionError(
                 f"rollout_fragment_length is {length}, but resume_from holds replay in unrolls of {min(others)}."
             )
+
+    def warn_if_over(self, slots: int) -> None:
+        """The next save would make the loss final."""
+        if (count := sum(len(ring.fragments) + len(ring.kept) for ring in self.rings)) > slots:
+            why = f"replay_buffer_num_slots is {slots}" if slots else "replay_proportion is 0"
+            logger.warning("resume_from holds %d fragments of replay, but %s, so not all are loaded.", count, why)
 
     def only_of(self, is_wanted: Callable[[str], bool]) -> "State":
         """Without the replay of the other policies."""

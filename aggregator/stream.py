@@ -73,6 +73,8 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         self._workers, self._config, self._fleet = workers, config, fleet
         config.check_fleet(fleet.spec, num_aggregation_workers)
         saved = None if config.resume_from is None else load_state(config.resume_from)
+        if saved:
+            saved.warn_if_over(config.replay_buffer_num_slots if config.replay_proportion else 0)
         if saved and config.replay_proportion and fleet.spec.unroll_length:
             saved.check_unroll_length(fleet.spec.unroll_length)
         if config.deterministic and not fleet.spec.seeded:

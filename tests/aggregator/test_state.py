@@ -146,3 +146,18 @@ def test_a_state_that_contradicts_itself_is_refused_before_any_batch(saved, tmp_
             new.writestr(name, json.dumps(contents) if name == member else old.read(name))
     with pytest.raises(StorageError, match=cause):
         counting(resume_from=tmp_path / "new")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({}, None),
+        ({"replay_proportion": 0, "replay_buffer_num_slots": 0}, "replay_proportion is 0"),
+        ({"replay_buffer_num_slots": 6}, "replay_buffer_num_slots is 6"),
+    ],
+)
+def test_saved_replay_that_has_no_room_is_not_lost_in_silence(saved, caplog, options, cause):
+    counting(resume_from=saved, **options).close()
+    assert caplog.messages == (
+        [f"resume_from holds 8 fragments of replay, but {cause}, so not all are loaded."] if cause else []
+    )
