@@ -80,6 +80,7 @@ for batch in stream:
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_install_runs_beside_a_users_own_workers_and_replay_modules(tmp_path, source):
     if not shutil.which("git") and source == "git":
         pytest.skip("git is not installed")
@@ -115,6 +116,7 @@ def test_an_install_runs_beside_a_users_own_workers_and_replay_modules(tmp_path,
     assert "counts 2500" in run_script(project, program)
 
 
+@pytest.mark.slow
 def test_workers_on_a_second_node_outlive_the_loss_of_that_node(tmp_path):
     program = f"""
         import sys

@@ -1,10 +1,13 @@
 import json
 
+import pytest
+
 from tests.learn.test_learners import SCRIPTS, run
 
 DQN = SCRIPTS / "dqn_apex.py"
 
 
+@pytest.mark.slow
 def test_dqn_learns_cartpole_and_stops_at_its_target():
     flags = ["--env", "CartPole-v1", "--target-return", 80, "--max-steps", 40_000]
     finished = run(DQN, "--num-workers", 0, "--deterministic", "--json", *flags)

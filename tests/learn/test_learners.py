@@ -37,6 +37,7 @@ def test_a_lone_copy_of_the_cartpole_learner_reaches_450(tmp_path):
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_recall_is_solved_with_memory_and_not_without():
     solved = learn(SCRIPTS / "impala_recurrent.py", "--max-steps", 300_000)
     assert solved["episode_return_mean"] >= 0.95
@@ -44,21 +45,25 @@ def test_recall_is_solved_with_memory_and_not_without():
     assert failed["episode_return_mean"] < 0.5
 
 
+@pytest.mark.slow
 def test_the_pendulum_learner_stops_at_its_budget_and_plots(tmp_path):
     result = learn(SCRIPTS / "impala_pendulum.py", "--max-steps", 6400, "--plot", tmp_path / "new" / "curve.svg")
     assert result["env_steps"] == 6400 and result["episode_return_mean"] < -300
     assert "<svg" in (tmp_path / "new" / "curve.svg").read_text()
 
 
+@pytest.mark.slow
 def test_the_atari_learner_stops_on_time_with_valid_json_before_any_episode_ends():
     result = learn(SCRIPTS / "impala_atari.py", "--game", "pong", "--seconds", 0)
     assert (result["env_steps"], result["episode_return_mean"]) == (640, None)
 
 
+@pytest.mark.slow
 def test_the_small_atari_recipe_trains_in_batches_of_128():
     assert learn(SCRIPTS / "impala_atari.py", "--env", "pong", "--small", "--max-steps", 200)["env_steps"] == 256
 
 
+@pytest.mark.slow
 def test_the_jax_learner_solves_cartpole_and_compiles_its_update_once(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_LOG_COMPILES", "1")
     flags = "--num-workers", 0, "--deterministic", "--max-steps", 600_000, "--csv", tmp_path / "curve.csv"
@@ -67,6 +72,7 @@ def test_the_jax_learner_solves_cartpole_and_compiles_its_update_once(tmp_path, 
     assert np.genfromtxt(tmp_path / "curve.csv", delimiter=",", names=True)["score"][-1] >= 475
 
 
+@pytest.mark.slow
 def test_ppo_learns_is_stopped_by_ctrl_c_and_goes_on_from_there_to_an_evaluation(tmp_path):
     script, flags = SCRIPTS / "ppo_mujoco.py", ["--env", "InvertedPendulum-v5", "--checkpoint", tmp_path, "--json"]
     command = [sys.executable, script, *flags, "--num-workers", "0", "--deterministic"]
@@ -100,6 +106,7 @@ def test_ppo_learns_is_stopped_by_ctrl_c_and_goes_on_from_there_to_an_evaluation
         ("league_tictactoe.py", ["--generations", 1, "--steps-per-generation", 1000, "--games", 20], [-1, 0, 1]),
     ],
 )
+@pytest.mark.slow
 def test_tensorboard_reads_each_episodes_return_and_the_statistics(tmp_path, script, flags, returns):
     finished = run(SCRIPTS / script, "--num-workers", 0, "--logdir", tmp_path, *flags)
     assert finished.returncode == 0, finished.stderr
@@ -109,6 +116,7 @@ def test_tensorboard_reads_each_episodes_return_and_the_statistics(tmp_path, scr
     assert set(written) <= set(returns)
 
 
+@pytest.mark.slow
 def test_the_ablation_prints_a_row_for_each_condition():
     finished = run(SCRIPTS / "vtrace_ablation.py", "--seeds", 1, "--max-steps", 3000)
     rows = [[cell.strip() for cell in line.split("|")[1:3]] for line in finished.stdout.splitlines()[2:]]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 USER_CODE = """
+import pytest
 from typing import assert_type
 
 import numpy as np
@@ -45,6 +46,7 @@ Recorder("out", write_episodes="yes")  # arg-type
 """
 
 
+@pytest.mark.slow
 def test_mypy_accepts_a_learner_without_casts_and_rejects_its_mistakes(tmp_path):
     (tmp_path / "learner.py").write_text(USER_CODE)
     command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "learner.py"]
