@@ -36,12 +36,24 @@ def _check_rows(name: str, value: Nest, expected: int, reason: str) -> None:
 
 
 class SampleBatch(MutableMapping[str, Nest]):
-    """Maps each column's name to an array, or a nest of arrays, with `count` rows.
+    """Steps of experience: a mapping from each column's name to an array, or a dict or tuple of arrays.
 
-    An unroll is `unroll_length` consecutive steps of one environment, and may cross episode ends. Without
-    `unroll_length` the batch is flat. Beside the columns stand `bootstrap_obs` (the true successor of each unroll's
-    last row), `initial_state` (the recurrent state before each unroll) and `final_obs` (the last observation of
-    each episode that ended, in row order).
+    Every array has `count` rows. They are stored unroll after unroll, where an unroll is `unroll_length` consecutive
+    steps of one environment and may cross episode ends. Below, B is the number of unrolls and T their length.
+
+    A stream's batch has the columns `obs`, `actions`, `rewards`, `terminateds` and `truncateds`, which describe one
+    transition a row; `eps_id`, and `t` for the step within that episode; `weights_version`, which chose the action;
+    `replayed`; and the policy's extras, such as `action_logp`. Columns can be set and deleted as in a dict.
+
+    Args:
+        columns: The arrays by name. They are not copied. A list counts as a list of rows.
+        unroll_length: T, which must divide the number of rows. Without it the batch is flat: it has single rows.
+        bootstrap_obs: `[B, ...]`, the true successor of each unroll's last row.
+        final_obs: The last observation of each episode that ends in the batch, in row order.
+        initial_state: `[B, ...]`, the recurrent state before each unroll.
+
+    Raises:
+        BatchError: If a column is ragged, or the numbers of rows do not fit together.
     """
 
     def __init__(
@@ -85,41 +97,55 @@ class SampleBatch(MutableMapping[str, Nest]):
 
     @classmethod
     def from_parts(cls, parts: dict[str, Nest], count: int, unroll_length: int | None) -> Self:
-        """The inverse of `parts`. It checks nothing, so it is for parts that are right by construction."""
+        """The inverse of `parts`, for columns of `count` rows. Unlike the constructor, it checks nothing."""
         batch: Self = cls.__new__(cls)
         batch._unpacked, batch._packed, batch._count, batch._unroll_length = parts, None, count, unroll_length
         return batch
 
     @property
     def parts(self) -> dict[str, Nest]:
-        """The dict of `columns`, and whichever of `bootstrap_obs`, `initial_state` and `final_obs` it has."""
+        """The batch's own dict of `columns` and, if it has them, `bootstrap_obs`, `initial_state` and `final_obs`."""
         if self._packed:
             self.decompress_if_needed()
         return self._unpacked
 
     @property
     def count(self) -> int:
-        """The number of rows."""
+        """The number of rows, padding included. `len(batch)` is the number of columns."""
         return self._count
 
     @property
     def unroll_length(self) -> int | None:
+        """The number of rows in each unroll, or None if the batch is flat."""
         return self._unroll_length
 
     @property
     def bootstrap_obs(self) -> Nest:
+        """`[B, ...]`: the true successor of each unroll's last row, or None if the batch lacks it.
+
+        If that row ends an episode, it is the episode's final observation, and not the first of the next.
+        """
         return self.parts.get(BOOTSTRAP_OBS)
 
     @property
     def initial_state(self) -> Nest:
+        """`[B, ...]`: the recurrent state before each unroll, or None if the batch lacks it.
+
+        It is `()` for a policy without state.
+        """
         return self.parts.get(INITIAL_STATE)
 
     @property
     def final_obs(self) -> Nest:
+        """The last observation of each episode that ends here, or None if the batch lacks it.
+
+        It has one row for each row that `episode_ends()` marks, in their order.
+        """
         return self.parts.get(FINAL_OBS)
 
     @property
     def is_compressed(self) -> bool:
+        """Whether `compress()` was called, and no column has been read since."""
         return self._packed is not None
 
     @property
@@ -159,15 +185,25 @@ class SampleBatch(MutableMapping[str, Nest]):
         return f"SampleBatch(count={self._count}, unroll_length={self._unroll_length}, columns={list(self)})"
 
     def episode_ends(self) -> Array:
-        """Marks the rows that end an episode."""
+        """A flag for each row: `terminateds | truncateds`. A column that the batch lacks counts as false."""
         return episode_ends(self.parts[COLUMNS], self._count)
 
     def unrolls(self) -> dict[str, Nest]:
-        """`[B, T, ...]` views of the columns, with `bootstrap_obs`, `initial_state`, `final_obs` and `final_index`."""
+        """A dict of `[B, T, ...]` views of the columns, with B unrolls of T steps. Nothing is copied.
+
+        It also holds `bootstrap_obs`, `initial_state` and `final_obs`, as the properties give them, and `final_index`:
+        a pair of index arrays such that `view["obs"][view["final_index"]]` are the rows that `final_obs` follows.
+
+        Raises:
+            BatchError: If the batch is flat.
+        """
         return self._views(time_major=False)
 
     def time_major(self) -> dict[str, Nest]:
-        """As `unrolls()`, but `[T, B, ...]`. `view["obs"][view["final_index"]]` are the rows before `final_obs`."""
+        """As `unrolls()`, but the columns are `[T, B, ...]`, as `vtrace` and `gae` take them.
+
+        `final_index` indexes those two axes. `bootstrap_obs` and `initial_state` stay `[B, ...]`.
+        """
         return self._views(time_major=True)
 
     def _views(self, time_major: bool) -> dict[str, Nest]:
@@ -188,7 +224,14 @@ class SampleBatch(MutableMapping[str, Nest]):
         return view | {name: self.parts.get(name) for name in PARTS[1:]}
 
     def next_obs(self) -> Nest:
-        """Each row's true successor, as new arrays."""
+        """Each row's true successor, as new arrays shaped like `obs`. At an episode's end it is the final observation.
+
+        If the batch has a column `new_obs`, this is a copy of it.
+
+        Raises:
+            BatchError: If a successor is unknown: `obs`, `final_obs` or `bootstrap_obs` is needed and missing, or in a
+                flat batch a row is not followed by the next step of its episode.
+        """
         if "new_obs" in self:
             return nest.map_leaves(np.array, self["new_obs"])
         if "obs" not in self:
@@ -224,8 +267,14 @@ class SampleBatch(MutableMapping[str, Nest]):
     def select(self, indices: selection.Indices) -> "SampleBatch":
         """A new batch of those unrolls, in that order; of a flat batch, of those rows. It shares no memory with this.
 
-        `indices` is a list or array of whole numbers, which may repeat or count from the end; or one flag for each
-        unroll or row; or a slice. Each unroll takes its `bootstrap_obs`, `initial_state` and `final_obs` along.
+        Each unroll takes its `bootstrap_obs`, `initial_state` and `final_obs` along.
+
+        Args:
+            indices: A list or array of whole numbers, which may repeat or count from the end; or one flag for each
+                unroll or row; or a slice.
+
+        Raises:
+            BatchError: If `indices` is none of these, or is out of range.
         """
         length = self._unroll_length
         chosen = selection.positions(indices, self._count // (length or 1), "unrolls" if length else "rows")
@@ -236,13 +285,24 @@ class SampleBatch(MutableMapping[str, Nest]):
     ) -> list["SampleBatch"]:
         """Shuffled new batches that together hold every step once, and differ in size by one unroll or row at most.
 
-        They hold whole unrolls, as from `select`, and those that share a `team` stay together. With `flat`, or of a
-        flat batch, they are flat and hold single rows, without padding. `rng` is a NumPy Generator or a seed.
+        They hold whole unrolls, as from `select`. Unrolls that share a `team` stay together, and the sizes then differ
+        by one team at most.
+
+        Args:
+            num_minibatches: How many to make.
+            rng: A NumPy Generator or a seed. By default each call shuffles differently.
+            flat: Whether to shuffle single rows instead, and leave out the padding. Of a flat batch it always does.
+
+        Raises:
+            OptionError: If there are fewer unrolls, teams or rows than minibatches.
         """
         return split([self], num_minibatches, rng, flat)[0]
 
     def pack(self, length: int, compress: bool = True) -> codec.Packed:
-        """The batch as it travels, in unrolls of `length` rows."""
+        """The batch as it travels between Headrace's processes, in unrolls of `length` rows, which must divide `count`.
+
+        This batch is unchanged. To save memory, use `compress()`.
+        """
         if self._packed and self._packed.layout.length == length:
             return self._packed
         parts, final_offsets = self.parts, np.zeros(self._count // length + 1, np.int64)
@@ -252,13 +312,20 @@ class SampleBatch(MutableMapping[str, Nest]):
         return codec.pack(parts, length, final_offsets, compress)
 
     def compress(self) -> Self:
-        """Compresses the batch in place. Reading a column decompresses it again."""
+        """Compresses the batch in place, without loss, and returns it.
+
+        Reading a column decompresses it again. Reading `count` or the columns' names does not.
+
+        Raises:
+            BatchError: If a column holds anything but numbers, flags or fixed-width strings.
+        """
         if self._count:
             self._packed = self.pack(self._unroll_length or self._count)
             self._unpacked = {}
         return self
 
     def decompress_if_needed(self) -> Self:
+        """Undoes `compress()` in place, and returns the batch. Reading a column does so too."""
         if self._packed:
             self._unpacked = codec.unpack([self._packed.whole])
             self._packed = None
@@ -272,7 +339,13 @@ class SampleBatch(MutableMapping[str, Nest]):
 
     @staticmethod
     def concat_samples(batches: Iterable["SampleBatch"]) -> "SampleBatch":
-        """Joins batches. If their unroll lengths differ the result is flat, and keeps only `final_obs`."""
+        """A new batch with the rows of all, in their order.
+
+        If their unroll lengths differ it is flat, and has no `bootstrap_obs` or `initial_state`.
+
+        Raises:
+            BatchError: If they differ in their columns, or in a column's dtype or row shape.
+        """
         given = list(batches)
         if others := [type(batch).__name__ for batch in given if not isinstance(batch, SampleBatch)]:
             raise BatchError(f"SampleBatch.concat_samples joins SampleBatches, and was given a {others[0]}.")

@@ -1,4 +1,4 @@
-"""The names of a batch's parts, and of the columns that mean something to Headrace. docs/batch.md describes each."""
+"""The names of a batch's parts, and of the columns that mean something to Headrace."""
 
 from collections.abc import Mapping
 

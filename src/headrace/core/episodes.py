@@ -27,7 +27,13 @@ Details: TypeAlias = Mapping[tuple[Path, str], tuple[Array, Array]]
 
 @dataclass(slots=True)
 class AgentResult:
-    """One agent's part in an episode. `length` counts its actions."""
+    """One agent's part in an Episode.
+
+    Attributes:
+        policy_id: The policy that it played throughout the episode.
+        episode_return: The sum of its rewards, with any from before its first action and after it left.
+        length: The number of its actions.
+    """
 
     policy_id: str
     episode_return: float
@@ -36,18 +42,25 @@ class AgentResult:
 
 @dataclass(slots=True)
 class Episode:
-    """A finished episode. With several agents, its return and length are the sums of theirs."""
+    """A finished episode, from `pop_episodes()` or `evaluate()`.
+
+    Attributes:
+        eps_id: As in the batch. Of a game with several lives, that of the last. -1 if your own worker gives none.
+        worker_index: That of the worker that played it.
+        episode_return: `info["episode"]["r"]` if there is one, else the sum of the rewards. With several agents, the
+            sum of their returns.
+        length: The number of steps. With several agents, the sum of theirs.
+        terminated: False if it was only cut short. With several agents, whether all of them terminated.
+        info: The numbers and flags in the last step's info, nested as they were. With several agents, by agent.
+        agents: Each agent's AgentResult, by its `agent_id`. It is empty unless the env is a PettingZoo env.
+    """
 
     eps_id: int
-    """As in the batch. Of a game with several lives, that of the last. -1 if your own worker gives none."""
     worker_index: int
     episode_return: float
-    """The score: `info["episode"]["r"]` if there is one, else the sum of the rewards."""
     length: int
     terminated: bool
-    """False if it was only cut short."""
     info: dict[Any, Any]
-    """The numbers and flags in the last step's info, nested as they were. With several agents, by agent."""
     agents: dict[Any, AgentResult]
 
 

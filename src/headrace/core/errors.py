@@ -2,7 +2,7 @@
 
 
 class HeadraceError(Exception):
-    """The base of all Headrace errors."""
+    """The base of all Headrace's errors. Each is also the built-in error that fits, such as a ValueError."""
 
 
 class OptionError(HeadraceError, ValueError):

@@ -28,44 +28,82 @@ DEFAULT_SAMPLE_TIMEOUT_S = 180.0
 
 
 class PolicyOutput(NamedTuple):
-    """What a policy answers. Everything has a leading batch axis; any 3-tuple will do."""
+    """What a policy answers. Every array has a row for each observation. A policy may return any 3-tuple instead.
+
+    Attributes:
+        actions: An array, or a dict or tuple of arrays, as the action space has it.
+        state: The next recurrent state; `()` for a feed-forward policy.
+        extras: `action_logp`, `vf_preds` and the like, by name. Each becomes a column of the batch.
+    """
 
     actions: Nest
     state: Nest
-    """The next recurrent state; `()` for a feed-forward policy."""
     extras: Mapping[str, Nest]
-    """`action_logp`, `vf_preds` and the like. Each becomes a column."""
 
 
 @runtime_checkable
 class Policy(Protocol):
-    """Chooses actions. A class or factory is called with `(observation_space, action_space, config)`.
+    """Chooses actions. It is any object with these three methods, in any framework, and needs no base class.
 
-    Optional methods: `get_initial_state(batch_size)`, `seed(n)`, `get_state()`, `set_state(state)` and `close()`.
-    `compute_actions` also gets `timestep` and `info` if its signature names them.
+    A class or factory is called with `(observation_space, action_space, config)`. These methods are optional:
 
-    `compute_actions` stands behind the policy's connectors, and skips them if you call it yourself. To act on an env's
-    own observations, use `compute_batch_actions` or `local_policy_inference`.
+    - `get_initial_state(batch_size)` gives the recurrent state with which episodes start.
+    - `seed(n)` gives each copy its own random numbers. A policy that keeps a random generator needs it.
+    - `get_state()` and `set_state(state)` store and restore more than the weights, such as an optimiser.
+    - `close()` releases what the policy holds.
+
+    `headrace.testing.check_policy` tests a policy against all of this.
     """
 
     def compute_actions(
         self, obs: Nest, state: Nest, *, explore: bool = True, action_mask: Array | None = None
-    ) -> tuple[Nest, Nest, Mapping[str, Nest]]: ...
+    ) -> tuple[Nest, Nest, Mapping[str, Nest]]:
+        """Chooses an action for each of a batch of observations.
 
-    def get_weights(self) -> Nest: ...
+        **Do not call it on an env's own observations.** It skips the policy's connectors, so a policy that normalises
+        or stacks them chooses other actions, often without an error. Use `compute_batch_actions` or
+        `local_policy_inference`.
 
-    def set_weights(self, weights: Nest, /) -> None: ...
+        It also gets `timestep` and `info` if its signature names them.
+
+        Args:
+            obs: `[N, ...]`, nested as the space is, as the connectors give them.
+            state: `[N, ...]`, the recurrent state from the last call or from `get_initial_state`; else `()`.
+            explore: Whether to draw the actions. If false, it is to choose its best.
+            action_mask: `[N, ...]` flags that are true where a choice is allowed, or None if the env gives no mask.
+
+        Returns:
+            `(actions, state, extras)`, as `PolicyOutput` describes them. Actions and extras may be torch or JAX arrays.
+        """
+
+    def get_weights(self) -> Nest:
+        """What a copy needs to act as this policy does, usually a dict of NumPy arrays. Each broadcast calls it."""
+
+    def set_weights(self, weights: Nest, /) -> None:
+        """Takes what `get_weights` of another copy gave, and acts on it from the next call on."""
 
 
 PolicyFactory: TypeAlias = Callable[..., Policy]
 
 
 class Worker(Protocol):
-    """Samples fragments. Any Ray actor with these two methods can feed an aggregator."""
+    """Samples fragments. Any Ray actor with these two methods can feed an aggregator, and they may be `async`.
 
-    def sample(self) -> Mapping[str, Nest]: ...
+    `headrace.testing.check_worker` tests a worker against this.
+    """
 
-    def set_weights(self, weights: Nest, /) -> object: ...
+    def sample(self) -> Mapping[str, Nest]:
+        """Returns the next fragment: a SampleBatch, or a dict of arrays with a row for each step.
+
+        No column is required, but all fragments must have the same columns, dtypes and row shapes. One without an
+        `unroll_length` is cut into unrolls of `rollout_fragment_length`, or stays flat if that does not divide it.
+        """
+
+    def set_weights(self, weights: Nest, /) -> object:
+        """Takes what the learner's `get_weights()` gave. The result is ignored.
+
+        It is called before the first `sample()`, and then between two whenever there is a newer version.
+        """
 
 
 class HasWeights(Protocol):
@@ -82,7 +120,9 @@ class Workers(Protocol[BatchT]):
 
 @runtime_checkable
 class Aggregator(Protocol[BatchT]):
-    """An endless stream of train batches.
+    """An endless stream of train batches, as `sample_stream`, `SimpleAggregator` and `TreeAggregator` give it.
+
+    Iterating calls `next_batch`, and leaving the `with` block calls `close`:
 
         with aggregator:
             for batch in aggregator:
@@ -97,19 +137,38 @@ class Aggregator(Protocol[BatchT]):
                     aggregator.broadcast_new_weights()
     """
 
-    def next_batch(self, timeout: float | None = None) -> BatchT: ...
+    def next_batch(self, timeout: float | None = None) -> BatchT:
+        """Broadcasts if that is due, and returns the next SampleBatch or MultiAgentBatch.
 
-    def iter_train_batches(self, max_yield: int = 999) -> Iterator[BatchT]: ...
+        Args:
+            timeout: The most seconds to wait for it.
 
-    def should_broadcast(self) -> bool: ...
+        Raises:
+            SampleTimeoutError: If no batch was ready in time. It may be called again, and no step is lost.
+            WorkerError: If a worker has failed for good.
+            ClosedError: After `close()`.
+        """
 
-    def broadcast_new_weights(self) -> None: ...
+    def iter_train_batches(self, max_yield: int = 999) -> Iterator[BatchT]:
+        """Waits for one batch, and then yields those that are ready, until `max_yield` fragments are taken.
 
-    def stats(self) -> dict[str, float]: ...
+        It never broadcasts. Leaving the loop early loses no step, and repeats none.
+        """
 
-    def reset(self, remote_workers: Sequence[object]) -> None: ...
+    def should_broadcast(self) -> bool:
+        """Whether `broadcast_interval` fresh fragments were taken since the last broadcast."""
 
-    def close(self) -> None: ...
+    def broadcast_new_weights(self) -> None:
+        """Copies the local worker's weights now, as the next version. Workers load it between two fragments."""
+
+    def stats(self) -> dict[str, float]:
+        """The stream's counts, rates and means by name, all from one instant. `SampleStream.stats` lists them."""
+
+    def reset(self, remote_workers: Sequence[object]) -> None:
+        """From now on samples from exactly these actors. What has arrived from the others is still delivered."""
+
+    def close(self) -> None:
+        """Stops sampling, and drops what is buffered. Workers that it was given go on living. It may be repeated."""
 
     def __iter__(self) -> Iterator[BatchT]: ...
 

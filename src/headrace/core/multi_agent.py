@@ -11,10 +11,14 @@ from headrace.core.teams import line_up
 
 
 class MultiAgentBatch(MutableMapping[str, SampleBatch]):
-    """Maps a policy's id to the steps that it played.
+    """What a PettingZoo env's stream yields: a mapping from a policy's id to a SampleBatch of the steps that it played.
 
-    An unroll is one agent's steps, named by the `agent_id` column. Rows where `valid` is false are padding; they
-    stand at the end of their unroll.
+    Each has two more columns than for one agent. `agent_id` names the agent, which is the same throughout an unroll.
+    `valid` is false in the rows that pad an unroll at its end, so leave those out of a loss. The policies' numbers of
+    rows differ and vary, and a policy that has no step is absent.
+
+    Args:
+        policy_batches: The batches by policy id. They are not copied.
     """
 
     def __init__(self, policy_batches: Mapping[str, SampleBatch]) -> None:
@@ -51,33 +55,52 @@ class MultiAgentBatch(MutableMapping[str, SampleBatch]):
 
     @property
     def count(self) -> int:
-        """The valid agent steps of all policies."""
+        """The agent steps of all policies, without padding. `len(batch)` is the number of policies."""
         return sum(map(self._valid_steps, self))
 
     @property
     def nbytes(self) -> int:
+        """The bytes that all the policies' batches hold now: fewer after `compress()`."""
         return sum(batch.nbytes for batch in self.values())
 
     def unrolls(self) -> dict[str, dict[str, Nest]]:
+        """By policy id, the `[B, T, ...]` views of `SampleBatch.unrolls`. Each policy has its own B."""
         return {policy_id: batch.unrolls() for policy_id, batch in self.items()}
 
     def time_major(self) -> dict[str, dict[str, Nest]]:
+        """By policy id, the `[T, B, ...]` views of `SampleBatch.time_major`. Each policy has its own B."""
         return {policy_id: batch.time_major() for policy_id, batch in self.items()}
 
     def teams(self, agents: Sequence[Hashable] | None = None) -> dict[str, Nest]:
         """Lines up a batch from `keep_agents_together=True` as new `[T, B, A, ...]` arrays: rounds, teams and agents.
 
-        `agents` gives the last of these axes. By default it holds those in this batch, sorted. Where an agent had no
-        step, `valid` is false and the rest is zero, but `eps_id` is -1 and `action_mask` allows everything.
+        A team is the unrolls of all the agents of one env over the same T rounds. A round holds at most one step of
+        each agent; in a parallel env it is one step of the env. Where an agent had no step, `valid` is false and the
+        rest is zero, but `eps_id` is -1 and `action_mask` allows everything.
 
         It has the columns that all of those agents' policies have, and also `new_obs` and `policy_id`. `team` is `[B]`,
         `agent_id` is `[A]`, and `initial_state` is `[B, A, ...]`, from before each agent's first step. `state` and
         `new_state` are `[T, B, ...]`: in a turn-based env, those of the first of `agents` that has a step in the round.
+
+        Args:
+            agents: The agents on the axis A, in order. By default they are those in this batch, sorted. Pass
+                `env.possible_agents` for a shape that stays the same when some are absent.
+
+        Raises:
+            BatchError: If the batch was sampled without `keep_agents_together`, or is flat; if none of `agents` has a
+                step in it; or if their columns differ in shape, as when their spaces differ.
         """
         return line_up(self, agents)
 
     def select(self, indices: Mapping[str, Indices]) -> "MultiAgentBatch":
-        """A new batch of the policies that `indices` names, each with the unrolls given for it."""
+        """A new batch of the policies that `indices` names. It shares no memory with this.
+
+        Args:
+            indices: By policy id, the unrolls to take, in any form that `SampleBatch.select` takes.
+
+        Raises:
+            BatchError: If the batch lacks one of the policies, or an index is out of range.
+        """
         if not isinstance(indices, Mapping):
             raise BatchError(f"A MultiAgentBatch selects by policy: pass a dict of indices for any of {list(self)}.")
         if unknown := [policy_id for policy_id in indices if policy_id not in self]:
@@ -98,23 +121,27 @@ class MultiAgentBatch(MutableMapping[str, SampleBatch]):
         ]
 
     def compress(self) -> Self:
+        """Compresses each policy's batch in place, and returns this one. `count` does not decompress them."""
         self._counted = {policy_id: self._valid_steps(policy_id) for policy_id in self}
         for batch in self.values():
             batch.compress()
         return self
 
     def decompress_if_needed(self) -> Self:
+        """Undoes `compress()` in place, and returns the batch. Reading a column does so for its policy."""
         for batch in self.values():
             batch.decompress_if_needed()
         return self
 
     def copy(self) -> "MultiAgentBatch":
+        """A batch that shares nothing writable with this one."""
         twin = MultiAgentBatch({policy_id: batch.copy() for policy_id, batch in self.items()})
         twin._counted = dict(self._counted)
         return twin
 
     @staticmethod
     def concat_samples(batches: Iterable["MultiAgentBatch"]) -> "MultiAgentBatch":
+        """A new batch in which each policy has its steps from all of them, joined by `SampleBatch.concat_samples`."""
         by_policy: dict[str, list[SampleBatch]] = {}
         for batch in batches:
             for policy_id, part in batch.items():
