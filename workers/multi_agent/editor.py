@@ -1,4 +1,4 @@
-"""The learner's hold on its league: it adds, removes, freezes, unfreezes and saves the policies."""
+"""Adds, removes, freezes, unfreezes and saves the policies of the learner's league."""
 
 import logging
 import os
@@ -33,9 +33,16 @@ class _Origin:
     source: Policy | None = None
     """The object that is or was trained. It is kept while frozen, since an optimiser may hold its parameters."""
     given: Callable[[], Policy | None] = lambda: None
-    """The instance that a frozen policy was copied from, unless another policy was too."""
+    """Gives the instance that a frozen policy was copied from, while that lives."""
     given_map: PolicyMap | None = None
+    outdated_checksum: int | None = None
+    """That of `instance()` when the frozen copy was last changed. While it is the same, the copy is the newer."""
     cleanup: ExitStack = field(default_factory=ExitStack)
+
+    def instance(self, policy_id: str) -> Policy | None:
+        if self.source is not None:
+            return self.source
+        return self.given() if self.given_map is None else self.given_map.get(policy_id)
 
 
 class LeagueEditor(Closing):
@@ -55,8 +62,10 @@ class LeagueEditor(Closing):
         self._given_map = given if isinstance(given, PolicyMap) else None
         self._origins: dict[str, _Origin] = {}
         self._withdrawn: set[str] = set()
+        """The frozen and removed policies that `weights_fn` may still name."""
         self._watch = ChangeWatch()
         self._lent: dict[str, tuple[Policy, int]] = {}
+        """The frozen policies that `lend` has handed out, each with the checksum that it had."""
         self._warned_of: list[Callable[[], Policy | None]] = []
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -109,6 +118,7 @@ class LeagueEditor(Closing):
             self.league.remove(policy_id)
 
     def _retire(self, policy_id: str, rows: bool = True) -> None:
+        """It gets no more broadcasts. With `rows`, those that it has played leave the stream too."""
         if rows:
             self.retired.append((policy_id, self.league.member(policy_id).serials.latest))
         if self._weights_fn:
@@ -150,7 +160,10 @@ class LeagueEditor(Closing):
             origin.source = league.policy_map.pop(policy_id)
             origin.cleanup.callback(close_policy, origin.source)
         else:
+            if origin.outdated_checksum is not None and origin.outdated_checksum == fingerprint(origin.source).checksum:
+                restore_policy_state(origin.source, league.policy_map.state_of(policy_id))
             del league.policy_map[policy_id]
+        origin.outdated_checksum = None
         self._forget_objects(policy_id)
         self._withdrawn.discard(policy_id)
         league.note_change(policy_id, origin.source)
@@ -216,8 +229,9 @@ class LeagueEditor(Closing):
                 self._warn_of(policy_id, policy)
 
     def _note_frozen_change(self, policy_id: str) -> None:
-        # Were it unfrozen now, an earlier object would undo the change.
-        self._origins[policy_id] = _Origin(cleanup=self._origins[policy_id].cleanup)
+        origin = self._origins[policy_id]
+        if (instance := origin.instance(policy_id)) is not None:
+            origin.outdated_checksum = fingerprint(instance).checksum
         self.league.note_change(policy_id, None)
 
     def _warn_of(self, policy_id: str, policy: Policy) -> None:

@@ -53,7 +53,9 @@ def first_policies(config: WorkerConfig) -> tuple[Policies, Collection[str]]:
 
 
 class League(PolicySet):
-    """It starts empty. Frozen policies come and go through a PolicyMap, and those in `trained` stay in memory.
+    """The policies of a multi-agent env, and the mapping of agents to them. It starts empty.
+
+    Frozen policies move between memory and disk through a PolicyMap, and those in `trained` stay in memory.
 
     With `adopt`, as on the learner's side, the trained ones stay outside the map, and are the caller's to close. One
     that is given as an instance is that very instance.
@@ -151,7 +153,12 @@ class League(PolicySet):
                 self.policy_map.unpin(member.policy_id)
 
     def check(self, mapping: PolicyMapping, *coming: str, refuse_empty: bool = False) -> None:
-        """A strategy may be empty at first, to be filled by `add_policy`."""
+        """Raises if `mapping` could not follow the present one, once the `coming` policies are added.
+
+        It takes over the wait for members that are no policies yet. A strategy may be empty, to be filled by
+        `add_policy`, unless `refuse_empty`.
+        """
+        mapping.wait_for(self.mapping.waiting.difference(self.members, coming))
         made_for = {policy_id: member.made_for for policy_id, member in self.members.items()}
         mapping.check(self._info, dict.fromkeys((*coming, *mapping.waiting), MadeFor()) | made_for, refuse_empty)
 

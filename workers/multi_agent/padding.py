@@ -15,6 +15,8 @@ from headrace.workers.multi_agent.league import Member
 
 @dataclass(slots=True)
 class Row:
+    """One step of one agent. `state` is the recurrent state before it."""
+
     agent: Agent
     member: Member
     timestep: int

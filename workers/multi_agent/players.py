@@ -79,7 +79,10 @@ class Player:
 
 
 class PolicyRunner:
-    """`taken` are the names of the optional columns that are in use, which no extra may have."""
+    """Passes the players' observations through their connectors and policies, and opens a row for each action.
+
+    `taken` are the names of the optional columns that are in use, which no extra may have.
+    """
 
     def __init__(
         self, info: EnvInfo, league: League, identity: Identity, use_masks: bool, taken: Collection[str]

@@ -99,10 +99,10 @@ class PolicyMapping:
             take_over(self.mapping_fn, self._strategies)
 
     def has_changed(self) -> bool:
-        """Whether one of its strategies was changed in place, or replaced, since this was made."""
+        """Whether one of its strategies was changed in place, replaced or moved since this was made."""
         if not self._found.is_in_place():
             found = strategies_in(self.mapping_fn)
-            if set(map(id, found.strategies)) != set(map(id, self._strategies)):
+            if found.references() != self._found.references():
                 return True
             self._found = found
         return list(map(contents, self._strategies)) != self._contents
@@ -110,14 +110,19 @@ class PolicyMapping:
     def renewed(self, known: Collection[str]) -> "PolicyMapping":
         """The same function as it is now. Raises if one of its strategies could not draw."""
         mapping = PolicyMapping(self.mapping_fn)
+        mapping.wait_for({key for strategy in mapping._strategies for key in strategy.policy_ids if key not in known})
         for strategy in mapping._strategies:
-            replace(strategy)  # Its attributes may have been set without any check.
-            if unknown := [policy_id for policy_id in strategy.policy_ids if policy_id not in known]:
-                mapping.waiting |= frozenset(unknown)
-                _without(strategy, unknown)
-            if news := [policy_id for policy_id in unknown if policy_id not in self.waiting]:
+            if news := [key for key in strategy.policy_ids if key in mapping.waiting and key not in self.waiting]:
                 logger.warning("Strategy %r does not draw %s before add_policy() adds them.", strategy.id, news)
         return mapping
+
+    def wait_for(self, missing: Collection[str]) -> None:
+        """Has its strategies pass over these members until they are policies. Raises if one of them could not draw."""
+        for strategy in self._strategies:
+            replace(strategy)  # Its attributes may have been set without any check.
+            if unknown := [policy_id for policy_id in strategy.policy_ids if policy_id in missing]:
+                _without(strategy, unknown)
+                self.waiting |= frozenset(unknown)
 
     def user_of(self, policy_id: str, agents: Collection[Agent]) -> str | None:
         """Says what names the policy, as far as can be seen."""
@@ -155,6 +160,7 @@ class PolicyMapping:
         return policy_id
 
     def check(self, info: EnvInfo, known: Mapping[str, MadeFor], refuse_empty: bool) -> None:
+        """Raises unless each agent of a first episode gets one of the `known` policies, which fits its spaces."""
         held_to = dict(known)
         for agent, spaces in info.spaces.items():
             if not (candidates := self.candidates(agent)) and refuse_empty:

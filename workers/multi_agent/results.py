@@ -13,7 +13,7 @@ from headrace.workers.info_keys import numbers_in
 
 @dataclass(slots=True)
 class Tally:
-    """Its return includes what no row holds: the rewards before its first move, and after its last."""
+    """One agent's result so far. It includes the rewards that no row holds: before it moved, and after it left."""
 
     policy_id: str
     episode_return: float = 0.0

@@ -19,18 +19,25 @@ class Found(NamedTuple):
     strategies: list[StrategySpec]
     """The nearest first."""
     paths: list[tuple[object, ...]]
-    """For each, the objects that lead from the function to it."""
+    """For each reference to one of them, the objects that lead from the function to it."""
+
+    def references(self) -> list[int]:
+        """The strategies' identities, once for each place that holds one."""
+        return [id(path[-1]) for path in self.paths]
 
     def is_in_place(self) -> bool:
         """False if a strategy may have been replaced, as by an assignment. It is much quicker than a new search."""
-        held: dict[int, set[int]] = {}
-        for path in self.paths:
-            for holder, value in pairwise(path):
-                if id(holder) not in held:
-                    held[id(holder)] = set(map(id, _referents(holder)))
-                if id(value) not in held[id(holder)]:
-                    return False
-        return True
+        holders = {id(holder): holder for path in self.paths for holder in path[:-1]}
+        referents = {key: _referents(holder) for key, holder in holders.items()}
+        held = {key: set(map(id, own)) for key, own in referents.items()}
+        if not all(id(value) in held[id(holder)] for path in self.paths for holder, value in pairwise(path)):
+            return False
+        direct = dict.fromkeys(id(path[-2]) for path in self.paths)
+        return [id(one) for key in direct for one in referents[key] if _is_strategy(one)] == self.references()
+
+
+def _is_strategy(value: object) -> bool:
+    return issubclass(type(value), StrategySpec)  # `isinstance` would run the code of a proxy's `__class__`.
 
 
 def strategies_in(function: object) -> Found:
@@ -42,13 +49,12 @@ def strategies_in(function: object) -> Found:
         # A long history that the function's object keeps must not use up the search.
         room = min(_MOST_FROM_ONE, _MOST_OBJECTS - len(seen)) if len(path) < _DEEPEST else 0
         for other in _referents(path[-1]):
-            if id(other) in seen:
-                continue
-            if issubclass(type(other), StrategySpec):
-                seen[id(other)] = other
-                found.strategies.append(cast("StrategySpec", other))
+            if _is_strategy(other):
+                if id(other) not in seen:
+                    seen[id(other)] = other
+                    found.strategies.append(cast("StrategySpec", other))
                 found.paths.append((*path, other))
-            elif room > 0 and gc.is_tracked(other):
+            elif room > 0 and id(other) not in seen and gc.is_tracked(other):
                 seen[id(other)], room = other, room - 1
                 waiting.append((*path, other))
     return found

@@ -29,7 +29,7 @@ class Stretch(Protocol):
 
 
 class AgentStretch:
-    """It ends when one agent has a whole unroll to deliver, or has played several unrolls' worth without."""
+    """A stretch that ends once an agent has a whole unroll, or several unrolls' worth of rows that are withheld."""
 
     def __init__(self, deliver_frozen: bool) -> None:
         self._deliver_frozen = deliver_frozen
@@ -58,7 +58,7 @@ class AgentStretch:
 
 
 class TeamStretch:
-    """It ends after a number of rounds, so that the agents' rows can be lined up.
+    """A stretch that ends after a number of rounds, so that the agents' rows can be lined up.
 
     A round holds at most one row of each agent, and of one episode only. In a parallel env it is one step. In a
     turn-based one it ends when no other agent has a row to come, or when one of its agents finishes a second row.

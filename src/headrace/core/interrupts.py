@@ -39,7 +39,7 @@ def _on_main_thread() -> bool:
 
 
 class Hold:
-    """It may be nested, and does nothing on other threads."""
+    """Defers signal handlers for the length of a `with` block. It may be nested, and acts on the main thread only."""
 
     def __init__(self) -> None:
         self.reset()

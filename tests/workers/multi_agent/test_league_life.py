@@ -267,6 +267,31 @@ def test_an_unfrozen_snapshot_trains_apart_from_the_policy_that_it_was_taken_of(
         settles_on(stream, {"main": {2}, "old": {0}})
 
 
+@pytest.mark.parametrize("kind", ["trained before", "given", "in a map"])
+def test_a_policy_whose_weights_were_set_while_frozen_is_unfrozen_with_them_as_the_callers_own_object(kind):
+    with headrace.PolicyMap() as given:
+        policies = given if kind == "in a map" else {}
+        policies["main"], policies["rock"] = mlp(2), (rock := mlp(0))
+        first = ["rock"] if kind == "trained before" else ["main"]
+        with league("rock", policies=policies, policies_to_train=first, broadcast_interval=1) as stream:
+            stream.workers.set_policies_to_train([])
+            stream.workers.local_worker().set_weights({"rock": mlp(1).get_weights()})
+            stream.workers.set_policies_to_train(["rock"])
+            assert actions_by_policy(stream)["rock"] == {1}
+            rock.set_weights(mlp(2).get_weights())
+            assert actions_by_policy(stream)["rock"] == {2}
+
+
+def test_training_that_came_after_a_change_to_the_frozen_copy_is_not_undone_by_unfreezing():
+    with league("rock", policies={"main": (main := mlp(2)), "rock": mlp(0)}) as stream:
+        stream.workers.set_policies_to_train([])
+        stream.workers.local_worker().set_weights({"main": mlp(1).get_weights()})
+        assert actions_by_policy(stream)["main"] == {1}
+        main.set_weights(mlp(0).get_weights())
+        stream.workers.set_policies_to_train(["main"])
+        assert actions_by_policy(stream)["main"] == {0}
+
+
 def test_a_policy_that_is_frozen_leaves_the_batches_at_once_and_comes_back_when_unfrozen():
     with league("rock", deliver_frozen=False, num_envs_per_worker=8, **REPLAY) as stream:
         assert actions_by_policy(stream, 10) == {"main": {2}}
@@ -365,6 +390,32 @@ def test_a_strategy_that_is_replaced_by_another_reaches_the_workers(ray_cluster,
         settles_on(stream, {"main": {2}, "paper": {1}})
 
 
+def test_a_switch_between_strategies_that_the_mapping_holds_all_along_reaches_the_workers(ray_cluster):
+    easy, hard = StrategySpec("easy", ["rock"]), StrategySpec("hard", ["paper"])
+    levels = SimpleNamespace(easy=easy, hard=hard, current=easy)
+    with league(None, policy_mapping_fn=lambda agent: against(levels.current)(agent), num_workers=1) as stream:
+        settles_on(stream, {"main": {2}, "rock": {0}})
+        levels.current = hard
+        settles_on(stream, {"main": {2}, "paper": {1}})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda state: state.pools.reverse(),
+        lambda state: state.pools.append(both()),
+        lambda state: state.seats["red"].update(pool=state.pools[1]),
+    ],
+    ids=["swapped", "appended", "chosen further down"],
+)
+def test_strategies_that_change_places_count_as_a_change(change):
+    state = SimpleNamespace(pools=(pools := [both(), both()]), seats={"red": {"pool": pools[0]}})
+    mapping = PolicyMapping(lambda agent: state.seats[agent]["pool"] if agent in state.seats else state.pools[-1])
+    assert not mapping.has_changed()
+    change(state)
+    assert mapping.has_changed()
+
+
 def test_a_strategy_is_followed_beside_a_long_history_and_only_when_it_changes():
     state = SimpleNamespace(history=[[step] for step in range(30_000)], seating=Seating(pool := both()))
     mapping = PolicyMapping(lambda agent: state.seating.seat(agent))
@@ -382,6 +433,29 @@ def test_a_member_that_is_no_policy_yet_is_not_drawn_and_gets_one_warning(caplog
         assert len(caplog.messages) == 1 and "does not draw ['new'] before add_policy()" in caplog.text
         stream.workers.add_policy("new", constant(1))
         assert actions_by_policy(stream, 10) == {"main": {2}, "rock": {0}, "new": {1}}
+
+
+def test_members_that_are_no_policies_yet_hold_up_no_other_change():
+    with league(pool := both()) as stream:
+        pool.add("first")
+        pool.add("second")
+        stream.next_batch()
+        pool.remove("rock")
+        stream.workers.remove_policy("rock")
+        stream.workers.add_policy("first", constant(0))
+        assert actions_by_policy(stream, 20).keys() == {"main", "paper", "first"}
+        stream.workers.add_policy("second", constant(0))
+        assert "second" in actions_by_policy(stream, 20)
+
+
+def test_a_strategy_that_cannot_draw_is_refused_before_it_reaches_a_worker():
+    with league(pool := StrategySpec("pool", ["rock"], [1.0])) as stream:
+        pool.policy_ids.append("new")
+        with pytest.raises(OptionError, match="1 probabilities for 2 policy_ids"):
+            stream.workers.add_policy("new", constant(1))
+        pool.probabilities = [0.0, 1.0]
+        stream.workers.add_policy("new", constant(1))
+        settles_on(stream, {"main": {2}, "new": {1}})
 
 
 @pytest.mark.parametrize("in_a_map", [False, True])
