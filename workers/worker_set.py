@@ -231,6 +231,7 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
 
         The weights of one that is unfrozen come from the object that was trained before, else from the instance that
         was given for it and for no other policy, else from the league's own copy. `local_worker().get_policy` gives it.
+        If the frozen copy was changed, that object takes on its state, unless it has changed since.
         With `deliver_frozen=False`, the rows of a policy that is frozen leave the stream as at `remove_policy`.
 
         Raises:

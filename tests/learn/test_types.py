@@ -4,8 +4,9 @@ import re
 import subprocess
 import sys
 
-USER_CODE = """
 import pytest
+
+USER_CODE = """
 from typing import assert_type
 
 import numpy as np
