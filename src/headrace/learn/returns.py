@@ -90,16 +90,35 @@ def vtrace(
     lambda_: SupportsFloat = 1.0,
     valid: Numbers | None = None,
 ) -> VTraceReturns[Values]:
-    """Returns `(vs, pg_advantages)`, which carry no gradient. Every array is `[T, B]`, of NumPy, torch or JAX.
+    """V-trace's value targets and policy-gradient advantages (Espeholt et al. 2018).
 
-    `next_values[t]` is the value of row t's true successor. A termination bootstraps from zero, a truncation from
-    `next_values`, and both cut the trace. The importance ratio is clipped at `rho_bar` in the temporal differences,
-    at `c_bar` in the trace and at `pg_rho_bar` in the advantages; `math.inf` clips nothing.
+    Every array is `[T, B]`, of NumPy, torch or JAX. Under `jax.jit` any argument may be traced, and the range of a
+    traced number is not checked.
 
-    For a multi-agent batch pass its `valid` column: padding then adds nothing to the rows before it, and has no
-    advantage and no value error of its own.
+    Args:
+        behaviour_logp: The log-probabilities of the actions when they were taken: a batch's `action_logp`.
+        target_logp: Theirs under the policy that is being trained.
+        rewards: Each row's reward.
+        values: The value of each row's observation.
+        next_values: The value of each row's true successor, as the function `next_values` gives it.
+        terminateds: Marks the rows that bootstrap from zero, and cut the trace.
+        truncateds: Marks those that cut the trace, but bootstrap from `next_values`.
+        gamma: The discount, from 0 to 1.
+        rho_bar: Clips the importance ratio in the temporal differences. `math.inf` clips nothing.
+        c_bar: Clips it in the trace.
+        pg_rho_bar: Clips it in the advantages.
+        lambda_: A further decay of the trace, from 0 to 1.
+        valid: A multi-agent batch's `valid` column. Padding then adds nothing to the rows before it, and has no
+            advantage and no value error of its own.
 
-    Under `jax.jit` any argument may be traced. The range of a traced number is not checked.
+    Returns:
+        `(vs, pg_advantages)`, each `[T, B]` and without a gradient, in at least single precision. They are of the
+            library of `values`, unless only another input is a tensor or is traced. The advantages include the
+            clipped importance ratio.
+
+    Raises:
+        BatchError: If an array has another shape than `values`.
+        OptionError: If a number is out of its range.
     """
     bars = {"rho_bar": rho_bar, "c_bar": c_bar, "pg_rho_bar": pg_rho_bar}
     others = target_logp, behaviour_logp, rewards, next_values, terminateds, truncateds, valid, gamma, lambda_
@@ -134,10 +153,15 @@ def gae(
     lambda_: SupportsFloat = 0.95,
     valid: Numbers | None = None,
 ) -> GAEReturns[Values]:
-    """Returns `(returns, advantages)`, which carry no gradient. Every array is `[T, B]`, of NumPy, torch or JAX.
+    """Generalised advantage estimation (Schulman et al. 2016).
 
     A row's advantage is the sum of the temporal differences from it to the end of its episode or unroll, each
-    discounted by `gamma * lambda_` a step. `next_values`, the end flags, `valid` and `jax.jit` are as for `vtrace`.
+    discounted by `gamma * lambda_` a step. Every array is `[T, B]`, of NumPy, torch or JAX. The arguments, the errors
+    and `jax.jit` are as for `vtrace`.
+
+    Returns:
+        `(returns, advantages)`, each `[T, B]` and without a gradient. The advantages are not normalised, and the
+            returns are the values plus the advantages.
     """
     arrays = Arrays(values, rewards, next_values, terminateds, truncateds, valid, gamma, lambda_)
     steps = _Steps(
@@ -165,8 +189,15 @@ def next_values(
         view = batch.time_major()
         next_values(values, value_fn(view["bootstrap_obs"]), value_fn(view["final_obs"]), view["final_index"])
 
-    A `final_index` that does not fit is an error, unless `jax.jit` traces it: its entries beyond the end are then
-    skipped, so `final_obs` can be padded to a fixed size.
+    Args:
+        values: Those of `obs`, `[T, B]`, of NumPy, torch or JAX.
+        bootstrap_values: Those of `bootstrap_obs`, `[B]`.
+        final_values: Those of `final_obs`, `[K]`.
+        final_index: The pair of `[K]` arrays from `time_major()`. Where `jax.jit` traces it, entries beyond the end are
+            skipped, so `final_obs` can be padded to a fixed size.
+
+    Raises:
+        BatchError: If a shape does not fit, or a `final_index` that is not traced points outside `values`.
     """
     if not isinstance(final_index, tuple) or len(final_index) != 2:
         raise BatchError('final_index must be the pair of arrays in batch.time_major()["final_index"].')

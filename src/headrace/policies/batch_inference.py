@@ -36,17 +36,30 @@ def compute_batch_actions(
     timestep: int = 0,
     use_action_mask: bool = True,
 ) -> PolicyOutput:
-    """Answers a batch of the env's own observations with `(actions, state, extras)`, the actions ready for `env.step`.
+    """Answers a batch of the env's own observations with actions that are ready for a vector env's `step`.
 
-    Unlike `policy.compute_actions`, it runs the policy's connectors, which learn nothing, and clips the actions. `obs`
-    is batched as a vector env's is, or is a list of single observations.
+    Unlike `policy.compute_actions`, it runs the policy's connectors, which learn nothing, and clips the actions. It
+    keeps nothing between calls.
 
-    `state` is None as all episodes begin, and after that what the last call returned: the policy's own recurrent state,
-    or with connectors a dict that holds theirs too. Each of its arrays has a row for each observation. The rows marked
-    in `episode_starts` begin afresh. `rewards` are those of the last step, for connectors that read them.
+    Args:
+        policy: An instance of any policy.
+        obs: N observations, batched as a vector env's are, or a list of single ones.
+        state: None as all episodes begin, and after that what the last call returned.
+        explore: By default the config's "explore", else True.
+        action_mask: A mask for each row. It takes the place of one in `obs` or `info`.
+        rewards: Those of the last step, `[N]`. Leaving them out gets a warning if a connector reads them.
+        episode_starts: `[N]`, true where an observation is its episode's first, so that its state begins afresh.
+        info: A vector env's. It may hold the `action_mask`, and reaches a policy that has an argument `info`.
+        timestep: For a policy that has such an argument.
+        use_action_mask: Whether an `action_mask` in `obs` or `info` is used. Give it as in training.
 
-    Without `action_mask`, one in `obs` or in a vector env's `info` is used, unless `use_action_mask` is False.
-    `explore` defaults to the config's "explore", else True.
+    Returns:
+        `(actions, state, extras)`, in which each array has N rows. `state` is the policy's own recurrent state, or with
+            connectors a dict that holds theirs too.
+
+    Raises:
+        OptionError: If `obs` is no batch, or another argument has other rows.
+        BatchError: If the observations or the actions do not fit the policy's spaces.
     """
     check_is_policy(policy, "policy")
     caller, connectors, made_for = PolicyCaller(policy), connectors_of(policy), MadeFor.of(policy)

@@ -83,10 +83,22 @@ def create_policy_for_framework(
     session_creator: SessionCreator | None = None,
     seed: int | None = None,
 ) -> _Built:
-    """Calls `policy_class(observation_space, action_space, config)`, and gives the policy its spec and connectors.
+    """Builds a policy, and gives it its `policy_spec` and the connectors that its config lists.
 
-    The config is a copy, with `policy_id`, `worker_index` and `seed`. The spaces are those behind the connectors.
-    The context from `session_creator` is entered first, and ends with `policy.close()`.
+    Args:
+        policy_id: An id that `validate_policy_id` allows.
+        policy_class: Is called with `(observation_space, action_space, config)`, where the spaces are those behind the
+            connectors.
+        merged_config: The policy gets a copy, without `connectors`, and with `policy_id`, `worker_index` and `seed`.
+        observation_space: The env's own.
+        action_space: The env's own too.
+        worker_index: The worker that the policy is for. 0 is the learner.
+        session_creator: Returns a context, which is entered before the policy is built and ends with `policy.close()`.
+            A device scope such as `torch.device("cuda")`, or a session's `as_default()`, is left once it is built.
+        seed: Takes the place of the config's, and is passed to the policy's `seed` method, if it has one.
+
+    Raises:
+        OptionTypeError: If `policy_class` cannot be called, or returns no policy.
     """
     validate_policy_id(policy_id)
     if not callable(policy_class):

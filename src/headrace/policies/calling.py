@@ -19,7 +19,11 @@ _NOT_IN_IDS = frozenset('/\\<>:"|?*')
 
 
 def validate_policy_id(policy_id: object) -> None:
-    """Headrace never makes a path of an id, but your own logs and tools may, so ids that look like one are refused."""
+    """Raises an `OptionError` for an id that could not be a file's name, or an `OptionTypeError` if it is no string.
+
+    An id has 1 to 255 printable characters, none of `/ \\ < > : " | ? *`, and no dot or space at its end. Headrace
+    never makes a path of one, but your own logs and tools may.
+    """
     if not isinstance(policy_id, str):
         raise OptionTypeError(f"A policy id must be a string, not {policy_id!r}.")
     if not 0 < len(policy_id) <= _LONGEST_ID:

@@ -67,11 +67,27 @@ def local_policy_inference(
     *,
     use_action_mask: bool = True,
 ) -> list[PolicyOutput]:
-    """Answers one unbatched observation with `[(action, state, extras)]`, the action ready for `env.step`.
+    """Answers one of the env's own observations, without a batch axis, with an action that is ready for `env.step`.
 
-    Pass all that `env.step` returned. State is kept for each `(env_id, agent_id)` until a call says that the episode
-    has ended. Connectors learn nothing. `explore` defaults to the config's "explore", else True; `timestep` to the
-    number of earlier calls. Give `use_action_mask` as in training.
+    It runs the policy's connectors, which learn nothing, and clips the action. Recurrent and connector state is kept
+    for each `(env_id, agent_id)` until a call says that the episode has ended. Make that last call, or the next episode
+    under those ids continues the old one.
+
+    Args:
+        policy: An instance of any policy.
+        env_id: Any hashable name for the env.
+        agent_id: Any hashable name for the agent in it.
+        obs: One observation. A raw Atari frame gets a warning, since nothing preprocesses it here.
+        reward: That of the last step, for connectors that read it.
+        terminated: Whether `obs` is its episode's last. The state is then dropped, after this answer.
+        truncated: Likewise.
+        info: The env's. It may hold the `action_mask`, and reaches a policy that has an argument `info`.
+        explore: By default the config's "explore", else True.
+        timestep: For a policy that has such an argument. By default the number of earlier calls with this policy.
+        use_action_mask: Whether an `action_mask` in `obs` or `info` is used. Give it as in training.
+
+    Returns:
+        A list of one `(action, state, extras)`, none of which has a batch axis.
     """
     memory, caller, connectors = _memory_of(policy), PolicyCaller(policy), connectors_of(policy)
     spec = spec_of(policy) or PolicySpec()

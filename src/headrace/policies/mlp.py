@@ -21,10 +21,21 @@ _OUTPUT_GAIN = 0.01
 
 
 class MLPPolicy:
-    """Layers of `tanh(x @ w + b)`, then a linear one that gives logits, or a Gaussian's means.
+    """A policy in NumPy alone: layers of `tanh(x @ w + b)`, then a linear one that gives logits or a Gaussian's means.
 
-    Config: `hidden_sizes=(64, 64)`, `value_head=False` (adds `vf_preds`), `emit_logits=False` (adds `logits`), `seed`
-    and `connectors`. Weights: `w0`, `b0`, `w1`, ..., and `log_std`, `value_w` and `value_b` where they apply.
+    | Key of `config` | Default | Meaning |
+    |---|---|---|
+    | `hidden_sizes` | `(64, 64)` | The width of each hidden layer. |
+    | `value_head` | False | Adds the extra `vf_preds`, a linear function of the last hidden layer. |
+    | `emit_logits` | False | Adds the extra `logits`. Masked ones are -1e9, and for a Box they are the means. |
+    | `seed` | None | Seeds the first weights and the choice of actions. |
+    | `connectors` | None | A list of connectors. The network sees the spaces behind them. |
+
+    Args:
+        observation_space: Box, Discrete, MultiDiscrete, MultiBinary, or Dicts and Tuples of them. Observations are
+            flattened, and choices become one-hot.
+        action_space: Discrete, MultiDiscrete, MultiBinary, or a Box of floats.
+        config: The keys above. Others are ignored.
     """
 
     def __init__(self, observation_space: Space, action_space: Space, config: Config | None = None) -> None:
@@ -62,14 +73,28 @@ class MLPPolicy:
         return self._weights
 
     def seed(self, seed: int | None) -> None:
-        """Seeds the sampling of actions. The weights stay as they are."""
+        """Seeds the choice of actions, with None from fresh entropy. The weights stay as they are."""
         self._seed: int = secrets.randbits(128) if seed is None else whole_number("seed", seed, 0)
         self._rng: np.random.Generator | None = None
 
     def compute_actions(
         self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Nest = None
     ) -> PolicyOutput:
-        """`obs` is what the connectors give: they do not run here. For an env's own, use `compute_batch_actions`."""
+        """Chooses an action for each of N rows.
+
+        Args:
+            obs: What the connectors give: they do not run here. For an env's own, use `compute_batch_actions`.
+            state: Is ignored.
+            explore: True samples, and False takes the likeliest action.
+            action_mask: Booleans shaped as the logits, true where a choice is allowed.
+
+        Returns:
+            `(actions, (), extras)`. A Box's actions are not clipped. The extras are `action_logp`, `[N]`, and those
+                that the config asks for.
+
+        Raises:
+            OptionError: If `obs` cannot be flattened as its space says, or the weights hold NaN or infinity.
+        """
         weights = self._weights or self._first_weights()
         if not self._checked:
             self._check_finite()
@@ -112,12 +137,19 @@ class MLPPolicy:
         self._checked = True
 
     def get_weights(self, *, copy: bool = True) -> dict[str, Array]:
-        """With `copy=False`, the policy's own arrays."""
+        """Float32 copies of the weights, or with `copy=False` the policy's own arrays.
+
+        Layer 0 has `w0`, `[inputs, outputs]`, and `b0`, and so on. A Box of actions adds `log_std`, and a value head
+        `value_w` and `value_b`.
+        """
         weights = self._weights or self._first_weights()
         return {name: array.copy() if copy else array for name, array in weights.items()}
 
     def set_weights(self, weights: Nest, *, copy: bool = True) -> None:
-        """With `copy=False`, float32 arrays become the policy's own."""
+        """Takes a dict as from `get_weights`. Other names or shapes are an `OptionError`, and change nothing.
+
+        With `copy=False`, contiguous float32 arrays become the policy's own.
+        """
         check_weights("MLPPolicy", weights, self._shapes)
         convert = np.array if copy else np.asarray
         self._weights = {name: convert(weights[name], np.float32, order="C") for name in self._shapes}

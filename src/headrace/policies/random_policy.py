@@ -22,7 +22,13 @@ _Draw: TypeAlias = Callable[[Generator, int, Nest], tuple[Nest, Array]]
 
 
 class RandomPolicy:
-    """Draws as `action_space.sample()` does, a batch at a time, and says how likely each draw was."""
+    """Draws as `action_space.sample()` does, a batch at a time, and says how likely each draw was.
+
+    Args:
+        observation_space: Any. Only the number of rows of an observation is read.
+        action_space: Any Gymnasium space, nested too.
+        config: May hold `seed` and `connectors`. Other keys are ignored.
+    """
 
     def __init__(self, observation_space: Space, action_space: Space, config: Config | None = None) -> None:
         self.policy_spec = own_spec(self, observation_space, action_space, config)
@@ -32,19 +38,26 @@ class RandomPolicy:
         self.seed(self.config.get("seed"))
 
     def seed(self, seed: int | None) -> None:
+        """Seeds the choice of actions, with None from fresh entropy."""
         self._rng = np.random.default_rng(seed)
 
     def compute_actions(
         self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Nest = None
     ) -> PolicyOutput:
-        """Random with `explore=False` too, since no action is the best."""
+        """Returns `(actions, (), {"action_logp": ...})`, with a row for each of `obs`, within any `action_mask`.
+
+        It is random with `explore=False` too, since no action is the best. A space that states no probability, such as
+        Text, adds 0 to `action_logp`.
+        """
         actions, logp = self._draw(self._rng, count_rows(obs), action_mask)
         return PolicyOutput(actions, (), {"action_logp": logp.astype(np.float32, copy=False)})
 
     def get_weights(self) -> Nest:
+        """An empty dict."""
         return {}
 
     def set_weights(self, weights: Nest) -> None:
+        """Takes None or an empty dict. Real weights are an `OptionError`, since they were meant for another policy."""
         if weights is not None and len(weights):
             raise OptionError("RandomPolicy has no weights, but was given some. Pass the policy that they belong to.")
 

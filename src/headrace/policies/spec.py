@@ -21,7 +21,15 @@ Config: TypeAlias = Mapping[str, object]
 
 @dataclass
 class PolicySpec:
-    """A class or factory, the environment's own spaces, and a config. What is None is taken from the stream."""
+    """All that it takes to build a policy. Given to a stream or a worker, what is None is taken from there.
+
+    Args:
+        policy_class: A class or factory that takes `(observation_space, action_space, config)`. A checkpoint needs a
+            class or a named function. A stream takes None for `RandomPolicy`.
+        observation_space: The env's own, before any connectors.
+        action_space: The env's own too.
+        config: The policy's config. A stream merges it over its `policy_config`.
+    """
 
     policy_class: PolicyFactory | None = None
     observation_space: Space | Any = None
@@ -35,12 +43,19 @@ class PolicySpec:
             raise OptionTypeError(f"config must be a dict, not {self.config!r}.")
 
     def serialize(self) -> dict[str, Any]:
-        """Data that `json.dumps` takes. Classes become names."""
+        """The four fields as data that `json.dumps` takes. Classes become names.
+
+        The config may hold plain data, arrays, spaces, classes, named functions and connectors. Anything else is a
+        `StorageError` that says where it is.
+        """
         return {field.name: encode_config(getattr(self, field.name), field.name) for field in fields(PolicySpec)}
 
     @classmethod
     def deserialize(cls, data: Mapping[str, Any], policy_classes: ClassList | KnownClasses = ()) -> Self:
-        """Names are looked up among Headrace's own classes and `policy_classes`, and never imported."""
+        """Undoes `serialize`. Names are looked up among Headrace's own classes and `policy_classes`, never imported.
+
+        An unknown name, or damaged data, is a `StorageError`.
+        """
         known = policy_classes if isinstance(policy_classes, KnownClasses) else KnownClasses(policy_classes)
         with reading("The policy's spec"):
             return cls(**{field.name: decode_config(data[field.name], known) for field in fields(PolicySpec)})

@@ -16,10 +16,15 @@ from headrace.policies.spec import PolicySpec, merge_configs
 
 @dataclass
 class StrategySpec:
-    """A mix of policies, from which one is drawn for each episode. `probabilities=None` is uniform as it grows.
+    """A mix of policies, from which one is drawn for each episode of an agent that is mapped to it.
 
-    Each agent draws for itself. With `shared`, all the agents of an episode that are mapped to a strategy of this `id`
-    play one draw.
+    Args:
+        id: Its name, under the rules for a policy's id.
+        policy_ids: The members, none of them twice.
+        probabilities: One for each member, adding up to 1. None is uniform, and stays so as members are added.
+        policy_spec: What `gen_policy` builds.
+        shared: If True, all the agents of an episode that are mapped to a strategy of this `id` play one draw.
+            Otherwise each draws for itself.
     """
 
     id: str
@@ -43,7 +48,7 @@ class StrategySpec:
         self.set_probabilities(self.probabilities)
 
     def set_probabilities(self, probabilities: Iterable[float] | None) -> None:
-        """One for each of `policy_ids`, in their order, adding up to 1."""
+        """Takes one for each of `policy_ids`, in their order, adding up to 1, or None for uniform."""
         if probabilities is None:
             self.probabilities = None
             return
@@ -79,7 +84,7 @@ class StrategySpec:
         self.probabilities = [share / total for share in shares] if (total := sum(shares)) else None
 
     def sample(self, rng: np.random.Generator | None = None) -> str:
-        """Draws a member's id."""
+        """Draws a member's id, with `rng` or else from fresh entropy. Without members that is an `OptionError`."""
         if not self.policy_ids:
             raise OptionError(f"Strategy {self.id!r} has no members to draw from. add() one first.")
         shares = None if self.probabilities is None else np.divide(self.probabilities, sum(self.probabilities))

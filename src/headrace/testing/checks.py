@@ -60,9 +60,17 @@ def check_policy(
     action_space: Space | None = None,
     config: Config | None = None,
 ) -> None:
-    """Raises an AssertionError that says how `policy`, an instance, class or factory, breaks the protocol.
+    """Raises an AssertionError that says how a policy breaks the protocol.
 
-    An instance is left as it was: the check runs on a copy. The spaces may be left out if it knows its spec.
+    It acts on batches of 1 and 7 random observations, and checks the shapes, the recurrent state and that the actions
+    lie in their space. Then it checks that weights which are set come back, and that `seed` repeats the actions. A
+    policy that ignores `action_mask`, or whose copies would all draw the same noise, gets a warning.
+
+    Args:
+        policy: An instance, class, factory or `PolicySpec`. An instance is left as it was: the check runs on a copy.
+        observation_space: The env's own. It may be left out for an instance that has a `policy_spec`.
+        action_space: Likewise.
+        config: For a policy that has to be built.
     """
     if observation_space is None and isinstance(spec := getattr(policy, "policy_spec", None), PolicySpec):
         observation_space, action_space = spec.observation_space, spec.action_space
@@ -152,9 +160,15 @@ def _check_seed(caller: PolicyCaller, obs: Nest, rows: int) -> None:
 
 
 def check_worker(worker: object, weights: Nest = None, *, rollout_fragment_length: int = 50) -> None:
-    """Raises an AssertionError that says how `worker`, an instance or a Ray actor, breaks the protocol.
+    """Raises an AssertionError that says how a worker of your own breaks the protocol.
 
-    It takes three fragments. It calls `set_weights` with `weights`, or else with the worker's own, if it has any.
+    It calls `set_weights`, and takes three fragments. Their columns must agree, and each unroll must be consecutive
+    steps of one env.
+
+    Args:
+        worker: An instance, or a Ray actor. Each call to an actor has 300 seconds.
+        weights: What `set_weights` gets. By default that is the worker's own, if it has `get_weights`.
+        rollout_fragment_length: As the aggregator will have it, for fragments that do not tell their `unroll_length`.
     """
 
     def call(method: str, *args: object) -> object:

@@ -15,7 +15,7 @@ from headrace.policies.spaces import Space, clipper
 
 @dataclass
 class ClipActions(ActionConnector):
-    """Clips every Box in an action to its bounds."""
+    """Clips every Box in an action to its bounds, inside Dicts and Tuples too. Other parts pass as they are."""
 
     def build(self, action_space: Space) -> Space:
         self._clip = clipper(action_space)
@@ -27,7 +27,14 @@ class ClipActions(ActionConnector):
 
 @dataclass
 class RescaleActions(ActionConnector):
-    """Lets the policy act between `low` and `high`, and maps that linearly onto the environment's Box."""
+    """Lets the policy act between `low` and `high`, and maps that linearly onto the env's Box.
+
+    The Box needs finite bounds. For one of whole numbers, the result is rounded and clipped.
+
+    Args:
+        low: The policy's action that becomes the Box's lower bound.
+        high: The one that becomes its upper bound. It must be above `low`.
+    """
 
     low: float = -1.0
     high: float = 1.0

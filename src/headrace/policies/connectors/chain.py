@@ -30,7 +30,13 @@ class Connector:
 
 
 class ObservationConnector(Connector, ABC):
-    """Changes a batch of observations on its way to the policy."""
+    """Changes a batch of observations on its way to the policy. A subclass needs only `observe`.
+
+    List instances in a policy's config, under "connectors". Each policy runs its own copies, in the order of the list.
+    What a connector remembers of an episode goes in the `state` that `observe` passes on. What it learns from all
+    episodes goes through `drain_updates` and `merge_updates` to the learner, and through `get_state` and `set_state`
+    back to the workers.
+    """
 
     @property
     def uses_rewards(self) -> bool:
@@ -47,26 +53,39 @@ class ObservationConnector(Connector, ABC):
 
     @abstractmethod
     def observe(self, obs: Nest, state: Nest, prev_actions: Nest, prev_rewards: Rewards, *, learn: bool) -> Observed:
-        """Returns the new observations and state, and leaves its inputs as they were."""
+        """Returns the new observations and the next state, and leaves its inputs as they were.
+
+        Args:
+            obs: A batch of N rows, from the env or from the connector before this one.
+            state: For each row, what the last call returned, or `initial_state` where an episode begins.
+            prev_actions: The policy's last actions, before any action connector. None stands for zeros.
+            prev_rewards: The last rewards, `[N]`. None stands for zeros.
+            learn: Whether the shared statistics may change. It is False in evaluation.
+        """
 
     def get_state(self) -> Nest:
         """A copy of the statistics that all copies share. They are broadcast beside the weights, and stored."""
         return ()
 
     def set_state(self, state: Nest) -> None:
-        return None
+        """Replaces the shared statistics by what `get_state` returned, perhaps in another copy."""
+        return
 
     def drain_updates(self) -> Nest | None:
-        """What this copy has learnt since the last drain."""
+        """Hands over what this copy has learnt since the last call, or None if that is nothing."""
         return None
 
     def merge_updates(self, updates: Nest) -> None:
-        """Takes in what another copy drained."""
+        """Adds to the statistics what another copy drained. A connector that defines `drain_updates` needs this too."""
         raise OptionTypeError(f"{type(self).__name__} defines drain_updates(), so it needs merge_updates() too.")
 
 
 class ActionConnector(Connector, ABC):
-    """Changes a batch of actions on its way to the environment."""
+    """Changes a batch of actions on its way to the env. A subclass needs only `act`.
+
+    List instances in a policy's config, under "connectors". They run in the order of the list. A batch holds the
+    actions that the policy chose, from before these connectors.
+    """
 
     def build(self, action_space: Space) -> Space:
         """Called once, with the space that `act` must give. Returns the space that it takes."""

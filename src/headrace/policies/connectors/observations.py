@@ -21,7 +21,11 @@ def _box(connector: Connector, space: Space) -> spaces.Box:
 
 @dataclass
 class FlattenObservations(ObservationConnector):
-    """Makes any observation one float32 vector. Choices become one-hot."""
+    """Makes each observation one float32 vector, in the order of `gymnasium.spaces.flatten`. Choices become one-hot.
+
+    It takes Box, Discrete, MultiDiscrete, MultiBinary, and Dicts and Tuples of them. Their text parts are left out,
+    with a warning.
+    """
 
     def build(self, observation_space: Space, action_space: Space) -> Space:
         self._space = observation_space
@@ -51,7 +55,15 @@ class _Moments(NamedTuple):
 
 @dataclass
 class NormalizeObservations(ObservationConnector):
-    """Gives `(obs - mean) / sqrt(variance + epsilon)`, within `clip` of zero, from all observations so far."""
+    """Standardises a Box: it gives `(obs - mean) / sqrt(variance + epsilon)` for each entry, as float32.
+
+    The statistics are those of all observations so far, merged exactly over the workers, and evaluation leaves them
+    alone. Until there are two observations it only clips. Learning from NaN or infinity is an `OptionError`.
+
+    Args:
+        clip: The result stays within this distance of zero. None clips nothing.
+        epsilon: Is added to the variance. It must be above zero.
+    """
 
     clip: float | None = 10.0
     epsilon: float = 1e-8
@@ -106,7 +118,11 @@ class NormalizeObservations(ObservationConnector):
 
 @dataclass
 class StackFrames(ObservationConnector):
-    """Stacks the last `num_frames` observations on a new first axis, oldest first. An episode's first one repeats."""
+    """Stacks the last observations of a Box on a new first axis, oldest first. An episode's first one is repeated.
+
+    Args:
+        num_frames: How many. Observations of shape `S` become `(num_frames, *S)`, in the same dtype.
+    """
 
     num_frames: int = 4
 
@@ -131,9 +147,13 @@ class StackFrames(ObservationConnector):
 
 @dataclass
 class PreviousActionAndReward(ObservationConnector):
-    """Adds the policy's last action, flattened, and the last reward. Both are all zeros as an episode starts.
+    """Adds the policy's last action and the last reward, as float32. Both are all zeros as an episode starts.
 
-    They are appended to a vector. Any other observation becomes `{"obs": ..., "previous": ...}`.
+    They are appended to a Box of one axis. Any other observation becomes `{"obs": ..., "previous": ...}`.
+
+    Args:
+        action: Whether to add the action, flattened, with choices one-hot.
+        reward: Whether to add the reward, which comes last. One of the two must be True.
     """
 
     action: bool = True

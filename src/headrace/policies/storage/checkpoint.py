@@ -34,9 +34,18 @@ _READ_ATTEMPTS = 10
 def save_policies(
     path: str | os.PathLike[str], policies: Mapping[str, Policy], *, specs: Mapping[str, PolicySpec] | None = None
 ) -> None:
-    """Makes the folder `path` a checkpoint. One that is there stays whole until the new one is.
+    """Writes policies to a checkpoint: each one's spec, and its `get_state()` or weights, with its connectors' state.
 
-    `specs` is for policies that don't know their own. A PolicyMap is saved one policy at a time, and none is evicted.
+    A checkpoint that is there stays whole until the new one is, and other files in the folder are left alone.
+
+    Args:
+        path: A local folder, which is made if need be.
+        policies: Policies by id. A `PolicyMap` is saved one policy at a time, and none is evicted.
+        specs: Specs by id, for policies that have no `policy_spec` with a class, or in the place of theirs.
+
+    Raises:
+        OptionError: If a policy has no spec from which it could be built again.
+        StorageError: If a config or state holds what only pickle could store, or the folder cannot be written.
     """
     stored = stored_specs(policies, specs or {})
     if not isinstance(policies, PolicyMap):
@@ -150,13 +159,20 @@ def _read(path: str | os.PathLike[str], read: Callable[[Path, dict[str, Any]], _
 def load_policies_from_checkpoint(
     path: str | os.PathLike[str], policy_ids: Iterable[str] | None = None, *, policy_classes: ClassList = ()
 ) -> dict[str, Any]:
-    """Builds and restores the policies named, or all of them.
-
-    `policy_classes` are the classes of your own that they need: policies, connectors, and any in a config. To load a
-    class that has moved, give a dict from its stored name to the class.
+    """Builds and restores the policies of a checkpoint, and returns them by id.
 
     Act on an env's observations with `compute_batch_actions` or `local_policy_inference`. A policy's own
     `compute_actions` skips its connectors.
+
+    Args:
+        path: The folder that `save_policies` wrote.
+        policy_ids: Those to load. None loads all.
+        policy_classes: The classes of your own that they need: policies, connectors, and any in a config. Nothing is
+            imported on a checkpoint's word. For a class that has moved, give a dict from its stored name to the class.
+
+    Raises:
+        OptionError: If the checkpoint lacks one of `policy_ids`.
+        StorageError: If it is missing, damaged or of a newer format, or names a class that was not given.
     """
     if isinstance(policy_ids, str):
         raise OptionTypeError(f"policy_ids must be a list of ids, such as [{policy_ids!r}].")
@@ -186,9 +202,19 @@ def load_policies_from_checkpoint(
 
 
 def parse_policy_specs_from_checkpoint(path: str | os.PathLike[str], *, policy_classes: ClassList = ()) -> _Parsed:
-    """Returns `(config, specs, states)`, and builds no policy. `config` is a saved PolicyMap's base config, else `{}`.
+    """Reads a checkpoint, and builds no policy.
 
-    A class that is neither Headrace's nor in `policy_classes` is given as a placeholder, with its `name`.
+    Args:
+        path: The folder that `save_policies` wrote.
+        policy_classes: As for `load_policies_from_checkpoint`. A class that is neither Headrace's nor among these is
+            given as a placeholder, with its `name`.
+
+    Returns:
+        `(config, specs, states)`. `config` is a saved `PolicyMap`'s base config, else `{}`. The other two are dicts by
+            policy id, of what `PolicyMap.add_from_state` takes.
+
+    Raises:
+        StorageError: If the checkpoint is missing, damaged or of a newer format.
     """
     known = KnownClasses(policy_classes, strict=False)
 

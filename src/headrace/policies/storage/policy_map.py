@@ -40,10 +40,27 @@ class _Entry:
 class PolicyMap(MutableMapping[str, Any], Closing):
     """Maps ids to policies. It keeps `capacity` of them in memory, and the least recently used on disk.
 
-    A policy that leaves memory is closed, and comes back as a new object, so pin one for as long as you use it:
+    A policy that leaves memory is closed, and comes back as a new object. Changes made through an older reference are
+    lost, so pin a policy for as long as you use it:
 
         with league.pinned("main") as policy:
             train(policy)
+
+    `league[id]`, `get`, `values` and `items` bring policies into memory, one at a time. `len`, `in` and `keys` read no
+    file. `league[id] = policy` takes over that very object, which needs a `policy_spec` to be built again from.
+    `del league[id]` closes a policy, and so does adding another under its id.
+
+    The map is thread-safe. A swap that fails raises and loses nothing: a full disk or a damaged file is a
+    `StorageError`. Its files do not outlive it, so use `save_policies` to keep the policies.
+
+    Args:
+        worker_index: The worker that owns the map. Its policies get it as `config["worker_index"]`.
+        num_workers: How many workers there are. It is only kept, as an attribute.
+        capacity: How many policies stay in memory. One more is there during a swap.
+        path: Where the map makes its private folder. By default that is the system's temporary folder.
+        policy_config: The base config, which is merged at every depth with each policy's own.
+        session_creator: Makes a context for each policy that is built, as for `create_policy_for_framework`.
+        seed: Makes runs repeatable. Each policy gets its own seed, and a new one each time that it comes back.
     """
 
     def __init__(
@@ -74,13 +91,14 @@ class PolicyMap(MutableMapping[str, Any], Closing):
 
     @property
     def policy_specs(self) -> dict[str, PolicySpec]:
-        """The spec of every policy, with its merged config."""
+        """A new dict with the spec of every policy, each with its merged config. It reads no file."""
         with self._lock:
             for policy_id in self._resident:
                 self._note_dtypes(policy_id)
             return {policy_id: entry.spec for policy_id, entry in self._entries.items()}
 
     def stats(self) -> dict[str, int]:
+        """How many `policies` there are, `in_memory` and `pinned`, and the `loads` and `spills` of states so far."""
         with self._lock:
             sizes = {"policies": len(self), "in_memory": len(self._resident), "pinned": len(self._pins)}
             return sizes | {"loads": self._loads, "spills": self._spills}
@@ -94,7 +112,16 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         config_override: Config | None = None,
         merged_config: Config | None = None,
     ) -> Any:
-        """Builds, adds and returns a policy. `merged_config`, if given, takes the place of the base config."""
+        """Builds, adds and returns a policy. If building fails, the map stays as it was.
+
+        Args:
+            policy_id: Its id. A policy that has this id already is replaced.
+            policy_cls: A class or factory, which is called again each time that the policy comes back from disk.
+            observation_space: The env's own, before any connectors.
+            action_space: The env's own too.
+            config_override: Is merged over the base config, at every depth.
+            merged_config: Takes the place of the base config for this policy.
+        """
         config = merge_configs(self.policy_config if merged_config is None else merged_config, config_override)
         recipe = PolicySpec(policy_cls, observation_space, action_space, config)
         with self._lock:
@@ -104,7 +131,11 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             return policy
 
     def add_from_state(self, policy_id: str, spec: PolicySpec, state: Nest) -> None:
-        """Adds a policy with a copy of `state`, as from `state_of` or `parse_policy_specs_from_checkpoint`."""
+        """Builds a policy from `spec`, gives it a copy of `state`, and adds it, in the place of any with that id.
+
+        `state` is as from `state_of` or `parse_policy_specs_from_checkpoint`. The spec needs its class and spaces, and
+        its config is merged over the base config. If the state does not fit, the map stays as it was.
+        """
         if not isinstance(spec, PolicySpec):
             raise OptionTypeError(f"spec must be a PolicySpec, not {spec!r}.")
         recipe = replace(spec, config=merge_configs(self.policy_config, spec.config))
@@ -116,7 +147,11 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             self._put(policy_id, policy, recipe, restores)
 
     def state_of(self, policy_id: str) -> Nest:
-        """A snapshot of a policy's state. No policy enters or leaves memory for it."""
+        """A snapshot of a policy's state. No policy enters or leaves memory for it.
+
+        The state is what `get_state()` gives, or else the weights. With connectors it is
+        `{"policy": ..., "connectors": ...}`. An unknown id is a `KeyError`.
+        """
         with self._lock:
             file = self._entry(policy_id).file
             if file is None:
@@ -161,7 +196,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             self._release(policy_id, self._take_out(policy_id))
 
     def pop(self, policy_id: str, default: object = _NO_DEFAULT) -> Any:
-        """Hands the policy over, not closed."""
+        """Removes a policy and hands it over, not closed. An unknown id gives `default`, or else a `KeyError`."""
         with self._lock:
             if policy_id not in self and default is not _NO_DEFAULT:
                 return default
@@ -172,6 +207,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             return policy
 
     def popitem(self) -> tuple[str, Any]:
+        """Pops the id that was added last, and returns `(id, policy)`. An empty map raises a `KeyError`."""
         with self._lock:
             if not self._entries:
                 raise KeyError("The PolicyMap is empty.")
@@ -179,10 +215,12 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             return policy_id, self.pop(policy_id)
 
     def setdefault(self, policy_id: str, default: Policy | None = None) -> Any:
+        """Returns the policy with this id. If there is none, it first adds `default`, which must then be a policy."""
         with self._lock:
             return super().setdefault(policy_id, default)
 
     def clear(self) -> None:
+        """Deletes every policy, and reads no file. A pinned one is closed at its last `unpin`."""
         # The stack goes on to the others if one policy's close() raises.
         with self._lock, ExitStack() as deletions:
             for policy_id in self._entries:
@@ -211,6 +249,10 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             return policy
 
     def unpin(self, policy_id: str) -> None:
+        """Undoes one `pin`. After the last, policies beyond `capacity` go to disk.
+
+        An id that is not pinned is an `OptionError`. On a closed map it does nothing.
+        """
         with self._lock:
             if self._folder.closed:
                 return
@@ -225,6 +267,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
 
     @contextmanager
     def pinned(self, policy_id: str) -> Iterator[Any]:
+        """A context that gives the policy, and keeps it in memory until the block ends."""
         policy = self.pin(policy_id)
         try:
             yield policy
@@ -232,7 +275,10 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             self.unpin(policy_id)
 
     def close(self) -> None:
-        """Closes every policy in memory, pinned or not, and removes the map's folder."""
+        """Closes every policy in memory, pinned or not, and removes the map's folder. It may be called again.
+
+        The map is then empty, and adding or looking up a policy raises a `ClosedError`.
+        """
         with self._lock, ExitStack() as steps:
             steps.callback(self._folder.close)
             held = [*self._resident.values(), *(p for ps in self._removed_while_pinned.values() for p in ps.values())]

@@ -29,16 +29,32 @@ _ACTING_METHODS = ("compute_actions", "get_initial_state", "get_weights", "set_w
 
 
 class TorchPolicy:
-    """Wraps `module`, or builds `config["module_class"](**config["module_kwargs"])`. Only the second can be stored.
+    """Acts with your `nn.Module` on the workers, and evaluates batches for the learner that trains it.
 
     A feed-forward module has `forward(obs) -> logits` or `-> (logits, value)`. A recurrent one has
     `initial_state(batch_size) -> state` and, for one step, `forward(obs, state) -> (logits, value, state)`.
     Every tensor has the batch as its first axis. A row of `logits` holds n numbers for `Discrete(n)`, `sum(nvec)`
-    for `MultiDiscrete`, and for a `Box` the means followed by the logs of the standard deviations.
+    for `MultiDiscrete`, and for a `Box` the means followed by the logs of the standard deviations. `value` is `[N]`
+    or `[N, 1]`. A copy of the policy, such as a worker gets, is on the CPU.
 
-    `config` may also hold `connectors`, `device`, `seed`, and `emit_logits=True` for a `logits` column. A copy of the
-    policy, such as a worker gets, is always on the CPU. With `compile=True` a stream's workers get none: they act
-    through ONNX Runtime, and never import torch.
+    | Key of `config` | Meaning |
+    |---|---|
+    | `module_class`, `module_kwargs` | The policy builds `module_class(**module_kwargs)`, and can then be stored. |
+    | `connectors` | A list of connectors. The module sees the spaces behind them. |
+    | `device` | Moves the module there. It is not part of `policy_spec`. |
+    | `weight_dtypes` | Casts the parameters and buffers that it names, as in `{"value.bias": "bfloat16"}`. |
+    | `seed` | Seeds the choice of actions, and the first weights of a module that the policy builds. |
+    | `emit_logits` | True adds the extra `logits`. |
+    | `compile` | True makes a stream's workers act through ONNX Runtime, so that they need not import torch. |
+
+    Args:
+        observation_space: The env's own.
+        action_space: The env's own. Behind the connectors it must be Discrete, MultiDiscrete or a Box of floats.
+        config: The keys above. Others are ignored.
+        module: A module to wrap, in the place of `module_class`. It is not copied, so your optimiser trains it.
+
+    Raises:
+        OptionError: If both or neither of `module` and `module_class` are given, or a space or device cannot be used.
     """
 
     def __init__(
@@ -81,6 +97,7 @@ class TorchPolicy:
 
     @property
     def module(self) -> torch.nn.Module:
+        """The module that was given or built. Give its `parameters()` to your optimiser."""
         return self._network.module
 
     def seed(self, seed: int | None) -> None:
@@ -88,14 +105,27 @@ class TorchPolicy:
         self._head.seed(seed)
 
     def get_initial_state(self, batch_size: int) -> Nest:
+        """The module's `initial_state(batch_size)` as NumPy arrays, or `()` if it is feed-forward."""
         return map_tensors(to_numpy, self._network.initial_state(batch_size))
 
     def compute_actions(
         self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Nest = None
     ) -> PolicyOutput:
-        """Samples actions, or with `explore=False` takes the likeliest. The module runs in evaluation mode.
+        """Chooses an action for each of N rows. The module runs in evaluation mode, without gradients.
 
-        `obs` is what the connectors give: they do not run here. For an env's own, use `compute_batch_actions`.
+        Args:
+            obs: What the connectors give: they do not run here. For an env's own, use `compute_batch_actions`.
+            state: For a recurrent module, what `get_initial_state` or the last call returned.
+            explore: True samples, and False takes the likeliest action.
+            action_mask: Booleans shaped as the logits, true where a choice is allowed.
+
+        Returns:
+            `(actions, state, extras)` as NumPy arrays. A Box's actions are not clipped. The extras are float32:
+                `action_logp`, `[N]`; `vf_preds`, `[N]`, if the module gives a value; and `logits`, before any mask,
+                with `emit_logits`.
+
+        Raises:
+            OptionError: If the module's outputs have the wrong shape, or hold NaN.
         """
         network = self._network
         rows = len(obs if type(obs) is np.ndarray else nest.leaves(obs)[0])
@@ -113,14 +143,25 @@ class TorchPolicy:
         return self._head.act(logits, values, state, explore, action_mask)
 
     def evaluate(self, batch: Mapping[str, Nest], *, burn_in: int = 0) -> Evaluation:
-        """Runs the module over a `SampleBatch` or its `time_major()`, as arrays or tensors, with gradients.
+        """Runs the module over a batch, with gradients, in the mode that it is in.
 
-        A recurrent module starts from `initial_state`, and afresh at each episode's first row, as on the worker. The
-        first `burn_in` rows of each unroll only bring the state up to date: no gradient flows from or into them. The
-        results stay `[T, B]`.
+        A recurrent module starts from the batch's `initial_state`, and afresh at each episode's first row, as on the
+        worker. A feed-forward one also takes a flat batch, or a dict with `obs` and `actions`. An `action_mask` column
+        is applied.
 
-        A feed-forward module also takes a flat batch, or a dict of its columns, and the results are then `[N]`. It
-        needs only `obs` and `actions`.
+        Args:
+            batch: A `SampleBatch` or its `time_major()`, as arrays or tensors.
+            burn_in: So many first rows of each unroll only bring the state up to date. No gradient flows from or into
+                them, but they stay in the results.
+
+        Returns:
+            A named tuple of tensors. `logp`, of the batch's actions, `entropy` and `values` are `[T, B]`. `logits`,
+                before any mask, is `[T, B, width]`. `bootstrap_values`, `[B]`, and `final_values`, `[K]`, have no
+                gradient, and are what `next_values` takes. Of a flat batch, `[N]` stands for `[T, B]`, and the last
+                two are None. If the module gives no value, all three kinds of values are None.
+
+        Raises:
+            BatchError: If the batch lacks a column, or is flat where unrolls are needed.
         """
         burn_in = whole_number("burn_in", burn_in, minimum=0)
         if isinstance(batch, SampleBatch) and batch.unroll_length:
@@ -142,18 +183,26 @@ class TorchPolicy:
         return evaluate(self._network, self._head.distribution, {**batch, **seen}, burn_in)
 
     def get_weights(self) -> dict[str, Array]:
-        """A snapshot of the module's `state_dict()`, which later optimiser steps do not change."""
+        """The module's `state_dict()` as new NumPy arrays, which optimiser steps leave alone. bfloat16 is float32."""
         return self._network.get_weights()
 
     def set_weights(self, weights: Nest) -> None:
+        """Copies arrays or tensors, named as in `state_dict()`, into the module.
+
+        The prefix that DDP or `torch.compile` gives the names may be there or not. Other names or shapes are an
+        `OptionError`, and change nothing.
+        """
         self._network.set_weights(weights)
 
     def weight_dtypes(self) -> dict[str, str]:
-        """The parameters and buffers that were cast after the module was built, which its spec needs to know."""
+        """The dtype's name for each parameter and buffer that was cast after the module was built, for its spec."""
         return {name: now for name, now in _dtypes(self.module).items() if self._dtypes_as_built.get(name, now) != now}
 
     def compiled_factory(self) -> CompiledFactory | None:
-        """Exports and checks the module as it is now, if the config asks for that. A stream calls this as it starts."""
+        """Exports the module as it is now, and checks the graph against it. None without `compile` in the config.
+
+        A stream calls this as it starts. A module that cannot be compiled is an `OptionError` that says why.
+        """
         if not self._compile:
             return None
         for name in _ACTING_METHODS:
