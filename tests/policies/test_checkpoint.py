@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, Text
 
 import headrace
 from headrace import HeadraceError, MLPPolicy, PolicyMap, PolicySpec, connectors, save_policies
@@ -334,3 +334,8 @@ def test_a_config_cannot_ask_a_subclass_for_connectors_that_it_would_drop():
 
     with pytest.raises(HeadraceError, match="brings its own connectors"):
         headrace.create_policy_for_framework("a", Fixed, {"connectors": [connectors.StackFrames(3)]}, *SPACES)
+
+
+def test_a_text_space_keeps_the_order_of_its_characters():
+    stored = PolicySpec(observation_space=Text(3, charset="cab")).serialize()
+    assert PolicySpec.deserialize(stored).observation_space.character_list == ("c", "a", "b")

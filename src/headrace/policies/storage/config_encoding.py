@@ -32,7 +32,12 @@ _SPACES: dict[type, Callable[[Any], object]] = {
     spaces.Dict: lambda s: {"spaces": [[key, part] for key, part in s.spaces.items()]},
     spaces.Tuple: lambda s: {"spaces": list(s.spaces)},
     spaces.OneOf: lambda s: {"spaces": list(s.spaces)},
-    spaces.Text: lambda s: {"min_length": s.min_length, "max_length": s.max_length, "charset": s.characters},
+    # Its `characters` are sorted, but masks and `character_index` follow the order in which they were given.
+    spaces.Text: lambda s: {
+        "min_length": s.min_length,
+        "max_length": s.max_length,
+        "charset": "".join(s.character_list),
+    },
     spaces.Sequence: lambda s: {"space": s.feature_space, "stack": s.stack},
     spaces.Graph: lambda s: {"node_space": s.node_space, "edge_space": s.edge_space},
 }
