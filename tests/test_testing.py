@@ -61,3 +61,29 @@ def test_check_policy_notices_ignored_weights_and_masks():
 def test_check_worker_says_what_is_wrong(spoil, message):
     with pytest.raises(AssertionError, match=message):
         check_worker(Numbering(spoil=spoil), {"action": 0})
+
+
+def test_check_policy_leaves_the_weights_of_what_a_factory_shares():
+    policy = MLPPolicy(OBS, ACTIONS)
+    before = policy.get_weights()
+    check_policy(lambda *arguments: policy, OBS, ACTIONS)
+    np.testing.assert_equal(policy.get_weights(), before)
+
+
+def test_check_policy_closes_the_policy_that_it_built_and_none_of_the_callers():
+    closed = []
+
+    class Closable(MLPPolicy):
+        def close(self):
+            closed.append(self)
+
+    own = Closable(OBS, ACTIONS)
+    check_policy(lambda *arguments: own, OBS, ACTIONS)
+    assert not closed
+    check_policy(Closable, OBS, ACTIONS)
+    assert len(closed) == 1
+
+
+def test_check_policy_holds_an_instance_to_the_one_space_that_is_given():
+    with pytest.raises(AssertionError, match="not in the action space"):
+        check_policy(MLPPolicy(OBS, ACTIONS), action_space=spaces.Discrete(4, start=10))

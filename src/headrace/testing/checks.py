@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 from gymnasium import spaces
@@ -17,7 +17,7 @@ from headrace.core.errors import HeadraceError, OptionError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy
 from headrace.core.nest import Nest
 from headrace.policies import building
-from headrace.policies.calling import PolicyCaller, seed_policy
+from headrace.policies.calling import PolicyCaller, close_policy, seed_policy
 from headrace.policies.conform import batched
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.spaces import Space, clipper
@@ -72,18 +72,25 @@ def check_policy(
         action_space: Likewise.
         config: For a policy that has to be built.
     """
-    if observation_space is None and isinstance(spec := getattr(policy, "policy_spec", None), PolicySpec):
-        observation_space, action_space = spec.observation_space, spec.action_space
+    if isinstance(spec := getattr(policy, "policy_spec", None), PolicySpec):
+        observation_space = spec.observation_space if observation_space is None else observation_space
+        action_space = spec.action_space if action_space is None else action_space
     if observation_space is None or action_space is None:
         raise OptionError("check_policy needs observation_space and action_space.")
-    with _doing("Making a copy of the policy, as each worker does,"):
-        if building.is_instance(policy):
-            policy = building.copy(policy, 0)
-            building.check_noise(policy)
-        else:
-            spec = building.spec_for(policy, config, (observation_space, action_space))
-            policy = building.create(DEFAULT_POLICY_ID, spec, 0, 0)
+    with ExitStack() as cleanup:
+        with _doing("Making a copy of the policy, as each worker does,"):
+            if building.is_instance(policy):
+                spec, policy = None, building.copy(policy, 0)
+            else:
+                spec = building.spec_for(policy, config, (observation_space, action_space))
+                policy = building.create(DEFAULT_POLICY_ID, spec, 0, 0)
+            if spec is None or not building.may_share(spec):
+                cleanup.callback(close_policy, policy)
             building.check_noise(policy, spec)
+        _check_built(policy, observation_space, action_space)
+
+
+def _check_built(policy: Policy, observation_space: Space, action_space: Space) -> None:
     if connectors := connectors_of(policy):
         observation_space, action_space = connectors.observation_space, connectors.action_space
     observation_space = copy.deepcopy(observation_space)
@@ -132,7 +139,7 @@ def _check_mask(caller: PolicyCaller, obs: Nest, rows: int, action_space: Space)
         mask = np.arange(action_space.n) == allowed[:, None]
         actions = caller.act(obs, caller.initial_state(rows), explore=True, action_mask=mask, info={})[0]
         if not np.array_equal(actions, allowed + action_space.start):
-            warnings.warn("The policy ignores action_mask. That matters only if the env gives one.", stacklevel=3)
+            warnings.warn("The policy ignores action_mask. That matters only if the env gives one.", stacklevel=4)
 
 
 def _check_weights(policy: Policy) -> None:
@@ -145,8 +152,11 @@ def _check_weights(policy: Policy) -> None:
     weights = copy.deepcopy(policy.get_weights())
     moved = nest.map_leaves(lambda leaf: np.asarray(leaf + 1, leaf.dtype) if is_float(leaf) else leaf, weights)
     policy.set_weights(copy.deepcopy(moved))
-    # A policy may keep them in half precision.
-    kept = _same(policy.get_weights(), moved, lambda a, b: np.array_equal(a, b) or is_near(a, b))
+    try:
+        # A policy may keep them in half precision.
+        kept = _same(policy.get_weights(), moved, lambda a, b: np.array_equal(a, b) or is_near(a, b))
+    finally:
+        policy.set_weights(weights)  # A factory may have wrapped the very module that the caller trains.
     _expect(kept, "get_weights() does not return what set_weights() was given.")
 
 
