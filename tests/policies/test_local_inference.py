@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
-from headrace import MLPPolicy, RandomPolicy, create_policy_for_framework, local_policy_inference
+from headrace import HeadraceError, MLPPolicy, RandomPolicy, create_policy_for_framework, local_policy_inference
 from headrace.connectors import NormalizeObservations, PreviousActionAndReward, RescaleActions
 
 NUMBER = Box(-100, 100, (1,))
@@ -84,3 +84,16 @@ def test_an_unfinished_episode_does_not_keep_its_policy_alive():
     del policy
     gc.collect()
     assert alive() is None
+
+
+def test_a_word_for_explore_is_not_taken_for_true():
+    with pytest.raises(HeadraceError, match="explore must be True or False"):
+        local_policy_inference(MLPPolicy(NUMBER, Discrete(2)), 0, 0, [0], explore="false")
+    with pytest.raises(HeadraceError, match="explore must be True or False"):
+        local_policy_inference(MLPPolicy(NUMBER, Discrete(2), {"explore": "false"}), 0, 0, [0])
+
+
+@pytest.mark.parametrize("no", [False, 0, np.False_])
+def test_any_false_flag_stops_exploring(no):
+    policy = MLPPolicy(NUMBER, Discrete(50))
+    assert len({int(local_policy_inference(policy, 0, 0, [1], explore=no)[0].actions) for _ in range(10)}) == 1

@@ -312,3 +312,11 @@ def test_a_module_that_breaks_the_contract_is_told_how(module, message):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(HeadraceError, match=message):
         call()
+
+
+def test_the_config_can_stop_a_wrapped_module_from_exploring():
+    policy = TorchPolicy(Box(-1, 1, (2,)), Discrete(50), {"explore": False}, module=nn.Linear(2, 50))
+    obs = np.zeros((10, 2), np.float32)
+    best = policy.module.bias.argmax().item()
+    assert headrace.compute_batch_actions(policy, obs).actions.tolist() == [best] * 10
+    assert [headrace.local_policy_inference(policy, 0, 0, row)[0].actions for row in obs] == [best] * 10

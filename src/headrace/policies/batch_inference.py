@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from headrace.core import nest
-from headrace.core.checks import flag
 from headrace.core.errors import BatchError, OptionError
 from headrace.core.interfaces import Policy, PolicyOutput
 from headrace.core.nest import Array, Nest
@@ -17,7 +16,7 @@ from headrace.policies.connectors.chain import Connectors, connectors_of
 from headrace.policies.fit import MadeFor
 from headrace.policies.masks import mask_of_batch, read_mask
 from headrace.policies.spaces import Space, clipper, count_rows
-from headrace.policies.spec import PolicySpec, spec_of
+from headrace.policies.spec import should_explore
 from headrace.policies.state import snapshot
 
 _WITH_CONNECTORS = {"policy", "connectors", "actions"}
@@ -76,8 +75,7 @@ def compute_batch_actions(
             raise OptionError("This policy has connectors, so state must be None, or what the last call returned.")
         seen, carried = _observe(connectors, seen, state, paid, starts, rows)
         own = state and state["policy"]
-    config = (spec_of(policy) or PolicySpec()).config or {}
-    explore = config.get("explore", True) if explore is None else flag("explore", explore)
+    explore = should_explore(policy, explore)
     own = _restarted(own, caller.initial_state(rows), starts, rows)
     actions, own, extras = caller.act(seen, own, explore, action_mask, timestep, info or {})
     if (action_space := connectors.action_space if connectors else made_for.actions) is not None:

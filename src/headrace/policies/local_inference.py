@@ -20,7 +20,7 @@ from headrace.policies.fit import MadeFor
 from headrace.policies.infos import batch_infos
 from headrace.policies.masks import mask_of_one
 from headrace.policies.spaces import clipper
-from headrace.policies.spec import PolicySpec, spec_of
+from headrace.policies.spec import should_explore
 from headrace.policies.state import snapshot
 
 _RAW_ATARI_FRAME = (210, 160, 3)
@@ -90,8 +90,7 @@ def local_policy_inference(
         A list of one `(action, state, extras)`, none of which has a batch axis.
     """
     memory, caller, connectors = _memory_of(policy), PolicyCaller(policy), connectors_of(policy)
-    spec = spec_of(policy) or PolicySpec()
-    made_for = MadeFor.of(policy)
+    made_for, explore = MadeFor.of(policy), should_explore(policy, explore)
     is_raw = any(type(leaf) is np.ndarray and leaf.shape == _RAW_ATARI_FRAME for leaf in nest.leaves(obs))
     if is_raw and not memory.warned:
         memory.warned = True
@@ -117,7 +116,7 @@ def local_policy_inference(
         actions, state, extras = caller.act(
             batch,
             episode.policy_state,
-            explore=(spec.config or {}).get("explore", True) if explore is None else explore,
+            explore=explore,
             action_mask=mask,
             timestep=memory.steps if timestep is None else timestep,
             info=batch_infos([info]) if caller.wants_info else None,

@@ -28,6 +28,7 @@ class MLPPolicy:
     | `hidden_sizes` | `(64, 64)` | The width of each hidden layer. |
     | `value_head` | False | Adds the extra `vf_preds`, a linear function of the last hidden layer. |
     | `emit_logits` | False | Adds the extra `logits`. Masked ones are -1e9, and for a Box they are the means. |
+    | `explore` | True | The default of `local_policy_inference` and `compute_batch_actions`. |
     | `seed` | None | Seeds the first weights and the choice of actions. |
     | `connectors` | None | A list of connectors. The network sees the spaces behind them. |
 

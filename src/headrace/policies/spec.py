@@ -7,6 +7,7 @@ from typing import Any, Self, TypeAlias
 
 import gymnasium
 
+from headrace.core.checks import flag
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Policy, PolicyFactory
 from headrace.policies.calling import check_is_policy, validate_policy_id
@@ -68,6 +69,14 @@ PolicyLike: TypeAlias = Policy | PolicyFactory | PolicySpec | None
 def spec_of(policy: Policy) -> PolicySpec | None:
     spec = getattr(policy, "policy_spec", None)
     return spec if isinstance(spec, PolicySpec) else None
+
+
+def should_explore(policy: Policy, given: object) -> bool:
+    """`given`, or for None the "explore" in the policy's config, else True. 0, 1 and NumPy's booleans will do."""
+    if given is None:
+        config = (spec_of(policy) or PolicySpec()).config or {}
+        given = config.get("explore", getattr(policy, "default_explore", True))
+    return bool(given) if given in (True, False, None) else flag("explore", given)
 
 
 def can_build(factory: PolicyFactory) -> bool:

@@ -44,6 +44,7 @@ class TorchPolicy:
     | `device` | Moves the module there. It is not part of `policy_spec`. |
     | `weight_dtypes` | Casts the parameters and buffers that it names, as in `{"value.bias": "bfloat16"}`. |
     | `seed` | Seeds the choice of actions, and the first weights of a module that the policy builds. |
+    | `explore` | The default of `local_policy_inference` and `compute_batch_actions`. |
     | `emit_logits` | True adds the extra `logits`. |
     | `compile` | True makes a stream's workers act through ONNX Runtime, so that they need not import torch. |
 
@@ -72,6 +73,7 @@ class TorchPolicy:
             raise OptionError('TorchPolicy needs exactly one of module= and config["module_class"].')
         spec = without_device(own_spec(self, observation_space, action_space, config))
         self.policy_spec = spec if module is None else None
+        self.default_explore = config.get("explore", True)  # A wrapped module has no spec that could tell.
         self.connectors, self.observation_space, self.action_space = connectors_for(spec)
         distribution = distribution_for(self.action_space, "TorchPolicy")
         if isinstance(self.action_space, spaces.MultiBinary):
