@@ -50,7 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     load.add_argument("--game", default="Breakout", help="for --fragments atari (default: %(default)s)")
     load.add_argument("--policy", choices=_POLICIES, default="mlp", help="for a live env (default: %(default)s)")
     load.add_argument("--num-workers", type=int, default=2, metavar="N", help="(default: %(default)s)")
-    load.add_argument("--num-envs-per-worker", type=int, metavar="N", help="(default: 16; 8 for Atari fragments)")
+    load.add_argument(
+        "--num-envs-per-worker", type=int, metavar="N", help="(default: 16; for fragments, 8 of atari or 1 of vector)"
+    )
     load.add_argument("--inference", choices=["local", "central"], default="local", help="(default: %(default)s)")
     load.add_argument("--num-inference-servers", type=int, default=1, metavar="N", help="(default: %(default)s)")
     load.add_argument("--address", help="join this Ray cluster, instead of starting one on loopback")
@@ -60,9 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("aggregator")
     for name, text in _OPTION_HELP.items():
         default = getattr(AggregatorConfig, name)
-        kind_of = float if isinstance(default, float) else int
+        number_type = float if isinstance(default, float) else int
         flag = f"--{name.replace('_', '-')}"
-        group.add_argument(flag, type=kind_of, default=default, metavar="N", help=f"{text} (default: %(default)s)")
+        group.add_argument(flag, type=number_type, default=default, metavar="N", help=f"{text} (default: %(default)s)")
     group.add_argument("--num-aggregation-workers", type=int, default=0, metavar="N", help="use a tree of N actors")
     group.add_argument("--transport", choices=["auto", "ray"], default="auto", help="ray: never the local channel")
     group.add_argument("--deterministic", action="store_true", help="repeatable batches; needs --seed")

@@ -66,6 +66,8 @@ class ReadyMadeWorker:
 
 
 class ReadyMadeWorkers(Closing):
+    """`num_workers` actors with the same fragments, and a local worker that holds the weights."""
+
     def __init__(
         self,
         fragments: Sequence[Mapping[str, Array]],

@@ -85,7 +85,7 @@ class Arrays:
         if not self._jax:
             array[index] = values
             return array
-        if not any(map(is_traced, index)):  # JAX never checks an index.
+        if not any(map(is_traced, index)):  # JAX never checks an index, so NumPy is made to raise the IndexError.
             index = tuple(map(np.asarray, index))
             np.broadcast_to(0, array.shape)[index]
         return array.at[index].set(values, mode="drop")

@@ -69,7 +69,7 @@ class _Steps:
     def differences(self, weights: Native, successors: Native) -> Native:
         return self._unpadded(weights * (self._rewards + self._gamma * successors - self._arrays.values))
 
-    def traced_sum(self, weights: Native, trace_weights: Native) -> Native:
+    def discounted_sum(self, weights: Native, trace_weights: Native) -> Native:
         decays = self._unpadded(self._xp.where(self.ended, 0.0, self._gamma * self._lambda * trace_weights))
         return self._arrays.sum_backwards(self.differences(weights, self.successors), decays)
 
@@ -137,7 +137,7 @@ def vtrace(
     with np.errstate(over="ignore"):
         ratios = xp.exp(arrays.rows("target_logp", target_logp) - arrays.rows("behaviour_logp", behaviour_logp))
     rhos, cs, pg_rhos = (xp.clip(ratios, max=_option(arrays, name, bar)) for name, bar in bars.items())
-    vs = arrays.values + steps.traced_sum(rhos, cs)
+    vs = arrays.values + steps.discounted_sum(rhos, cs)
     following = xp.where(steps.ended, steps.successors, xp.concat([vs[1:], steps.successors[-1:]]))
     return VTraceReturns(vs, steps.differences(pg_rhos, following))
 
@@ -175,7 +175,7 @@ def gae(
         valid=valid,
     )
     ones = arrays.xp.ones_like(arrays.values)
-    advantages = steps.traced_sum(ones, ones)
+    advantages = steps.discounted_sum(ones, ones)
     return GAEReturns(arrays.values + advantages, advantages)
 
 

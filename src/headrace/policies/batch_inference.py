@@ -67,13 +67,13 @@ def compute_batch_actions(
         action_mask = read_mask(made_for.actions, action_mask, (rows,))
     elif use_action_mask:
         action_mask = _mask_in(made_for.actions, obs, info or {}, rows)
-    starts = None if episode_starts is None else _one_a_row("episode_starts", episode_starts, rows).astype(bool)
-    paid = None if rewards is None else _one_a_row("rewards", rewards, rows).astype(np.float32)
+    starts = None if episode_starts is None else _one_for_each_row("episode_starts", episode_starts, rows).astype(bool)
+    last_rewards = None if rewards is None else _one_for_each_row("rewards", rewards, rows).astype(np.float32)
     own, carried = state, None
     if connectors:
         if state is not None and not (isinstance(state, Mapping) and state.keys() == _WITH_CONNECTORS):
             raise OptionError("This policy has connectors, so state must be None, or what the last call returned.")
-        seen, carried = _observe(connectors, seen, state, paid, starts, rows)
+        seen, carried = _observe(connectors, seen, state, last_rewards, starts, rows)
         own = state and state["policy"]
     explore = should_explore(policy, explore)
     own = _restarted(own, caller.initial_state(rows), starts, rows)
@@ -122,14 +122,14 @@ def _mask_in(space: Space | None, obs: Nest, info: Mapping[str, Nest], rows: int
     return mask_of_batch(space, obs, info, rows)
 
 
-def _one_a_row(name: str, values: ArrayLike, rows: int) -> Array:
+def _one_for_each_row(name: str, values: ArrayLike, rows: int) -> Array:
     if (array := np.asarray(values)).shape != (rows,) or array.dtype.kind not in "biuf":
         raise OptionError(f"{name} is {array.dtype}{list(array.shape)}, but needs a number for each of {rows} rows.")
     return array
 
 
 def _restarted(state: Nest, fresh: Nest, starts: Array | None, rows: int) -> Nest:
-    """A copy, so that the caller may use its state again."""
+    """The state with its rows in `starts` made fresh. It is a copy, so that the caller may use its own again."""
     if state is None:
         return fresh
     shapes, wanted = ([np.shape(leaf)[:1] for leaf in nest.leaves(one)] for one in (state, fresh))

@@ -30,6 +30,7 @@ from headrace.policies.spec import (
     PolicySpec,
     can_build,
     connectors_for,
+    listed_connectors,
     merge_configs,
     spec_of,
     without_device,
@@ -46,6 +47,7 @@ _Held = TypeVar("_Held")
 
 
 def is_instance(given: PolicyLike) -> "TypeIs[Policy]":
+    """False for what has yet to be built. Raises for what is neither that nor a policy."""
     if given is None or isinstance(given, type | PolicySpec):
         return False
     if callable(given) and not hasattr(given, "compute_actions"):
@@ -156,9 +158,9 @@ def _storable(spec: PolicySpec, policy: Policy) -> PolicySpec:
     own = spec_of(policy)
     if own is None or own.policy_class is not type(policy):
         return spec
-    connectors = (spec.config or {}).get("connectors")
+    connectors = listed_connectors(spec)
     if isinstance(spec.policy_class, type):
-        brought = None if connectors else (own.config or {}).get("connectors")
+        brought = None if connectors else listed_connectors(own)
         return replace(spec, config={**(spec.config or {}), "connectors": brought}) if brought else spec
     if not connectors:
         return own
@@ -215,6 +217,7 @@ def _pickler_for(policy: Policy) -> type[pickling.Pickler]:
 
 
 def copy(policy: Policy, seed: int) -> Policy:
+    """What a worker would get of this instance, seeded."""
     twin: Policy = pickle.loads(copy_of(policy).pickled)
     seed_policy(twin, seed)
     return twin
@@ -234,7 +237,7 @@ def reference(value: _Held) -> Callable[[], _Held | None]:
 
 
 def unshared(spec: PolicySpec, *own: Policy | None) -> PolicySpec:
-    """For a copy in the learner's process, where a factory may return one of its `own` policies, or their modules."""
+    """A spec whose factory gives a copy wherever it would return one of the `own` policies, or wrap its module."""
     held = [reference(getattr(policy, "module", policy)) for policy in own if policy is not None]
     if not held or not may_share(spec) or (factory := spec.policy_class) is None:
         return spec
@@ -256,7 +259,7 @@ def check_noise(policy: Policy, spec: PolicySpec | None = None) -> None:
 
 
 def as_cast(spec: PolicySpec, policy: Policy) -> PolicySpec:
-    """The spec that builds a TorchPolicy's module in the dtypes that it has by now."""
+    """The spec with the `weight_dtypes` of a TorchPolicy whose module was cast after it was built. Others stay."""
     dtypes = found.weight_dtypes() if (found := _as_torch_policy(policy)) else {}
     if dtypes == (spec.config or {}).get("weight_dtypes", {}):
         return spec
@@ -299,7 +302,7 @@ def spec_for_workers(spec: PolicySpec, own: Policy) -> PolicySpec:
     """As `for_workers`, for a league's worker or an inference server, which gets the state or weights apart."""
     if (factory := _compiled_factory(own)) is None:
         noted = spec_of(own)
-        if noted and noted.policy_class is spec.policy_class and (listed := (noted.config or {}).get("connectors")):
+        if noted and noted.policy_class is spec.policy_class and (listed := listed_connectors(noted)):
             return replace(spec, config={**(spec.config or {}), "connectors": listed})
         return spec
     config = {key: value for key, value in (spec.config or {}).items() if key in ("connectors", "seed")}

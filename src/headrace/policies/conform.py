@@ -11,11 +11,10 @@ from gymnasium import spaces
 from headrace.core.dtypes import holds
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, DType, Key, Nest
-from headrace.policies.spaces import Space, is_text, parts_of
+from headrace.policies.spaces import Lead, Space, is_text, parts_of
 
-Lead: TypeAlias = tuple[int, ...]
 Conform: TypeAlias = Callable[[Nest, Lead], Nest]
-"""Takes a value and the leading axes, `(rows,)` or `()`. What it returns shares no memory with the value."""
+"""Takes a value and its leading axes. What it returns shares no memory with the value."""
 
 # A Text's column is as wide as its `max_length`, so that its dtype stays put, unless that would be mostly padding.
 _WIDEST_PADDING = 256
@@ -57,7 +56,7 @@ def _parts(name: str, conformers: Mapping[Key, Conform], as_dict: bool, value: N
     return parts if as_dict else tuple(parts.values())
 
 
-def _shaped(name: str, value: Nest, shape: Lead) -> Array:
+def _shaped(name: str, value: Nest, shape: tuple[int, ...]) -> Array:
     """Axes of length one may come or go, since that moves no value."""
     try:
         array = np.asarray(value)
@@ -71,7 +70,7 @@ def _shaped(name: str, value: Nest, shape: Lead) -> Array:
     return array.reshape(shape)
 
 
-def _numbers(name: str, space: Space, shape: Lead, dtype: DType, value: Nest, lead: Lead) -> Array:
+def _numbers(name: str, space: Space, shape: tuple[int, ...], dtype: DType, value: Nest, lead: Lead) -> Array:
     if type(value) is np.ndarray and value.dtype == dtype and value.shape == lead + shape:
         return value.copy()
     array = _shaped(name, value, lead + shape)

@@ -24,6 +24,7 @@ class Choices:
     """One categorical distribution for each entry of a Discrete, MultiDiscrete or MultiBinary action."""
 
     meaning = "one for each choice"
+    """What a row of logits holds, for error messages."""
 
     def __init__(self, space: "spaces.Discrete[np.int64] | spaces.MultiDiscrete | spaces.MultiBinary") -> None:
         if isinstance(space, spaces.MultiBinary):

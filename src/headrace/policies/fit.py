@@ -40,9 +40,9 @@ class MadeFor(NamedTuple):
         return cls(observations, actions, connectors is not None and connectors.change_actions)
 
     def or_else(self, env: Spaces) -> Spaces:
-        return env[0] if self.observations is None else self.observations, env[
-            1
-        ] if self.actions is None else self.actions
+        """The policy's spaces, and the env's for any that it does not tell."""
+        observations = env[0] if self.observations is None else self.observations
+        return observations, env[1] if self.actions is None else self.actions
 
     def misfit(self, env: Spaces) -> str | None:
         """Says where the policy does not fit `env`, or None if it does."""
@@ -84,11 +84,13 @@ def _misfit(name: str, own: Space, given: Space, same_bounds: bool) -> str | Non
     ours, theirs = dict(parts_of(own) or ()), dict(parts_of(given) or ())
     if ours and ours.keys() == theirs.keys() and isinstance(own, spaces.Dict) == isinstance(given, spaces.Dict):
         return next(filter(None, (_misfit(f"{name}[{k!r}]", ours[k], theirs[k], same_bounds) for k in ours)), None)
-    fits = own is given or (_sees(own, given) if name.startswith("obs") else _acts(own, given, same_bounds))
+    if own is given:
+        return None
+    fits = _observations_fit(own, given) if name.startswith("obs") else _actions_fit(own, given, same_bounds)
     return None if fits else f"the space of {name} is {given}, but the policy was made for {own}"
 
 
-def _sees(own: Space, given: Space) -> bool:
+def _observations_fit(own: Space, given: Space) -> bool:
     if isinstance(own, spaces.Discrete | spaces.MultiDiscrete):  # Each choice has its own input, or embedding.
         if not isinstance(given, CHOICE_SPACES) or own.shape != given.shape:
             return False
@@ -99,7 +101,7 @@ def _sees(own: Space, given: Space) -> bool:
     return is_text(given) if is_text(own) else own == given
 
 
-def _acts(own: Space, given: Space, same_bounds: bool) -> bool:
+def _actions_fit(own: Space, given: Space, same_bounds: bool) -> bool:
     if isinstance(own, CHOICE_SPACES) and isinstance(given, CHOICE_SPACES):
         ours, theirs = Choices(own), Choices(given)
         return np.array_equal(ours.counts, theirs.counts) and bool(np.all(ours.start == theirs.start))

@@ -37,11 +37,14 @@ def _column(values: list[Any], present: Array) -> Array:
 def split_infos(batch: Mapping[str, Nest], count: int) -> list[dict[str, object]]:
     """Undoes `batch_infos`."""
     rows: list[dict[str, object]] = [{} for _ in range(count)]
-    marks = {f"_{key}" for key in batch}
-    for key, column in batch.items():
-        if key not in marks:
-            values = split_infos(column, count) if isinstance(column, Mapping) else column
-            for row, value, present in zip(rows, values, batch.get(f"_{key}", [True] * count), strict=True):
-                if present:
-                    row[key] = value
+    for key in keys_without_marks(batch):
+        values = split_infos(batch[key], count) if isinstance(batch[key], Mapping) else batch[key]
+        for row, value, present in zip(rows, values, batch.get(f"_{key}", [True] * count), strict=True):
+            if present:
+                row[key] = value
     return rows
+
+
+def keys_without_marks(batch: Mapping[Nest, Nest]) -> list[Nest]:
+    marks = {f"_{key}" for key in batch}
+    return [key for key in batch if key not in marks]

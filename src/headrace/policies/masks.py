@@ -12,10 +12,10 @@ from gymnasium import spaces
 from headrace.core import nest
 from headrace.core.errors import OptionError
 from headrace.core.nest import Array, Nest
-from headrace.policies.spaces import Space, parts_of
+from headrace.policies.infos import keys_without_marks
+from headrace.policies.spaces import Lead, Space, parts_of
 
 MASKABLE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text, spaces.Dict, spaces.Tuple)
-_Lead = tuple[int, ...]
 
 
 def mask_of_one(space: Space | None, obs: Nest, info: object) -> Nest:
@@ -41,8 +41,8 @@ def allow_all(mask: Nest, rows: Array) -> None:
         leaf[rows] = True
 
 
-def read_mask(space: Space | None, mask: Nest, lead: _Lead) -> Nest:
-    """New arrays of flags. `lead` is `(rows,)`, or `()` for a mask without a batch axis."""
+def read_mask(space: Space | None, mask: Nest, lead: Lead) -> Nest:
+    """A mask in any form, as new arrays of flags."""
     if type(mask) is np.ndarray and mask.dtype.kind != "O":
         return _read_array(space, mask, lead)
     if isinstance(mask, list) and isinstance(space, spaces.Tuple) and not all(map(np.isscalar, mask)):
@@ -57,7 +57,7 @@ def read_mask(space: Space | None, mask: Nest, lead: _Lead) -> Nest:
     if mask is None:
         return np.ones((*lead, _width(space)), bool)
     if isinstance(mask, Mapping):
-        return {key: _entry(None, mask, key, lead) for key in _keys(mask)}
+        return {key: _entry(None, mask, key, lead) for key in keys_without_marks(mask)}
     if isinstance(mask, tuple | list) and len(mask) and not np.isscalar(mask[0]):
         return _joined(space, mask, lead)
     return _read_array(space, np.asarray(mask), lead)
@@ -70,7 +70,7 @@ def _width(space: Space | None) -> int:
     return spaces.flatdim(space) if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else 1
 
 
-def _read_array(space: Space | None, mask: Array, lead: _Lead) -> Array:
+def _read_array(space: Space | None, mask: Array, lead: Lead) -> Array:
     kind = mask.dtype.kind
     if kind not in "biuf" or mask.shape[: len(lead)] != lead:
         rows = f" for each of {lead[0]} rows" if lead else ""
@@ -100,12 +100,7 @@ def _read_rows(space: Space | None, rows: list[Nest]) -> Nest:
         raise OptionError(f"action_mask has another form in some rows than in others: {error}") from error
 
 
-def _keys(mask: Mapping[Nest, Nest]) -> list[Nest]:
-    marks = {f"_{key}" for key in mask}
-    return [key for key in mask if key not in marks]
-
-
-def _entry(space: Space | None, holder: Mapping[Nest, Nest], key: Nest, lead: _Lead) -> Nest:
+def _entry(space: Space | None, holder: Mapping[Nest, Nest], key: Nest, lead: Lead) -> Nest:
     """A vector env's info marks, under `_key`, the rows that have the key."""
     mask = read_mask(space, holder.get(key), lead)
     present = holder.get(f"_{key}") if lead else None
@@ -114,15 +109,16 @@ def _entry(space: Space | None, holder: Mapping[Nest, Nest], key: Nest, lead: _L
     return mask
 
 
-def _read_parts(space: Space | None, parts: Mapping[Nest, Space], mask: Nest, lead: _Lead) -> Nest:
+def _read_parts(space: Space | None, parts: Mapping[Nest, Space], mask: Nest, lead: Lead) -> Nest:
     given = mask if isinstance(mask, Mapping) else dict(enumerate(mask or ()))
-    if any(key not in parts for key in _keys(given)) or (isinstance(mask, tuple) and len(mask) != len(parts)):
-        raise OptionError(f"action_mask has the parts {_keys(given)}, but the actions have {list(parts)}.")
+    keys = keys_without_marks(given)
+    if any(key not in parts for key in keys) or (isinstance(mask, tuple) and len(mask) != len(parts)):
+        raise OptionError(f"action_mask has the parts {keys}, but the actions have {list(parts)}.")
     masks = {key: _entry(part, given, key, lead) for key, part in parts.items()}
     return masks if isinstance(space, spaces.Dict) else tuple(masks.values())
 
 
-def _joined(space: Space | None, mask: Nest, lead: _Lead) -> Array:
+def _joined(space: Space | None, mask: Nest, lead: Lead) -> Array:
     """A MultiDiscrete's mask has an array for each entry, in tuples nested as its `nvec` is."""
     parts = _entries(mask, lead)
     widths = [part.shape[-1] for part in parts]
@@ -132,13 +128,13 @@ def _joined(space: Space | None, mask: Nest, lead: _Lead) -> Array:
     return _read_array(space, np.concatenate(parts, axis=-1), lead)
 
 
-def _entries(mask: Nest, lead: _Lead) -> list[Array]:
+def _entries(mask: Nest, lead: Lead) -> list[Array]:
     if isinstance(mask, tuple if lead else (tuple, list)) and len(mask) and not np.isscalar(mask[0]):
         return [entry for part in mask for entry in _entries(part, lead)]
     return [np.atleast_1d(mask)]
 
 
-def _read_text(space: spaces.Text, mask: Nest, lead: _Lead) -> tuple[Array, Array]:
+def _read_text(space: spaces.Text, mask: Nest, lead: Lead) -> tuple[Array, Array]:
     """From `(length, characters)`, either of which may be None, to a flag for each length from 0 and each character."""
     if mask is not None and not (isinstance(mask, tuple) and len(mask) == 2):
         raise OptionError(f"The action_mask of a Text space must be (length, characters), not {mask!r}.")

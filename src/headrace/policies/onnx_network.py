@@ -10,9 +10,8 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.checks import require
 from headrace.core.errors import OptionError
-from headrace.core.nest import Array, Nest, Structure
+from headrace.core.nest import Array, Key, Nest, Structure
 from headrace.policies.calling import check_weights
-from headrace.policies.spaces import Key
 from headrace.policies.state import is_tensor
 
 _MOST_BOUND_CALLS = 32

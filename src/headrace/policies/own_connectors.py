@@ -9,7 +9,7 @@ from typing import TypeVar
 from headrace.core.errors import StorageError
 from headrace.core.interfaces import Policy
 from headrace.policies.calling import close_policy
-from headrace.policies.spec import Config, PolicySpec, merge_configs, spec_of
+from headrace.policies.spec import Config, PolicySpec, listed_connectors, merge_configs, spec_of
 from headrace.policies.storage.config_encoding import encode_config
 
 _Built = TypeVar("_Built", bound=Policy)
@@ -17,7 +17,7 @@ _Built = TypeVar("_Built", bound=Policy)
 
 def rebuilt_with_own_connectors(policy_class: Callable[..., _Built], spec: PolicySpec, config: Config) -> _Built | None:
     """The policy for the env's own spaces, if it can end up with just the connectors that the spec lists."""
-    listed = list((spec.config or {}).get("connectors") or ())
+    listed = list(listed_connectors(spec))
     bases = policy_class.__mro__[1:] if isinstance(policy_class, type) else ()
     if not listed or not any(base.__module__.startswith("headrace.policies.") for base in bases):
         return None
@@ -27,7 +27,7 @@ def rebuilt_with_own_connectors(policy_class: Callable[..., _Built], spec: Polic
         policy = policy_class(
             spec.observation_space, spec.action_space, merge_configs(config, {"connectors": given} if given else None)
         )
-        own = ((spec_of(policy) or PolicySpec()).config or {}).get("connectors") or ()
+        own = listed_connectors(spec_of(policy))
         if _described(own) == _described(listed):
             return policy
         close_policy(policy)

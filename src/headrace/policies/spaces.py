@@ -11,10 +11,11 @@ import numpy as np
 from gymnasium import spaces
 
 from headrace.core.errors import OptionError
-from headrace.core.nest import Array, Nest, Structure
+from headrace.core.nest import Array, Key, Nest, Structure
 
 Space: TypeAlias = spaces.Space[Any]
-Key: TypeAlias = str | int
+Lead: TypeAlias = tuple[int, ...]
+"""The axes before those of one value: `(rows,)`, or `()` without a batch axis."""
 Clip: TypeAlias = Callable[[Nest], Nest]
 
 

@@ -1,7 +1,7 @@
 """PolicySpec: all that it takes to build a policy again."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self, TypeAlias
 
@@ -101,7 +101,7 @@ def check_storable(policy_id: str, policy: Policy, given: PolicySpec | None = No
             f"Policy {policy_id!r} could not be built again: {spec.policy_class.__name__} "
             "must take the arguments (observation_space, action_space, config)."
         )
-    if (spec.config or {}).get("connectors") and connectors_of(policy) is None:
+    if listed_connectors(spec) and connectors_of(policy) is None:
         raise OptionError(
             f"The spec of policy {policy_id!r} lists connectors, but the policy was built without them. "
             "Build it with create_policy_for_framework()."
@@ -126,9 +126,14 @@ def on_cpu(spec: PolicySpec) -> PolicySpec:
     return spec if config.get("device") is None else replace(spec, config={**config, "device": "cpu"})
 
 
+def listed_connectors(spec: PolicySpec | None) -> Sequence[object]:
+    """The "connectors" in its config, as the user gave them. `Connectors` checks them."""
+    return (spec.config.get("connectors") if spec and spec.config else None) or ()
+
+
 def connectors_for(spec: PolicySpec) -> tuple[Connectors | None, Space, Space]:
     """The connectors that a spec's config asks for, if any, and the spaces that the policy then sees."""
-    if not (listed := (spec.config or {}).get("connectors")):
+    if not (listed := listed_connectors(spec)):
         return None, spec.observation_space, spec.action_space
     connectors = Connectors(listed, spec.observation_space, spec.action_space)
     return connectors, connectors.observation_space, connectors.action_space

@@ -17,7 +17,7 @@ from headrace.core.nest import Nest
 from headrace.policies.building import as_cast, create
 from headrace.policies.calling import close_policy
 from headrace.policies.compiled import CompiledFactory
-from headrace.policies.spec import Config, PolicySpec, check_storable, spec_of, without_device
+from headrace.policies.spec import Config, PolicySpec, check_storable, listed_connectors, spec_of, without_device
 from headrace.policies.state import live_state, restore_policy_state
 from headrace.policies.storage import manifest
 from headrace.policies.storage.config_encoding import decode_config, encode_config
@@ -120,7 +120,7 @@ def _serialized(policy_id: str, spec: PolicySpec | None, own: PolicySpec | None)
         return spec.policy_class.stored_spec
     if not is_nameable(policy_class := spec.policy_class):
         raise OptionError(f"The spec of policy {policy_id!r} needs a class, not {spec.policy_class!r}. {advice}")
-    if own is not None and (connectors := (own.config or {}).get("connectors")):
+    if connectors := listed_connectors(own):
         spec = replace(spec, config={"connectors": connectors, **(spec.config or {})})
     if name_of(policy_class) == "headrace.TorchPolicy":
         spec = without_device(spec)
@@ -190,8 +190,8 @@ def load_policies_from_checkpoint(
             for policy_id, spec in specs.items():
                 with reading(folder):
                     file = manifest.checked_file(folder, stored[policy_id])
-                # Where the spec is as it was written, an error is the policy's own.
-                with nullcontext() if contents["proven"] else reading(f"Policy {policy_id!r} in {folder}"):
+                # A seal shows that the spec is as it was written, so an error is then the policy's own.
+                with nullcontext() if contents["sealed"] else reading(f"Policy {policy_id!r} in {folder}"):
                     policies[policy_id] = policy = create(policy_id, spec)
                     unless_loaded.callback(close_policy, policy)
                     restore_policy_state(policy, read_state(file), adopt=True)

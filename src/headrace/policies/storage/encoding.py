@@ -11,6 +11,8 @@ from gymnasium import Space
 from headrace.core.errors import StorageError
 
 Tagged = Mapping[str, object]
+PLAIN_KINDS = "biufcSUMm"
+"""The kinds of dtype that hold no Python object."""
 
 
 def encode(value: object, other: Callable[[object, str], Tagged | None], where: str) -> object:
@@ -61,7 +63,7 @@ def decode(data: object, other: Callable[[str, Any], object]) -> Any:
 def plain_dtype(code: str) -> np.dtype[np.generic]:
     """Refuses dtypes that hold Python objects."""
     dtype = np.dtype(code)
-    if dtype.kind not in "biufcSUMm":
+    if dtype.kind not in PLAIN_KINDS:
         raise ValueError(f"arrays of {dtype} are not stored")
     return dtype
 

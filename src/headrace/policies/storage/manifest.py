@@ -66,7 +66,7 @@ def files_named(folder: Path) -> set[str]:
 
 
 def read(folder: Path) -> dict[str, Any]:
-    """The manifest, with the key `proven`: whether it has a seal, which it then has passed."""
+    """The manifest, checked against its seal. The added key `sealed` says whether it has one."""
     file = folder / NAME
     if not file.is_file():
         raise StorageError(_why_no_checkpoint(folder))
@@ -86,13 +86,12 @@ def read(folder: Path) -> dict[str, Any]:
         for entry in manifest["policies"].values():
             if not _STATE_FILE.fullmatch(entry["file"]):
                 raise ValueError(f"{entry['file']!r} is not the name of a state file")
-        if (sealed := json_seal.split(text.removeprefix(codecs.BOM_UTF8).strip())) and sealed[1] != json_seal.seal(
-            zlib.crc32(sealed[0])
-        ):
+        body, seal = json_seal.split(text.removeprefix(codecs.BOM_UTF8).strip()) or (text, None)
+        if seal and seal != json_seal.seal(zlib.crc32(body)):
             raise StorageError(
                 f'The manifest {file} is damaged: its checksum fails. If you edited it, take out its last "crc32".'
             )
-    return manifest | {"proven": bool(sealed)}
+    return manifest | {"sealed": bool(seal)}
 
 
 def _why_no_checkpoint(path: Path) -> str:

@@ -37,10 +37,14 @@ class Unloaded:
     """A connector's; None for a class."""
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise StorageError(
-            f"{self.name!r} is not one of Headrace's own classes, and nothing is imported on a checkpoint's word. "
-            "Import it yourself and pass it in policy_classes=[...]."
-        )
+        raise _not_given(self.name)
+
+
+def _not_given(name: str) -> StorageError:
+    return StorageError(
+        f"{name!r} is not one of Headrace's own classes, and nothing is imported on a checkpoint's word. "
+        "Import it yourself and pass it in policy_classes=[...]."
+    )
 
 
 class KnownClasses:
@@ -71,4 +75,6 @@ class KnownClasses:
         }
         if len(alike) == 1:
             return alike.pop()
-        return Unloaded(name)() if self._strict else Unloaded(name)
+        if self._strict:
+            raise _not_given(name)
+        return Unloaded(name)

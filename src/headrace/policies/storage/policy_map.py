@@ -31,9 +31,11 @@ _NO_DEFAULT = object()
 @dataclass(slots=True)
 class _Entry:
     recipe: PolicySpec
+    """What builds the policy again when it comes back from disk."""
     spec: PolicySpec
     """As the policy tells it: that names a class even where the recipe has a lambda."""
     file: Path | None = None
+    """None while the policy is in memory."""
     restores: int = 0
 
 

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
 from headrace.policies.state import is_tensor
-from headrace.policies.storage.encoding import Tagged, decode, encode, plain_dtype, reading
+from headrace.policies.storage.encoding import PLAIN_KINDS, Tagged, decode, encode, plain_dtype, reading
 from headrace.policies.storage.named_tuples import names_in, with_names
 from headrace.policies.storage.sums import sums_of
 
@@ -42,7 +42,7 @@ def write_state(path: Path, state: Nest, where: str, *, summed: bool = False) ->
             return None
         array = np.asarray(value, order="C")
         if array.dtype not in _NATIVE:
-            if array.dtype.kind not in "biufcSUMm":
+            if array.dtype.kind not in PLAIN_KINDS:
                 return None
             body |= {"dtype": array.dtype.str, "shape": list(array.shape)}
             array = array.reshape(-1).view(np.uint8)

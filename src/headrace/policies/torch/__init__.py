@@ -1,4 +1,4 @@
-"""TorchPolicy. Only these modules import torch."""
+"""TorchPolicy and its parts. Nothing else in `policies` imports torch."""
 
 from headrace.core.checks import require
 

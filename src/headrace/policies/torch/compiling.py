@@ -41,7 +41,7 @@ def compile_network(original: Network, observation_space: Space) -> Graph:
     with _lock, torch.no_grad(), torch.random.fork_rng(devices=[]):
         try:
             network = copy.deepcopy(original)
-            network.modes.set_for_good()
+            network.modes.stay_in_evaluation()
             return _checked_graph(network, observation_space)
         except Exception as error:
             raise OptionError(
@@ -69,7 +69,7 @@ def _checked_graph(network: Network, space: Space) -> Graph:
 def _example(network: Network, space: Space, rows: int, rng: np.random.Generator) -> tuple[Nest, Nest]:
     """Random observations, and the initial state."""
 
-    def tamed(leaf: Array) -> Array:
+    def of_moderate_size(leaf: Array) -> Array:
         if leaf.dtype.kind not in "biuf":
             raise OptionError(f"its observations must be arrays of numbers, not from {space}.")
         if leaf.dtype.kind != "f":
@@ -78,7 +78,7 @@ def _example(network: Network, space: Space, rows: int, rng: np.random.Generator
         return np.where(abs(leaf) < _LARGEST_EXAMPLE, leaf, rng.normal(size=leaf.shape)).astype(leaf.dtype)
 
     sampler = RandomPolicy(space, space, {"seed": int(rng.integers(2**32))})
-    obs = nest.map_leaves(tamed, sampler.compute_actions(np.zeros(rows)).actions)
+    obs = nest.map_leaves(of_moderate_size, sampler.compute_actions(np.zeros(rows)).actions)
     return obs, map_tensors(to_numpy, network.initial_state(rows))
 
 

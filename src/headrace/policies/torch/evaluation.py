@@ -76,8 +76,9 @@ def _evaluate_unrolls(
         logits, values, states = _unroll(network, obs, state, starts, burn_in)
     else:
         logits, values, states = network.step(map_tensors(_merge, obs), (), steps * unrolls)
-        if burnt := burn_in * unrolls:
-            logits, values = _detached(logits, burnt), None if values is None else _detached(values, burnt)
+        if burn_in_rows := burn_in * unrolls:
+            logits = _detached(logits, burn_in_rows)
+            values = None if values is None else _detached(values, burn_in_rows)
     mask = map_tensors(_merge, read("action_mask")) if "action_mask" in view else None
     logp, entropy, logits = _score(distribution, logits, mask, _merge(actions))
     scores = logp.reshape(steps, unrolls), entropy.reshape(steps, unrolls), logits.reshape(steps, unrolls, -1)
@@ -85,14 +86,15 @@ def _evaluate_unrolls(
         return Evaluation(*scores, None, None, None)
 
     with torch.no_grad():
-        beyond, ends = read("bootstrap_obs"), read("final_index")
+        successors, ends = read("bootstrap_obs"), read("final_index")
         if len(ends[0]):
-            beyond = map_tensors(_join, beyond, read("final_obs"))
+            successors = map_tensors(_join, successors, read("final_obs"))
         # A successor is seen with the state that its row left, before any reset.
         left = map_tensors(lambda state: network.tensor(torch.cat([state[-1], state[tuple(ends)]])), states)
-        _, rest, _ = network.infer(beyond, left, unrolls + len(ends[0]))
-    assert rest is not None
-    return Evaluation(*scores, values.reshape(steps, unrolls), rest.reshape(-1)[:unrolls], rest.reshape(-1)[unrolls:])
+        _, later, _ = network.infer(successors, left, unrolls + len(ends[0]))
+    assert later is not None
+    later = later.reshape(-1)
+    return Evaluation(*scores, values.reshape(steps, unrolls), later[:unrolls], later[unrolls:])
 
 
 def _read(view: Mapping[str, Nest], name: str, convert: Callable[[Nest], Tensor]) -> Nest:
@@ -140,6 +142,7 @@ def _score_normal(logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _merge(leaf: Nest) -> Nest:
+    """From `[T, B, ...]` to `[T * B, ...]`. A leaf that is no tensor is text."""
     return leaf.flatten(0, 1) if isinstance(leaf, Tensor) else leaf.reshape(-1)
 
 

@@ -57,13 +57,13 @@ class Modes:
                 if layer.training != mode:
                     layer.train(mode)
 
-    def set_for_good(self) -> None:
+    def stay_in_evaluation(self) -> None:
         for layer in self._flagged:
             layer.training = False
         for layer in self._switched:
             layer.eval()
 
-    def unlike_acting(self) -> Iterator[str]:
+    def layers_unlike_acting(self) -> Iterator[str]:
         """The kinds of layers that now compute something else than they do in evaluation mode."""
         for layer in (*self._flagged, *self._below):
             if layer.training and (isinstance(layer, _BATCH_NORMS) or (isinstance(layer, _DROPOUTS) and layer.p)):

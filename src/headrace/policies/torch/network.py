@@ -41,13 +41,14 @@ class Network(Portable):
     """A module, with the checks and conversions that acting and learning share."""
 
     def __init__(self, module: torch.nn.Module, width: int, meaning: str) -> None:
+        # `inner` acts: DDP's wrapper would wait for the other ranks, and torch.compile's would compile again.
         self.module, self.inner = module, unwrap(module)
-        """`inner` acts: DDP's wrapper would wait for the other ranks, and torch.compile's would compile again."""
         self.recurrent = hasattr(self.inner, "initial_state")
         self.name = type(self.inner).__name__
         self._width, self._meaning = width, meaning
         # Walking the module at every step would cost a tenth of a small network's time.
         self.modes = Modes(self.module)
+        # It tells the module's device and precision, also after a later move or cast.
         self._anchor = next((p for p in self.module.parameters() if p.is_floating_point()), torch.empty(0))
 
     def contents(self) -> tuple[object, ...]:

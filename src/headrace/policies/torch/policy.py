@@ -173,7 +173,7 @@ class TorchPolicy:
                 "evaluate() takes a SampleBatch, the dict from its time_major(), or a flat batch with 'obs' and "
                 "'actions'. Of a MultiAgentBatch, pass one policy's part."
             )
-        if not self._warned and (kind := next(self._network.modes.unlike_acting(), None)):
+        if not self._warned and (kind := next(self._network.modes.layers_unlike_acting(), None)):
             self._warned = True
             warnings.warn(
                 f"{self._network.name}'s {kind} is in training mode here, but acted in evaluation mode, so importance "
