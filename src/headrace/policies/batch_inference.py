@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from headrace.core import nest
-from headrace.core.checks import flag
 from headrace.core.errors import BatchError, OptionError
 from headrace.core.interfaces import Policy, PolicyOutput
 from headrace.core.nest import Array, Nest
@@ -17,7 +16,7 @@ from headrace.policies.connectors.chain import Connectors, connectors_of
 from headrace.policies.fit import MadeFor
 from headrace.policies.masks import mask_of_batch, read_mask
 from headrace.policies.spaces import Space, clipper, count_rows
-from headrace.policies.spec import PolicySpec, spec_of
+from headrace.policies.spec import should_explore
 from headrace.policies.state import snapshot
 
 _WITH_CONNECTORS = {"policy", "connectors", "actions"}
@@ -36,17 +35,30 @@ def compute_batch_actions(
     timestep: int = 0,
     use_action_mask: bool = True,
 ) -> PolicyOutput:
-    """Answers a batch of the env's own observations with `(actions, state, extras)`, the actions ready for `env.step`.
+    """Answers a batch of the env's own observations with actions that are ready for a vector env's `step`.
 
-    Unlike `policy.compute_actions`, it runs the policy's connectors, which learn nothing, and clips the actions. `obs`
-    is batched as a vector env's is, or is a list of single observations.
+    Unlike `policy.compute_actions`, it runs the policy's connectors, which learn nothing, and clips the actions. It
+    keeps nothing between calls.
 
-    `state` is None as all episodes begin, and after that what the last call returned: the policy's own recurrent state,
-    or with connectors a dict that holds theirs too. Each of its arrays has a row for each observation. The rows marked
-    in `episode_starts` begin afresh. `rewards` are those of the last step, for connectors that read them.
+    Args:
+        policy: An instance of any policy.
+        obs: N observations, batched as a vector env's are, or a list of single ones.
+        state: None as all episodes begin, and after that what the last call returned.
+        explore: By default the config's "explore", else True.
+        action_mask: A mask for each row. It takes the place of one in `obs` or `info`.
+        rewards: Those of the last step, `[N]`. Leaving them out gets a warning if a connector reads them.
+        episode_starts: `[N]`, true where an observation is its episode's first, so that its state begins afresh.
+        info: A vector env's. It may hold the `action_mask`, and reaches a policy that has an argument `info`.
+        timestep: For a policy that has such an argument.
+        use_action_mask: Whether an `action_mask` in `obs` or `info` is used. Give it as in training.
 
-    Without `action_mask`, one in `obs` or in a vector env's `info` is used, unless `use_action_mask` is False.
-    `explore` defaults to the config's "explore", else True.
+    Returns:
+        `(actions, state, extras)`, in which each array has N rows. `state` is the policy's own recurrent state, or with
+            connectors a dict that holds theirs too.
+
+    Raises:
+        OptionError: If `obs` is no batch, or another argument has other rows.
+        BatchError: If the observations or the actions do not fit the policy's spaces.
     """
     check_is_policy(policy, "policy")
     caller, connectors, made_for = PolicyCaller(policy), connectors_of(policy), MadeFor.of(policy)
@@ -55,16 +67,15 @@ def compute_batch_actions(
         action_mask = read_mask(made_for.actions, action_mask, (rows,))
     elif use_action_mask:
         action_mask = _mask_in(made_for.actions, obs, info or {}, rows)
-    starts = None if episode_starts is None else _one_a_row("episode_starts", episode_starts, rows).astype(bool)
-    paid = None if rewards is None else _one_a_row("rewards", rewards, rows).astype(np.float32)
+    starts = None if episode_starts is None else _one_for_each_row("episode_starts", episode_starts, rows).astype(bool)
+    last_rewards = None if rewards is None else _one_for_each_row("rewards", rewards, rows).astype(np.float32)
     own, carried = state, None
     if connectors:
         if state is not None and not (isinstance(state, Mapping) and state.keys() == _WITH_CONNECTORS):
             raise OptionError("This policy has connectors, so state must be None, or what the last call returned.")
-        seen, carried = _observe(connectors, seen, state, paid, starts, rows)
+        seen, carried = _observe(connectors, seen, state, last_rewards, starts, rows)
         own = state and state["policy"]
-    config = (spec_of(policy) or PolicySpec()).config or {}
-    explore = config.get("explore", True) if explore is None else flag("explore", explore)
+    explore = should_explore(policy, explore)
     own = _restarted(own, caller.initial_state(rows), starts, rows)
     actions, own, extras = caller.act(seen, own, explore, action_mask, timestep, info or {})
     if (action_space := connectors.action_space if connectors else made_for.actions) is not None:
@@ -111,14 +122,14 @@ def _mask_in(space: Space | None, obs: Nest, info: Mapping[str, Nest], rows: int
     return mask_of_batch(space, obs, info, rows)
 
 
-def _one_a_row(name: str, values: ArrayLike, rows: int) -> Array:
+def _one_for_each_row(name: str, values: ArrayLike, rows: int) -> Array:
     if (array := np.asarray(values)).shape != (rows,) or array.dtype.kind not in "biuf":
         raise OptionError(f"{name} is {array.dtype}{list(array.shape)}, but needs a number for each of {rows} rows.")
     return array
 
 
 def _restarted(state: Nest, fresh: Nest, starts: Array | None, rows: int) -> Nest:
-    """A copy, so that the caller may use its state again."""
+    """The state with its rows in `starts` made fresh. It is a copy, so that the caller may use its own again."""
     if state is None:
         return fresh
     shapes, wanted = ([np.shape(leaf)[:1] for leaf in nest.leaves(one)] for one in (state, fresh))

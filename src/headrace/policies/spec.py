@@ -1,12 +1,13 @@
 """PolicySpec: all that it takes to build a policy again."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self, TypeAlias
 
 import gymnasium
 
+from headrace.core.checks import flag
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Policy, PolicyFactory
 from headrace.policies.calling import check_is_policy, validate_policy_id
@@ -21,7 +22,15 @@ Config: TypeAlias = Mapping[str, object]
 
 @dataclass
 class PolicySpec:
-    """A class or factory, the environment's own spaces, and a config. What is None is taken from the stream."""
+    """All that it takes to build a policy. Given to a stream or a worker, what is None is taken from there.
+
+    Args:
+        policy_class: A class or factory that takes `(observation_space, action_space, config)`. A checkpoint needs a
+            class or a named function. A stream takes None for `RandomPolicy`.
+        observation_space: The env's own, before any connectors.
+        action_space: The env's own too.
+        config: The policy's config. A stream merges it over its `policy_config`.
+    """
 
     policy_class: PolicyFactory | None = None
     observation_space: Space | Any = None
@@ -35,12 +44,19 @@ class PolicySpec:
             raise OptionTypeError(f"config must be a dict, not {self.config!r}.")
 
     def serialize(self) -> dict[str, Any]:
-        """Data that `json.dumps` takes. Classes become names."""
+        """The four fields as data that `json.dumps` takes. Classes become names.
+
+        The config may hold plain data, arrays, spaces, classes, named functions and connectors. Anything else is a
+        `StorageError` that says where it is.
+        """
         return {field.name: encode_config(getattr(self, field.name), field.name) for field in fields(PolicySpec)}
 
     @classmethod
     def deserialize(cls, data: Mapping[str, Any], policy_classes: ClassList | KnownClasses = ()) -> Self:
-        """Names are looked up among Headrace's own classes and `policy_classes`, and never imported."""
+        """Undoes `serialize`. Names are looked up among Headrace's own classes and `policy_classes`, never imported.
+
+        An unknown name, or damaged data, is a `StorageError`.
+        """
         known = policy_classes if isinstance(policy_classes, KnownClasses) else KnownClasses(policy_classes)
         with reading("The policy's spec"):
             return cls(**{field.name: decode_config(data[field.name], known) for field in fields(PolicySpec)})
@@ -53,6 +69,14 @@ PolicyLike: TypeAlias = Policy | PolicyFactory | PolicySpec | None
 def spec_of(policy: Policy) -> PolicySpec | None:
     spec = getattr(policy, "policy_spec", None)
     return spec if isinstance(spec, PolicySpec) else None
+
+
+def should_explore(policy: Policy, given: object) -> bool:
+    """`given`, or for None the "explore" in the policy's config, else True. 0, 1 and NumPy's booleans will do."""
+    if given is None:
+        config = (spec_of(policy) or PolicySpec()).config or {}
+        given = config.get("explore", getattr(policy, "default_explore", True))
+    return bool(given) if given in (True, False, None) else flag("explore", given)
 
 
 def can_build(factory: PolicyFactory) -> bool:
@@ -77,7 +101,7 @@ def check_storable(policy_id: str, policy: Policy, given: PolicySpec | None = No
             f"Policy {policy_id!r} could not be built again: {spec.policy_class.__name__} "
             "must take the arguments (observation_space, action_space, config)."
         )
-    if (spec.config or {}).get("connectors") and connectors_of(policy) is None:
+    if listed_connectors(spec) and connectors_of(policy) is None:
         raise OptionError(
             f"The spec of policy {policy_id!r} lists connectors, but the policy was built without them. "
             "Build it with create_policy_for_framework()."
@@ -102,9 +126,14 @@ def on_cpu(spec: PolicySpec) -> PolicySpec:
     return spec if config.get("device") is None else replace(spec, config={**config, "device": "cpu"})
 
 
+def listed_connectors(spec: PolicySpec | None) -> Sequence[object]:
+    """The "connectors" in its config, as the user gave them. `Connectors` checks them."""
+    return (spec.config.get("connectors") if spec and spec.config else None) or ()
+
+
 def connectors_for(spec: PolicySpec) -> tuple[Connectors | None, Space, Space]:
     """The connectors that a spec's config asks for, if any, and the spaces that the policy then sees."""
-    if not (listed := (spec.config or {}).get("connectors")):
+    if not (listed := listed_connectors(spec)):
         return None, spec.observation_space, spec.action_space
     connectors = Connectors(listed, spec.observation_space, spec.action_space)
     return connectors, connectors.observation_space, connectors.action_space

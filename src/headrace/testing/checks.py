@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 from gymnasium import spaces
@@ -17,7 +17,7 @@ from headrace.core.errors import HeadraceError, OptionError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy
 from headrace.core.nest import Nest
 from headrace.policies import building
-from headrace.policies.calling import PolicyCaller, seed_policy
+from headrace.policies.calling import PolicyCaller, close_policy, seed_policy
 from headrace.policies.conform import batched
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.spaces import Space, clipper
@@ -60,22 +60,37 @@ def check_policy(
     action_space: Space | None = None,
     config: Config | None = None,
 ) -> None:
-    """Raises an AssertionError that says how `policy`, an instance, class or factory, breaks the protocol.
+    """Raises an AssertionError that says how a policy breaks the protocol.
 
-    An instance is left as it was: the check runs on a copy. The spaces may be left out if it knows its spec.
+    It acts on batches of 1 and 7 random observations, and checks the shapes, the recurrent state and that the actions
+    lie in their space. Then it checks that weights which are set come back, and that `seed` repeats the actions. A
+    policy that ignores `action_mask`, or whose copies would all draw the same noise, gets a warning.
+
+    Args:
+        policy: An instance, class, factory or `PolicySpec`. An instance is left as it was: the check runs on a copy.
+        observation_space: The env's own. It may be left out for an instance that has a `policy_spec`.
+        action_space: Likewise.
+        config: For a policy that has to be built.
     """
-    if observation_space is None and isinstance(spec := getattr(policy, "policy_spec", None), PolicySpec):
-        observation_space, action_space = spec.observation_space, spec.action_space
+    if isinstance(spec := getattr(policy, "policy_spec", None), PolicySpec):
+        observation_space = spec.observation_space if observation_space is None else observation_space
+        action_space = spec.action_space if action_space is None else action_space
     if observation_space is None or action_space is None:
         raise OptionError("check_policy needs observation_space and action_space.")
-    with _doing("Making a copy of the policy, as each worker does,"):
-        if building.is_instance(policy):
-            policy = building.copy(policy, 0)
-            building.check_noise(policy)
-        else:
-            spec = building.spec_for(policy, config, (observation_space, action_space))
-            policy = building.create(DEFAULT_POLICY_ID, spec, 0, 0)
+    with ExitStack() as cleanup:
+        with _doing("Making a copy of the policy, as each worker does,"):
+            if building.is_instance(policy):
+                spec, policy = None, building.copy(policy, 0)
+            else:
+                spec = building.spec_for(policy, config, (observation_space, action_space))
+                policy = building.create(DEFAULT_POLICY_ID, spec, 0, 0)
+            if spec is None or not building.may_share(spec):
+                cleanup.callback(close_policy, policy)
             building.check_noise(policy, spec)
+        _check_built(policy, observation_space, action_space)
+
+
+def _check_built(policy: Policy, observation_space: Space, action_space: Space) -> None:
     if connectors := connectors_of(policy):
         observation_space, action_space = connectors.observation_space, connectors.action_space
     observation_space = copy.deepcopy(observation_space)
@@ -124,7 +139,7 @@ def _check_mask(caller: PolicyCaller, obs: Nest, rows: int, action_space: Space)
         mask = np.arange(action_space.n) == allowed[:, None]
         actions = caller.act(obs, caller.initial_state(rows), explore=True, action_mask=mask, info={})[0]
         if not np.array_equal(actions, allowed + action_space.start):
-            warnings.warn("The policy ignores action_mask. That matters only if the env gives one.", stacklevel=3)
+            warnings.warn("The policy ignores action_mask. That matters only if the env gives one.", stacklevel=4)
 
 
 def _check_weights(policy: Policy) -> None:
@@ -137,8 +152,11 @@ def _check_weights(policy: Policy) -> None:
     weights = copy.deepcopy(policy.get_weights())
     moved = nest.map_leaves(lambda leaf: np.asarray(leaf + 1, leaf.dtype) if is_float(leaf) else leaf, weights)
     policy.set_weights(copy.deepcopy(moved))
-    # A policy may keep them in half precision.
-    kept = _same(policy.get_weights(), moved, lambda a, b: np.array_equal(a, b) or is_near(a, b))
+    try:
+        # A policy may keep them in half precision.
+        kept = _same(policy.get_weights(), moved, lambda a, b: np.array_equal(a, b) or is_near(a, b))
+    finally:
+        policy.set_weights(weights)  # A factory may have wrapped the very module that the caller trains.
     _expect(kept, "get_weights() does not return what set_weights() was given.")
 
 
@@ -152,9 +170,15 @@ def _check_seed(caller: PolicyCaller, obs: Nest, rows: int) -> None:
 
 
 def check_worker(worker: object, weights: Nest = None, *, rollout_fragment_length: int = 50) -> None:
-    """Raises an AssertionError that says how `worker`, an instance or a Ray actor, breaks the protocol.
+    """Raises an AssertionError that says how a worker of your own breaks the protocol.
 
-    It takes three fragments. It calls `set_weights` with `weights`, or else with the worker's own, if it has any.
+    It calls `set_weights`, and takes three fragments. Their columns must agree, and each unroll must be consecutive
+    steps of one env.
+
+    Args:
+        worker: An instance, or a Ray actor. Each call to an actor has 300 seconds.
+        weights: What `set_weights` gets. By default that is the worker's own, if it has `get_weights`.
+        rollout_fragment_length: As the aggregator will have it, for fragments that do not tell their `unroll_length`.
     """
 
     def call(method: str, *args: object) -> object:
