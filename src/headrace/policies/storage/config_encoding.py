@@ -10,6 +10,7 @@ from gymnasium import spaces
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array
 from headrace.policies.connectors.chain import Connector
+from headrace.policies.spaces import is_text
 from headrace.policies.storage.encoding import Tagged, decode, encode, plain_dtype
 from headrace.policies.storage.names import KnownClasses, Unloaded, is_nameable, name_of
 
@@ -57,6 +58,14 @@ def _encode_object(value: object, where: str) -> Tagged | None:
     for kind, arguments in _SPACES.items():
         if isinstance(value, kind):
             return {"$space": {"name": kind.__name__, "arguments": encode_config(arguments(value), where)}}
+    if isinstance(value, spaces.Space):
+        if not is_text(value):
+            raise StorageError(
+                f"{where} is {value!r:.80}, a space that Gymnasium does not define, so it cannot be stored without "
+                "pickle. Give the env a standard space in its place, with a wrapper."
+            )
+        # Such as MiniGrid's missions, which a function makes. A policy needs to know only that they are strings.
+        return {"$space": {"name": "Space", "arguments": {"dtype": "U"}}}
     if isinstance(value, Connector):
         value = Unloaded(name_of(type(value)), value.get_config())
     elif is_nameable(value):
@@ -89,7 +98,7 @@ def decode_config(data: object, known: KnownClasses) -> Any:
         if tag == "$space":
             if body["name"] == "Box":
                 _check_size(arguments["shape"], np.dtype(arguments["dtype"]))
-            return {kind.__name__: kind for kind in _SPACES}[body["name"]](**arguments)
+            return {kind.__name__: kind for kind in (*_SPACES, spaces.Space)}[body["name"]](**arguments)
         kind = known.find(body["name"])
         if isinstance(kind, Unloaded):
             return Unloaded(kind.name, arguments)
