@@ -304,7 +304,7 @@ def spill_files(folder):
 
     def case(rng):
         path.write_bytes(damage(rng, data))
-        assert_same(read_state(path), POLICY_STATE)
+        assert_same(read_state(path, summed=True), POLICY_STATE)
 
     return case, StorageError
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, Text
+from gymnasium.spaces import Box, Dict, Discrete, Space, Text
 
 import headrace
 from headrace import HeadraceError, MLPPolicy, PolicyMap, PolicySpec, connectors, save_policies
@@ -339,3 +339,28 @@ def test_a_config_cannot_ask_a_subclass_for_connectors_that_it_would_drop():
 def test_a_text_space_keeps_the_order_of_its_characters():
     stored = PolicySpec(observation_space=Text(3, charset="cab")).serialize()
     assert PolicySpec.deserialize(stored).observation_space.character_list == ("c", "a", "b")
+
+
+def test_a_seal_whose_key_is_damaged_does_not_lapse(tmp_path):
+    save_policies(tmp_path, {"main": MLPPolicy(*SPACES)})
+    file = tmp_path / "manifest.json"
+    file.write_bytes(file.read_bytes().replace(b', "crc32":"', b', "czc32":"'))
+    with pytest.raises(StorageError, match="checksum fails"):
+        load(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Flattening leaves out")
+def test_a_policy_for_minigrid_is_saved_with_its_missions_and_samples_again(tmp_path):
+    env = "minigrid:MiniGrid-Empty-5x5-v0"
+    save_policies(tmp_path, {"main": (policy := MLPPolicy(*headrace.env_spaces(env)))})
+    logps = []
+    for one in (policy, load(tmp_path)["main"]):
+        with headrace.sample_stream(env, one, num_workers=0, seed=0, train_batch_size=50) as stream:
+            logps.append(stream.next_batch()["action_logp"].tolist())
+    assert logps[0] == logps[1]
+
+
+def test_a_space_of_the_users_own_is_refused_with_advice(tmp_path):
+    policy = MLPPolicy(*SPACES, {"goal": type("Odd", (Space,), {})()})
+    with pytest.raises(StorageError, match=r"\['goal'\] is .* a space that Gymnasium does not define"):
+        save_policies(tmp_path, {"main": policy})

@@ -237,6 +237,14 @@ def test_a_flipped_bit_in_a_spilled_weight_is_an_error(tmp_path, place):
             league["a"]
 
 
+def test_a_spilled_state_whose_checksum_has_lost_its_name_is_an_error(tmp_path):
+    with filled(2, capacity=1, path=tmp_path) as league:
+        (file,) = tmp_path.glob("*/*")
+        file.write_bytes(file.read_bytes().replace(b'"sums"', b'"sumz"'))
+        with pytest.raises(HeadraceError, match="checksum"):
+            league[next(iter(league))]
+
+
 def test_threads_lose_no_update():
     def train(key):
         for _ in range(50):

@@ -24,7 +24,7 @@ from headrace.core.seeds import seed_of_rank
 from headrace.policies import building
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.spec import PolicySpec, on_cpu
+from headrace.policies.spec import PolicySpec, listed_connectors, on_cpu
 from headrace.policies.strategy import StrategySpec
 from headrace.weights.relay import Relay
 from headrace.weights.snapshot import Snapshotter
@@ -129,7 +129,7 @@ class CentralInference:
         client = InfoClient if caller.wants_info else InferenceClient
         factory = partial(client, self._names, initial_state, connectors)
         self._clients[policy_id] = PolicySpec(factory, spec.observation_space, spec.action_space, {"served_as": name})
-        if connectors and not (spec.config or {}).get("connectors"):  # Each copy brings its own.
+        if connectors and not listed_connectors(spec):  # Each copy brings its own.
             spec = replace(spec, observation_space=connectors.observation_space)
         parts: dict[PartKey, Nest] = {("strategy", name): StrategySpec(name, [name], [1.0], spec)}
         if connectors:

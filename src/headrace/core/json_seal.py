@@ -6,7 +6,8 @@ so. Where that spelling stands, the text is therefore either as it was written o
 
 import re
 
-_SEAL = re.compile(rb', "crc32":"(.{8})("\}+)', re.DOTALL)
+# Under any key, so that damage to the key does not make it lapse.
+_SEAL = re.compile(rb', ".{5}":"(.{8})("\}+)', re.DOTALL)
 _LONGEST = 24
 
 

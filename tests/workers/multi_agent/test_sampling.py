@@ -295,7 +295,9 @@ def test_training_one_of_100_policies_with_capacity_2_loads_nothing_from_disk(mo
         with duel(**options, policy_map_capacity=2, **SMALL) as stream:
             stream.next_batch()
             reads, read_state = [], policy_map.read_state
-            monkeypatch.setattr(policy_map, "read_state", lambda file: reads.append(file) or read_state(file))
+            monkeypatch.setattr(
+                policy_map, "read_state", lambda file, **how: reads.append(file) or read_state(file, **how)
+            )
             for action in (1, 2):
                 league["main"].set_weights(mlp(action).get_weights())
                 stream.broadcast_new_weights()

@@ -159,7 +159,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             if file is None:
                 return policy_state(self._resident[policy_id])
             self._loads += 1
-            return read_state(file)
+            return read_state(file, summed=True)
 
     def peek(self, policy_id: str) -> Policy | None:
         """The policy if it is in memory, else None. That does not count as using it."""
@@ -326,7 +326,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         try:
             with self._building(policy_id, entry.recipe, entry.restores) as policy:
                 self._loads += 1
-                restore_policy_state(policy, read_state(entry.file), adopt=True)
+                restore_policy_state(policy, read_state(entry.file, summed=True), adopt=True)
                 yield policy
         except KeyError as error:  # `get()` would take it to mean that there is no such policy.
             raise StorageError(f"Policy {policy_id!r} could not be brought into memory: {error!r}.") from error

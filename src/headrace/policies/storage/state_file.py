@@ -23,7 +23,7 @@ _LARGEST_HEADER = 100_000_000
 
 
 def write_state(path: Path, state: Nest, where: str, *, summed: bool = False) -> None:
-    """With `summed`, the file carries a checksum of its own, which `read_state` verifies."""
+    """With `summed`, the file carries a checksum of its own, for `read_state` with `summed`."""
     arrays: dict[str, Array] = {}
 
     def encode_array(value: Nest, where: str) -> Tagged | None:
@@ -80,7 +80,7 @@ def _write_safetensors(path: Path, arrays: dict[str, Array], metadata: dict[str,
             file.write(array.data)
 
 
-def read_state(path: Path, *, quiet: bool = False) -> Nest:
+def read_state(path: Path, *, quiet: bool = False, summed: bool = False) -> Nest:
     """The arrays are new and writable. Tensors come back on the CPU, or as arrays where torch is not imported."""
 
     def decode_array(tag: str, body: Any) -> object:
@@ -99,7 +99,7 @@ def read_state(path: Path, *, quiet: bool = False) -> Nest:
                 metadata, arrays = file.metadata(), {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         except (OSError, SafetensorError) as error:
             raise StorageError(f"{path} is missing, truncated or damaged: {error}") from error
-        if (sums := metadata.pop("sums", None)) is not None and sums != sums_of(arrays, metadata):
+        if summed and metadata.pop("sums", None) != sums_of(arrays, metadata):
             raise StorageError(f"{path} is damaged: its checksum fails.")
         state = decode(json.loads(metadata["state"]), decode_array)
         names = json.loads(metadata.get("named_tuples", "{}"))
