@@ -1,1 +1,1 @@
-"""Keeps fragments and mixes them back in."""
+"""Replay within a stream: a ring keeps fragments, and a mixer puts them back among the fresh ones."""

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace import BatchError, OptionError, OptionTypeError, ReplayBuffer, SampleBatch
-from headrace.replay.selectors import ProportionalSelector
+from headrace.replay.buffer.sum_tree import SumTree
 from tests.replay.buffer_support import piece
 
 
@@ -67,7 +67,7 @@ def test_a_buffer_with_a_deep_tree_follows_the_formula():
 
 def test_huge_masses_leave_no_trace_once_they_are_gone():
     random, keys = np.random.default_rng(0), np.arange(100_000)
-    used, fresh = (ProportionalSelector(np.random.default_rng(1)) for _ in range(2))
+    used, fresh = (SumTree(np.random.default_rng(1)) for _ in range(2))
     masses = np.where(keys % 1000 == 0, 1e-12, 0.0)
     for selector in (used, fresh):
         selector.reserve(len(keys))

@@ -4,8 +4,8 @@ from typing import NamedTuple, Self
 
 from headrace.core.checks import real_number, whole_number
 from headrace.core.errors import OptionError
-from headrace.replay.draws import Draw, NStepDraw, SequenceDraw
-from headrace.replay.step_store import Limits
+from headrace.replay.buffer.draws import Draw, NStepDraw, SequenceDraw
+from headrace.replay.buffer.step_store import Limits
 
 
 class BufferOptions(NamedTuple):

@@ -6,12 +6,12 @@ import numpy as np
 
 from headrace.core.columns import END_FLAGS
 from headrace.core.nest import Array, DType
-from headrace.replay.loose_ends import LooseEnds, Moment
-from headrace.replay.new_steps import OPTIONAL
-from headrace.replay.packing import NONE, Forms, PackedSteps
-from headrace.replay.row_form import RowForm
-from headrace.replay.row_store import RowStore
-from headrace.replay.table import INDEX, Fields
+from headrace.replay.buffer.loose_ends import LooseEnds, Moment
+from headrace.replay.buffer.new_steps import OPTIONAL
+from headrace.replay.buffer.packing import NONE, Forms, PackedSteps
+from headrace.replay.buffer.row_form import RowForm
+from headrace.replay.buffer.row_store import RowStore
+from headrace.replay.buffer.table import INDEX, Fields
 
 WAITING = -2
 """In place of a next step that may still come. `NONE` stands for one that is not expected."""

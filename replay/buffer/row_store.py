@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core.nest import Array, Nest
-from headrace.replay.chunk_pool import ChunkPool
-from headrace.replay.row_form import RowForm
-from headrace.replay.table import Fields, Table
+from headrace.replay.buffer.chunk_pool import ChunkPool
+from headrace.replay.buffer.row_form import RowForm
+from headrace.replay.buffer.table import Fields, Table
 
 
 class EncodedRows(NamedTuple):

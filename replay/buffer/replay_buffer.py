@@ -13,12 +13,12 @@ from headrace.core.batch import SampleBatch
 from headrace.core.checks import checks_keywords, flag, real_number, whole_number
 from headrace.core.errors import BatchError, OptionError
 from headrace.core.nest import Nest
-from headrace.replay.buffer_contents import Contents
-from headrace.replay.buffer_file import SavedBuffer, read_buffer, write_buffer
-from headrace.replay.buffer_options import BufferOptions
-from headrace.replay.new_steps import OPTIONAL, NewSteps, as_batch, new_steps
-from headrace.replay.packing import PackedSteps, has_state, pack
-from headrace.replay.priorities import masses_of, numbers
+from headrace.replay.buffer.buffer_file import SavedBuffer, read_buffer, write_buffer
+from headrace.replay.buffer.contents import Contents
+from headrace.replay.buffer.new_steps import OPTIONAL, NewSteps, as_batch, new_steps
+from headrace.replay.buffer.options import BufferOptions
+from headrace.replay.buffer.packing import PackedSteps, has_state, pack
+from headrace.replay.buffer.priorities import masses_of, numbers
 
 _log = logging.getLogger("headrace")
 

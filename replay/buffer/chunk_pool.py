@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from headrace.core.nest import Array
-from headrace.replay.table import INDEX, Table
+from headrace.replay.buffer.table import INDEX, Table
 
 # A bytes object's header and rounding, an int, a place in the list and the table, and a dict entry at its sparsest.
 _OVERHEAD_BYTES = 240

@@ -9,10 +9,10 @@ from headrace.core.batch import SampleBatch
 from headrace.core.chunks import as_bytes
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array
-from headrace.replay.loose_ends import LooseEnd
-from headrace.replay.new_steps import UNKNOWN, NewSteps, digest
-from headrace.replay.row_form import RowForm
-from headrace.replay.row_store import EncodedRows
+from headrace.replay.buffer.loose_ends import LooseEnd
+from headrace.replay.buffer.new_steps import UNKNOWN, NewSteps, digest
+from headrace.replay.buffer.row_form import RowForm
+from headrace.replay.buffer.row_store import EncodedRows
 
 NONE = -1
 _MOST_COMPARED_BYTES = 1 << 18

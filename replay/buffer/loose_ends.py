@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import takewhile
 from typing import NamedTuple
 
-from headrace.replay.new_steps import UNKNOWN
+from headrace.replay.buffer.new_steps import UNKNOWN
 
 END_BYTES = 1200
 """About what the Python objects of one loose end take."""

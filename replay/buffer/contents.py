@@ -6,12 +6,12 @@ from headrace.core.batch import SampleBatch
 from headrace.core.columns import COLUMNS
 from headrace.core.errors import OptionError
 from headrace.core.nest import Array
-from headrace.replay.draws import Draw
-from headrace.replay.loose_ends import Moment
-from headrace.replay.occupancy import Occupancy, demand
-from headrace.replay.packing import NONE, Forms, PackedSteps
-from headrace.replay.selectors import ProportionalSelector
-from headrace.replay.step_store import Limits, StepStore
+from headrace.replay.buffer.draws import Draw
+from headrace.replay.buffer.loose_ends import Moment
+from headrace.replay.buffer.occupancy import Occupancy, demand
+from headrace.replay.buffer.packing import NONE, Forms, PackedSteps
+from headrace.replay.buffer.step_store import Limits, StepStore
+from headrace.replay.buffer.sum_tree import SumTree
 
 # In a buffer of a few batches, half its room passes while a healthy worker samples one fragment.
 _LEAST_BATCHES_WAITED = 8
@@ -24,7 +24,7 @@ class Contents:
     def __init__(self, forms: Forms, limits: Limits, draw: Draw, generator: np.random.Generator) -> None:
         self.store = StepStore(forms, limits)
         self.occupancy = Occupancy(self.store, limits)
-        self.selector = ProportionalSelector(generator)
+        self.selector = SumTree(generator)
         self.added = Moment(0, 0)
         self.greatest_mass = 0.0
         self.optional: list[str] = []

@@ -13,15 +13,15 @@ import numpy as np
 from headrace.core.errors import OptionTypeError, StorageError
 from headrace.core.files import replacing
 from headrace.core.nest import Array, Structure
-from headrace.replay.buffer_contents import Contents
-from headrace.replay.buffer_options import BufferOptions
-from headrace.replay.loose_ends import LooseEnd, Moment
-from headrace.replay.new_steps import OPTIONAL
-from headrace.replay.packing import NONE, Forms
-from headrace.replay.row_form import Leaf, RowForm
-from headrace.replay.row_store import RowStore
-from headrace.replay.step_store import WAITING
-from headrace.replay.table import INDEX
+from headrace.replay.buffer.contents import Contents
+from headrace.replay.buffer.loose_ends import LooseEnd, Moment
+from headrace.replay.buffer.new_steps import OPTIONAL
+from headrace.replay.buffer.options import BufferOptions
+from headrace.replay.buffer.packing import NONE, Forms
+from headrace.replay.buffer.row_form import Leaf, RowForm
+from headrace.replay.buffer.row_store import RowStore
+from headrace.replay.buffer.step_store import WAITING
+from headrace.replay.buffer.table import INDEX
 
 FORMAT = "headrace-replay-buffer"
 FORMAT_VERSION = 1

@@ -10,8 +10,8 @@ from headrace.core.batch import SampleBatch
 from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, END_FLAGS, FINAL_OBS, INITIAL_STATE, NEW_STATE, STATE
 from headrace.core.dtypes import with_rows
 from headrace.core.nest import Array, Nest
-from headrace.replay.packing import NONE
-from headrace.replay.step_store import StepStore
+from headrace.replay.buffer.packing import NONE
+from headrace.replay.buffer.step_store import StepStore
 
 
 class Draw(Protocol):

@@ -11,7 +11,7 @@ from headrace.core.chunks import ChunkWriter, as_bytes, decode_into
 from headrace.core.dtypes import holds
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, DType, Key, Nest, Structure
-from headrace.replay.table import INDEX, Fields
+from headrace.replay.buffer.table import INDEX, Fields
 
 # Under these sizes a chunk's own cost outweighs what it saves. A long vector is seldom worth compressing.
 _SMALLEST_IMAGE, _SMALLEST_FRAME, _SMALLEST_VECTOR = 1024, 256, 8192

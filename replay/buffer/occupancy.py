@@ -2,11 +2,11 @@
 
 from collections import Counter
 
-from headrace.replay.chunk_pool import bytes_to_hold
-from headrace.replay.loose_ends import END_BYTES
-from headrace.replay.packing import PackedSteps
-from headrace.replay.step_store import Limits, StepStore
-from headrace.replay.table import QUEUE_BYTES, IndexQueue
+from headrace.replay.buffer.chunk_pool import bytes_to_hold
+from headrace.replay.buffer.loose_ends import END_BYTES
+from headrace.replay.buffer.packing import PackedSteps
+from headrace.replay.buffer.step_store import Limits, StepStore
+from headrace.replay.buffer.table import QUEUE_BYTES, IndexQueue
 
 # The selector's mass for a slot, and as much again while it grows.
 _SELECTOR_BYTES = 17
