@@ -6,7 +6,7 @@ import os
 import zipfile
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import BinaryIO, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from headrace.replay.buffer.table import INDEX
 FORMAT = "headrace-replay-buffer"
 FORMAT_VERSION = 1
 _PIECE_BYTES = 1 << 20
+_LOCAL_CRC_OFFSET, _CRC_FOLLOWS_DATA = 14, 0x08
 
 
 class SavedBuffer(NamedTuple):
@@ -110,7 +111,8 @@ def _write_table(archive: zipfile.ZipFile, name: str, table: RowStore) -> _Saved
 def read_buffer(path: str | os.PathLike[str]) -> SavedBuffer:
     source = _path(path)
     try:
-        with zipfile.ZipFile(source) as archive:
+        with source.open("rb") as file, zipfile.ZipFile(file) as archive:
+            _check_directory(file, archive)
             manifest = json.loads(archive.read("manifest.json"))
             _require(manifest["format"] == FORMAT, f"its format is {manifest['format']!r}")
             version = manifest["format_version"]
@@ -129,6 +131,14 @@ def read_buffer(path: str | os.PathLike[str]) -> SavedBuffer:
 def _require(condition: bool | np.bool_, problem: str) -> None:
     if not condition:
         raise ValueError(problem)
+
+
+def _check_directory(file: BinaryIO, archive: zipfile.ZipFile) -> None:
+    """zipfile believes the directory, which has no checksum: an entry of zeros would pass for an empty member."""
+    for entry in archive.infolist():
+        file.seek(entry.header_offset + _LOCAL_CRC_OFFSET)
+        agrees = file.read(4) == entry.CRC.to_bytes(4, "little") or bool(entry.flag_bits & _CRC_FOLLOWS_DATA)
+        _require(agrees and entry.compress_size <= archive.start_dir, f"its entry for {entry.filename} is damaged")
 
 
 def _read_indices(archive: zipfile.ZipFile, name: str) -> Array:

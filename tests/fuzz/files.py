@@ -242,6 +242,25 @@ def state_contents(folder):
     return case, StorageError
 
 
+BUFFERS = sorted(FIXTURES.glob("replay_buffer_v1*.zip"))
+
+
+def drawn_from(path):
+    buffer = headrace.ReplayBuffer.load(path)
+    return [repr(buffer), len(buffer), buffer.nbytes, buffer.sample(20).parts if buffer.num_drawable else None]
+
+
+def buffer_bytes(folder):
+    seeds = [(path.read_bytes(), drawn_from(path)) for path in BUFFERS]
+
+    def case(rng):
+        data, expected = rng.choice(seeds)
+        (folder / "a").write_bytes(damage(rng, data))
+        assert_same(drawn_from(folder / "a"), expected)
+
+    return case, StorageError
+
+
 def saved_checkpoint(folder):
     observations = spaces.Dict(a=spaces.Box(-1, np.array([1.0, np.inf], "f4")), b=spaces.MultiDiscrete([2, 3]))
     config = {
@@ -338,6 +357,7 @@ TARGETS = {
         json_lines,
         state_bytes,
         state_contents,
+        buffer_bytes,
         checkpoint_bytes,
         checkpoint_manifest,
         spill_files,

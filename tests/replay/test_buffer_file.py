@@ -131,3 +131,13 @@ def test_a_save_that_fails_leaves_no_file_and_harms_nothing(tmp_path):
     with pytest.raises(StorageError, match="could not be written"):
         buffer.save(tmp_path / "folder")
     assert [path.name for path in tmp_path.iterdir()] == ["folder"] and buffer.sample(2).count == 2
+
+
+@pytest.mark.parametrize(("offset", "damage"), [(16, bytes(12)), (20, b"\0\0\0\x40")], ids=["zeros", "a huge size"])
+def test_a_damaged_entry_in_the_directory_is_refused(tmp_path, offset, damage):
+    data = bytearray((FIXTURES / "replay_buffer_v1.zip").read_bytes())
+    place = data.rindex(b"PK\1\2", 0, data.rindex(b"loose_ends")) + offset
+    data[place : place + len(damage)] = damage
+    (tmp_path / "a.zip").write_bytes(data)
+    with pytest.raises(StorageError, match="entry for loose_ends is damaged"):
+        ReplayBuffer.load(tmp_path / "a.zip")
