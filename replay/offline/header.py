@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from headrace.core import nest
+from headrace.core.columns import INFO
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Key, Nest, Structure
+from headrace.replay.offline.null_columns import with_info_gaps
 from headrace.replay.offline.rows import NULL_ADVICE, Rows, Shape, leaf_at
 
 Description: TypeAlias = dict[str, "ColumnDescription"]
@@ -79,6 +81,8 @@ def restore(name: str, described: ColumnDescription, found: Nest, may_widen: boo
     for path, code, shape in leaves_of(described):
         try:
             values = [leaf_at(cell, path) for cell in found] if isinstance(found, list) else leaf_at(found, path)
+            if name == INFO and isinstance(found, list) and np.dtype(code).kind == "f":
+                values = with_info_gaps(np.array(values, object)).tolist()
             leaves.append(_typed(values, np.dtype(code).newbyteorder("="), may_widen).reshape(len(values), *shape))
         except (OverflowError, TypeError, ValueError) as error:
             raise StorageError(f"column {name!r} does not hold rows of {code}{list(shape)}: {error}") from error

@@ -1,9 +1,29 @@
-"""Which columns of a file are left out for holding nothing but null."""
+"""What null in a file means: a column that is left out, a gap in `info`, or an error."""
 
+import warnings
+
+import numpy as np
+
+from headrace.core.columns import INFO
 from headrace.core.errors import StorageError
+from headrace.core.nest import Array
 from headrace.replay.offline.rows import NULL_ADVICE, NULLABLE
 
 NEVER_NULL = frozenset(("obs", "actions", "rewards"))
+
+
+def warn_of_info_gaps() -> None:
+    """`info_keys` marks a step that lacks a key with NaN, so only there do null and NaN mean the same."""
+    warnings.warn(f"Column {INFO!r} holds null among floats, which is read as NaN: pandas saves it so.", stacklevel=1)
+
+
+def with_info_gaps(cells: Array) -> Array:
+    """Takes the JSON values of one leaf of `info`, as objects. If they are floats and None, it gives floats and NaN."""
+    kinds = set(map(type, cells.flat))
+    if type(None) not in kinds or not kinds <= {type(None), float}:
+        return cells
+    warn_of_info_gaps()
+    return cells.astype(np.float64)
 
 
 class NullColumns:

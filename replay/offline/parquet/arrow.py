@@ -7,9 +7,11 @@ from collections.abc import Callable
 import numpy as np
 
 from headrace.core import nest
+from headrace.core.columns import INFO
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
 from headrace.replay.offline.extras import pa
+from headrace.replay.offline.null_columns import warn_of_info_gaps
 from headrace.replay.offline.rows import NULL_ADVICE
 
 
@@ -49,7 +51,7 @@ def empty_lists(count: int, item_type: "pa.DataType") -> "pa.ListArray":
 def to_numpy(array: "pa.Array", field: "pa.Field") -> Nest:
     """Writable arrays, shaped as Arrow's or Ray's tensor types say. A struct becomes a dict."""
     if array.null_count:
-        raise StorageError(f"column {field.name!r} holds null. {NULL_ADVICE}")
+        array = _without_nulls(array, field.name)
     shape = None
     if isinstance(array.type, pa.BaseExtensionType):
         shape, array = getattr(array.type, "shape", None), array.storage
@@ -76,3 +78,11 @@ def to_numpy(array: "pa.Array", field: "pa.Field") -> Nest:
         array = array.cast(pa.string()).cast(pa.float64())  # A direct cast does not give the nearest float.
     values = array.to_numpy(zero_copy_only=False, writable=True)
     return np.array(values.tolist()) if values.dtype == object else values
+
+
+def _without_nulls(array: "pa.Array", path: str) -> "pa.Array":
+    all_null = pa.types.is_null(array.type)
+    if path.partition("/")[0] != INFO or not (all_null or pa.types.is_floating(array.type)):
+        raise StorageError(f"column {path!r} holds null. {NULL_ADVICE}")
+    warn_of_info_gaps()
+    return (array.cast(pa.float64()) if all_null else array).fill_null(math.nan)

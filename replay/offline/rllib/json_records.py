@@ -7,10 +7,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from headrace.core import nest
+from headrace.core.columns import INFO
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
 from headrace.replay.offline.choice import Choice, is_stamped
-from headrace.replay.offline.null_columns import NullColumns
+from headrace.replay.offline.null_columns import NullColumns, with_info_gaps
 from headrace.replay.offline.rllib.columns import INFOS, TIME_LIMIT, normalised, time_limits, to_read
 from headrace.replay.offline.rllib.pickled_cells import is_pickled, unpickle
 from headrace.replay.offline.rows import NULL_ADVICE, RUN_ID, Rows, check_plain, count
@@ -160,6 +161,8 @@ def _time_limits(infos: object) -> Array:
 def _from_rows(name: str, cells: Any) -> Nest:
     """A column from one cell a step."""
     if isinstance(cells, list) and cells:
+        if name == INFO:
+            cells = with_info_gaps(np.array(cells, object)).tolist()
         if any(cell is None for cell in cells):
             raise StorageError(f"column {name!r} holds null. {NULL_ADVICE}")
         if is_pickled(cells[0]):

@@ -253,8 +253,32 @@ def test_json_that_is_not_in_lines_says_how_to_save_it(original, tmp_path, orien
 
 
 def test_null_inside_a_nest_is_named_with_its_column(tmp_path, read_all):
-    pd.DataFrame({"rewards": [0.0, 1.0], "info": [{"cost": 0.5}, {"cost": np.nan}]}).to_parquet(tmp_path / "a.parquet")
-    with pytest.raises(StorageError, match=r"'info/cost'.* null"):
+    pd.DataFrame({"rewards": [0.0, 1.0], "more": [{"cost": 0.5}, {"cost": np.nan}]}).to_parquet(tmp_path / "a.parquet")
+    with pytest.raises(StorageError, match=r"'more/cost'.* null"):
+        read_all(tmp_path)
+
+
+@pytest.mark.parametrize("way", ["parquet", "parquet to json", "json"])
+def test_the_gaps_in_info_are_nan_again_after_pandas(original, tmp_path, read_all, way):
+    old, expected = original["vector"]
+    cost = np.where(expected["t"] % 2, np.nan, 0.5).astype(np.float32)
+    info = {"cost": cost, "deep": {"never": cost * np.nan, "pair": np.stack([cost, cost[::-1]], axis=1)}}
+    with Recorder(tmp_path / "old", write_method=way.split()[0]) as recorder:
+        recorder.write(expected | {"info": info})
+    (recorded,), new = tmp_path.glob("old/*/*/*/*"), tmp_path / "new"
+    frame = pd.read_json(recorded, lines=True) if way == "json" else pd.read_parquet(recorded)
+    frame.to_parquet(new) if way == "parquet" else frame.to_json(new, orient="records", lines=True)
+    with pytest.warns(UserWarning, match="'info' holds null.* read as NaN"):
+        assert_equal_values(read_all(new)["info"], info)
+        assert totals(new) == totals(old)
+
+
+@pytest.mark.parametrize("value", [3, True, "text"])
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
+def test_null_in_info_is_refused_where_nan_cannot_stand(tmp_path, read_all, name, value):
+    frame = pl.DataFrame({"rewards": [0.0, 1.0], "info": [{"lives": value}, {"lives": None}]})
+    (frame.write_parquet if name == "a.parquet" else frame.write_ndjson)(tmp_path / name)
+    with pytest.raises(StorageError, match=r"'info.* null"):
         read_all(tmp_path)
 
 
