@@ -1,9 +1,9 @@
 """Reads the image pages that `pixels` makes, at the speed of a copy. pyarrow would decode them value by value."""
 
+import mmap
 import zlib
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
 
 import cramjam
 import numpy as np
@@ -15,6 +15,19 @@ from headrace.replay.offline.parquet import fields as f
 from headrace.replay.offline.parquet.pages import StoredChunk, read_page_header
 from headrace.replay.offline.parquet.pixels import DICTIONARY, PAGE_BYTES, codec_named, page_head
 from headrace.replay.offline.parquet.thrift import Struct
+
+
+class PageBuffer:
+    """Room for one decompressed page. It is mapped: buffers of this size would leave holes in the heap that add up."""
+
+    def __init__(self) -> None:
+        self._bytes = memoryview(b"")
+
+    def decompress_zstd(self, stored: bytes, raw_size: int) -> memoryview:
+        """The result is good until the next call."""
+        if len(self._bytes) < raw_size:
+            self._bytes = memoryview(mmap.mmap(-1, max(raw_size, PAGE_BYTES), access=mmap.ACCESS_COPY))
+        return self._bytes[: cramjam.zstd.decompress_into(stored, self._bytes[:raw_size])]
 
 
 class ImageReader:
@@ -39,12 +52,12 @@ class ImageReader:
 
 
 def image_reader(
-    source: "pa.NativeFile", chunk: StoredChunk, size: int, definition_level: int, proven: bool
+    source: "pa.NativeFile", chunk: StoredChunk, size: int, definition_level: int, proven: bool, buffer: PageBuffer
 ) -> ImageReader | None:
     """None if another writer made the chunk. Unless the file is `proven` whole, pages are checked as they come."""
     if chunk.codec not in f.CODECS.values():
         return None
-    pages = _Pages(source, chunk, size, definition_level, proven)
+    pages = _Pages(source, chunk, size, definition_level, proven, buffer)
     # No other writer spells a page's levels as `page_head` does, so the first page speaks for all.
     if not pages.take_dictionary() or (first := pages.take_images()) is None:
         return None
@@ -52,11 +65,12 @@ def image_reader(
 
 
 class _Pages:
-    def __init__(self, source: "pa.NativeFile", chunk: StoredChunk, size: int, level: int, proven: bool) -> None:
+    def __init__(
+        self, source: "pa.NativeFile", chunk: StoredChunk, size: int, level: int, proven: bool, buffer: PageBuffer
+    ) -> None:
         self._source, self._size, self._level, self._proven = source, size, level, proven
         self._place, self._stop = chunk.start, chunk.stop
-        self._codec = chunk.codec
-        self._room: Array = np.empty(0, np.uint8)
+        self._codec, self._buffer = chunk.codec, buffer
 
     def take_dictionary(self) -> bool:
         header = self._header(f.DICTIONARY_HEADER, f.PLAIN)
@@ -103,8 +117,4 @@ class _Pages:
             return memoryview(stored)
         if self._codec != "zstd":
             return memoryview(codec_named(self._codec).decompress(stored, raw_size)).cast("B")
-        # Pages differ in size, and a new buffer for each would leave holes in the heap that add up over a long pass.
-        if len(self._room) < raw_size:
-            self._room = np.empty(max(raw_size, PAGE_BYTES), np.uint8)
-        room: Any = self._room[:raw_size]  # Before Python 3.12, an array is no Buffer to a type checker.
-        return self._room.data[: cramjam.zstd.decompress_into(stored, room)]
+        return self._buffer.decompress_zstd(stored, raw_size)

@@ -23,7 +23,7 @@ from headrace.replay.offline.parquet.arrow import to_numpy
 from headrace.replay.offline.parquet.builder import HEADER_KEY
 from headrace.replay.offline.parquet.checks import checked_groups
 from headrace.replay.offline.parquet.pages import RowGroup, StoredChunk
-from headrace.replay.offline.parquet.pixel_reader import ImageReader, image_reader
+from headrace.replay.offline.parquet.pixel_reader import ImageReader, PageBuffer, image_reader
 from headrace.replay.offline.parquet.pixels import SMALLEST_IMAGE
 from headrace.replay.offline.rllib import columns as rllib_columns
 from headrace.replay.offline.rllib.pickled_cells import is_pickled, unpickle
@@ -78,6 +78,8 @@ class ParquetReader:
         fields = [field.name for field in schema for _ in _leaf_types([field])]
         self._leaves = [index for index, name in enumerate(fields) if name in self._names]
         self._images = self._find_images()
+        self._spare_buffers: list[dict[int, PageBuffer]] = []
+        """Those of the row groups that have been read, for the next ones."""
 
     def _find_images(self) -> dict[int, _Image]:
         """By their places among the schema's leaves."""
@@ -94,7 +96,8 @@ class ParquetReader:
     def read_group(self, index: int) -> Generator[Rows, None, None]:
         """The steps of one row group. Several may be read by turns."""
         group = self._checked[index] if self._checked else _proven_group(self._file.metadata.row_group(index))
-        readers = self._image_readers(group)
+        buffers = self._spare_buffers.pop() if self._spare_buffers else {leaf: PageBuffer() for leaf in self._images}
+        readers = self._image_readers(group, buffers)
         others = [leaf for leaf in self._leaves if leaf not in readers]
         size = _rows_a_batch(group, self._leaves)
         for found, rows in self._through_pyarrow(index, group, others):
@@ -112,6 +115,7 @@ class ParquetReader:
                 for leaf, reader in readers.items():
                     _put(part, self._images[leaf], reader.read(count))
                 yield self._as_described(part, self.header, count)
+        self._spare_buffers.append(buffers)
         pa.default_memory_pool().release_unused()  # Or else what Arrow keeps creeps up over a long pass.
 
     def _warn_of_flat_images(self, found: Rows) -> None:
@@ -126,12 +130,12 @@ class ParquetReader:
                 stacklevel=2,
             )
 
-    def _image_readers(self, group: RowGroup) -> dict[int, ImageReader]:
+    def _image_readers(self, group: RowGroup, buffers: dict[int, PageBuffer]) -> dict[int, ImageReader]:
         readers = {}
         for leaf, image in self._images.items():
             chunk, level = group.chunks[leaf], self._schema.column(leaf).max_definition_level
             fits = chunk.values == group.rows * image.size
-            if fits and (reader := image_reader(self._source, chunk, image.size, level, self._proven)):
+            if fits and (reader := image_reader(self._source, chunk, image.size, level, self._proven, buffers[leaf])):
                 readers[leaf] = reader
         return readers
 
