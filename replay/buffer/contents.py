@@ -19,7 +19,7 @@ _MOST_WALKED = 1 << 18
 
 
 class Contents:
-    """It checks no options and takes no lock: `ReplayBuffer` does both."""
+    """Keeps the store, its occupancy and the chances in step. `ReplayBuffer` checks the options and holds the lock."""
 
     def __init__(self, forms: Forms, limits: Limits, draw: Draw, generator: np.random.Generator) -> None:
         self.store = StepStore(forms, limits)

@@ -99,15 +99,15 @@ class StepStore:
         self.loose_ends.forget(slots[before < 0].tolist(), are_tails=False)
         self.loose_ends.forget(slots[after < 0].tolist(), are_tails=True)
         steps["previous"][after[after >= 0]] = NONE
-        bereft = np.setdiff1d(before[before >= 0], slots, assume_unique=True)
-        steps["next"][bereft] = NONE
+        cut = np.setdiff1d(before[before >= 0], slots, assume_unique=True)
+        steps["next"][cut] = NONE
         self._release_observations(steps["obs"][slots])
         self._release_observations(steps["new_obs"][slots])
         if self.states is not None:
             self.states.release((states := steps["state"][slots])[states != NONE])
         steps["key"][slots] += self.key_stride
         steps.release(slots)
-        return bereft
+        return cut
 
     def _release_observations(self, rows: Array) -> None:
         uses = self.observations["uses"]

@@ -42,6 +42,12 @@ def take(rows: Rows, index: slice | Array) -> Rows:
     return {k: value[index] if type(value) is np.ndarray else nest.take(value, index) for k, value in rows.items()}
 
 
+def pieces_of(rows: Rows, size: int) -> Iterator[Rows]:
+    """Views of `size` rows, of which the last may be shorter."""
+    total = count(rows)
+    return iter([rows]) if total <= size else (take(rows, slice(at, at + size)) for at in range(0, total, size))
+
+
 def concatenate(parts: Sequence[Rows]) -> Rows:
     if len(parts) == 1:
         return parts[0]

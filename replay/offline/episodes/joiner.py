@@ -71,13 +71,6 @@ class EpisodeRows(NamedTuple):
     last_obs: Nest
     """The last row's `new_obs`, as an array of one row. None if the rows came without."""
 
-    def with_new_obs(self) -> Rows:
-        """The rows as plain arrays."""
-        rows = {name: nest.map_leaves(np.asarray, value) for name, value in self.rows.items()}
-        if self.last_obs is None:
-            return rows
-        return rows | {"new_obs": nest.concatenate([nest.take(rows["obs"], slice(1, None)), self.last_obs])}
-
 
 @dataclass
 class _OpenEpisode:

@@ -32,7 +32,7 @@ def _cells(value: Nest, size: int) -> list[object]:
 class JsonFile:
     flattens = False
     most_episode_bytes = None
-    """It streams episodes, so it needs no limit of its own."""
+    """Long episodes are encoded piece by piece, so they need no limit."""
 
     def __init__(self, kwargs: Mapping[str, Any]) -> None:
         if kwargs.get("indent") is not None:

@@ -44,7 +44,7 @@ class _Image(NamedTuple):
 
 
 class ParquetReader:
-    """It is not made before the file has passed its checksum, or else all checks that can be made without one."""
+    """Reads one file. The constructor checks its seal, or if it has none, its footer against its pages."""
 
     def __init__(self, source: "pa.NativeFile", choice: Choice) -> None:
         footer, footer_start = seal.read_footer(source)

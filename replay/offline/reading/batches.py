@@ -6,8 +6,7 @@ import numpy as np
 
 from headrace.core import nest
 from headrace.core.nest import Array
-from headrace.replay.offline.reading.mixing import pieces_of
-from headrace.replay.offline.rows import Rows, concatenate, count, kind_of, nbytes, take
+from headrace.replay.offline.rows import Rows, concatenate, count, kind_of, nbytes, pieces_of, take
 
 _DRAW_BYTES = 2 << 20
 

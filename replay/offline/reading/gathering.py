@@ -14,15 +14,14 @@ from headrace.core.nest import Array, Nest
 from headrace.replay.offline.choice import AGENT_INDEX, STAMP
 from headrace.replay.offline.episodes.joiner import MOST_OPEN_EPISODES, split_runs
 from headrace.replay.offline.reading.chains import AmbiguousError, Chain, Clock, Piece, chains_of
-from headrace.replay.offline.reading.mixing import pieces_of
 from headrace.replay.offline.reading.piece_store import PieceStore, Records
-from headrace.replay.offline.rows import IDS, RUN_ID, Rows, count, kind_of, nbytes, take
+from headrace.replay.offline.rows import IDS, RUN_ID, Rows, count, kind_of, nbytes, pieces_of, take
 
 MISSING_STEPS = (
     "Some episodes lack steps: rows were filtered out, only some of a run's files are read, or rows are out of order "
     "and have no eps_id and t to sort them by."
 )
-MOST_PART_BYTES = 256 << 20
+_MOST_PART_BYTES = 256 << 20
 _MOST_HELD_BYTES = 256 << 20
 _MOST_BYTES_AT_ONCE = 128 << 20
 
@@ -111,7 +110,7 @@ class _Gatherer:
         self._raw_bytes[key] = self._raw_bytes.get(key, 0) + size
         if not any(self._store.newest_first(key)):
             del self._raw_bytes[key]
-        elif self._raw_bytes[key] > MOST_PART_BYTES:
+        elif self._raw_bytes[key] > _MOST_PART_BYTES:
             yield from self.release(key)
         while self._store.nbytes > _MOST_HELD_BYTES or len(self._raw_bytes) > MOST_OPEN_EPISODES:
             yield from self.release(next(iter(self._raw_bytes)))
@@ -134,7 +133,7 @@ class _Gatherer:
         first = size = 0
         for stop, piece in enumerate(chain, 1):
             size += piece.raw_bytes
-            if stop == len(chain) or (size > MOST_PART_BYTES and not self._whole):
+            if stop == len(chain) or (size > _MOST_PART_BYTES and not self._whole):
                 yield EpisodePart(self._store.take(chain[first:stop]), lacks_steps and not first, continues=first > 0)
                 first, size = stop, 0
 

@@ -1,12 +1,12 @@
 """Reads several streams of rows by turns, so that a small shuffle buffer sees all of them at once."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from headrace.replay.offline.rows import Rows, count, take
+from headrace.replay.offline.rows import Rows, pieces_of
 
 RowStream: TypeAlias = Generator[Rows, None, None]
 
@@ -41,9 +41,3 @@ def _in_turns(stream: RowStream, size: int) -> RowStream:
     with closing(stream):
         for rows in stream:
             yield from pieces_of(rows, size)
-
-
-def pieces_of(rows: Rows, size: int) -> Iterator[Rows]:
-    """Views of `size` rows, of which the last may be shorter."""
-    total = count(rows)
-    return iter([rows]) if total <= size else (take(rows, slice(at, at + size)) for at in range(0, total, size))

@@ -21,7 +21,7 @@ from headrace.replay.offline.jsonl.reader import JsonReader
 from headrace.replay.offline.parquet.reader import ParquetReader
 from headrace.replay.offline.reading.files import StoredFile
 from headrace.replay.offline.reading.mixing import Mixing, RowStream, interleaved
-from headrace.replay.offline.reading.unpacking import as_seekable, as_stream, look_at
+from headrace.replay.offline.reading.unpacking import as_seekable, as_stream, format_of
 from headrace.replay.offline.rows import RUN_ID, Rows
 
 _RUN_FOLDER = re.compile(r"([^/]+)/worker-\d+/[^/]+$")
@@ -60,10 +60,10 @@ def read_file(
     try:
         with ExitStack() as stack:
             reader: _FileReader
-            if (look := look_at(file)).is_parquet:
-                reader = ParquetReader(stack.enter_context(as_seekable(file, look.is_packed, may_hold)), choice)
+            if (found := format_of(file)).is_parquet:
+                reader = ParquetReader(stack.enter_context(as_seekable(file, found.is_packed, may_hold)), choice)
             else:
-                reader = JsonReader(partial(as_stream, file), choice, look.is_packed)
+                reader = JsonReader(partial(as_stream, file), choice, found.is_packed)
             order = mixing.random.permutation(reader.num_groups).tolist() if mixing else range(reader.num_groups)
             groups = (stack.enter_context(closing(reader.read_group(index))) for index in order)
             from_path = _named_by_path(file, choice)

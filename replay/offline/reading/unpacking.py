@@ -26,20 +26,20 @@ _MOST_FETCHED_BYTES = 96 << 20
 _ALWAYS_UNPACKED_BYTES, _MOST_GROWTH = 256 << 20, 100
 
 
-class Look(NamedTuple):
+class FileFormat(NamedTuple):
     is_parquet: bool
     is_packed: bool
 
 
-def look_at(file: StoredFile) -> Look:
+def format_of(file: StoredFile) -> FileFormat:
     if file.member is None and file.name.lower().endswith((".parquet", ".pq")):
-        return Look(is_parquet=True, is_packed=False)
+        return FileFormat(is_parquet=True, is_packed=False)
     with ExitStack() as stack:
         stream, packed = _open(file, stack)
         start = stream.read(_TAR_MAGIC[0].stop)
     if not start.startswith((MAGIC, b"{")) and (start[_TAR_MAGIC[0]] == _TAR_MAGIC[1] or start.startswith(b"PK")):
         raise StorageError("it is a tar archive, or a zip archive that was packed again or renamed. Untar or unzip it")
-    return Look(start.startswith(MAGIC), packed)
+    return FileFormat(start.startswith(MAGIC), packed)
 
 
 def _open(file: StoredFile, stack: ExitStack) -> tuple[BinaryIO, bool]:
