@@ -24,13 +24,24 @@ _log = logging.getLogger("headrace")
 
 
 class ReplayBuffer:
-    """Holds the newest `capacity` steps, in at most `max_bytes` of memory, and draws from them.
+    """Holds the newest steps in the learner's process, and draws single steps or sequences from them.
 
-    A step's chance is in proportion to its priority to the power `alpha`, so `alpha=0` is uniform. A draw is one step
-    with the return of up to `n_step`, discounted by `gamma`; or, with `sequence_length`, an unroll of
-    `burn_in + sequence_length` rows. With a `seed`, the same calls give the same draws.
+    A step's *window* is the step and those after it that one draw reads. A step cannot be drawn while the rest of its
+    window may still come. Any threads may call the buffer at once, and a call that raises has changed nothing.
 
-    Any threads may call it at once. A call that raises has changed nothing.
+    Args:
+        capacity: The most steps held. The oldest go first.
+        n_step: The most steps in a drawn step's return. It must be 1 with `sequence_length`.
+        gamma: The discount, from 0 to 1.
+        alpha: A step's chance is in proportion to its priority to this power, so 0 is uniform.
+        sequence_length: If given, a draw is an unroll of `burn_in + sequence_length` rows. With a recurrent policy
+            it starts where a state was stored, which is at the first row of an unroll that was added.
+        burn_in: The rows at the start of a sequence that only warm up the state. It needs `sequence_length`.
+        max_bytes: A second limit, on `nbytes`.
+        seed: With one, the same calls give the same draws.
+
+    Raises:
+        OptionError: If an option is out of range, or `capacity` cannot hold one window.
     """
 
     @checks_keywords
@@ -80,11 +91,21 @@ class ReplayBuffer:
             return self._contents.occupancy.nbytes if self._contents else 0
 
     def add(self, batch: Mapping[str, Nest], priorities: ArrayLike | None = None, *, keep: bool = False) -> None:
-        """Copies in the steps of a train batch, of one policy's part of one, or of a recorded batch.
+        """Copies in a batch's steps, and evicts the oldest to make room.
 
-        It leaves out replayed rows and padding, joins each step to the rest of its episode, and evicts the oldest
-        steps to make room. `priorities` has shape `[batch.count]`; without it, the steps get the highest priority so
-        far. Steps added with `keep` are never evicted.
+        It leaves out replayed rows and padding. A step is joined to the rest of its episode by `eps_id`, `agent_id`,
+        `t` and its observation. Of a batch that is larger than the buffer, the last rows stay.
+
+        Args:
+            batch: A train batch, one policy's part of one, a recorded batch, or a mapping of columns. It needs `obs`,
+                `rewards`, and `new_obs` or what `next_obs()` needs. The first batch fixes the other columns and their
+                dtypes and shapes, but any batch may lack `eps_id`, `t`, `weights_version` and the end flags.
+            priorities: Of shape `[batch.count]`. By default the steps get the highest priority so far, or 1.
+            keep: Whether the steps are never evicted. They still count toward both limits.
+
+        Raises:
+            BatchError: If a column is missing, or does not fit those that the buffer holds.
+            OptionError: If a priority is negative or not finite, or the limits leave no room beside the kept steps.
         """
         batch, keep, masses = as_batch(batch), flag("keep", keep), None
         if priorities is not None:
@@ -125,14 +146,25 @@ class ReplayBuffer:
             )
 
     def sample(self, size: int, *, beta: float = 0.4) -> SampleBatch:
-        """Makes `size` independent draws, as new arrays: a flat batch of steps, or a batch of `size` unrolls.
+        """Makes independent draws, as new arrays.
 
         A step has the columns that were added. Its `rewards` is the discounted sum over up to `n_step` steps, and
         `new_obs`, the end flags and any `new_action_mask` or `new_state` are those after the last of them.
-        `discounts` is gamma to that many steps, or 0 after a termination. An unroll has `initial_state` and `valid`.
+        `discounts` is gamma to that many steps, or 0 after a termination.
 
-        `replay_key` names each draw. `replay_weight` is its importance weight for the exponent `beta`, divided by the
-        greatest that any draw could have had.
+        A sequence is an unroll as in a train batch, with `initial_state`, `bootstrap_obs` and `final_obs`. Its
+        `rewards` and `discounts` are each row's own. If it stops early, `valid` is false in the rest of its rows.
+
+        Args:
+            size: The number of draws.
+            beta: The exponent of the importance weights.
+
+        Returns:
+            A flat batch of `size` steps, or with `sequence_length` a batch of `size` unrolls. `replay_key` names each
+            row's draw, and `replay_weight` is its importance weight, divided by the greatest that any could have had.
+
+        Raises:
+            BatchError: If `num_drawable` is 0.
         """
         size, beta = whole_number("size", size), real_number("beta", beta, allow_zero=True)
         with self._lock:
@@ -147,10 +179,14 @@ class ReplayBuffer:
             return self._contents.sample(size, beta)
 
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
-        """Gives the draws with those values of `replay_key` new priorities. The two have one shape.
+        """Gives earlier draws new priorities.
 
-        A priority is finite and not negative. A key whose step was evicted is ignored, and of equal keys the last
-        counts.
+        Args:
+            keys: Values of `replay_key`. One whose step was evicted is ignored, and of equal keys the last counts.
+            priorities: Of the same shape, each finite and not negative.
+
+        Raises:
+            OptionError: If the shapes differ, a priority is unusable, or a key is not this buffer's.
         """
         keys = numbers("keys", keys, whole=True)
         masses = masses_of(priorities, keys.shape, self._options.alpha, "key")
@@ -161,13 +197,19 @@ class ReplayBuffer:
                 raise OptionError("The buffer is empty, so the keys are not its own.")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the options, steps, priorities and random state to one file, which appears whole or not at all."""
+        """Writes the options, steps, priorities and random state to one file, which appears whole or not at all.
+
+        Other threads' calls wait meanwhile. A file that cannot be written is a `StorageError`.
+        """
         with self._lock:
             write_buffer(path, SavedBuffer(self._options, self._random, self._contents))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """A buffer that goes on exactly as the saved one would have. A damaged file is a `StorageError`."""
+        """Reads a file that `save` wrote, as a buffer that goes on exactly as the saved one would have.
+
+        A file that is missing, damaged or of a newer format is a `StorageError`.
+        """
         options, random, contents = read_buffer(path)
         buffer = cls(**options._asdict())
         buffer._random, buffer._contents = random, contents

@@ -37,19 +37,30 @@ def read_recording(
     filesystem: "Filesystem | None" = None,
     filesystem_kwargs: Mapping[str, object] | None = None,
 ) -> Generator[SampleBatch, None, None]:
-    """Yields every step in a file, a folder, a URI or a list of them once, as flat batches. They may be RLlib's.
+    """Yields every step of a recording once, as flat, writable batches. It needs the extra `offline`, and no Ray.
 
-    By default files come in the order of their paths, a few megabytes or one episode at a time, with all the recorded
-    columns but `run_id`. `columns` names those to decode and give instead; a file that lacks one is a `StorageError`.
+    It reads Headrace's Parquet and JSON Lines, also zipped or saved again by another tool, and RLlib's files. By
+    default files come in the order of their paths, a few megabytes or one episode at a time. It holds the shuffle
+    buffer and up to 8 open files, however many there are. To free those before the end, call the result's `close()`.
 
-    With `batch_size`, each batch has that many steps, but for the last. Steps whose columns or shapes differ never
-    share a batch, so each such kind has a last one. With `by_episode`, each batch is one agent's episode in the order
-    of `t`, however the rows were sorted. Unfinished ones come last, and one that lacks steps comes in its
-    consecutive parts, with a warning.
+    Args:
+        path: A file, a folder, a URI, or a list of them. A file that two of them cover comes once.
+        columns: The columns to give, in this order. By default all that were recorded, but for `run_id`.
+        batch_size: The steps in each batch but the last. Steps whose columns or shapes differ never share a batch,
+            so each such kind has a last one.
+        shuffle_buffer: If above 0, several files are read at once, in a random order, and steps or episodes are drawn
+            at random from a buffer of this many steps.
+        by_episode: Whether each batch is one agent's episode in the order of `t`, however the rows were sorted.
+            Unfinished ones come last, and one that lacks steps comes in its consecutive parts, with a warning. It
+            excludes `batch_size`.
+        seed: The same seed gives the same order. Without one, each call has its own.
+        filesystem: "s3", "gcs", "abs", or a pyarrow or fsspec filesystem. By default the URI's scheme decides.
+        filesystem_kwargs: For the constructor of a filesystem that is given by a name or a scheme.
 
-    With `shuffle_buffer`, several files are read at once, in a random order, and steps or episodes are drawn at
-    random from a buffer of that many steps. The same `seed` gives the same order; without one, each call has its own.
-    Memory does not grow with the recording. To free it and close the files before the end, call `close()`.
+    Raises:
+        OptionError: At the call, if an option cannot be used.
+        StorageError: At the call, if a path does not exist. While reading, if a file is damaged, lacks one of
+            `columns`, or holds null where a value belongs.
     """
     names, buffer_size = _column_names(columns), whole_number("shuffle_buffer", shuffle_buffer, 0)
     size = None if batch_size is None else whole_number("batch_size", batch_size)

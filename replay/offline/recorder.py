@@ -53,13 +53,30 @@ def _column_names(value: object) -> frozenset[str] | None:
 
 
 class Recorder(Closing):
-    """Writes batches below the folder or URI `output`, on a thread of its own. Use it from one thread at a time.
+    """Writes the steps of batches to files, on a thread of its own. `read_recording` reads them back.
 
-    `write_method` is "parquet" or "json"; `write_method_kwargs` go to pyarrow's `ParquetWriter` or to `json`.
-    A row is a step, or with `write_episodes` an episode. A file ends at `max_rows_per_file` rows, by default at
-    100,000 steps. `compress_columns` limits Parquet's codec to those columns. Without `write_remaining_data`,
-    `close()` drops what fills no file. `to_rows` is given each policy's columns, and returns those to record.
-    `run_id` names a folder, and stands in every row; by default it is new and unique.
+    Use it from one thread at a time, and end with `close()` or a `with` block. A file holds one policy's rows, lies in
+    `output/env_name/run_id/worker-00000/`, and has a hidden name until it is whole. It needs the extra `offline`.
+
+    Args:
+        output: A folder or a URI.
+        env_name: Names the first folder below `output`.
+        run_id: Names the second, and stands in every row. By default it is new and unique.
+        worker_index: Names the third.
+        write_method: "parquet", or "json" for JSON Lines.
+        write_method_kwargs: For pyarrow's `ParquetWriter`, with `row_group_size`, or for `json.JSONEncoder`.
+        write_episodes: Whether a row is a whole episode in msgpack, instead of a step.
+        max_rows_per_file: By default a file ends at 100,000 steps. In any case it ends at about 64 MiB.
+        compress_columns: The columns that get Parquet's codec; by default all. `obs` implies `new_obs`.
+        write_remaining_data: If false, `close()` drops unfinished episodes and the rows that fill no file.
+        filesystem: "s3", "gcs", "abs", or a pyarrow or fsspec filesystem. By default the URI's scheme decides.
+        filesystem_kwargs: For the constructor of a filesystem that is given by a name or a scheme.
+        to_rows: Is given one policy's columns, `new_obs` included, and returns those to record. It may drop rows.
+        write_timeout_s: The longest that `write()`, `flush()` or `close()` waits for storage.
+
+    Raises:
+        OptionError: If an option cannot be used.
+        StorageError: If `output` cannot be written to.
     """
 
     _patient = False
@@ -141,13 +158,21 @@ class Recorder(Closing):
         return self._steps_taken - self._writer.steps_stored
 
     def stats(self) -> dict[str, int]:
+        """A dict for a logger, with `buffer_size` under the key `recording_buffer_size`."""
         return {"recording_buffer_size": self.buffer_size}
 
     def write(self, batch: Mapping[str, Nest]) -> None:
-        """Takes a copy of the batch's new steps, and waits only if the buffer is full.
+        """Takes a copy of the batch's steps, without padding and replayed rows. It waits only if its queue is full.
 
-        A `StorageError` reports an earlier file: this batch is kept, with all the others. After a `BatchError` or a
-        `ResourceError` (the buffer stayed full), nothing of this batch was taken.
+        Args:
+            batch: A `SampleBatch`, a `MultiAgentBatch` or a mapping of columns. One with `obs` needs a `new_obs`
+                column, or what `next_obs()` needs. Recurrent state is not recorded.
+
+        Raises:
+            StorageError: If an earlier file could not be written. This batch is kept, with all the others.
+            BatchError: If a column cannot be stored. Nothing of this batch was taken.
+            ResourceError: If the queue stayed full. Nothing of this batch was taken.
+            ClosedError: After `close()`.
         """
         if self._closing:
             raise ClosedError("This Recorder is closed.")
@@ -169,13 +194,19 @@ class Recorder(Closing):
         return {RUN_ID: self._run_id}
 
     def flush(self) -> None:
-        """Returns once all steps are in visible files. With `write_episodes`, unfinished episodes stay behind."""
+        """Returns once all steps are in visible files. With `write_episodes`, unfinished episodes stay behind.
+
+        If a file cannot be written within `write_timeout_s`, it raises a `StorageError` and keeps the rows.
+        """
         if self.buffer_size and not self._closing:
             self._writer.submit(self._splitter.flush)
         self._writer.drain()
 
     def close(self) -> None:
-        """Writes what remains. If that raises, the rows are kept and it can be called again."""
+        """Writes what remains, as `write_remaining_data` says, and ends the thread.
+
+        If that raises a `StorageError`, the rows are kept and it can be called again.
+        """
         (self._lifetime.close if self._lifetime else self._close)()
 
     def _close(self) -> None:
