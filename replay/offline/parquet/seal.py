@@ -11,7 +11,7 @@ MAGIC = b"PAR1"
 _MARK = b"HEADRACE"
 _SEAL = struct.Struct("<II8s")
 _TAIL = struct.Struct("<I4s")
-_READ_BYTES = 1 << 20
+_READ_BYTES = 4 << 20
 
 
 def split_footer(data: memoryview) -> tuple[memoryview, memoryview]:
