@@ -6,12 +6,12 @@ import numpy as np
 
 from headrace.core.columns import END_FLAGS
 from headrace.core.nest import Array, DType
-from headrace.replay.loose_ends import LooseEnds, Moment
-from headrace.replay.new_steps import OPTIONAL
-from headrace.replay.packing import NONE, Forms, PackedSteps
-from headrace.replay.row_form import RowForm
-from headrace.replay.row_store import RowStore
-from headrace.replay.table import INDEX, Fields
+from headrace.replay.buffer.loose_ends import LooseEnds, Moment
+from headrace.replay.buffer.new_steps import OPTIONAL
+from headrace.replay.buffer.packing import NONE, Forms, PackedSteps
+from headrace.replay.buffer.row_form import RowForm
+from headrace.replay.buffer.row_store import RowStore
+from headrace.replay.buffer.table import INDEX, Fields
 
 WAITING = -2
 """In place of a next step that may still come. `NONE` stands for one that is not expected."""
@@ -99,15 +99,15 @@ class StepStore:
         self.loose_ends.forget(slots[before < 0].tolist(), are_tails=False)
         self.loose_ends.forget(slots[after < 0].tolist(), are_tails=True)
         steps["previous"][after[after >= 0]] = NONE
-        bereft = np.setdiff1d(before[before >= 0], slots, assume_unique=True)
-        steps["next"][bereft] = NONE
+        cut = np.setdiff1d(before[before >= 0], slots, assume_unique=True)
+        steps["next"][cut] = NONE
         self._release_observations(steps["obs"][slots])
         self._release_observations(steps["new_obs"][slots])
         if self.states is not None:
             self.states.release((states := steps["state"][slots])[states != NONE])
         steps["key"][slots] += self.key_stride
         steps.release(slots)
-        return bereft
+        return cut
 
     def _release_observations(self, rows: Array) -> None:
         uses = self.observations["uses"]
