@@ -8,7 +8,6 @@ import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +15,8 @@ import numpy as np
 from headrace.aggregator.ledger import Ledger, LedgerState
 from headrace.aggregator.saved_fragments import from_chunks, to_chunks, whole
 from headrace.core.checks import fraction
-from headrace.core.errors import OptionError, OptionTypeError, StorageError
-from headrace.core.files import replacing
+from headrace.core.errors import OptionError, StorageError
+from headrace.core.files import local_path, replacing
 from headrace.core.fragment import Fragment, without_retired
 from headrace.replay.ring import RingState, deal
 
@@ -68,10 +67,7 @@ class State(NamedTuple):
 
 
 def save_state(path: str | os.PathLike[str], state: State) -> None:
-    if not isinstance(path, str | os.PathLike):
-        raise OptionTypeError(f"path must be a string or a path, not {path!r}.")
-    if "://" in os.fspath(path):
-        raise StorageError(f"An aggregator's state is a local file, not a URL such as {path}.")
+    target = local_path(path, "an aggregator's state")
     manifest = state._asdict() | {"format": FORMAT, "format_version": FORMAT_VERSION}
     manifest["rings"] = [
         {"fragments": len(ring.fragments), "kept": len(ring.kept), "random_state": ring.random_state}
@@ -79,7 +75,7 @@ def save_state(path: str | os.PathLike[str], state: State) -> None:
         for ring in state.rings
     ]
     try:
-        with replacing(Path(path)) as partial, zipfile.ZipFile(partial, "w") as archive:
+        with replacing(target) as partial, zipfile.ZipFile(partial, "w") as archive:
             archive.writestr("manifest.json", json.dumps(manifest))
             for number, ring in enumerate(state.rings):
                 for kind, fragments in (("fragments", ring.fragments), ("kept", ring.kept)):

@@ -5,13 +5,12 @@ import operator
 import os
 import zipfile
 from collections import Counter
-from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypedDict
 
 import numpy as np
 
-from headrace.core.errors import OptionTypeError, StorageError
-from headrace.core.files import replacing
+from headrace.core.errors import StorageError
+from headrace.core.files import local_path, replacing
 from headrace.core.nest import Array, Structure
 from headrace.replay.buffer.contents import Contents
 from headrace.replay.buffer.loose_ends import LooseEnd, Moment
@@ -50,14 +49,8 @@ class _SavedContents(TypedDict):
     optional: list[str]
 
 
-def _path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise OptionTypeError(f"path must be a string or a path, not {path!r}.")
-    return Path(path)
-
-
 def write_buffer(path: str | os.PathLike[str], saved: SavedBuffer) -> None:
-    target = _path(path)
+    target = local_path(path, "a replay buffer's file")
     manifest: dict[str, object] = {"format": FORMAT, "format_version": FORMAT_VERSION}
     manifest |= {"options": saved.options._asdict(), "random_state": saved.random.bit_generator.state}
     try:
@@ -109,7 +102,7 @@ def _write_table(archive: zipfile.ZipFile, name: str, table: RowStore) -> _Saved
 
 
 def read_buffer(path: str | os.PathLike[str]) -> SavedBuffer:
-    source = _path(path)
+    source = local_path(path, "a replay buffer's file")
     try:
         with source.open("rb") as file, zipfile.ZipFile(file) as archive:
             _check_directory(file, archive)

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from headrace.core.batch import SampleBatch
 from headrace.core.checks import checks_keywords, flag, real_number, whole_number
 from headrace.core.errors import BatchError, OptionError
+from headrace.core.interrupts import held
 from headrace.core.nest import Nest
 from headrace.replay.buffer.buffer_file import SavedBuffer, read_buffer, write_buffer
 from headrace.replay.buffer.contents import Contents
@@ -27,7 +28,8 @@ class ReplayBuffer:
     """Holds the newest steps in the learner's process, and draws single steps or sequences from them.
 
     A step's *window* is the step and those after it that one draw reads. A step cannot be drawn while the rest of its
-    window may still come. Any threads may call the buffer at once, and a call that raises has changed nothing.
+    window may still come. Any threads may call the buffer at once, and a call that fails has changed nothing. Ctrl-C
+    and signal handlers wait for the end of a call, so a handler may save the buffer.
 
     Args:
         capacity: The most steps held. The oldest go first.
@@ -67,7 +69,7 @@ class ReplayBuffer:
 
     def __len__(self) -> int:
         """The steps held, whether or not they can be drawn yet."""
-        with self._lock:
+        with held, self._lock:
             return len(self._contents.store.steps) if self._contents else 0
 
     def __repr__(self) -> str:
@@ -81,13 +83,13 @@ class ReplayBuffer:
     @property
     def num_drawable(self) -> int:
         """The steps, or the sequences, that `sample` can draw now."""
-        with self._lock:
+        with held, self._lock:
             return self._contents.selector.count if self._contents else 0
 
     @property
     def nbytes(self) -> int:
         """The memory held now, bookkeeping included. This is what `max_bytes` bounds."""
-        with self._lock:
+        with held, self._lock:
             return self._contents.occupancy.nbytes if self._contents else 0
 
     def add(self, batch: Mapping[str, Nest], priorities: ArrayLike | None = None, *, keep: bool = False) -> None:
@@ -112,7 +114,7 @@ class ReplayBuffer:
             masses = masses_of(priorities, (batch.count,), self._options.alpha, "row of the batch")
         if not batch.count or not len((steps := new_steps(batch)).places):
             return
-        with self._adding:
+        with held, self._adding:
             contents, steps, packed = self._pack_to_fit(batch, steps, keep)
             with self._lock:
                 contents.add(packed, None if masses is None else masses[steps.places], keep)
@@ -167,7 +169,7 @@ class ReplayBuffer:
             BatchError: If `num_drawable` is 0.
         """
         size, beta = whole_number("size", size), real_number("beta", beta, allow_zero=True)
-        with self._lock:
+        with held, self._lock:
             if self._contents is None:
                 raise BatchError("The buffer is empty: add() some steps before sample().")
             if not self._contents.selector.count:
@@ -190,7 +192,7 @@ class ReplayBuffer:
         """
         keys = numbers("keys", keys, whole=True)
         masses = masses_of(priorities, keys.shape, self._options.alpha, "key")
-        with self._lock:
+        with held, self._lock:
             if self._contents:
                 self._contents.update(keys.ravel(), masses)
             elif keys.size:
@@ -201,7 +203,7 @@ class ReplayBuffer:
 
         Other threads' calls wait meanwhile. A file that cannot be written is a `StorageError`.
         """
-        with self._lock:
+        with held, self._lock:
             write_buffer(path, SavedBuffer(self._options, self._random, self._contents))
 
     @classmethod

@@ -7,7 +7,7 @@ import pytest
 
 from headrace import OptionTypeError, ReplayBuffer, SampleBatch, StorageError
 from tests.replay.buffer_support import film, piece, rows
-from tests.support import assert_same
+from tests.support import assert_same, run_script
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -141,3 +141,29 @@ def test_a_damaged_entry_in_the_directory_is_refused(tmp_path, offset, damage):
     (tmp_path / "a.zip").write_bytes(data)
     with pytest.raises(StorageError, match="entry for loose_ends is damaged"):
         ReplayBuffer.load(tmp_path / "a.zip")
+
+
+def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(StorageError, match="not a URL"):
+        ReplayBuffer(10).save("s3://bucket/buffer.zip")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_signal_handler_may_save_the_buffer_whatever_it_interrupts(tmp_path):
+    program = """
+        import signal, numpy as np, headrace
+
+        with headrace.sample_stream("CartPole-v1", num_workers=0) as stream:
+            batch = stream.next_batch()
+        buffer, saved = headrace.ReplayBuffer(2000, n_step=3, alpha=0.6), []
+        buffer.add(batch)
+        signal.signal(signal.SIGALRM, lambda *_: saved.append(buffer.save("buffer.zip")))
+        for trial in range(30):
+            signal.setitimer(signal.ITIMER_REAL, 0.001 + trial * 1e-4)
+            while len(saved) == trial:
+                buffer.add(batch)
+                buffer.update_priorities(buffer.sample(256)["replay_key"], np.ones(256))
+            print(headrace.ReplayBuffer.load("buffer.zip").sample(8).count)
+    """
+    assert run_script(tmp_path, program, timeout=60).split() == ["8"] * 30

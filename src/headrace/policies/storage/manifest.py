@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from headrace.core import json_seal
-from headrace.core.errors import OptionTypeError, StorageError
-from headrace.core.files import replacing
+from headrace.core.errors import StorageError
+from headrace.core.files import local_path, replacing
 from headrace.policies.storage.encoding import reading
 
 NAME = "manifest.json"
@@ -24,11 +24,7 @@ _PICKLE_SIGNS = ("rllib_checkpoint.json", "*.pkl", "*.pickle", "*.tune_metadata"
 
 
 def as_folder(path: str | os.PathLike[str]) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise OptionTypeError(f"path must be the path of a checkpoint's folder, not {path!r}.")
-    if "://" in os.fspath(path):
-        raise StorageError(f"A checkpoint is a local folder, not a URL such as {path}.")
-    return Path(path)
+    return local_path(path, "a checkpoint's folder")
 
 
 def is_checkpoint(path: str | os.PathLike[str]) -> bool:
