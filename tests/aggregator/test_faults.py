@@ -86,11 +86,15 @@ def test_a_frozen_worker_is_noticed_while_the_queue_is_full(counting, tmp_path):
             self.steps = getattr(self, "steps", 0) + 1
             if self.steps > 10 and not (tmp_path / "frozen").exists():
                 (tmp_path / "frozen").touch()
+                while not (tmp_path / "full").exists():  # Ray sends the first answer from another thread.
+                    time.sleep(0.01)
                 os.kill(os.getpid(), signal.SIGSTOP)
             return super().step(action)
 
     # The first fragment fills the queue, and nobody reads from it.
     with counting(Freezing, train_batch_size=10, max_queued_batches=1, sample_timeout_s=2) as stream:
+        eventually(lambda: stream.stats()["num_steps_buffered"], seconds=30)
+        (tmp_path / "full").touch()
         eventually(lambda: stream.stats()["num_worker_restarts"], seconds=30)
         assert balanced(stream)["num_steps_buffered"] == 10
 
