@@ -13,7 +13,7 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: "ray_cluster" in item.fixturenames)
 
 
-@pytest.fixture(params=["auto", "ray"])
+@pytest.fixture(params=["auto", pytest.param("ray", marks=pytest.mark.slow)])
 def transport(request):
     return request.param
 

@@ -18,6 +18,7 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_examples_run(page, tmp_path):
     assert run_script(tmp_path, "\n".join([*examples(page), "print('the end')"])).count("the end") == 1
 

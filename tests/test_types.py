@@ -7,6 +7,8 @@ import pytest
 
 from tests.test_docs import ROOT, examples
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("mypy")
 
 RIGHT = """

@@ -15,7 +15,7 @@ from headrace.testing import CountingEnv, CountingPolicy
 from headrace.workers import actor_fleet
 from tests.support import assert_no_counted_step_repeats, balanced, fresh, kill, read_until
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
+pytestmark = [pytest.mark.usefixtures("ray_cluster"), pytest.mark.slow]
 SMALL = {"num_workers": 1, "rollout_fragment_length": 10, "train_batch_size": 40, "seed": 0}
 
 

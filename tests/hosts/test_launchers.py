@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import uv
 from safetensors.numpy import load_file
 
 import headrace
@@ -30,6 +29,8 @@ def test_under_uv_run_from_a_subfolder_of_a_project_with_large_files(tmp_path):
         "with headrace.sample_stream('CartPole-v1', num_workers=1) as stream:\n"
         "    print('steps', stream.next_batch().count)\n"
     )
+    import uv  # Only the hosts' environment has it, and the others collect this file too.
+
     command = [uv.find_uv_bin(), "run", "--offline", "--no-sync", "--python", sys.executable, "train.py"]
     variables = os.environ | {"UV_PROJECT_ENVIRONMENT": sys.prefix, "UV_CACHE_DIR": str(tmp_path / "cache")}
     done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=150)

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import run_script
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
     import json, warnings
     import jax, jax.numpy as jnp, numpy as np

@@ -16,6 +16,8 @@ from headrace.policies import building
 from headrace.policies.onnx_network import import_runtime
 from headrace.policies.torch import compiling
 
+pytestmark = pytest.mark.slow
+
 VECTOR = Box(-3e38, 3e38, (3,))
 UNIT = Box(-1, 1, (3,))
 TWO = Discrete(2)

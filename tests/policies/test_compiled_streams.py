@@ -15,6 +15,8 @@ import headrace
 from headrace import HeadraceError, TorchPolicy
 from headrace.connectors import NormalizeObservations, StackFrames
 
+pytestmark = pytest.mark.slow
+
 CARTPOLE = gym.make("CartPole-v1")
 GAME = tictactoe_v3.env()
 GAME_SPACES = GAME.observation_space("player_1"), GAME.action_space("player_1")

@@ -62,6 +62,7 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("received", [False, True], ids=["made here", "received"])
 @pytest.mark.parametrize("kept", [0, 20])
+@pytest.mark.slow
 def test_the_limit_in_bytes_is_within_half_again_of_real_memory(kind, received, kept):
     limit = 40 * (footprint(KINDS[kind](50)) + (3000 if "flat" in kind else 0))
     tracemalloc.start()

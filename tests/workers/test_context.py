@@ -142,6 +142,7 @@ def test_the_timestep_outlives_an_inference_server():
 
 
 @pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.slow
 def test_with_the_contexts_seed_envpools_workers_start_from_different_states():
     def make():
         import envpool

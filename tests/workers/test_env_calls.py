@@ -238,6 +238,7 @@ def test_a_call_has_a_deadline_and_a_dead_worker_that_nobody_will_replace_is_nam
 
 @pytest.mark.usefixtures("ray_cluster")
 @pytest.mark.parametrize("tree", [0, 1], ids=["simple", "tree"])
+@pytest.mark.slow
 def test_a_deterministic_run_with_a_curriculum_repeats_on_either_transport(tree):
     def run(transport, jitter):
         options = SMALL | {"info_keys": {"level": 0, "noise": np.zeros(300_000, np.uint8)}, "transport": transport}

@@ -137,6 +137,7 @@ def test_an_endless_episode_can_be_timed_out_cancelled_or_closed_and_the_queue_h
         stream.evaluate(1)
 
 
+@pytest.mark.slow
 def test_without_workers_it_starts_a_ray_of_its_own_and_a_seeded_run_repeats(tmp_path):
     printed = run_script(
         tmp_path,

@@ -9,6 +9,8 @@ import pytest
 from headrace.core.deadline import run_within
 from tests.support import run_script
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
     import signal, sys, threading
     import ale_py, gymnasium as gym, numpy as np

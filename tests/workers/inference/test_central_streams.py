@@ -19,6 +19,8 @@ from headrace.connectors import NormalizeObservations
 from headrace.testing import CountingEnv, CountingPolicy
 from tests.support import assert_no_counted_step_repeats, assert_same, eventually, is_gone, kill, pid_of, read_until
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"rollout_fragment_length": 10, "train_batch_size": 20, "inference": "central"}
 
 
