@@ -1,5 +1,7 @@
 """Recorder: writes each step that it is given exactly once."""
 
+import hashlib
+import os
 import re
 import secrets
 import warnings
@@ -27,6 +29,14 @@ from headrace.replay.offline.writing.file_splitter import FileSettings, FileSpli
 def new_run_id() -> str:
     """A unique name that sorts by time."""
     return f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}-{secrets.token_hex(4)}"
+
+
+def run_number(name: str) -> str:
+    """The digits that stand for a run in its rows.
+
+    RLlib makes a tensor of every column, and fails on text. With 48 bits the number stays exact as a float.
+    """
+    return str(int.from_bytes(hashlib.blake2b(os.fsencode(name), digest_size=6).digest()))
 
 
 def run_folder(env_name: object, run_id: object) -> str:
@@ -61,7 +71,7 @@ class Recorder(Closing):
     Args:
         output: A folder or a URI.
         env_name: Names the first folder below `output`.
-        run_id: Names the second, and stands in every row. By default it is new and unique.
+        run_id: Names the second, and a number made from it stands in every row. By default it is new and unique.
         worker_index: Names the third.
         write_method: "parquet", or "json" for JSON Lines.
         write_method_kwargs: For pyarrow's `ParquetWriter`, with `row_group_size`, or for `json.JSONEncoder`.
@@ -121,8 +131,9 @@ class Recorder(Closing):
         )
         self._may_shift = not (in_json or write_episodes)
         self._suffix = ".jsonl" if in_json else ".parquet"
-        self._run_id = new_run_id() if run_id is None else run_id
-        run = run_folder(env_name, self._run_id)
+        run_id = new_run_id() if run_id is None else run_id
+        run = run_folder(env_name, run_id)
+        self._run_id = run_number(run_id)
         example = dict.fromkeys(["obs", "new_obs", "actions", "rewards", *(compressed or ())], np.zeros(1))
         self._try_encoding(example, OptionError, "write_method_kwargs cannot be used")
         worker = f"worker-{whole_number('worker_index', worker_index, 0):05d}"

@@ -17,7 +17,7 @@ from headrace.replay.offline.shifted import shifted_if_large
 
 Rows: TypeAlias = dict[str, Nest]
 RowMapping: TypeAlias = Callable[[Rows], Mapping[str, Nest]]
-Constants: TypeAlias = Mapping[str, str | None]
+Constants: TypeAlias = Mapping[str, str | int | None]
 """Columns that a file adds to the rows, each with its one value."""
 Shape: TypeAlias = Sequence[int]
 _Column = TypeVar("_Column")

@@ -14,7 +14,7 @@ from headrace.replay.offline.content import Content
 from headrace.replay.offline.extras import pafs
 from headrace.replay.offline.header import Origin
 from headrace.replay.offline.location import Location, Place, locate
-from headrace.replay.offline.recorder import Recorder, run_folder
+from headrace.replay.offline.recorder import Recorder, run_folder, run_number
 from headrace.replay.offline.rows import RUN_ID
 
 
@@ -24,9 +24,9 @@ class StreamRecorder(Recorder, PatientWriter, DescribingWriter):
     _patient = True
 
     def __init__(self, output: Location, stamp: str, env_obs: bool, **options: Any) -> None:
-        """`stamp` is the `run_id` in the rows. The option of that name gives only the folder's."""
+        """The `run_id` in the rows is made from `stamp`. The option of that name gives only the folder's."""
         super().__init__(output, **options)
-        self._stamp, self.wants_env_obs = stamp, env_obs
+        self._run_id, self.wants_env_obs = run_number(stamp), env_obs
         self.describe_policies_with(lambda policy_id: {})
 
     def describe_policies_with(self, describe: Callable[[str], Mapping[str, object]]) -> None:
@@ -34,7 +34,7 @@ class StreamRecorder(Recorder, PatientWriter, DescribingWriter):
 
     def _origin(self, module_id: str) -> Origin:
         if module_id not in self._origins:
-            self._origins[module_id] = {RUN_ID: self._stamp, **self._describe(module_id)}
+            self._origins[module_id] = {RUN_ID: self._run_id, **self._describe(module_id)}
         return self._origins[module_id]
 
     def _check_place(self) -> None:
@@ -55,7 +55,7 @@ class StreamRecording:
     options: Mapping[str, Any]
     """Recorder's keywords."""
     stamp: str
-    """The `run_id` in the rows."""
+    """What the `run_id` in the rows is made from."""
     env_obs: bool
     """Whether the observations from before the connectors are recorded too."""
 

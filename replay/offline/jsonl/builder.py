@@ -44,7 +44,7 @@ class JsonFile:
     def add(self, rows: Rows, constants: Constants) -> None:
         size = count(rows)
         columns = {name: _cells(value, size) for name, value in rows.items()}
-        columns |= {name: [text] * size for name, text in constants.items()}
+        columns |= {name: [value] * size for name, value in constants.items()}
         if None in constants.values():
             columns = in_file_order(columns)
         lines = [self._encode(dict(zip(columns, cells, strict=True))) for cells in zip(*columns.values(), strict=True)]

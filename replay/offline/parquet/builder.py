@@ -28,9 +28,9 @@ _MOST_BYTES_THROUGH_PYARROW = 16 << 20
 
 def _table(rows: Rows, constants: Constants, convert: Callable[[Array], "pa.Array"]) -> "pa.Table":
     columns = {name: array for name, value in rows.items() if (array := to_arrow(value, convert)) is not None}
-    for name, text in constants.items():
-        kind = pa.type_for_alias(NULLABLE.get(name, "string"))
-        columns[name] = pa.repeat(pa.scalar(text, kind), count(rows))
+    for name, value in constants.items():
+        kind = pa.type_for_alias(NULLABLE[name]) if value is None else None
+        columns[name] = pa.repeat(pa.scalar(value, kind), count(rows))
     return pa.table(in_file_order(columns) if None in constants.values() else columns)
 
 

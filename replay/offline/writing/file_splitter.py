@@ -109,8 +109,8 @@ class _FileSeries:
         """What `to_rows` returns gets none, unless it has episode ids, which are unique only within a run."""
         if self._settings.write_episodes or not (self._settings.null_ids or "eps_id" in rows):
             return {}
-        added: dict[str, str | None] = dict.fromkeys(NULLABLE if self._settings.null_ids else ())
-        added[RUN_ID] = self.origin[RUN_ID]
+        added: dict[str, str | int | None] = dict.fromkeys(NULLABLE if self._settings.null_ids else ())
+        added[RUN_ID] = int(self.origin[RUN_ID])
         if self._open_file().flattens and (text := shapes_text(self._described)):
             added[SHAPES] = text
         return {name: value for name, value in added.items() if name not in rows}

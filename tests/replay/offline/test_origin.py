@@ -14,6 +14,7 @@ import headrace
 from headrace import Recorder, read_recording
 from headrace.connectors import StackFrames
 from headrace.inspection import describe
+from headrace.replay.offline.recorder import run_number
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 NAMES = ["steps.parquet", "episodes.parquet", "steps.jsonl", "episodes.jsonl"]
@@ -49,7 +50,7 @@ def test_run_id_comes_only_when_it_is_asked_for(tmp_path, steps, read_all, metho
     with Recorder(tmp_path, run_id="it's run 1", write_method=method, write_episodes=episodes) as recorder:
         recorder.write(steps().fragment(4))
     assert "run_id" not in read_all(tmp_path)
-    assert read_all(tmp_path, columns=["run_id", "t"])["run_id"].tolist() == ["it's run 1"] * 12
+    assert read_all(tmp_path, columns=["run_id", "t"])["run_id"].tolist() == [run_number("it's run 1")] * 12
 
 
 @pytest.mark.parametrize("method", ["parquet", "json"])
