@@ -7,7 +7,7 @@ import pytest
 
 from tests.test_docs import ROOT, examples
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]  # mypy reads all of torch.
 
 pytest.importorskip("mypy")
 

@@ -65,7 +65,7 @@ class LeaseServer:
         send_by = time.monotonic() + self._gather_s
         while self._waiting and self._waiting[0][0] is connection:
             request = self._waiting.popleft()[1]
-            if connection.closed:
+            if connection.hung_up:  # The steps would be lost.
                 return
             weights: Snapshot | bytes | None
             weights, oldest_useful = pickle.loads(request) if request else (None, 0)

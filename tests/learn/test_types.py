@@ -48,6 +48,7 @@ Recorder("out", write_episodes="yes")  # arg-type
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)  # mypy reads all of torch.
 def test_mypy_accepts_a_learner_without_casts_and_rejects_its_mistakes(tmp_path):
     (tmp_path / "learner.py").write_text(USER_CODE)
     command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "learner.py"]

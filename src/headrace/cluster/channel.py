@@ -59,7 +59,7 @@ class Connection:
     def __init__(self, connected: socket.socket) -> None:
         connected.setblocking(True)  # For the thread that sends a backlog. All other calls say MSG_DONTWAIT.
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
-        self.closed = False
+        self.closed = self.hung_up = False
         self._socket = connected
         self._backlog: deque[memoryview] = deque()
         self._sending = threading.Lock()
@@ -157,6 +157,7 @@ class Connection:
 
     def _hang_up(self) -> None:
         """Wakes the sending thread, and reaches the peer even if a forked child holds the socket too."""
+        self.hung_up = True
         with suppress(OSError):  # It is down already.
             self._socket.shutdown(socket.SHUT_RDWR)
 
