@@ -59,7 +59,7 @@ class Connection:
     def __init__(self, connected: socket.socket) -> None:
         connected.setblocking(True)  # For the thread that sends a backlog. All other calls say MSG_DONTWAIT.
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
-        self.closed = self.hung_up = False
+        self.hung_up = False
         self._socket = connected
         self._backlog: deque[memoryview] = deque()
         self._sending = threading.Lock()
@@ -162,7 +162,6 @@ class Connection:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self.closed = True
         self._hang_up()
         self._socket.close()
 
