@@ -37,8 +37,8 @@ except FileNotFoundError:
 print(steps / seconds, peak, checksum)
 """
 SHUFFLED = {
-    "CartPole": ({"batch_size": 256, "shuffle_buffer": 100_000, "seed": 0}, 200_000),
-    "Pong": ({"batch_size": 32, "shuffle_buffer": 2_000, "seed": 0}, 8_000),
+    "CartPole": ({"batch_size": 256, "shuffle_buffer": 100_000}, 200_000),
+    "Pong": ({"batch_size": 32, "shuffle_buffer": 2_000}, 8_000),
 }
 
 
@@ -65,7 +65,7 @@ def speed(sources: dict[str, Path], rounds: int) -> None:
         print(f"{statistics.median(ratios):.1f} times as fast ({min(ratios):.1f} to {max(ratios):.1f})")
 
 
-def memory(name: str, source: Path) -> None:
+def memory(name: str, source: Path, rounds: int) -> None:
     """The largest recording is ten links to each file of the one before, which spares the sampling."""
     options, fewer = SHUFFLED[name]
     with tempfile.TemporaryDirectory() as root:
@@ -74,9 +74,9 @@ def memory(name: str, source: Path) -> None:
         for copy in range(10):
             shutil.copytree(f"{root}/10", f"{root}/100/{copy}", copy_function=os.link)
         for times in (1, 10, 100):
-            rate, peak, _ = read(folder := f"{root}/{times}", source, **options)
-            files = len(list(Path(folder).rglob("*.parquet")))
-            print(f"{name}, {times * fewer:,} steps in {files} files, {options}: {peak:.0f} MiB, {rate:,.0f} steps/s")
+            peaks = [read(f"{root}/{times}", source, seed=seed, **options)[1] for seed in range(rounds)]
+            spread = f"{statistics.median(peaks):.0f} MiB ({min(peaks):.0f} to {max(peaks):.0f})"
+            print(f"{name}, {times * fewer:,} steps, {options}: {spread}")
 
 
 def main() -> None:
@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["speed", "memory"], help="measure just this")
     parser.add_argument("--env", choices=list(SHUFFLED), help="for memory, just this environment")
     parser.add_argument("--baseline", type=Path, help="another checkout of Headrace, to read the same files with")
-    parser.add_argument("--rounds", type=int, default=5, help="timings of each reader (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=5, help="runs for each figure (default: %(default)s)")
     arguments = parser.parse_args()
     sources = {"this": Path(headrace.__file__).parents[1]}
     if arguments.baseline:
@@ -95,7 +95,7 @@ def main() -> None:
         speed(sources, arguments.rounds)
     if arguments.only != "speed":
         for name in [arguments.env] if arguments.env else SHUFFLED:
-            memory(name, sources["this"])
+            memory(name, sources["this"], arguments.rounds)
 
 
 if __name__ == "__main__":

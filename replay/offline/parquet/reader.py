@@ -6,6 +6,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from headrace.replay.offline.parquet import seal
 from headrace.replay.offline.parquet.arrow import to_numpy
 from headrace.replay.offline.parquet.builder import HEADER_KEY
 from headrace.replay.offline.parquet.checks import checked_groups
+from headrace.replay.offline.parquet.footer import SplitFooter
 from headrace.replay.offline.parquet.pages import RowGroup, StoredChunk
 from headrace.replay.offline.parquet.pixel_reader import ImageReader, PageBuffer, image_reader
 from headrace.replay.offline.parquet.pixels import SMALLEST_IMAGE
@@ -50,10 +52,12 @@ class ParquetReader:
         footer, footer_start = seal.read_footer(source)
         self._source, self._proven = source, seal.is_proven(source, footer, footer_start)
         self._checked = None if self._proven else checked_groups(source, footer, footer_start)
-        self._file = pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-        self.header = header = _header(self._file)
-        self.num_groups: int = self._file.num_row_groups
-        schema = self._file.schema_arrow
+        self._footer = SplitFooter(footer)
+        self.num_groups = self._footer.num_groups
+        file = self._footer.open(source, None)
+        self.header = header = _header(file)
+        schema = file.schema_arrow
+        self._has_run_id = RUN_ID in schema.names
         stored = [name for name in schema.names if not rllib_columns.is_index(name)]
         self._episodes = header.layout == "episodes" if header else "item" in stored and "obs" not in stored
         self._stamped = is_stamped(stored, header)
@@ -73,7 +77,7 @@ class ParquetReader:
         # A file's sizes do not tell what its pickles unfold to.
         self._pickled = not header and "obs" in stored and "string" in str(schema.field("obs").type)
         # `ParquetFile.schema` is in a cycle with the footer, so footers would pile up until a full collection.
-        self._schema = pq.ParquetSchema(self._file.metadata)
+        self._schema = pq.ParquetSchema(file.metadata)
         self._paths = [leaf.path for leaf in self._schema]
         fields = [field.name for field in schema for _ in _leaf_types([field])]
         self._leaves = [index for index, name in enumerate(fields) if name in self._names]
@@ -95,12 +99,13 @@ class ParquetReader:
 
     def read_group(self, index: int) -> Generator[Rows, None, None]:
         """The steps of one row group. Several may be read by turns."""
-        group = self._checked[index] if self._checked else _proven_group(self._file.metadata.row_group(index))
+        file = self._footer.open(self._source, index)
+        group = self._checked[index] if self._checked else _proven_group(file.metadata.row_group(0))
         buffers = self._spare_buffers.pop() if self._spare_buffers else {leaf: PageBuffer() for leaf in self._images}
         readers = self._image_readers(group, buffers)
         others = [leaf for leaf in self._leaves if leaf not in readers]
         size = _rows_a_batch(group, self._leaves)
-        for found, rows in self._through_pyarrow(index, group, others):
+        for found, rows in self._through_pyarrow(file, group, others):
             if self._episodes:
                 described = self.header.columns if self.header else None
                 yield from (unpack_episode(cell.as_py(), described) for cell in found["item"])
@@ -120,7 +125,7 @@ class ParquetReader:
 
     def _warn_of_flat_images(self, found: Rows) -> None:
         """A file that still has the stamp would have the shapes too, if there were any to lose."""
-        if SHAPES in found or (self._stamped and RUN_ID in self._file.schema_arrow.names):
+        if SHAPES in found or (self._stamped and self._has_run_id):
             return
         leaves = nest.leaves(found.get("obs", ()))
         if flat := [x.shape[1] for x in leaves if x.dtype == np.uint8 and x.ndim == 2 and x.shape[1] >= SMALLEST_IMAGE]:
@@ -139,7 +144,9 @@ class ParquetReader:
                 readers[leaf] = reader
         return readers
 
-    def _through_pyarrow(self, index: int, group: RowGroup, leaves: list[int]) -> Iterator[tuple[Rows, int]]:
+    def _through_pyarrow(
+        self, file: "pq.ParquetFile", group: RowGroup, leaves: list[int]
+    ) -> Iterator[tuple[Rows, int]]:
         """Those leaves as they are stored, and the number of rows."""
         if not leaves:
             yield {}, group.rows
@@ -147,13 +154,20 @@ class ParquetReader:
         size, rows = _rows_a_batch(group, leaves), 0
         size = min(size, _MOST_PICKLED_ROWS) if self._pickled else size
         paths = None if len(leaves) == len(self._paths) else [self._paths[leaf] for leaf in leaves]
-        for batch in self._file.iter_batches(size, row_groups=[index], columns=paths, use_threads=False):
-            batch.validate(full=True)
-            if (rows := rows + batch.num_rows) > group.rows:
+        batches = map(self._converted, file.iter_batches(size, columns=paths, use_threads=False))
+        for found, count in batches:
+            if (rows := rows + count) >= group.rows:
+                # Asking for more also frees the decoder, which would otherwise wait with these rows for their turn.
+                rows += sum(more for _, more in islice(batches, 1))
+            if rows > group.rows:
                 break
-            yield {"item": batch.column("item")} if self._episodes else self._columns(batch), batch.num_rows
+            yield found, count
         if rows != group.rows:
             raise StorageError(f"it is damaged: a row group holds {rows} rows, and claims {group.rows}")
+
+    def _converted(self, batch: "pa.RecordBatch") -> tuple[Rows, int]:
+        batch.validate(full=True)
+        return {"item": batch.column("item")} if self._episodes else self._columns(batch), batch.num_rows
 
     def _columns(self, batch: "pa.RecordBatch") -> Rows:
         rows = {}

@@ -26,6 +26,11 @@ def sealed(body: Content, footer: bytes | memoryview, magic: bytes = MAGIC) -> C
     return Content([body, seal, footer, _TAIL.pack(len(footer), magic)])
 
 
+def footer_alone(footer: bytes) -> bytes:
+    """A file with no pages."""
+    return MAGIC + footer + _TAIL.pack(len(footer), MAGIC)
+
+
 def read_footer(source: "pa.NativeFile") -> tuple[bytes, int]:
     """The footer, and where it starts."""
     if (end := source.size() - _TAIL.size) < len(MAGIC) or source.read_at(len(MAGIC), 0) != MAGIC:

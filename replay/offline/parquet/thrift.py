@@ -3,6 +3,7 @@
 A struct is a dict from a field's id to its `(type, value)`; a list is `(type of the items, items)`.
 """
 
+from collections.abc import Iterator
 from io import BytesIO
 from typing import Any, TypeAlias
 
@@ -76,13 +77,26 @@ def load(source: BytesIO, kind: int = STRUCT, depth: int = 0) -> Any:
     if kind not in (LIST, STRUCT) or depth > _DEEPEST:
         raise StorageError(f"it is damaged: its footer or a page's header has a value of type {kind} at depth {depth}")
     if kind == LIST:
-        size, kind = divmod(_read(source, 1)[0], 16)
-        return kind, [load(source, kind, depth + 1) for _ in range(size if size < 15 else _read_varint(source))]
-    fields: Struct = {}
+        kind, size = list_head(source)
+        return kind, [load(source, kind, depth + 1) for _ in range(size)]
+    return {field: (kind, load_field(source, kind, depth + 1)) for field, kind in field_heads(source)}
+
+
+def load_field(source: BytesIO, kind: int, depth: int = 0) -> Any:
+    """A bool field's value is its type."""
+    return b"" if kind in (TRUE, FALSE) else load(source, kind, depth)
+
+
+def list_head(source: BytesIO) -> tuple[int, int]:
+    """The type of the items, and their number."""
+    size, kind = divmod(_read(source, 1)[0], 16)
+    return kind, size if size < 15 else _read_varint(source)
+
+
+def field_heads(source: BytesIO) -> Iterator[tuple[int, int]]:
+    """The id and the type of each field of a struct. The caller reads each value before it asks for the next."""
     field = 0
     while head := _read(source, 1)[0]:
         step, kind = divmod(head, 16)
         field = field + step if step else load(source, I16)
-        # A bool field's value is its type.
-        fields[field] = kind, b"" if kind in (TRUE, FALSE) else load(source, kind, depth + 1)
-    return fields
+        yield field, kind

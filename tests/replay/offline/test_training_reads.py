@@ -3,9 +3,11 @@
 import gc
 import tracemalloc
 from collections import deque
+from contextlib import closing
 
 import numpy as np
 import psutil
+import pyarrow as pa
 import pytest
 
 from headrace import Recorder, SampleBatch, read_recording
@@ -108,6 +110,13 @@ def test_a_shuffled_pass_over_ten_times_the_data_takes_no_more_memory(tmp_path, 
             tracemalloc.stop()
 
     assert peak(100) < 1.25 * peak(10)
+
+
+def test_row_groups_that_wait_for_their_turn_keep_no_decoder(tmp_path):
+    folder, before = numbered(tmp_path, 80_000, 10_000), pa.total_allocated_bytes()
+    with closing(read_recording(folder, batch_size=10, shuffle_buffer=5000, seed=0)) as batches:
+        assert len(set(np.concatenate([next(batches)["actions"] for _ in range(20)]) // 10_000)) == 8
+        assert pa.total_allocated_bytes() - before < 100_000
 
 
 def test_a_file_that_was_read_leaves_nothing_for_the_garbage_collector(recording):
