@@ -19,7 +19,7 @@ from headrace.core import pickling
 from headrace.core.errors import OptionTypeError, SampleTimeoutError, WorkerError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FleetListener
 from headrace.core.interrupts import held
-from headrace.policies import building
+from headrace.policies import building, copies
 from headrace.workers.env_access import Call, EnvRequest
 from headrace.workers.fleet import BaseFleet
 from headrace.workers.inference.central import CentralInference
@@ -58,7 +58,7 @@ class ActorFleet(BaseFleet):
         self._mapping = mapping and self.for_workers(mapping)
         self._known = local.serials()
         if building.is_instance(self._config.policy):
-            building.copy_of(self._config.policy)  # Raises before Ray starts, and more clearly.
+            copies.copy_of(self._config.policy)  # Raises before Ray starts, and more clearly.
         self._surroundings = Surroundings.here()
         self._needs = Needs(settings.num_cpus, settings.num_gpus, settings.resources or {})
         self._members: list[Actor] = []

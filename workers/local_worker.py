@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack
 from headrace.core.context import entered
 from headrace.core.interfaces import DEFAULT_POLICY_ID, BatchT, PartKey, WeightsOwner
 from headrace.core.nest import Nest
-from headrace.policies import building
+from headrace.policies import building, copies, sending
 from headrace.policies.spec import PolicySpec, on_cpu
 from headrace.workers.connector_sync import ConnectorSync
 from headrace.workers.env_access import Setting, Undo
@@ -61,7 +61,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
                 config.policy_config = None  # It is part of each policy's spec by now, and may name torch's classes.
             else:
                 self.policy_set = cleanup.enter_context(SinglePolicy(config, info.spaces[None], 0, seed, adopt=True))
-                if (sent := building.for_workers(config.policy, self.policy)) is not config.policy:
+                if (sent := sending.for_workers(config.policy, self.policy)) is not config.policy:
                     config = replace(config, policy=sent, policy_config=None)
             self._cleanup = cleanup.pop_all()
         self.connector_sync = ConnectorSync(self.policy_set, plan.learner_assignment.rank)
@@ -96,12 +96,12 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
             self.editor.notice_changes()
             return {policy_id: member.serials for policy_id, member in self.editor.league.members.items()}
 
-    def new_policy(self, policy_id: str, pack: Callable[[str], building.PackedPolicy] | None = None) -> NewPolicy:
+    def new_policy(self, policy_id: str, pack: Callable[[str], sending.PackedPolicy] | None = None) -> NewPolicy:
         """A league's policy as it is now, on a device that the workers have."""
         assert self.editor
         league = self.editor.league
         spec, state = (pack or league.pack)(policy_id)
-        packed = building.PackedPolicy(spec if self._num_gpus else on_cpu(spec), state)
+        packed = sending.PackedPolicy(spec if self._num_gpus else on_cpu(spec), state)
         return NewPolicy(policy_id, packed, policy_id in league.trained, league.serials(policy_id))
 
     def changes(
@@ -130,7 +130,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         config = self.worker_config
         if not building.is_instance(given := config.policy):
             spec = given if isinstance(given, PolicySpec) else PolicySpec(given)
-            config = replace(config, policy=building.unshared(spec, self.policy))
+            config = replace(config, policy=copies.unshared(spec, self.policy))
         assignment = self.assignment._replace(worker_index=worker_index, serial=worker_index)
         worker: RolloutWorker[BatchT] = RolloutWorker(**vars(config), recorder=recorder, assignment=assignment)
         return worker
@@ -144,7 +144,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
     def _unshared(self, policy_id: str) -> NewPolicy:
         assert self.editor
         new, league = self.new_policy(policy_id), self.editor.league
-        spec = building.unshared(new.packed.spec, league.policy_map.peek(policy_id), *league.trained.values())
+        spec = copies.unshared(new.packed.spec, league.policy_map.peek(policy_id), *league.trained.values())
         return new._replace(packed=new.packed._replace(spec=spec))
 
     def get_weights(self) -> Nest:

@@ -8,11 +8,11 @@ from headrace.core.closing import Closing
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import ALL_WEIGHTS, DEFAULT_POLICY_ID, PartKey, Policy
 from headrace.core.nest import Nest
-from headrace.policies import building
-from headrace.policies.building import PackedPolicy
+from headrace.policies import building, copies, sending
 from headrace.policies.calling import close_policy, seed_policy
 from headrace.policies.connectors.chain import Connectors, connectors_of
 from headrace.policies.fit import MadeFor, check_arrays
+from headrace.policies.sending import PackedPolicy
 from headrace.policies.spaces import Space
 from headrace.policies.spec import PolicySpec
 from headrace.workers.config import WorkerConfig
@@ -117,7 +117,7 @@ class SinglePolicy(PolicySet):
         elif adopt and config.policy_config:
             raise OptionError("policy_config is for a policy class or factory, but policy is an instance.")
         else:
-            self._policy = given if adopt else building.copy(given, seed)
+            self._policy = given if adopt else copies.copy(given, seed)
         if not worker_index:  # Once, where the user sees it.
             building.check_noise(self._policy, spec)
         self._owned = self._policy is not given
@@ -142,7 +142,7 @@ class SinglePolicy(PolicySet):
         return self._policy
 
     def spec(self, policy_id: str) -> PolicySpec:
-        return building.spec_for_workers(building.rebuilding_spec(self._policy, self._spaces), self._policy)
+        return sending.spec_for_workers(sending.rebuilding_spec(self._policy, self._spaces), self._policy)
 
     def get_weights(self) -> Nest:
         return self._policy.get_weights()

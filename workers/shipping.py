@@ -14,7 +14,7 @@ from ray import cloudpickle  # Ray's own knows object refs, and the serialisers 
 
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.pickling import Pickled, sparing_original, uncompiled
-from headrace.policies import building
+from headrace.policies import building, copies
 from headrace.workers.config import WorkerConfig
 
 
@@ -98,7 +98,7 @@ class Shipped(NamedTuple):
 def shipped_config(surroundings: Surroundings, config: WorkerConfig) -> Shipped:
     if building.is_instance(policy := config.policy):  # Ray's pickler takes no TorchScript, and no DDP wrapper.
         config = copy.copy(config)
-        vars(config)["policy"] = Pickled(lambda: building.copy_of(policy).pickled)
+        vars(config)["policy"] = Pickled(lambda: copies.copy_of(policy).pickled)
     return Shipped(surroundings, config)
 
 

@@ -21,7 +21,7 @@ from headrace.core.errors import ResourceError
 from headrace.core.interfaces import Actor, PartKey
 from headrace.core.nest import Nest
 from headrace.core.seeds import seed_of_rank
-from headrace.policies import building
+from headrace.policies import sending
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.spec import PolicySpec, listed_connectors, on_cpu
@@ -107,13 +107,13 @@ class CentralInference:
         servers: list[Actor] = patiently(asking)
         return servers
 
-    def client(self, policy_id: str) -> building.PackedPolicy:
+    def client(self, policy_id: str) -> sending.PackedPolicy:
         """What a worker builds in the policy's place. From now on the servers know the policy."""
         if policy_id not in self._clients or self._registered[policy_id][0] != self._policies.serials(policy_id):
             self._register(policy_id)
         spec = self._clients[policy_id]
         assert spec.policy_class is not None
-        return building.pack(spec.policy_class(None, None, {"policy_id": policy_id, "worker_index": 0}), spec)
+        return sending.pack(spec.policy_class(None, None, {"policy_id": policy_id, "worker_index": 0}), spec)
 
     def _register(self, policy_id: str) -> None:
         policy, spec = self._policies.policy(policy_id), self._policies.spec(policy_id)

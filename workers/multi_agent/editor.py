@@ -11,7 +11,7 @@ from headrace.core.closing import Closing
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
-from headrace.policies import building
+from headrace.policies import building, copies, sending
 from headrace.policies.calling import close_policy
 from headrace.policies.spec import PolicyLike, PolicySpec
 from headrace.policies.state import fingerprint, live_state, restore_policy_state
@@ -97,13 +97,13 @@ class LeagueEditor(Closing):
             if origin.source is not given:
                 origin.cleanup.callback(close_policy, origin.source)
         elif not building.is_instance(given):
-            if building.may_share(league.members[policy_id].spec):
+            if copies.may_share(league.members[policy_id].spec):
                 self._watch.add(policy_id, league.policy(policy_id))
         elif origin.given_map is not None:
             self._watch.add(policy_id, given, partial(origin.given_map.peek, policy_id))
         elif not self._is_source(given):
             self._watch.add(policy_id, given)
-            origin.given = building.reference(given)
+            origin.given = copies.reference(given)
 
     def _is_source(self, policy: Policy) -> bool:
         return any(origin.source is policy for origin in self._origins.values())
@@ -178,17 +178,17 @@ class LeagueEditor(Closing):
         others = [other for other in self._origins.values() if other is not origin and other.given() is given]
         return None if others else given
 
-    def _packed(self, policy_id: str, weights: Mapping[str, Nest]) -> building.PackedPolicy:
+    def _packed(self, policy_id: str, weights: Mapping[str, Nest]) -> sending.PackedPolicy:
         """A trained policy as it is now, which is with the weights from `weights_fn` if there are any."""
         policy = self.league.trained[policy_id]
-        spec = building.unshared(building.as_cast(self.league.members[policy_id].spec, policy), policy)
+        spec = copies.unshared(sending.as_cast(self.league.members[policy_id].spec, policy), policy)
         if policy_id not in weights:
-            return building.pack(policy, spec)
+            return sending.pack(policy, spec)
         twin = building.create(policy_id, spec)
         try:
             restore_policy_state(twin, live_state(policy))
             twin.set_weights(weights[policy_id])
-            return building.pack(twin, spec)
+            return sending.pack(twin, spec)
         finally:
             close_policy(twin)
 
@@ -237,7 +237,7 @@ class LeagueEditor(Closing):
     def _warn_of(self, policy_id: str, policy: Policy) -> None:
         self._warned_of = [other for other in self._warned_of if other() is not None]
         if not any(other() is policy for other in self._warned_of):
-            self._warned_of.append(building.reference(policy))
+            self._warned_of.append(copies.reference(policy))
             logger.warning(
                 "The frozen policy %r is a copy of an object that has changed since, and plays as it did. To change "
                 "it, call workers.local_worker().set_weights({%r: weights}), or add it to set_policies_to_train().",

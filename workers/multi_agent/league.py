@@ -10,10 +10,10 @@ import numpy as np
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, PartKey, Policy
 from headrace.core.nest import Nest
-from headrace.policies import building
-from headrace.policies.building import PackedPolicy
+from headrace.policies import building, copies, sending
 from headrace.policies.calling import close_policy, validate_policy_id
 from headrace.policies.fit import MadeFor, check_arrays
+from headrace.policies.sending import PackedPolicy
 from headrace.policies.spaces import Space
 from headrace.policies.spec import PolicyLike, PolicySpec, merge_configs
 from headrace.policies.state import restore_policy_state
@@ -231,17 +231,17 @@ class League(PolicySet):
                 self.policy_map.add_from_state(policy_id, *given)
                 spec = worker_spec = given.spec
                 # The spec of a copied instance may hold spaces that were only guessed.
-                copied = isinstance(spec.policy_class, building.CopyOf)
+                copied = isinstance(spec.policy_class, copies.CopyOf)
                 made_for = MadeFor() if copied else MadeFor(spec.observation_space, spec.action_space)
             elif building.is_instance(given):
                 known = [self.members[key].spec for key, policy in self.trained.items() if policy is given]
                 spaces = self._spaces(policy_id, mapping) or next(iter(self._info.spaces.values()))
-                spec = known[0] if known else building.rebuilding_spec(given, MadeFor.of(given).or_else(spaces))
+                spec = known[0] if known else sending.rebuilding_spec(given, MadeFor.of(given).or_else(spaces))
                 made_for, worker_spec = self._admit(policy_id, spec, given, mapping)
                 if train and self._adopt:
                     adopted = given
                 else:
-                    self.policy_map.add_from_state(policy_id, *building.pack(given, building.unshared(spec, given)))
+                    self.policy_map.add_from_state(policy_id, *sending.pack(given, copies.unshared(spec, given)))
             else:
                 spec = self._whole_spec(policy_id, given if isinstance(given, PolicySpec) else PolicySpec(given))
                 spec = building.spec_for(spec, self._config.policy_config, self._spaces(policy_id, mapping))
@@ -268,7 +268,7 @@ class League(PolicySet):
                 check_fit(agent, policy_id, made_for, spaces)
         if not self.policy_map.worker_index:
             building.check_noise(own, spec)
-        return made_for, building.spec_for_workers(spec, own) if self._adopt else spec
+        return made_for, sending.spec_for_workers(spec, own) if self._adopt else spec
 
     def _whole_spec(self, policy_id: str, spec: PolicySpec) -> PolicySpec:
         """One without a class gets that of `policy`."""
@@ -285,7 +285,7 @@ class League(PolicySet):
     def pack(self, policy_id: str) -> PackedPolicy:
         """As it travels to a worker. No policy enters or leaves memory for it."""
         if policy_id in self.trained:
-            return building.pack(self.trained[policy_id], self.spec(policy_id))
+            return sending.pack(self.trained[policy_id], self.spec(policy_id))
         return PackedPolicy(self.spec(policy_id), self.policy_map.state_of(policy_id))
 
     def close(self) -> None:

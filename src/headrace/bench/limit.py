@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 from headrace.bench.ready_made import ReadyMadeWorker
 from headrace.core.closing import Closing
 from headrace.core.interfaces import Actor, Policy
-from headrace.policies import building
+from headrace.policies import copies
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.spaces import clipper
 from headrace.workers import envs
@@ -19,7 +19,7 @@ class BareLoop(Closing):
     """A policy and an env, and nothing else."""
 
     def __init__(self, env: envs.SingleAgentEnvLike, num_envs: int | None, policy: Policy) -> None:
-        self._caller = PolicyCaller(building.copy(policy, 0))
+        self._caller = PolicyCaller(copies.copy(policy, 0))
         made = envs.make(env, num_envs)
         assert not isinstance(made, list)
         self._vector = made

@@ -1,24 +1,17 @@
 """Makes policies from what the user gave: an instance, a class, a factory or a spec."""
 
-import pickle
-import sys
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import lru_cache, partial
-from types import FunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from headrace.core import pickling
 from headrace.core.checks import whole_number
 from headrace.core.context import entered, worker_context
-from headrace.core.errors import OptionError, OptionTypeError, StorageError
+from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy, PolicyFactory
-from headrace.core.nest import Nest
 from headrace.policies.calling import check_is_policy, close_policy, seed_policy, validate_policy_id
-from headrace.policies.compiled import CompiledFactory, CompiledPolicy
 from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.copies import copy
 from headrace.policies.noise import warn_of_identical_noise
 from headrace.policies.own_connectors import rebuilt_with_own_connectors
 from headrace.policies.random_policy import RandomPolicy
@@ -28,22 +21,17 @@ from headrace.policies.spec import (
     Config,
     PolicyLike,
     PolicySpec,
-    can_build,
     connectors_for,
     listed_connectors,
     merge_configs,
     spec_of,
-    without_device,
 )
-from headrace.policies.state import policy_state
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
 
-    from headrace.policies.torch.policy import TorchPolicy
 
 _Built = TypeVar("_Built", bound=Policy)
-_Held = TypeVar("_Held")
 
 
 def is_instance(given: PolicyLike) -> "TypeIs[Policy]":
@@ -168,167 +156,9 @@ def _storable(spec: PolicySpec, policy: Policy) -> PolicySpec:
     return replace(spec, policy_class=own.policy_class, config=config)
 
 
-class CopyOf:
-    """A factory that makes copies of an instance as it was. All snapshots of one policy share a single one."""
-
-    def __init__(self, pickled: bytes) -> None:
-        self.pickled = pickled
-
-    def __call__(self, observation_space: Space, action_space: Space, config: Config) -> Policy:
-        policy: Policy = pickle.loads(self.pickled)
-        if (device := config.get("device")) is not None:
-            if not (hasattr(policy, "module") and hasattr(policy.module, "to")):
-                raise OptionError(
-                    f"A copy of this {type(policy).__name__} cannot be moved to device {device!r}. "
-                    'Pass its class or a factory, which gets config["device"].'
-                )
-            policy.module.to(device)
-        return policy
-
-    def __repr__(self) -> str:
-        return "the copy of an instance that has no spec"
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _copy_factory, (self.pickled,)
-
-
-@lru_cache(maxsize=8)
-def _copy_factory(pickled: bytes) -> CopyOf:
-    return CopyOf(pickled)
-
-
-def copy_of(policy: Policy) -> CopyOf:
-    try:
-        return CopyOf(pickling.dumps(policy, _pickler_for(policy)))
-    except Exception as error:
-        raise OptionTypeError(
-            f"policy: each worker needs a copy of this {type(policy).__name__}, but it cannot be pickled ({error}). "
-            "Pass its class or a factory instead."
-        ) from error
-
-
-def _pickler_for(policy: Policy) -> type[pickling.Pickler]:
-    if sys.modules.get("torch") is None:
-        return pickling.Pickler
-    from headrace.policies.torch.copying import CpuPickler, ModulePickler
-
-    # A policy of the user's may note elsewhere which device its tensors are on.
-    return CpuPickler if _as_torch_policy(policy) else ModulePickler
-
-
-def copy(policy: Policy, seed: int) -> Policy:
-    """What a worker would get of this instance, seeded."""
-    twin: Policy = pickle.loads(copy_of(policy).pickled)
-    seed_policy(twin, seed)
-    return twin
-
-
-def may_share(spec: PolicySpec) -> bool:
-    """Whether its factory may return an object that exists already."""
-    return isinstance(spec.policy_class, FunctionType | partial)
-
-
-def reference(value: _Held) -> Callable[[], _Held | None]:
-    """A weak one if its class allows that, so that a league's snapshots do not all stay in memory."""
-    try:
-        return weakref.ref(value)
-    except TypeError:
-        return lambda: value
-
-
-def unshared(spec: PolicySpec, *own: Policy | None) -> PolicySpec:
-    """A spec whose factory gives a copy wherever it would return one of the `own` policies, or wrap its module."""
-    held = [reference(getattr(policy, "module", policy)) for policy in own if policy is not None]
-    if not held or not may_share(spec) or (factory := spec.policy_class) is None:
-        return spec
-
-    def make(observation_space: Space, action_space: Space, config: Config) -> Policy:
-        built = factory(observation_space, action_space, config)
-        shared = any(getattr(built, "module", built) is other() for other in held)
-        return copy_of(built)(observation_space, action_space, {}) if shared else built
-
-    return replace(spec, policy_class=make)
-
-
 def check_noise(policy: Policy, spec: PolicySpec | None = None) -> None:
     """Warns if the workers' policies, built from `spec` or else copies of this one, would all draw alike."""
     if spec is None:
         warn_of_identical_noise(policy, lambda index: copy(policy, index))
     else:
         warn_of_identical_noise(policy, lambda index: create(DEFAULT_POLICY_ID, spec, index, index))
-
-
-def as_cast(spec: PolicySpec, policy: Policy) -> PolicySpec:
-    """The spec with the `weight_dtypes` of a TorchPolicy whose module was cast after it was built. Others stay."""
-    dtypes = found.weight_dtypes() if (found := _as_torch_policy(policy)) else {}
-    if dtypes == (spec.config or {}).get("weight_dtypes", {}):
-        return spec
-    return replace(spec, config={**(spec.config or {}), "weight_dtypes": dtypes}) if found else spec
-
-
-def rebuilding_spec(policy: Policy, spaces: tuple[Space, Space]) -> PolicySpec:
-    """The policy's own spec if that can build it again, else one that copies it."""
-    spec = spec_of(policy) or PolicySpec(None, *spaces)
-    if spec.policy_class is not None and can_build(spec.policy_class):
-        return as_cast(spec, policy)
-    return replace(spec, policy_class=copy_of(policy), config=None)
-
-
-class PackedPolicy(NamedTuple):
-    """A policy as it travels to a worker."""
-
-    spec: PolicySpec
-    state: Nest
-
-
-def pack(policy: Policy, spec: PolicySpec) -> PackedPolicy:
-    return PackedPolicy(spec, policy_state(policy))
-
-
-def for_workers(given: PolicyLike, own: Policy) -> PolicyLike:
-    """What a worker gets as `policy=`, where the learner made `own` from `given`.
-
-    That is `given`, unless `own` is to be compiled. Then it is an instance, and `policy_config`, which may name torch's
-    classes, must stay behind. Compiling is slow, so keep the answer for later workers.
-    """
-    if (factory := _compiled_factory(own)) is None:
-        return given
-    compiled = CompiledPolicy(factory.graph, factory.head, factory.connectors)
-    compiled.set_weights(own.get_weights())
-    return compiled
-
-
-def spec_for_workers(spec: PolicySpec, own: Policy) -> PolicySpec:
-    """As `for_workers`, for a league's worker or an inference server, which gets the state or weights apart."""
-    if (factory := _compiled_factory(own)) is None:
-        noted = spec_of(own)
-        if noted and noted.policy_class is spec.policy_class and (listed := listed_connectors(noted)):
-            return replace(spec, config={**(spec.config or {}), "connectors": listed})
-        return spec
-    config = {key: value for key, value in (spec.config or {}).items() if key in ("connectors", "seed")}
-    if config.get("connectors"):  # Then the builder adds them.
-        factory = replace(factory, connectors=None)
-    return replace(spec, policy_class=replace(factory, stored_spec=_serialized_spec(own)), config=config)
-
-
-def _serialized_spec(policy: Policy) -> dict[str, object] | None:
-    """None where no checkpoint could hold it. That is an error only once someone saves."""
-    spec = spec_of(policy)
-    if spec is None or not (isinstance(spec.policy_class, type) and can_build(spec.policy_class)):
-        return None
-    try:
-        return without_device(as_cast(spec, policy)).serialize()
-    except StorageError:
-        return None
-
-
-def _compiled_factory(policy: Policy) -> CompiledFactory | None:
-    return found.compiled_factory() if (found := _as_torch_policy(policy)) else None
-
-
-def _as_torch_policy(policy: Policy) -> "TorchPolicy | None":
-    if sys.modules.get("torch") is None:  # Then it is no TorchPolicy, and torch need not be imported to see that.
-        return None
-    from headrace.policies.torch.policy import TorchPolicy
-
-    return policy if isinstance(policy, TorchPolicy) else None

@@ -16,7 +16,7 @@ from headrace.core.batch import SampleBatch
 from headrace.core.errors import HeadraceError, OptionError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy
 from headrace.core.nest import Nest
-from headrace.policies import building
+from headrace.policies import building, copies
 from headrace.policies.calling import PolicyCaller, close_policy, seed_policy
 from headrace.policies.conform import batched
 from headrace.policies.connectors.chain import connectors_of
@@ -80,11 +80,11 @@ def check_policy(
     with ExitStack() as cleanup:
         with _doing("Making a copy of the policy, as each worker does,"):
             if building.is_instance(policy):
-                spec, policy = None, building.copy(policy, 0)
+                spec, policy = None, copies.copy(policy, 0)
             else:
                 spec = building.spec_for(policy, config, (observation_space, action_space))
                 policy = building.create(DEFAULT_POLICY_ID, spec, 0, 0)
-            if spec is None or not building.may_share(spec):
+            if spec is None or not copies.may_share(spec):
                 cleanup.callback(close_policy, policy)
             building.check_noise(policy, spec)
         _check_built(policy, observation_space, action_space)

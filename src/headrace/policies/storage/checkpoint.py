@@ -14,9 +14,10 @@ from headrace.core import nest
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
-from headrace.policies.building import as_cast, create
+from headrace.policies.building import create
 from headrace.policies.calling import close_policy
 from headrace.policies.compiled import CompiledFactory
+from headrace.policies.sending import as_cast
 from headrace.policies.spec import Config, PolicySpec, check_storable, listed_connectors, spec_of, without_device
 from headrace.policies.state import live_state, restore_policy_state
 from headrace.policies.storage import manifest

@@ -16,8 +16,9 @@ from headrace.core.closing import Closing
 from headrace.core.errors import ClosedError, OptionError, OptionTypeError, StorageError
 from headrace.core.interfaces import Policy, PolicyFactory
 from headrace.core.nest import Nest
-from headrace.policies.building import as_cast, create_policy_for_framework
+from headrace.policies.building import create_policy_for_framework
 from headrace.policies.calling import close_policy, seed_policy, validate_policy_id
+from headrace.policies.sending import as_cast
 from headrace.policies.session_creator import SessionCreator
 from headrace.policies.spaces import Space
 from headrace.policies.spec import Config, PolicySpec, check_storable, merge_configs, spec_of
