@@ -71,7 +71,7 @@ BAD = [
 
 @pytest.fixture
 def no_ray(monkeypatch):
-    monkeypatch.setattr(actors, "lease", lambda *_: pytest.fail("Ray was started"))
+    monkeypatch.setattr(actors, "hold_ray", lambda *_: pytest.fail("Ray was started"))
 
 
 @pytest.mark.parametrize(("options", "message"), BAD)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import gymnasium
 
 import headrace
-from headrace.cluster.lease import lease
+from headrace.cluster.hold import hold_ray
 from headrace.core.checks import real_number, whole_number
 
 BOUNDS = (None, 1, 0)
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
     real_number("--seconds", args.seconds)
     real_number("--slower", args.slower)
     rounds = []
-    with lease(None, _NUM_WORKERS):
+    with hold_ray(None, _NUM_WORKERS):
         for _ in range(args.runs):
             # Measured anew for each round, since the machine's speed drifts.
             batch_s = 1 / measure(None, 0, args).updates_per_s

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from headrace.cluster.environment import actor_environment
 from headrace.cluster.health import in_background
-from headrace.cluster.lease import lease
+from headrace.cluster.hold import hold_ray
 from headrace.cluster.resources import Room, check_resources, listed, own_group
 from headrace.cluster.supervisor import Supervisor
 from headrace.core.errors import WorkerError
@@ -68,7 +68,7 @@ class Actors:
 
     def __init__(self, address: str | None, num_cpus: float, wait_for_resources: bool) -> None:
         with ExitStack() as cleanup:
-            self._embedded = cleanup.enter_context(lease(address, max(math.ceil(num_cpus), 1)))
+            self._embedded = cleanup.enter_context(hold_ray(address, max(math.ceil(num_cpus), 1)))
             self._group = own_group(num_cpus)
             self._cleanup = cleanup.pop_all()
         self._wait = wait_for_resources

@@ -34,7 +34,7 @@ class _Connection:
     """
 
     def __init__(self, address: str, num_cpus: int) -> None:
-        self.embedded, self.leases = address == LOCAL, 0
+        self.embedded, self.holds = address == LOCAL, 0
         self.started: Future[None] = Future()
         self._address, self._num_cpus = address, num_cpus
         self._ending = threading.Event()
@@ -93,7 +93,7 @@ class _Connection:
 _lock = threading.RLock()
 _connection: _Connection | None = None
 _users = 0
-"""All leases, also those on a Ray that the user started."""
+"""All holds, also those on a Ray that the user started."""
 _forked_from_ray = False
 
 
@@ -109,8 +109,8 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def lease(address: str | None, num_cpus: int) -> Iterator[bool]:
-    """Ray runs during the block. Yields whether it is the embedded one. The last lease stops what the first began."""
+def hold_ray(address: str | None, num_cpus: int) -> Iterator[bool]:
+    """Ray runs during the block. Yields whether it is the embedded one. The last hold stops what the first began."""
     if _forked_from_ray:
         raise ResourceError("This process was forked from one that uses Ray, and cannot use it too. Spawn it instead.")
     with ExitStack() as cleanup:
@@ -128,7 +128,7 @@ def lease(address: str | None, num_cpus: int) -> Iterator[bool]:
 def _connected(address: str | None, num_cpus: int) -> _Connection | None:
     """None if Ray is the user's."""
     global _connection
-    if _connection and not _connection.leases:
+    if _connection and not _connection.holds:
         _connection.thread.join(_SHUTDOWN_S)
         if _connection.thread.is_alive():
             raise ResourceError("This process's last connection to Ray has not ended yet. Try again, or restart it.")
@@ -150,11 +150,11 @@ def _count(ours: _Connection | None, change: int) -> None:
     global _users
     _users += change
     if ours:
-        ours.leases += change
+        ours.holds += change
 
 
 def _release(ours: _Connection | None) -> None:
     with _lock:
         _count(ours, -1)
-        if ours and not ours.leases:
+        if ours and not ours.holds:
             ours.close()
