@@ -174,3 +174,10 @@ def test_three_bare_actions_are_not_taken_for_an_output():
 
     with pytest.raises(HeadraceError, match=r"must return \(actions, state, extras\)"):
         PolicyCaller(Bare()).act(zeros(3), (), explore=True)
+
+
+@pytest.mark.parametrize("action_space", [Discrete(3), VECTOR], ids=str)
+def test_an_mlp_refuses_to_act_on_nan(action_space):
+    obs = np.float32([[0, 0, 0], [0, np.nan, 0]])
+    with pytest.raises(HeadraceError, match="Does obs hold NaN"):
+        MLPPolicy(VECTOR, action_space).compute_actions(obs)

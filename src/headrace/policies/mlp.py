@@ -94,7 +94,7 @@ class MLPPolicy:
                 that the config asks for.
 
         Raises:
-            OptionError: If `obs` cannot be flattened as its space says, or the weights hold NaN or infinity.
+            OptionError: If `obs` cannot be flattened as its space says or holds NaN, or the weights are not finite.
         """
         weights = self._weights or self._first_weights()
         if not self._checked:
@@ -110,6 +110,8 @@ class MLPPolicy:
             np.tanh(hidden, hidden)
         logits = hidden.dot(weights[last_w])
         logits += weights[last_b]
+        if math.isnan(np.vdot(logits, logits)):
+            raise OptionError("MLPPolicy's outputs are NaN. Does obs hold NaN or infinity?")
         if self._rng is None:
             self._rng = np.random.default_rng(self._seed)
         rng = self._rng if explore else None
