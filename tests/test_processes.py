@@ -165,6 +165,7 @@ def test_workers_on_a_second_node_outlive_the_loss_of_that_node(tmp_path):
     assert "restarts True" in run_script(tmp_path, program)
 
 
+@pytest.mark.slow
 def test_bench_prints_one_json_object_and_nothing_else(tmp_path):
     flags = "bench --fragments atari --game Pong --num-workers 1 --num-aggregation-workers 1 --seconds 0.3 --json"
     done = subprocess.run([sys.executable, "-m", "headrace", *flags.split()], cwd=tmp_path, capture_output=True)

@@ -100,6 +100,7 @@ def test_a_frozen_worker_is_noticed_while_the_queue_is_full(counting, tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["worker", "aggregation actor"])
+@pytest.mark.slow
 def test_good_work_clears_the_count_of_restarts(counting, victim):
     with counting(max_worker_restarts=1, num_aggregation_workers=int(victim != "worker")) as stream:
         for _ in range(2):

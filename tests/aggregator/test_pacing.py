@@ -76,6 +76,7 @@ def test_no_habit_of_broadcasting_stalls_the_stream(paced, bound):
 
 
 @pytest.mark.parametrize("tree", [0, 1], ids=["simple", "tree"])
+@pytest.mark.slow
 def test_a_frozen_worker_does_not_hold_on_to_what_the_bound_allows(ray_cluster, tree):
     options = {"rollout_fragment_length": 10, "train_batch_size": 20, "broadcast_interval": 1, "max_policy_lag": 0}
     with sample_stream(CountingEnv, CountingPolicy, num_aggregation_workers=tree, **options) as stream:

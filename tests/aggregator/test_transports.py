@@ -125,6 +125,7 @@ class Summing(Numbering):
 
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 12 << 30, reason="needs 12 GiB of memory")
+@pytest.mark.slow
 def test_weights_of_over_two_gibibytes_arrive_whole(ray_cluster):
     large = np.zeros((2 << 30) + 8192, np.uint8)
     large[-4096:] = 3

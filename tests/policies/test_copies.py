@@ -162,6 +162,7 @@ class Stacking(headrace.MLPPolicy):
 
 
 @pytest.mark.parametrize("env", [Masked, Pair])
+@pytest.mark.slow
 def test_a_server_without_a_gpu_builds_a_subclass_with_its_own_connectors_on_the_cpu(ray_cluster, env):
     config = {"device": "cuda", "learner": os.getpid()}
     with stream(env, Stacking, num_workers=1, inference="central", policy_config=config) as batches:

@@ -309,6 +309,7 @@ def test_a_policy_that_was_cast_comes_back_so(cast, tmp_path):
 
 
 @pytest.mark.parametrize("inference", ["local", "central"])
+@pytest.mark.slow
 def test_a_scripted_layer_under_ddp_reaches_other_processes(ray_cluster, inference):
     module = nn.parallel.DistributedDataParallel(MODULES["scripted layer"]())
     policy = TorchPolicy(*SPACES, module=module)
@@ -316,6 +317,7 @@ def test_a_scripted_layer_under_ddp_reaches_other_processes(ray_cluster, inferen
         np.testing.assert_allclose(ratios(policy, stream.next_batch(timeout=120)), 1, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_worker_builds_a_class_whose_forward_is_compiled(ray_cluster):
     config = {"module_class": with_compiled_forward(), "module_kwargs": {"in_features": 4, "out_features": 2}}
     with headrace.sample_stream("CartPole-v1", TorchPolicy, num_workers=1, policy_config=config) as stream:

@@ -78,6 +78,7 @@ def test_seeds_repeat_and_differ_between_envs_policies_workers_and_resumed_runs(
 
 
 @pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.slow
 def test_two_workers_of_two_envs_hold_four_distinct_ports_which_a_replacement_takes_over(tmp_path, caplog):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         base = 20_000 + probe.getsockname()[1] % 1000 * 8
@@ -132,6 +133,7 @@ def test_a_state_without_timesteps_goes_on_from_the_steps_that_it_counted():
 
 
 @pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.slow
 def test_the_timestep_outlives_an_inference_server():
     options = {"num_workers": 1, "rollout_fragment_length": 10, "train_batch_size": 10, "inference": "central"}
     with sample_stream(CountingEnv, Clock, **options) as stream:

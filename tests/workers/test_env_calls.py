@@ -202,6 +202,7 @@ def test_other_kinds_of_env_answer_too():
 
 @pytest.mark.usefixtures("ray_cluster")
 @pytest.mark.parametrize("tree", [0, 1], ids=["simple", "tree"])
+@pytest.mark.slow
 def test_a_curriculum_survives_a_killed_worker_and_reaches_new_ones(tree, transport):
     with sample_stream(partial(Course, 0.001), num_aggregation_workers=tree, transport=transport, **SMALL) as stream:
         workers = stream.workers

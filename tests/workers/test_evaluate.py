@@ -94,6 +94,7 @@ def test_it_counts_whole_games_and_plays_a_leagues_newest_members():
             assert future.result(60)[0].agents["player_1"] == headrace.AgentResult(*expected, 15)
 
 
+@pytest.mark.slow
 def test_it_starts_again_if_its_process_dies(tmp_path, caplog):
     (gate := tmp_path / "gate").touch()
     with sample_stream(partial(Gated, gate), **SMALL) as stream:
