@@ -224,7 +224,7 @@ def test_trouble_on_the_disk_is_an_error_and_never_an_untrained_policy(tmp_path)
         assert list(league) == ["p0", "p1"] and not league["p1"].closed
 
 
-@pytest.mark.parametrize("place", [-1, -30_000])
+@pytest.mark.parametrize("place", [-1, -9, -30_000, 20])
 def test_a_flipped_bit_in_a_spilled_weight_is_an_error(tmp_path, place):
     with PolicyMap(capacity=1, path=tmp_path) as league:
         for name in "ab":
@@ -237,10 +237,11 @@ def test_a_flipped_bit_in_a_spilled_weight_is_an_error(tmp_path, place):
             league["a"]
 
 
-def test_a_spilled_state_whose_checksum_has_lost_its_name_is_an_error(tmp_path):
+@pytest.mark.parametrize("kept", [0, 8, -8])
+def test_a_spilled_state_that_has_lost_its_checksum_is_an_error(tmp_path, kept):
     with filled(2, capacity=1, path=tmp_path) as league:
         (file,) = tmp_path.glob("*/*")
-        file.write_bytes(file.read_bytes().replace(b'"sums"', b'"sumz"'))
+        file.write_bytes(file.read_bytes()[:kept])
         with pytest.raises(HeadraceError, match="checksum"):
             league[next(iter(league))]
 

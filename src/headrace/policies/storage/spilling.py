@@ -40,7 +40,7 @@ class SpillFolder:
 
     def write(self, policy_id: str, policy: Policy) -> Path:
         """No fsync: the file is of no use after a crash."""
-        file = self._path / f"{next(self._numbers)}.safetensors"
+        file = self._path / f"{next(self._numbers)}.state"
         try:
             write_state(file, live_state(policy), f"The state of policy {policy_id!r}", summed=True)
         except BaseException:

@@ -7,23 +7,25 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from xxhash import xxh3_64
 
+from headrace.core.chunks import as_bytes
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
 from headrace.policies.state import is_tensor
 from headrace.policies.storage.encoding import PLAIN_KINDS, Tagged, decode, encode, plain_dtype, reading
 from headrace.policies.storage.named_tuples import names_in, with_names
-from headrace.policies.storage.sums import sums_of
 
 _NATIVE: dict[np.dtype[np.generic], str] = {np.dtype(bool): "BOOL"} | {
     np.dtype(f"<{code}"): f"{code[0].upper()}{8 * int(code[1])}"
     for code in ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 }
+_DTYPES = {name: dtype for dtype, name in _NATIVE.items()}
 _LARGEST_HEADER = 100_000_000
 
 
 def write_state(path: Path, state: Nest, where: str, *, summed: bool = False) -> None:
-    """With `summed`, the file carries a checksum of its own, for `read_state` with `summed`."""
+    """With `summed`, a checksum follows the last array, and only `read_state` with `summed` reads the file."""
     arrays: dict[str, Array] = {}
 
     def encode_array(value: Nest, where: str) -> Tagged | None:
@@ -52,15 +54,13 @@ def write_state(path: Path, state: Nest, where: str, *, summed: bool = False) ->
     metadata = {"state": json.dumps(encode(state, encode_array, where))}
     if '"$tuple"' in metadata["state"] and (names := names_in(state)):
         metadata["named_tuples"] = json.dumps(names)
-    if summed:
-        metadata["sums"] = sums_of(arrays, metadata)
     try:
-        _write_safetensors(path, arrays, metadata)
+        _write_safetensors(path, arrays, metadata, summed)
     except OSError as error:
         raise StorageError(f"{where} could not be written to {path}: {error}") from error
 
 
-def _write_safetensors(path: Path, arrays: dict[str, Array], metadata: dict[str, str]) -> None:
+def _write_safetensors(path: Path, arrays: dict[str, Array], metadata: dict[str, str], summed: bool) -> None:
     """The library's own writer is slower, and makes files that only their owner can read."""
     # The widest first, and a header padded to 8 bytes, so that every array is aligned.
     ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)
@@ -74,10 +74,36 @@ def _write_safetensors(path: Path, arrays: dict[str, Array], metadata: dict[str,
     text += b" " * (-len(text) % 8)
     if len(text) > _LARGEST_HEADER:
         raise OSError(f"what is not in arrays takes {len(text)} bytes, and safetensors reads {_LARGEST_HEADER} at most")
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for _, array in ordered:
-            file.write(array.data)
+    pieces = [memoryview(len(text).to_bytes(8, "little") + text), *(as_bytes(array).data for _, array in ordered)]
+    checksum = xxh3_64()  # CRC-32 would nearly double the time of a swap.
+    with path.open("wb", buffering=1 << 17) as file:  # Small arrays share one system call.
+        for piece in pieces:
+            file.write(piece)
+            if summed:
+                checksum.update(piece)
+        if summed:
+            file.write(checksum.digest())
+
+
+def _read_safetensors(path: Path) -> tuple[dict[str, str], dict[str, Array]]:
+    with safe_open(path, "np") as file:
+        return file.metadata(), {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+
+
+def _read_summed(path: Path) -> tuple[dict[str, str], dict[str, Array]]:
+    """The checksum vouches for the header, so the arrays can be views of one read, which is faster."""
+    data = np.empty(path.stat().st_size, np.uint8)
+    with path.open("rb") as file:
+        data = data[: file.readinto(data.data)]
+    if xxh3_64(data[:-8].data).digest() != data[-8:].tobytes():
+        raise StorageError(f"{path} is truncated or damaged: its checksum fails.")
+    start = 8 + int.from_bytes(data[:8].data, "little")
+    header = json.loads(data[8:start].tobytes())
+    metadata = header.pop("__metadata__")
+    return metadata, {
+        key: data[start:][slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        for key, entry in header.items()
+    }
 
 
 def read_state(path: Path, *, quiet: bool = False, summed: bool = False) -> Nest:
@@ -95,12 +121,9 @@ def read_state(path: Path, *, quiet: bool = False, summed: bool = False) -> Nest
 
     with reading(path):
         try:
-            with safe_open(path, "np") as file:
-                metadata, arrays = file.metadata(), {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            metadata, arrays = _read_summed(path) if summed else _read_safetensors(path)
         except (OSError, SafetensorError) as error:
             raise StorageError(f"{path} is missing, truncated or damaged: {error}") from error
-        if summed and metadata.pop("sums", None) != sums_of(arrays, metadata):
-            raise StorageError(f"{path} is damaged: its checksum fails.")
         state = decode(json.loads(metadata["state"]), decode_array)
         names = json.loads(metadata.get("named_tuples", "{}"))
         return with_names(state, names, quiet) if names else state
