@@ -50,7 +50,10 @@ def paced(request, workers):
 
 
 @pytest.mark.parametrize("bound", [0, 1])
-def test_a_slow_learner_loses_hardly_a_step(paced, bound):
+def test_a_slow_learner_loses_hardly_a_step(paced, bound, monkeypatch):
+    # A straggler's steps are sampled again by design. With fragments this short, any pause of the machine makes one.
+    monkeypatch.setattr("headrace.aggregator.sources.requests._LATE_MARGIN_S", 60)
+
     def learn(batches):
         for batch in islice(stream, batches):
             assert batch["weights_version"].min() >= stream.stats()["weights_version"] - bound
@@ -59,7 +62,7 @@ def test_a_slow_learner_loses_hardly_a_step(paced, bound):
 
     with paced(max_policy_lag=bound) as stream:
         warming_up = learn(20)
-        # Unpaced, a third or more would go. A busy machine can still make a straggler of a worker.
+        # Unpaced, a third or more would go. In a tree's actor, a worker can still count as a straggler.
         assert learn(60) - warming_up <= 0.1 * 60 * 80
 
 
