@@ -27,25 +27,29 @@ import headrace
 from headrace import connectors
 
 GAMMA = 0.995
-LAMBDA = 0.97
-REWARD_SCALE = 0.05
-LEARNING_RATE = 1e-3
-FIRST_LOG_STD = 0.0
+LAMBDA = 0.95
+REWARD_SCALE = 0.1
+ACTOR_RATE, CRITIC_RATE = 3e-4, 2e-3  # A critic that keeps up with the policy saves many steps.
+FIRST_LOG_STD = -0.4
 CLIP = 0.2
 MAX_IMPORTANCE = 2.0
 MAX_GRADIENT_NORM = 0.5
-EPOCHS = 10
-MINIBATCHES = 8
-BATCH_SIZE = 2048
+EPOCHS = 5
+MINIBATCHES = 4
+BATCH_SIZE = 1024
 ENVS_PER_WORKER = 8
-UNROLL_LENGTH = 128
+UNROLL_LENGTH = 64
 EVALUATION_EPISODES = 10
 SAVE_EVERY = 100_000
 
 
 def mlp(inputs: int, outputs: int, last_gain: float) -> nn.Sequential:
-    layers = nn.Sequential(nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs))
-    for layer, gain in zip(layers[::2], (2**0.5, 2**0.5, last_gain), strict=True):
+    layers = nn.Sequential(
+        *(nn.Linear(inputs, 64), nn.LayerNorm(64), nn.ReLU()),
+        *(nn.Linear(64, 64), nn.LayerNorm(64), nn.ReLU()),
+        nn.Linear(64, outputs),
+    )
+    for layer, gain in zip(layers[::3], (2**0.5, 2**0.5, last_gain), strict=True):
         nn.init.orthogonal_(layer.weight, gain)
         nn.init.zeros_(layer.bias)
     return layers
@@ -152,8 +156,9 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
         policy = headrace.load_policies_from_checkpoint(saved, policy_classes=[ActorCritic])["main"]
     else:
         policy = make_policy(args.env, args.seed)
-    parameters = list(policy.module.parameters())
-    adam = torch.optim.Adam(parameters, LEARNING_RATE, eps=1e-5, fused=True)
+    net = policy.module
+    groups = [{"params": [*net.actor.parameters(), net.log_std]}, {"params": net.critic.parameters()}]
+    adam = torch.optim.Adam(groups, eps=1e-5, fused=True)
     if saved:
         load_adam(saved, adam)
 
@@ -176,13 +181,15 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
         for number in (signal.SIGINT, signal.SIGTERM) if args.checkpoint else ():
             signal.signal(number, lambda *_: stop.set())
         for batch in stream:
-            adam.param_groups[0]["lr"] = LEARNING_RATE * max(0, 1 - steps / max(args.max_steps, 1))
+            for group, rate in zip(adam.param_groups, (ACTOR_RATE, CRITIC_RATE), strict=True):
+                group["lr"] = rate * max(0, 1 - steps / max(args.max_steps, 1))
             rows = with_targets(policy, batch)
             for _ in range(EPOCHS):
                 for minibatch in rows.minibatches(MINIBATCHES, rng):
                     adam.zero_grad()
                     ppo_loss(policy, headrace.to_torch(minibatch)).backward()
-                    nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT_NORM, foreach=True)
+                    for group in adam.param_groups:
+                        nn.utils.clip_grad_norm_(group["params"], MAX_GRADIENT_NORM, foreach=True)
                     adam.step()
 
             before, steps = steps, steps + batch.count

@@ -89,12 +89,12 @@ def test_ppo_learns_is_stopped_by_ctrl_c_and_goes_on_from_there_to_an_evaluation
     finished = run(script, *flags, "--num-workers", 1, "--deterministic", "--target-return", 60, "--max-steps", 100_000)
     assert finished.returncode == 0, finished.stderr
     lines = finished.stdout.splitlines()
-    assert f" {stopped['env_steps'] + 2048:,} steps" in next(line for line in lines if "policy lag" in line)
+    assert f" {stopped['env_steps'] + 1024:,} steps" in next(line for line in lines if "policy lag" in line)
     result = json.loads(lines[-1])
     assert result["episode_return_mean"] >= 60 and result["evaluation_return_mean"] >= 60
     # Adam and the normaliser have counted the steps of both runs.
     [saved] = tmp_path.iterdir()
-    assert load_file(saved / "adam.safetensors")["0/step"] == result["env_steps"] // 2048 * 80
+    assert load_file(saved / "adam.safetensors")["0/step"] == result["env_steps"] // 1024 * 20
     assert parse_policy_specs_from_checkpoint(saved)[2]["main"]["connectors"][1]["count"] >= result["env_steps"]
 
 
