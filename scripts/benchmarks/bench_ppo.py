@@ -1,9 +1,10 @@
 """Races scripts/examples/ppo_mujoco.py against Stable-Baselines3's PPO to a mean return, by the clock.
 
 A run is timed from its process's start to its exit, and ends when the mean return of its last 100 training episodes
-reaches the target. Runs take turns, so each has the whole machine. Stable-Baselines3 gets a virtual environment of its
-own, normalised observations and rewards, and four settings. Each of them runs with the threads and the kind of vector
-env that were fastest for it in a short trial. It needs gymnasium[mujoco], and a quiet machine.
+reaches the target. The learners take turns, seed by seed, so each has the whole machine and a slow spell falls on all.
+Stable-Baselines3 gets a virtual environment of its own, normalised observations and rewards, and several settings. Each
+of them runs with the threads and the kind of vector env that were fastest for it in a short trial. It needs
+gymnasium[mujoco], and a quiet machine.
 """
 
 import argparse
@@ -51,7 +52,22 @@ SETTINGS = {
             },
         },
     ),
+    # Its arguments have no learning rate for the critic alone, so this one is between the example's two.
     "ppo_mujoco.py's": (
+        16,
+        {
+            "n_steps": 64,
+            "batch_size": 256,
+            "n_epochs": 5,
+            "gamma": 0.995,
+            "learning_rate": 1e-3,
+            "anneal": True,
+            "layer_norm": True,
+            "policy_kwargs": {"log_std_init": -0.4, "optimizer_kwargs": {"eps": 1e-5, "fused": True}},
+        },
+    ),
+    # The best that we know for it on Hopper.
+    "tuned": (
         16,
         {
             "n_steps": 128,
@@ -120,14 +136,12 @@ def fastest_layout(python: Path, setting: str, env: str) -> dict[str, int]:
     return max(({"processes": kind, "threads": count} for kind, count in product(kinds, threads)), key=rate)
 
 
-def median_seconds(runs: list[Run]) -> float:
-    return median(run.seconds if run.reached else math.inf for run in runs)
-
-
-def print_row(name: str, runs: list[Run]) -> None:
-    middle = median_seconds(runs)
-    cells = name, f"{middle:.0f} s" if middle < math.inf else "not reached", *map(str, runs)
-    print("|", " | ".join(cells), "|", flush=True)
+def print_table(results: dict[str, list[Run]], seeds: list[int]) -> None:
+    print("| Learner | Median |", " | ".join(f"Seed {seed}" for seed in seeds), "|")
+    print("|---|" + "--:|" * (len(seeds) + 1))
+    for name, runs in results.items():
+        middle = median(run.seconds if run.reached else math.inf for run in runs)
+        print("|", " | ".join([name, f"{middle:.0f} s" if middle < math.inf else "not reached", *map(str, runs)]), "|")
 
 
 def main() -> None:
@@ -136,28 +150,33 @@ def main() -> None:
     add("--env", default="Hopper-v5")
     add("--target", type=float, default=2000)
     add("--max-steps", type=int, default=1_000_000)
-    add("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    add("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
     add("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS), help="those of Stable-Baselines3 to run")
-    add("--cutoff", type=float, default=2, help="stop its runs at this many times Headrace's median")
+    add("--cutoff", type=float, default=2, help="stop its runs at this many times Headrace's on the same seed")
     add("--peers-dir", type=Path, default=HERE.parents[1] / ".peers", help="where it is installed (default: .peers)")
     args = parser.parse_args()
     if args.cutoff < 1:
         parser.error("--cutoff must be 1 or more, or a run that would win could be stopped")
     python = install_sb3(args.peers_dir.absolute() / "sb3")
+    layouts = {setting: fastest_layout(python, setting, args.env) for setting in args.settings}
 
-    print("| Learner | Median |", " | ".join(f"Seed {seed}" for seed in args.seeds), "|")
-    print("|---|" + "--:|" * (len(args.seeds) + 1))
     example = [sys.executable, HERE.parent / "examples" / "ppo_mujoco.py", "--json", "--evaluate-every=0"]
     example += [f"--env={args.env}", f"--target-return={args.target}", f"--max-steps={args.max_steps}"]
-    ours = [timed([*example, f"--seed={seed}"], args.target) for seed in args.seeds]
-    print_row("Headrace", ours)
-    seconds = min(args.cutoff * median_seconds(ours), TIMEOUT_S - 60)
-    for setting in args.settings:
-        layout = fastest_layout(python, setting, args.env)
-        race = {"env": args.env, "target": args.target, "max_steps": args.max_steps, **layout}
-        runs = [timed(sb3_command(python, setting, seconds, seed=seed, **race), args.target) for seed in args.seeds]
-        kind = "SubprocVecEnv" if layout["processes"] else "DummyVecEnv"
-        print_row(f"SB3, {setting} ({kind}, threads: {layout['threads']})", runs)
+    race = {"env": args.env, "target": args.target, "max_steps": args.max_steps}
+    results: dict[str, list[Run]] = {}
+
+    def enter(name: str, command: list[object]) -> Run:
+        results.setdefault(name, []).append(run := timed(command, args.target))
+        print(f"{name}: {run}", file=sys.stderr)
+        return run
+
+    for seed in args.seeds:
+        seconds = min(args.cutoff * enter("Headrace", [*example, f"--seed={seed}"]).seconds, TIMEOUT_S - 60)
+        for setting, layout in layouts.items():
+            kind = "SubprocVecEnv" if layout["processes"] else "DummyVecEnv"
+            name = f"SB3, {setting} ({kind}, threads: {layout['threads']})"
+            enter(name, sb3_command(python, setting, seconds, seed=seed, **race, **layout))
+    print_table(results, args.seeds)
 
 
 if __name__ == "__main__":

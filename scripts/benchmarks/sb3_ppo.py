@@ -20,6 +20,8 @@ def train(env, num_envs, options, processes, threads, seed, target, max_steps, d
         options["learning_rate"] = lambda share_left: rate * share_left
     if activation := options.get("policy_kwargs", {}).get("activation_fn"):
         options["policy_kwargs"]["activation_fn"] = getattr(torch.nn, activation)
+    if options.pop("layer_norm", False):
+        options["policy_kwargs"]["activation_fn"] = lambda: torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.ReLU())
     envs = make_vec_env(env, num_envs, seed, vec_env_cls=SubprocVecEnv if processes else DummyVecEnv)
     model = PPO("MlpPolicy", VecNormalize(envs, gamma=options.get("gamma", 0.99)), seed=seed, device="cpu", **options)
 
