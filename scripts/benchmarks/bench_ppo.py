@@ -25,7 +25,7 @@ from comparison.peers import TORCH
 HERE = Path(__file__).resolve().parent
 SB3 = "stable-baselines3==2.9.2"
 TIMEOUT_S = 3600
-TRIAL_STEPS = 4096
+TRIAL_S = 15
 
 # The number of envs, and PPO's arguments.
 SETTINGS = {
@@ -126,8 +126,8 @@ def sb3_command(python: Path, setting: str, seconds: float, **arguments: object)
 
 def fastest_layout(python: Path, setting: str, env: str) -> dict[str, int]:
     def rate(layout: dict[str, int]) -> float:
-        trial = {"env": env, "seed": 0, "target": math.inf, "max_steps": TRIAL_STEPS}
-        found = json.loads(output_of(*sb3_command(python, setting, TIMEOUT_S, **trial, **layout)).splitlines()[-1])
+        trial = {"env": env, "seed": 0, "target": math.inf, "max_steps": 1_000_000}
+        found = json.loads(output_of(*sb3_command(python, setting, TRIAL_S, **trial, **layout)).splitlines()[-1])
         print(f"Trial of {setting}, {layout}: {found['steps_per_s']:,.0f} steps/s", file=sys.stderr)
         return found["steps_per_s"]
 
