@@ -124,7 +124,7 @@ def sb3_command(python: Path, setting: str, seconds: float, **arguments: object)
     return [python, HERE / "sb3_ppo.py", json.dumps(arguments)]
 
 
-def fastest_layout(python: Path, setting: str, env: str) -> dict[str, int]:
+def fastest_layout(python: Path, setting: str, env: str, threads: list[int]) -> dict[str, int]:
     def rate(layout: dict[str, int]) -> float:
         trial = {"env": env, "seed": 0, "target": math.inf, "max_steps": 1_000_000}
         found = json.loads(output_of(*sb3_command(python, setting, TRIAL_S, **trial, **layout)).splitlines()[-1])
@@ -132,7 +132,6 @@ def fastest_layout(python: Path, setting: str, env: str) -> dict[str, int]:
         return found["steps_per_s"]
 
     kinds = (False, True) if SETTINGS[setting][0] > 1 else (False,)
-    threads = sorted({1, os.cpu_count() or 1})
     return max(({"processes": kind, "threads": count} for kind, count in product(kinds, threads)), key=rate)
 
 
@@ -152,13 +151,15 @@ def main() -> None:
     add("--max-steps", type=int, default=1_000_000)
     add("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
     add("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS), help="those of Stable-Baselines3 to run")
+    add("--threads", type=int, nargs="+", default=sorted({1, os.cpu_count() or 1}), help="those of torch to try for it")
     add("--cutoff", type=float, default=2, help="stop its runs at this many times Headrace's on the same seed")
     add("--peers-dir", type=Path, default=HERE.parents[1] / ".peers", help="where it is installed (default: .peers)")
+    add("--curves", type=Path, metavar="DIR", help="write Headrace's curves here, for plot_curves.py")
     args = parser.parse_args()
     if args.cutoff < 1:
         parser.error("--cutoff must be 1 or more, or a run that would win could be stopped")
     python = install_sb3(args.peers_dir.absolute() / "sb3")
-    layouts = {setting: fastest_layout(python, setting, args.env) for setting in args.settings}
+    layouts = {setting: fastest_layout(python, setting, args.env, args.threads) for setting in args.settings}
 
     example = [sys.executable, HERE.parent / "examples" / "ppo_mujoco.py", "--json", "--evaluate-every=0"]
     example += [f"--env={args.env}", f"--target-return={args.target}", f"--max-steps={args.max_steps}"]
@@ -170,8 +171,10 @@ def main() -> None:
         print(f"{name}: {run}", file=sys.stderr)
         return run
 
+    task = args.env.partition("-")[0].lower()
     for seed in args.seeds:
-        seconds = min(args.cutoff * enter("Headrace", [*example, f"--seed={seed}"]).seconds, TIMEOUT_S - 60)
+        curve = ["--csv", args.curves / f"ppo-{task}-seed{seed}.csv"] if args.curves else []
+        seconds = min(args.cutoff * enter("Headrace", [*example, f"--seed={seed}", *curve]).seconds, TIMEOUT_S - 60)
         for setting, layout in layouts.items():
             kind = "SubprocVecEnv" if layout["processes"] else "DummyVecEnv"
             name = f"SB3, {setting} ({kind}, threads: {layout['threads']})"
