@@ -45,7 +45,7 @@ def draw_panel(axes: Axes, task: Task, files: list[Path]) -> None:
     axes.xaxis.set_major_formatter(EngFormatter())
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#eeeeee")
-    axes.legend(loc=task.legend, fontsize=8, frameon=False)
+    axes.legend(loc=task.legend, ncols=1 if len(files) < 4 else 2, fontsize=8, frameon=False)
 
 
 def main() -> None:
