@@ -310,6 +310,7 @@ class Flaky(CountingEnv):
 
 
 @pytest.mark.parametrize("fault", ["raises", "killed"])
+@pytest.mark.slow
 def test_a_failed_worker_finishes_its_recording_or_its_loss_is_told(ray_cluster, tmp_path, caplog, fault):
     with sample_stream(Flaky if fault == "raises" else CountingEnv, num_workers=1, output=tmp_path) as stream:
         batches = [stream.next_batch()]

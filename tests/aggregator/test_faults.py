@@ -70,6 +70,7 @@ def test_a_killed_worker_is_replaced_on_the_current_weights_with_new_seeds_and_i
         assert "Restart 1 of 5" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_killed_and_replaced_while_the_other_goes_on(counting):
     with counting(num_workers=2, sample_timeout_s=2) as stream:
         before = until_new_envs(stream, 2)
@@ -144,6 +145,7 @@ def test_in_deterministic_mode_a_lost_worker_raises(counting):
             read_until(stream, lambda _: False)
 
 
+@pytest.mark.slow
 def test_a_killed_aggregation_actor_is_replaced_and_what_it_held_is_dropped(counting):
     # A fragment outlasts many batches, so the actor always holds steps.
     with counting(CountingEnv, num_envs_per_worker=101, num_aggregation_workers=1) as stream:
@@ -156,6 +158,7 @@ def test_a_killed_aggregation_actor_is_replaced_and_what_it_held_is_dropped(coun
         assert_no_counted_step_repeats(batches)
 
 
+@pytest.mark.slow
 def test_resizing_the_worker_set_adds_and_removes_workers_mid_run(counting):
     with counting() as stream:
         batches = until_new_envs(stream, 1)
@@ -170,6 +173,7 @@ def test_resizing_the_worker_set_adds_and_removes_workers_mid_run(counting):
         eventually(lambda: is_gone(pid))
 
 
+@pytest.mark.slow
 def test_close_ends_with_a_hung_worker_and_leaves_nothing_behind(counting, monkeypatch, caplog):
     monkeypatch.setattr(actor_fleet, "_CLOSE_S", 1.0)
     threads = set(threading.enumerate())
@@ -198,6 +202,7 @@ def test_asking_for_more_than_the_cluster_has_says_what_is_needed_and_available(
         WorkerSet(CountingEnv, **options)
 
 
+@pytest.mark.slow
 def test_waiting_for_an_autoscaler_is_an_option_and_says_who_is_awaited(counting):
     stream = counting(resources={"licence": 1}, wait_for_resources=True)
     with stream, pytest.raises(TimeoutError, match=r"worker 1 .* is starting"):

@@ -47,6 +47,7 @@ def read_through_interrupts(stream, ctrl_c, times):
     [{"num_workers": 0}, {"num_workers": 2, "deterministic": True}, {"num_workers": 2}],
     ids=["inline", "deterministic", "prefetching"],
 )
+@pytest.mark.slow
 def test_ctrl_c_however_often_loses_no_step(ray_cluster, ctrl_c, options):
     options = SMALL | options | {"replay_proportion": 1, "replay_buffer_num_slots": 50}
     with sample_stream(CountingEnv, CountingPolicy(), **options) as stream:

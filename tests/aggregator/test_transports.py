@@ -45,6 +45,7 @@ def test_the_statistics_say_which_transport_is_in_use(workers, transport):
         assert stream.stats()["num_local_channels"] == (2 if transport == "auto" else 0)
 
 
+@pytest.mark.slow
 def test_ray_carries_the_same_batches_where_there_is_no_channel(ray_cluster, monkeypatch):
     def run(channels, **options):
         options |= {"num_envs_per_worker": 3, "replay_proportion": 1, "replay_buffer_num_slots": 9}

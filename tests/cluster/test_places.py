@@ -52,6 +52,7 @@ def test_a_private_name_that_has_moved_is_named_with_the_versions_that_work(monk
 
 
 @pytest.mark.parametrize("captures", [True, False], ids=["as in Tune", "plain"])
+@pytest.mark.slow
 def test_in_a_placement_group_workers_and_their_replacements_take_its_bundles(ray_cluster, captures):
     def trial():
         with pytest.raises(headrace.ResourceError, match="16 CPU"):

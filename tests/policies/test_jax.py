@@ -1,5 +1,7 @@
 """JAX starts threads that a later fork could deadlock on, so it gets a process of its own."""
 
+import pytest
+
 from tests.support import run_script
 
 SCRIPT = """
@@ -52,6 +54,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_a_jax_policy_acts_is_warned_of_its_key_and_resumes_its_optax_optimiser(tmp_path):
     expected = ["same structure True", "same step True", "local ndarray float32", *["warned True float32"] * 2]
     assert run_script(tmp_path, SCRIPT).splitlines() == expected

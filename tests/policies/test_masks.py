@@ -190,6 +190,7 @@ def test_a_nested_mask_is_recorded(tmp_path, method):
     assert_all_are(next(iter(headrace.read_recording(tmp_path)))["action_mask"], expected)
 
 
+@pytest.mark.slow
 def test_a_nested_mask_reaches_an_inference_server_and_replay(ray_cluster):
     space, mask = FORMS["deep"]
     options = {"inference": "central", "train_batch_size": 50, "replay_proportion": 1, "replay_buffer_num_slots": 9}

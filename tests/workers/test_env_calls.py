@@ -222,6 +222,7 @@ def test_a_curriculum_survives_a_killed_worker_and_reaches_new_ones(tree, transp
 
 
 @pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.slow
 def test_a_call_has_a_deadline_and_a_dead_worker_that_nobody_will_replace_is_named():
     with sample_stream(Course, sample_timeout_s=1, deterministic=True, seed=0, **SMALL) as stream:
         stream.workers.get_attr("level")
@@ -257,6 +258,7 @@ def test_a_deterministic_run_with_a_curriculum_repeats_on_either_transport(tree)
     assert levels == run("auto", 0.004) == run("ray", 0.002)
 
 
+@pytest.mark.slow
 def test_a_scripts_own_classes_come_back_as_themselves_and_unchanged(tmp_path):
     printed = run_script(
         tmp_path,

@@ -310,6 +310,7 @@ def test_an_atari_games_score_is_the_emulators_while_its_rewards_stay_clipped():
 
 @pytest.mark.filterwarnings("ignore:EnvPool seeds")
 @pytest.mark.parametrize("episodic_life", [False, True])
+@pytest.mark.slow
 def test_the_score_of_envpools_atari_is_unclipped_and_over_all_lives(episodic_life):
     def make():
         import envpool

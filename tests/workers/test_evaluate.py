@@ -68,6 +68,7 @@ def test_it_plays_elsewhere_on_the_weights_of_that_moment_while_the_stream_goes_
 
 
 @pytest.mark.parametrize("explore", [False, True])
+@pytest.mark.slow
 def test_it_takes_the_connectors_statistics_along_and_leaves_them_as_they_are(explore):
     class Echo(CountingPolicy):
         def compute_actions(self, obs, state, **options):
@@ -83,6 +84,7 @@ def test_it_takes_the_connectors_statistics_along_and_leaves_them_as_they_are(ex
     assert 1000 < expected < 2000
 
 
+@pytest.mark.slow
 def test_it_counts_whole_games_and_plays_a_leagues_newest_members():
     with sample_stream(partial(clipped, Lives), num_envs_per_worker=2, **SMALL) as stream:
         assert sorted(episode.episode_return for episode in stream.evaluate(6).result(60)) == [1, 1, 15, 15, 78, 78]

@@ -117,6 +117,7 @@ def test_a_removed_policys_rows_never_come_again_and_its_id_is_free(options):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_a_policy_is_removed_from_workers_trees_and_servers(ray_cluster, way):
     check_removal_and_reuse_of_an_id(**WAYS[way])
 
@@ -184,6 +185,7 @@ def test_removal_frees_replay_memory_and_disk_and_closes_every_copy(tmp_path, mo
     assert not any(still_open.values())
 
 
+@pytest.mark.slow
 def test_an_inference_server_lets_go_of_a_removed_policy_once_its_episodes_are_over(ray_cluster, tmp_path):
     env, options = partial(rps_v2.parallel_env, max_cycles=150), {"policies_to_train": ["main"], **SMALL}
     options |= {"policies": {"main": mlp(2), "rock": mlp(0)}, "policy_mapping_fn": against("rock")}
@@ -254,6 +256,7 @@ def test_a_policy_is_frozen_as_it_is_now_and_unfrozen_as_the_callers_own_object(
 
 
 @pytest.mark.parametrize("way", ["workers", "central"])
+@pytest.mark.slow
 def test_freezing_reaches_workers_servers_and_replacements(ray_cluster, way):
     check_freezing_and_unfreezing(**WAYS[way])
 
@@ -373,6 +376,7 @@ def test_a_change_to_a_strategy_or_a_frozen_policy_takes_effect_without_workers(
 
 
 @pytest.mark.parametrize("kind", ["closure", "method", "module"])
+@pytest.mark.slow
 def test_a_change_to_a_strategy_or_a_frozen_policy_reaches_the_workers(ray_cluster, kind):
     pool = pool_in_a_module.POOL if kind == "module" else both()
     mapping = {"closure": against(pool), "method": Seating(pool).seat, "module": pool_in_a_module.seat}[kind]

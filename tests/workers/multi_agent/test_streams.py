@@ -22,6 +22,7 @@ def until(stream, condition):
 
 
 @pytest.mark.parametrize("num_aggregation_workers", [0, 1], ids=["simple", "tree"])
+@pytest.mark.slow
 def test_batches_pass_an_aggregator_with_replay_a_lag_bound_and_a_resume(
     ray_cluster, tmp_path, num_aggregation_workers
 ):

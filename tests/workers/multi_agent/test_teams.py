@@ -172,6 +172,7 @@ def test_teams_that_were_saved_in_format_version_1_still_open_whole():
         assert whole_teams(stream, 1)["replayed"]
 
 
+@pytest.mark.slow
 def test_a_team_stays_whole_through_a_tree(ray_cluster, tmp_path):
     check_delivered_dropped_and_replayed_whole(tmp_path, num_workers=2, num_aggregation_workers=1, max_policy_lag=1)
 
