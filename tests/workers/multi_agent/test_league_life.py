@@ -137,12 +137,12 @@ def test_an_episode_under_way_ends_against_the_removed_policy_even_if_its_id_is_
 def test_a_stream_that_was_saved_before_a_removal_does_not_bring_the_rows_back(tmp_path):
     options = {"policies": ["main", "rock", "paper"], "policy_mapping_fn": against(pool := both()), "num_workers": 0}
     with headrace.WorkerSet(partial(rps_v2.parallel_env, max_cycles=5), seed=0, **options) as workers:
-        with headrace.SimpleAggregator(workers, train_batch_size=100, **REPLAY) as stream:
+        with headrace.SimpleAggregator(workers, train_batch_size=100, seed=0, **REPLAY) as stream:
             assert len(actions_by_policy(stream, 10)) == 3
             stream.save(tmp_path / "state")
         pool.remove("rock")
         workers.remove_policy("rock")
-        with headrace.SimpleAggregator(workers, resume_from=tmp_path / "state", **REPLAY) as stream:
+        with headrace.SimpleAggregator(workers, resume_from=tmp_path / "state", seed=0, **REPLAY) as stream:
             batch = stream.next_batch()
     assert batch.keys() == {"main", "paper"} and batch["paper"]["replayed"].any()
 
