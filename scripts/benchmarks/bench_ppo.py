@@ -66,7 +66,7 @@ SETTINGS = {
             "policy_kwargs": {"log_std_init": -0.4, "optimizer_kwargs": {"eps": 1e-5, "fused": True}},
         },
     ),
-    # The best that we know for it on Hopper.
+    # The best that we know for its own networks on Hopper.
     "tuned": (
         16,
         {
