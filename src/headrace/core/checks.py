@@ -14,12 +14,14 @@ from headrace.core.errors import MissingExtraError, OptionError, OptionTypeError
 _P = ParamSpec("_P")
 
 
-def whole_number(name: str, value: object, minimum: int = 1) -> int:
+def whole_number(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         kind = OptionError if isinstance(value, float) and not math.isfinite(value) else OptionTypeError
         raise kind(f"{name} must be a whole number, not {value!r}.")
     if int(value) < minimum:
         raise OptionError(f"{name} must be at least {minimum}, not {value}.")
+    if maximum is not None and int(value) > maximum:
+        raise OptionError(f"{name} must be at most {maximum:,}, not {int(value):,}.")
     return int(value)
 
 
