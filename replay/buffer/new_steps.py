@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
-from headrace.core.columns import END_FLAGS, POSITION, REPLAYED, WEIGHTS_VERSION
+from headrace.core.columns import END_FLAGS, POSITION, REPLAYED, WEIGHTS_VERSION, check_end_flag_names
 from headrace.core.errors import BatchError, OptionTypeError
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Array, Nest
@@ -77,8 +77,7 @@ def new_steps(batch: SampleBatch) -> NewSteps:
             raise BatchError(f"A buffer needs the column {name!r}. This batch has {sorted(batch, key=str)}.")
     if taken := [name for name in _DRAWN_ONLY if name in batch]:
         raise BatchError(f"The batch has a column {taken[0]!r}, but sample() makes that one. Delete or rename it.")
-    if "dones" in batch and "terminateds" not in batch:
-        raise BatchError("The batch has 'dones', but a buffer needs 'terminateds', and 'truncateds' for time limits.")
+    check_end_flag_names(batch)
     scalars = {"rewards": _scalars(batch, "rewards", "biuf", 0).astype(np.float32, copy=False)}
     scalars |= {name: _scalars(batch, name, "biuf", False).astype(bool, copy=False) for name in END_FLAGS}
     scalars |= {name: _whole_numbers(batch, name) for name in OPTIONAL}
