@@ -77,6 +77,7 @@ class Recorder(Closing):
         write_method_kwargs: For pyarrow's `ParquetWriter`, with `row_group_size`, or for `json.JSONEncoder`.
         write_episodes: Whether a row is a whole episode in msgpack, instead of a step.
         max_rows_per_file: By default a file ends at 100,000 steps. In any case it ends at about 64 MiB.
+        max_seconds_per_file: A file also ends once its oldest row is this old. None sets no limit.
         compress_columns: The columns that get Parquet's codec; by default all. `obs` implies `new_obs`.
         write_remaining_data: If false, `close()` drops unfinished episodes and the rows that fill no file.
         filesystem: "s3", "gcs", "abs", or a pyarrow or fsspec filesystem. By default the URI's scheme decides.
@@ -103,6 +104,7 @@ class Recorder(Closing):
         write_method_kwargs: Mapping[str, object] | None = None,
         write_episodes: bool = False,
         max_rows_per_file: int | None = None,
+        max_seconds_per_file: float | None = 30.0,
         compress_columns: Collection[str] | None = None,
         write_remaining_data: bool = True,
         filesystem: "Filesystem | None" = None,
@@ -123,11 +125,14 @@ class Recorder(Closing):
             compressed |= {"new_obs"}
         kwargs = dict(write_method_kwargs or {})
         in_json = one_of("write_method", write_method, ("parquet", "json")) == "json"
+        if max_seconds_per_file is not None:
+            max_seconds_per_file = real_number("max_seconds_per_file", max_seconds_per_file)
         self._settings = FileSettings(
             partial(JsonFile, kwargs) if in_json else partial(ParquetFile, compressed, kwargs),
             write_episodes,
             None if max_rows_per_file is None else whole_number("max_rows_per_file", max_rows_per_file),
             null_ids=to_rows is None and not write_episodes,
+            max_seconds_per_file=max_seconds_per_file,
         )
         self._may_shift = not (in_json or write_episodes)
         self._suffix = ".jsonl" if in_json else ".parquet"
@@ -146,7 +151,7 @@ class Recorder(Closing):
         # Keeps two recorders apart even if they are given the same run and worker.
         self._token = secrets.token_hex(4)
         self._splitter = FileSplitter(self._settings)
-        self._writer = BackgroundWriter(self._splitter.ready, self._store, self._folder.path, timeout_s, self._patient)
+        self._writer = BackgroundWriter(self._splitter, self._store, self._folder.path, timeout_s, self._patient)
         self._forms: set[Hashable] = set()
         self._steps_taken = 0
         self._closing = self._closed = False
@@ -205,10 +210,16 @@ class Recorder(Closing):
         return {RUN_ID: self._run_id}
 
     def flush(self) -> None:
-        """Returns once all steps are in visible files. With `write_episodes`, unfinished episodes stay behind.
+        """Returns once every step taken so far is in a finished file. The recorder goes on afterwards.
 
-        If a file cannot be written within `write_timeout_s`, it raises a `StorageError` and keeps the rows.
+        With `write_episodes`, an unfinished episode is written as far as it has come, and its rest later.
+        `read_recording(by_episode=True)` joins the pieces.
+
+        Raises:
+            StorageError: If a file cannot be written within `write_timeout_s`. The rows are kept.
         """
+        if self._lifetime:
+            self._lifetime.check_process()
         if self.buffer_size and not self._closing:
             self._writer.submit(self._splitter.flush)
         self._writer.drain()
@@ -224,8 +235,7 @@ class Recorder(Closing):
         if self._closed:
             return
         if self._steps_taken and not self._closing:
-            write_all = partial(self._splitter.flush, unfinished_too=True)
-            self._writer.submit(write_all if self._write_remaining_data else self._splitter.drop_remainders)
+            self._writer.submit(self._splitter.flush if self._write_remaining_data else self._splitter.drop_remainders)
         self._closing = True
         self._writer.drain()
         self._writer.stop()
@@ -246,7 +256,7 @@ class Recorder(Closing):
         splitter = FileSplitter(self._settings)
         try:
             splitter.add("", None, {RUN_ID: self._run_id}, rows)
-            splitter.flush(unfinished_too=True)
+            splitter.flush()
         except HeadraceError:
             raise
         except Exception as error:

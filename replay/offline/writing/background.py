@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from headrace.core.errors import ResourceError, StorageError
-from headrace.replay.offline.writing.file_splitter import WholeFile
+from headrace.replay.offline.writing.file_splitter import FileSplitter, WholeFile
 
 _MOST_QUEUED_BYTES = 64 << 20
 _JOB_OVERHEAD = 4096
@@ -14,16 +14,23 @@ _PAUSES_S = (0.05, 0.2, 0.8)
 
 
 class BackgroundWriter:
-    """Runs jobs in order, and stores the files that each leaves in `ready` before it takes the next.
+    """Runs jobs in order, and stores the files that each leaves in the splitter before it takes the next.
+
+    It also ends the splitter's files as they get old, whether or not jobs come.
 
     When a file cannot be stored, everything stays where it is and the thread rests. The caller's next call raises
     the error, and sets the thread going again. If it is `patient`, the thread just keeps trying.
     """
 
     def __init__(
-        self, ready: deque[WholeFile], put: Callable[[WholeFile], None], where: str, timeout_s: float, patient: bool
+        self, splitter: FileSplitter, put: Callable[[WholeFile], None], where: str, timeout_s: float, patient: bool
     ) -> None:
-        self._ready, self._put, self._where, self.timeout_s, self._patient = ready, put, where, timeout_s, patient
+        self._splitter = splitter
+        self._ready = splitter.ready
+        self._put = put
+        self._where = where
+        self.timeout_s = timeout_s
+        self._patient = patient
         self._changed = threading.Condition()
         self._jobs: deque[tuple[Callable[[], None], int]] = deque()
         self._queued_bytes = 0
@@ -107,9 +114,10 @@ class BackgroundWriter:
         return done()
 
     def _run(self) -> None:
-        while self._wait_for_work():
+        while self._wait_for_job():
             try:
                 self._jobs[0][0]()
+                self._splitter.end_due_files()
             except Exception as error:
                 with self._changed:
                     self._crash = error
@@ -121,6 +129,15 @@ class BackgroundWriter:
                 self._queued_bytes -= self._jobs.popleft()[1]
                 self._stuck_since = None
                 self._changed.notify_all()
+
+    def _wait_for_job(self) -> bool:
+        """False once the thread is to stop."""
+        with self._changed:
+            due_s = self._splitter.seconds_until_due()
+            timeout_s = None if due_s is None else min(due_s, threading.TIMEOUT_MAX)
+            if not self._changed.wait_for(lambda: self._stopping or self._jobs, timeout_s):
+                self.submit(self._splitter.end_due_files)
+        return self._wait_for_work()
 
     def _wait_for_work(self) -> bool:
         with self._changed:

@@ -1,8 +1,9 @@
 """Sorts rows into files. It starts no thread, and touches no filesystem."""
 
+import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ class FileSettings(NamedTuple):
     write_episodes: bool
     max_rows_per_file: int | None
     null_ids: bool
+    max_seconds_per_file: float | None = None
 
 
 class _FileSeries:
@@ -49,6 +51,13 @@ class _FileSeries:
         self._file: JsonFile | ParquetFile | None = None
         self._file_rows = self._file_steps = 0
         self._id_prefix, self._episodes = uuid.uuid4().hex, 0
+        self._waiting_since = self._file_since = 0.0
+
+    def oldest_row_time(self) -> float | None:
+        """When the oldest row that the next file will hold was added, by `time.monotonic`. None if there is none."""
+        if self._file:
+            return self._file_since
+        return self._waiting_since if self._waiting else None
 
     def _room(self, rows: int = 0, steps: int = 0) -> int:
         """What the open file could still take, after that many more rows and steps."""
@@ -57,6 +66,8 @@ class _FileSeries:
         return _DEFAULT_STEPS_PER_FILE - self._file_steps - steps
 
     def add(self, rows: Rows) -> None:
+        if not self._waiting:
+            self._waiting_since = time.monotonic()
         self._waiting.append(rows)
         self._waiting_steps += count(rows)
         self._waiting_bytes += nbytes(rows)
@@ -98,7 +109,9 @@ class _FileSeries:
             self._add_to_file({"item": np.array(cells, object)}, steps)
 
     def _open_file(self) -> JsonFile | ParquetFile:
-        self._file = self._file or self._settings.new_file()
+        if not self._file:
+            self._file = self._settings.new_file()
+            self._file_since = self._waiting_since
         return self._file
 
     def _add_to_file(self, rows: Rows, steps: int) -> None:
@@ -136,7 +149,7 @@ class _FileSeries:
 
 
 class FileSplitter:
-    """Takes rows, and puts each file into `ready` once it is full."""
+    """Takes rows, and puts each file into `ready` once it is full or old enough."""
 
     def __init__(self, settings: FileSettings) -> None:
         self.ready: deque[WholeFile] = deque()
@@ -153,10 +166,27 @@ class FileSplitter:
         self._series[module_id] = series or _FileSeries(self._settings, form, origin, self.ready)
         self._series[module_id].add(rows)
 
-    def flush(self, unfinished_too: bool = False) -> None:
-        """Ends the open files, however few rows they have."""
+    def flush(self) -> None:
+        """Ends the open files, however few rows they have, with the steps of unfinished episodes in them."""
         for series in self._series.values():
-            series.flush(unfinished_too)
+            series.flush(unfinished_too=True)
+
+    def seconds_until_due(self) -> float | None:
+        """How long until a file is old enough to end. None if none will be."""
+        return min((seconds for _, seconds in self._seconds_left()), default=None)
+
+    def end_due_files(self) -> None:
+        """Unfinished episodes stay behind, so that a row is still a whole episode."""
+        for series, seconds in self._seconds_left():
+            if seconds <= 0:
+                series.flush(unfinished_too=False)
+
+    def _seconds_left(self) -> Iterator[tuple[_FileSeries, float]]:
+        limit = self._settings.max_seconds_per_file
+        for series in self._series.values():
+            since = series.oldest_row_time()
+            if limit is not None and since is not None:
+                yield series, since + limit - time.monotonic()
 
     def drop_remainders(self) -> None:
         """Keeps only what fills a file."""

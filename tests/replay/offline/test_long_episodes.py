@@ -88,7 +88,7 @@ def test_an_endless_episode_of_noise_takes_little_more_memory_than_the_limit(tmp
             before = megabytes("VmRSS")
             for _ in range(66):
                 recorder.write(batch)
-                recorder.flush()
+                recorder._writer.drain()  # Keeps the queue empty, where flush() would cut the episode.
         print(megabytes("VmHWM") - before)
     """
     assert 256 < int(run_script(tmp_path, program)) < 256 * 1.4

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import duckdb
@@ -204,26 +205,65 @@ def test_to_rows_decides_what_is_recorded(tmp_path, steps, read_all, assert_same
     assert_same(read_all(tmp_path), paying(source.expected()))
 
 
-def test_episodes_are_joined_across_fragments_and_flushes(tmp_path, steps):
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def test_episodes_are_joined_across_fragments_and_files_that_end_by_time(tmp_path, steps):
     source = steps("image", episode_length=lambda eps_id: 900)
-    with Recorder(tmp_path, write_episodes=True) as recorder:
+    with Recorder(tmp_path, write_episodes=True, max_seconds_per_file=1e-6) as recorder:
         for _ in range(3):
             recorder.write(source.fragment(400))
-            recorder.flush()
-        assert recorder.buffer_size == 3 * 300
+        wait_until(lambda: recorder.buffer_size == 3 * 300)
     found = [(x.count, bool(x["terminateds"][-1] | x["truncateds"][-1])) for x in read_recording(tmp_path)]
     assert found == [(900, True)] * 3 + [(300, False)] * 3
+
+
+@every_format
+@pytest.mark.parametrize("remaining", [True, False])
+@pytest.mark.parametrize("dropped", [(), ("t",), ("eps_id", "t")])
+def test_flush_stores_every_step_and_episodes_read_back_whole(
+    tmp_path, steps, read_all, assert_same, options, remaining, dropped
+):
+    source = steps(num_envs=1 if "eps_id" in dropped else 3, episode_length=lambda eps_id: 10)
+    with Recorder(tmp_path, write_remaining_data=remaining, **options) as recorder:
+        for length in (4, 3, 5, 8):
+            batch = source.fragment(length)
+            for name in dropped:
+                del batch[name]
+            recorder.write(batch)
+            recorder.flush()
+            assert recorder.buffer_size == 0
+            np.testing.assert_array_equal(*(np.sort(x["obs"], 0) for x in (read_all(tmp_path), source.expected())))
+    episodes = list(read_recording(tmp_path, by_episode=True))
+    assert len(episodes) == len(set(source.expected()["eps_id"]))
+    for episode in episodes:
+        assert (episode["rewards"] * 4).tolist() == list(range(10))
+        assert (episode["terminateds"] | episode["truncateds"]).tolist() == [False] * 9 + [True]
+
+
+@pytest.mark.parametrize("method", ["parquet", "json"])
+def test_a_file_ends_by_time_though_no_more_steps_come(tmp_path, steps, read_all, assert_same, method):
+    source = steps()
+    with Recorder(tmp_path, write_method=method, max_seconds_per_file=0.05) as recorder:
+        for _ in range(2):
+            recorder.write(source.fragment(3))
+            wait_until(lambda: recorder.buffer_size == 0)
+            assert_same(read_all(tmp_path), source.expected())
+    assert len(files_in(tmp_path)) == 2
 
 
 @pytest.mark.parametrize("limit", ["_MOST_EPISODE_BYTES", "_MOST_HELD_BYTES"])
 def test_an_endless_episode_is_written_in_pieces(tmp_path, monkeypatch, steps, read_all, assert_same, limit):
     monkeypatch.setattr(episodes, limit, 10_000)
     source = steps(num_envs=1, episode_length=lambda eps_id: -1)
-    with Recorder(tmp_path, write_episodes=True) as recorder:
+    with Recorder(tmp_path, write_episodes=True, max_seconds_per_file=1e-6) as recorder:
         for _ in range(20):
             recorder.write(source.fragment(40))
-            recorder.flush()
-            assert recorder.buffer_size <= 120
+            wait_until(lambda: recorder.buffer_size <= 120)
     assert_same(read_all(tmp_path), source.expected())
 
 
@@ -285,6 +325,7 @@ def test_compress_columns_picks_the_columns_with_a_codec(tmp_path, steps):
     [
         ({"max_rows_per_fil": 3}, TypeError, "Did you mean 'max_rows_per_file'"),
         ({"max_rows_per_file": 0}, ValueError, "max_rows_per_file"),
+        ({"max_seconds_per_file": 0}, ValueError, "max_seconds_per_file"),
         ({"write_method": "csv"}, ValueError, "write_method"),
         ({"write_method_kwargs": {"compression": "rar"}}, ValueError, "write_method_kwargs"),
         ({"write_method_kwargs": {"speed": 1}}, ValueError, "write_method_kwargs"),
