@@ -45,6 +45,12 @@ SCRIPT = """
         floats = {name: value for name, value in given.items() if np.asarray(value).dtype.kind == "f"}
         gradients = jax.grad(lambda floats: sum(estimator(**given | floats)).sum())(floats)
         own["gradient"] = any(gradient.any() for gradient in gradients.values())
+        spoilt = given | {name: np.where(given["valid"], x, np.nan) for name, x in floats.items() if np.ndim(x)}
+        spoilt["truncateds"] = given["truncateds"] | (np.arange(9)[:, None] == 4)
+        wanted = np.stack(estimator(**given | {"truncateds": spoilt["truncateds"]}))
+        spoilt["rewards"][5:] = np.nan
+        gaps = np.abs(np.stack(jax.jit(estimator)(**spoilt)) - wanted)[:, :5]
+        own["leak"] = float(gaps[:, given["valid"][:5]].max())
         sizes = [len(jax.make_jaxpr(estimator)(**rollout(estimator, steps)).eqns) for steps in (9, 2048)]
         own["growth"] = sizes[1] - sizes[0]
         own["errors"] = [
@@ -86,6 +92,10 @@ def estimator(found, request):
 def test_jax_gives_numpys_results_eagerly_and_under_jit_and_vmap(estimator):
     np.testing.assert_array_less(estimator["gaps"], 1e-5)
     assert estimator["kinds"] == [[True, "float32"]] * 16
+
+
+def test_nan_in_padding_or_in_the_next_episode_changes_no_target(estimator):
+    assert estimator["leak"] < 1e-5
 
 
 def test_no_gradient_flows_through_the_targets(estimator):

@@ -22,8 +22,10 @@ def random_rollout(seed, steps=7, unrolls=3):
 
 
 def last_row(rollout, start, b):
-    """The row that ends the episode, or else the unroll."""
+    """The row that ends the episode or stands before padding, or else the unroll's last."""
     ended = rollout["terminateds"][:, b] | rollout["truncateds"][:, b]
+    if "valid" in rollout:
+        ended[:-1] |= ~rollout["valid"][1:, b]
     return next((t for t in range(start, len(ended)) if ended[t]), len(ended) - 1)
 
 
@@ -89,6 +91,52 @@ def test_gae_gives_the_lambda_return_and_its_distance_from_the_value(rollout, op
     result = gae(**convert(without_logps(rollout)), **options)
     np.testing.assert_allclose(np.asarray(result.returns), expected, atol=1e-8)
     np.testing.assert_allclose(np.asarray(result.advantages), expected - rollout["values"], atol=1e-8)
+
+
+FLOATS = ("behaviour_logp", "target_logp", "rewards", "values", "next_values")
+POISONS = st.sampled_from([math.nan, math.inf, -math.inf, 1e30])
+
+
+@pytest.mark.filterwarnings("error")
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@given(seed=st.integers(0, 10**6), poison=POISONS, convert=st.sampled_from([dict, to_torch]))
+def test_padding_anywhere_and_of_any_value_leaves_the_plain_sums_of_the_real_rows(seed, poison, convert):
+    rollout, rng = random_rollout(seed), np.random.default_rng(seed + 1)
+    valid = rollout["valid"] = rng.random((7, 3)) < 0.7
+    options = {"gamma": 0.9, "lambda_": 0.8}
+    clips = {"rho_bar": 2, "c_bar": 1, "pg_rho_bar": 3}
+    expected = [*the_papers_sum(rollout, **options, **clips), mean_of_n_step_returns(rollout, **options)]
+    poisoned = convert(rollout | {name: np.where(valid, rollout[name], poison) for name in FLOATS})
+    vs, pg_advantages = map(np.asarray, vtrace(**poisoned, **options, **clips))
+    returns, advantages = map(np.asarray, gae(**without_logps(poisoned), **options))
+    for found, wanted in zip([vs, pg_advantages, returns], expected, strict=True):
+        np.testing.assert_allclose(found[valid], wanted[valid], atol=1e-8)
+    assert not pg_advantages[~valid].any() and not advantages[~valid].any()
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=100)
+@given(st.integers(0, 10**6), st.sampled_from(FLOATS), st.integers(0, 6), POISONS, st.sampled_from([dict, to_torch]))
+def test_a_bad_number_reaches_only_the_earlier_rows_of_its_own_episode(seed, name, row, poison, convert):
+    clean, spoilt = random_rollout(seed), random_rollout(seed)
+    spoilt[name][row, 0] = poison
+    safe = np.ones((7, 3), bool)
+    safe[:, 0] = [not start <= row <= last_row(clean, start, 0) for start in range(7)]
+    with np.errstate(invalid="ignore"):
+        results = [[*vtrace(**convert(x)), *gae(**convert(without_logps(x)))] for x in (spoilt, clean)]
+    for found, wanted in zip(*results, strict=True):
+        np.testing.assert_array_equal(np.asarray(found)[safe], np.asarray(wanted)[safe])
+
+
+def test_nan_in_padding_reaches_no_gradient_of_a_loss_over_the_real_rows():
+    rollout, valid = random_rollout(6), np.arange(7)[:, None] < [7, 4, 1]
+    gradients = []
+    for filling in (0, np.nan):
+        given = to_torch(rollout | {name: np.where(valid, rollout[name], filling) for name in FLOATS})
+        values, logp = given["values"].requires_grad_(), given["target_logp"].requires_grad_()
+        vs, advantages = vtrace(**given, valid=valid)
+        (((vs - values)[valid] ** 2).sum() - (advantages * logp)[valid].sum()).backward()
+        gradients.append(torch.stack([values.grad, logp.grad]))
+    assert gradients[0].any() and torch.equal(*gradients)
 
 
 def test_gae_learns_nothing_from_padding_whatever_it_holds():

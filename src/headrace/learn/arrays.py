@@ -71,14 +71,26 @@ class Arrays:
         return self.shaped(name, value, tuple(self.values.shape), "the shape of values")
 
     def sum_backwards(self, terms: Native, decays: Native) -> Native:
-        """`sums[t] = terms[t] + decays[t] * sums[t + 1]`, and the last row's sum is its term."""
+        """`sums[t] = terms[t] + decays[t] * sums[t + 1]`, and the last row's sum is its term.
+
+        A decay of 0 lets nothing through, not even NaN or infinity.
+        """
+        xp, zeros = self.xp, self.xp.zeros_like(terms[-1])
+
+        def add_later(later: Native, row: tuple[Native, ...]) -> tuple[Native, Native]:
+            """In the form that `jax.lax.scan` takes: it gives what is carried on, and what is kept."""
+            term, decay, is_cut = row
+            total = term + decay * xp.where(is_cut, zeros, later)
+            return total, total
+
+        earlier_rows = terms[:-1], decays[:-1], decays[:-1] == 0
         if self._jax:  # `jit` would unroll a loop, and take minutes to compile a long one.
-            _, earlier = self._jax.lax.scan(_add_later, terms[-1], (terms[:-1], decays[:-1]), reverse=True)
-            return self.xp.concat([earlier, terms[-1:]])
+            _, earlier = self._jax.lax.scan(add_later, terms[-1], earlier_rows, reverse=True)
+            return xp.concat([earlier, terms[-1:]])
         sums = [terms[-1]]
-        for t in reversed(range(len(terms) - 1)):
-            sums.append(_add_later(sums[-1], (terms[t], decays[t]))[0])
-        return self.xp.stack(sums[::-1])
+        for row in reversed(list(zip(*earlier_rows, strict=True))):
+            sums.append(add_later(sums[-1], row)[0])
+        return xp.stack(sums[::-1])
 
     def put(self, array: Native, index: tuple[Native, ...], values: Native) -> Native:
         """`array[index] = values`, in place where the library allows it. A traced index that is outside is skipped."""
@@ -89,10 +101,3 @@ class Arrays:
             index = tuple(map(np.asarray, index))
             np.broadcast_to(0, array.shape)[index]
         return array.at[index].set(values, mode="drop")
-
-
-def _add_later(later: Native, row: tuple[Native, Native]) -> tuple[Native, Native]:
-    """One step of `sum_backwards`, in the form that `jax.lax.scan` takes: what is carried on, and what is kept."""
-    term, decay = row
-    total = term + decay * later
-    return total, total

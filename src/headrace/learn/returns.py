@@ -57,20 +57,29 @@ class _Steps:
     ) -> None:
         self._arrays, self._xp = arrays, arrays.xp
         self._gamma, self._lambda = _option(arrays, "gamma", gamma, 1), _option(arrays, "lambda_", lambda_, 1)
-        self._rewards, next_values = arrays.rows("rewards", rewards), arrays.rows("next_values", next_values)
-        terminated = arrays.rows("terminateds", terminateds) != 0
-        self.ended = terminated | (arrays.rows("truncateds", truncateds) != 0)
         self._valid = None if valid is None else arrays.rows("valid", valid) != 0
-        self.successors = self._xp.where(terminated, 0.0, next_values)
+        self._values = self._unpadded(arrays.values)
+        self._rewards = self.rows("rewards", rewards)
+        terminated = arrays.rows("terminateds", terminateds) != 0
+        self.successors = self._xp.where(terminated, 0.0, self.rows("next_values", next_values))
+        self.is_last = terminated | (arrays.rows("truncateds", truncateds) != 0)
+        """Marks the rows that must take nothing from the row below: it is another episode's, or either is padding."""
+        if self._valid is not None:
+            next_valid = self._xp.concat([self._valid[1:], self._valid[-1:]])
+            self.is_last = self.is_last | ~(self._valid & next_valid)
+
+    def rows(self, name: str, value: Numbers) -> Native:
+        """An input with zeros in place of its padding, which may hold anything."""
+        return self._unpadded(self._arrays.rows(name, value))
 
     def _unpadded(self, array: Native) -> Native:
         return array if self._valid is None else self._xp.where(self._valid, array, 0.0)
 
     def differences(self, weights: Native, successors: Native) -> Native:
-        return self._unpadded(weights * (self._rewards + self._gamma * successors - self._arrays.values))
+        return weights * (self._rewards + self._gamma * successors - self._values)
 
     def discounted_sum(self, weights: Native, trace_weights: Native) -> Native:
-        decays = self._unpadded(self._xp.where(self.ended, 0.0, self._gamma * self._lambda * trace_weights))
+        decays = self._xp.where(self.is_last, 0.0, self._gamma * self._lambda * trace_weights)
         return self._arrays.sum_backwards(self.differences(weights, self.successors), decays)
 
 
@@ -93,7 +102,7 @@ def vtrace(
     """V-trace's value targets and policy-gradient advantages (Espeholt et al. 2018).
 
     Every array is `[T, B]`, of NumPy, torch or JAX. Under `jax.jit` any argument may be traced, and the range of a
-    traced number is not checked.
+    traced number is not checked. A NaN reaches only its own row and the earlier rows of its episode.
 
     Args:
         behaviour_logp: The log-probabilities of the actions when they were taken: a batch's `action_logp`.
@@ -108,8 +117,8 @@ def vtrace(
         c_bar: Clips it in the trace.
         pg_rho_bar: Clips it in the advantages.
         lambda_: A further decay of the trace, from 0 to 1.
-        valid: A multi-agent batch's `valid` column. Padding then adds nothing to the rows before it, and has no
-            advantage and no value error of its own.
+        valid: A multi-agent batch's `valid` column. Whatever padding holds, it reaches no other row, and has no
+            advantage and no value error of its own. The row before it bootstraps from `next_values`.
 
     Returns:
         `(vs, pg_advantages)`, each `[T, B]` and without a gradient, in at least single precision. They are of the
@@ -135,10 +144,10 @@ def vtrace(
     )
     xp = arrays.xp
     with np.errstate(over="ignore"):
-        ratios = xp.exp(arrays.rows("target_logp", target_logp) - arrays.rows("behaviour_logp", behaviour_logp))
+        ratios = xp.exp(steps.rows("target_logp", target_logp) - steps.rows("behaviour_logp", behaviour_logp))
     rhos, cs, pg_rhos = (xp.clip(ratios, max=_option(arrays, name, bar)) for name, bar in bars.items())
     vs = arrays.values + steps.discounted_sum(rhos, cs)
-    following = xp.where(steps.ended, steps.successors, xp.concat([vs[1:], steps.successors[-1:]]))
+    following = xp.where(steps.is_last, steps.successors, xp.concat([vs[1:], steps.successors[-1:]]))
     return VTraceReturns(vs, steps.differences(pg_rhos, following))
 
 
