@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,25 +11,37 @@ from numpy.typing import ArrayLike
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
 from headrace.core.columns import END_FLAGS, POSITION, episode_ends
+from headrace.core.conversion import ENV_OBS, OBS, Conversion, StepConverter
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.nest import Array, Nest
 from headrace.replay.offline.choice import PLACE, STAMP, Choice
 from headrace.replay.offline.episodes.joiner import split_runs
-from headrace.replay.offline.reading.files import Locations, find_files, is_location
+from headrace.replay.offline.header import Header, Origin
+from headrace.replay.offline.reading.files import Locations, StoredFile, find_files, is_location
 from headrace.replay.offline.reading.gathering import MISSING_STEPS, gathered
-from headrace.replay.offline.reading.steps import read_files
+from headrace.replay.offline.reading.steps import read_file
 from headrace.replay.offline.rows import Rows, concatenate, count, leaf_at, take
 
 logger = logging.getLogger("headrace")
 
+_Batches: TypeAlias = Iterable[tuple[SampleBatch, Origin]]
+"""Each with what the header of its file says, if it has one."""
+_NO_HEADER: Origin = {}
+_FROM_ENV = "_headrace_from_env"
+"""A column that marks the rows whose observations have still to pass through the connectors."""
+
 
 def as_unrolls(
-    recording: Locations | Iterable[SampleBatch], like: SampleBatch, fill_values: Mapping[str, Nest] | None = None
+    recording: Locations | Iterable[SampleBatch],
+    like: SampleBatch,
+    fill_values: Mapping[str, Nest] | None = None,
+    converter: StepConverter | None = None,
 ) -> Iterator[SampleBatch]:
     """Yields batches of one unroll each, with the columns, dtypes, shapes and parts of `like`.
 
     Episodes are laid end to end, with the ids -2, -3, ... One that is unfinished counts as truncated if another
-    follows it. The last rows, which fill no unroll, are left out.
+    follows it. The last rows, which fill no unroll, are left out. `converter` takes observations and actions to the
+    policy's side of its connectors.
     """
     if like.unroll_length is None:
         raise BatchError("Demonstrations are cut into unrolls, but the stream's fragments have no unroll_length.")
@@ -38,19 +51,38 @@ def as_unrolls(
         if name not in like:
             raise OptionError(f"fill_values has {name!r}, which is not among the stream's columns: {sorted(like)}.")
     batches, stored = _batches(recording, like)
-    conformed = (_conformed(batch, like, fill_values or {}) for batch in batches if batch.count)
-    return _unrolls(_stretches(conformed, like, may_be_endless=not stored), like, like.unroll_length)
+    conformed = (
+        _conformed(batch, like, fill_values or {}, converter.conversion(origin, batch) if converter else Conversion())
+        for batch, origin in batches
+        if batch.count
+    )
+    episodes = _stretches(conformed, like, may_be_endless=not stored)
+    if converter:
+        episodes = (_observed(episode, like, converter) for episode in episodes)
+    return _unrolls(episodes, like, like.unroll_length)
 
 
-def _batches(recording: object, like: SampleBatch) -> tuple[Iterable[SampleBatch], bool]:
+def _batches(recording: object, like: SampleBatch) -> tuple[_Batches, bool]:
     """Also says whether they come from files."""
     given = [recording] if is_location(recording) or isinstance(recording, SampleBatch) else recording
     if not isinstance(given, Iterable):
         raise OptionTypeError(f"recording must be a path, a URI, or a list of those or of batches, not {recording!r}.")
     if isinstance(given, list | tuple) and given and all(map(is_location, given)):
-        choice = Choice(frozenset((*like, "new_obs")), for_episodes=True)
-        return map(SampleBatch, read_files(find_files(given), choice)), True
-    return map(_as_batch, given), False
+        choice = Choice(frozenset((*like, "new_obs", *ENV_OBS)), for_episodes=True)
+        return _stored_batches(find_files(given), choice), True
+    return ((_as_batch(batch), _NO_HEADER) for batch in given), False
+
+
+def _stored_batches(files: Iterable[StoredFile], choice: Choice) -> _Batches:
+    origin = _NO_HEADER
+
+    def note_header(header: Header | None, rows: Rows) -> None:
+        nonlocal origin
+        origin = header.origin if header else _NO_HEADER
+
+    for file in files:
+        for rows in read_file(file, choice, note_header=note_header):
+            yield SampleBatch(rows), origin
 
 
 def _as_batch(batch: object) -> SampleBatch:
@@ -61,7 +93,7 @@ def _as_batch(batch: object) -> SampleBatch:
 
 def _stretches(batches: Iterable[Rows], like: SampleBatch, may_be_endless: bool) -> Iterator[Rows]:
     """Episodes, cut wherever an `obs` is not the last `new_obs`, since an unroll holds only one of the two."""
-    names, warned = {*like, "new_obs", "t", *END_FLAGS} - {"eps_id"}, False
+    names, warned = {*like, "new_obs", "t", *END_FLAGS, _FROM_ENV} - {"eps_id"}, False
     ended = unfinished = 0
 
     def keep(rows: Rows) -> Rows:
@@ -83,15 +115,29 @@ def _stretches(batches: Iterable[Rows], like: SampleBatch, may_be_endless: bool)
         )
 
 
-def _conformed(batch: SampleBatch, like: SampleBatch, fill_values: Mapping[str, Nest]) -> Rows:
+def _observed(episode: Rows, like: SampleBatch, converter: StepConverter) -> Rows:
+    if _FROM_ENV not in episode:
+        return episode
+    seen = zip(OBS, converter.observe(episode), strict=True)
+    return episode | {name: _cast(name, value, like["obs"]) for name, value in seen}
+
+
+def _conformed(batch: SampleBatch, like: SampleBatch, fill_values: Mapping[str, Nest], conversion: Conversion) -> Rows:
     """The columns of `like`, and those that tell episodes apart."""
     rows = {name: batch[name] for name in (*PLACE, STAMP) if name in batch}
     wanted = {name: value for name, value in like.items() if name not in POSITION}
     if like.bootstrap_obs is not None or like.final_obs is not None:
         wanted["new_obs"] = like["obs"]
+    if conversion.env_obs is not None:
+        wanted |= dict.fromkeys(OBS, conversion.env_obs)
+        rows[_FROM_ENV] = np.ones(batch.count, bool)
+    found = dict(batch)
+    found |= {name: batch[source] for name, source in zip(OBS, conversion.obs_columns, strict=True) if source in batch}
+    if conversion.convert_actions and "actions" in batch:
+        found |= conversion.convert_actions(batch)
     for name, model in wanted.items():
-        if name in batch:
-            rows[name] = _cast(name, batch[name], model)
+        if name in found:
+            rows[name] = _cast(name, found[name], model)
         elif name == "new_obs" and batch.bootstrap_obs is not None:
             rows[name] = _cast(name, batch.next_obs(), model)
         elif name in fill_values:

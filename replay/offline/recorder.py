@@ -13,6 +13,7 @@ import numpy as np
 
 from headrace.core.checks import checks_keywords, flag, one_of, real_number, require, whole_number
 from headrace.core.closing import Closing
+from headrace.core.conversion import ENV_OBS
 from headrace.core.errors import BatchError, ClosedError, HeadraceError, OptionError, OptionTypeError, StorageError
 from headrace.core.lifetime import Lifetime
 from headrace.core.nest import Nest
@@ -122,7 +123,7 @@ class Recorder(Closing):
             require("msgpack", "offline")
             compressed = None if compressed != frozenset() else compressed
         elif compressed and "obs" in compressed:
-            compressed |= {"new_obs"}
+            compressed |= {"new_obs", *ENV_OBS}
         kwargs = dict(write_method_kwargs or {})
         in_json = one_of("write_method", write_method, ("parquet", "json")) == "json"
         if max_seconds_per_file is not None:

@@ -7,6 +7,7 @@ from itertools import count
 from typing import Any, Self
 
 from headrace.core.context import worker_context
+from headrace.core.conversion import MAPPED
 from headrace.core.errors import StorageError
 from headrace.core.interfaces import DescribingWriter, PatientWriter
 from headrace.core.report import Outage
@@ -23,10 +24,11 @@ class StreamRecorder(Recorder, PatientWriter, DescribingWriter):
 
     _patient = True
 
-    def __init__(self, output: Location, stamp: str, env_obs: bool, **options: Any) -> None:
+    def __init__(self, output: Location, stamp: str, env_obs: bool | None, **options: Any) -> None:
         """The `run_id` in the rows is made from `stamp`. The option of that name gives only the folder's."""
         super().__init__(output, **options)
-        self._run_id, self.wants_env_obs = run_number(stamp), env_obs
+        self._run_id = run_number(stamp)
+        self.wants_env_obs = env_obs
         self.describe_policies_with(lambda policy_id: {})
 
     def describe_policies_with(self, describe: Callable[[str], Mapping[str, object]]) -> None:
@@ -34,7 +36,8 @@ class StreamRecorder(Recorder, PatientWriter, DescribingWriter):
 
     def _origin(self, module_id: str) -> Origin:
         if module_id not in self._origins:
-            self._origins[module_id] = {RUN_ID: self._run_id, **self._describe(module_id)}
+            mapped = {MAPPED: True} if self._to_rows else {}
+            self._origins[module_id] = {RUN_ID: self._run_id, **self._describe(module_id), **mapped}
         return self._origins[module_id]
 
     def _check_place(self) -> None:
@@ -56,8 +59,8 @@ class StreamRecording:
     """Recorder's keywords."""
     stamp: str
     """What the `run_id` in the rows is made from."""
-    env_obs: bool
-    """Whether the observations from before the connectors are recorded too."""
+    env_obs: bool | None
+    """Whether the observations from before the connectors are recorded too. None is where there are connectors."""
 
     def __call__(self, *, worker_index: int) -> StreamRecorder:
         return StreamRecorder(self.output, self.stamp, self.env_obs, worker_index=worker_index, **self.options)

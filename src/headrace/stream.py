@@ -46,7 +46,7 @@ class OutputOptions(TypedDict, total=False):
     output_filesystem_kwargs: Mapping[str, object] | None
     output_to_rows: RowMapping | None
     output_write_timeout_s: float
-    output_env_obs: bool
+    output_env_obs: bool | None
 
 
 class WorkerSetOptions(PolicyOptions, SetOptions, OutputOptions, total=False):
@@ -76,7 +76,9 @@ def _recording(options: Mapping[str, object], env: EnvLike, suffix: str, resumed
     if isinstance(output, os.PathLike | str) and "://" not in str(output) and not given.get("filesystem"):
         output = os.path.abspath(os.path.expanduser(output))  # The workers may stand in another folder.
     given.setdefault("env_name", name_of(env))
-    env_obs = flag("output_env_obs", given.pop("env_obs", False))
+    env_obs = given.pop("env_obs", None)
+    if env_obs is not None:
+        env_obs = flag("output_env_obs", env_obs)
     Recorder(output, **given).close()  # A bad option or place fails here, before anything starts.
     run_id = (given.get("run_id") or new_run_id()) + suffix
     recording = StreamRecording(output, given | {"run_id": run_id}, stamp=run_id, env_obs=env_obs)
@@ -273,7 +275,7 @@ def sample_stream(
     - `output_filesystem_kwargs=None`: keywords for that filesystem, such as its region or keys.
     - `output_to_rows=None`: a function from one policy's columns to those to record. It may drop rows.
     - `output_write_timeout_s=120`: how long sampling waits for storage before StorageError is raised.
-    - `output_env_obs=False`: also records `env_obs` and `new_env_obs`, the observations before any connector.
+    - `output_env_obs=None`: adds `env_obs` and `new_env_obs`, from before any connector. None does if there is one.
 
     Args:
         env: A Gymnasium id, or a callable that makes a Gymnasium env, a vector env or a PettingZoo env.
