@@ -1,5 +1,6 @@
 """Signals wait for the end of a change."""
 
+import faulthandler
 import signal
 import threading
 import time
@@ -71,3 +72,26 @@ def test_another_threads_block_holds_nothing():
     thread.join()
     with pytest.raises(KeyboardInterrupt):
         signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGURG"])
+def test_a_handler_that_c_code_installed_runs_in_and_after_a_hold(tmp_path, name):
+    number, called = signal.Signals[name], []
+    earlier = {
+        each: signal.signal(each, lambda number, frame: called.append(number)) for each in (number, signal.SIGUSR2)
+    }
+    with open(tmp_path / "dump", "w") as dump:
+        faulthandler.register(number, dump, all_threads=False, chain=True)
+        try:
+            with held:
+                with held.breakable():
+                    signal.raise_signal(signal.SIGUSR2)  # Its wait borrows SIGURG.
+                signal.raise_signal(number)
+                assert signal.SIGUSR1 not in called
+            signal.raise_signal(number)
+        finally:
+            faulthandler.unregister(number)
+            for each, handler in earlier.items():
+                signal.signal(each, handler)
+    assert (tmp_path / "dump").read_text().count("most recent call first") == 2
+    assert called.count(number) == 2

@@ -13,9 +13,10 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import NamedTuple, TypeAlias
 
-# The public wrappers convert to and from enums, which would cost 50 microseconds a batch.
+from headrace.core.signals import borrow, swap_python_handler
+
+# The public wrapper converts to and from enums, which would cost 50 microseconds a batch.
 from _signal import getsignal  # isort: skip
-from _signal import signal as set_handler  # isort: skip
 
 _Handler: TypeAlias = Callable[[int, FrameType | None], object]
 
@@ -50,7 +51,7 @@ class Hold:
         self._pending: dict[int, tuple[_Handler, FrameType | None]] = {}
         self._pending_since = 0.0
         self._breakable = False
-        self._alarm: tuple[threading.Timer, object] | None = None
+        self._alarm: tuple[threading.Timer, Callable[[], None]] | None = None
 
     def __enter__(self) -> None:
         if not _on_main_thread():
@@ -58,7 +59,7 @@ class Hold:
         if not self._depth:
             for number in _SIGNALS:
                 if callable(handler := getsignal(number)) and type(handler) is not _Deferred:
-                    set_handler(number, _Deferred(handler))
+                    swap_python_handler(number, _Deferred(handler))
         self._depth += 1
 
     def __exit__(self, *exc_info: object) -> None:
@@ -68,7 +69,7 @@ class Hold:
         if not self._depth:
             for number in _SIGNALS:
                 if type(handler := getsignal(number)) is _Deferred:
-                    set_handler(number, handler.handler)
+                    swap_python_handler(number, handler.handler)
             self._run_pending()
 
     def note(self, handler: _Handler, number: int, frame: FrameType | None) -> None:
@@ -110,17 +111,17 @@ class Hold:
             yield
         finally:
             self._breakable = False
-            if alarm := self._alarm:
+            if self._alarm:
+                timer, give_back_sigurg = self._alarm
                 self._alarm = None
-                alarm[0].cancel()
-                set_handler(signal.SIGURG, alarm[1])
+                timer.cancel()
+                give_back_sigurg()
 
     def _set_alarm(self) -> None:
         """SIGURG is ignored by default, so one that comes too late does no harm."""
         if self._alarm is None and hasattr(signal, "pthread_kill"):
             timer = threading.Timer(_BREAK_AFTER_S, signal.pthread_kill, (threading.get_ident(), signal.SIGURG))
-            self._alarm = timer, getsignal(signal.SIGURG)
-            set_handler(signal.SIGURG, self._break_in)
+            self._alarm = timer, borrow(signal.SIGURG, self._break_in)
             timer.start()
 
     def _break_in(self, number: int, frame: FrameType | None) -> None:
