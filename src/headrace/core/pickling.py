@@ -50,11 +50,6 @@ def dumps(value: object, pickler: Callable[..., Pickler] = Pickler) -> bytes:
     return file.getvalue()
 
 
-def dumps_apart(value: object, stays_inline: Callable[[pickle.PickleBuffer], bool]) -> bytes:
-    Pickler(file := io.BytesIO(), protocol=5, buffer_callback=stays_inline).dump(value)
-    return file.getvalue()
-
-
 class Pickled:
     """Stands for a value inside another pickle, and is that value once loaded."""
 

@@ -6,19 +6,19 @@ import numpy as np
 import ray
 
 from headrace.cluster.health import confirm_ray
+from headrace.core.blobs import SMALL_BYTES, Blob, Contents
 from headrace.core.interfaces import Part, Serialized, Snapshot
 from headrace.core.nest import Nest
-from headrace.weights.snapshot import SMALL_BYTES, Blob
 
 _DEADLINE_S = 60.0
 
 
 class SmallBlob(NamedTuple):
     memory: bytes
-    sizes: list[int]
+    contents: Contents
 
     def load(self, writable: bool = True) -> Nest:
-        return Blob(np.frombuffer(self.memory, np.uint8), self.sizes).load(writable)
+        return Blob(np.frombuffer(self.memory, np.uint8), self.contents).load(writable)
 
 
 class StoredBlob(NamedTuple):
@@ -52,7 +52,7 @@ def _for_ray(blob: Serialized) -> Serialized:
     if not isinstance(blob, Blob):
         return blob
     if blob.for_ray is None and len(blob.memory) < SMALL_BYTES:
-        blob.for_ray = SmallBlob(blob.memory.tobytes(), blob.sizes)
+        blob.for_ray = SmallBlob(blob.memory.tobytes(), blob.contents)
     elif blob.for_ray is None:
         confirm_ray()
         blob.for_ray = StoredBlob(ray.put(blob))

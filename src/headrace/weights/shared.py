@@ -18,10 +18,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from headrace.core.blobs import Blob
 from headrace.core.buffers import BufferPool
 from headrace.core.interfaces import Part, Snapshot
 from headrace.core.nest import Array
-from headrace.weights.snapshot import Blob
 
 _HEADER = struct.Struct("<16sqqI")  # The file's token; the version; the size and the CRC-32 of the index.
 _INDEX_BYTES = 1 << 24
@@ -69,7 +69,7 @@ class SharedWriter:
         entries = []
         for key, (changed_at, blob) in snapshot.parts.items():
             assert isinstance(blob, Blob)
-            entries.append((key, changed_at, self._offsets[id(blob.memory.base)], len(blob.memory), blob.sizes))
+            entries.append((key, changed_at, self._offsets[id(blob.memory.base)], len(blob.memory), blob.contents))
         return pickle.dumps((snapshot.version, entries))
 
     def publish(self, snapshot: Snapshot) -> None:
@@ -112,8 +112,8 @@ class SharedReader:
         """Copies the parts that have changed since version `held`."""
         version, entries = pickle.loads(index)
         parts = {
-            key: Part(changed_at, Blob(self._copy(offset, size), sizes))
-            for key, changed_at, offset, size, sizes in entries
+            key: Part(changed_at, Blob(self._copy(offset, size), contents))
+            for key, changed_at, offset, size, contents in entries
             if changed_at > held
         }
         return Snapshot(version, parts)

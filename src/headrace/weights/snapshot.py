@@ -1,42 +1,11 @@
 """Takes snapshots of the weights, and holds the newest."""
 
-import pickle
 from collections.abc import Callable, Mapping
-from itertools import accumulate
 
-import numpy as np
-
+from headrace.core.blobs import Blob, Draft
 from headrace.core.buffers import BufferPool
-from headrace.core.interfaces import ALL_WEIGHTS, Part, PartKey, Serialized, Snapshot
+from headrace.core.interfaces import ALL_WEIGHTS, Part, PartKey, Snapshot
 from headrace.core.nest import Array, Nest
-from headrace.core.pickling import dumps_apart
-
-SMALL_BYTES = 1 << 16
-_ALIGNMENT = 64
-
-
-class Blob:
-    """A pickle and then its large arrays, of these `sizes`, in one piece of memory."""
-
-    def __init__(self, memory: Array, sizes: list[int]) -> None:
-        self.memory, self.sizes = memory, sizes
-        self.for_ray: Serialized | None = None
-        """The form in which it goes through Ray, once it has."""
-
-    def pieces(self) -> list[Array]:
-        starts = accumulate(map(_padded, self.sizes), initial=0)
-        return [self.memory[start : start + size] for start, size in zip(starts, self.sizes, strict=False)]
-
-    def load(self, writable: bool = True) -> Nest:
-        """Its large arrays are views of `memory`."""
-        if writable and not self.memory.flags.writeable:
-            return Blob(self.memory.copy(), self.sizes).load()
-        data, *buffers = self.pieces()
-        return pickle.loads(data.data, buffers=buffers)
-
-
-def _padded(size: int) -> int:
-    return size + -size % _ALIGNMENT
 
 
 class Snapshotter:
@@ -47,38 +16,16 @@ class Snapshotter:
         self._last: dict[PartKey, tuple[int, Blob]] = {}
 
     def take(self, parts: Mapping[PartKey, Nest], version: int) -> Snapshot:
-        taken = {key: self._take(key, _serialize(value), version) for key, value in parts.items()}
+        taken = {key: self._take(key, Draft(value), version) for key, value in parts.items()}
         self._last |= taken
         return Snapshot(version, {key: Part(*part) for key, part in taken.items()})
 
-    def _take(self, key: PartKey, pieces: list[Array], version: int) -> tuple[int, Blob]:
-        sizes, last = list(map(len, pieces)), self._last.get(key)
+    def _take(self, key: PartKey, draft: Draft, version: int) -> tuple[int, Blob]:
+        last = self._last.get(key)
         # A lone policy's weights nearly always differ, so they are not worth comparing.
-        if (
-            last
-            and key != ALL_WEIGHTS
-            and last[1].sizes == sizes
-            and all(map(np.array_equal, pieces, last[1].pieces()))
-        ):
+        if last and key != ALL_WEIGHTS and draft.matches(last[1]):
             return last
-        blob = Blob(self._allocate(sum(map(_padded, sizes))), sizes)
-        for target, piece in zip(blob.pieces(), pieces, strict=True):
-            target[:] = piece
-        return version, blob
-
-
-def _serialize(value: Nest) -> list[Array]:
-    """The pickle, and views of the large arrays."""
-    large: list[Array] = []
-
-    def stays_inline(buffer: pickle.PickleBuffer) -> bool:
-        raw = buffer.raw()
-        if len(raw) >= SMALL_BYTES:
-            large.append(np.frombuffer(raw, np.uint8))
-        return len(raw) < SMALL_BYTES
-
-    data = dumps_apart(value, stays_inline)
-    return [np.frombuffer(data, np.uint8), *large]
+        return version, draft.write(self._allocate(draft.nbytes))
 
 
 class MemoryChannel:

@@ -1,0 +1,199 @@
+"""Weights in one piece of memory: a pickle, and then the raw bytes of its large arrays and of its tensors.
+
+Memory that several of them share is written once. A tensor keeps its dtype, and is on the CPU when it is loaded.
+"""
+
+import io
+import pickle
+import sys
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from headrace.core.interfaces import Serialized
+from headrace.core.nest import Array, Nest
+from headrace.core.pickling import Pickler
+
+SMALL_BYTES = 1 << 16
+_ALIGNMENT = 64
+_WIDEST_ELEMENT = 16
+_COMPARED_AT_ONCE = 1 << 18
+
+
+class Contents(NamedTuple):
+    """What lies where in a Blob."""
+
+    places: list[tuple[int, int]]
+    """The offset and size of the pickle, and then of each of its buffers. Those of buffers may overlap."""
+    has_tensors: bool
+
+
+class Blob:
+    def __init__(self, memory: Array, contents: Contents) -> None:
+        self.memory, self.contents = memory, contents
+        self.for_ray: Serialized | None = None
+        """The form in which it goes through Ray, once it has."""
+
+    def load(self, writable: bool = True) -> Nest:
+        """Its large arrays and its tensors are views of `memory`, or of one copy of it."""
+        memory = self.memory
+        # torch has no read-only tensors, so an in-place operation would change the weights of other readers.
+        if (writable or self.contents.has_tensors) and not memory.flags.writeable:
+            memory = memory.copy()
+        data, *buffers = [memory[offset : offset + size] for offset, size in self.contents.places]
+        return pickle.loads(data.data, buffers=buffers)
+
+
+class _Source(Protocol):
+    """A run of bytes, where the value has them."""
+
+    device: str
+    address: int
+    size: int
+
+    def read(self, start: int, stop: int) -> Array: ...
+
+    def copy_to(self, target: Array, start: int) -> None:
+        """Copies all from `start` on."""
+
+
+class _HostBytes:
+    device = "cpu"
+
+    def __init__(self, data: Array) -> None:
+        self._data = data
+        self.address: int = data.__array_interface__["data"][0]
+        self.size = len(data)
+
+    def read(self, start: int, stop: int) -> Array:
+        return self._data[start:stop]
+
+    def copy_to(self, target: Array, start: int) -> None:
+        target[:] = self._data[start:]
+
+
+class _Buffers:
+    """Collects the sources of a pickle's buffers, in their order."""
+
+    def __init__(self) -> None:
+        self.sources: list[_Source] = []
+        self.of_tensors: dict[pickle.PickleBuffer, _Source] = {}
+
+    def stand_in(self, source: _Source) -> pickle.PickleBuffer:
+        """An empty buffer that takes a tensor's turn, since pickle can refer to no memory on a GPU."""
+        buffer = pickle.PickleBuffer(bytearray())
+        self.of_tensors[buffer] = source
+        return buffer
+
+    def stays_inline(self, buffer: pickle.PickleBuffer) -> bool:
+        if self.of_tensors and (source := self.of_tensors.get(buffer)):
+            self.sources.append(source)
+        elif len(raw := buffer.raw()) >= SMALL_BYTES:
+            self.sources.append(_HostBytes(np.frombuffer(raw, np.uint8)))
+        else:
+            return True
+        return False
+
+
+class _BlobPickler(Pickler):
+    def __init__(self, file: io.BytesIO, buffers: _Buffers) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffers.stays_inline)
+        self._buffers = buffers
+        self._torch = sys.modules.get("torch")
+
+    def reducer_override(self, value: object) -> object:
+        if self._torch is None or not isinstance(value, self._torch.Tensor):
+            return super().reducer_override(value)
+        from headrace.core import tensors
+
+        if not tensors.is_only_bytes(value):
+            return NotImplemented
+        form, data = tensors.take_apart(value)
+        source = _HostBytes(tensors.as_array(data)) if data.is_cpu else tensors.DeviceBytes(data)
+        return tensors.put_together, (form, self._buffers.stand_in(source), vars(value))
+
+
+class _Copy(NamedTuple):
+    """A source's bytes from `start` on go to `offset`. Those before are there already, from a source that overlaps."""
+
+    source: _Source
+    start: int
+    offset: int
+
+    def target(self, memory: Array) -> Array:
+        return memory[self.offset : self.offset + self.source.size - self.start]
+
+    def is_in(self, memory: Array) -> bool:
+        """It compares in pieces, to stop at the first that differs."""
+        target = self.target(memory)
+        for first in range(0, len(target), _COMPARED_AT_ONCE):
+            own = self.source.read(self.start + first, self.start + first + _COMPARED_AT_ONCE)
+            if not np.array_equal(own, target[first : first + _COMPARED_AT_ONCE]):
+                return False
+        return True
+
+
+class Draft:
+    """A value's Blob before its arrays and tensors are copied. They must not change until it is written."""
+
+    def __init__(self, value: Nest) -> None:
+        file, buffers = io.BytesIO(), _Buffers()
+        _BlobPickler(file, buffers).dump(value)
+        sources = [_HostBytes(np.frombuffer(file.getvalue(), np.uint8)), *buffers.sources]
+        self._copies: list[_Copy] = []
+        self.nbytes = 0
+        places = [(0, 0)] * len(sources)
+        for group in _overlapping(sources):
+            first = sources[group[0]].address
+            # Each keeps its alignment, also a float that lies in a buffer of bytes.
+            base = self.nbytes + -self.nbytes % _ALIGNMENT + (first % _WIDEST_ELEMENT if len(group) > 1 else 0)
+            self.nbytes = base
+            for index in group:
+                source = sources[index]
+                offset = base + source.address - first
+                places[index] = offset, source.size
+                if offset + source.size > self.nbytes:
+                    self._copies.append(_Copy(source, self.nbytes - offset, self.nbytes))
+                    self.nbytes = offset + source.size
+        self._contents = Contents(places, bool(buffers.of_tensors))
+
+    def matches(self, blob: Blob) -> bool:
+        return blob.contents == self._contents and all(copy.is_in(blob.memory) for copy in self._copies)
+
+    def write(self, memory: Array) -> Blob:
+        """`memory` holds `nbytes`."""
+        for copy in self._copies:
+            copy.source.copy_to(copy.target(memory), copy.start)
+        return Blob(memory, self._contents)
+
+
+def _overlapping(sources: list[_Source]) -> list[list[int]]:
+    """The sources' indices, in groups that each cover one run of memory, and by address within a group.
+
+    The groups are in the order of the pickle, so that equal values give equal Blobs wherever they lie.
+    """
+    groups: list[list[int]] = []
+    device, end = "", 0
+    for index in sorted(range(len(sources)), key=lambda index: (sources[index].device, sources[index].address)):
+        source = sources[index]
+        if source.device != device or source.address >= end:
+            groups.append([])
+            device, end = source.device, 0
+        groups[-1].append(index)
+        end = max(end, source.address + source.size)
+    return sorted(groups, key=min)
+
+
+class _Portable:
+    def __init__(self, value: Nest) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[object, ...]:
+        draft = Draft(self._value)
+        # Zeros, so that the gaps between the buffers give away nothing of this process's memory.
+        return Blob.load, (draft.write(np.zeros(draft.nbytes, np.uint8)),)
+
+
+def portable(value: Nest) -> Nest:
+    """Stands for weights inside any other pickle, such as a Ray call's. They go as a Blob, and arrive as `value`."""
+    return _Portable(value)
