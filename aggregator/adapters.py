@@ -87,6 +87,19 @@ class _UserFleet:
     def delivers(self, policy_id: str) -> bool:
         return True
 
+    def saved_settings(self) -> dict[str, object]:
+        return {}
+
+    def resume_settings(self, saved: Mapping[str, object]) -> None:
+        if saved:
+            raise OptionError(
+                "resume_from holds settings of a WorkerSet's envs, which Headrace cannot give to your own workers. "
+                f"To go on without them, pass resume_without={list(saved)}."
+            )
+
+    def flush_recording(self) -> None:
+        return None
+
     def follow_league(self, timeout_s: float | None) -> None:
         return None
 

@@ -1,6 +1,7 @@
 """An aggregator's options, their defaults and their checks."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal, TypedDict
 
@@ -48,6 +49,7 @@ class AggregatorOptions(TypedDict, total=False):
     compress: bool
     resume_from: str | os.PathLike[str] | None
     transport: Literal["auto", "ray"]
+    resume_without: Collection[str]
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class AggregatorConfig:
     compress: bool = True
     resume_from: str | os.PathLike[str] | None = None
     transport: Literal["auto", "ray"] = "auto"
+    resume_without: Collection[str] = ()
 
     def __post_init__(self) -> None:
         for name, minimum in (_WHOLE_NUMBERS | _OPTIONAL_WHOLE_NUMBERS).items():
@@ -85,6 +88,9 @@ class AggregatorConfig:
             raise OptionError("deterministic=True needs a seed.")
         if not isinstance(self.resume_from, str | os.PathLike | None):
             raise OptionTypeError(f"resume_from must be a path, not {self.resume_from!r}.")
+        names = self.resume_without
+        if isinstance(names, str) or not isinstance(names, Collection) or not all(isinstance(n, str) for n in names):
+            raise OptionTypeError(f"resume_without must be a list of names, such as ['replay'], not {names!r}.")
 
     @property
     def restarts_were_chosen(self) -> bool:

@@ -52,9 +52,19 @@ class EpisodeHistory:
         self._recent = np.zeros(len(returns), RECORD)
         self._recent["return"], self._recent["length"] = returns, lengths
 
+    def restore_unpopped(self, episodes: Episodes) -> None:
+        """They are in the means already, as far as they are recent."""
+        if count := len(episodes.table):
+            self._joined.appendleft(episodes)
+            self._num_joined += count
+
+    def unpopped(self) -> list[Episodes]:
+        """In pieces, oldest first. They stay."""
+        return [*self._joined, *self._loose]
+
     def pop(self) -> Episodes:
         self._update_recent()
-        pieces = [*self._joined, *self._loose]
+        pieces = self.unpopped()
         self._loose, self._joined = [], deque()
         self._num_loose = self._num_joined = self._loose_in_recent = 0
         return pieces[0] if len(pieces) == 1 else Episodes.concatenate(pieces)

@@ -1,6 +1,7 @@
 """SimpleAggregator: batches are assembled in the learner's process."""
 
 import os
+from collections.abc import Collection
 from typing import Literal
 
 from headrace.aggregator.config import AggregatorConfig as Config
@@ -51,6 +52,7 @@ class SimpleAggregator(SampleStream[BatchT]):
         compress: bool = Config.compress,
         resume_from: str | os.PathLike[str] | None = Config.resume_from,
         transport: Literal["auto", "ray"] = Config.transport,
+        resume_without: Collection[str] = Config.resume_without,
     ) -> None:
         config = Config(
             max_sample_requests_in_flight_per_worker,
@@ -71,5 +73,6 @@ class SimpleAggregator(SampleStream[BatchT]):
             compress,
             resume_from,
             transport,
+            resume_without,
         )
         super().__init__(workers, config)

@@ -1,29 +1,28 @@
 """An aggregator's saved state: a zip file of JSON and raw chunks. docs/state-format.md describes it."""
 
 import json
-import logging
 import os
 import random
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.aggregator.ledger import Ledger, LedgerState
+from headrace.aggregator.saved_episodes import episodes_from_json, episodes_to_json
 from headrace.aggregator.saved_fragments import from_chunks, to_chunks, whole
 from headrace.core.checks import fraction
-from headrace.core.errors import OptionError, StorageError
+from headrace.core.episodes import NO_EPISODES, Episodes
+from headrace.core.errors import StorageError
 from headrace.core.files import local_path, replacing
-from headrace.core.fragment import Fragment, without_retired
-from headrace.replay.ring import RingState, deal
-
-logger = logging.getLogger("headrace")
+from headrace.core.fragment import Fragment
+from headrace.replay.ring import RingState
 
 FORMAT = "headrace-aggregator-state"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FRAGMENT_FILE = re.compile(r"\d+/(fragments|kept)/\d+\.(json|bin)")
 
 
@@ -34,41 +33,28 @@ class State(NamedTuple):
     ledger: LedgerState
     rings: Sequence[RingState]
 
-    def check_unroll_length(self, length: int) -> None:
-        """Unrolls of two lengths would make every batch flat."""
-        fragments = (fragment for ring in self.rings for fragment in (*ring.fragments, *ring.kept))
-        if others := {s.unrolls.packed.layout.length for fragment in fragments for s in fragment.selections} - {length}:
-            raise OptionError(
-                f"rollout_fragment_length is {length}, but resume_from holds replay in unrolls of {min(others)}."
-            )
-
-    def warn_if_over(self, slots: int) -> None:
-        """The next save would make the loss final."""
-        if (count := sum(len(ring.fragments) + len(ring.kept) for ring in self.rings)) > slots:
-            why = f"replay_buffer_num_slots is {slots}" if slots else "replay_proportion is 0"
-            logger.warning("resume_from holds %d fragments of replay, but %s, so not all are loaded.", count, why)
-
-    def only_of(self, is_wanted: Callable[[str], bool]) -> "State":
-        """Without the replay of the other policies."""
-        ids = {one.unrolls.policy_id for ring in self.rings for f in ring.fragments for one in f.selections}
-        retired: dict[str | None, int] = {key: 0 for key in ids if key is not None and not is_wanted(key)}
-        rests = ([rest for f in ring.fragments if (rest := without_retired(f, retired))] for ring in self.rings)
-        return self._replace(rings=[ring._replace(fragments=f) for ring, f in zip(self.rings, rests, strict=True)])
-
-    def shared_among(self, count: int) -> list[RingState]:
-        """The rings as they were, or their fragments dealt out anew if there were more or fewer."""
-        if len(self.rings) == count:
-            return list(self.rings)
-        fragments = [fragment for ring in self.rings for fragment in ring.fragments]
-        kept = [fragment for ring in self.rings for fragment in ring.kept]
-        share = self.rings[0].share if self.rings else None
-        hands = zip(deal(fragments, count), deal(kept, count, to_each=bool(share)), strict=True)
-        return [RingState(*hand, share=share) for hand in hands]
+    episodes: Episodes = NO_EPISODES
+    """Those that were not yet popped."""
+    settings: Mapping[str, object] = {}
+    """As `Fleet.saved_settings` gives them."""
+    replay_max_bytes: int | None = None
+    """The limit under which the rings were filled."""
+    episodes_lack: str | None = None
+    """Why the file lacks some of the episodes' details. Only `load_state` sets it."""
 
 
 def save_state(path: str | os.PathLike[str], state: State) -> None:
     target = local_path(path, "an aggregator's state")
-    manifest = state._asdict() | {"format": FORMAT, "format_version": FORMAT_VERSION}
+    episodes, episodes_lack = episodes_to_json(state.episodes)
+    manifest: dict[str, object] = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "run": state.run,
+        "weights_version": state.weights_version,
+        "ledger": state.ledger,
+        "replay_max_bytes": state.replay_max_bytes,
+        "episodes_lack": episodes_lack,
+    }
     manifest["rings"] = [
         {"fragments": len(ring.fragments), "kept": len(ring.kept), "random_state": ring.random_state}
         | ({} if ring.share is None else {"share": ring.share})
@@ -77,6 +63,8 @@ def save_state(path: str | os.PathLike[str], state: State) -> None:
     try:
         with replacing(target) as partial, zipfile.ZipFile(partial, "w") as archive:
             archive.writestr("manifest.json", json.dumps(manifest))
+            archive.writestr("episodes.json", json.dumps(episodes))
+            archive.writestr("settings.json", json.dumps(state.settings))
             for number, ring in enumerate(state.rings):
                 for kind, fragments in (("fragments", ring.fragments), ("kept", ring.kept)):
                     for index, fragment in enumerate(fragments):
@@ -145,7 +133,16 @@ def load_state(path: str | os.PathLike[str]) -> State:
         listed = 2 * sum(len(ring.fragments) + len(ring.kept) for ring in rings)
         if listed != (held := sum(bool(_FRAGMENT_FILE.fullmatch(name)) for name in archive.namelist())):
             raise ValueError(f"it holds {held} files of fragments, and its manifest lists {listed}")
-        return State(manifest["run"], manifest["weights_version"], manifest["ledger"], rings)
+        state = State(manifest["run"], manifest["weights_version"], manifest["ledger"], rings)
+        if manifest["format_version"] == 1:
+            return state
+        limit = manifest["replay_max_bytes"]
+        return state._replace(
+            episodes=episodes_from_json(json.loads(_member(archive, "episodes.json"))),
+            settings=dict(json.loads(_member(archive, "settings.json"))),
+            replay_max_bytes=None if limit is None else whole(limit, "replay_max_bytes"),
+            episodes_lack=manifest["episodes_lack"],
+        )
 
 
 def _read_ring(archive: zipfile.ZipFile, number: int, ring: dict[str, Any]) -> RingState:

@@ -21,6 +21,7 @@ from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.ledger import Ledger
 from headrace.aggregator.membership import Membership
 from headrace.aggregator.prefetcher import Prefetcher
+from headrace.aggregator.resuming import fitted
 from headrace.aggregator.rings import Rings
 from headrace.aggregator.serving.session import Progress
 from headrace.aggregator.sources.inline import InlineSource
@@ -28,7 +29,7 @@ from headrace.aggregator.state import State, load_state, save_state
 from headrace.core.batch import SampleBatch
 from headrace.core.checks import flag, real_number, whole_number
 from headrace.core.closing import Closing
-from headrace.core.episodes import Episode
+from headrace.core.episodes import NO_EPISODES, Episode, Episodes
 from headrace.core.interfaces import Batch, BatchT, Evaluation, Source, WeightsChannel, Workers
 from headrace.core.interrupts import held
 from headrace.core.lifetime import Lifetime
@@ -72,22 +73,24 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         config = replace(config, seed=seed_of_rank(config.seed, fleet.spec.rank))
         self._workers, self._config, self._fleet = workers, config, fleet
         config.check_fleet(fleet.spec, num_aggregation_workers)
-        saved = None if config.resume_from is None else load_state(config.resume_from)
-        if saved:
-            saved.warn_if_over(config.replay_buffer_num_slots if config.replay_proportion else 0)
-        if saved and config.replay_proportion and fleet.spec.unroll_length:
-            saved.check_unroll_length(fleet.spec.unroll_length)
+        saved = None
+        if config.resume_from is not None:
+            saved = fitted(load_state(config.resume_from), config, fleet, max(num_aggregation_workers, 1))
+            fleet.resume_settings(saved.settings)
         if config.deterministic and not fleet.spec.seeded:
             logger.warning("deterministic=True, but the WorkerSet has no seed, so its episodes will not repeat.")
         self._run = fleet.claim_run(saved.run + 1) if saved else 0
         ledger = Ledger()
         if saved:
             ledger.restore(saved.ledger, max(len(fleet.members()), 1))
+            ledger.history.restore_unpopped(saved.episodes)
         progress = Progress(self._run, ledger.timesteps)
         self._broadcasting = threading.Lock()
         self._taken_at_broadcast = 0
         self._popped: list[Episode] = []
         """An interrupt at the end of `pop_episodes` leaves them here."""
+        self._popped_arrays = NO_EPISODES
+        """The same episodes, for a signal handler that saves the stream just then."""
         self._actors: ActorSource | None = None
         self._channel: WeightsChannel
         source: Source
@@ -115,7 +118,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
             if self._actors:
                 self._membership.change(fleet.members(), [])
             if saved and config.replay_proportion:
-                self._rings.load(saved.only_of(fleet.delivers).shared_among(self._rings.count))
+                self._rings.load(saved.rings)
             # Until the caller shows otherwise, it is taken to broadcast when that is due.
             queue.pace(config.broadcast_interval * config.fragment_steps(fleet.spec))
             self._prefetcher.start()
@@ -305,6 +308,8 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
             with self._queue.lock:
                 popped = self._queue.ledger.history.pop()
             self._popped += popped.as_objects()
+            self._popped_arrays = Episodes.concatenate([self._popped_arrays, popped])
+        self._popped_arrays = NO_EPISODES
         episodes, self._popped = self._popped, []
         return episodes
 
@@ -347,17 +352,19 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         self._membership.change(check_actors("remote_workers", remote_workers), None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the replay buffer, counters, weights version and random state to one file, for `resume_from=`.
+        """Writes all that `resume_from=` needs to one file, and returns once every delivered step is recorded.
 
-        The file appears whole or not at all. It does not hold the weights, nor the steps on their way to you, which a
-        resumed stream counts as dropped. Saving also works after a WorkerError or a ResourceError, and from a signal
-        handler.
+        The file holds the replay buffer, the counters, the weights version, the random state, what `set_attr` has set,
+        and the episodes that are not yet popped. It appears whole or not at all. It does not hold the weights, nor the
+        steps on their way to you, which a resumed stream counts as dropped. Saving also works after a WorkerError or a
+        ResourceError, and from a signal handler.
 
         Args:
             path: A local path. Missing folders are made, and an earlier file is replaced.
 
         Raises:
-            StorageError: The file cannot be written, or `path` is a URL.
+            StorageError: The file cannot be written, or `path` is a URL. Or the file is written, but a worker could
+                not finish its recording's files; it keeps the rows.
         """
         self._lifetime.check_process()
         queue = self._queue
@@ -366,7 +373,19 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         with held, queue.lock:
             ledger, version = queue.ledger.state(), queue.version
             ledger["counts"] = queue.counts_on_resuming()
-        save_state(path, State(self._run, version, ledger, rings))
+            unpopped = [self._popped_arrays, *queue.ledger.history.unpopped()]
+        state = State(
+            self._run,
+            version,
+            ledger,
+            rings,
+            episodes=Episodes.concatenate(unpopped),
+            settings=self._fleet.saved_settings(),
+            replay_max_bytes=self._config.replay_buffer_max_bytes,
+        )
+        # The state comes first, so that an outage of the recording's storage cannot cost it.
+        save_state(path, state)
+        self._fleet.flush_recording()
 
     def fill_replay(
         self,

@@ -16,11 +16,11 @@ import ray
 from headrace.cluster.actors import Actors, Needs, kill, launcher, silent_among, stop
 from headrace.cluster.health import check_ray, confirm_ray, in_background, without_rays_errors
 from headrace.core import pickling
-from headrace.core.errors import OptionTypeError, SampleTimeoutError, WorkerError
+from headrace.core.errors import OptionTypeError, ResourceError, SampleTimeoutError, StorageError, WorkerError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FleetListener
 from headrace.core.interrupts import held
 from headrace.policies import building, copies
-from headrace.workers.env_access import Call, EnvRequest
+from headrace.workers.env_access import Call, EnvRequest, Setting
 from headrace.workers.fleet import BaseFleet
 from headrace.workers.inference.central import CentralInference
 from headrace.workers.inference.departures import Departures
@@ -36,6 +36,7 @@ logger = logging.getLogger("headrace")
 _TICK_S = 0.05
 _CLOSE_S = 10.0
 _CLOSE_WHILE_RECORDING_S = 60.0
+_FLUSH_WITHOUT_RAY_S = 5.0
 
 
 def _is_ready(ref: "ray.ObjectRef[bool]") -> bool:
@@ -45,6 +46,23 @@ def _is_ready(ref: "ray.ObjectRef[bool]") -> bool:
 def _check_while_waiting() -> None:
     held.deliver()
     check_ray()
+
+
+def _is_ray_lost() -> bool:
+    try:
+        check_ray()
+    except ResourceError:
+        return True
+    return False
+
+
+def _answer_to_flush(ref: "ray.ObjectRef[str | None]") -> str | None:
+    try:
+        return ray.get(ref, timeout=_CLOSE_S)
+    except ray.exceptions.RayTaskError as error:
+        return str(error)
+    except ray.exceptions.RayError:
+        return None  # It is dead, and the aggregator tells of the steps that went with it.
 
 
 class ActorFleet(BaseFleet):
@@ -188,6 +206,43 @@ class ActorFleet(BaseFleet):
                 raise WorkerError(f"worker {index} could not be asked: {error}") from error
         time.sleep(_TICK_S)
         return None
+
+    def _give_resumed(self, settings: Sequence[Setting]) -> None:
+        """It waits for no worker, since one may be waiting for an autoscaler."""
+        confirm_ray()
+        sent = as_of_now(settings)
+        with without_rays_errors():
+            for member in self._members:
+                member.take_resumed.remote(sent)
+
+    def flush_recording(self) -> None:
+        """A worker gets the call behind its requests. One that has died, or that Ray no longer reaches, is left out."""
+        if not (self._recorder and ray.is_initialized()):
+            return
+        # A worker that has not started has sampled nothing, and one that has failed is closing its recorder.
+        awaited = {
+            member.try_to_flush_recording.remote(): index
+            for index, member in enumerate(self.members(), 1)
+            if member not in self._stopped and _is_ready(self._started[index])
+        }
+        timeout_s = self._start_timeout_s + self._sample_timeout_s
+        deadline = time.monotonic() + timeout_s
+        ray_is_lost = False
+        problems = []
+        while awaited and time.monotonic() < deadline:
+            for ref in ray.wait(list(awaited), num_returns=len(awaited), timeout=_TICK_S)[0]:
+                index = awaited.pop(ref)
+                if problem := _answer_to_flush(ref):
+                    problems.append(f"Worker {index}: {problem}")
+            if not ray_is_lost and _is_ray_lost():  # Actors outlive the GCS, so they may still answer.
+                ray_is_lost = True
+                deadline = time.monotonic() + _FLUSH_WITHOUT_RAY_S
+        if awaited and not ray_is_lost:
+            problems.append(f"Workers {list(awaited.values())} gave no answer in {timeout_s:g} s.")
+        if wait(self._retiring, self._grace_s).not_done:
+            problems.append(f"A worker that had failed did not close in {self._grace_s:g} s.")
+        if problems:
+            raise StorageError(f"Not every delivered step is in the recording yet. {' '.join(problems)}")
 
     def _new_policy(self, policy_id: str) -> NewPolicy:
         return self._local.new_policy(policy_id, self._central.client if self._central else None)

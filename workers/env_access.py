@@ -30,6 +30,8 @@ class Setting(NamedTuple):
     num_workers: int
     serial: int
     """No other setting of the WorkerSet has it."""
+    resumed: bool = False
+    """Whether it comes from a saved state, and not from a call of `set_attr`."""
 
     def share(self, worker_index: int, num_envs: int) -> Sequence[object]:
         """A worker beyond those gets the share of an earlier one, in turn."""
@@ -76,6 +78,17 @@ class EnvAccess:
 
     def serve(self, request: EnvRequest) -> list[object]:
         """What each env answers. To a setting, that is whether it had such an attribute."""
+        try:
+            return self._serve(request)
+        except Exception as error:
+            if isinstance(request, Setting) and request.resumed:
+                raise OptionError(
+                    f"The env refused the {request.name!r} that resume_from holds: {error!r}. To go on without it, "
+                    f"pass resume_without=[{request.name!r}]."
+                ) from error
+            raise
+
+    def _serve(self, request: EnvRequest) -> list[object]:
         if isinstance(request, Undo):
             serial, undoing = self._undoing.pop(request.name, (None, ExitStack()))
             if serial == request.serial:

@@ -1,9 +1,9 @@
 """The workers of a WorkerSet, as an aggregator sees them."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from headrace.cluster.environment import import_ray
 from headrace.core.closing import Closing
@@ -11,7 +11,8 @@ from headrace.core.episodes import Episode
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import DEFAULT_SAMPLE_TIMEOUT_S, Actor, Batch, Evaluation, FleetListener
 from headrace.core.interrupts import held
-from headrace.workers.env_access import Call, EnvRequest
+from headrace.workers import saved_settings
+from headrace.workers.env_access import Call, EnvRequest, Setting
 from headrace.workers.local_worker import LocalWorker
 from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.plan import WorkerPlan
@@ -91,9 +92,26 @@ class BaseFleet(Closing):
             evaluator.close()
 
     def delivers(self, policy_id: str) -> bool:
-        if self._local.editor and policy_id in self._local.editor.removed:
+        if policy_id not in self._local.policy_ids:
             return False
         return self._plan.worker.deliver_frozen or policy_id in self._local.policy_set.trained
+
+    def saved_settings(self) -> dict[str, object]:
+        assignment = self._local.assignment
+        sizes = assignment.num_workers, self.spec.num_envs
+        return {setting.name: saved_settings.to_json(setting, *sizes) for setting in assignment.settings}
+
+    def resume_settings(self, saved: Mapping[str, Any]) -> None:
+        """What `set_attr` has set on this WorkerSet itself stays."""
+        with self.lock:
+            assignment = self._local.assignment
+            sizes = assignment.num_workers, self.spec.num_envs
+            own = {setting.name for setting in assignment.settings if not setting.resumed}
+            settings = [saved_settings.from_json(name, saved[name], *sizes) for name in saved if name not in own]
+            if settings:
+                self._give_resumed(settings)
+            for setting in settings:
+                self._local.follow(setting)
 
     def for_workers(self, mapping: PolicyMapping) -> PolicyMapping:
         """Raises if the workers could not be given it."""
@@ -153,6 +171,13 @@ class BaseFleet(Closing):
         """The answers of all workers' envs, in order. A setting that they accept is remembered for later workers."""
 
     @abstractmethod
+    def _give_resumed(self, settings: Sequence[Setting]) -> None:
+        """Has the workers that there are now take the settings, before they next sample."""
+
+    @abstractmethod
+    def flush_recording(self) -> None: ...
+
+    @abstractmethod
     def resize(self, num_workers: int) -> None: ...
 
     @abstractmethod
@@ -181,6 +206,13 @@ class InlineFleet(BaseFleet):
         if not isinstance(request, Call):
             self._local.follow(request)
         return answers
+
+    def _give_resumed(self, settings: Sequence[Setting]) -> None:
+        for setting in settings:
+            self._worker.ask_envs(setting)
+
+    def flush_recording(self) -> None:
+        self._worker.flush_recording()
 
     def resize(self, num_workers: int) -> None:
         raise OptionError("A WorkerSet with num_workers=0 cannot be resized.")

@@ -5,19 +5,20 @@ import pickle
 import random
 import sys
 import traceback
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.core.context import set_for_process
-from headrace.core.errors import HeadraceError, OptionError, OptionTypeError, WorkerError
+from headrace.core.errors import HeadraceError, OptionError, OptionTypeError, StorageError, WorkerError
 from headrace.core.interfaces import Producer
 from headrace.core.seeds import seed_of_rank
 from headrace.workers import shipping
 from headrace.workers.assignment import Assignment
 from headrace.workers.config import WorkerConfig
-from headrace.workers.env_access import EnvRequest
+from headrace.workers.env_access import EnvRequest, Setting
 from headrace.workers.policy_set import LeagueChange
 from headrace.workers.rollout_worker import RecorderFactory, RolloutWorker
 
@@ -83,6 +84,24 @@ class RemoteRolloutWorker(RolloutWorker[Any]):
                 return EnvAnswer(shipping.dumps(error), trace)
             except Exception:
                 return EnvAnswer(b"", trace)
+
+    def take_resumed(self, settings: Sequence[Setting]) -> None:
+        """Nobody waits for this call, so a refusal is raised when an aggregator begins."""
+        self._check_started()
+        try:
+            for setting in settings:
+                self.ask_envs(setting)
+        except OptionError as error:
+            self._failed_change = error
+
+    def try_to_flush_recording(self) -> str | None:
+        """Why the files could not be written, if they could not. Ray would log an exception as a fault."""
+        try:
+            if not self._refusal:
+                self.flush_recording()
+        except StorageError as error:
+            return str(error)
+        return None
 
     def note_num_workers(self, num_workers: int) -> None:
         self._check_started()

@@ -302,6 +302,11 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         with entered(self._context):
             return self._access.serve(request)
 
+    def flush_recording(self) -> None:
+        """Internal: returns once all that it has sampled is in finished files."""
+        if self._recorder:
+            self._recorder.flush()
+
     def apply_league_change(self, change: LeagueChange) -> None:
         """Internal: serves a `WorkerSet`'s `add_policy`, `remove_policy` and the like."""
         try:

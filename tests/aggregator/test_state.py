@@ -1,5 +1,6 @@
 import json
 import zipfile
+from enum import Enum
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from headrace import HeadraceError, OptionTypeError, sample_stream
+from headrace import HeadraceError, OptionError, OptionTypeError, sample_stream
 from headrace.aggregator import ledger, state
 from headrace.core import codec
 from headrace.core.errors import StorageError
@@ -111,8 +112,8 @@ def test_a_save_that_is_killed_leaves_the_previous_one_whole(saved):
 def test_a_damaged_or_newer_state_is_refused_by_name(saved, tmp_path):
     (tmp_path / "cut").write_bytes(saved.read_bytes()[:-200])
     with zipfile.ZipFile(tmp_path / "newer", "w") as archive:
-        archive.writestr("manifest.json", json.dumps({"format": state.FORMAT, "format_version": 2}))
-    for name, message in [("cut", "cut cannot be read"), ("newer", "format version 2"), ("absent", "No such file")]:
+        archive.writestr("manifest.json", json.dumps({"format": state.FORMAT, "format_version": 3}))
+    for name, message in [("cut", "cut cannot be read"), ("newer", "format version 3"), ("absent", "No such file")]:
         with pytest.raises(HeadraceError, match=message):
             counting(resume_from=tmp_path / name)
 
@@ -151,13 +152,58 @@ def test_a_state_that_contradicts_itself_is_refused_before_any_batch(saved, tmp_
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({}, None),
         ({"replay_proportion": 0, "replay_buffer_num_slots": 0}, "replay_proportion is 0"),
         ({"replay_buffer_num_slots": 6}, "replay_buffer_num_slots is 6"),
+        ({"replay_buffer_max_bytes": 12_000}, "replay_buffer_max_bytes=12000"),
+        ({"rollout_fragment_length": 10}, "in unrolls of 5"),
     ],
 )
-def test_saved_replay_that_has_no_room_is_not_lost_in_silence(saved, caplog, options, cause):
-    counting(resume_from=saved, **options).close()
-    assert caplog.messages == (
-        [f"resume_from holds 8 fragments of replay, but {cause}, so not all are loaded."] if cause else []
-    )
+def test_saved_replay_that_does_not_fit_is_refused_until_it_is_given_up(saved, options, cause):
+    with pytest.raises(OptionError, match=rf"{cause}.*resume_without=\['replay'\]"):
+        counting(resume_from=saved, **options)
+    with counting(resume_from=saved, resume_without=["replay"], **options) as stream:
+        assert stream.next_batch().count == 20
+        assert stream.stats()["num_batches"] == 11
+
+
+def test_a_ring_that_is_full_to_its_byte_limit_resumes_under_that_limit_or_a_looser_one(tmp_path):
+    with counting(replay_buffer_max_bytes=12_000) as stream:
+        list(islice(stream, 10))
+        stream.save(tmp_path / "state")
+    for limit in (12_000, 10**6, None):
+        with counting(resume_from=tmp_path / "state", replay_buffer_max_bytes=limit) as stream:
+            assert stream.stats()["replay_bytes"] > 0
+
+
+class Scored(CountingEnv):
+    def step(self, action):
+        return *super().step(action)[:4], {"level": 2**60 + 1, "nested": {7: 0.5, "won": True}}
+
+
+def test_episodes_that_were_not_popped_come_once_after_a_resume(tmp_path):
+    with sample_stream(Scored, **OPTIONS) as stream:
+        list(islice(stream, 5))
+        assert stream.pop_episodes()
+        list(islice(stream, 5))
+        stream.save(tmp_path / "state")
+        unpopped, mean = stream.pop_episodes(), stream.stats()["episode_return_mean"]
+    with sample_stream(Scored, resume_from=tmp_path / "state", **OPTIONS) as stream:
+        stream.save(tmp_path / "again")
+    with sample_stream(Scored, resume_from=tmp_path / "again", **OPTIONS) as stream:
+        assert stream.stats()["episode_return_mean"] == mean
+        assert stream.pop_episodes() == unpopped != []
+        assert stream.pop_episodes() == []
+    assert unpopped[0].info["nested"] == {7: 0.5, "won": True}
+
+
+def test_episodes_whose_details_could_not_be_stored_are_refused_until_that_part_is_given_up(saved):
+    loaded, agent = state.load_state(saved), Enum("Side", ["RED"]).RED
+    details = {
+        (("info", agent), "f"): (np.array([0]), np.array([0.5])),
+        (("info", "huge"), "O"): (np.array([0]), np.array([2**70])),
+    }
+    state.save_state(saved, loaded._replace(episodes=loaded.episodes._replace(details=details)))
+    with pytest.raises(OptionError, match=r"type Side.*resume_without=\['episodes'\]"):
+        counting(resume_from=saved)
+    with counting(resume_from=saved, resume_without=["episodes"]) as stream:
+        assert stream.pop_episodes()[0].info == {"huge": 2**70}

@@ -354,7 +354,16 @@ class Fleet(Protocol):
         """Plays in another process, on the weights that the learner has now."""
 
     def delivers(self, policy_id: str) -> bool:
-        """False if the policy's steps are to stay out of the batches: it was removed, or `deliver_frozen` forbids."""
+        """False if the policy's steps are to stay out of the batches: there is none, or `deliver_frozen` forbids."""
+
+    def saved_settings(self) -> dict[str, object]:
+        """What has been set on the envs, as JSON by name. It waits for no worker."""
+
+    def resume_settings(self, saved: Mapping[str, object]) -> None:
+        """Gives the envs what `saved_settings` gave, before their next reset. Raises rather than lose any of it."""
+
+    def flush_recording(self) -> None:
+        """Returns once all that the living workers have sampled is in finished files. Any thread may call it."""
 
     def follow_league(self, timeout_s: float | None) -> None:
         """Tells the members of strategies and frozen policies that were changed in place.
@@ -467,6 +476,8 @@ class BatchWriter(Protocol):
     def buffer_size(self) -> int: ...
 
     def write(self, batch: Batch, /) -> None: ...
+
+    def flush(self) -> None: ...
 
     def close(self) -> None: ...
 
