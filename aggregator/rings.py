@@ -14,6 +14,7 @@ from headrace.aggregator.serving.packing import Packer
 from headrace.core import codec
 from headrace.core.batch import SampleBatch
 from headrace.core.checks import fraction
+from headrace.core.conversion import StepConverter
 from headrace.core.errors import OptionError
 from headrace.core.fragment import Fragment, fresh_steps
 from headrace.core.interrupts import held
@@ -67,6 +68,7 @@ class Rings:
         keep: bool,
         share: float | None,
         unrolls_per_slot: int,
+        converter: StepConverter,
     ) -> int:
         from headrace.replay.offline.demonstrations import as_unrolls  # It needs the extra `offline`.
 
@@ -81,7 +83,7 @@ class Rings:
             raise OptionError("fill_replay needs a single-agent stream whose fragments are whole unrolls.")
         length = example.packed.layout.length
         like = SampleBatch.from_parts(codec.unpack([(example.packed, 0, 1)]), length, length)
-        unrolls = as_unrolls(recording, like, fill_values)
+        unrolls = as_unrolls(recording, like, fill_values, converter)
         packer = Packer("the recording", length, compress=self._config.compress)
         pinned = self._pinned()
         kept = [fragment for ring in pinned for fragment in ring.kept]

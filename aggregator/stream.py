@@ -35,6 +35,7 @@ from headrace.core.interrupts import held
 from headrace.core.lifetime import Lifetime
 from headrace.core.nest import Nest
 from headrace.core.seeds import seed_of_rank
+from headrace.policies.recorded_steps import RecordedSteps
 from headrace.weights.snapshot import MemoryChannel, Snapshotter
 
 if TYPE_CHECKING:
@@ -393,6 +394,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         fill_values: Mapping[str, Nest] | None = None,
         keep: bool = True,
         share: float | None = None,
+        apply_connectors: bool | None = None,
     ) -> int:
         """Loads demonstrations into the replay buffer, and returns the steps loaded.
 
@@ -405,15 +407,19 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
             keep: Whether the demonstrations are pinned, so that fresh fragments never push them out.
             share: The part of the replayed steps, from 0 to 1, that is drawn from all that is pinned, however many
                 fresh fragments join it. Without a share, now or in an earlier call, every unroll is equally likely.
+            apply_connectors: By default the recording's header tells how to take its steps to the policy's side of
+                the connectors. True says that they are the env's own, and accepts the connectors' present statistics.
+                False says that they are the policy's already.
 
         Raises:
             OptionError: `replay_proportion` is 0, the stream is multi-agent or has no unrolls, or there is a `share`
                 and nothing to pin.
-            BatchError: The recording's columns do not fit the stream's.
+            BatchError: The recording's columns do not fit the stream's, or cannot be taken through its connectors.
             StorageError: The recording cannot be read.
         """
         self._lifetime.check_process()
-        return self._rings.fill(recording, fill_values, flag("keep", keep), share, self._fleet.spec.num_envs)
+        converter = RecordedSteps(self._workers.local_worker(), apply_connectors)
+        return self._rings.fill(recording, fill_values, flag("keep", keep), share, self._fleet.spec.num_envs, converter)
 
     def call_on_close(self, callback: Callable[[], object]) -> None:
         """Has `close()` call it once sampling has stopped, before the callbacks that were given earlier."""

@@ -485,8 +485,8 @@ class BatchWriter(Protocol):
 class DescribingWriter(ABC):
     """A BatchWriter whose files say what each policy saw."""
 
-    wants_env_obs = False
-    """Whether its batches are to have the columns `env_obs` and `new_env_obs`."""
+    wants_env_obs: bool | None = False
+    """Whether its batches are to have the columns `env_obs` and `new_env_obs`. None is only behind connectors."""
 
     @abstractmethod
     def describe_policies_with(self, describe: Callable[[str], Mapping[str, object]], /) -> None:

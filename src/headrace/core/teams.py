@@ -13,7 +13,7 @@ from headrace.core.columns import INITIAL_STATE, STATES, TEAM, TEAM_STEP
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 
-_GAPS = {"eps_id": -1, "action_mask": True}
+_GAPS = {"eps_id": -1, "action_mask": True, "new_action_mask": True}
 _NOT_BY_ROW = ("agent_id", TEAM, TEAM_STEP)
 
 
