@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 
 from headrace.core.checks import one_of
 from headrace.core.errors import HeadraceError, OptionError, OptionTypeError
-from headrace.core.files import replacing
+from headrace.core.files import is_collapsed_url, replacing
+from headrace.core.redaction import note_secrets, redacted
 from headrace.replay.offline.content import Content
 from headrace.replay.offline.extras import fsspec, pa, pafs
 
@@ -25,6 +26,9 @@ _OBJECT_STORES = ("s3", "gcs", "abfs")
 class Place(NamedTuple):
     filesystem: "pafs.FileSystem"
     path: str
+
+    def __repr__(self) -> str:
+        return f"Place({self.filesystem.type_name}, {redacted(self.path)!r})"
 
     def child(self, name: str) -> "Place":
         return Place(self.filesystem, f"{self.path.rstrip('/')}/{name}")
@@ -77,14 +81,15 @@ def locate(name: str, location: object, filesystem: object, kwargs: object) -> P
     text = os.fspath(location)
     if not text:
         raise OptionError(f"{name} is empty. It must be a path or a URI.")
+    note_secrets(text, kwargs)
+    if is_collapsed_url(text):
+        raise OptionError(f"{name} is {text}, a URI that has lost a slash. Pass it as a string, not as a Path.")
     try:
         return _locate(text, filesystem, dict(kwargs or {}))
     except HeadraceError:
         raise
-    except (ImportError, OSError, TypeError, ValueError) as error:
-        # A URI may hold keys, so the message does not repeat it.
-        reason = str(error).replace(text, name)
-        raise OptionError(f"{name}, filesystem and filesystem_kwargs name no usable filesystem: {reason}") from error
+    except Exception as error:  # Each of fsspec's filesystems has errors of its own.
+        raise OptionError(f"{name}, filesystem and filesystem_kwargs name no usable filesystem: {error}") from error
 
 
 def _locate(text: str, filesystem: object, kwargs: dict[str, object]) -> Place:
@@ -105,7 +110,7 @@ def _locate(text: str, filesystem: object, kwargs: dict[str, object]) -> Place:
             raise OptionError("filesystem_kwargs needs a URI or a filesystem, but the path is a local one.")
         path = pafs.FileSystem.from_uri(text)[1] if scheme == "file" and path.startswith("/") else path
         return Place(pafs.LocalFileSystem(), os.path.abspath(os.path.expanduser(path)))
-    if scheme not in fsspec.available_protocols():
+    if scheme not in {*fsspec.available_protocols(), *fsspec.registry}:
         raise OptionError(f"The scheme {scheme}:// is unknown. Use s3://, gs://, abfs://, file:// or one of fsspec's.")
     found, path = fsspec.url_to_fs(text, **kwargs)
     return Place(_as_arrow(found), path)

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, Self
 
@@ -54,9 +54,9 @@ class StreamRecorder(Recorder, PatientWriter, DescribingWriter):
 
 @dataclass(frozen=True)
 class StreamRecording:
-    output: Location
-    options: Mapping[str, Any]
-    """Recorder's keywords."""
+    output: Location = field(repr=False)
+    options: Mapping[str, Any] = field(repr=False)
+    """Recorder's keywords. They may hold keys, as `output` may."""
     stamp: str
     """What the `run_id` in the rows is made from."""
     env_obs: bool | None
@@ -73,7 +73,7 @@ class StreamRecording:
         folder = self._root().child(run_folder(self.options["env_name"], self.options[RUN_ID]))
         try:
             taken = bool(folder.files())
-        except OSError as error:
+        except Exception as error:
             raise StorageError(f"output cannot be listed at {folder.path}: {error}") from error
         return replace(self, stamp=f"{self.stamp}-{secrets.token_hex(4)}") if taken else self
 
@@ -86,6 +86,6 @@ class StreamRecording:
                 if root.filesystem.get_file_info(marker.path).type == pafs.FileType.NotFound:
                     break
             marker.put(Content([b""]))
-        except OSError as error:
+        except Exception as error:
             raise StorageError(f"output cannot be written to {root.path}: {error}") from error
         return run

@@ -5,13 +5,20 @@ import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
 from headrace import __version__
 from headrace.bench import command as bench
 from headrace.core.errors import HeadraceError, OptionError, OptionTypeError
+from headrace.core.redaction import redacted
 
 _CLOSED_PIPE = 141
 """What a shell reports for any program that SIGPIPE ends."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(redacted(message))  # It quotes the arguments that it could not use.
 
 
 def _print_nested(summary: Mapping[str, object], indent: str = "") -> None:
@@ -52,7 +59,7 @@ def _inspect(args: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="headrace", description="Feeds a reinforcement-learning learner.")
+    parser = _Parser(prog="headrace", description="Feeds a reinforcement-learning learner.")
     parser.add_argument("--version", action="version", version=f"headrace {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     benching = commands.add_parser("bench", help="measure throughput, and name the bottleneck")

@@ -33,12 +33,18 @@ _STATISTICS = (
 
 def describe(path: str) -> dict[str, object]:
     """Plain values, fit for JSON, of which `kind` is the first. Whatever is damaged is a StorageError."""
+    if "://" in path:  # Only a recording can lie in a bucket.
+        return _recording(path)
     if is_checkpoint(path):
         return {"kind": "checkpoint", **describe_checkpoint(path)}
     if (found := _format_of(path)) == state.FORMAT:
         return {"kind": "saved stream", **_saved_stream(path), "bytes": os.path.getsize(path)}
     if found == buffer_file.FORMAT:
         return {"kind": "replay buffer", **_saved_buffer(path), "bytes": os.path.getsize(path)}
+    return _recording(path)
+
+
+def _recording(path: str) -> dict[str, object]:
     summary: dict[str, Any] = {"kind": "recording", **describe_recording(path)}
     if "policies" in summary:
         summary["policies"] = {name: in_words(policy) for name, policy in summary["policies"].items()}

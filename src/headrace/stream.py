@@ -11,6 +11,7 @@ from headrace.aggregator.simple import SimpleAggregator
 from headrace.aggregator.state import run_after
 from headrace.aggregator.stream import SampleStream
 from headrace.aggregator.tree import TreeAggregator
+from headrace.core import limits
 from headrace.core.batch import SampleBatch
 from headrace.core.checks import flag, refuse_unknown, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
@@ -73,13 +74,13 @@ def _recording(options: Mapping[str, object], env: EnvLike, suffix: str, resumed
     from headrace.replay.offline.recorder import Recorder, new_run_id
     from headrace.replay.offline.stream_recorder import StreamRecording
 
-    if isinstance(output, os.PathLike | str) and "://" not in str(output) and not given.get("filesystem"):
-        output = os.path.abspath(os.path.expanduser(output))  # The workers may stand in another folder.
     given.setdefault("env_name", name_of(env))
     env_obs = given.pop("env_obs", None)
     if env_obs is not None:
         env_obs = flag("output_env_obs", env_obs)
     Recorder(output, **given).close()  # A bad option or place fails here, before anything starts.
+    if "://" not in os.fspath(output) and not given.get("filesystem"):
+        output = os.path.abspath(os.path.expanduser(output))  # The workers may stand in another folder.
     run_id = (given.get("run_id") or new_run_id()) + suffix
     recording = StreamRecording(output, given | {"run_id": run_id}, stamp=run_id, env_obs=env_obs)
     return recording.apart_from_earlier_runs() if given.get("run_id") and not resumed else recording
@@ -94,9 +95,9 @@ def plan_workers(
     run: int = 0,
 ) -> WorkerPlan:
     """Checks those of the options that are a WorkerSet's, and makes one env unless its spaces are declared."""
-    num_workers = whole_number("num_workers", num_workers, 0)
+    num_workers = whole_number("num_workers", num_workers, 0, limits.ACTORS)
     if num_envs is not None:
-        whole_number("num_envs_per_worker", num_envs)
+        whole_number("num_envs_per_worker", num_envs, maximum=limits.ENVS_PER_WORKER)
     settings = SetConfig(**_among(options, SetConfig))
     if not num_workers and settings.inference == "central":
         raise OptionError("inference='central' needs remote workers, but num_workers is 0.")
@@ -206,6 +207,7 @@ def sample_stream(
     - `max_policy_lag=None`: no fresh row is delivered that is more versions old than this. Its unroll is dropped.
     - `deterministic=False`: byte-identical batches from the same `seed` and calls. A lost worker then raises.
     - `resume_from=None`: the path of a file from `SampleStream.save`, to go on from.
+    - `resume_without=()`: what a resume may leave behind instead of refusing: "replay", "episodes", `set_attr` names.
 
     Replay:
 
@@ -297,7 +299,7 @@ def sample_stream(
     refuse_unknown("sample_stream", options, [*StreamOptions.__annotations__, "env", "policy"])
     if env is None:
         raise OptionTypeError("sample_stream needs env: a Gymnasium id, or a callable that makes an environment.")
-    num_branches = whole_number("num_aggregation_workers", options.get("num_aggregation_workers", 0), 0)
+    num_branches = whole_number("num_aggregation_workers", options.get("num_aggregation_workers", 0), 0, limits.ACTORS)
     config = AggregatorConfig(**_among(options, AggregatorConfig))
     run = 0 if config.resume_from is None else run_after(config.resume_from)
     plan = plan_workers(env, policy, options.get("num_workers", 2), options.get("num_envs_per_worker"), options, run)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from headrace.core.errors import ResourceError, StorageError
+from headrace.core.redaction import redact_error, redacted
 from headrace.replay.offline.writing.file_splitter import FileSplitter, WholeFile
 
 _MOST_QUEUED_BYTES = 64 << 20
@@ -51,7 +52,7 @@ class BackgroundWriter:
                 return None
             self._stuck_since = self._stuck_since or time.monotonic() - timeout_s
             reason = self._last_error or "it takes the files more slowly than they come"
-            return f"Could not write to {self._where}: {reason}.", time.monotonic() - self._stuck_since
+            return redacted(f"Could not write to {self._where}: {reason}."), time.monotonic() - self._stuck_since
 
     def _is_flowing(self) -> bool:
         return self._last_error is None and self._queued_bytes < _MOST_QUEUED_BYTES
@@ -151,6 +152,7 @@ class BackgroundWriter:
             try:
                 self._put(self._ready[0])
             except Exception as error:
+                redact_error(error)  # It becomes a cause on another thread.
                 failure = error
             else:
                 with self._changed:

@@ -1,8 +1,19 @@
 """Every error that Headrace raises on purpose."""
 
+import sys
+
+from headrace.core.redaction import redact_error, redacted
+
 
 class HeadraceError(Exception):
-    """The base of all Headrace's errors. Each is also the built-in error that fits, such as a ValueError."""
+    """The base of all Headrace's errors. Each is also the built-in error that fits, such as a ValueError.
+
+    Neither it nor the errors that led to it show the keys, passwords or signatures in a URI.
+    """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*[redacted(arg) if isinstance(arg, str) else arg for arg in args])
+        redact_error(sys.exception())  # That is about to become this error's cause or context.
 
 
 class OptionError(HeadraceError, ValueError):
