@@ -1,17 +1,29 @@
-"""SampleBatch: steps of experience, stored unroll after unroll."""
+"""SampleBatch: steps of experience, stored sequence after sequence."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from headrace.core import codec, nest, selection
 from headrace.core.checks import flag, whole_number
-from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, INITIAL_STATE, PARTS, POSITION, TEAM, episode_ends
+from headrace.core.columns import (
+    BOOTSTRAP_OBS,
+    COLUMNS,
+    FINAL_OBS,
+    GROUP,
+    INITIAL_STATE,
+    PARTS,
+    POSITION,
+    TEAM,
+    episode_ends,
+)
 from headrace.core.dtypes import with_rows
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
+from headrace.core.padding import padded_view
 
 
 def _as_arrays(name: str, value: Nest) -> Nest:
@@ -35,11 +47,28 @@ def _check_rows(name: str, value: Nest, expected: int, reason: str) -> None:
             raise BatchError(f"Column {name!r} has {len(leaf)} rows, but {reason} {expected}.")
 
 
+def _offsets_from(lengths: ArrayLike, count: int) -> Array:
+    given = np.asarray(lengths)
+    if given.ndim != 1 or (given.size and (given.dtype.kind not in "iu" or given.min() < 1)):
+        raise BatchError(f"lengths must be a list of whole numbers from 1, one for each sequence, not {lengths!r:.80}.")
+    if (given.size and given.max() > count) or given.sum() != count:
+        raise BatchError(f"lengths add up to {sum(given.tolist())}, but the batch has {count} rows.")
+    return offsets_of(given)
+
+
+def offsets_of(lengths: Array) -> Array:
+    """Where each sequence starts, and where the last one stops."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    offsets[1:] = lengths.cumsum()
+    return offsets
+
+
 class SampleBatch(MutableMapping[str, Nest]):
     """Steps of experience: a mapping from each column's name to an array, or a dict or tuple of arrays.
 
-    Every array has `count` rows. They are stored unroll after unroll, where an unroll is `unroll_length` consecutive
-    steps of one environment and may cross episode ends. Below, B is the number of unrolls and T their length.
+    Every array has `count` rows. They are stored sequence after sequence, where a sequence is consecutive steps of one
+    environment: an unroll, which has `unroll_length` steps and may cross episode ends, or one of any length, such as a
+    whole episode. Below, B is the number of sequences and T the greatest length. A flat batch has only single rows.
 
     A stream's batch has the columns `obs`, `actions`, `rewards`, `terminateds` and `truncateds`, which describe one
     transition a row; `eps_id`, and `t` for the step within that episode; `weights_version`, which chose the action;
@@ -47,10 +76,12 @@ class SampleBatch(MutableMapping[str, Nest]):
 
     Args:
         columns: The arrays by name. They are not copied. A list counts as a list of rows.
-        unroll_length: T, which must divide the number of rows. Without it the batch is flat: it has single rows.
-        bootstrap_obs: `[B, ...]`, the true successor of each unroll's last row.
+        unroll_length: T, which must divide the number of rows. Without it or `lengths`, the batch is flat.
+        lengths: In place of `unroll_length`, the rows in each sequence. A stream never cuts such a sequence, and keeps
+            those of a fragment together that share a value in the column `group`.
+        bootstrap_obs: `[B, ...]`, the true successor of each sequence's last row.
         final_obs: The last observation of each episode that ends in the batch, in row order.
-        initial_state: `[B, ...]`, the recurrent state before each unroll.
+        initial_state: `[B, ...]`, the recurrent state before each sequence.
 
     Raises:
         BatchError: If a column is ragged, or the numbers of rows do not fit together.
@@ -61,6 +92,7 @@ class SampleBatch(MutableMapping[str, Nest]):
         columns: Mapping[str, Nest],
         *,
         unroll_length: int | None = None,
+        lengths: ArrayLike | None = None,
         bootstrap_obs: Nest = None,
         final_obs: Nest = None,
         initial_state: Nest = None,
@@ -68,8 +100,8 @@ class SampleBatch(MutableMapping[str, Nest]):
         if not isinstance(columns, Mapping):
             raise BatchError(f"A batch is made from a mapping of names to arrays, not from {type(columns).__name__}.")
         arrays = dict(columns)
-        lengths = {len(value) if type(value) is np.ndarray and value.ndim else -1 for value in arrays.values()}
-        self._count: int = lengths.pop() if len(lengths) == 1 else -1
+        counts = {len(value) if type(value) is np.ndarray and value.ndim else -1 for value in arrays.values()}
+        self._count: int = counts.pop() if len(counts) == 1 else -1
         if self._count < 0:  # They are not all plain arrays of one length.
             arrays = {name: _as_arrays(name, value) for name, value in arrays.items()}
             firsts = ((name, len(leaf)) for name, value in arrays.items() for leaf in nest.leaves(value))
@@ -79,6 +111,10 @@ class SampleBatch(MutableMapping[str, Nest]):
         self._unroll_length = None if unroll_length is None else whole_number("unroll_length", unroll_length)
         if unroll_length and self._count % unroll_length:
             raise BatchError(f"unroll_length={unroll_length} does not divide the batch's {self._count} rows.")
+        if unroll_length and lengths is not None:
+            raise BatchError("Give unroll_length or lengths, not both.")
+        self._offsets = None if lengths is None else _offsets_from(lengths, self._count)
+        """Only for sequences of any length. Those of unrolls follow from `unroll_length`."""
         self._packed: codec.Packed | None = None
         self._unpacked: dict[str, Nest] = {COLUMNS: arrays}
         for name, value in ((BOOTSTRAP_OBS, bootstrap_obs), (INITIAL_STATE, initial_state), (FINAL_OBS, final_obs)):
@@ -89,17 +125,26 @@ class SampleBatch(MutableMapping[str, Nest]):
         value = _as_arrays(name, value)
         if name == FINAL_OBS:
             _check_rows(name, value, int(self.episode_ends().sum()), "the episodes that end in this batch number")
-        elif self._unroll_length:
-            _check_rows(name, value, self._count // self._unroll_length, "the batch's unrolls number")
+        elif (offsets := self.offsets) is not None:
+            _check_rows(name, value, len(offsets) - 1, f"the batch's {self._unit} number")
         elif nest.leaves(value):
-            raise BatchError(f"{name} has one row an unroll, so the batch needs an unroll_length.")
+            raise BatchError(f"{name} has one row a sequence, so the batch needs an unroll_length or lengths.")
         self._unpacked[name] = value
 
     @classmethod
-    def from_parts(cls, parts: dict[str, Nest], count: int, unroll_length: int | None) -> Self:
-        """The inverse of `parts`, for columns of `count` rows. Unlike the constructor, it checks nothing."""
+    def from_parts(
+        cls, parts: dict[str, Nest], count: int, unroll_length: int | None, offsets: Array | None = None
+    ) -> Self:
+        """The inverse of `parts`, for columns of `count` rows. Unlike the constructor, it checks nothing.
+
+        `offsets` count only without an `unroll_length`.
+        """
         batch: Self = cls.__new__(cls)
-        batch._unpacked, batch._packed, batch._count, batch._unroll_length = parts, None, count, unroll_length
+        batch._unpacked = parts
+        batch._packed = None
+        batch._count = count
+        batch._unroll_length = unroll_length
+        batch._offsets = None if unroll_length else offsets
         return batch
 
     @property
@@ -116,12 +161,24 @@ class SampleBatch(MutableMapping[str, Nest]):
 
     @property
     def unroll_length(self) -> int | None:
-        """The number of rows in each unroll, or None if the batch is flat."""
+        """The number of rows in each unroll, or None if the batch is flat or its sequences may have any length."""
         return self._unroll_length
 
     @property
+    def offsets(self) -> Array | None:
+        """`[B + 1]`: sequence i has the rows from `offsets[i]` up to `offsets[i + 1]`. None if the batch is flat."""
+        if self._unroll_length:
+            return np.arange(0, self._count + 1, self._unroll_length)
+        return self._offsets
+
+    @property
+    def _unit(self) -> str:
+        """What `select` chooses among."""
+        return "unrolls" if self._unroll_length else "rows" if self._offsets is None else "sequences"
+
+    @property
     def bootstrap_obs(self) -> Nest:
-        """`[B, ...]`: the true successor of each unroll's last row, or None if the batch lacks it.
+        """`[B, ...]`: the true successor of each sequence's last row, or None if the batch lacks it.
 
         If that row ends an episode, it is the episode's final observation, and not the first of the next.
         """
@@ -129,7 +186,7 @@ class SampleBatch(MutableMapping[str, Nest]):
 
     @property
     def initial_state(self) -> Nest:
-        """`[B, ...]`: the recurrent state before each unroll, or None if the batch lacks it.
+        """`[B, ...]`: the recurrent state before each sequence, or None if the batch lacks it.
 
         It is `()` for a policy without state.
         """
@@ -182,7 +239,10 @@ class SampleBatch(MutableMapping[str, Nest]):
         return len(self._names())
 
     def __repr__(self) -> str:
-        return f"SampleBatch(count={self._count}, unroll_length={self._unroll_length}, columns={list(self)})"
+        shape = f"unroll_length={self._unroll_length}"
+        if self._offsets is not None:
+            shape = f"sequences={len(self._offsets) - 1}"
+        return f"SampleBatch(count={self._count}, {shape}, columns={list(self)})"
 
     def episode_ends(self) -> Array:
         """A flag for each row: `terminateds | truncateds`. A column that the batch lacks counts as false."""
@@ -195,7 +255,7 @@ class SampleBatch(MutableMapping[str, Nest]):
         a pair of index arrays such that `view["obs"][view["final_index"]]` are the rows that `final_obs` follows.
 
         Raises:
-            BatchError: If the batch is flat.
+            BatchError: If the batch has no `unroll_length`.
         """
         return self._views(time_major=False)
 
@@ -206,12 +266,26 @@ class SampleBatch(MutableMapping[str, Nest]):
         """
         return self._views(time_major=True)
 
+    def padded(self) -> dict[str, Nest]:
+        """As `time_major()`, for sequences of any length: new `[T, B, ...]` arrays, and `valid` to mark the real rows.
+
+        Padding follows each sequence's last row. It is zero, but `eps_id` is -1, the masks allow everything, and `obs`
+        and `actions` stay within their spaces: they show the last row's successor and repeat its action.
+
+        Raises:
+            BatchError: If the batch is flat.
+        """
+        offsets = self.offsets
+        if offsets is None:
+            raise BatchError("This batch is flat, so it has no sequences to pad. Make it with `lengths`.")
+        return padded_view(self.parts, offsets)
+
     def _views(self, time_major: bool) -> dict[str, Nest]:
         length = self._unroll_length
         if length is None:
             raise BatchError(
-                "This batch is flat: it has no unroll_length. A train batch is flat when its fragments differ in "
-                "unroll length, or rollout_fragment_length does not divide them."
+                "This batch has no unroll_length: it is flat, or its sequences may differ in length, as whole episodes "
+                "and uneven fragments do. For those, use padded() or offsets."
             )
 
         def fold(leaf: Array) -> Array:
@@ -236,22 +310,26 @@ class SampleBatch(MutableMapping[str, Nest]):
             return nest.map_leaves(np.array, self["new_obs"])
         if "obs" not in self:
             raise BatchError("next_obs() needs an 'obs' column.")
-        ends, length = self.episode_ends(), self._unroll_length or max(self._count, 1)
+        ends = self.episode_ends()
+        offsets = self.offsets
+        last_rows = np.arange(self._count)[-1:] if offsets is None else offsets[1:] - 1
         if self._unroll_length is None:
             self._check_successors_follow(ends)
         if self.final_obs is None and ends.any():
             raise BatchError("next_obs() needs final_obs, since episodes end in this batch.")
-        if self.bootstrap_obs is None and not ends[length - 1 :: length].all():
-            raise BatchError("next_obs() needs bootstrap_obs, since an unroll stops in the middle of an episode.")
+        if self.bootstrap_obs is None and not ends[last_rows].all():
+            raise BatchError("next_obs() needs bootstrap_obs, since a sequence stops in the middle of an episode.")
         successors = nest.map_leaves(lambda leaf: np.roll(leaf, -1, axis=0), self["obs"])
-        for rows, known in ((slice(length - 1, None, length), self.bootstrap_obs), (ends, self.final_obs)):
+        for rows, known in ((last_rows, self.bootstrap_obs), (ends, self.final_obs)):
             if known is not None:
                 successors = nest.map_leaves(partial(with_rows, rows), successors, known)
         return successors
 
     def _check_successors_follow(self, ends: Array) -> None:
-        """In a flat batch only an episode's end, or the very next row, says what followed a row."""
+        """Without unrolls, only an end of an episode or a sequence, or the very next row, says what followed a row."""
         known = ends.copy()
+        if self._offsets is not None:
+            known[self._offsets[1:] - 1] = True
         if all(name in self for name in POSITION):
             known[:-1] |= (self["eps_id"][1:] == self["eps_id"][:-1]) & (self["t"][1:] == self["t"][:-1] + 1)
         else:
@@ -265,28 +343,31 @@ class SampleBatch(MutableMapping[str, Nest]):
             )
 
     def select(self, indices: selection.Indices) -> "SampleBatch":
-        """A new batch of those unrolls, in that order; of a flat batch, of those rows. It shares no memory with this.
+        """A new batch of those sequences, in that order; of a flat batch, of those rows. It shares no memory with this.
 
-        Each unroll takes its `bootstrap_obs`, `initial_state` and `final_obs` along.
+        Each takes its `bootstrap_obs`, `initial_state` and `final_obs` along, and the rest of its `group`. To choose
+        within groups, first delete that column.
 
         Args:
             indices: A list or array of whole numbers, which may repeat or count from the end; or one flag for each
-                unroll or row; or a slice.
+                sequence or row; or a slice.
 
         Raises:
             BatchError: If `indices` is none of these, or is out of range.
         """
-        length = self._unroll_length
-        chosen = selection.positions(indices, self._count // (length or 1), "unrolls" if length else "rows")
-        return _taken(self, length, [chosen])[0]
+        offsets = self.offsets
+        chosen = selection.positions(indices, self._count if offsets is None else len(offsets) - 1, self._unit)
+        if (groups := labels_of(self, GROUP)) is not None:
+            chosen = selection.with_whole_groups(chosen, groups)
+        return _taken(self, offsets, [chosen])[0]
 
     def minibatches(
         self, num_minibatches: int, rng: selection.Randomness = None, *, flat: bool = False
     ) -> list["SampleBatch"]:
-        """Shuffled new batches that together hold every step once, and differ in size by one unroll or row at most.
+        """Shuffled new batches that together hold every step once, and differ by one sequence or row at most.
 
-        They hold whole unrolls, as from `select`. Unrolls that share a `team` stay together, and the sizes then differ
-        by one team at most.
+        They hold whole sequences, as from `select`. Those that share a `group` or a `team` stay together, and the
+        minibatches then differ by one of these at most.
 
         Args:
             num_minibatches: How many to make.
@@ -294,7 +375,7 @@ class SampleBatch(MutableMapping[str, Nest]):
             flat: Whether to shuffle single rows instead, and leave out the padding. Of a flat batch it always does.
 
         Raises:
-            OptionError: If there are fewer unrolls, teams or rows than minibatches.
+            OptionError: If there are fewer sequences, groups, teams or rows than minibatches.
         """
         return split([self], num_minibatches, rng, flat)[0]
 
@@ -319,7 +400,7 @@ class SampleBatch(MutableMapping[str, Nest]):
         Raises:
             BatchError: If a column holds anything but numbers, flags or fixed-width strings.
         """
-        if self._count:
+        if self._count and self._offsets is None:
             self._packed = self.pack(self._unroll_length or self._count)
             self._unpacked = {}
         return self
@@ -333,7 +414,9 @@ class SampleBatch(MutableMapping[str, Nest]):
 
     def copy(self) -> Self:
         """A batch that shares nothing writable with this one."""
-        twin: Self = self.from_parts(nest.map_leaves(np.array, self._unpacked), self._count, self._unroll_length)
+        offsets = None if self._offsets is None else self._offsets.copy()
+        parts = nest.map_leaves(np.array, self._unpacked)
+        twin: Self = self.from_parts(parts, self._count, self._unroll_length, offsets)
         twin._packed = self._packed
         return twin
 
@@ -341,7 +424,8 @@ class SampleBatch(MutableMapping[str, Nest]):
     def concat_samples(batches: Iterable["SampleBatch"]) -> "SampleBatch":
         """A new batch with the rows of all, in their order.
 
-        If their unroll lengths differ it is flat, and has no `bootstrap_obs` or `initial_state`.
+        It keeps their sequences. But if one of them is flat, or all have unrolls and these differ in length, it is flat
+        and has no `bootstrap_obs` or `initial_state`.
 
         Raises:
             BatchError: If they differ in their columns, or in a column's dtype or row shape.
@@ -354,31 +438,69 @@ class SampleBatch(MutableMapping[str, Nest]):
             return SampleBatch({})
         lengths = {batch.unroll_length for batch in given}
         length = lengths.pop() if len(lengths) == 1 else None
-        kept = PARTS if length else (COLUMNS, FINAL_OBS)
+        offsets = None
+        all_offsets = [own for batch in given if (own := batch.offsets) is not None]
+        if len(all_offsets) == len(given) and not all(batch.unroll_length for batch in given):
+            offsets = offsets_of(np.concatenate([np.diff(own) for own in all_offsets]))
+        kept = PARTS if length or offsets is not None else (COLUMNS, FINAL_OBS)
         parts = [{name: part for name, part in batch.parts.items() if name in kept} for batch in given]
         first = codec.layout_for(parts[0], 1)[1]
         for index, other in enumerate(parts[1:], 1):
             if problem := codec.layout_for(other, 1)[1].difference(first):
                 raise BatchError(f"Batch {index} does not match batch 0: {problem}.")
-        return SampleBatch.from_parts(nest.concatenate(parts), sum(batch.count for batch in given), length)
+        return SampleBatch.from_parts(nest.concatenate(parts), sum(batch.count for batch in given), length, offsets)
 
 
-def _taken(batch: SampleBatch, length: int | None, choices: Sequence[Array]) -> list[SampleBatch]:
-    taken = zip(selection.take(batch.parts, batch.count, length, choices), choices, strict=True)
-    return [SampleBatch.from_parts(parts, len(chosen) * (length or 1), length) for parts, chosen in taken]
+def labels_of(batch: SampleBatch, name: str) -> Array | None:
+    """Each sequence's `group` or `team`, or None if the batch has no such column.
+
+    Unrolls have no groups: a column of that name is then an ordinary one.
+    """
+    offsets = batch.offsets
+    if offsets is None or name not in batch or (name == GROUP and batch.unroll_length):
+        return None
+    column = batch[name]
+    if not isinstance(column, np.ndarray) or column.ndim != 1:
+        return None
+    labels: Array = column[offsets[:-1]]
+    return labels
+
+
+def _taken(batch: SampleBatch, offsets: Array | None, choices: Sequence[Array]) -> list[SampleBatch]:
+    """Of whole sequences or, without `offsets`, of single rows."""
+    batches = []
+    for parts, chosen in zip(selection.take(batch.parts, batch.count, offsets, choices), choices, strict=True):
+        if offsets is None:
+            batches.append(SampleBatch.from_parts(parts, len(chosen), None))
+        else:
+            new_offsets = offsets_of(np.diff(offsets)[chosen])
+            batches.append(SampleBatch.from_parts(parts, int(new_offsets[-1]), batch.unroll_length, new_offsets))
+    return batches
+
+
+def _units(batch: SampleBatch, offsets: Array | None) -> Array:
+    """The numbers of the sequences or, without `offsets`, of the rows that are not padding."""
+    if offsets is not None:
+        return np.arange(len(offsets) - 1)
+    return np.flatnonzero(batch["valid"]) if "valid" in batch else np.arange(batch.count)
 
 
 def split(
     batches: Sequence[SampleBatch], num_minibatches: int, rng: selection.Randomness, flat: bool
 ) -> list[list[SampleBatch]]:
     """The minibatches of each batch. Some may be empty, but never those of all batches in one place."""
-    lengths = [None if flag("flat", flat) else batch.unroll_length for batch in batches]
-    pairs = list(zip(batches, lengths, strict=True))
-    units = [
-        np.flatnonzero(batch["valid"]) if not length and "valid" in batch else np.arange(batch.count // (length or 1))
-        for batch, length in pairs
-    ]
-    in_teams = all(length and np.ndim(batch.get(TEAM, 0)) == 1 for batch, length in pairs)
-    teams = [batch[TEAM][::length] for batch, length in pairs] if in_teams else None
-    dealt = selection.deal(units, teams, num_minibatches, rng, "unrolls" if any(lengths) else "steps")
-    return [_taken(batch, length, choices) for (batch, length), choices in zip(pairs, dealt, strict=True)]
+    all_offsets = [None if flag("flat", flat) else batch.offsets for batch in batches]
+    pairs = list(zip(batches, all_offsets, strict=True))
+    units = [_units(batch, offsets) for batch, offsets in pairs]
+    labels = None
+    if all(offsets is None for offsets in all_offsets):
+        unit = "steps"
+    else:
+        unit = "unrolls" if all(batch.unroll_length for batch in batches) else "sequences"
+        for name in (TEAM, GROUP):  # A group holds whole teams, so it wins.
+            found = [own for batch in batches if (own := labels_of(batch, name)) is not None]
+            if len(found) == len(batches):
+                labels = found
+                unit = f"{name}s"
+    dealt = selection.deal(units, labels, num_minibatches, rng, unit)
+    return [_taken(batch, offsets, choices) for (batch, offsets), choices in zip(pairs, dealt, strict=True)]

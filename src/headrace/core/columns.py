@@ -22,6 +22,8 @@ STATE, NEW_STATE = STATES = ("state", "new_state")
 """Only with `include_state`."""
 TEAM, TEAM_STEP = TEAM_COLUMNS = ("team", "team_step")
 """Only with `keep_agents_together`."""
+GROUP = "group"
+"""Only with `batch_mode="episodes"`, or from a worker of the user's own."""
 RESERVED = frozenset(
     (
         *TRANSITION,

@@ -71,6 +71,10 @@ class MultiAgentBatch(MutableMapping[str, SampleBatch]):
         """By policy id, the `[T, B, ...]` views of `SampleBatch.time_major`. Each policy has its own B."""
         return {policy_id: batch.time_major() for policy_id, batch in self.items()}
 
+    def padded(self) -> dict[str, dict[str, Nest]]:
+        """By policy id, the `[T, B, ...]` arrays of `SampleBatch.padded`. Each policy has its own T and B."""
+        return {policy_id: batch.padded() for policy_id, batch in self.items()}
+
     def teams(self, agents: Sequence[Hashable] | None = None) -> dict[str, Nest]:
         """Lines up a batch from `keep_agents_together=True` as new `[T, B, A, ...]` arrays: rounds, teams and agents.
 
@@ -96,7 +100,7 @@ class MultiAgentBatch(MutableMapping[str, SampleBatch]):
         """A new batch of the policies that `indices` names. It shares no memory with this.
 
         Args:
-            indices: By policy id, the unrolls to take, in any form that `SampleBatch.select` takes.
+            indices: By policy id, the sequences to take, in any form that `SampleBatch.select` takes.
 
         Raises:
             BatchError: If the batch lacks one of the policies, or an index is out of range.
@@ -112,7 +116,7 @@ class MultiAgentBatch(MutableMapping[str, SampleBatch]):
     ) -> list["MultiAgentBatch"]:
         """As `SampleBatch.minibatches`, with each policy's steps spread evenly. One with too few is absent from some.
 
-        Unrolls that share a `team` stay together, whichever policies played them.
+        Sequences that share a `group` or a `team` stay together, whichever policies played them.
         """
         by_policy = split(list(self.values()), num_minibatches, rng, flat)
         return [

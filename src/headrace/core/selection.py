@@ -1,4 +1,4 @@
-"""Chooses the unrolls or rows of `select` and `minibatches`."""
+"""Chooses the sequences or rows of `select` and `minibatches`."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -36,10 +36,31 @@ def positions(indices: Indices, size: int, unit: str) -> Array:
     return chosen.astype(np.intp) % max(size, 1)
 
 
-def take(parts: Mapping[str, Nest], count: int, length: int | None, choices: Sequence[Array]) -> list[dict[str, Nest]]:
-    """For each choice, copies of a batch's parts for those unrolls of `length` rows, or for those single rows."""
+def with_whole_groups(chosen: Array, groups: Array) -> Array:
+    """Adds the sequences that `chosen` lacks of its groups, each after the group's last one that is there."""
+    lacking = np.isin(groups, groups[chosen])
+    lacking[chosen] = False
+    added = np.flatnonzero(lacking)
+    after_last = {group: place + 1 for place, group in enumerate(groups[chosen].tolist())}
+    places = np.array([after_last[group] for group in groups[added].tolist()], np.intp)
+    return np.insert(chosen, places, added)
+
+
+def rows_of(offsets: Array, chosen: Array) -> Array:
+    """The rows of the chosen sequences, one sequence after the other."""
+    starts = offsets[chosen]
+    lengths = offsets[chosen + 1] - starts
+    new_starts = lengths.cumsum() - lengths
+    rows: Array = np.arange(lengths.sum()) + (starts - new_starts).repeat(lengths)
+    return rows
+
+
+def take(
+    parts: Mapping[str, Nest], count: int, offsets: Array | None, choices: Sequence[Array]
+) -> list[dict[str, Nest]]:
+    """For each choice, copies of a batch's parts for those sequences or, without `offsets`, for those single rows."""
     columns, final_obs = parts[COLUMNS], parts.get(FINAL_OBS)
-    if length is None and not all(name in columns for name in POSITION):
+    if offsets is None and not all(name in columns for name in POSITION):
         final_obs = None  # With it, `next_obs()` would take each row's new neighbour for its successor.
     if final_obs is not None:
         ends = episode_ends(columns, count)
@@ -48,9 +69,9 @@ def take(parts: Mapping[str, Nest], count: int, length: int | None, choices: Seq
             raise BatchError(f"final_obs has {held.pop()} rows, but {ends.sum()} episodes end in this batch.")
     taken = []
     for chosen in choices:
-        rows = chosen if length is None else (chosen[:, None] * length + np.arange(length)).ravel()
+        rows = chosen if offsets is None else rows_of(offsets, chosen)
         new = {COLUMNS: {name: nest.take(column, rows) for name, column in columns.items()}}
-        if length is not None:
+        if offsets is not None:
             new |= {name: nest.take(part, chosen) for name, part in parts.items() if name not in (COLUMNS, FINAL_OBS)}
         if final_obs is not None:
             new[FINAL_OBS] = nest.take(final_obs, final_rows[rows[ends[rows]]])
@@ -59,23 +80,23 @@ def take(parts: Mapping[str, Nest], count: int, length: int | None, choices: Seq
 
 
 def deal(
-    units: Sequence[Array], teams: Sequence[Array] | None, num_minibatches: int, rng: Randomness, unit: str
+    units: Sequence[Array], labels: Sequence[Array] | None, num_minibatches: int, rng: Randomness, unit: str
 ) -> list[list[Array]]:
     """Shuffles the units of each of several batches, and deals them out like cards: `[batch][minibatch]`.
 
-    `teams` has a number for each unit. Units that share one go to one minibatch, in the order that they had.
+    `labels` has each unit's team or group. Units that share one go to one minibatch, in the order that they had.
     """
     hands = whole_number("num_minibatches", num_minibatches)
     try:
         generator = np.random.default_rng(rng)
     except (TypeError, ValueError) as error:
         raise OptionTypeError(f"rng must be a NumPy Generator, a seed of 0 or more, or None, not {rng!r}.") from error
-    names = np.unique(np.concatenate(teams)) if teams else None
+    names = np.unique(np.concatenate(labels)) if labels else None
     if (total := sum(map(len, units)) if names is None else len(names)) < hands:
-        raise OptionError(f"num_minibatches={hands}, but the batch has only {total} {'teams' if teams else unit}.")
-    if teams and names is not None:
-        hand_of_team = generator.permutation(total) % hands
-        held_by = [hand_of_team[names.searchsorted(team)] for team in teams]
+        raise OptionError(f"num_minibatches={hands}, but the batch has only {total} {unit}.")
+    if labels and names is not None:
+        hand_of_label = generator.permutation(total) % hands
+        held_by = [hand_of_label[names.searchsorted(own)] for own in labels]
         return [[own[by == hand] for hand in range(hands)] for own, by in zip(units, held_by, strict=True)]
     dealt, first = [], 0
     for own in units:  # Each batch goes on where the last stopped, so that small ones leave no minibatch empty.

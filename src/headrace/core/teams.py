@@ -12,8 +12,8 @@ from headrace.core.batch import SampleBatch
 from headrace.core.columns import INITIAL_STATE, STATES, TEAM, TEAM_STEP
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
+from headrace.core.padding import GAPS
 
-_GAPS = {"eps_id": -1, "action_mask": True, "new_action_mask": True}
 _NOT_BY_ROW = ("agent_id", TEAM, TEAM_STEP)
 
 
@@ -29,22 +29,27 @@ class _Placed(NamedTuple):
 def line_up(batches: Mapping[str, SampleBatch], agents: Sequence[Hashable] | None) -> dict[str, Nest]:
     """`MultiAgentBatch.teams`, which describes the result."""
     batches = {policy_id: batch for policy_id, batch in batches.items() if batch.count}
-    length = _common_length(batches)
-    names = _agent_names(batches, agents)
-    teams, numbers = _number_teams(batches, length)
+    offsets = _offsets(batches)
+    first_rows = {policy_id: own[:-1] for policy_id, own in offsets.items()}
+    names = _agent_names(batches, first_rows, agents)
+    teams, numbers = _number_teams(batches, first_rows)
     place_of = {name: place for place, name in enumerate(names.tolist())}
     steps, starts = [], []
     for policy_id, batch in batches.items():
-        agent = np.array([place_of.get(name, -1) for name in batch["agent_id"][::length].tolist()]).repeat(length)
+        firsts = first_rows[policy_id]
+        sequence = np.arange(len(firsts)).repeat(np.diff(offsets[policy_id]))
+        agent = np.array([place_of.get(name, -1) for name in batch["agent_id"][firsts].tolist()])[sequence]
         if len(rows := np.flatnonzero(batch["valid"] & (agent >= 0))):
             columns = {**batch, "new_obs": batch.next_obs(), "policy_id": np.broadcast_to(policy_id, batch.count)}
-            places = batch[TEAM_STEP][rows], teams[policy_id][rows // length], agent[rows]
+            places = batch[TEAM_STEP][rows], teams[policy_id][sequence[rows]], agent[rows]
             steps.append(_Placed(policy_id, columns, rows, places))
-            first, state = rows % length == 0, {INITIAL_STATE: batch.initial_state}
-            starts.append(_Placed(policy_id, state, rows[first] // length, tuple(axis[first] for axis in places)))
+            first = rows == firsts[sequence[rows]]
+            state = {INITIAL_STATE: batch.initial_state}
+            starts.append(_Placed(policy_id, state, sequence[rows[first]], tuple(axis[first] for axis in places)))
     if not steps:
         raise BatchError(f"None of the agents {names.tolist()} has a step in this batch.")
-    shape = length, len(numbers), len(names)
+    num_rounds = max(batch.unroll_length or int(batch[TEAM_STEP].max()) + 1 for batch in batches.values())
+    shape = num_rounds, len(numbers), len(names)
     common = [name for name in steps[0].columns if all(name in other.columns for other in steps)]
     view = {name: _scatter(name, steps, shape) for name in common if name not in _NOT_BY_ROW}
     if all(name in view for name in STATES):
@@ -54,21 +59,23 @@ def line_up(batches: Mapping[str, SampleBatch], agents: Sequence[Hashable] | Non
     return view | {TEAM: numbers, "agent_id": names}
 
 
-def _common_length(batches: Mapping[str, SampleBatch]) -> int:
+def _offsets(batches: Mapping[str, SampleBatch]) -> dict[str, Array]:
     if not batches:
         raise BatchError("This batch has no steps, so it has no teams.")
     if not all(TEAM in batch and TEAM_STEP in batch for batch in batches.values()):
         raise BatchError(
             f"teams() needs the columns {TEAM!r} and {TEAM_STEP!r}. Sample with keep_agents_together=True."
         )
-    length, *others = {batch.unroll_length for batch in batches.values()}
-    if length is None or others:
-        raise BatchError("teams() needs whole unrolls of one length, but this batch is flat or has several lengths.")
-    return length
+    offsets = {policy_id: own for policy_id, batch in batches.items() if (own := batch.offsets) is not None}
+    if len(offsets) < len(batches):
+        raise BatchError("teams() needs whole unrolls or episodes, but this batch is flat.")
+    return offsets
 
 
-def _agent_names(batches: Mapping[str, SampleBatch], agents: Sequence[Hashable] | None) -> Array:
-    found = np.unique(np.concatenate([batch["agent_id"][:: batch.unroll_length] for batch in batches.values()]))
+def _agent_names(
+    batches: Mapping[str, SampleBatch], first_rows: Mapping[str, Array], agents: Sequence[Hashable] | None
+) -> Array:
+    found = np.unique(np.concatenate([batch["agent_id"][first_rows[key]] for key, batch in batches.items()]))
     if agents is None:
         return found
     if isinstance(agents, str) or not isinstance(agents, Sequence | np.ndarray):
@@ -79,15 +86,18 @@ def _agent_names(batches: Mapping[str, SampleBatch], agents: Sequence[Hashable] 
     return names
 
 
-def _number_teams(batches: Mapping[str, SampleBatch], length: int) -> tuple[dict[str, Array], Array]:
-    """Each unroll's place on the axis B, by policy, and the team at each place.
+def _number_teams(
+    batches: Mapping[str, SampleBatch], first_rows: Mapping[str, Array]
+) -> tuple[dict[str, Array], Array]:
+    """Each sequence's place on the axis B, by policy, and the team at each place.
 
-    Replay can put a team into one batch twice, so an agent's second unroll of a team and policy begins a second place.
+    Replay can put a team into one batch twice, so an agent's second sequence of a team and policy begins a new place.
     """
     keys: dict[str, list[tuple[int, int]]] = {}
     for policy_id, batch in batches.items():
         seen, keys[policy_id] = Counter[tuple[int, object]](), []
-        for team, agent in zip(batch[TEAM][::length].tolist(), batch["agent_id"][::length].tolist(), strict=True):
+        firsts = first_rows[policy_id]
+        for team, agent in zip(batch[TEAM][firsts].tolist(), batch["agent_id"][firsts].tolist(), strict=True):
             keys[policy_id].append((team, seen[team, agent]))
             seen[team, agent] += 1
     places = {key: place for place, key in enumerate(sorted({key for own in keys.values() for key in own}))}
@@ -104,7 +114,7 @@ def _scatter(name: str, placed: Sequence[_Placed], shape: tuple[int, ...]) -> Ne
                 f"The policies {placed[0].policy_id!r} and {one.policy_id!r} differ in {name!r}, with rows of "
                 f"{forms[0][1]} and {form[1]}, so their agents cannot be lined up. Pass the agents that are alike."
             )
-    return nest.map_leaves(partial(_filled, placed, shape, _GAPS.get(name)), *values)
+    return nest.map_leaves(partial(_filled, placed, shape, GAPS.get(name)), *values)
 
 
 def _filled(placed: Sequence[_Placed], shape: tuple[int, ...], gap: int | None, *leaves: Array) -> Array:
