@@ -13,17 +13,18 @@ from headrace.core.errors import StorageError
 from headrace.core.files import local_path, replacing
 from headrace.core.nest import Array, Structure
 from headrace.replay.buffer.contents import Contents
+from headrace.replay.buffer.last_masks import encode_masks, masks_in
 from headrace.replay.buffer.loose_ends import LooseEnd, Moment
 from headrace.replay.buffer.new_steps import OPTIONAL
 from headrace.replay.buffer.options import BufferOptions
 from headrace.replay.buffer.packing import NONE, Forms
 from headrace.replay.buffer.row_form import Leaf, RowForm
 from headrace.replay.buffer.row_store import RowStore
-from headrace.replay.buffer.step_store import WAITING
+from headrace.replay.buffer.step_store import WAITING, StepStore
 from headrace.replay.buffer.table import INDEX
 
 FORMAT = "headrace-replay-buffer"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PIECE_BYTES = 1 << 20
 _LOCAL_CRC_OFFSET, _CRC_FOLLOWS_DATA = 14, 0x08
 
@@ -45,7 +46,6 @@ class _SavedContents(TypedDict):
     added: tuple[int, int]
     kept: dict[str, int]
     full: bool
-    greatest_mass: float
     optional: list[str]
 
 
@@ -79,13 +79,16 @@ def _write_contents(archive: zipfile.ZipFile, contents: Contents) -> _SavedConte
     since = [loose.waiting.get(end.slot, (0, 0)) if end.is_tail else (0, 0) for end in loose.ends.values()]
     ends = [(*end, *moment) for end, moment in zip(loose.ends.values(), since, strict=True)]
     _write_array(archive, "loose_ends", np.array(ends, INDEX))
+    masks = contents.store.last_masks.by_slot
+    _write_array(archive, "last_masks/slots", np.fromiter(masks, INDEX))
+    with archive.open("last_masks/values", "w", force_zip64=True) as member:
+        member.writelines(masks.values())
     tables = {name: _write_table(archive, name, table) for name, table in contents.store.tables.items()}
     return _SavedContents(
         tables=tables,
         added=contents.added,
         kept=occupancy.kept,
         full=occupancy.full,
-        greatest_mass=contents.greatest_mass,
         optional=contents.optional,
     )
 
@@ -113,7 +116,7 @@ def read_buffer(path: str | os.PathLike[str]) -> SavedBuffer:
             options, random = BufferOptions(**manifest["options"]).checked(), np.random.default_rng()
             random.bit_generator.state = manifest["random_state"]
             saved = manifest["contents"]
-            return SavedBuffer(options, random, saved and _read_contents(archive, saved, options, random))
+            return SavedBuffer(options, random, saved and _read_contents(archive, saved, options, random, version))
     except MemoryError:
         raise
     except Exception as error:  # Damaged bytes can make zipfile raise nearly anything.
@@ -146,7 +149,7 @@ def _form(saved: _SavedTable) -> RowForm:
 
 
 def _read_contents(
-    archive: zipfile.ZipFile, saved: _SavedContents, options: BufferOptions, random: np.random.Generator
+    archive: zipfile.ZipFile, saved: _SavedContents, options: BufferOptions, random: np.random.Generator, version: int
 ) -> Contents:
     forms = {name: _form(table) for name, table in saved["tables"].items()}
     contents = Contents(
@@ -162,12 +165,51 @@ def _read_contents(
     ):
         end = LooseEnd(slot, bool(is_tail), episode, t, joint)
         store.loose_ends.hold(end, Moment(steps, batches) if batches else None)
-    contents.added, contents.greatest_mass = Moment(*saved["added"]), saved["greatest_mass"]
+    contents.added = Moment(*saved["added"])
     contents.optional = saved["optional"]
     _check(contents, slots := store.steps.rows_in_use())
+    if version == 1:
+        _move_masses_past_burn_in(store, slots, options.burn_in)
+        _take_last_masks_from_observations(store, slots)
+    else:
+        _read_last_masks(archive, store, slots)
     contents.selector.reserve(store.steps.size)
     contents.review(slots)
     return contents
+
+
+def _move_masses_past_burn_in(store: StepStore, slots: Array, burn_in: int) -> None:
+    """Version 1 holds a sequence's mass at its first step, and not at its first after the burn-in."""
+    firsts = slots
+    for _ in range(burn_in):
+        firsts = np.where(firsts == NONE, NONE, store.steps["previous"][firsts])
+    whole = firsts != NONE
+    store.steps["mass"][slots[whole]] = store.steps["mass"][firsts[whole]]
+
+
+def _take_last_masks_from_observations(store: StepStore, slots: Array) -> None:
+    """Version 1 has no `last_masks`."""
+    if not (store.has_masks and store.observations.form.has("obs", "action_mask")):
+        return
+    lasts = slots[store.are_last(slots)]
+    at_once = _PIECE_BYTES // max(store.observations.form.decoded_bytes, 1) + 1
+    for start in range(0, len(lasts), at_once):
+        some = lasts[start : start + at_once]
+        new_obs = store.observations.take(store.steps["new_obs"][some])["obs"]
+        masks = masks_in(new_obs, store.steps.take(some)["action_mask"])
+        if masks is not None:
+            store.last_masks.hold(dict(zip(some.tolist(), encode_masks(masks), strict=True)))
+
+
+def _read_last_masks(archive: zipfile.ZipFile, store: StepStore, slots: Array) -> None:
+    owners = _read_indices(archive, "last_masks/slots")
+    if not len(owners):
+        return
+    _require(store.has_masks and len(np.intersect1d(owners, slots)) == len(owners), "last_masks names unknown steps")
+    size = len(encode_masks(store.steps.take(owners[:1])["action_mask"])[0])
+    _require(archive.getinfo("last_masks/values").file_size == size * len(owners), "last_masks has the wrong length")
+    with archive.open("last_masks/values") as member:
+        store.last_masks.hold({slot: member.read(size) for slot in owners.tolist()})
 
 
 def _read_table(archive: zipfile.ZipFile, name: str, table: RowStore, rows: int) -> None:
@@ -203,5 +245,4 @@ def _check(contents: Contents, slots: Array) -> None:
     queued = occupancy.oldest_first.peek(len(occupancy.oldest_first))
     unkept = len(slots) - occupancy.kept["steps"]
     _require(len(np.intersect1d(queued, slots)) == len(queued) == unkept, "oldest_first does not list its steps")
-    _require(0 <= contents.greatest_mass < np.inf, "greatest_mass is out of range")
     _require(set(contents.optional) <= set(OPTIONAL), "it has an unknown optional column")

@@ -9,8 +9,8 @@ from headrace.core.nest import Array
 from headrace.replay.buffer.draws import Draw
 from headrace.replay.buffer.loose_ends import Moment
 from headrace.replay.buffer.occupancy import Occupancy, demand
-from headrace.replay.buffer.packing import NONE, Forms, PackedSteps
-from headrace.replay.buffer.step_store import Limits, StepStore
+from headrace.replay.buffer.packing import Forms, PackedSteps
+from headrace.replay.buffer.step_store import WAITING, Limits, StepStore
 from headrace.replay.buffer.sum_tree import SumTree
 
 # In a buffer of a few batches, half its room passes while a healthy worker samples one fragment.
@@ -26,14 +26,11 @@ class Contents:
         self.occupancy = Occupancy(self.store, limits)
         self.selector = SumTree(generator)
         self.added = Moment(0, 0)
-        self.greatest_mass = 0.0
         self.optional: list[str] = []
         """The optional columns that any batch had."""
         self._draw = draw
-        # The mask after a window is the next step's, unless the observations hold it.
-        self._reach = draw.window + (
-            forms.steps.has("action_mask") and not forms.observations.has("obs", "action_mask")
-        )
+        self._reach = draw.window - draw.burn_in
+        """The steps that a draw needs from the chosen one on."""
 
     def add(self, packed: PackedSteps, masses: Array | None, keep: bool) -> None:
         """The steps must be able to fit."""
@@ -43,6 +40,8 @@ class Contents:
             self.review(store.steps.rows_in_use())
         while count := occupancy.excess(wanted):
             self._evict(occupancy.oldest_first.pop(count))
+        if masses is None:
+            masses = np.full(wanted["steps"], self._greatest_mass())
         self.added = Moment(self.added.steps + wanted["steps"], self.added.batches + 1)
         slots, changed = store.put(packed, self.added)
         if keep:
@@ -50,10 +49,21 @@ class Contents:
         else:
             occupancy.oldest_first.push(slots)
         self.selector.reserve(store.steps.size)
-        self._set_masses(slots, np.full(len(slots), self.greatest_mass or 1.0) if masses is None else masses)
+        store.steps["mass"][slots] = masses
         overdue = Moment(self.added.steps - occupancy.room // 2, self.added.batches - _LEAST_BATCHES_WAITED)
         changed = np.concatenate([changed, store.give_up(overdue)])
         self.review(np.union1d(slots, self._reaching(changed)))
+
+    @property
+    def step_bytes(self) -> int:
+        """About what a drawn step takes, with its successor."""
+        steps = self.store.steps
+        return steps.row_bytes + steps.form.decoded_bytes + 2 * self.store.observations.form.decoded_bytes
+
+    def _greatest_mass(self) -> float:
+        """Of the steps that can be drawn, if any can. Nobody updates the others, so theirs would go on for ever."""
+        steps = self.store.steps
+        return self.selector.greatest_mass() or float(steps["mass"][steps.rows_in_use()].max(initial=0)) or 1.0
 
     def _evict(self, slots: Array) -> None:
         self.occupancy.full = True
@@ -63,21 +73,23 @@ class Contents:
 
     def _reaching(self, slots: Array) -> Array:
         """The steps whose windows may hold any of these."""
-        return np.unique(self.store.walk(slots, self._reach, "previous")[0]) if len(slots) else slots
+        if not len(slots):
+            return slots
+        earlier, _ = self.store.walk(slots, self._reach, "previous")
+        later, _ = self.store.walk(slots, self._draw.burn_in + 1)
+        return np.union1d(earlier, later)
 
     def review(self, slots: Array) -> None:
-        """Decides anew which of the steps can be drawn: those that may start a window, and wait for none of it."""
-        steps, at_once = self.store.steps, max(_MOST_WALKED // self._reach, 1)
+        """Decides anew which of the steps can be drawn: those that may be chosen, and wait for none of their window."""
+        steps, at_once = self.store.steps, max(_MOST_WALKED // self._draw.window, 1)
         for start in range(0, len(slots), at_once):
-            path, real = self.store.walk(some := slots[start : start + at_once], self._reach)
-            complete = real[-1] | (steps["next"][path[-1]] == NONE)
-            steps["drawable"][some] = drawable = complete & self._draw.may_start(self.store, some, real.sum(axis=0))
+            some = slots[start : start + at_once]
+            path, real = self.store.walk(some, self._reach)
+            following = steps["next"][path[-1]]
+            waits = (following == WAITING) & (~real[-1] | self.store.lack_masks(path[-1]))
+            drawable = ~waits & ~self.store.lack_masks(some) & self._draw.may_choose(self.store, some)
+            steps["drawable"][some] = drawable
             self.selector.update(some, steps["mass"][some] * drawable)
-
-    def _set_masses(self, slots: Array, masses: Array) -> None:
-        self.store.steps["mass"][slots] = masses
-        if len(masses):
-            self.greatest_mass = max(self.greatest_mass, masses.item(masses.argmax()))
 
     def sample(self, size: int, beta: float) -> SampleBatch:
         slots, ratios = self.selector.sample(size)
@@ -96,5 +108,5 @@ class Contents:
             if (unknown := (keys < 0) | (slots >= steps.size) | (keys > current)).any():
                 raise OptionError(f"keys holds {keys[unknown][0]}, which is no replay_key of this buffer.")
             slots, masses = slots[held], masses[held]
-        self._set_masses(slots, masses)
+        steps["mass"][slots] = masses
         self.selector.update(slots, steps["mass"][slots] * steps["drawable"][slots])

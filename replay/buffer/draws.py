@@ -1,6 +1,5 @@
 """What a replay buffer draws: single steps with their n-step returns, or sequences."""
 
-from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -15,14 +14,18 @@ from headrace.replay.buffer.step_store import StepStore
 
 
 class Draw(Protocol):
-    """One draw reads a *window* of linked steps, from the chosen one on."""
+    """One draw reads a *window* of linked steps around the chosen one, which gives it its key and its priority."""
 
     @property
     def window(self) -> int:
         """The steps in a whole one."""
 
-    def may_start(self, store: StepStore, slots: Array, lengths: Array) -> Array:
-        """Marks the steps that may be chosen, given how many steps follow from each on."""
+    @property
+    def burn_in(self) -> int:
+        """How many of them come before the chosen step."""
+
+    def may_choose(self, store: StepStore, slots: Array) -> Array:
+        """Marks the steps that may be chosen, once the rest of their window has come."""
 
     def gather(self, store: StepStore, slots: Array, optional: list[str]) -> SampleBatch:
         """A batch with the same number of rows for each slot, and those of the optional columns."""
@@ -31,15 +34,16 @@ class Draw(Protocol):
 class NStepDraw(NamedTuple):
     window: int
     gamma: float
+    burn_in: int = 0
 
-    def may_start(self, store: StepStore, slots: Array, lengths: Array) -> Array:
+    def may_choose(self, store: StepStore, slots: Array) -> Array:
         return np.ones(len(slots), bool)
 
     def gather(self, store: StepStore, slots: Array, optional: list[str]) -> SampleBatch:
         steps, first = store.steps, store.steps.records.take(slots)
         lasts, last, rewards, discounts = slots, first, first["rewards"], self.gamma
         if self.window > 1:
-            path, real = store.walk(slots, self.window)
+            path, real = store.windows(slots, self.window)
             powers = self.gamma ** np.arange(self.window + 1)
             rewards = powers[:-1] @ np.where(real, steps["rewards"][path], 0)
             lasts, last, discounts = path[-1], steps.records.take(path[-1]), powers.take(real.sum(axis=0))
@@ -62,6 +66,8 @@ class NStepDraw(NamedTuple):
 
 
 class SequenceDraw(NamedTuple):
+    """The chosen step is the first after the burn-in. Where fewer steps lead up to it, padding comes before them."""
+
     burn_in: int
     sequence_length: int
     gamma: float
@@ -70,34 +76,48 @@ class SequenceDraw(NamedTuple):
     def window(self) -> int:
         return self.burn_in + self.sequence_length
 
-    def may_start(self, store: StepStore, slots: Array, lengths: Array) -> Array:
-        stateless = store.steps["stateless"][slots]
-        if store.states is not None:  # Or a recording would have far more sequences for its steps than a stream.
-            stateless &= np.maximum(store.steps["t"][slots], 0) % self.sequence_length == 0
-        starts: Array = (stateless | (store.steps["state"][slots] != NONE)) & (lengths > self.burn_in)
-        return starts
+    def may_choose(self, store: StepStore, slots: Array) -> Array:
+        if store.states is None:
+            return np.ones(len(slots), bool)
+        steps = store.steps
+        earlier, real = store.walk(slots, self.burn_in + 1, "previous")
+        firsts, num_earlier = earlier[-1], real.sum(axis=0) - 1
+        # A learner's state starts afresh after padding, which is right only where an episode starts.
+        opens_episode = (steps["t"][firsts] == 0) & (num_earlier % self.sequence_length == 0)
+        from_state = (steps["state"][firsts] != NONE) & ((num_earlier == self.burn_in) | opens_episode)
+        # Without this spacing, a recording would have far more sequences for its steps than a stream.
+        spaced = (np.maximum(steps["t"][slots], 0) % self.sequence_length == 0) | (steps["previous"][slots] == NONE)
+        return np.where(steps["stateless"][firsts], spaced, from_state)
 
     def gather(self, store: StepStore, slots: Array, optional: list[str]) -> SampleBatch:
-        steps, (path, real) = store.steps, store.walk(slots, self.window)
-        rows, valid = path.T.ravel(), real.T.ravel()
+        steps = store.steps
+        earlier, real_earlier = store.walk(slots, self.burn_in + 1, "previous")
+        later, real_later = store.windows(slots, self.sequence_length)
+        rows = np.concatenate([earlier[:0:-1], later]).T.ravel()
+        valid = np.concatenate([real_earlier[:0:-1], real_later]).T.ravel()
+        leading = ~valid & np.tile(np.arange(self.window) < self.burn_in, len(slots))
         columns = steps.take(rows) | {name: steps[name][rows] for name in ("rewards", *END_FLAGS, *optional)}
-        # Padding is as in a multi-agent batch: it repeats the last step, and shows that step's successor.
         for name, value in {"rewards": 0, "terminateds": False, "truncateds": False, "eps_id": -1, "t": 0}.items():
             if name in columns:
                 columns[name][~valid] = value
+        # Leading padding ends as an episode does, so that a learner which resets its state at the end flags does so.
+        columns["terminateds"][:-1] |= leading[:-1] & valid[1:]
         if "action_mask" in columns:
             columns["new_action_mask"] = _masks_after(store, rows)
             for leaf in nest.leaves([columns["action_mask"], columns["new_action_mask"]]):
                 leaf[~valid] = True
         columns["discounts"] = np.where(valid & ~columns["terminateds"], self.gamma, 0).astype(np.float32)
-        successors = steps["new_obs"][rows]
+        # Leading padding shows the first step's observation. Trailing padding shows the last step's successor, as in a
+        # multi-agent batch.
+        successors = np.where(leading, steps["obs"][rows], steps["new_obs"][rows])
         obs, bootstrap_obs, final_obs = _observations(
             store,
             np.where(valid, steps["obs"][rows], successors),
             successors[self.window - 1 :: self.window],
             successors[columns["terminateds"] | columns["truncateds"]],
         )
-        parts = {BOOTSTRAP_OBS: bootstrap_obs, FINAL_OBS: final_obs, INITIAL_STATE: _states_before(store, slots)}
+        initial_state = _states_before(store, earlier[-1])
+        parts = {BOOTSTRAP_OBS: bootstrap_obs, FINAL_OBS: final_obs, INITIAL_STATE: initial_state}
         return SampleBatch.from_parts(
             parts | {COLUMNS: {"obs": obs, "valid": valid, **columns}}, len(rows), self.window
         )
@@ -122,30 +142,12 @@ def _states_before(store: StepStore, slots: Array) -> Nest:
 
 
 def _masks_after(store: StepStore, slots: Array) -> Nest:
-    """The next step's mask. Where there is no next step it is the successor's own, if it has one, or else open."""
-    steps = store.steps
-    following = steps["next"][slots]
-    lacking = (following < 0) | steps["terminateds"][slots] | steps["truncateds"][slots]
-    masks = steps.take(np.where(lacking, slots, following))["action_mask"]
-    if lacking.any():
-        for leaf in nest.leaves(masks):
-            leaf[lacking] = True
-        if store.observations.form.has("obs", "action_mask"):
-            _read_masks(store.observations.take(steps["new_obs"][slots[lacking]])["obs"]["action_mask"], masks, lacking)
+    """The mask of each step's successor. Where none is known, no target reads it: it is then open."""
+    are_last = store.are_last(slots)
+    masks = store.steps.take(np.where(are_last, slots, store.steps["next"][slots]))["action_mask"]
+    rows = np.flatnonzero(are_last)
+    known = store.last_masks.holds(slots[rows])
+    store.last_masks.write(slots[rows[known]], masks, rows[known])
+    for leaf in nest.leaves(masks):
+        leaf[rows[~known]] = True
     return masks
-
-
-def _read_masks(given: Nest, masks: Nest, rows: Array) -> None:
-    """Writes masks in Gymnasium's forms to those rows of flags, wherever the two correspond."""
-    if isinstance(masks, Mapping) and isinstance(given, Mapping):
-        for key in masks.keys() & given.keys():
-            _read_masks(given[key], masks[key], rows)
-    elif isinstance(masks, tuple) and isinstance(given, tuple):
-        for part, flags in zip(given, masks, strict=False):
-            _read_masks(part, flags, rows)
-    elif isinstance(masks, np.ndarray):
-        values = np.concatenate([leaf.reshape(len(leaf), -1) for leaf in nest.leaves(given)], axis=1)
-        if 2 * values[0].size == masks[0].size:  # A MultiBinary's: 0 and 1 fix an entry, and 2 leaves it free.
-            values = np.stack([values != 1, values != 0], axis=-1)
-        if values[0].size == masks[0].size:
-            masks[rows] = values.reshape(-1, *masks.shape[1:])

@@ -12,12 +12,23 @@ from headrace.core.columns import END_FLAGS, POSITION, REPLAYED, WEIGHTS_VERSION
 from headrace.core.errors import BatchError, OptionTypeError
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Array, Nest
+from headrace.core.next_masks import NEW_ACTION_MASK
 
 UNKNOWN = -1
 OPTIONAL = (*POSITION, WEIGHTS_VERSION)
 """Some recordings lack these, so a buffer takes batches with and without them."""
-_NOT_AS_THEY_COME = {"obs", "new_obs", "rewards", "valid", REPLAYED, "module_id", *END_FLAGS, *OPTIONAL}
-_DRAWN_ONLY = ("discounts", "replay_key", "replay_weight", "new_action_mask")
+_NOT_AS_THEY_COME = {
+    "obs",
+    "new_obs",
+    "rewards",
+    "valid",
+    REPLAYED,
+    "module_id",
+    NEW_ACTION_MASK,
+    *END_FLAGS,
+    *OPTIONAL,
+}
+_DRAWN_ONLY = ("discounts", "replay_key", "replay_weight")
 
 
 class NewSteps(NamedTuple):

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from headrace.replay.buffer.chunk_pool import bytes_to_hold
+from headrace.replay.buffer.last_masks import bytes_of_masks
 from headrace.replay.buffer.loose_ends import END_BYTES
 from headrace.replay.buffer.packing import PackedSteps
 from headrace.replay.buffer.step_store import Limits, StepStore
@@ -10,7 +11,7 @@ from headrace.replay.buffer.table import QUEUE_BYTES, IndexQueue
 
 # The selector's mass for a slot, and as much again while it grows.
 _SELECTOR_BYTES = 17
-# A table's memory never comes back, so some of the limit stays free for what varies: chunks and loose ends.
+# A table's memory never comes back, so some of the limit stays free for what varies: chunks, masks and loose ends.
 _TABLES_SHARE = 7 / 8
 _VARYING = "varying_bytes"
 
@@ -19,6 +20,7 @@ def demand(packed: PackedSteps) -> Counter[str]:
     """The rows that the steps need of each table, and the most bytes that they need besides."""
     parts = {"steps": packed.steps, "observations": packed.observations, "states": packed.states}
     varying = sum(bytes_to_hold(part.chunks) for part in parts.values() if part) + END_BYTES * len(packed.loose_ends)
+    varying += bytes_of_masks(packed.last_masks.values())
     return Counter({name: part.num_rows for name, part in parts.items() if part} | {_VARYING: varying})
 
 
@@ -36,6 +38,7 @@ class Occupancy:
     def _held(self) -> Counter[str]:
         tables = self._store.tables
         varying = sum(table.pool.nbytes for table in tables.values()) + END_BYTES * len(self._store.loose_ends.ends)
+        varying += self._store.last_masks.nbytes
         return Counter({name: len(table) for name, table in tables.items()} | {_VARYING: varying})
 
     def _table_bytes(self, rows: Counter[str]) -> int:

@@ -4,8 +4,15 @@ from typing import NamedTuple, Self
 
 from headrace.core.checks import real_number, whole_number
 from headrace.core.errors import OptionError
+from headrace.core.limits import BYTES, STEPS
 from headrace.replay.buffer.draws import Draw, NStepDraw, SequenceDraw
 from headrace.replay.buffer.step_store import Limits
+
+# As with those in core/limits.py, each is far above real use, and turns a slip into an error.
+MAX_CAPACITY = 10_000_000_000
+"""Unless `max_bytes` is the real limit."""
+MAX_WINDOW = 100_000
+"""For each of `n_step`, `sequence_length` and `burn_in`."""
 
 
 class BufferOptions(NamedTuple):
@@ -42,6 +49,31 @@ class BufferOptions(NamedTuple):
             name = "n_step" if length is None else "burn_in + sequence_length"
             raise OptionError(f"capacity={self.capacity} cannot hold the {window} steps of one draw ({name}).")
         return options
+
+    def check_sizes(self) -> None:
+        """Raises if a size is absurd. A saved buffer is not asked, so that every file opens."""
+        if self.max_bytes is None and self.capacity > MAX_CAPACITY:
+            raise OptionError(
+                f"capacity must be at most {MAX_CAPACITY:,}, not {self.capacity:,}. To bound the buffer by its memory "
+                "instead, give max_bytes too."
+            )
+        sizes = {"n_step": self.n_step, "sequence_length": self.sequence_length or 0, "burn_in": self.burn_in}
+        for name, size in sizes.items():
+            whole_number(name, size, minimum=0, maximum=MAX_WINDOW)
+
+    def check_draw(self, size: int, step_bytes: int) -> None:
+        """Raises if that many draws are absurdly large, given what one step takes in a batch."""
+        num_steps = size * self.draw.window
+        if num_steps > STEPS:
+            raise OptionError(
+                f"size={size:,} would read {num_steps:,} steps, but the limit is {STEPS:,}. Draw fewer at a time."
+            )
+        num_bytes = step_bytes * (num_steps if self.sequence_length else size)
+        if num_bytes > BYTES:
+            raise OptionError(
+                f"size={size:,} would take {num_bytes / 2**30:,.0f} GiB, but the limit is {BYTES // 2**30} GiB. "
+                "Draw fewer at a time."
+            )
 
     @property
     def limits(self) -> Limits:

@@ -9,6 +9,8 @@ from headrace.core.batch import SampleBatch
 from headrace.core.chunks import as_bytes
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array
+from headrace.core.next_masks import NEW_ACTION_MASK
+from headrace.replay.buffer.last_masks import encode_masks, masks_in
 from headrace.replay.buffer.loose_ends import LooseEnd
 from headrace.replay.buffer.new_steps import UNKNOWN, NewSteps, digest
 from headrace.replay.buffer.row_form import RowForm
@@ -37,6 +39,8 @@ class PackedSteps(NamedTuple):
     new_obs: Array
     state: Array
     loose_ends: list[LooseEnd]
+    last_masks: dict[int, bytes]
+    """By step, for those whose next step is not among these."""
 
 
 def has_state(batch: SampleBatch) -> bool:
@@ -58,10 +62,14 @@ def pack(batch: SampleBatch, steps: NewSteps, forms: Forms | None, sequences: bo
     distinct = [obs, [leaf[lasts] for leaf in new_obs]]
     uses = 1 + np.bincount(following[following != NONE], minlength=count + len(lasts))
     loose_ends = _loose_ends(steps, following, obs, new_obs)
+    last_masks = _last_masks(batch, steps, lasts, forms.steps)
     states, state = None, np.full(count, NONE)
     if sequences and (length := batch.unroll_length):
         # An unroll goes on across an episode's end, and so does a sequence.
-        goes_on = (np.diff(steps.places) == 1) & (steps.places[1:] % length > 0) & (steps.scalars["t"][1:] == 0)
+        t = steps.scalars["t"][1:]
+        # Only from the row before can a step with a recurrent state be reached, so it is linked even without `t`.
+        may_be_first = (t == 0) | ((t == UNKNOWN) & has_state(batch))
+        goes_on = (np.diff(steps.places) == 1) & (steps.places[1:] % length > 0) & may_be_first
         rows = np.flatnonzero(steps.ends[:-1] & goes_on)
         following[rows] = rows + 1
         if has_state(batch):
@@ -72,7 +80,33 @@ def pack(batch: SampleBatch, steps: NewSteps, forms: Forms | None, sequences: bo
             states = EncodedRows.of(form, [arrays], {}) if len(firsts) else None
     own = steps.scalars | {"stateless": np.full(count, not has_state(batch))}
     encoded = EncodedRows.of(forms.steps, [others], own), EncodedRows.of(forms.observations, distinct, {"uses": uses})
-    return PackedSteps(forms, *encoded, states, following, successors, state, loose_ends)
+    return PackedSteps(forms, *encoded, states, following, successors, state, loose_ends, last_masks)
+
+
+def _last_masks(batch: SampleBatch, steps: NewSteps, lasts: Array, form: RowForm) -> dict[int, bytes]:
+    """The masks after those steps, if the batch has them. Raises if no later batch could bring one that is needed."""
+    if not form.has("action_mask"):
+        return {}
+    columns = nest.take(steps.others, lasts)
+    if NEW_ACTION_MASK in batch:
+        masks = nest.take(batch[NEW_ACTION_MASK], steps.places[lasts])
+    else:
+        masks = masks_in(nest.take(steps.new_obs, lasts), columns["action_mask"])
+    if masks is None:
+        truncated = steps.scalars["truncateds"] & ~steps.scalars["terminateds"]
+        if truncated.any():
+            raise BatchError(
+                f"Row {steps.places[truncated][0]} is truncated, so its target needs the action mask of its last "
+                f"observation, which the batch lacks. Give it a column {NEW_ACTION_MASK!r} with the mask after each "
+                "step, or delete 'action_mask'."
+            )
+        return {}
+    try:
+        arrays = form.conform(columns | {"action_mask": masks})
+    except BatchError as error:
+        raise BatchError(f"{NEW_ACTION_MASK} differs in form from action_mask. {error}") from error
+    conformed = nest.unflatten(form.structure, arrays)["action_mask"]
+    return dict(zip(lasts.tolist(), encode_masks(conformed), strict=True))
 
 
 def _next_in_episode(steps: NewSteps, obs: list[Array], new_obs: list[Array]) -> Array:
@@ -106,7 +140,7 @@ def _bytes_of(array: Array, row: int) -> bytes:
 
 
 def _loose_ends(steps: NewSteps, following: Array, obs: list[Array], new_obs: list[Array]) -> list[LooseEnd]:
-    """In row order, and for one row its head first."""
+    """By `t`, so that a tail comes before the head after its gap. Without `t` in row order, a row's head first."""
     t, ids = steps.scalars["t"], steps.ids
     is_loose = np.stack([t != 0, (following == NONE) & ~steps.ends], axis=1)
     is_loose[following[following != NONE], 0] = False
@@ -116,4 +150,4 @@ def _loose_ends(steps: NewSteps, following: Array, obs: list[Array], new_obs: li
         joint_t = UNKNOWN if t[row] == UNKNOWN else t.item(row) + is_tail
         seen = [_bytes_of(leaf, row) for leaf in (new_obs if is_tail else obs)]
         ends.append(LooseEnd(row, bool(is_tail), episode, joint_t, digest([b"%d %d " % (episode, joint_t), *seen])))
-    return ends
+    return sorted(ends, key=lambda end: end.t)

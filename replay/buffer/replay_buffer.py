@@ -1,6 +1,5 @@
 """ReplayBuffer: replay for a learner that draws for itself."""
 
-import logging
 import os
 import threading
 from collections.abc import Mapping
@@ -21,8 +20,6 @@ from headrace.replay.buffer.options import BufferOptions
 from headrace.replay.buffer.packing import PackedSteps, has_state, pack
 from headrace.replay.buffer.priorities import masses_of, numbers
 
-_log = logging.getLogger("headrace")
-
 
 class ReplayBuffer:
     """Holds the newest steps in the learner's process, and draws single steps or sequences from them.
@@ -38,7 +35,8 @@ class ReplayBuffer:
         alpha: A step's chance is in proportion to its priority to this power, so 0 is uniform.
         sequence_length: If given, a draw is an unroll of `burn_in + sequence_length` rows. With a recurrent policy
             it starts where a state was stored, which is at the first row of an unroll that was added.
-        burn_in: The rows at the start of a sequence that only warm up the state. It needs `sequence_length`.
+        burn_in: The rows at the start of a sequence that only warm up the state. It needs `sequence_length`. Some
+            sequences begin with padding, so that an episode's first steps also come after these rows.
         max_bytes: A second limit, on `nbytes`.
         seed: With one, the same calls give the same draws.
 
@@ -60,12 +58,12 @@ class ReplayBuffer:
         seed: int | None = None,
     ) -> None:
         self._options = BufferOptions(capacity, n_step, gamma, alpha, sequence_length, burn_in, max_bytes).checked()
+        self._options.check_sizes()
         self._random = np.random.default_rng(None if seed is None else whole_number("seed", seed, minimum=0))
         self._contents: Contents | None = None
         self._lock = threading.Lock()
         self._adding = threading.Lock()
         """Held for all of an `add`, which needs the other lock only once its steps are compressed."""
-        self._warned = False
 
     def __len__(self) -> int:
         """The steps held, whether or not they can be drawn yet."""
@@ -102,11 +100,13 @@ class ReplayBuffer:
             batch: A train batch, one policy's part of one, a recorded batch, or a mapping of columns. It needs `obs`,
                 `rewards`, and `new_obs` or what `next_obs()` needs. The first batch fixes the other columns and their
                 dtypes and shapes, but any batch may lack `eps_id`, `t`, `weights_version` and the end flags.
-            priorities: Of shape `[batch.count]`. By default the steps get the highest priority so far, or 1.
+            priorities: Of shape `[batch.count]`. By default the steps get the highest priority of those that can be
+                drawn, or 1. A sequence gets that of its first row after the burn-in.
             keep: Whether the steps are never evicted. They still count toward both limits.
 
         Raises:
-            BatchError: If a column is missing, or does not fit those that the buffer holds.
+            BatchError: If a column is missing, or does not fit those that the buffer holds, or if unrolls with a
+                recurrent state are longer than `sequence_length`.
             OptionError: If a priority is negative or not finite, or the limits leave no room beside the kept steps.
         """
         batch, keep, masses = as_batch(batch), flag("keep", keep), None
@@ -114,13 +114,14 @@ class ReplayBuffer:
             masses = masses_of(priorities, (batch.count,), self._options.alpha, "row of the batch")
         if not batch.count or not len((steps := new_steps(batch)).places):
             return
+        if self._options.sequence_length and has_state(batch):
+            self._check_sequences_reach_every_step(batch, self._options.sequence_length)
         with held, self._adding:
             contents, steps, packed = self._pack_to_fit(batch, steps, keep)
             with self._lock:
                 contents.add(packed, None if masses is None else masses[steps.places], keep)
                 contents.optional = [name for name in OPTIONAL if name in batch or name in contents.optional]
                 self._contents = contents
-        self._warn_of_unseen_steps(batch)
 
     def _pack_to_fit(self, batch: SampleBatch, steps: NewSteps, keep: bool) -> tuple[Contents, NewSteps, PackedSteps]:
         """Of more steps than there is room for, the first are left out, as if they had been evicted."""
@@ -137,14 +138,18 @@ class ReplayBuffer:
         wanted = f"{offered} more steps with keep=True" if keep else "one more step"
         raise OptionError(f"{limit} leaves no room for {wanted}, beside the {kept} that are kept. Raise it.")
 
-    def _warn_of_unseen_steps(self, batch: SampleBatch) -> None:
-        length, unroll_length = self._options.sequence_length, batch.unroll_length or 0
-        if length and unroll_length > length and has_state(batch) and not self._warned:
-            self._warned = True
-            _log.warning(
-                "Sequences start where a recurrent state is stored, which is every %d steps, so with "
-                "sequence_length=%d some steps are never learnt from. Set rollout_fragment_length to %d or less.",
-                *(unroll_length, length, length),
+    def _check_sequences_reach_every_step(self, batch: SampleBatch, sequence_length: int) -> None:
+        unroll_length = batch.unroll_length or 0
+        if unroll_length > sequence_length:
+            raise BatchError(
+                f"The batch holds a recurrent state only every {unroll_length} steps, and a sequence must start from "
+                f"one, so with sequence_length={sequence_length} some steps could never be learnt from. Set the "
+                f"stream's rollout_fragment_length to {sequence_length} or less, or sequence_length to {unroll_length}."
+            )
+        if self._options.burn_in and "t" not in batch:
+            raise BatchError(
+                "The batch has a recurrent state but no column 't', so the episodes' first steps cannot be found, and "
+                "would only ever be burn-in. Give it 't', each row's place in its episode."
             )
 
     def sample(self, size: int, *, beta: float = 0.4) -> SampleBatch:
@@ -155,7 +160,7 @@ class ReplayBuffer:
         `discounts` is gamma to that many steps, or 0 after a termination.
 
         A sequence is an unroll as in a train batch, with `initial_state`, `bootstrap_obs` and `final_obs`. Its
-        `rewards` and `discounts` are each row's own. If it stops early, `valid` is false in the rest of its rows.
+        `rewards` and `discounts` are each row's own. `valid` is false in any padding, before or after its steps.
 
         Args:
             size: The number of draws.
@@ -167,13 +172,15 @@ class ReplayBuffer:
 
         Raises:
             BatchError: If `num_drawable` is 0.
+            OptionError: If the draws would read over 100,000,000 steps, or take over 64 GiB.
         """
         size, beta = whole_number("size", size), real_number("beta", beta, allow_zero=True)
         with held, self._lock:
             if self._contents is None:
                 raise BatchError("The buffer is empty: add() some steps before sample().")
+            self._options.check_draw(size, self._contents.step_bytes)
             if not self._contents.selector.count:
-                short = "start no sequence that outlasts burn_in, " if self._options.sequence_length else ""
+                short = "follow no stored state by burn_in steps, " if self._options.sequence_length else ""
                 raise BatchError(
                     f"None of the buffer's {len(self._contents.store.steps)} steps can be drawn yet: they wait for "
                     f"their successors, {short}or have the priority 0. Add more, until num_drawable is above 0."
@@ -213,6 +220,6 @@ class ReplayBuffer:
         A file that is missing, damaged or of a newer format is a `StorageError`.
         """
         options, random, contents = read_buffer(path)
-        buffer = cls(**options._asdict())
-        buffer._random, buffer._contents = random, contents
+        buffer = cls(1)
+        buffer._options, buffer._random, buffer._contents = options, random, contents
         return buffer

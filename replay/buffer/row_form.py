@@ -97,6 +97,8 @@ class RowForm:
         self._paths = nest.paths(structure)
         self.leaves = {str(place): leaf for place, leaf in enumerate(leaves)}
         self.pooled = [name for name, leaf in self.leaves.items() if leaf.storage != RAW]
+        self.decoded_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+        """Of one row."""
 
     @classmethod
     def like(cls, columns: dict[str, Nest]) -> Self:

@@ -6,6 +6,7 @@ import numpy as np
 
 from headrace.core.columns import END_FLAGS
 from headrace.core.nest import Array, DType
+from headrace.replay.buffer.last_masks import LastMasks
 from headrace.replay.buffer.loose_ends import LooseEnds, Moment
 from headrace.replay.buffer.new_steps import OPTIONAL
 from headrace.replay.buffer.packing import NONE, Forms, PackedSteps
@@ -16,6 +17,8 @@ from headrace.replay.buffer.table import INDEX, Fields
 WAITING = -2
 """In place of a next step that may still come. `NONE` stands for one that is not expected."""
 _MOST_SLOTS = 1 << 36
+_STEPS_PER_CHECK = 32
+"""How often a walk looks whether all its paths have ended, as they do early in a window far longer than an episode."""
 _DTYPES: dict[str, DType] = {
     "rewards": np.dtype(np.float32),
     "mass": np.dtype(np.float64),
@@ -47,6 +50,8 @@ class StepStore:
         self.states: RowStore | None = None
         self.hold_states(forms.states)
         self.loose_ends = LooseEnds()
+        self.has_masks = forms.steps.has("action_mask")
+        self.last_masks = LastMasks()
 
     def hold_states(self, form: RowForm | None) -> None:
         if form:
@@ -62,7 +67,7 @@ class StepStore:
         return tables if self.states is None else tables | {"states": self.states}
 
     def put(self, packed: PackedSteps, now: Moment) -> tuple[Array, Array]:
-        """Returns the steps' slots, and those of the tails that were joined or cut."""
+        """Returns the steps' slots, and those of the tails and heads that were joined or cut."""
         steps, slots, obs = self.steps, self.steps.put(packed.steps), self.observations.put(packed.observations)
         steps["key"][slots] = np.maximum(steps["key"][slots], slots)
         steps["obs"][slots], steps["new_obs"][slots] = obs[: len(slots)], obs[packed.new_obs]
@@ -70,6 +75,7 @@ class StepStore:
             steps[name][slots] = NONE
         if packed.states and self.states is not None:
             steps["state"][slots[packed.state != NONE]] = self.states.put(packed.states)
+        self.last_masks.hold({slots.item(step): mask for step, mask in packed.last_masks.items()})
         linked = packed.next != NONE
         self._link(slots[linked], slots[packed.next[linked]])
         ends = [end._replace(slot=slots.item(end.slot)) for end in packed.loose_ends]
@@ -81,7 +87,7 @@ class StepStore:
         self._release_observations(steps["new_obs"][tails])
         steps["new_obs"][tails] = shared = steps["obs"][heads]
         self.observations["uses"][shared] += 1
-        return slots, np.concatenate([tails, np.array(cut, INDEX)])
+        return slots, np.concatenate([tails, heads, np.array(cut, INDEX)])
 
     def _link(self, earlier: Array, later: Array) -> None:
         self.steps["next"][earlier], self.steps["previous"][later] = later, earlier
@@ -93,7 +99,7 @@ class StepStore:
         return tails
 
     def remove(self, slots: Array) -> Array:
-        """Returns the slots of the remaining steps that have lost their next."""
+        """Returns the slots of the remaining steps that have lost their next or their previous."""
         steps = self.steps
         before, after = steps["previous"][slots], steps["next"][slots]
         self.loose_ends.forget(slots[before < 0].tolist(), are_tails=False)
@@ -105,14 +111,38 @@ class StepStore:
         self._release_observations(steps["new_obs"][slots])
         if self.states is not None:
             self.states.release((states := steps["state"][slots])[states != NONE])
+        self.last_masks.release(slots)
         steps["key"][slots] += self.key_stride
         steps.release(slots)
-        return cut
+        return np.concatenate([cut, np.setdiff1d(after[after >= 0], slots, assume_unique=True)])
 
     def _release_observations(self, rows: Array) -> None:
         uses = self.observations["uses"]
         uses[rows] -= 1
         self.observations.release(rows[uses[rows] == 0])
+
+    def are_last(self, slots: Array) -> Array:
+        """Marks the steps that no held step follows in their episode."""
+        steps = self.steps
+        marks: Array = (steps["next"][slots] < 0) | steps["terminateds"][slots] | steps["truncateds"][slots]
+        return marks
+
+    def lack_masks(self, slots: Array) -> Array:
+        """Marks the steps whose targets need a successor's action mask that is not known."""
+        if not self.has_masks:
+            return np.zeros(slots.shape, bool)
+        marks: Array = self.are_last(slots) & ~self.steps["terminateds"][slots]
+        marks[marks] = ~self.last_masks.holds(slots[marks])
+        return marks
+
+    def windows(self, slots: Array, length: int) -> tuple[Array, Array]:
+        """As `walk`, but each path stops before a step that lacks its successor's mask. Its first must have it."""
+        path, real = self.walk(slots, length)
+        if self.has_masks and (lacking := self.lack_masks(path)).any():
+            real &= ~np.logical_or.accumulate(lacking, axis=0)
+            lasts = path[real.sum(axis=0) - 1, np.arange(len(slots))]
+            path = np.where(real, path, lasts)
+        return path, real
 
     def walk(self, slots: Array, length: int, link: str = "next") -> tuple[Array, Array]:
         """`[length, len(slots)]` slots along the links, the last repeated where they end, and which are no repeats."""
@@ -122,5 +152,8 @@ class StepStore:
         for step in range(1, length):
             found = links[path[step - 1]]
             real[step] = found >= 0
+            if not step % _STEPS_PER_CHECK and not real[step].any():
+                path[step:], real[step:] = path[step - 1], False
+                break
             path[step] = np.where(real[step], found, path[step - 1])
         return path, real

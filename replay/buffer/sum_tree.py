@@ -7,6 +7,8 @@ from headrace.core.nest import Array
 _BITS = 4
 _FAN_OUT = 1 << _BITS
 _WIDEST_TOP = 4096
+_BLOCK_BITS = 6
+_BLOCK = 1 << _BLOCK_BITS
 # A product with this takes a third of the time of `cumsum`.
 _RUNNING_SUMS = np.tri(_FAN_OUT)
 
@@ -19,10 +21,12 @@ class SumTree:
 
     def __init__(self, generator: np.random.Generator) -> None:
         self._random = generator
-        self._sums: list[Array] = [np.zeros(_FAN_OUT)]
+        self._sums: list[Array] = [np.zeros(_BLOCK)]
         """Level by level, from the keys' own masses up."""
         self._least, self._lightest = np.inf, 0
         """No positive mass is below the first. While the second is a key with that mass, none need be searched for."""
+        self._block_maxima, self._outdated = np.zeros(1), np.zeros(1, bool)
+        """The greatest mass in each block of keys, and which of those must be found again when they are asked for."""
         self.count = 0
         """The keys that have any mass."""
 
@@ -31,6 +35,8 @@ class SumTree:
         if num_keys > len(held := self._sums[0]):
             self._sums = [np.zeros(1 << (num_keys - 1).bit_length())]
             self._sums[0][: len(held)] = held
+            self._block_maxima = np.zeros(len(self._sums[0]) // _BLOCK)
+            self._outdated = np.ones(len(self._block_maxima), bool)
             while len(self._sums[-1]) > _WIDEST_TOP:
                 self._sums.append(self._sums[-1].reshape(-1, _FAN_OUT) @ _RUNNING_SUMS[-1])
 
@@ -41,6 +47,7 @@ class SumTree:
         """A mass is 0, which is never drawn, or a normal float. A key that stands twice needs one mass."""
         before = self._sums[0].take(keys)
         self._sums[0][keys] = masses
+        self._outdated[keys >> _BLOCK_BITS] = True
         if np.count_nonzero(before) + np.count_nonzero(masses) < 2 * len(keys):
             keys, firsts = np.unique(keys, return_index=True)
             self.count += int(np.count_nonzero(masses := masses[firsts]) - np.count_nonzero(before[firsts]))
@@ -65,6 +72,12 @@ class SumTree:
         if np.count_nonzero(masses) < size:  # The product may round two equal running sums differently.
             return self.sample(size)
         return keys, self._least_mass() / masses
+
+    def greatest_mass(self) -> float:
+        blocks = np.flatnonzero(self._outdated)
+        self._block_maxima[blocks] = self._sums[0].reshape(-1, _BLOCK).take(blocks, axis=0).max(axis=1)
+        self._outdated[blocks] = False
+        return float(self._block_maxima.max())
 
     def _least_mass(self) -> float:
         # The lightest key is the one least often drawn and updated, so a search is rare.

@@ -206,11 +206,49 @@ def test_steps_without_state_start_sequences_from_zeros_and_no_more_often_than_a
     assert np.unique(starts, axis=0).tolist() == [[0, 0, 0, 0], [0, 4, 0, 0], [0, 8, 0, 0], [1, 0, 7, 8]]
 
 
-def test_unrolls_longer_than_a_recurrent_sequence_get_one_warning(caplog):
+def test_recurrent_unrolls_whose_steps_could_not_all_be_learnt_from_are_refused():
+    buffer = ReplayBuffer(100, sequence_length=4, burn_in=2)
+    with pytest.raises(BatchError, match="rollout_fragment_length to 4 or less, or sequence_length to 5"):
+        buffer.add(SampleBatch(piece(0, 0, 5), unroll_length=5, initial_state=np.zeros(1)))
+    with pytest.raises(BatchError, match="no column 't'"):
+        buffer.add(SampleBatch(without(piece(0, 0, 4), "t"), unroll_length=4, initial_state=np.zeros(1)))
+    assert len(buffer) == 0
+
+
+def test_a_recurrent_sequence_crosses_an_end_even_without_t():
+    steps = SampleBatch.concat_samples([SampleBatch(piece(episode, 0, 2, "terminateds")) for episode in (0, 1)])
     buffer = ReplayBuffer(100, sequence_length=4)
-    for episode, length in enumerate([4, 6, 6]):
-        buffer.add(SampleBatch(piece(episode, 0, length), unroll_length=length, initial_state=np.zeros(1)))
-        assert caplog.text.count("Set rollout_fragment_length to 4 or less") == min(episode, 1)
+    buffer.add(SampleBatch(without(steps, "t"), unroll_length=4, initial_state=np.zeros(1)))
+    assert buffer.sample(1)["eps_id"].tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("beside_states", [False, True])
+def test_steps_without_state_all_come_after_some_burn_in_past_gaps_and_evictions(beside_states):
+    buffer = ReplayBuffer(20 + beside_states, sequence_length=4, burn_in=6, seed=0)
+    if beside_states:
+        buffer.add(SampleBatch(piece(9, 0, 1), unroll_length=1, initial_state=np.ones(1)), keep=True)
+    for steps in (piece(0, 0, 9), piece(0, 11, 22, "terminateds"), piece(1, 0, 3, "terminateds")):
+        buffer.add(steps)
+    view = buffer.sample(1000).time_major()
+    learnt = set(map(tuple, view["obs"][6:][view["valid"][6:]].tolist()))
+    assert learnt == {(0, t) for t in [*range(3, 9), *range(11, 22)]} | {(1, t) for t in range(3)}
+
+
+def test_a_truncation_whose_last_mask_is_unknown_is_refused_and_one_that_is_given_is_drawn():
+    buffer, masks = ReplayBuffer(10, n_step=2), np.eye(3, dtype=bool)
+    steps = piece(0, 0, 2, "truncateds", action_mask=masks[:2])
+    with pytest.raises(BatchError, match=r"Row 1 is truncated.*'new_action_mask'"):
+        buffer.add(steps)
+    with pytest.raises(BatchError, match="new_action_mask differs in form"):
+        buffer.add(steps | {"new_action_mask": masks[1:, :2]})
+    buffer.add(steps | {"new_action_mask": masks[1:]})
+    assert buffer.num_drawable == 2 and (buffer.sample(20)["new_action_mask"] == masks[2]).all()
+
+
+def test_a_mask_in_the_observations_that_does_not_fit_the_column_stands_in_for_none():
+    obs = {"action_mask": np.int8([[1, 0, 1]])}
+    with pytest.raises(BatchError, match="Row 0 is truncated"):
+        ReplayBuffer(10).add(piece(0, 0, 1, "truncateds", obs=obs, new_obs=obs, action_mask=np.ones((1, 2), bool)))
 
 
 def test_threads_may_add_draw_update_and_save_at_once(tmp_path):
@@ -300,6 +338,10 @@ def test_a_first_batch_that_is_refused_or_has_no_fresh_step_fixes_no_columns():
         ({"capacity": 1e6}, "capacity must be a whole number"),
         ({"n_step": 11}, "capacity=10 cannot hold the 11 steps"),
         ({"sequence_length": 8, "burn_in": 3}, "capacity=10 cannot hold the 11 steps"),
+        ({"capacity": 10**12}, "capacity must be at most 10,000,000,000"),
+        ({"capacity": 10**9, "n_step": 10**8}, "n_step must be at most 100,000"),
+        ({"capacity": 10**9, "sequence_length": 10**8}, "sequence_length must be at most 100,000"),
+        ({"capacity": 10**9, "sequence_length": 1, "burn_in": 10**8}, "burn_in must be at most 100,000"),
         ({"gamma": 1.5}, "gamma must be at most 1"),
         ({"alpha": float("nan")}, "alpha must be finite"),
         ({"burn_in": 2}, "needs a sequence_length"),
@@ -312,6 +354,23 @@ def test_a_first_batch_that_is_refused_or_has_no_fresh_step_fixes_no_columns():
 def test_options_that_cannot_work_are_refused(options, message):
     with pytest.raises((OptionError, OptionTypeError), match=message):
         ReplayBuffer(**{"capacity": 10} | options)
+
+
+@pytest.mark.parametrize(
+    ("options", "size", "message"),
+    [
+        ({}, 10**12, "1,000,000,000,000 steps, but the limit is 100,000,000"),
+        ({"n_step": 1000}, 10**6, "1,000,000,000 steps"),
+        ({"sequence_length": 1000}, 10**6, "1,000,000,000 steps"),
+        ({}, 10**7, "GiB, but the limit is 64 GiB"),
+        ({"sequence_length": 1000}, 10**4, "GiB, but the limit is 64 GiB"),
+    ],
+)
+def test_an_absurd_draw_is_refused(options, size, message):
+    buffer = ReplayBuffer(1000, **options)
+    buffer.add(film(0, 3, size=84))
+    with pytest.raises(OptionError, match=message):
+        buffer.sample(size)
 
 
 def test_a_draw_that_cannot_be_made_says_why():

@@ -24,16 +24,18 @@ def scene(episode, start, stop):
     return SampleBatch(steps).select(np.arange(start, stop))
 
 
-def write_fixtures(folder):
-    """How the fixtures of version 1 were made."""
+def write_fixtures(folder, version):
+    """How the fixtures were made, each by the release that wrote its version."""
     steps = ReplayBuffer(12, n_step=2, gamma=0.5, alpha=1, max_bytes=10**6, seed=0)
     steps.add(scene(1, 0, 3), [1, 1, 1])
     steps.add(scene(2, 0, 6), [2] * 6, keep=True)
     steps.add(scene(3, 0, 5), [4] * 5)
-    steps.save(folder / "replay_buffer_v1.zip")
+    if version > 1:
+        steps.add({**scene(5, 0, 2), "truncateds": [False, True], "new_action_mask": [[False, True], [True, False]]})
+    steps.save(folder / f"replay_buffer_v{version}.zip")
     sequences = ReplayBuffer(12, sequence_length=2, burn_in=1, seed=0)
     sequences.add(SampleBatch(piece(1, 0, 6), unroll_length=2, initial_state=(np.array([10.0, 12.0, 14.0]),)))
-    sequences.save(folder / "replay_buffer_v1_sequences.zip")
+    sequences.save(folder / f"replay_buffer_v{version}_sequences.zip")
 
 
 def test_the_fixture_of_steps_opens_whole_and_goes_on():
@@ -52,13 +54,49 @@ def test_the_fixture_of_steps_opens_whole_and_goes_on():
     assert set(buffer.sample(200)["eps_id"]) == {2, 4}
 
 
-def test_the_fixture_of_sequences_opens_whole_and_goes_on():
-    buffer = ReplayBuffer.load(FIXTURES / "replay_buffer_v1_sequences.zip")
-    assert buffer.num_drawable == 2
+def test_the_fixture_of_version_2_has_the_mask_after_its_truncation():
+    buffer = ReplayBuffer.load(FIXTURES / "replay_buffer_v2.zip")
+    drawn = buffer.sample(200)
+    assert len(buffer) == 12 and set(drawn["eps_id"]) == {2, 3, 5}
+    assert (drawn["new_action_mask"][drawn["eps_id"] == 5] == [True, False]).all()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_fixture_of_sequences_opens_whole_and_goes_on(version):
+    buffer = ReplayBuffer.load(FIXTURES / f"replay_buffer_v{version}_sequences.zip")
+    assert buffer.num_drawable == 3
     buffer.add(SampleBatch(piece(1, 6, 8), unroll_length=2, initial_state=(np.array([16.0]),)))
     view = buffer.sample(100).unrolls()
-    assert set(view["initial_state"][0]) == {10, 12, 14}
-    assert (view["obs"][:, :, 1] == view["initial_state"][0][:, None] - 10 + np.arange(3)).all()
+    found = np.column_stack([view["initial_state"][0], np.where(view["valid"], view["obs"][:, :, 1], -1)])
+    assert np.unique(found, axis=0).tolist() == [[10, -1, 0, 1], [10, 0, 1, 2], [12, 2, 3, 4], [14, 4, 5, 6]]
+
+
+def test_sequences_of_version_1_keep_their_priorities_and_the_masks_in_their_observations():
+    """It has 6 steps up to a truncation, in unrolls of 2. The priority is `2**t`, and the mask `[1, t < 6]`."""
+    view = ReplayBuffer.load(FIXTURES / "replay_buffer_v1_masks.zip").sample(500, beta=1).time_major()
+    whole = view["valid"][0]
+    assert set(zip(view["t"][0, whole], view["replay_weight"][0, whole], strict=True)) == {
+        (0, 1),
+        (2, 1 / 4),
+        (4, 1 / 16),
+    }
+    last = view["new_action_mask"][view["truncateds"]]
+    assert len(last) and (last == [True, False]).all()
+
+
+@pytest.mark.parametrize(
+    ("member", "edit", "message"),
+    [
+        ("last_masks/slots", lambda data: np.int64(99).tobytes() + data[8:], "unknown steps"),
+        ("last_masks/values", lambda data: data[1:], "wrong length"),
+    ],
+)
+def test_masks_that_do_not_fit_their_steps_are_a_storage_error(tmp_path, member, edit, message):
+    with zipfile.ZipFile(FIXTURES / "replay_buffer_v2.zip") as old, zipfile.ZipFile(tmp_path / "odd", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, edit(old.read(name)) if name == member else old.read(name))
+    with pytest.raises(StorageError, match=message):
+        ReplayBuffer.load(tmp_path / "odd")
 
 
 def test_an_empty_buffer_can_be_saved_under_any_name(tmp_path):
@@ -94,13 +132,12 @@ def manifest_with(change):
 @pytest.mark.parametrize(
     ("member", "edit", "message"),
     [
-        (*manifest_with(lambda m: m.update(format_version=2)), "format version 2, which needs a newer Headrace"),
+        (*manifest_with(lambda m: m.update(format_version=3)), "format version 3, which needs a newer Headrace"),
         (*manifest_with(lambda m: m["options"].update(gamma=2)), "gamma must be at most 1"),
         (*manifest_with(lambda m: m["contents"]["tables"]["steps"].update(rows=10**12)), "is not [0-9]+ bytes"),
         (*manifest_with(lambda m: m["contents"]["tables"]["steps"]["leaves"][0].__setitem__(0, "O")), "dtype"),
         (*manifest_with(lambda m: m["contents"]["tables"]["steps"]["leaves"][0].__setitem__(2, "whole")), "stored"),
         (*manifest_with(lambda m: m["contents"].update(optional=["x"])), "optional"),
-        (*manifest_with(lambda m: m["contents"].update(greatest_mass=-1)), "greatest_mass"),
         ("steps/fields/next", lambda data: np.int64(99).tobytes() + data[8:], "next is out of range"),
         ("steps/fields/mass", lambda data: np.float64("nan").tobytes() + data[8:], "mass is out of range"),
         ("observations/fields/uses", lambda data: bytes(len(data)), "uses"),

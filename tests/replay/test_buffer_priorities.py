@@ -32,19 +32,19 @@ PRIORITY = st.sampled_from([0, 1, 1, 2]) | st.floats(1e-6, 1e6)
 
 @given(st.data(), st.sampled_from([0, 0.6, 1, 2]), st.floats(0, 1))
 def test_shares_and_weights_follow_the_formula_through_adds_updates_and_evictions(data, alpha, beta):
-    buffer, priorities, keys, highest = ReplayBuffer(8, alpha=alpha, seed=0), [], {}, 0
+    buffer, priorities, keys = ReplayBuffer(8, alpha=alpha, seed=0), [], {}
     for _ in range(data.draw(st.integers(1, 6))):
         new = data.draw(st.lists(PRIORITY, min_size=1, max_size=4))
         are_given = data.draw(st.booleans())
         buffer.add(piece(0, len(priorities), len(priorities) + len(new)), new if are_given else None)
+        highest = max(priorities[len(new) - 8 :], default=0)
         priorities += new if are_given else [highest or 1] * len(new)
-        highest = max(highest, *priorities[-len(new) :])
         priorities[:-8] = [np.nan] * len(priorities[:-8])
         changes = data.draw(st.dictionaries(st.sampled_from(sorted(keys)), PRIORITY, max_size=4)) if keys else {}
         buffer.update_priorities([keys[t] for t in changes], list(changes.values()))
         for t, priority in changes.items():
             if not np.isnan(priorities[t]):
-                priorities[t], highest = priority, max(highest, priority)
+                priorities[t] = priority
         if buffer.num_drawable:
             drawn = assert_follows(buffer, priorities, alpha, beta, draws=4000)
             for t, key in set(zip(drawn["t"].tolist(), drawn["replay_key"].tolist(), strict=True)):
@@ -63,6 +63,35 @@ def test_a_buffer_with_a_deep_tree_follows_the_formula():
         priorities[drawn["t"]] = new = random.exponential(size=256)
         buffer.update_priorities(drawn["replay_key"], new)
     assert_follows(buffer, priorities, 0.8)
+    buffer.add(piece(0, 80_000, 84_000))
+    priorities[:14_000] = np.nan
+    assert_follows(buffer, [*priorities, *[np.nanmax(priorities)] * 4000], 0.8)
+
+
+@pytest.mark.parametrize("options", [{"n_step": 3}, {"sequence_length": 4, "burn_in": 2}])
+def test_steps_that_cannot_be_drawn_do_not_pass_an_old_high_priority_on(options):
+    buffer = ReplayBuffer(100, alpha=1, seed=0, **options)
+    buffer.add(SampleBatch(piece(0, 0, 8), unroll_length=4, initial_state=np.zeros(2)), [1000] * 8)
+    keys = buffer.sample(200)["replay_key"]
+    buffer.update_priorities(keys, np.full(len(keys), 2))
+    buffer.add(SampleBatch(piece(1, 0, 4, "terminateds"), unroll_length=4, initial_state=np.zeros(1)))
+    drawn = buffer.sample(200, beta=1)
+    assert set(drawn["eps_id"]) >= {0, 1} and (drawn["replay_weight"] == 1).all()
+
+
+def test_while_no_step_can_be_drawn_a_new_one_gets_the_highest_priority_of_those_that_wait():
+    buffer = ReplayBuffer(10, n_step=3, alpha=1, seed=0)
+    buffer.add(piece(0, 0, 2), [2, 8])
+    buffer.add(piece(0, 2, 3, "terminateds"))
+    assert_follows(buffer, [2, 8, 8], 1)
+
+
+def test_a_sequence_with_a_burn_in_has_the_priority_of_its_first_row_after_it():
+    buffer = ReplayBuffer(10, sequence_length=2, burn_in=2, alpha=1, seed=0)
+    steps = piece(0, 0, 4, "terminateds")
+    buffer.add(SampleBatch(steps, unroll_length=2, initial_state=np.zeros(2)), [1, 50, 4, 50])
+    view = buffer.sample(100, beta=1).time_major()
+    assert set(zip(view["t"][2], view["replay_weight"][0], strict=True)) == {(0, 1), (2, 0.25)}
 
 
 def test_huge_masses_leave_no_trace_once_they_are_gone():

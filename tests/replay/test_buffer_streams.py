@@ -70,11 +70,25 @@ def test_sequences_of_a_stream_start_from_its_state_and_reach_every_step():
         for _ in range(5):
             buffer.add(stream.next_batch())
     view = buffer.sample(200).time_major()
-    assert view["obs"].shape == (10, 200, 4) and view["valid"].all()
+    assert view["obs"].shape == (10, 200, 4) and view["valid"][3:].all()
     assert (view["initial_state"] == view["state_in"][0]).all()
     ends = view["terminateds"] | view["truncateds"]
-    assert (view["t"][1:] == np.where(ends, 0, view["t"] + 1)[:-1]).all() and ends[:-1].any()
-    assert len(np.unique(view["obs"][3:].reshape(-1, 4), axis=0)) == 2 * 28
+    assert (view["t"][1:] == np.where(ends, 0, view["t"] + 1)[:-1])[view["valid"][1:]].all() and ends[3:-1].any()
+    assert len(np.unique(view["obs"][3:].reshape(-1, 4), axis=0)) == 2 * 31
+
+
+@pytest.mark.parametrize(("length", "burn_in", "fragment"), [(80, 40, 40), (50, 40, 50), (10, 25, 8), (7, 7, 1)])
+def test_every_step_comes_after_some_burn_in_with_the_state_that_it_had(length, burn_in, fragment):
+    buffer = ReplayBuffer(1000, sequence_length=length, burn_in=burn_in, seed=0)
+    options = {"rollout_fragment_length": fragment, "train_batch_size": 400, "num_envs_per_worker": 1}
+    with sample_stream(lambda: CountingEnv(200), CountingPolicy, num_workers=0, **options) as stream:
+        buffer.add(stream.next_batch())
+    view = buffer.sample(20 * buffer.num_drawable).time_major()
+    assert len(np.unique(view["obs"][burn_in:][view["valid"][burn_in:]], axis=0)) == 400
+    state = view["initial_state"]
+    for row, valid in enumerate(view["valid"]):
+        assert (state == view["state_in"][row])[valid].all()
+        state = np.where(view["terminateds"][row] | view["truncateds"][row], 0, state + 1)
 
 
 class Memory(torch.nn.Module):
@@ -97,7 +111,7 @@ def test_a_recurrent_policy_acts_on_a_drawn_sequence_as_it_did_in_the_env():
         buffer.add(stream.next_batch())
     view = buffer.sample(200).time_major()
     valid, logp = view["valid"], policy.evaluate(view).logp.detach().numpy()
-    assert not valid.all()
+    assert not valid[0].all() and not valid[-1].all()
     np.testing.assert_allclose(logp[valid], view["action_logp"][valid], atol=1e-5)
 
 

@@ -31,6 +31,7 @@ RESERVED = frozenset(
         *STAMPS,
         *PARTS[1:],
         "action_mask",
+        "new_action_mask",
         "agent_id",
         "valid",
         "final_index",
