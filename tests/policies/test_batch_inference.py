@@ -46,7 +46,7 @@ def test_a_loaded_policy_acts_on_a_vector_env_as_it_does_on_one_observation_at_a
     assert_same(policy.connectors.get_state(), original.connectors.get_state())
 
 
-def test_it_chooses_as_a_worker_did_where_compute_actions_on_raw_observations_does_not():
+def test_it_chooses_as_a_worker_did_where_compute_actions_on_raw_observations_is_refused():
     spaces = headrace.env_spaces("CartPole-v1")
     policy = MLPPolicy(*spaces, {"connectors": [connectors.NormalizeObservations()], "seed": 0})
     seen = np.random.default_rng(0).normal(0.02, [0.1, 1, 0.01, 0.1], (50, 4))
@@ -61,7 +61,9 @@ def test_it_chooses_as_a_worker_did_where_compute_actions_on_raw_observations_do
     finals = np.flatnonzero(ends := batch.episode_ends()) + np.arange(1, ends.sum() + 1)
     raw = np.delete(raw, finals, axis=0)[:200]
     assert (compute_batch_actions(policy, raw, explore=False).actions == batch["actions"]).all()
-    assert (policy.compute_actions(raw, (), explore=False).actions != batch["actions"]).any()
+    assert (policy.compute_actions(batch["obs"], explore=False, preprocessed=True).actions == batch["actions"]).all()
+    with pytest.raises(headrace.HeadraceError, match="would skip the policy's connectors"):
+        policy.compute_actions(raw, (), explore=False)
 
 
 def test_recurrent_state_goes_in_and_out_and_begins_afresh_in_the_marked_rows():
@@ -94,10 +96,10 @@ def test_a_mask_is_obeyed(space, obs, options):
         assert compute_batch_actions(policy, obs, use_action_mask=False, **options).actions.tolist() != [2, 0, 1] * 10
 
 
-def test_connectors_that_read_rewards_warn_if_none_are_given():
+def test_connectors_that_read_rewards_refuse_to_go_without():
     policy, obs = pendulum_policy(), np.zeros((2, 3))
     state = compute_batch_actions(policy, obs).state
-    with pytest.warns(UserWarning, match="given no rewards"):
+    with pytest.raises(headrace.HeadraceError, match="given no rewards"):
         compute_batch_actions(policy, obs, state)
 
 

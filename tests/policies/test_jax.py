@@ -5,7 +5,6 @@ import pytest
 from tests.support import run_script
 
 SCRIPT = """
-    import warnings
     import gymnasium as gym, jax, numpy as np, optax
     import headrace
 
@@ -49,12 +48,17 @@ SCRIPT = """
     [(action, _, extras)] = headrace.local_policy_inference(policy, 0, 0, env.reset()[0])
     print("local", type(action).__name__, extras["value"].dtype)
     for policy.key in (jax.random.key(0), jax.random.PRNGKey(0)):
-        with warnings.catch_warnings(record=True) as caught, headrace.RolloutWorker("Pendulum-v1", policy) as worker:
-            print("warned", "identical noise" in str(caught[0].message), worker.sample()["value"].dtype)
+        try:
+            headrace.RolloutWorker("Pendulum-v1", policy)
+        except headrace.HeadraceError as error:
+            print("refused", "identical noise" in str(error))
+    Learner.seed = lambda self, n: setattr(self, "key", jax.random.key(n))
+    with headrace.RolloutWorker("Pendulum-v1", policy) as worker:
+        print("seeded", worker.sample()["value"].dtype)
 """
 
 
 @pytest.mark.slow
-def test_a_jax_policy_acts_is_warned_of_its_key_and_resumes_its_optax_optimiser(tmp_path):
-    expected = ["same structure True", "same step True", "local ndarray float32", *["warned True float32"] * 2]
-    assert run_script(tmp_path, SCRIPT).splitlines() == expected
+def test_a_jax_policy_acts_must_seed_its_key_and_resumes_its_optax_optimiser(tmp_path):
+    expected = ["same structure True", "same step True", "local ndarray float32", *["refused True"] * 2]
+    assert run_script(tmp_path, SCRIPT).splitlines() == [*expected, "seeded float32"]

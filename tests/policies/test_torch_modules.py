@@ -1,7 +1,6 @@
 """Modules as people write them."""
 
 import copy
-import warnings
 from functools import partial
 
 import gymnasium as gym
@@ -161,16 +160,6 @@ def test_a_train_method_that_learns_is_not_called():
 
     policy = TorchPolicy(*SPACES, module=Agent(net()))
     np.testing.assert_equal(*(policy.compute_actions(OBS, explore=False).extras for _ in range(2)))
-
-
-def test_evaluate_warns_once_of_layers_that_do_not_compute_as_they_acted():
-    policy = TorchPolicy(*SPACES, module=net())
-    batch = headrace.SampleBatch({"obs": OBS, "actions": np.zeros(6, int)}, unroll_length=3)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for mode in (False, True, True):
-            policy.module.train(mode)
-            policy.evaluate(batch)
-            assert ["BatchNorm1d is in training mode" in str(each.message) for each in caught] == [True] * mode
 
 
 class Memory(nn.Module):

@@ -21,6 +21,10 @@ class ActionHead:
     def seed(self, seed: int | None) -> None:
         self._rng = np.random.default_rng(seed)
 
+    def draw_seed(self) -> int:
+        """For a module's own noise, which so follows the policy's seed."""
+        return int(self._rng.integers(2**63))
+
     def act(self, logits: Array, value: Array | None, state: Nest, explore: bool, mask: Nest) -> PolicyOutput:
         """`value` and `state` become the caller's own. `logits` is only read."""
         logits = logits.astype(np.float32, copy=False)

@@ -1,6 +1,5 @@
 """Runs a policy on a batch of raw observations, as an evaluation loop over a vector env does."""
 
-import warnings
 from collections.abc import Mapping
 
 import numpy as np
@@ -46,7 +45,7 @@ def compute_batch_actions(
         state: None as all episodes begin, and after that what the last call returned.
         explore: By default the config's "explore", else True.
         action_mask: A mask for each row. It takes the place of one in `obs` or `info`.
-        rewards: Those of the last step, `[N]`. Leaving them out gets a warning if a connector reads them.
+        rewards: Those of the last step, `[N]`. They are needed if a connector reads them.
         episode_starts: `[N]`, true where an observation is its episode's first, so that its state begins afresh.
         info: A vector env's. It may hold the `action_mask`, and reaches a policy that has an argument `info`.
         timestep: For a policy that has such an argument.
@@ -147,11 +146,10 @@ def _observe(
     fresh = connectors.initial_state(rows)
     if state is None:
         return connectors.observe(obs, fresh, learn=False)
-    if rewards is None and connectors.uses_rewards:
-        warnings.warn(
-            "This policy's connectors show it the last reward, but compute_batch_actions was given no rewards, so it "
-            "sees zeros. Pass rewards=, as env.step returned them.",
-            stacklevel=3,
+    if rewards is None and connectors.uses_rewards and (starts is None or not starts.all()):
+        raise OptionError(
+            "This policy's connectors show it the last reward, but compute_batch_actions was given no rewards. "
+            "Pass rewards=, as env.step returned them."
         )
     carried, actions = _restarted(state["connectors"], fresh, starts, rows), state["actions"]
     if starts is not None and starts.any():

@@ -11,6 +11,9 @@ from headrace.core import nest
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
+from headrace.policies import connected
+from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.noise import seed_own_generators
 
 _REQUIRED_METHODS = ("compute_actions", "get_weights", "set_weights")
 _SEQUENCES = (tuple, list)
@@ -60,9 +63,11 @@ def check_weights(owner: str, weights: object, shapes: Mapping[str, tuple[int, .
 
 def seed_policy(policy: Policy, seed: int | None) -> None:
     """None means fresh entropy, so that copies of one policy part ways."""
+    if seed is None:
+        seed = secrets.randbits(32)  # That is the most that every framework's seeding accepts.
+    seed_own_generators(policy, seed)  # First, so that the policy's own method has the last word.
     if callable(reseed := getattr(policy, "seed", None)):
-        # 32 bits is the most that every framework's seeding accepts.
-        reseed(secrets.randbits(32) if seed is None else seed)
+        reseed(seed)
 
 
 def close_policy(policy: Policy) -> None:
@@ -79,24 +84,31 @@ class PolicyCaller:
         named = inspect.signature(policy.compute_actions).parameters
         self.wants_timestep = "timestep" in named
         self.wants_info = "info" in named
-        self._wants_more = self.wants_timestep or self.wants_info
+        self._connectors = connectors_of(policy)
+        self._is_plain = not (self.wants_timestep or self.wants_info or self._connectors)
 
     def initial_state(self, batch_size: int) -> Nest:
         make = getattr(self.policy, "get_initial_state", None)
         state = None if make is None else make(batch_size)
-        return () if state is None else state
+        return () if state is None else as_numpy(state)
 
     def act(
         self, obs: Nest, state: Nest, explore: bool, action_mask: Nest = None, timestep: int = 0, info: Nest = None
     ) -> tuple[Nest, Nest, Mapping[str, Nest]]:
+        """`obs` must have been through the policy's connectors."""
         compute: Callable[..., object] = self.policy.compute_actions
-        if self._wants_more:
+        if self._is_plain:
+            output = compute(obs, state, explore=explore, action_mask=action_mask)
+        else:
             optional: dict[str, object] = {"timestep": timestep} if self.wants_timestep else {}
             if self.wants_info:
                 optional["info"] = info
-            output = compute(obs, state, explore=explore, action_mask=action_mask, **optional)
-        else:
-            output = compute(obs, state, explore=explore, action_mask=action_mask)
+            token = connected.running.set(self._connectors)
+            try:
+                output = compute(obs, state, explore=explore, action_mask=action_mask, **optional)
+            finally:
+                connected.running.reset(token)
+                connected.note_output(None)
         # Unpacking alone would take three rows of a bare array for the three parts.
         if not isinstance(output, _SEQUENCES) or len(output) != 3:
             found = f"{len(output)} values" if isinstance(output, _SEQUENCES) else type(output).__name__
@@ -105,23 +117,32 @@ class PolicyCaller:
             )
         actions, state, extras = output
         if type(actions) is not ndarray:
-            actions = _as_numpy(actions)
+            actions = as_numpy(actions)
         if type(extras) is dict and extras:
             for value in extras.values():
                 if type(value) is not ndarray:
-                    extras = _as_numpy(extras)
+                    extras = as_numpy(extras)
                     break
-        return actions, () if state is None else state, {} if extras is None else extras
+        if state is None:
+            state = ()
+        elif type(state) is tuple:
+            for part in state:
+                if type(part) is not ndarray:
+                    state = as_numpy(state)
+                    break
+        elif type(state) is not ndarray:
+            state = as_numpy(state)
+        return actions, state, {} if extras is None else extras
 
 
-def _as_numpy(value: Nest) -> Nest:
+def as_numpy(value: Nest) -> Nest:
     """Converts the arrays of torch, JAX and the like, and leaves all else as it is."""
     if isinstance(value, np.ndarray | np.generic):
         return value
     if type(value) is dict:
-        return {key: _as_numpy(item) for key, item in value.items()}
+        return {key: as_numpy(item) for key, item in value.items()}
     if isinstance(value, Mapping | tuple | list):
-        return nest.map_leaves(_as_numpy, value)
+        return nest.map_leaves(as_numpy, value)
     if hasattr(value, "detach"):
         return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
     if not hasattr(value, "__array__"):

@@ -9,6 +9,7 @@ from headrace.core.errors import OptionError
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
 from headrace.policies.action_head import ActionHead
+from headrace.policies.connected import refuse_skipping
 from headrace.policies.connectors.chain import Connectors
 from headrace.policies.onnx_network import Graph, OnnxNetwork
 from headrace.policies.spaces import Space
@@ -29,8 +30,10 @@ class CompiledPolicy:
         return self._network.initial_state(batch_size)
 
     def compute_actions(
-        self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Array | None = None
+        self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Nest = None, preprocessed: bool = False
     ) -> PolicyOutput:
+        if self.connectors is not None and not preprocessed:
+            refuse_skipping(self, self.connectors, obs)
         return self._head.act(*self._network.step(obs, state), explore, action_mask)
 
     def get_weights(self) -> dict[str, Array]:

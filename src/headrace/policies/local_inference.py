@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.errors import OptionTypeError
+from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Policy, PolicyOutput
 from headrace.core.nest import Nest
 from headrace.core.rewards import one_reward
@@ -30,6 +30,7 @@ class _Episode(NamedTuple):
     policy_state: Nest
     connector_state: Nest
     last_actions: Nest
+    had_reward: bool = False
 
 
 @dataclass
@@ -70,15 +71,15 @@ def local_policy_inference(
     """Answers one of the env's own observations, without a batch axis, with an action that is ready for `env.step`.
 
     It runs the policy's connectors, which learn nothing, and clips the action. Recurrent and connector state is kept
-    for each `(env_id, agent_id)` until a call says that the episode has ended. Make that last call, or the next episode
-    under those ids continues the old one.
+    for each `(env_id, agent_id)` until the episode ends: at a call with `terminated` or `truncated`, or before a call
+    without a reward that follows one with a reward.
 
     Args:
         policy: An instance of any policy.
         env_id: Any hashable name for the env.
         agent_id: Any hashable name for the agent in it.
         obs: One observation. A raw Atari frame gets a warning, since nothing preprocesses it here.
-        reward: That of the last step, for connectors that read it.
+        reward: That of the last step, and None for an episode's first observation.
         terminated: Whether `obs` is its episode's last. The state is then dropped, after this answer.
         truncated: Likewise.
         info: The env's. It may hold the `action_mask`, and reaches a policy that has an argument `info`.
@@ -108,6 +109,14 @@ def local_policy_inference(
     key = (env_id, agent_id)
     try:
         episode = memory.episodes.get(key)
+        if episode and reward is None:
+            if episode.had_reward and not (terminated or truncated):  # The last episode ended without a last call.
+                episode = None
+            elif connectors and connectors.uses_rewards:
+                raise OptionError(
+                    "This policy's connectors show it the last reward, but local_policy_inference was given none. Pass "
+                    "reward=, as env.step returned it. To end an episode, make a call with terminated or truncated."
+                )
         rewards = np.array([one_reward(reward)], np.float32) if connectors and episode and reward is not None else None
         episode = episode or _Episode(caller.initial_state(1), connectors.initial_state(1) if connectors else (), None)
         carried = episode.connector_state
@@ -124,7 +133,7 @@ def local_policy_inference(
         if (action_space := connectors.action_space if connectors else made_for.actions) is not None:
             actions = conformer(action_space, "actions")(actions, (1,))
         # A policy may write its next answer into the same arrays.
-        memory.episodes[key] = _Episode(snapshot(state), carried, snapshot(actions))
+        memory.episodes[key] = _Episode(snapshot(state), carried, snapshot(actions), reward is not None)
         memory.steps += 1
     finally:
         if terminated or truncated:

@@ -12,6 +12,7 @@ from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
 from headrace.policies.calling import check_weights
+from headrace.policies.connected import refuse_skipping
 from headrace.policies.distributions import FORBIDDEN, Choices, distribution_for, draw_normal, normal_logp, refuse_mask
 from headrace.policies.spaces import Space, flat_size, flatten_rows
 from headrace.policies.spec import Config, connectors_for, own_spec
@@ -79,15 +80,17 @@ class MLPPolicy:
         self._rng: np.random.Generator | None = None
 
     def compute_actions(
-        self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Nest = None
+        self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Nest = None, preprocessed: bool = False
     ) -> PolicyOutput:
         """Chooses an action for each of N rows.
 
         Args:
-            obs: What the connectors give: they do not run here. For an env's own, use `compute_batch_actions`.
+            obs: The observations. Connectors do not run here: with any, use `compute_batch_actions`.
             state: Is ignored.
             explore: True samples, and False takes the likeliest action.
             action_mask: Booleans shaped as the logits, true where a choice is allowed.
+            preprocessed: True says that `obs` has been through the policy's connectors, as a batch's has. A call that
+                might skip them is refused without it.
 
         Returns:
             `(actions, (), extras)`. A Box's actions are not clipped. The extras are `action_logp`, `[N]`, and those
@@ -96,6 +99,8 @@ class MLPPolicy:
         Raises:
             OptionError: If `obs` cannot be flattened as its space says or holds NaN, or the weights are not finite.
         """
+        if self.connectors is not None and not preprocessed:
+            refuse_skipping(self, self.connectors, obs)
         weights = self._weights or self._first_weights()
         if not self._checked:
             self._check_finite()

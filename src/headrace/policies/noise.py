@@ -1,79 +1,216 @@
-"""Notices a policy whose copies would all draw the same random numbers."""
+"""Gives each copy of a policy random numbers of its own, also through generators that no `seed` method reaches."""
 
 import gc
-import inspect
 import logging
-import pickle
 import random
 import sys
-import warnings
 import weakref
-from collections.abc import Callable
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
 
 import gymnasium
 import numpy as np
 
+from headrace.core.errors import OptionError
 from headrace.core.interfaces import Policy
-from headrace.policies.calling import close_policy
 
-_MOST_OBJECTS = 20_000
-_OPAQUE = (type, ModuleType, logging.Logger, random.SystemRandom, *weakref.ProxyTypes)
+_MOST_OBJECTS = 50_000
+_MOST_ITEMS = 2_000
+"""Of one container. A longer one is data, such as a replay buffer."""
+_PLAIN = frozenset({int, float, bool, str, bytes, type(None), np.ndarray})
+_OPAQUE = (type, ModuleType, CodeType, logging.Logger, random.SystemRandom, *weakref.ProxyTypes)
+# Their code holds no generator of the user's, and leads to most of the process.
+_LIBRARIES = sys.stdlib_module_names | {"headrace", "gymnasium", "numpy", "torch", "jax", "flax", "optax", "ray"}
 
 
-def warn_of_identical_noise(policy: Policy, make_copy: Callable[[int], Policy]) -> None:
-    """`make_copy(n)` gives what worker n would hold. It is called only for a policy with a generator and no `seed`."""
-    if callable(getattr(policy, "seed", None)) or not _generators(policy):
+def seed_own_generators(policy: Policy, seed: int) -> None:
+    """Seeds, in place, the generators and the inner policies that the policy holds or that its code reads.
+
+    What it got from its config, its class or a global is left alone outside a Ray actor. There it is the user's own
+    object, and policies that share it in one process draw different numbers from it anyway.
+    """
+    samples_spaces = "sample" in _names_in_class(type(policy))
+    held = _Search(samples_spaces, policy).run([policy])
+    if _in_actor():
+        chosen = _Search(samples_spaces, policy, shared=True).run([policy])
+    elif held:
+        shared = _shared_with_user(policy, samples_spaces)
+        chosen = [each for each in held if id(each) not in shared]
+    else:
+        return
+    for index, each in enumerate(chosen):
+        _seed(each, int(np.random.SeedSequence([seed, index]).generate_state(1)[0]))
+
+
+def refuse_identical_noise(policy: Policy, make_copy: Callable[[int], Policy]) -> None:
+    """Refuses a policy whose copies would all hold one JAX key. `make_copy(n)` gives what worker n would hold.
+
+    Such a key cannot be replaced from outside: it is an array, and may as well be a constant or one of the weights.
+    """
+    if "jax" not in sys.modules or _has_own_seed(policy) or not _jax_keys(policy):
         return
     found = []
     for index in (1, 2):
-        found.append(_generators(twin := make_copy(index)))
-        if twin is not policy:
-            close_policy(twin)
-    if shared := found[0] & found[1]:
-        warnings.warn(
-            f"{type(policy).__name__} keeps its own random generator (a {min(shared)[0]}) and has no seed() method, so "
-            "its copies in all workers would act with identical noise. Add a method seed(n) that seeds it again.",
-            stacklevel=3,
+        twin = make_copy(index)
+        found.append(_jax_keys(twin))
+        close = getattr(twin, "close", None)
+        if twin is not policy and callable(close):
+            close()
+    if found[0] & found[1]:
+        raise OptionError(
+            f"{type(policy).__name__} keeps a JAX key and has no seed() method, so its copies in all workers would act "
+            "with identical noise. Add a method seed(n) that sets the key to jax.random.key(n)."
         )
 
 
-def _generators(policy: Policy) -> set[tuple[str, bytes]]:
-    """The kind and state of each generator that the policy holds, or reads from a global of the script."""
-    acting = inspect.unwrap(getattr(policy.compute_actions, "__func__", policy.compute_actions))
-    names = _names(acting.__code__) if isinstance(acting, FunctionType) else ()
-    script = vars(sys.modules["__main__"]) if type(policy).__module__ == "__main__" else {}
-    # Many a policy holds a space and never samples it.
-    skipped = _OPAQUE if "sample" in names else (*_OPAQUE, gymnasium.Space)
-    queue: list[object] = [policy, *(script[name] for name in names if name in script)]
-    seen, found = set(map(id, queue)), set()
-    for item in queue:
-        if issubclass(type(item), skipped):
-            continue
-        if (state := _state(item)) is not None:
-            found.add((type(item).__name__, state))
-        elif len(queue) < _MOST_OBJECTS:
-            held = item.__closure__ or () if isinstance(item, FunctionType) else gc.get_referents(item)
-            queue += [each for each in held[: _MOST_OBJECTS // 20] if id(each) not in seen]
-            seen.update(map(id, held))
-    return found
+warn_of_identical_noise = refuse_identical_noise
+
+
+class _Search:
+    """Walks from some objects to the sources of noise that they hold, in the same order for every copy.
+
+    With `shared`, it also goes where all instances lead alike: to classes, and to the globals that their code names.
+    """
+
+    def __init__(self, samples_spaces: bool, policy: Policy, shared: bool = False) -> None:
+        # Many a policy holds a space and never samples it.
+        self._skipped = _OPAQUE if samples_spaces else (*_OPAQUE, gymnasium.Space)
+        self._policy, self._shared = policy, shared
+        self.seen: dict[int, object] = {}
+
+    def run(self, roots: Iterable[object], wanted: Callable[[object], bool] | None = None) -> list[Any]:
+        queue, found = self._unseen(roots), []
+        for item in queue:
+            if item is not self._policy and (wanted or _can_be_seeded)(item):
+                found.append(item)
+            if not _is_generator(item) and len(queue) < _MOST_OBJECTS:
+                queue += self._unseen(self._held_by(item))
+        return found
+
+    def _unseen(self, items: Iterable[object]) -> list[object]:
+        unseen = []
+        for item in items:
+            kind = type(item)
+            if kind not in _PLAIN and id(item) not in self.seen and not issubclass(kind, self._skipped):
+                self.seen[id(item)] = item
+                unseen.append(item)
+        return unseen
+
+    def _held_by(self, item: object) -> Iterator[object]:
+        if type(item) is FunctionType:
+            yield from item.__closure__ or ()
+            yield item.__defaults__
+            if self._shared or not _has_globals_of_a_module(item):
+                yield from _globals_named_by(item)
+            return
+        if issubclass(type(item), dict):  # Its keys may be too many to list.
+            yield from (value for value, _ in zip(dict.values(item), range(_MOST_ITEMS), strict=False))  # type: ignore[arg-type]
+        else:
+            yield from gc.get_referents(item)[:_MOST_ITEMS]
+        if self._shared:
+            yield from _class_attributes(type(item))
+
+
+def _shared_with_user(policy: Policy, samples_spaces: bool) -> dict[int, object]:
+    """By id, what the policy may hold without being its only owner."""
+    own = _Search(samples_spaces, policy)
+    own.run([policy])
+    roots: list[object] = [np.random.random, random.random]  # These lead to the process's own generators.
+    if torch := sys.modules.get("torch"):
+        roots.append(torch.default_generator)
+    if spec := getattr(policy, "policy_spec", None):
+        # The policy runs copies of the connectors in its config, so those are its own.
+        roots += [getattr(spec, "config", None), getattr(spec, "policy_class", None)]
+    for item in own.seen.values():
+        roots += _class_attributes(type(item))
+        if type(item) is FunctionType and _has_globals_of_a_module(item):
+            roots += _globals_named_by(item)
+    shared = _Search(samples_spaces, policy, shared=True)
+    shared.seen[id(policy)] = policy  # A script's global may be the policy itself.
+    shared.run(roots)
+    return shared.seen
+
+
+def _is_of_library(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _class_attributes(kind: type) -> list[object]:
+    return [value for base in kind.__mro__ if not _is_of_library(base.__module__) for value in vars(base).values()]
+
+
+def _has_globals_of_a_module(function: FunctionType) -> bool:
+    """False for a function that was pickled by value, whose globals were copied with it."""
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    return getattr(module, "__dict__", None) is function.__globals__
+
+
+def _globals_named_by(function: FunctionType) -> list[object]:
+    known = function.__globals__
+    if _is_of_library(known.get("__name__")):
+        return []
+    return [known[name] for name in _names(function.__code__) if name in known]
 
 
 def _names(code: CodeType) -> list[str]:
-    return [
-        *code.co_names,
-        *(name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names(inner)),
-    ]
+    names = list(code.co_names)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            names += _names(inner)
+    return names
 
 
-def _state(item: object) -> bytes | None:
+def _names_in_class(kind: type) -> set[str]:
+    functions = [each for each in _class_attributes(kind) if type(each) is FunctionType]
+    return {name for function in functions for name in _names(function.__code__)}
+
+
+def _in_actor() -> bool:
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
+
+
+def _is_generator(item: object) -> bool:
+    if issubclass(type(item), (np.random.Generator, np.random.RandomState, random.Random)):
+        return True
+    torch = sys.modules.get("torch")
+    return torch is not None and type(item) is torch.Generator
+
+
+def _can_be_seeded(item: object) -> bool:
+    """A generator, or a policy with a `seed` method."""
+    kind = type(item)
+    return _is_generator(item) or (hasattr(kind, "compute_actions") and callable(getattr(kind, "seed", None)))
+
+
+def _seed(item: Any, seed: int) -> None:
     if isinstance(item, np.random.Generator):
-        return pickle.dumps(item.bit_generator.state)
-    if isinstance(item, np.random.RandomState | random.Random):
-        return pickle.dumps(item)
-    if (torch := sys.modules.get("torch")) and isinstance(item, torch.Generator):
-        return bytes(item.get_state().numpy())
-    if (jax := sys.modules.get("jax")) and isinstance(item, jax.Array):
-        is_key = str(item.dtype).startswith("key<") or (item.dtype == np.uint32 and item.shape == (2,))
-        return repr(item).encode() if is_key else None
-    return None
+        # Unlike a new state, this also gives it new children to `spawn`.
+        type(item.bit_generator).__init__(item.bit_generator, seed)
+    elif isinstance(item, np.random.RandomState):
+        name = item.get_state(legacy=False)["bit_generator"]
+        item.set_state(np.random.RandomState(getattr(np.random, name)(seed)).get_state(legacy=False))
+    elif hasattr(item, "manual_seed"):
+        item.manual_seed(seed)
+    else:
+        item.seed(seed)
+
+
+def _has_own_seed(policy: Policy) -> bool:
+    """The `seed` that a subclass inherits from a shipped policy knows nothing of the subclass's keys."""
+    method = getattr(policy, "seed", None)
+    return callable(method) and not (isinstance(method, MethodType) and _is_of_library(method.__module__))
+
+
+def _jax_keys(policy: Policy) -> set[str]:
+    jax = sys.modules["jax"]
+
+    def is_key(item: object) -> bool:
+        if not isinstance(item, jax.Array):
+            return False
+        return str(item.dtype).startswith("key<") or (item.dtype == np.uint32 and item.shape == (2,))
+
+    acting = getattr(policy.compute_actions, "__func__", None)
+    roots = [policy, *(_globals_named_by(acting) if type(acting) is FunctionType else ())]
+    return {repr(key) for key in _Search(False, policy).run(roots, is_key)}

@@ -11,7 +11,7 @@ from headrace.core import nest
 from headrace.core.checks import require
 from headrace.core.errors import OptionError
 from headrace.core.nest import Array, Key, Nest, Structure
-from headrace.policies.calling import check_weights
+from headrace.policies.calling import as_numpy, check_weights
 from headrace.policies.state import is_tensor
 
 _MOST_BOUND_CALLS = 32
@@ -92,7 +92,7 @@ class OnnxNetwork:
         check_weights(graph.module_name, weights, {name: shape for name, (shape, _) in graph.weight_types.items()})
         copies = {}
         for name, (_, dtype) in graph.weight_types.items():
-            value = weights[name].numpy(force=True) if is_tensor(weights[name]) else weights[name]
+            value = as_numpy(weights[name]) if is_tensor(weights[name]) else weights[name]
             try:
                 copies[name] = np.array(value, dtype, order="C")
             except (TypeError, ValueError) as error:

@@ -12,6 +12,7 @@ from numpy.random import Generator
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Key, Nest
+from headrace.policies.connected import refuse_skipping
 from headrace.policies.distributions import CHOICE_SPACES, HALF_LOG_TWO_PI, Choices, refuse_mask
 from headrace.policies.masks import MASKABLE, read_mask
 from headrace.policies.spaces import Space, count_rows, parts_of
@@ -42,13 +43,15 @@ class RandomPolicy:
         self._rng = np.random.default_rng(seed)
 
     def compute_actions(
-        self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Nest = None
+        self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Nest = None, preprocessed: bool = False
     ) -> PolicyOutput:
         """Returns `(actions, (), {"action_logp": ...})`, with a row for each of `obs`, within any `action_mask`.
 
         It is random with `explore=False` too, since no action is the best. A space that states no probability, such as
-        Text, adds 0 to `action_logp`.
+        Text, adds 0 to `action_logp`. With connectors, use `compute_batch_actions`, or pass `preprocessed=True`.
         """
+        if self.connectors is not None and not preprocessed:
+            refuse_skipping(self, self.connectors, obs)
         actions, logp = self._draw(self._rng, count_rows(obs), action_mask)
         return PolicyOutput(actions, (), {"action_logp": logp.astype(np.float32, copy=False)})
 

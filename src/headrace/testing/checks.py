@@ -64,7 +64,7 @@ def check_policy(
 
     It acts on batches of 1 and 7 random observations, and checks the shapes, the recurrent state and that the actions
     lie in their space. Then it checks that weights which are set come back, and that `seed` repeats the actions. A
-    policy that ignores `action_mask`, or whose copies would all draw the same noise, gets a warning.
+    policy that ignores `action_mask` gets a warning.
 
     Args:
         policy: An instance, class, factory or `PolicySpec`. An instance is left as it was: the check runs on a copy.

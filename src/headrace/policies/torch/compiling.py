@@ -4,23 +4,27 @@ import copy
 import hashlib
 import io
 import pickle
+import textwrap
 import threading
 from collections import OrderedDict
+from collections.abc import Iterator
 from types import FunctionType
 
 import cloudpickle
 import numpy as np
 import torch
+from gymnasium import spaces
 
 from headrace.core import nest
+from headrace.core.batch import SampleBatch
 from headrace.core.checks import require
 from headrace.core.errors import OptionError
 from headrace.core.nest import Array, Nest
 from headrace.policies.onnx_network import Graph, OnnxNetwork, import_runtime
 from headrace.policies.random_policy import RandomPolicy
-from headrace.policies.spaces import Space
+from headrace.policies.spaces import Space, parts_of, structure_of
 from headrace.policies.torch.export import export
-from headrace.policies.torch.network import Network, map_tensors, to_numpy
+from headrace.policies.torch.network import Network, differing_rows, map_tensors, to_numpy
 
 _EXPORT_ROWS = 3
 # The exporter takes a batch for at least two rows, so code that treats one apart shows only here.
@@ -28,6 +32,12 @@ _CHECK_ROWS = (1, 2, 7)
 _TOLERANCE = 1e-3
 _LARGEST_EXAMPLE = 1e4
 _GRAPHS_KEPT = 16
+_EDGE_ROWS = 64
+# A change of the weights by this share moves a module's sums about as far as another order of adding them does.
+_ROUNDING = 1e-5
+_ROUNDING_TRIALS = 12
+_USUAL_CAUSES = "The usual causes are ties in topk or sort, and an operator at a point where it is not defined."
+_CURE = 'Change the module, or drop "compile" from the config.'
 
 # An export takes about a second, and a league's policies mostly differ in their weights alone.
 _graphs: OrderedDict[bytes, Graph] = OrderedDict()
@@ -44,10 +54,54 @@ def compile_network(original: Network, observation_space: Space) -> Graph:
             network.modes.stay_in_evaluation()
             return _checked_graph(network, observation_space)
         except Exception as error:
-            raise OptionError(
-                f"{original.name} cannot be compiled: {_reason(error)}\n"
-                'Change the module, or drop "compile" from the config.'
-            ) from error
+            raise OptionError(f"{original.name} cannot be compiled: {_reason(error)}\n{_CURE}") from error
+
+
+class CompiledCheck:
+    """Runs the graph and the module on a batch's observations, both with the module's present weights."""
+
+    def __init__(self, original: Network, observation_space: Space) -> None:
+        self._original, self._structure = original, structure_of(observation_space)
+        self._compiled = OnnxNetwork(compile_network(original, observation_space))
+        # A copy on the CPU, since a GPU rounds otherwise, and the learner's layers must keep their modes.
+        self._network = copy.deepcopy(original)
+        self._network.modes.stay_in_evaluation()
+
+    def check(self, batch: SampleBatch) -> None:
+        """Raises an `OptionError` if they differ on any row."""
+        weights = self._original.get_weights()
+        self._network.set_weights(weights)
+        self._compiled.set_weights(weights)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for obs, state in self._inputs(batch):
+                rows = _differing_rows(self._network, self._compiled, obs, state)
+                if len(rows):
+                    raise OptionError(
+                        f"{self._original.name} cannot be compiled: its graph gives other outputs than the module for "
+                        f"{len(rows)} of {len(nest.leaves(obs)[0])} of the env's observations, such as "
+                        f"{_shown(obs, rows[0])}. {_USUAL_CAUSES}\n{_CURE}"
+                    )
+
+    def _inputs(self, batch: SampleBatch) -> Iterator[tuple[Nest, Nest]]:
+        """The real rows, each with the state that the module gives it: all at once, or else one step at a time."""
+        network, obs = self._network, nest.in_order(batch["obs"], self._structure)
+        valid = np.asarray(batch["valid"], bool) if "valid" in batch else np.ones(batch.count, bool)
+        if not network.recurrent:
+            if valid.any():
+                yield nest.take(obs, np.flatnonzero(valid)), ()
+            return
+        length = batch.unroll_length or 1
+        firsts = np.arange(0, batch.count, length)
+        state = fresh = map_tensors(to_numpy, network.initial_state(len(firsts)))
+        if batch.initial_state is not None:
+            state = nest.map_leaves(lambda _, leaf: leaf, fresh, batch.initial_state)
+        for step in range(length):
+            rows = firsts + step
+            state = nest.where(batch["t"][rows] == 0, fresh, state)
+            real = np.flatnonzero(valid[rows])
+            if len(real):
+                yield nest.take(obs, rows[real]), nest.take(state, real)
+            state = _eager(network, nest.take(obs, rows), state)[2]
 
 
 def _checked_graph(network: Network, space: Space) -> Graph:
@@ -82,6 +136,25 @@ def _example(network: Network, space: Space, rows: int, rng: np.random.Generator
     return obs, map_tensors(to_numpy, network.initial_state(rows))
 
 
+def _edge_example(network: Network, space: Space, rng: np.random.Generator) -> Nest:
+    """Observations from the space with what random numbers lack: zeros, equal values, and padding at the end."""
+    # Each row keeps so large a share of its entries. The first is all padding.
+    kept = np.where(np.arange(_EDGE_ROWS) % 2, 1, np.linspace(0, 1, _EDGE_ROWS))
+
+    def with_edges(part: Space, leaf: Nest) -> Nest:
+        if (inner := parts_of(part)) is not None:
+            made = {key: with_edges(each, leaf[key]) for key, each in inner}
+            return made if isinstance(part, spaces.Dict) else tuple(made.values())
+        if not isinstance(part, spaces.Box | spaces.MultiBinary):
+            return leaf
+        values = rng.integers(-2, 3, leaf.shape).reshape(_EDGE_ROWS, -1)
+        values[np.arange(values.shape[1]) >= kept[:, None] * values.shape[1]] = 0
+        low, high = (part.low, part.high) if isinstance(part, spaces.Box) else (0, 1)
+        return np.clip(values.reshape(leaf.shape), low, high).astype(leaf.dtype)
+
+    return with_edges(space, _example(network, space, _EDGE_ROWS, rng)[0])
+
+
 def _eager(network: Network, obs: Nest, state: Nest) -> Nest:
     obs, state = map_tensors(network.tensor, (obs, state))
     outputs = network.step(obs, state, len(nest.leaves(obs)[0]))
@@ -112,6 +185,8 @@ def _difference(network: Network, graph: Graph, space: Space) -> str | None:
     for rows in _CHECK_ROWS:
         if not _act_alike(network, compiled, space, rows, rng):
             return f"its graph gives other outputs or another initial state for a batch of {rows}."
+    if (edge := _differing_edge(network, compiled, space, rng)) is not None:
+        return f"its graph gives other outputs for observations with zeros or ties, such as {edge}. {_USUAL_CAUSES}"
     changed, twin = {name: _perturbed(array, rng) for name, array in weights.items()}, copy.deepcopy(network)
     twin.set_weights(changed)
     compiled.set_weights(changed)
@@ -131,16 +206,48 @@ def _act_alike(network: Network, compiled: OnnxNetwork, space: Space, rows: int,
     return _agree(expected, found)
 
 
+def _differing_edge(network: Network, compiled: OnnxNetwork, space: Space, rng: np.random.Generator) -> str | None:
+    """Shows an observation with zeros or ties that the module answers, and the graph answers otherwise."""
+    obs = _edge_example(network, space, rng)
+    state = map_tensors(to_numpy, network.initial_state(_EDGE_ROWS))
+    try:
+        logits = _eager(network, obs, state)[0]
+    except (RuntimeError, IndexError):  # A module need not take all of its space, such as a negative index.
+        return None
+    answered = ~np.isnan(logits).any(1)
+    rows = [row for row in _differing_rows(network, compiled, obs, state) if answered[row]]
+    return _shown(obs, rows[0]) if rows else None
+
+
+def _differing_rows(network: Network, compiled: OnnxNetwork, obs: Nest, state: Nest) -> Array:
+    """The rows on which the two differ by more than rounding explains."""
+    expected = _eager(network, obs, state)
+    differs = differing_rows(expected, compiled.step(obs, state), _TOLERANCE)
+    if differs.any():
+        # At a near tie, rounding decides. There the module also differs from itself, on another machine or batch.
+        rng, weights, twin = np.random.default_rng(2), network.get_weights(), copy.deepcopy(network)
+        for _ in range(_ROUNDING_TRIALS):
+            twin.set_weights({name: _jittered(array, rng) for name, array in weights.items()})
+            differs &= ~differing_rows(expected, _eager(twin, obs, state), _TOLERANCE)
+    return np.flatnonzero(differs)
+
+
 def _agree(expected: Nest, found: Nest) -> bool:
-    for ours, theirs in zip(nest.leaves(expected), nest.leaves(found), strict=True):
-        if ours is not None:
-            # Rounding grows with an output's typical size. Masked logits are not typical.
-            sizes = np.abs(ours[np.isfinite(ours)].astype(float))
-            sizes = sizes[sizes < _LARGEST_EXAMPLE]
-            slack = _TOLERANCE * max(float(sizes.mean()) if sizes.size else 0, 0.1)
-            if ours.shape != theirs.shape or not np.allclose(theirs, ours, _TOLERANCE, slack, equal_nan=True):
-                return False
-    return True
+    pairs = zip(nest.leaves(expected), nest.leaves(found), strict=True)
+    if any(ours is not None and ours.shape != theirs.shape for ours, theirs in pairs):
+        return False
+    return not differing_rows(expected, found, _TOLERANCE).any()
+
+
+def _shown(obs: Nest, row: int) -> str:
+    return textwrap.shorten(str(nest.map_leaves(lambda leaf: leaf[row].tolist(), obs))[:1000], 200)
+
+
+def _jittered(array: Array, rng: np.random.Generator) -> Array:
+    """One factor for all its entries, so that exact ties remain."""
+    if array.dtype.kind != "f":
+        return array
+    return np.asarray(array * rng.uniform(1 - _ROUNDING, 1 + _ROUNDING), array.dtype)
 
 
 def _perturbed(array: Array, rng: np.random.Generator) -> Array:

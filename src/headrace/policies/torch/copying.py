@@ -12,12 +12,15 @@ from functools import partial
 from types import FunctionType
 from typing import TYPE_CHECKING, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from headrace.core.nest import Nest
+from headrace.core.nest import Array, Nest
 from headrace.core.pickling import Pickler, dumps
+from headrace.policies.devices import name_here
+from headrace.policies.torch.shared_memory import SharedMemory
 
 if TYPE_CHECKING:
     from _typeshed import SupportsWrite
@@ -70,45 +73,94 @@ def with_prefix_of(names: Collection[str], weights: Mapping[str, Nest]) -> Mappi
 
 
 class ModulePickler(Pickler):
-    """A copy has no process group and no compiler, so it runs the modules inside such wrappers."""
+    """A copy has no process group and no compiler, so it runs the modules inside such wrappers.
+
+    Tensors come back without gradients, on their device or else on one that the loading process has. Those that shared
+    memory still do, with each other and with NumPy's arrays.
+    """
+
+    def __init__(self, file: "SupportsWrite[bytes]", protocol: int) -> None:
+        super().__init__(file, protocol)
+        self._memory = SharedMemory([])
+
+    def dump(self, value: object) -> None:
+        survey = _Survey(io.BytesIO(), 4)
+        Pickler.dump(survey, value)
+        self._memory = SharedMemory(survey.found)
+        super().dump(value)
+
+    def name_of(self, device: torch.device) -> str:
+        """The device that the copy asks for."""
+        return str(device)
 
     def reducer_override(self, value: object) -> object:
         if isinstance(value, torch.jit.ScriptModule):
             torch.jit.save(value, file := io.BytesIO())
-            return _load_script, (file.getvalue(), "cpu" if isinstance(self, CpuPickler) else None)
+            device = next((weight.device for weight in value.state_dict().values()), torch.device("cpu"))
+            return _load_script, (np.frombuffer(file.getvalue(), np.uint8), self.name_of(device))
         if isinstance(value, nn.Module) and is_wrapper(value):
             return Unwrapped, next(value.named_children())
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # Such as by `spectral_norm`.
             # torch refuses to pickle it, since plain pickle cannot write its class.
             return object.__new__, (type(value),), nn.Module.__getstate__(value)  # type: ignore[no-untyped-call]
+        if isinstance(value, torch.device):
+            return _device_here, (self.name_of(value),)
+        if isinstance(value, Tensor) and type(value) in (Tensor, nn.Parameter) and not value.is_meta:
+            return self._reduce_tensor(value)
+        if type(value) is np.ndarray and (view := self._memory.reduce_array(value)):
+            return view
         return super().reducer_override(value)
 
-
-def _load_script(saved: bytes, device: str | None) -> object:
-    return torch.jit.load(io.BytesIO(saved), device)  # type: ignore[no-untyped-call]
+    def _reduce_tensor(self, tensor: Tensor) -> tuple[object, ...]:
+        device = self.name_of(tensor.device)
+        kind = isinstance(tensor, nn.Parameter), tensor.requires_grad and tensor.is_leaf
+        if tensor.layout is not torch.strided or tensor.is_quantized:
+            return _load_other, (pickle.dumps(tensor.detach().cpu()), device, *kind)
+        dense = tensor.resolve_conj().resolve_neg()
+        place = dense.storage_offset(), tuple(dense.shape), dense.stride()
+        storage = self._memory.storage_of(dense, device)
+        return _view, (storage, place, dense.dtype, *kind), vars(tensor) or None, None, None, _set_attributes
 
 
 class CpuPickler(ModulePickler):
-    """Tensors come back on the CPU and without gradients. Those that shared memory still do."""
+    """Tensors come back on the CPU."""
+
+    def name_of(self, device: torch.device) -> str:
+        return "meta" if device.type == "meta" else "cpu"
+
+    def reducer_override(self, value: object) -> object:
+        return value.contents() if isinstance(value, Portable) else super().reducer_override(value)
+
+
+class _Survey(CpuPickler):
+    """Lists the tensors and arrays that a pickle would hold, and writes none of them."""
 
     def __init__(self, file: "SupportsWrite[bytes]", protocol: int) -> None:
         super().__init__(file, protocol)
-        self._memories: dict[tuple[torch.device, int], tuple[Tensor, _Memory]] = {}
+        self.found: list[Tensor | Array] = []
 
-    def reducer_override(self, value: object) -> object:
-        if isinstance(value, Portable):
-            return value.contents()
-        if not isinstance(value, Tensor) or type(value) not in (Tensor, nn.Parameter):
-            return super().reducer_override(value)
-        if value.layout is not torch.strided or value.is_quantized:
-            return pickle.loads, (pickle.dumps(value.cpu()),)
-        storage = value.untyped_storage()
-        if (key := (value.device, storage.data_ptr())) not in self._memories:
-            # The tensor is kept so that no other gets its address.
-            self._memories[key] = value, _Memory(value.new_empty(0, dtype=torch.uint8).set_(storage))
-        place = value.storage_offset(), tuple(value.shape), value.stride()
-        kind = value.dtype, isinstance(value, nn.Parameter), value.requires_grad and value.is_leaf
-        return _view, (self._memories[key][1], place, *kind), vars(value) or None, None, None, _set_attributes
+    def persistent_id(self, item: object) -> int | None:
+        if isinstance(item, Tensor) or (type(item) is np.ndarray and not item.dtype.hasobject):
+            self.found.append(item)
+            return 0
+        return 0 if _is_code(item) or isinstance(item, torch.jit.ScriptModule) else None
+
+
+def _is_code(item: object) -> bool:
+    """A class, or a function that holds nothing."""
+    return isinstance(item, type) or (type(item) is FunctionType and not (item.__closure__ or item.__defaults__))
+
+
+def _device_here(name: str) -> torch.device:
+    return torch.device(name_here(name))
+
+
+def _load_script(saved: Array, device: str) -> object:
+    return torch.jit.load(io.BytesIO(saved.tobytes()), _device_here(device))  # type: ignore[no-untyped-call]
+
+
+def _load_other(pickled: bytes, device: str, is_parameter: bool, requires_grad: bool) -> Tensor:
+    return _as_kind(pickle.loads(pickled).to(_device_here(device)), is_parameter, requires_grad)
 
 
 class Portable(ABC):
@@ -125,14 +177,6 @@ class Portable(ABC):
         return _clone(self)
 
 
-class _Memory:
-    def __init__(self, data: Tensor) -> None:
-        self._data = data
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return torch.tensor, (self._data.numpy(force=True),)
-
-
 def _view(
     memory: Tensor,
     place: tuple[int, tuple[int, ...], tuple[int, ...]],
@@ -140,7 +184,11 @@ def _view(
     is_parameter: bool,
     requires_grad: bool,
 ) -> Tensor:
-    tensor = torch.empty(0, dtype=dtype, device="cpu").set_(memory.cpu().untyped_storage(), *place)
+    tensor = memory.new_empty(0, dtype=dtype).set_(memory.untyped_storage(), *place)
+    return _as_kind(tensor, is_parameter, requires_grad)
+
+
+def _as_kind(tensor: Tensor, is_parameter: bool, requires_grad: bool) -> Tensor:
     return nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
 
 
@@ -154,7 +202,7 @@ def _clone(value: _Value) -> _Value:
 
     class Sharing(CpuPickler):
         def persistent_id(self, item: object) -> int | None:
-            if isinstance(item, type) or (type(item) is FunctionType and not (item.__closure__ or item.__defaults__)):
+            if _is_code(item):
                 shared.append(item)
                 return len(shared) - 1
             return None

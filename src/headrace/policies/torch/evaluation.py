@@ -15,7 +15,11 @@ from headrace.core.errors import BatchError, OptionError
 from headrace.core.nest import Nest
 from headrace.policies import distributions
 from headrace.policies.distributions import FORBIDDEN, HALF_LOG_TWO_PI, LEAST_ALLOWED, Choices, Gaussian
+from headrace.policies.torch.agreement import AgreementCheck
 from headrace.policies.torch.network import Network, Step, map_tensors, to_numpy
+
+# What a mode does to a recurrent state shows only in the steps that follow.
+_TRIAL_STEPS = 3
 
 
 class Evaluation(NamedTuple):
@@ -36,10 +40,16 @@ class Evaluation(NamedTuple):
     """Of `final_obs`, `[K]`, without a gradient."""
 
 
-def evaluate(network: Network, distribution: Choices | Gaussian, view: Mapping[str, Nest], burn_in: int) -> Evaluation:
+def evaluate(
+    network: Network,
+    distribution: Choices | Gaussian,
+    view: Mapping[str, Nest],
+    burn_in: int,
+    agreement: AgreementCheck | None,
+) -> Evaluation:
     """`view` is time-major if it has a `final_index`, and else flat."""
     if "final_index" in view:
-        return _evaluate_unrolls(network, distribution, view, burn_in)
+        return _evaluate_unrolls(network, distribution, view, burn_in, agreement)
     if network.recurrent or burn_in:
         raise BatchError(
             f"{'The module is recurrent' if network.recurrent else f'burn_in={burn_in}'}, so evaluate() needs unrolls, "
@@ -51,50 +61,106 @@ def evaluate(network: Network, distribution: Choices | Gaussian, view: Mapping[s
             f"actions has shape {list(actions.shape)}, which is not one action of {distribution.space} a row. Pass a "
             "flat batch, or the whole dict from time_major()."
         )
-    logits, values, _ = network.step(obs, (), len(actions))
     mask = _read(view, "action_mask", network.tensor) if "action_mask" in view else None
+    if (valid := _real_rows(network, view)) is not None:
+        obs, actions, mask = (_filled(column, valid) for column in (obs, actions, mask))
+    logits, values, _ = _step_once(network, obs, len(actions), agreement)
     scores = _score(distribution, logits, mask, actions)
     return Evaluation(*scores, None if values is None else values.reshape(-1), None, None)
 
 
 def _evaluate_unrolls(
-    network: Network, distribution: Choices | Gaussian, view: Mapping[str, Nest], burn_in: int
+    network: Network,
+    distribution: Choices | Gaussian,
+    view: Mapping[str, Nest],
+    burn_in: int,
+    agreement: AgreementCheck | None,
 ) -> Evaluation:
     read = partial(_read, view, convert=network.tensor)
     # In a half-precision module's dtype they would no longer be the actions that were taken.
-    actions, obs = read("actions", convert=network.exact_tensor), read("obs")
+    actions = read("actions", convert=network.exact_tensor)
     steps, unrolls = actions.shape[:2]
     if burn_in >= steps:
         raise OptionError(f"burn_in={burn_in} leaves nothing to learn from in unrolls of {steps} rows.")
+    actions, obs, ends = _merge(actions), map_tensors(_merge, read("obs")), tuple(read("final_index"))
+    mask = map_tensors(_merge, read("action_mask")) if "action_mask" in view else None
+    unknown = None
+    if (valid := _real_rows(network, view)) is not None:
+        successors = _successors(valid, ends).flatten()
+        unknown = successors & ~_finite_rows(obs, valid.flatten())
+        obs = _filled(obs, valid.flatten() | (successors & ~unknown))
+        actions, mask = _filled(actions, valid.flatten()), _filled(mask, valid.flatten())
+
     if network.recurrent:
         if not nest.leaves(state := read("initial_state")):
             raise BatchError("The module is recurrent, but this batch's initial_state is empty.")
-        starts = read("t") == 0
-        if "valid" in view:
-            # The first padding row shows the last real row's successor, which must be valued with that row's state.
-            starts &= read("valid").bool()
-        logits, values, states = _unroll(network, obs, state, starts, burn_in)
+        by_step = [nest.take(obs, slice(t * unrolls, (t + 1) * unrolls)) for t in range(steps)]
+        logits, values, states = _unroll(network, by_step, state, read("t") == 0, valid, burn_in, agreement)
     else:
-        logits, values, states = network.step(map_tensors(_merge, obs), (), steps * unrolls)
+        logits, values, states = _step_once(network, obs, steps * unrolls, agreement)
         if burn_in_rows := burn_in * unrolls:
             logits = _detached(logits, burn_in_rows)
             values = None if values is None else _detached(values, burn_in_rows)
-    mask = map_tensors(_merge, read("action_mask")) if "action_mask" in view else None
-    logp, entropy, logits = _score(distribution, logits, mask, _merge(actions))
+    logp, entropy, logits = _score(distribution, logits, mask, actions)
     scores = logp.reshape(steps, unrolls), entropy.reshape(steps, unrolls), logits.reshape(steps, unrolls, -1)
     if values is None:
         return Evaluation(*scores, None, None, None)
+    if unknown is not None:  # A stand-in's value must not pass for the successor's.
+        values = values.reshape(-1).masked_fill(unknown, math.nan)
 
     with torch.no_grad():
-        successors, ends = read("bootstrap_obs"), read("final_index")
+        later_obs = read("bootstrap_obs")
         if len(ends[0]):
-            successors = map_tensors(_join, successors, read("final_obs"))
+            later_obs = map_tensors(_join, later_obs, read("final_obs"))
         # A successor is seen with the state that its row left, before any reset.
-        left = map_tensors(lambda state: network.tensor(torch.cat([state[-1], state[tuple(ends)]])), states)
-        _, later, _ = network.infer(successors, left, unrolls + len(ends[0]))
+        left = map_tensors(lambda state: network.tensor(torch.cat([state[-1], state[ends]])), states)
+        _, later, _ = network.infer(later_obs, left, unrolls + len(ends[0]))
     assert later is not None
     later = later.reshape(-1)
     return Evaluation(*scores, values.reshape(steps, unrolls), later[:unrolls], later[unrolls:])
+
+
+def _step_once(network: Network, obs: Nest, rows: int, agreement: AgreementCheck | None) -> Step:
+    with agreement.around(network, [obs], (), rows) if agreement else nullcontext():
+        return network.step(obs, (), rows)
+
+
+def _real_rows(network: Network, view: Mapping[str, Nest]) -> Tensor | None:
+    """The column `valid`, or None if there is no padding."""
+    if view.get("valid") is None:
+        return None
+    valid = network.exact_tensor(view["valid"]).bool()
+    return None if valid.all() else valid
+
+
+def _successors(valid: Tensor, ends: tuple[Tensor, ...]) -> Tensor:
+    """Flags the padding rows that show the successor of the real row before them, whose episode goes on."""
+    goes_on = valid.clone()
+    goes_on[ends] = False
+    successors = torch.zeros_like(valid)
+    successors[1:] = goes_on[:-1] & ~valid[1:]
+    return successors
+
+
+def _finite_rows(obs: Nest, like: Tensor) -> Tensor:
+    finite = torch.ones_like(like)
+    for leaf in nest.leaves(obs):
+        if isinstance(leaf, Tensor) and leaf.is_floating_point():
+            finite &= leaf.isfinite().reshape(len(leaf), -1).all(1)
+    return finite
+
+
+def _filled(column: Nest, kept: Tensor) -> Nest:
+    """Puts copies of the `kept` rows in the place of the others.
+
+    A module may make NaN of padding, even of zeros. A mask in the loss would not keep that out of the gradients.
+    """
+    flags = kept.numpy(force=True)
+    if not flags.any():
+        return column
+    rows = np.arange(len(flags))
+    rows[~flags] = np.resize(rows[flags], np.count_nonzero(~flags))
+    return nest.take(column, rows)
 
 
 def _read(view: Mapping[str, Nest], name: str, convert: Callable[[Nest], Tensor]) -> Nest:
@@ -150,23 +216,45 @@ def _join(*leaves: Nest) -> Nest:
     return torch.cat(leaves) if isinstance(leaves[0], Tensor) else np.concatenate(leaves)
 
 
-def _unroll(network: Network, obs: Nest, state: Nest, starts: Tensor, burn_in: int) -> Step:
-    """Returns logits and values with time and batch merged, and the state after each row, `[T, B, ...]`."""
+def _unroll(
+    network: Network,
+    by_step: list[Nest],
+    state: Nest,
+    starts: Tensor,
+    valid: Tensor | None,
+    burn_in: int,
+    agreement: AgreementCheck | None,
+) -> Step:
+    """Returns logits and values with time and batch merged, and the state after each row, `[T, B, ...]`.
+
+    The state passes a padding row unchanged, so a successor there is valued with the state that its real row left.
+    """
     unrolls = starts.shape[1]
     fresh = network.initial_state(unrolls)
     state = map_tensors(lambda _, leaf: leaf, fresh, state)  # A batch holds a named tuple as a plain one.
+    padded = [False] * len(by_step)
+    if valid is not None:
+        starts = starts & valid
+        padded = (~valid).any(1).tolist()
+        # The stored state counts only where the first real row goes on from it.
+        first_real = valid & (valid.cumsum(0) == 1)
+        starts[0] |= ~(first_real & ~starts).any(0)
     outputs: list[Step] = []
-    for t, any_start in enumerate(starts.any(1).tolist()):
-        with torch.no_grad() if t < burn_in else nullcontext():
-            if any_start:
-                state = _where(starts[t], fresh, state)
-            outputs.append(network.step(nest.take(obs, t), state, unrolls))
-            state = map_tensors(network.tensor, outputs[-1][2])  # In the precision in which a worker passes it on.
-        if t + 1 == burn_in:
-            torch.clear_autocast_cache()  # Older torch would reuse the weights that it cast without a gradient.
-    logits, values, states = zip(*outputs, strict=True)
+    with agreement.around(network, by_step[:_TRIAL_STEPS], state, unrolls) if agreement else nullcontext():
+        for t, any_start in enumerate(starts.any(1).tolist()):
+            with torch.no_grad() if t < burn_in else nullcontext():
+                if any_start:
+                    state = _where(starts[t], fresh, state)
+                given = map_tensors(torch.clone, state) if padded[t] else state  # A module may work in place.
+                logits, value, after = network.step(by_step[t], given, unrolls)
+                after = map_tensors(network.tensor, after)  # In the precision in which a worker passes it on.
+                state = _where(valid[t], after, state) if valid is not None and padded[t] else after
+                outputs.append((logits, value, state))
+            if t + 1 == burn_in:
+                torch.clear_autocast_cache()  # Older torch would reuse the weights that it cast without a gradient.
+    all_logits, values, states = zip(*outputs, strict=True)
     stacked = map_tensors(lambda *parts: torch.stack(parts), *states)
-    return torch.cat(logits), None if values[0] is None else torch.cat(values), stacked
+    return torch.cat(all_logits), None if values[0] is None else torch.cat(values), stacked
 
 
 def _where(rows: Tensor, chosen: Nest, otherwise: Nest) -> Nest:

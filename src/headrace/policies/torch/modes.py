@@ -1,18 +1,17 @@
-"""Puts a module in evaluation mode for a call, and each of its layers back as it was."""
+"""Switches a module between training and evaluation mode, for good or for one call."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Literal, TypeAlias, TypeVar, get_args
 
 import torch
 from torch import nn
 
 from headrace.core.errors import OptionError
-from headrace.policies.torch.copying import is_wrapper
+from headrace.policies.torch.copying import is_wrapper, unwrap
 
 _Result = TypeVar("_Result")
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+ModuleMode: TypeAlias = Literal["eval", "train", "mixed"]
 
 
 class Modes:
@@ -21,6 +20,7 @@ class Modes:
     def __init__(self, module: nn.Module) -> None:
         self._flagged: list[nn.Module] = []
         self._switched: list[nn.Module] = []
+        self._outermost = unwrap(module)
         self._sort(module)
         # A frozen TorchScript module has no mode.
         self._below = [layer for top in self._switched for layer in top.modules() if hasattr(layer, "training")]
@@ -63,11 +63,33 @@ class Modes:
         for layer in self._switched:
             layer.eval()
 
-    def layers_unlike_acting(self) -> Iterator[str]:
-        """The kinds of layers that now compute something else than they do in evaluation mode."""
-        for layer in (*self._flagged, *self._below):
-            if layer.training and (isinstance(layer, _BATCH_NORMS) or (isinstance(layer, _DROPOUTS) and layer.p)):
-                yield type(layer).__name__
+    def stay_in_training(self) -> None:
+        for layer in self._flagged:
+            layer.training = True
+        for layer in self._switched:
+            layer.train()
+
+    def flags(self) -> tuple[bool, ...]:
+        """Whether each layer is in training mode, the outermost first."""
+        return tuple(layer.training for layer in (*self._flagged, *self._below))
+
+    def enter(self, mode: ModuleMode | None) -> None:
+        """Puts the module in the chosen mode for learning. It stays so, since a backward pass may run layers again."""
+        if mode == "eval":
+            self.stay_in_evaluation()
+            for layer in self._flagged:
+                # cuDNN has no backward pass in evaluation mode, and without dropout the modes are the same.
+                if type(layer) in (nn.LSTM, nn.GRU, nn.RNN) and not layer.dropout:
+                    layer.training = True
+        elif mode == "train" and not getattr(self._outermost, "training", True):
+            self.stay_in_training()  # Otherwise the layers that the user froze stay so.
+
+
+def module_mode(given: object) -> ModuleMode | None:
+    for mode in (None, *get_args(ModuleMode)):
+        if given == mode:
+            return mode
+    raise OptionError(f'module_mode must be "eval", "train" or "mixed", not {given!r}.')
 
 
 def _has_own_switch(layer: nn.Module) -> bool:

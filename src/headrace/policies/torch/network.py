@@ -14,6 +14,7 @@ from headrace.policies.torch.copying import Portable, unwrap, with_prefix_of
 from headrace.policies.torch.modes import Modes
 
 Step: TypeAlias = tuple[torch.Tensor, torch.Tensor | None, Nest]
+_LARGEST_TYPICAL = 1e4
 
 
 def map_tensors(function: Callable[..., Nest], value: Nest, *others: Nest) -> Nest:
@@ -21,9 +22,28 @@ def map_tensors(function: Callable[..., Nest], value: Nest, *others: Nest) -> Ne
     return function(value, *others) if type(value) is torch.Tensor else nest.map_leaves(function, value, *others)
 
 
+def as_array(tensor: torch.Tensor) -> Array:
+    """A view, wherever NumPy can read the tensor's memory."""
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+
+
 def to_numpy(tensor: torch.Tensor) -> Array:
     """A copy: the tensor may be a parameter, or a buffer that the module writes again."""
-    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True).copy()
+    return as_array(tensor).copy()
+
+
+def differing_rows(expected: Nest, found: Nest, tolerance: float) -> Array:
+    """Flags the rows in which any of two modules' outputs, as arrays, differ by more than that share of their size."""
+    differs: Array = np.zeros(1, bool)
+    for ours, theirs in zip(nest.leaves(expected), nest.leaves(found), strict=True):
+        if ours is not None:
+            # Rounding grows with an output's typical size. Masked logits are not typical.
+            sizes = np.abs(ours[np.isfinite(ours)].astype(float))
+            sizes = sizes[sizes < _LARGEST_TYPICAL]
+            slack = tolerance * max(float(sizes.mean()) if sizes.size else 0, 0.1)
+            close = np.isclose(theirs, ours, tolerance, slack, equal_nan=True)
+            differs = differs | ~close.reshape(len(ours), -1).all(1)
+    return differs
 
 
 def _as_tensor(value: Array | torch.Tensor) -> torch.Tensor:
@@ -105,13 +125,38 @@ class Network(Portable):
             )
         return logits, value, state
 
+    def step_inner(self, obs: Nest, state: Nest, rows: int) -> Step:
+        """As `step`, without the wrappers."""
+        return self.step(obs, state, rows, self.inner)
+
+    def step_in_evaluation(self, obs: Nest, state: Nest, rows: int) -> Step:
+        """As `step_inner`, in evaluation mode."""
+        return self.modes.evaluating(self.step, obs, state, rows, self.inner)
+
     def infer(self, obs: Nest, state: Nest, rows: int) -> Step:
-        """As `step`, in evaluation mode and without gradients.
+        """As `step_in_evaluation`, without gradients.
 
         Not in torch's inference mode: a tensor that the module kept from it could neither be trained on nor loaded.
         """
         with torch.set_grad_enabled(False):
             return self.modes.evaluating(self.step, obs, state, rows, self.inner)
+
+    def infer_in_training(self, obs: Nest, state: Nest, rows: int, seed: int) -> Step:
+        """As `infer`, in training mode. The layers' noise comes from `seed`, and torch's generator is left alone."""
+        self.modes.enter("train")
+        generator = self.generator()
+        saved = generator.get_state()
+        generator.manual_seed(seed)
+        try:
+            with torch.set_grad_enabled(False):
+                return self.step_inner(obs, state, rows)
+        finally:
+            generator.set_state(saved)
+
+    def generator(self) -> torch.Generator:
+        """The global generator that the module's layers draw from."""
+        device = self._anchor.device
+        return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
     def _checked_state(self, method: str, state: Nest, rows: int) -> Nest:
         for leaf in nest.leaves(state):
@@ -123,10 +168,10 @@ class Network(Portable):
         return state
 
     def get_weights(self) -> dict[str, Array]:
-        return {name: to_numpy(tensor) for name, tensor in self._tensors().items()}
+        return {name: to_numpy(tensor) for name, tensor in self.tensors().items()}
 
     def set_weights(self, weights: Nest) -> None:
-        shapes = {name: tensor.shape for name, tensor in self._tensors().items()}
+        shapes = {name: tensor.shape for name, tensor in self.tensors().items()}
         if isinstance(weights, Mapping) and weights.keys() != shapes.keys():
             weights = with_prefix_of(shapes, weights)
         check_weights(self.name, weights, shapes)
@@ -138,7 +183,8 @@ class Network(Portable):
                 raise OptionError(f"Weight {name!r} is not an array of numbers: {error}") from error
         self.module.load_state_dict(given)
 
-    def _tensors(self) -> dict[str, torch.Tensor]:
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The `state_dict()`, which shares the module's memory."""
         tensors: dict[str, torch.Tensor] = self.module.state_dict()
         for name, tensor in tensors.items():
             if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):

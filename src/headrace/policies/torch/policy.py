@@ -1,6 +1,5 @@
 """TorchPolicy: acts with the user's `nn.Module`, and evaluates batches for the learner that trains it."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,13 +15,16 @@ from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
 from headrace.policies.action_head import ActionHead
 from headrace.policies.compiled import CompiledFactory
+from headrace.policies.connected import refuse_skipping
 from headrace.policies.distributions import distribution_for
 from headrace.policies.spaces import Space, structure_of
 from headrace.policies.spec import Config, connectors_for, own_spec, without_device
-from headrace.policies.torch.compiling import compile_network
+from headrace.policies.torch.agreement import AgreementCheck
+from headrace.policies.torch.attributes import plain_values
+from headrace.policies.torch.compiling import CompiledCheck, compile_network
 from headrace.policies.torch.evaluation import Evaluation, evaluate
-from headrace.policies.torch.modes import refuse_traced_training
-from headrace.policies.torch.network import Network, map_tensors, to_numpy
+from headrace.policies.torch.modes import module_mode, refuse_traced_training
+from headrace.policies.torch.network import Network, as_array, map_tensors, to_numpy
 
 # A compiled policy could not run a subclass's own.
 _ACTING_METHODS = ("compute_actions", "get_initial_state", "get_weights", "set_weights", "get_state", "set_state")
@@ -45,6 +47,8 @@ class TorchPolicy:
     | `weight_dtypes` | Casts the parameters and buffers that it names, as in `{"value.bias": "bfloat16"}`. |
     | `seed` | Seeds the choice of actions, and the first weights of a module that the policy builds. |
     | `explore` | The default of `local_policy_inference` and `compute_batch_actions`. |
+    | `module_mode` | For dropout, batch norm and noisy layers. `"eval"` and `"train"` act and learn in that mode. |
+    | | `"mixed"` acts in evaluation mode, and learns in the mode that you set. |
     | `emit_logits` | True adds the extra `logits`. |
     | `compile` | True makes a stream's workers act through ONNX Runtime, so that they need not import torch. |
 
@@ -80,6 +84,9 @@ class TorchPolicy:
             raise OptionError("TorchPolicy's action_space cannot be MultiBinary. Use MultiDiscrete([2, 2, ...]).")
         emit_logits = flag("emit_logits", config.get("emit_logits", False))
         self._compile = flag("compile", config.get("compile", False))
+        self._mode = module_mode(config.get("module_mode"))
+        if self._compile and self._mode == "train":
+            raise OptionError('A compiled module acts in evaluation mode. Drop "compile", or module_mode="train".')
         seed = None if config.get("seed") is None else whole_number("seed", config["seed"], minimum=0)
         if module is None:
             module = _build(config["module_class"], config.get("module_kwargs") or {}, seed)
@@ -92,10 +99,11 @@ class TorchPolicy:
                 raise OptionError(f"device={device!r} cannot be used: {error}") from error
         refuse_traced_training(module)
         self._dtypes_as_built = _dtypes(module)
+        self.values_as_built = plain_values(module)  # A state holds those that have changed since.
         _cast(module, config.get("weight_dtypes") or {})
         self._network = Network(module, distribution.width, distribution.meaning)
         self._head = ActionHead(self._network.name, distribution, emit_logits, seed)
-        self._warned = False
+        self._agreement = AgreementCheck() if self._mode in (None, "eval") else None
 
     @property
     def module(self) -> torch.nn.Module:
@@ -111,15 +119,19 @@ class TorchPolicy:
         return map_tensors(to_numpy, self._network.initial_state(batch_size))
 
     def compute_actions(
-        self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Nest = None
+        self, obs: Nest, state: Nest = (), *, explore: bool = True, action_mask: Nest = None, preprocessed: bool = False
     ) -> PolicyOutput:
-        """Chooses an action for each of N rows. The module runs in evaluation mode, without gradients.
+        """Chooses an action for each of N rows. The module runs without gradients.
+
+        It is in evaluation mode, unless it explores with `module_mode="train"`.
 
         Args:
-            obs: What the connectors give: they do not run here. For an env's own, use `compute_batch_actions`.
+            obs: The observations. Connectors do not run here: with any, use `compute_batch_actions`.
             state: For a recurrent module, what `get_initial_state` or the last call returned.
             explore: True samples, and False takes the likeliest action.
             action_mask: Booleans shaped as the logits, true where a choice is allowed.
+            preprocessed: True says that `obs` has been through the policy's connectors, as a batch's has. A call that
+                might skip them is refused without it.
 
         Returns:
             `(actions, state, extras)` as NumPy arrays. A Box's actions are not clipped. The extras are float32:
@@ -129,6 +141,8 @@ class TorchPolicy:
         Raises:
             OptionError: If the module's outputs have the wrong shape, or hold NaN.
         """
+        if self.connectors is not None and not preprocessed:
+            refuse_skipping(self, self.connectors, obs)
         network = self._network
         rows = len(obs if type(obs) is np.ndarray else nest.leaves(obs)[0])
         if not network.recurrent:
@@ -137,7 +151,11 @@ class TorchPolicy:
             raise OptionError("The module is recurrent, so it needs a state. Start from get_initial_state(n).")
         else:
             state = map_tensors(network.tensor, state)
-        output, value, state = network.infer(map_tensors(network.tensor, obs), state, rows)
+        obs = map_tensors(network.tensor, obs)
+        if self._mode == "train" and explore:
+            output, value, state = network.infer_in_training(obs, state, rows, self._head.draw_seed())
+        else:
+            output, value, state = network.infer(obs, state, rows)
         plain = output.dtype is torch.float32 and output.is_cpu and not output.requires_grad
         logits = output.numpy() if plain else to_numpy(output)
         values = None if value is None else to_numpy(value)
@@ -145,11 +163,11 @@ class TorchPolicy:
         return self._head.act(logits, values, state, explore, action_mask)
 
     def evaluate(self, batch: Mapping[str, Nest], *, burn_in: int = 0) -> Evaluation:
-        """Runs the module over a batch, with gradients, in the mode that it is in.
+        """Runs the module over a batch, with gradients, in the mode that it is in or that `module_mode` names.
 
         A recurrent module starts from the batch's `initial_state`, and afresh at each episode's first row, as on the
         worker. A feed-forward one also takes a flat batch, or a dict with `obs` and `actions`. An `action_mask` column
-        is applied.
+        is applied. Rows that are not `valid` reach no other row's results, and no gradient.
 
         Args:
             batch: A `SampleBatch` or its `time_major()`, as arrays or tensors.
@@ -164,6 +182,7 @@ class TorchPolicy:
 
         Raises:
             BatchError: If the batch lacks a column, or is flat where unrolls are needed.
+            OptionError: If the module computes otherwise here than when it acts, and `module_mode` does not allow that.
         """
         burn_in = whole_number("burn_in", burn_in, minimum=0)
         if isinstance(batch, SampleBatch) and batch.unroll_length:
@@ -173,20 +192,23 @@ class TorchPolicy:
                 "evaluate() takes a SampleBatch, the dict from its time_major(), or a flat batch with 'obs' and "
                 "'actions'. Of a MultiAgentBatch, pass one policy's part."
             )
-        if not self._warned and (kind := next(self._network.modes.layers_unlike_acting(), None)):
-            self._warned = True
-            warnings.warn(
-                f"{self._network.name}'s {kind} is in training mode here, but acted in evaluation mode, so importance "
-                "ratios will differ from 1 even with equal weights. To avoid that, call policy.module.eval().",
-                stacklevel=2,
-            )
+        self._network.modes.enter(self._mode)
         order = structure_of(self.observation_space)
         seen = {name: nest.in_order(batch.get(name), order) for name in ("obs", "bootstrap_obs", "final_obs")}
-        return evaluate(self._network, self._head.distribution, {**batch, **seen}, burn_in)
+        return evaluate(self._network, self._head.distribution, {**batch, **seen}, burn_in, self._agreement)
 
     def get_weights(self) -> dict[str, Array]:
         """The module's `state_dict()` as new NumPy arrays, which optimiser steps leave alone. bfloat16 is float32."""
         return self._network.get_weights()
+
+    def live_weights(self) -> Nest:
+        """As `get_weights`, but the module's own memory and dtypes: for a broadcast, which copies them at once."""
+        if self._overrides("get_weights") or self._overrides("set_weights"):
+            return self.get_weights()
+        tensors = self._network.tensors()
+        if self._compile:  # Loading a tensor would import torch.
+            return {name: as_array(tensor) for name, tensor in tensors.items()}
+        return dict(tensors)
 
     def set_weights(self, weights: Nest) -> None:
         """Copies arrays or tensors, named as in `state_dict()`, into the module.
@@ -208,12 +230,19 @@ class TorchPolicy:
         if not self._compile:
             return None
         for name in _ACTING_METHODS:
-            if name in vars(self) or getattr(type(self), name, None) is not getattr(TorchPolicy, name, None):
+            if self._overrides(name):
                 raise OptionError(
                     f"{type(self).__name__} cannot be compiled: it has its own {name}(), and only the module is "
                     'exported. Move that code into the module, or drop "compile" from the config.'
                 )
         return CompiledFactory(compile_network(self._network, self.observation_space), self._head, self.connectors)
+
+    def compiled_check(self) -> CompiledCheck | None:
+        """What a stream uses to hold compiled acting to the module on real observations. None without `compile`."""
+        return CompiledCheck(self._network, self.observation_space) if self._compile else None
+
+    def _overrides(self, method: str) -> bool:
+        return method in vars(self) or getattr(type(self), method, None) is not getattr(TorchPolicy, method, None)
 
 
 def _tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
