@@ -5,7 +5,7 @@ Each is far above real use. They turn a slip, such as a zero too many, into an e
 
 ACTORS = 10_000
 """Workers, aggregation actors or inference servers."""
-ENVS_PER_WORKER = 1_000_000
+ENVS_PER_WORKER = 250_000
 ENVS = 10_000_000
 """Over all the workers of a stream."""
 REQUESTS_IN_FLIGHT = 10_000
@@ -18,3 +18,5 @@ BYTES = 64 * 2**30
 """Of the same, uncompressed."""
 EPISODE_STEPS = 1_000_000
 """In one episode that is delivered whole, over all its agents."""
+EPISODES = 1_000_000
+"""In one evaluation, or one call of a worker's `sample`."""
