@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +15,7 @@ import ray
 
 from headrace.cluster.actors import Actors, Needs, kill, launcher, silent_among, stop
 from headrace.cluster.health import check_ray, confirm_ray, in_background, without_rays_errors
+from headrace.cluster.sigterm import FlushOnSigterm
 from headrace.core import pickling
 from headrace.core.errors import OptionTypeError, ResourceError, SampleTimeoutError, StorageError, WorkerError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FleetListener
@@ -104,6 +105,8 @@ class ActorFleet(BaseFleet):
                 if not plan.env_info.multi_agent:
                     client = self._central.client(DEFAULT_POLICY_ID)
                     self._config = replace(self._config, policy=client.spec, policy_config=None)
+            if self._recorder:
+                cleanup.enter_context(closing(FlushOnSigterm(self._flush_in_background)))
             cleanup.callback(self._retire_all)
             self.resize(plan.num_workers)
             self._cleanup = cleanup.pop_all()
@@ -244,6 +247,10 @@ class ActorFleet(BaseFleet):
         if problems:
             raise StorageError(f"Not every delivered step is in the recording yet. {' '.join(problems)}")
 
+    def _flush_in_background(self) -> None:
+        """For a signal handler, which may have broken into a call to Ray, and must be able to give up."""
+        in_background(self.flush_recording).result()
+
     def _new_policy(self, policy_id: str) -> NewPolicy:
         return self._local.new_policy(policy_id, self._central.client if self._central else None)
 
@@ -291,8 +298,8 @@ class ActorFleet(BaseFleet):
         """One that told of its own failure first closes its envs and finishes its recording, if it still can."""
         self._stopped.add(member)
         if alive:
-            closing = in_background(partial(self._close_failed, member))
-            self._retiring = [*(future for future in self._retiring if not future.done()), closing]
+            retiring = in_background(partial(self._close_failed, member))
+            self._retiring = [*(future for future in self._retiring if not future.done()), retiring]
         else:
             kill([member])
 

@@ -13,6 +13,7 @@ import ray
 
 from headrace.cluster.actors import Actors, Needs, kill, launcher, stop
 from headrace.cluster.health import check_ray, confirm_ray
+from headrace.core.blobs import portable
 from headrace.core.episodes import Episode
 from headrace.core.errors import ClosedError, ResourceError, SampleTimeoutError, WorkerError
 from headrace.core.interfaces import Actor, Batch, Evaluation
@@ -81,7 +82,7 @@ class Evaluator:
         with self._league_lock:
             league = local.serials()
             inputs = EvaluationInputs(
-                evaluation, local.current_parts(), local.policy_set.mapping, local.assignment.settings
+                evaluation, portable(local.current_parts()), local.policy_set.mapping, local.assignment.settings
             )
             job = _Job(evaluation, shipping.as_of_now(inputs), sample_timeout_s, Future(), league, {})
             job.future.add_done_callback(_notify_if_cancelled)

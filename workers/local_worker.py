@@ -10,6 +10,7 @@ from headrace.core.context import entered
 from headrace.core.interfaces import DEFAULT_POLICY_ID, BatchT, PartKey, WeightsOwner
 from headrace.core.nest import Nest
 from headrace.policies import building, copies, sending
+from headrace.policies.live_weights import live_weights
 from headrace.policies.spec import PolicySpec, on_cpu
 from headrace.workers.connector_sync import ConnectorSync
 from headrace.workers.env_access import Setting, Undo
@@ -151,6 +152,13 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         """The policy's weights; for a multi-agent env, those of each trained policy by its id."""
         return self.editor.weights() if self.editor else (self._weights_fn or self.policy_set.get_weights)()
 
+    def _live_weights(self) -> Nest:
+        """As `get_weights`, but they may share memory with the policies: for a reader that copies them at once."""
+        if self._weights_fn:
+            return self.get_weights()
+        live = {policy_id: live_weights(policy) for policy_id, policy in self.policy_set.trained.items()}
+        return live if self.editor else live[DEFAULT_POLICY_ID]
+
     def set_weights(self, weights: Nest) -> None:
         """Takes what `get_weights` gives. For a multi-agent env it may name any policies, frozen ones too."""
         for policy_id, own in self.policy_set.by_id(weights).items():
@@ -169,7 +177,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
 
     def current_parts(self) -> dict[PartKey, Nest]:
         """What a worker that acts for itself loads."""
-        return self.policy_set.weight_parts(self.get_weights()) | self.policy_set.connector_parts()
+        return self.policy_set.weight_parts(self._live_weights()) | self.policy_set.connector_parts()
 
     def follow(self, change: Setting | Undo) -> None:
         """Does to its own envs what was done to the workers', and keeps a setting for every later worker."""
@@ -183,7 +191,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         if self.central_inference is None:
             parts = self.current_parts()
         else:
-            weights, connectors = self.policy_set.by_id(self.get_weights()), self.policy_set.connector_parts()
+            weights, connectors = self.policy_set.by_id(self._live_weights()), self.policy_set.connector_parts()
             parts = {**self.central_inference.publish(weights, connectors, version, timeout_s), **connectors}
         return self._with_outdated_emptied(parts, self.editor.league) if self.editor else parts
 

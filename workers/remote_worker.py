@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.cluster.sigterm import hear_sigterm
 from headrace.core.context import set_for_process
 from headrace.core.errors import HeadraceError, OptionError, OptionTypeError, StorageError, WorkerError
 from headrace.core.interfaces import Producer
@@ -47,6 +48,7 @@ class RemoteRolloutWorker(RolloutWorker[Any]):
     """With a seed it also seeds the global generators, which many envs and policies draw from."""
 
     def __init__(self, config: WorkerConfig, assignment: Assignment, recorder: RecorderFactory | None) -> None:
+        hear_sigterm()
         seed = seed_of_rank(config.seed, assignment.rank)
         self._entropy = None if seed is None else (seed, assignment.serial)
         self._seed_process()

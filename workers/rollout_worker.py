@@ -2,10 +2,11 @@
 
 import weakref
 from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, Protocol, Unpack, cast, overload
 
+from headrace.cluster.sigterm import FlushOnSigterm
 from headrace.core.batch import SampleBatch
 from headrace.core.checks import flag, refuse_unknown, whole_number
 from headrace.core.closing import Closing
@@ -174,10 +175,13 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
                 self._collector = VectorCollector(
                     made, info.spaces[None], self.policy, identity, columns, config.use_action_mask
                 )
-            self._recorder = cleanup.enter_context(closing(recorder(worker_index=worker_index))) if recorder else None
+            self._recorder = recorder(worker_index=worker_index) if recorder else None
+            if self._recorder:
+                cleanup.enter_context(closing(FlushOnSigterm(self._recorder.flush)))  # It lasts through the close.
+                cleanup.enter_context(closing(self._recorder))
             self._patient_recorder = self._recorder if isinstance(self._recorder, PatientWriter) else None
-            self._records_env_obs = isinstance(self._recorder, DescribingWriter) and self._recorder.wants_env_obs
-            if self._records_env_obs:
+            self._wants_env_obs = isinstance(self._recorder, DescribingWriter) and self._recorder.wants_env_obs
+            if self._wants_env_obs is not False:
                 self._collector.keep_env_obs()
             self._agent_spaces = list(info.spaces.values())
             self._describe_policies()
@@ -256,7 +260,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def _record(self, batch: Batch) -> None:
         if self._recorder:
-            with with_env_obs(batch) if self._records_env_obs else nullcontext():
+            with with_env_obs(batch, always=bool(self._wants_env_obs)):
                 self._recorder.write(batch)
 
     def _collect(self, steps: int | None = None) -> Batch:

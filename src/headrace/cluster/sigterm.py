@@ -1,42 +1,142 @@
-"""Makes SIGTERM unwind the stack, in a program that has no handler of its own."""
+"""What SIGTERM does while Headrace runs: it finishes the recordings, and it unwinds a program that has no handler.
 
+Only the main thread can set a handler. One that C code has set is never replaced.
+"""
+
+import logging
 import math
 import os
 import signal
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 from types import FrameType
+
+from headrace.core.deadline import run_within
+from headrace.core.signals import os_handler, swap_python_handler
+
+logger = logging.getLogger("headrace")
 
 # A scheduler signals the whole job, and a launcher passes its own signal on. The second must not end the clean-up.
 _ECHO_S = 30.0
+# Slurm and Kubernetes kill a job 30 s after the signal, and the user's own handler needs its share of that.
+_FLUSH_S = 20.0
+
+_flushers: list["FlushOnSigterm"] = []
+_unwinders: list["UnwindOnSigterm"] = []
 
 
-class UnwindOnSigterm:
-    """Only the main thread can set a handler. One that outlasts `close()`, or is forked, acts as the default does."""
+def _forget_the_parents() -> None:
+    _flushers.clear()
+    _unwinders.clear()
 
-    def __init__(self) -> None:
-        self._pid: int | None = os.getpid()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_the_parents)
+
+
+class _Handler:
+    """With nothing to flush or unwind it only passes the signal on, so one that is left behind is harmless."""
+
+    def __init__(self, earlier: Callable[[int, FrameType | None], object] | None) -> None:
+        """None stands for the default action."""
+        self._earlier = earlier
         self._raised_at = -math.inf
-        earlier = signal.getsignal(signal.SIGTERM)
-        if earlier is signal.SIG_DFL or isinstance(earlier, UnwindOnSigterm):
-            self._set(self)
+        if earlier:
+            swap_python_handler(signal.SIGTERM, self)
+        else:
+            signal.signal(signal.SIGTERM, self)
+        self._os_handler = os_handler(signal.SIGTERM)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if self._pid != os.getpid():
+        if _flushers:
+            _flush_all()
+        if self._earlier:
+            self._earlier(number, frame)
+        elif not _unwinders:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         elif time.monotonic() - self._raised_at > _ECHO_S:
             self._raised_at = time.monotonic()
             raise SystemExit(number)
 
-    def _set(self, handler: "UnwindOnSigterm | signal.Handlers") -> None:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
+    def remove_if_idle(self) -> None:
+        if _flushers:
+            return
+        if self._earlier:
+            swap_python_handler(signal.SIGTERM, self._earlier)
+        elif not _unwinders and os_handler(signal.SIGTERM) == self._os_handler:  # Else C code may chain to it.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    def _is_set(self) -> bool:
-        return signal.getsignal(signal.SIGTERM) is self
+
+def _flush_all() -> None:
+    """A failure is logged and not raised, since the signal must still have its effect."""
+
+    def flush_each(waiting: list[FlushOnSigterm]) -> None:
+        while waiting:
+            try:
+                waiting[0].flush()
+            except Exception as error:
+                logger.error("A recording could not be finished at SIGTERM: %s", error)
+            del waiting[0]
+
+    waiting = list(_flushers)
+    run_within(partial(flush_each, waiting), _FLUSH_S)
+    if waiting:
+        logger.error("A recording could not be finished within %g s of SIGTERM.", _FLUSH_S)
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _replace_the_default() -> None:
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and not os_handler(signal.SIGTERM):
+        _Handler(None)
+
+
+def _remove_if_idle() -> None:
+    handler = signal.getsignal(signal.SIGTERM)
+    if _on_main_thread() and isinstance(handler, _Handler):
+        handler.remove_if_idle()
+
+
+class UnwindOnSigterm:
+    """Until `close()`, SIGTERM raises SystemExit in a program that has no handler of its own."""
+
+    def __init__(self) -> None:
+        _unwinders.append(self)
+        if _on_main_thread():
+            _replace_the_default()
 
     def close(self) -> None:
-        self._pid = None
-        if self._is_set():
-            self._set(signal.SIG_DFL)
+        if self in _unwinders:
+            _unwinders.remove(self)
+        _remove_if_idle()
+
+
+class FlushOnSigterm:
+    """Until `close()`, SIGTERM first calls `flush`, and then does what it would have done."""
+
+    def __init__(self, flush: Callable[[], object]) -> None:
+        self.flush = flush
+        _flushers.append(self)
+        if not _on_main_thread():
+            return
+        earlier = signal.getsignal(signal.SIGTERM)
+        if not callable(earlier):
+            _replace_the_default()
+        elif not isinstance(earlier, _Handler):
+            _Handler(earlier)
+
+    def close(self) -> None:
+        if self in _flushers:
+            _flushers.remove(self)
+        _remove_if_idle()
+
+
+def hear_sigterm() -> None:
+    """For an actor of the embedded Ray, which has SIGTERM blocked. The processes of its envs would inherit that."""
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
