@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from headrace.core.columns import END_FLAGS, POSITION, WEIGHTS_VERSION
+from headrace.core.columns import END_FLAGS, POSITION, WEIGHTS_VERSION, check_end_flag_names
+from headrace.core.errors import BatchError, StorageError
 from headrace.replay.offline.header import Header
 from headrace.replay.offline.rows import IDS, RUN_ID
 
@@ -22,6 +23,8 @@ class Choice(NamedTuple):
     """Adds what it takes to gather episodes."""
     required: bool = False
     """Whether a file that lacks one of the names is an error."""
+    in_path: frozenset[str] = frozenset()
+    """The columns that the file's folders give."""
 
     @property
     def needs_run(self) -> bool:
@@ -29,6 +32,7 @@ class Choice(NamedTuple):
 
     def among(self, available: Collection[str], header: Header | None) -> list[str]:
         """In the order given. It has `run_id` if that is needed, or is no stamp."""
+        self.check_end_flags(available, header)
         wanted = set(available if self.names is None else self.names)
         if self.for_episodes:
             wanted |= PLACE
@@ -37,7 +41,23 @@ class Choice(NamedTuple):
                 wanted |= {"obs", "new_obs"}  # Only these can show which step follows which.
         if not self.needs_run and is_stamped(available, header):
             wanted.discard(RUN_ID)
+        if wanted & self.in_path and wanted.isdisjoint(available):
+            # Only a column in the file can tell how many rows the folders' values stand for.
+            wanted.add("rewards" if "rewards" in available else next(iter(available), ""))
         return [name for name in available if name in wanted]
+
+    def check_end_flags(self, available: Collection[str], header: Header | None) -> None:
+        """Refuses end flags under other names, unless the caller has named the columns and needs no episodes."""
+        if self.names is not None and not self.for_episodes:
+            return
+        names = dict.fromkeys((*available, *self.in_path))
+        if header is None and "dones" in available:  # RLlib's older name, which is converted.
+            del names["dones"]
+            names["terminateds"] = None
+        try:
+            check_end_flag_names(names, "it")
+        except BatchError as error:
+            raise StorageError(f"{error} To read it as it is, name the columns in read_recording(columns=)") from error
 
 
 def is_stamped(available: Collection[str], header: Header | None) -> bool:

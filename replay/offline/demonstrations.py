@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
-from headrace.core.columns import END_FLAGS, POSITION, episode_ends
+from headrace.core.columns import END_FLAGS, POSITION, check_end_flag_names, episode_ends
 from headrace.core.conversion import ENV_OBS, OBS, Conversion, StepConverter
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.nest import Array, Nest
+from headrace.core.next_masks import NEW_ACTION_MASK, masks_of_successors
 from headrace.replay.offline.choice import PLACE, STAMP, Choice
 from headrace.replay.offline.episodes.joiner import split_runs
 from headrace.replay.offline.header import Header, Origin
@@ -29,6 +30,8 @@ _Batches: TypeAlias = Iterable[tuple[SampleBatch, Origin]]
 _NO_HEADER: Origin = {}
 _FROM_ENV = "_headrace_from_env"
 """A column that marks the rows whose observations have still to pass through the connectors."""
+_LACKS_NEW_MASK = "_headrace_lacks_new_mask"
+"""A column that marks the rows whose `new_action_mask` has still to be worked out."""
 
 
 def as_unrolls(
@@ -56,7 +59,7 @@ def as_unrolls(
         for batch, origin in batches
         if batch.count
     )
-    episodes = _stretches(conformed, like, may_be_endless=not stored)
+    episodes: Iterator[Rows] = map(_with_new_masks, _stretches(conformed, like, may_be_endless=not stored))
     if converter:
         episodes = (_observed(episode, like, converter) for episode in episodes)
     return _unrolls(episodes, like, like.unroll_length)
@@ -88,12 +91,13 @@ def _stored_batches(files: Iterable[StoredFile], choice: Choice) -> _Batches:
 def _as_batch(batch: object) -> SampleBatch:
     if not isinstance(batch, Mapping):
         raise OptionTypeError(f"recording must yield batches, not a {type(batch).__name__}.")
+    check_end_flag_names(dict.fromkeys(batch), "The recording")
     return batch if isinstance(batch, SampleBatch) else SampleBatch(batch)
 
 
 def _stretches(batches: Iterable[Rows], like: SampleBatch, may_be_endless: bool) -> Iterator[Rows]:
     """Episodes, cut wherever an `obs` is not the last `new_obs`, since an unroll holds only one of the two."""
-    names, warned = {*like, "new_obs", "t", *END_FLAGS, _FROM_ENV} - {"eps_id"}, False
+    names, warned = {*like, "new_obs", "t", *END_FLAGS, _FROM_ENV, _LACKS_NEW_MASK} - {"eps_id"}, False
     ended = unfinished = 0
 
     def keep(rows: Rows) -> Rows:
@@ -115,6 +119,14 @@ def _stretches(batches: Iterable[Rows], like: SampleBatch, may_be_endless: bool)
         )
 
 
+def _with_new_masks(episode: Rows) -> Rows:
+    if _LACKS_NEW_MASK not in episode or not episode[_LACKS_NEW_MASK].any():
+        return episode
+    is_last = np.arange(count(episode)) == count(episode) - 1
+    inferred = masks_of_successors(episode["action_mask"], episode.get("new_obs"), is_last)
+    return episode | {NEW_ACTION_MASK: nest.where(episode[_LACKS_NEW_MASK], inferred, episode[NEW_ACTION_MASK])}
+
+
 def _observed(episode: Rows, like: SampleBatch, converter: StepConverter) -> Rows:
     if _FROM_ENV not in episode:
         return episode
@@ -131,6 +143,9 @@ def _conformed(batch: SampleBatch, like: SampleBatch, fill_values: Mapping[str, 
     if conversion.env_obs is not None:
         wanted |= dict.fromkeys(OBS, conversion.env_obs)
         rows[_FROM_ENV] = np.ones(batch.count, bool)
+    lacks_new_mask = NEW_ACTION_MASK in like and NEW_ACTION_MASK not in batch and NEW_ACTION_MASK not in fill_values
+    if lacks_new_mask:
+        del wanted[NEW_ACTION_MASK]
     found = dict(batch)
     found |= {name: batch[source] for name, source in zip(OBS, conversion.obs_columns, strict=True) if source in batch}
     if conversion.convert_actions and "actions" in batch:
@@ -147,6 +162,9 @@ def _conformed(batch: SampleBatch, like: SampleBatch, fill_values: Mapping[str, 
             raise BatchError(f"The recording has no column {name!r}, which the stream's batches need.{hint}")
         else:
             rows[name] = model
+    if NEW_ACTION_MASK in like:
+        rows[_LACKS_NEW_MASK] = np.full(batch.count, lacks_new_mask)
+        rows.setdefault(NEW_ACTION_MASK, rows["action_mask"])  # Only to fill the place.
     return rows
 
 

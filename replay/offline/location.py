@@ -99,6 +99,8 @@ def _locate(text: str, filesystem: object, kwargs: dict[str, object]) -> Place:
         if kwargs:
             raise OptionError("filesystem_kwargs has no effect on a filesystem object. Pass one or the other.")
         wrapped = _as_arrow(filesystem)
+        if isinstance(wrapped, pafs.SubTreeFileSystem) and wrapped.base_fs.type_name == "local":
+            return Place(wrapped.base_fs, os.path.abspath(f"{wrapped.base_path}/{path}"))
         return Place(wrapped, os.path.abspath(path) if wrapped.type_name == "local" else path.rstrip("/"))
     backend = _SCHEMES.get(scheme) if filesystem is None else one_of("filesystem", filesystem, _BACKENDS)
     if backend and scheme and _SCHEMES.get(scheme) != backend:
@@ -132,6 +134,8 @@ def _in_the_cloud(backend: str, scheme: str, path: str, kwargs: dict[str, object
 def _as_arrow(filesystem: object) -> "pafs.FileSystem":
     if isinstance(filesystem, pafs.FileSystem):
         return filesystem
+    if type(filesystem) is fsspec.get_filesystem_class("file"):
+        return pafs.LocalFileSystem()  # Links and permissions are looked after only there.
     if isinstance(filesystem, fsspec.AbstractFileSystem):
         return pafs.PyFileSystem(pafs.FSSpecHandler(filesystem))
     raise OptionTypeError(f"filesystem must be 's3', 'gcs', 'abs' or a pyarrow or fsspec one, not {filesystem!r}.")

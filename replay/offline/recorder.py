@@ -13,6 +13,7 @@ import numpy as np
 
 from headrace.core.checks import checks_keywords, flag, one_of, real_number, require, whole_number
 from headrace.core.closing import Closing
+from headrace.core.columns import check_end_flag_names
 from headrace.core.conversion import ENV_OBS
 from headrace.core.errors import BatchError, ClosedError, HeadraceError, OptionError, OptionTypeError, StorageError
 from headrace.core.lifetime import Lifetime
@@ -245,6 +246,7 @@ class Recorder(Closing):
     def _check_new_form(self, parts: list[Rows]) -> None:
         """Checks rows of a new form, while a refusal can still reach the caller and harm no other batch."""
         for rows in parts:
+            check_end_flag_names(dict.fromkeys(rows))
             if self._settings.write_episodes:
                 check_packable(rows)
             self._try_encoding(take(rows, slice(1)), BatchError, "The batch cannot be recorded")

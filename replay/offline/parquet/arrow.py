@@ -1,6 +1,5 @@
 """NumPy columns to Arrow and back."""
 
-import json
 import math
 from collections.abc import Callable
 
@@ -12,6 +11,7 @@ from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
 from headrace.replay.offline.extras import pa
 from headrace.replay.offline.null_columns import warn_of_info_gaps
+from headrace.replay.offline.parquet.stored_schema import TensorForm, child_field, holds_pickles, tensor_form
 from headrace.replay.offline.rows import NULL_ADVICE
 
 
@@ -48,36 +48,36 @@ def empty_lists(count: int, item_type: "pa.DataType") -> "pa.ListArray":
     return pa.ListArray.from_arrays(pa.array(np.zeros(count + 1, np.int32)), pa.array([], item_type))
 
 
-def to_numpy(array: "pa.Array", field: "pa.Field") -> Nest:
-    """Writable arrays, shaped as Arrow's or Ray's tensor types say. A struct becomes a dict."""
+def to_numpy(array: "pa.Array", name: str, stored: "pa.Field | None") -> Nest:
+    """Writable arrays, shaped as the column's field in the `stored_schema` says. A struct becomes a dict."""
+    if holds_pickles(stored):
+        raise StorageError(f"column {name!r} holds pickled objects, which could run code. Leave it out with columns=")
     if array.null_count:
-        array = _without_nulls(array, field.name)
-    shape = None
-    if isinstance(array.type, pa.BaseExtensionType):
-        shape, array = getattr(array.type, "shape", None), array.storage
-    elif field.metadata and b"arrow_tensor" in field.metadata.get(b"ARROW:extension:name", b""):
-        shape = json.loads(field.metadata[b"ARROW:extension:metadata"])
-    if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
+        array = _without_nulls(array, name)
     if pa.types.is_struct(array.type):
-        children = zip(array.type, array.flatten(), strict=True)
-        return {x.name: to_numpy(values, x.with_name(f"{field.name}/{x.name}")) for x, values in children}
-    if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        children = zip((field.name for field in array.type), array.flatten(), strict=True)
+        return {key: to_numpy(values, f"{name}/{key}", child_field(stored, key)) for key, values in children}
+    if isinstance(array, pa.ListArray):
         lengths = np.unique(array.value_lengths().to_numpy())
         if len(lengths) > 1:
-            raise StorageError(f"the rows of column {field.name!r} differ in length. Save each module_id on its own")
-        values = to_numpy(array.flatten(), array.type.value_field.with_name(field.name))
-        if shape is not None and math.prod(shape) != lengths[0]:
-            raise StorageError(f"column {field.name!r} claims the shape {list(shape)} for {lengths[0]} values")
-        shape = lengths.tolist() if shape is None else shape
-        return nest.map_leaves(lambda leaf: leaf.reshape(len(array), *shape, *leaf.shape[1:]), values)
-    if array.type in (pa.string(), pa.large_string()):  # Ids repeat, so few Python strings need be made.
+            raise StorageError(f"the rows of column {name!r} differ in length. Save each module_id on its own")
+        values = to_numpy(array.flatten(), name, child_field(stored, None))
+        form = tensor_form(stored) or TensorForm(lengths.tolist())
+        if len(lengths) and math.prod(form.shape) != lengths[0]:
+            raise StorageError(f"column {name!r} claims the shape {form.shape} for {lengths[0]} values")
+        return nest.map_leaves(lambda leaf: _shaped(leaf, len(array), form), values)
+    if pa.types.is_string(array.type):  # Ids repeat, so few Python strings need be made.
         encoded = array.dictionary_encode()
         return np.array(encoded.dictionary.to_pylist(), str).take(encoded.indices.to_numpy())
     if pa.types.is_decimal(array.type):  # What DuckDB makes of a literal such as 1.0.
         array = array.cast(pa.string()).cast(pa.float64())  # A direct cast does not give the nearest float.
     values = array.to_numpy(zero_copy_only=False, writable=True)
     return np.array(values.tolist()) if values.dtype == object else values
+
+
+def _shaped(values: Array, rows: int, form: TensorForm) -> Array:
+    shaped = values.reshape(rows, *form.shape, *values.shape[1:])
+    return shaped if form.permutation is None else shaped.transpose(0, *[axis + 1 for axis in form.permutation])
 
 
 def _without_nulls(array: "pa.Array", path: str) -> "pa.Array":

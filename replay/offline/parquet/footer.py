@@ -7,6 +7,7 @@ from headrace.core.errors import StorageError
 from headrace.replay.offline.extras import pa, pq
 from headrace.replay.offline.parquet import fields as f
 from headrace.replay.offline.parquet import seal, thrift
+from headrace.replay.offline.parquet.stored_schema import inert_footer, inert_options
 
 
 class SplitFooter:
@@ -34,7 +35,13 @@ class SplitFooter:
         """The file as if it had only that row group, or with None, only its schema and metadata."""
         groups = [] if group is None else [self._groups[group]]
         footer = b"".join([self._head, bytes([len(groups) << 4 | thrift.STRUCT]), *groups, self._tail])
-        metadata = pq.read_metadata(pa.BufferReader(seal.footer_alone(footer)))
+        alone = pa.BufferReader(seal.footer_alone(inert_footer(footer)))
+        metadata = pq.ParquetFile(alone, **inert_options()).metadata
         return pq.ParquetFile(
-            source, metadata=metadata, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            source,
+            metadata=metadata,
+            buffer_size=1 << 20,
+            pre_buffer=False,
+            page_checksum_verification=True,
+            **inert_options(),
         )

@@ -1,12 +1,11 @@
 """Reads a Parquet file, ours or RLlib's, a few megabytes at a time."""
 
-import base64
 import json
 import math
 import warnings
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +26,7 @@ from headrace.replay.offline.parquet.footer import SplitFooter
 from headrace.replay.offline.parquet.pages import RowGroup, StoredChunk
 from headrace.replay.offline.parquet.pixel_reader import ImageReader, PageBuffer, image_reader
 from headrace.replay.offline.parquet.pixels import SMALLEST_IMAGE
+from headrace.replay.offline.parquet.stored_schema import stored_schema
 from headrace.replay.offline.rllib import columns as rllib_columns
 from headrace.replay.offline.rllib.pickled_cells import is_pickled, unpickle
 from headrace.replay.offline.rows import RUN_ID, Rows, take
@@ -55,7 +55,9 @@ class ParquetReader:
         self._footer = SplitFooter(footer)
         self.num_groups = self._footer.num_groups
         file = self._footer.open(source, None)
-        self.header = header = _header(file)
+        arrow_schema = stored_schema(file.metadata)
+        self._stored_fields = {field.name: field for field in arrow_schema or ()}
+        self.header = header = _header(file, arrow_schema)
         schema = file.schema_arrow
         self._has_run_id = RUN_ID in schema.names
         stored = [name for name in schema.names if not rllib_columns.is_index(name)]
@@ -65,6 +67,7 @@ class ParquetReader:
         self._nulls = NullColumns()
         if self._episodes:
             self._names = ["item"]
+            choice.check_end_flags(header.columns if header else (), header)
         elif header:
             # Other tools keep the header when they drop or add columns, so it speaks only for those that it matches.
             described = [name for name, column in header.columns.items() if name in stored or not column["dtypes"]]
@@ -172,15 +175,16 @@ class ParquetReader:
     def _columns(self, batch: "pa.RecordBatch") -> Rows:
         rows = {}
         for field, array in zip(batch.schema, batch.columns, strict=True):
+            stored = self._stored_fields.get(field.name)
             if self.header and field.name in self.header.columns:
-                rows[field.name] = to_numpy(array, field)
+                rows[field.name] = to_numpy(array, field.name, stored)
             elif field.name == RUN_ID and self._stamped:  # It is null in rows that were joined from an older file.
-                rows[RUN_ID] = to_numpy(array.cast(pa.string()).fill_null(""), field)
+                rows[RUN_ID] = to_numpy(array.cast(pa.string()).fill_null(""), RUN_ID, stored)
             elif field.name == rllib_columns.INFOS and not self.header:
                 rows[field.name] = _time_limits(array)
             elif not self._nulls.leaves_out(field.name, array.null_count == len(array)):
                 pickled = "string" in str(array.type) and not array.null_count and is_pickled(array[0].as_py())
-                rows[field.name] = _unpickled(array) if pickled else to_numpy(array, field)
+                rows[field.name] = _unpickled(array) if pickled else to_numpy(array, field.name, stored)
         return rows
 
     def _as_described(self, found: Rows, header: Header, count: int) -> Rows:
@@ -214,14 +218,13 @@ def _time_limits(infos: "pa.Array") -> Nest:
     return rllib_columns.time_limits([dict(x or ()) for x in cells] if pa.types.is_map(infos.type) else cells)
 
 
-def _header(file: "pq.ParquetFile") -> Header | None:
+def _header(file: "pq.ParquetFile", stored: "pa.Schema | None") -> Header | None:
     """The header stands twice: in Parquet's metadata, and in that of the stored Arrow schema."""
     metadata = file.metadata.metadata or {}
     copies = {metadata.get(HEADER_KEY)}
-    if b"ARROW:schema" in metadata:
-        stored = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(metadata[b"ARROW:schema"])))
+    if stored is not None:
         copies.add((stored.metadata or {}).get(HEADER_KEY))
-        if any(copies) and list(_integers(stored)) != list(_integers(file.schema_arrow)):
+        if any(copies) and _integers_differ(stored, file.schema_arrow):
             raise StorageError("it is damaged: its Parquet and Arrow schemas differ")
     found = [Header.checked(json.loads(copy)) for copy in copies if copy]
     if len(found) > 1:
@@ -231,12 +234,19 @@ def _header(file: "pq.ParquetFile") -> Header | None:
 
 def _leaf_types(fields: Iterable["pa.Field"]) -> Iterator["pa.DataType"]:
     for field in fields:
-        kind = getattr(field.type, "storage_type", field.type)
+        kind = field.type
         yield from _leaf_types(map(kind.field, range(kind.num_fields))) if kind.num_fields else [kind]
 
 
-def _integers(schema: "pa.Schema") -> Iterator["pa.DataType"]:
-    return filter(pa.types.is_integer, _leaf_types(schema))
+def _integers_differ(stored: "pa.Schema", found: "pa.Schema") -> bool:
+    """Parquet holds durations and categories as integers too, which the Arrow schema does not call so."""
+    for ours, theirs in zip_longest(_leaf_types(stored), _leaf_types(found)):
+        if ours is None or theirs is None:
+            return True
+        is_plain = not (pa.types.is_duration(ours) or pa.types.is_dictionary(ours))
+        if is_plain and ours != theirs and (pa.types.is_integer(ours) or pa.types.is_integer(theirs)):
+            return True
+    return False
 
 
 def _proven_group(group: "pq.RowGroupMetaData") -> RowGroup:

@@ -4,12 +4,16 @@ import os
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias, TypeGuard
 
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
+from headrace.core.redaction import redacted
 from headrace.replay.offline.extras import pafs
 from headrace.replay.offline.location import Filesystem, Location, Place, locate
+from headrace.replay.offline.reading.local_walk import identity, local_files
+from headrace.replay.offline.reading.partitions import Partition, partition_texts, typed_partitions
 
 Locations: TypeAlias = Location | Iterable[Location]
 
@@ -30,6 +34,8 @@ class StoredFile(NamedTuple):
     """Its path from the folder or the archive that was named."""
     member: str | None = None
     """Its name in the zip archive at `place`."""
+    partitions: Mapping[str, Partition] = MappingProxyType({})
+    """The columns that its folders give."""
 
     @property
     def name(self) -> str:
@@ -43,7 +49,7 @@ def is_location(value: object) -> TypeGuard[Location]:
 def find_files(
     path: Locations, filesystem: "Filesystem | None" = None, filesystem_kwargs: Mapping[str, object] | None = None
 ) -> list[StoredFile]:
-    """The recordings at or below each path, in the order to read them. One that two paths cover comes once."""
+    """The recordings at or below each path, in the order to read them. Each comes once, under whatever names."""
     paths = [path] if is_location(path) else path
     if isinstance(paths, bytes) or not isinstance(paths, Iterable):
         raise OptionTypeError(f"path must be a path, a URI or a list of them, not {path!r}.")
@@ -51,19 +57,54 @@ def find_files(
     if not roots:
         raise OptionError("path is an empty list. It needs at least one path or URI.")
     filesystems: list[pafs.FileSystem] = []
-    found: dict[tuple[int, str], StoredFile] = {}
+    found: dict[Hashable, StoredFile] = {}
     for root in roots:
         if root.filesystem not in filesystems:
             filesystems.append(root.filesystem)
         for file in _files_at(root):
-            found.setdefault((filesystems.index(root.filesystem), file.name), file)
-    return list(found.values())
+            found.setdefault((filesystems.index(root.filesystem), _identity(file)), file)
+    partitions = typed_partitions([partition_texts(file.name, file.below) for file in found.values()])
+    return [file._replace(partitions=own) for file, own in zip(found.values(), partitions, strict=True)]
+
+
+def _identity(file: StoredFile) -> Hashable:
+    filesystem, path = file.place
+    try:
+        return identity(path) if filesystem.type_name == "local" else path.strip("/"), file.member
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error}") from error
+
+
+def _listed(root: Place) -> list[StoredFile]:
+    """The files below a folder. A local one that has several names comes under that without a link, if it has one."""
+    if root.filesystem.type_name == "local":
+        sizes = _local_sizes(root.path)
+    else:
+        sizes = {info.path: info.size for info in root.files()}
+    # Only what is below the folder can be stray: the folder itself may well be hidden.
+    prefix = root.path.strip("/")
+    return [
+        StoredFile(Place(root.filesystem, x), size, x.lstrip("/").removeprefix(prefix)) for x, size in sizes.items()
+    ]
+
+
+def _local_sizes(folder: str) -> dict[str, int]:
+    sizes = {}
+    recordings = set()
+    for path in local_files(folder, _STRAY.search) if os.path.isdir(folder) else ():
+        if not _RECORDING.fullmatch(path):
+            if os.path.isfile(path):
+                sizes[path] = os.path.getsize(path)
+        elif identity(path) not in recordings:  # It raises for a link that leads nowhere: steps are missing.
+            recordings.add(identity(path))
+            sizes[path] = os.path.getsize(path)
+    return sizes
 
 
 def _files_at(root: Place) -> list[StoredFile]:
     try:
         info = root.filesystem.get_file_info(root.path)
-        below = [] if info.is_file else root.files()
+        below = [] if info.is_file else _listed(root)
     except Exception as error:
         raise StorageError(f"Cannot list {root.path}: {error}") from error
     if info.is_file:
@@ -71,15 +112,13 @@ def _files_at(root: Place) -> list[StoredFile]:
         return [file] if _NAMED_PLAIN.fullmatch(root.path) or not _is_zip(root) else _members(file)
     if info.type == pafs.FileType.NotFound and not below:
         raise StorageError(f"There is no recording at {root.path}: it does not exist.")
-    # Only what is below the folder can be stray: the folder itself may well be hidden.
-    prefix = root.path.strip("/")
-    files = [StoredFile(Place(root.filesystem, x.path), x.size, x.path.lstrip("/").removeprefix(prefix)) for x in below]
-    visible = _visible(files)
+    visible = _visible(below)
     found = _recordings(visible)
     # An archive beside recordings is most often a copy of them.
     archives = [x for x in visible if x.name.lower().endswith(".zip") and not _RECORDING.fullmatch(x.name)]
     if found and archives:
-        warnings.warn(f"{archives[0].name} is passed over. To read it too, add it to the list of paths.", stacklevel=4)
+        name = redacted(archives[0].name)
+        warnings.warn(f"{name} is passed over. To read it too, add it to the list of paths.", stacklevel=4)
     if visible and not found and not archives:
         raise StorageError(f"{root.path} holds no .parquet, .jsonl or .json files, only such as {visible[0].name}.")
     return [file for x in found or archives for file in (_members(x) if x.name.lower().endswith(".zip") else [x])]
@@ -128,4 +167,4 @@ def _members(file: StoredFile) -> list[StoredFile]:
     # A lone file may have any name.
     if not (found := members if len(members) == 1 else _recordings(_visible(members))):
         raise StorageError(f"{file.name} holds no .parquet, .jsonl or .json files.")
-    return found
+    return [member._replace(below=f"{file.below}/{member.below}") for member in found]

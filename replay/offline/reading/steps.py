@@ -6,26 +6,24 @@ from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain
 from typing import Protocol
-from urllib.parse import unquote
 
 import numpy as np
 
 from headrace.core.batch import SampleBatch
-from headrace.core.columns import WEIGHTS_VERSION
 from headrace.core.errors import MissingExtraError, StorageError
-from headrace.core.nest import Array
-from headrace.replay.offline.choice import PLACE, STAMP, Choice
-from headrace.replay.offline.header import Header
+from headrace.core.nest import Nest
+from headrace.replay.offline.choice import STAMP, Choice
+from headrace.replay.offline.header import Header, restore
 from headrace.replay.offline.jsonl.lines import FORMATS
 from headrace.replay.offline.jsonl.reader import JsonReader
 from headrace.replay.offline.parquet.reader import ParquetReader
 from headrace.replay.offline.reading.files import StoredFile
 from headrace.replay.offline.reading.mixing import Mixing, RowStream, interleaved
+from headrace.replay.offline.reading.partitions import Partition
 from headrace.replay.offline.reading.unpacking import as_seekable, as_stream, format_of
 from headrace.replay.offline.rows import RUN_ID, Rows
 
 _RUN_FOLDER = re.compile(r"([^/]+)/worker-\d+/[^/]+$")
-_NULL_PARTITIONS = ("__HIVE_DEFAULT_PARTITION__", "NULL")
 
 
 class _FileReader(Protocol):
@@ -57,6 +55,7 @@ def read_file(
     note_header: Callable[[Header | None, Rows], None] | None = None,
 ) -> RowStream:
     """The chosen columns that it has, and perhaps others. Any failure is a StorageError that names the file."""
+    choice = choice._replace(in_path=frozenset(file.partitions))
     try:
         with ExitStack() as stack:
             reader: _FileReader
@@ -72,7 +71,7 @@ def read_file(
                     _check_columns(file, choice, [*rows, *from_path])
                 if size := (batch := SampleBatch(rows)).count:
                     rows = dict(batch)
-                    rows |= {name: _column(name, x, size) for name, x in from_path.items() if name not in rows}
+                    rows |= {x: _column(x, from_path[x], reader.header, size) for x in from_path if x not in rows}
                     if note_header:
                         note_header(reader.header, rows)
                     yield rows
@@ -93,22 +92,20 @@ def _check_columns(file: StoredFile, choice: Choice, found: Collection[str]) -> 
         raise StorageError(f"columns names {lacking}, which it lacks or holds as null. It has {known}")
 
 
-def _column(name: str, value: object, size: int) -> Array:
-    return np.broadcast_to(np.array(value), size) if name == STAMP else np.full(size, value)
+def _column(name: str, partition: Partition, header: Header | None, size: int) -> Nest:
+    if name == STAMP:
+        return np.broadcast_to(np.array(partition.text), size)
+    if header and name in header.columns:  # It knows the type that the column had.
+        described = header.columns[name]
+        is_text = np.dtype(described["dtypes"][0]).kind in "SU"
+        return restore(name, described, np.full(size, partition.text if is_text else partition.value), may_widen=True)
+    return np.full(size, partition.text if name == "module_id" else partition.value)
 
 
-def _named_by_path(file: StoredFile, choice: Choice) -> dict[str, object]:
+def _named_by_path(file: StoredFile, choice: Choice) -> dict[str, Partition]:
     """A file of the first release has its run only there. Tools that partition by a column move it there too."""
-    found: dict[str, object] = {}
+    found = {}
     if run := _RUN_FOLDER.search(file.name):
-        found[STAMP] = run[1]
-    for name, equals, text in (folder.partition("=") for folder in file.below.split("/")[:-1]):
-        if equals and name in (*PLACE, WEIGHTS_VERSION) and text not in _NULL_PARTITIONS:
-            found[STAMP if name == RUN_ID else name] = unquote(text) if name in (RUN_ID, "module_id") else _value(text)
-    return {name: value for name, value in found.items() if name != STAMP or choice.needs_run}
-
-
-def _value(text: str) -> object:
-    if re.fullmatch(r"-?\d{1,19}", text):
-        return int(text)
-    return {"true": True, "false": False}.get(text.lower(), unquote(text))
+        found[STAMP] = Partition(run[1], run[1])
+    found |= {STAMP if name == RUN_ID else name: partition for name, partition in file.partitions.items()}
+    return {name: partition for name, partition in found.items() if name != STAMP or choice.needs_run}

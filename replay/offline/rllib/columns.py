@@ -19,6 +19,10 @@ _NUMBERS = ("rewards", "t", *sorted(_ENDS))
 # These hold objects, or one value a batch or a sequence.
 _NOT_COLUMNS = re.compile(r"type|infos|seq_lens|state_in(_\d+)?")
 _TIME_LIMIT_IN_TEXT = re.compile(r"""TimeLimit\.truncated["']: *true""", re.IGNORECASE)
+# The key, an opcode that notes it for later use, and the opcode for True.
+_TIME_LIMIT_IN_PICKLE = b"TimeLimit.truncated\x94\x88"
+_MINARI = frozenset(("observations", "actions", "rewards", "terminations", "truncations"))
+_MINARI_METADATA = frozenset(("rewards_sum", "total_episodes"))
 
 
 def is_index(name: str) -> bool:
@@ -28,6 +32,11 @@ def is_index(name: str) -> bool:
 
 def to_read(available: Collection[str], choice: Choice) -> list[str]:
     """The chosen columns, and those that `normalised` makes them from."""
+    if _MINARI <= {*available} or _MINARI_METADATA & {*available}:
+        raise StorageError(
+            "it is one of Minari's own files, whose last row in each episode is no step. Load the data set with "
+            "Minari, and write its episodes to a Recorder, as from_minari() in docs/recording-training.md does"
+        )
     if not NEVER_NULL & {*available}:
         raise StorageError(f"it is no recording, having none of obs, actions and rewards among {sorted(available)}")
     names = choice.among([name for name in available if not _NOT_COLUMNS.fullmatch(name) and not is_index(name)], None)
@@ -44,6 +53,8 @@ def time_limits(infos: Iterable[object]) -> Array:
 def _has_time_limit(info: object) -> bool:
     if isinstance(info, Mapping):
         return info.get(TIME_LIMIT) in (True, "True", "true")
+    if isinstance(info, bytes):  # Ray Data pickles what Arrow cannot hold.
+        return _TIME_LIMIT_IN_PICKLE in info
     return isinstance(info, str) and bool(_TIME_LIMIT_IN_TEXT.search(info))
 
 
