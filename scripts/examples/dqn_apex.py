@@ -49,12 +49,14 @@ class EpsilonGreedy(headrace.TorchPolicy):
         self.random = np.random.default_rng(seed)
 
     def compute_actions(self, obs, state=(), *, explore=True, action_mask=None):
-        actions = super().compute_actions(obs, explore=False).actions
+        actions = super().compute_actions(obs, explore=False, action_mask=action_mask).actions
         if explore:
             worker = headrace.worker_context()
             # From 0.4 down to 0.01.
             epsilon = 0.4 ** (1 + 4 * max(worker.worker_index - 1, 0) / max(worker.num_workers - 1, 1))
-            any_action = self.action_space.start + self.random.integers(self.action_space.n, size=len(actions))
+            allowed = True if action_mask is None else action_mask
+            lots = np.where(allowed, self.random.random((len(actions), self.action_space.n)), -1)
+            any_action = self.action_space.start + lots.argmax(axis=1)
             actions = np.where(self.random.random(len(actions)) < epsilon, any_action, actions)
         return actions, (), {}
 
@@ -62,7 +64,10 @@ class EpsilonGreedy(headrace.TorchPolicy):
 def td_errors(network: nn.Module, target: nn.Module, steps: dict, first_action: int) -> torch.Tensor:
     """Double Q-learning. The buffer has summed the rewards, and its discounts are 0 after a termination."""
     with torch.no_grad():
-        best = network(steps["new_obs"]).argmax(dim=1, keepdim=True)
+        choices = network(steps["new_obs"])
+        if "new_action_mask" in steps:
+            choices = choices.masked_fill(~steps["new_action_mask"], -math.inf)
+        best = choices.argmax(dim=1, keepdim=True)
         next_values = target(steps["new_obs"]).gather(1, best)[:, 0]
         returns = REWARD_SCALE * steps["rewards"] + steps["discounts"] * next_values
     return returns - network(steps["obs"]).gather(1, steps["actions"].long()[:, None] - first_action)[:, 0]
@@ -91,6 +96,7 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
     target = copy.deepcopy(network)
     optimiser = torch.optim.Adam(network.parameters(), lr=LEARNING_RATE, fused=True)
     buffer = headrace.ReplayBuffer(CAPACITY, n_step=N_STEP, gamma=GAMMA, alpha=ALPHA, seed=args.seed)
+    progress.score = "evaluation_return"  # The stream's own returns are those of workers that explore.
     updates, next_evaluation = 0, STEPS_PER_EVALUATION
     with headrace.sample_stream(
         env=args.env,

@@ -27,7 +27,7 @@ def make_parser(description: str, max_steps: int) -> argparse.ArgumentParser:
     parser.add_argument("--deterministic", action="store_true", help="make the run repeatable")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the learning curve (needs headrace[plot])")
     parser.add_argument("--logdir", type=Path, metavar="DIR", help="write for TensorBoard (needs tensorboard)")
-    parser.add_argument("--csv", type=Path, metavar="FILE", help="write the learning curve, one row an update")
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="write the learning curve")
     parser.add_argument("--json", action="store_true", help="end with the result as one line of JSON")
     return parser
 
@@ -38,6 +38,8 @@ class Progress:
     def __init__(self, max_steps: int, writer: "SummaryWriter | None") -> None:
         self._writer = writer
         self.curve: list[dict] = []
+        self.score = "episode_return_mean"
+        """What --csv and --plot show. They leave out the points of the curve that lack it."""
         self._max_steps = max_steps
         self._next_line = 0.0
 
@@ -78,14 +80,15 @@ def run(parser: argparse.ArgumentParser, train: Callable[[argparse.Namespace, Pr
     curve = progress.curve
     if args.json:  # JSON has no NaN, which is the mean until an episode ends.
         print(json.dumps({key: None if math.isnan(value) else value for key, value in curve[-1].items()}))
+    scored = [point for point in curve if progress.score in point]
     if args.csv:
         args.csv.parent.mkdir(parents=True, exist_ok=True)
-        rows = (f"{point['env_steps']},{point['seconds']},{point['episode_return_mean']:.6g}\n" for point in curve)
+        rows = (f"{point['env_steps']},{point['seconds']},{point[progress.score]:.6g}\n" for point in scored)
         args.csv.write_text("env_steps,seconds,score\n" + "".join(rows))
     if args.plot:
         from matplotlib.figure import Figure
 
         axes = Figure(layout="tight").add_subplot(title=parser.prog, xlabel="environment steps", ylabel="mean return")
-        axes.plot([point["env_steps"] for point in curve], [point["episode_return_mean"] for point in curve])
+        axes.plot([point["env_steps"] for point in scored], [point[progress.score] for point in scored])
         args.plot.parent.mkdir(parents=True, exist_ok=True)
         axes.figure.savefig(args.plot)
