@@ -87,7 +87,8 @@ class SequenceDraw(NamedTuple):
         from_state = (steps["state"][firsts] != NONE) & ((num_earlier == self.burn_in) | opens_episode)
         # Without this spacing, a recording would have far more sequences for its steps than a stream.
         spaced = (np.maximum(steps["t"][slots], 0) % self.sequence_length == 0) | (steps["previous"][slots] == NONE)
-        return np.where(steps["stateless"][firsts], spaced, from_state)
+        marks: Array = np.where(steps["stateless"][firsts], spaced, from_state)
+        return marks
 
     def gather(self, store: StepStore, slots: Array, optional: list[str]) -> SampleBatch:
         steps = store.steps
