@@ -20,6 +20,8 @@ INFO = "info"
 """Only with `info_keys`."""
 STATE, NEW_STATE = STATES = ("state", "new_state")
 """Only with `include_state`."""
+NEW_MASK_KNOWN = "new_action_mask_known"
+"""Only from an env that may withhold an episode's last action mask. Where it is false, `new_action_mask` is no fact."""
 TEAM, TEAM_STEP = TEAM_COLUMNS = ("team", "team_step")
 """Only with `keep_agents_together`."""
 GROUP = "group"
@@ -32,6 +34,7 @@ RESERVED = frozenset(
         *PARTS[1:],
         "action_mask",
         "new_action_mask",
+        NEW_MASK_KNOWN,
         "agent_id",
         "valid",
         "final_index",
