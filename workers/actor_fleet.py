@@ -5,7 +5,7 @@ import logging
 import pickle
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -22,6 +22,7 @@ from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FleetListe
 from headrace.core.interrupts import held
 from headrace.policies import building, copies
 from headrace.workers.env_access import Call, EnvRequest, Setting
+from headrace.workers.evaluator import StatisticsToCome
 from headrace.workers.fleet import BaseFleet
 from headrace.workers.inference.central import CentralInference
 from headrace.workers.inference.departures import Departures
@@ -31,6 +32,8 @@ from headrace.workers.plan import WorkerPlan
 from headrace.workers.policy_set import LeagueChange, NewPolicy
 from headrace.workers.remote_worker import EnvAnswer, RemoteRolloutWorker
 from headrace.workers.shipping import Surroundings, as_of_now, sealed, shipped_config
+from headrace.workers.statistics_poll import StatisticsPoll
+from headrace.workers.wrapper_statistics import Statistics
 
 logger = logging.getLogger("headrace")
 
@@ -38,6 +41,7 @@ _TICK_S = 0.05
 _CLOSE_S = 10.0
 _CLOSE_WHILE_RECORDING_S = 60.0
 _FLUSH_WITHOUT_RAY_S = 5.0
+_STATISTICS_S = 10.0
 
 
 def _is_ready(ref: "ray.ObjectRef[bool]") -> bool:
@@ -92,6 +96,7 @@ class ActorFleet(BaseFleet):
         self._grace_s = _CLOSE_WHILE_RECORDING_S if self._recorder else _CLOSE_S
         self._central: CentralInference | None = None
         self._departures = Departures()
+        self._poll = StatisticsPoll()
         server_cpus = self.spec.central_inference * settings.num_inference_servers * settings.inference_num_cpus
         with ExitStack() as cleanup, without_rays_errors():
             cpus = plan.num_workers * settings.num_cpus + server_cpus
@@ -109,6 +114,7 @@ class ActorFleet(BaseFleet):
                 cleanup.enter_context(closing(FlushOnSigterm(self._flush_in_background)))
             cleanup.callback(self._retire_all)
             self.resize(plan.num_workers)
+            self._poll.ask({1: self._members[0]})  # Most envs have no statistics, and are then never asked again.
             self._cleanup = cleanup.pop_all()
 
     def members(self) -> list[Actor]:
@@ -149,6 +155,9 @@ class ActorFleet(BaseFleet):
 
     def follow_league(self, timeout_s: float | None) -> None:
         super().follow_league(timeout_s)
+        if self._poll.is_due and not _is_ray_lost():
+            with without_rays_errors():
+                self._poll.poll(self._running())
         if self._central and self._departures.leaving:
             confirm_ray()
             with self.lock, without_rays_errors():
@@ -210,24 +219,44 @@ class ActorFleet(BaseFleet):
         time.sleep(_TICK_S)
         return None
 
-    def _give_resumed(self, settings: Sequence[Setting]) -> None:
+    def _running(self) -> dict[int, Actor]:
+        """By index. A worker that has not started has sampled nothing, and one that has failed is being closed."""
+        members = dict(enumerate(self.members(), 1))
+        refs = [self._started[index] for index in members]
+        started = set(ray.wait(refs, num_returns=len(refs), timeout=0)[0])
+        return {i: one for i, one in members.items() if self._started[i] in started and one not in self._stopped}
+
+    def _give_resumed(self, settings: Sequence[Setting], statistics: Mapping[int, Statistics]) -> None:
         """It waits for no worker, since one may be waiting for an autoscaler."""
         confirm_ray()
         sent = as_of_now(settings)
         with without_rays_errors():
-            for member in self._members:
-                member.take_resumed.remote(sent)
+            for index, member in enumerate(self._members, 1):
+                member.take_resumed.remote(sent, statistics.get(index, {}))
+        if statistics:
+            self._poll = StatisticsPoll(statistics)
+
+    def _statistics(self) -> Mapping[int, Statistics]:
+        """For a worker that is dead, silent or out of Ray's reach, those that it last told."""
+        if self._poll.normalises and not _is_ray_lost():
+            self._poll.ask(self._running())
+            deadline = time.monotonic() + _STATISTICS_S
+            while self._poll.is_waiting and time.monotonic() < deadline and not _is_ray_lost():
+                self._poll.collect(_TICK_S)
+        return self._poll.latest
+
+    def _statistics_to_come(self) -> StatisticsToCome:
+        if not self._poll.normalises:
+            return StatisticsToCome({}, {})
+        self._before_call()
+        with without_rays_errors():
+            return StatisticsToCome(self._poll.latest, self._poll.ask(self._running()))
 
     def flush_recording(self) -> None:
         """A worker gets the call behind its requests. One that has died, or that Ray no longer reaches, is left out."""
         if not (self._recorder and ray.is_initialized()):
             return
-        # A worker that has not started has sampled nothing, and one that has failed is closing its recorder.
-        awaited = {
-            member.try_to_flush_recording.remote(): index
-            for index, member in enumerate(self.members(), 1)
-            if member not in self._stopped and _is_ready(self._started[index])
-        }
+        awaited = {member.try_to_flush_recording.remote(): index for index, member in self._running().items()}
         timeout_s = self._start_timeout_s + self._sample_timeout_s
         deadline = time.monotonic() + timeout_s
         ray_is_lost = False
@@ -261,6 +290,8 @@ class ActorFleet(BaseFleet):
         self._lives[worker_index] += 1
         actor = self._launch(shipped_config(self._surroundings, self._config), sealed(assignment), self._recorder)
         self._started[worker_index] = actor.__ray_ready__.remote()
+        if statistics := self._poll.latest.get(worker_index):
+            actor.take_resumed.remote((), statistics)
         for change in self._local.changes({}, self._new_policy):
             actor.apply_league_change.remote(sealed(change))
         if self._mapping:
@@ -277,6 +308,7 @@ class ActorFleet(BaseFleet):
                     member.note_num_workers.remote(num_workers)
                 added = [self._start(index + 1) for index in range(len(self._members), num_workers)]
                 self._members, removed = self._members[:num_workers] + added, self._members[num_workers:]
+                self._poll.keep_only(num_workers)
             try:
                 if listener := self._listener:
                     listener.on_change(added, removed)

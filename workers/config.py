@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias, TypedDict
 
+from headrace.core import limits
 from headrace.core.checks import flag, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.policies.calling import validate_policy_id
@@ -12,6 +13,7 @@ from headrace.workers import envs
 from headrace.workers.declared import DeclaredSpace, declared_info
 from headrace.workers.info_keys import InfoColumns, InfoKeys
 from headrace.workers.multi_agent.policy_mapping import MappingFunction
+from headrace.workers.sizes import check_steps
 
 Policies: TypeAlias = Mapping[str, PolicyLike] | Collection[str]
 
@@ -70,7 +72,8 @@ class WorkerConfig:
         self.rollout_fragment_length = whole_number("rollout_fragment_length", self.rollout_fragment_length)
         whole_number("policy_map_capacity", self.policy_map_capacity)
         if self.num_envs is not None:
-            self.num_envs = whole_number("num_envs", self.num_envs)
+            self.num_envs = whole_number("num_envs", self.num_envs, maximum=limits.ENVS_PER_WORKER)
+        self._check_fragment(self.num_envs or 1)
         if self.seed is not None:
             self.seed = whole_number("seed", self.seed, 0)
         if not isinstance(self.policy_config, Mapping | None):
@@ -85,10 +88,15 @@ class WorkerConfig:
                 validate_policy_id(policy_id)
         check_some_are_delivered(self.policies_to_train, self.deliver_frozen)
 
+    def _check_fragment(self, num_envs: int, info: envs.EnvInfo | None = None) -> None:
+        length = self.rollout_fragment_length
+        check_steps(num_envs * length, f"rollout_fragment_length={length:,} with {num_envs:,} envs a worker", info)
+
     def declared(self) -> envs.EnvInfo | None:
         return declared_info(self.observation_space, self.action_space, self.num_envs)
 
     def check_against(self, info: envs.EnvInfo) -> None:
+        self._check_fragment(info.num_envs, info)
         for name in ("policies", "policy_mapping_fn", "policies_to_train"):
             if not info.multi_agent and getattr(self, name) is not None:
                 raise OptionError(f"{name} is for PettingZoo envs. This env has one agent: use policy=.")

@@ -1,6 +1,7 @@
 """Calls the methods of a worker's envs, and sets their attributes."""
 
 import copy
+import difflib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.workers.envs import MultiAgentEnv, Vector
+from headrace.workers.wrapper_statistics import Normalisers
 
 _WORKERS_OWN = ("reset", "step", "close")
 _ABSENT = object()
@@ -32,6 +34,13 @@ class Setting(NamedTuple):
     """No other setting of the WorkerSet has it."""
     resumed: bool = False
     """Whether it comes from a saved state, and not from a call of `set_attr`."""
+    create: bool = True
+    """Whether an env that lacks the attribute gets it. A later worker's may, until its first reset."""
+
+    @property
+    def values_per_worker(self) -> int:
+        """0 if all envs get the same."""
+        return len(self.value) // self.num_workers if isinstance(self.value, list | tuple) else 0
 
     def share(self, worker_index: int, num_envs: int) -> Sequence[object]:
         """A worker beyond those gets the share of an earlier one, in turn."""
@@ -75,11 +84,14 @@ class EnvAccess:
         self._worker_index = worker_index
         self._undoing: dict[str, tuple[int, ExitStack]] = {}
         """For each attribute, the serial of its last setting, and what takes that back."""
+        vector_layers = [] if isinstance(made, list) else list(_layers(made))
+        own_envs = inner.envs if isinstance(inner, SyncVectorEnv) else []
+        self.normalisers = Normalisers(vector_layers, [list(_layers(env)) for env in own_envs], self._async)
 
-    def serve(self, request: EnvRequest) -> list[object]:
-        """What each env answers. To a setting, that is whether it had such an attribute."""
+    def serve(self, request: EnvRequest, worker_index: int | None = None) -> list[object]:
+        """What each env answers to a call. A setting gives the values of `worker_index`, by default its own."""
         try:
-            return self._serve(request)
+            return self._serve(request, self._worker_index if worker_index is None else worker_index)
         except Exception as error:
             if isinstance(request, Setting) and request.resumed:
                 raise OptionError(
@@ -88,7 +100,7 @@ class EnvAccess:
                 ) from error
             raise
 
-    def _serve(self, request: EnvRequest) -> list[object]:
+    def _serve(self, request: EnvRequest, worker_index: int) -> list[object]:
         if isinstance(request, Undo):
             serial, undoing = self._undoing.pop(request.name, (None, ExitStack()))
             if serial == request.serial:
@@ -96,17 +108,22 @@ class EnvAccess:
             return []
         holders = self._vector_wrapper_with(request.name)
         if self._async and not holders:
-            return self._serve_async(self._async, request)
+            return self._serve_async(self._async, request, worker_index)
         holders = holders or [_holder(env, request.name) for env in self._envs]
         if isinstance(request, Call):
             return [_call(getattr(holder, request.name), request) for holder in holders]
-        had: list[object] = [_has(holder, request.name) for holder in holders]
-        values, undoing = request.share(self._worker_index, len(holders)), self._new_undoing(request)
+        if not request.create:
+            lacking = [
+                holder for holder in holders if not (_has(holder, request.name) or hasattr(holder, request.name))
+            ]
+            if lacking:
+                _refuse_missing(request.name, dir(lacking[0]))
+        values, undoing = request.share(worker_index, len(holders)), self._new_undoing(request)
         for holder, value in zip(holders, values, strict=True):
             restore = _restorer(holder, request.name)
             setattr(holder, request.name, copy.deepcopy(value))
             undoing.callback(restore)
-        return had
+        return []
 
     def _new_undoing(self, setting: Setting) -> ExitStack:
         self._undoing[setting.name] = setting.serial, (undoing := ExitStack())
@@ -119,17 +136,25 @@ class EnvAccess:
             return [] if any(self._async.call("has_wrapper_attr", name)) else found
         return [] if found and any(_has(_holder(env, name), name) for env in self._envs) else found
 
-    def _serve_async(self, vector: AsyncVectorEnv, request: Call | Setting) -> list[object]:
+    def _serve_async(self, vector: AsyncVectorEnv, request: Call | Setting, worker_index: int) -> list[object]:
         had = list(vector.call("has_wrapper_attr", request.name))
         if isinstance(request, Setting):
-            values = list(request.share(self._worker_index, vector.num_envs))
+            if not (request.create or all(had)):
+                _refuse_missing(request.name, [])
+            values = list(request.share(worker_index, vector.num_envs))
             # The earlier values are not fetched, since one that cannot be pickled would end its env's process.
             self._new_undoing(request).callback(_cannot_restore, "they are in an AsyncVectorEnv")
             vector.set_attr(request.name, values)
-            return had
+            return []
         if not all(had):  # Asking would end the env's process.
             raise AttributeError(f"The env has no attribute {request.name!r}.")
         return list(vector.call(request.name, *request.args, **request.kwargs))
+
+
+def _refuse_missing(name: str, known: Sequence[str]) -> NoReturn:
+    guesses = difflib.get_close_matches(name, known, n=1)
+    hint = f" Did you mean {guesses[0]!r}?" if guesses else ""
+    raise OptionError(f"The env has no attribute {name!r}.{hint} To make a new one, give set_attr create=True.")
 
 
 def _call(found: object, call: Call) -> object:

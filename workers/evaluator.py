@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple, TypeVar
@@ -23,6 +23,7 @@ from headrace.workers.evaluation_worker import EvaluationInputs, EvaluationWorke
 from headrace.workers.local_worker import LocalWorker
 from headrace.workers.plan import WorkerPlan
 from headrace.workers.policy_set import NewPolicy, Serials
+from headrace.workers.wrapper_statistics import Statistics
 
 logger = logging.getLogger("headrace")
 
@@ -34,9 +35,18 @@ _TICK_S = 0.1
 _CLOSE_S = _JOIN_S = 10.0
 
 
+class StatisticsToCome(NamedTuple):
+    """Those of the workers' normalising wrappers, by worker index."""
+
+    known: Mapping[int, Statistics]
+    asked: "Mapping[int, ray.ObjectRef[Statistics]]"
+    """Newer ones. The known ones stand for a worker that does not answer."""
+
+
 class _Job(NamedTuple):
     evaluation: Evaluation
     inputs: Pickled
+    statistics: StatisticsToCome
     sample_timeout_s: float
     future: Future[list[Episode]]
     league: dict[str, Serials]
@@ -71,7 +81,9 @@ class Evaluator:
         self._thread = threading.Thread(target=self._run, name="headrace-evaluate", daemon=True)
         self._thread.start()
 
-    def submit(self, evaluation: Evaluation, sample_timeout_s: float) -> Future[list[Episode]]:
+    def submit(
+        self, evaluation: Evaluation, sample_timeout_s: float, statistics: StatisticsToCome
+    ) -> Future[list[Episode]]:
         with self._changed:
             if sum(not job.future.done() for job in self._jobs) >= _MOST_WAITING:
                 raise ResourceError(
@@ -82,9 +94,13 @@ class Evaluator:
         with self._league_lock:
             league = local.serials()
             inputs = EvaluationInputs(
-                evaluation, portable(local.current_parts()), local.policy_set.mapping, local.assignment.settings
+                evaluation,
+                portable(local.current_parts()),
+                local.policy_set.mapping,
+                local.assignment.settings,
+                local.assignment.num_workers,
             )
-            job = _Job(evaluation, shipping.as_of_now(inputs), sample_timeout_s, Future(), league, {})
+            job = _Job(evaluation, shipping.as_of_now(inputs), statistics, sample_timeout_s, Future(), league, {})
             job.future.add_done_callback(_notify_if_cancelled)
             with self._changed:
                 self._jobs = deque([*(other for other in self._jobs if not other.future.done()), job])
@@ -142,7 +158,9 @@ class Evaluator:
                 self._known, lambda key: job.kept.get(key) or local.new_policy(key), job.league
             ):
                 actor.apply_league_change.remote(shipping.sealed(change))
-        self._get(actor.begin_evaluation.remote(job.inputs), job, self._start_timeout_s)
+        normalises = self._get(actor.begin_evaluation.remote(job.inputs), job, self._start_timeout_s)
+        if normalises:
+            self._get(actor.use_statistics.remote(self._statistics(job)), job, job.sample_timeout_s)
         episodes: list[Episode] = []
         wanted, deadline = job.evaluation.num_episodes, time.monotonic() + job.evaluation.timeout_s
         while len(episodes) < wanted:
@@ -153,6 +171,16 @@ class Evaluator:
                 )
             episodes += self._get(actor.play.remote(), job, job.sample_timeout_s).as_objects()
         return sorted(episodes, key=lambda episode: episode.eps_id)
+
+    def _statistics(self, job: _Job) -> dict[int, Statistics]:
+        statistics = dict(job.statistics.known)
+        deadline = time.monotonic() + job.sample_timeout_s
+        for index, ref in job.statistics.asked.items():
+            with suppress(ray.exceptions.RayError):  # The aggregator tells of a worker's fault.
+                statistics[index] = self._get(ref, job, deadline - time.monotonic())
+        if job.statistics.asked and not statistics:
+            raise WorkerError("No worker gave the statistics of its normalising wrappers, which the evaluation needs.")
+        return statistics
 
     def _get(self, ref: "ray.ObjectRef[T]", job: _Job, timeout_s: float) -> T:
         deadline = time.monotonic() + timeout_s

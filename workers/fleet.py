@@ -6,21 +6,25 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from headrace.cluster.environment import import_ray
+from headrace.core import limits
+from headrace.core.checks import whole_number
 from headrace.core.closing import Closing
 from headrace.core.episodes import Episode
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import DEFAULT_SAMPLE_TIMEOUT_S, Actor, Batch, Evaluation, FleetListener
 from headrace.core.interrupts import held
-from headrace.workers import saved_settings
+from headrace.workers import saved_settings, wrapper_statistics
 from headrace.workers.env_access import Call, EnvRequest, Setting
+from headrace.workers.evaluation_rounds import tasks_of
 from headrace.workers.local_worker import LocalWorker
 from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.plan import WorkerPlan
 from headrace.workers.policy_set import Serials
 from headrace.workers.rollout_worker import RolloutWorker
+from headrace.workers.wrapper_statistics import Statistics
 
 if TYPE_CHECKING:
-    from headrace.workers.evaluator import Evaluator
+    from headrace.workers.evaluator import Evaluator, StatisticsToCome
 
 
 class BaseFleet(Closing):
@@ -36,6 +40,7 @@ class BaseFleet(Closing):
         self._plan, self._local = plan, local
         self._evaluator: Evaluator | None = None
         self._listener: FleetListener | None = None
+        local.statistics_of_workers = self._statistics_of_first_workers
 
     def members(self) -> list[Actor]:
         return []
@@ -78,13 +83,27 @@ class BaseFleet(Closing):
         return self._listener.sample_timeout_s if self._listener else DEFAULT_SAMPLE_TIMEOUT_S
 
     def evaluate(self, evaluation: Evaluation) -> Future[list[Episode]]:
+        whole_number("num_episodes", evaluation.num_episodes, maximum=limits.EPISODES)
         with self.lock:
+            self._local.check_open()
             if self._evaluator is None:
                 import_ray()
                 from headrace.workers.evaluator import Evaluator
 
                 self._evaluator = Evaluator(self._plan, self._local, self.lock)
-        return self._evaluator.submit(evaluation, self._sample_timeout_s)
+        return self._evaluator.submit(evaluation, self._sample_timeout_s, self._statistics_to_come())
+
+    def _statistics_to_come(self) -> "StatisticsToCome":
+        """For an evaluation, which must not wait for them."""
+        from headrace.workers.evaluator import StatisticsToCome
+
+        return StatisticsToCome(self._statistics(), {})
+
+    def _statistics_of_first_workers(self) -> Statistics:
+        """Pooled over the workers whose settings are the first one's, as those of the learner's own envs are."""
+        assignment = self._local.assignment
+        tasks = tasks_of(assignment.settings, assignment.num_workers, self.spec.num_envs)
+        return wrapper_statistics.pooled([own for index, own in self._statistics().items() if tasks[index] == tasks[1]])
 
     def stop_evaluating(self) -> None:
         evaluator, self._evaluator = self._evaluator, None
@@ -99,7 +118,12 @@ class BaseFleet(Closing):
     def saved_settings(self) -> dict[str, object]:
         assignment = self._local.assignment
         sizes = assignment.num_workers, self.spec.num_envs
-        return {setting.name: saved_settings.to_json(setting, *sizes) for setting in assignment.settings}
+        saved: dict[str, object] = {one.name: saved_settings.to_json(one, *sizes) for one in assignment.settings}
+        if statistics := self._statistics():
+            # A RunningMeanStd that `set_attr` gave is among the statistics, as it is by now.
+            saved = {name: entry for name, entry in saved.items() if name not in wrapper_statistics.ATTRIBUTES}
+            saved[wrapper_statistics.SAVED_NAME] = saved_settings.statistics_to_json(statistics)
+        return saved
 
     def resume_settings(self, saved: Mapping[str, Any]) -> None:
         """What `set_attr` has set on this WorkerSet itself stays."""
@@ -107,9 +131,15 @@ class BaseFleet(Closing):
             assignment = self._local.assignment
             sizes = assignment.num_workers, self.spec.num_envs
             own = {setting.name for setting in assignment.settings if not setting.resumed}
-            settings = [saved_settings.from_json(name, saved[name], *sizes) for name in saved if name not in own]
-            if settings:
-                self._give_resumed(settings)
+            entries = {name: entry for name, entry in saved.items() if name not in own}
+            statistics: dict[int, Statistics] = {}
+            if (entry := entries.pop(wrapper_statistics.SAVED_NAME, None)) and own.isdisjoint(
+                wrapper_statistics.ATTRIBUTES
+            ):
+                statistics = saved_settings.statistics_from_json(entry, *sizes)
+            settings = [saved_settings.from_json(name, entry, *sizes) for name, entry in entries.items()]
+            if settings or statistics:
+                self._give_resumed(settings, statistics)
             for setting in settings:
                 self._local.follow(setting)
 
@@ -171,8 +201,12 @@ class BaseFleet(Closing):
         """The answers of all workers' envs, in order. A setting that they accept is remembered for later workers."""
 
     @abstractmethod
-    def _give_resumed(self, settings: Sequence[Setting]) -> None:
-        """Has the workers that there are now take the settings, before they next sample."""
+    def _give_resumed(self, settings: Sequence[Setting], statistics: Mapping[int, Statistics]) -> None:
+        """Has the workers that there are now take the settings, and each its statistics, before they next sample."""
+
+    @abstractmethod
+    def _statistics(self) -> Mapping[int, Statistics]:
+        """By worker index, those of its normalising wrappers. It is empty if the envs have none."""
 
     @abstractmethod
     def flush_recording(self) -> None: ...
@@ -207,9 +241,13 @@ class InlineFleet(BaseFleet):
             self._local.follow(request)
         return answers
 
-    def _give_resumed(self, settings: Sequence[Setting]) -> None:
+    def _give_resumed(self, settings: Sequence[Setting], statistics: Mapping[int, Statistics]) -> None:
         for setting in settings:
             self._worker.ask_envs(setting)
+        self._worker.load_wrapper_statistics(statistics.get(1, {}))
+
+    def _statistics(self) -> Mapping[int, Statistics]:
+        return {1: self._worker.wrapper_statistics()} if self._worker.normalises else {}
 
     def flush_recording(self) -> None:
         self._worker.flush_recording()

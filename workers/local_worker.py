@@ -7,11 +7,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack
 
 from headrace.core.context import entered
-from headrace.core.interfaces import DEFAULT_POLICY_ID, BatchT, PartKey, WeightsOwner
+from headrace.core.errors import ClosedError
+from headrace.core.interfaces import DEFAULT_POLICY_ID, Batch, BatchT, PartKey, WeightsOwner
 from headrace.core.nest import Nest
-from headrace.policies import building, copies, sending
+from headrace.policies import building, copies, devices, sending
 from headrace.policies.live_weights import live_weights
-from headrace.policies.spec import PolicySpec, on_cpu
+from headrace.policies.spec import Config, PolicySpec
+from headrace.workers.compiled_checks import CompiledChecks
+from headrace.workers.config import WorkerConfig
 from headrace.workers.connector_sync import ConnectorSync
 from headrace.workers.env_access import Setting, Undo
 from headrace.workers.identity import Identity
@@ -21,6 +24,7 @@ from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.plan import WorkerPlan
 from headrace.workers.policy_set import LeagueChange, NewPolicy, PolicySet, Serials, SinglePolicy
 from headrace.workers.rollout_worker import RecorderFactory, RolloutWorker
+from headrace.workers.wrapper_statistics import Statistics
 
 if TYPE_CHECKING:
     from headrace.workers.inference.central import CentralInference
@@ -52,6 +56,9 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         self._sampler: RolloutWorker[BatchT] | None = None
         """Made at the first `sample()`."""
         self._known_to_sampler: dict[str, Serials] = {}
+        self.statistics_of_workers: Callable[[], Statistics] = dict
+        """The fleet sets it. It gives those of the workers' normalising wrappers, for `sample()`."""
+        self._closed = False
         self.assignment = plan.learner_assignment
         """Its own, with all that was set on the envs so far. Each worker's is made from it."""
         with ExitStack() as cleanup, entered(self.assignment.context(config.seed, info.num_envs)):
@@ -67,11 +74,25 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
             self._cleanup = cleanup.pop_all()
         self.connector_sync = ConnectorSync(self.policy_set, plan.learner_assignment.rank)
         self._num_gpus = plan.settings.num_gpus
-        if not self._num_gpus:
-            sent = on_cpu(config.policy) if isinstance(config.policy, PolicySpec) else config.policy
-            config = replace(config, policy=sent, policy_config=on_cpu(PolicySpec(config=config.policy_config)).config)
-        self.worker_config = config
-        """What a worker is made from. A league's policies follow one by one, and then its mapping."""
+        self._config = config
+        self._compiled_checks = CompiledChecks()
+        self.worker_config = self._config_on_devices(in_actor=True)
+        """What an actor is made from. A league's policies follow one by one, and then its mapping."""
+
+    def _on_devices(self, config: Config | None, in_actor: bool) -> Config | None:
+        """With device names that are right in a worker. One in this process sees the learner's GPUs."""
+        if not config or (self._num_gpus and not in_actor):
+            return config
+        return devices.for_actor(config, self._num_gpus)
+
+    def _spec_on_devices(self, spec: PolicySpec, in_actor: bool) -> PolicySpec:
+        return replace(spec, config=self._on_devices(spec.config, in_actor)) if spec.config else spec
+
+    def _config_on_devices(self, in_actor: bool) -> WorkerConfig:
+        config = self._config
+        if isinstance(config.policy, PolicySpec):
+            config = replace(config, policy=self._spec_on_devices(config.policy, in_actor))
+        return replace(config, policy_config=self._on_devices(config.policy_config, in_actor))
 
     @property
     def policy(self) -> Any:
@@ -84,6 +105,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
 
     def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Any:
         """A frozen one may have to be read from disk. A change to it reaches the workers with the next batch."""
+        self.check_open()
         if self.editor is None:
             return self.policy_set.policy(policy_id)
         with self.lock:
@@ -97,12 +119,14 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
             self.editor.notice_changes()
             return {policy_id: member.serials for policy_id, member in self.editor.league.members.items()}
 
-    def new_policy(self, policy_id: str, pack: Callable[[str], sending.PackedPolicy] | None = None) -> NewPolicy:
+    def new_policy(
+        self, policy_id: str, pack: Callable[[str], sending.PackedPolicy] | None = None, in_actor: bool = True
+    ) -> NewPolicy:
         """A league's policy as it is now, on a device that the workers have."""
         assert self.editor
         league = self.editor.league
         spec, state = (pack or league.pack)(policy_id)
-        packed = sending.PackedPolicy(spec if self._num_gpus else on_cpu(spec), state)
+        packed = sending.PackedPolicy(self._spec_on_devices(spec, in_actor), state)
         return NewPolicy(policy_id, packed, policy_id in league.trained, league.serials(policy_id))
 
     def changes(
@@ -128,7 +152,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
 
     def new_worker(self, worker_index: int = 0, recorder: RecorderFactory | None = None) -> RolloutWorker[BatchT]:
         """One in this process, which shares no weights with the learner. A league's policies come by `equip`."""
-        config = self.worker_config
+        config = self._config_on_devices(in_actor=False)
         if not building.is_instance(given := config.policy):
             spec = given if isinstance(given, PolicySpec) else PolicySpec(given)
             config = replace(config, policy=copies.unshared(spec, self.policy))
@@ -144,16 +168,18 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
 
     def _unshared(self, policy_id: str) -> NewPolicy:
         assert self.editor
-        new, league = self.new_policy(policy_id), self.editor.league
+        new, league = self.new_policy(policy_id, in_actor=False), self.editor.league
         spec = copies.unshared(new.packed.spec, league.policy_map.peek(policy_id), *league.trained.values())
         return new._replace(packed=new.packed._replace(spec=spec))
 
     def get_weights(self) -> Nest:
         """The policy's weights; for a multi-agent env, those of each trained policy by its id."""
+        self.check_open()
         return self.editor.weights() if self.editor else (self._weights_fn or self.policy_set.get_weights)()
 
     def _live_weights(self) -> Nest:
         """As `get_weights`, but they may share memory with the policies: for a reader that copies them at once."""
+        self.check_open()
         if self._weights_fn:
             return self.get_weights()
         live = {policy_id: live_weights(policy) for policy_id, policy in self.policy_set.trained.items()}
@@ -161,11 +187,13 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
 
     def set_weights(self, weights: Nest) -> None:
         """Takes what `get_weights` gives. For a multi-agent env it may name any policies, frozen ones too."""
+        self.check_open()
         for policy_id, own in self.policy_set.by_id(weights).items():
             self.get_policy(policy_id).set_weights(own)
 
     def sample(self, **options: Unpack[SampleOptions]) -> BatchT:
         """`RolloutWorker.sample` in this process, on the current weights. Nothing of it reaches the stream."""
+        self.check_open()
         if self._sampler is None:
             self._sampler = self._cleanup.enter_context(self.new_worker())
         with self.lock:
@@ -173,6 +201,8 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
                 self.editor.notice_changes()
             self.equip(self._sampler, self._known_to_sampler, self.policy_set.mapping)
         self._sampler.as_producer().load(self.current_parts(), 0)
+        if self._sampler.normalises:
+            self._sampler.load_wrapper_statistics(self.statistics_of_workers(), frozen=True)
         return self._sampler.sample(**options)
 
     def current_parts(self) -> dict[PartKey, Nest]:
@@ -181,6 +211,8 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
 
     def follow(self, change: Setting | Undo) -> None:
         """Does to its own envs what was done to the workers', and keeps a setting for every later worker."""
+        if isinstance(change, Setting):
+            change = change._replace(create=True)
         if self._sampler:
             self._sampler.ask_envs(change)
         if isinstance(change, Setting):
@@ -208,5 +240,13 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         unstamped = self.policy_set.unstamped
         self.connector_sync.merge([{key: unstamped(key, own) for key, own in one.items()} for one in updates])
 
+    def check_acting(self, batch: Batch) -> None:
+        self._compiled_checks.check(self.policy_set.trained, batch)
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise ClosedError("This WorkerSet is closed, and its local worker with it.")
+
     def close(self) -> None:
+        self._closed = True
         self._cleanup.close()

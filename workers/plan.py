@@ -9,6 +9,7 @@ from headrace.core.context import WorkerContext, entered
 from headrace.core.deadline import run_within
 from headrace.core.errors import HeadraceError, WorkerError
 from headrace.core.interfaces import FleetSpec
+from headrace.core.redaction import redact_error
 from headrace.workers import envs
 from headrace.workers.assignment import Assignment
 from headrace.workers.config import WorkerConfig
@@ -58,6 +59,7 @@ def probe(config: WorkerConfig, context: WorkerContext, timeout_s: float | None)
     if not answer.done():
         raise WorkerError(f"The local worker's env was not made in {timeout_s:g} s (worker_start_timeout_s).")
     if (error := answer.exception()) and not isinstance(error, HeadraceError):
+        redact_error(error)
         trace = "".join(traceback.format_exception(error))
         raise WorkerError(f"The local worker could not make its env:\n{trace}") from error
     return answer.result()

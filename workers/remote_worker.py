@@ -22,6 +22,7 @@ from headrace.workers.config import WorkerConfig
 from headrace.workers.env_access import EnvRequest, Setting
 from headrace.workers.policy_set import LeagueChange
 from headrace.workers.rollout_worker import RecorderFactory, RolloutWorker
+from headrace.workers.wrapper_statistics import Statistics
 
 
 class EnvAnswer(NamedTuple):
@@ -87,14 +88,18 @@ class RemoteRolloutWorker(RolloutWorker[Any]):
             except Exception:
                 return EnvAnswer(b"", trace)
 
-    def take_resumed(self, settings: Sequence[Setting]) -> None:
+    def take_resumed(self, settings: Sequence[Setting], statistics: Statistics) -> None:
         """Nobody waits for this call, so a refusal is raised when an aggregator begins."""
         self._check_started()
         try:
             for setting in settings:
                 self.ask_envs(setting)
+            self.load_wrapper_statistics(statistics)
         except OptionError as error:
             self._failed_change = error
+
+    def wrapper_statistics(self) -> Statistics:
+        return {} if self._refusal else super().wrapper_statistics()
 
     def try_to_flush_recording(self) -> str | None:
         """Why the files could not be written, if they could not. Ray would log an exception as a fault."""

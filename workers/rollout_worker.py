@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, Generic, NamedTuple, Protocol, Unpack, cast, overload
 
 from headrace.cluster.sigterm import FlushOnSigterm
+from headrace.core import limits
 from headrace.core.batch import SampleBatch
 from headrace.core.checks import flag, refuse_unknown, whole_number
 from headrace.core.closing import Closing
@@ -45,8 +46,10 @@ from headrace.workers.info_keys import InfoColumns
 from headrace.workers.multi_agent.collector import MultiAgentCollector
 from headrace.workers.multi_agent.league import League
 from headrace.workers.policy_set import LeagueChange, PolicySet, SinglePolicy
+from headrace.workers.sizes import check_steps
 from headrace.workers.vector.collector import VectorCollector
 from headrace.workers.whole_episodes import whole_episodes
+from headrace.workers.wrapper_statistics import Statistics
 
 
 class RecorderFactory(Protocol):
@@ -158,6 +161,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             if declared := config.declared():
                 info = check_declared(declared, info, num_envs_counts=assignment is not None)
             config.check_against(info)
+            self._env_info = info
             self.num_envs, self._context = info.num_envs, replace(self._context, num_envs=info.num_envs)
             in_context.enter_context(entered(self._context))
             self._access = EnvAccess(made, worker_index)
@@ -207,6 +211,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         Raises:
             OptionError: The league has no such policy.
         """
+        self._check_open()
         return self._policies.policy(policy_id)
 
     def sample(
@@ -238,12 +243,13 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             BatchError: What the env or the policy returns does not fit its space, or its own earlier values.
             ClosedError: The worker is closed.
         """
-        if self._closed:
-            raise ClosedError("This worker is closed.")
+        self._check_open()
         if num_timesteps is not None and num_episodes is not None:
             raise OptionError("Give num_timesteps or num_episodes, not both.")
         steps = None if num_timesteps is None else whole_number("num_timesteps", num_timesteps)
-        episodes = None if num_episodes is None else whole_number("num_episodes", num_episodes)
+        if steps:
+            check_steps(steps, "num_timesteps", self._env_info)
+        episodes = None if num_episodes is None else whole_number("num_episodes", num_episodes, 1, limits.EPISODES)
         mode = ActingMode(flag("explore", explore), flag("random_actions", random_actions))
         # Rows left over from another way of acting must not turn up in this batch.
         if flag("force_reset", force_reset) or episodes or (mode != self._mode and self._collector.holds_rows):
@@ -257,6 +263,10 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             raise
         self._record(batch)
         return cast(BatchT, batch)  # The env decides which kind it is.
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ClosedError("This worker is closed.")
 
     def _record(self, batch: Batch) -> None:
         if self._recorder:
@@ -281,6 +291,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def get_weights(self) -> Nest:
         """The policy's weights; for a PettingZoo env, a dict with those of each trained policy by its id."""
+        self._check_open()
         return self._policies.get_weights()
 
     def set_weights(self, weights: Nest, version: int | None = None) -> None:
@@ -290,12 +301,16 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             weights: As `get_weights` gives them. For a PettingZoo env, the dict may name any of the policies.
             version: The `weights_version` of the steps that are taken from now on. By default it stays as it is.
         """
+        self._check_open()
         version = self.weights_version if version is None else whole_number("version", version, 0)
         self._policies.set_weights(weights)
         self.weights_version = version
 
     def close(self) -> None:
-        """Closes the recorder, the worker's copies of the policies, and the envs. It may be called again."""
+        """Closes the recorder, the worker's copies of the policies, and the envs. It may be called again.
+
+        Every other method then raises `ClosedError`.
+        """
         self._closed = True
         self._missing_keys.close()
         with entered(self._context):
@@ -303,8 +318,24 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def ask_envs(self, request: EnvRequest) -> list[object]:
         """Internal: serves a `WorkerSet`'s `call`, `get_attr` and `set_attr`."""
+        self._check_open()
         with entered(self._context):
             return self._access.serve(request)
+
+    @property
+    def normalises(self) -> bool:
+        """Internal: whether its envs have one of Gymnasium's normalising wrappers."""
+        return bool(self._access.normalisers)
+
+    def wrapper_statistics(self) -> Statistics:
+        """Internal: a copy of what those wrappers have learnt."""
+        self._check_open()
+        return self._access.normalisers.read()
+
+    def load_wrapper_statistics(self, statistics: Statistics, frozen: bool = False) -> None:
+        """Internal: gives those wrappers another worker's statistics."""
+        self._check_open()
+        self._access.normalisers.load(statistics, frozen=frozen)
 
     def flush_recording(self) -> None:
         """Internal: returns once all that it has sampled is in finished files."""
@@ -313,6 +344,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def apply_league_change(self, change: LeagueChange) -> None:
         """Internal: serves a `WorkerSet`'s `add_policy`, `remove_policy` and the like."""
+        self._check_open()
         try:
             with entered(self._context):
                 self._policies.apply(change)
@@ -327,6 +359,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def as_producer(self) -> Producer:
         """Internal: the worker as an aggregator sees it."""
+        self._check_open()
         return _Producer(self._begin, self._load, self._produce, self._release_older_than, self._wait_for_storage)
 
     def _begin(self, run: int, timestep: int) -> None:

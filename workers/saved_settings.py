@@ -8,6 +8,7 @@ from headrace.core.errors import OptionError, StorageError
 from headrace.policies.storage.encoding import reading
 from headrace.policies.storage.plain_data import decode_plain, encode_plain
 from headrace.workers.env_access import Setting
+from headrace.workers.wrapper_statistics import SAVED_NAME, Moments, Statistics, is_of_each_env
 
 _RESUMED = -1
 """The serial of a resumed setting. No Undo has it."""
@@ -18,7 +19,7 @@ def to_json(setting: Setting, num_workers: int, envs_per_worker: int) -> dict[st
     try:
         if not isinstance(setting.value, list | tuple):
             return {"value": encode_plain(setting.value, "Its value")}
-        share = len(setting.value) // setting.num_workers
+        share = setting.values_per_worker
         in_play = islice(cycle(setting.value), share * num_workers)
         values = [encode_plain(value, "Its value") for value in in_play]
         return {"values": values, "one_per_worker": share != envs_per_worker}
@@ -45,3 +46,23 @@ def from_json(name: str, saved: Mapping[str, Any], num_workers: int, envs_per_wo
                 f"{count}, so no env would get some of them."
             )
     raise OptionError(f"{problem} {cure}")
+
+
+def statistics_to_json(by_worker: Mapping[int, Statistics]) -> object:
+    """By kind of wrapper, the moments of all workers' envs in their order."""
+    joined: dict[str, list[tuple[object, ...]]] = {}
+    for index in sorted(by_worker):
+        for kind, each_env in by_worker[index].items():
+            joined.setdefault(kind, []).extend(map(tuple, each_env))
+    return encode_plain(joined, SAVED_NAME)
+
+
+def statistics_from_json(saved: object, num_workers: int, envs_per_worker: int) -> dict[int, Statistics]:
+    """By worker index. Envs take the moments in turn, as they do the values of a list."""
+    by_worker: dict[int, dict[str, list[Moments]]] = {index: {} for index in range(1, num_workers + 1)}
+    with reading(f"The entry {SAVED_NAME!r} in resume_from"):
+        for kind, entries in decode_plain(saved).items():
+            in_turn = cycle([Moments(*entry) for entry in entries])
+            for own in by_worker.values():
+                own[kind] = list(islice(in_turn, envs_per_worker if is_of_each_env(kind) else 1))
+    return dict(by_worker)

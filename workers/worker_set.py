@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import logging
 import os
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack, closing
@@ -10,6 +9,7 @@ from functools import partial
 from typing import Any, Self
 
 from headrace.cluster.environment import import_ray
+from headrace.core import limits
 from headrace.core.checks import flag, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import ClosedError, OptionError, SampleTimeoutError
@@ -25,8 +25,7 @@ from headrace.workers.local_worker import LocalWorker
 from headrace.workers.multi_agent.editor import LeagueEditor
 from headrace.workers.multi_agent.policy_mapping import MappingFunction, PolicyMapping
 from headrace.workers.plan import WorkerPlan
-
-logger = logging.getLogger("headrace")
+from headrace.workers.sizes import check_total_envs
 
 
 def _as_it_is_now(editor: LeagueEditor, mapping_fn: MappingFunction | None) -> PolicyMapping:
@@ -37,6 +36,8 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
     """All of `headrace.WorkerSet` but its constructor, which builds a recorder and so lives above this package."""
 
     def __init__(self, plan: WorkerPlan) -> None:
+        check_total_envs(plan.num_workers, plan.env_info.num_envs)
+        whole_number("num_inference_servers", plan.settings.num_inference_servers, maximum=limits.ACTORS)
         self.num_envs_per_worker = plan.env_info.num_envs
         self.rollout_fragment_length = plan.worker.rollout_fragment_length
         self._closed = False
@@ -56,7 +57,8 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
             self._lifetime = Lifetime("WorkerSet", cleanup.pop_all().close)
         # The local worker is left open, since the caller may still hold it.
         self._lifetime.watch(self, workers.close, in_thread=plan.num_workers > 0)
-        self._is_alone = plan.settings.place()[1] == 1
+        self._place = plan.settings.place
+        """Asked anew each time, since `torch.distributed` may be initialised after the workers are made."""
 
     @classmethod
     def from_plan(cls, plan: WorkerPlan) -> Self:
@@ -77,7 +79,9 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         - `policy_ids` and `get_policy(policy_id)` give the policies of a league, frozen ones too.
         - `get_weights()` and `set_weights(weights)` read and write their weights, by policy id for a PettingZoo env.
         - `sample(...)` takes the arguments of `RolloutWorker.sample`, and plays the current weights on envs of its own
-          in this process. Nothing of that reaches the stream.
+          in this process. Nothing of that reaches the stream. They have the first worker's `set_attr` values.
+
+        Its methods raise `ClosedError` once the set is closed.
         """
         return self._local
 
@@ -109,10 +113,13 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
             num_workers: How many there are to be, at least 1.
 
         Raises:
-            OptionError: The set was made with `num_workers=0`.
+            OptionError: The set was made with `num_workers=0`, or there would be too many workers or envs.
             ResourceError: The cluster has no room for the new workers, and `wait_for_resources` is off.
         """
-        self.as_fleet().resize(whole_number("num_workers", num_workers))
+        fleet = self.as_fleet()
+        num_workers = whole_number("num_workers", num_workers, maximum=limits.ACTORS)
+        check_total_envs(num_workers, self.num_envs_per_worker)
+        fleet.resize(num_workers)
 
     def call(self, name: str, /, *args: object, **kwargs: object) -> list[Any]:
         """Calls a method of every env, between two fragments.
@@ -140,11 +147,11 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         """Reads an attribute of every env. It is `call(name)`, so as in Gymnasium a callable one is called."""
         return self.call(name)
 
-    def set_attr(self, name: str, value: object) -> None:
+    def set_attr(self, name: str, value: object, *, create: bool = False) -> None:
         """Sets an attribute of every env, between two fragments. It finds the envs, and fails, as `call` does.
 
-        Every later worker gets the setting too, before its first reset, and so does evaluation. Rows that are already
-        on their way do not change. If an env had no such attribute, it is made, and a warning is logged.
+        Every later worker gets the setting too, before its first reset, and so do evaluation and a resumed stream. Rows
+        that are already on their way do not change.
 
         If an env refuses its value, the others get their earlier values back before its exception is raised, though a
         worker may have sampled in between. Where that fails, as it does in an `AsyncVectorEnv`, the exception has a
@@ -154,15 +161,18 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
             name: The attribute.
             value: Each env gets a copy of it. A list or tuple holds one value for each env, in the order of `call`'s
                 results; workers that are added later take those values in turn.
+            create: Whether an env that lacks the attribute gets it. By default the name is taken to be misspelt.
 
         Raises:
-            OptionError: A list or tuple does not have one value for each env.
+            OptionError: An env has no such attribute, or a list or tuple does not have one value for each env.
         """
         check_name(name)
         fleet = self.as_fleet()
-        setting = Setting(name, copy.deepcopy(value), max(len(fleet.members()), 1), next(self._setting_serials))
+        num_workers = max(len(fleet.members()), 1)
+        serial = next(self._setting_serials)
+        setting = Setting(name, copy.deepcopy(value), num_workers, serial, create=flag("create", create))
         try:
-            had = fleet.ask_envs(setting)
+            fleet.ask_envs(setting)
         except SampleTimeoutError:
             raise  # The setting stands, since the slow worker will still get it.
         except Exception as refusal:
@@ -171,8 +181,6 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
             except Exception as error:
                 refusal.add_note(f"Some envs may have kept the new {name!r}, since setting it back failed: {error!r}")
             raise
-        if not all(had):
-            logger.warning("set_attr made the attribute %r, which the env did not have. Is it misspelt?", name)
 
     def add_policy(
         self,
@@ -290,7 +298,7 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
                 `all_gather` and `torch.distributed` is not initialised.
         """
         self._check_open()
-        if all_gather is None and self._is_alone:
+        if all_gather is None and self._place()[1] == 1:
             return
         sync = self._local.connector_sync
         offers = (all_gather or gather_with_torch)(sync.offer())

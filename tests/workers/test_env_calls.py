@@ -86,8 +86,11 @@ def test_calls_reach_every_env_through_its_wrappers_in_order_and_share_nothing(n
         workers.set_attr("_max_episode_steps", 3)
         read_until(stream, lambda batches: batches[-1]["t"].max() == 2)
         assert not caplog.records
-        workers.set_attr("levle", np.zeros(2))
-        assert "'levle'" in caplog.text
+        with pytest.raises(headrace.OptionError, match=r"no attribute 'levle'. Did you mean 'level'.*create=True"):
+            workers.set_attr("levle", 1)
+        with pytest.raises(AttributeError):
+            workers.get_attr("levle")
+        workers.set_attr("levle", np.zeros(2), create=True)
         workers.get_attr("levle")[0][0] = 1
     with pytest.raises(headrace.ClosedError):
         workers.get_attr("level")
@@ -159,7 +162,7 @@ def test_a_setting_that_the_local_workers_env_refuses_is_taken_back_and_not_reme
     with WorkerSet(Strict, num_workers=0) as workers:
         workers.local_worker().sample()
         with pytest.raises(ValueError, match="not here"):
-            workers.set_attr("novelty", 1)
+            workers.set_attr("novelty", 1, create=True)
         with pytest.raises(AttributeError, match="novelty"):
             workers.get_attr("novelty")
         assert not workers.local_worker().assignment.settings
@@ -192,6 +195,8 @@ def test_other_kinds_of_env_answer_too():
         workers.set_attr("level", [3, 4])
         with pytest.raises(AttributeError, match="nothing"):
             workers.get_attr("nothing")
+        with pytest.raises(headrace.OptionError, match="no attribute 'nothing'"):
+            workers.set_attr("nothing", 1)
         assert (workers.get_attr("level"), workers.call("add", "a")) == ([3, 4], [["a"], ["a"]])
     for env in (rps_v2.env, rps_v2.parallel_env):
         with sample_stream(env, num_workers=0, num_envs_per_worker=2) as stream:

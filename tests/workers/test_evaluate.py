@@ -109,6 +109,26 @@ def test_it_starts_again_if_its_process_dies(tmp_path, caplog):
     assert "An evaluation starts again" in caplog.text
 
 
+class Tasks(CountingEnv):
+    task = 0
+
+    def reset(self, **options):
+        self.playing = self.task
+        return super().reset(**options)
+
+    def step(self, action):
+        return *super().step(action)[:4], {"task": self.playing}
+
+
+@pytest.mark.slow
+def test_it_plays_the_tasks_of_every_worker():
+    with sample_stream(Tasks, num_envs_per_worker=2, **SMALL | {"num_workers": 2}) as stream:
+        stream.workers.set_attr("task", [1, 2, 3, 3])
+        episodes = stream.evaluate(8).result(120)
+    assert sorted(episode.info["task"] for episode in episodes) == [1, 1, 2, 2, 3, 3, 3, 3]
+    assert len({episode.eps_id for episode in episodes}) == 8
+
+
 def test_an_envs_error_fails_the_future_alone():
     class Broken(CountingEnv):
         def step(self, action):
