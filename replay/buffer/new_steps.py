@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
-from headrace.core.columns import END_FLAGS, POSITION, REPLAYED, WEIGHTS_VERSION, check_end_flag_names
+from headrace.core.columns import END_FLAGS, NEW_MASK_KNOWN, POSITION, REPLAYED, WEIGHTS_VERSION, check_end_flag_names
 from headrace.core.errors import BatchError, OptionTypeError
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Array, Nest
@@ -17,17 +17,8 @@ from headrace.core.next_masks import NEW_ACTION_MASK
 UNKNOWN = -1
 OPTIONAL = (*POSITION, WEIGHTS_VERSION)
 """Some recordings lack these, so a buffer takes batches with and without them."""
-_NOT_AS_THEY_COME = {
-    "obs",
-    "new_obs",
-    "rewards",
-    "valid",
-    REPLAYED,
-    "module_id",
-    NEW_ACTION_MASK,
-    *END_FLAGS,
-    *OPTIONAL,
-}
+_NOT_AS_THEY_COME = {"obs", "new_obs", "rewards", "valid", REPLAYED, "module_id", *END_FLAGS, *OPTIONAL}
+_NOT_AS_THEY_COME |= {NEW_ACTION_MASK, NEW_MASK_KNOWN}
 _DRAWN_ONLY = ("discounts", "replay_key", "replay_weight")
 
 
@@ -93,6 +84,8 @@ def new_steps(batch: SampleBatch) -> NewSteps:
     scalars |= {name: _scalars(batch, name, "biuf", False).astype(bool, copy=False) for name in END_FLAGS}
     scalars |= {name: _whole_numbers(batch, name) for name in OPTIONAL}
     real = np.logical_and(_scalars(batch, "valid", "biuf", True), _scalars(batch, REPLAYED, "biuf", False) == 0)
+    if NEW_MASK_KNOWN in batch:
+        _scalars(batch, NEW_MASK_KNOWN, "biuf", True)
     if "agent_id" in batch:
         _scalars(batch, "agent_id", "biuSU", UNKNOWN)
     try:

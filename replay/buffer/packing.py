@@ -7,6 +7,7 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
 from headrace.core.chunks import as_bytes
+from headrace.core.columns import NEW_MASK_KNOWN
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array
 from headrace.core.next_masks import NEW_ACTION_MASK
@@ -92,21 +93,26 @@ def _last_masks(batch: SampleBatch, steps: NewSteps, lasts: Array, form: RowForm
         masks = nest.take(batch[NEW_ACTION_MASK], steps.places[lasts])
     else:
         masks = masks_in(nest.take(steps.new_obs, lasts), columns["action_mask"])
-    if masks is None:
-        truncated = steps.scalars["truncateds"] & ~steps.scalars["terminateds"]
-        if truncated.any():
-            raise BatchError(
-                f"Row {steps.places[truncated][0]} is truncated, so its target needs the action mask of its last "
-                f"observation, which the batch lacks. Give it a column {NEW_ACTION_MASK!r} with the mask after each "
-                "step, or delete 'action_mask'."
-            )
+    known = np.full(len(lasts), masks is not None)
+    if NEW_MASK_KNOWN in batch:
+        known &= batch[NEW_MASK_KNOWN][steps.places[lasts]].astype(bool)
+    truncated = steps.scalars["truncateds"][lasts] & ~steps.scalars["terminateds"][lasts]
+    if len(lacking := steps.places[lasts[truncated & ~known]]):
+        from_env = "Have the env give it in info['final_info'], or use next-step autoreset"
+        by_hand = f"Give the batch a column {NEW_ACTION_MASK!r} with the mask after each step"
+        raise BatchError(
+            f"Row {lacking[0]} is truncated, so its target needs the action mask of its last observation, which the "
+            f"batch lacks. {from_env if NEW_MASK_KNOWN in batch else by_hand}. If you need no masks, delete the "
+            "column 'action_mask'."
+        )
+    if not known.any():
         return {}
     try:
         arrays = form.conform(columns | {"action_mask": masks})
     except BatchError as error:
         raise BatchError(f"{NEW_ACTION_MASK} differs in form from action_mask. {error}") from error
     conformed = nest.unflatten(form.structure, arrays)["action_mask"]
-    return dict(zip(lasts.tolist(), encode_masks(conformed), strict=True))
+    return dict(zip(lasts[known].tolist(), encode_masks(nest.take(conformed, known)), strict=True))
 
 
 def _next_in_episode(steps: NewSteps, obs: list[Array], new_obs: list[Array]) -> Array:

@@ -241,7 +241,9 @@ def test_a_truncation_whose_last_mask_is_unknown_is_refused_and_one_that_is_give
         buffer.add(steps)
     with pytest.raises(BatchError, match="new_action_mask differs in form"):
         buffer.add(steps | {"new_action_mask": masks[1:, :2]})
-    buffer.add(steps | {"new_action_mask": masks[1:]})
+    with pytest.raises(BatchError, match=r"Row 1 is truncated.*final_info"):
+        buffer.add(steps | {"new_action_mask": masks[1:], "new_action_mask_known": [True, False]})
+    buffer.add(steps | {"new_action_mask": masks[1:], "new_action_mask_known": [True, True]})
     assert buffer.num_drawable == 2 and (buffer.sample(20)["new_action_mask"] == masks[2]).all()
 
 
