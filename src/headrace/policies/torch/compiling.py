@@ -36,7 +36,7 @@ _EDGE_ROWS = 64
 # A change of the weights by this share moves a module's sums about as far as another order of adding them does.
 _ROUNDING = 1e-5
 _ROUNDING_TRIALS = 12
-_USUAL_CAUSES = "The usual causes are ties in topk or sort, and an operator at a point where it is not defined."
+_USUAL_CAUSE = "The usual cause is a tie in topk or sort, which a small multiple of each entry's index breaks."
 _CURE = 'Change the module, or drop "compile" from the config.'
 
 # An export takes about a second, and a league's policies mostly differ in their weights alone.
@@ -79,7 +79,7 @@ class CompiledCheck:
                     raise OptionError(
                         f"{self._original.name} cannot be compiled: its graph gives other outputs than the module for "
                         f"{len(rows)} of {len(nest.leaves(obs)[0])} of the env's observations, such as "
-                        f"{_shown(obs, rows[0])}. {_USUAL_CAUSES}\n{_CURE}"
+                        f"{_shown(obs, rows[0])}. {_USUAL_CAUSE}\n{_CURE}"
                     )
 
     def _inputs(self, batch: SampleBatch) -> Iterator[tuple[Nest, Nest]]:
@@ -186,7 +186,7 @@ def _difference(network: Network, graph: Graph, space: Space) -> str | None:
         if not _act_alike(network, compiled, space, rows, rng):
             return f"its graph gives other outputs or another initial state for a batch of {rows}."
     if (edge := _differing_edge(network, compiled, space, rng)) is not None:
-        return f"its graph gives other outputs for observations with zeros or ties, such as {edge}. {_USUAL_CAUSES}"
+        return f"its graph gives other outputs for observations with zeros or ties, such as {edge}. {_USUAL_CAUSE}"
     changed, twin = {name: _perturbed(array, rng) for name, array in weights.items()}, copy.deepcopy(network)
     twin.set_weights(changed)
     compiled.set_weights(changed)

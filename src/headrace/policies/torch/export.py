@@ -16,6 +16,7 @@ from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
 from headrace.policies.onnx_network import Graph, GraphInput
 from headrace.policies.torch.network import Network, map_tensors, to_numpy
+from headrace.policies.torch.operators import with_exact_operators
 
 if TYPE_CHECKING:
     import onnx
@@ -92,7 +93,7 @@ def export(network: Network, obs: Nest, state: Nest) -> Graph:
         program = _trace(_Pure(flat, list(names)), leaves, [weights[name].detach().clone() for name in names.values()])
         _refuse_frozen_weights(program, weights)
         converted = torch.onnx.export(
-            program,
+            with_exact_operators(program),
             input_names=[*(each.name for each in inputs), *aliases],
             output_names=step_outputs + initial_outputs,
             dynamo=True,
