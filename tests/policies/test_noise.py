@@ -12,6 +12,7 @@ from gymnasium.spaces import Box
 import headrace
 from headrace import MLPPolicy, RandomPolicy, RolloutWorker, env_spaces
 from headrace.policies import copies
+from headrace.policies.calling import seed_policy
 
 SPACES = env_spaces("Pendulum-v1")
 
@@ -94,6 +95,12 @@ def test_each_copy_has_its_own_stream_which_a_seed_repeats(make, form):
     assert first == again and not set(first) & set(second)
 
 
+def test_copies_of_a_policy_whose_generator_came_from_its_config_part_ways():
+    config = {"rng": np.random.default_rng(0)}
+    policy = headrace.create_policy_for_framework("p", lambda *given: Drawing(given[2]["rng"].random), config, *SPACES)
+    assert not set(actions(policy, 1)) & set(actions(policy, 2))
+
+
 def test_the_users_own_generators_are_left_as_they_were():
     rng = np.random.default_rng(0)
     before, of_process = rng.bit_generator.state, random.getstate()
@@ -103,7 +110,7 @@ def test_the_users_own_generators_are_left_as_they_were():
         (lambda *given: Drawing(given[2]["rng"].random), {"rng": rng}),
         (lambda *_: Drawing(random.random), {}),
     ]:
-        headrace.create_policy_for_framework("p", factory, config, *SPACES, seed=1)
+        seed_policy(headrace.create_policy_for_framework("p", factory, config, *SPACES, seed=1), 2)
     assert (rng.bit_generator.state, random.getstate()) == (before, of_process)
 
 

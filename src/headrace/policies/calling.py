@@ -61,11 +61,14 @@ def check_weights(owner: str, weights: object, shapes: Mapping[str, tuple[int, .
             raise OptionError(f"{owner}'s weight {name!r} must have shape {tuple(shape)}, not {given}.")
 
 
-def seed_policy(policy: Policy, seed: int | None) -> None:
-    """None means fresh entropy, so that copies of one policy part ways."""
+def seed_policy(policy: Policy, seed: int | None, built_from: object = None) -> None:
+    """None means fresh entropy, so that copies of one policy part ways.
+
+    `built_from` holds the factory and the config of a policy that was just built, whose generators are the user's.
+    """
     if seed is None:
         seed = secrets.randbits(32)  # That is the most that every framework's seeding accepts.
-    seed_own_generators(policy, seed)  # First, so that the policy's own method has the last word.
+    seed_own_generators(policy, seed, built_from)  # First, so that the policy's own method has the last word.
     if callable(reseed := getattr(policy, "seed", None)):
         reseed(seed)
 

@@ -5,7 +5,8 @@ import logging
 import random
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -14,32 +15,41 @@ import numpy as np
 
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import Policy
+from headrace.policies.action_head import ActionHead
+from headrace.policies.connectors.chain import connectors_of
 
 _MOST_OBJECTS = 50_000
 _MOST_ITEMS = 2_000
 """Of one container. A longer one is data, such as a replay buffer."""
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None), np.ndarray})
-_OPAQUE = (type, ModuleType, CodeType, logging.Logger, random.SystemRandom, *weakref.ProxyTypes)
+_CONTAINERS = frozenset({dict, OrderedDict, set, list, tuple})
+# A head is seeded by the policy that it belongs to.
+_OPAQUE = (type, ModuleType, CodeType, ActionHead, logging.Logger, random.SystemRandom, *weakref.ProxyTypes)
 # Their code holds no generator of the user's, and leads to most of the process.
 _LIBRARIES = sys.stdlib_module_names | {"headrace", "gymnasium", "numpy", "torch", "jax", "flax", "optax", "ray"}
 
+# By the id of a policy, the ids of what it shares with the user. Kept beside it, since a copy shares none of them.
+_spared: dict[int, set[int]] = {}
 
-def seed_own_generators(policy: Policy, seed: int) -> None:
+
+def seed_own_generators(policy: Policy, seed: int, built_from: object = None) -> None:
     """Seeds, in place, the generators and the inner policies that the policy holds or that its code reads.
 
-    What it got from its config, its class or a global is left alone outside a Ray actor. There it is the user's own
-    object, and policies that share it in one process draw different numbers from it anyway.
+    What it got from its class, a global or `built_from`, its factory and config, is left alone outside a Ray actor.
+    There it is the user's own object, and policies that share it in one process draw different numbers from it anyway.
     """
+    if _runs_only_our_code(policy):
+        return  # A PolicyMap restores these at a high rate, and their `seed` does all.
     samples_spaces = "sample" in _names_in_class(type(policy))
-    held = _Search(samples_spaces, policy).run([policy])
-    if _in_actor():
-        chosen = _Search(samples_spaces, policy, shared=True).run([policy])
-    elif held:
-        shared = _shared_with_user(policy, samples_spaces)
-        chosen = [each for each in held if id(each) not in shared]
-    else:
-        return
-    for index, each in enumerate(chosen):
+    in_actor = _in_actor()
+    search = _Search(samples_spaces, policy, shared=in_actor)
+    found = search.run([policy])
+    if found and not in_actor:
+        shared = _shared_with_user(policy, search.seen.values(), built_from, samples_spaces)
+        spared = _spared_of(policy)
+        spared.update(id(each) for each in found if id(each) in shared)
+        found = [each for each in found if id(each) not in spared]
+    for index, each in enumerate(found):
         _seed(each, int(np.random.SeedSequence([seed, index]).generate_state(1)[0]))
 
 
@@ -77,6 +87,7 @@ class _Search:
         # Many a policy holds a space and never samples it.
         self._skipped = _OPAQUE if samples_spaces else (*_OPAQUE, gymnasium.Space)
         self._policy, self._shared = policy, shared
+        self._classes: set[type] = set()
         self.seen: dict[int, object] = {}
 
     def run(self, roots: Iterable[object], wanted: Callable[[object], bool] | None = None) -> list[Any]:
@@ -92,7 +103,9 @@ class _Search:
         unseen = []
         for item in items:
             kind = type(item)
-            if kind not in _PLAIN and id(item) not in self.seen and not issubclass(kind, self._skipped):
+            if kind in _PLAIN or (kind in _CONTAINERS and not item):  # Each torch layer has a dozen empty ones.
+                continue
+            if id(item) not in self.seen and not issubclass(kind, self._skipped):
                 self.seen[id(item)] = item
                 unseen.append(item)
         return unseen
@@ -104,26 +117,37 @@ class _Search:
             if self._shared or not _has_globals_of_a_module(item):
                 yield from _globals_named_by(item)
             return
-        if issubclass(type(item), dict):  # Its keys may be too many to list.
-            yield from (value for value, _ in zip(dict.values(item), range(_MOST_ITEMS), strict=False))  # type: ignore[arg-type]
-        else:
-            yield from gc.get_referents(item)[:_MOST_ITEMS]
-        if self._shared:
+        yield from gc.get_referents(item)[:_MOST_ITEMS]
+        if self._shared and type(item) not in self._classes:
+            self._classes.add(type(item))
             yield from _class_attributes(type(item))
 
 
-def _shared_with_user(policy: Policy, samples_spaces: bool) -> dict[int, object]:
-    """By id, what the policy may hold without being its only owner."""
-    own = _Search(samples_spaces, policy)
-    own.run([policy])
+def _runs_only_our_code(policy: Policy) -> bool:
+    if not type(policy).__module__.startswith("headrace.policies.") or hasattr(policy, "module"):
+        return False
+    return connectors_of(policy) is None and "compute_actions" not in vars(policy)
+
+
+def _spared_of(policy: Policy) -> set[int]:
+    if id(policy) not in _spared:
+        if not type(policy).__weakrefoffset__:  # Its `__slots__` allow no weak reference.
+            return set()
+        weakref.finalize(policy, _spared.pop, id(policy), None)
+    return _spared.setdefault(id(policy), set())
+
+
+def _shared_with_user(
+    policy: Policy, holdings: Collection[object], built_from: object, samples_spaces: bool
+) -> dict[int, object]:
+    """By id, what the policy may have among its `holdings` without being the only owner."""
     roots: list[object] = [np.random.random, random.random]  # These lead to the process's own generators.
     if torch := sys.modules.get("torch"):
         roots.append(torch.default_generator)
-    if spec := getattr(policy, "policy_spec", None):
-        # The policy runs copies of the connectors in its config, so those are its own.
-        roots += [getattr(spec, "config", None), getattr(spec, "policy_class", None)]
-    for item in own.seen.values():
-        roots += _class_attributes(type(item))
+    roots.append(built_from)
+    for kind in set(map(type, holdings)):
+        roots += _class_attributes(kind)
+    for item in holdings:
         if type(item) is FunctionType and _has_globals_of_a_module(item):
             roots += _globals_named_by(item)
     shared = _Search(samples_spaces, policy, shared=True)
