@@ -24,9 +24,16 @@ from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.nest import Nest
 from headrace.policies.spaces import Space, is_text, leaf_spaces
 from headrace.workers.multi_agent.env_state import check_state
+from headrace.workers.vector.atari import keeping_points
+from headrace.workers.vector.layers import Vector as Vector
+from headrace.workers.vector.pools import is_pool
 
 Agent: TypeAlias = Hashable
 _Made = TypeVar("_Made")
+AS_SAME_STEP = (
+    "If it resets in the step that ends an episode, set metadata['autoreset_mode'] = AutoresetMode.SAME_STEP and give "
+    "the last observations as info['final_obs']."
+)
 
 
 class MultiAgentEnv(Protocol):
@@ -45,7 +52,6 @@ class MultiAgentEnv(Protocol):
     def close(self) -> None: ...
 
 
-Vector: TypeAlias = VectorEnv[Any, Any, Any]
 SingleAgentEnvLike: TypeAlias = str | EnvSpec | Callable[[], gymnasium.Env[Any, Any] | Vector]
 MultiAgentEnvLike: TypeAlias = Callable[[], MultiAgentEnv]
 EnvLike: TypeAlias = SingleAgentEnvLike | MultiAgentEnvLike
@@ -96,7 +102,7 @@ def make(given: EnvLike, num_envs: int | None, *, just_one: bool = False) -> Vec
     """A vector env, or a list of PettingZoo envs. `just_one` spares the copies."""
     count, found = 1 if just_one else num_envs or 1, resolve(given)
     if isinstance(found, EnvSpec) and found.vector_entry_point is not None and not found.additional_wrappers:
-        return _in_context(0, partial(_native, found, count))
+        return _checked(_in_context(0, partial(_native, found, count)))
     env: Callable[[], Any] = partial(gymnasium.make, found) if isinstance(found, str | EnvSpec) else found
     first = _in_context(0, env)
     if isinstance(first, VectorEnv):
@@ -106,8 +112,7 @@ def make(given: EnvLike, num_envs: int | None, *, just_one: bool = False) -> Vec
                 f"num_envs_per_worker (num_envs) is {num_envs}, but env returns a vector env of {first.num_envs}. "
                 "Leave the option out, or make them agree."
             )
-        _check_async(first)
-        return first
+        return _checked(first)
     pettingzoo = sys.modules.get("pettingzoo")
     is_game = pettingzoo and isinstance(first, pettingzoo.AECEnv | pettingzoo.ParallelEnv)
     if not (is_game or isinstance(first, gymnasium.Env)):
@@ -123,24 +128,58 @@ def make(given: EnvLike, num_envs: int | None, *, just_one: bool = False) -> Vec
 
 
 def _vector_of(copies: list[gymnasium.Env[Nest, Nest]]) -> Vector:
-    makers = [partial(copies.__getitem__, index) for index in range(len(copies))]
-    return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
+    # Older versions of Gymnasium write the mode into the first env's metadata, which its whole class shares.
+    stand_in: gymnasium.Env[Nest, Nest] = gymnasium.Wrapper(copies[0])
+    stand_in.metadata = dict(copies[0].metadata)
+    envs = [stand_in, *copies[1:]]
+    makers = [partial(envs.__getitem__, index) for index in range(len(envs))]
+    vector = SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
+    vector.envs = list(copies)
+    return vector
 
 
 def _in_context(env_index: int, make_one: Callable[[], _Made]) -> _Made:
     context = worker_context()
     seed = None if context.seed is None else context.seed + env_index
-    with entered(replace(context, env_index=env_index, seed=seed)):
-        return make_one()
+    with entered(replace(context, env_index=env_index, seed=seed)), keeping_points():
+        return _sparing_metadata(make_one)
+
+
+def _sparing_metadata(make_one: Callable[[], _Made]) -> _Made:
+    """A vector env without `metadata` of its own, such as ALE's, writes its mode to the dict that all such envs share.
+
+    So this one neither finds another's mode there, nor leaves its own behind.
+    """
+    shared = VectorEnv.metadata
+    anothers_mode = shared.pop("autoreset_mode", None)
+    try:
+        made = make_one()
+        if isinstance(made, VectorEnv) and made.unwrapped.metadata is shared:
+            made.unwrapped.metadata = dict(shared)
+        return made
+    finally:
+        shared.pop("autoreset_mode", None)
+        if anothers_mode is not None:
+            shared["autoreset_mode"] = anothers_mode
 
 
 def _native(spec: EnvSpec, num_envs: int) -> Vector:
     make_vec = partial(gymnasium.make_vec, spec, num_envs, vectorization_mode="vector_entry_point")
     if not str(spec.vector_entry_point).startswith("ale_py"):
         return make_vec()
-    # ALE would start a thread for each env, and clip the rewards before anything has added up the score.
+    # ALE would start a thread for each env. The wrapper puts the unclipped score into the info, for `info_keys`.
     scored: Vector = RecordEpisodeStatistics(make_vec(num_threads=1, reward_clipping=False))
     return TransformReward(scored, np.sign) if spec.kwargs.get("reward_clipping", True) else scored
+
+
+def _checked(vector: Vector) -> Vector:
+    try:
+        autoreset_mode(vector)
+        _check_async(vector)
+    except OptionError:
+        vector.close()
+        raise
+    return vector
 
 
 def _check_async(vector: Vector) -> None:
@@ -148,7 +187,6 @@ def _check_async(vector: Vector) -> None:
     if not isinstance(inner := vector.unwrapped, AsyncVectorEnv):
         return
     if inner.shared_memory and any(map(is_text, leaf_spaces(inner.single_observation_space, "obs").values())):
-        vector.close()
         raise OptionError("An AsyncVectorEnv never updates the text in its observations. Give it shared_memory=False.")
     if inner.autoreset_mode is AutoresetMode.SAME_STEP:
         warnings.warn(
@@ -235,15 +273,20 @@ def close(made: Vector | list[MultiAgentEnv]) -> None:
         env.close()
 
 
-def declared_mode(env: Vector) -> AutoresetMode | None:
+def autoreset_mode(env: Vector) -> AutoresetMode:
     # `metadata` is often a class attribute that another env has written to, so the attribute comes first.
     mode = getattr(env, "autoreset_mode", None) or getattr(env.unwrapped, "autoreset_mode", None)
     mode = mode or env.metadata.get("autoreset_mode")
+    if mode is None and is_pool(env.unwrapped):
+        return AutoresetMode.NEXT_STEP
+    if mode is None:
+        raise OptionError(
+            f"The vector env {type(env.unwrapped).__name__} names no autoreset mode, and a wrong guess would lose or "
+            "invent a step in each episode. If it resets in the step after an episode's last, as Gymnasium's do, give "
+            f"it `metadata = {{'autoreset_mode': AutoresetMode.NEXT_STEP}}`. {AS_SAME_STEP} If it never resets by "
+            "itself, declare DISABLED."
+        )
     try:
-        return None if mode is None else AutoresetMode(mode)
+        return AutoresetMode(mode)
     except ValueError:
         raise OptionError(f"The vector env's autoreset_mode must be a Gymnasium AutoresetMode, not {mode!r}.") from None
-
-
-def autoreset_mode(env: Vector) -> AutoresetMode:
-    return declared_mode(env) or AutoresetMode.NEXT_STEP

@@ -10,6 +10,7 @@ from headrace.core.dtypes import holds
 from headrace.core.episodes import Path
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.nest import Array, DType, Nest
+from headrace.policies.infos import stays_whole
 
 InfoKeys: TypeAlias = Mapping[str, object] | Collection[str]
 """The value that fills each key's gaps, or just the keys."""
@@ -40,12 +41,22 @@ class InfoKey:
             values = values.reshape(-1, *shape)
         if values.dtype not in self._safe:
             kinds = values.dtype.kind + dtype.kind
-            if kinds in ("UU", "bf", "if", "uf", "ff") or ("U" not in kinds and np.can_cast(values.dtype, dtype)):
+            if kinds in ("if", "uf"):
+                self._check_whole(values)
+            elif kinds in ("UU", "bf", "ff") or ("U" not in kinds and np.can_cast(values.dtype, dtype)):
                 self._safe.add(values.dtype)
             elif not holds(dtype, values):
                 raise self._misfit(f"holds {values.tolist()!r:.200}")
         self.seen = True
         return values
+
+    def _check_whole(self, values: Array) -> None:
+        if not stays_whole(self.fill.dtype, values):
+            raise BatchError(
+                f"The env's {self.name} holds the whole numbers {values.tolist()!r:.200}, which its column of "
+                f"{self.fill.dtype} would round. Give info_keys a whole number for the gaps, which makes the column "
+                f"int64: {{{self.path[-1]!r}: -1}}."
+            )
 
     def _misfit(self, problem: str) -> BatchError:
         return BatchError(
@@ -75,9 +86,19 @@ class InfoKey:
             array = np.array(given)
         except (TypeError, ValueError) as error:
             raise self._misfit(f"is no array of one shape ({error})") from error
+        if array.dtype.kind == "O" or (array.dtype.kind == "f" and len(set(map(type, given))) > 1):
+            return self._read_each(values)
         if len(given) == len(values):
             return self.checked(array)
         return self.with_gaps(array, np.array([value is not None for value in values]))
+
+    def _read_each(self, values: Sequence[Nest]) -> Array:
+        """For values of several types, of which one array might round the whole numbers."""
+        column = self.gaps(len(values))
+        for row, value in enumerate(values):
+            if value is not None:
+                column[row] = self.checked(np.array([value]))[0]
+        return column
 
 
 class InfoColumns:

@@ -319,11 +319,11 @@ class WithoutOptions(Native):
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        (partial(Native, None, SAME_STEP, "final_obs", 0), "names no autoreset mode.*has reset already"),
+        (partial(Native, None, NEXT_STEP), "names no autoreset mode.*NEXT_STEP.*SAME_STEP.*DISABLED"),
         (partial(Native, NEXT_STEP, SAME_STEP, "terminal_observation", 0), "declares.*has reset already"),
         (partial(Native, DISABLED, SAME_STEP, "final_obs"), "has reset already"),
-        (partial(Native, None, SAME_STEP), "gave a reward|an episode's first observation"),
-        (partial(Native, None, DISABLED, pay=0), "ended an episode.*DISABLED"),
+        (partial(Native, NEXT_STEP, SAME_STEP), "gave a reward"),
+        (partial(Native, NEXT_STEP, DISABLED, pay=0), "ended an episode.*DISABLED"),
         (
             partial(Native, SAME_STEP, SAME_STEP, "final_observation"),
             r"without its last observation in info\['final_obs",
@@ -334,7 +334,6 @@ class WithoutOptions(Native):
         (partial(Native, NEXT_STEP, NEXT_STEP, pay=None), "NaN or None"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:The vector env")
 def test_a_vector_env_that_belies_its_mode_or_lacks_what_it_needs_gets_advice(env, message):
     with pytest.raises(HeadraceError, match=message):
         RolloutWorker(env).sample()
@@ -342,24 +341,16 @@ def test_a_vector_env_that_belies_its_mode_or_lacks_what_it_needs_gets_advice(en
         check_env(env)
 
 
-@pytest.mark.parametrize(
-    ("env", "message"),
-    [
-        (partial(Native, SAME_STEP, NEXT_STEP, "final_obs"), "declare NEXT_STEP"),
-        (partial(Native, None, SAME_STEP, pay=0), "returned an episode's first observation"),
-    ],
-)
-def test_a_wrong_mode_that_shows_only_in_the_observations_gets_a_warning(env, message):
-    with pytest.warns(UserWarning, match=message):
-        RolloutWorker(env).sample()
-    with pytest.raises(AssertionError, match=message):
-        check_env(env)
+def test_check_env_notices_final_observations_that_are_the_next_episodes_first():
+    with pytest.raises(AssertionError, match="declare NEXT_STEP"):
+        check_env(partial(Native, SAME_STEP, NEXT_STEP, "final_obs"))
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("declares", "resets"), [(None, NEXT_STEP), *((mode, mode) for mode in AutoresetMode)])
-def test_an_honest_vector_env_is_left_in_peace(declares, resets):
-    batch = RolloutWorker(partial(Native, declares, resets, "final_obs")).sample()
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_an_honest_vector_env_is_left_in_peace(mode):
+    check_env(partial(Native, mode, mode, "final_obs"))
+    batch = RolloutWorker(partial(Native, mode, mode, "final_obs")).sample()
     assert np.array_equal(batch["obs"][:, 0], batch["t"]) and set(batch.final_obs[:, 0]) == {3, 4}
 
 

@@ -205,11 +205,15 @@ def clipped(wrapper):
 @pytest.mark.parametrize("length", [1, 4, 50])
 @pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize(
-    ("wrapper", "longest"), [(Lives, (12, 78)), (GivingUp, (7, 7)), (partial(TimeLimit, max_episode_steps=7), (7, 7))]
+    ("wrapper", "longest"), [(Lives, (12, 78)), (GivingUp, (7, 28)), (partial(TimeLimit, max_episode_steps=7), (7, 28))]
 )
 def test_a_lost_life_is_no_episode_but_any_other_end_without_a_score_is(wrapper, longest, mode, length, vector):
     env = partial(vector, [partial(clipped, wrapper)] * 2, autoreset_mode=mode)
     with sample_stream(env, num_workers=0, rollout_fragment_length=length, train_batch_size=50) as stream:
+        if vector is not SyncVectorEnv and mode is AutoresetMode.SAME_STEP and wrapper is not Lives:
+            with pytest.raises(headrace.HeadraceError, match="before its score could be read"):
+                until_episodes(stream, 30)
+            return
         _, episodes = until_episodes(stream, 30)
     for parity in (0, 1):
         played = [(episode.length, episode.episode_return) for episode in episodes if episode.eps_id % 2 == parity]
@@ -283,7 +287,7 @@ def test_a_new_game_that_opens_with_no_ops_is_not_taken_for_the_next_life(statis
         stream.next_batch()
         episodes = stream.pop_episodes()
     assert len(episodes) > 150
-    assert {(episode.episode_return, episode.length) for episode in episodes} == {(3, 3)}
+    assert {(episode.episode_return, episode.length) for episode in episodes} == {(4, 3)}  # The no-op scores too.
 
 
 def test_an_atari_games_score_is_the_emulators_while_its_rewards_stay_clipped():
@@ -308,7 +312,6 @@ def test_an_atari_games_score_is_the_emulators_while_its_rewards_stay_clipped():
     assert set(batch["info"]["lives"]) == {0, 1, 2, 3}
 
 
-@pytest.mark.filterwarnings("ignore:EnvPool seeds")
 @pytest.mark.parametrize("episodic_life", [False, True])
 @pytest.mark.slow
 def test_the_score_of_envpools_atari_is_unclipped_and_over_all_lives(episodic_life):
@@ -331,8 +334,7 @@ def test_the_score_of_envpools_atari_is_unclipped_and_over_all_lives(episodic_li
     assert batch["rewards"].max() == 1 < info["reward"].max()
 
 
-@pytest.mark.filterwarnings("ignore:EnvPool seeds")
-def test_envpools_atari_without_its_info_is_scored_by_its_rewards():
+def test_envpools_atari_is_scored_over_all_lives_though_a_wrapper_withholds_its_info():
     class Silent(gymnasium.vector.VectorWrapper):
         def step(self, actions):
             return *self.env.step(actions)[:4], {}
@@ -343,8 +345,9 @@ def test_envpools_atari_without_its_info_is_scored_by_its_rewards():
         return Silent(envpool.make_gymnasium("Breakout-v5", num_envs=1, num_threads=1, episodic_life=True))
 
     with sample_stream(make, num_workers=0, seed=0) as stream:
-        batches, episodes = until_episodes(stream, 3)
-    assert [(episode.eps_id, episode.length, episode.terminated) for episode in episodes] == ends_in(batches)
+        batches, episodes = until_episodes(stream, 2)
+    lives = [length for _, length, _ in ends_in(batches)]
+    assert [episode.length for episode in episodes[:2]] == [sum(lives[:5]), sum(lives[5:10])]
 
 
 def test_a_policy_made_for_gymnasiums_atari_env_is_told_where_to_get_the_spaces():
@@ -354,13 +357,11 @@ def test_a_policy_made_for_gymnasiums_atari_env_is_told_where_to_get_the_spaces(
     assert spaces[0].shape == (4, 84, 84)
 
 
-def test_an_atari_vector_env_that_plays_on_after_an_end_is_refused():
-    headrace.env_spaces("ALE/Breakout-v5")
-    env = partial(gymnasium.make_vec, "ALE/Breakout-v5", 1, num_threads=1)
-    with RolloutWorker(partial(env, episodic_life=True), seed=0) as worker:
-        assert worker.sample(num_timesteps=300)["terminateds"].sum() > 1
-    with RolloutWorker(partial(env, life_loss_info=True)) as worker, pytest.raises(ValueError, match="life_loss_info"):
-        worker.sample(num_timesteps=300)
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("option", ["episodic_life", "life_loss_info"])
+def test_ales_ends_at_a_lost_life_are_refused(option, mode):
+    with pytest.raises(headrace.OptionError, match=f"With {option}=True.*Leave it out"):
+        RolloutWorker(partial(gymnasium.make_vec, "ale_py:ALE/Breakout-v5", 1, autoreset_mode=mode, **{option: True}))
 
 
 class Pushing(MLPPolicy):

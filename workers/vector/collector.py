@@ -13,6 +13,7 @@ from headrace.core.episodes import NO_EPISODES, Episodes
 from headrace.core.errors import BatchError
 from headrace.core.interfaces import NO_LEAGUE, ActingMode, Batch, LeagueFacts, Policy
 from headrace.core.nest import Array, Nest
+from headrace.core.next_masks import NEW_ACTION_MASK, NEW_MASK_KNOWN
 from headrace.core.rewards import NAN_REWARD
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.conform import conformer
@@ -20,11 +21,12 @@ from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.fit import Spaces, spaces_for
 from headrace.workers.acting import Act, acting, check_extras
 from headrace.workers.env_obs import UNCONNECTED
-from headrace.workers.envs import Vector
 from headrace.workers.identity import Identity
 from headrace.workers.info_keys import InfoColumns
 from headrace.workers.vector.gathering import patch_gathering
+from headrace.workers.vector.layers import Vector
 from headrace.workers.vector.numbering import EpisodeCounter
+from headrace.workers.vector.pools import seeded_pools
 from headrace.workers.vector.step_buffer import StepBuffer
 from headrace.workers.vector.step_infos import StepInfos
 from headrace.workers.vector.stepper import Stepper
@@ -48,8 +50,9 @@ class VectorCollector:
         observations, self._action_space = spaces_for(policy, spaces)
         self._conform = conformer(self._action_space, "actions")
         self._caller = PolicyCaller(policy)
+        pools = seeded_pools(env)  # First, since it replaces methods that the others then watch.
         self._infos = StepInfos(env, patch_gathering(env, self._caller.wants_info), columns)
-        self._stepper = Stepper(env, observations, connectors_of(policy), self._infos, use_masks)
+        self._stepper = Stepper(env, pools, observations, connectors_of(policy), self._infos, use_masks)
         self._identity = identity
         self._width: int = env.num_envs
         self._episodes: EpisodeCounter | None = None
@@ -104,11 +107,13 @@ class VectorCollector:
         if not self._stepper.fillers:
             examples["finals"] = self._stepper.obs
         if self._stepper.mask is not None:
-            examples["action_mask"] = self._stepper.mask
+            examples["action_mask"] = examples["final_masks"] = self._stepper.mask
+        if self._stepper.knows_final_mask is not None:
+            examples["knows_final_mask"] = flags
         if self._keeps_env_obs:
             examples["raw_obs"] = examples["raw_successors"] = self._stepper.raw_obs
         # A connector need not keep to the space that it declares.
-        loose = {"state", "action_mask", "obs" if connectors_of(self._caller.policy) else None}
+        loose = {"state", "action_mask", "final_masks", "obs" if connectors_of(self._caller.policy) else None}
         self._buffers = {
             name: StepBuffer(name, x, ticks, self._width, name not in loose) for name, x in examples.items()
         }
@@ -174,13 +179,13 @@ class VectorCollector:
         stepper, buffers, state, explore = self._stepper, self._buffers, self._state, self._mode.explore
         obs, rewards, pending = buffers["obs"].rows, buffers["rewards"].rows, buffers["pending"].rows
         terminateds, truncateds = buffers["terminateds"].rows, buffers["truncateds"].rows
-        initial = self._caller.initial_state(self._width) if self._is_recurrent else None
+        is_recurrent = self._is_recurrent
         first, stop, width, rewound = self._now, self._now + ticks, self._width, self._rewound
         outputs, identity, infos, step = None, self._identity, self._infos, stepper.step
         info_rows = [buffers[key.name].rows for key in infos.columns.keys]
         (dtype, shape), keeps_env_obs = self._usual_actions, self._keeps_env_obs
         for tick in range(first, stop):
-            if initial is not None:
+            if is_recurrent:
                 buffers["state"].rows[tick] = state
             if (mask := stepper.mask) is not None:
                 buffers["action_mask"].rows[tick] = mask
@@ -209,12 +214,18 @@ class VectorCollector:
             if finals is not None:
                 ended = terminateds[tick] | truncateds[tick]
                 buffers["finals"].write((tick, ended), finals, int(np.count_nonzero(ended)))
-            if initial is not None:
+            if mask is not None and stepper.final_masks is not None:
+                ended = terminateds[tick] | truncateds[tick]
+                buffers["final_masks"].write((tick, ended), stepper.final_masks, int(np.count_nonzero(ended)))
+                if stepper.knows_final_mask is not None:
+                    buffers["knows_final_mask"].rows[tick] = stepper.knows_final_mask
+            if is_recurrent:
                 ended = terminateds[tick] | truncateds[tick]
                 restarted = ~pending[tick] if stepper.fillers else ended
                 pending[tick + 1] = ~ended
-                if restarted.any():
-                    state = nest.where(restarted, initial, state)
+                if np.count_nonzero(restarted):
+                    # Asked anew, since it may be a random draw; and for all envs, since row i may be meant for env i.
+                    state = nest.where(restarted, self._caller.initial_state(width), state)
         counts = self._counts + ticks
         if stepper.fillers:
             pending[first + 1 : stop + 1] = ~(terminateds[first:stop] | truncateds[first:stop])
@@ -222,7 +233,9 @@ class VectorCollector:
         else:
             pending[first + 1 : stop + 1] = True
         buffers["versions"].rows[first:stop] = version
-        if initial is not None:
+        if stepper.mask is not None:
+            buffers["action_mask"].rows[stop] = stepper.mask
+        if is_recurrent:
             buffers["state"].rows[stop] = state  # So that a fragment of one step has the dtype of those that follow.
         self._state, self._now, self._counts = state, stop, counts
 
@@ -247,18 +260,20 @@ class VectorCollector:
         columns[WEIGHTS_VERSION] = buffers["versions"].take(cells)
         columns |= {name: buffer.take(cells) for name, buffer in self._extras.items()}
         ends = columns["terminateds"] | columns["truncateds"]
+        if "action_mask" in buffers:
+            following = buffers["action_mask"].take(cells + width)
+            columns[NEW_ACTION_MASK] = nest.where(ends, buffers["final_masks"].take(cells), following)
+        if "knows_final_mask" in buffers:
+            columns[NEW_MASK_KNOWN] = ~ends | buffers["knows_final_mask"].take(cells)
         infos, last_rows = self._infos, ends.nonzero()[0]
         columns["eps_id"], columns["t"], records = episodes.number(quotas, last_rows, columns["rewards"], length)
         last_cells = cells.take(last_rows)
         if infos.columns.keys:
             columns[INFO] = infos.columns.nested([buffers[key.name].take(cells) for key in infos.columns.keys])
         records["terminated"] = columns["terminateds"].take(last_rows)
-        self._finished = Episodes(records, {})
-        if infos.log or infos.scores.may_have_lives:
-            details = infos.log.take((last_cells + self._rewound * width).tolist())
-            self._finished = infos.scores.whole(
-                Episodes(records, details), last_cells % width, columns["truncateds"][ends]
-            )
+        numbers = (last_cells + self._rewound * width).tolist()
+        shown = Episodes(records, infos.log.take(numbers) if infos.log else {})
+        self._finished = infos.scores.whole(shown, numbers, last_cells % width)
         lasts = cells[length - 1 :: length]
         bootstrap_obs = buffers["obs"].take(lasts + width)
         if self._stepper.fillers:

@@ -10,7 +10,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
@@ -18,10 +18,12 @@ from headrace.core.dtypes import with_rows
 from headrace.core.nest import Array, Nest
 from headrace.core.rewards import one_reward
 from headrace.policies.conform import Conform, conformer
+from headrace.policies.infos import join_exactly
 from headrace.policies.spaces import Space
-from headrace.workers.envs import Vector
+from headrace.workers.envs import autoreset_mode
 from headrace.workers.info_keys import DEEPEST_INFO
 from headrace.workers.outcomes import as_info, checked_result
+from headrace.workers.vector.layers import Vector, layers
 
 
 class RawInfos:
@@ -63,11 +65,9 @@ def _kept(value: Nest, depth: int) -> Nest:
 
 def patch_gathering(env: Vector, wants_info: bool) -> RawInfos | None:
     """A vector wrapper or a subclass may read any part of the info, so for them all of it is kept."""
-    inner: Any = env
-    while isinstance(inner, VectorWrapper):
-        if type(inner) is RecordEpisodeStatistics and inner.metadata.get("autoreset_mode") is AutoresetMode.SAME_STEP:
-            vars(inner)["step"] = partial(_step_counting_all, inner)
-        inner = inner.env
+    for layer in layers(env):
+        if type(layer) is RecordEpisodeStatistics and autoreset_mode(env) is AutoresetMode.SAME_STEP:
+            vars(layer)["step"] = partial(_step_counting_all, layer)
     inner = env.unwrapped
     if not isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
         return None
@@ -78,7 +78,7 @@ def patch_gathering(env: Vector, wants_info: bool) -> RawInfos | None:
         vars(inner)["reset"] = partial(_reset_sparing_options, inner.reset)
     if isinstance(inner, SyncVectorEnv):
         same_step = inner.autoreset_mode is AutoresetMode.SAME_STEP
-        guarded: list[Any] = [_Guarded(one, same_step) for one in inner.envs]
+        guarded: list[Any] = [Guarded(one, same_step) for one in inner.envs]
         inner.envs = guarded
         if is_plain and same_step and env.single_observation_space.shape is not None:
             vars(env)["step"] = partial(_step_all, guarded, env.action_space, raw.gather)
@@ -99,7 +99,7 @@ def _reset_sparing_options(reset: Callable[..., Nest], *, seed: Nest = None, opt
     return reset(seed=seed, options=options and dict(options))
 
 
-def _step_all(envs: list["_Guarded"], space: Space, gather: Callable[..., object], actions: Nest) -> Nest:
+def _step_all(envs: list["Guarded"], space: Space, gather: Callable[..., object], actions: Nest) -> Nest:
     """The usual case of `SyncVectorEnv.step`. It is quicker by about what guarding the envs costs."""
     infos: dict[str, Nest] = {}
     rows = []
@@ -113,26 +113,35 @@ def _step_all(envs: list["_Guarded"], space: Space, gather: Callable[..., object
     return *map(np.array, zip(*rows, strict=True)), infos
 
 
-class _Guarded:
+class Guarded:
     """No Wrapper, since whoever holds the vector env must still reach the attributes of its envs."""
 
-    def __init__(self, env: gymnasium.Env[Nest, Nest], same_step: bool) -> None:
-        self._env, self._space, self._same_step = env, env.observation_space, same_step
+    def __init__(self, env: "gymnasium.Env[Nest, Nest] | Guarded", same_step: bool) -> None:
+        if isinstance(env, Guarded):  # By an earlier worker, whose callback must not run on.
+            env = env.guarded_env
+        self.guarded_env: gymnasium.Env[Nest, Nest] = env
+        self._space, self._same_step = env.observation_space, same_step
         self._conform = conformer(self._space, "obs")
         self.step = _guarded_step(env, self._conform)
 
     def __getattr__(self, name: str) -> object:
-        return getattr(vars(self).get("_env"), name)
+        return getattr(vars(self).get("guarded_env"), name)
+
+    def call_at_ends(self, callback: Callable[[], None]) -> None:
+        """After each step that ends an episode, and so before the vector env can reset it."""
+        self.step = _guarded_step(self.guarded_env, self._conform, callback)
 
     def reset(self, **options: Nest) -> tuple[Nest, Mapping[str, Nest]]:
-        obs, info = checked_result(2, "reset", self._env.reset(**options))
+        obs, info = checked_result(2, "reset", self.guarded_env.reset(**options))
         info = as_info(self._space, obs, info)
         if self._same_step and "final_obs" in info:  # It would replace the true one.
             info = {key: value for key, value in info.items() if key != "final_obs"}
         return self._conform(obs, ()), info
 
 
-def _guarded_step(env: gymnasium.Env[Nest, Nest], conform: Conform) -> Callable[[Nest], Nest]:
+def _guarded_step(
+    env: gymnasium.Env[Nest, Nest], conform: Conform, at_end: Callable[[], None] | None = None
+) -> Callable[[Nest], Nest]:
     """A closure, with the usual case inline, since it runs for every step of every env."""
     space, array, numbers = env.observation_space, np.ndarray, (float, int, np.number)
     dtype, shape = space.dtype, space.shape
@@ -145,6 +154,8 @@ def _guarded_step(env: gymnasium.Env[Nest, Nest], conform: Conform) -> Callable[
         else:
             obs, info = conform(obs, ()), as_info(space, obs, info)
         reward = reward if isinstance(reward, numbers) else one_reward(reward)
+        if at_end and (terminated or truncated):
+            at_end()
         return obs, reward, bool(terminated), bool(truncated), info
 
     return step
@@ -174,7 +185,7 @@ def _with_value(column: Nest, present: Array, index: int, value: Nest) -> Array:
         column = np.zeros((len(present), *array.shape), array.dtype) if column is None else column
         if type(column) is np.ndarray and column.shape[1:] == array.shape:
             kinds = {column.dtype.kind, array.dtype.kind}
-            if column.dtype == array.dtype or kinds <= set("biufc"):
+            if column.dtype == array.dtype or (kinds <= set("biufc") and join_exactly([column, array])):
                 return with_rows(slice(index, index + 1), column, array)
     return _with_object(column, present, index, value)
 

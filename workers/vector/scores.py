@@ -1,157 +1,116 @@
-"""Counts episodes as a paper does: by the score of a statistics wrapper, and over all of a game's lives."""
+"""Counts episodes as a paper does: by the game's own score, and over all of its lives."""
 
+import math
 from collections import defaultdict, deque
-from collections.abc import Mapping
-
-import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from headrace.core.episodes import Episodes
-from headrace.core.nest import Array, Nest
-from headrace.workers.envs import Vector
+from headrace.core.errors import BatchError
+from headrace.core.nest import Array
+from headrace.workers.vector.layers import Vector
+from headrace.workers.vector.scorekeepers import End, scorekeeper_of
 
 SCORE = ("info", "episode", "r")
 
 
-class _Statistics:
-    """The statistics wrapper that each of a vector env's envs has, if there is one."""
-
-    def __init__(self, envs: SyncVectorEnv | AsyncVectorEnv) -> None:
-        self._envs = envs
-        self._is_from_gymnasium = self._all_have("return_queue", "episode_lengths", "episode_start_time")
-        self.found = self._is_from_gymnasium or self._all_have("get_episode_rewards", "rewards", "total_steps")
-
-    def _all_have(self, *names: str) -> bool:
-        return all(all(self._envs.call("has_wrapper_attr", name)) for name in names)
-
-    def games(self) -> list[tuple[float, int]]:
-        """For each env, what tells its game from the earlier ones, and the steps of that game so far."""
-        call = self._envs.call
-        if self._is_from_gymnasium:
-            return list(zip(call("episode_start_time"), call("episode_lengths"), strict=True))
-        steps = map(len, call("rewards"))
-        return [(total - own, own) for total, own in zip(call("total_steps"), steps, strict=True)]
-
-
-class EnvPoolPoints:
-    """Adds up the unclipped points that EnvPool's Atari games give in their info, over all lives."""
-
-    def __init__(self, num_envs: int) -> None:
-        self._totals = np.zeros(num_envs)
-
-    def reset(self) -> None:
-        self._totals[:] = 0
-
-    def scored(self, info: Mapping[str, Nest], truncateds: Array) -> Mapping[str, Nest]:
-        """The info, with a score as a statistics wrapper would give it. It must see every step."""
-        self._totals += info["reward"]
-        over = np.logical_or(info["terminated"], truncateds)
-        if not over.any():
-            return info
-        scores, self._totals = self._totals, np.where(over, 0, self._totals)
-        return {"episode": {"r": scores}, "_episode": over, **info}
-
-
-def _is_envpools_atari(env: Vector) -> bool:
-    return any(kind.__module__.startswith("envpool.atari") for kind in type(env).__mro__)
-
-
 class Scores:
-    """Gymnasium's RecordEpisodeStatistics and Stable-Baselines3's Monitor give a score when the game is over.
+    """Gives each episode its scorekeeper's score, or without one `info["episode"]["r"]`, or the sum of its rewards.
 
-    A termination without one came from a wrapper further out. That was a lost life if the reset which follows does
-    not reach the statistics, and otherwise an episode all the same.
+    An end that the game did not make was a lost life if the game goes on after the reset, and else an episode.
+    Ends go by their cell's number, `step * num_envs + env`.
     """
 
     def __init__(self, env: Vector) -> None:
-        inner = env.unwrapped
-        self._statistics = _Statistics(inner) if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else None
-        self.points = EnvPoolPoints(env.num_envs) if _is_envpools_atari(inner) else None
-        self.may_have_lives = bool(self.points or (self._statistics and self._statistics.found))
-        self.in_doubt: list[int] = []
+        self._keeper = scorekeeper_of(env)
+        self.has_keeper = self._keeper is not None
+        self.restarting: list[int] = []
         """The envs whose reset `settle` is to look at."""
-        self._unscored: list[int] = []
-        self._has_doubted = False
-        self._starts: dict[int, float] = {}
+        self._in_doubt: list[int] = []
+        self._ends: dict[int, End] = {}
         self._was_a_life: defaultdict[int, deque[bool]] = defaultdict(deque)
-        self._waiting: defaultdict[int, deque[tuple[Episodes, bool]]] = defaultdict(deque)
-        self._earlier_lives: dict[int, tuple[float, int]] = {}
+        self._waiting: defaultdict[int, deque[tuple[Episodes, End]]] = defaultdict(deque)
+        self._earlier_steps: dict[int, int] = {}
         self._given_up: set[int] = set()
         """The envs whose game went on through `reset`. Other weights may have begun it, so it does not count."""
+        self._saw_other_scale = self._saw_no_score = False
 
     def reset(self) -> None:
         """Call it once all envs have been reset."""
-        if self.points:
-            self.points.reset()
-        games = self._statistics.games() if self._statistics and self.may_have_lives else []
-        self._given_up = {env for env, (start, steps) in enumerate(games) if steps and start == self._starts.get(env)}
-        self._starts = {env: start for env, (start, _) in enumerate(games)}
-        self.in_doubt, self._earlier_lives = [], {}
+        self._given_up = self._keeper.begin() if self._keeper else set()
+        self.restarting, self._ends, self._earlier_steps = [], {}, {}
         self._was_a_life.clear()
         self._waiting.clear()
 
-    def with_points(self, info: Mapping[str, Nest], truncateds: Array) -> Mapping[str, Nest]:
-        if self.points and "reward" in info and "terminated" in info:
-            return self.points.scored(info, truncateds)
-        self.points, self.may_have_lives = None, False  # A wrapper withholds them.
-        return info
-
-    def note(self, ended: list[int], unscored: list[int]) -> None:
-        """The `unscored` are those that terminated without a score."""
-        self._has_doubted = self._has_doubted or bool(unscored)
-        if self.points:  # The end of a game always has a score.
-            for env in unscored:
-                self._was_a_life[env].append(True)
-        elif self._has_doubted:
-            self.in_doubt, self._unscored = ended, unscored
-        else:  # Asking takes time, and most envs never give cause to.
-            for env in ended:
-                self._starts.pop(env, None)
+    def note(self, first_cell: int, ended: list[int], reported: list[float | None]) -> None:
+        """Call it after a step that ended episodes, if there is a keeper."""
+        assert self._keeper
+        ends = dict(zip(ended, self._keeper.ends(ended, reported), strict=True))
+        self._ends.update({first_cell + env: end for env, end in ends.items()})
+        self.restarting = ended
+        self._in_doubt = [env for env, end in ends.items() if not end.is_over]
 
     def settle(self) -> None:
-        """Call it once the envs in doubt have been reset."""
-        assert self._statistics
-        games = self._statistics.games()
-        for env in self._unscored:
-            start, steps = games[env]
-            # A new game may have steps too: Atari's wrappers begin it with some no-ops.
-            self._was_a_life[env].append(bool(steps) and start == self._starts.get(env, start))
-        self._starts = {env: start for env, (start, _) in enumerate(games)}
-        self.in_doubt = []
+        """Call it once the envs that were `restarting` have been reset."""
+        assert self._keeper
+        going_on = self._keeper.restarted(self.restarting)
+        for env in self._in_doubt:
+            self._was_a_life[env].append(env in going_on)
+        self.restarting = []
 
-    def whole(self, ends: Episodes, envs: Array, truncateds: Array) -> Episodes:
-        """Takes the ends that the rows show, each with its env and its flag. It may hold some back for a later call."""
-        if not (ends.details or self.may_have_lives):
-            return ends
-        scored = np.zeros(len(envs), bool)
-        for (path, _), (places, values) in ends.details.items():
-            if path == SCORE:
-                ends.table["return"][places], scored[places] = values, True
-        doubtful = ~scored & ~truncateds
-        if not (self.may_have_lives and (self._waiting or self._earlier_lives or self._given_up or doubtful.any())):
-            return ends
+    def whole(self, shown: Episodes, cells: list[int], envs: Array) -> Episodes:
+        """Takes the ends that the rows show, each with its cell and env. It may hold some back for a later call."""
+        if not self._keeper:
+            self._use_reported(shown)
+            return shown
+        ends = [self._ends.pop(cell) for cell in cells]
+        if not (self._waiting or self._earlier_steps or self._given_up) and all(end.is_over for end in ends):
+            shown.table["return"] = [_score_of(end) for end in ends]
+            return shown
         for waiting in self._waiting.values():
-            for end, _ in waiting:
-                end.table["unroll"] = 0
+            for episode, _ in waiting:
+                episode.table["unroll"] = 0
         for place, env in enumerate(envs.tolist()):
-            self._waiting[env].append((ends.between(place, place + 1), bool(doubtful[place])))
+            self._waiting[env].append((shown.between(place, place + 1), ends[place]))
         games = [game for env in list(self._waiting) for game in self._games(env)]
         return Episodes.concatenate(sorted(games, key=lambda game: game.table["unroll"].item()))
 
     def _games(self, env: int) -> list[Episodes]:
         games, waiting, verdicts = [], self._waiting[env], self._was_a_life[env]
-        while waiting and (verdicts or not waiting[0][1]):
-            end, doubtful = waiting.popleft()
-            total, length = self._earlier_lives.pop(env, (0.0, 0))
-            if not any(path == SCORE for path, _ in end.details):
-                end.table["return"] += total
-            end.table["length"] += length
-            if doubtful and verdicts.popleft():
-                self._earlier_lives[env] = end.table["return"].item(), end.table["length"].item()
+        while waiting and (verdicts or waiting[0][1].is_over):
+            episode, end = waiting.popleft()
+            episode.table["length"] += self._earlier_steps.pop(env, 0)
+            if not end.is_over and verdicts.popleft():
+                self._earlier_steps[env] = episode.table["length"].item()
             elif env in self._given_up:
                 self._given_up.remove(env)
             else:
-                games.append(end)
+                episode.table["return"] = _score_of(end)
+                games.append(episode)
         if not waiting:
             del self._waiting[env]
         return games
+
+    def _use_reported(self, shown: Episodes) -> None:
+        """For an env that gives scores by means of its own."""
+        returns, num_scored = shown.table["return"], 0
+        for (path, _), (places, scores) in shown.details.items():
+            if path == SCORE:
+                pairs = zip(returns[places].tolist(), scores.tolist(), strict=True)
+                self._saw_other_scale |= not all(math.isclose(*pair, rel_tol=1e-3, abs_tol=1e-3) for pair in pairs)
+                returns[places] = scores
+                num_scored += len(places)
+        self._saw_no_score |= num_scored < len(returns)
+        if self._saw_other_scale and self._saw_no_score:
+            raise BatchError(
+                "Some episodes end with a score in info['episode']['r'] that is not the sum of their rewards, and "
+                "others with none, so their returns cannot be compared. Give a score at every end, or use Gymnasium's "
+                "RecordEpisodeStatistics, beneath any wrapper that changes rewards."
+            )
+
+
+def _score_of(end: End) -> float:
+    if end.score is None:
+        raise BatchError(
+            "A wrapper outside the statistics wrapper ended an episode, and the vector env reset it in the same step, "
+            "before its score could be read. Use the default autoreset mode, or put the statistics wrapper outside."
+        )
+    return end.score

@@ -1,15 +1,16 @@
 """Finds each step's own info in what a vector env returns, whichever its autoreset mode."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from headrace.core.episodes import DetailLog, Path
 from headrace.core.nest import Array, Nest
-from headrace.workers.envs import Vector, autoreset_mode
+from headrace.workers.envs import autoreset_mode
 from headrace.workers.info_keys import DEEPEST_INFO, InfoColumns, InfoKey, is_plain_key, numbers_in
 from headrace.workers.vector.gathering import RawInfos
+from headrace.workers.vector.layers import Vector, watch_steps
 from headrace.workers.vector.scores import SCORE, Scores
 
 _OF_THE_RESET = ("final_obs", "final_info")
@@ -31,6 +32,13 @@ class StepInfos:
         mode = autoreset_mode(env)
         self._same_step, self._has_fillers = mode is AutoresetMode.SAME_STEP, mode is AutoresetMode.NEXT_STEP
         self._fillers: list[int] = []
+        self._inner_keys: Collection[str] = ()
+        """In same-step mode, those of the last info beneath all wrappers. At an end, the reset gave them."""
+        if self._same_step and self._is_wrapped and raw is None:
+            watch_steps(env.unwrapped, self._see_inner_step)
+
+    def _see_inner_step(self, obs: Nest, rewards: Nest, terminateds: Nest, truncateds: Nest, info: Nest) -> None:
+        self._inner_keys = list(info) if isinstance(info, Mapping) else ()
 
     def reset(self) -> None:
         self.log, self._fillers = DetailLog(), []
@@ -38,8 +46,6 @@ class StepInfos:
 
     def note(self, step: int, info: Mapping[str, Nest], terminateds: Array, truncateds: Array) -> None:
         """It must see every step, if there are declared keys or `by_env` is true."""
-        if self.scores.points:
-            info = self.scores.with_points(info, truncateds)
         ended: list[int] = []
         if np.count_nonzero(terminateds) or np.count_nonzero(truncateds):
             ended = np.logical_or(terminateds, truncateds).nonzero()[0].tolist()
@@ -53,7 +59,7 @@ class StepInfos:
             rows = [apart.get(env, row) for env, row in enumerate(self._raw.latest)] if self.columns.keys else []
             self.values = [key.read(rows) for key in self.columns.keys]
         else:
-            if self._same_step and "final_info" in info:
+            if self._same_step:
                 apart |= {env: self._last_info(info, env) for env in ended}
             elif ended:
                 self._note_columns(info, ("info",), first, ended)
@@ -61,21 +67,28 @@ class StepInfos:
         for env in ended:
             for path, value in numbers_in(apart[env], ("info",)) if apart.get(env) else ():
                 self.log.note(path, [(first + env, value)])
-        if self.scores.may_have_lives:
-            unscored = [env for env in ended if not (truncateds[env] or self.log.has(SCORE, first + env))]
-            self.scores.note(ended, unscored)
+        if ended and self.scores.has_keeper:
+            self.scores.note(first, ended, [self.log.get(SCORE, first + env) for env in ended])
         if self._has_fillers:
             self._fillers = ended
 
     def _last_info(self, info: Mapping[str, Nest], env: int) -> Mapping[str, Nest]:
-        """Gymnasium's vector wrappers write beside `final_info`, among the keys of the reset."""
+        """In same-step mode. Beside `final_info` stand the reset's keys, and what vector wrappers say of the step."""
         outer = _row(info, env, self._width, 0)
+        if self._raw:
+            of_reset = {*self._raw.latest[env]}
+        else:
+            of_reset = {*(self._inner_keys if self._is_wrapped else outer)} - {"episode"}  # No reset has a score.
+        of_step = {key: value for key, value in outer.items() if key not in of_reset and key not in _OF_THE_RESET}
         last = outer.get("final_info")
-        last = last if isinstance(last, Mapping) else {}
-        if not self._is_wrapped:
-            return last
-        of_reset = self._raw.latest[env] if self._raw else ()
-        return {key: value for key, value in outer.items() if key not in (*of_reset, *_OF_THE_RESET)} | dict(last)
+        return of_step | dict(last) if isinstance(last, Mapping) else of_step
+
+    def final_parts(self, info: Mapping[str, Nest], env: int) -> tuple[Nest, Nest]:
+        """In same-step mode: the last observation and info of an env that has just ended, as reported, or None."""
+        if self._raw and self.by_env:
+            return None, self._raw.finals[env]  # It has any mask that the observation held beyond its space.
+        outer = _row(info, env, self._width, 0)
+        return outer.get("final_obs"), outer.get("final_info")
 
     def _note_columns(self, info: Mapping[str, Nest], parents: Path, first: int, envs: list[int]) -> None:
         for key, column in info.items():

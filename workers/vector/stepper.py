@@ -10,14 +10,16 @@ from headrace.core import nest
 from headrace.core.dtypes import with_rows
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
+from headrace.core.next_masks import has_masks
 from headrace.core.rewards import NAN_REWARD, all_rewards, one_each
 from headrace.policies.conform import conformer
 from headrace.policies.connectors.chain import Connectors
-from headrace.policies.masks import allow_all, mask_of_batch
+from headrace.policies.masks import allow_all, mask_of_batch, mask_of_one
 from headrace.policies.spaces import Space, clipper
-from headrace.workers.envs import Vector
 from headrace.workers.outcomes import as_info, checked_result
 from headrace.workers.vector.autoreset import FINAL_KEYS, Autoreset
+from headrace.workers.vector.layers import Vector
+from headrace.workers.vector.pools import SeededPool
 from headrace.workers.vector.step_infos import StepInfos
 
 
@@ -45,15 +47,25 @@ class Stepper:
     """
 
     def __init__(
-        self, env: Vector, space: Space, connectors: Connectors | None, infos: StepInfos, use_masks: bool
+        self,
+        env: Vector,
+        pools: list[SeededPool],
+        space: Space,
+        connectors: Connectors | None,
+        infos: StepInfos,
+        use_masks: bool,
     ) -> None:
         self.num_envs: int = env.num_envs
         self.obs: Nest = None
         self.mask: Nest = None
+        self.final_masks: Nest = None
+        """With masks: those of the final observations of the last step, or None if it ended no episode."""
+        self.knows_final_mask: Array | None = None
+        """For each env, whether its latest end came with a mask. None for a vector env that cannot withhold one."""
         self.info: Nest = None
         self.learn = True
-        self._env, self._infos, self._use_masks = env, infos, use_masks
-        self._notes_all = infos.by_env or bool(infos.columns.keys) or infos.scores.may_have_lives
+        self._env, self._pools, self._infos, self._use_masks = env, pools, infos, use_masks
+        self._notes_all = infos.by_env or bool(infos.columns.keys) or infos.scores.has_keeper
         self.autoreset = Autoreset(env, space)
         self.fillers = self.autoreset.mode is AutoresetMode.NEXT_STEP
         self._same_step = self.autoreset.mode is AutoresetMode.SAME_STEP
@@ -61,7 +73,6 @@ class Stepper:
         self._dtype, self._shape = space.dtype, (self.num_envs, *(space.shape or ()))
         self._is_simple = False
         """Whether a step without an info needs nothing more."""
-        self._first_obs: Nest = None
         self._env_obs: Nest = None
         self._connectors = connectors
         self._clip = clipper(env.single_action_space)
@@ -71,13 +82,16 @@ class Stepper:
         """With connectors: `obs`, and the last step's true successors, as the env gave them."""
         self._ended = np.zeros(self.num_envs, bool)
 
-    def reset(self, seed: int | None) -> None:
+    def reset(self, seed: int) -> None:
+        for place, pool in enumerate(self._pools):
+            pool.seed(seed + place * self.num_envs)
         self._read(*checked_result(2, "reset", self._env.reset(seed=seed)))
         self._infos.reset()
         self._is_simple = False
-        self._first_obs = self.obs
         self._ended = np.zeros(self.num_envs, bool)
         self.mask = self._given_mask()
+        if self.mask is not None and self._same_step and not (has_masks(self.obs) or self._infos.by_env):
+            self.knows_final_mask = np.ones(self.num_envs, bool)
         if self._connectors:
             self.raw_obs = self.obs
             fresh = self._connectors.initial_state(self.num_envs)
@@ -113,32 +127,36 @@ class Stepper:
     def _follow_up(
         self, actions: Nest, number: int, before: Nest, rewards: Array, terminateds: Array, truncateds: Array
     ) -> tuple[Array, Array, Array, Nest]:
-        if self.autoreset.ends_to_watch and self.fillers:
-            self.autoreset.watch_next_step(self._first_obs, self.obs, np.logical_or(terminateds, truncateds))
         if self.info and not self._same_step and not FINAL_KEYS.isdisjoint(self.info):
             self.autoreset.check_not_yet_reset(self.info, np.logical_or(terminateds, truncateds), self.obs)
         if self.info or self._notes_all:
-            if self._infos.scores.in_doubt:  # This step was their reset.
+            if self._infos.scores.restarting:  # This step was their reset.
                 self._infos.scores.settle()
             self._infos.note(number, self.info, terminateds, truncateds)
-            if self.autoreset.counts_frames:
-                self.autoreset.check_new_game(self.info, terminateds)
         if self.mask is None and "action_mask" in self.info and self._given_mask() is not None:
             raise BatchError("The env's step() gives info['action_mask'], but its reset() does not. Give it in both.")
         if self.fillers and self.mask is None and not self._connectors:
-            self._is_simple = not (self._notes_all or self.autoreset.ends_to_watch)
+            self._is_simple = not self._notes_all
             return rewards, terminateds, truncateds, None
         ended, finals = np.logical_or(terminateds, truncateds), None
-        if not self.fillers and ended.any():
+        has_ends = np.count_nonzero(ended)
+        self.final_masks = None
+        if has_ends and self.mask is not None and not self._same_step:
+            self.final_masks = nest.take(self._current_mask(), ended)
+        if has_ends and not self.fillers:
             # The reset may write to the arrays that the step returned.
             rewards, terminateds, truncateds = np.array(rewards), np.array(terminateds), np.array(truncateds)
             finals = (
                 self.autoreset.finals(self.info, ended, before, self.obs) if self._same_step else self._restart(ended)
             )
-            if self._infos.scores.in_doubt:
+            if self._infos.scores.restarting:
                 self._infos.scores.settle()
+            if self.mask is not None and self._same_step:
+                self._read_reported_masks(finals, ended)
         if self.mask is not None:
-            self.mask = self._mask(ended)
+            self.mask = self._current_mask()
+            if has_ends and self.fillers:
+                allow_all(self.mask, ended)  # A final observation may allow nothing, yet the policy must answer.
         if self._connectors:
             finals = self._connect(self._connectors, actions, np.array(rewards, float), ended, finals)
         self._ended = ended
@@ -156,12 +174,22 @@ class Stepper:
             return None
         return mask_of_batch(self._env.single_action_space, self.obs, self.info, self.num_envs)
 
-    def _mask(self, ended: Array) -> Nest:
-        if (mask := self._given_mask()) is None:
-            return nest.map_leaves(np.ones_like, self.mask)
-        if self.fillers:
-            allow_all(mask, ended)  # A final observation may allow nothing, yet the policy must answer.
-        return mask
+    def _current_mask(self) -> Nest:
+        mask = self._given_mask()
+        return nest.map_leaves(np.ones_like, self.mask) if mask is None else mask
+
+    def _read_reported_masks(self, finals: Nest, ended: Array) -> None:
+        """In same-step mode, where `obs` and `info` already belong to the next episode."""
+        space = self._env.single_action_space
+        if has_masks(finals):
+            self.final_masks = mask_of_batch(space, finals, {}, int(np.count_nonzero(ended)))
+            return
+        envs = ended.nonzero()[0].tolist()
+        masks = [mask_of_one(space, *self._infos.final_parts(self.info, env)) for env in envs]
+        anything = nest.map_leaves(np.ones_like, nest.take(self.mask, 0))
+        self.final_masks = nest.stack([anything if mask is None else mask for mask in masks])
+        if self.knows_final_mask is not None:
+            self.knows_final_mask[envs] = [mask is not None for mask in masks]
 
     def _connect(self, connectors: Connectors, actions: Nest, rewards: Array, ended: Array, finals: Nest) -> Nest:
         state = self._connector_state

@@ -47,8 +47,8 @@ class Episode:
     Attributes:
         eps_id: As in the batch. Of a game with several lives, that of the last. -1 if your own worker gives none.
         worker_index: That of the worker that played it.
-        episode_return: `info["episode"]["r"]` if there is one, else the sum of the rewards. With several agents, the
-            sum of their returns.
+        episode_return: The score of the env's statistics wrapper or of an Atari game, else the sum of the rewards.
+            With several agents, the sum of their returns.
         length: The number of steps. With several agents, the sum of theirs.
         terminated: False if it was only cut short. With several agents, whether all of them terminated.
         info: The numbers and flags in the last step's info, nested as they were. With several agents, by agent.
@@ -118,6 +118,18 @@ def _joined(parts: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
     return np.concatenate([places for places, _ in parts]), np.concatenate([values for _, values in parts])
 
 
+def _by_kind(places: Array, values: list[Any]) -> dict[str, tuple[Array, Array]]:
+    """One array for values of several kinds would turn flags into numbers, and round large whole numbers."""
+    array = np.array(values)
+    types = set(map(type, values))
+    if types in ({float}, {bool}, {str}) or (types == {int} and array.dtype.kind == "i"):
+        return {array.dtype.kind: (places, array)}
+    rows_by_kind: dict[str, list[int]] = {}
+    for row, value in enumerate(values):
+        rows_by_kind.setdefault(np.array(value).dtype.kind, []).append(row)
+    return {kind: (places[rows], np.array([values[row] for row in rows])) for kind, rows in rows_by_kind.items()}
+
+
 class DetailLog:
     """Keeps the values of episodes that have ended, each under a number, until their rows are handed over."""
 
@@ -127,15 +139,17 @@ class DetailLog:
     def note(self, path: Path, numbered: Iterable[tuple[int, object]]) -> None:
         self._values.setdefault(path, {}).update(numbered)
 
-    def has(self, path: Path, number: int) -> bool:
-        return number in self._values.get(path, ())
+    def get(self, path: Path, number: int) -> Any:
+        """None if there is no such value."""
+        return self._values.get(path, {}).get(number)
 
     def take(self, numbers: Sequence[int]) -> Details:
         details: dict[tuple[Path, str], tuple[Array, Array]] = {}
         for path, logged in self._values.items():
             if places := [place for place, number in enumerate(numbers) if number in logged]:
-                values = np.array([logged.pop(numbers[place]) for place in places])
-                details[path, values.dtype.kind] = np.array(places), values
+                values = [logged.pop(numbers[place]) for place in places]
+                for kind, found in _by_kind(np.array(places), values).items():
+                    details[path, kind] = found
         self._values = {path: logged for path, logged in self._values.items() if logged}
         return details
 

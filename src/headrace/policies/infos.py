@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.nest import Array, Nest
+from headrace.core.nest import Array, DType, Nest
 
 
 def batch_infos(infos: Sequence[Mapping[str, Any] | None]) -> dict[str, Nest]:
@@ -25,13 +25,31 @@ def batch_infos(infos: Sequence[Mapping[str, Any] | None]) -> dict[str, Nest]:
 
 def _column(values: list[Any], present: Array) -> Array:
     numeric = all(isinstance(value, int | float | np.number | np.bool_ | np.ndarray) for value in values)
-    if numeric and len({np.shape(value) for value in values}) == 1:
+    if numeric and len({np.shape(value) for value in values}) == 1 and join_exactly(values):
         given = np.array(values)
     else:
         given = np.fromiter(values, object, len(values))
     column = np.full((len(present), *given.shape[1:]), None if given.dtype == object else 0, given.dtype)
     column[present] = given
     return column
+
+
+def join_exactly(values: Sequence[Any]) -> bool:
+    """Whether one array of these numbers, or arrays of numbers, would round no whole number among them."""
+    arrays = [np.asarray(value) for value in values]
+    dtypes = {array.dtype for array in arrays}
+    if len(dtypes) < 2 or any(dtype.kind not in "biuf" for dtype in dtypes):
+        return True
+    joined = np.result_type(*dtypes)
+    return all(stays_whole(joined, array) for array in arrays)
+
+
+def stays_whole(dtype: DType, values: Array) -> bool:
+    """False if `values` are whole numbers, and the float `dtype` would round one. NumPy calls that safe for float64."""
+    if dtype.kind != "f" or values.dtype.kind not in "iu":
+        return True
+    with np.errstate(over="ignore"):
+        return bool(values.astype(dtype).tolist() == values.tolist())  # Python compares floats and ints exactly.
 
 
 def split_infos(batch: Mapping[str, Nest], count: int) -> list[dict[str, object]]:

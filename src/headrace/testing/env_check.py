@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
@@ -20,9 +20,10 @@ from headrace.policies.spaces import Space, leaf_spaces
 from headrace.testing.checks import CheckError
 from headrace.workers import envs
 from headrace.workers.rollout_worker import RolloutWorker
-from headrace.workers.vector.autoreset import AutoresetWarning, same_obs
+from headrace.workers.vector.autoreset import same_obs
 
 _SECONDS, _EPISODES, _FRAGMENT_LENGTH = 1.0, 20, 8
+_TELLING_ENDS = 3
 
 
 def check_env(env: envs.EnvLike) -> None:
@@ -32,13 +33,12 @@ def check_env(env: envs.EnvLike) -> None:
     """
     with warnings.catch_warnings(), ExitStack() as cleanup:
         warnings.simplefilter("ignore", envs.AsyncSameStepWarning)
-        warnings.simplefilter("error", AutoresetWarning)
         try:
             _check(env, cleanup)
         except CheckError:
             raise
         except Exception as error:
-            said = error if isinstance(error, HeadraceError | AutoresetWarning) else f"It raised {error!r}"
+            said = error if isinstance(error, HeadraceError) else f"It raised {error!r}"
             raise CheckError(f"This env would not sample rightly. {said}") from error
 
 
@@ -55,12 +55,33 @@ def _check(env: envs.EnvLike, cleanup: ExitStack) -> None:
     make_worker: Callable[..., RolloutWorker[Batch]] = RolloutWorker
     worker = cleanup.enter_context(make_worker(env, rollout_fragment_length=_FRAGMENT_LENGTH, seed=0, **league))
     deadline, ends = time.monotonic() + _SECONDS, 0
+    finals_that_start: list[bool] = []
     while ends < _EPISODES * len(ids) and time.monotonic() < deadline:
         batch = worker.sample()
+        if isinstance(batch, SampleBatch):
+            finals_that_start += _finals_that_start(batch)
         for agent, (space, _) in info.spaces.items():
             if part := batch if isinstance(batch, SampleBatch) else batch.get(ids[agent]):
                 _check_values(space, part.compress()["obs"], "obs" if agent is None else f"{agent}'s obs")
                 ends += int(part.episode_ends().sum())
+    is_same_step = not isinstance(made, list) and envs.autoreset_mode(made) is AutoresetMode.SAME_STEP
+    is_own_kind = not isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+    if is_same_step and is_own_kind and len(finals_that_start) >= _TELLING_ENDS and all(finals_that_start):
+        raise CheckError(
+            "At each episode's end, info['final_obs'] was the observation that step() returned. Either the vector env "
+            "resets a step later, so declare NEXT_STEP; or its reset writes to the array that is final_obs, so give "
+            "a copy."
+        )
+
+
+def _finals_that_start(batch: SampleBatch) -> list[bool]:
+    """For each end with a row after it: whether its final observation is new, and also the next episode's first."""
+    obs, answers = batch["obs"], []
+    for place, row in enumerate(batch.episode_ends().nonzero()[0].tolist()):
+        if (row + 1) % _FRAGMENT_LENGTH:
+            final = nest.take(batch.final_obs, [place])
+            answers.append(same_obs(final, nest.take(obs, [row + 1])) and not same_obs(final, nest.take(obs, [row])))
+    return answers
 
 
 def _check_values(space: Space, obs: Nest, name: str) -> None:
