@@ -10,7 +10,7 @@ import numpy as np
 from headrace.core.batch import SampleBatch
 from headrace.core.checks import flag, whole_number
 from headrace.core.columns import END_FLAGS
-from headrace.core.errors import OptionError, OptionTypeError
+from headrace.core.errors import OptionError, OptionTypeError, StorageError
 from headrace.replay.offline.choice import STAMP, Choice
 from headrace.replay.offline.location import Filesystem
 from headrace.replay.offline.reading.batches import in_batches_of, shuffled_episodes, shuffled_steps
@@ -133,5 +133,7 @@ def _episodes(steps: Iterable[Rows], keep: Callable[[Rows], Rows]) -> Iterator[R
 
 def _with_borders(rows: Rows) -> Rows:
     if rows.keys().isdisjoint(_BORDERS):
-        warnings.warn(f"The recording has none of {_BORDERS}, so its episodes may run together.", stacklevel=2)
+        raise StorageError(
+            f"The recording has none of {_BORDERS}, so nothing tells its episodes apart. Read it without by_episode."
+        )
     return rows

@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 
+from headrace.cluster.sigterm import FlushOnSigterm
 from headrace.core.checks import checks_keywords, flag, one_of, real_number, require, whole_number
 from headrace.core.closing import Closing
 from headrace.core.columns import check_end_flag_names
@@ -69,6 +70,7 @@ class Recorder(Closing):
 
     Use it from one thread at a time, and end with `close()` or a `with` block. A file holds one policy's rows, lies in
     `output/env_name/run_id/worker-00000/`, and has a hidden name until it is whole. It needs the extra `offline`.
+    If the first `write()` is on the main thread, SIGTERM calls `flush()` before it has its usual effect.
 
     Args:
         output: A folder or a URI.
@@ -93,6 +95,7 @@ class Recorder(Closing):
     """
 
     _patient = False
+    _flushes_on_sigterm = True
 
     @checks_keywords
     def __init__(
@@ -158,6 +161,7 @@ class Recorder(Closing):
         self._steps_taken = 0
         self._closing = self._closed = False
         self._lifetime: Lifetime | None = None
+        self._on_sigterm: FlushOnSigterm | None = None
 
     def _check_place(self) -> None:
         try:
@@ -203,7 +207,9 @@ class Recorder(Closing):
         origins = {module_id: self._origin(module_id) for module_id, _, _ in parts}
         self._writer.wait_for_room()
         for module_id, form, rows in parts:
-            self._lifetime = self._lifetime or Lifetime("Recorder", self._close)
+            if self._lifetime is None:
+                self._lifetime = Lifetime("Recorder", self._close)
+                self._on_sigterm = FlushOnSigterm(self.flush) if self._flushes_on_sigterm else None
             self._steps_taken += count(rows)
             self._writer.submit(partial(self._splitter.add, module_id, form, origins[module_id], rows), nbytes(rows))
         self._writer.raise_failure()
@@ -241,6 +247,8 @@ class Recorder(Closing):
         self._closing = True
         self._writer.drain()
         self._writer.stop()
+        if self._on_sigterm:
+            self._on_sigterm.close()
         self._steps_taken, self._closed = self._writer.steps_stored, True
 
     def _check_new_form(self, parts: list[Rows]) -> None:

@@ -1,6 +1,8 @@
 """A stream's recording: the recorders of its workers, and the numbers of its resumed runs."""
 
+import os
 import secrets
+import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -23,6 +25,7 @@ class StreamRecorder(Recorder, PatientWriter, DescribingWriter):
     """It goes on trying to store a file for as long as that takes, and its worker samples nothing meanwhile."""
 
     _patient = True
+    _flushes_on_sigterm = False  # Its worker sees to that.
 
     def __init__(self, output: Location, stamp: str, env_obs: bool | None, **options: Any) -> None:
         """The `run_id` in the rows is made from `stamp`. The option of that name gives only the folder's."""
@@ -61,16 +64,36 @@ class StreamRecording:
     """What the `run_id` in the rows is made from."""
     env_obs: bool | None
     """Whether the observations from before the connectors are recorded too. None is where there are connectors."""
+    learners_host: str | None = None
+    """If given, a worker on any other host must see the run's folder, which the learner has made."""
 
     def __call__(self, *, worker_index: int) -> StreamRecorder:
+        if self.learners_host not in (None, socket.gethostname()) and not os.path.isdir(self._run_folder().path):
+            raise StorageError(
+                f"output={self.output!r} is another folder on {socket.gethostname()} than on {self.learners_host}, so "
+                "the recording would be scattered over the nodes. Use a shared folder or a bucket. To record to each "
+                f"node's own disk on purpose, pass output='file://{self.output}'."
+            )
         return StreamRecorder(self.output, self.stamp, self.env_obs, worker_index=worker_index, **self.options)
 
     def _root(self) -> Place:
         return locate("output", self.output, self.options.get("filesystem"), self.options.get("filesystem_kwargs"))
 
+    def _run_folder(self) -> Place:
+        return self._root().child(run_folder(self.options["env_name"], self.options[RUN_ID]))
+
+    def in_one_folder(self) -> Self:
+        """For a local path, which on a cluster may name another folder on each node."""
+        folder = self._run_folder().path
+        try:
+            os.makedirs(folder, exist_ok=True)
+        except OSError as error:
+            raise StorageError(f"output cannot be written to {folder}: {error}") from error
+        return replace(self, learners_host=socket.gethostname())
+
     def apart_from_earlier_runs(self) -> Self:
         """A stream that is not resumed counts its episodes anew, so under a name that is taken it needs a new stamp."""
-        folder = self._root().child(run_folder(self.options["env_name"], self.options[RUN_ID]))
+        folder = self._run_folder()
         try:
             taken = bool(folder.files())
         except Exception as error:

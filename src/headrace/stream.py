@@ -79,10 +79,13 @@ def _recording(options: Mapping[str, object], env: EnvLike, suffix: str, resumed
     if env_obs is not None:
         env_obs = flag("output_env_obs", env_obs)
     Recorder(output, **given).close()  # A bad option or place fails here, before anything starts.
-    if "://" not in os.fspath(output) and not given.get("filesystem"):
+    is_plain_path = "://" not in os.fspath(output) and not given.get("filesystem")
+    if is_plain_path:
         output = os.path.abspath(os.path.expanduser(output))  # The workers may stand in another folder.
     run_id = (given.get("run_id") or new_run_id()) + suffix
     recording = StreamRecording(output, given | {"run_id": run_id}, stamp=run_id, env_obs=env_obs)
+    if is_plain_path:
+        recording = recording.in_one_folder()
     return recording.apart_from_earlier_runs() if given.get("run_id") and not resumed else recording
 
 

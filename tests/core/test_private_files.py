@@ -71,3 +71,13 @@ def test_a_stream_and_a_buffer_stay_private(tmp_path):
             (tmp_path / name).chmod(0o600)
             save(tmp_path / name)
             assert mode_of(tmp_path / name) == 0o600
+
+
+def test_every_file_of_a_checkpoint_stays_private(tmp_path):
+    env = CountingEnv()
+    policies = {"first": headrace.RandomPolicy(env.observation_space, env.action_space, {})}
+    headrace.save_policies(tmp_path, policies)
+    for file in tmp_path.iterdir():
+        file.chmod(0o600)
+    headrace.save_policies(tmp_path, policies | {"second": policies["first"]})
+    assert [mode_of(file) for file in tmp_path.iterdir()] == [0o600] * 3

@@ -129,3 +129,14 @@ def test_a_filesystems_own_errors_lose_the_secret_on_the_recorders_thread_too(se
         Denying(password=secret).password = None  # fsspec hands out the same instance again.
     assert isinstance(caught.value.__cause__, DeniedError)
     assert secret not in all_that_is_shown(caught.value)
+
+
+def test_an_envs_error_and_the_log_lose_the_secret(secret, caplog):
+    def make():
+        raise ConnectionError(111, "Refused", f"https://me:{secret}@127.0.0.1:9/env")
+
+    with pytest.raises(headrace.HeadraceError, match="Refused") as caught:
+        headrace.sample_stream(make, num_workers=0)
+    logging.getLogger("headrace").warning("Lost %s", f"https://127.0.0.1:9/?token={secret}")
+    assert "Lost https" in caplog.text
+    assert secret not in all_that_is_shown(caught.value) + caplog.text

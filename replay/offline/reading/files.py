@@ -2,14 +2,13 @@
 
 import os
 import re
-import warnings
 import zipfile
+import zlib
 from collections.abc import Hashable, Iterable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple, TypeAlias, TypeGuard
 
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
-from headrace.core.redaction import redacted
 from headrace.replay.offline.extras import pafs
 from headrace.replay.offline.location import Filesystem, Location, Place, locate
 from headrace.replay.offline.reading.local_walk import identity, local_files
@@ -114,14 +113,33 @@ def _files_at(root: Place) -> list[StoredFile]:
         raise StorageError(f"There is no recording at {root.path}: it does not exist.")
     visible = _visible(below)
     found = _recordings(visible)
-    # An archive beside recordings is most often a copy of them.
     archives = [x for x in visible if x.name.lower().endswith(".zip") and not _RECORDING.fullmatch(x.name)]
-    if found and archives:
-        name = redacted(archives[0].name)
-        warnings.warn(f"{name} is passed over. To read it too, add it to the list of paths.", stacklevel=4)
     if visible and not found and not archives:
         raise StorageError(f"{root.path} holds no .parquet, .jsonl or .json files, only such as {visible[0].name}.")
-    return [file for x in found or archives for file in (_members(x) if x.name.lower().endswith(".zip") else [x])]
+    files = [file for x in found or archives for file in (_members(x) if x.name.lower().endswith(".zip") else [x])]
+    return files + [member for archive in archives if found for member in _other_recordings(archive, found)]
+
+
+def _other_recordings(archive: StoredFile, unpacked: list[StoredFile]) -> list[StoredFile]:
+    """Those in an archive that lies beside recordings. It may well be a copy of them, or a saved stream."""
+    entries = {entry.filename: entry for entry in _entries(archive)}
+    if "manifest.json" in entries or not any(_RECORDING.fullmatch(x) and not _STRAY.search(x) for x in entries):
+        return []
+    sizes = {entry.file_size for entry in entries.values()}
+    copies = {(file.size, _crc32(file.place)) for file in unpacked if file.size in sizes}
+    new_names = {name for name, entry in entries.items() if (entry.file_size, entry.CRC) not in copies}
+    return [member for member in _members(archive) if member.member in new_names]
+
+
+def _crc32(place: Place) -> int:
+    crc = 0
+    try:
+        with place.filesystem.open_input_stream(place.path, compression=None) as source:
+            while piece := source.read(1 << 20):
+                crc = zlib.crc32(piece, crc)
+    except Exception as error:
+        raise StorageError(f"Cannot read {place.path}: {error}") from error
+    return crc
 
 
 def _visible(files: Iterable[StoredFile]) -> list[StoredFile]:
@@ -147,16 +165,20 @@ def _is_zip(place: Place) -> bool:
     try:
         with place.filesystem.open_input_stream(place.path, compression=None) as source:
             return bool(source.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC)
-    except OSError as error:
+    except Exception as error:
         raise StorageError(f"Cannot read {place.path}: {error}") from error
 
 
-def _members(file: StoredFile) -> list[StoredFile]:
+def _entries(file: StoredFile) -> list[zipfile.ZipInfo]:
     try:
         with file.place.filesystem.open_input_file(file.place.path) as source, zipfile.ZipFile(source) as archive:
-            entries = [entry for entry in archive.infolist() if not entry.is_dir()]
+            return [entry for entry in archive.infolist() if not entry.is_dir()]
     except Exception as error:  # Damaged bytes can make zipfile raise nearly anything.
         raise StorageError(f"Cannot read {file.name}: it is no whole zip archive ({error}).") from error
+
+
+def _members(file: StoredFile) -> list[StoredFile]:
+    entries = _entries(file)
     if any(entry.filename == "manifest.json" for entry in entries):
         raise StorageError(f"{file.name} is no recording, but a saved stream, ReplayBuffer or checkpoint.")
     if any(entry.compress_type not in _ZIP_METHODS or entry.flag_bits & 1 for entry in entries):

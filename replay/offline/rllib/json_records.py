@@ -1,6 +1,5 @@
 """Rows from JSON records without our header: RLlib's batches, or one step a record."""
 
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -86,15 +85,11 @@ class RecordReader:
             verdicts = (_is_tuple(*found, path) for found in others)
             verdict = next((verdict for verdict in verdicts if verdict is not None), None)
             if verdict is None and path[1] in _ACTIONS:
-                doubt = (
+                raise StorageError(
                     f"column {path[1]!r} is {steps} lists of {steps} in a batch of {steps} steps, and no other line "
                     "shows whether those are the steps or the parts of an unflattened Tuple. Save a batch of another "
                     "length in the same file, or one step a line"
                 )
-                if np.ndim(cells) != 2 or np.array(cells).dtype.kind != "f":
-                    raise StorageError(doubt)
-                # A Tuple of nothing but single floats is far rarer than a Box.
-                warnings.warn(f"Read as the steps of a Box: {doubt}.", stacklevel=2)
             self._is_tuple[path] = bool(verdict)
         return self._is_tuple[path]
 

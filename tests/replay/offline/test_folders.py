@@ -1,6 +1,9 @@
 """Links double no step, partition columns come back, and end flags under other names are refused."""
 
 import os
+import shutil
+import socket
+import zipfile
 
 import fsspec
 import gymnasium as gym
@@ -14,6 +17,7 @@ from headrace import Recorder, read_recording
 from headrace.core.errors import BatchError, StorageError
 from headrace.inspection import describe
 from headrace.replay.offline.demonstrations import as_unrolls
+from headrace.stream import plan_workers
 
 
 def record(folder, rewards, **columns):
@@ -46,6 +50,31 @@ def test_a_link_to_a_file_that_is_gone_is_refused(tmp_path):
     os.symlink("nothing", tmp_path / "more.parquet")
     with pytest.raises(StorageError, match=r"more\.parquet"):
         read_recording(tmp_path)
+
+
+def test_an_archive_beside_recordings_adds_only_the_steps_that_they_lack(tmp_path, read_all):
+    root = tmp_path / "root"
+    copied, other = record(root, [1, 2]), record(tmp_path / "other", [3, 4])
+    with zipfile.ZipFile(root / "backup.zip", "w") as archive:
+        archive.write(copied, "renamed.parquet")
+        archive.write(other, copied.name)
+    for name in ("manifest.json", "train.py"):
+        with zipfile.ZipFile(root / f"with-{name}-inside.zip", "w") as archive:
+            archive.writestr(name, "{}")
+    assert read_all(root)["rewards"].tolist() == [1, 2, 3, 4]
+
+
+def test_a_worker_on_another_host_must_see_the_learners_folder(tmp_path, monkeypatch):
+    shared, own = (
+        plan_workers("CartPole-v1", None, 1, 1, {"output": output}).recorder
+        for output in (tmp_path / "out", f"file://{tmp_path}/out")
+    )
+    monkeypatch.setattr(socket, "gethostname", lambda: "another-node")
+    shared(worker_index=1).close()
+    shutil.rmtree(tmp_path / "out")
+    with pytest.raises(StorageError, match="another folder on another-node"):
+        shared(worker_index=1)
+    own(worker_index=1).close()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -370,6 +371,14 @@ def test_a_recorder_left_open_is_closed_at_exit_and_loads_no_ray(tmp_path, read_
         "import headrace, sys; headrace.Recorder(sys.argv[1]).write({'t': [1, 2]}); assert 'ray' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=60)
+    assert read_all(tmp_path)["t"].tolist() == [1, 2]
+
+
+def test_sigterm_finishes_the_file_and_still_ends_the_process(tmp_path, read_all):
+    script = (
+        "import headrace, signal, sys; headrace.Recorder(sys.argv[1]).write({'t': [1, 2]}); signal.raise_signal(15)"
+    )
+    assert subprocess.run([sys.executable, "-c", script, tmp_path], timeout=60).returncode == -signal.SIGTERM
     assert read_all(tmp_path)["t"].tolist() == [1, 2]
 
 

@@ -119,16 +119,11 @@ def test_another_line_settles_whether_a_square_is_steps_or_parts(tmp_path):
     assert first["actions"].tolist() == [[0, 1], [2, 3]]
 
 
-def test_a_square_that_nothing_settles_is_refused(tmp_path):
+@pytest.mark.parametrize("square", [[[0, 1], [2, 3]], [[0.5, 1.5], [2.5, 3.5]]])
+def test_a_square_that_nothing_settles_is_refused(tmp_path, square):
     with pytest.raises(StorageError, match="unflattened Tuple"):
-        list(read_recording(saved(tmp_path, batch(2, actions=[[0, 1], [2, 3]]))))
+        list(read_recording(saved(tmp_path, batch(2, actions=square))))
     assert next(read_recording(tmp_path, columns=["obs"])).count == 2
-
-
-def test_a_square_of_floats_that_nothing_settles_is_read_as_steps_with_a_warning(tmp_path, read_all):
-    square = [[0.5, 1.5], [2.5, 3.5]]
-    with pytest.warns(UserWarning, match="unflattened Tuple"):
-        assert read_all(saved(tmp_path, batch(2, actions=square)))["actions"].tolist() == square
 
 
 def test_a_zip_of_one_json_file_is_read(tmp_path, read_all):

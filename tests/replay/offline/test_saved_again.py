@@ -327,7 +327,7 @@ def test_inspect_says_why_its_episodes_are_not_those_played(original, tmp_path, 
     assert cause in describe_recording(tmp_path)["warning"]
 
 
-def test_episodes_that_nothing_tells_apart_are_reported(original, tmp_path):
+def test_episodes_that_nothing_tells_apart_are_refused(original, tmp_path):
     pd.read_parquet(original["vector"][0], columns=["obs", "actions"]).to_parquet(tmp_path / "a.parquet")
-    with pytest.warns(UserWarning, match="may run together"):
-        assert [episode.count for episode in read_recording(tmp_path, by_episode=True)] == [90]
+    with pytest.raises(StorageError, match="nothing tells its episodes apart"):
+        next(read_recording(tmp_path, by_episode=True))
