@@ -234,8 +234,9 @@ def sample_stream(
     - `num_gpus=0`: the GPUs that each worker reserves.
     - `resources=None`: a dict of Ray's custom resources that each worker reserves.
     - `wait_for_resources=False`: True waits for an autoscaler, instead of raising when the cluster is too small.
-    - `rank=None`: this learner's place among several, each with a stream of its own. None is RANK, or 0.
-    - `world_size=None`: how many learners there are. None is WORLD_SIZE, or 1.
+    - `rank=None`: this learner's place among several, each with a stream of its own. None asks torch.distributed,
+      if that is initialised, and else is RANK, or 0.
+    - `world_size=None`: how many learners there are. None asks torch.distributed, and else is WORLD_SIZE, or 1.
 
     Faults:
 

@@ -32,7 +32,7 @@ def is_index(name: str) -> bool:
 
 def to_read(available: Collection[str], choice: Choice) -> list[str]:
     """The chosen columns, and those that `normalised` makes them from."""
-    if _MINARI <= {*available} or _MINARI_METADATA & {*available}:
+    if {*available} >= _MINARI or _MINARI_METADATA & {*available}:
         raise StorageError(
             "it is one of Minari's own files, whose last row in each episode is no step. Load the data set with "
             "Minari, and write its episodes to a Recorder, as from_minari() in docs/recording-training.md does"
