@@ -389,7 +389,7 @@ def test_help_gives_each_option_the_default_that_it_has():
     def defaults(kind, prefix=""):
         return {prefix + name: parameter.default for name, parameter in signature(kind).parameters.items()}
 
-    actual = {"num_aggregation_workers": 0, "output": None, "output_env_obs": False}
+    actual = {"num_aggregation_workers": 0, "output": None, "output_env_obs": None}
     actual |= defaults(headrace.Recorder, "output_") | defaults(headrace.WorkerSet)
     actual |= defaults(WorkerConfig) | defaults(SetConfig) | defaults(AggregatorConfig)
     stated = re.findall(r"^ *- `(\w+)=(.+?)`:", sample_stream.__doc__, re.MULTILINE)
