@@ -92,6 +92,8 @@ class ActorFleet(BaseFleet):
         """Members that have failed, until they are replaced."""
         self._unplaced: dict[Actor, ray.ObjectRef[bool]] = {}
         """Members that the cluster had no room for, and what tells that they have started after all."""
+        self._leaving: list[Actor] = []
+        """Former members that are closing now. A SIGTERM must wait for their recordings too."""
         self._retiring: list[Future[None]] = []
         self._grace_s = _CLOSE_WHILE_RECORDING_S if self._recorder else _CLOSE_S
         self._central: CentralInference | None = None
@@ -256,21 +258,27 @@ class ActorFleet(BaseFleet):
         """A worker gets the call behind its requests. One that has died, or that Ray no longer reaches, is left out."""
         if not (self._recorder and ray.is_initialized()):
             return
-        awaited = {member.try_to_flush_recording.remote(): index for index, member in self._running().items()}
+        names = {member: f"worker {index}" for index, member in self._running().items()}
+        names |= dict.fromkeys(self._leaving, "a worker that is closing")
+        awaited: dict[ray.ObjectRef[str | None], str]
+        awaited = {member.try_to_flush_recording.remote(): name for member, name in names.items()}
         timeout_s = self._start_timeout_s + self._sample_timeout_s
         deadline = time.monotonic() + timeout_s
         ray_is_lost = False
         problems = []
         while awaited and time.monotonic() < deadline:
             for ref in ray.wait(list(awaited), num_returns=len(awaited), timeout=_TICK_S)[0]:
-                index = awaited.pop(ref)
+                name = awaited.pop(ref)
                 if problem := _answer_to_flush(ref):
-                    problems.append(f"Worker {index}: {problem}")
+                    problems.append(f"In {name}: {problem}")
             if not ray_is_lost and _is_ray_lost():  # Actors outlive the GCS, so they may still answer.
                 ray_is_lost = True
                 deadline = time.monotonic() + _FLUSH_WITHOUT_RAY_S
-        if awaited and not ray_is_lost:
-            problems.append(f"Workers {list(awaited.values())} gave no answer in {timeout_s:g} s.")
+        silent = ", ".join(awaited.values())
+        if silent and ray_is_lost:
+            logger.warning("Ray is lost, so the recording lacks what %s had not yet written.", silent)
+        elif silent:
+            problems.append(f"No answer came from {silent} in {timeout_s:g} s.")
         if wait(self._retiring, self._grace_s).not_done:
             problems.append(f"A worker that had failed did not close in {self._grace_s:g} s.")
         if problems:
@@ -353,7 +361,11 @@ class ActorFleet(BaseFleet):
 
     def _retire(self, actors: Sequence[Actor]) -> None:
         kill([actor for actor in actors if actor in self._unplaced and not self._can_answer(actor)])
-        self._close_and_kill([actor for actor in actors if self._can_answer(actor)])
+        self._leaving = [actor for actor in actors if self._can_answer(actor)]
+        try:
+            self._close_and_kill(self._leaving)
+        finally:
+            self._leaving = []
 
     def _close_and_kill(self, actors: Sequence[Actor]) -> None:
         if silent := stop(actors, self._grace_s):

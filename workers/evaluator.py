@@ -158,7 +158,7 @@ class Evaluator:
                 self._known, lambda key: job.kept.get(key) or local.new_policy(key), job.league
             ):
                 actor.apply_league_change.remote(shipping.sealed(change))
-        normalises = self._get(actor.begin_evaluation.remote(job.inputs), job, self._start_timeout_s)
+        normalises: bool = self._get(actor.begin_evaluation.remote(job.inputs), job, self._start_timeout_s)
         if normalises:
             self._get(actor.use_statistics.remote(self._statistics(job)), job, job.sample_timeout_s)
         episodes: list[Episode] = []

@@ -30,6 +30,7 @@ class StatisticsPoll:
         """Each member answers behind its requests."""
         with self._lock:
             self.collect(0)
+            refs: dict[int, ray.ObjectRef[Statistics]]
             refs = {index: member.wrapper_statistics.remote() for index, member in members.items()}
             self._awaited |= refs
             return refs

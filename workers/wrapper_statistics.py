@@ -129,7 +129,7 @@ def _made_like(own: RunningMeanStd, moments: Moments, frozen: bool) -> RunningMe
             f"A wrapper of the env normalises the shape {np.shape(own.mean)}, but its statistics are for "
             f"{np.shape(moments.mean)}. To resume without them, pass resume_without=[{SAVED_NAME!r}]."
         )
-    running = _Frozen() if frozen else RunningMeanStd()
+    running = _Frozen() if frozen else RunningMeanStd()  # type: ignore[no-untyped-call]
     running.mean = np.array(moments.mean)
     running.var = np.array(moments.var)
     running.count = moments.num_samples
