@@ -46,7 +46,7 @@ class EnvAnswer(NamedTuple):
 
 
 class RemoteRolloutWorker(RolloutWorker[Any]):
-    """With a seed it also seeds the global generators, which many envs and policies draw from."""
+    """It also seeds the global generators, which many envs and policies draw from."""
 
     def __init__(self, config: WorkerConfig, assignment: Assignment, recorder: RecorderFactory | None) -> None:
         hear_sigterm()
@@ -124,8 +124,7 @@ class RemoteRolloutWorker(RolloutWorker[Any]):
         self._seed_process(run + 1)  # By now the policy may have imported torch.
 
     def _seed_process(self, stage: int = 0) -> None:
-        if self._entropy is None:
-            return
+        """Without a seed it takes fresh entropy, since the user's code may have seeded all workers alike."""
         seeds = np.random.SeedSequence(self._entropy, spawn_key=(stage,)).generate_state(3).tolist()
         random.seed(seeds[0])
         np.random.seed(seeds[1])
