@@ -39,6 +39,28 @@ def test_the_embedded_ray_leaves_handlers_and_environment_as_they_were(tmp_path)
     assert run_script(tmp_path, program).split() == ["called"]
 
 
+def test_the_embedded_ray_leaves_handlers_that_c_code_installed(tmp_path):
+    program = """
+        import faulthandler, signal, headrace
+        from headrace.core.signals import os_handler
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        faulthandler.enable()
+        for name in "INT TERM USR1 USR2 ALRM URG CHLD PIPE HUP QUIT".split():
+            faulthandler.register(signal.Signals[f"SIG{name}"], open("dump", "a"), all_threads=False, chain=True)
+
+        def handlers():
+            return {number.name: os_handler(number) for number in signal.Signals}
+
+        before = handlers()
+        with headrace.sample_stream("CartPole-v1", num_workers=1) as stream:
+            stream.next_batch()
+            print("open", *dict(handlers().items() - before.items()))
+        print("closed", *dict(handlers().items() - before.items()))
+    """
+    assert run_script(tmp_path, program).split() == ["open", "closed"]
+
+
 def signalled(tmp_path, program, send):
     (tmp_path / "job.py").write_text(textwrap.dedent(program))
     with subprocess.Popen(

@@ -1,14 +1,18 @@
-"""Starts a Ray that sends nothing off the machine."""
+"""Starts a Ray that sends nothing off the machine, and that no other user of the machine can reach."""
 
+import atexit
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import ray
 
 from headrace.cluster import ray_internals
 from headrace.cluster.environment import actor_environment, setting
+from headrace.cluster.session_folder import SessionFolder
 
 # Nobody can read these without a dashboard, and they cost CPU on every call.
 _QUIET = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
@@ -28,15 +32,71 @@ def loopback_only() -> Iterator[None]:
         yield
 
 
+class EmbeddedRay:
+    """`ray.shutdown()` ends it, whoever calls that. Its folder goes then, and this process forgets its token.
+
+    Attributes:
+        froze: Set it if Ray has stopped answering, so that its logs are kept.
+    """
+
+    def __init__(self) -> None:
+        self.froze = False
+        self._pid = os.getpid()
+
+    def start(self, num_cpus: int, **options: Any) -> None:
+        """Its processes end with the calling thread."""
+        self._folder = SessionFolder()
+        # Ray's own exit hook knows nothing of a Ray that is still starting, as it may be after Ctrl-C.
+        abandon = atexit.register(partial(self._folder.close, keep_logs=False))
+        try:
+            with loopback_only(), setting(actor_environment()), setting(self._authentication()):
+                ray_internals.reread_environment()
+                ray.init(
+                    address="local",
+                    num_cpus=num_cpus,
+                    include_dashboard=False,
+                    logging_level=logging.WARNING,
+                    _temp_dir=str(self._folder.ray_root),
+                    _system_config=_QUIET | _INLINE_RESULTS | _OUTLIVE_THE_GCS,
+                    **options,
+                )
+                ray_internals.renew_gcs_client()
+        except BaseException as error:
+            ray.shutdown()
+            self._clean_up(keep_logs=isinstance(error, Exception))
+            raise
+        finally:
+            atexit.unregister(abandon)
+        ray_internals.around_shutdown(self._ending)
+
+    def _authentication(self) -> dict[str, str | None]:
+        """Without a token, any user of this machine could run code through Ray's ports."""
+        return {
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN_PATH": str(self._folder.token_file),
+            # Each of these would take the place of that file.
+            "RAY_AUTH_TOKEN": None,
+            "RAY_ENABLE_K8S_TOKEN_AUTH": None,
+        }
+
+    @contextmanager
+    def _ending(self) -> Iterator[None]:
+        if os.getpid() != self._pid:  # A forked child, whose parent still uses the folder.
+            yield
+            return
+        failed = self.froze or ray_internals.has_crashed()
+        try:
+            yield
+        finally:
+            self._clean_up(keep_logs=failed)
+
+    def _clean_up(self, keep_logs: bool) -> None:
+        try:
+            ray_internals.reread_environment()
+        finally:
+            self._folder.close(keep_logs)
+
+
 def start_embedded(num_cpus: int, **options: Any) -> None:
-    """Its processes end with the calling thread."""
-    with loopback_only(), setting(actor_environment()):
-        ray.init(
-            address="local",
-            num_cpus=num_cpus,
-            include_dashboard=False,
-            logging_level=logging.WARNING,
-            _system_config=_QUIET | _INLINE_RESULTS | _OUTLIVE_THE_GCS,
-            **options,
-        )
-        ray_internals.renew_gcs_client()
+    """For a program that shuts Ray down itself, or leaves that to its exit."""
+    EmbeddedRay().start(num_cpus, **options)

@@ -23,18 +23,23 @@ def restored(*names: str) -> Iterator[None]:
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        _set(before)
 
 
 @contextmanager
-def setting(variables: Mapping[str, str]) -> Iterator[None]:
+def setting(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """None unsets a variable."""
     with restored(*variables):
-        os.environ.update(variables)
+        _set(variables)
         yield
+
+
+def _set(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def import_ray() -> None:

@@ -40,6 +40,8 @@ class _Watch:
     def __init__(self, session: str) -> None:
         self.session, self.holders = session, 0
         self.lost: str | None = None
+        self.silent = False
+        """Whether Ray was lost through silence, while this node's raylet still had its port."""
         self._gcs = ray_internals.gcs_client()
         here = ray.get_runtime_context().get_node_id()
         node = next(node for node in ray.nodes() if node["NodeID"] == here)  # type: ignore[no-untyped-call]
@@ -82,7 +84,8 @@ class _Watch:
             elapsed, last = min(time.monotonic() - last, 3 * _EVERY_S), time.monotonic()
             for name, answered in zip(silence, answers, strict=True):
                 silence[name] = 0.0 if answered else silence[name] + elapsed
-                if silence[name] > SILENCE_S:
+                if silence[name] > SILENCE_S and not self.lost:
+                    self.silent = True
                     self._lose(f"Ray's {name} has died or frozen: it gave no answer in {SILENCE_S:g} s")
 
     def _lose(self, why: str) -> None:
@@ -124,6 +127,10 @@ def check_ray() -> None:
     # A call to a Ray that was shut down would start a new one, with its defaults.
     if not ray.is_initialized():
         raise ResourceError("Ray was shut down while the aggregator was open. Close the aggregator first.")
+
+
+def fell_silent() -> bool:
+    return _watch is not None and _watch.silent
 
 
 def patiently(function: Callable[[], T]) -> T:

@@ -12,9 +12,9 @@ import ray
 
 from headrace.cluster import ray_internals
 from headrace.cluster.addresses import LOCAL, chosen_address, same_cluster
-from headrace.cluster.embedded_ray import start_embedded
+from headrace.cluster.embedded_ray import EmbeddedRay
 from headrace.cluster.environment import restored
-from headrace.cluster.health import check_ray, watching
+from headrace.cluster.health import check_ray, fell_silent, watching
 from headrace.cluster.sigterm import UnwindOnSigterm
 from headrace.core.errors import HeadraceError, ResourceError
 
@@ -34,7 +34,8 @@ class _Connection:
     """
 
     def __init__(self, address: str, num_cpus: int) -> None:
-        self.embedded, self.holds = address == LOCAL, 0
+        self.embedded = EmbeddedRay() if address == LOCAL else None
+        self.holds = 0
         self.started: Future[None] = Future()
         self._address, self._num_cpus = address, num_cpus
         self._ending = threading.Event()
@@ -62,7 +63,7 @@ class _Connection:
             rays_logger.addFilter(_not_about_sigterm)
             undo.callback(rays_logger.removeFilter, _not_about_sigterm)
             if self.embedded:
-                start_embedded(self._num_cpus)
+                self.embedded.start(self._num_cpus)
             else:
                 ray.init(address=self._address, logging_level=logging.WARNING)
 
@@ -73,6 +74,10 @@ class _Connection:
         if error:
             what = "start the embedded Ray" if self.embedded else f"join the Ray cluster at address={self._address!r}"
             raise ResourceError(f"Could not {what}: {error}") from error
+
+    def note_silence(self) -> None:
+        if self.embedded and fell_silent():
+            self.embedded.froze = True
 
     def close(self) -> None:
         """If it is still starting, its thread shuts it down afterwards."""
@@ -121,6 +126,8 @@ def hold_ray(address: str | None, num_cpus: int) -> Iterator[bool]:
             if ours:
                 ours.wait_until_started()
         cleanup.enter_context(watching())
+        if ours:
+            cleanup.callback(ours.note_silence)
         check_ray()
         yield bool(ours and ours.embedded)
 

@@ -4,9 +4,10 @@ import atexit
 import ctypes
 import gc
 import importlib
+import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -62,6 +63,33 @@ def own_processes() -> list[Any]:
     """The `Popen` of each process of a Ray that this process started; none if it joined a cluster."""
     node = _find("_private.worker", "_global_node")
     return [info.process for infos in list(node.all_processes.values()) for info in infos] if node else []
+
+
+def has_crashed() -> bool:
+    """Whether the GCS or the raylet that this process started has ended, and not because it was told to."""
+    node = _find("_private.worker", "_global_node")
+    infos = [info for kind in ("gcs_server", "raylet") for info in node.all_processes.get(kind, [])] if node else []
+    return any(info.process.poll() not in (None, 0, -signal.SIGTERM) for info in infos)
+
+
+def around_shutdown(block: Callable[[], AbstractContextManager[None]]) -> None:
+    """The Ray that this process has just started will end its processes inside `block`, whoever shuts it down."""
+    node = _find("_private.worker", "_global_node")
+    kill_all_processes = node.kill_all_processes
+
+    def kill_in_block(*args: object, **kwargs: object) -> None:
+        del node.kill_all_processes
+        with block():
+            kill_all_processes(*args, **kwargs)
+
+    node.kill_all_processes = kill_in_block
+
+
+def reread_environment() -> None:
+    """Ray keeps its settings and its token for the life of the process, from one `ray.init` to the next."""
+    # In this order, since Ray aborts a process whose settings ask for a token that is not there.
+    _find("_raylet", "Config").initialize("")
+    _find("_raylet", "AuthenticationTokenLoader").instance().reset_cache()
 
 
 def gcs_client() -> Any:

@@ -1,0 +1,120 @@
+"""The embedded Ray has a token and a folder of its own, and leaves neither behind."""
+
+import tempfile
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from tests.support import run_script
+
+pytestmark = pytest.mark.hosts
+
+PRELUDE = '''
+import os, subprocess, sys, psutil, ray, headrace
+from pathlib import Path
+
+def answers(**variables):
+    """Whether this process's Ray answers another process that has these variables."""
+    ask = "import sys, ray; ray._raylet.GcsClient(sys.argv[1], sys.argv[2]).internal_kv_put(b'a', b'b', True, timeout=30)"
+    gcs = ray._private.worker.global_worker.gcs_client
+    assert gcs.address.startswith("127.0.0.1:")
+    others = {name: value for name, value in os.environ.items() if not name.startswith("RAY_AUTH")}
+    command = [sys.executable, "-c", ask, gcs.address, gcs.cluster_id.hex()]
+    asked = subprocess.run(command, env=others | variables, capture_output=True, text=True, timeout=90)
+    assert not asked.returncode or "authenticat" in asked.stderr.lower(), asked.stderr
+    return not asked.returncode
+
+def folder():
+    (only,) = Path(os.environ["TMPDIR"]).glob("headrace-*")
+    return only
+'''
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("RAY_TMPDIR", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    return lambda program: run_script(tmp_path, PRELUDE + textwrap.dedent(program))
+
+
+@pytest.fixture
+def short_tmpdir(monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        yield Path(folder)
+
+
+def test_each_start_has_its_own_token_with_no_home_and_a_long_tmpdir(tmp_path, monkeypatch, run):
+    (long := tmp_path / ("long" * 40)).mkdir()
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TMPDIR", str(long))
+    monkeypatch.setenv("HOME", str(tmp_path / "file"))
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "the token of another cluster")
+    program = """
+        tokens = []
+        for first in (True, False):
+            with headrace.sample_stream("CartPole-v1", num_workers=1) as stream:
+                stream.next_batch()
+                session = Path(ray._private.worker._global_node.get_session_dir_path())
+                assert session.resolve().is_relative_to(folder().resolve())
+                assert folder().stat().st_mode & 0o077 == session.parents[1].stat().st_mode & 0o077 == 0
+                tokens.append((folder() / "token").read_text())
+                if first:
+                    print(answers(RAY_AUTH_MODE="disabled"))
+                else:
+                    print(*[answers(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token) for token in tokens])
+            assert not session.parents[1].exists()
+            os.environ["RAY_AUTH_MODE"] = "disabled"
+    """
+    assert run(program).split() == ["False", "False", "True"]
+    assert not list(long.iterdir())
+
+
+def test_the_users_own_ray_has_the_users_token_before_and_after(short_tmpdir, run):
+    program = """
+        from headrace.cluster.embedded_ray import loopback_only
+
+        def own_ray():
+            with loopback_only():
+                ray.init(address="local", num_cpus=1, include_dashboard=False)
+            print(ray.get(ray.remote(lambda: "ran").remote(), timeout=60))
+
+        stream = headrace.sample_stream("CartPole-v1", num_workers=1)
+        stream.next_batch()
+        stream.close()
+        own_ray()
+        ray.shutdown()
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="mine")
+        stream = headrace.sample_stream("CartPole-v1", num_workers=1)
+        stream.next_batch()
+        ray.shutdown()  # With the stream still open.
+        own_ray()
+        print(answers(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="mine"))
+    """
+    assert run(program).split()[-3:] == ["ran", "ran", "True"]
+    assert not list(short_tmpdir.glob("headrace-*"))
+
+
+def test_after_a_crash_only_the_logs_stay_and_a_warning_says_where(short_tmpdir, run):
+    program = """
+        import logging
+        logging.getLogger("headrace").addHandler(logging.StreamHandler(sys.stdout))
+        with headrace.sample_stream("CartPole-v1", num_workers=1) as stream:
+            stream.next_batch()
+            family = psutil.Process().children(recursive=True)
+            next(process for process in family if process.name() == "raylet").kill()
+            try:
+                list(stream)
+            except headrace.ResourceError:
+                pass
+        for process in family:  # Ray's agents outlive their raylet.
+            if process.is_running():
+                process.kill()
+    """
+    output = run(program)
+    (folder,) = short_tmpdir.iterdir()
+    assert [path.name for path in folder.iterdir()] == ["logs"]
+    assert (folder / "logs" / "raylet.out").exists()
+    assert str(folder / "logs") in output
