@@ -1,16 +1,20 @@
 """Several learners, each with a stream of its own."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
 import numpy as np
 import pytest
 
-from headrace import MLPPolicy, OptionError, read_recording, sample_stream
-from headrace.connectors import NormalizeObservations
+from headrace import MLPPolicy, OptionError, env_spaces, read_recording, sample_stream
+from headrace.connectors import NormalizeObservations, ObservationConnector
 from headrace.testing import CountingEnv
+from headrace.workers import connector_sync
+from headrace.workers.config import WorkerConfig
 from headrace.workers.identity import Identity
-from tests.support import assert_no_counted_step_repeats, assert_same
+from headrace.workers.policy_set import SinglePolicy
+from tests.support import assert_no_counted_step_repeats, assert_same, run_script
 
 OPTIONS = {"num_workers": 0, "num_envs_per_worker": 3, "rollout_fragment_length": 7, "train_batch_size": 40, "seed": 0}
 
@@ -90,3 +94,100 @@ def test_synced_connectors_are_equal_and_count_each_ranks_rows_once():
 
 def test_if_two_learners_claim_one_rank_both_are_told():
     assert ["ranks [1, 1]" in str(future.exception()) for future in run_ranks([1, 1])] == [True, True]
+
+
+class Tally(ObservationConnector):
+    """It cannot combine its updates, and their order matters."""
+
+    def __init__(self):
+        self.seen = []
+
+    def observe(self, obs, state, prev_actions, prev_rewards, *, learn):
+        return obs, state
+
+    def get_state(self):
+        return list(self.seen)
+
+    def set_state(self, state):
+        self.seen = list(state)
+
+    def merge_updates(self, updates):
+        self.seen.append(updates)
+
+
+def two_ranks(connectors, updates):
+    """The connectors and the sync of each, where rank 1 has taken in the updates."""
+    spaces, ranks = env_spaces("CartPole-v1"), []
+    for rank in range(2):
+        policy = MLPPolicy(*spaces, {"connectors": connectors})
+        policies = SinglePolicy(WorkerConfig("CartPole-v1", policy), spaces, 0, 0, adopt=True)
+        ranks.append((policy.connectors, connector_sync.ConnectorSync(policies, rank)))
+    ranks[1][1].merge([{policies.ids[0]: update} for update in updates])
+    return ranks
+
+
+def moments(value):
+    return {"count": np.array(1), "mean": np.full(4, float(value)), "m2": np.zeros(4)}
+
+
+def test_a_late_first_sync_counts_every_step_and_merges_in_order():
+    ranks = two_ranks([NormalizeObservations(), Tally()], [{"0": moments(n), "1": n} for n in range(1000)])
+    offers = pickle.loads(pickle.dumps([sync.offer() for _, sync in ranks]))
+    for connectors, sync in ranks:
+        sync.adopt(offers)
+        normaliser, tally = connectors.get_state()
+        assert (normaliser["count"], tally) == (1000, list(range(1000)))
+        np.testing.assert_allclose(normaliser["mean"], 499.5)
+        np.testing.assert_allclose(normaliser["m2"], np.var(range(1000)) * 1000)
+
+
+def test_only_updates_that_cannot_be_combined_pile_up_and_too_many_are_refused_on_every_rank(monkeypatch):
+    monkeypatch.setattr(connector_sync, "_MOST_UNSHARED_BYTES", 1000)
+    ranks = two_ranks([NormalizeObservations()], [{"0": moments(n)} for n in range(200)])
+    ranks[0][1].adopt([sync.offer() for _, sync in ranks])
+    assert ranks[0][0].get_state()[0]["count"] == 200
+    ranks = two_ranks([Tally()], [{"0": n} for n in range(200)])
+    for _, sync in ranks:
+        with pytest.raises(OptionError, match=r"Rank 1's connectors.*combine_updates"):
+            sync.adopt([each.offer() for _, each in ranks])
+    assert ranks[1][0].get_state() == (list(range(200)),)
+
+
+@pytest.mark.slow
+def test_ranks_that_only_torch_knows_of_share_no_episode_and_sync_their_connectors(tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("RANK", "0")  # As from a launcher that numbers only the nodes.
+    program = """
+        import os, torch, headrace
+        from torch import distributed
+
+        def stream(**options):
+            options |= dict(policy_config={"connectors": [headrace.connectors.NormalizeObservations()]}, seed=0)
+            return headrace.sample_stream("CartPole-v1", headrace.MLPPolicy, num_workers=0, **options)
+
+        def learner(rank):
+            with stream() as early:
+                distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+                try:
+                    early.workers.sync_connectors()
+                except headrace.OptionError as error:
+                    print("after torch.distributed.init_process_group()" in str(error), flush=True)
+            with stream(world_size=1) as alone:
+                alone.workers.sync_connectors()
+            with stream() as own:
+                batch = own.next_batch()
+                connectors = own.workers.local_worker().policy.connectors
+                before = connectors.get_state()[0]["count"]
+                own.workers.sync_connectors()
+                facts = set(batch["eps_id"]), batch["actions"].tolist(), before, connectors.get_state()[0]["count"]
+            distributed.all_gather_object(both := [None, None], facts)
+            ids, actions, before, after = zip(*both)
+            assert not ids[0] & ids[1] and actions[0] != actions[1]
+            assert after[0] == after[1] == sum(before) > 0
+            distributed.destroy_process_group()
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(learner, nprocs=2)
+    """
+    assert run_script(tmp_path, program).count("True") == 2

@@ -1,18 +1,56 @@
 """Takes in what the workers' connectors have learnt, and makes the statistics the same on several learners."""
 
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+import copy
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
+from headrace.core import pickling
 from headrace.core.checks import require
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
+from headrace.policies.connectors.chain import Connectors
 from headrace.workers.policy_set import PolicySet
 
 AllGather: TypeAlias = Callable[[Nest], Sequence[Nest]]
 
-# Updates beyond these are left out of the common statistics, which are then just as equal.
-_KEPT_BEFORE_FIRST_SYNC, _KEPT_BETWEEN_SYNCS = 256, 16384
+_MOST_UNSHARED_BYTES = 256 << 20
+
+
+class _Unshared:
+    """The updates that one policy's connectors have taken in since the last sync."""
+
+    def __init__(self) -> None:
+        self._combined: Nest | None = None
+        self._pickled: list[bytes] = []
+        """The earlier ones of connectors that cannot combine theirs."""
+        self._nbytes = 0
+
+    @property
+    def overflowed(self) -> bool:
+        return self._nbytes > _MOST_UNSHARED_BYTES
+
+    def add(self, connectors: Connectors, updates: Nest) -> None:
+        # A copy, since a connector may keep an update as its statistics, and add to it in place.
+        self._combined, displaced = connectors.combine_updates(self._combined, copy.deepcopy(updates))
+        if displaced and not self.overflowed:
+            self._pickled.append(pickling.dumps(displaced))
+            self._nbytes += len(self._pickled[-1])
+        if self.overflowed:
+            self._pickled.clear()
+
+    def __iter__(self) -> Iterator[Nest]:
+        yield from map(pickle.loads, self._pickled)
+        yield self._combined
+
+
+class _Offer(NamedTuple):
+    rank: int
+    policy_ids: list[str]
+    states: dict[str, Nest]
+    """Rank 0's statistics."""
+    unshared: dict[str, _Unshared]
+    """Another rank's updates."""
 
 
 class ConnectorSync:
@@ -20,35 +58,60 @@ class ConnectorSync:
 
     def __init__(self, policies: PolicySet, rank: int) -> None:
         self._policies, self._rank = policies, rank
-        self._unshared: deque[Mapping[str, Nest]] = deque(maxlen=_KEPT_BEFORE_FIRST_SYNC if rank else 0)
+        self._unshared: dict[str, tuple[int, _Unshared]] = {}
+        """By policy id, with the serial that tells the policy from an earlier one of that id."""
 
     def merge(self, updates: Sequence[Mapping[str, Nest]]) -> None:
-        self._merge(updates)
-        self._unshared += updates
-
-    def _merge(self, updates: Sequence[Mapping[str, Nest]]) -> None:
         connectors = self._policies.connectors()
         for by_policy in updates:
             for policy_id in by_policy.keys() & connectors.keys():
+                if self._rank:
+                    self._unshared_of(policy_id).add(connectors[policy_id], by_policy[policy_id])
                 connectors[policy_id].merge_updates(by_policy[policy_id])
+        for policy_id in self._unshared.keys() - connectors.keys():  # Frozen or removed.
+            del self._unshared[policy_id]
+
+    def _unshared_of(self, policy_id: str) -> _Unshared:
+        serial = self._policies.serials(policy_id).added
+        if policy_id not in self._unshared or self._unshared[policy_id][0] != serial:
+            self._unshared[policy_id] = serial, _Unshared()
+        return self._unshared[policy_id][1]
 
     def offer(self) -> Nest:
         connectors = self._policies.connectors()
-        own = list(self._unshared) if self._rank else {name: each.get_state() for name, each in connectors.items()}
-        return self._rank, sorted(connectors), own
+        if self._rank:
+            return _Offer(self._rank, sorted(connectors), {}, {name: self._unshared_of(name) for name in connectors})
+        return _Offer(0, sorted(connectors), {name: each.get_state() for name, each in connectors.items()}, {})
 
-    def adopt(self, offers: Sequence[Nest]) -> None:
+    def adopt(self, offers: Sequence[_Offer]) -> None:
         """Every rank sees the same offers, so either all of them raise or none does."""
-        offers = sorted(offers, key=lambda offer: offer[0])
-        if (ranks := [rank for rank, _, _ in offers]) != list(range(len(offers))):
-            raise OptionError(f"The streams have the ranks {ranks}. Give each learner's its own rank, from 0 on.")
-        if len({tuple(names) for _, names, _ in offers}) > 1:
-            raise OptionError(f"The ranks train different policies with connectors: {[offer[1] for offer in offers]}.")
-        for name, connectors in self._policies.connectors().items():
-            connectors.set_state(offers[0][2][name])
-        for _, _, updates in offers[1:]:
-            self._merge(updates)
-        self._unshared = deque(maxlen=_KEPT_BETWEEN_SYNCS if self._rank else 0)
+        first, *others = offers = sorted(offers, key=lambda offer: offer.rank)
+        _check(offers)
+        for policy_id, connectors in self._policies.connectors().items():
+            connectors.set_state(first.states[policy_id])
+            for offer in others:
+                for updates in offer.unshared[policy_id]:
+                    connectors.merge_updates(updates)
+        self._unshared = {}
+
+
+def _check(offers: Sequence[_Offer]) -> None:
+    if (ranks := [offer.rank for offer in offers]) != list(range(len(offers))):
+        raise OptionError(
+            f"The streams have the ranks {ranks}, but each learner's needs its own, from 0 on. "
+            "Open the stream after torch.distributed.init_process_group(), or pass rank and world_size."
+        )
+    if any(offer.policy_ids != offers[0].policy_ids for offer in offers):
+        raise OptionError(
+            f"The ranks train different policies with connectors: {[each.policy_ids for each in offers]}."
+        )
+    for offer in offers:
+        if any(unshared.overflowed for unshared in offer.unshared.values()):
+            raise OptionError(
+                f"Rank {offer.rank}'s connectors have made more than {_MOST_UNSHARED_BYTES >> 20} MiB of updates since "
+                "the last sync_connectors(), too many to keep, so each rank keeps its own statistics. "
+                "Call it more often, or give your connector a combine_updates()."
+            )
 
 
 def gather_with_torch(offer: Nest) -> Sequence[Nest]:

@@ -1,6 +1,7 @@
 """A WorkerSet's own options, their defaults and their checks."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypedDict
@@ -79,20 +80,32 @@ class SetConfig:
         whole_number("inference_max_batch_size", self.inference_max_batch_size)
 
     def place(self) -> tuple[int, int]:
-        """The learner's rank, and how many learners there are. torchrun and its like set the variables."""
-        rank = _from_environment("RANK", 0) if self.rank is None else whole_number("rank", self.rank, 0)
+        """The learner's rank, and how many learners there are."""
+        found_rank, found_size = _place_in_torch() or (_from_environment("RANK"), _from_environment("WORLD_SIZE"))
+        rank = (found_rank or 0) if self.rank is None else whole_number("rank", self.rank, 0)
         if self.world_size is None:
-            return rank, max(_from_environment("WORLD_SIZE", 1), rank + 1)
+            return rank, max(found_size or 1, rank + 1)
         world_size = whole_number("world_size", self.world_size)
         if self.rank is None and world_size == 1:
             return 0, 1
-        if self.rank is None and "RANK" not in os.environ:
-            raise OptionError(f"world_size is {world_size}, but neither rank nor RANK says which learner this is.")
+        if self.rank is None and found_rank is None:
+            raise OptionError(
+                f"world_size is {world_size}, but none of rank, torch.distributed and RANK says which learner this is."
+            )
         if rank >= world_size:
             raise OptionError(f"rank is {rank}, but must be below world_size, which is {world_size}.")
         return rank, world_size
 
 
-def _from_environment(name: str, default: int) -> int:
+def _place_in_torch() -> tuple[int, int] | None:
+    """None without a process group of several ranks. A program that has one has imported torch already."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+        return distributed.get_rank(), distributed.get_world_size()
+    return None
+
+
+def _from_environment(name: str) -> int | None:
+    """torchrun and its like set the variables, before there is a process group."""
     value = os.environ.get(name, "")
-    return int(value) if value.isdecimal() else default
+    return int(value) if value.isdecimal() else None

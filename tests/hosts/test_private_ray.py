@@ -16,7 +16,7 @@ from pathlib import Path
 
 def answers(**variables):
     """Whether this process's Ray answers another process that has these variables."""
-    ask = "import sys, ray; ray._raylet.GcsClient(sys.argv[1], sys.argv[2]).internal_kv_put(b'a', b'b', True, timeout=30)"
+    ask = "import sys, ray; ray._raylet.GcsClient(*sys.argv[1:]).internal_kv_put(b'a', b'b', True, timeout=30)"
     gcs = ray._private.worker.global_worker.gcs_client
     assert gcs.address.startswith("127.0.0.1:")
     others = {name: value for name, value in os.environ.items() if not name.startswith("RAY_AUTH")}
@@ -74,7 +74,9 @@ def test_each_start_has_its_own_token_with_no_home_and_a_long_tmpdir(tmp_path, m
 
 def test_the_users_own_ray_has_the_users_token_before_and_after(short_tmpdir, run):
     program = """
+        from headrace.cluster.actors import kill
         from headrace.cluster.embedded_ray import loopback_only
+        from headrace.cluster.hold import hold_ray
 
         def own_ray():
             with loopback_only():
@@ -87,10 +89,11 @@ def test_the_users_own_ray_has_the_users_token_before_and_after(short_tmpdir, ru
         own_ray()
         ray.shutdown()
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="mine")
-        stream = headrace.sample_stream("CartPole-v1", num_workers=1)
-        stream.next_batch()
-        ray.shutdown()  # With the stream still open.
-        own_ray()
+        with hold_ray(None, 1):
+            actor = ray.remote(type("Idle", (), {})).remote()
+            ray.shutdown()  # The user's, while Headrace still holds its own.
+            own_ray()
+            kill([actor])
         print(answers(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="mine"))
     """
     assert run(program).split()[-3:] == ["ran", "ran", "True"]

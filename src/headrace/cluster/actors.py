@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from headrace.cluster.environment import actor_environment
 from headrace.cluster.health import in_background
 from headrace.cluster.hold import hold_ray
+from headrace.cluster.ray_internals import is_current
 from headrace.cluster.resources import Room, check_resources, listed, own_group
 from headrace.cluster.supervisor import Supervisor
 from headrace.core.errors import WorkerError
@@ -43,7 +44,7 @@ def launcher(cls: type, **options: Any) -> Callable[..., Actor]:
 
 def kill(actors: Sequence[Actor], *, restart: bool = False) -> None:
     """It waits only so long for a Ray that may be lost."""
-    if actors and ray.is_initialized():
+    if actors := [actor for actor in actors if is_current(actor)]:
         killing = in_background(lambda: [ray.kill(actor, no_restart=not restart) for actor in actors])
         if wait([killing], _KILL_S).done:
             killing.result()
@@ -129,7 +130,7 @@ def stop(actors: Sequence[Actor], grace_s: float) -> list[Actor]:
 
     Actors outlive the GCS, so they are asked even if Ray is lost.
     """
-    if not ray.is_initialized():
+    if not all(map(is_current, actors)):
         return list(actors)
     try:
         return silent_among({actor: actor.close.remote() for actor in actors}, "close", grace_s, lambda: None)

@@ -38,6 +38,7 @@ class _Connection:
         self.holds = 0
         self.started: Future[None] = Future()
         self._address, self._num_cpus = address, num_cpus
+        self._driver_id: str | None = None
         self._ending = threading.Event()
         self._sigterm = UnwindOnSigterm()
         self.thread = threading.Thread(target=self._run, name="headrace-ray", daemon=True)
@@ -46,13 +47,19 @@ class _Connection:
     def _run(self) -> None:
         try:
             self._connect()
+            self._driver_id = ray.get_runtime_context().get_worker_id()
         except BaseException as error:
             ray.shutdown()
             self.started.set_exception(error)
             return
         self.started.set_result(None)
         self._ending.wait()
-        ray.shutdown()
+        if self.is_current():
+            ray.shutdown()
+
+    def is_current(self) -> bool:
+        """False once the user has shut this Ray down, who may then have started another."""
+        return ray.is_initialized() and ray.get_runtime_context().get_worker_id() == self._driver_id
 
     def _connect(self) -> None:
         ships = not self.embedded and os.environ.get("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "").lower() in ("1", "true")
@@ -142,7 +149,10 @@ def _connected(address: str | None, num_cpus: int) -> _Connection | None:
         _connection = None
     if not ray.is_initialized():
         _connection = _Connection(chosen_address(address), num_cpus)
-    elif address not in (None, "auto"):
+        return _connection
+    if _connection and not _connection.is_current():
+        _connection = None
+    if address not in (None, "auto"):
         running = ray.get_runtime_context().gcs_address
         node_ip = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         if not (ray_internals.own_processes() if address == LOCAL else same_cluster(str(address), running, node_ip)):

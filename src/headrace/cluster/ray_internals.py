@@ -92,6 +92,12 @@ def reread_environment() -> None:
     _find("_raylet", "AuthenticationTokenLoader").instance().reset_cache()
 
 
+def is_current(actor: Any) -> bool:
+    """Whether the handle is of the Ray that runs now. Ray aborts a process that kills one of an earlier Ray."""
+    worker = _find("_private.worker", "global_worker")
+    return bool(ray.is_initialized() and actor._ray_cluster_and_job == worker.current_cluster_and_job)  # noqa: SLF001
+
+
 def gcs_client() -> Any:
     """Unlike Ray's public calls, its own take a timeout."""
     return _find("experimental.internal_kv", "internal_kv_get_gcs_client")()

@@ -13,6 +13,7 @@ from headrace.cluster.actors import helper_launcher, kill
 from headrace.cluster.health import check_ray
 from headrace.core.errors import HeadraceError, ResourceError
 from headrace.core.interfaces import Snapshot
+from headrace.core.redaction import redact_error
 from headrace.weights.remote import for_ray
 from headrace.weights.snapshot import MemoryChannel
 
@@ -94,6 +95,7 @@ class Relay:
 
     def _raise_error(self) -> None:
         if self._error:
+            redact_error(self._error)
             raise ResourceError(f"The {self._role} failed for good: {self._error}") from self._error
 
     def _run(self) -> None:

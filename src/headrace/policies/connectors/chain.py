@@ -9,6 +9,7 @@ from headrace.core import nest
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Array, Nest
+from headrace.policies.connected import note_output
 from headrace.policies.spaces import Space, structure_of
 
 Rewards: TypeAlias = Array | None
@@ -79,6 +80,13 @@ class ObservationConnector(Connector, ABC):
         """Adds to the statistics what another copy drained. A connector that defines `drain_updates` needs this too."""
         raise OptionTypeError(f"{type(self).__name__} defines drain_updates(), so it needs merge_updates() too.")
 
+    def combine_updates(self, earlier: Nest, later: Nest) -> Nest | None:
+        """One update that has the effect of both, or None if there is none. It leaves its inputs as they were.
+
+        With several learners, updates wait for `sync_connectors()`. Without this method they wait one by one.
+        """
+        return None
+
 
 class ActionConnector(Connector, ABC):
     """Changes a batch of actions on its way to the env. A subclass needs only `act`.
@@ -143,7 +151,9 @@ class Connectors:
         for connector, own in zip(self._before, state, strict=True):
             obs, own = connector.observe(obs, own, prev_actions, prev_rewards, learn=learn)
             states.append(own)
-        return nest.in_order(obs, self._structure), tuple(states)
+        obs = nest.in_order(obs, self._structure)
+        note_output(obs)
+        return obs, tuple(states)
 
     def act(self, actions: Nest) -> Nest:
         for connector in self._after:
@@ -166,6 +176,19 @@ class Connectors:
     def merge_updates(self, updates: Nest | None) -> None:
         for index, own in (updates or {}).items():
             self._before[int(index)].merge_updates(own)
+
+    def combine_updates(self, earlier: Nest | None, later: Nest | None) -> tuple[Nest, Nest]:
+        """Returns `earlier` with `later` added, and those of `earlier` whose connectors could not add to them.
+
+        Merging the second and then the first has the effect of `earlier` and then `later`.
+        """
+        combined, displaced = dict(earlier or {}), {}
+        for index, own in (later or {}).items():
+            both = self._before[int(index)].combine_updates(combined[index], own) if index in combined else own
+            if both is None:
+                displaced[index] = combined[index]
+            combined[index] = own if both is None else both
+        return combined, displaced
 
 
 def _built(connector: Connector, space: Space | None) -> Space:

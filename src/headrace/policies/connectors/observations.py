@@ -115,6 +115,11 @@ class NormalizeObservations(ObservationConnector):
     def merge_updates(self, updates: Nest) -> None:
         self._total = self._total.merged(self._moments(updates))
 
+    def combine_updates(self, earlier: Nest, later: Nest) -> Nest | None:
+        if type(self).merge_updates is not NormalizeObservations.merge_updates:
+            return None  # A subclass's updates may hold more than moments, or be weighted by their age.
+        return self._moments(earlier).merged(self._moments(later)).as_nest()
+
 
 @dataclass
 class StackFrames(ObservationConnector):
