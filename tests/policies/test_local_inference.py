@@ -77,6 +77,13 @@ def test_raw_atari_frames_get_one_warning():
     assert len(warned) == 1
 
 
+@pytest.mark.filterwarnings("ignore:This observation is a raw")
+def test_a_raw_atari_frame_is_refused_by_a_policy_for_preprocessed_ones():
+    policy = RandomPolicy(Box(0, 255, (4, 84, 84), np.uint8), Discrete(2))
+    with pytest.raises(ValueError, match="210, 160, 3"):
+        local_policy_inference(policy, 0, 0, np.zeros((210, 160, 3), np.uint8))
+
+
 def test_an_unfinished_episode_does_not_keep_its_policy_alive():
     policy = Summing()
     local_policy_inference(policy, 0, 0, [1])

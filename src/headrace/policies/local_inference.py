@@ -100,7 +100,7 @@ def local_policy_inference(
             "If the policy was trained on preprocessed frames, wrap the environment as in training.",
             stacklevel=2,
         )
-    if made_for.observations is None or (is_raw and made_for.observations.shape not in (None, _RAW_ATARI_FRAME)):
+    if made_for.observations is None:
         batch = _batch_of_one(obs)
     else:
         batch = conformer(made_for.observations, "obs", single=True)(obs, (1,))
