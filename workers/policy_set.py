@@ -14,7 +14,7 @@ from headrace.policies.connectors.chain import Connectors, connectors_of
 from headrace.policies.fit import MadeFor, check_arrays
 from headrace.policies.sending import PackedPolicy
 from headrace.policies.spaces import Space
-from headrace.policies.spec import PolicySpec
+from headrace.policies.spec import PolicySpec, spec_of
 from headrace.workers.config import WorkerConfig
 from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 
@@ -118,13 +118,13 @@ class SinglePolicy(PolicySet):
             raise OptionError("policy_config is for a policy class or factory, but policy is an instance.")
         else:
             self._policy = given if adopt else copies.copy(given, seed)
-        if not worker_index:  # Once, where the user sees it.
-            building.check_noise(self._policy, spec)
+        self._is_instance = spec is None
         self._owned = self._policy is not given
         self.trained = {DEFAULT_POLICY_ID: self._policy}
         made_for = MadeFor.of(self._policy)
         self._spaces = made_for.or_else(spaces)
         try:
+            building.check_noise(self._policy, spec)
             if problem := made_for.misfit(spaces):
                 raise OptionError(
                     f"The policy does not fit the env: {problem}. Make it with those of headrace.env_spaces(env)."
@@ -142,7 +142,11 @@ class SinglePolicy(PolicySet):
         return self._policy
 
     def spec(self, policy_id: str) -> PolicySpec:
-        return sending.spec_for_workers(sending.rebuilding_spec(self._policy, self._spaces), self._policy)
+        if self._is_instance:
+            spec = sending.copying_spec(self._policy, spec_of(self._policy) or PolicySpec(None, *self._spaces))
+        else:
+            spec = sending.rebuilding_spec(self._policy, self._spaces)
+        return sending.spec_for_workers(spec, self._policy)
 
     def get_weights(self) -> Nest:
         return self._policy.get_weights()

@@ -98,7 +98,7 @@ class Shipped(NamedTuple):
 def shipped_config(surroundings: Surroundings, config: WorkerConfig) -> Shipped:
     if building.is_instance(policy := config.policy):  # Ray's pickler takes no TorchScript, and no DDP wrapper.
         config = copy.copy(config)
-        vars(config)["policy"] = Pickled(lambda: copies.copy_of(policy).pickled)
+        vars(config)["policy"] = Pickled(partial(copies.pickled, policy))
     return Shipped(surroundings, config)
 
 

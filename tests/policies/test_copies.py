@@ -1,6 +1,4 @@
 import os
-import random
-import warnings
 from functools import partial
 
 import numpy as np
@@ -9,10 +7,8 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
 import headrace
-from headrace import RolloutWorker
 from headrace.policies import copies
-from headrace.testing import check_policy
-from tests.policies.test_masks import OBS, Masked, Pair, sample
+from tests.policies.test_masks import Masked, Pair, sample
 
 ACTIONS = Discrete(2)
 pytestmark = pytest.mark.filterwarnings("ignore:The policy ignores action_mask")
@@ -59,57 +55,6 @@ def test_a_copy_is_writable_and_its_closures_are_its_own():
     twin = copies.copy(policy, 0)
     twin.w[0] = 1
     assert (twin.first(), policy.first()) == (1, 0)
-
-
-class Sampling(Bare):
-    def compute_actions(self, obs, state, **options):
-        return np.array([self.space.sample() for _ in obs]), (), {}
-
-
-def seeded_class(seed_of):
-    return lambda *given: Bare(rng=np.random.default_rng(seed_of(given[2])))
-
-
-USES = [
-    lambda policy: check_policy(policy, OBS, ACTIONS),
-    lambda policy: RolloutWorker(partial(Masked, ACTIONS, ...), policy).close(),
-    lambda policy: stream(Masked, policy).close(),
-    lambda policy: stream(Pair, policy).close(),
-]
-
-
-@pytest.mark.parametrize("use", USES)
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: Bare(rng=np.random.default_rng()),
-        lambda: Bare(parts={"noise": Bare(rng=np.random.RandomState())}),
-        lambda: Bare(draw=random.Random().random),
-        lambda: Bare(rng=torch.Generator()),
-        lambda: Sampling(space=Discrete(2, seed=0)),
-        lambda: seeded_class(lambda config: 0),
-    ],
-)
-def test_copies_that_would_draw_alike_get_a_warning(make, use):
-    with pytest.warns(UserWarning, match=r"identical noise. Add a method seed\(n\)"):
-        use(make())
-
-
-@pytest.mark.parametrize("use", USES)
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: Bare(rng=np.random.default_rng(), seed=lambda n: None),
-        lambda: Bare(space=Discrete(2, seed=0)),
-        lambda: Sampling(space=Discrete(2)),
-        lambda: seeded_class(lambda config: config["seed"]),
-        lambda: seeded_class(lambda config: None),
-    ],
-)
-def test_copies_that_part_ways_get_none(make, use):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        use(make())
-    assert not [each for each in caught if "identical" in str(each.message)]
 
 
 FOREIGN = [

@@ -1,8 +1,10 @@
 import gc
+import os
+import resource
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,16 @@ SPACES = Box(-1, 1, (2,)), Discrete(1000)
 IDS, FAULTS = st.sampled_from("abcde"), st.sampled_from([None, None, None, "write", "restore"])
 
 
+def spill_files(folder, pid="self"):
+    """They have no names, so they are found among the process's open files."""
+    files = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if (target := os.readlink(link)).endswith("(deleted)") and Path(target).parent == folder:
+                files.append(link)
+    return files
+
+
 class Faults:
     now = None
 
@@ -27,7 +39,8 @@ class Counting:
 
     def __init__(self, observation_space, action_space, config):
         self.config, self.value, self.closed = config, np.zeros(1), False
-        self.faults = config.get("faults", Faults)
+        self.faults, self.still_open = config.get("faults", Faults), config.get("still_open", set())
+        self.still_open.add(id(self))
 
     def compute_actions(self, obs, state, *, explore=True, action_mask=None):
         return np.zeros(len(obs), int), (), {}
@@ -41,6 +54,7 @@ class Counting:
     def close(self):
         assert not self.closed
         self.closed = True
+        self.still_open.remove(id(self))
 
 
 class AgainstADict(RuleBasedStateMachine):
@@ -48,11 +62,11 @@ class AgainstADict(RuleBasedStateMachine):
         super().__init__()
         self.folder, self.faults = Path(tempfile.mkdtemp()), Faults()
         self.map = PolicyMap(capacity=2, path=self.folder)
-        self.model, self.pins, self.made, self.values = {}, [], [], iter(range(1, 10_000))
+        self.model, self.pins, self.still_open, self.values = {}, [], set(), iter(range(1, 10_000))
+        self.held = {}
 
     def make(self, *arguments):
-        self.made.append(Counting(*arguments[:2], {"faults": self.faults}))
-        return self.made[-1]
+        return Counting(*arguments[:2], {"faults": self.faults, "still_open": self.still_open})
 
     @contextmanager
     def failing(self, fault):
@@ -71,15 +85,28 @@ class AgainstADict(RuleBasedStateMachine):
     def create(self, key, fault):
         with self.failing(fault):
             self.train(key, self.map.create_policy(key, self.make, *SPACES))
+            self.held.pop(key, None)
 
     @rule(key=IDS, fault=FAULTS)
     def assign(self, key, fault):
         policy = create_policy_for_framework(key, self.make, {}, *SPACES)
-        self.made.remove(policy)
         with self.failing(fault):
             self.map[key] = policy
-            self.made.append(policy)
+            self.held.pop(key, None)
             self.train(key, policy)
+        if self.map.peek(key) is not policy:
+            policy.close()
+
+    @rule(key=IDS)
+    def hold(self, key):
+        if key in self.model:
+            self.held[key] = self.map[key]
+
+    @rule(key=IDS, let_go=st.booleans())
+    def train_through_an_old_reference(self, key, let_go):
+        if key in self.held:
+            assert not self.held[key].closed
+            self.train(key, self.held.pop(key) if let_go else self.held[key])
 
     @rule(key=IDS, fault=FAULTS)
     def get_and_train(self, key, fault):
@@ -93,6 +120,7 @@ class AgainstADict(RuleBasedStateMachine):
 
     @rule(key=IDS)
     def delete(self, key):
+        self.held.pop(key, None)
         if self.model.pop(key, None):
             del self.map[key]
         else:
@@ -106,7 +134,8 @@ class AgainstADict(RuleBasedStateMachine):
             assert (policy and policy.value[0]) == self.model.pop(key, None)
             if policy:
                 assert not policy.closed
-                self.made.remove(policy)
+                self.held.pop(key, None)
+                self.still_open.remove(id(policy))
 
     @rule(key=IDS, fault=FAULTS)
     def pin(self, key, fault):
@@ -125,14 +154,15 @@ class AgainstADict(RuleBasedStateMachine):
         assert {key: self.map.state_of(key)["value"][0] for key in self.map} == self.model
         stats = self.map.stats()
         assert stats["in_memory"] <= max(2, stats["pinned"] + 1)
-        assert len(list(self.folder.glob("*/*"))) == len(self.model) - stats["in_memory"]
+        (file,) = spill_files(self.folder)
+        assert bool(file.stat().st_size) == any(self.map.peek(key) is None for key in self.model)
         assert not any(policy.closed for _, policy in self.pins)
 
     def teardown(self):
         self.map.close()
-        left = list(self.folder.iterdir())
+        left = [*self.folder.iterdir(), *spill_files(self.folder)]
         shutil.rmtree(self.folder)
-        assert not left and all(policy.closed for policy in self.made)
+        assert not left and not self.still_open
 
 
 TestAgainstADict = AgainstADict.TestCase
@@ -159,10 +189,10 @@ def test_listing_loads_nothing_and_values_load_one_at_a_time():
 
 
 def test_the_least_recently_used_policy_leaves():
-    with filled(2, capacity=2) as league:
-        second, first = league["p1"], league["p0"]
-        league.create_policy("new", Counting, *SPACES)
-        assert second.closed and league["p0"] is first
+    with filled(2, capacity=2, policy_config={"still_open": (still_open := set())}) as league:
+        first = league["p0"]
+        new = league.create_policy("new", Counting, *SPACES)
+        assert still_open == {id(first), id(new)} and league["p0"] is first
 
 
 def test_the_base_config_is_merged_at_every_depth():
@@ -199,9 +229,11 @@ def test_an_assigned_policy_needs_a_spec():
         with pytest.raises(HeadraceError, match="no spec"):
             league["mine"] = Counting(*SPACES, {})
         league["a"] = policy = MLPPolicy(*SPACES)
+        weights = policy.get_weights()
+        del policy
         league["b"] = MLPPolicy(*SPACES)
-        assert list(league) == ["a", "b"] and league["a"] is not policy
-        np.testing.assert_equal(league["a"].get_weights(), policy.get_weights())
+        assert list(league) == ["a", "b"] and league.peek("a") is None
+        np.testing.assert_equal(league["a"].get_weights(), weights)
 
 
 def test_a_policy_under_two_ids_is_closed_only_with_the_last():
@@ -212,14 +244,24 @@ def test_a_policy_under_two_ids_is_closed_only_with_the_last():
     assert policy.closed
 
 
+@contextmanager
+def largest_file(size):
+    """As on a full disk, a write that goes further is cut short, and the next one fails."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
 def test_trouble_on_the_disk_is_an_error_and_never_an_untrained_policy(tmp_path):
     with filled(2, capacity=1, path=tmp_path) as league:
-        (file,) = tmp_path.glob("*/*")
+        (file,) = spill_files(tmp_path)
         file.write_bytes(file.read_bytes()[:-1])
         with pytest.raises(HeadraceError, match="truncated"):
             league.get("p0")
-        shutil.rmtree(file.parent)
-        with pytest.raises(HeadraceError, match="could not be written"):
+        with largest_file(file.stat().st_size + 20), pytest.raises(HeadraceError, match="could not be written"):
             league.create_policy("p2", Counting, *SPACES)
         assert list(league) == ["p0", "p1"] and not league["p1"].closed
 
@@ -229,7 +271,7 @@ def test_a_flipped_bit_in_a_spilled_weight_is_an_error(tmp_path, place):
     with PolicyMap(capacity=1, path=tmp_path) as league:
         for name in "ab":
             league.create_policy(name, MLPPolicy, Box(0, 1, (200,)), Discrete(2))
-        (file,) = tmp_path.glob("*/*")
+        (file,) = spill_files(tmp_path)
         data = bytearray(file.read_bytes())
         data[place] ^= 1
         file.write_bytes(data)
@@ -238,11 +280,11 @@ def test_a_flipped_bit_in_a_spilled_weight_is_an_error(tmp_path, place):
 
 
 @pytest.mark.parametrize("kept", [0, 8, -8])
-def test_a_spilled_state_that_has_lost_its_checksum_is_an_error(tmp_path, kept):
+def test_a_spilled_state_that_was_cut_short_is_an_error(tmp_path, kept):
     with filled(2, capacity=1, path=tmp_path) as league:
-        (file,) = tmp_path.glob("*/*")
+        (file,) = spill_files(tmp_path)
         file.write_bytes(file.read_bytes()[:kept])
-        with pytest.raises(HeadraceError, match="checksum"):
+        with pytest.raises(HeadraceError, match="truncated"):
             league[next(iter(league))]
 
 
@@ -257,7 +299,7 @@ def test_threads_lose_no_update():
         assert [policy.value[0] for policy in league.values()] == [50] * 4
 
 
-def test_maps_share_a_path_and_remove_only_their_own_folders(tmp_path):
+def test_maps_share_a_path_and_free_only_their_own_files(tmp_path):
     (tmp_path / "notes").touch()
     closed, dropped = filled(2, capacity=1, path=tmp_path), filled(2, capacity=1, path=tmp_path)
     closed.close()
@@ -267,4 +309,4 @@ def test_maps_share_a_path_and_remove_only_their_own_folders(tmp_path):
         closed.create_policy("a", Counting, *SPACES)
     del dropped
     gc.collect()
-    assert [file.name for file in tmp_path.iterdir()] == ["notes"]
+    assert [file.name for file in tmp_path.iterdir()] == ["notes"] and not spill_files(tmp_path)

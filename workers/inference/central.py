@@ -24,8 +24,8 @@ from headrace.core.seeds import seed_of_rank
 from headrace.policies import sending
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.spec import PolicySpec, listed_connectors, on_cpu
-from headrace.policies.strategy import StrategySpec
+from headrace.policies.live_weights import live_weights
+from headrace.policies.spec import PolicySpec, for_actor, listed_connectors
 from headrace.weights.relay import Relay
 from headrace.weights.snapshot import Snapshotter
 from headrace.workers.inference.client import InferenceClient, InfoClient
@@ -117,33 +117,36 @@ class CentralInference:
 
     def _register(self, policy_id: str) -> None:
         policy, spec = self._policies.policy(policy_id), self._policies.spec(policy_id)
-        spec = spec if self._needs.num_gpus else on_cpu(spec)
+        if self._plan.settings.inference_device is not None:
+            spec = sending.for_another_device(spec, policy)
+        spec = for_actor(spec, self._needs.num_gpus)
         serials = self._policies.serials(policy_id)
         before, name = self._registered.get(policy_id, (serials, policy_id))
         name = name if before.added == serials.added else f"{policy_id[:200]}~{serials.added}"
         self._registered[policy_id], self._served[serials.added] = (serials, name), (policy_id, name)
         self._recurrent.discard(policy_id)
         caller, connectors = PolicyCaller(policy), connectors_of(policy)
-        if nest.leaves(initial_state := caller.initial_state(1)):
+        is_recurrent = bool(nest.leaves(caller.initial_state(1)))
+        if is_recurrent:
             self._recurrent.add(policy_id)
         client = InfoClient if caller.wants_info else InferenceClient
-        factory = partial(client, self._names, initial_state, connectors)
+        factory = partial(client, self._names, is_recurrent, connectors)
         self._clients[policy_id] = PolicySpec(factory, spec.observation_space, spec.action_space, {"served_as": name})
         if connectors and not listed_connectors(spec):  # Each copy brings its own.
             spec = replace(spec, observation_space=connectors.observation_space)
-        parts: dict[PartKey, Nest] = {("strategy", name): StrategySpec(name, [name], [1.0], spec)}
+        parts: dict[PartKey, Nest] = {("spec", name): spec}
         if connectors:
             parts["connectors", name] = connectors.get_state()
         # A frozen policy's weights are never compared again, so they need not stay in this process.
         snapshotter = self._snapshotter if policy_id in self._policies.trained or before != serials else Snapshotter()
-        self._send(snapshotter, {policy_id: policy.get_weights()}, parts, None)
+        self._send(snapshotter, {policy_id: live_weights(policy)}, parts, None)
 
     def release(self, serial: int) -> None:
         """Frees a removed policy that no worker plays any more."""
         policy_id, name = self._served.pop(serial)
         if self._registered[policy_id][1] == name:
             del self._clients[policy_id]
-        emptied = dict.fromkeys((kind, name) for kind in ("strategy", "weights", "connectors", REMOVED))
+        emptied = dict.fromkeys((kind, name) for kind in ("spec", "weights", "connectors", REMOVED))
         self._send(self._snapshotter, {}, emptied, 0)
 
     def publish(

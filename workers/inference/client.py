@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from headrace.policies.spaces import Space
 from headrace.workers.acting import ServedExtras
 from headrace.workers.inference.link import ServerNames, link_to
 
+_MOST_STATES_AHEAD = 256
+
 
 class InferenceClient:
     """Workers share the servers by their index. The last three arguments are those that every policy gets."""
@@ -20,7 +23,7 @@ class InferenceClient:
     def __init__(
         self,
         names: ServerNames,
-        initial_state: Nest,
+        is_recurrent: bool,
         connectors: Connectors | None,
         observation_space: Space,
         action_space: Space,
@@ -30,13 +33,23 @@ class InferenceClient:
         self._policy_id, self._worker_index = config.get("served_as", config["policy_id"]), config["worker_index"]
         self._names = names
         self._server = names.servers[config["worker_index"] % len(names.servers)]
-        self._initial_state, self._weights_changed = initial_state, False
+        self._is_recurrent = is_recurrent
+        self._initial_states: deque[Nest] = deque()
+        """One row for each coming episode. They are fetched ahead, to spare most episodes a Ray call."""
+        self._num_ahead = 0
+        self._num_used = 0
+        """Since the weights last changed."""
 
     def get_initial_state(self, batch_size: int) -> Nest:
-        if self._weights_changed and nest.leaves(self._initial_state):  # It may be learned.
-            self._initial_state = link_to(self._names, self._server).initial_state(self._policy_id)
-        self._weights_changed = False
-        return nest.map_leaves(lambda leaf: leaf.repeat(batch_size, axis=0), self._initial_state)
+        """The policy is asked for each row, since it may draw them."""
+        if not self._is_recurrent:
+            return ()
+        self._num_used += batch_size
+        if (lacking := batch_size - len(self._initial_states)) > 0:
+            ahead = min(max(self._num_ahead, self._num_used), _MOST_STATES_AHEAD)
+            link = link_to(self._names, self._server)
+            self._initial_states += link.initial_states(self._policy_id, lacking + ahead)
+        return nest.concatenate([self._initial_states.popleft() for _ in range(batch_size)])
 
     def compute_actions(
         self, obs: Nest, state: Nest, *, explore: bool = True, action_mask: Array | None = None, timestep: int = 0
@@ -53,7 +66,9 @@ class InferenceClient:
 
     def set_weights(self, weights: Nest) -> None:
         """This is only word that there are new ones. The server takes them from the parameter server."""
-        self._weights_changed = True
+        self._initial_states.clear()  # They may be learned.
+        self._num_ahead = self._num_used
+        self._num_used = 0
 
 
 class InfoClient(InferenceClient):

@@ -70,9 +70,10 @@ class Link:
             raise WorkerError(f"Inference {self._name} failed: {answer.traceback}")
         return answer
 
-    def initial_state(self, policy_id: str) -> Nest:
-        """One row, on the newest weights."""
-        return pickle.loads(self._through_ray("initial_state", policy_id))
+    def initial_states(self, policy_id: str, count: int) -> list[Nest]:
+        """Each has one row, and is on the newest weights."""
+        states: list[Nest] = pickle.loads(self._through_ray("initial_states", policy_id, count))
+        return states
 
     def _connect(self) -> None:
         if self._life_tried != (life := self._server.life):
@@ -97,14 +98,14 @@ class Link:
                 raise
             return None
 
-    def _through_ray(self, method: str, request: bytes | str) -> bytes:
+    def _through_ray(self, method: str, *request: object) -> bytes:
         """The restarts' budget ends this."""
         names, life = self._names, -1
         while True:
             if self._server.life != life:  # This server has not been sent the request.
                 life, actor = self._server
                 deadline = time.monotonic() + names.start_timeout_s + 2 * names.timeout_s
-                ref: ray.ObjectRef[bytes] = getattr(actor, method).remote(request)
+                ref: ray.ObjectRef[bytes] = getattr(actor, method).remote(*request)
             try:
                 answer: bytes = ray.get(ref, timeout=names.timeout_s)
                 if method == "answer":

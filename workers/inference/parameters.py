@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from headrace.core.checks import whole_number
 from headrace.core.errors import HeadraceError, OptionError, OptionTypeError, ResourceError
 from headrace.core.nest import Nest
+from headrace.policies.spec import PolicySpec
+from headrace.policies.strategy import StrategySpec
 
 
 class NoWeightsError(HeadraceError, LookupError):
@@ -99,6 +101,10 @@ class Update(NamedTuple):
 
 class Reader(ABC):
     """Where an inference server gets its policies' weights."""
+
+    def policy_spec(self, strategy: StrategySpec) -> PolicySpec | None:
+        """What the strategy's members are built from."""
+        return strategy.policy_spec
 
     @abstractmethod
     def update(self, spec_id: str, policy_id: str, tag: int | None) -> Update: ...

@@ -33,6 +33,7 @@ class ServedPolicies(Mapping[str, Policy]):
     ) -> None:
         self.num_loads = 0
         self._policies = PolicyMap(capacity=capacity, seed=seed)
+        self._policies.hands_out = False
         self._reader = reader
         self._spaces = spaces
         self._config = {} if device is None else {"device": device}
@@ -58,7 +59,7 @@ class ServedPolicies(Mapping[str, Policy]):
         key = policy_id
         while key in self._by_key:
             key = f"{strategy.id}.{key}"
-        spec = building.spec_for(strategy.policy_spec, None, self._spaces)
+        spec = building.spec_for(self._reader.policy_spec(strategy), None, self._spaces)
         config = {**(spec.config or {}), **self._config}
         policy = self._policies.create_policy(key, spec.policy_class, spec.observation_space, spec.action_space, config)
         # With the config's own seed, all members of all servers would draw the same numbers.
@@ -67,7 +68,7 @@ class ServedPolicies(Mapping[str, Policy]):
         return member
 
     def forget(self, strategy_id: str, policy_id: str) -> None:
-        """Frees its memory and its file, if it was ever built."""
+        """Frees its memory and its room on disk, if it was ever built."""
         if member := self._by_ids.pop((strategy_id, policy_id), None):
             del self._by_key[member.key], self._policies[member.key]
 

@@ -17,8 +17,9 @@ from headrace.core.nest import Nest
 from headrace.policies import building
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.spaces import Space
-from headrace.policies.spec import connectors_for
+from headrace.policies.spec import PolicySpec, connectors_for
 from headrace.policies.storage.checkpoint import save_policies
+from headrace.policies.storage.names import is_nameable, name_of
 from headrace.policies.strategy import StrategySpec
 from headrace.workers.envs import Agent
 from headrace.workers.inference import passes
@@ -30,6 +31,23 @@ from headrace.workers.inference.served_policies import ServedPolicies
 
 _COUNTS = ("num_requests", "num_rows", "num_forward_passes", "num_errors", "batch_size_max")
 _PHASES = ("check_s", "queue_s", "weights_s", "forward_s")
+
+
+def _differ(first: PolicySpec, second: PolicySpec) -> bool:
+    if first is second:
+        return False
+    return _outline([first.policy_class, first.config or {}]) != _outline([second.policy_class, second.config or {}])
+
+
+def _outline(value: object) -> object:
+    """What stays equal through a pickle, as in each call of an actor: plain data, and the names of all else."""
+    if isinstance(value, dict):
+        return {key: _outline(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_outline(item) for item in value]
+    if isinstance(value, str | int | float | None):
+        return repr(value)
+    return name_of(value if is_nameable(value) else type(value))
 
 
 class RayInferenceWorkerSet(Closing):
@@ -96,6 +114,8 @@ class RayInferenceWorkerSet(Closing):
         self._random = np.random.default_rng(seed)
         self._strategies: dict[Agent, StrategySpec] = {}
         self._frame_checks: dict[str, tuple[ObsReader, Space]] = {}
+        self._specs: dict[str, PolicySpec] = {}
+        """The first of each strategy that a caller gave. Its members are built from that."""
         self._stats: dict[str, float] = dict.fromkeys(_COUNTS + _PHASES, 0)
         self._counting = threading.Lock()
         self._computing = threading.Lock()
@@ -131,7 +151,7 @@ class RayInferenceWorkerSet(Closing):
 
         Raises:
             BatchError: A frame is malformed, or the policy raised an error on it.
-            OptionError: An agent is not among `governed_agents`.
+            OptionError: An agent is not among `governed_agents`, or a strategy's class or config has changed.
             LookupError: An agent has no strategy, or a member that it drew has no weights on the parameter server.
             ResourceError: A wait took over `timeout_s`, or the parameter server is dead.
             ClosedError: The server is shut down.
@@ -175,6 +195,11 @@ class RayInferenceWorkerSet(Closing):
             # Connectors run with the caller, so what comes is what they give.
             seen = connectors_for(spec)[1]
             self._frame_checks[strategy.id] = ObsReader(seen), spec.action_space
+        if agent in given and _differ(self._specs.setdefault(strategy.id, strategy.policy_spec), strategy.policy_spec):
+            raise OptionError(
+                f"Strategy {strategy.id!r} came with another policy_spec before, and its members are built from that. "
+                "Give the new one another id."
+            )
         inputs = read_frame(frame, *self._frame_checks[strategy.id])
         pieces = passes.split(inputs, strategy, not frame.meta_data.get("evaluate", False), self._random)
         self._strategies[agent] = strategy

@@ -12,6 +12,7 @@ import numpy as np
 import ray
 
 from headrace.cluster.actors import launcher, this_node
+from headrace.core import nest
 from headrace.core.context import WorkerContext, set_for_process
 from headrace.core.errors import ClosedError
 from headrace.core.interfaces import Actor
@@ -86,10 +87,10 @@ class StreamServer(RayInferenceWorkerSet):
     def _all_strategies(self) -> list[StrategySpec]:
         return [self._strategy_of(policy_id) for policy_id in self._subscription.policy_ids()]
 
-    def _forget_removed(self) -> None:
+    def _forget_outdated(self) -> None:
         with self._computing:
-            while self._subscription.removed:
-                policy_id = self._subscription.removed.popleft()
+            while self._subscription.outdated:
+                policy_id = self._subscription.outdated.popleft()
                 self._strategies.pop(policy_id, None)
                 self._frame_checks.pop(policy_id, None)
                 self._policies.forget(policy_id, policy_id)
@@ -97,7 +98,7 @@ class StreamServer(RayInferenceWorkerSet):
 
     def save(self, model_dir: str | os.PathLike[str]) -> None:
         self._subscription.refresh()
-        self._forget_removed()
+        self._forget_outdated()
         super().save(model_dir)
 
     def _read(self, request: bytes | memoryview) -> tuple[int, list[Piece]]:
@@ -109,8 +110,8 @@ class StreamServer(RayInferenceWorkerSet):
             self._rows_before = max(self._rows_before, sum(list(firsts.values())) * self._num_callers // len(firsts))
         # As each request comes, so that it overlaps with the wait for the other callers.
         self._subscription.refresh(unless_within_s=_ASK_EVERY_S)
-        if self._subscription.removed:
-            self._forget_removed()
+        if self._subscription.outdated:
+            self._forget_outdated()
         self._strategy_of(str(frame.identifier))  # `_split` finds it among the remembered ones.
         pieces = self._split(frame, {})
         return pieces[0].inputs.count, pieces
@@ -122,13 +123,15 @@ class StreamServer(RayInferenceWorkerSet):
             self._batcher.submit(rows, pieces, self._timeout_s)
             return _write(pieces)
 
-    def initial_state(self, policy_id: str) -> bytes:
+    def initial_states(self, policy_id: str, count: int) -> bytes:
+        self._subscription.refresh()
+        self._forget_outdated()
         with self._counting_errors(), self._computing:
             if self._batcher.closed:
                 raise ClosedError("The inference server is shut down.")
-            self._subscription.refresh()
             with self._policies.using(self._strategy_of(policy_id), policy_id) as (policy, _):
-                return pickle.dumps(PolicyCaller(policy).initial_state(1), 5)
+                caller = PolicyCaller(policy)
+                return pickle.dumps([nest.copy(caller.initial_state(1)) for _ in range(count)], 5)
 
     def stats(self) -> dict[str, float]:
         """`num_local_requests` are those of `num_requests` that came over the local channel."""

@@ -10,6 +10,8 @@ from contextlib import suppress
 from headrace.cluster.channel import ChannelAddress, Connection
 from headrace.core.interfaces import Actor, Part, PartKey, Snapshot
 from headrace.core.nest import Nest
+from headrace.policies.copies import with_arrays
+from headrace.policies.spec import PolicySpec
 from headrace.policies.strategy import StrategySpec
 from headrace.weights.relay import Inquiry
 from headrace.workers.inference.parameters import NoWeightsError, Reader, Update, ask
@@ -19,7 +21,7 @@ REMOVED = "removed"
 
 
 class Subscription(Reader):
-    """One call now and then tells of every policy. Each has the parts "strategy", "weights" and "version".
+    """One call now and then tells of every policy. Each has the parts "spec", "weights" and "version".
 
     With `use_channel`, and the manager within reach, it calls only after something was published. While the
     manager is late, the server goes on with the weights that it has.
@@ -33,8 +35,8 @@ class Subscription(Reader):
         self._until_publish: Connection | None = None
         self._inquiry = Inquiry[tuple[Snapshot | None, ChannelAddress | None]]()
         self._versions: dict[str, tuple[int, int]] = {}
-        self.removed: deque[str] = deque()
-        """Policies that the server has yet to forget."""
+        self.outdated: deque[str] = deque()
+        """Policies that the server has yet to forget: the removed ones, and those that it must build anew."""
 
     def refresh(self, unless_within_s: float = 0.0) -> None:
         """`unless_within_s` spares calls where nothing tells of a broadcast. One that is told of counts at once."""
@@ -65,8 +67,11 @@ class Subscription(Reader):
             if removed := {policy_id for kind, policy_id in newer.parts if kind == REMOVED}:
                 parts = {key: part for key, part in parts.items() if key[1] not in removed}
                 self._versions = {key: known for key, known in self._versions.copy().items() if key not in removed}
-                self.removed += removed
+                self.outdated += removed
+            before = self._held.parts
             self._held = Snapshot(newer.version, parts)
+            renewed = [key for key in newer.parts if key in before and key in parts and key[0] == "spec"]
+            self.outdated += [key[1] for key in renewed if parts[key].changed_at != before[key].changed_at]
 
     def _stop_watching(self) -> None:
         if connection := self._until_publish:
@@ -80,16 +85,23 @@ class Subscription(Reader):
     def policy_ids(self) -> list[str]:
         with self._lock:
             self._take(ask(self._manager, "newer_than", self._held.version, timeout_s=self._timeout_s))
-        return [policy_id for kind, policy_id in self._held.parts if kind == "strategy"]
+        return [policy_id for kind, policy_id in self._held.parts if kind == "spec"]
 
     def _parts(self, policy_id: str) -> Mapping[PartKey, Part]:
-        if ("strategy", policy_id) not in self._held.parts and policy_id not in self.policy_ids():
+        if ("spec", policy_id) not in self._held.parts and policy_id not in self.policy_ids():
             raise NoWeightsError(f"No weights are published for policy {policy_id!r}.")
         return self._held.parts
 
     def strategy(self, policy_id: str) -> StrategySpec:
-        strategy: StrategySpec = self._parts(policy_id)["strategy", policy_id].content.load()
-        return strategy
+        """For the server to keep, so a copy in it lacks its arrays."""
+        return StrategySpec(policy_id, [policy_id], [1.0], with_arrays(self._spec(policy_id), ()))
+
+    def policy_spec(self, strategy: StrategySpec) -> PolicySpec:
+        return self._spec(strategy.id)
+
+    def _spec(self, policy_id: str) -> PolicySpec:
+        spec: PolicySpec = self._parts(policy_id)["spec", policy_id].content.load()
+        return spec
 
     def update(self, spec_id: str, policy_id: str, tag: int | None) -> Update:
         parts = self._parts(policy_id)

@@ -10,6 +10,7 @@ from headrace.core.errors import BatchError, OptionError
 from headrace.core.interfaces import ActingMode, Batch, LeagueFacts
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.rewards import one_reward
+from headrace.policies.connectors.chain import connectors_of
 from headrace.workers.config import WorkerConfig
 from headrace.workers.env_obs import UNCONNECTED
 from headrace.workers.envs import Agent, EnvInfo, MultiAgentEnv
@@ -201,13 +202,14 @@ class MultiAgentCollector:
                 row.columns |= {"rewards": np.float32(reward)}
                 row.columns |= {"terminateds": bool(turn.terminated), "truncateds": bool(turn.truncated)}
                 row.next_obs, player.row = take(player.obs, 0), None
+                row.next_mask = player.mask
                 finished.append(row)
                 tally.length += 1
                 if self._info_columns.keys:
                     row.columns[INFO] = self._info_columns.row(turn.info)
                 if self._read_state:
                     row.columns |= {STATE: state_before, NEW_STATE: turn.state}
-                if self._keeps_env_obs:
+                if self._keeps_env_obs and connectors_of(player.caller.policy):
                     row.columns[UNCONNECTED] = take((env_obs_before, player.env_obs), 0)
             if not done:
                 match.to_act.append(player)

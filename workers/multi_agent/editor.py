@@ -11,10 +11,10 @@ from headrace.core.closing import Closing
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
-from headrace.policies import building, copies, sending
+from headrace.policies import building, copies
 from headrace.policies.calling import close_policy
 from headrace.policies.spec import PolicyLike, PolicySpec
-from headrace.policies.state import fingerprint, live_state, restore_policy_state
+from headrace.policies.state import fingerprint, live_state, policy_state, restore_policy_state
 from headrace.policies.storage.checkpoint import stored_specs, write_checkpoint
 from headrace.policies.storage.policy_map import PolicyMap
 from headrace.workers.config import WorkerConfig, check_some_are_delivered
@@ -56,8 +56,6 @@ class LeagueEditor(Closing):
         self.league = League(config, info, 0, seed, adopt=True)
         self.retired: list[tuple[str, int]] = []
         """The policies and serials whose rows are no longer wanted, until the fleet takes them."""
-        self.removed: set[str] = set()
-        """The ids that were freed, and have not been taken again."""
         self._deliver_frozen, self._weights_fn = config.deliver_frozen, weights_fn
         self._given_map = given if isinstance(given, PolicyMap) else None
         self._origins: dict[str, _Origin] = {}
@@ -66,6 +64,9 @@ class LeagueEditor(Closing):
         self._watch = ChangeWatch()
         self._lent: dict[str, tuple[Policy, int]] = {}
         """The frozen policies that `lend` has handed out, each with the checksum that it had."""
+        self._spilled_with_changes: set[str] = set()
+        """The frozen policies that were changed, and left memory before `notice_changes` saw that."""
+        self.league.policy_map.before_spill = self._before_spill
         self._warned_of: list[Callable[[], Policy | None]] = []
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -82,7 +83,6 @@ class LeagueEditor(Closing):
     def add(self, policy_id: str, given: PolicyLike, train: bool, mapping: PolicyMapping) -> None:
         self._add(policy_id, given, train, _Origin(), mapping)
         self._withdrawn.discard(policy_id)
-        self.removed.discard(policy_id)
         if self._given_map is not None:
             self._given_map.added_to_copies.add(policy_id)
 
@@ -110,7 +110,6 @@ class LeagueEditor(Closing):
 
     def remove(self, policy_id: str) -> None:
         self._retire(policy_id)
-        self.removed.add(policy_id)
         self._forget_objects(policy_id)
         if self._given_map is not None:
             self._given_map.added_to_copies.discard(policy_id)
@@ -128,6 +127,7 @@ class LeagueEditor(Closing):
         if self._lent.pop(policy_id, None):
             self.league.policy_map.unpin(policy_id)
         self._watch.forget(policy_id)
+        self._spilled_with_changes.discard(policy_id)
 
     def changing_sides(self, to_train: Collection[str]) -> list[str]:
         """The policies that are to be frozen or unfrozen. Raises if these cannot be the trained ones."""
@@ -147,7 +147,9 @@ class LeagueEditor(Closing):
 
     def _freeze(self, policy_id: str, weights: Mapping[str, Nest]) -> None:
         league, source = self.league, self.league.trained[policy_id]
-        league.policy_map.add_from_state(policy_id, *self._packed(policy_id, weights))
+        spec = league.present_spec(policy_id, source)
+        league.policy_map.add_from_state(policy_id, copies.unshared(spec, source), self._state(policy_id, weights))
+        league.note_spec(policy_id, spec, train=False)
         self._retire(policy_id, rows=not self._deliver_frozen)
         league.note_change(policy_id, None)
         self._watch.add(policy_id, source)
@@ -157,12 +159,15 @@ class LeagueEditor(Closing):
         if origin.source is None:
             origin.source = self._own_instance(policy_id, origin)
         if origin.source is None:
+            spec = league.spec(policy_id)
             origin.source = league.policy_map.pop(policy_id)
             origin.cleanup.callback(close_policy, origin.source)
         else:
+            spec = league.present_spec(policy_id, origin.source)
             if origin.outdated_checksum is not None and origin.outdated_checksum == fingerprint(origin.source).checksum:
                 restore_policy_state(origin.source, league.policy_map.state_of(policy_id))
             del league.policy_map[policy_id]
+        league.note_spec(policy_id, spec, train=True)
         origin.outdated_checksum = None
         self._forget_objects(policy_id)
         self._withdrawn.discard(policy_id)
@@ -178,17 +183,16 @@ class LeagueEditor(Closing):
         others = [other for other in self._origins.values() if other is not origin and other.given() is given]
         return None if others else given
 
-    def _packed(self, policy_id: str, weights: Mapping[str, Nest]) -> sending.PackedPolicy:
-        """A trained policy as it is now, which is with the weights from `weights_fn` if there are any."""
+    def _state(self, policy_id: str, weights: Mapping[str, Nest]) -> Nest:
+        """That of a trained policy as it is now, which is with the weights from `weights_fn` if there are any."""
         policy = self.league.trained[policy_id]
-        spec = copies.unshared(sending.as_cast(self.league.members[policy_id].spec, policy), policy)
         if policy_id not in weights:
-            return sending.pack(policy, spec)
-        twin = building.create(policy_id, spec)
+            return policy_state(policy)
+        twin = building.create(policy_id, copies.unshared(self.league.present_spec(policy_id, policy), policy))
         try:
             restore_policy_state(twin, live_state(policy))
             twin.set_weights(weights[policy_id])
-            return sending.pack(twin, spec)
+            return policy_state(twin)
         finally:
             close_policy(twin)
 
@@ -218,10 +222,17 @@ class LeagueEditor(Closing):
         del self._lent[policy_id]
         self.league.policy_map.unpin(policy_id)
 
+    def _before_spill(self, policy_id: str, policy: Policy) -> None:
+        checksum = self._watch.pop(policy_id, policy)
+        if checksum is not None and checksum != fingerprint(policy).checksum:
+            self._spilled_with_changes.add(policy_id)
+
     def notice_changes(self) -> None:
         """A change to the league's own copy of a frozen policy counts. One to any other object gets a warning."""
         for policy_id in list(self._lent):
             self._take_back(policy_id)
+        while self._spilled_with_changes:
+            self._note_frozen_change(self._spilled_with_changes.pop())
         for policy_id, policy in self._watch.look():
             if policy is self.league.policy_map.peek(policy_id):
                 self._note_frozen_change(policy_id)
@@ -258,7 +269,7 @@ class LeagueEditor(Closing):
 
         def state_of(policy_id: str) -> Nest:
             if policy_id in league.trained:
-                return self._packed(policy_id, weights).state
+                return self._state(policy_id, weights)
             return league.policy_map.state_of(policy_id)
 
         write_checkpoint(path, {policy_id: stored[policy_id] for policy_id in members}, state_of)

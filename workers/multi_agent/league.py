@@ -11,12 +11,12 @@ from headrace.core.errors import OptionError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, PartKey, Policy
 from headrace.core.nest import Nest
 from headrace.policies import building, copies, sending
-from headrace.policies.calling import close_policy, validate_policy_id
+from headrace.policies.calling import PolicyCaller, close_policy, validate_policy_id
+from headrace.policies.compiled import CompiledFactory
 from headrace.policies.fit import MadeFor, check_arrays
 from headrace.policies.sending import PackedPolicy
 from headrace.policies.spaces import Space
-from headrace.policies.spec import PolicyLike, PolicySpec, merge_configs
-from headrace.policies.state import restore_policy_state
+from headrace.policies.spec import PolicyLike, PolicySpec, merge_configs, spec_of
 from headrace.policies.storage.policy_map import PolicyMap
 from headrace.policies.strategy import StrategySpec
 from headrace.workers.config import Policies, WorkerConfig
@@ -31,14 +31,23 @@ class Member:
 
     policy_id: str
     spec: PolicySpec
-    worker_spec: PolicySpec
+    """What it was built from, or what an instance tells of itself."""
+    is_instance: bool
+    """Whether others get a copy of it, rather than build it from `spec`."""
+    worker_spec: PolicySpec | None
+    """None for a frozen copy. That is as large as the policy, so the PolicyMap keeps it."""
     made_for: MadeFor
     serials: Serials
     is_trained: bool
     is_removed: bool = False
     num_players: int = 0
-    in_play: Policy | None = None
+    in_play: PolicyCaller | None = None
     """The policy itself, while it has players."""
+
+    @property
+    def num_pins(self) -> int:
+        """How often a worker's PolicyMap has it pinned."""
+        return self.is_trained + bool(self.num_players)
 
 
 def first_policies(config: WorkerConfig) -> tuple[Policies, Collection[str]]:
@@ -67,6 +76,7 @@ class League(PolicySet):
         only = (lambda agent: ids[0]) if len(ids) == 1 else None
         self.mapping: PolicyMapping = PolicyMapping(config.policy_mapping_fn or only)
         self.policy_map = PolicyMap(worker_index, capacity=config.policy_map_capacity, seed=seed)
+        self.policy_map.hands_out = not worker_index
         self.trained = {}
         self.members: dict[str, Member] = {}
         self._leaving: set[Member] = set()
@@ -104,7 +114,7 @@ class League(PolicySet):
         return {member.serials.added for member in (*self.members.values(), *self._leaving)}
 
     def spec(self, policy_id: str) -> PolicySpec:
-        return self.members[policy_id].worker_spec
+        return self.members[policy_id].worker_spec or self.policy_map.recipe_of(policy_id)
 
     def policy(self, policy_id: str) -> Policy:
         return self.trained[policy_id] if self.member(policy_id).is_trained else self.policy_map[policy_id]
@@ -138,17 +148,17 @@ class League(PolicySet):
         if shared is not None:
             shared_draws[shared] = member
         if not member.num_players:
-            member.in_play = self.policy_map.pin(member.policy_id)
+            member.in_play = PolicyCaller(self.policy_map.pin(member.policy_id))
         member.num_players += 1
         return member
 
     def leave(self, member: Member) -> None:
         member.num_players -= 1
-        if not member.num_players and (policy := member.in_play) is not None:
+        if not member.num_players and (caller := member.in_play) is not None:
             member.in_play = None
             if member.is_removed:
                 self._leaving.remove(member)
-                close_policy(policy)
+                close_policy(caller.policy)
             else:
                 self.policy_map.unpin(member.policy_id)
 
@@ -172,22 +182,41 @@ class League(PolicySet):
                 self.remove(policy_id)
         for new in change.policies:
             self._take(new)
-        self.mapping = change.mapping or self.mapping
+        if change.mapping:
+            change.mapping.settle_in(self.random)
+            self.mapping = change.mapping
 
     def _take(self, new: NewPolicy) -> None:
-        """A policy that it has already is changed in place, so that the episodes under way follow."""
+        """A policy that it has already is replaced in the episodes under way too."""
         policy_id, packed, train, serials = new
         if (member := self.members.get(policy_id)) and member.serials.added != serials.added:
             self.remove(policy_id)
         if (member := self.members.get(policy_id)) is None:
             self.add(policy_id, packed, train)
         elif member.serials != serials:
-            with self.policy_map.pinned(policy_id) as policy:
-                restore_policy_state(policy, packed.state)
-                if train != member.is_trained:
-                    (self.policy_map.pin if train else self.policy_map.unpin)(policy_id)
-                self.note_change(policy_id, policy if train else None)
+            self._replace(member, packed, train)
         self.members[policy_id].serials = serials
+
+    def _replace(self, member: Member, packed: PackedPolicy, train: bool) -> None:
+        policy_id, policies = member.policy_id, self.policy_map
+        policies.add_from_state(policy_id, *packed)
+        for _ in range(member.num_pins):  # The last of these closes the old policy.
+            policies.unpin(policy_id)
+        if member.num_players:
+            member.in_play = PolicyCaller(policies.pin(policy_id))
+        self.note_change(policy_id, policies.pin(policy_id) if train else None)
+
+    def present_spec(self, policy_id: str, policy: Policy) -> PolicySpec:
+        """What makes one like `policy`, the object behind that id, as it is now."""
+        member = self.members[policy_id]
+        return sending.copying_spec(policy, member.spec) if member.is_instance else sending.as_cast(member.spec, policy)
+
+    def note_spec(self, policy_id: str, spec: PolicySpec, train: bool) -> None:
+        """Workers get `spec`, from `present_spec`, from now on. A compiled policy keeps its graph."""
+        member = self.members[policy_id]
+        is_compiled = member.worker_spec and isinstance(member.worker_spec.policy_class, CompiledFactory)
+        if member.is_instance and not is_compiled:
+            member.worker_spec = None if isinstance(spec.policy_class, copies.CopyOf) and not train else spec
 
     def note_change(self, policy_id: str, trained: Policy | None) -> None:
         """Gives it a new serial. From now on it is `trained`, or else frozen and in the map."""
@@ -209,7 +238,7 @@ class League(PolicySet):
             self.policy_map.pop(policy_id)  # `leave` closes it.
         else:
             del self.policy_map[policy_id]
-        for _ in range(member.is_trained + bool(member.num_players)):
+        for _ in range(member.num_pins):
             self.policy_map.unpin(policy_id)
 
     def _spaces(self, policy_id: str, mapping: PolicyMapping) -> tuple[Space, Space] | None:
@@ -226,22 +255,27 @@ class League(PolicySet):
         if policy_id in self.members:
             raise OptionError(f"There is a policy {policy_id!r} already.")
         mapping, adopted = mapping or self.mapping, None
+        is_instance = False
+        worker_spec: PolicySpec | None = None
         with ExitStack() as on_failure:
             if isinstance(given, PackedPolicy):
                 self.policy_map.add_from_state(policy_id, *given)
-                spec = worker_spec = given.spec
-                # The spec of a copied instance may hold spaces that were only guessed.
-                copied = isinstance(spec.policy_class, copies.CopyOf)
-                made_for = MadeFor() if copied else MadeFor(spec.observation_space, spec.action_space)
+                spec = copies.with_arrays(given.spec, ())
+                if isinstance(spec.policy_class, copies.CopyOf):  # Its spec may hold spaces that were only guessed.
+                    made_for = MadeFor.of(self.policy_map[policy_id])
+                else:
+                    made_for = MadeFor(spec.observation_space, spec.action_space)
             elif building.is_instance(given):
-                known = [self.members[key].spec for key, policy in self.trained.items() if policy is given]
-                spaces = self._spaces(policy_id, mapping) or next(iter(self._info.spaces.values()))
-                spec = known[0] if known else sending.rebuilding_spec(given, MadeFor.of(given).or_else(spaces))
-                made_for, worker_spec = self._admit(policy_id, spec, given, mapping)
+                is_instance = True
+                spec = self._spec_of_instance(policy_id, given, mapping)
+                copying = sending.copying_spec(given, spec)
+                made_for, worker_spec = self._admit(policy_id, copying, given, mapping)
+                if isinstance(worker_spec.policy_class, copies.CopyOf) and not (train and self._adopt):
+                    worker_spec = None
                 if train and self._adopt:
                     adopted = given
                 else:
-                    self.policy_map.add_from_state(policy_id, *sending.pack(given, copies.unshared(spec, given)))
+                    self.policy_map.add_from_state(policy_id, *sending.pack(given, copies.unshared(copying, given)))
             else:
                 spec = self._whole_spec(policy_id, given if isinstance(given, PolicySpec) else PolicySpec(given))
                 spec = building.spec_for(spec, self._config.policy_config, self._spaces(policy_id, mapping))
@@ -254,8 +288,18 @@ class League(PolicySet):
         if train and adopted is None:
             adopted = self.policy_map.pop(policy_id) if self._adopt else self.policy_map.pin(policy_id)
         serials = Serials(self.last_serial + 1, 0)
-        self.members[policy_id] = Member(policy_id, spec, worker_spec, made_for, serials, train)
+        self.members[policy_id] = Member(policy_id, spec, is_instance, worker_spec, made_for, serials, train)
         self.note_change(policy_id, adopted)
+
+    def _spec_of_instance(self, policy_id: str, given: Policy, mapping: PolicyMapping) -> PolicySpec:
+        """A snapshot has the very spec of the policy that it is taken from. That may lack a class."""
+        for trained_id, policy in self.trained.items():
+            if policy is given:
+                return self.members[trained_id].spec
+        if own := spec_of(given):
+            return own
+        spaces = self._spaces(policy_id, mapping) or next(iter(self._info.spaces.values()))
+        return PolicySpec(None, *MadeFor.of(given).or_else(spaces))
 
     def _admit(
         self, policy_id: str, spec: PolicySpec, own: Policy, mapping: PolicyMapping
@@ -266,8 +310,7 @@ class League(PolicySet):
         for agent, spaces in self._info.spaces.items():
             if made_for.misfit(spaces) and policy_id in mapping.candidates(agent):
                 check_fit(agent, policy_id, made_for, spaces)
-        if not self.policy_map.worker_index:
-            building.check_noise(own, spec)
+        building.check_noise(own, spec)
         return made_for, sending.spec_for_workers(spec, own) if self._adopt else spec
 
     def _whole_spec(self, policy_id: str, spec: PolicySpec) -> PolicySpec:

@@ -24,6 +24,7 @@ class Row:
     columns: dict[str, Nest]
     state: Nest
     next_obs: Nest = None
+    next_mask: Nest = None
 
     @property
     def ends(self) -> bool:
@@ -47,6 +48,15 @@ def _stacked(values: Sequence[Nest]) -> Nest:
     return nest.in_order(stacked, nest.flatten(values[0], sorted_levels=0)[1])
 
 
+def _next_masks(sequences: Sequence[Sequence[Row]], length: int, anything: Nest) -> list[Nest]:
+    """One for each row and its padding. Where the env gave none, it allows anything."""
+    masks = []
+    for sequence in sequences:
+        masks += [anything if row.next_mask is None else row.next_mask for row in sequence]
+        masks += [anything] * (length - len(sequence))
+    return masks
+
+
 def as_batch(
     sequences: Sequence[Sequence[Row]], length: int, agent_dtype: DType, gaps: Mapping[str, Nest]
 ) -> SampleBatch:
@@ -57,8 +67,12 @@ def as_batch(
         for columns in [row.columns for row in sequence] + [_padding(sequence[-1], gaps)] * (length - len(sequence))
     ]
     if (mask := next((row["action_mask"] for row in rows if "action_mask" in row), None)) is not None:
-        anything = {"action_mask": nest.map_leaves(np.ones_like, mask)}
-        rows = [anything | row for row in rows]
+        anything = nest.map_leaves(np.ones_like, mask)
+        next_masks = _next_masks(sequences, length, anything)
+        rows = [
+            {"action_mask": anything, **row, "new_action_mask": next_mask}
+            for row, next_mask in zip(rows, next_masks, strict=True)
+        ]
     if other := next((row for row in rows if row.keys() != rows[0].keys()), None):
         raise BatchError(f"The policy's extras changed: only some steps have {sorted(other.keys() ^ rows[0].keys())}.")
     columns = {name: _stacked([row[name] for row in rows]) for name in rows[0]}

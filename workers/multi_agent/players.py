@@ -63,7 +63,6 @@ class Player:
     agent: Agent
     eps_id: int
     member: Member
-    caller: PolicyCaller
     conform: _Conformers
     t: int = 0
     obs: Nest = None
@@ -76,6 +75,11 @@ class Player:
     last_actions: Nest = None
     row: Row | None = None
     """Its last action, which waits for the reward and what is seen next."""
+
+    @property
+    def caller(self) -> PolicyCaller:
+        assert self.member.in_play is not None
+        return self.member.in_play
 
 
 class PolicyRunner:
@@ -101,15 +105,15 @@ class PolicyRunner:
         self._mode = mode
 
     def new_player(self, agent: Agent, eps_id: int, member: Member) -> Player:
-        conformers, policy = self._shapes.setdefault(member, _Shapes()).conformers, member.in_play
-        assert policy is not None
+        conformers = self._shapes.setdefault(member, _Shapes()).conformers
+        assert member.in_play is not None
         if agent not in conformers:
             self._league.check_fit(agent, member)
-            observations, actions = spaces_for(policy, self._spaces[agent])
+            observations, actions = spaces_for(member.in_play.policy, self._spaces[agent])
             conformers[agent] = _Conformers(
                 conformer(observations, f"{agent}'s obs", single=True), conformer(actions, "actions")
             )
-        return Player(agent, eps_id, member, PolicyCaller(policy), conformers[agent])
+        return Player(agent, eps_id, member, conformers[agent])
 
     def observe(self, player: Player, turn: Turn, reward: float) -> None:
         connectors = connectors_of(player.caller.policy)

@@ -13,6 +13,7 @@ from headrace.core.errors import OptionError, OptionTypeError
 from headrace.policies.fit import MadeFor, Spaces
 from headrace.policies.strategy import StrategySpec
 from headrace.workers.envs import Agent, EnvInfo
+from headrace.workers.multi_agent.module_values import MappingValues, values_read_by
 from headrace.workers.multi_agent.strategies import Found, contents, strategies_in, take_over
 
 logger = logging.getLogger("headrace")
@@ -88,14 +89,19 @@ class PolicyMapping:
         self._strategies = self._found.strategies
         self._contents = list(map(contents, self._strategies))
         self._made_in = _THIS_PROCESS
+        self._values: MappingValues | None = None
+        """In a copy, what the function read from its modules when the copy was made."""
 
     def __getstate__(self) -> dict[str, object]:
         """The paths to the strategies may lead through anything."""
-        return vars(self) | {"_found": Found([], [])}
+        return vars(self) | {"_found": Found([], []), "_values": self._values or values_read_by(self.mapping_fn)}
 
-    def __setstate__(self, state: Mapping[str, object]) -> None:
-        vars(self).update(state)
-        if self._strategies and self._made_in != _THIS_PROCESS:
+    def settle_in(self, seeds: np.random.Generator) -> None:
+        """Has the function read in this process what it read in the one that sent it."""
+        if self._made_in == _THIS_PROCESS or self._values is None:
+            return
+        self._values.install(seeds)
+        if self._strategies:
             take_over(self.mapping_fn, self._strategies)
 
     def has_changed(self) -> bool:

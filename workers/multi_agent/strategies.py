@@ -92,7 +92,7 @@ def contents(strategy: StrategySpec) -> tuple[object, ...]:
 def take_over(function: object, sent: Sequence[StrategySpec]) -> None:
     """Makes the strategies of a function that has come from another process equal to those that were sent with it.
 
-    A function of a module is pickled as its name alone, so here it reads what the import made.
+    That is for those in a library's modules, whose globals are not sent.
     """
     own = strategies_in(function).strategies
     unused = [one for one in sent if not any(one is other for other in own)]

@@ -11,8 +11,8 @@ from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy, PolicyFactory
 from headrace.policies.calling import check_is_policy, close_policy, seed_policy, validate_policy_id
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.copies import copy
-from headrace.policies.noise import warn_of_identical_noise
+from headrace.policies.copies import CopyOf, copy
+from headrace.policies.noise import refuse_identical_noise
 from headrace.policies.own_connectors import rebuilt_with_own_connectors
 from headrace.policies.random_policy import RandomPolicy
 from headrace.policies.session_creator import CloseWithSession, SessionCreator, enter_session
@@ -117,10 +117,11 @@ def create_policy_for_framework(
             if connectors_of(policy) is not None:
                 raise OptionError(f"Policy {policy_id!r} brings its own connectors, and its config lists more.")
             policy.connectors = connectors
-        with suppress(AttributeError):  # A policy with __slots__ still works; saving it takes `specs=`.
-            policy.policy_spec = _storable(spec, policy)
+        if not isinstance(policy_class, CopyOf):  # A copy keeps the spec of its original, if that has one.
+            with suppress(AttributeError):  # A policy with __slots__ still works; saving it takes `specs=`.
+                policy.policy_spec = _storable(spec, policy)
         if seed is not None:
-            seed_policy(policy, config["seed"])
+            seed_policy(policy, config["seed"], built_from=(policy_class, spec.config))
         unless_built.pop_all()
     return built
 
@@ -157,8 +158,8 @@ def _storable(spec: PolicySpec, policy: Policy) -> PolicySpec:
 
 
 def check_noise(policy: Policy, spec: PolicySpec | None = None) -> None:
-    """Warns if the workers' policies, built from `spec` or else copies of this one, would all draw alike."""
+    """Refuses a policy whose copies, or the policies built from `spec`, would all hold one JAX key."""
     if spec is None:
-        warn_of_identical_noise(policy, lambda index: copy(policy, index))
+        refuse_identical_noise(policy, lambda index: copy(policy, index))
     else:
-        warn_of_identical_noise(policy, lambda index: create(DEFAULT_POLICY_ID, spec, index, index))
+        refuse_identical_noise(policy, lambda index: create(DEFAULT_POLICY_ID, spec, index, index))

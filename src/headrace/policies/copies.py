@@ -1,17 +1,21 @@
 """Copies of policy instances, so that no two owners share one."""
 
+import io
 import pickle
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from types import FunctionType
 from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
 
 from headrace.core import pickling
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Policy
+from headrace.core.nest import Array
 from headrace.policies.calling import seed_policy
 from headrace.policies.spaces import Space
 from headrace.policies.spec import Config, PolicySpec
@@ -21,15 +25,30 @@ if TYPE_CHECKING:
 
 _Held = TypeVar("_Held")
 
+_SMALLEST_APART_BYTES = 1024
+
+
+class _Loader(pickle.Unpickler):
+    def __init__(self, pickled: bytes, arrays: Sequence[Array]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._arrays = [np.array(array) for array in arrays]
+
+    def persistent_load(self, number: int) -> Array:
+        return self._arrays[number]
+
 
 class CopyOf:
-    """A factory that makes copies of an instance as it was. All snapshots of one policy share a single one."""
+    """A factory that makes copies of an instance as it was.
 
-    def __init__(self, pickled: bytes) -> None:
+    The instance's large arrays are kept apart from its pickle, so that a PolicyMap can put them on disk.
+    """
+
+    def __init__(self, pickled: bytes, arrays: Sequence[Array]) -> None:
         self.pickled = pickled
+        self.arrays = arrays
 
     def __call__(self, observation_space: Space, action_space: Space, config: Config) -> Policy:
-        policy: Policy = pickle.loads(self.pickled)
+        policy: Policy = _Loader(self.pickled, self.arrays).load()
         if (device := config.get("device")) is not None:
             if not (hasattr(policy, "module") and hasattr(policy.module, "to")):
                 raise OptionError(
@@ -42,18 +61,39 @@ class CopyOf:
     def __repr__(self) -> str:
         return "the copy of an instance that has no spec"
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return _copy_factory, (self.pickled,)
-
-
-@lru_cache(maxsize=8)
-def _copy_factory(pickled: bytes) -> CopyOf:
-    return CopyOf(pickled)
-
 
 def copy_of(policy: Policy) -> CopyOf:
+    arrays: list[Array] = []
+    numbers: dict[int, int] = {}
+
+    class ArraysApart(_pickler_for(policy)):  # type: ignore[misc]
+        def persistent_id(self, value: object) -> int | None:
+            if type(value) is not np.ndarray or value.nbytes < _SMALLEST_APART_BYTES or value.dtype.kind not in "biufc":
+                return None
+            if id(value) not in numbers:
+                numbers[id(value)] = len(arrays)
+                arrays.append(value)
+            return numbers[id(value)]
+
+    made = CopyOf(_dumps(policy, ArraysApart), [np.array(array) for array in arrays])
+    arrays.clear()  # The class above lives until the next garbage collection, and must not keep them that long.
+    return made
+
+
+def with_arrays(spec: PolicySpec, arrays: Sequence[Array]) -> PolicySpec:
+    """A copy's spec with its arrays put back, or with `()` taken out. Any other spec stays as it is."""
+    if not isinstance(spec.policy_class, CopyOf):
+        return spec
+    return replace(spec, policy_class=CopyOf(spec.policy_class.pickled, arrays))
+
+
+def pickled(policy: Policy) -> bytes:
+    return _dumps(policy, _pickler_for(policy))
+
+
+def _dumps(policy: Policy, pickler: type[pickling.Pickler]) -> bytes:
     try:
-        return CopyOf(pickling.dumps(policy, _pickler_for(policy)))
+        return pickling.dumps(policy, pickler)
     except Exception as error:
         raise OptionTypeError(
             f"policy: each worker needs a copy of this {type(policy).__name__}, but it cannot be pickled ({error}). "
@@ -72,7 +112,7 @@ def _pickler_for(policy: Policy) -> type[pickling.Pickler]:
 
 def copy(policy: Policy, seed: int) -> Policy:
     """What a worker would get of this instance, seeded."""
-    twin: Policy = pickle.loads(copy_of(policy).pickled)
+    twin: Policy = pickle.loads(pickled(policy))
     seed_policy(twin, seed)
     return twin
 

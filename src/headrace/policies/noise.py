@@ -74,9 +74,6 @@ def refuse_identical_noise(policy: Policy, make_copy: Callable[[int], Policy]) -
         )
 
 
-warn_of_identical_noise = refuse_identical_noise
-
-
 class _Search:
     """Walks from some objects to the sources of noise that they hold, in the same order for every copy.
 

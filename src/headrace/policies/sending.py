@@ -3,14 +3,27 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from headrace.core.errors import StorageError
-from headrace.core.interfaces import Policy
+import numpy as np
+
+from headrace.core.blobs import portable
+from headrace.core.errors import OptionError, OptionTypeError, StorageError
+from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy
 from headrace.core.nest import Nest
+from headrace.policies.building import create
+from headrace.policies.calling import close_policy
 from headrace.policies.compiled import CompiledFactory, CompiledPolicy
-from headrace.policies.copies import as_torch_policy, copy_of
+from headrace.policies.copies import CopyOf, as_torch_policy, copy_of, unshared
 from headrace.policies.spaces import Space
-from headrace.policies.spec import PolicyLike, PolicySpec, can_build, listed_connectors, spec_of, without_device
-from headrace.policies.state import policy_state
+from headrace.policies.spec import (
+    PolicyLike,
+    PolicySpec,
+    can_build,
+    for_actor,
+    listed_connectors,
+    spec_of,
+    without_device,
+)
+from headrace.policies.state import live_state, policy_state, restore_policy_state
 
 
 def as_cast(spec: PolicySpec, policy: Policy) -> PolicySpec:
@@ -22,11 +35,67 @@ def as_cast(spec: PolicySpec, policy: Policy) -> PolicySpec:
 
 
 def rebuilding_spec(policy: Policy, spaces: tuple[Space, Space]) -> PolicySpec:
-    """The policy's own spec if that can build it again, else one that copies it."""
+    """For a policy that was built from a class or factory: its own spec if that can build it, else one that copies."""
     spec = spec_of(policy) or PolicySpec(None, *spaces)
-    if spec.policy_class is not None and can_build(spec.policy_class):
-        return as_cast(spec, policy)
-    return replace(spec, policy_class=copy_of(policy), config=None)
+    return as_cast(spec, policy) if _builds(spec) else copying_spec(policy, spec)
+
+
+def copying_spec(policy: Policy, own: PolicySpec) -> PolicySpec:
+    """For an instance: a spec that makes copies of it as it is now. `own` has its spaces, and any class and config.
+
+    `own` stands in for a copy that cannot be made, provided that it gives the same policy.
+    """
+    device = (own.config or {}).get("device")
+    is_torch = as_torch_policy(policy) is not None
+    if device not in (None, "cpu") and not is_torch and _builds(own):
+        return _in_place_of_a_copy(policy, own, f"a copy cannot be moved from device {device!r}")
+    try:
+        factory = copy_of(policy)
+    except OptionTypeError as error:
+        if not _builds(own):
+            raise
+        return _in_place_of_a_copy(policy, own, f"it cannot be pickled ({error.__cause__})")
+    return replace(own, policy_class=factory, config={"device": device} if is_torch and device is not None else None)
+
+
+def for_another_device(spec: PolicySpec, policy: Policy) -> PolicySpec:
+    """The spec in a form that follows `config["device"]`. Only a TorchPolicy's copy is sure to."""
+    own = spec_of(policy)
+    if not isinstance(spec.policy_class, CopyOf) or as_torch_policy(policy) or own is None or not _builds(own):
+        return spec
+    return _in_place_of_a_copy(policy, own, "a copy cannot be moved to another device")
+
+
+def _builds(spec: PolicySpec) -> bool:
+    return spec.policy_class is not None and can_build(spec.policy_class)
+
+
+def _in_place_of_a_copy(policy: Policy, own: PolicySpec, reason: str) -> PolicySpec:
+    """Raises if the policy that `own` builds has other settings than this one, even with its state."""
+    spec = as_cast(own, policy)
+    twin = create(DEFAULT_POLICY_ID, unshared(for_actor(spec, num_gpus=0), policy))
+    try:
+        restore_policy_state(twin, live_state(policy))
+        rebuilt = _settings(twin)
+        lost = [name for name, value in _settings(policy).items() if rebuilt.get(name) != value]
+    finally:
+        close_policy(twin)
+    if lost:
+        raise OptionError(
+            f"This {type(policy).__name__} must be built again from its spec, since {reason}, but then its attributes "
+            f"{lost} would differ. Put them in its config, or in get_state() and set_state()."
+        )
+    return spec
+
+
+def _settings(policy: Policy) -> dict[str, bytes]:
+    """Its public floats, flags and arrays. Whole numbers and strings differ anyway, as a seed or an id does."""
+    attributes = vars(policy) if hasattr(policy, "__dict__") else {}
+    return {
+        name: np.asarray(value).tobytes()
+        for name, value in attributes.items()
+        if isinstance(value, float | bool | np.floating | np.ndarray) and not name.startswith("_")
+    }
 
 
 class PackedPolicy(NamedTuple):
@@ -34,6 +103,9 @@ class PackedPolicy(NamedTuple):
 
     spec: PolicySpec
     state: Nest
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return PackedPolicy, (self.spec, portable(self.state))  # The worker may lack the learner's GPU.
 
 
 def pack(policy: Policy, spec: PolicySpec) -> PackedPolicy:

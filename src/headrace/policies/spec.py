@@ -10,6 +10,7 @@ import gymnasium
 from headrace.core.checks import flag
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Policy, PolicyFactory
+from headrace.policies import devices
 from headrace.policies.calling import check_is_policy, validate_policy_id
 from headrace.policies.connectors.chain import Connectors, connectors_of
 from headrace.policies.spaces import Space
@@ -120,10 +121,9 @@ def without_device(spec: PolicySpec) -> PolicySpec:
     return replace(spec, config={key: value for key, value in (spec.config or {}).items() if key != "device"})
 
 
-def on_cpu(spec: PolicySpec) -> PolicySpec:
-    """For a process that asked for no GPU. Ray would not keep it from using the learner's."""
-    config = spec.config or {}
-    return spec if config.get("device") is None else replace(spec, config={**config, "device": "cpu"})
+def for_actor(spec: PolicySpec, num_gpus: float) -> PolicySpec:
+    """The spec with device names that are right in a Ray actor that asked for `num_gpus`."""
+    return replace(spec, config=devices.for_actor(spec.config, num_gpus)) if spec.config else spec
 
 
 def listed_connectors(spec: PolicySpec | None) -> Sequence[object]:

@@ -13,7 +13,11 @@ from headrace.core.errors import OptionError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
 from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.copies import as_torch_policy
 from headrace.policies.mlp import MLPPolicy
+
+_ATTRIBUTES = ".attributes"
+"""The key of what a TorchPolicy's module holds besides its weights. No weight's name starts with a dot."""
 
 
 def live_state(policy: Policy) -> Nest:
@@ -24,8 +28,18 @@ def live_state(policy: Policy) -> Nest:
         state = policy.get_state()
     else:
         state = policy.get_weights()
+    if isinstance(state, dict) and (attributes := _module_attributes(policy)):
+        state = {**state, _ATTRIBUTES: attributes}
     connectors = connectors_of(policy)
     return state if connectors is None else {"policy": state, "connectors": connectors.get_state()}
+
+
+def _module_attributes(policy: Policy) -> dict[str, object]:
+    if (found := as_torch_policy(policy)) is None:
+        return {}
+    from headrace.policies.torch.attributes import get_attributes
+
+    return get_attributes(found.module, found.values_as_built)
 
 
 def policy_state(policy: Policy) -> Nest:
@@ -41,12 +55,20 @@ def restore_policy_state(policy: Policy, state: Nest, *, adopt: bool = False) ->
             raise OptionError("This policy has connectors, but the state is that of a policy without any.")
         connectors.set_state(state["connectors"])
         state = state["policy"]
+    attributes = None
+    if isinstance(state, dict) and _ATTRIBUTES in state:
+        state = dict(state)
+        attributes = state.pop(_ATTRIBUTES)
     if type(policy) is MLPPolicy:
         policy.set_weights(state, copy=False)
     elif hasattr(policy, "get_state") and hasattr(policy, "set_state"):
         policy.set_state(state)
     else:
         policy.set_weights(state)
+    if attributes and (found := as_torch_policy(policy)):  # A compiled policy has them in its graph.
+        from headrace.policies.torch.attributes import set_attributes
+
+        set_attributes(found.module, attributes)
 
 
 class Fingerprint(NamedTuple):

@@ -120,7 +120,7 @@ def test_a_server_asks_for_weights_only_after_a_broadcast_if_it_can_hear_of_one(
     monkeypatch.setattr(link.ray, "get", lambda ref, timeout: ref)
     subscription = Subscription(mock.Mock(**{"watch.remote": manager.watch}), 60, use_channel=True)
     for version in range(3):
-        parts = {("strategy", "p"): None, ("weights", "p"): 10 * version, ("version", "p"): version}
+        parts = {("spec", "p"): None, ("weights", "p"): 10 * version, ("version", "p"): version}
         manager.publish(snapshotter.take(parts, version))
         for _ in range(4):
             subscription.refresh(unless_within_s=3600 if reachable else 0)

@@ -56,6 +56,15 @@ def together(server, requests):
         return [threads.submit(ask, server, request) for request in requests]
 
 
+def test_a_strategy_that_comes_with_another_class_or_config_is_refused_and_not_played_as_the_first():
+    with serving() as server:
+        ask(server, frame(1), playing(size=[1, np.ones(2)]))
+        for other in (playing(size=[2, np.ones(2)]), playing(CountingPolicy, size=[1, np.ones(2)])):
+            with pytest.raises(HeadraceError, match="another id"):
+                ask(server, frame(1), other)
+        assert ask(server, frame(1), playing(size=[1, np.ones(2)]))["actions"].tolist() == [1]
+
+
 def test_frames_are_answered_in_order_with_their_identifier_and_metadata_at_one_rank():
     frames = [frame(3, 7, "b"), frame(1, 8, "a", evaluate=True)]
     with serving() as server:

@@ -20,6 +20,7 @@ from headrace import HeadraceError, MLPPolicy, OptionError, PolicySpec, RandomPo
 from headrace.connectors import FlattenObservations, NormalizeObservations
 from headrace.testing import CountingPolicy
 from headrace.workers.multi_agent.policy_mapping import PolicyMapping
+from tests.policies.test_policy_map import spill_files
 from tests.support import balanced, read_until
 from tests.workers.multi_agent import pool_in_a_module
 from tests.workers.multi_agent.support import SMALL, actions_by_policy, against, constant, duel, mlp, rows_of
@@ -89,7 +90,10 @@ def test_resumed_replay_holds_no_frozen_steps(tmp_path):
     with league(both(), **REPLAY) as stream:
         assert len(actions_by_policy(stream, 20)) == 3
         stream.save(tmp_path / "state")
-    with league(both(), deliver_frozen=False, resume_from=tmp_path / "state", **REPLAY) as stream:
+    options = {"deliver_frozen": False, "resume_from": tmp_path / "state", **REPLAY}
+    with pytest.raises(OptionError, match="replay of the policies"):
+        league(both(), **options)
+    with league(both(), resume_without=["replay"], **options) as stream:
         assert stream.next_batch()["main"]["replayed"].any()
         assert actions_by_policy(stream, 20) == {"main": {2}}
 
@@ -142,7 +146,10 @@ def test_a_stream_that_was_saved_before_a_removal_does_not_bring_the_rows_back(t
             stream.save(tmp_path / "state")
         pool.remove("rock")
         workers.remove_policy("rock")
-        with headrace.SimpleAggregator(workers, resume_from=tmp_path / "state", seed=0, **REPLAY) as stream:
+        resume = partial(headrace.SimpleAggregator, workers, resume_from=tmp_path / "state", seed=0, **REPLAY)
+        with pytest.raises(OptionError, match="replay of the policies"):
+            resume()
+        with resume(resume_without=["replay"]) as stream:
             batch = stream.next_batch()
     assert batch.keys() == {"main", "paper"} and batch["paper"]["replayed"].any()
 
@@ -174,13 +181,14 @@ def test_removal_frees_replay_memory_and_disk_and_closes_every_copy(tmp_path, mo
     options = {"policy": Counted, "policies": ["main", *"abcdef"], "policy_map_capacity": 2, **REPLAY}
     with league(pool, rollout_fragment_length=3, **options) as stream:
         actions_by_policy(stream, 30)
-        replay_bytes, files = stream.stats()["replay_bytes"], len(list(tmp_path.glob("*/*")))
+        replay_bytes = stream.stats()["replay_bytes"]
+        assert [file.stat().st_size > 0 for file in spill_files(tmp_path)] == [True, True]
         for policy_id in "abcdef":
             stream.workers.remove_policy(policy_id, policy_mapping_fn=lambda agent: "main")
         assert stream.stats()["replay_bytes"] < 0.7 * replay_bytes
         actions_by_policy(stream)
         gc.collect()
-        assert files >= 8 and not list(tmp_path.glob("*/*"))
+        assert [file.stat().st_size for file in spill_files(tmp_path)] == [0, 0]
         assert {policy.name for policy in alive} == set(+still_open) == {"main"}
     assert not any(still_open.values())
 
@@ -526,15 +534,16 @@ def test_policies_without_a_spec_are_saved_with_one_that_also_serves_their_snaps
     assert {key: policy.action for key, policy in loaded.items()} == {"main": 2, "snapshot": 1}
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_saving_the_policy_map_that_was_passed_in_warns_of_the_snapshots_that_it_lacks(tmp_path):
+def test_the_policy_map_that_was_passed_in_is_never_taken_for_the_whole_league(tmp_path):
     with headrace.PolicyMap() as given:
         given["main"] = mlp(0)
         with duel(policies=given) as stream:
-            headrace.save_policies(tmp_path, given)
+            headrace.save_policies(tmp_path / "before", given)
             stream.workers.add_policy("snapshot", given["main"])
-        with pytest.warns(UserWarning, match=r"lacks 1 policies, such as 'snapshot'.*workers\.save_policies"):
-            headrace.save_policies(tmp_path, given)
+        with pytest.raises(OptionError, match=r"lacks 1 policies, such as 'snapshot'.*workers\.save_policies"):
+            headrace.save_policies(tmp_path / "after", given)
+        headrace.save_policies(tmp_path / "asked", dict(given))
+    assert [list(headrace.load_policies_from_checkpoint(folder)) for folder in tmp_path.iterdir()] == [["main"]] * 3
 
 
 @pytest.mark.parametrize(("shares", "left"), [(None, None), ([0.5, 0.1, 0.4], [0.2, 0.8]), ([1, 0, 0], None)])

@@ -12,7 +12,7 @@ from pettingzoo.classic import tictactoe_v3
 import headrace
 from headrace import HeadraceError, MLPPolicy, MultiAgentBatch, PolicySpec, RandomPolicy, RolloutWorker, StrategySpec
 from headrace.connectors import NormalizeObservations, PreviousActionAndReward, StackFrames
-from headrace.policies.storage import policy_map
+from headrace.policies.storage.spilling import SpillFile
 from headrace.testing import CountingPolicy
 from tests.workers.multi_agent.support import (
     SMALL,
@@ -294,10 +294,8 @@ def test_training_one_of_100_policies_with_capacity_2_loads_nothing_from_disk(mo
         options = {"policies": league, "policies_to_train": ["main"], "policy_mapping_fn": against("7")}
         with duel(**options, policy_map_capacity=2, **SMALL) as stream:
             stream.next_batch()
-            reads, read_state = [], policy_map.read_state
-            monkeypatch.setattr(
-                policy_map, "read_state", lambda file, **how: reads.append(file) or read_state(file, **how)
-            )
+            reads, read = [], SpillFile.read
+            monkeypatch.setattr(SpillFile, "read", lambda *given: reads.append(given) or read(*given))
             for action in (1, 2):
                 league["main"].set_weights(mlp(action).get_weights())
                 stream.broadcast_new_weights()

@@ -3,7 +3,6 @@
 import math
 import os
 import uuid
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -12,8 +11,10 @@ from typing import Any, TypeVar
 
 from headrace.core import nest
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
+from headrace.core.files import as_private_as
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
+from headrace.policies import devices
 from headrace.policies.building import create
 from headrace.policies.calling import close_policy
 from headrace.policies.compiled import CompiledFactory
@@ -45,7 +46,8 @@ def save_policies(
         specs: Specs by id, for policies that have no `policy_spec` with a class, or in the place of theirs.
 
     Raises:
-        OptionError: If a policy has no spec from which it could be built again.
+        OptionError: If a policy has no spec from which it could be built again, or `policies` is a `PolicyMap`
+            that lacks what `add_policy` has added to the league that started from it.
         StorageError: If a config or state holds what only pickle could store, or the folder cannot be written.
     """
     stored = stored_specs(policies, specs or {})
@@ -54,10 +56,11 @@ def save_policies(
         return
     write_checkpoint(path, stored, policies.state_of, policies.policy_config)
     if missing := sorted(policies.added_to_copies - stored.keys()):
-        warnings.warn(
-            f"The checkpoint lacks {len(missing)} policies, such as {missing[0]!r}: add_policy() adds to the workers' "
-            "league, not to the PolicyMap that they started from. Save the league with workers.save_policies(path).",
-            stacklevel=2,
+        # Only after the writing, so that the error costs a long run none of the policies that the map does have.
+        raise OptionError(
+            f"The checkpoint was written, but lacks {len(missing)} policies, such as {missing[0]!r}: add_policy() adds "
+            "to the workers' league, not to the PolicyMap that they started from. Save the league with "
+            "workers.save_policies(path), or pass dict(policy_map) to save the map's own policies alone."
         )
 
 
@@ -70,18 +73,20 @@ def write_checkpoint(
     """`specs` are from `stored_specs`. It asks for one state at a time."""
     folder = manifest.as_folder(path)
     entries = {policy_id: {"spec": spec} for policy_id, spec in specs.items()}
-    config = encode_config(base_config or {}, "policy_config")
+    config = encode_config(devices.as_names(base_config or {}), "policy_config")
     try:
         if (folder / manifest.NAME).exists() and not manifest.is_checkpoint(folder):
             raise StorageError(f"{folder} has a {manifest.NAME} that is not a checkpoint's. Choose another folder.")
         is_new = not folder.is_dir()
         folder.mkdir(parents=True, exist_ok=True)
+        replaced = [folder / name for name in (manifest.NAME, *manifest.files_named(folder))]
         ours: set[str] = set()
         earlier: set[str] = set()
         try:
             for policy_id, entry in entries.items():
                 ours.add(name := f"policy-{uuid.uuid4().hex}.safetensors")
-                entry |= _write_policy(folder / name, policy_id, state_of(policy_id))
+                with as_private_as(folder / name, replaced):
+                    entry |= _write_policy(folder / name, policy_id, state_of(policy_id))
             earlier = manifest.files_named(folder)
             manifest.write(folder, config, entries)
         finally:
@@ -125,6 +130,8 @@ def _serialized(policy_id: str, spec: PolicySpec | None, own: PolicySpec | None)
         spec = replace(spec, config={"connectors": connectors, **(spec.config or {})})
     if name_of(policy_class) == "headrace.TorchPolicy":
         spec = without_device(spec)
+    if spec.config:
+        spec = replace(spec, config=devices.as_names(spec.config))
     try:
         return spec.serialize()
     except StorageError as error:
@@ -157,13 +164,19 @@ def _read(path: str | os.PathLike[str], read: Callable[[Path, dict[str, Any]], _
     raise StorageError(f"The checkpoint at {folder} was replaced {_READ_ATTEMPTS} times while it was being read.")
 
 
+def _spec_here(stored: Mapping[str, Any], known: KnownClasses) -> PolicySpec:
+    """A stored spec, with devices that this process has."""
+    spec = PolicySpec.deserialize(stored, known)
+    return replace(spec, config=devices.for_this_process(spec.config)) if spec.config else spec
+
+
 def load_policies_from_checkpoint(
     path: str | os.PathLike[str], policy_ids: Iterable[str] | None = None, *, policy_classes: ClassList = ()
 ) -> dict[str, Any]:
     """Builds and restores the policies of a checkpoint, and returns them by id.
 
     Act on an env's observations with `compute_batch_actions` or `local_policy_inference`. A policy's own
-    `compute_actions` skips its connectors.
+    `compute_actions` does not run its connectors.
 
     Args:
         path: The folder that `save_policies` wrote.
@@ -185,7 +198,7 @@ def load_policies_from_checkpoint(
             raise OptionError(f"policy_ids names {missing}, but {folder} holds {list(stored)}.")
         with reading(folder):
             ids = stored if wanted is None else wanted
-            specs = {policy_id: PolicySpec.deserialize(stored[policy_id]["spec"], known) for policy_id in ids}
+            specs = {policy_id: _spec_here(stored[policy_id]["spec"], known) for policy_id in ids}
         policies = {}
         with ExitStack() as unless_loaded:
             for policy_id, spec in specs.items():
@@ -222,11 +235,11 @@ def parse_policy_specs_from_checkpoint(path: str | os.PathLike[str], *, policy_c
     def parse(folder: Path, contents: dict[str, Any]) -> _Parsed:
         stored = contents["policies"].items()
         with reading(folder):
-            specs = {policy_id: PolicySpec.deserialize(entry["spec"], known) for policy_id, entry in stored}
+            specs = {policy_id: _spec_here(entry["spec"], known) for policy_id, entry in stored}
             states = {
                 policy_id: read_state(manifest.checked_file(folder, entry), quiet=True) for policy_id, entry in stored
             }
-            return decode_config(contents["config"], known), specs, states
+            return devices.for_this_process(decode_config(contents["config"], known)), specs, states
 
     return _read(path, parse)
 

@@ -4,11 +4,10 @@ import hashlib
 import os
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from headrace.core.checks import whole_number
@@ -18,49 +17,52 @@ from headrace.core.interfaces import Policy, PolicyFactory
 from headrace.core.nest import Nest
 from headrace.policies.building import create_policy_for_framework
 from headrace.policies.calling import close_policy, seed_policy, validate_policy_id
+from headrace.policies.copies import CopyOf, as_torch_policy, copy_of, with_arrays
 from headrace.policies.sending import as_cast
 from headrace.policies.session_creator import SessionCreator
 from headrace.policies.spaces import Space
 from headrace.policies.spec import Config, PolicySpec, check_storable, merge_configs, spec_of
-from headrace.policies.state import policy_state, restore_policy_state
-from headrace.policies.storage.spilling import SpillFolder
-from headrace.policies.storage.state_file import read_state
+from headrace.policies.state import live_state, policy_state, restore_policy_state
+from headrace.policies.storage.holding import is_held
+from headrace.policies.storage.spilling import Block, SpillFile
 
 _NO_DEFAULT = object()
+# A user may hold thousands, so those that were held take turns at being looked at again.
+_HELD_LOOKED_AT_A_SWAP = 4
 
 
 @dataclass(slots=True)
 class _Entry:
     recipe: PolicySpec
-    """What builds the policy again when it comes back from disk."""
+    """What builds the policy again when it comes back from disk. That of a copy lacks its `arrays`."""
     spec: PolicySpec
     """As the policy tells it: that names a class even where the recipe has a lambda."""
-    file: Path | None = None
+    is_instance: bool
+    """Whether it comes back as a copy of itself."""
+    restores: int
+    arrays: Block | None = None
+    state: Block | None = None
     """None while the policy is in memory."""
-    restores: int = 0
 
 
 class PolicyMap(MutableMapping[str, Any], Closing):
     """Maps ids to policies. It keeps `capacity` of them in memory, and the least recently used on disk.
 
-    A policy that leaves memory is closed, and comes back as a new object. Changes made through an older reference are
-    lost, so pin a policy for as long as you use it:
-
-        with league.pinned("main") as policy:
-            train(policy)
+    A policy that leaves memory is closed, and comes back as a new object. One that you still hold, or whose torch
+    parameters an optimiser holds, stays the map's policy, and leaves only once you have let go of it.
 
     `league[id]`, `get`, `values` and `items` bring policies into memory, one at a time. `len`, `in` and `keys` read no
     file. `league[id] = policy` takes over that very object, which needs a `policy_spec` to be built again from.
     `del league[id]` closes a policy, and so does adding another under its id.
 
     The map is thread-safe. A swap that fails raises and loses nothing: a full disk or a damaged file is a
-    `StorageError`. Its files do not outlive it, so use `save_policies` to keep the policies.
+    `StorageError`. Its file does not outlive it, so use `save_policies` to keep the policies.
 
     Args:
         worker_index: The worker that owns the map. Its policies get it as `config["worker_index"]`.
         num_workers: How many workers there are. It is only kept, as an attribute.
         capacity: How many policies stay in memory. One more is there during a swap.
-        path: Where the map makes its private folder. By default that is the system's temporary folder.
+        path: The folder for the map's file, which has no name. By default it is the system's temporary folder.
         policy_config: The base config, which is merged at every depth with each policy's own.
         session_creator: Makes a context for each policy that is built, as for `create_policy_for_framework`.
         seed: Makes runs repeatable. Each policy gets its own seed, and a new one each time that it comes back.
@@ -82,26 +84,35 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         self.policy_config = merge_configs(policy_config)
         self.added_to_copies: set[str] = set()
         """The policies that a WorkerSet has added to its own copy of this map."""
+        self.hands_out = True
+        """False where no user's code gets the policies, so that none is held or changed behind the map's back."""
+        self.before_spill: Callable[[str, Policy], None] = lambda policy_id, policy: None
+        """A league's last look at a policy that is about to leave memory."""
         self._seed = None if seed is None else whole_number("seed", seed, 0)
         self._session_creator = session_creator
         self._lock = threading.RLock()
         self._entries: dict[str, _Entry] = {}
         self._resident: OrderedDict[str, Policy] = OrderedDict()
+        self._held: dict[str, Policy] = {}
+        """Those beyond `capacity` that would be on disk, but were in use when they were last looked at."""
         self._pins: Counter[str] = Counter()
         self._removed_while_pinned: dict[str, dict[int, Policy]] = {}
         self._loads = self._spills = 0
-        self._folder = SpillFolder(path)
+        self._file = SpillFile(path)
 
     @property
     def policy_specs(self) -> dict[str, PolicySpec]:
         """A new dict with the spec of every policy, each with its merged config. It reads no file."""
         with self._lock:
-            for policy_id in self._resident:
-                self._note_dtypes(policy_id)
+            for policy_id, policy in (*self._resident.items(), *self._held.items()):
+                _note_dtypes(self._entries[policy_id], policy)
             return {policy_id: entry.spec for policy_id, entry in self._entries.items()}
 
     def stats(self) -> dict[str, int]:
-        """How many `policies` there are, `in_memory` and `pinned`, and the `loads` and `spills` of states so far."""
+        """How many `policies` there are, `in_memory` and `pinned`, and the `loads` and `spills` of states so far.
+
+        `in_memory` leaves out those beyond `capacity` that stay only because you hold them.
+        """
         with self._lock:
             sizes = {"policies": len(self), "in_memory": len(self._resident), "pinned": len(self._pins)}
             return sizes | {"loads": self._loads, "spills": self._spills}
@@ -130,7 +141,8 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         with self._lock:
             with self._building(policy_id, recipe, restores=0) as policy:
                 self._make_room(policy_id)
-            self._put(policy_id, policy, recipe)
+                entry = self._new_entry(policy_id, policy, recipe, restores=0)
+            self._put(policy_id, policy, entry)
             return policy
 
     def add_from_state(self, policy_id: str, spec: PolicySpec, state: Nest) -> None:
@@ -146,8 +158,10 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             restores = self._entries[policy_id].restores + 1 if policy_id in self else 1
             with self._building(policy_id, recipe, restores) as policy:
                 restore_policy_state(policy, state)
+                self._reseed(policy_id, policy, recipe, restores)
                 self._make_room(policy_id)
-            self._put(policy_id, policy, recipe, restores)
+                entry = self._new_entry(policy_id, policy, recipe, restores)
+            self._put(policy_id, policy, entry)
 
     def state_of(self, policy_id: str) -> Nest:
         """A snapshot of a policy's state. No policy enters or leaves memory for it.
@@ -156,16 +170,22 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         `{"policy": ..., "connectors": ...}`. An unknown id is a `KeyError`.
         """
         with self._lock:
-            file = self._entry(policy_id).file
-            if file is None:
-                return policy_state(self._resident[policy_id])
-            self._loads += 1
-            return read_state(file, summed=True)
+            entry = self._entry(policy_id)
+            if (policy := self.peek(policy_id)) is not None:
+                return policy_state(policy)
+            return self._read_state(policy_id, entry)
+
+    def recipe_of(self, policy_id: str) -> PolicySpec:
+        """What `add_from_state` needs beside the state to make the same policy: for an instance, a copy of it."""
+        with self._lock:
+            entry, policy = self._entry(policy_id), self.peek(policy_id)
+            copied = None if policy is None else self._copy_now(entry, policy)
+            return copied or self._read_recipe(policy_id, entry)
 
     def peek(self, policy_id: str) -> Policy | None:
         """The policy if it is in memory, else None. That does not count as using it."""
         with self._lock:
-            return self._resident.get(policy_id)
+            return self._resident.get(policy_id, self._held.get(policy_id))
 
     def __getitem__(self, policy_id: str) -> Any:
         with self._lock:
@@ -173,10 +193,15 @@ class PolicyMap(MutableMapping[str, Any], Closing):
                 self._resident.move_to_end(policy_id)
                 return self._resident[policy_id]
             entry = self._entry(policy_id)
-            with self._restoring(policy_id, entry) as policy:
+            if policy_id in self._held:
                 self._make_room(policy_id)
+                policy = self._held.pop(policy_id)
+            else:
+                with self._restoring(policy_id, entry) as policy:
+                    self._make_room(policy_id)
             self._resident[policy_id] = policy
-            _remove_file(entry)
+            self._file.free(entry.state)
+            entry.state = None
             return policy
 
     def __setitem__(self, policy_id: str, policy: Policy) -> None:
@@ -188,11 +213,13 @@ class PolicyMap(MutableMapping[str, Any], Closing):
                 "or set its policy_spec to a PolicySpec."
             )
         with self._lock:
-            if policy_id in self._resident and self._resident[policy_id] is policy:
-                self._resident.move_to_end(policy_id)
+            if self.peek(policy_id) is policy:
+                self[policy_id]  # It counts as a use.
                 return
-            self._make_room(policy_id, incoming=policy)
-            self._put(policy_id, policy, spec)
+            self._make_room(policy_id)
+            # A copy would be left with resources that `close()` has ended. Only the constructor can open them again.
+            is_instance = not hasattr(policy, "close")
+            self._put(policy_id, policy, _Entry(spec, spec, is_instance, restores=0))
 
     def __delitem__(self, policy_id: str) -> None:
         with self._lock:
@@ -203,7 +230,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         with self._lock:
             if policy_id not in self and default is not _NO_DEFAULT:
                 return default
-            if (entry := self._entry(policy_id)).file is None:
+            if (entry := self._entry(policy_id)).state is None:
                 return self._take_out(policy_id)
             with self._restoring(policy_id, entry) as policy:
                 self._take_out(policy_id)
@@ -257,7 +284,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         An id that is not pinned is an `OptionError`. On a closed map it does nothing.
         """
         with self._lock:
-            if self._folder.closed:
+            if self._file.closed:
                 return
             if policy_id not in self._pins:
                 raise OptionError(f"Policy {policy_id!r} is not pinned.")
@@ -278,88 +305,147 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             self.unpin(policy_id)
 
     def close(self) -> None:
-        """Closes every policy in memory, pinned or not, and removes the map's folder. It may be called again.
+        """Closes every policy in memory, pinned or not, and frees the map's file. It may be called again.
 
         The map is then empty, and adding or looking up a policy raises a `ClosedError`.
         """
         with self._lock, ExitStack() as steps:
-            steps.callback(self._folder.close)
-            held = [*self._resident.values(), *(p for ps in self._removed_while_pinned.values() for p in ps.values())]
-            for policy in {id(policy): policy for policy in held}.values():
+            steps.callback(self._file.close)
+            tables = [self._resident, self._held, *self._removed_while_pinned.values()]
+            for policy in {id(policy): policy for table in tables for policy in table.values()}.values():
                 steps.callback(close_policy, policy)
-            for table in (self._entries, self._resident, self._pins, self._removed_while_pinned):
+            for table in (self._entries, self._resident, self._held, self._pins, self._removed_while_pinned):
                 table.clear()
 
     def _check_open(self) -> None:
-        if self._folder.closed:
+        if self._file.closed:
             raise ClosedError("This PolicyMap is closed.")
 
     def _entry(self, policy_id: str) -> _Entry:
         self._check_open()
         return self._entries[policy_id]
 
+    def _seed_for(self, policy_id: str, restores: int) -> int | None:
+        """Each policy has its own, and another each time that it is restored."""
+        if self._seed is None:
+            return None
+        occasion = f"{self._seed}/{self.worker_index}/{policy_id}/{restores}"
+        return int.from_bytes(hashlib.blake2s(occasion.encode(), digest_size=4).digest())
+
+    def _reseed(self, policy_id: str, policy: Policy, recipe: PolicySpec, restores: int) -> None:
+        """For a policy that has just been given a state, which may hold another's generator."""
+        seed_policy(policy, self._seed_for(policy_id, restores), built_from=(recipe.policy_class, recipe.config))
+
     @contextmanager
     def _building(self, policy_id: str, recipe: PolicySpec, restores: int) -> Iterator[Policy]:
-        """Yields a new policy, and closes it if the block fails. Each has its own seed, and another when restored."""
+        """Yields a new policy, and closes it if the block fails."""
         self._check_open()
         validate_policy_id(policy_id)
-        seed = None
-        if self._seed is not None:
-            occasion = f"{self._seed}/{self.worker_index}/{policy_id}/{restores}"
-            seed = int.from_bytes(hashlib.blake2s(occasion.encode(), digest_size=4).digest())
         has_own_seed = (recipe.config or {}).get("seed") is not None
-        first_seed = None if has_own_seed else seed
+        first_seed = None if has_own_seed else self._seed_for(policy_id, restores)
         spaces = recipe.observation_space, recipe.action_space
         policy = create_policy_for_framework(
             policy_id, recipe.policy_class, recipe.config, *spaces, self.worker_index, self._session_creator, first_seed
         )
         with ExitStack() as unless_done:
             unless_done.callback(close_policy, policy)
-            if restores and has_own_seed:
-                seed_policy(policy, seed)
             yield policy
             unless_done.pop_all()
 
     @contextmanager
     def _restoring(self, policy_id: str, entry: _Entry) -> Iterator[Policy]:
-        assert entry.file is not None
         entry.restores += 1
         try:
-            with self._building(policy_id, entry.recipe, entry.restores) as policy:
-                self._loads += 1
-                restore_policy_state(policy, read_state(entry.file, summed=True), adopt=True)
+            with self._building(policy_id, self._read_recipe(policy_id, entry), entry.restores) as policy:
+                restore_policy_state(policy, self._read_state(policy_id, entry), adopt=True)
+                self._reseed(policy_id, policy, entry.recipe, entry.restores)
                 yield policy
         except KeyError as error:  # `get()` would take it to mean that there is no such policy.
             raise StorageError(f"Policy {policy_id!r} could not be brought into memory: {error!r}.") from error
 
-    def _make_room(self, for_id: str | None = None, incoming: Policy | None = None) -> None:
+    def _read_state(self, policy_id: str, entry: _Entry) -> Nest:
+        assert entry.state is not None
+        self._loads += 1
+        return self._file.read(entry.state, f"The state of policy {policy_id!r}")
+
+    def _read_recipe(self, policy_id: str, entry: _Entry) -> PolicySpec:
+        if entry.arrays is None:
+            return entry.recipe
+        return with_arrays(entry.recipe, self._file.read(entry.arrays, f"The copy of policy {policy_id!r}"))
+
+    def _keep_recipe(self, policy_id: str, entry: _Entry, recipe: PolicySpec) -> None:
+        """A copy's arrays go to disk, since they are as large as the policy."""
+        arrays = None
+        if isinstance(recipe.policy_class, CopyOf) and recipe.policy_class.arrays:
+            arrays = self._file.write(recipe.policy_class.arrays, f"The copy of policy {policy_id!r}")
+        self._file.free(entry.arrays)
+        entry.recipe = with_arrays(recipe, ())
+        entry.arrays = arrays
+
+    def _copy_now(self, entry: _Entry, policy: Policy) -> PolicySpec | None:
+        """A recipe with what the user has done to an instance. None where the entry's own recipe holds."""
+        if not (entry.is_instance and self.hands_out):
+            return None
+        with suppress(OptionTypeError):  # It cannot be pickled, so its spec or its last copy gets its state.
+            return replace(entry.recipe, policy_class=copy_of(policy), config=_device_config(policy))
+        return None
+
+    def _make_room(self, for_id: str | None = None) -> None:
         """Spills until `for_id` fits. If a write fails, that policy stays where it is."""
         self._check_open()
+        self._spill_those_let_go(for_id)
         excess = len(self._resident) + (for_id is not None and for_id not in self._resident) - self.capacity
         movable = (other for other in self._resident if other != for_id and other not in self._pins)
         for policy_id in list(islice(movable, max(excess, 0))):
-            self._entries[policy_id].file = self._folder.write(policy_id, self._resident[policy_id])
-            self._note_dtypes(policy_id)
-            self._spills += 1
-            if (policy := self._resident.pop(policy_id)) is not incoming:
-                self._release(policy_id, policy)
+            if self.hands_out and is_held(self._resident, policy_id):
+                self._held[policy_id] = self._resident.pop(policy_id)
+            else:
+                self._spill(self._resident, policy_id)
 
-    def _note_dtypes(self, policy_id: str) -> None:
-        entry, policy = self._entries[policy_id], self._resident[policy_id]
-        entry.recipe, entry.spec = as_cast(entry.recipe, policy), as_cast(entry.spec, policy)
+    def _spill_those_let_go(self, but_id: str | None) -> None:
+        looks_left = _HELD_LOOKED_AT_A_SWAP
+        for policy_id in [other for other in self._held if other != but_id]:
+            if not is_held(self._held, policy_id):
+                self._spill(self._held, policy_id)
+                continue
+            self._held[policy_id] = self._held.pop(policy_id)  # The others' turns come first.
+            looks_left -= 1
+            if not looks_left:
+                return
 
-    def _put(self, policy_id: str, policy: Policy, recipe: PolicySpec, restores: int = 0) -> None:
-        old_entry, old_policy = self._entries.get(policy_id), self._resident.pop(policy_id, None)
-        self._entries[policy_id] = _Entry(recipe, spec_of(policy) or recipe, restores=restores)
+    def _spill(self, table: dict[str, Policy], policy_id: str) -> None:
+        entry, policy = self._entries[policy_id], table[policy_id]
+        self.before_spill(policy_id, policy)
+        if copied := self._copy_now(entry, policy):
+            self._keep_recipe(policy_id, entry, copied)
+        _note_dtypes(entry, policy)
+        entry.state = self._file.write(live_state(policy), f"The state of policy {policy_id!r}")
+        self._spills += 1
+        self._release(policy_id, table.pop(policy_id))
+
+    def _new_entry(self, policy_id: str, policy: Policy, recipe: PolicySpec, restores: int) -> _Entry:
+        spec = spec_of(policy) or with_arrays(recipe, ())
+        entry = _Entry(recipe, spec, isinstance(recipe.policy_class, CopyOf), restores)
+        self._keep_recipe(policy_id, entry, recipe)
+        return entry
+
+    def _put(self, policy_id: str, policy: Policy, entry: _Entry) -> None:
+        old_policy = self._empty(policy_id) if policy_id in self._entries else None
+        self._entries[policy_id] = entry
         self._resident[policy_id] = policy
-        if old_entry is not None:
-            _remove_file(old_entry)
-            self._release(policy_id, old_policy)
+        self._release(policy_id, old_policy)
 
     def _take_out(self, policy_id: str) -> Policy | None:
-        _remove_file(self._entry(policy_id))
+        policy = self._empty(policy_id)
         del self._entries[policy_id]
-        return self._resident.pop(policy_id, None)
+        return policy
+
+    def _empty(self, policy_id: str) -> Policy | None:
+        """Frees what an id has on disk, and takes out what it has in memory."""
+        entry = self._entry(policy_id)
+        self._file.free(entry.state)
+        self._file.free(entry.arrays)
+        return self._resident.pop(policy_id, self._held.pop(policy_id, None))
 
     def _release(self, policy_id: str, policy: Policy | None) -> None:
         """Closes a policy that has left the map, once nothing here uses it."""
@@ -367,11 +453,17 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             return
         if policy_id in self._pins:
             self._removed_while_pinned.setdefault(policy_id, {})[id(policy)] = policy
-        elif not any(policy is other for other in self._resident.values()):
+        elif not any(policy is other for other in (*self._resident.values(), *self._held.values())):
             close_policy(policy)
 
 
-def _remove_file(entry: _Entry) -> None:
-    if entry.file is not None:
-        entry.file.unlink(missing_ok=True)
-        entry.file = None
+def _note_dtypes(entry: _Entry, policy: Policy) -> None:
+    entry.recipe = as_cast(entry.recipe, policy)
+    entry.spec = as_cast(entry.spec, policy)
+
+
+def _device_config(policy: Policy) -> Config | None:
+    """What takes the copy of a TorchPolicy, which is on the CPU, to where the policy is."""
+    found = as_torch_policy(policy)
+    devices = {str(weight.device) for weight in found.module.parameters()} if found else set()
+    return {"device": devices.pop()} if len(devices) == 1 and devices != {"cpu"} else None

@@ -1,49 +1,133 @@
-"""The folder that a PolicyMap's states go to when their policies leave memory."""
+"""The file that a PolicyMap's states go to when their policies leave memory."""
 
+import bisect
 import os
-import shutil
 import tempfile
 import weakref
-from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
-from headrace.core.errors import OptionTypeError, StorageError
-from headrace.core.interfaces import Policy
-from headrace.policies.state import live_state
-from headrace.policies.storage.state_file import write_state
+import numpy as np
+from xxhash import xxh3_64
+
+from headrace.core.errors import ClosedError, OptionTypeError, StorageError
+from headrace.core.nest import Nest
+from headrace.policies.storage.state_file import decode_state, encode_state
+
+_MOST_PIECES_A_WRITE = 1024  # The system's IOV_MAX.
 
 
-def _remove(folder: Path, owner_pid: int) -> None:
-    """A forked child leaves it to its parent."""
-    if os.getpid() == owner_pid:
-        shutil.rmtree(folder, ignore_errors=True)
+class FreeSpace:
+    """Knows which ranges of a file are unused, so that the file stays about as large as what it holds."""
+
+    def __init__(self) -> None:
+        self.end = 0
+        """Nothing is in use from here on."""
+        self._gaps: list[range] = []
+        """In order, and no two of them adjacent."""
+
+    def take(self, size: int) -> range:
+        """The start of the first gap that is large enough, or else new space at the end."""
+        for index, gap in enumerate(self._gaps):
+            if len(gap) > size:
+                self._gaps[index] = gap[size:]
+                return gap[:size]
+            if len(gap) == size:
+                return self._gaps.pop(index)
+        self.end += size
+        return range(self.end - size, self.end)
+
+    def give_back(self, place: range) -> None:
+        index = bisect.bisect(self._gaps, place.start, key=lambda gap: gap.start)
+        if index < len(self._gaps) and self._gaps[index].start == place.stop:
+            place = range(place.start, self._gaps.pop(index).stop)
+        if index > 0 and self._gaps[index - 1].stop == place.start:
+            index -= 1
+            place = range(self._gaps.pop(index).start, place.stop)
+        if place.stop == self.end:
+            self.end = place.start
+        else:
+            self._gaps.insert(index, place)
 
 
-class SpillFolder:
-    """A private folder. It is removed by `close()`, or else when it is collected or the process exits."""
+class Block(NamedTuple):
+    """One state in a SpillFile."""
 
-    def __init__(self, parent: str | os.PathLike[str] | None) -> None:
-        if not isinstance(parent, str | os.PathLike | None):
-            raise OptionTypeError(f"path must be the path of a folder, not {parent!r}.")
+    place: range
+    checksum: int
+
+
+class SpillFile:
+    """A file without a name in `folder`. The system frees it when it is closed, however its process ends."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
+        if not isinstance(folder, str | os.PathLike | None):
+            raise OptionTypeError(f"path must be the path of a folder, not {folder!r}.")
         try:
-            if parent is not None:
-                Path(parent).mkdir(parents=True, exist_ok=True)
-            self._path = Path(tempfile.mkdtemp(prefix="headrace-policies-", dir=parent)).absolute()
+            self._folder = Path(tempfile.gettempdir() if folder is None else folder)
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
         except OSError as error:
-            raise StorageError(f"The PolicyMap cannot make its folder under path={parent!r}: {error}") from error
-        self._numbers = count()
-        self.close = weakref.finalize(self, _remove, self._path, os.getpid())
+            raise StorageError(f"The PolicyMap cannot make its file under path={folder!r}: {error}") from error
+        self._space = FreeSpace()
+        self._pid = os.getpid()
+        self.close = weakref.finalize(self, self._file.close)
 
     @property
     def closed(self) -> bool:
         return not self.close.alive
 
-    def write(self, policy_id: str, policy: Policy) -> Path:
+    def write(self, state: Nest, what: str) -> Block:
         """No fsync: the file is of no use after a crash."""
-        file = self._path / f"{next(self._numbers)}.state"
+        if os.getpid() != self._pid:
+            raise ClosedError(
+                f"This PolicyMap's file belongs to process {self._pid}, so a forked child cannot spill to it. Use "
+                "state_of() there, or give the child a checkpoint from save_policies()."
+            )
+        pieces = encode_state(state, what)
+        checksum = xxh3_64()  # CRC-32 would nearly double the time of a swap.
+        for piece in pieces:
+            checksum.update(piece)
+        block = Block(self._space.take(sum(piece.nbytes for piece in pieces)), checksum.intdigest())
         try:
-            write_state(file, live_state(policy), f"The state of policy {policy_id!r}", summed=True)
-        except BaseException:
-            file.unlink(missing_ok=True)
-            raise
-        return file
+            self._write_at(block.place.start, pieces)
+        except OSError as error:
+            self.free(block)
+            raise StorageError(f"{what} could not be written to {self._folder}: {error}") from error
+        return block
+
+    def _write_at(self, offset: int, pieces: list[memoryview]) -> None:
+        while pieces:
+            written = os.pwritev(self._file.fileno(), pieces[:_MOST_PIECES_A_WRITE], offset)
+            offset += written
+            done = 0
+            while done < len(pieces) and written >= pieces[done].nbytes:
+                written -= pieces[done].nbytes
+                done += 1
+            pieces = pieces[done:]
+            if written:
+                pieces[0] = pieces[0][written:]
+
+    def read(self, block: Block, what: str) -> Nest:
+        """The arrays are new and writable."""
+        data = np.empty(len(block.place), np.uint8)
+        filled = 0
+        try:
+            while filled < len(data):
+                count = os.preadv(self._file.fileno(), [data[filled:].data], block.place.start + filled)
+                if not count:
+                    raise StorageError(f"{what} is truncated on the disk of {self._folder}.")
+                filled += count
+        except OSError as error:
+            raise StorageError(f"{what} could not be read from {self._folder}: {error}") from error
+        if xxh3_64(data.data).intdigest() != block.checksum:
+            raise StorageError(f"{what} was damaged on the disk of {self._folder}: its checksum fails.")
+        return decode_state(data)
+
+    def free(self, block: Block | None) -> None:
+        """A forked child leaves the file to its parent."""
+        if block is None or os.getpid() != self._pid:
+            return
+        self._space.give_back(block.place)
+        if self._space.end <= block.place.start:
+            self._file.truncate(self._space.end)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from xxhash import xxh3_64
 
 from headrace.core.chunks import as_bytes
 from headrace.core.errors import StorageError
@@ -24,8 +23,17 @@ _DTYPES = {name: dtype for dtype, name in _NATIVE.items()}
 _LARGEST_HEADER = 100_000_000
 
 
-def write_state(path: Path, state: Nest, where: str, *, summed: bool = False) -> None:
-    """With `summed`, a checksum follows the last array, and only `read_state` with `summed` reads the file."""
+def write_state(path: Path, state: Nest, where: str) -> None:
+    pieces = encode_state(state, where)
+    try:
+        with path.open("wb", buffering=1 << 17) as file:  # Small arrays share one system call.
+            file.writelines(pieces)
+    except OSError as error:
+        raise StorageError(f"{where} could not be written to {path}: {error}") from error
+
+
+def encode_state(state: Nest, where: str) -> list[memoryview]:
+    """The bytes of its file, in pieces that may share memory with the state."""
     arrays: dict[str, Array] = {}
 
     def encode_array(value: Nest, where: str) -> Tagged | None:
@@ -54,13 +62,10 @@ def write_state(path: Path, state: Nest, where: str, *, summed: bool = False) ->
     metadata = {"state": json.dumps(encode(state, encode_array, where))}
     if '"$tuple"' in metadata["state"] and (names := names_in(state)):
         metadata["named_tuples"] = json.dumps(names)
-    try:
-        _write_safetensors(path, arrays, metadata, summed)
-    except OSError as error:
-        raise StorageError(f"{where} could not be written to {path}: {error}") from error
+    return _safetensors(arrays, metadata, where)
 
 
-def _write_safetensors(path: Path, arrays: dict[str, Array], metadata: dict[str, str], summed: bool) -> None:
+def _safetensors(arrays: dict[str, Array], metadata: dict[str, str], where: str) -> list[memoryview]:
     """The library's own writer is slower, and makes files that only their owner can read."""
     # The widest first, and a header padded to 8 bytes, so that every array is aligned.
     ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)
@@ -73,42 +78,38 @@ def _write_safetensors(path: Path, arrays: dict[str, Array], metadata: dict[str,
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > _LARGEST_HEADER:
-        raise OSError(f"what is not in arrays takes {len(text)} bytes, and safetensors reads {_LARGEST_HEADER} at most")
-    pieces = [memoryview(len(text).to_bytes(8, "little") + text), *(as_bytes(array).data for _, array in ordered)]
-    checksum = xxh3_64()  # CRC-32 would nearly double the time of a swap.
-    with path.open("wb", buffering=1 << 17) as file:  # Small arrays share one system call.
-        for piece in pieces:
-            file.write(piece)
-            if summed:
-                checksum.update(piece)
-        if summed:
-            file.write(checksum.digest())
+        raise StorageError(
+            f"{where} could not be written: what is not in arrays takes {len(text)} bytes, and safetensors reads "
+            f"{_LARGEST_HEADER} at most."
+        )
+    return [memoryview(len(text).to_bytes(8, "little") + text), *(as_bytes(array).data for _, array in ordered)]
 
 
-def _read_safetensors(path: Path) -> tuple[dict[str, str], dict[str, Array]]:
-    with safe_open(path, "np") as file:
-        return file.metadata(), {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+def read_state(path: Path, *, quiet: bool = False) -> Nest:
+    """The arrays are new and writable. Tensors come back on the CPU, or as arrays where torch is not imported."""
+    with reading(path):
+        try:
+            with safe_open(path, "np") as file:
+                metadata = file.metadata()
+                arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError) as error:
+            raise StorageError(f"{path} is missing, truncated or damaged: {error}") from error
+        return _decode(metadata, arrays, quiet)
 
 
-def _read_summed(path: Path) -> tuple[dict[str, str], dict[str, Array]]:
-    """The checksum vouches for the header, so the arrays can be views of one read, which is faster."""
-    data = np.empty(path.stat().st_size, np.uint8)
-    with path.open("rb") as file:
-        data = data[: file.readinto(data.data)]
-    if xxh3_64(data[:-8].data).digest() != data[-8:].tobytes():
-        raise StorageError(f"{path} is truncated or damaged: its checksum fails.")
+def decode_state(data: Array) -> Nest:
+    """Undoes `encode_state`, for bytes that a checksum vouches for. The arrays are views of them, which is faster."""
     start = 8 + int.from_bytes(data[:8].data, "little")
     header = json.loads(data[8:start].tobytes())
     metadata = header.pop("__metadata__")
-    return metadata, {
+    arrays = {
         key: data[start:][slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
         for key, entry in header.items()
     }
+    return _decode(metadata, arrays, quiet=False)
 
 
-def read_state(path: Path, *, quiet: bool = False, summed: bool = False) -> Nest:
-    """The arrays are new and writable. Tensors come back on the CPU, or as arrays where torch is not imported."""
-
+def _decode(metadata: dict[str, str], arrays: dict[str, Array], quiet: bool) -> Nest:
     def decode_array(tag: str, body: Any) -> object:
         array = arrays.pop(body["key"])
         if "dtype" in body:
@@ -119,11 +120,6 @@ def read_state(path: Path, *, quiet: bool = False, summed: bool = False) -> Nest
             raise KeyError(tag)
         return array[()] if tag == "$scalar" else array
 
-    with reading(path):
-        try:
-            metadata, arrays = _read_summed(path) if summed else _read_safetensors(path)
-        except (OSError, SafetensorError) as error:
-            raise StorageError(f"{path} is missing, truncated or damaged: {error}") from error
-        state = decode(json.loads(metadata["state"]), decode_array)
-        names = json.loads(metadata.get("named_tuples", "{}"))
-        return with_names(state, names, quiet) if names else state
+    state = decode(json.loads(metadata["state"]), decode_array)
+    names = json.loads(metadata.get("named_tuples", "{}"))
+    return with_names(state, names, quiet) if names else state
