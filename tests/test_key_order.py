@@ -91,7 +91,7 @@ def test_a_resumed_stream_gives_old_rows_the_order_of_its_space(tmp_path, saved_
     assert all(order(batch["obs"]) == order(batch.bootstrap_obs) == ORDER for batch in batches)
     rows = [(tuple(p), tuple(x)) for b in batches for p, x in zip(b["obs"]["pos"], b["obs"]["goal"]["x"], strict=True)]
     assert {goals[pos] == x for pos, x in rows if pos in goals} == {True}
-    assert b'"format_version": 1' in zipfile.ZipFile(tmp_path / "state").read("manifest.json")
+    assert b'"format_version": 2' in zipfile.ZipFile(tmp_path / "state").read("manifest.json")
 
 
 @pytest.mark.parametrize("write_method", ["parquet", "json"])
