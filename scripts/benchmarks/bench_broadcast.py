@@ -2,7 +2,7 @@
 
 For a policy whose `get_weights` is `state_dict()`, and for a `TorchPolicy`, it prints the time of
 `broadcast_new_weights()` against that of a plain copy into memory that is in use already, and the bytes that a worker
-is sent against those of the weights. The first broadcasts, which also get the memory from the system, are shown apart.
+is sent against those of the weights. The times of the first broadcasts are shown apart.
 
     python scripts/benchmarks/bench_broadcast.py
 """

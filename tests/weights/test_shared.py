@@ -75,3 +75,12 @@ def test_only_changed_parts_are_read_and_the_file_stops_growing(rig):
 def test_another_processes_file_is_not_taken_for_the_learners(rig):
     with pytest.raises(OSError, match="another process"):
         SharedReader(rig.writer.address._replace(token=bytes(16)))
+
+
+def test_the_memory_for_a_lone_policys_broadcasts_comes_with_its_first_weights(rig):
+    sizes = set()
+    for version in range(6):
+        rig.publish({ALL_WEIGHTS: np.full(100_000, version)})
+        sizes.add(os.path.getsize(rig.writer.address.path))
+    assert len(sizes) == 1
+    assert rig.read() == (5, [5])

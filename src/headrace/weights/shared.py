@@ -20,7 +20,7 @@ import numpy as np
 
 from headrace.core.blobs import Blob
 from headrace.core.buffers import BufferPool
-from headrace.core.interfaces import Part, Snapshot
+from headrace.core.interfaces import ALL_WEIGHTS, Part, Serialized, Snapshot
 from headrace.core.nest import Array
 
 _HEADER = struct.Struct("<16sqqI")  # The file's token; the version; the size and the CRC-32 of the index.
@@ -48,6 +48,7 @@ class SharedWriter:
         self._pool = BufferPool(max_buffers=1 << 30, allocate=self._grow)
         # The pool reuses no memory that these refer to.
         self._protected: deque[Snapshot] = deque(maxlen=_PROTECTED_VERSIONS)
+        self._reserved = False
         self.publish(Snapshot(-1, {}))
 
     def allocate(self, size: int) -> Array:
@@ -61,7 +62,9 @@ class SharedWriter:
         self._file.write(bytes(size))
         self._file.flush()
         memory = np.frombuffer(mmap.mmap(self._file.fileno(), size, offset=self._end), np.uint8)
-        self._offsets[id(memory)], self._end = self._end, self._end + size
+        memory[:: mmap.PAGESIZE] = 0  # Maps each page now, and not in the middle of a broadcast.
+        self._offsets[id(memory)] = self._end
+        self._end += size
         return memory
 
     def index(self, snapshot: Snapshot) -> bytes:
@@ -77,6 +80,17 @@ class SharedWriter:
         header = _HEADER.pack(self.address.token, snapshot.version, len(index), zlib.crc32(index))
         os.pwrite(self._file.fileno(), header + index, 0)
         self._protected.append(snapshot)
+        # Only for a lone policy: some of a league's may never change.
+        if not self._reserved and ALL_WEIGHTS in snapshot.parts:
+            self._reserve_for(snapshot.parts[ALL_WEIGHTS].content)
+
+    def _reserve_for(self, first: Serialized) -> None:
+        """Gets the memory that broadcasts will take turns with. New memory costs ten times a copy into it."""
+        assert isinstance(first, Blob)
+        self._reserved = True
+        # All at once, or the pool would hand out the same buffer again.
+        spares = [self.allocate(len(first.memory)) for _ in range(_PROTECTED_VERSIONS)]
+        spares.clear()
 
     def close(self) -> None:
         self._protected.clear()
