@@ -102,6 +102,9 @@ def test_the_learner_outlives_a_raylet_that_takes_its_leave(tmp_path):
     """As when a whole job gets SIGTERM, and the GCS is the last to go and tells of the raylet's end."""
     program = """
         import time, psutil, ray, headrace
+        from headrace.cluster.embedded_ray import loopback_only
+        with loopback_only():  # The embedded Ray would ignore the signal.
+            ray.init(address="local", num_cpus=1, include_dashboard=False)
         with headrace.sample_stream("CartPole-v1", headrace.MLPPolicy, num_workers=1) as stream:
             stream.next_batch()
             next(p for p in psutil.Process().children() if p.name() == "raylet").terminate()

@@ -13,6 +13,7 @@ import ray
 from headrace.cluster import ray_internals
 from headrace.cluster.environment import actor_environment, setting
 from headrace.cluster.session_folder import SessionFolder
+from headrace.cluster.shield import shielded_from_sigterm
 
 # Nobody can read these without a dashboard, and they cost CPU on every call.
 _QUIET = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
@@ -49,7 +50,12 @@ class EmbeddedRay:
         # Ray's own exit hook knows nothing of a Ray that is still starting, as it may be after Ctrl-C.
         abandon = atexit.register(partial(self._folder.close, keep_logs=False))
         try:
-            with loopback_only(), setting(actor_environment()), setting(self._authentication()):
+            with (
+                shielded_from_sigterm(),
+                loopback_only(),
+                setting(actor_environment()),
+                setting(self._auth_variables()),
+            ):
                 ray_internals.reread_environment()
                 ray.init(
                     address="local",
@@ -69,7 +75,7 @@ class EmbeddedRay:
             atexit.unregister(abandon)
         ray_internals.around_shutdown(self._ending)
 
-    def _authentication(self) -> dict[str, str | None]:
+    def _auth_variables(self) -> dict[str, str | None]:
         """Without a token, any user of this machine could run code through Ray's ports."""
         return {
             "RAY_AUTH_MODE": "token",
