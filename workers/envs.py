@@ -24,7 +24,7 @@ from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.nest import Nest
 from headrace.policies.spaces import Space, is_text, leaf_spaces
 from headrace.workers.multi_agent.env_state import check_state
-from headrace.workers.vector.atari import keeping_points
+from headrace.workers.vector.atari import emulators_of, keeping_points
 from headrace.workers.vector.layers import Vector as Vector
 from headrace.workers.vector.pools import is_pool
 
@@ -174,6 +174,7 @@ def _native(spec: EnvSpec, num_envs: int) -> Vector:
 
 def _checked(vector: Vector) -> Vector:
     try:
+        emulators_of(vector.unwrapped)
         autoreset_mode(vector)
         _check_async(vector)
     except OptionError:

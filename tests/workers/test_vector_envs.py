@@ -131,6 +131,7 @@ def test_envpools_episodes_follow_the_workers_seed_and_not_the_factorys(env):
     assert len(set().union(*apart)) == sum(map(len, apart))
 
 
+@pytest.mark.slow
 def test_envpool_plays_new_episodes_after_a_resume_and_in_the_learners_copy(tmp_path):
     path = tmp_path / "state.zip"
     with sample_stream(pool, num_workers=0, seed=0) as stream:
@@ -164,6 +165,7 @@ def test_each_episode_gets_an_initial_state_of_its_own_from_its_envs_row(mode):
     assert np.array_equal(batch["skill"][:, 1], (batch["eps_id"] - batch["eps_id"].min()) % 3)
 
 
+@pytest.mark.slow
 def test_a_state_of_tensors_that_numpy_cannot_read_is_converted():
     import torch
 

@@ -8,12 +8,21 @@ from numpy import ndarray
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
-from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, INFO, INITIAL_STATE, TRANSITION, WEIGHTS_VERSION
+from headrace.core.columns import (
+    BOOTSTRAP_OBS,
+    COLUMNS,
+    FINAL_OBS,
+    INFO,
+    INITIAL_STATE,
+    NEW_MASK_KNOWN,
+    TRANSITION,
+    WEIGHTS_VERSION,
+)
 from headrace.core.episodes import NO_EPISODES, Episodes
 from headrace.core.errors import BatchError
 from headrace.core.interfaces import NO_LEAGUE, ActingMode, Batch, LeagueFacts, Policy
 from headrace.core.nest import Array, Nest
-from headrace.core.next_masks import NEW_ACTION_MASK, NEW_MASK_KNOWN
+from headrace.core.next_masks import NEW_ACTION_MASK
 from headrace.core.rewards import NAN_REWARD
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.conform import conformer

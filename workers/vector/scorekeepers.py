@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium
@@ -66,8 +67,8 @@ class _Points:
         self._totals = np.zeros(layer.num_envs)
         self._is_over = np.zeros(layer.num_envs, bool)
         """As of the last step."""
-        self._was_left = np.zeros(layer.num_envs, bool)
-        """Whether the game in `_totals` has ended or been reset."""
+        self._left: set[int] = set()
+        """The envs whose game in `_totals` has ended or been reset."""
         watch_steps(layer, self._see_step)
         watch_resets(layer, self._see_reset)
 
@@ -77,22 +78,31 @@ class _Points:
         np.logical_or(terminateds, truncateds, out=self._is_over)
 
     def _see_reset(self, envs: Nest) -> None:
-        self._was_left[envs] = True
+        self._left.update(np.arange(len(self._totals))[envs].tolist())
 
     def begin(self) -> set[int]:
         self._totals[:] = 0
-        self._was_left[:] = False
+        self._left = set()
         return set()
 
     def ends(self, envs: list[int], reported: list[float | None]) -> list[End]:
-        self._was_left[envs] |= self._is_over[envs]
-        return [End(self._totals.item(env), self._is_over.item(env)) for env in envs]
+        ends = []
+        for env in envs:
+            is_over = self._is_over.item(env)
+            if is_over:
+                self._left.add(env)
+            ends.append(End(self._totals.item(env), is_over))
+        return ends
 
     def restarted(self, envs: list[int]) -> set[int]:
-        left = [env for env in envs if self._was_left[env]]
-        self._totals[left] = 0
-        self._was_left[left] = False
-        return set(envs) - set(left)
+        going_on = set()
+        for env in envs:
+            if env in self._left:
+                self._left.remove(env)
+                self._totals[env] = 0
+            else:
+                going_on.add(env)
+        return going_on
 
 
 class _Reading(NamedTuple):
@@ -128,7 +138,7 @@ class _Kind(NamedTuple):
 
 
 def _read_gymnasium(start_time: float, steps: int, score: Nest) -> _Reading:
-    return _Reading(start_time, steps, one_reward(score))
+    return _Reading(start_time, steps, score if type(score) is float else one_reward(score))
 
 
 def _finished_in_gymnasium(wrapper: Any) -> _Finished:
@@ -161,17 +171,16 @@ _STABLE_BASELINES = _Kind(
 _KINDS = (_GYMNASIUM, _STABLE_BASELINES)
 
 
-class _Counters(NamedTuple):
+class _Counters:
     """The statistics wrapper of one env in this process."""
 
-    kind: _Kind
-    wrapper: object
+    def __init__(self, kind: _Kind, wrapper: object) -> None:
+        self._read = kind.read
+        self._values = partial(attrgetter(*kind.counters), wrapper)
+        self.finished = partial(kind.finished, wrapper)
 
     def reading(self) -> _Reading:
-        return self.kind.read(*[getattr(self.wrapper, name) for name in self.kind.counters])
-
-    def finished(self) -> _Finished:
-        return self.kind.finished(self.wrapper)
+        return self._read(*self._values())
 
 
 def _counters_in(env: object) -> _Counters | None:

@@ -43,10 +43,12 @@ class Scores:
     def note(self, first_cell: int, ended: list[int], reported: list[float | None]) -> None:
         """Call it after a step that ended episodes, if there is a keeper."""
         assert self._keeper
-        ends = dict(zip(ended, self._keeper.ends(ended, reported), strict=True))
-        self._ends.update({first_cell + env: end for env, end in ends.items()})
         self.restarting = ended
-        self._in_doubt = [env for env, end in ends.items() if not end.is_over]
+        self._in_doubt = []
+        for env, end in zip(ended, self._keeper.ends(ended, reported), strict=True):
+            self._ends[first_cell + env] = end
+            if not end.is_over:
+                self._in_doubt.append(env)
 
     def settle(self) -> None:
         """Call it once the envs that were `restarting` have been reset."""

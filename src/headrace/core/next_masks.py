@@ -9,8 +9,6 @@ from headrace.core.batch import SampleBatch
 from headrace.core.nest import Array, Nest
 
 NEW_ACTION_MASK = "new_action_mask"
-NEW_MASK_KNOWN = "new_action_mask_known"
-"""Only from a vector env that may withhold an episode's last mask. Where it is false, the mask is a gap, and open."""
 
 
 def with_new_masks(batch: SampleBatch) -> SampleBatch:
