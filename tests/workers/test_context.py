@@ -128,7 +128,9 @@ def test_the_timestep_goes_on_after_a_resume(tmp_path, env):
 
 
 def test_a_state_without_timesteps_goes_on_from_the_steps_that_it_counted():
-    with sample_stream(CountingEnv, Clock, num_workers=0, resume_from=FIXTURES / "aggregator_state_v1.zip") as stream:
+    with sample_stream(
+        CountingEnv, Clock, num_workers=0, resume_without=["replay"], resume_from=FIXTURES / "aggregator_state_v1.zip"
+    ) as stream:
         assert stream.stats()["num_steps_sampled"] == stream.next_batch()["timestep"].min() > 0
 
 
