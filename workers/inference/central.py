@@ -117,6 +117,7 @@ class CentralInference:
 
     def _register(self, policy_id: str) -> None:
         policy, spec = self._policies.policy(policy_id), self._policies.spec(policy_id)
+        spec = sending.for_weights_alone(spec, policy)
         if self._plan.settings.inference_device is not None:
             spec = sending.for_another_device(spec, policy)
         spec = for_actor(spec, self._needs.num_gpus)

@@ -23,7 +23,8 @@ from headrace.policies.spec import (
     spec_of,
     without_device,
 )
-from headrace.policies.state import live_state, policy_state, restore_policy_state
+from headrace.policies.state import live_state, module_attributes, policy_state, restore_policy_state
+from headrace.policies.storage.names import name_of
 
 
 def as_cast(spec: PolicySpec, policy: Policy) -> PolicySpec:
@@ -116,13 +117,28 @@ def for_workers(given: PolicyLike, own: Policy) -> PolicyLike:
     """What a worker gets as `policy=`, where the learner made `own` from `given`.
 
     That is `given`, unless `own` is to be compiled. Then it is an instance, and `policy_config`, which may name torch's
-    classes, must stay behind. Compiling is slow, so keep the answer for later workers.
+    classes, must stay behind. Compiling is slow, so keep the answer for later workers. Where a worker would build
+    another policy than `own`, it is a spec that copies, which needs no `policy_config` either.
     """
     if (factory := _compiled_factory(own)) is None:
-        return given
+        spec = spec_of(own)
+        if spec is None or given is own or not _differs_when_built(own):
+            return given
+        return copying_spec(own, spec)
     compiled = CompiledPolicy(factory.graph, factory.head, factory.connectors)
     compiled.set_weights(own.get_weights())
     return compiled
+
+
+def for_weights_alone(spec: PolicySpec, own: Policy) -> PolicySpec:
+    """The spec for a process that gets the weights of `own`, but not its whole state."""
+    is_built = not isinstance(spec.policy_class, CopyOf | CompiledFactory)
+    return copying_spec(own, spec) if is_built and _differs_when_built(own) else spec
+
+
+def _differs_when_built(policy: Policy) -> bool:
+    """A module may draw random features outside its weights. A subclass is built all the same, for its own config."""
+    return name_of(type(policy)) == "headrace.TorchPolicy" and bool(module_attributes(policy))
 
 
 def spec_for_workers(spec: PolicySpec, own: Policy) -> PolicySpec:
@@ -142,6 +158,8 @@ def _serialized_spec(policy: Policy) -> dict[str, object] | None:
     """None where no checkpoint could hold it. That is an error only once someone saves."""
     spec = spec_of(policy)
     if spec is None or not (isinstance(spec.policy_class, type) and can_build(spec.policy_class)):
+        return None
+    if module_attributes(policy):  # They are inside the graph, so a compiled policy's state lacks them.
         return None
     try:
         return without_device(as_cast(spec, policy)).serialize()

@@ -28,13 +28,14 @@ def live_state(policy: Policy) -> Nest:
         state = policy.get_state()
     else:
         state = policy.get_weights()
-    if isinstance(state, dict) and (attributes := _module_attributes(policy)):
+    if isinstance(state, dict) and (attributes := module_attributes(policy)):
         state = {**state, _ATTRIBUTES: attributes}
     connectors = connectors_of(policy)
     return state if connectors is None else {"policy": state, "connectors": connectors.get_state()}
 
 
-def _module_attributes(policy: Policy) -> dict[str, object]:
+def module_attributes(policy: Policy) -> dict[str, object]:
+    """What a TorchPolicy's module has that neither its class nor its weights would give it again."""
     if (found := as_torch_policy(policy)) is None:
         return {}
     from headrace.policies.torch.attributes import get_attributes

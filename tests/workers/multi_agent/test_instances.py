@@ -12,6 +12,7 @@ from gymnasium.spaces import Discrete
 
 import headrace
 from headrace import MLPPolicy, OptionError, StrategySpec, TorchPolicy
+from headrace.policies import sending
 from headrace.testing import CountingEnv
 from tests.support import read_until
 from tests.workers.multi_agent.support import SMALL, Comers, actions_by_policy, duel, mlp
@@ -96,6 +97,42 @@ def test_a_workers_log_probabilities_are_the_learners_for_a_module_that_was_chan
     np.testing.assert_allclose(policy.evaluate(rows).logp.detach(), rows["action_logp"], atol=1e-5)
 
 
+class RandomFeatures(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("features", 3 * torch.randn(16, 8), persistent=False)
+        self.head = torch.nn.Linear(8, 4)
+
+    def forward(self, obs):
+        return self.head(self.features[obs])
+
+
+def check_random_features(**options):
+    config = {"module_class": RandomFeatures}
+    with headrace.sample_stream("FrozenLake-v1", TorchPolicy, policy_config=config, **options) as stream:
+        (rows,) = stream.next_batch(timeout=120).minibatches(1, flat=True)
+        logp = stream.workers.local_worker().policy.evaluate(rows).logp.detach()
+    np.testing.assert_allclose(logp, rows["action_logp"], atol=1e-5)
+
+
+def test_a_worker_has_the_random_features_that_the_learners_module_drew():
+    check_random_features(num_workers=0)
+
+
+@pytest.mark.slow
+def test_so_has_a_server(ray_cluster):
+    check_random_features(**WAYS["central"])
+
+
+@pytest.mark.slow
+def test_a_compiled_policy_is_not_saved_without_the_features_that_only_its_graph_holds(tmp_path):
+    policy = TorchPolicy(Discrete(16), Discrete(4), {"module_class": RandomFeatures, "compile": True})
+    with headrace.PolicyMap() as served:
+        served.add_from_state("main", *sending.pack(policy, sending.spec_for_workers(policy.policy_spec, policy)))
+        with pytest.raises(OptionError, match="Save the learner's own"):
+            headrace.save_policies(tmp_path, served)
+
+
 def test_an_instance_that_cannot_be_pickled_is_built_again_only_if_that_gives_the_same_policy():
     with duel(policies={"main": habit(0, locks=True)}, **SMALL) as stream:
         assert actions_by_policy(stream) == {"main": {0}}
@@ -173,7 +210,10 @@ class Seeded(Comers):
 
 def test_whole_numbers_in_an_agents_info_stay_exact():
     env = partial(Seeded, {"a": range(3), "b": range(2)})
-    with headrace.sample_stream(env, num_workers=0, info_keys=["seed"], **SMALL) as stream:
+    rounding = headrace.sample_stream(env, num_workers=0, info_keys=["seed"], **SMALL)
+    with rounding, pytest.raises(headrace.HeadraceError, match="would round"):
+        rounding.next_batch()
+    with headrace.sample_stream(env, num_workers=0, info_keys={"seed": -1}, **SMALL) as stream:
         part = stream.next_batch()["default_policy"]
         assert set(part["info"]["seed"][part["valid"]].tolist()) == {123_456_789}
         assert stream.pop_episodes()[0].info["a"] == {"level": 2**53 + 1, "seed": 123_456_789}

@@ -122,7 +122,12 @@ def _serialized(policy_id: str, spec: PolicySpec | None, own: PolicySpec | None)
     advice = f"Pass specs={{{policy_id!r}: PolicySpec(policy_class, observation_space, action_space, config)}}."
     if not isinstance(spec, PolicySpec):
         raise OptionError(f"Policy {policy_id!r} has no spec, so it could not be built again. {advice}")
-    if isinstance(spec.policy_class, CompiledFactory) and spec.policy_class.stored_spec:
+    if isinstance(spec.policy_class, CompiledFactory):
+        if not spec.policy_class.stored_spec:
+            raise OptionError(
+                f"Policy {policy_id!r} is compiled, and could not be built again from what this process has of it. "
+                "Save the learner's own policy, with save_policies()."
+            )
         return spec.policy_class.stored_spec
     if not is_nameable(policy_class := spec.policy_class):
         raise OptionError(f"The spec of policy {policy_id!r} needs a class, not {spec.policy_class!r}. {advice}")
