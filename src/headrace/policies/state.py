@@ -22,6 +22,7 @@ _ATTRIBUTES = ".attributes"
 
 def live_state(policy: Policy) -> Nest:
     """As `policy_state`, but it may share memory with the policy: for writing out at once."""
+    state: Nest
     if type(policy) is MLPPolicy:
         state = policy.get_weights(copy=False)
     elif hasattr(policy, "get_state") and hasattr(policy, "set_state"):

@@ -4,7 +4,7 @@ import hashlib
 import os
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -311,7 +311,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         """
         with self._lock, ExitStack() as steps:
             steps.callback(self._file.close)
-            tables = [self._resident, self._held, *self._removed_while_pinned.values()]
+            tables: list[Mapping[Any, Policy]] = [self._resident, self._held, *self._removed_while_pinned.values()]
             for policy in {id(policy): policy for table in tables for policy in table.values()}.values():
                 steps.callback(close_policy, policy)
             for table in (self._entries, self._resident, self._held, self._pins, self._removed_while_pinned):

@@ -54,13 +54,11 @@ def plain_values(module: nn.Module) -> dict[str, object]:
 
 def get_attributes(module: nn.Module, as_built: Mapping[str, object]) -> dict[str, object]:
     """`as_built` is what `plain_values` gave when the module was new. The result shares memory with the module."""
-    found = {}
-    for name, value in _attributes(module):
-        if _is_array(value):
-            found[name] = value
-        elif _is_plain(value) and (name not in as_built or repr(as_built[name]) != repr(value)):
-            found[name] = value
-    return found
+
+    def has_changed(name: str, value: object) -> bool:
+        return _is_plain(value) and (name not in as_built or repr(as_built[name]) != repr(value))
+
+    return {name: value for name, value in _attributes(module) if _is_array(value) or has_changed(name, value)}
 
 
 def set_attributes(module: nn.Module, attributes: Mapping[str, object]) -> None:
