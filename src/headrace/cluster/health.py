@@ -34,6 +34,12 @@ def in_background(function: Callable[[], T]) -> Future[T]:
     return future
 
 
+def session_id() -> str:
+    """Tells one `ray.init` from the next. A driver's own id is the same in every new cluster."""
+    context = ray.get_runtime_context()
+    return f"{context.get_node_id()}/{context.get_worker_id()}"
+
+
 class _Watch:
     """Asks the GCS, and this node's raylet, every second."""
 
@@ -108,7 +114,7 @@ def watching() -> Iterator[None]:
     if not ray.is_initialized():
         raise ResourceError("Ray is not running. Start it, and then the actors.")
     with _lock:
-        session = ray.get_runtime_context().get_worker_id()
+        session = session_id()
         mine = _watch = _watch if _watch and _watch.session == session else _Watch(session)
         mine.holders += 1
     try:

@@ -14,7 +14,7 @@ from headrace.cluster import ray_internals
 from headrace.cluster.addresses import LOCAL, chosen_address, same_cluster
 from headrace.cluster.embedded_ray import EmbeddedRay
 from headrace.cluster.environment import restored
-from headrace.cluster.health import check_ray, fell_silent, watching
+from headrace.cluster.health import check_ray, fell_silent, session_id, watching
 from headrace.cluster.sigterm import UnwindOnSigterm
 from headrace.core.errors import HeadraceError, ResourceError
 
@@ -38,7 +38,7 @@ class _Connection:
         self.holds = 0
         self.started: Future[None] = Future()
         self._address, self._num_cpus = address, num_cpus
-        self._driver_id: str | None = None
+        self._session: str | None = None
         self._ending = threading.Event()
         self._sigterm = UnwindOnSigterm()
         self.thread = threading.Thread(target=self._run, name="headrace-ray", daemon=True)
@@ -47,7 +47,7 @@ class _Connection:
     def _run(self) -> None:
         try:
             self._connect()
-            self._driver_id = ray.get_runtime_context().get_worker_id()
+            self._session = session_id()
         except BaseException as error:
             ray.shutdown()
             self.started.set_exception(error)
@@ -59,7 +59,7 @@ class _Connection:
 
     def is_current(self) -> bool:
         """False once the user has shut this Ray down, who may then have started another."""
-        return ray.is_initialized() and ray.get_runtime_context().get_worker_id() == self._driver_id
+        return ray.is_initialized() and session_id() == self._session
 
     def _connect(self) -> None:
         ships = not self.embedded and os.environ.get("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "").lower() in ("1", "true")
