@@ -26,7 +26,7 @@ def _attributes(module: nn.Module) -> Iterator[tuple[str, object]]:
             if name not in _OF_EVERY_MODULE:
                 yield prefix + name, value
         for name, buffer in part.named_buffers(recurse=False):
-            if name in part._non_persistent_buffers_set:  # torch has no public way to ask.
+            if name in part._non_persistent_buffers_set:  # noqa: SLF001 (torch has no public way to ask)
                 yield prefix + name, buffer
 
 
