@@ -1,19 +1,20 @@
-"""Makes a user's own workers look like Headrace's, in the learner's process."""
+"""Makes a user's own actors look like Headrace's workers, in the learner's process."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn
 
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import (
     ALL_WEIGHTS,
     Actor,
     Batch,
-    Evaluation,
+    FaultLimits,
     Fleet,
     FleetListener,
     FleetOwner,
     FleetSpec,
     HasWeights,
+    Member,
     PartKey,
     WeightsOwner,
     Workers,
@@ -43,6 +44,51 @@ def weights_owner_of(workers: Workers[Batch]) -> WeightsOwner:
     return local if isinstance(local, WeightsOwner) else _UserWeights(local)
 
 
+class Chosen:
+    """The members that one stream samples from: its fleet's, but for what `reset` and failures have changed."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._lock = threading.Lock()
+        self._left_out: set[Member] = set()
+        self._added: list[Member] = []
+        self._indices: dict[Actor, int] = {}
+        """Of the actors that have been added, so that one which comes back has its old index."""
+        self._of_fleet = fleet.members()
+        self._members = self._of_fleet
+
+    def members(self) -> tuple[Member, ...]:
+        """The same tuple for as long as none comes or goes."""
+        if self._fleet.members() is not self._of_fleet:
+            with self._lock:
+                self._update()
+        return self._members
+
+    def _update(self) -> None:
+        of_fleet = self._fleet.members()
+        self._left_out.intersection_update(of_fleet)
+        self._members = (*(member for member in of_fleet if member not in self._left_out), *self._added)
+        self._of_fleet = of_fleet
+
+    def choose(self, actors: Sequence[Actor]) -> None:
+        with self._lock:
+            of_fleet = self._fleet.members()
+            known = {member.actor: member for member in (*of_fleet, *self._added)}
+            self._left_out = {member for member in of_fleet if member.actor not in actors}
+            self._added = [member for member in self._added if member.actor in actors]
+            for actor in dict.fromkeys(actors):
+                if actor not in known:
+                    taken = [*(member.index for member in of_fleet), *self._indices.values()]
+                    self._added.append(Member(self._indices.setdefault(actor, max(taken, default=0) + 1), actor))
+            self._update()
+
+    def drop(self, member: Member) -> None:
+        with self._lock:
+            self._left_out.add(member)
+            self._added = [other for other in self._added if other is not member]
+            self._update()
+
+
 class _UserFleet:
     """Its actors are the user's: none is ever stopped or replaced."""
 
@@ -50,58 +96,19 @@ class _UserFleet:
         for method in ("local_worker", "remote_workers"):
             if not callable(getattr(workers, method, None)):
                 raise OptionTypeError(f"workers needs a {method}() method, and {type(workers).__name__} has none.")
-        self._actors = check_actors("workers.remote_workers()", list(workers.remote_workers()))
+        actors = check_actors("workers.remote_workers()", list(workers.remote_workers()))
+        self._members = tuple(Member(index, actor) for index, actor in enumerate(dict.fromkeys(actors), 1))
         num_envs, length = (getattr(workers, name, None) for name in ("num_envs_per_worker", "rollout_fragment_length"))
         self.spec = FleetSpec(num_envs if isinstance(num_envs, int) else 1, length if isinstance(length, int) else None)
 
-    def members(self) -> list[Actor]:
-        return self._actors
+    def members(self) -> tuple[Member, ...]:
+        return self._members
 
     def inline_worker(self) -> None:
         return None
 
-    def index_of(self, member: Actor) -> None:
-        return None
-
-    def can_replace(self, member: Actor) -> bool:
-        return False
-
-    def stop(self, member: Actor, alive: bool) -> None:
-        return None
-
-    def shortage(self, member: Actor, late: bool) -> None:
-        return None
-
-    def claim_run(self, run: int) -> int:
-        return run
-
-    def replace(self, member: Actor) -> None:
-        return None
-
-    def subscribe(self, listener: FleetListener) -> Callable[[], None]:
+    def subscribe(self, listener: FleetListener, limits: FaultLimits) -> Callable[[], None]:
         return lambda: None
-
-    def evaluate(self, evaluation: Evaluation) -> NoReturn:
-        raise OptionError("evaluate() needs a WorkerSet, since Headrace cannot make another of your own workers.")
-
-    def delivers(self, policy_id: str) -> bool:
-        return True
-
-    def saved_settings(self) -> dict[str, object]:
-        return {}
-
-    def resume_settings(self, saved: Mapping[str, object]) -> None:
-        if saved:
-            raise OptionError(
-                "resume_from holds settings of a WorkerSet's envs, which Headrace cannot give to your own workers. "
-                f"To go on without them, pass resume_without={list(saved)}."
-            )
-
-    def flush_recording(self) -> None:
-        return None
-
-    def follow_league(self, timeout_s: float | None) -> None:
-        return None
 
 
 class _UserWeights(WeightsOwner):
@@ -113,3 +120,6 @@ class _UserWeights(WeightsOwner):
 
     def merge_connector_updates(self, updates: Sequence[Mapping[str, Nest]]) -> None:
         """It has no connectors that Headrace knows of."""
+
+    def check_acting(self, batch: Batch) -> None:
+        """It has no compiled policy that Headrace knows of."""

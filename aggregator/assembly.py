@@ -1,218 +1,416 @@
-"""Chooses the unrolls of each train batch, and decodes them. No Ray, no threads."""
+"""Chooses the items of each train batch. No Ray, no threads, no clock."""
 
 import math
+import random
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
-
-import numpy as np
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from headrace.aggregator.config import AggregatorConfig
-from headrace.core import codec, nest
-from headrace.core.batch import SampleBatch
-from headrace.core.columns import COLUMNS, FINAL_OBS, REPLAYED, WEIGHTS_VERSION
-from headrace.core.errors import WorkerError
-from headrace.core.fragment import Fragment, Selection, any_retired, fresh_steps
-from headrace.core.interfaces import Batch
+from headrace.core.errors import OptionError, WorkerError
+from headrace.core.items import Items, fresh_steps
 from headrace.core.layout import Layout
-from headrace.core.multi_agent import MultiAgentBatch
 from headrace.replay.mixer import ReplayMixer
-from headrace.replay.ring import ReplayRing
+from headrace.replay.ring import ReplayRing, RingState
 
 
-class Plan(NamedTuple):
-    """The unrolls of one train batch."""
+@dataclass(eq=False, slots=True)
+class _Arrival:
+    """A fresh fragment, from when it comes in until the last batch that holds any of it is delivered."""
 
-    selections: list[Selection]
+    fragment: Items
+    waiting: list[Items]
+    """Its pieces that are neither in a plan nor dropped."""
+    num_planned: int = 0
+    """How many of its pieces are in plans, delivered ones included."""
+    dropped: list[bool] = field(default_factory=list)
+    """Marks its items that must stay out of replay. It is empty while there are none."""
+
+    def mark_dropped(self, piece: Items) -> None:
+        self.dropped = self.dropped or [False] * self.fragment.stop
+        self.dropped[piece.start : piece.stop] = [True] * (piece.stop - piece.start)
+
+
+@dataclass(eq=False, slots=True)
+class Plan:
+    """The items of one train batch, and all that it takes to undo their choice."""
+
     owed_before: float
+    items: list[Items] = field(default_factory=list)
+    steps: int = 0
+    rows: int = 0
+    """Padding included. They are counted only under `max_train_batch_size`."""
+    is_at_ceiling: bool = False
+    num_fragments: int = 0
+    """The fresh fragments of which this is the first batch to hold any."""
+    usual_fresh_steps: int = 0
+    """Those that it held when it was first full, before a lag bound had it grow."""
+    fresh: list[tuple[_Arrival, Items]] = field(default_factory=list)
+    used_up: list[tuple[_Arrival, Items | None, list[Items]]] = field(default_factory=list)
+    """Each arrival that was used up during the plan, with what entered the ring and what that pushed out."""
 
     def has_older_than(self, version: int) -> bool:
-        return version > 0 and any(selection.older_than(version) is not None for selection in self.selections)
+        return any(piece.older_than(version) for piece in self.items)
 
 
 class Assembler:
     """Fragments in, plans out, in order of arrival.
 
-    With a mixer it draws replay itself. Without one it passes on the replayed unrolls that arrive among the fresh
-    ones, as they do at the root of a tree. A team is taken or dropped whole. `on_drop` gets the fresh unrolls that are
-    too old, and `on_retired` those that leave with a retired policy.
+    An item is planned or dropped whole. A fragment enters the ring once none of it is waiting, without its dropped
+    items. Plans are delivered in order or undone newest first, ring included, so nothing is replayed before it was
+    fresh.
+
+    `on_drop` gets the items that are dropped, and whether that is for their age.
     """
 
-    def __init__(
-        self,
-        train_batch_size: int,
-        mixer: ReplayMixer | None = None,
-        on_drop: Callable[[Selection], None] = lambda selection: None,
-        on_retired: Callable[[Selection], None] = lambda selection: None,
-    ) -> None:
-        self.mixer = mixer
-        self.example: Selection | None = None
+    def __init__(self, config: AggregatorConfig, on_drop: Callable[[Items, bool], None]) -> None:
         self.layouts: dict[str | None, Layout] = {}
         """Each policy's first fresh one. All batches get its order of keys, which a stored fragment may lack."""
-        self._size = train_batch_size
-        self._on_drop, self._on_retired = on_drop, on_retired
-        self._retired: dict[str | None, int] = {}
-        # A fragment stands behind its last unroll, to mark when all of it has been planned.
-        self._waiting: deque[Selection | Fragment] = deque()
-        self._open = Plan([], 0.0)
-        self._open_steps = 0
-        self._dropping = False
-        self._first: dict[str | None, tuple[Layout, str]] = {}
+        self.is_ragged = False
+        """Whether sequences of any length have come, so that batches have no fixed shape."""
+        self.waiting_steps = 0
+        """The fresh steps that are in no plan."""
+        self._size = config.train_batch_size
+        self._ceiling = config.max_train_batch_size
+        self._mixer = make_mixer(config)
+        self._proportion = config.replay_proportion
+        self._on_drop = on_drop
+        self._lottery = random.Random(config.seed)
+        self._has_dropped_stale = False
+        self._oldest_allowed = 0
+        self._last_serials: dict[str | None, int] = {}
+        """By policy, the last serial whose rows are no longer wanted."""
+        self._first_layouts: dict[str | None, tuple[Layout, str]] = {}
+        self._arrivals: deque[_Arrival] = deque()
+        self._open = Plan(0.0)
 
     @property
     def fresh_steps(self) -> int:
-        return fresh_steps([*self._open.selections, *(item for item in self._waiting if isinstance(item, Selection))])
+        """Those that it holds: waiting, or in the open plan."""
+        return self.waiting_steps + fresh_steps(self._open.items)
 
     @property
     def fresh_steps_needed(self) -> int:
         """About as many as the open plan lacks."""
-        return math.ceil((self._size - self._open_steps) / (1 + self.mixer.proportion if self.mixer else 1))
+        return 0 if self._is_full() else math.ceil((self._size - self._open.steps) / (1 + self._proportion))
 
-    def holds_older_than(self, version: int) -> bool:
-        return self._open.has_older_than(version)
+    @property
+    def replay_bytes(self) -> int:
+        return self._mixer.ring.nbytes if self._mixer else 0
 
-    def add(self, fragment: Fragment) -> None:
-        self.check(fragment)
-        if fragment.selections:
-            self.example = fragment.selections[0]
-            self._waiting.extend(fragment.selections)
-            if self.mixer:
-                self.mixer.admission.note_arrival(fragment)
-                self._waiting.append(fragment)
+    # Admission
 
-    def check(self, fragment: Fragment, stored: bool = False) -> None:
+    def add(self, fragment: Items) -> None:
+        self._check_columns(fragment, is_stored=False)
+        if self.is_ragged and fragment.was_cut:
+            fragment = fragment.uncut()
+        self._check_size(fragment)
+        self._arrivals.append(arrival := _Arrival(fragment, [fragment]))
+        self.waiting_steps += fragment.steps
+        self._drop_unwanted(arrival)
+
+    def _check_columns(self, fragment: Items, is_stored: bool, source: str | None = None) -> None:
         """Refuses a fragment whose columns differ from those seen before."""
-        for unrolls, _, _, _, source, _, _, _, _ in fragment.selections:
-            layout, first = unrolls.packed.layout, self._first.get(unrolls.policy_id)
-            if (first and layout is first[0]) or unrolls.serial <= self._retired.get(unrolls.policy_id, -1):
+        source = source or fragment.source
+        for policy in fragment.policies:
+            layout = policy.packed.layout
+            first = self._first_layouts.get(policy.policy_id)
+            if (first and layout is first[0]) or policy.serial <= self._last_serials.get(policy.policy_id, -1):
                 continue
-            if self._first and (unrolls.policy_id is None) != (None in self._first):
+            if self._first_layouts and (policy.policy_id is None) != (None in self._first_layouts):
                 raise WorkerError(f"{source} mixes single-agent and multi-agent fragments into one stream.")
-            first = self._first.setdefault(unrolls.policy_id, (layout, source))
+            first = self._first_layouts.setdefault(policy.policy_id, (layout, source))
             if problem := layout.difference(first[0]):
                 raise WorkerError(f"A fragment from {source} does not match one from {first[1]}: {problem}.")
-            if not stored and self.layouts.setdefault(unrolls.policy_id, layout) is layout:
-                self._first[unrolls.policy_id] = layout, source
+            if not is_stored and self.layouts.setdefault(policy.policy_id, layout) is layout:
+                self._first_layouts[policy.policy_id] = layout, source
 
-    def plan(self, oldest_allowed: int = 0) -> Plan | None:
-        """The next batch, or None until more has arrived. Drops the fresh unrolls that are too old."""
-        while self._open_steps < self._size:
-            taken = (self.mixer and self.mixer.draw()) or self._next(oldest_allowed)
-            if not taken:
+    def _check_size(self, fragment: Items, source: str | None = None) -> None:
+        if self._ceiling is None or fragment.rows <= self._ceiling:
+            return
+        largest = max(item.rows for item in fragment.singly())
+        if largest > self._ceiling:
+            raise OptionError(
+                f"{source or fragment.source} gave {largest} rows that must stay together, as an episode, a group, a "
+                f"team or an unroll does, and max_train_batch_size is {self._ceiling}. Raise it, or shorten them."
+            )
+
+    def _drop_unwanted(self, arrival: _Arrival) -> None:
+        if self._last_serials:
+            self._drop_marked(arrival, lambda piece: piece.retired(self._last_serials), for_age=False)
+        if self._oldest_allowed > 0:
+            self._drop_marked(arrival, lambda piece: piece.older_than(self._oldest_allowed), for_age=True)
+
+    def _drop_marked(self, arrival: _Arrival, marks_of: Callable[[Items], list[bool] | None], for_age: bool) -> None:
+        for piece in _split_off(arrival, marks_of):
+            del arrival.waiting[_place_of(piece, arrival)]
+            arrival.mark_dropped(piece)
+            self.waiting_steps -= piece.steps
+            self._has_dropped_stale |= for_age
+            self._on_drop(piece, for_age)
+
+    # Planning
+
+    def fill(self) -> Plan | None:
+        """The open plan once it is full, or None until more has arrived. It stays open until `finish`."""
+        while not self._is_full():
+            if self._replay_if_owed():
+                continue
+            arrival = self._first_waiting()
+            if arrival is None:
                 return None
-            for selection in taken:
-                self._open.selections.append(selection)
-                self._open_steps += selection.steps
-        return self.flush()
+            steps = self._size - self._open.steps
+            if self._mixer:
+                steps = min(steps, self._mixer.fresh_steps_until_owed())
+            if self._has_dropped_stale and not arrival.num_planned and arrival.waiting[0].steps > steps:
+                self._begin_anywhere(arrival)
+            piece = arrival.waiting[0]
+            self._take(arrival, piece, piece.stop_reaching(steps))
+        self._open.usual_fresh_steps = self._open.usual_fresh_steps or fresh_steps(self._open.items)
+        return self._open
 
-    def _next(self, oldest_allowed: int) -> Sequence[Selection]:
-        mixer, room = self.mixer, self._size - self._open_steps
-        while self._waiting:
-            item = self._waiting.popleft()
-            if isinstance(item, Fragment):
-                if mixer:
-                    mixer.admission.note_planned(item)
-                continue
-            if item.team_left or (self._retired and any_retired([item], self._retired)):
-                mates = [self._waiting.popleft() for _ in range(item.team_left - 1)]
-                if self._admits(
-                    team := [item, *(mate for mate in mates if isinstance(mate, Selection))], oldest_allowed
-                ):
-                    return team
-                continue
-            head, rest = item.split(min(room, mixer.fresh_steps_until_owed()) if mixer else room)
-            if rest:
-                self._waiting.appendleft(rest)
-            if head.replayed:
-                # It was owed for the fresh unroll before it, and shares that one's fate.
-                if not self._dropping:
-                    return (head,)
-            elif (stale := head.older_than(oldest_allowed)) is None:
-                self._dropping = False
-                if mixer:
-                    mixer.note_fresh(head.steps)
-                return (head,)
-            elif stale.all():
-                self._dropping = True
-                self._on_drop(head)
-            else:
-                self._waiting.extendleft(reversed(head.split_where_changes(stale)))
-        return ()
+    def _is_full(self) -> bool:
+        return self._open.steps >= self._size or self._open.is_at_ceiling
 
-    def _admits(self, team: Sequence[Selection], oldest_allowed: int) -> bool:
-        """Judges selections that share one fate."""
-        retired = any_retired(team, self._retired)
-        if team[0].replayed:
-            return not (retired or self._dropping)
-        self._dropping = retired or any(selection.older_than(oldest_allowed) is not None for selection in team)
-        if self._dropping:
-            for selection in team:
-                (self._on_retired if retired else self._on_drop)(selection)
-        elif self.mixer:
-            self.mixer.note_fresh(fresh_steps(team))
-        return not self._dropping
+    def _first_waiting(self) -> _Arrival | None:
+        """On the way, it moves those that are used up into the ring."""
+        while self._arrivals and not self._arrivals[0].waiting:
+            arrival = self._arrivals.popleft()
+            stored = arrival.fragment.for_replay(arrival.dropped) if self._mixer else None
+            if stored and self.is_ragged:
+                stored = self._uncut_if_it_fits(stored)
+            pushed_out = self._mixer.ring.add(stored) if self._mixer and stored else []
+            # One that was dropped whole is not kept, since a plan may see any number of those go by.
+            if arrival.num_planned:
+                self._open.used_up.append((arrival, stored, pushed_out))
+        return self._arrivals[0] if self._arrivals else None
 
-    def retire(self, policy_id: str, serial: int) -> None:
-        """Plans no more rows of the policy up to that serial, nor their teams. Put back any finished plans first."""
-        self.put_back([])
-        self._retired[policy_id] = serial
-        # The next policy of that id may have other columns.
-        self._first.pop(policy_id, None)
-        self.layouts.pop(policy_id, None)
-        if self.mixer:
-            self.mixer.retire(policy_id, serial)
+    def _begin_anywhere(self, arrival: _Arrival) -> None:
+        """The items that come last in a fragment are the likeliest to grow too old, so no env may always be last."""
+        piece = arrival.waiting[0]
+        start = self._lottery.randrange(piece.start, piece.stop)
+        if start > piece.start:
+            arrival.waiting[:1] = [piece.between(start, piece.stop), piece.between(piece.start, start)]
 
-    def flush(self) -> Plan:
-        """Ends the open plan, however short."""
-        plan, self._open, self._open_steps = self._open, Plan([], self.mixer.owed if self.mixer else 0.0), 0
+    def _replay_if_owed(self) -> bool:
+        item = self._mixer and self._mixer.item_owed()
+        if not (self._mixer and item):
+            return False
+        if self._ceiling is not None and self._open.rows + item.rows > self._ceiling:
+            self._open.is_at_ceiling = True
+        else:
+            self._mixer.note_replayed(item.steps)
+            self._append(item)
+        return True
+
+    def _take(self, arrival: _Arrival, piece: Items, stop: int) -> None:
+        """Plans the items of a waiting piece up to `stop`, as far as they fit under the ceiling."""
+        plan = self._open
+        if self._ceiling is not None:
+            stop_that_fits = piece.stop_within(self._ceiling - plan.rows)
+            plan.is_at_ceiling = stop_that_fits < stop
+            stop = min(stop, stop_that_fits)
+            if stop == piece.start:
+                return
+        place = _place_of(piece, arrival)
+        if stop == piece.stop:
+            del arrival.waiting[place]
+        else:
+            arrival.waiting[place] = piece.between(stop, piece.stop)
+            piece = piece.between(piece.start, stop)
+        plan.fresh.append((arrival, piece))
+        plan.num_fragments += not arrival.num_planned
+        arrival.num_planned += 1
+        steps = self._append(piece)
+        self.waiting_steps -= steps
+        if self._mixer:
+            self._mixer.note_fresh(steps)
+
+    def _append(self, piece: Items) -> int:
+        """Returns its steps."""
+        steps = piece.steps
+        self._open.items.append(piece)
+        self._open.steps += steps
+        if self._ceiling is not None:
+            self._open.rows += piece.rows
+        return steps
+
+    def make_room_for_older_than(self, version: int) -> None:
+        """Plans the full, open batch again with these items first, since the next batch will be too late for them.
+
+        A batch of unrolls keeps its size. Any other grows to hold them all, up to the ceiling. If they cannot all
+        fit, lots are drawn, so that neither an item's place nor its length decides.
+        """
+        if not any(piece.older_than(version) for arrival in self._arrivals for piece in arrival.waiting):
+            return
+        usual_fresh_steps = self._open.usual_fresh_steps
+        self.undo([])
+        self._open.usual_fresh_steps = usual_fresh_steps
+        urgent = [
+            (arrival, piece)
+            for arrival in self._arrivals
+            for piece in _split_off(arrival, lambda piece: piece.older_than(version))
+        ]
+        room = (self._ceiling or math.inf) if self.is_ragged else self._size
+        if sum(piece.rows for _, piece in urgent) * (1 + self._proportion) > room:
+            self._take_by_lot(urgent)
+        else:
+            for arrival, piece in urgent:
+                self._take_urgent(arrival, piece)
+        self.fill()
+
+    def _take_by_lot(self, urgent: Sequence[tuple[_Arrival, Items]]) -> None:
+        singles = []
+        for arrival, piece in urgent:
+            place = _place_of(piece, arrival)
+            arrival.waiting[place : place + 1] = items = list(piece.singly())
+            singles += [(arrival, item) for item in items]
+        self._lottery.shuffle(singles)
+        largest = max(item.rows for _, item in singles)
+        for arrival, item in singles:
+            # Stopping only at an item that does not fit would leave out long items more often than short ones.
+            if self._ceiling is not None and self._open.fresh and self._open.rows + largest > self._ceiling:
+                self._open.is_at_ceiling = True
+                return
+            self._take_urgent(arrival, item)
+
+    def _take_urgent(self, arrival: _Arrival, piece: Items) -> None:
+        def has_room() -> bool:
+            return not self._open.is_at_ceiling if self.is_ragged else not self._is_full()
+
+        while has_room() and self._replay_if_owed():
+            pass
+        if has_room():
+            self._take(
+                arrival, piece, piece.stop if self.is_ragged else piece.stop_reaching(self._size - self._open.steps)
+            )
+
+    def finish(self) -> Plan:
+        """Ends the open plan."""
+        plan = self._open
+        self._open = Plan(self._mixer.owed if self._mixer else 0.0)
         return plan
 
-    def put_back(self, plans: Iterable[Plan]) -> None:
-        """Undoes the newest plans, given oldest first, so that their unrolls are judged again."""
-        undone = [*plans, self.flush()]
+    # Changes. Each needs the finished plans that it concerns undone first.
+
+    def undo(self, plans: Iterable[Plan], drop_first: bool = False) -> None:
+        """Undoes the open plan and the newest finished ones, given oldest first.
+
+        With `drop_first`, the fresh items of the first do not wait again. The caller counts them as dropped.
+        """
+        undone = [*plans, self._open]
         for plan in reversed(undone):
-            self._waiting.extendleft(s for s in reversed(plan.selections) if not (s.replayed and self.mixer))
-        if self.mixer:
-            self.mixer.owed = undone[0].owed_before
-        self._dropping = False
-        self.flush()
+            for arrival, stored, pushed_out in reversed(plan.used_up):
+                self._arrivals.appendleft(arrival)
+                if self._mixer and stored:
+                    self._mixer.ring.undo_add(pushed_out)
+            for arrival, piece in reversed(plan.fresh):
+                if drop_first and plan is undone[0]:
+                    arrival.mark_dropped(piece)
+                    continue
+                arrival.waiting.insert(0, piece)
+                arrival.num_planned -= 1
+                self.waiting_steps += piece.steps
+        if self._mixer:
+            self._mixer.rewind(undone[0].owed_before)
+        self.finish()
+        for arrival in self._arrivals:
+            self._drop_unwanted(arrival)
+
+    def drop_older_than(self, version: int) -> None:
+        """From now on no fresh item has a row from before that version."""
+        self._oldest_allowed = version
+        if self._open.has_older_than(version):
+            self.undo([])
+        for arrival in self._arrivals:
+            self._drop_unwanted(arrival)
+
+    def retire(self, policy_id: str, serial: int) -> None:
+        """From now on no item, fresh or replayed, has rows of the policy up to that serial."""
+        self._last_serials[policy_id] = serial
+        self.undo([])
+        # The next policy of that id may have other columns.
+        self._first_layouts.pop(policy_id, None)
+        self.layouts.pop(policy_id, None)
+        for arrival in self._arrivals:  # Their delivered items must stay out of the ring too.
+            for is_retired, piece in arrival.fragment.runs(arrival.fragment.retired(self._last_serials) or ()):
+                if is_retired:
+                    arrival.mark_dropped(piece)
+        if self._mixer:
+            self._mixer.pause()
+            if any(fragment.retired(self._last_serials) for fragment in self._mixer.ring.state().fragments):
+                self._mixer.ring.rewrite(lambda stored: stored.for_replay(stored.retired(self._last_serials) or ()))
+
+    def stop_cutting(self) -> None:
+        """Makes one item again of each fragment that was cut into unrolls, unless a part of it has gone already."""
+        self.undo([])
+        self.is_ragged = True
+        for arrival in self._arrivals:
+            if arrival.fragment.was_cut and not (arrival.num_planned or arrival.dropped):
+                self._check_size(whole := arrival.fragment.uncut())
+                arrival.fragment = whole
+                arrival.waiting = [whole]
+        if self._mixer and any(fragment.was_cut for fragment in self._mixer.ring.state().fragments):
+            self._mixer.ring.rewrite(self._uncut_if_it_fits)
+
+    def _uncut_if_it_fits(self, stored: Items) -> Items | None:
+        if not stored.was_cut:
+            return stored
+        return stored.uncut() if self._ceiling is None or stored.rows <= self._ceiling else None
+
+    # The ring
+
+    def load_replay(self, state: RingState, source: str) -> None:
+        assert self._mixer
+        for fragment in (*state.kept, *state.fragments):
+            self._check_columns(fragment, True, source)
+            self._check_size(fragment, source)
+        self.undo([])
+        self.is_ragged |= not all(fragment.has_unrolls for fragment in state.fragments)
+        self._mixer.ring.load(state)
+
+    def replay_state(self, undelivered: Iterable[Plan]) -> RingState | None:
+        """The ring without the fragments that are yet to be delivered, which a resumed stream has dropped."""
+        if self._mixer is None:
+            return None
+        plans = [*undelivered, self._open]
+        on_their_way = {arrival for plan in plans for arrival, _ in plan.fresh}
+        early = set()
+        fragments: list[Items] = []
+        for plan in plans:
+            for arrival, stored, pushed_out in plan.used_up:
+                fragments += pushed_out
+                if arrival in on_their_way:
+                    early.add(id(stored))
+        state = self._mixer.ring.state()
+        fragments = [fragment for fragment in (*fragments, *state.fragments) if id(fragment) not in early]
+        return state._replace(fragments=fragments[max(len(fragments) - len(state.fragments), 0) :])
 
 
-def make_mixer(config: AggregatorConfig, ring_index: int = 0, num_rings: int = 1) -> ReplayMixer | None:
-    """The mixer for one of `num_rings` equal parts of the replay buffer; None if nothing is replayed."""
+def _place_of(piece: Items, arrival: _Arrival) -> int:
+    for place, waiting in enumerate(arrival.waiting):
+        if waiting is piece:
+            return place
+    raise LookupError("The piece is not waiting.")
+
+
+def _split_off(arrival: _Arrival, marks_of: Callable[[Items], list[bool] | None]) -> list[Items]:
+    """Cuts the waiting pieces so that marked items have pieces of their own, and returns those."""
+    pieces, marked = [], []
+    for piece in arrival.waiting:
+        marks = marks_of(piece)
+        for is_marked, run in piece.runs(marks) if marks else [(False, piece)]:
+            pieces.append(run)
+            if is_marked:
+                marked.append(run)
+    arrival.waiting = pieces
+    return marked
+
+
+def make_mixer(config: AggregatorConfig) -> ReplayMixer | None:
+    """None if nothing is replayed."""
     if not config.replay_proportion:
         return None
-    limit = config.replay_buffer_max_bytes
-    ring = ReplayRing(
-        len(range(ring_index, config.replay_buffer_num_slots, num_rings)),
-        None if limit is None else limit // num_rings,
-        None if config.seed is None else f"{config.seed}/{ring_index}",
-    )
-    return ReplayMixer(ring, config.replay_proportion, config.train_batch_size, config.max_policy_lag is not None)
-
-
-def decode(
-    selections: Sequence[Selection], empty: codec.Allocator = np.empty, like: Mapping[str | None, Layout] | None = None
-) -> Batch:
-    """The train batch that these unrolls make. Each policy's part has the order of keys of its layout in `like`."""
-    like = like or {}
-    if selections[0].unrolls.policy_id is None:
-        return _decode_one(selections, empty, like.get(None))
-    by_policy: dict[str, list[Selection]] = {}
-    for selection in selections:
-        by_policy.setdefault(str(selection.unrolls.policy_id), []).append(selection)
-    return MultiAgentBatch({key: _decode_one(group, empty, like.get(key)) for key, group in by_policy.items()})
-
-
-def _decode_one(selections: Sequence[Selection], empty: codec.Allocator, like: Layout | None) -> SampleBatch:
-    parts = codec.unpack([selection.stretch for selection in selections], empty)
-    if like and like is not selections[0].unrolls.packed.layout:
-        parts = nest.in_order(parts, like.structure)
-    versions = [selection.versions.ravel() for selection in selections]
-    columns, rows = parts[COLUMNS], list(map(len, versions))
-    columns[WEIGHTS_VERSION] = np.concatenate(versions, dtype=np.int64)
-    columns[REPLAYED] = np.array([selection.replayed for selection in selections]).repeat(rows)
-    lengths = {None if s.unrolls.flat else s.unrolls.packed.layout.length for s in selections}
-    if len(lengths) == 1 and None not in lengths:
-        return SampleBatch.from_parts(parts, sum(rows), lengths.pop())
-    return SampleBatch.from_parts({k: v for k, v in parts.items() if k in (COLUMNS, FINAL_OBS)}, sum(rows), None)
+    seed = None if config.seed is None else f"{config.seed}/0"
+    ring = ReplayRing(config.replay_buffer_num_slots, config.replay_buffer_max_bytes, seed)
+    return ReplayMixer(ring, config.replay_proportion, config.train_batch_size)

@@ -39,6 +39,10 @@ class RecordingBacklog:
             if (steps := self._steps.pop(failure.name, 0)) and not failure.alive:
                 logger.warning("The recording lacks about %d steps that %s had not yet written.", steps, failure.name)
 
+    def note_flushed(self) -> None:
+        """All that the workers had told of is written."""
+        self._steps.clear()
+
     def _warn_of(self, outage: Outage) -> None:
         now = time.monotonic()
         if not self._warned and outage.seconds >= _WARN_AFTER_S and now - self._warned_at > _WARN_AT_MOST_EVERY_S:

@@ -1,23 +1,22 @@
-"""A bounded queue of decoded batches, with the assembler that fills it and the ledger that counts it."""
+"""The batches on their way to the caller, with the assembler that plans them and the ledger that counts them.
 
-import threading
-import time
+No Ray, no threads, no clock: an Engine holds its lock around every call.
+"""
+
+import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from headrace.aggregator.assembly import Assembler, Plan, decode
+from headrace.aggregator.assembly import Assembler, Plan
 from headrace.aggregator.config import AggregatorConfig
-from headrace.aggregator.ledger import Ledger
-from headrace.aggregator.pacing import Pacer
-from headrace.core.buffers import BufferPool
-from headrace.core.errors import ClosedError
-from headrace.core.fragment import Selection, any_retired, fresh_steps
+from headrace.aggregator.ledger import Ledger, LedgerState
+from headrace.aggregator.pacing import Pacer, Schedule
 from headrace.core.interfaces import Batch, Demand
-from headrace.core.nest import Nest
+from headrace.core.items import Items, fresh_steps
+from headrace.core.layout import Layout
 from headrace.core.report import Report
-from headrace.replay.admission import Receipt
-from headrace.replay.mixer import ReplayMixer
+from headrace.replay.ring import RingState
 
 
 @dataclass(eq=False)
@@ -25,198 +24,206 @@ class Queued:
     """It keeps its plan, because a broadcast may make its rows too old before it is delivered."""
 
     plan: Plan
+    layouts: dict[str | None, Layout]
+    """Those whose order of keys it is to have."""
+    expected_version: int
+    """The version that is expected to be current when it is delivered."""
     batch: Batch | None = None
     """None while it is being decoded."""
 
     def counts_undone(self, instead: str) -> dict[str, int]:
         """What to add to the ledger if it was counted as delivered, and was not."""
-        fresh = fresh_steps(self.plan.selections)
-        replayed = sum(selection.steps for selection in self.plan.selections) - fresh
+        fresh = fresh_steps(self.plan.items)
+        replayed = self.plan.steps - fresh
         return {"num_steps_delivered": -fresh, instead: fresh, "num_steps_replayed": -replayed, "num_batches": -1}
 
 
 class BatchQueue:
-    """`lock` guards all of it, the assembler and the ledger too. Decoding happens outside the lock."""
+    """Under a lag bound, the last batch before a broadcast waits for the items that this would make too old."""
 
-    def __init__(
-        self,
-        config: AggregatorConfig,
-        mixer: ReplayMixer | None,
-        ledger: Ledger,
-        version: int,
-        on_receipt: Callable[[Receipt], None] | None,
-    ) -> None:
-        self.lock = threading.Condition()
-        self.ledger = ledger
+    def __init__(self, config: AggregatorConfig, ledger: Ledger, version: int, steps_per_version: int) -> None:
+        """`steps_per_version` is a first guess at the fresh steps that the caller takes between two broadcasts."""
         self.version = version
-        self.assembler = Assembler(config.train_batch_size, mixer, self._drop, self._drop_retired)
-        self.connector_updates: list[Mapping[str, Nest]] = []
-        self.depth = 0
-        """How many batches are to be ready."""
-        self.wanted = False
-        """Whether the caller has asked for a batch that it has not yet got."""
-        self.unclaimed: Queued | None = None
+        self.example: Items | None = None
+        """The latest fresh fragment."""
+        self.fragments_taken = 0
+        self._config = config
+        self._ledger = ledger
+        self._assembler = Assembler(config, self._note_drop)
+        self._schedule = Schedule(config.broadcast_interval)
+        self._bound = config.max_policy_lag
+        self._pacer = None if self._bound is None else Pacer(self._bound, steps_per_version)
+        self._queued: deque[Queued] = deque()
+        self._unclaimed: Queued | None = None
         """One that was counted as delivered, when an interrupt kept it from the caller."""
-        self.closed = False
-        self._why_closed = ""
-        self._config, self._on_receipt = config, on_receipt
-        self._queue: deque[Queued] = deque()
-        self._memory = BufferPool()
-        self._pacer: Pacer | None = None
+        self._awaits_current_version = False
+        if self._bound is not None:
+            self._assembler.drop_older_than(version - self._bound)
 
     def __len__(self) -> int:
-        return len(self._queue)
+        return len(self._queued)
 
-    def pace(self, expected_steps_per_version: int) -> None:
-        if (bound := self._config.max_policy_lag) is not None:
-            self._pacer = Pacer(bound, expected_steps_per_version, self.ledger.counts["num_steps_delivered"])
+    @property
+    def has_batch(self) -> bool:
+        return bool(self._queued or self._unclaimed)
 
-    def advance(self, version: int) -> None:
-        """Call it with the lock held, once that version is published."""
-        self.version = version
-        if self._pacer:
-            oldest = self._oldest_allowed()
-            if self.unclaimed and self.unclaimed.plan.has_older_than(oldest):
-                self._drop_unclaimed()
-            self._pacer.note_broadcast(self.ledger.counts["num_steps_delivered"])
-            if self.assembler.holds_older_than(oldest) or any(q.plan.has_older_than(oldest) for q in self._queue):
-                self.unplan()
-            self.lock.notify_all()
+    @property
+    def is_broadcast_due(self) -> bool:
+        return self._schedule.is_due and self._unclaimed is None
 
-    def _drop_unclaimed(self) -> None:
-        unclaimed, self.unclaimed = self.unclaimed, None
-        if unclaimed:
-            self.ledger.note(Report(counts=unclaimed.counts_undone("num_steps_dropped")))
+    def _note_drop(self, items: Items, for_age: bool) -> None:
+        if for_age:
+            self._ledger.drop_stale(items, self.version)
+        else:
+            self._ledger.drop(items)
 
-    def demand(self) -> Demand | None:
+    def absorb(self, report: Report) -> None:
+        self._ledger.note(report)
+        for index, fragment in enumerate(report.fragments):
+            try:
+                if self.example is None:
+                    self._config.check_step_bytes(fragment.raw_bytes / fragment.rows)
+                if not (self._assembler.is_ragged or fragment.has_unrolls):
+                    self._prepare_change_of_ring()
+                    self._assembler.stop_cutting()
+                self._assembler.add(fragment)
+            except Exception:
+                self._ledger.note(Report(counts={"num_steps_dropped": fresh_steps(report.fragments[index:])}))
+                raise
+            self.example = fragment
+
+    def plan(self, oldest_coming: Callable[[], int]) -> Queued | None:
+        """Queues the next batch, still to be decoded. None until more has arrived.
+
+        `oldest_coming` gives the lowest version in what is being sampled and is worth waiting for.
+        """
+        self._awaits_current_version = False
+        plan = self._assembler.fill()
+        if plan is None:
+            return None
+        expected_version = self.version
+        if self._bound is not None:
+            plans = [*(queued.plan for queued in self._queued), plan]
+            broadcasts, is_last_of_version = self._schedule.foretell(one.num_fragments for one in plans)
+            expected_version += broadcasts
+            oldest_allowed_next = expected_version + 1 - self._bound
+            if is_last_of_version and oldest_allowed_next > 0:
+                if oldest_coming() < oldest_allowed_next:
+                    self._awaits_current_version = self.version < oldest_allowed_next
+                    return None
+                self._assembler.make_room_for_older_than(oldest_allowed_next)
+                if self._assembler.fill() is None:
+                    return None
+        self._queued.append(queued := Queued(self._assembler.finish(), self._assembler.layouts, expected_version))
+        return queued
+
+    def withdraw(self, queued: Queued) -> None:
+        """Undoes the newest batch, which could not be decoded, unless it has been undone already."""
+        if self._queued and self._queued[-1] is queued:
+            self._assembler.undo([self._queued.pop().plan])
+
+    def demand(self, caller_waits: bool) -> Demand | None:
+        """What may be sampled now. None without a lag bound."""
         if self._pacer is None:
             return None
-        with self.lock:
-            needed = self.assembler.fresh_steps_needed if self.wanted and not self._queue else 0
-            delivered = self.ledger.counts["num_steps_delivered"]
-            return self._pacer.demand(self.version, delivered, self._buffered_steps(), needed)
+        if self._awaits_current_version:  # The batch would have to wait for whatever began now too, and so on for ever.
+            return Demand(0, 0, self.version, math.inf)
+        needed = self._assembler.fresh_steps_needed if caller_waits and not self._queued else 0
+        return self._pacer.demand(self.version, self._buffered_steps(), needed)
 
     def _buffered_steps(self) -> int:
-        return self.assembler.fresh_steps + sum([fresh_steps(queued.plan.selections) for queued in self._queue])
+        return self._assembler.fresh_steps + sum([fresh_steps(queued.plan.items) for queued in self._queued])
 
-    def _drop(self, selection: Selection) -> None:
-        self.ledger.drop_stale(selection, self.version)
-        self._settle([selection], delivered=False)
+    def deliver(self, waited_s: float) -> Queued | None:
+        """Counts the next batch as delivered, if it is decoded."""
+        if unclaimed := self._unclaimed:
+            self._unclaimed = None
+            return unclaimed
+        if not self._queued or self._queued[0].batch is None:
+            return None
+        plan = self._queued[0].plan
+        self._ledger.deliver(plan.items, self.version, waited_s)
+        self.fragments_taken += plan.num_fragments
+        self._schedule.note_delivery(plan.num_fragments)
+        if self._pacer:
+            self._pacer.note_delivery(plan.usual_fresh_steps)
+        return self._queued.popleft()
 
-    def _drop_retired(self, selection: Selection) -> None:
-        self.ledger.drop(selection)
-        self._settle([selection], delivered=False)
+    def give_back(self, delivered: Queued) -> None:
+        """For the batch from `deliver` if it never reached the caller. It is the next to be delivered."""
+        self._unclaimed = delivered
+
+    def advance(self, version: int) -> None:
+        """Call it once that version is published."""
+        self.version = version
+        self._schedule.note_broadcast()
+        if self._pacer is None or self._bound is None:
+            return
+        self._pacer.note_broadcast()
+        self._awaits_current_version = False
+        oldest_allowed = version - self._bound
+        if self._unclaimed and self._unclaimed.plan.has_older_than(oldest_allowed):
+            self._drop_unclaimed()
+        if any(one.expected_version < version or one.plan.has_older_than(oldest_allowed) for one in self._queued):
+            self._undo_queued()
+        self._assembler.drop_older_than(oldest_allowed)
+
+    def _undo_queued(self) -> None:
+        self._assembler.undo([queued.plan for queued in self._queued])
+        self._queued.clear()
+
+    def _prepare_change_of_ring(self) -> None:
+        """What a plan has put into the ring can be taken out again only while nothing else has changed there."""
+        self._undo_queued()
+        if self._unclaimed:
+            self._unclaimed.plan.used_up.clear()
+
+    def _drop_unclaimed(self) -> None:
+        """Its episodes have been counted, so its items cannot wait again."""
+        assert self._unclaimed
+        self._ledger.note(Report(counts=self._unclaimed.counts_undone("num_steps_dropped")))
+        self._undo_queued()
+        self._assembler.undo([self._unclaimed.plan], drop_first=True)
+        self._unclaimed = None
 
     def retire(self, policy_id: str, serial: int) -> None:
         """From now on no batch holds rows of the policy up to that serial."""
-        with self.lock:
-            if self.unclaimed and any_retired(self.unclaimed.plan.selections, {policy_id: serial}):
-                self._drop_unclaimed()
-            self.unplan()
-            self.assembler.retire(policy_id, serial)
+        if self._unclaimed and any(piece.retired({policy_id: serial}) for piece in self._unclaimed.plan.items):
+            self._drop_unclaimed()
+        self._prepare_change_of_ring()
+        self._assembler.retire(policy_id, serial)
 
-    def note_ring_sizes(self, sizes: Mapping[str, int]) -> None:
-        """The bytes of replay at these aggregation actors, after a change that no report has told of yet."""
-        with self.lock:
-            for name, size in sizes.items():
-                self.ledger.set_gauge(name, "replay_bytes", size)
+    def load_replay(self, state: RingState, source: str) -> None:
+        self._prepare_change_of_ring()
+        self._assembler.load_replay(state, source)
 
-    def _settle(self, selections: Sequence[Selection], delivered: bool) -> None:
-        if self._on_receipt:
-            for selection in selections:
-                if not selection.replayed:
-                    self._on_receipt(Receipt.of(selection, delivered))
-
-    def _oldest_allowed(self) -> int:
-        bound = self._config.max_policy_lag
-        return 0 if bound is None else self.version - bound
-
-    def assemble(self, at_least: int = 0) -> bool:
-        """Queues what can be queued. Returns whether it was short of fragments. One thread at a time may call it."""
-        while True:
-            with self.lock:
-                if self.closed or len(self._queue) >= max(self.depth, at_least):
-                    return False
-                plan = self.assembler.plan(self._oldest_allowed())
-                if plan is None:
-                    return True
-                queued = Queued(plan)
-                self._queue.append(queued)
-            try:
-                queued.batch = decode(plan.selections, self._memory.empty, self.assembler.layouts)
-            finally:
-                with self.lock:
-                    if queued.batch is None and queued in self._queue:
-                        self.assembler.put_back([self._queue.pop().plan])
-                    self.lock.notify_all()
-
-    def absorb(self, report: Report) -> None:
-        with self.lock:
-            if self.closed:
-                return
-            self.ledger.note(report)
-            self.connector_updates += report.connector_updates
-            for index, fragment in enumerate(report.fragments):
-                try:
-                    self.assembler.add(fragment)
-                except Exception:
-                    refused = sum(fresh_steps(fragment.selections) for fragment in report.fragments[index:])
-                    self.ledger.counts["num_steps_dropped"] += refused
-                    raise
-        if report.error:
-            raise report.error
-
-    def deliver(self, asked_at: float) -> Queued | None:
-        """Call it with the lock held."""
-        if self.unclaimed:
-            unclaimed, self.unclaimed = self.unclaimed, None
-            return unclaimed
-        if not self._queue or self._queue[0].batch is None:
-            return None
-        plan = self._queue[0].plan
-        self.wanted = False
-        self.ledger.deliver(plan.selections, self.version, time.monotonic() - asked_at)
-        self._settle(plan.selections, delivered=True)
-        self.lock.notify_all()
-        return self._queue.popleft()
-
-    def unplan(self) -> None:
-        """Takes the queued batches apart. Call it with the lock held."""
-        self.assembler.put_back([queued.plan for queued in self._queue])
-        self._queue.clear()
-        self.lock.notify_all()
-
-    def check_open(self) -> None:
-        if self.closed:
-            raise ClosedError(self._why_closed)
+    def replay_state(self) -> RingState | None:
+        """Of the steps that have been delivered."""
+        undelivered = [self._unclaimed, *self._queued]
+        return self._assembler.replay_state([queued.plan for queued in undelivered if queued])
 
     def stats(self) -> dict[str, float]:
-        with self.lock:
-            stats, mixer = self.ledger.stats(), self.assembler.mixer
-            stats["num_steps_buffered"] += self._buffered_steps()
-            stats["replay_bytes"] += mixer.ring.nbytes if mixer else 0
-            for name, amount in self.unclaimed.counts_undone("num_steps_buffered").items() if self.unclaimed else ():
+        stats = self._ledger.stats()
+        stats["num_steps_buffered"] = self._buffered_steps()
+        stats["replay_bytes"] = self._assembler.replay_bytes
+        stats["weights_version"] = self.version
+        if self._unclaimed:
+            for name, amount in self._unclaimed.counts_undone("num_steps_buffered").items():
                 stats[name] += amount
-            return stats | {"weights_version": self.version}
+        return stats
 
-    def counts_on_resuming(self) -> dict[str, int]:
+    def ledger_state(self) -> LedgerState:
         """Steps on their way to the caller are not saved, so a resumed stream has dropped them."""
         stats = self.stats()
         stats["num_steps_dropped"] += stats["num_steps_buffered"]
-        return {name: int(stats[name]) for name in self.ledger.counts}
+        state = self._ledger.state()
+        state["counts"] = {name: int(stats[name]) for name in state["counts"]}
+        return state
 
-    def close(self, why: str) -> bool:
-        """Drops what it holds. Returns whether it was open."""
-        with self.lock:
-            if self.closed:
-                return False
-            self.closed, self._why_closed = True, why
-            self.ledger.counts |= self.counts_on_resuming()
-            self.assembler, self._on_receipt, self.unclaimed = Assembler(self._config.train_batch_size), None, None
-            self.ledger.close()
-            self._queue.clear()
-            self.lock.notify_all()
-            return True
-
-    def free_memory(self) -> None:
-        self._memory.clear()
+    def close(self) -> None:
+        """Drops what it holds."""
+        self._ledger.close(self.ledger_state()["counts"])
+        self._assembler = Assembler(self._config, self._note_drop)
+        self._queued.clear()
+        self._unclaimed = None
+        self.example = None

@@ -1,11 +1,13 @@
 """An aggregator's options, their defaults and their checks."""
 
+import math
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal, TypedDict
 
 from headrace.cluster.supervisor import DEFAULT_MAX_RESTARTS
+from headrace.core import limits
 from headrace.core.checks import flag, one_of, real_number, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import DEFAULT_SAMPLE_TIMEOUT_S, FleetSpec
@@ -21,7 +23,14 @@ _WHOLE_NUMBERS = {
     "max_queued_batches": 1,
     "max_worker_restarts": 0,
 }
-_OPTIONAL_WHOLE_NUMBERS = {"max_policy_lag": 0, "seed": 0, "replay_buffer_max_bytes": 1}
+_OPTIONAL_WHOLE_NUMBERS = {"max_policy_lag": 0, "seed": 0, "replay_buffer_max_bytes": 1, "max_train_batch_size": 1}
+_LIMITS = {
+    "max_sample_requests_in_flight_per_worker": limits.REQUESTS_IN_FLIGHT,
+    "train_batch_size": limits.STEPS,
+    "rollout_fragment_length": limits.STEPS,
+    "fragments_per_request": limits.FRAGMENTS_PER_REQUEST,
+    "max_queued_batches": limits.QUEUED_BATCHES,
+}
 
 
 class _Default(int):
@@ -50,6 +59,7 @@ class AggregatorOptions(TypedDict, total=False):
     resume_from: str | os.PathLike[str] | None
     transport: Literal["auto", "ray"]
     resume_without: Collection[str]
+    max_train_batch_size: int | None
 
 
 @dataclass(frozen=True)
@@ -73,12 +83,18 @@ class AggregatorConfig:
     resume_from: str | os.PathLike[str] | None = None
     transport: Literal["auto", "ray"] = "auto"
     resume_without: Collection[str] = ()
+    max_train_batch_size: int | None = None
 
     def __post_init__(self) -> None:
         for name, minimum in (_WHOLE_NUMBERS | _OPTIONAL_WHOLE_NUMBERS).items():
             value = getattr(self, name)
             if not isinstance(value, _Default) and (name in _WHOLE_NUMBERS or value is not None):
-                object.__setattr__(self, name, whole_number(name, value, minimum))
+                object.__setattr__(self, name, whole_number(name, value, minimum, _LIMITS.get(name)))
+        if self.max_train_batch_size is not None and self.max_train_batch_size < self.train_batch_size:
+            raise OptionError(
+                f"max_train_batch_size is {self.max_train_batch_size}, below train_batch_size, which is "
+                f"{self.train_batch_size}. Lower that too."
+            )
         real_number("replay_proportion", self.replay_proportion, allow_zero=True)
         real_number("sample_timeout_s", self.sample_timeout_s)
         real_number("worker_start_timeout_s", self.worker_start_timeout_s)
@@ -100,6 +116,38 @@ class AggregatorConfig:
         """As many as a fragment is expected to hold."""
         return fleet.num_envs * (fleet.unroll_length or self.rollout_fragment_length)
 
+    @property
+    def fresh_steps_per_batch(self) -> int:
+        return math.ceil(self.train_batch_size / (1 + self.replay_proportion))
+
+    def steps_per_permit(self, fleet: FleetSpec) -> int:
+        """A first guess at the size of what a worker begins as one. An episode is taken to fill a batch."""
+        if fleet.whole_episodes:
+            return self.fresh_steps_per_batch
+        return self.fragment_steps(fleet) * self.fragments_per_request
+
+    def steps_per_version(self, fleet: FleetSpec) -> int:
+        """A first guess at the fresh steps between two broadcasts."""
+        if fleet.whole_episodes:
+            return self.fresh_steps_per_batch
+        return self.broadcast_interval * self.fragment_steps(fleet)
+
+    def check_step_bytes(self, step_bytes: float) -> None:
+        """Refuses batches that would exhaust memory, as soon as the size of a step is known."""
+        if (batch_bytes := self.train_batch_size * step_bytes) > limits.BYTES:
+            raise OptionError(
+                f"train_batch_size={self.train_batch_size:,} steps of {step_bytes:,.0f} bytes make a batch of "
+                f"{batch_bytes / 2**30:,.0f} GiB, and the limit is {limits.BYTES // 2**30} GiB. Lower it."
+            )
+
+    def _check_request(self, fleet: FleetSpec) -> None:
+        steps = self.fragment_steps(fleet) * self.fragments_per_request
+        if steps > limits.STEPS or steps * fleet.step_bytes > limits.BYTES:
+            raise OptionError(
+                f"With fragments_per_request={self.fragments_per_request:,}, a request asks for {steps:,} steps. "
+                f"The limits are {limits.STEPS:,} steps and {limits.BYTES // 2**30} GiB. Lower it."
+            )
+
     def check_fleet(self, fleet: FleetSpec, num_aggregation_workers: int = 0) -> None:
         """Refuses what the workers and the aggregator could each accept alone."""
         asked = self.rollout_fragment_length
@@ -112,12 +160,18 @@ class AggregatorConfig:
             raise OptionError("deterministic=True cannot go with inference='central', whose batches depend on timing.")
         if num_aggregation_workers and not fleet.has_actors:
             raise OptionError("num_aggregation_workers needs remote workers, but num_workers is 0.")
-        if not self.replay_proportion:
-            return
-        if self.replay_buffer_num_slots < num_aggregation_workers:
+        self.check_step_bytes(fleet.step_bytes)
+        self._check_request(fleet)
+        length = fleet.unroll_length if fleet.sets_unroll_length else None
+        if length and self.max_train_batch_size is not None and self.max_train_batch_size < length:
             raise OptionError(
-                f"replay_buffer_num_slots={self.replay_buffer_num_slots} cannot be shared among "
-                f"num_aggregation_workers={num_aggregation_workers}. Each needs a slot."
+                f"max_train_batch_size is {self.max_train_batch_size}, so an unroll of "
+                f"rollout_fragment_length={length} can never fit."
             )
-        length = fleet.unroll_length or self.rollout_fragment_length
-        check_ring_can_start(self.replay_buffer_num_slots, fleet.num_envs, length, self.train_batch_size)
+        if self.replay_proportion and length:
+            check_ring_can_start(self.replay_buffer_num_slots, fleet.num_envs, length, self.train_batch_size)
+        elif self.replay_proportion and not self.replay_buffer_num_slots:
+            raise OptionError(
+                f"replay_proportion is {self.replay_proportion}, but replay_buffer_num_slots is 0. Raise it to the "
+                "number of fragments that are to be kept."
+            )

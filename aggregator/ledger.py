@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NotRequired, TypedDict
 
 import numpy as np
@@ -11,8 +11,9 @@ import numpy as np
 from headrace.aggregator.backlog import RecordingBacklog
 from headrace.aggregator.episode_history import EpisodeHistory
 from headrace.core.episodes import Episodes
-from headrace.core.fragment import NEVER_STALE, Selection, fresh_steps
+from headrace.core.items import NEVER_STALE, Items, fresh_steps
 from headrace.core.missing_keys import MissingKeys
+from headrace.core.nest import Array
 from headrace.core.report import Report
 
 logger = logging.getLogger("headrace")
@@ -32,8 +33,9 @@ _COUNTS = (
     "episodes",
     "policy_lag_max",
 )
-_GAUGES = ("num_workers", "num_local_channels", "num_requests_in_flight", "num_steps_buffered", "replay_bytes")
+_GAUGES = ("num_local_channels", "num_requests_in_flight")
 _STALE_VERSIONS_TO_WARN = 5
+_STALE_FRAGMENTS_TO_WARN = 1000
 _EPISODES_WITHOUT_STEPS_TO_WARN = 1000
 
 
@@ -47,17 +49,17 @@ class LedgerState(TypedDict):
 class Ledger:
     """Not thread-safe: its owner holds the lock."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
         self.counts = dict.fromkeys(_COUNTS, 0)
-        self.fragments_taken = 0
         self._lag_sum = self._lag_rows = 0
         self.history = EpisodeHistory()
         self.timesteps: dict[int, int] = {}
         self._missing_keys = MissingKeys()
         self._gauges: dict[str, dict[str, int]] = {}
         self.backlog = RecordingBacklog()
-        self._last_taken: dict[str, int] = {}
-        self._stale_at: dict[str, set[int]] = {}
+        self._stale_at: dict[str, list[int]] = {}
+        """By worker, the versions that were current when its items were dropped, since any was last delivered."""
         self._warned: set[str] = set()
         self._episodes_without_steps = 0
         # Rates leave out start-up: they count from the first batch on.
@@ -93,57 +95,56 @@ class Ledger:
                 self._episodes_without_steps,
             )
 
-    def set_gauge(self, reporter: str, name: str, value: int) -> None:
-        self._gauges[reporter] = self._gauges.get(reporter, {}) | {name: value}
-
-    def deliver(self, selections: Sequence[Selection], version: int, waited: float) -> None:
+    def deliver(self, items: Sequence[Items], version: int, waited: float) -> None:
         stamps = []
-        for selection in selections:
-            if selection.replayed:
-                self.counts["num_steps_replayed"] += selection.steps
+        for piece in items:
+            if piece.replayed:
+                self.counts["num_steps_replayed"] += piece.steps
                 continue
-            self.counts["num_steps_delivered"] += selection.steps
-            self._note_episodes(selection.episodes())
-            if self._last_taken.get(selection.source) != selection.number:
-                self._last_taken[selection.source] = selection.number
-                self.fragments_taken += 1
-            if selection.unrolls.oldest != NEVER_STALE:
-                self._stale_at.pop(selection.source, None)
-                stamps.append(selection.valid_versions())
+            self.counts["num_steps_delivered"] += piece.steps
+            self._note_episodes(piece.ended_episodes())
+            stamps += piece.versions_with_lag()
+            if self._stale_at and piece.oldest_version() != NEVER_STALE:
+                self._stale_at.pop(piece.source, None)
         if stamps:
-            versions = np.concatenate(stamps)
-            self._lag_sum += version * len(versions) - int(versions.sum())
-            self._lag_rows += len(versions)
-            self.counts["policy_lag_max"] = max(
-                self.counts["policy_lag_max"], version - versions.item(versions.argmin())
-            )
+            self._note_lags(version - np.concatenate(stamps, dtype=np.int64))
         self.counts["num_batches"] += 1
         self.note_wait(waited)
         if self._first_batch_at is None:
-            self._first_batch_at, self._delivered_at_first = time.monotonic(), self.counts["num_steps_delivered"]
-            self._steps_in_first, self._first_wait = fresh_steps(selections), waited
+            self._first_batch_at = self._clock()
+            self._delivered_at_first = self.counts["num_steps_delivered"]
+            self._steps_in_first = fresh_steps(items)
+            self._first_wait = waited
+
+    def _note_lags(self, lags: Array) -> None:
+        if len(lags):
+            self._lag_sum += int(lags.sum())
+            self._lag_rows += len(lags)
+            self.counts["policy_lag_max"] = max(self.counts["policy_lag_max"], lags.item(lags.argmax()))
 
     def note_wait(self, seconds: float) -> None:
         if self._first_batch_at is not None:
             self._waited += seconds
 
-    def drop(self, selection: Selection) -> None:
-        self.counts["num_steps_dropped"] += selection.steps
-        self._note_episodes(selection.episodes())
+    def drop(self, items: Items) -> None:
+        self.counts["num_steps_dropped"] += items.steps
+        self._note_episodes(items.ended_episodes())
 
-    def drop_stale(self, selection: Selection, version: int) -> None:
-        self.drop(selection)
-        if selection.source in self._warned:
+    def drop_stale(self, items: Items, version: int) -> None:
+        self.drop(items)
+        if items.source in self._warned:
             return
-        versions = self._stale_at.setdefault(selection.source, set())
-        versions.add(version)
-        if len(versions) >= _STALE_VERSIONS_TO_WARN:
-            self._warned.add(selection.source)
+        versions = self._stale_at.setdefault(items.source, [])
+        versions.append(version)
+        if len(set(versions)) >= _STALE_VERSIONS_TO_WARN or len(versions) >= _STALE_FRAGMENTS_TO_WARN:
+            self._warned.add(items.source)
+            del self._stale_at[items.source]
             logger.warning(
                 "All recent data from %s was too old for max_policy_lag, last by %d versions. Raise max_policy_lag "
-                "or broadcast_interval, shorten the fragments, or remove that worker.",
-                selection.source,
-                version - int(selection.versions.min()),
+                "or broadcast_interval, shorten the fragments, or remove that worker. If it is your own and returns "
+                "weights_version, that must be the version which its set_weights got.",
+                items.source,
+                version - items.oldest_version(),
             )
 
     def _note_episodes(self, episodes: Episodes) -> None:
@@ -151,18 +152,20 @@ class Ledger:
             self.counts["episodes"] += count
             self.history.add(episodes)
 
-    def close(self) -> None:
-        self._gauges, self._closed_at = {}, time.monotonic()
+    def close(self, last_counts: Mapping[str, int]) -> None:
+        self.counts |= last_counts
+        self._gauges = {}
+        self._closed_at = self._clock()
         self._missing_keys.close()
 
     def stats(self) -> dict[str, float]:
-        """Its gauges leave out what this process holds."""
+        """Without what the queue of batches holds."""
         counts, (returns, lengths) = self.counts, self.history.recent()
-        now = time.monotonic() if self._closed_at is None else self._closed_at
-        elapsed = math.inf if self._first_batch_at is None else now - self._first_batch_at
+        now = self._clock() if self._closed_at is None else self._closed_at
+        elapsed = math.inf if self._first_batch_at is None else (now - self._first_batch_at) or math.inf
         steps_per_s = (counts["num_steps_delivered"] - self._delivered_at_first) / elapsed
         if self._first_batch_at is not None and not steps_per_s:  # The first batch is all there is to go by.
-            steps_per_s = self._steps_in_first / (self._first_wait + elapsed)
+            steps_per_s = self._steps_in_first / ((self._first_wait + elapsed) or math.inf)
         return counts | {
             "policy_lag_mean": self._lag_sum / max(self._lag_rows, 1),
             "episode_return_mean": float(returns.sum()) / len(returns) if len(returns) else math.nan,
@@ -185,6 +188,6 @@ class Ledger:
         self._lag_sum, self._lag_rows = map(int, state["lag"])
         returns, lengths = np.array(state["episodes"], np.float64).reshape(len(state["episodes"]), 2).T
         self.history.restore(returns, lengths)
-        # The first release saved none.
+        # States of format version 1 may lack them.
         timesteps = state.get("timesteps", [(1, self.counts["num_steps_sampled"] // num_workers)])
         self.timesteps.update({int(index): int(timestep) for index, timestep in timesteps})

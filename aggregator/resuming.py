@@ -1,28 +1,38 @@
 """Fits a saved state to the stream that resumes from it, and refuses to lose any of it unasked."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from headrace.aggregator.assembly import make_mixer
 from headrace.aggregator.config import AggregatorConfig
+from headrace.aggregator.decoding import decode
+from headrace.aggregator.serving.packing import Packer
 from headrace.aggregator.state import State
+from headrace.core.batch import SampleBatch
+from headrace.core.columns import TEAM
 from headrace.core.errors import OptionError
-from headrace.core.fragment import Selection, without_retired
-from headrace.core.interfaces import Fleet
-from headrace.replay.ring import RingState, deal
+from headrace.core.interfaces import EnvWorkers, FleetSpec, LeagueFacts
+from headrace.core.items import Items, PolicyRows
+from headrace.core.next_masks import NEW_ACTION_MASK, with_new_masks
+from headrace.replay.ring import RingState
 
 
-def fitted(saved: State, config: AggregatorConfig, fleet: Fleet, num_rings: int) -> State:
-    """The state with `num_rings` rings, and without what `resume_without` gives up."""
+def fitted(saved: State, config: AggregatorConfig, spec: FleetSpec, env_workers: EnvWorkers | None) -> State:
+    """The state without what `resume_without` gives up."""
     if saved.episodes_lack and "episodes" not in config.resume_without:
         raise OptionError(
             f"resume_from lacks part of the episodes that were not yet popped: {saved.episodes_lack} "
             "To go on without that part, pass resume_without=['episodes']."
         )
     settings = {name: value for name, value in saved.settings.items() if name not in config.resume_without}
-    return saved._replace(rings=_fitted_rings(saved, config, fleet, num_rings), settings=settings)
+    if settings and env_workers is None:
+        raise OptionError(
+            "resume_from holds settings of a WorkerSet's envs, which Headrace cannot give to your own workers. "
+            f"To go on without them, pass resume_without={list(settings)}."
+        )
+    return saved._replace(ring=_fitted_ring(saved, config, spec, env_workers), settings=settings)
 
 
-def _fitted_rings(saved: State, config: AggregatorConfig, fleet: Fleet, num_rings: int) -> list[RingState]:
+def _fitted_ring(saved: State, config: AggregatorConfig, spec: FleetSpec, env_workers: EnvWorkers | None) -> RingState:
     def give_up(problem: str) -> None:
         """The next save to the same path would make the loss final."""
         if "replay" not in config.resume_without:
@@ -31,78 +41,81 @@ def _fitted_rings(saved: State, config: AggregatorConfig, fleet: Fleet, num_ring
                 "without the replay that does not fit."
             )
 
-    rings = list(saved.rings)
-    count = _count(rings)
-    if count and not config.replay_proportion:
-        give_up(f"resume_from holds {count} fragments of replay, but replay_proportion is 0.")
-        rings = []
+    ring = saved.ring
+    if _count(ring) and not config.replay_proportion:
+        give_up(f"resume_from holds {_count(ring)} fragments of replay, but replay_proportion is 0.")
+        return RingState()
 
-    length = fleet.spec.unroll_length
-    other_lengths = {selection.unrolls.packed.layout.length for selection in _selections(rings)} - {length}
-    if length and other_lengths:  # Unrolls of two lengths would make every batch flat.
-        give_up(
-            f"rollout_fragment_length is {length}, but resume_from holds replay in unrolls of {min(other_lengths)}."
-        )
-        rings = []
+    # Sequences of another kind would change the shape of every batch.
+    lengths = {policy.packed.unroll_length for policy in _policies(ring)}
+    length = None if spec.whole_episodes else spec.unroll_length
+    if (spec.whole_episodes or spec.sets_unroll_length) and (others := lengths - {length}):
+        wanted = "batch_mode is 'episodes'" if length is None else f"rollout_fragment_length is {length}"
+        other = others.pop()
+        give_up(f"{wanted}, but resume_from holds replay in {f'unrolls of {other}' if other else 'whole episodes'}.")
+        return RingState()
 
-    policy_ids = {selection.unrolls.policy_id for selection in _selections(rings)}
-    gone = sorted(policy_id for policy_id in policy_ids if policy_id is not None and not fleet.delivers(policy_id))
-    if gone:
-        give_up(
-            f"resume_from holds replay of the policies {gone}, which are not among `policies`, or are frozen while "
-            "deliver_frozen=False."
-        )
-        rings = [_without_policies(ring, gone) for ring in rings]
+    if env_workers:
+        policy_ids = {policy.policy_id for policy in _policies(ring) if policy.policy_id is not None}
+        if gone := sorted(policy_id for policy_id in policy_ids if not env_workers.delivers(policy_id)):
+            give_up(
+                f"resume_from holds replay of the policies {gone}, which are not among `policies`, or are frozen "
+                "while deliver_frozen=False."
+            )
+            last_serials: dict[str | None, int] = dict.fromkeys(gone, 0)
+            ring = _changed(ring, lambda fragment: fragment.for_replay(fragment.retired(last_serials) or ()))
+        ring = _changed(ring, _with_new_masks)
 
-    count = _count(rings)
-    rings = _shared_among(rings, num_rings)
-    if count > config.replay_buffer_num_slots:
-        slots = config.replay_buffer_num_slots
+    if (ceiling := config.max_train_batch_size) is not None and (largest := _largest_item(ring)) > ceiling:
+        give_up(f"resume_from holds {largest} rows that must stay together, but max_train_batch_size is {ceiling}.")
+        ring = _changed(ring, lambda fragment: fragment.for_replay([item.rows > ceiling for item in fragment.singly()]))
+
+    count = _count(ring)
+    if count > (slots := config.replay_buffer_num_slots):
         give_up(f"resume_from holds {count} fragments of replay, but replay_buffer_num_slots is {slots}.")
 
-    # Under the limit that the rings were filled under, a fragment that goes now was the next to go anyway.
+    # Under the limit that the ring was filled under, a fragment that goes now was the next to go anyway.
     limit = config.replay_buffer_max_bytes
     is_tighter = limit is not None and (saved.replay_max_bytes is None or limit < saved.replay_max_bytes)
-    if count and is_tighter and _count(_as_loaded(rings, config)) < _count(rings):
+    if count and is_tighter and _count(_as_loaded(ring, config)) < count:
         give_up(f"resume_from holds {count} fragments of replay, but replay_buffer_max_bytes={limit} holds fewer.")
-    return rings
+    return ring
 
 
-def _count(rings: Sequence[RingState]) -> int:
+def _count(ring: RingState) -> int:
     """A ring's kept fragments take slots too."""
-    return sum(len(ring.fragments) + len(ring.kept) for ring in rings)
+    return len(ring.fragments) + len(ring.kept)
 
 
-def _selections(rings: Sequence[RingState]) -> Iterator[Selection]:
-    for ring in rings:
-        for fragment in (*ring.fragments, *ring.kept):
-            yield from fragment.selections
+def _policies(ring: RingState) -> Iterator[PolicyRows]:
+    for fragment in (*ring.fragments, *ring.kept):
+        yield from fragment.policies
 
 
-def _without_policies(ring: RingState, policy_ids: Sequence[str]) -> RingState:
-    retired: dict[str | None, int] = dict.fromkeys(policy_ids, 0)
-    rests = [without_retired(fragment, retired) for fragment in ring.fragments]
-    return ring._replace(fragments=[rest for rest in rests if rest])
+def _largest_item(ring: RingState) -> int:
+    return max((item.rows for fragment in (*ring.fragments, *ring.kept) for item in fragment.singly()), default=0)
 
 
-def _shared_among(rings: Sequence[RingState], count: int) -> list[RingState]:
-    """The rings as they were, or their fragments dealt out anew if there were more or fewer."""
-    if len(rings) == count:
-        return list(rings)
-    fragments = [fragment for ring in rings for fragment in ring.fragments]
-    kept = [fragment for ring in rings for fragment in ring.kept]
-    share = rings[0].share if rings else None
-    kept_hands = deal(kept, count, to_each=bool(share))
-    hands = deal(fragments, count, first=sum(map(len, kept_hands)))
-    return [RingState(hand, kept_hand, share=share) for hand, kept_hand in zip(hands, kept_hands, strict=True)]
+def _changed(ring: RingState, change: Callable[[Items], Items | None]) -> RingState:
+    fragments, kept = ([new for old in own if (new := change(old))] for own in (ring.fragments, ring.kept))
+    return ring._replace(fragments=fragments, kept=kept)
 
 
-def _as_loaded(rings: Sequence[RingState], config: AggregatorConfig) -> list[RingState]:
-    """What the stream's rings would hold of these."""
-    loaded = []
-    for index, ring in enumerate(rings):
-        mixer = make_mixer(config, index, len(rings))
-        assert mixer
-        mixer.ring.load(ring)
-        loaded.append(mixer.ring.state())
-    return loaded
+def _with_new_masks(fragment: Items) -> Items | None:
+    """A state of format version 1 lacks the column `new_action_mask`, which a rollout worker's fragments have."""
+    names = [policy.packed.layout.column_names for policy in fragment.policies]
+    if not any("action_mask" in own and NEW_ACTION_MASK not in own for own in names):
+        return fragment
+    batch = decode([fragment])
+    for part in [batch] if isinstance(batch, SampleBatch) else batch.values():
+        with_new_masks(part)
+    repacked = Packer("", 1).pack(batch, 0, league=LeagueFacts(in_teams=TEAM in names[0]))
+    return repacked and repacked.for_replay()
+
+
+def _as_loaded(ring: RingState, config: AggregatorConfig) -> RingState:
+    """What the stream's ring would hold of it."""
+    mixer = make_mixer(config)
+    assert mixer
+    mixer.ring.load(ring)
+    return mixer.ring.state()

@@ -1,77 +1,41 @@
-"""A fragment as it stands in a state file: an index in JSON, and chunks laid end to end."""
+"""A fragment as it stands in a state file: an index in JSON, and its bytes. docs/state-format.md describes both."""
 
-from collections.abc import Mapping
-from itertools import accumulate, groupby, pairwise
-from typing import Any, NotRequired, TypedDict
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from headrace.core import codec
 from headrace.core.chunks import BEST_RATIO, decode_into
-from headrace.core.codec import Packed, Table
+from headrace.core.codec import Packed, Place
 from headrace.core.columns import COLUMNS, END_FLAGS, episode_ends
-from headrace.core.episodes import NO_EPISODES
-from headrace.core.fragment import NEVER_STALE, Fragment, Selection, Unrolls, as_team, by_team, narrowed
-from headrace.core.layout import Record, layout_from_text
-from headrace.core.nest import Array
+from headrace.core.items import NEVER_STALE, Items, PolicyRows, narrowed
+from headrace.core.layout import BY_ENDING, Leaf, layout_from_text
+
+_VERSION = np.dtype("<i8")
 
 
-class _SavedUnroll(TypedDict):
-    """Its bytes are given as the numbers of chunks."""
-
-    layout: int
-    steps: int
-    flat: bool
-    policy_id: str | None
-    num_finals: int
-    versions: int
-    record: int
-    blocks: list[list[int]]
-    final_records: int
-    final_blocks: list[list[list[int]]]
-    team: NotRequired[int]
-
-
-def to_chunks(fragment: Fragment) -> tuple[dict[str, object], bytes]:
-    """The index, and the chunks."""
-    chunks: dict[bytes, int] = {}
-    layouts: dict[str, int] = {}
-
-    def number(chunk: bytes) -> int:
-        return chunks.setdefault(chunk, len(chunks))
-
-    def saved(unrolls: Unrolls, index: int) -> _SavedUnroll:
-        layout, steps, finals, final_offsets, payload = unrolls.packed
-        first, last = final_offsets[index : index + 2].tolist()
-
-        def records(record: Record, table: Table, start: int, stop: int) -> int:
-            return number(table.records[start * record.dtype.itemsize : stop * record.dtype.itemsize])
-
-        def blocks(record: Record, table: Table, entry: int) -> list[list[int]]:
-            spans = [] if table.spans is None else table.spans[entry].tolist()
-            return [[number(payload[start:stop]) for start, stop in spans[own]] for own, _ in record.large]
-
-        return _SavedUnroll(
-            layout=layouts.setdefault(layout.text, len(layouts)),
-            steps=int(unrolls.step_offsets[index + 1] - unrolls.step_offsets[index]),
-            flat=unrolls.flat,
-            policy_id=unrolls.policy_id,
-            num_finals=last - first,
-            versions=number(unrolls.versions[index].astype("<i8").tobytes()),
-            record=records(layout.steps, steps, index, index + 1),
-            blocks=blocks(layout.steps, steps, index),
-            final_records=records(layout.finals, finals, first, last),
-            final_blocks=[blocks(layout.finals, finals, entry) for entry in range(first, last) if layout.finals.large],
-        )
-
-    unrolls = []
-    for team, together in enumerate(by_team(fragment.selections)):
-        for selection in together:
-            for index in range(selection.start, selection.stop):
-                unrolls.append(unroll := saved(selection.unrolls, index))
-                if selection.team_left:
-                    unroll["team"] = team
-    return {"layouts": list(layouts), "chunk_sizes": list(map(len, chunks)), "unrolls": unrolls}, b"".join(chunks)
+def to_saved(fragment: Items) -> tuple[dict[str, object], bytes]:
+    """The index, and the bytes."""
+    policies = []
+    pieces = []
+    for policy in fragment.policies:
+        packed = policy.packed
+        entry = {
+            "policy_id": policy.policy_id,
+            "layout": packed.layout.text,
+            "unroll_length": packed.unroll_length,
+            "offsets": list(packed.offsets),
+            "final_offsets": packed.final_offsets,
+            "item_offsets": list(policy.item_offsets),
+            "payload_size": len(packed.payload),
+            "places": [place if isinstance(place, int) else place.tolist() for place in packed.places],
+        }
+        policies.append(entry)
+        pieces += [packed.payload, policy.versions.astype(_VERSION).tobytes()]
+    index = {"step_offsets": list(fragment.step_offsets), "was_cut": fragment.was_cut, "policies": policies}
+    return index, b"".join(pieces)
 
 
 def whole(value: object, what: str, least: int = 0, most: int = NEVER_STALE) -> int:
@@ -81,90 +45,88 @@ def whole(value: object, what: str, least: int = 0, most: int = NEVER_STALE) -> 
     return value
 
 
-def from_chunks(index: Mapping[str, Any], data: bytes) -> Fragment:
-    """The inverse of `to_chunks`. It raises, with any kind of error, unless each unroll can be decoded."""
-    chunks = _Chunks(index["chunk_sizes"], data)
-    selections: list[Selection] = []
-    teams: list[int] = []
-    for team, unrolls in groupby(index["unrolls"], lambda unroll: unroll.get("team")):
-        alike = groupby(unrolls, lambda unroll: (unroll["layout"], unroll["policy_id"], unroll["flat"]))
-        own = [_selection(index["layouts"][whole(key[0], "a layout")], list(group), chunks) for key, group in alike]
-        selections += own if team is None else as_team(own)
-        teams += [] if team is None else [whole(team, "an unroll's team")]
-    if len(set(teams)) < len(teams):
-        raise ValueError("the unrolls of a team do not stand together")
-    if not selections:
-        raise ValueError("a fragment has no unrolls")
-    return Fragment.copied_from(selections)
+def from_saved(index: Mapping[str, Any], data: bytes) -> Items:
+    """The inverse of `to_saved`. It raises, with any kind of error, unless each item can be decoded."""
+    step_offsets = _offsets(index["step_offsets"], "step_offsets", least_step=1)
+    count = len(step_offsets) - 1
+    policies = []
+    rest = memoryview(data)
+    for entry in index["policies"]:
+        policy, rest = _policy(entry, count, rest)
+        policies.append(policy)
+    if len(rest):
+        raise ValueError(f"a fragment has {len(rest)} bytes too many")
+    ids = [policy.policy_id for policy in policies]
+    if not ids or len(set(ids)) < len(ids) or (None in ids and len(ids) > 1):
+        raise ValueError(f"a fragment has the policies {ids!r:.80}")
+    was_cut = index["was_cut"] is True and ids == [None]
+    fragment = Items(0, count, policies, step_offsets, (), was_cut=was_cut, replayed=True)
+    if any(item.steps > item.rows for item in fragment.singly()):
+        raise ValueError("an item has more steps than rows")
+    return fragment
 
 
-class _Chunks:
-    def __init__(self, sizes: list[int], data: bytes) -> None:
-        self.data = data
-        self._edges = list(accumulate((whole(size, "a chunk's size") for size in sizes), initial=0))
-        self._decoded: set[tuple[int, int]] = set()
-        if self._edges[-1] != len(data):
-            raise ValueError(f"a fragment's chunks take {len(data)} bytes, not {self._edges[-1]}")
-
-    def _span(self, number: int) -> tuple[int, int]:
-        return self._edges[whole(number, "a chunk", 0, len(self._edges) - 2)], self._edges[number + 1]
-
-    def exactly(self, number: int, size: int) -> bytes:
-        start, stop = self._span(number)
-        if stop - start != size:
-            raise ValueError(f"a chunk has {stop - start} bytes, not {size}")
-        return self.data[start:stop]
-
-    def spans(self, record: Record, entries: list[list[list[int]]]) -> Array | None:
-        if not record.large or not entries:
-            return None
-        spans = [
-            span
-            for blocks in entries
-            for (own, leaf), block in zip(record.large, blocks, strict=True)
-            for span in self._block(block, own.stop - own.start, leaf.chunk_bytes)
-        ]
-        return np.array(spans, np.int64).reshape(len(entries), record.num_chunks, 2)
-
-    def _block(self, numbers: list[int], count: int, size: int) -> list[tuple[int, int]]:
-        """The spans of `count` chunks, each of which decodes to `size` bytes."""
-        spans = list(map(self._span, numbers))
-        if len(spans) == 1 and spans[0][1] - spans[0][0] == count * size:
-            # With compress=False a stack of frames may stand as one raw chunk.
-            return list(pairwise(range(spans[0][0], spans[0][1] + 1, size)))
-        if len(spans) != count or not all(stop - start <= size <= BEST_RATIO * (stop - start) for start, stop in spans):
-            raise ValueError(f"a block's chunks cannot hold {count * size} bytes")
-        for number, span in zip(numbers, spans, strict=True):
-            if (number, size) not in self._decoded:
-                decode_into(self.data, np.array([span]), np.empty(size, np.uint8))
-                self._decoded.add((number, size))
-        return spans
+def _offsets(saved: Sequence[int], what: str, least_step: int) -> Sequence[int]:
+    """Running totals from 0. Those that rise evenly become a `range`, as they are in a fresh fragment."""
+    offsets = [whole(value, f"a number in {what}") for value in saved]
+    steps = {end - first for first, end in pairwise(offsets)}
+    if not steps or offsets[0] or min(steps) < least_step:
+        raise ValueError(f"{what} do not rise from 0")
+    return range(0, offsets[-1] + 1, max(steps)) if len(steps) == 1 and max(steps) else offsets
 
 
-def _selection(text: str, saved: list[_SavedUnroll], chunks: _Chunks) -> Selection:
-    layout, policy_id, flat = layout_from_text(text), saved[0]["policy_id"], saved[0]["flat"]
-    if not isinstance(policy_id, str | None) or not isinstance(flat, bool):
-        raise ValueError(f"an unroll has the policy_id {policy_id!r:.40}, and flat is {flat!r:.40}")
-    stamps = b"".join([chunks.exactly(unroll["versions"], 8 * layout.length) for unroll in saved])
-    versions = np.frombuffer(stamps, "<i8").reshape(len(saved), layout.length)
-    whole(int(versions.min()), "a weights version")
-    step_offsets = np.cumsum([0, *[whole(unroll["steps"], "an unroll's steps", 1, layout.length) for unroll in saved]])
-    num_finals = [whole(unroll["num_finals"], "num_finals", 0, layout.length) for unroll in saved]
-    if layout.finals.large and [len(unroll["final_blocks"]) for unroll in saved] != num_finals:
-        raise ValueError("an unroll lacks a final observation")
-    size, final_size = layout.steps.dtype.itemsize, layout.finals.dtype.itemsize
-    steps = Table(
-        b"".join([chunks.exactly(unroll["record"], size) for unroll in saved]),
-        chunks.spans(layout.steps, [unroll["blocks"] for unroll in saved]),
-    )
-    finals = Table(
-        b"".join([chunks.exactly(unroll["final_records"], unroll["num_finals"] * final_size) for unroll in saved]),
-        chunks.spans(layout.finals, [blocks for unroll in saved for blocks in unroll["final_blocks"]]),
-    )
-    packed = Packed(layout, steps, finals, np.cumsum([0, *num_finals]), chunks.data)
-    if layout.finals.raw_bytes:
-        ends = episode_ends(codec.unpack([packed.whole], only=END_FLAGS)[COLUMNS], versions.size)
-        if np.count_nonzero(ends.reshape(len(saved), -1), axis=1).tolist() != num_finals:
-            raise ValueError("an unroll's final observations are not as many as its episodes' ends")
-    unrolls = Unrolls(packed, step_offsets, narrowed(versions), NEVER_STALE, NO_EPISODES, policy_id, flat)
-    return Selection(unrolls, 0, len(saved), int(step_offsets[-1]), "the saved replay buffer", 0)
+def _policy(entry: Mapping[str, Any], num_items: int, data: memoryview) -> tuple[PolicyRows, memoryview]:
+    """Also returns the rest of the data."""
+    if not isinstance(policy_id := entry["policy_id"], str | None):
+        raise ValueError(f"a policy_id is {policy_id!r:.40}")
+    offsets = _offsets(entry["offsets"], "offsets", least_step=1)
+    if entry["unroll_length"] is None:
+        offsets = list(offsets)
+    elif not (isinstance(offsets, range) and offsets.step == entry["unroll_length"]):
+        raise ValueError("offsets do not follow unroll_length")
+    item_offsets = _offsets(entry["item_offsets"], "item_offsets", least_step=0)
+    if (len(item_offsets) - 1, item_offsets[-1]) != (num_items, len(offsets) - 1):
+        raise ValueError("item_offsets do not match the items and the sequences")
+    payload_size = whole(entry["payload_size"], "payload_size")
+    end = payload_size + offsets[-1] * _VERSION.itemsize
+    if end > len(data):
+        raise ValueError(f"a policy's rows take {end} bytes, and {len(data)} are left")
+    versions = np.frombuffer(data[payload_size:end], _VERSION)
+    versions = narrowed(versions) if versions.min() >= 0 else versions.astype(np.int64)
+    packed = _packed(entry, offsets, bytes(data[:payload_size]))
+    return PolicyRows(packed, item_offsets, versions, policy_id=policy_id), data[end:]
+
+
+def _packed(entry: Mapping[str, Any], offsets: Sequence[int], payload: bytes) -> Packed:
+    layout = layout_from_text(entry["layout"])
+    final_offsets = None
+    if entry["final_offsets"] is not None:
+        final_offsets = list(_offsets(entry["final_offsets"], "final_offsets", least_step=0))
+    places: list[Place] = []
+    packed = Packed(layout, offsets, final_offsets, places, payload)
+    if final_offsets is not None and len(final_offsets) != len(offsets):
+        raise ValueError("final_offsets do not match the sequences")
+    for leaf, saved in zip(layout.leaves, entry["places"], strict=True):
+        places.append(_place(packed, leaf, saved))
+    if any(leaf.axis == BY_ENDING for leaf in layout.leaves):
+        ends = episode_ends(codec.unpack([packed.whole], only=END_FLAGS)[COLUMNS], offsets[-1])
+        if np.flatnonzero(ends).searchsorted(list(offsets)).tolist() != final_offsets:
+            raise ValueError("the final observations are not as many as the episodes' ends")
+    return packed
+
+
+def _place(packed: Packed, leaf: Leaf, saved: Any) -> Place:
+    """Checks that the leaf's bytes are there, by decoding each chunk once."""
+    _, start, stop = packed.whole
+    if not isinstance(saved, list):
+        rows = packed.row_ranges(start, stop)[leaf.axis][1]
+        return whole(saved, f"the place of {leaf.name!r}", 0, len(packed.payload) - rows * leaf.row_bytes)
+    spans = [
+        (whole(first, "a chunk's start"), whole(end, "a chunk's end", 0, len(packed.payload))) for first, end in saved
+    ]
+    sizes = packed.chunks_of(leaf, start, stop)[1]
+    for (first, end), size in set(zip(spans, sizes, strict=True)):
+        if not end - first <= size <= BEST_RATIO * (end - first):
+            raise ValueError(f"a chunk of {end - first} bytes cannot hold {size}")
+        decode_into(packed.payload, np.array([[first, end]]), [size], np.empty(size, np.uint8).data)
+    return np.array(spans, np.int64).reshape(-1, 2)

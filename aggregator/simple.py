@@ -19,7 +19,7 @@ class SimpleAggregator(SampleStream[BatchT]):
     Args:
         workers: A `WorkerSet`, or any object with `local_worker()`, whose `get_weights()` gives the weights, and
             `remote_workers()`, which lists Ray actors that are each a `Worker`. Such actors are never replaced.
-        rollout_fragment_length: The unrolls into which the flat fragments of your own actors are cut. A WorkerSet
+        rollout_fragment_length: The unrolls into which plain rows from your own actors are cut. A WorkerSet
             has a length of its own, and one that differs from it is refused.
         seed: For the draws from replay. `deterministic=True` needs it, and a WorkerSet then needs its own too.
 
@@ -53,6 +53,7 @@ class SimpleAggregator(SampleStream[BatchT]):
         resume_from: str | os.PathLike[str] | None = Config.resume_from,
         transport: Literal["auto", "ray"] = Config.transport,
         resume_without: Collection[str] = Config.resume_without,
+        max_train_batch_size: int | None = Config.max_train_batch_size,
     ) -> None:
         config = Config(
             max_sample_requests_in_flight_per_worker,
@@ -74,5 +75,6 @@ class SimpleAggregator(SampleStream[BatchT]):
             resume_from,
             transport,
             resume_without,
+            max_train_batch_size,
         )
         super().__init__(workers, config)

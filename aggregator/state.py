@@ -5,25 +5,26 @@ import os
 import random
 import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.aggregator import saved_fragments_v1
 from headrace.aggregator.ledger import Ledger, LedgerState
 from headrace.aggregator.saved_episodes import episodes_from_json, episodes_to_json
-from headrace.aggregator.saved_fragments import from_chunks, to_chunks, whole
+from headrace.aggregator.saved_fragments import from_saved, to_saved, whole
 from headrace.core.checks import fraction
 from headrace.core.episodes import NO_EPISODES, Episodes
 from headrace.core.errors import StorageError
 from headrace.core.files import local_path, replacing
-from headrace.core.fragment import Fragment
+from headrace.core.items import Items
 from headrace.replay.ring import RingState
 
 FORMAT = "headrace-aggregator-state"
 FORMAT_VERSION = 2
-_FRAGMENT_FILE = re.compile(r"\d+/(fragments|kept)/\d+\.(json|bin)")
+_FRAGMENT_FILE = re.compile(r"\w+/(fragments|kept)/\d+\.(json|bin)")
 
 
 class State(NamedTuple):
@@ -31,14 +32,13 @@ class State(NamedTuple):
     """How often the stream has been resumed."""
     weights_version: int
     ledger: LedgerState
-    rings: Sequence[RingState]
-
+    ring: RingState
     episodes: Episodes = NO_EPISODES
     """Those that were not yet popped."""
     settings: Mapping[str, object] = {}
-    """As `Fleet.saved_settings` gives them."""
+    """As `EnvWorkers.saved_settings` gives them."""
     replay_max_bytes: int | None = None
-    """The limit under which the rings were filled."""
+    """The limit under which the ring was filled."""
     episodes_lack: str | None = None
     """Why the file lacks some of the episodes' details. Only `load_state` sets it."""
 
@@ -55,26 +55,22 @@ def save_state(path: str | os.PathLike[str], state: State) -> None:
         "replay_max_bytes": state.replay_max_bytes,
         "episodes_lack": episodes_lack,
     }
-    manifest["rings"] = [
-        {"fragments": len(ring.fragments), "kept": len(ring.kept), "random_state": ring.random_state}
-        | ({} if ring.share is None else {"share": ring.share})
-        for ring in state.rings
-    ]
+    ring = state.ring
+    manifest["ring"] = ring._asdict() | {"fragments": len(ring.fragments), "kept": len(ring.kept)}
     try:
         with replacing(target) as partial, zipfile.ZipFile(partial, "w") as archive:
             archive.writestr("manifest.json", json.dumps(manifest))
             archive.writestr("episodes.json", json.dumps(episodes))
             archive.writestr("settings.json", json.dumps(state.settings))
-            for number, ring in enumerate(state.rings):
-                for kind, fragments in (("fragments", ring.fragments), ("kept", ring.kept)):
-                    for index, fragment in enumerate(fragments):
-                        _write_fragment(archive, f"{number}/{kind}/{index}", fragment)
+            for kind, fragments in (("fragments", ring.fragments), ("kept", ring.kept)):
+                for index, fragment in enumerate(fragments):
+                    _write_fragment(archive, f"ring/{kind}/{index}", fragment)
     except OSError as error:
         raise StorageError(f"The aggregator's state could not be written to {path}: {error}") from error
 
 
-def _write_fragment(archive: zipfile.ZipFile, name: str, fragment: Fragment) -> None:
-    index, data = to_chunks(fragment)
+def _write_fragment(archive: zipfile.ZipFile, name: str, fragment: Items) -> None:
+    index, data = to_saved(fragment)
     archive.writestr(f"{name}.json", json.dumps(index))
     archive.writestr(f"{name}.bin", data)
 
@@ -127,13 +123,19 @@ def run_after(path: str | os.PathLike[str]) -> int:
 
 
 def load_state(path: str | os.PathLike[str]) -> State:
-    """Raises a StorageError unless the file is whole, and every unroll in it can be decoded."""
+    """Raises a StorageError unless the file is whole, and every item in it can be decoded."""
     with _opened(path) as (archive, manifest):
-        rings = [_read_ring(archive, number, ring) for number, ring in enumerate(manifest["rings"])]
+        if manifest["format_version"] == 1:
+            entries = enumerate(manifest["rings"])
+            rings = [_read_ring(archive, str(number), ring, saved_fragments_v1.from_saved) for number, ring in entries]
+        else:
+            rings = [_read_ring(archive, "ring", manifest["ring"], from_saved)]
         listed = 2 * sum(len(ring.fragments) + len(ring.kept) for ring in rings)
         if listed != (held := sum(bool(_FRAGMENT_FILE.fullmatch(name)) for name in archive.namelist())):
             raise ValueError(f"it holds {held} files of fragments, and its manifest lists {listed}")
-        state = State(manifest["run"], manifest["weights_version"], manifest["ledger"], rings)
+        state = State(
+            manifest["run"], manifest["weights_version"], manifest["ledger"], saved_fragments_v1.merged(rings)
+        )
         if manifest["format_version"] == 1:
             return state
         limit = manifest["replay_max_bytes"]
@@ -145,12 +147,14 @@ def load_state(path: str | os.PathLike[str]) -> State:
         )
 
 
-def _read_ring(archive: zipfile.ZipFile, number: int, ring: dict[str, Any]) -> RingState:
-    def read(name: str) -> Fragment:
-        return from_chunks(json.loads(_member(archive, f"{name}.json")), _member(archive, f"{name}.bin"))
+def _read_ring(
+    archive: zipfile.ZipFile, folder: str, ring: dict[str, Any], parse: Callable[[Any, bytes], Items]
+) -> RingState:
+    def read(name: str) -> Items:
+        return parse(json.loads(_member(archive, f"{name}.json")), _member(archive, f"{name}.bin"))
 
     fragments, kept = (
-        [read(f"{number}/{kind}/{index}") for index in range(whole(ring[kind], kind))] for kind in ("fragments", "kept")
+        [read(f"{folder}/{kind}/{index}") for index in range(whole(ring[kind], kind))] for kind in ("fragments", "kept")
     )
     share = None if ring.get("share") is None else fraction("share", ring["share"])
     if ring["random_state"] is None:

@@ -3,26 +3,22 @@
 import logging
 import math
 import os
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Self
+from typing import Any, Generic, Self
 
 from typing_extensions import TypeVar
 
-from headrace.aggregator.adapters import check_actors, fleet_of, weights_owner_of
-from headrace.aggregator.assembly import make_mixer
-from headrace.aggregator.batch_queue import BatchQueue
+from headrace.aggregator.adapters import Chosen, check_actors, fleet_of, weights_owner_of
 from headrace.aggregator.config import AggregatorConfig
+from headrace.aggregator.demonstrations import Demonstrations
+from headrace.aggregator.engine import Engine, Supply
 from headrace.aggregator.ledger import Ledger
-from headrace.aggregator.membership import Membership
-from headrace.aggregator.prefetcher import Prefetcher
 from headrace.aggregator.resuming import fitted
-from headrace.aggregator.rings import Rings
 from headrace.aggregator.serving.session import Progress
 from headrace.aggregator.sources.inline import InlineSource
 from headrace.aggregator.state import State, load_state, save_state
@@ -30,16 +26,15 @@ from headrace.core.batch import SampleBatch
 from headrace.core.checks import flag, real_number, whole_number
 from headrace.core.closing import Closing
 from headrace.core.episodes import NO_EPISODES, Episode, Episodes
-from headrace.core.interfaces import Batch, BatchT, Evaluation, Source, WeightsChannel, Workers
+from headrace.core.errors import OptionError
+from headrace.core.interfaces import Batch, BatchT, EnvWorkers, Evaluation, FaultLimits, Workers
 from headrace.core.interrupts import held
 from headrace.core.lifetime import Lifetime
 from headrace.core.nest import Nest
 from headrace.core.seeds import seed_of_rank
 from headrace.policies.recorded_steps import RecordedSteps
-from headrace.weights.snapshot import MemoryChannel, Snapshotter
-
-if TYPE_CHECKING:
-    from headrace.aggregator.sources.actors import ActorSource
+from headrace.replay.ring import RingState
+from headrace.weights.snapshot import LearnersChannel
 
 WorkersT = TypeVar("WorkersT", bound=Workers[Batch], default=Any, covariant=True)
 
@@ -49,9 +44,14 @@ logger = logging.getLogger("headrace")
 _LEAGUE_CHANGE_WAIT_S = 2.0
 
 
-def _close(prefetcher: Prefetcher, cleanup: ExitStack) -> None:
+def _close(engine: Engine, cleanup: ExitStack) -> None:
     with cleanup:
-        prefetcher.close()
+        engine.close()
+
+
+def _left_of(timeout: float | None, began_at: float) -> float | None:
+    """Rounded, since an error may state it."""
+    return timeout and max(timeout - round(time.monotonic() - began_at, 2), 0)
 
 
 class SampleStream(Closing, Generic[BatchT, WorkersT]):
@@ -69,86 +69,99 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
     as any use in a forked child does.
     """
 
-    def __init__(self, workers: WorkersT, config: AggregatorConfig, num_aggregation_workers: int = 0) -> None:
+    def __init__(
+        self,
+        workers: WorkersT,
+        config: AggregatorConfig,
+        num_aggregation_workers: int = 0,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         fleet = fleet_of(workers)
         config = replace(config, seed=seed_of_rank(config.seed, fleet.spec.rank))
-        self._workers, self._config, self._fleet = workers, config, fleet
         config.check_fleet(fleet.spec, num_aggregation_workers)
-        saved = None
-        if config.resume_from is not None:
-            saved = fitted(load_state(config.resume_from), config, fleet, max(num_aggregation_workers, 1))
-            fleet.resume_settings(saved.settings)
         if config.deterministic and not fleet.spec.seeded:
             logger.warning("deterministic=True, but the WorkerSet has no seed, so its episodes will not repeat.")
-        self._run = fleet.claim_run(saved.run + 1) if saved else 0
-        ledger = Ledger()
-        if saved:
-            ledger.restore(saved.ledger, max(len(fleet.members()), 1))
-            ledger.history.restore_unpopped(saved.episodes)
-        progress = Progress(self._run, ledger.timesteps)
-        self._broadcasting = threading.Lock()
-        self._taken_at_broadcast = 0
+        self._workers = workers
+        self._config = config
+        self._fleet = fleet
+        self._env_workers = fleet if isinstance(fleet, EnvWorkers) else None
+        self._chosen = Chosen(fleet)
         self._popped: list[Episode] = []
         """An interrupt at the end of `pop_episodes` leaves them here."""
         self._popped_arrays = NO_EPISODES
         """The same episodes, for a signal handler that saves the stream just then."""
-        self._actors: ActorSource | None = None
-        self._channel: WeightsChannel
-        source: Source
-        if inline := fleet.inline_worker():
-            self._channel, self._snapshotter = MemoryChannel(), Snapshotter()
-            source = InlineSource(inline, config, progress, self._channel)
-        else:
-            from headrace.aggregator.sources import actors  # Only now is Ray needed.
 
-            source = self._actors = actors.ActorSource(fleet, config, progress, num_aggregation_workers)
-            self._channel, self._snapshotter = source.weights, Snapshotter(source.weights.shared.allocate)
-        tree = self._actors.tree if self._actors else None
-        mixer = None if tree else make_mixer(config)
-        on_receipt = mixer.admission.settle if mixer else tree.settle if tree and config.replay_proportion else None
-        self._queue = queue = BatchQueue(config, mixer, ledger, saved.weights_version if saved else 0, on_receipt)
-        self._prefetcher = Prefetcher(source, queue, config, has_actors=not inline)
-        self._membership = Membership(self._prefetcher, queue, self._actors, config)
-        self._rings = Rings(self._prefetcher, queue, config, tree)
+        ledger = Ledger(clock)
+        saved = self._resume(ledger)
+        self._run = saved.run if saved else 0
+        supply = self._make_supply(Progress(self._run, ledger.timesteps), num_aggregation_workers, clock)
+        version = saved.weights_version if saved else 0
+        self._engine = Engine(supply, config, ledger, version, config.steps_per_version(fleet.spec), clock)
         self._cleanup = ExitStack()
-        self._lifetime = Lifetime("stream", partial(_close, self._prefetcher, self._cleanup))
+        self._lifetime = Lifetime("stream", partial(_close, self._engine, self._cleanup))
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
-            self.call_on_close(fleet.subscribe(self._membership.listener()))
-            self._publish(queue.version, None)
-            if self._actors:
-                self._membership.change(fleet.members(), [])
+            limits = FaultLimits(config.max_worker_restarts, config.sample_timeout_s, not config.deterministic)
+            self.call_on_close(fleet.subscribe(self._engine, limits))
+            self._engine.publish_first(weights_owner_of(workers).prepare_broadcast(version, None))
             if saved and config.replay_proportion:
-                self._rings.load(saved.rings)
-            # Until the caller shows otherwise, it is taken to broadcast when that is due.
-            queue.pace(config.broadcast_interval * config.fragment_steps(fleet.spec))
-            self._prefetcher.start()
+                self._engine.load_replay(saved.ring, "the saved replay buffer")
+            self._engine.start()
             on_failure.pop_all()
-        self._lifetime.watch(self, self._lifetime.close, in_thread=not inline)
+        self._lifetime.watch(self, self._lifetime.close, in_thread=fleet.spec.has_actors)
+
+    def _resume(self, ledger: Ledger) -> State | None:
+        """Gives the ledger and the envs what `resume_from` holds. The state that it returns has this run's number."""
+        if self._config.resume_from is None:
+            return None
+        saved = fitted(load_state(self._config.resume_from), self._config, self._fleet.spec, self._env_workers)
+        ledger.restore(saved.ledger, max(len(self._fleet.members()), 1))
+        ledger.history.restore_unpopped(saved.episodes)
+        run = saved.run + 1
+        return saved._replace(run=self._env_workers.resume(run, saved.settings) if self._env_workers else run)
+
+    def _make_supply(self, progress: Progress, num_aggregation_workers: int, clock: Callable[[], float]) -> Supply:
+        if inline := self._fleet.inline_worker():
+            weights = LearnersChannel()
+            return Supply(InlineSource(inline, self._config, progress, weights), weights)
+        from headrace.aggregator.sources.actors import supply_from_actors  # Only now is Ray needed.
+
+        spec = self._fleet.spec
+        return supply_from_actors(self._chosen, spec, self._config, progress, num_aggregation_workers, clock)
 
     @property
     def workers(self) -> WorkersT:
         """The workers that it was given, or the WorkerSet that `sample_stream` made."""
         return self._workers
 
-    def _take(self, timeout: float | None, asked_at: float) -> BatchT:
-        queue, taken = self._queue, None
+    def _take(self, timeout: float | None) -> BatchT:
+        engine = self._engine
+        taken = None
         try:
             with held:
-                if not queue.closed:
-                    patience_s = _LEAGUE_CHANGE_WAIT_S if timeout is None else min(timeout, _LEAGUE_CHANGE_WAIT_S)
-                    self._fleet.follow_league(None if self._config.deterministic else patience_s)
-                taken = self._prefetcher.take(timeout, asked_at)
-                self._prefetcher.sample_ahead()
-                if queue.connector_updates:
-                    with queue.lock:
-                        updates, queue.connector_updates = queue.connector_updates, []
-                    weights_owner_of(self._workers).merge_connector_updates(updates)
+                engine.check_open()
+                if self._env_workers:
+                    timeout = self._follow_league(self._env_workers, timeout)
+                taken = engine.take(timeout)
+                engine.sample_ahead()
+                owner = weights_owner_of(self._workers)
+                if updates := engine.pop_connector_updates():
+                    owner.merge_connector_updates(updates)
+                assert taken.batch is not None
+                owner.check_acting(taken.batch)
         except BaseException:
-            queue.unclaimed = taken or queue.unclaimed
+            if taken:
+                engine.give_back(taken)
             raise
         # Not `cast`: Python runs signal handlers at each call, and none must come between here and the caller.
         return taken.batch  # type: ignore[return-value]
+
+    def _follow_league(self, env_workers: EnvWorkers, timeout: float | None) -> float | None:
+        """Returns what is left of the timeout."""
+        began_at = time.monotonic()
+        patience_s = _LEAGUE_CHANGE_WAIT_S if timeout is None else min(timeout, _LEAGUE_CHANGE_WAIT_S)
+        env_workers.follow_league(None if self._config.deterministic else patience_s)
+        return _left_of(timeout, began_at)
 
     def next_batch(self, timeout: float | None = None) -> BatchT:
         """Broadcasts if that is due, and returns the next train batch.
@@ -170,12 +183,11 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         """
         if timeout is not None:
             real_number("timeout", timeout, allow_zero=True)
-        asked_at = time.monotonic()
         if self.should_broadcast():
+            began_at = time.monotonic()
             self._broadcast(math.inf if timeout is None else timeout)
-            timeout = timeout and max(timeout - (time.monotonic() - asked_at), 0)
-            asked_at = time.monotonic()
-        return self._take(timeout, asked_at)
+            timeout = _left_of(timeout, began_at)
+        return self._take(timeout)
 
     def __iter__(self) -> Self:
         return self
@@ -201,17 +213,15 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
 
     def _cycle(self, max_yield: int) -> Iterator[BatchT]:
         self._lifetime.check_process()
-        ledger = self._queue.ledger
-        stop = ledger.fragments_taken + max_yield
-        yield self._take(None, time.monotonic())
-        while ledger.fragments_taken < stop and self._is_ready():
-            yield self._take(None, time.monotonic())
+        stop = self._engine.fragments_taken + max_yield
+        yield self._take(None)
+        while self._engine.fragments_taken < stop and self._has_batch():
+            yield self._take(None)
 
-    def _is_ready(self) -> bool:
+    def _has_batch(self) -> bool:
         self._lifetime.check_process()
         with held:
-            self._queue.check_open()
-            return self._prefetcher.is_ready()
+            return self._engine.has_batch()
 
     def should_broadcast(self) -> bool:
         """Whether `broadcast_interval` fresh fragments were taken since the last broadcast.
@@ -219,8 +229,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         A fragment is taken when its first row is handed to you.
         """
         self._lifetime.check_process()
-        taken = self._queue.ledger.fragments_taken - self._taken_at_broadcast
-        return taken >= self._config.broadcast_interval and self._queue.unclaimed is None
+        return self._engine.is_broadcast_due
 
     def broadcast_new_weights(self) -> None:
         """Copies the learner's weights now, on this thread, as the next version. A new stream starts at version 0.
@@ -232,21 +241,8 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         self._broadcast(math.inf)
 
     def _broadcast(self, timeout_s: float) -> None:
-        with held, self._broadcasting:
-            self._queue.check_open()
-            self._publish(self._queue.version + 1, timeout_s)
-
-    def _publish(self, version: int, timeout_s: float | None) -> None:
-        queue = self._queue
-        parts = weights_owner_of(self._workers).prepare_broadcast(version, timeout_s)
-        snapshot = self._snapshotter.take(parts, version)
-        if self._actors:
-            self._actors.weights.send_ahead(snapshot, timeout_s)
-        with queue.lock:
-            queue.check_open()
-            self._channel.publish(snapshot)
-            queue.advance(version)
-            self._taken_at_broadcast = queue.ledger.fragments_taken
+        with held:
+            self._engine.broadcast(weights_owner_of(self._workers).prepare_broadcast, timeout_s)
 
     def stats(self) -> dict[str, float]:
         """A new dict of plain numbers, all from one instant. A resumed stream goes on from the saved counts.
@@ -255,7 +251,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
 
         - `num_steps_sampled`: reached the aggregator; in a tree, were reported to the learner's process.
         - `num_steps_delivered`: were handed to you.
-        - `num_steps_dropped`: were too old, or lost to `close()`, a resume, a league's change or an aggregation actor.
+        - `num_steps_dropped`: were too old, or lost to `close()`, a resume or a league's change.
         - `num_steps_buffered`: are on their way to you.
 
         Batches and speed:
@@ -297,7 +293,8 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         """
         self._lifetime.check_process()
         with held:
-            return self._queue.stats()
+            num_workers = len(self._chosen.members()) if self._engine.is_open else 0
+            return self._engine.stats() | {"num_workers": num_workers}
 
     def pop_episodes(self) -> list[Episode]:
         """The episodes that ended since the last call, each once: those that `stats()["episodes"]` counts.
@@ -306,8 +303,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         """
         self._lifetime.check_process()
         with held:
-            with self._queue.lock:
-                popped = self._queue.ledger.history.pop()
+            popped = self._engine.pop_episodes()
             self._popped += popped.as_objects()
             self._popped_arrays = Episodes.concatenate([self._popped_arrays, popped])
         self._popped_arrays = NO_EPISODES
@@ -318,7 +314,9 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         """Plays whole episodes in another process, on the weights and the connectors' statistics as they are now.
 
         Nothing of it reaches the batches, the statistics or a recording. Evaluations take turns in one more actor,
-        which the first call starts; with `num_workers=0` that call also starts Ray.
+        which the first call starts; with `num_workers=0` that call also starts Ray. Where `set_attr` gave the envs
+        different values, the episodes are shared among those tasks. Gymnasium's normalising wrappers play with the
+        workers' statistics, frozen.
 
         Args:
             num_episodes: How many episodes to play.
@@ -329,16 +327,18 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
             At once, a future of the list of `Episode`. It can be cancelled until it is done.
 
         Raises:
-            OptionError: The workers are your own actors, and not a WorkerSet.
+            OptionError: The workers are your own, and not a WorkerSet.
             ResourceError: 32 evaluations are waiting already.
         """
         self._lifetime.check_process()
         count, timeout = whole_number("num_episodes", num_episodes), real_number("timeout", timeout)
         with held:
-            with self._queue.lock:
-                self._queue.check_open()
-                timestep = max(self._queue.ledger.timesteps.values(), default=0)
-            return self._fleet.evaluate(Evaluation(count, flag("explore", explore), timestep, timeout))
+            evaluation = Evaluation(count, flag("explore", explore), self._engine.timestep(), timeout)
+            if self._env_workers is None:
+                raise OptionError(
+                    "evaluate() needs a WorkerSet, since Headrace cannot play episodes on your own workers."
+                )
+            return self._env_workers.evaluate(evaluation)
 
     def reset(self, remote_workers: Sequence[object]) -> None:
         """From now on samples from exactly these Ray actors. What has arrived from the others is still delivered.
@@ -350,7 +350,11 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
             OptionTypeError: It is not a list of Ray actors.
         """
         self._lifetime.check_process()
-        self._membership.change(check_actors("remote_workers", remote_workers), None)
+        actors = check_actors("remote_workers", remote_workers)
+        if not self._fleet.spec.has_actors:
+            raise OptionError("A stream with num_workers=0 cannot take on remote workers.")
+        with held:
+            self._engine.change_workers(partial(self._chosen.choose, actors))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes all that `resume_from=` needs to one file, and returns once every delivered step is recorded.
@@ -368,25 +372,19 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
                 not finish its recording's files; it keeps the rows.
         """
         self._lifetime.check_process()
-        queue = self._queue
-        queue.check_open()
-        rings = self._rings.states()
-        with held, queue.lock:
-            ledger, version = queue.ledger.state(), queue.version
-            ledger["counts"] = queue.counts_on_resuming()
-            unpopped = [self._popped_arrays, *queue.ledger.history.unpopped()]
-        state = State(
-            self._run,
-            version,
-            ledger,
-            rings,
-            episodes=Episodes.concatenate(unpopped),
-            settings=self._fleet.saved_settings(),
-            replay_max_bytes=self._config.replay_buffer_max_bytes,
-        )
+        self._engine.check_open()
+        settings = self._env_workers.saved_settings() if self._env_workers else {}
+        with held:
+            saved = self._engine.saved()
+            episodes = Episodes.concatenate([self._popped_arrays, *saved.unpopped])
+        max_bytes = self._config.replay_buffer_max_bytes
+        state = State(self._run, saved.version, saved.ledger, saved.ring or RingState(), episodes, settings, max_bytes)
         # The state comes first, so that an outage of the recording's storage cannot cost it.
         save_state(path, state)
-        self._fleet.flush_recording()
+        if self._env_workers:
+            self._env_workers.flush_recording()
+            with held:
+                self._engine.note_recording_flushed()
 
     def fill_replay(
         self,
@@ -419,7 +417,15 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         """
         self._lifetime.check_process()
         converter = RecordedSteps(self._workers.local_worker(), apply_connectors)
-        return self._rings.fill(recording, fill_values, flag("keep", keep), share, self._fleet.spec.num_envs, converter)
+        demonstrations = Demonstrations(recording, fill_values, keep, share, converter)
+        demonstrations.check(self._config)
+        with held:
+            example = self._engine.example()
+            ring = self._engine.saved().ring or RingState()
+        loaded = demonstrations.to_load(example, self._fleet.spec.num_envs, self._config, ring)
+        with held:
+            self._engine.load_replay(loaded, "the recording")
+        return sum(fragment.steps for fragment in (*loaded.fragments, *loaded.kept))
 
     def call_on_close(self, callback: Callable[[], object]) -> None:
         """Has `close()` call it once sampling has stopped, before the callbacks that were given earlier."""
@@ -431,5 +437,4 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         A stream from `sample_stream` also stops its workers, and Ray if it started that. An aggregator leaves the
         workers that it was given running. In a forked child it does nothing.
         """
-        self._snapshotter = Snapshotter()  # The old one holds the weights.
         self._lifetime.close()

@@ -55,6 +55,10 @@ class TaskPool(Generic[W, R]):
         """The refs in the pool, oldest first."""
         return list(self._workers)
 
+    def requests_of(self, worker: W) -> list[R]:
+        """This worker's refs, oldest first."""
+        return list(self._refs.get(worker, ()))
+
     def oldest(self, worker: W) -> R:
         """The ref of the worker's oldest request, which stays in the pool. Raises KeyError if it has none."""
         return self._refs[worker][0]

@@ -1,10 +1,7 @@
-"""Decides when a replayed unroll goes among the fresh ones."""
-
-from collections.abc import Sequence
+"""Decides when a replayed item goes among the fresh ones."""
 
 from headrace.core.errors import OptionError
-from headrace.core.fragment import Selection
-from headrace.replay.admission import Admission
+from headrace.core.items import Items
 from headrace.replay.ring import ReplayRing
 
 _ROUNDING = 1e-9
@@ -13,16 +10,16 @@ _ROUNDING = 1e-9
 class ReplayMixer:
     """Owes `proportion` replayed steps for each fresh one.
 
-    It carries the remainder, so any run of unrolls is within one unroll, or one team, of the share p / (1 + p).
+    It carries the remainder, so any run of items is within one item of the share p / (1 + p).
     """
 
-    def __init__(self, ring: ReplayRing, proportion: float, train_batch_size: int, may_drop: bool) -> None:
+    def __init__(self, ring: ReplayRing, proportion: float, train_batch_size: int) -> None:
         self.ring = ring
-        self.admission = Admission(ring, may_drop)
-        self.owed = 0.0
         self.proportion = proportion
+        self.owed = 0.0
         self._train_batch_size = train_batch_size
         self._warm = False
+        self._drawn: Items | None = None
 
     def fresh_steps_until_owed(self) -> int:
         """How many may pass before it must be asked again."""
@@ -34,19 +31,28 @@ class ReplayMixer:
         if self._warm:
             self.owed += self.proportion * steps
 
-    def draw(self) -> Sequence[Selection]:
-        """A replayed unroll or team, if one is owed."""
-        if self.owed <= _ROUNDING:
-            return ()
-        if not (drawn := self.ring.draw()):
-            self.owed = 0.0  # Or all of the debt would be paid from the first fragment that comes.
-        for selection in drawn:
-            self.owed -= selection.steps
-        return drawn
+    def item_owed(self) -> Items | None:
+        """The item to replay next, if one is owed.
 
-    def retire(self, policy_id: str, serial: int) -> None:
-        """If that leaves the ring too small, replay pauses as it does at the start."""
-        self.admission.retire(policy_id, serial)
+        It stays the same until `note_replayed`. Drawing anew when it does not fit a batch would favour short items.
+        """
+        if self._drawn is None and self.owed > _ROUNDING:
+            self._drawn = self.ring.draw()
+            if self._drawn is None:
+                self.owed = 0.0  # Or all of the debt would be paid from the first fragment that comes.
+        return self._drawn
+
+    def note_replayed(self, steps: int) -> None:
+        self.owed -= steps
+        self._drawn = None
+
+    def rewind(self, owed: float) -> None:
+        """Goes back to an earlier debt. The item that was drawn may no longer be in the ring."""
+        self.owed = owed
+        self._drawn = None
+
+    def pause(self) -> None:
+        """If the ring has become too small, replay waits as it does at the start."""
         self._warm = False
 
 

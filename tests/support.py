@@ -112,6 +112,15 @@ def read_until(stream, done, seconds=90):
     return batches
 
 
+def route_of(stream):
+    """The Requests or the Tree through which a stream reaches its actors."""
+    return stream._engine._source._route
+
+
+def aggregation_actors(stream):
+    return [branch.supervisor.actor for branch in route_of(stream).branches.values()]
+
+
 def eventually(holds, seconds=60):
     deadline = time.monotonic() + seconds
     while not holds():

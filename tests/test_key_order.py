@@ -12,7 +12,9 @@ from gymnasium import spaces
 
 import headrace
 from headrace import SampleBatch
-from headrace.aggregator.assembly import Assembler, decode
+from headrace.aggregator.assembly import Assembler
+from headrace.aggregator.config import AggregatorConfig
+from headrace.aggregator.decoding import decode
 from headrace.aggregator.serving.packing import Packer
 from headrace.core import nest
 
@@ -112,11 +114,11 @@ def test_a_recording_keeps_the_order(tmp_path, write_method, write_episodes):
 @pytest.mark.parametrize("repeat", [1, 2000])
 def test_actors_whose_strings_differ_in_width_and_keys_in_order_feed_one_stream(repeat):
     words = [word * repeat for word in ("a", "three", "to", "a")]
-    assembler, packer = Assembler(4), Packer("an actor", 2)
+    assembler, packer = Assembler(AggregatorConfig(train_batch_size=4), None), Packer("an actor", 2)
     for index, word in enumerate(words):
         obs = {"word": np.array([word] * 2), "index": np.full(2, index)}
         assembler.add(packer.pack(SampleBatch({"obs": dict(reversed(obs.items())) if index > 1 else obs}), 0))
-    batches = [decode(assembler.plan().selections, like=assembler.layouts) for _ in range(2)]
+    batches = [decode(assembler.fill() and assembler.finish().items, like=assembler.layouts) for _ in range(2)]
     assert [list(batch["obs"]) for batch in batches] == [["word", "index"]] * 2
     obs = SampleBatch.concat_samples(batches)["obs"]
     assert obs["word"].tolist() == [words[index] for index in obs["index"]] == np.repeat(words, 2).tolist()

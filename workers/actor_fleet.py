@@ -4,21 +4,20 @@ import itertools
 import logging
 import pickle
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
 import ray
 
-from headrace.cluster.actors import Actors, Needs, kill, launcher, silent_among, stop
+from headrace.cluster.actor_group import ActorGroup, GroupMember
+from headrace.cluster.actors import Actors, Needs, launcher, silent_among
 from headrace.cluster.health import check_ray, confirm_ray, in_background, without_rays_errors
 from headrace.cluster.sigterm import FlushOnSigterm
 from headrace.core import pickling
 from headrace.core.errors import OptionTypeError, ResourceError, SampleTimeoutError, StorageError, WorkerError
-from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FleetListener
+from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FaultLimits, FleetListener
 from headrace.core.interrupts import held
 from headrace.policies import building, copies
 from headrace.workers.env_access import Call, EnvRequest, Setting
@@ -42,10 +41,6 @@ _CLOSE_S = 10.0
 _CLOSE_WHILE_RECORDING_S = 60.0
 _FLUSH_WITHOUT_RAY_S = 5.0
 _STATISTICS_S = 10.0
-
-
-def _is_ready(ref: "ray.ObjectRef[bool]") -> bool:
-    return ray.is_initialized() and bool(ray.wait([ref], timeout=0)[0])
 
 
 def _check_while_waiting() -> None:
@@ -83,30 +78,24 @@ class ActorFleet(BaseFleet):
         if building.is_instance(self._config.policy):
             copies.copy_of(self._config.policy)  # Raises before Ray starts, and more clearly.
         self._surroundings = Surroundings.here()
-        self._needs = Needs(settings.num_cpus, settings.num_gpus, settings.resources or {})
-        self._members: list[Actor] = []
+        needs = Needs(settings.num_cpus, settings.num_gpus, settings.resources or {})
         self._serials = itertools.count(1)
-        self._lives = Counter[int]()
-        self._started: dict[int, ray.ObjectRef[bool]] = {}
-        self._stopped: set[Actor] = set()
-        """Members that have failed, until they are replaced."""
-        self._unplaced: dict[Actor, ray.ObjectRef[bool]] = {}
-        """Members that the cluster had no room for, and what tells that they have started after all."""
-        self._leaving: list[Actor] = []
-        """Former members that are closing now. A SIGTERM must wait for their recordings too."""
-        self._retiring: list[Future[None]] = []
         self._grace_s = _CLOSE_WHILE_RECORDING_S if self._recorder else _CLOSE_S
+        loss = "env.close() may not have run there"
+        if self._recorder:
+            loss += ", and the rows that were not yet written are lost"
         self._central: CentralInference | None = None
         self._departures = Departures()
         self._poll = StatisticsPoll()
         server_cpus = self.spec.central_inference * settings.num_inference_servers * settings.inference_num_cpus
         with ExitStack() as cleanup, without_rays_errors():
             cpus = plan.num_workers * settings.num_cpus + server_cpus
-            self._actors = Actors(settings.address, cpus, settings.wait_for_resources)
-            cleanup.callback(self._actors.close)
-            self._launch = launcher(RemoteRolloutWorker, **self._actors.options(self._needs))
+            actors = Actors(settings.address, cpus, settings.wait_for_resources)
+            cleanup.callback(actors.close)
+            self._launch = launcher(RemoteRolloutWorker, **actors.options(needs))
+            self._group = ActorGroup(actors, needs, self._start, self.lock, self._grace_s, loss)
             if self.spec.central_inference:
-                self._central = local.central_inference = CentralInference(self._actors, plan, local.policy_set)
+                self._central = local.central_inference = CentralInference(actors, plan, local.policy_set)
                 cleanup.callback(self._central.close)
                 self._central.start_servers()
                 if not plan.env_info.multi_agent:
@@ -114,18 +103,20 @@ class ActorFleet(BaseFleet):
                     self._config = replace(self._config, policy=client.spec, policy_config=None)
             if self._recorder:
                 cleanup.enter_context(closing(FlushOnSigterm(self._flush_in_background)))
-            cleanup.callback(self._retire_all)
+            cleanup.callback(self._group.close)
             self.resize(plan.num_workers)
-            self._poll.ask({1: self._members[0]})  # Most envs have no statistics, and are then never asked again.
+            self._poll.ask(
+                {1: self._group.members[0].actor}
+            )  # Most envs have no statistics, and are then never asked again.
             self._cleanup = cleanup.pop_all()
 
-    def members(self) -> list[Actor]:
-        return list(self._members)
+    def members(self) -> tuple[GroupMember, ...]:
+        return self._group.members
 
-    def subscribe(self, listener: FleetListener) -> Callable[[], None]:
+    def subscribe(self, listener: FleetListener, limits: FaultLimits) -> Callable[[], None]:
         if self._central:
-            self._central.set_limits(listener.max_restarts, listener.sample_timeout_s)
-        return super().subscribe(listener)
+            self._central.set_limits(limits.max_restarts, limits.sample_timeout_s)
+        return super().subscribe(listener, limits)
 
     def for_workers(self, mapping: PolicyMapping) -> PolicyMapping:
         """A copy as it is now. A worker that starts later must not see a strategy ahead of its policies."""
@@ -145,13 +136,13 @@ class ActorFleet(BaseFleet):
         self._mapping, self._known = mapping or self._mapping, known
         return partial(self._tell, self.members(), sealed(LeagueChange(policies, mapping, sorted(removed))))
 
-    def _tell(self, members: Sequence[Actor], change: object, timeout_s: float | None) -> None:
+    def _tell(self, members: Sequence[GroupMember], change: object, timeout_s: float | None) -> None:
         """A worker that is slow still gets it, in order; one that is dead, through its replacement."""
         self._before_call()
         with without_rays_errors():
-            refs: dict[Actor, ray.ObjectRef[None]]
-            refs = {member: member.apply_league_change.remote(change) for member in members}
-            awaited = {member: ref for member, ref in refs.items() if self._can_answer(member)}
+            refs: dict[GroupMember, ray.ObjectRef[None]]
+            refs = {member: member.actor.apply_league_change.remote(change) for member in members}
+            awaited = {member.actor: ref for member, ref in refs.items() if member.can_answer}
             timeout_s = self._start_timeout_s if timeout_s is None else timeout_s
             silent_among(awaited, "apply_league_change", timeout_s, _check_while_waiting)
 
@@ -159,17 +150,18 @@ class ActorFleet(BaseFleet):
         super().follow_league(timeout_s)
         if self._poll.is_due and not _is_ray_lost():
             with without_rays_errors():
-                self._poll.poll(self._running())
+                self._poll.poll(self._group.running())
         if self._central and self._departures.leaving:
             confirm_ray()
             with self.lock, without_rays_errors():
-                for serial in self._departures.pop_unused(list(filter(self._can_answer, self._members))):
+                workers = [member.actor for member in self.members() if member.can_answer]
+                for serial in self._departures.pop_unused(workers):
                     self._central.release(serial)
 
     def _before_call(self) -> None:
         confirm_ray()
         if listener := self._listener:
-            listener.before_call()
+            listener.settle()
 
     def ask_envs(self, request: EnvRequest) -> list[object]:
         """A worker that dies meanwhile is waited for, and its replacement is asked."""
@@ -185,63 +177,58 @@ class ActorFleet(BaseFleet):
         while True:
             check_ray()
             with self.lock:
-                awaited = {index: one for index, one in enumerate(self._members, 1) if one not in answers}
+                awaited = {member: member.actor for member in self.members() if member.actor not in answers}
                 late = time.monotonic() > deadline
                 if not isinstance(request, Call) and (late or not awaited):  # A slow worker will still get it.
                     self._local.follow(request)
                 if not awaited:
-                    return [answer for member in self._members for answer in answers[member]]
+                    return [answer for member in self.members() for answer in answers[member.actor]]
             if late:
                 raise SampleTimeoutError(
-                    f"The envs of workers {list(awaited)} gave no answer for {request.name!r} in {timeout_s:g} s "
-                    "(sample_timeout_s)."
+                    f"The envs of workers {[member.index for member in awaited]} gave no answer for {request.name!r} "
+                    f"in {timeout_s:g} s (sample_timeout_s)."
                 )
-            for member in awaited.values():
-                if member not in refs:
-                    refs[member] = member.answer.remote(sent)
-            index, member = next(iter(awaited.items()))
-            if not _is_ready(self._started[index]):
+            for actor in awaited.values():
+                if actor not in refs:
+                    refs[actor] = actor.answer.remote(sent)
+            member, actor = next(iter(awaited.items()))
+            if not member.has_started:
                 deadline = min(time.monotonic() + timeout_s, last_deadline)
-            if answer := self._answer(index, member, refs[member]):
-                answers[member] = answer.values(index)
+            if answer := self._answer(member, actor, refs[actor]):
+                answers[actor] = answer.values(member.index)
 
-    def _answer(self, index: int, member: Actor, ref: "ray.ObjectRef[EnvAnswer]") -> EnvAnswer | None:
+    def _answer(self, member: GroupMember, actor: Actor, ref: "ray.ObjectRef[EnvAnswer]") -> EnvAnswer | None:
         try:
-            if member in self._stopped:  # It may still answer, from envs that are closed.
+            if member.is_stopped:  # It may still answer, from envs that are closed.
                 raise ray.exceptions.RayActorError(error_msg="It has failed.")
             return ray.get(ref, timeout=_TICK_S)
         except ray.exceptions.GetTimeoutError:
             return None
         except ray.exceptions.RayError as error:
-            listener = self._listener
-            if isinstance(error, ray.exceptions.RayTaskError) or not (
-                listener and listener.on_lost(member, str(error))
-            ):
-                raise WorkerError(f"worker {index} could not be asked: {error}") from error
+            listener, limits = self._listener, self._limits
+            will_be_replaced = listener and listener.is_running and limits and limits.replaces_workers
+            if isinstance(error, ray.exceptions.RayTaskError) or not will_be_replaced:
+                raise WorkerError(f"worker {member.index} could not be asked: {error}") from error
+            with self.lock:
+                if member.actor is actor and not member.is_stopped:
+                    member.found_dead = str(error)
         time.sleep(_TICK_S)
         return None
-
-    def _running(self) -> dict[int, Actor]:
-        """By index. A worker that has not started has sampled nothing, and one that has failed is being closed."""
-        members = dict(enumerate(self.members(), 1))
-        refs = [self._started[index] for index in members]
-        started = set(ray.wait(refs, num_returns=len(refs), timeout=0)[0])
-        return {i: one for i, one in members.items() if self._started[i] in started and one not in self._stopped}
 
     def _give_resumed(self, settings: Sequence[Setting], statistics: Mapping[int, Statistics]) -> None:
         """It waits for no worker, since one may be waiting for an autoscaler."""
         confirm_ray()
         sent = as_of_now(settings)
         with without_rays_errors():
-            for index, member in enumerate(self._members, 1):
-                member.take_resumed.remote(sent, statistics.get(index, {}))
+            for member in self.members():
+                member.actor.take_resumed.remote(sent, statistics.get(member.index, {}))
         if statistics:
             self._poll = StatisticsPoll(statistics)
 
     def _statistics(self) -> Mapping[int, Statistics]:
         """For a worker that is dead, silent or out of Ray's reach, those that it last told."""
         if self._poll.normalises and not _is_ray_lost():
-            self._poll.ask(self._running())
+            self._poll.ask(self._group.running())
             deadline = time.monotonic() + _STATISTICS_S
             while self._poll.is_waiting and time.monotonic() < deadline and not _is_ray_lost():
                 self._poll.collect(_TICK_S)
@@ -252,14 +239,14 @@ class ActorFleet(BaseFleet):
             return StatisticsToCome({}, {})
         self._before_call()
         with without_rays_errors():
-            return StatisticsToCome(self._poll.latest, self._poll.ask(self._running()))
+            return StatisticsToCome(self._poll.latest, self._poll.ask(self._group.running()))
 
     def flush_recording(self) -> None:
         """A worker gets the call behind its requests. One that has died, or that Ray no longer reaches, is left out."""
         if not (self._recorder and ray.is_initialized()):
             return
-        names = {member: f"worker {index}" for index, member in self._running().items()}
-        names |= dict.fromkeys(self._leaving, "a worker that is closing")
+        names = {member: f"worker {index}" for index, member in self._group.running().items()}
+        names |= dict.fromkeys(self._group.leaving, "a worker that is closing")
         awaited: dict[ray.ObjectRef[str | None], str]
         awaited = {member.try_to_flush_recording.remote(): name for member, name in names.items()}
         timeout_s = self._start_timeout_s + self._sample_timeout_s
@@ -279,7 +266,7 @@ class ActorFleet(BaseFleet):
             logger.warning("Ray is lost, so the recording lacks what %s had not yet written.", silent)
         elif silent:
             problems.append(f"No answer came from {silent} in {timeout_s:g} s.")
-        if wait(self._retiring, self._grace_s).not_done:
+        if not self._group.wait_for_failed():
             problems.append(f"A worker that had failed did not close in {self._grace_s:g} s.")
         if problems:
             raise StorageError(f"Not every delivered step is in the recording yet. {' '.join(problems)}")
@@ -291,13 +278,11 @@ class ActorFleet(BaseFleet):
     def _new_policy(self, policy_id: str) -> NewPolicy:
         return self._local.new_policy(policy_id, self._central.client if self._central else None)
 
-    def _start(self, worker_index: int) -> Actor:
+    def _start(self, worker_index: int, num_restarts: int) -> Actor:
         assignment = self._local.assignment._replace(
-            worker_index=worker_index, serial=next(self._serials), num_restarts=self._lives[worker_index]
+            worker_index=worker_index, serial=next(self._serials), num_restarts=num_restarts
         )
-        self._lives[worker_index] += 1
         actor = self._launch(shipped_config(self._surroundings, self._config), sealed(assignment), self._recorder)
-        self._started[worker_index] = actor.__ray_ready__.remote()
         if statistics := self._poll.latest.get(worker_index):
             actor.take_resumed.remote((), statistics)
         for change in self._local.changes({}, self._new_policy):
@@ -308,81 +293,15 @@ class ActorFleet(BaseFleet):
 
     def resize(self, num_workers: int) -> None:
         self._before_call()
-        self._actors.check(max(num_workers - len(self._members), 0), self._needs)
+        self._group.check_room_for(num_workers)
         with held, without_rays_errors():
             with self.lock:
                 self._local.assignment = self._local.assignment._replace(num_workers=num_workers)
-                for member in self._members[:num_workers]:
-                    member.note_num_workers.remote(num_workers)
-                added = [self._start(index + 1) for index in range(len(self._members), num_workers)]
-                self._members, removed = self._members[:num_workers] + added, self._members[num_workers:]
+                for member in self.members()[:num_workers]:
+                    member.actor.note_num_workers.remote(num_workers)
+                removed = self._group.resize(num_workers)
                 self._poll.keep_only(num_workers)
-            try:
-                if listener := self._listener:
-                    listener.on_change(added, removed)
-            finally:
-                self._retire(removed)
-
-    def shortage(self, member: Actor, late: bool) -> str | None:
-        if (index := self.index_of(member)) is None or _is_ready(self._started[index]):
-            return None
-        if shortage := self._actors.shortage(len(self._members), self._needs, late):
-            self._unplaced[member] = self._started[index]
-        return shortage
-
-    def _can_answer(self, member: Actor) -> bool:
-        started = self._unplaced.get(member)
-        return member not in self._stopped and (started is None or _is_ready(started))
-
-    def stop(self, member: Actor, alive: bool) -> None:
-        """One that told of its own failure first closes its envs and finishes its recording, if it still can."""
-        self._stopped.add(member)
-        if alive:
-            retiring = in_background(partial(self._close_failed, member))
-            self._retiring = [*(future for future in self._retiring if not future.done()), retiring]
-        else:
-            kill([member])
-
-    def _close_failed(self, member: Actor) -> None:
-        try:
-            self._close_and_kill([member])
-        except (WorkerError, OSError, ray.exceptions.RayError) as error:  # An env that is broken may not close either.
-            logger.warning("%s", error)
-
-    def replace(self, member: Actor) -> Actor | None:
-        with self.lock:
-            successor = None
-            if member in self._members:
-                place = self._members.index(member)
-                self._members[place] = successor = self._start(place + 1)
-            self._stopped.discard(member)
-            self._unplaced.pop(member, None)
-            return successor
-
-    def _retire(self, actors: Sequence[Actor]) -> None:
-        kill([actor for actor in actors if actor in self._unplaced and not self._can_answer(actor)])
-        self._leaving = [actor for actor in actors if self._can_answer(actor)]
-        try:
-            self._close_and_kill(self._leaving)
-        finally:
-            self._leaving = []
-
-    def _close_and_kill(self, actors: Sequence[Actor]) -> None:
-        if silent := stop(actors, self._grace_s):
-            logger.warning(
-                "%s died, or did not close in %g s, so env.close() may not have run there%s.",
-                ", ".join(map(str, silent)),
-                self._grace_s,
-                ", and the rows that were not yet written are lost" if self._recorder else "",
-            )
-
-    def _retire_all(self) -> None:
-        with self.lock:
-            members, self._members = self._members, []
-        try:
-            self._retire(members)
-        finally:
-            wait(self._retiring, self._grace_s)
+            self._group.retire(removed)
 
     def close(self) -> None:
         self._cleanup.close()

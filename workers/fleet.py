@@ -11,7 +11,15 @@ from headrace.core.checks import whole_number
 from headrace.core.closing import Closing
 from headrace.core.episodes import Episode
 from headrace.core.errors import OptionError
-from headrace.core.interfaces import DEFAULT_SAMPLE_TIMEOUT_S, Actor, Batch, Evaluation, FleetListener
+from headrace.core.interfaces import (
+    DEFAULT_SAMPLE_TIMEOUT_S,
+    Batch,
+    EnvWorkers,
+    Evaluation,
+    FaultLimits,
+    FleetListener,
+    Member,
+)
 from headrace.core.interrupts import held
 from headrace.workers import saved_settings, wrapper_statistics
 from headrace.workers.env_access import Call, EnvRequest, Setting
@@ -27,7 +35,7 @@ if TYPE_CHECKING:
     from headrace.workers.evaluator import Evaluator, StatisticsToCome
 
 
-class BaseFleet(Closing):
+class BaseFleet(Closing, EnvWorkers):
     """What a Fleet does with or without actors.
 
     Hold `lock` while the league changes, since new workers are equipped from it.
@@ -40,47 +48,32 @@ class BaseFleet(Closing):
         self._plan, self._local = plan, local
         self._evaluator: Evaluator | None = None
         self._listener: FleetListener | None = None
+        self._limits: FaultLimits | None = None
         local.statistics_of_workers = self._statistics_of_first_workers
 
-    def members(self) -> list[Actor]:
-        return []
+    def members(self) -> tuple[Member, ...]:
+        return ()
 
     def inline_worker(self) -> RolloutWorker[Batch] | None:
         return None
 
-    def index_of(self, member: Actor) -> int | None:
-        members = self.members()
-        return members.index(member) + 1 if member in members else None
-
-    def can_replace(self, member: Actor) -> bool:
-        return member in self.members()
-
-    def stop(self, member: Actor, alive: bool) -> None:
-        return None
-
-    def shortage(self, member: Actor, late: bool) -> str | None:
-        return None
-
-    def claim_run(self, run: int) -> int:
-        return self._plan.claim_run(run)
-
-    def replace(self, member: Actor) -> Actor | None:
-        return None
-
-    def subscribe(self, listener: FleetListener) -> Callable[[], None]:
-        earlier, self._listener = self._listener, listener
+    def subscribe(self, listener: FleetListener, limits: FaultLimits) -> Callable[[], None]:
+        earlier = self._listener
+        self._listener = listener
+        self._limits = limits
         if earlier:
-            earlier.on_takeover()
+            earlier.close("This aggregator is closed: a newer one took over its WorkerSet.")
 
         def unsubscribe() -> None:
             if self._listener is listener:
                 self._listener = None
+                self._limits = None
 
         return unsubscribe
 
     @property
     def _sample_timeout_s(self) -> float:
-        return self._listener.sample_timeout_s if self._listener else DEFAULT_SAMPLE_TIMEOUT_S
+        return self._limits.sample_timeout_s if self._limits else DEFAULT_SAMPLE_TIMEOUT_S
 
     def evaluate(self, evaluation: Evaluation) -> Future[list[Episode]]:
         whole_number("num_episodes", evaluation.num_episodes, maximum=limits.EPISODES)
@@ -125,7 +118,11 @@ class BaseFleet(Closing):
             saved[wrapper_statistics.SAVED_NAME] = saved_settings.statistics_to_json(statistics)
         return saved
 
-    def resume_settings(self, saved: Mapping[str, Any]) -> None:
+    def resume(self, run: int, settings: Mapping[str, object]) -> int:
+        self._resume_settings(settings)
+        return self._plan.claim_run(run)
+
+    def _resume_settings(self, saved: Mapping[str, Any]) -> None:
         """What `set_attr` has set on this WorkerSet itself stays."""
         with self.lock:
             assignment = self._local.assignment
@@ -175,7 +172,7 @@ class BaseFleet(Closing):
             try:
                 for policy_id, serial in retired:
                     if listener := self._listener:
-                        listener.on_retire(policy_id, serial)
+                        listener.retire(policy_id, serial)
             finally:
                 tell_workers(timeout_s)
 
@@ -207,9 +204,6 @@ class BaseFleet(Closing):
     @abstractmethod
     def _statistics(self) -> Mapping[int, Statistics]:
         """By worker index, those of its normalising wrappers. It is empty if the envs have none."""
-
-    @abstractmethod
-    def flush_recording(self) -> None: ...
 
     @abstractmethod
     def resize(self, num_workers: int) -> None: ...

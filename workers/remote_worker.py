@@ -2,20 +2,16 @@
 
 import logging
 import pickle
-import random
-import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from headrace.cluster.sigterm import hear_sigterm
 from headrace.core.context import set_for_process
 from headrace.core.errors import HeadraceError, OptionError, OptionTypeError, StorageError, WorkerError
 from headrace.core.interfaces import Producer
-from headrace.core.seeds import seed_of_rank
+from headrace.core.seeds import seed_global_generators, seed_of_rank
 from headrace.workers import shipping
 from headrace.workers.assignment import Assignment
 from headrace.workers.config import WorkerConfig
@@ -124,9 +120,4 @@ class RemoteRolloutWorker(RolloutWorker[Any]):
         self._seed_process(run + 1)  # By now the policy may have imported torch.
 
     def _seed_process(self, stage: int = 0) -> None:
-        """Without a seed it takes fresh entropy, since the user's code may have seeded all workers alike."""
-        seeds = np.random.SeedSequence(self._entropy, spawn_key=(stage,)).generate_state(3).tolist()
-        random.seed(seeds[0])
-        np.random.seed(seeds[1])
-        if torch := sys.modules.get("torch"):
-            torch.manual_seed(seeds[2])
+        seed_global_generators(self._entropy, stage)

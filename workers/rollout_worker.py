@@ -1,7 +1,7 @@
 """RolloutWorker: steps environments with a policy, and returns fragments."""
 
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, Protocol, Unpack, cast, overload
@@ -17,6 +17,7 @@ from headrace.core.interfaces import (
     ALL_WEIGHTS,
     DEFAULT_POLICY_ID,
     ActingMode,
+    Allowance,
     Batch,
     BatchT,
     BatchWriter,
@@ -27,6 +28,7 @@ from headrace.core.interfaces import (
     Produced,
     Producer,
     ProducerOwner,
+    UnderWay,
 )
 from headrace.core.interrupts import held
 from headrace.core.missing_keys import MissingKeys
@@ -67,8 +69,8 @@ class _Producer(NamedTuple):
 
     begin: Callable[[int, int], None]
     load: Callable[[Mapping[PartKey, Nest], int], None]
-    produce: Callable[[], Produced]
-    release_older_than: Callable[[int], Produced | None]
+    produce: Callable[[Allowance], Sequence[Produced]]
+    under_way: Callable[[], UnderWay | None]
     wait_for_storage: Callable[[float], Outage | None]
 
 
@@ -360,7 +362,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
     def as_producer(self) -> Producer:
         """Internal: the worker as an aggregator sees it."""
         self._check_open()
-        return _Producer(self._begin, self._load, self._produce, self._release_older_than, self._wait_for_storage)
+        return _Producer(self._begin, self._load, self._produce, lambda: None, self._wait_for_storage)
 
     def _begin(self, run: int, timestep: int) -> None:
         if self._failed_change:
@@ -389,12 +391,17 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         rows = self._collector.release_older_than(version)
         if rows:
             self._record(rows)
-        return Produced(rows, self._collector.finished_episodes()) if rows else None
+        return Produced(rows, self._collector.finished_episodes(), is_dropped=True) if rows else None
 
     def _wait_for_storage(self, timeout_s: float) -> Outage | None:
         return self._patient_recorder.wait_for_storage(timeout_s) if self._patient_recorder else None
 
-    def _produce(self) -> Produced:
+    def _produce(self, allowance: Allowance) -> list[Produced]:
+        # Leftover rows that are already too old would each start an unroll, which the lag bound would drop whole.
+        stale = self._release_older_than(allowance.oldest_useful) if allowance.oldest_useful else None
+        return [stale, self._produce_fragment()] if stale else [self._produce_fragment()]
+
+    def _produce_fragment(self) -> Produced:
         batch, policies = self.sample(), self._policies
         altered = self._collected is None or self._collected() is not batch  # By a subclass.
         return Produced(

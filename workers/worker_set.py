@@ -93,7 +93,7 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         """
         self._lifetime.check_process()
         self._lifetime.stop_watching()  # From now on they may be in use without this object.
-        return self._fleet.members()
+        return [member.actor for member in self._fleet.members()]
 
     def inference_servers(self) -> list[Actor]:
         """The inference servers' Ray actors as they are now. It is empty with local inference, or once closed.

@@ -1,10 +1,12 @@
 """The functions that run on a worker's actor through `__ray_call__`, so that any actor can serve."""
 
+import asyncio
 import threading
 from contextlib import suppress
 from typing import NamedTuple
 
 from headrace.aggregator.config import AggregatorConfig
+from headrace.aggregator.serving.credit import UNBOUNDED, Ask
 from headrace.aggregator.serving.lease import LeaseServer
 from headrace.aggregator.serving.session import Session, Start
 from headrace.cluster.actors import this_node
@@ -12,11 +14,14 @@ from headrace.cluster.channel import ChannelAddress
 from headrace.core import wire
 from headrace.core.interfaces import Part, PartKey, Serialized, Snapshot, WeightsReader, Worker
 from headrace.core.report import Failure, Report
+from headrace.core.user_worker import is_async
 from headrace.weights.shared import SharedAddress, SharedReader
 
 # An actor has a process to itself, and serves one aggregator at a time, so this holds one session at most.
 _sessions: dict[str, Session] = {}
 _servers: dict[str, LeaseServer] = {}
+_answers: dict[str, asyncio.Future[bytes]] = {}
+"""Of an async actor: that to the request which is being served."""
 
 
 class Greeting(NamedTuple):
@@ -33,6 +38,10 @@ class Reply(NamedTuple):
     fetches_weights: bool
     needs_remote_weights: bool
     runs_calls_in_order: bool
+    works_on: bool
+    """Whether it goes on with episodes or calls from one request to the next."""
+    answers_later: bool
+    """Whether a request only starts the work, and `collect` gives the answer."""
     channel: ChannelAddress | None
 
 
@@ -40,7 +49,8 @@ def greet(worker: Worker, greeting: Greeting) -> Reply:
     for token in list(_sessions):
         dismiss(worker, token)
     config, token = greeting.config, greeting.token
-    session = _sessions[token] = Session(worker, greeting.name, config, greeting.start)
+    loop = _loop_of(worker)
+    session = _sessions[token] = Session(worker, greeting.name, config, greeting.start, loop)
     # A lease would block the other calls of an actor that runs them side by side.
     in_order, shared = threading.current_thread() is threading.main_thread(), None
     if greeting.learner_node == this_node():
@@ -49,12 +59,23 @@ def greet(worker: Worker, greeting: Greeting) -> Reply:
             if config.transport == "auto" and in_order:
                 _servers[token] = LeaseServer(session, shared, config.deterministic)
     server = _servers.get(token)
-    fetches = (session.is_rollout_worker or server is not None) and not config.deterministic
+    fetches = (session.is_headraces or server is not None) and not config.deterministic
     if fetches:
         session.weights = shared
     elif shared and not server:
         shared.close()
-    return Reply(fetches, fetches and not shared, in_order, server.listener.address if server else None)
+    channel = server.listener.address if server else None
+    return Reply(fetches, fetches and not shared, in_order, session.works_on, loop is not None, channel)
+
+
+def _loop_of(worker: Worker) -> asyncio.AbstractEventLoop | None:
+    """That of an async actor, on which this call runs, and to which its semaphores and connections are bound."""
+    if not is_async(worker):
+        return None
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:  # It only forwards to an async object, so Ray runs it as a plain actor.
+        return None
 
 
 def use_remote_weights(worker: Worker, token: str, weights: WeightsReader, reply: Reply) -> Reply:
@@ -69,6 +90,7 @@ def dismiss(worker: Worker, token: str) -> None:
         session.close()
     if server := _servers.pop(token, None):
         server.close()
+    _answers.pop(token, None)
 
 
 def lease(worker: Worker, token: str, lease_token: bytes) -> None:
@@ -85,13 +107,32 @@ class Request(NamedTuple):
     weights: Snapshot | None = None
     fetched: tuple[PartKey, ...] = ()
     """Its other parts, which are large. They follow as arguments, so that Ray fetches them ahead."""
-    oldest_useful: int = 0
+    ask: Ask = UNBOUNDED
 
     def __call__(self, worker: Worker, *contents: Serialized) -> bytes:
         session, weights = _sessions.get(self.token), self.weights
         if session is None:  # From an earlier aggregator, or from before the worker was added again.
-            return wire.dumps(Report(failures=[Failure(self.name, "now serves another aggregator.")]))
+            return _refusal(self.name)
         if weights and contents:
             large = {key: Part(weights.version, content) for key, content in zip(self.fetched, contents, strict=True)}
             weights = Snapshot(weights.version, {**weights.parts, **large})
-        return wire.dumps(session.serve(Report(), weights, self.oldest_useful))
+
+        def serve() -> bytes:
+            return wire.dumps(session.serve(Report(), weights, self.ask))
+
+        if session.actors_loop is None:
+            return serve()
+        # Ray runs this function on the actor's loop and cannot await it, so waiting here would stop that loop.
+        _answers[self.token] = session.actors_loop.run_in_executor(None, serve)
+        return b""
+
+
+def collect(worker: Worker, name: str, token: str) -> bytes:
+    """The answer to the request that an async actor is serving, or nothing while it still is."""
+    if token not in _answers:
+        return _refusal(name)
+    return _answers.pop(token).result() if _answers[token].done() else b""
+
+
+def _refusal(name: str) -> bytes:
+    return wire.dumps(Report(failures=[Failure(name, "now serves another aggregator.")]))

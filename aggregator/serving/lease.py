@@ -7,6 +7,7 @@ import pickle
 import time
 from collections import deque
 
+from headrace.aggregator.serving.credit import UNBOUNDED, Ask
 from headrace.aggregator.serving.session import Session
 from headrace.cluster.channel import Connection, Listener
 from headrace.core import wire
@@ -22,8 +23,8 @@ TOKEN_BYTES = 8
 
 
 class LeaseServer:
-    """A request is empty, or the pickle of `(weights, oldest_useful)`. An answer is a Report, whose `heard_from`
-    has an entry for each request that it answers.
+    """A request is empty, or the pickle of its weights and the fields of its Ask. An answer is a Report, whose
+    `heard_from` has an entry for each request that it answers.
 
     When a lease is about to end it sends its token, which is shorter than any answer, and then serves what has come
     so far. So whoever sends a request and then reads either has it served, or learns that it takes another lease.
@@ -67,11 +68,14 @@ class LeaseServer:
             request = self._waiting.popleft()[1]
             if connection.hung_up:  # The steps would be lost.
                 return
-            weights: Snapshot | bytes | None
-            weights, oldest_useful = pickle.loads(request) if request else (None, 0)
+            weights: Snapshot | bytes | None = None
+            ask = UNBOUNDED
+            if request:
+                weights, *fields = pickle.loads(request)
+                ask = Ask(*fields)
             if isinstance(weights, bytes):  # The index of a snapshot that the sender keeps in shared memory meanwhile.
                 weights = self._shared.read(weights)
-            if self._session.serve(report, weights, oldest_useful).failures or time.monotonic() >= send_by:
+            if self._session.serve(report, weights, ask).failures or time.monotonic() >= send_by:
                 break
         connection.send(wire.dumps(report))
 

@@ -1,19 +1,21 @@
 """One worker's service to one aggregator: it loads weights, samples and packs."""
 
+import asyncio
 import traceback
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from headrace.aggregator.config import AggregatorConfig
+from headrace.aggregator.serving.credit import Ask, Credit
 from headrace.aggregator.serving.packing import Packer
-from headrace.aggregator.serving.user_worker import UserProducer
-from headrace.core.episodes import NO_EPISODES, Episodes
 from headrace.core.errors import WorkerError
-from headrace.core.fragment import fresh_steps
-from headrace.core.interfaces import Producer, ProducerOwner, Snapshot, WeightsReader, Worker
+from headrace.core.event_loop import EventLoop
+from headrace.core.interfaces import Allowance, Produced, Producer, ProducerOwner, Snapshot, WeightsReader, Worker
 from headrace.core.report import Failure, Report
+from headrace.core.user_worker import UserProducer
 
 _STORAGE_TICK_S = 0.05
+_UNBOUNDED = Allowance()
 
 
 class Start(NamedTuple):
@@ -38,80 +40,118 @@ class Progress(NamedTuple):
 
 
 class Session:
-    def __init__(self, worker: Worker | ProducerOwner, name: str, config: AggregatorConfig, start: Start) -> None:
-        self.name, self._index = name, start.worker_index
-        self.is_rollout_worker = isinstance(worker, ProducerOwner)
-        """Whether it is Headrace's, and not one of the user's own."""
+    def __init__(
+        self,
+        worker: Worker | ProducerOwner,
+        name: str,
+        config: AggregatorConfig,
+        start: Start,
+        actors_loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
+        self.name = name
+        self.is_headraces = isinstance(worker, ProducerOwner)
+        """Whether Headrace made the worker. Else it is an actor of the user's."""
+        self.actors_loop = actors_loop
+        """That of an async actor of the user's. Its coroutines run there, so `serve` must not."""
         self.weights: WeightsReader | None = None
         """Where it looks for newer weights before each fragment. Without one, the requests bring them."""
         self.error: Exception | None = None
-        self._producer: Producer = worker.as_producer() if isinstance(worker, ProducerOwner) else UserProducer(worker)
+        self._index = start.worker_index
+        self._loop = EventLoop(actors_loop)
+        self._producer: Producer
+        if isinstance(worker, ProducerOwner):
+            self._producer = worker.as_producer()
+        else:
+            self._producer = UserProducer(worker, self._loop, config.sample_timeout_s)
         self._version = -1
+        self._stage = ""
         self._fragments_per_request = config.fragments_per_request
         # An answer without a fragment would change the order of a deterministic run.
         self._storage_wait_s = config.sample_timeout_s / 2 if config.deterministic else _STORAGE_TICK_S
-        self._packer = Packer(
-            name,
-            config.rollout_fragment_length,
-            compress=config.compress,
-            stamped=self.is_rollout_worker,
-            worker_index=self._index,
-        )
+        self._packer = Packer(name, config.rollout_fragment_length, config.compress, self._index)
         self._producer.begin(start.run, start.timestep)
+        under_way = self._producer.under_way()
+        self.works_on = under_way is not None
+        """Whether it goes on with episodes or calls from one request to the next."""
+        self._credit = None
+        if under_way and config.max_policy_lag is not None:
+            self._credit = Credit(config.fresh_steps_per_batch, under_way)
 
-    def _with_index(self, episodes: Episodes | None) -> Episodes | None:
-        if episodes is not None:
-            episodes.table["worker_index"] = self._index
-        return episodes
-
-    def serve(self, report: Report, brought: Snapshot | None, oldest_useful: int) -> Report:
+    def serve(self, report: Report, brought: Snapshot | None, ask: Ask) -> Report:
         """Adds the answer to one request to `report`, and returns that."""
         report.heard_from.append(self.name)
+        if self._credit and ask.grant is not None:
+            self._credit.add(ask.grant)
         try:
             for _ in range(self._fragments_per_request):
-                stage = "recording"
+                self._stage = "recording"
                 if outage := self._producer.wait_for_storage(self._storage_wait_s):
                     report.recording[self.name] = outage
+                    self._settle_credit(report)
                     break
-                stage = "fetching the weights"
-                newer = self.weights.newer_than(self._version) if self.weights else brought
-                if newer and newer.version > self._version:
-                    writable = self.is_rollout_worker
-                    parts = {key: part.content.load(writable) for key, part in newer.parts.items()}
-                    stage = "set_weights"
-                    self._producer.load(parts, newer.version)
-                    self._version = newer.version
-                    report.count("num_weight_syncs", bool(parts))
-                stage = "sample"
-                # Each of these rows would take a whole unroll with it.
-                if oldest_useful and (stale := self._producer.release_older_than(oldest_useful)):
-                    report.episodes.append(self._with_index(stale.episodes) or NO_EPISODES)
-                    report.count("num_steps_sampled", stale.batch.count)
-                    report.count("num_steps_dropped", stale.batch.count)
-                batch, episodes, league, connector_updates, unwritten, timestep, unseen = self._producer.produce()
-                stage = "packing its fragment"
-                report.fragments.append(self._packer.pack(batch, self._version, self._with_index(episodes), league))
-                report.count("num_steps_sampled", steps := fresh_steps(report.fragments[-1].selections))
-                if not steps and episodes is not None:  # No unroll carries them.
-                    report.episodes.append(episodes)
-                if league.num_dropped:
-                    report.count("num_steps_sampled", league.num_dropped)
-                    report.count("num_steps_dropped", league.num_dropped)
-                if timestep:
-                    report.timesteps[self._index] = timestep
-                if unseen is not None:
-                    report.unseen_info_keys.append((unseen, len((episodes or NO_EPISODES).table), steps))
-                if connector_updates:
-                    report.connector_updates.append(connector_updates)
-                report.recording[self.name] = unwritten
+                self._load_weights(report, brought)
+                self._sample(report, ask)
         except Exception as error:
             self.error = error
-            may_pass = stage in ("sample", "fetching the weights") and not isinstance(error, WorkerError)
-            curable = self.is_rollout_worker and may_pass
-            reason = f"failed in {stage}:\n{traceback.format_exc()}"
-            report.failures.append(Failure(self.name, reason, fatal=not curable, alive=True))
+            may_pass = self._stage in ("sample", "fetching the weights") and not isinstance(error, WorkerError)
+            reason = f"failed in {self._stage}:\n{traceback.format_exc()}"
+            report.failures.append(Failure(self.name, reason, fatal=not (self.is_headraces and may_pass), alive=True))
         return report
 
+    def _load_weights(self, report: Report, brought: Snapshot | None) -> None:
+        self._stage = "fetching the weights"
+        newer = self.weights.newer_than(self._version) if self.weights else brought
+        if newer and newer.version > self._version:
+            parts = {key: part.content.load(writable=self.is_headraces) for key, part in newer.parts.items()}
+            self._stage = "set_weights"
+            self._producer.load(parts, newer.version)
+            self._version = newer.version
+            report.count("num_weight_syncs", bool(parts))
+
+    def _sample(self, report: Report, ask: Ask) -> None:
+        self._stage = "sample"
+        allowance = _UNBOUNDED
+        if ask.grant is not None:
+            allowance = Allowance(ask.oldest_useful, self._credit.permits if self._credit else None)
+        all_produced = self._producer.produce(allowance)
+        self._stage = "packing its fragment"
+        for produced in all_produced:
+            self._add(report, produced)
+        self._settle_credit(report)
+
+    def _settle_credit(self, report: Report) -> None:
+        if self._credit and (under_way := self._producer.under_way()):
+            report.outstanding = self._credit.settle(under_way)
+
+    def _add(self, report: Report, produced: Produced) -> None:
+        episodes = produced.episodes
+        if episodes is not None:
+            episodes.table["worker_index"] = self._index
+        fragment = None
+        dropped = produced.league.num_dropped
+        if produced.is_dropped:
+            dropped += produced.batch.count
+        else:
+            version = self._version if produced.version is None else produced.version
+            fragment = self._packer.pack(produced.batch, version, episodes, produced.league)
+            report.recording[self.name] = produced.recording_buffer_size
+        steps = fragment.steps if fragment else 0
+        report.count("num_steps_sampled", steps + dropped)
+        if dropped:
+            report.count("num_steps_dropped", dropped)
+        if fragment:
+            report.fragments.append(fragment)
+        elif episodes is not None:  # No item carries them.
+            report.episodes.append(episodes)
+        if produced.timestep:
+            report.timesteps[self._index] = produced.timestep
+        if produced.unseen_info_keys is not None:
+            num_episodes = 0 if episodes is None else len(episodes.table)
+            report.unseen_info_keys.append((produced.unseen_info_keys, num_episodes, steps))
+        if produced.connector_updates:
+            report.connector_updates.append(produced.connector_updates)
+
     def close(self) -> None:
+        self._loop.close()
         if self.weights:
             self.weights.close()

@@ -1,56 +1,84 @@
 """Fragments from Ray actors."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import ray
 
+from headrace.aggregator.adapters import Chosen
+from headrace.aggregator.alarm import Alarm
 from headrace.aggregator.config import AggregatorConfig
+from headrace.aggregator.engine import Supply
 from headrace.aggregator.serving.session import Progress
-from headrace.aggregator.sources.requests import Requests
+from headrace.aggregator.sources.requests import RequestOptions, Requests
 from headrace.aggregator.sources.roster import Roster
 from headrace.aggregator.sources.tree import Tree
 from headrace.cluster.health import check_ray, confirm_ray, explained, watching, without_rays_errors
 from headrace.core.errors import ResourceError, WorkerError
-from headrace.core.interfaces import Actor, Demand, Fleet
-from headrace.core.report import Failure, Report
+from headrace.core.interfaces import Demand, FleetSpec
+from headrace.core.items import NEVER_STALE
+from headrace.core.report import Report
 from headrace.weights.broadcaster import Broadcaster
 
-_WAIT_WHILE_STARTING_S = 0.01
+# Asking Ray about a worker that is starting costs as much as a small fragment, and it may wait for resources for good.
+_LOOK_WHILE_STARTING_S = 0.01
+_LOOK_FOR_DEAD_S = 0.05
+
+
+def supply_from_actors(
+    chosen: Chosen,
+    spec: FleetSpec,
+    config: AggregatorConfig,
+    progress: Progress,
+    num_aggregation_workers: int,
+    clock: Callable[[], float],
+) -> Supply:
+    options = RequestOptions(config.sample_timeout_s, config.steps_per_permit(spec), config.deterministic, clock)
+    with ExitStack() as on_failure, without_rays_errors():
+        cleanup = on_failure.enter_context(ExitStack())
+        cleanup.enter_context(watching())
+        check_ray()
+        alarm = Alarm()
+        on_failure.callback(alarm.close)
+        weights = Broadcaster(config.worker_start_timeout_s)
+        on_failure.callback(weights.close)
+        roster = Roster(chosen, config, progress, weights)
+        cleanup.callback(roster.close)
+        route: Requests | Tree
+        if num_aggregation_workers:
+            route = Tree(weights, config, options, alarm, num_aggregation_workers)
+        else:
+            route = Requests(weights, options, alarm, shared=weights.shared)
+        cleanup.callback(route.close)
+        on_failure.pop_all()
+    return Supply(ActorSource(roster, route, cleanup), weights, alarm, check_ray)
 
 
 class ActorSource:
     """Samples from the roster's workers: straight, or through a tree of aggregation actors."""
 
-    def __init__(
-        self, fleet: Fleet, config: AggregatorConfig, progress: Progress, num_aggregation_workers: int
-    ) -> None:
-        steps = config.fragment_steps(fleet.spec)
-        with ExitStack() as cleanup, without_rays_errors():
-            cleanup.enter_context(watching())
-            check_ray()
-            self.weights = Broadcaster(config.worker_start_timeout_s)
-            cleanup.callback(self.weights.close)
-            self._roster = Roster(fleet, config, progress, self.weights)
-            cleanup.callback(self._roster.close)
-            self.tree = Tree(self.weights, config, steps, num_aggregation_workers) if num_aggregation_workers else None
-            self._inner = self.tree or Requests.to_workers(self.weights, config, steps, self.weights.shared)
-            cleanup.callback(self._inner.close)
-            self._cleanup = cleanup.pop_all()
+    def __init__(self, roster: Roster, route: Requests | Tree, cleanup: ExitStack) -> None:
+        self._roster = roster
+        self._route = route
+        self._cleanup = cleanup
+        self._unsent = Report()
+        """What `request` has to tell, for the next `poll`."""
         self._advanced_at = 0.0
-        self.found_dead: dict[Actor, str] = {}
-        """Any thread may add a worker, and why. An idle one's death would else be noticed only at its next request."""
-
-    def check(self) -> None:
-        check_ray()
+        self._looked_for_dead_at = 0.0
 
     def request(self, demand: Demand | None) -> None:
         check_ray()
         try:
-            self._inner.request(demand)
+            self._follow_roster(self._unsent)
+            self._route.request(demand)
         except (OSError, ray.exceptions.RayError) as error:
             raise explained(error) from error
+
+    def _follow_roster(self, report: Report) -> None:
+        for name in self._roster.follow():
+            self._route.remove(name, report)
+            report.recording[name] = 0
 
     def poll(self, timeout: float) -> Report:
         check_ray()
@@ -60,50 +88,38 @@ class ActorSource:
             raise explained(error) from error
 
     def _poll(self, timeout: float) -> Report:
-        starting = bool(self._roster.starting)
-        report = self._inner.poll(min(timeout, _WAIT_WHILE_STARTING_S) if starting else timeout)
-        # A worker may wait for resources for good, and asking Ray about it costs as much as a small fragment.
-        if starting and time.monotonic() - self._advanced_at >= _WAIT_WHILE_STARTING_S:
-            self._advanced_at = time.monotonic()
-            for endpoint in self._roster.advance(report):
-                self._inner.add(endpoint)
-        self._roster.note_deliveries(report.recording)
-        while self.found_dead:
-            actor, why = self.found_dead.popitem()
-            if (name := self._roster.name_of(actor)) and all(failure.name != name for failure in report.failures):
-                report.failures.append(Failure(name, f"died: {why}"))
+        roster = self._roster
+        self._follow_roster(self._unsent)
+        report = self._route.poll(min(timeout, _LOOK_WHILE_STARTING_S) if roster.has_starting else timeout)
+        if self._unsent.recording:
+            report.extend(self._unsent)
+            self._unsent = Report()
+        now = time.monotonic()
+        if roster.has_starting and now - self._advanced_at >= _LOOK_WHILE_STARTING_S:
+            self._advanced_at = now
+            for endpoint in roster.advance(report):
+                self._route.add(endpoint)
+        if now - self._looked_for_dead_at >= _LOOK_FOR_DEAD_S:
+            self._looked_for_dead_at = now
+            report.failures += roster.found_dead()
+        roster.note_deliveries(report)
         for failure in report.failures:
-            self._inner.remove(failure.name, report)
+            self._route.remove(failure.name, report)
             try:
                 confirm_ray()  # Workers die with Ray, and are then not to blame.
-                self._roster.fail(failure, report)
+                roster.fail(failure, report)
             except (WorkerError, ResourceError) as error:
                 report.error = report.error or error
-        return self._with_gauges(report)
-
-    def change(self, added: Sequence[Actor], removed: Sequence[Actor] | None) -> Report:
-        check_ray()
-        report = Report()
-        with without_rays_errors():
-            for name in self._roster.change(added, removed):
-                self._inner.remove(name, report)
-                report.recording[name] = 0
-        return self._with_gauges(report)
-
-    def _with_gauges(self, report: Report) -> Report:
-        gauges = self._inner.gauges() if isinstance(self._inner, Requests) else {}  # A tree's actors tell their own.
-        report.gauges["the learner"] = {"num_workers": len(self._roster.workers), **gauges}
+        report.gauges["the learner"] = self._route.gauges()
         return report
 
-    def wait_for_answers(self) -> None:
+    def awaited(self) -> dict[str, int]:
+        starting = self._roster.starting() if self._roster.has_starting else []
+        return dict.fromkeys(starting, NEVER_STALE) | self._route.awaited()
+
+    def settle(self) -> None:
         with without_rays_errors():
-            self._inner.wait_for_answers()
-
-    def is_idle(self) -> bool:
-        return self._inner.is_idle()
-
-    def waiting_for(self) -> list[str]:
-        return self._roster.waiting_for() + self._inner.waiting_for()
+            self._route.settle()
 
     def close(self) -> None:
         self._cleanup.close()

@@ -1,9 +1,12 @@
 """Fragments from a worker in this process."""
 
 from headrace.aggregator.config import AggregatorConfig
+from headrace.aggregator.serving.credit import UNBOUNDED, Ask
 from headrace.aggregator.serving.session import Progress, Session
+from headrace.aggregator.sources.workload import Workload
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import Demand, ProducerOwner, WeightsReader
+from headrace.core.redaction import redact_error
 from headrace.core.report import Report
 
 
@@ -15,27 +18,31 @@ class InlineSource:
     ) -> None:
         self._session = Session(worker, "the worker in this process", config, progress.start_of(1))
         self._session.weights = weights
-        self._oldest_useful = 0
-
-    def check(self) -> None:
-        """It runs on nothing but this process."""
+        self._workload = Workload(config.fresh_steps_per_batch, self._session.works_on)
+        self._ask = UNBOUNDED
 
     def request(self, demand: Demand | None) -> None:
-        """Nothing is sampled ahead."""
-        self._oldest_useful = demand.oldest_useful(demand.needed) if demand else 0
+        """Nothing is sampled until `poll`."""
+        if demand is None:
+            return
+        ask = self._workload.next_ask(demand, (), self._workload.coming(()), 1) if self._session.works_on else None
+        self._ask = ask or Ask(0, demand.version, demand.oldest_useful(demand.needed))
 
     def poll(self, timeout: float) -> Report:
-        report = self._session.serve(Report(), None, self._oldest_useful)
+        report = self._session.serve(Report(), None, self._ask)
+        if report.outstanding:
+            self._workload.note_answer(report, 1, has_more=False, now=0)
         for failure in report.failures:
+            redact_error(self._session.error)
             report.error = WorkerError(f"{failure.name} {failure.reason}")
             report.error.__cause__ = self._session.error
         return report
 
-    def is_idle(self) -> bool:
-        return True
+    def awaited(self) -> dict[str, int]:
+        return {self._session.name: self._workload.oldest(())}
 
-    def waiting_for(self) -> list[str]:
-        return [self._session.name]
+    def settle(self) -> None:
+        """No request is ever in flight."""
 
     def close(self) -> None:
         self._session.close()

@@ -2,64 +2,108 @@
 
 import pickle
 import secrets
+import threading
 import time
 from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import ray
 
 from headrace.aggregator.serving import calls
+from headrace.aggregator.serving.credit import Ask
 from headrace.aggregator.serving.lease import TOKEN_BYTES
 from headrace.aggregator.task_pool import Ref, ready
 from headrace.cluster.channel import ChannelAddress, Connection
 from headrace.core import wire
 from headrace.core.interfaces import Actor, Snapshot
 from headrace.core.report import Report
+from headrace.core.user_worker import pause_after
 from headrace.weights.remote import StoredBlob, by_value, for_ray
 from headrace.weights.shared import SharedWriter
 
+_TICK_S = 0.1
+
 
 class Endpoint(NamedTuple):
-    """An actor that is ready for requests."""
+    """An actor that is ready for requests. `calls.Reply` explains its flags."""
 
     name: str
     actor: Actor
     token: str = ""
     fetches_weights: bool = False
-    runs_calls_in_order: bool = True
+    max_in_flight: int = 1
+    works_on: bool = False
+    answers_later: bool = False
     channel: ChannelAddress | None = None
 
 
-def call_through_ray(worker: Endpoint, weights: Snapshot | None, oldest_useful: int) -> Ref:
+@dataclass(eq=False, slots=True)
+class Ticket:
+    """A request in flight, as the TaskPool holds it."""
+
+    ask: Ask
+    weights: Snapshot | None
+    """Those that went with it. Their shared memory is not used again while this refers to them."""
+    answer: Future[bytes] | None = None
+    """None on the local channel, where answers come in order."""
+
+
+def call_through_ray(worker: Endpoint, weights: Snapshot | None, ask: Ask) -> Future[bytes]:
     parts = for_ray(weights).parts if weights else {}
     large = {key: part.content.ref for key, part in parts.items() if isinstance(part.content, StoredBlob)}
     small = weights and Snapshot(weights.version, {key: part for key, part in parts.items() if key not in large})
-    request = calls.Request(worker.name, worker.token, small, tuple(large), oldest_useful)
-    ref: Ref = worker.actor.__ray_call__.remote(request, *large.values())
-    return ref
+    request = calls.Request(worker.name, worker.token, small, tuple(large), ask)
+    answer: Future[bytes] = worker.actor.__ray_call__.remote(request, *large.values()).future()
+    return _collected_later(worker, answer) if worker.answers_later else answer
 
 
-class Ticket:
-    """Stands in the TaskPool for a request on the local channel, and keeps that request's weights from reuse."""
+def _collected_later(worker: Endpoint, begun: Future[bytes]) -> Future[bytes]:
+    """Asks an async actor for its answer until there is one, or until the future that this returns is cancelled."""
+    answer: Future[bytes] = Future()
+    began_at = time.monotonic()
 
-    __slots__ = ("weights",)
+    def collect() -> None:
+        call = begun
+        while not answer.cancelled():
+            if not wait([call], _TICK_S).done:
+                continue
+            if call.exception() or call.result():
+                return _pass_on(call, answer)
+            time.sleep(pause_after(time.monotonic() - began_at))
+            if not answer.cancelled():
+                call = worker.actor.__ray_call__.remote(calls.collect, worker.name, worker.token).future()
+        return None
 
-    def __init__(self, weights: Snapshot | None) -> None:
-        self.weights = weights
+    threading.Thread(target=collect, name="headrace-collect", daemon=True).start()
+    return answer
+
+
+def _pass_on(done: Future[bytes], answer: Future[bytes]) -> None:
+    if not answer.set_running_or_notify_cancel():
+        return
+    if error := done.exception():
+        answer.set_exception(error)
+    else:
+        answer.set_result(done.result())
 
 
 class LocalLink:
     """Keeps a lease on the actor while requests are unanswered. serving/lease.py describes the messages."""
 
-    def __init__(self, worker: Endpoint, address: ChannelAddress, shared: SharedWriter | None) -> None:
-        """Raises OSError if the worker is out of reach."""
-        self.connection = Connection.to(address)
+    def __init__(self, worker: Endpoint, shared: SharedWriter | None, count_in_flight: Callable[[], int]) -> None:
+        """Raises OSError if the worker is out of reach. A request is in flight until its answer leaves `answers`."""
+        assert worker.channel
+        self.connection = Connection.to(worker.channel)
         self.answers: deque[Report] = deque()
         self.broken: str | None = None
         """Why no more answers will come."""
-        self._worker, self._shared = worker, shared
+        self._worker = worker
+        self._shared = shared
+        self._count_in_flight = count_in_flight
         self._unsent: list[bytes] = []
-        self._unanswered = 0
         self._lease: Ref | None = None
         self._token = b""
 
@@ -70,18 +114,19 @@ class LocalLink:
 
     @property
     def awaited(self) -> bool:
-        return self._unanswered > 0 and not self.broken
+        """Whether an answer is yet to come."""
+        answered = sum([len(answer.heard_from) for answer in self.answers])
+        return self._count_in_flight() > answered and not self.broken
 
-    def ask(self, weights: Snapshot | None, oldest_useful: int) -> Ticket:
+    def ask(self, weights: Snapshot | None, ask: Ask) -> None:
         """The request goes out with the next `flush`."""
         sent = weights and (self._shared.index(weights) if self._shared else by_value(weights))
-        self._unsent.append(pickle.dumps((sent, oldest_useful), 5) if sent or oldest_useful else b"")
-        return Ticket(weights)
+        self._unsent.append(pickle.dumps((sent, *ask), 5) if sent or ask.grant is not None else b"")
 
     def flush(self) -> None:
         """Call `receive` afterwards, in case the lease has ended."""
         if unsent := self._unsent:
-            self._unsent, self._unanswered = [], self._unanswered + len(unsent)
+            self._unsent = []
             self.connection.send(*unsent)
             self._renew()
 
@@ -94,13 +139,12 @@ class LocalLink:
         for message in messages:
             if len(message) > TOKEN_BYTES:
                 self.answers.append(wire.loads(message))
-                self._unanswered -= len(self.answers[-1].heard_from)
             elif message == self._token:
                 self._lease = None
         self._renew()
 
     def _renew(self) -> None:
-        if self._unanswered and self._lease is None:
+        if self._lease is None and self.awaited:
             self._token = secrets.token_bytes(TOKEN_BYTES)
             self._lease = self._worker.actor.__ray_call__.remote(calls.lease, self._worker.token, self._token)
 
@@ -115,6 +159,8 @@ class LocalLink:
             self.broken = f"Its lease failed: {error}"
             return
         self.receive()
-        if self._lease is lease:  # Its word of ending is behind a long answer, or came before this connection did.
+        # The lease's Ray call has returned, but its token has not arrived: it is queued behind a large answer, or was
+        # sent before this connection was made.
+        if self._lease is lease:
             self._lease = None
             self._renew()

@@ -1,266 +1,327 @@
 """Keeps requests in flight to a set of actors, reads the answers in order, and notices who is lost."""
 
 import logging
-import math
 import selectors
-import statistics
 import time
 from collections.abc import Callable, Collection
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import ray
 
-from headrace.aggregator.config import AggregatorConfig
+from headrace.aggregator.alarm import Alarm
+from headrace.aggregator.serving.credit import UNBOUNDED, Ask
 from headrace.aggregator.sources.links import Endpoint, LocalLink, Ticket, call_through_ray
-from headrace.aggregator.task_pool import Ref, TaskPool, ready
+from headrace.aggregator.sources.workload import Workload, usual_seconds
+from headrace.aggregator.task_pool import TaskPool
 from headrace.core import wire
-from headrace.core.fragment import fresh_steps
 from headrace.core.interfaces import Demand, Snapshot, WeightsReader
-from headrace.core.report import Failure, Report
+from headrace.core.items import NEVER_STALE
+from headrace.core.report import Failure, Outstanding, Report
 from headrace.weights.shared import SharedWriter
 
 logger = logging.getLogger("headrace")
 
 _CHECK_EVERY_S = 0.05
-# No call waits on sockets and on Ray at once, so with both kinds of actor they are looked at in turn.
-_MIXED_WAIT_S = 0.002
-# An actor is late once its request has taken this many times as long as most do, and some more.
-_LATE_FACTOR, _LATE_MARGIN_S = 4, 0.02
-_FIRST_GUESS_S = 0.25
+
+
+@dataclass(frozen=True)
+class RequestOptions:
+    timeout_s: float
+    steps_per_permit: float
+    """A first guess at the size of what an actor begins as one."""
+    in_turn: bool
+    """Whether answers are read one at a time in the order of the requests, whichever is ready first."""
+    clock: Callable[[], float]
+    """Tells who straggles."""
 
 
 @dataclass(eq=False)
 class _Peer:
+    """The state of the connection to one actor."""
+
     endpoint: Endpoint
-    expected_steps: int
-    """As many as its last answer held."""
+    workload: Workload
     local: LocalLink | None = None
     version_sent: int = -1
     deadline: float = 0.0
     """For its oldest request."""
-    busy_since: float | None = None
-    """Since when its next steps are awaited. An answer without any does not end that."""
-    took_s: float | None = None
     broken_channel: tuple[str, int] | None = None
     """Why its channel broke, and how many requests were on it, until Ray says whether it is dead."""
 
 
 class Requests:
-    """A Source whose actors come and go. One that does not fetch its weights gets those it lacks with a request.
-
-    With `in_turn`, answers are read one at a time in the order of the requests, whichever is ready first.
-    """
+    """A Source whose actors come and go. One that does not fetch its weights gets those it lacks with a request."""
 
     def __init__(
         self,
         weights: WeightsReader,
-        max_in_flight: int,
-        timeout_s: float,
-        in_turn: bool,
-        expected_steps: int,
-        submit: Callable[[Endpoint, Snapshot | None, int], Ref] = call_through_ray,
+        options: RequestOptions,
+        alarm: Alarm,
+        submit: Callable[[Endpoint, Snapshot | None, Ask], Future[bytes]] = call_through_ray,
         shared: SharedWriter | None = None,
     ) -> None:
-        self.pool: TaskPool[str, Ref | Ticket] = TaskPool(max_in_flight)
-        self.spare = math.inf
-        """While a request is being submitted, the steps that the lag bound allows it and later ones."""
-        self._weights, self._submit, self._shared = weights, submit, shared
-        self._max_in_flight, self._timeout_s, self._in_turn = max_in_flight, timeout_s, in_turn
-        self._expected_steps = expected_steps
-        self._unattended = in_turn or shared is None
-        """Whether the next `poll` may be long in coming, as it is without the learner's prefetching thread."""
+        self._weights = weights
+        self._options = options
+        self._alarm = alarm
+        self._submit = submit
+        self._shared = shared
+        self._pool: TaskPool[str, Ticket] = TaskPool()
         self._peers: dict[str, _Peer] = {}
         """Under a lag bound, the one that was asked longest ago is first."""
-        self._sockets = selectors.DefaultSelector()
-        self._paced = False
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(alarm, selectors.EVENT_READ)
+        self._is_unattended = options.in_turn or shared is None
+        """Whether the next `poll` may be long in coming, as it is without the engine's thread working ahead."""
+        self._is_paced = False
+        self._waits_for_all = options.in_turn
+        """Whether nobody counts as a straggler. Where sequences differ in length, a slow answer may be a long one."""
         self._num_local = 0
-        self._checked = 0.0
-
-    @classmethod
-    def to_workers(
-        cls, weights: WeightsReader, config: AggregatorConfig, fragment_steps: int, shared: SharedWriter | None = None
-    ) -> "Requests":
-        limits = config.max_sample_requests_in_flight_per_worker, config.sample_timeout_s
-        return cls(weights, *limits, config.deterministic, fragment_steps * config.fragments_per_request, shared=shared)
+        self._checked_at = 0.0
 
     @property
     def names(self) -> Collection[str]:
         return self._peers
 
+    def count_of(self, name: str) -> int:
+        return self._pool.count_of(name)
+
     def gauges(self) -> dict[str, int]:
-        return {"num_requests_in_flight": self.pool.count, "num_local_channels": self._num_local}
+        return {"num_requests_in_flight": self._pool.count, "num_local_channels": self._num_local}
 
     def add(self, endpoint: Endpoint) -> None:
-        peer = self._peers[endpoint.name] = _Peer(endpoint, self._expected_steps)
+        peer = self._peers[endpoint.name] = _Peer(endpoint, Workload(self._options.steps_per_permit, endpoint.works_on))
         if endpoint.channel:
             with suppress(OSError):  # Then Ray carries the bytes.
-                peer.local = LocalLink(endpoint, endpoint.channel, self._shared)
-                self._sockets.register(peer.local.connection, selectors.EVENT_READ, peer.local)
+                peer.local = LocalLink(endpoint, self._shared, partial(self._pool.count_of, endpoint.name))
+                self._selector.register(peer.local.connection, selectors.EVENT_READ, peer.local)
                 self._num_local += 1
 
     def remove(self, name: str, report: Report) -> None:
         """Counts the requests that are given up."""
         if peer := self._peers.pop(name, None):
-            report.count("num_requests_lost", self.pool.count_of(name))
-            self.pool.reset_workers(self._peers)
+            report.count("num_requests_lost", self._pool.count_of(name))
+            for ticket in self._pool.requests_of(name):
+                self._pool.remove(ticket)
+                if ticket.answer and peer.endpoint.answers_later:
+                    ticket.answer.cancel()
             self._disconnect(peer)
 
     def _disconnect(self, peer: _Peer) -> None:
         if peer.local:
-            self._sockets.unregister(peer.local.connection)
+            self._selector.unregister(peer.local.connection)
             peer.local.connection.close()
-            peer.local, self._num_local = None, self._num_local - 1
+            peer.local = None
+            self._num_local -= 1
+
+    # Asking
 
     def request(self, demand: Demand | None = None, skip: Collection[str] = ()) -> None:
         """Gives every actor its first request before any gets its second."""
-        pool, now = self.pool, time.monotonic()
-        free = [peer for name, peer in self._peers.items() if pool.count_of(name) < self._max_in_flight]
-        late, coming = self._late(now) if demand else (), 0
+        free = [
+            peer
+            for name, peer in self._peers.items()
+            if self._pool.count_of(name) < peer.endpoint.max_in_flight and name not in skip
+        ]
+        if not free:
+            return
         if demand:
-            self._paced = True
-            coming = sum([pool.count_of(n) * peer.expected_steps for n, peer in self._peers.items() if n not in late])
-        for depth in range(self._max_in_flight):
-            for peer in free:
-                name = peer.endpoint.name
-                # An actor that runs calls side by side would mix up both the fragments' order and their weights.
-                waits = depth and (name in late or not peer.endpoint.runs_calls_in_order)
-                if waits or pool.count_of(name) > depth or name in skip:
-                    continue
-                if demand is None:
-                    self._send(peer, 0, now)
-                elif demand.admits(coming, peer.expected_steps) or (not depth and peer.busy_since is not None):
-                    self.spare = demand.allowed - coming
-                    coming += peer.expected_steps * (name not in late)
-                    self._send(peer, demand.oldest_useful(coming), now)
-                    self._peers[name] = self._peers.pop(name)
+            self._request_within(demand, free)
+        else:
+            for depth in range(max([peer.endpoint.max_in_flight for peer in free])):
+                for peer in free:
+                    if self._pool.count_of(peer.endpoint.name) == depth < peer.endpoint.max_in_flight:
+                        self._send(peer, UNBOUNDED)
         for peer in free:
             if peer.local:
                 peer.local.flush()
-        if self._unattended:
+        if self._is_unattended and self._num_local:
             self._receive(0)
 
-    def _late(self, now: float) -> set[str]:
-        """Their steps are not counted on, so that they hold up nobody."""
-        if self._in_turn:
-            return set()
-        times = [peer.took_s for peer in self._peers.values() if peer.took_s is not None]
-        cutoff = now - _LATE_FACTOR * statistics.median_low(times or [_FIRST_GUESS_S]) - _LATE_MARGIN_S
-        return {name for name, peer in self._peers.items() if peer.busy_since is not None and peer.busy_since < cutoff}
+    def _request_within(self, demand: Demand, free: list[_Peer]) -> None:
+        self._is_paced = True
+        counted = self._counted_on()
+        coming = sum([peer.workload.coming(self._asks(peer)) for peer in counted])
+        for depth in range(max([peer.endpoint.max_in_flight for peer in free])):
+            for peer in free:
+                asks = self._asks(peer)
+                # A second request waits until the first has shown how large the actor's answers are.
+                most = peer.endpoint.max_in_flight if peer in counted and peer.workload.took_s is not None else 1
+                if len(asks) != depth or depth >= most:
+                    continue
+                if ask := peer.workload.next_ask(demand, asks, coming, max(len(counted), 1)):
+                    if peer in counted:
+                        coming += peer.workload.coming([*asks, ask]) - peer.workload.coming(asks)
+                    self._send(peer, ask)
+                    peer.workload.note_request(self._options.clock())
+                    if ask.grant and ask.grant > 0:
+                        self._peers[peer.endpoint.name] = self._peers.pop(peer.endpoint.name)
 
-    def _send(self, peer: _Peer, oldest_useful: int, now: float) -> None:
+    def _asks(self, peer: _Peer) -> list[Ask]:
+        return [ticket.ask for ticket in self._pool.requests_of(peer.endpoint.name)]
+
+    def _counted_on(self) -> Collection[_Peer]:
+        """All but the stragglers, in their order."""
+        peers = list(self._peers.values())
+        if not self._waits_for_all:
+            usual_s = usual_seconds([peer.workload for peer in peers])
+            now = self._options.clock()
+            peers = [peer for peer in peers if not peer.workload.straggles(usual_s, now)]
+        return dict.fromkeys(peers)
+
+    def outstanding(self) -> Outstanding:
+        """What is expected of all the actors together, stragglers apart."""
+        loads = [(peer.workload, self._asks(peer)) for peer in self._counted_on()]
+        sizes = [workload.steps_per_permit for workload, _ in loads] or [self._options.steps_per_permit]
+        oldest = min([workload.oldest(asks) for workload, asks in loads], default=NEVER_STALE)
+        return Outstanding(sum([workload.coming(asks) for workload, asks in loads]), oldest, sum(sizes) / len(sizes))
+
+    def awaited(self) -> dict[str, int]:
+        counted = self._counted_on() if self._is_paced else ()
+        awaited = {}
+        for name, peer in list(self._peers.items()):
+            asks = self._asks(peer)
+            if asks or peer.workload.coming(asks):
+                awaited[name] = peer.workload.oldest(asks) if peer in counted else NEVER_STALE
+        return awaited
+
+    def _send(self, peer: _Peer, ask: Ask) -> None:
         endpoint = peer.endpoint
-        if not self.pool.count_of(endpoint.name):
-            peer.deadline, peer.busy_since = now + self._timeout_s, peer.busy_since or now
+        if not self._pool.count_of(endpoint.name):
+            peer.deadline = time.monotonic() + self._options.timeout_s
         newer = None if endpoint.fetches_weights else self._weights.newer_than(peer.version_sent)
-        request = peer.local.ask(newer, oldest_useful) if peer.local else self._submit(endpoint, newer, oldest_useful)
-        self.pool.add(endpoint.name, request)
-        peer.version_sent = newer.version if newer else peer.version_sent
+        ticket = Ticket(ask, newer)
+        if peer.local:
+            peer.local.ask(newer, ask)
+        else:
+            alarm = self._alarm
+            ticket.answer = self._submit(endpoint, newer, ask)
+            ticket.answer.add_done_callback(lambda _: alarm.ring())
+        self._pool.add(endpoint.name, ticket)
+        if newer:
+            peer.version_sent = newer.version
 
-    def _receive(self, timeout: float) -> None:
-        if self._num_local:
-            for key, _ in self._sockets.select(timeout):
+    # Reading answers
+
+    def _receive(self, timeout: float) -> bool:
+        """Reads what has come over the local channels. Returns whether the alarm is ringing."""
+        is_ringing = False
+        for key, _ in self._selector.select(timeout):
+            if key.data:
                 key.data.receive()
-        elif timeout:
-            time.sleep(timeout)
+            else:
+                is_ringing = True
+        return is_ringing
+
+    def _has_news(self, peer: _Peer) -> bool:
+        """For a peer with a request in flight."""
+        if peer.local:
+            return bool(peer.local.answers or peer.local.broken)
+        answer = self._pool.oldest(peer.endpoint.name).answer
+        return answer is not None and answer.done()
 
     def poll(self, timeout: float) -> Report:
         """An actor that fails is removed."""
-        report, pool = Report(), self.pool
-        awaited = [self._peers[name] for name in pool.workers()[: 1 if self._in_turn else None]]
-        links = [peer.local for peer in awaited if peer.local]
-        refs = {ref: peer for peer in awaited if not isinstance(ref := pool.oldest(peer.endpoint.name), Ticket)}
-        if not any(link.answers or link.broken for link in links):
-            self._receive(timeout if not refs else min(timeout, _MIXED_WAIT_S) if links and not ready(refs) else 0)
+        report = Report()
+        in_turn = self._options.in_turn
+        awaited = [self._peers[name] for name in self._pool.workers()[: 1 if in_turn else None]]
+        if self._receive(0 if any(map(self._has_news, awaited)) else timeout):
+            self._alarm.clear()
         for peer in awaited:
-            while peer.local and peer.local.answers:
-                answer = peer.local.answers.popleft()
-                self._take(peer, answer, len(answer.heard_from), report)
-                if self._in_turn:
+            while self._take_next(peer, report):
+                if in_turn:
                     return report
-        for ref in ready(refs, 0 if links else timeout) if refs else ():
-            self._get(refs[ref], ref, report)
         for peer in list(self._peers.values()):
             if peer.local and peer.local.broken and not peer.local.answers:
                 self._fall_back(peer, peer.local.broken)
-        if (now := time.monotonic()) - self._checked > _CHECK_EVERY_S:
-            self._checked = now
+        if (now := time.monotonic()) - self._checked_at > _CHECK_EVERY_S:
+            self._checked_at = now
             for peer in awaited:
                 self._check(peer, now, report)
         return report
 
-    def _get(self, peer: _Peer, ref: Ref, report: Report) -> None:
+    def _take_next(self, peer: _Peer, report: Report) -> bool:
+        """Returns whether it had an answer."""
+        name = peer.endpoint.name
+        if peer.local:
+            if not peer.local.answers:
+                return False
+            answer = peer.local.answers.popleft()
+            self._take(peer, answer, len(answer.heard_from), report)
+            return True
+        call = self._pool.oldest(name).answer if self._pool.count_of(name) else None
+        if call is None or not call.done():
+            return False
         try:
-            answer = wire.loads(ray.get(ref, timeout=self._timeout_s))
+            answer = wire.loads(call.result())
         except ray.exceptions.RayError as error:
             fatal = isinstance(error, ray.exceptions.RayTaskError)
-            self._fail(Failure(peer.endpoint.name, f"{'failed' if fatal else 'died'}: {error}", fatal), report)
-            return
+            self._fail(Failure(name, f"{'failed' if fatal else 'died'}: {error}", fatal), report)
+            return True
         if peer.broken_channel and not answer.failures:
-            logger.warning("%s goes on through Ray. %s", peer.endpoint.name, peer.broken_channel[0])
+            logger.warning("%s goes on through Ray. %s", name, peer.broken_channel[0])
             report.count("num_requests_lost", peer.broken_channel[1])
             peer.broken_channel = None
         self._take(peer, answer, 1, report)
+        return True
 
     def _take(self, peer: _Peer, answer: Report, num_requests: int, report: Report) -> None:
-        name, now = peer.endpoint.name, time.monotonic()
+        name = peer.endpoint.name
         report.extend(answer)
         failed = bool(answer.failures) and any(failure.name == name for failure in answer.failures)
         for _ in range(num_requests - failed):
-            self.pool.remove(self.pool.oldest(name))
+            self._pool.remove(self._pool.oldest(name))
         if failed:
             self.remove(name, report)
             return
-        peer.deadline = now + self._timeout_s
-        # Only pacing needs these.
-        if self._paced and (steps := sum([fresh_steps(fragment.selections) for fragment in answer.fragments])):
-            peer.expected_steps, peer.took_s = steps // num_requests, now - (peer.busy_since or now)
-            peer.busy_since = now if self.pool.count_of(name) else None
+        peer.deadline = time.monotonic() + self._options.timeout_s
+        if self._is_paced:
+            peer.workload.note_answer(answer, num_requests, self._pool.count_of(name) > 0, self._options.clock())
+            self._waits_for_all |= not all(fragment.has_unrolls for fragment in answer.fragments)
+
+    # Faults
 
     def _fall_back(self, peer: _Peer, why: str) -> None:
         """Its requests go again through Ray, which tells whether it has died, and why."""
-        name = peer.endpoint.name
         self._disconnect(peer)
-        peer.broken_channel, peer.version_sent = (why, count := self.pool.count_of(name)), -1
-        for _ in range(count):
-            self.pool.remove(self.pool.oldest(name))
-        for _ in range(count):
-            self._send(peer, 0, time.monotonic())
+        tickets = self._pool.requests_of(peer.endpoint.name)
+        peer.broken_channel = why, len(tickets)
+        peer.version_sent = -1
+        for ticket in tickets:
+            self._pool.remove(ticket)
+        for ticket in tickets:
+            self._send(peer, ticket.ask)
 
     def _check(self, peer: _Peer, now: float, report: Report) -> None:
         name = peer.endpoint.name
-        if not self.pool.count_of(name):
+        timeout_s = self._options.timeout_s
+        if not self._pool.count_of(name):
             return
-        if peer.local and now > peer.deadline - self._timeout_s + _CHECK_EVERY_S:
+        if peer.local and now > peer.deadline - timeout_s + _CHECK_EVERY_S:
             peer.local.check_lease()
-        if now > peer.deadline:
-            # The answer may be there unread, because nobody asked for it.
-            oldest = self.pool.oldest(name)
-            if not (peer.local and peer.local.answering if isinstance(oldest, Ticket) else ready([oldest])):
-                self._fail(Failure(name, f"gave no answer in {self._timeout_s:g} s (sample_timeout_s)."), report)
+        # The answer may be there unread, because nobody asked for it.
+        if now > peer.deadline and not (peer.local.answering if peer.local else self._has_news(peer)):
+            self._fail(Failure(name, f"gave no answer in {timeout_s:g} s (sample_timeout_s)."), report)
 
     def _fail(self, failure: Failure, report: Report) -> None:
         report.failures.append(failure)
         self.remove(failure.name, report)
 
-    def wait_for_answers(self) -> None:
-        """Until each request in flight has been served or is overdue. It takes no answer, so nothing else changes."""
-        deadline = time.monotonic() + self._timeout_s * self._max_in_flight
+    def settle(self) -> None:
+        """It waits until each request has been served or is overdue."""
+        longest_queue = max([self._pool.count_of(name) for name in self._peers], default=0)
+        deadline = time.monotonic() + self._options.timeout_s * longest_queue
         links = [peer.local for peer in self._peers.values() if peer.local]
         while (awaited := [link for link in links if link.awaited]) and time.monotonic() < deadline:
-            self._receive(_CHECK_EVERY_S)
+            if self._receive(_CHECK_EVERY_S):
+                self._alarm.clear()
             for link in awaited:
                 link.check_lease()
-        if refs := [request for request in self.pool.requests() if not isinstance(request, Ticket)]:
-            ray.wait(refs, num_returns=len(refs), timeout=max(deadline - time.monotonic(), 0), fetch_local=False)
-
-    def is_idle(self) -> bool:
-        return not self.pool.count
-
-    def waiting_for(self) -> list[str]:
-        return [name for name in list(self._peers) if self.pool.count_of(name)]
+        wait([ticket.answer for ticket in self._pool.requests() if ticket.answer], max(deadline - time.monotonic(), 0))
 
     def close(self) -> None:
         for name in list(self._peers):
             self.remove(name, Report())
-        self._sockets.close()
+        self._selector.close()

@@ -1,23 +1,25 @@
-"""Who the workers are: greets the new ones, and replaces or drops those that fail."""
+"""Follows the fleet's members: greets the new ones, and replaces or drops those that fail."""
 
+import itertools
 import logging
 import time
 import uuid
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import ray
 
+from headrace.aggregator.adapters import Chosen
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving import calls
 from headrace.aggregator.serving.session import Progress
 from headrace.aggregator.sources.links import Endpoint
 from headrace.aggregator.task_pool import Ref, ready
 from headrace.cluster.actors import this_node
+from headrace.cluster.ray_internals import is_current
 from headrace.cluster.supervisor import Supervisor
 from headrace.core.errors import WorkerError
-from headrace.core.interfaces import Actor, Fleet
+from headrace.core.interfaces import Member, OwnMember
 from headrace.core.report import Failure, Outage, Report
 from headrace.weights.broadcaster import Broadcaster
 
@@ -25,164 +27,220 @@ logger = logging.getLogger("headrace")
 
 _LOOK_EVERY_S = 5.0
 _RESTARTS_BEFORE_ANY_FRAGMENT = 2
+# A worker that works on has its own queue of calls, and needs only the next request at hand.
+_IN_FLIGHT_WORKING_ON = 2
 
 
-@dataclass
-class _Worker:
-    supervisor: Supervisor[Actor]
+@dataclass(eq=False)
+class _Contract:
+    """This aggregator's dealings with one member, for the life of that member's present actor."""
+
+    name: str
     token: str
-    reply: Ref
+    supervisor: Supervisor[Member]
+    """It lasts from one actor to the next."""
+    reply: Ref | None
+    """To its greeting. It is None once the actor is at work, or has failed."""
     looked_at: float = field(default_factory=time.monotonic)
     shortage: str | None = None
     """What it cannot start without."""
 
+    @property
+    def member(self) -> Member:
+        return self.supervisor.actor
+
+    @property
+    def is_at_work(self) -> bool:
+        return self.reply is None and not self.supervisor.stopped
+
+
+def _stop(member: Member, alive: bool) -> None:
+    assert isinstance(member, OwnMember)
+    member.stop(alive)
+
+
+def _restart(member: Member) -> Member | None:
+    assert isinstance(member, OwnMember)
+    return member if member.restart() else None
+
 
 class Roster:
-    def __init__(self, fleet: Fleet, config: AggregatorConfig, progress: Progress, weights: Broadcaster) -> None:
-        self.workers: dict[str, _Worker] = {}
-        self.starting: list[str] = []
-        """Those that are yet to reply to their greeting, or to be replaced."""
-        self._fleet, self._config, self._weights = fleet, replace(config, resume_from=None), weights
+    def __init__(self, chosen: Chosen, config: AggregatorConfig, progress: Progress, weights: Broadcaster) -> None:
+        self.has_starting = False
+        """Whether any worker is yet to reply to its greeting, or to be replaced."""
+        self._chosen = chosen
+        self._config = replace(config, resume_from=None)
         self._progress = progress
-        self._indices: dict[Actor, int] = {}
-        """Of the actors that the fleet does not number."""
-        self._greetings = Counter[str]()
+        self._weights = weights
+        self._followed: tuple[Member, ...] = ()
+        self._contracts: dict[str, _Contract] = {}
+        self._names_used: set[str] = set()
         self._any_delivered = False
 
-    def change(self, added: Sequence[Actor], removed: Sequence[Actor] | None) -> list[str]:
-        """Returns the names of the workers that left. With `removed=None`, all but `added` leave."""
-        present = {worker.supervisor.actor: name for name, worker in self.workers.items()}
-        leaving = [
-            name for actor, name in present.items() if (actor not in added if removed is None else actor in removed)
-        ]
-        for name in leaving:
-            self._forget(name)
+    def follow(self) -> list[str]:
+        """Greets the members that have come. Returns the names of those that have left."""
+        members = self._chosen.members()
+        if members is self._followed:
+            return []
+        self._followed = members
+        wanted = set(members)
+        left = [name for name, contract in self._contracts.items() if contract.member not in wanted]
+        self._dismiss(self._contracts.pop(name) for name in left)
+        known = {contract.member for contract in self._contracts.values()}
         limits = self._config.max_worker_restarts, self._config.worker_start_timeout_s
-        for actor in dict.fromkeys(added):
-            if actor not in present:
-                self._greet(Supervisor(actor, self._fleet.stop, self._fleet.replace, *limits))
-        return leaving
+        for member in members:
+            if member not in known:
+                self._greet(Supervisor(member, _stop, _restart, *limits))
+        return left
 
-    def _index_of(self, actor: Actor) -> int:
-        if index := self._fleet.index_of(actor) or self._indices.get(actor):
-            return index
-        taken = [self._fleet.index_of(member) or 0 for member in self._fleet.members()]
-        return self._indices.setdefault(actor, max([0, *taken, *self._indices.values()]) + 1)
-
-    def _greet(self, supervisor: Supervisor[Actor]) -> None:
-        actor = supervisor.actor
-        index = self._index_of(actor)
-        name, token, start = f"worker {index} ({actor!r})", uuid.uuid4().hex, self._progress.start_of(index)
-        self._greetings[name] += 1
-        if (count := self._greetings[name]) > 1:  # Word from its earlier session may still be on the way.
-            name += f", added {count} times,"
+    def _greet(self, supervisor: Supervisor[Member]) -> None:
+        member = supervisor.actor
+        member.found_dead = None
+        name = self._new_name(member)
+        token = uuid.uuid4().hex
+        start = self._progress.start_of(member.index)
         greeting = calls.Greeting(name, token, self._config, start, this_node(), self._weights.shared.address)
-        self.workers[name] = _Worker(supervisor, token, supervisor.actor.__ray_call__.remote(calls.greet, greeting))
-        self.starting.append(name)
+        reply: Ref = member.actor.__ray_call__.remote(calls.greet, greeting)
+        self._contracts[name] = _Contract(name, token, supervisor, reply)
+        self.has_starting = True
 
-    def _forget(self, name: str) -> None:
-        del self.workers[name]
-        if name in self.starting:
-            self.starting.remove(name)
+    def _new_name(self, member: Member) -> str:
+        """An actor that is added again gets another, since word from its earlier session may still be on the way."""
+        plain = f"worker {member.index} ({member.actor!r})"
+        names = itertools.chain([plain], (f"{plain}, added {count} times," for count in itertools.count(2)))
+        name = next(name for name in names if name not in self._names_used)
+        self._names_used.add(name)
+        return name
 
     def advance(self, report: Report) -> list[Endpoint]:
         """Returns the workers that have become ready, and adds to `report` those that never will."""
-        for name in list(self.starting):
-            if (supervisor := self.workers[name].supervisor).restart_if_due():
-                self._forget(name)
-                if not supervisor.stopped:
-                    self._greet(supervisor)
-        greeted = {
-            self.workers[name].reply: name for name in self.starting if not self.workers[name].supervisor.stopped
-        }
+        for contract in list(self._contracts.values()):
+            if contract.supervisor.restart_if_due():
+                del self._contracts[contract.name]
+                if not contract.supervisor.stopped:
+                    self._greet(contract.supervisor)
+        greeted = {contract.reply: contract for contract in self._contracts.values() if contract.reply}
         replied = set(ready(greeted))
-        for reply, name in greeted.items():
-            if reply not in replied and (late := self._late_start(name)):
+        for reply, contract in greeted.items():
+            if reply not in replied and (late := self._late_start(contract)):
                 report.failures.append(late)
         if self._config.deterministic and len(replied) < len(greeted):
             return []  # They join together, so that their order does not depend on who started first.
-        admitted = [self._admit(name, report) for reply, name in greeted.items() if reply in replied]
+        admitted = [self._admit(contract, reply, report) for reply, contract in greeted.items() if reply in replied]
+        self.has_starting = not all(contract.is_at_work for contract in self._contracts.values())
         return [endpoint for endpoint in admitted if endpoint]
 
-    def _late_start(self, name: str) -> Failure | None:
+    def _late_start(self, contract: _Contract) -> Failure | None:
         """While others sample, one that the cluster has no room for is tried again and again."""
-        worker = self.workers[name]
-        late = worker.supervisor.late_start(name)
-        if not late and time.monotonic() - worker.looked_at < _LOOK_EVERY_S:
+        late = contract.supervisor.late_start(contract.name)
+        if not late and time.monotonic() - contract.looked_at < _LOOK_EVERY_S:
             return None
-        shortage = self._fleet.shortage(worker.supervisor.actor, late is not None)
-        at_work = len(self.workers) - len(self.starting)
-        if shortage and not (late or worker.shortage):
-            logger.warning("Going on with %d workers, while %s cannot start: %s.", at_work, name, shortage)
-        worker.looked_at, worker.shortage = time.monotonic(), shortage
+        member = contract.member
+        shortage = member.shortage(late is not None) if isinstance(member, OwnMember) else None
+        at_work = sum(other.is_at_work for other in self._contracts.values())
+        if shortage and not (late or contract.shortage):
+            logger.warning("Going on with %d workers, while %s cannot start: %s.", at_work, contract.name, shortage)
+        contract.looked_at = time.monotonic()
+        contract.shortage = shortage
         if not (late and shortage):
             return late
         if at_work:
-            worker.supervisor.in_a_row = 0
+            contract.supervisor.in_a_row = 0
         return late._replace(reason=f"{late.reason} Resources are short: {shortage}.")
 
-    def waiting_for(self) -> list[str]:
-        starting = {name: worker.shortage for name in list(self.starting) if (worker := self.workers.get(name))}
-        return [f"{name}, which is starting" + (f": {why}" if why else "") for name, why in starting.items()]
-
-    def _admit(self, name: str, report: Report) -> Endpoint | None:
-        worker = self.workers[name]
-        actor = worker.supervisor.actor
+    def _admit(self, contract: _Contract, ref: Ref, report: Report) -> Endpoint | None:
+        actor = contract.member.actor
         try:
-            reply: calls.Reply = ray.get(worker.reply)
+            reply: calls.Reply = ray.get(ref)
         except ray.exceptions.RayError as error:
             fatal = isinstance(error, ray.exceptions.RayTaskError)
-            report.failures.append(Failure(name, f"could not start: {error}", fatal))
+            report.failures.append(Failure(contract.name, f"could not start: {error}", fatal))
             return None
         if reply.needs_remote_weights:
-            worker.reply = actor.__ray_call__.remote(
-                calls.use_remote_weights, worker.token, self._weights.remote(), reply
-            )
+            weights = self._weights.remote()
+            contract.reply = actor.__ray_call__.remote(calls.use_remote_weights, contract.token, weights, reply)
             return None
-        self.starting.remove(name)
-        worker.supervisor.note_ready()
-        return Endpoint(name, actor, worker.token, reply.fetches_weights, reply.runs_calls_in_order, reply.channel)
+        contract.reply = None
+        contract.supervisor.note_ready()
+        max_in_flight = self._config.max_sample_requests_in_flight_per_worker
+        if not reply.runs_calls_in_order:  # It would mix up both the fragments' order and their weights.
+            max_in_flight = 1
+        elif reply.works_on:
+            max_in_flight = min(max_in_flight, _IN_FLIGHT_WORKING_ON)
+        return Endpoint(
+            contract.name,
+            actor,
+            contract.token,
+            reply.fetches_weights,
+            max_in_flight,
+            reply.works_on,
+            reply.answers_later,
+            reply.channel,
+        )
 
-    def name_of(self, actor: Actor) -> str | None:
-        """None unless it is at work."""
-        found = (name for name, worker in self.workers.items() if worker.supervisor.actor == actor)
-        return next((name for name in found if name not in self.starting), None)
+    def starting(self) -> list[str]:
+        return [
+            f"{contract.name}, which is starting" + (f": {contract.shortage}" if contract.shortage else "")
+            for contract in list(self._contracts.values())
+            if not contract.is_at_work
+        ]
 
-    def note_deliveries(self, recording: Mapping[str, int | Outage]) -> None:
-        for name, news in recording.items():
-            if not isinstance(news, Outage) and (worker := self.workers.get(name)):
+    def found_dead(self) -> list[Failure]:
+        """Those at work that a call of the user's has found dead."""
+        return [
+            Failure(contract.name, f"died: {contract.member.found_dead}")
+            for contract in self._contracts.values()
+            if contract.member.found_dead and contract.is_at_work
+        ]
+
+    def note_deliveries(self, report: Report) -> None:
+        for name, news in report.recording.items():
+            if not isinstance(news, Outage) and (contract := self._contracts.get(name)):
                 self._any_delivered = True
-                worker.supervisor.note_delivery()
+                contract.supervisor.note_delivery()
 
     def fail(self, failure: Failure, report: Report) -> None:
         """Replaces the worker, or drops it, or raises WorkerError."""
-        name, worker = failure.name, self.workers.get(failure.name)
-        message = f"{name} {failure.reason.rstrip()}"
-        if worker and not worker.supervisor.stopped:
-            self._forget(name)
+        contract = self._contracts.get(failure.name)
+        if contract is None or contract.supervisor.stopped or contract.member not in self._chosen.members():
+            return  # It has failed before, or has been sent away.
+        message = f"{failure.name} {failure.reason.rstrip()}"
+        if isinstance(contract.member, OwnMember) and not (failure.fatal or self._config.deterministic):
+            self._replace(contract, failure)
+            report.count("num_worker_restarts")
+            return
+        self._give_up(contract)
         if failure.fatal:
             raise WorkerError(message)
-        if worker is None or worker.supervisor.stopped:
-            return
         if self._config.deterministic:
             raise WorkerError(f"{message}\nWith deterministic=True a lost worker is not replaced.")
-        if self._fleet.can_replace(worker.supervisor.actor):
-            hopeless = not (self._any_delivered or self._config.restarts_were_chosen or worker.shortage)
-            if hopeless and (restarts := worker.supervisor.in_a_row) >= _RESTARTS_BEFORE_ANY_FRAGMENT:
-                advice = "Set max_worker_restarts to try for longer."
-                reason = f"{failure.reason.rstrip()}\nIt failed {restarts + 1} times before any fragment came. {advice}"
-                failure = failure._replace(reason=reason, fatal=True)
-            worker.supervisor.fail(failure)
-            report.count("num_worker_restarts")
-            self.workers[name] = worker
-            self.starting.append(name)
-        elif self.workers:
-            logger.warning("Going on with %d workers, without %s", len(self.workers), message)
-        else:
-            raise WorkerError(f"{message}\nIt was the last worker, and only a WorkerSet's can be rebuilt.")
+        if not self._contracts:
+            raise WorkerError(f"{message}\nIt was the last worker, and Headrace rebuilds only those that it has made.")
+        logger.warning("Going on with %d workers, without %s", len(self._contracts), message)
+
+    def _replace(self, contract: _Contract, failure: Failure) -> None:
+        is_hopeless = not (self._any_delivered or self._config.restarts_were_chosen or contract.shortage)
+        if is_hopeless and (restarts := contract.supervisor.in_a_row) >= _RESTARTS_BEFORE_ANY_FRAGMENT:
+            advice = "Set max_worker_restarts to try for longer."
+            reason = f"{failure.reason.rstrip()}\nIt failed {restarts + 1} times before any fragment came. {advice}"
+            failure = failure._replace(reason=reason, fatal=True)
+        contract.reply = None
+        self.has_starting = True
+        try:
+            contract.supervisor.fail(failure)
+        except WorkerError:
+            self._give_up(contract)
+            raise
+
+    def _give_up(self, contract: _Contract) -> None:
+        del self._contracts[contract.name]
+        self._chosen.drop(contract.member)
+
+    def _dismiss(self, contracts: Iterable[_Contract]) -> None:
+        """Waits for nobody: a worker gets this ahead of any later call from this process."""
+        for contract in contracts:
+            if not contract.supervisor.stopped and is_current(contract.member.actor):
+                contract.member.actor.__ray_call__.remote(calls.dismiss, contract.token)
 
     def close(self) -> None:
-        """Waits for nobody: a worker gets this ahead of any later call from this process."""
-        for worker in list(self.workers.values()):
-            if not worker.supervisor.stopped and ray.is_initialized():
-                worker.supervisor.actor.__ray_call__.remote(calls.dismiss, worker.token)
+        self._dismiss(list(self._contracts.values()))

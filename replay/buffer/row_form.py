@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.chunks import ChunkWriter, as_bytes, decode_into
+from headrace.core.chunks import as_bytes, compression_pays, decode_into, encoded
 from headrace.core.dtypes import holds
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, DType, Key, Nest, Structure
@@ -69,7 +69,8 @@ class Leaf(NamedTuple):
             return texts.astype(np.promote_types(texts.dtype, self.dtype)).take(which)
         frames = np.empty((len(pieces), math.prod(self.shape) // stored.shape[1]), self.dtype)
         edges = np.cumsum([0, *map(len, pieces)])
-        decode_into(b"".join(pieces), np.stack([edges[:-1], edges[1:]], axis=1), as_bytes(frames))
+        spans = np.stack([edges[:-1], edges[1:]], axis=1)
+        decode_into(b"".join(pieces), spans, [frames[0].nbytes] * len(frames), as_bytes(frames).data)
         if self.storage == FRAMES_LAST:
             return np.stack([frames.take(one, axis=0) for one in which.T], axis=-1).reshape(len(stored), *self.shape)
         return frames.take(which, axis=0).reshape(len(stored), *self.shape)
@@ -84,9 +85,9 @@ def _compress(stacks: Array) -> tuple[list[bytes], Array]:
     places = (~repeats).cumsum().reshape(repeats.shape) - 1
     for frame in reversed(range(stacks.shape[1] - 1)):
         places[1:, frame] = np.where(repeats[1:, frame], places[:-1, frame + 1], places[1:, frame])
-    writer = ChunkWriter()
-    spans, payload = writer.write(stacks[~repeats], compress=True, are_frames=False), writer.payload()
-    return [payload[start:stop] for start, stop in spans.tolist()], places
+    frames = stacks[~repeats]
+    pays = compression_pays(frames.reshape(-1))
+    return [bytes(encoded(frame)) if pays else frame.tobytes() for frame in frames], places
 
 
 class RowForm:

@@ -9,12 +9,12 @@ import re
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 import headrace
+from headrace.aggregator.serving.packing import Packer
 from headrace.core import wire
 from headrace.core.report import Report
 from headrace.replay.ring import ReplayRing
@@ -33,15 +33,13 @@ def tic_tac_toe():
 
 
 def ring_case(env, length, num_envs, limit):
-    """Fills a ring twice over with a stream's fragments, each received anew as from a worker."""
-    options = {"rollout_fragment_length": length, "num_envs_per_worker": num_envs, "train_batch_size": 1}
-    options |= {"num_workers": 0, "replay_proportion": 0.01, "replay_buffer_num_slots": 1000}
-    with headrace.sample_stream(env, **options) as stream:
-        list(islice(stream, 100))
-        messages = [wire.dumps(Report([one])) for one in stream._rings.states()[0].fragments]
+    """Fills a ring twice over with a worker's fragments, each received anew as from a worker."""
+    packer = Packer("a worker", length)
+    with headrace.RolloutWorker(env, None, num_envs, length) as worker:
+        messages = [wire.dumps(Report([packer.pack(worker.sample(), 0)])) for _ in range(100)]
     ring, before, added, evicted = ReplayRing(10**9, limit), memory(), 0, 0
     while 2 * evicted <= added:
-        evicted += len(ring.add(wire.loads(messages[added % len(messages)]).fragments[0]))
+        evicted += len(ring.add(wire.loads(messages[added % len(messages)]).fragments[0].for_replay()))
         added += 1
     return f"RSS grew by {(memory() - before) / limit:.2f} of the limit, with {added - evicted} fragments"
 

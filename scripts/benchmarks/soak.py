@@ -63,8 +63,11 @@ def catalogue(readers: list[Reader], node: faults.SecondNode, folder: Path) -> l
         for how in ("raised", "gave NaN", "gave a wrong shape", "raised, and its close() hung")
     ]
     victims += [
-        ("aggregation actor", lambda: [branch.supervisor.actor for branch in local._actors.tree.branches.values()]),
-        ("weights actor", lambda: [local._actors.weights.relay.actor]),
+        (
+            "aggregation actor",
+            lambda: [branch.supervisor.actor for branch in local._engine._source._route.branches.values()],
+        ),
+        ("weights actor", lambda: [local._engine._weights.relay.actor]),
         ("inference server", central.workers.inference_servers),
         ("parameter server", lambda: [central.workers.local_worker().central_inference._relay.actor]),
     ]

@@ -9,10 +9,11 @@ from typing import Any
 
 from headrace.aggregator import state
 from headrace.aggregator.ledger import Ledger
-from headrace.core import nest
+from headrace.core import codec, nest
 from headrace.core.columns import COLUMNS
 from headrace.core.errors import StorageError
-from headrace.core.fragment import Fragment
+from headrace.core.items import Items
+from headrace.core.layout import BY_STEP
 from headrace.policies.description import in_words
 from headrace.policies.storage.checkpoint import describe_checkpoint
 from headrace.policies.storage.manifest import is_checkpoint
@@ -72,14 +73,12 @@ def _saved_stream(path: str) -> dict[str, object]:
         raise StorageError(str(error).removeprefix("resume_from: ")) from error
     ledger.restore(saved.ledger)
     statistics, ended = ledger.stats(), bool(saved.ledger["episodes"])
-    fragments = [fragment for ring in saved.rings for fragment in ring.fragments]
-    kept = [fragment for ring in saved.rings for fragment in ring.kept]
+    fragments, kept = list(saved.ring.fragments), list(saved.ring.kept)
     return {
         "times_resumed": saved.run,
         "weights_version": saved.weights_version,
         **{name: statistics[name] for name in _STATISTICS},
         **{name: statistics[name] if ended else None for name in ("episode_return_mean", "episode_len_mean")},
-        "replay_rings": len(saved.rings),
         "replay_slots": len(fragments) + len(kept),
         "replay_steps": _steps(fragments) + _steps(kept),
         "demonstration_steps": _steps(kept),
@@ -87,20 +86,22 @@ def _saved_stream(path: str) -> dict[str, object]:
     }
 
 
-def _steps(fragments: Sequence[Fragment]) -> int:
-    return sum(selection.steps for fragment in fragments for selection in fragment.selections)
+def _steps(fragments: Sequence[Items]) -> int:
+    return sum(fragment.steps for fragment in fragments)
 
 
-def _replayed(fragments: Sequence[Fragment]) -> dict[str, object]:
+def _replayed(fragments: Sequence[Items]) -> dict[str, object]:
     """With several policies, the steps of each, and its id before each column's name."""
     columns, steps, lengths = {}, Counter[str](), set()
-    for selection in (selection for fragment in fragments for selection in fragment.selections):
-        layout, policy_id = selection.unrolls.packed.layout, selection.unrolls.policy_id
-        lengths.add(layout.length)
-        prefix = () if policy_id is None else (policy_id,)
-        steps.update(dict.fromkeys(prefix, selection.steps))
-        for leaf in layout.leaves:
-            if leaf.part == COLUMNS:
+    for policy in (policy for fragment in fragments for policy in fragment.policies):
+        packed = policy.packed
+        lengths.add(packed.unroll_length or 0)
+        prefix = () if policy.policy_id is None else (policy.policy_id,)
+        if policy.policy_id is not None:
+            valid = codec.unpack([packed.whole], only=["valid"])[COLUMNS].get("valid")
+            steps[policy.policy_id] += packed.offsets[-1] if valid is None else int(valid.sum())
+        for leaf in packed.layout.leaves:
+            if leaf.axis == BY_STEP:
                 columns[_name([*prefix, leaf.name])] = _form(leaf.dtype, leaf.shape)
     found = {"unroll_length": max(lengths, default=0), "replay_steps_by_policy": dict(steps), "columns": columns}
     return {name: value for name, value in found.items() if value}

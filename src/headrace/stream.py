@@ -1,10 +1,10 @@
 """Where the parts meet: WorkerSet with its recorder, and `sample_stream`."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast, overload
 
 from headrace.aggregator.config import AggregatorConfig, AggregatorOptions
 from headrace.aggregator.simple import SimpleAggregator
@@ -15,15 +15,17 @@ from headrace.core import limits
 from headrace.core.batch import SampleBatch
 from headrace.core.checks import flag, refuse_unknown, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.core.interfaces import Batch, BatchT
+from headrace.core.interfaces import Batch, BatchT, FleetSpec, Worker
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.policies.spec import PolicyLike
 from headrace.replay.offline.rows import RowMapping
 from headrace.workers.assignment import Assignment
 from headrace.workers.config import PolicyOptions, WorkerConfig
 from headrace.workers.envs import EnvLike, MultiAgentEnvLike, SingleAgentEnvLike, name_of
+from headrace.workers.own_workers import OwnWorkers
 from headrace.workers.plan import WorkerPlan, probe
 from headrace.workers.set_config import SetConfig, SetOptions
+from headrace.workers.worker_host import HostConfig
 from headrace.workers.worker_set import BaseWorkerSet
 
 if TYPE_CHECKING:
@@ -59,6 +61,13 @@ class StreamOptions(WorkerSetOptions, AggregatorOptions, total=False):
     num_workers: int
     num_envs_per_worker: int | None
     num_aggregation_workers: int
+
+
+_FOR_OWN_WORKERS = {
+    *AggregatorOptions.__annotations__,
+    *("num_workers", "num_aggregation_workers", "weights_fn", "rank", "world_size"),
+    *("address", "num_cpus", "num_gpus", "resources", "wait_for_resources"),
+}
 
 
 def _among(options: Mapping[str, object], kind: type) -> dict[str, Any]:
@@ -177,9 +186,19 @@ def sample_stream(
 ) -> SampleStream[SampleBatch, WorkerSet[SampleBatch]]: ...
 
 
+@overload
 def sample_stream(
-    env: EnvLike | None = None, policy: PolicyLike = None, **options: Unpack[StreamOptions]
-) -> SampleStream[Batch, WorkerSet[Batch]]:
+    *, worker: Callable[[], object], **options: Unpack[StreamOptions]
+) -> SampleStream[SampleBatch, OwnWorkers]: ...
+
+
+def sample_stream(
+    env: EnvLike | None = None,
+    policy: PolicyLike = None,
+    *,
+    worker: Callable[[], object] | None = None,
+    **options: Unpack[StreamOptions],
+) -> SampleStream[Batch, Any]:
     """Starts the workers, the aggregator and, if need be, Ray. Returns an endless stream of train batches.
 
         with sample_stream("CartPole-v1", policy, num_workers=2) as stream:
@@ -205,9 +224,10 @@ def sample_stream(
 
     Batches and weights:
 
-    - `train_batch_size=500`: steps in a batch, replay included, rounded up to whole unrolls.
+    - `train_batch_size=500`: steps in a batch, replay included, rounded up to whole unrolls or episodes.
+    - `max_train_batch_size=None`: a ceiling in rows. A batch ends early rather than pass it, or cut anything.
     - `broadcast_interval=5`: fresh fragments that you take, over all workers, before a broadcast is due.
-    - `max_policy_lag=None`: no fresh row is delivered that is more versions old than this. Its unroll is dropped.
+    - `max_policy_lag=None`: no fresh row is delivered that is more versions old than this. Workers are held back.
     - `deterministic=False`: byte-identical batches from the same `seed` and calls. A lost worker then raises.
     - `resume_from=None`: the path of a file from `SampleStream.save`, to go on from.
     - `resume_without=()`: what a resume may leave behind instead of refusing: "replay", "episodes", `set_attr` names.
@@ -220,12 +240,13 @@ def sample_stream(
 
     Throughput:
 
-    - `max_sample_requests_in_flight_per_worker=2`: requests running or queued at each worker.
+    - `max_sample_requests_in_flight_per_worker=2`: requests running or queued at each worker. At a `worker` with an
+      `async def sample`, they run at once.
     - `fragments_per_request=1`: fragments in one round trip. More means less overhead, and more policy lag.
     - `max_queued_batches=2`: batches assembled ahead. While that many wait, sampling pauses.
     - `compress=True`: LZ4 on the arrays where it pays, in transit and in replay.
     - `transport="auto"`: a Unix socket to workers on the same node, and Ray to the others. "ray" uses only Ray.
-    - `num_aggregation_workers=0`: above 0, that many actors assemble the batches, as in `TreeAggregator`.
+    - `num_aggregation_workers=0`: above 0, that many actors gather the fragments, as in `TreeAggregator`.
 
     The cluster, where a Ray that is already running in this process is used and left running:
 
@@ -287,6 +308,9 @@ def sample_stream(
         env: A Gymnasium id, or a callable that makes a Gymnasium env, a vector env or a PettingZoo env.
         policy: An instance, class or factory; None is `RandomPolicy`. Workers get copies. An instance is the source
             of the weights; otherwise that is `stream.workers.local_worker().policy`.
+        worker: In place of `env` and `policy`, a class or callable that makes a `Worker` of your own. Headrace makes,
+            restarts and closes them, and gives them what `weights_fn` returns. The options for batches, replay,
+            throughput, the cluster and faults apply, and so do `num_workers`, `rollout_fragment_length` and `seed`.
         **options: Those above.
 
     Returns:
@@ -296,24 +320,47 @@ def sample_stream(
     Raises:
         OptionError: An option has a value that cannot work. Options are checked before anything starts.
         OptionTypeError: An option is unknown, or of the wrong type.
-        WorkerError: The env cannot be made.
+        WorkerError: The env, or with `num_workers=0` the worker, cannot be made.
         ResourceError: The cluster is out of reach, or too small.
         StorageError: `resume_from` cannot be read, or `output` cannot be written.
     """
-    refuse_unknown("sample_stream", options, [*StreamOptions.__annotations__, "env", "policy"])
-    if env is None:
+    refuse_unknown("sample_stream", options, [*StreamOptions.__annotations__, "env", "policy", "worker"])
+    if env is None and worker is None:
         raise OptionTypeError("sample_stream needs env: a Gymnasium id, or a callable that makes an environment.")
     num_branches = whole_number("num_aggregation_workers", options.get("num_aggregation_workers", 0), 0, limits.ACTORS)
+    num_workers = whole_number("num_workers", options.get("num_workers", 2), 0, limits.ACTORS)
     config = AggregatorConfig(**_among(options, AggregatorConfig))
     run = 0 if config.resume_from is None else run_after(config.resume_from)
-    plan = plan_workers(env, policy, options.get("num_workers", 2), options.get("num_envs_per_worker"), options, run)
-    config.check_fleet(plan.spec, num_branches)
     with ExitStack() as on_failure:
-        workers: WorkerSet[Batch] = on_failure.enter_context(WorkerSet.from_plan(plan))
-        stream: SampleStream[Batch, WorkerSet[Batch]]
+        workers: WorkerSet[Batch] | OwnWorkers
+        if env is not None and worker is None:
+            plan = plan_workers(env, policy, num_workers, options.get("num_envs_per_worker"), options, run)
+            config.check_fleet(plan.spec, num_branches)
+            workers = on_failure.enter_context(WorkerSet.from_plan(plan))
+        else:
+            host = _host_config(worker, config, {"env": env, "policy": policy, **options})
+            config.check_fleet(FleetSpec(has_actors=num_workers > 0), num_branches)
+            settings = SetConfig(**_among(options, SetConfig))
+            workers = on_failure.enter_context(OwnWorkers(host, num_workers, settings, config.seed, run))
+        stream: SampleStream[Batch]
         if num_branches:
             stream = TreeAggregator(workers, num_branches, **vars(config))
         else:
             stream = SimpleAggregator(workers, **vars(config))
         stream.call_on_close(on_failure.pop_all().close)
     return stream
+
+
+def _host_config(worker: object, config: AggregatorConfig, given: Mapping[str, object]) -> HostConfig:
+    if not callable(worker):
+        raise OptionTypeError(f"worker must be a class or callable that makes a worker, not {worker!r}.")
+    for name, value in given.items():
+        if name not in _FOR_OWN_WORKERS and value is not None:
+            raise OptionError(
+                f"{name} is for Headrace's own workers, and cannot go with worker=. Yours makes its own batches: for "
+                "whole episodes or groups, return a SampleBatch with `lengths`."
+            )
+    # Calls that run at once finish in an order that depends on timing.
+    max_calls = 1 if config.deterministic else config.max_sample_requests_in_flight_per_worker
+    factory = cast(Callable[[], Worker], worker)
+    return HostConfig(factory, config.sample_timeout_s, config.worker_start_timeout_s, max_calls)

@@ -13,6 +13,7 @@ from headrace import HeadraceError, WorkerError, WorkerSet, sample_stream
 from headrace.testing import CountingEnv, CountingPolicy
 from headrace.workers import actor_fleet
 from tests.support import (
+    aggregation_actors,
     assert_no_counted_step_repeats,
     balanced,
     eventually,
@@ -37,7 +38,7 @@ def counting(transport):
 
 
 def aggregation_actor(stream):
-    return stream._actors.tree.branches["aggregation actor 0"].supervisor.actor
+    return aggregation_actors(stream)[0]
 
 
 def names(batches):
@@ -146,16 +147,21 @@ def test_in_deterministic_mode_a_lost_worker_raises(counting):
 
 
 @pytest.mark.slow
-def test_a_killed_aggregation_actor_is_replaced_and_what_it_held_is_dropped(counting):
-    # A fragment outlasts many batches, so the actor always holds steps.
-    with counting(CountingEnv, num_envs_per_worker=101, num_aggregation_workers=1) as stream:
-        batches = [stream.next_batch()]
+def test_a_killed_aggregation_actor_is_replaced_and_costs_no_counted_step_and_no_replay(counting):
+    options = {"num_aggregation_workers": 1, "replay_proportion": 1, "replay_buffer_num_slots": 10**6}
+    with counting(CountingEnv, **options) as stream:
+        batches = read_until(stream, lambda got: len(got) > 20)
+        first = set(zip(fresh(batches, "eps_id").tolist(), fresh(batches, "t").tolist(), strict=True))
         kill(aggregation_actor(stream))
-        batches += read_until(stream, lambda got: len(got) > 60)
+        batches += read_until(stream, lambda _: stream.stats()["num_aggregation_worker_restarts"])
+        later = read_until(stream, lambda got: len(got) > 20)
         stats = balanced(stream)
-        assert (stats["num_aggregation_worker_restarts"], stats["num_worker_restarts"]) == (1, 0)
-        assert stats["num_steps_dropped"] > 500
-        assert_no_counted_step_repeats(batches)
+    assert (stats["num_aggregation_worker_restarts"], stats["num_worker_restarts"]) == (1, 0)
+    assert stats["num_steps_dropped"] == 0
+    assert first & {
+        step for batch in later[-10:] for step in zip(batch["eps_id"].tolist(), batch["t"].tolist(), strict=True)
+    }
+    assert_no_counted_step_repeats(batches + later)
 
 
 @pytest.mark.slow

@@ -123,7 +123,7 @@ def test_a_stream_that_is_dropped_unclosed_stops_its_workers_and_warns(ray_clust
     workers = WorkerSet(CountingEnv, num_workers=1) if parts else None
     stream = SimpleAggregator(workers) if parts else sample_stream(CountingEnv, num_workers=1)
     stream.next_batch()
-    pid = pid_of(stream.workers.as_fleet().members()[0])
+    pid = pid_of(stream.workers.as_fleet().members()[0].actor)
     with pytest.warns(ResourceWarning, match="dropped without close"):
         del stream, workers
         gc.collect()

@@ -11,29 +11,33 @@ from gymnasium.vector import SyncVectorEnv
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace import SimpleAggregator, TreeAggregator, WorkerSet, sample_stream
+from headrace import SampleStream, WorkerSet, sample_stream
+from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.pacing import Pacer
+from headrace.aggregator.sources.workload import Workload
 from headrace.testing import CountingEnv, CountingPolicy
 from tests.support import assert_no_counted_step_repeats, balanced, fresh, kill, read_until
 
 
 @given(st.integers(0, 5), st.integers(1, 999), st.lists(st.integers(0, 999), max_size=30), st.integers(0, 9999))
 def test_what_a_waiting_caller_needs_is_admitted_whatever_came_before(bound, expected, gaps, held):
-    pacer, delivered = Pacer(bound, expected), 0
+    pacer = Pacer(bound, expected)
     for gap in gaps:
-        delivered += gap
-        pacer.note_broadcast(delivered)
-    demand = pacer.demand(len(gaps), delivered, held, needed=1)
-    assert demand.admits(0, 10**6)
+        pacer.note_delivery(gap)
+        pacer.note_broadcast()
+    demand = pacer.demand(len(gaps), held, needed=1)
+    assert Workload(10**6, works_on=False).next_ask(demand, [], 0, 1).grant == 10**6
     assert 0 <= demand.oldest_useful(0) <= len(gaps)
 
 
 @given(st.integers(0, 5), st.integers(1, 999), st.integers(1, 999), st.floats(0, 1))
 def test_a_regular_caller_is_allowed_exactly_what_it_will_take_in_time(bound, expected, gap, part):
     pacer, taken = Pacer(bound, expected), int(part * gap)
-    for version in range(1, 21):
-        pacer.note_broadcast(version * gap)
-    assert pacer.demand(20, 20 * gap + taken, 0, 0).allowed == (bound + 1) * gap - taken
+    for _ in range(20):
+        pacer.note_delivery(gap)
+        pacer.note_broadcast()
+    pacer.note_delivery(taken)
+    assert pacer.demand(20, 0, 0).allowed == (bound + 1) * gap - taken
 
 
 @pytest.fixture(scope="module")
@@ -44,16 +48,15 @@ def workers(ray_cluster):
 
 @pytest.fixture(params=["simple", "tree", "deterministic", "ray"])
 def paced(request, workers):
-    kind = partial(TreeAggregator, num_aggregation_workers=1) if request.param == "tree" else SimpleAggregator
-    options = {"deterministic": {"deterministic": True, "seed": 0}, "ray": {"transport": "ray"}}.get(request.param, {})
-    return partial(kind, workers, train_batch_size=80, broadcast_interval=1, **options)
+    """On a clock that stands still, so that no pause of the machine makes a worker a straggler."""
+    usual = {"deterministic": {"deterministic": True, "seed": 0}, "ray": {"transport": "ray"}}.get(request.param, {})
+    usual |= {"train_batch_size": 80, "broadcast_interval": 1}
+    num_branches = int(request.param == "tree")
+    return lambda **options: SampleStream(workers, AggregatorConfig(**usual | options), num_branches, lambda: 0.0)
 
 
 @pytest.mark.parametrize("bound", [0, 1])
-def test_a_slow_learner_loses_hardly_a_step(paced, bound, monkeypatch):
-    # A straggler's steps are sampled again by design. With fragments this short, any pause of the machine makes one.
-    monkeypatch.setattr("headrace.aggregator.sources.requests._LATE_MARGIN_S", 60)
-
+def test_a_slow_learner_loses_hardly_a_step(paced, bound):
     def learn(batches):
         for batch in islice(stream, batches):
             assert batch["weights_version"].min() >= stream.stats()["weights_version"] - bound
@@ -62,8 +65,8 @@ def test_a_slow_learner_loses_hardly_a_step(paced, bound, monkeypatch):
 
     with paced(max_policy_lag=bound) as stream:
         warming_up = learn(20)
-        # Unpaced, a third or more would go. In a tree's actor, a worker can still count as a straggler.
-        assert learn(60) - warming_up <= 0.1 * 60 * 80
+        # Unpaced, a third or more would go.
+        assert learn(60) - warming_up <= 0.03 * 60 * 80
 
 
 @pytest.mark.parametrize("bound", [0, 2])

@@ -13,7 +13,7 @@ from headrace.aggregator.sources import roster
 from headrace.aggregator.state import load_state
 from headrace.testing import CountingEnv, CountingPolicy
 from headrace.workers import actor_fleet
-from tests.support import assert_no_counted_step_repeats, balanced, fresh, kill, read_until
+from tests.support import aggregation_actors, assert_no_counted_step_repeats, balanced, fresh, kill, read_until
 
 pytestmark = [pytest.mark.usefixtures("ray_cluster"), pytest.mark.slow]
 SMALL = {"num_workers": 1, "rollout_fragment_length": 10, "train_batch_size": 40, "seed": 0}
@@ -163,18 +163,16 @@ def test_two_runs_that_resume_from_one_file_record_different_episode_ids(tmp_pat
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-def test_demonstrations_outlive_their_aggregation_actor_and_save_says_what_it_lacks(tmp_path, caplog, how):
+def test_replay_outlives_an_aggregation_actor_and_is_saved_whole(tmp_path, how):
     demonstrations = [RolloutWorker(CountingEnv, CountingPolicy, rollout_fragment_length=10).sample() for _ in range(3)]
     options = {"num_aggregation_workers": 1, "replay_proportion": 1, "replay_buffer_num_slots": 10}
     with counting(sample_timeout_s=5, **options) as stream:
         assert stream.fill_replay(demonstrations, {"action_logp": 0.0, "state_in": 0}) > 0
-        stream.save(tmp_path / "whole.zip")
-        assert "lacks" not in caplog.text
-        kill(stream._actors.tree.branches["aggregation actor 0"].supervisor.actor, how)
+        read_until(stream, lambda got: len(got) > 10)
+        kill(aggregation_actors(stream)[0], how)
         stream.save(tmp_path / "after.zip")
-        assert "lacks its share" in caplog.text
-        whole, after = (load_state(tmp_path / name).rings[0] for name in ("whole.zip", "after.zip"))
-        assert len(after.kept) == len(whole.kept) > 0
+        ring = load_state(tmp_path / "after.zip").ring
+        assert (len(ring.kept), len(ring.fragments)) == (3, 7)
         read_until(stream, lambda _: stream.stats()["num_aggregation_worker_restarts"])
         read_until(stream, lambda got: len(got) > 10 and (got[-1]["eps_id"] < 0).any())
 
@@ -185,7 +183,7 @@ def test_a_worker_that_the_cluster_has_no_room_for_leaves_the_others_sampling(mo
         stream.next_batch()
         stream.workers.resize(2)
         read_until(stream, lambda _: "needs 10 CPU" in caplog.text)
-        workers = stream._actors._roster
-        workers.workers[workers.starting[0]].supervisor.start_timeout_s = 0.3
+        (starting,) = [one for one in stream._engine._source._roster._contracts.values() if not one.is_at_work]
+        starting.supervisor.start_timeout_s = 0.3
         read_until(stream, lambda _: stream.stats()["num_worker_restarts"] >= 3)
     assert "did not close" not in caplog.text

@@ -1,5 +1,6 @@
 import json
 import zipfile
+from contextlib import contextmanager
 from enum import Enum
 from itertools import islice
 from pathlib import Path
@@ -8,13 +9,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from headrace import HeadraceError, OptionError, OptionTypeError, sample_stream
-from headrace.aggregator import ledger, state
-from headrace.core import codec
+from headrace import HeadraceError, OptionError, OptionTypeError, SampleStream, WorkerSet, sample_stream
+from headrace.aggregator import state
+from headrace.aggregator.config import AggregatorConfig
+from headrace.aggregator.decoding import decode
 from headrace.core.errors import StorageError
 from headrace.testing import CountingEnv, CountingPolicy
 from tests.support import assert_no_counted_step_repeats, balanced, run_script
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 OPTIONS = {
     "num_workers": 0,
     "rollout_fragment_length": 5,
@@ -42,36 +45,38 @@ def test_a_resumed_stream_draws_as_the_first_would_have_and_repeats_no_step(tmp_
         batches = list(islice(first, 10))
         first.save(tmp_path / "state")
         with counting(resume_from=tmp_path / "state") as second:
-            rings = [stream._queue.assembler.mixer.ring for stream in (first, second)]
-            draws = [[codec.join([ring.draw()[0].stretch]).steps.records for _ in range(20)] for ring in rings]
+            rings = [stream._engine._queue._assembler._mixer.ring for stream in (first, second)]
+            draws = [[decode([ring.draw()])["obs"].tolist() for _ in range(20)] for ring in rings]
             assert draws[0] == draws[1]
             assert second.stats()["episode_return_mean"] == first.stats()["episode_return_mean"]
             assert_no_counted_step_repeats(batches + list(islice(second, 10)))
             balanced(second)
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(ledger, "time", clock)
-    return clock
+@contextmanager
+def on_clock(clock, **options):
+    usual = {name: value for name, value in OPTIONS.items() if name != "num_workers"}
+    with (
+        WorkerSet(CountingEnv, CountingPolicy, 0, rollout_fragment_length=5) as workers,
+        SampleStream(workers, AggregatorConfig(**usual | options), clock=lambda: clock.now) as stream,
+    ):
+        yield stream
 
 
-def test_the_rate_of_a_resumed_stream_leaves_out_the_saved_steps(saved, clock):
-    with counting(resume_from=saved) as stream:
+def test_the_rate_of_a_resumed_stream_leaves_out_the_saved_steps(saved):
+    with on_clock(clock := SimpleNamespace(now=0.0), resume_from=saved) as stream:
         fresh_steps = (~stream.next_batch()["replayed"]).sum()
-        clock.now = 1e6  # Beside this, the real wait for the batch is nothing.
-        assert stream.stats()["steps_per_s"] == pytest.approx(fresh_steps / 1e6, rel=1e-3)
+        clock.now = 4.0
+        assert stream.stats()["steps_per_s"] == fresh_steps / 4
 
 
-def test_the_rates_stand_still_once_the_stream_is_closed(clock):
-    with counting() as stream:
+def test_the_rates_stand_still_once_the_stream_is_closed():
+    with on_clock(clock := SimpleNamespace(now=0.0)) as stream:
         list(islice(stream, 3))
         clock.now = 1e3
         before = stream.stats()
     clock.now = 2e3
-    for name in ("steps_per_s", "learner_wait_fraction"):
-        assert stream.stats()[name] == before[name] > 0
+    assert stream.stats()["steps_per_s"] == before["steps_per_s"] > 0
 
 
 def test_saving_to_a_url_is_refused_instead_of_making_a_local_folder(tmp_path, monkeypatch):
@@ -85,7 +90,7 @@ def test_saving_to_a_url_is_refused_instead_of_making_a_local_folder(tmp_path, m
 
 
 def test_the_state_of_format_version_1_still_opens():
-    with counting(resume_from=Path(__file__).parents[1] / "fixtures" / "aggregator_state_v1.zip") as stream:
+    with counting(resume_from=FIXTURES / "aggregator_state_v1.zip") as stream:
         assert (stream.stats()["num_batches"], stream.stats()["weights_version"]) == (10, 3)
         batch = stream.next_batch()
     assert batch["replayed"].sum() == 10
@@ -125,22 +130,34 @@ def test_a_state_from_another_env_is_refused_by_column(saved):
 
 
 def first_unroll(**changes):
-    return "0/fragments/0.json", lambda index: index["unrolls"][0].update(changes)
+    return 1, "0/fragments/0.json", lambda index: index["unrolls"][0].update(changes)
+
+
+def first_policy(**changes):
+    return 2, "ring/fragments/0.json", lambda index: index["policies"][0].update(changes)
 
 
 @pytest.mark.parametrize(
-    ("member", "change", "cause"),
+    ("version", "member", "change", "cause"),
     [
         (*first_unroll(record=-1), "a chunk is -1"),
         (*first_unroll(steps=6), "steps is 6"),
         (*first_unroll(num_finals=3), "a chunk has"),
-        ("0/fragments/0.json", lambda index: index.update(unrolls=[]), "no unrolls"),
-        ("manifest.json", lambda manifest: manifest["rings"][0].update(fragments=2), "lists 4"),
-        ("manifest.json", lambda manifest: manifest["rings"][0]["random_state"][1].pop(), "state vector"),
-        ("manifest.json", lambda manifest: manifest.update(run=float("inf")), "run is inf"),
+        (1, "0/fragments/0.json", lambda index: index.update(unrolls=[]), "no unrolls"),
+        (1, "manifest.json", lambda manifest: manifest["rings"][0].update(fragments=2), "lists 4"),
+        (*first_policy(offsets=[0, 0]), "offsets do not rise"),
+        (*first_policy(unroll_length=4), "do not follow unroll_length"),
+        (*first_policy(item_offsets=[0, 2]), "item_offsets do not match"),
+        (*first_policy(final_offsets=[0, 3]), "the place of|final observations"),
+        (*first_policy(payload_size=10**6), "are left"),
+        (2, "ring/fragments/0.json", lambda index: index.update(step_offsets=[0, 6]), "more steps than rows"),
+        (2, "manifest.json", lambda manifest: manifest["ring"].update(fragments=2), "lists 4"),
+        (2, "manifest.json", lambda manifest: manifest["ring"]["random_state"][1].pop(), "state vector"),
+        (2, "manifest.json", lambda manifest: manifest.update(run=float("inf")), "run is inf"),
     ],
 )
-def test_a_state_that_contradicts_itself_is_refused_before_any_batch(saved, tmp_path, member, change, cause):
+def test_a_state_that_contradicts_itself_is_refused_before_any_batch(saved, tmp_path, version, member, change, cause):
+    saved = FIXTURES / "aggregator_state_v1.zip" if version == 1 else saved
     with zipfile.ZipFile(saved) as old, zipfile.ZipFile(tmp_path / "new", "w") as new:
         change(contents := json.loads(old.read(member)))
         for name in old.namelist():

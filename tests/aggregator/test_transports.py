@@ -24,6 +24,7 @@ from tests.support import (
     parts,
     pid_of,
     read_until,
+    route_of,
 )
 
 
@@ -100,8 +101,8 @@ def test_an_idle_stream_holds_no_lease_and_has_neither_port_nor_file(workers):
             workers.actors[0].__ray_call__.remote(lambda _: [s.listener.address for s in calls._servers.values()])
         )
         assert address.name.startswith("\0") and inet_sockets() == before
-        links = [peer.local for peer in stream._actors._inner._peers.values()]
-        eventually(lambda: not any(link._unanswered or link._lease for link in links))
+        links = [peer.local for peer in route_of(stream)._peers.values()]
+        eventually(lambda: not any(link.awaited or link._lease for link in links))
         time.sleep(0.3)
         assert not any(link._lease for link in links)
 

@@ -40,23 +40,27 @@ def fill(form, rows, random):
     return np.broadcast_to(values, (rows, *shape)).astype(dtype, order="F")
 
 
-@given(NESTS, NESTS, st.integers(1, 4), st.integers(1, 5), st.booleans(), st.integers(0, 99))
-def test_any_choice_of_unrolls_decodes_to_the_same_arrays(obs, state, unrolls, length, compress, seed):
-    random = np.random.default_rng(seed)
-    ends = random.random(unrolls * length) < 0.3
+@given(
+    NESTS, NESTS, st.lists(st.integers(1, 5), min_size=1, max_size=4), st.booleans(), st.booleans(), st.integers(0, 99)
+)
+def test_any_choice_of_sequences_decodes_to_the_same_arrays(obs, state, lengths, as_unrolls, compress, seed):
+    random, unrolls = np.random.default_rng(seed), len(lengths)
+    shape = {"unroll_length": lengths[0]} if as_unrolls else {"lengths": lengths}
+    starts = np.cumsum([0, *([lengths[0]] * unrolls if as_unrolls else lengths)])
+    ends = random.random(starts[-1]) < 0.3
     batch = SampleBatch(
         {"obs": fill(obs, len(ends), random), "terminateds": ends},
-        unroll_length=length,
+        **shape,
         bootstrap_obs=fill(obs, unrolls, random),
         final_obs=fill(obs, ends.sum(), random),
         initial_state=fill(state, unrolls, random),
     )
-    packed = pickle.loads(pickle.dumps(batch.pack(length, compress)))
+    packed = pickle.loads(pickle.dumps(batch.pack(compress=compress)))
     chosen = random.integers(unrolls, size=5)
-    rows = (chosen[:, None] * length + np.arange(length)).ravel()
+    rows = np.concatenate([np.arange(starts[index], starts[index + 1]) for index in chosen])
     stretches = [(packed, index, index + 1) for index in chosen.tolist()]
     decoded = codec.unpack(stretches)
-    assert_same(codec.unpack([codec.join(stretches).whole]), decoded)
+    assert_same(codec.unpack([codec.take(packed, [stretch[1:] for stretch in stretches]).whole]), decoded)
     assert_same(decoded["columns"], nest.take(dict(batch), rows))
     assert_same(decoded["bootstrap_obs"], nest.take(batch.bootstrap_obs, chosen))
     assert_same(decoded["initial_state"], nest.take(batch.initial_state, chosen))
@@ -67,7 +71,7 @@ def test_any_choice_of_unrolls_decodes_to_the_same_arrays(obs, state, unrolls, l
 def damaged(change):
     packed = SampleBatch({"obs": np.arange(50_000) // 100}).pack(50_000)
     chunk = change(packed.payload)
-    return packed._replace(payload=chunk, steps=packed.steps._replace(spans=np.array([[[0, len(chunk)]]]))).whole
+    return packed._replace(payload=chunk, places=[np.array([[0, len(chunk)]])]).whole
 
 
 def checksummed(block):
@@ -90,10 +94,10 @@ def test_a_corrupt_or_short_block_raises(change):
         codec.unpack([damaged(change)])
 
 
-def test_a_short_record_raises():
+def test_a_short_raw_array_raises():
     packed = SampleBatch({"rewards": np.zeros(5)}).pack(5)
     with pytest.raises(HeadraceError, match="short"):
-        codec.unpack([packed._replace(steps=codec.Table(packed.steps.records[:-1], None)).whole])
+        codec.unpack([packed._replace(payload=packed.payload[:-1]).whole])
 
 
 def test_noise_is_sent_as_it_is_and_blank_frames_are_not():

@@ -18,7 +18,7 @@ from gymnasium import spaces
 
 import headrace
 from headrace.aggregator import state
-from headrace.aggregator.assembly import decode
+from headrace.aggregator.decoding import decode
 from headrace.aggregator.ledger import Ledger
 from headrace.aggregator.serving.packing import Packer
 from headrace.core import nest
@@ -27,7 +27,7 @@ from headrace.core.interfaces import LeagueFacts
 from headrace.policies.storage.state_file import read_state, write_state
 from headrace.replay.offline.parquet import thrift
 from headrace.replay.offline.parquet.seal import split_footer
-from headrace.replay.ring import ReplayRing
+from headrace.replay.ring import ReplayRing, RingState
 from tests.fuzz.mutations import damage, flip, garble, mutate
 from tests.replay.offline.conftest import Steps
 from tests.support import assert_same
@@ -179,17 +179,21 @@ def json_lines(folder):
 
 
 def saved_state(path):
-    """With small arrays, compressed and raw blocks, a kept fragment with a share, several policies and teams."""
-    ring, packer = ReplayRing(8, seed=0), Packer("w", 3)
-    ring.keep(packer.pack(Steps("nested").fragment(3), 0))
-    ring.add(packer.pack(Steps("large image", num_envs=1).fragment(3), 1))
-    ring.add(packer.pack(headrace.MultiAgentBatch({"a": Steps().fragment(3), "b": Steps("scalar").fragment(3)}), 2))
+    """With small arrays, compressed and raw blocks, a kept fragment with a share, several policies, teams and groups."""
+    packer = Packer("w", 3)
     team = {name: Steps().fragment(3) for name in "cd"}
     for part in team.values():
         part["team"] = np.arange(part.count) // 3
-    ring.add(packer.pack(headrace.MultiAgentBatch(team), 2, league=LeagueFacts(in_teams=True)))
+    kept, *fragments = [
+        packer.pack(Steps("nested").fragment(3), 0),
+        packer.pack(Steps("large image", num_envs=1).fragment(3), 1),
+        packer.pack(headrace.MultiAgentBatch({"a": Steps().fragment(3), "b": Steps("scalar").fragment(3)}), 2),
+        packer.pack(headrace.MultiAgentBatch(team), 2, league=LeagueFacts(in_teams=True)),
+        packer.pack(headrace.SampleBatch({"group": np.arange(9) // 5}, lengths=[2, 3, 4]), 2),
+    ]
+    ring = RingState(fragments, [kept], ReplayRing(8, seed=0).state().random_state, 0.5)
     ledger = Ledger().state() | {"episodes": [(1.5, 3)], "timesteps": [(1, 30)]}
-    state.save_state(path, state.State(1, 2, ledger, [ring.state()._replace(share=0.5)]))
+    state.save_state(path, state.State(1, 2, ledger, ring))
     return path
 
 
@@ -198,13 +202,14 @@ def used(path):
     run, loaded = state.run_after(path), state.load_state(path)
     (ledger := Ledger()).restore(loaded.ledger)
     ledger.stats()
+    ring = loaded.ring
+    ReplayRing(8).load(ring)
     found = [np.int64(run), np.int64(loaded.weights_version), json.dumps(loaded.ledger)]
-    for ring in loaded.rings:
-        ReplayRing(8).load(ring)
-        found.append(str((ring.random_state, ring.share)))
-        for selection in (selection for fragment in (*ring.kept, *ring.fragments) for selection in fragment.selections):
-            batch = decode([selection._replace(unrolls=selection.unrolls._replace(policy_id=None))])
-            found.append([batch.parts, str(selection.unrolls.policy_id), selection.steps, selection.team_left])
+    found.append(str((ring.random_state, ring.share)))
+    for item in (item for fragment in (*ring.kept, *ring.fragments) for item in fragment.singly()):
+        batch = decode([item])
+        by_policy = {"": batch} if isinstance(batch, headrace.SampleBatch) else batch
+        found.append([item.steps, {policy_id: part.parts for policy_id, part in by_policy.items()}])
     return found
 
 
@@ -222,16 +227,24 @@ def state_bytes(folder):
 
 
 def state_contents(folder):
-    with zipfile.ZipFile(saved_state(folder / "state")) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
+    seeds = []
+    for path in (saved_state(folder / "state"), FIXTURES / "aggregator_state_v1_teams.zip"):
+        with zipfile.ZipFile(path) as archive:
+            seeds.append({name: archive.read(name) for name in archive.namelist()})
+
+    def spoiled_text(rng, text):
+        return json.dumps(mutate(rng, json.loads(text)))
 
     def case(rng):
+        members = rng.choice(seeds)
         name = rng.choice(list(members))
         if name.endswith(".bin"):
             spoiled = garble(rng, members[name])
         elif "layouts" in (index := json.loads(members[name])) and rng.random() < 0.3:
-            layouts = [json.dumps(mutate(rng, json.loads(text))) for text in index["layouts"]]
-            spoiled = json.dumps(index | {"layouts": layouts})
+            spoiled = json.dumps(index | {"layouts": [spoiled_text(rng, text) for text in index["layouts"]]})
+        elif "policies" in index and rng.random() < 0.3:
+            policies = [one | {"layout": spoiled_text(rng, one["layout"])} for one in index["policies"]]
+            spoiled = json.dumps(index | {"policies": policies})
         else:
             spoiled = json.dumps(mutate(rng, index))
         with zipfile.ZipFile(folder / "a", "w") as archive:
@@ -242,7 +255,7 @@ def state_contents(folder):
     return case, StorageError
 
 
-BUFFERS = sorted(FIXTURES.glob("replay_buffer_v1*.zip"))
+BUFFERS = sorted(FIXTURES.glob("replay_buffer_v*.zip"))
 
 
 def drawn_from(path):

@@ -33,17 +33,22 @@ def payloads(folder):
 
     def case(rng):
         packed, expected = rng.choice(seeds)
-        table, part = getattr(packed, name := rng.choice(["steps", "finals"])), rng.randrange(3)
-        if part == 0 and packed.payload:
-            packed = packed._replace(payload=garble(rng, packed.payload))
-        elif part == 1 and table.spans is not None:
-            spans = table.spans.copy()
+        chunked = [position for position, place in enumerate(packed.places) if not isinstance(place, int)]
+        is_exact = False
+        if chunked and rng.random() < 0.5:
+            places = list(packed.places)
+            spans = places[position := rng.choice(chunked)].copy()
             spans.flat[rng.randrange(spans.size)] = rng.choice([*NUMBERS[:-2], rng.randrange(len(packed.payload))])
-            packed = packed._replace(**{name: table._replace(spans=spans)})
+            places[position] = spans
+            packed = packed._replace(places=places)
+        elif chunked and rng.random() < 0.5:  # The small, raw arrays come first.
+            raw_size = min(int(packed.places[position].min()) for position in chunked)
+            payload = packed.payload[:raw_size] + garble(rng, packed.payload[raw_size:])
+            packed, is_exact = packed._replace(payload=payload), True
         else:
-            packed, part = packed._replace(**{name: table._replace(records=garble(rng, table.records))}), 2
-        found = codec.unpack([rng.choice([packed, codec.join([packed.whole])]).whole])
-        assert_same(*(nest.map_leaves(np.zeros_like, x) if part else x for x in (found, expected)))
+            packed = packed._replace(payload=garble(rng, packed.payload))
+        found = codec.unpack([rng.choice([packed, codec.take(packed, [packed.whole[1:]])]).whole])
+        assert_same(*(x if is_exact else nest.map_leaves(np.zeros_like, x) for x in (found, expected)))
 
     return case, BatchError
 

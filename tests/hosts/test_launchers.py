@@ -110,7 +110,7 @@ def test_workers_go_on_without_a_node_and_through_a_frozen_weights_actor(tmp_pat
             with headrace.sample_stream(CountingEnv, policy, address=cluster.address, **options) as stream:
                 names = lambda batches: set(fresh(batches, "obs")[:, 0].tolist())
                 known = names(read_until(stream, lambda got: len(names(got[-20:])) == 2))
-                kill(stream._actors.weights.relay.actor, signal.SIGSTOP)
+                kill(stream._engine._weights.relay.actor, signal.SIGSTOP)
                 policy.action = 1
                 stream.broadcast_new_weights()
                 read_until(stream, lambda got: len(got) > 20)

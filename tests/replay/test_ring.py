@@ -6,22 +6,26 @@ import numpy as np
 import pytest
 
 from headrace import MultiAgentBatch, Recorder, RolloutWorker, SampleBatch, sample_stream
-from headrace.aggregator.assembly import decode
+from headrace.aggregator.decoding import decode
 from headrace.aggregator.serving.packing import Packer
 from headrace.core import layout, wire
 from headrace.core.episodes import RECORD, DetailLog, Episodes
 from headrace.core.report import Report
 from headrace.replay.footprint import footprint
-from headrace.replay.ring import ReplayRing
+from headrace.replay.ring import ReplayRing, RingState
 from tests.replay.offline.conftest import Steps
 
 
-def fragment(first, unrolls):
+def fresh_fragment(first, unrolls):
     return Packer("w", 1).pack(SampleBatch({"n": first + np.arange(unrolls)}), 0)
 
 
+def fragment(first, unrolls):
+    return fresh_fragment(first, unrolls).for_replay()
+
+
 def draws(ring, count):
-    return decode([ring.draw()[0] for _ in range(count)])["n"].tolist()
+    return decode([ring.draw() for _ in range(count)])["n"].tolist()
 
 
 def test_draws_are_uniform_over_the_unrolls_of_the_newest_fragments():
@@ -35,7 +39,7 @@ def test_draws_are_uniform_over_the_unrolls_of_the_newest_fragments():
 
 def test_the_limit_in_bytes_holds_and_kept_fragments_stay():
     ring = ReplayRing(100, max_bytes=3 * footprint(fragment(0, 1)), seed=0)
-    ring.keep(fragment(-1, 1))
+    ring.load(RingState(kept=[fragment(-1, 1)]))
     for first in range(20):
         ring.add(fragment(first, 1))
     assert ring.nbytes == 3 * footprint(fragment(0, 1))
@@ -50,12 +54,13 @@ def with_details(batch):
 
 
 KINDS = {
-    "one step": lambda number: fragment(number, 1),
-    "many unrolls of one step": lambda number: fragment(number, 64),
+    "one step": lambda number: fresh_fragment(number, 1),
+    "many unrolls of one step": lambda number: fresh_fragment(number, 64),
     "images": lambda number: Packer("w", 3).pack(Steps("large image").fragment(3), 0),
     "episodes with details": lambda number: with_details(Steps().fragment(1)),
     "policies": lambda number: with_details(MultiAgentBatch({name: Steps().fragment(1) for name in "abcd"})),
-    "flat, of many lengths": lambda number: Packer("w", 999).pack(SampleBatch({"n": np.zeros(1 + number, bool)}), 0),
+    "plain, of many lengths": lambda number: Packer("w", 999).pack(SampleBatch({"n": np.zeros(1 + number, bool)}), 0),
+    "episodes": lambda number: Packer("w", 9).pack(SampleBatch({"n": np.zeros(600, bool)}, lengths=[10, 20] * 20), 0),
 }
 
 
@@ -64,14 +69,14 @@ KINDS = {
 @pytest.mark.parametrize("kept", [0, 20])
 @pytest.mark.slow
 def test_the_limit_in_bytes_is_within_half_again_of_real_memory(kind, received, kept):
-    limit = 40 * (footprint(KINDS[kind](50)) + (3000 if "flat" in kind else 0))
+    limit = 40 * footprint(KINDS[kind](50).for_replay())
     tracemalloc.start()
     try:
         ring = ReplayRing(10**6, limit)
         for number in range(100):
             made = KINDS[kind](number)
             made = wire.loads(wire.dumps(Report([made]))).fragments[0] if received else made
-            (ring.keep if number < kept else ring.add)(made)
+            ring.load(RingState(kept=[made.for_replay()]) if number < kept else RingState([made.for_replay()]))
         layout.layout_of.cache_clear(), layout.layout_from_text.cache_clear(), gc.collect()
         with_ring, full = tracemalloc.get_traced_memory()[0], ring.full
         del ring

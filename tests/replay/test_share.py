@@ -61,7 +61,7 @@ def test_a_share_that_was_saved_in_format_version_1_still_holds():
         assert late_share(stream) == pytest.approx(0.75, abs=0.01)
 
 
-def test_every_ring_of_a_tree_keeps_the_share_even_of_one_fragment(ray_cluster, tmp_path):
+def test_a_tree_keeps_the_share_even_of_one_fragment(ray_cluster, tmp_path):
     with counting(num_workers=2, num_aggregation_workers=2, deterministic=True) as stream:
         assert stream.fill_replay(recording(tmp_path / "recording", 5), share=0.5) == 5
         assert late_share(stream) == pytest.approx(0.5, abs=0.03)

@@ -16,7 +16,6 @@ from headrace.core.nest import Array
 from headrace.replay.offline.content import off_heap
 
 COMPRESS_ABOVE = 1 << 16
-_NO_FINALS = np.zeros(2, np.int64)
 
 
 class LongArray:
@@ -54,7 +53,7 @@ def held(leaf: Array) -> Array | codec.Packed:
     """A copy, compressed if it is large. Either kind has `nbytes`."""
     if leaf.nbytes <= COMPRESS_ABOVE:
         return leaf.copy()
-    packed = codec.pack({COLUMNS: {"": leaf}}, len(leaf), _NO_FINALS)
+    packed = codec.pack({COLUMNS: {"": leaf}}, [0, len(leaf)])
     # The codec reads a payload through a memoryview.
     return packed._replace(payload=cast(bytes, off_heap(packed.payload)))
 
@@ -63,7 +62,7 @@ def _form(piece: Array | codec.Packed) -> tuple[np.dtype[np.generic], tuple[int,
     if isinstance(piece, np.ndarray):
         return piece.dtype, piece.shape
     (leaf,) = piece.layout.leaves
-    return leaf.dtype, (leaf.rows, *leaf.shape)
+    return leaf.dtype, (piece.offsets[-1], *leaf.shape)
 
 
 def _decoded(piece: Array | codec.Packed) -> Array:

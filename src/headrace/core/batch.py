@@ -51,7 +51,7 @@ def _offsets_from(lengths: ArrayLike, count: int) -> Array:
     given = np.asarray(lengths)
     if given.ndim != 1 or (given.size and (given.dtype.kind not in "iu" or given.min() < 1)):
         raise BatchError(f"lengths must be a list of whole numbers from 1, one for each sequence, not {lengths!r:.80}.")
-    if (given.size and given.max() > count) or given.sum() != count:
+    if sum(given.tolist()) != count:
         raise BatchError(f"lengths add up to {sum(given.tolist())}, but the batch has {count} rows.")
     return offsets_of(given)
 
@@ -379,18 +379,25 @@ class SampleBatch(MutableMapping[str, Nest]):
         """
         return split([self], num_minibatches, rng, flat)[0]
 
-    def pack(self, length: int, compress: bool = True) -> codec.Packed:
-        """The batch as it travels between Headrace's processes, in unrolls of `length` rows, which must divide `count`.
+    def pack(self, length: int | None = None, compress: bool = True) -> codec.Packed:
+        """Internal: the batch as it travels between Headrace's processes. To save memory, use `compress()`.
 
-        This batch is unchanged. To save memory, use `compress()`.
+        With a `length`, which must divide `count`, it is packed as unrolls. Else a flat batch is one sequence.
         """
-        if self._packed and self._packed.layout.length == length:
+        offsets: Sequence[int]
+        if length := length or self._unroll_length:
+            offsets = range(0, self._count + 1, length)
+        else:
+            offsets = [0, self._count] if self._offsets is None else self._offsets.tolist()
+        if self._packed and self._packed.offsets == offsets:
             return self._packed
-        parts, final_offsets = self.parts, np.zeros(self._count // length + 1, np.int64)
+        parts = self.parts
+        final_offsets = None
         if (final_obs := parts.get(FINAL_OBS)) is not None:
-            final_offsets = self.episode_ends().nonzero()[0].searchsorted(np.arange(0, self._count + 1, length))
-            _check_rows(FINAL_OBS, final_obs, final_offsets.item(-1), "the episodes that end in this batch number")
-        return codec.pack(parts, length, final_offsets, compress)
+            edges = np.arange(0, self._count + 1, length) if length else offsets
+            final_offsets = self.episode_ends().nonzero()[0].searchsorted(edges).tolist()
+            _check_rows(FINAL_OBS, final_obs, final_offsets[-1], "the episodes that end in this batch number")
+        return codec.pack(parts, offsets, final_offsets, compress)
 
     def compress(self) -> Self:
         """Compresses the batch in place, without loss, and returns it.
@@ -400,8 +407,8 @@ class SampleBatch(MutableMapping[str, Nest]):
         Raises:
             BatchError: If a column holds anything but numbers, flags or fixed-width strings.
         """
-        if self._count and self._offsets is None:
-            self._packed = self.pack(self._unroll_length or self._count)
+        if self._count:
+            self._packed = self.pack()
             self._unpacked = {}
         return self
 
@@ -444,9 +451,9 @@ class SampleBatch(MutableMapping[str, Nest]):
             offsets = offsets_of(np.concatenate([np.diff(own) for own in all_offsets]))
         kept = PARTS if length or offsets is not None else (COLUMNS, FINAL_OBS)
         parts = [{name: part for name, part in batch.parts.items() if name in kept} for batch in given]
-        first = codec.layout_for(parts[0], 1)[1]
+        first = codec.layout_for(parts[0])[1]
         for index, other in enumerate(parts[1:], 1):
-            if problem := codec.layout_for(other, 1)[1].difference(first):
+            if problem := codec.layout_for(other)[1].difference(first):
                 raise BatchError(f"Batch {index} does not match batch 0: {problem}.")
         return SampleBatch.from_parts(nest.concatenate(parts), sum(batch.count for batch in given), length, offsets)
 
@@ -464,6 +471,11 @@ def labels_of(batch: SampleBatch, name: str) -> Array | None:
         return None
     labels: Array = column[offsets[:-1]]
     return labels
+
+
+def take_sequences(batch: SampleBatch, chosen: Array) -> SampleBatch:
+    """Exactly these, whatever their groups."""
+    return _taken(batch, batch.offsets, [chosen])[0]
 
 
 def _taken(batch: SampleBatch, offsets: Array | None, choices: Sequence[Array]) -> list[SampleBatch]:

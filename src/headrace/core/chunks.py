@@ -5,6 +5,8 @@ tells which. Chunks lie end to end in one payload, and a span is the start and s
 """
 
 import zlib
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
 
 import cramjam
 import lz4.block
@@ -16,6 +18,7 @@ from headrace.core.nest import Array
 LZ4_WINDOW = 1 << 16
 BEST_RATIO = 255
 """No LZ4 block unfolds to more than so many times its length."""
+_LARGEST_BLOCK = 0x7E000000
 _WORTHWHILE = 0.9
 _PROBE_BYTES = 2 * LZ4_WINDOW
 _MOST_FRAMES_STACKED = 16
@@ -33,14 +36,14 @@ def compression_pays(raw: Array) -> bool:
     return any(len(lz4.block.compress(probe, store_size=False)) < _WORTHWHILE * len(probe) for probe in probes)
 
 
-def decode_into(payload: bytes, spans: Array, out: Array) -> None:
-    """Fills the flat uint8 array `out`, exactly, from chunks of equal raw size."""
-    size, source, first = len(out) // len(spans), memoryview(payload), spans.item(0, 0)
-    looks_raw = len(spans) > 1 and spans.item(-1, 1) - first == len(out)
-    if looks_raw and np.array_equal(spans, _end_to_end(first, len(spans), size)):  # Then one copy will do.
-        spans, size = np.array([[first, first + len(out)]]), len(out)
-    for index, (start, stop) in enumerate(spans.tolist()):
-        chunk, target = source[start:stop], out.data[index * size : (index + 1) * size]
+def decode_into(payload: bytes, spans: Array, sizes: Iterable[int], out: memoryview) -> None:
+    """Fills `out` from chunks that have these sizes when they are raw."""
+    source = memoryview(payload)
+    filled = 0
+    for (start, stop), size in zip(spans.tolist(), sizes, strict=True):
+        chunk = source[start:stop]
+        target = out[filled : filled + size]
+        filled += size
         if len(chunk) == size:
             target[:] = chunk
             continue
@@ -52,11 +55,6 @@ def decode_into(payload: bytes, spans: Array, out: Array) -> None:
             raise BatchError(f"A compressed block is corrupt: {error}") from error
         if written != size:
             raise BatchError(f"A compressed block is short: it holds {written} bytes of {size}.")
-
-
-def _end_to_end(start: int, count: int, size: int) -> Array:
-    edges = np.arange(start, start + (count + 1) * size, size)
-    return np.array([edges[:-1], edges[1:]]).T
 
 
 def frame_bytes(row_shape: tuple[int, ...], row_bytes: int) -> int:
@@ -74,24 +72,32 @@ class ChunkWriter:
         self._frames: dict[bytes, list[tuple[bytes, tuple[int, int]]]] = {}
         self._copied: dict[tuple[int, int], tuple[int, int]] = {}
 
-    def write(self, chunks: Array, compress: bool, are_frames: bool) -> Array:
-        """Appends each row of bytes as a chunk, and returns their spans. They must not change before `payload()`."""
-        raw = chunks.reshape(-1)
-        pays = compress and compression_pays(raw)
-        if compress and are_frames:
-            return np.array([self._write_frame(frame, pays) for frame in chunks])
-        if pays:
-            return np.array([self._append(_encoded(chunk)) for chunk in chunks])
-        return _end_to_end(self._append(raw.data)[0], *chunks.shape)
+    def write_small(self, pieces: list[bytes]) -> list[int]:
+        """Appends raw bytes, and returns where each piece starts."""
+        *starts, self._size = accumulate(map(len, pieces), initial=self._size)
+        self._pieces += pieces
+        return starts
+
+    def write_raw(self, raw: bytes | memoryview) -> int:
+        """Returns where it starts. Like all that is written, it must not change before `payload()`."""
+        return self._append(raw)[0]
+
+    def write_chunks(self, raw: Array, edges: Iterable[int]) -> Array:
+        """Compresses the bytes between each two edges as a chunk, and returns their spans."""
+        return np.array([self._append(encoded(raw[start:stop])) for start, stop in pairwise(edges)], np.int64)
+
+    def write_frames(self, frames: Array, compress: bool) -> Array:
+        """Appends each row of bytes as a chunk, unless an equal one is there, and returns their spans."""
+        return np.array([self._write_frame(frame, compress) for frame in frames], np.int64)
 
     def copy(self, payload: bytes, spans: Array) -> Array:
         """Appends chunks of another payload, which must outlive this writer, and returns their new spans."""
         moved = []
-        for start, stop in spans.reshape(-1, 2).tolist():
+        for start, stop in spans.tolist():
             if (key := (id(payload), start)) not in self._copied:
                 self._copied[key] = self._append(memoryview(payload)[start:stop])
             moved.append(self._copied[key])
-        return np.array(moved, np.int64).reshape(spans.shape)
+        return np.array(moved, np.int64).reshape(-1, 2)
 
     def payload(self) -> bytes:
         return b"".join(self._pieces)
@@ -107,11 +113,13 @@ class ChunkWriter:
             # `startswith` compares with any buffer, without a copy.
             if len(whole) == len(frame) and whole.startswith(frame.data):
                 return span
-        alike.append((frame.tobytes(), self._append(_encoded(frame) if compress else frame.data)))
+        alike.append((frame.tobytes(), self._append(encoded(frame) if compress else frame.data)))
         return alike[-1][1]
 
 
-def _encoded(raw: Array) -> bytes | memoryview:
+def encoded(raw: Array) -> bytes | memoryview:
+    if len(raw) > _LARGEST_BLOCK:
+        return raw.data
     packed: bytes = lz4.block.compress(raw, store_size=False)
     worthwhile = len(packed) + 4 < _WORTHWHILE * len(raw)
     return zlib.crc32(packed).to_bytes(4, "little") + packed if worthwhile else raw.data

@@ -1,190 +1,219 @@
-"""Packs a batch so that any stretch of its unrolls can be decoded into place, or copied out, by itself."""
+"""Packs a batch so that any stretch of its sequences can be decoded into place, or copied out, by itself.
 
-from collections.abc import Callable, Collection, Sequence
-from itertools import groupby, pairwise
+Each array stands in the payload either raw or, if it is large and that pays, as compressed chunks. A chunk is a frame,
+if the rows are large stacks of frames; else a sequence's rows of a column, or one row of any other part.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import accumulate, groupby, pairwise, repeat
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.chunks import ChunkWriter, as_bytes, decode_into
-from headrace.core.columns import COLUMNS, FINAL_OBS
+from headrace.core.chunks import ChunkWriter, as_bytes, compression_pays, decode_into
+from headrace.core.columns import COLUMNS
 from headrace.core.errors import BatchError
-from headrace.core.layout import Layout, Record, layout_of
+from headrace.core.layout import BY_STEP, Layout, Leaf, layout_of
 from headrace.core.nest import Array, DType, Nest
 
-_LONG_BYTES = 1 << 16
+# For a chunk under this size, a call to LZ4 costs more than sending the bytes.
+_LARGE_BYTES = 4096
+# Under this size, it is quicker to join an array's pieces than to copy each into place.
+_JOINED_BYTES = 1 << 18
 
 Allocator: TypeAlias = Callable[[tuple[int, ...], DType], Array]
-
-
-class Table(NamedTuple):
-    """An entry for each unroll, or for each episode that ended."""
-
-    records: bytes
-    """The small leaves, entry after entry."""
-    spans: Array | None
-    """`[entries, chunks, 2]`: where the large leaves lie in the payload. None if there are none."""
-
-
-_EMPTY = Table(b"", None)
+Place: TypeAlias = int | Array
+"""Where an array's raw bytes start in the payload, or `[chunks, 2]`: the span of each of its chunks."""
 
 
 class Packed(NamedTuple):
     layout: Layout
-    steps: Table
-    finals: Table
-    final_offsets: Array
-    """Unroll i has the entries of `finals` from `final_offsets[i]` up to `final_offsets[i + 1]`."""
+    offsets: Sequence[int]
+    """Sequence i has the rows from `offsets[i]` up to `offsets[i + 1]`. For unrolls it is a `range`."""
+    final_offsets: Sequence[int] | None
+    """The same for the rows of `final_obs`, if there is that part."""
+    places: Sequence[Place]
+    """One for each leaf of the layout."""
     payload: bytes
 
     @property
+    def unroll_length(self) -> int | None:
+        return self.offsets.step if isinstance(self.offsets, range) else None
+
+    @property
     def whole(self) -> "Stretch":
-        return self, 0, len(self.final_offsets) - 1
+        return self, 0, len(self.offsets) - 1
 
     @property
     def nbytes(self) -> int:
-        return len(self.steps.records) + len(self.finals.records) + len(self.payload)
+        return len(self.payload)
 
     @property
     def raw_bytes(self) -> int:
-        layout, offsets = self.layout, self.final_offsets
-        return (len(offsets) - 1) * layout.steps.raw_bytes + int(offsets.item(-1)) * layout.finals.raw_bytes
+        by_step, by_sequence, by_ending = self.layout.row_bytes
+        endings = self.final_offsets[-1] if self.final_offsets else 0
+        return self.offsets[-1] * by_step + (len(self.offsets) - 1) * by_sequence + endings * by_ending
+
+    def row_ranges(self, start: int, stop: int) -> tuple[tuple[int, int], ...]:
+        """By axis, the rows that belong to these sequences."""
+        finals = self.final_offsets
+        endings = (finals[start], finals[stop]) if finals else (0, 0)
+        return (self.offsets[start], self.offsets[stop]), (start, stop), endings
+
+    def chunks_of(self, leaf: Leaf, start: int, stop: int) -> tuple[slice, Iterable[int]]:
+        """Which of the leaf's chunks belong to these sequences, and the raw size of each."""
+        first_row, end_row = self.row_ranges(start, stop)[leaf.axis]
+        if leaf.axis == BY_STEP and not leaf.frame_bytes:
+            lengths = (end - first for first, end in pairwise(self.offsets[start : stop + 1]))
+            return slice(start, stop), (length * leaf.row_bytes for length in lengths)
+        size = leaf.frame_bytes or leaf.row_bytes
+        per_row = leaf.row_bytes // size
+        return slice(first_row * per_row, end_row * per_row), repeat(size, (end_row - first_row) * per_row)
 
 
 Stretch: TypeAlias = tuple[Packed, int, int]
-"""The unrolls from a start up to a stop."""
-_Entries: TypeAlias = tuple[Table, bytes, int, int]
+"""The sequences from a start up to a stop."""
 
 
-def layout_for(parts: dict[str, Nest], length: int) -> tuple[list[Array], Layout]:
-    """A batch's arrays, and their layout in unrolls of `length` rows."""
+def layout_for(parts: dict[str, Nest]) -> tuple[list[Array], Layout]:
+    """A batch's arrays, and their layout."""
     arrays: list[Array] = []
     names = tuple(sorted(parts))
     # The columns are sorted too. Within a column, or any other part, the keys keep their order.
     structure = "dict", names, tuple([nest.walk(parts[name], arrays, name == COLUMNS) for name in names])
-    return arrays, layout_of(length, structure, tuple([(array.dtype, array.shape[1:]) for array in arrays]))
+    return arrays, layout_of(structure, tuple([(array.dtype, array.shape[1:]) for array in arrays]))
 
 
-def pack(parts: dict[str, Nest], length: int, final_offsets: Array, compress: bool = True) -> Packed:
-    arrays, layout = layout_for(parts, length)
+def pack(
+    parts: dict[str, Nest], offsets: Sequence[int], final_offsets: Sequence[int] | None = None, compress: bool = True
+) -> Packed:
+    arrays, layout = layout_for(parts)
     writer = ChunkWriter()
-    steps = _encode(layout.steps, arrays, len(final_offsets) - 1, compress, writer)
-    finals = _encode(layout.finals, arrays, final_offsets.item(-1), compress, writer)
-    return Packed(layout, steps, finals, final_offsets, writer.payload())
+    smallest_large = _LARGE_BYTES * (len(offsets) - 1)
+    is_large = [
+        array.nbytes >= smallest_large if leaf.axis == BY_STEP else leaf.row_bytes >= _LARGE_BYTES and array.size > 0
+        for leaf, array in zip(layout.leaves, arrays, strict=True)
+    ]
+    small = [b"" if large else array.tobytes() for array, large in zip(arrays, is_large, strict=True)]
+    places: list[Place] = [*writer.write_small(small)]
+    if any(is_large):
+        for position, leaf in enumerate(layout.leaves):
+            if is_large[position]:
+                places[position] = _write_large(writer, leaf, as_bytes(arrays[position]), offsets, compress)
+    return Packed(layout, offsets, final_offsets, places, writer.payload())
 
 
-def _encode(record: Record, arrays: list[Array], count: int, compress: bool, writer: ChunkWriter) -> Table:
-    if count == 0:
-        return _EMPTY
-    if count == 1 or len(record.small) < 2:
-        records = b"".join([arrays[leaf.position].tobytes() for _, leaf in record.small])
-    else:
-        rows = np.empty(count, record.dtype)
-        for field, leaf in record.small:
-            rows[field] = arrays[leaf.position].reshape(count, leaf.rows, *leaf.shape)
-        records = rows.data.tobytes()
-    spans = np.empty((count, record.num_chunks, 2), np.int64) if record.large else None
-    for chunks, leaf in record.large:
-        assert spans is not None
-        raw = as_bytes(arrays[leaf.position]).reshape(-1, leaf.chunk_bytes)
-        spans[:, chunks] = writer.write(raw, compress, are_frames=leaf.frame_bytes > 0).reshape(count, -1, 2)
-    return Table(records, spans)
-
-
-def _entries(stretches: Sequence[Stretch]) -> tuple[list[_Entries], list[_Entries]]:
-    """The stretches' entries in the tables of steps, and in those of finals."""
-    steps, finals = [], []
-    for packed, start, stop in stretches:
-        steps.append((packed.steps, packed.payload, start, stop))
-        first, last = packed.final_offsets.item(start), packed.final_offsets.item(stop)
-        if first < last:
-            finals.append((packed.finals, packed.payload, first, last))
-    return steps, finals
-
-
-def _records(record: Record, entries: list[_Entries]) -> bytes | memoryview:
-    size = record.dtype.itemsize
-    pieces = [memoryview(table.records)[start * size : stop * size] for table, _, start, stop in entries]
-    joined, expected = pieces[0] if len(pieces) == 1 else b"".join(pieces), size * _count(entries)
-    if len(joined) != expected:
-        raise BatchError(f"A block is corrupt or short: {len(joined)} bytes, not {expected}.")
-    return joined
-
-
-def _count(entries: list[_Entries]) -> int:
-    return sum([stop - start for _, _, start, stop in entries])
+def _write_large(writer: ChunkWriter, leaf: Leaf, raw: Array, offsets: Sequence[int], compress: bool) -> Place:
+    pays = compress and compression_pays(raw)
+    if compress and leaf.frame_bytes:  # Frames of noise are not compressed, but each is still sent only once.
+        return writer.write_frames(raw.reshape(-1, leaf.frame_bytes), pays)
+    if not pays:
+        return writer.write_raw(raw.data)
+    if leaf.axis == BY_STEP:
+        return writer.write_chunks(raw, (row * leaf.row_bytes for row in offsets))
+    return writer.write_chunks(raw, range(0, len(raw) + 1, leaf.row_bytes))
 
 
 def unpack(
     stretches: Sequence[Stretch], empty: Allocator = np.empty, only: Collection[str] | None = None
 ) -> dict[str, Nest]:
-    """Joins unrolls, whose layouts have no `difference`, into the parts of one batch. Keys get the first one's order.
+    """Joins sequences, whose layouts have no `difference`, into one batch's parts. Keys get the first one's order.
 
     If `only` names some columns, the other leaves are None.
     """
-    groups = [(layout, *_entries(list(group))) for layout, group in groupby(stretches, lambda item: item[0].layout)]
-    for (earlier, _, _), (later, _, _) in pairwise(groups):
-        if problem := later.difference(earlier):
-            raise BatchError(f"Unrolls cannot be joined: {problem}.")
-    first = groups[0][0]
-    if len(groups) > 1 and any(layout.form != first.form for layout, _, _ in groups):
-        runs = [unpack(list(run), only=only) for _, run in groupby(stretches, lambda item: item[0].layout.form)]
-        return dict(nest.map_leaves(lambda *pieces: None if pieces[0] is None else np.concatenate(pieces), *runs))
-    num_unrolls = sum([_count(steps) for _, steps, _ in groups])
-    totals = {
-        COLUMNS: sum([layout.length * _count(steps) for layout, steps, _ in groups]),
-        FINAL_OBS: sum([_count(finals) for _, _, finals in groups]),
-    }
-    arrays = {
-        leaf.position: empty((totals.get(leaf.part, num_unrolls), *leaf.shape), leaf.dtype)
-        for leaf in first.leaves
-        if only is None or leaf.name in only
-    }
-    unfilled = dict(arrays)
-    for layout, steps, finals in groups:
-        _decode(layout.steps, steps, unfilled)
-        if finals:
-            _decode(layout.finals, finals, unfilled)
-    parts: dict[str, Nest] = nest.unflatten(first.structure, [arrays.get(leaf.position) for leaf in first.leaves])
+    layout = stretches[0][0].layout
+    if any(packed.layout.text != layout.text for packed, _, _ in stretches):
+        return _unpack_mixed(stretches, only)
+    # By axis: for each stretch, its payload, its places and its range of rows.
+    pieces: list[list[tuple[memoryview, Sequence[Place], int, int]]] = [[], [], []]
+    totals = [0, 0, 0]
+    for packed, start, stop in stretches:
+        payload = memoryview(packed.payload)
+        for axis, (first, end) in enumerate(packed.row_ranges(start, stop)):
+            if first < end:
+                pieces[axis].append((payload, packed.places, first, end))
+                totals[axis] += end - first
+    arrays: list[Array | None] = []
+    for position, leaf in enumerate(layout.leaves):
+        if only is not None and leaf.name not in only:
+            arrays.append(None)
+            continue
+        size = leaf.row_bytes
+        shape = totals[leaf.axis], *leaf.shape
+        if size * shape[0] < _JOINED_BYTES:
+            raw_pieces = [
+                payload[place + first * size : place + end * size]
+                for payload, places, first, end in pieces[leaf.axis]
+                if type(place := places[position]) is int
+            ]
+            if len(raw_pieces) == len(pieces[leaf.axis]):
+                joined = bytearray().join(raw_pieces)
+                _check_size(len(joined), size * shape[0])
+                arrays.append(np.ndarray(shape, leaf.dtype, joined))
+                continue
+        arrays.append(_decode(stretches, position, leaf, empty(shape, leaf.dtype)))
+    parts: dict[str, Nest] = nest.unflatten(layout.structure, arrays)
     return parts
 
 
-def _decode(record: Record, entries: list[_Entries], unfilled: dict[int, Array]) -> None:
-    def claim(position: int, rows: int) -> Array:
-        array = unfilled[position]
-        unfilled[position] = array[rows:]
-        return array[:rows]
-
-    # Each piece costs a NumPy call a leaf, so short ones are joined first.
-    long = record.dtype.itemsize * _count(entries) > _LONG_BYTES * len(entries)
-    for group in () if not record.small else [[entry] for entry in entries] if long else [entries]:
-        records = np.frombuffer(_records(record, group), record.dtype)
-        for field, leaf in record.small:
-            if leaf.position in unfilled:
-                source = records[field]
-                claim(leaf.position, len(records) * leaf.rows).reshape(source.shape)[...] = source
-    for chunks, leaf in record.large:
-        for table, payload, start, stop in entries if leaf.position in unfilled else ():
-            assert table.spans is not None
-            target = as_bytes(claim(leaf.position, (stop - start) * leaf.rows))
-            decode_into(payload, table.spans[start:stop, chunks].reshape(-1, 2), target)
+def _unpack_mixed(stretches: Sequence[Stretch], only: Collection[str] | None) -> dict[str, Nest]:
+    """For layouts that differ in the order of keys or the width of strings."""
+    runs = [list(run) for _, run in groupby(stretches, lambda stretch: stretch[0].layout.text)]
+    for earlier, later in pairwise(runs):
+        if problem := later[0][0].layout.difference(earlier[0][0].layout):
+            raise BatchError(f"Sequences cannot be joined: {problem}.")
+    unpacked = [unpack(run, only=only) for run in runs]
+    return dict(nest.map_leaves(lambda *pieces: None if pieces[0] is None else np.concatenate(pieces), *unpacked))
 
 
-def join(stretches: Sequence[Stretch]) -> Packed:
-    """Copies unrolls of one layout together, without decoding them."""
-    layout, writer = stretches[0][0].layout, ChunkWriter()
+def _decode(stretches: Sequence[Stretch], position: int, leaf: Leaf, array: Array) -> Array:
+    """Fills the array, and returns it."""
+    unfilled = as_bytes(array).data
+    for packed, start, stop in stretches:
+        first, end = packed.row_ranges(start, stop)[leaf.axis]
+        size = (end - first) * leaf.row_bytes
+        place = packed.places[position]
+        if isinstance(place, int):
+            unfilled[:size] = _raw_rows(packed, place, leaf, first, end)
+        else:
+            chunks, sizes = packed.chunks_of(leaf, start, stop)
+            decode_into(packed.payload, place[chunks], sizes, unfilled[:size])
+        unfilled = unfilled[size:]
+    return array
 
-    def joined(record: Record, entries: list[_Entries]) -> Table:
-        spans = [writer.copy(payload, table.spans[a:b]) for table, payload, a, b in entries if table.spans is not None]
-        return Table(bytes(_records(record, entries)), np.concatenate(spans) if spans else None)
 
-    steps, finals = _entries(stretches)
-    offsets = join_offsets([packed.final_offsets[start : stop + 1] for packed, start, stop in stretches])
-    return Packed(layout, joined(layout.steps, steps), joined(layout.finals, finals), offsets, writer.payload())
+def _raw_rows(packed: Packed, place: int, leaf: Leaf, first: int, end: int) -> memoryview:
+    raw = memoryview(packed.payload)[place + first * leaf.row_bytes : place + end * leaf.row_bytes]
+    _check_size(len(raw), (end - first) * leaf.row_bytes)
+    return raw
 
 
-def join_offsets(pieces: Sequence[Array]) -> Array:
-    """Running totals that go on from one piece to the next, from zero."""
-    sizes = np.concatenate([piece[1:] for piece in pieces]) - np.concatenate([piece[:-1] for piece in pieces])
-    return np.concatenate(([0], sizes.cumsum()))
+def _check_size(found: int, expected: int) -> None:
+    if found != expected:
+        raise BatchError(f"A block is corrupt or short: {found} bytes, not {expected}.")
+
+
+def take(packed: Packed, ranges: Sequence[tuple[int, int]]) -> Packed:
+    """A copy of the sequences in these ranges, made without decoding them."""
+    writer = ChunkWriter()
+    places: list[Place] = []
+    for leaf, place in zip(packed.layout.leaves, packed.places, strict=True):
+        if isinstance(place, int):
+            rows = [packed.row_ranges(start, stop)[leaf.axis] for start, stop in ranges]
+            starts = [writer.write_raw(_raw_rows(packed, place, leaf, first, end)) for first, end in rows]
+            places.append(starts[0])
+        else:
+            spans = [place[packed.chunks_of(leaf, start, stop)[0]] for start, stop in ranges]
+            places.append(writer.copy(packed.payload, np.concatenate(spans)))
+    final_offsets = packed.final_offsets and take_offsets(packed.final_offsets, ranges)
+    return Packed(packed.layout, take_offsets(packed.offsets, ranges), final_offsets, places, writer.payload())
+
+
+def take_offsets(offsets: Sequence[int], ranges: Sequence[tuple[int, int]]) -> Sequence[int]:
+    """Running totals, from zero, over the entries in these ranges alone. Those of equal entries stay a `range`."""
+    if isinstance(offsets, range):
+        count = sum(stop - start for start, stop in ranges)
+        return range(0, count * offsets.step + 1, offsets.step)
+    sizes = (end - first for start, stop in ranges for first, end in pairwise(offsets[start : stop + 1]))
+    return list(accumulate(sizes, initial=0))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
 
 from typing_extensions import TypeVar
@@ -48,7 +49,7 @@ class Policy(Protocol):
     A class or factory is called with `(observation_space, action_space, config)`. These methods are optional:
 
     - `get_initial_state(batch_size)` gives the recurrent state with which episodes start.
-    - `seed(n)` gives each copy its own random numbers. A policy that keeps a random generator needs it.
+    - `seed(n)` gives each copy its own random numbers. Only a policy that keeps a JAX key needs it.
     - `get_state()` and `set_state(state)` store and restore more than the weights, such as an optimiser.
     - `close()` releases what the policy holds.
 
@@ -60,9 +61,8 @@ class Policy(Protocol):
     ) -> tuple[Nest, Nest, Mapping[str, Nest]]:
         """Chooses an action for each of a batch of observations.
 
-        **Do not call it on an env's own observations.** It skips the policy's connectors, so a policy that normalises
-        or stacks them chooses other actions, often without an error. Use `compute_batch_actions` or
-        `local_policy_inference`.
+        Headrace calls it behind the policy's connectors. To act on an env's own observations, use
+        `compute_batch_actions` or `local_policy_inference`.
 
         It also gets `timestep` and `info` if its signature names them.
 
@@ -87,22 +87,29 @@ PolicyFactory: TypeAlias = Callable[..., Policy]
 
 
 class Worker(Protocol):
-    """Samples fragments. Any Ray actor with these two methods can feed an aggregator, and they may be `async`.
+    """Samples fragments: any object with these two methods, which may be `async`.
 
+    Give `sample_stream` a callable that makes one as `worker=`, or give an aggregator Ray actors of your own.
     `headrace.testing.check_worker` tests a worker against this.
     """
 
-    def sample(self) -> Mapping[str, Nest]:
-        """Returns the next fragment: a SampleBatch, or a dict of arrays with a row for each step.
+    def sample(self) -> Mapping[str, Nest] | None:
+        """Returns the next fragment: a SampleBatch or a dict of arrays with a row for each step, or None for none yet.
 
-        No column is required, but all fragments must have the same columns, dtypes and row shapes. One without an
-        `unroll_length` is cut into unrolls of `rollout_fragment_length`, or stays flat if that does not divide it.
+        No column is required, but all fragments must have the same columns, dtypes and row shapes. A SampleBatch with
+        `lengths` or an `unroll_length` keeps its sequences. Plain rows are cut into unrolls of
+        `rollout_fragment_length` for as long as that divides them and they do not vary in number; else each fragment
+        is one sequence.
+
+        A column `weights_version` is believed, and a negative value exempts its row from the lag bound. Without one,
+        the rows get the version that the worker had when the call began.
         """
 
     def set_weights(self, weights: Nest, /) -> object:
         """Takes what the learner's `get_weights()` gave. The result is ignored.
 
-        It is called before the first `sample()`, and then between two whenever there is a newer version.
+        It is called before the first `sample()`, and then before a later one whenever there is a newer version. If it
+        names an argument `version`, it gets that number too.
         """
 
 
@@ -210,6 +217,9 @@ class WeightsReader(Protocol):
 
 
 class WeightsChannel(WeightsReader, Protocol):
+    def prepare(self, parts: Mapping[PartKey, Nest], version: int, timeout_s: float | None) -> Snapshot:
+        """Copies the weights, and does all else that is slow, so that `publish` can be called under a lock."""
+
     def publish(self, snapshot: Snapshot) -> None: ...
 
 
@@ -244,6 +254,34 @@ class Produced(NamedTuple):
     timestep: int = 0
     unseen_info_keys: Collection[str] | None = None
     """None if there is no news of them."""
+    version: int | None = None
+    """For rows without a `weights_version`, if it is older than the one that was last loaded."""
+    is_dropped: bool = False
+    """Whether these are rows that were too old to be sent. They are only counted."""
+
+
+class Allowance(NamedTuple):
+    """What a lag bound lets a worker do in one call. The defaults are for a stream without one."""
+
+    oldest_useful: int = 0
+    """Rows that are left over from before this version are to be dropped, so that they spoil no unroll."""
+    may_begin: int | None = None
+    """How many episodes, groups or calls it may begin. It goes on with those that it has begun."""
+
+
+class UnderWay(NamedTuple):
+    """The episodes, groups or calls of a worker that goes on with them from one request to the next."""
+
+    num_begun: int
+    """A running total."""
+    num_open: int
+    """How many are under way now."""
+    expected_steps: float
+    """That these will have in all, as a `SizeForecast` gives it."""
+    mean_steps: float | None
+    """Of those that finished lately. None until one has, and then `expected_steps` means nothing either."""
+    oldest: int
+    """The lowest version in them that counts toward the policy lag, or NEVER_STALE."""
 
 
 class Producer(Protocol):
@@ -254,17 +292,18 @@ class Producer(Protocol):
 
     def load(self, parts: Mapping[PartKey, Nest], version: int, /) -> None: ...
 
-    def produce(self) -> Produced: ...
+    def produce(self, allowance: Allowance, /) -> Sequence[Produced]:
+        """About one fragment's worth of work. It may finish nothing."""
 
-    def release_older_than(self, version: int, /) -> Produced | None:
-        """Hands over the rows that are left over from earlier fragments, if any of them is older."""
+    def under_way(self) -> UnderWay | None:
+        """None if each call of `produce` finishes all that it begins."""
 
     def wait_for_storage(self, timeout_s: float, /) -> Outage | None:
         """None once its recording, if it has one, can take another fragment."""
 
 
 class ProducerOwner(ABC):
-    """Headrace's own worker. It stamps each row with its version, and a new one may succeed where it raised."""
+    """A worker that Headrace has made, so that a new one may succeed where it raised."""
 
     @abstractmethod
     def as_producer(self) -> Producer: ...
@@ -283,6 +322,10 @@ class WeightsOwner(ABC):
     @abstractmethod
     def merge_connector_updates(self, updates: Sequence[Mapping[str, Nest]]) -> None: ...
 
+    @abstractmethod
+    def check_acting(self, batch: Batch) -> None:
+        """Raises if the workers' compiled policies act on the batch otherwise than the learner's own would."""
+
 
 class FleetSpec(NamedTuple):
     num_envs: int = 1
@@ -294,22 +337,76 @@ class FleetSpec(NamedTuple):
     sets_unroll_length: bool = False
     """Whether every fragment comes in unrolls of `unroll_length`."""
     rank: int = 0
+    whole_episodes: bool = False
+    """Whether every fragment holds whole episodes instead."""
+    step_bytes: int = 0
+    """The least that one step takes, as far as the spaces tell."""
 
 
-class FleetListener(NamedTuple):
+@dataclass(eq=False)
+class Member:
+    """One place in a fleet, and the actor that holds it now. This is the one record of who a worker is."""
+
+    index: int
+    actor: Actor
+    found_dead: str | None = None
+    """Why, if a call of the user's found it so. An idle worker's death would else show only at its next request."""
+
+
+class OwnMember(Member, ABC):
+    """A member whose actor Headrace has started, and can start again."""
+
+    @abstractmethod
+    def stop(self, alive: bool) -> None:
+        """Waits for nothing."""
+
+    @abstractmethod
+    def restart(self) -> bool:
+        """Gives it a new actor, unless it has left its fleet meanwhile."""
+
+    @abstractmethod
+    def shortage(self, late: bool) -> str | None:
+        """The resources for lack of which it cannot start. If it is `late`, those that others are using count too."""
+
+
+class FleetListener(Protocol):
     """An aggregator, as its fleet sees it."""
 
-    on_change: Callable[[Sequence[Actor], Sequence[Actor]], None]
-    """Gets the members that were added, and those that are about to be stopped."""
-    on_takeover: Callable[[], None]
+    @property
+    def is_running(self) -> bool:
+        """Whether it will see to it that a member which is `found_dead` is replaced, or else fail."""
+
+    def settle(self) -> None:
+        """In a deterministic run, waits until a call to the members can overtake no request."""
+
+    def retire(self, policy_id: str, serial: int) -> None:
+        """No row of the policy with that serial, or a lower one, may be delivered any more."""
+
+    def close(self, why: str) -> None: ...
+
+
+class FaultLimits(NamedTuple):
+    """An aggregator's, which its fleet keeps to as well."""
+
     max_restarts: int
     sample_timeout_s: float
-    before_call: Callable[[], None]
-    """In a deterministic run, waits until a call to the members can overtake no request."""
-    on_lost: Callable[[Actor, str], bool]
-    """Gets a member that was found dead, and why. Returns whether a replacement will come without the caller."""
-    on_retire: Callable[[str, int], None]
-    """Gets a policy's id and serial. No row of it with that serial, or a lower one, may be delivered any more."""
+    replaces_workers: bool
+
+
+class Fleet(Protocol):
+    """The workers, as the aggregator in the learner's process sees them."""
+
+    @property
+    def spec(self) -> FleetSpec: ...
+
+    def members(self) -> tuple[Member, ...]:
+        """The same tuple for as long as none comes or goes."""
+
+    def inline_worker(self) -> ProducerOwner | None:
+        """The worker in this process, if there are no actors."""
+
+    def subscribe(self, listener: FleetListener, limits: FaultLimits) -> Callable[[], None]:
+        """Takes over from any earlier listener, and closes that. Returns what ends the subscription."""
 
 
 class Evaluation(NamedTuple):
@@ -319,61 +416,42 @@ class Evaluation(NamedTuple):
     timeout_s: float
 
 
-class Fleet(Protocol):
-    """The workers, as the aggregator in the learner's process sees them."""
+class EnvWorkers(ABC):
+    """What only a fleet of Headrace's rollout workers does for a stream, since it has the envs and the policies."""
 
-    @property
-    def spec(self) -> FleetSpec: ...
-
-    def members(self) -> list[Actor]: ...
-
-    def inline_worker(self) -> ProducerOwner | None:
-        """The worker in this process, if there are no actors."""
-
-    def index_of(self, member: Actor) -> int | None:
-        """Its `worker_index`, if the fleet gives it one."""
-
-    def can_replace(self, member: Actor) -> bool: ...
-
-    def stop(self, member: Actor, alive: bool) -> None:
-        """Waits for nothing."""
-
-    def shortage(self, member: Actor, late: bool) -> str | None:
-        """The resources for lack of which it cannot start. If it is `late`, those that others are using count too."""
-
-    def claim_run(self, run: int) -> int:
-        """The first number from `run` on under which no resumed stream has recorded in the same place."""
-
-    def replace(self, member: Actor) -> Actor | None:
-        """A new worker in the place of a stopped one; None if that has been removed meanwhile."""
-
-    def subscribe(self, listener: FleetListener) -> Callable[[], None]:
-        """Takes over from any earlier listener. Returns what ends the subscription."""
-
+    @abstractmethod
     def evaluate(self, evaluation: Evaluation) -> Future[list[Episode]]:
         """Plays in another process, on the weights that the learner has now."""
 
-    def delivers(self, policy_id: str) -> bool:
-        """False if the policy's steps are to stay out of the batches: there is none, or `deliver_frozen` forbids."""
-
-    def saved_settings(self) -> dict[str, object]:
-        """What has been set on the envs, as JSON by name. It waits for no worker."""
-
-    def resume_settings(self, saved: Mapping[str, object]) -> None:
-        """Gives the envs what `saved_settings` gave, before their next reset. Raises rather than lose any of it."""
-
-    def flush_recording(self) -> None:
-        """Returns once all that the living workers have sampled is in finished files. Any thread may call it."""
-
+    @abstractmethod
     def follow_league(self, timeout_s: float | None) -> None:
         """Tells the members of strategies and frozen policies that were changed in place.
 
         It waits `timeout_s` at most for them to have heard, or with None as long as they have for starting.
         """
 
+    @abstractmethod
+    def delivers(self, policy_id: str) -> bool:
+        """False if the policy's steps are to stay out of the batches: there is none, or `deliver_frozen` forbids."""
+
+    @abstractmethod
+    def saved_settings(self) -> dict[str, object]:
+        """What has been set on the envs, and their wrappers' statistics, as JSON by name. It may wait for workers."""
+
+    @abstractmethod
+    def resume(self, run: int, settings: Mapping[str, object]) -> int:
+        """Gives the envs what `saved_settings` gave, before their next reset. Raises rather than lose any of it.
+
+        Returns the first number from `run` on under which no resumed stream has recorded in the same place.
+        """
+
+    @abstractmethod
+    def flush_recording(self) -> None:
+        """Returns once all that the living workers have sampled is in finished files. Any thread may call it."""
+
 
 class FleetOwner(Workers[BatchT]):
-    """Headrace's own set of workers. Any other `Workers` gets an adapter."""
+    """A set of workers that Headrace has made. Any other `Workers` gets an adapter."""
 
     @abstractmethod
     def as_fleet(self) -> Fleet: ...
@@ -387,24 +465,21 @@ class Demand(NamedTuple):
 
     allowed: float
     """As many can still be delivered in time."""
-    needed: int
+    needed: float
     """The caller is waiting for as many. They are sampled whatever is allowed."""
     version: int
     steps_per_version: float
+    slack: int = 0
+    """Rows of so many versions more are useful."""
 
-    def admits(self, coming: int, more: int) -> bool:
-        return coming < self.needed or coming + more <= self.allowed
-
-    def oldest_useful(self, coming: int) -> int:
-        """Older rows would come too late among the last of `coming` steps."""
-        return max(self.version - int(max(self.allowed - coming, 0) // max(self.steps_per_version, 1)), 0)
+    def oldest_useful(self, coming: float) -> int:
+        """The oldest version that can still be delivered behind so many steps."""
+        broadcasts_to_spare = int(max(self.allowed - coming, 0) // max(self.steps_per_version, 1))
+        return max(self.version - broadcasts_to_spare - self.slack, 0)
 
 
 class Source(Protocol):
-    """Where fragments come from. One thread at a time calls these, but any may call `check` and `waiting_for`."""
-
-    def check(self) -> None:
-        """Raises if what the source runs on is lost."""
+    """Where fragments come from. One thread at a time calls these, but any may call `awaited`."""
 
     def request(self, demand: Demand | None) -> None:
         """Asks for as much as the bounds allow."""
@@ -412,22 +487,13 @@ class Source(Protocol):
     def poll(self, timeout: float) -> Report:
         """What has come in, after waiting up to `timeout` for anything."""
 
-    def is_idle(self) -> bool:
-        """Whether no answer is on its way."""
+    def awaited(self) -> Mapping[str, int]:
+        """By worker that is awaited, the lowest version that it may send; NEVER_STALE if no batch is to wait for it."""
 
-    def waiting_for(self) -> list[str]: ...
+    def settle(self) -> None:
+        """Waits until each request in flight has been served. It takes no answer."""
 
     def close(self) -> None: ...
-
-
-class Selector(Protocol):
-    """Chooses among keys, and knows nothing of what is stored under them."""
-
-    def insert(self, keys: range) -> None: ...
-
-    def remove(self, keys: range) -> None: ...
-
-    def sample(self) -> int: ...
 
 
 class ActingMode(NamedTuple):

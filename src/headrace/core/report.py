@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from headrace.core.episodes import Episodes
-from headrace.core.fragment import Fragment
+from headrace.core.items import Items
 from headrace.core.nest import Nest
 
 
@@ -28,9 +28,20 @@ class Outage(NamedTuple):
     timeout_s: float
 
 
+class Outstanding(NamedTuple):
+    """What an actor that works on between its answers has been allowed, and has not yet sent."""
+
+    steps: float
+    """As many as that is expected to hold."""
+    oldest: int
+    """The lowest version in what it has begun; NEVER_STALE if it has begun nothing."""
+    steps_per_permit: float
+    """The usual size of what it begins as one: an episode, a group, a call or a request."""
+
+
 @dataclass(slots=True)
 class Report:
-    fragments: list[Fragment] = field(default_factory=list)
+    fragments: list[Items] = field(default_factory=list)
     heard_from: list[str] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
     """To be added to the statistics of the same names."""
@@ -46,6 +57,8 @@ class Report:
     """How far each worker's policies have got, by its index."""
     unseen_info_keys: list[tuple[Collection[str], int, int]] = field(default_factory=list)
     """Each is what `MissingKeys.note` takes."""
+    outstanding: Outstanding | None = None
+    """Only in one actor's answer, under a lag bound."""
     error: Exception | None = None
     """To be raised once the rest has been taken in. It never leaves its process."""
 

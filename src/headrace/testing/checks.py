@@ -1,21 +1,25 @@
 """Tells users what is wrong with their own policies and workers."""
 
 import copy
+import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
 
 from headrace.aggregator.assembly import Assembler
+from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.packing import Packer
-from headrace.aggregator.serving.user_worker import as_batch
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
 from headrace.core.errors import HeadraceError, OptionError
-from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy
+from headrace.core.event_loop import EventLoop
+from headrace.core.interfaces import ALL_WEIGHTS, DEFAULT_POLICY_ID, Allowance, Batch, HasWeights, Policy, Worker
 from headrace.core.nest import Nest
+from headrace.core.user_worker import UserProducer, takes_version
 from headrace.policies import building, copies
 from headrace.policies.calling import PolicyCaller, close_policy, seed_policy
 from headrace.policies.conform import batched
@@ -23,6 +27,8 @@ from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.spaces import Space, clipper
 from headrace.policies.spec import Config, PolicyLike, PolicySpec
 from headrace.workers.acting import check_extras, check_rows
+
+_WORKER_TIMEOUT_S = 300.0
 
 
 class CheckError(HeadraceError, AssertionError):
@@ -172,44 +178,73 @@ def _check_seed(caller: PolicyCaller, obs: Nest, rows: int) -> None:
 def check_worker(worker: object, weights: Nest = None, *, rollout_fragment_length: int = 50) -> None:
     """Raises an AssertionError that says how a worker of your own breaks the protocol.
 
-    It calls `set_weights`, and takes three fragments. Their columns must agree, and each unroll must be consecutive
-    steps of one env.
+    It calls `set_weights`, and takes three fragments. Their columns must agree, and each sequence must be consecutive
+    steps of one env. `async` methods run on one event loop, as they do in a stream.
 
     Args:
-        worker: An instance, or a Ray actor. Each call to an actor has 300 seconds.
+        worker: An instance, or a Ray actor. Each call has 300 seconds, and so has a `sample()` that returns None.
         weights: What `set_weights` gets. By default that is the worker's own, if it has `get_weights`.
-        rollout_fragment_length: As the aggregator will have it, for fragments that do not tell their `unroll_length`.
+        rollout_fragment_length: As the aggregator will have it, for fragments of plain rows.
     """
-
-    def call(method: str, *args: object) -> object:
-        target = getattr(worker, method)
-        if not hasattr(target, "remote"):
-            return target(*args)
-        import ray
-
-        return ray.get(target.remote(*args), timeout=300)
-
     for method in ("sample", "set_weights"):
         _expect(hasattr(worker, method), f"A worker needs a {method}() method.")
-    if weights is not None or hasattr(worker, "get_weights"):
+    packer = Packer("the worker", rollout_fragment_length)
+    assembler = Assembler(AggregatorConfig(), lambda items, for_age: None)
+    with closing(EventLoop()) as loop:
+        caller = _ActorCaller(worker) if hasattr(cast(Any, worker).sample, "remote") else worker
+        producer = UserProducer(cast(Worker, caller), loop, _WORKER_TIMEOUT_S)
         with _doing("set_weights()"):
-            call("set_weights", call("get_weights") if weights is None else weights)
-    packer, assembler = Packer("the worker", rollout_fragment_length), Assembler(1)
-    for _ in range(3):
-        with _doing("sample()"):
-            batch = as_batch(call("sample"))
-            _expect(batch.count, "sample() returns no rows.")
-            assembler.check(packer.pack(batch, 0))
-            for part in [batch] if isinstance(batch, SampleBatch) else batch.values():
-                _check_rows_follow(part)
+            if weights is None and hasattr(worker, "get_weights"):
+                weights = producer.call(cast(HasWeights, caller).get_weights)
+            if weights is not None:
+                producer.load({ALL_WEIGHTS: weights}, 0)
+        for _ in range(3):
+            with _doing("sample()"):
+                batch = _next_fragment(producer)
+                fragment = packer.pack(batch, 0)
+                _expect(fragment is not None, "sample() returns no rows.")
+                assert fragment is not None
+                assembler.add(fragment)
+                for part in [batch] if isinstance(batch, SampleBatch) else batch.values():
+                    _check_rows_follow(part)
+
+
+class _ActorCaller:
+    """Calls a Ray actor as if it were in this process."""
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    def _get(self, ref: Any) -> Any:
+        import ray
+
+        return ray.get(ref, timeout=_WORKER_TIMEOUT_S)
+
+    def sample(self) -> Any:
+        return self._get(self._actor.sample.remote())
+
+    def get_weights(self) -> Nest:
+        return self._get(self._actor.get_weights.remote())
+
+    def set_weights(self, weights: Nest, version: int) -> None:
+        wants_version = self._get(self._actor.__ray_call__.remote(lambda worker: takes_version(worker.set_weights)))
+        self._get(self._actor.set_weights.remote(weights, **({"version": version} if wants_version else {})))
+
+
+def _next_fragment(producer: UserProducer) -> Batch:
+    deadline = time.monotonic() + _WORKER_TIMEOUT_S
+    while not (produced := producer.produce(Allowance())):
+        _expect(time.monotonic() < deadline, f"sample() has returned only None for {_WORKER_TIMEOUT_S:g} s.")
+    return produced[0].batch
 
 
 def _check_rows_follow(batch: SampleBatch) -> None:
-    if batch.unroll_length and "t" in batch:
-        follows = ~batch.episode_ends()[:-1] & (np.arange(1, batch.count) % batch.unroll_length != 0)
+    offsets = batch.offsets
+    if offsets is not None and "t" in batch:
+        follows = ~batch.episode_ends()[:-1] & ~np.isin(np.arange(1, batch.count), offsets)
         if "valid" in batch:
             follows &= batch["valid"][1:]
         wrong = np.flatnonzero(follows & (np.diff(batch["t"]) != 1))
-        _expect(not len(wrong), f"An unroll must be consecutive steps of one env, but 't' jumps after rows {wrong}.")
+        _expect(not len(wrong), f"A sequence must be consecutive steps of one env, but 't' jumps after rows {wrong}.")
     if batch.bootstrap_obs is not None:
         batch.next_obs()

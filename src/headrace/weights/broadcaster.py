@@ -6,11 +6,13 @@ fetch them before each fragment: on the learner's node from shared memory, and e
 
 import threading
 import time
+from collections.abc import Mapping
 
-from headrace.core.interfaces import Actor, Snapshot
+from headrace.core.interfaces import Actor, PartKey, Snapshot
+from headrace.core.nest import Nest
 from headrace.weights.relay import Inquiry, Relay, RelayEnd
 from headrace.weights.shared import SharedWriter
-from headrace.weights.snapshot import MemoryChannel
+from headrace.weights.snapshot import LearnersChannel
 
 _FROZEN_AFTER_S = 10.0
 _FIRST_WEIGHTS_S = 60.0
@@ -34,21 +36,21 @@ class ActorReader:
         """The actor is the learner's to end."""
 
 
-class Broadcaster(MemoryChannel):
-    """Snapshots must be taken into memory from `shared.allocate`."""
-
+class Broadcaster(LearnersChannel):
     def __init__(self, start_timeout_s: float) -> None:
-        super().__init__()
         self.shared = SharedWriter()
+        super().__init__(self.shared.allocate)
         self.relay: Relay | None = None
         self._start_timeout_s = start_timeout_s
         self._lock = threading.Lock()
 
-    def send_ahead(self, snapshot: Snapshot, timeout_s: float | None) -> None:
-        """Before `publish`, so that the requests which that allows find these weights on other nodes too."""
+    def prepare(self, parts: Mapping[PartKey, Nest], version: int, timeout_s: float | None) -> Snapshot:
+        """It sends the weights to other nodes, so that the requests which `publish` allows find them there too."""
+        snapshot = super().prepare(parts, version, timeout_s)
         if relay := self.relay:
             relay.publish(snapshot)
             relay.wait(timeout_s)
+        return snapshot
 
     def publish(self, snapshot: Snapshot) -> None:
         with self._lock:

@@ -29,7 +29,7 @@ class Snapshotter:
 
 
 class MemoryChannel:
-    """A WeightsChannel within one process. Parts that a snapshot does not mention stay as they were."""
+    """Holds the newest snapshot within one process. Parts that a snapshot does not mention stay as they were."""
 
     def __init__(self) -> None:
         self._newest = Snapshot(-1, {})
@@ -50,3 +50,18 @@ class MemoryChannel:
 
     def close(self) -> None:
         self._newest = Snapshot(-1, {})
+
+
+class LearnersChannel(MemoryChannel):
+    """A WeightsChannel for workers in the learner's own process. Its snapshots lie in memory from `allocate`."""
+
+    def __init__(self, allocate: Callable[[int], Array] | None = None) -> None:
+        super().__init__()
+        self._snapshotter = Snapshotter(allocate)
+
+    def prepare(self, parts: Mapping[PartKey, Nest], version: int, timeout_s: float | None) -> Snapshot:
+        return self._snapshotter.take(parts, version)
+
+    def close(self) -> None:
+        super().close()
+        self._snapshotter = Snapshotter()  # The old one holds the weights.

@@ -317,7 +317,7 @@ def test_the_weights_channel_holds_one_part_a_policy_and_no_weights_of_a_frozen_
         for trained in ["rock", "main"] * 10:
             stream.workers.set_policies_to_train([trained])
             stream.broadcast_new_weights()
-        parts = stream._channel.newer_than(-1).parts
+        parts = stream._engine._weights.newer_than(-1).parts
     assert {key: part.content.load() is None for (_, key), part in parts.items()} == {"main": False, "rock": True}
 
 

@@ -1,0 +1,96 @@
+"""Shares out what a lag bound allows among the workers. No Ray, no threads, no clock."""
+
+import math
+import statistics
+from collections.abc import Collection, Sequence
+
+from headrace.aggregator.serving.credit import TAKE_BACK, Ask
+from headrace.core.interfaces import Demand
+from headrace.core.items import NEVER_STALE
+from headrace.core.report import Outstanding, Report
+
+# A worker straggles once a request takes this many times as long as most do, and some more.
+_STRAGGLER_FACTOR = 4
+_STRAGGLER_MARGIN_S = 0.02
+_FIRST_GUESS_S = 0.25
+# One that works on may wait for news before it answers, which says nothing of its health.
+_SHORTEST_STRAGGLE_WORKING_ON_S = 1.0
+_ROUNDING = 1e-6
+_ANSWERS_REMEMBERED = 20
+
+
+class Workload:
+    """What is known of one actor's work, apart from its requests in flight, whose Asks each method is given.
+
+    An ordinary worker answers a request with all that it began for it. One that `works_on` takes credit instead, and
+    must be asked again for as long as any of that is outstanding.
+    """
+
+    def __init__(self, steps_per_permit: float, works_on: bool) -> None:
+        self.took_s: float | None = None
+        """For its last answer."""
+        self._works_on = works_on
+        self._outstanding = Outstanding(0.0, NEVER_STALE, steps_per_permit)
+        self._steps_per_request = steps_per_permit
+        self._num_answers = 0
+        self._busy_since: float | None = None
+
+    @property
+    def steps_per_permit(self) -> float:
+        """The usual size of what it begins as one."""
+        return self._outstanding.steps_per_permit if self._works_on else self._steps_per_request
+
+    def coming(self, asks: Sequence[Ask]) -> float:
+        """The steps that it is expected to send."""
+        if not self._works_on:
+            return len(asks) * self._steps_per_request
+        return self._outstanding.steps + sum([max(ask.grant or 0, 0) for ask in asks])
+
+    def oldest(self, asks: Sequence[Ask]) -> int:
+        """The lowest version that it may send."""
+        return min([self._outstanding.oldest, *[ask.version for ask in asks]])
+
+    def next_ask(self, demand: Demand, asks: Sequence[Ask], coming: float, num_actors: int) -> Ask | None:
+        """`coming` counts the steps that are expected from all `num_actors`. None if it is not to be asked now."""
+        size = self.steps_per_permit
+        affordable = math.floor((demand.allowed - coming) / size + _ROUNDING)
+        permits = max(affordable, math.ceil((demand.needed - coming) / size - _ROUNDING), 0)
+        if self._works_on:  # A slow one must not gather the credit that the others could use.
+            share = max(demand.allowed, demand.needed) / num_actors
+            permits = min(permits, math.ceil((share - self.coming(asks)) / size - _ROUNDING))
+        else:
+            permits = min(permits, 1)
+        if permits > 0:
+            return Ask(permits * size, demand.version, demand.oldest_useful(coming + permits * size))
+        if self._outstanding.steps and not asks:
+            grant = 0 if demand.allowed or demand.needed else TAKE_BACK
+            return Ask(grant, demand.version, demand.oldest_useful(coming))
+        return None
+
+    def note_request(self, now: float) -> None:
+        if self._busy_since is None:
+            self._busy_since = now
+
+    def note_answer(self, answer: Report, num_requests: int, has_more: bool, now: float) -> None:
+        if answer.outstanding:
+            self._outstanding = answer.outstanding
+        if steps := sum([fragment.steps for fragment in answer.fragments]):
+            self._num_answers = min(self._num_answers, _ANSWERS_REMEMBERED) + num_requests
+            self._steps_per_request += (steps - num_requests * self._steps_per_request) / self._num_answers
+        if self._busy_since is not None:
+            self.took_s = now - self._busy_since
+        self._busy_since = now if has_more else None
+
+    def straggles(self, usual_s: float, now: float) -> bool:
+        """Whether it is, or last was, far slower than usual. Its steps are then not counted on, nor waited for."""
+        limit_s = _STRAGGLER_FACTOR * usual_s + _STRAGGLER_MARGIN_S
+        busy_s = 0 if self._busy_since is None else now - self._busy_since
+        if self._works_on:
+            return busy_s > max(limit_s, _SHORTEST_STRAGGLE_WORKING_ON_S)
+        return max(busy_s, self.took_s or 0) > limit_s
+
+
+def usual_seconds(workloads: Collection[Workload]) -> float:
+    """How long most requests take."""
+    times = [workload.took_s for workload in workloads if workload.took_s is not None]
+    return statistics.median_low(times or [_FIRST_GUESS_S])

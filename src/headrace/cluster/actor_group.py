@@ -1,0 +1,146 @@
+"""The worker actors that Headrace has started: who they are, and how each is started, replaced and stopped."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+
+import ray
+
+from headrace.cluster.actors import Actors, Needs, kill, stop
+from headrace.cluster.health import in_background
+from headrace.core.errors import WorkerError
+from headrace.core.interfaces import Actor, OwnMember
+
+logger = logging.getLogger("headrace")
+
+
+class GroupMember(OwnMember):
+    def __init__(self, group: "ActorGroup", index: int) -> None:
+        self._group = group
+        super().__init__(index, group.launch(index))
+        self._begin_life()
+
+    def _begin_life(self) -> None:
+        self.started: ray.ObjectRef[bool] = self.actor.__ray_ready__.remote()
+        self.is_stopped: bool = False
+        """Whether it has failed, and is not yet replaced."""
+        self._lacked_room: bool = False
+
+    @property
+    def has_started(self) -> bool:
+        return ray.is_initialized() and bool(ray.wait([self.started], timeout=0)[0])
+
+    @property
+    def can_answer(self) -> bool:
+        """False if it has failed, or still waits for room in the cluster."""
+        return not self.is_stopped and (not self._lacked_room or self.has_started)
+
+    def stop(self, alive: bool) -> None:
+        """One that told of its own failure first closes its envs and finishes its recording, if it still can."""
+        self.is_stopped = True
+        if alive:
+            self._group.close_in_background(self.actor)
+        else:
+            kill([self.actor])
+
+    def restart(self) -> bool:
+        with self._group.lock:
+            if self not in self._group.members:
+                return False
+            self.actor = self._group.launch(self.index)
+            self._begin_life()
+            return True
+
+    def shortage(self, late: bool) -> str | None:
+        shortage = None if self.has_started else self._group.shortage(late)
+        self._lacked_room |= shortage is not None
+        return shortage
+
+
+class ActorGroup:
+    """Its actors have a method `close`, for which they get `grace_s`. If that fails, a warning tells of `loss`.
+
+    `start` takes an index, from 1, and the number of actors that had it before. It is called with `lock` held.
+    """
+
+    def __init__(
+        self,
+        actors: Actors,
+        needs: Needs,
+        start: Callable[[int, int], Actor],
+        lock: "threading.RLock",
+        grace_s: float,
+        loss: str,
+    ) -> None:
+        self.members: tuple[GroupMember, ...] = ()
+        self.leaving: list[Actor] = []
+        """Former members that are closing now."""
+        self.lock = lock
+        self._actors = actors
+        self._needs = needs
+        self._start = start
+        self._grace_s = grace_s
+        self._loss = loss
+        self._lives = Counter[int]()
+        self._closing: list[Future[None]] = []
+
+    def launch(self, index: int) -> Actor:
+        self._lives[index] += 1
+        return self._start(index, self._lives[index] - 1)
+
+    def shortage(self, late: bool) -> str | None:
+        return self._actors.shortage(len(self.members), self._needs, late)
+
+    def running(self) -> dict[int, Actor]:
+        """By index, the actors that have started and have not failed."""
+        members = {member.started: member for member in self.members if not member.is_stopped}
+        started = ray.wait(list(members), num_returns=len(members), timeout=0)[0] if members else []
+        return {member.index: member.actor for ref, member in members.items() if ref in started}
+
+    def check_room_for(self, count: int) -> None:
+        self._actors.check(max(count - len(self.members), 0), self._needs)
+
+    def resize(self, count: int) -> Sequence[GroupMember]:
+        """Returns those that have left, for `retire` once `lock` is released."""
+        with self.lock:
+            added = [GroupMember(self, index + 1) for index in range(len(self.members), count)]
+            removed = self.members[count:]
+            self.members = (*self.members[:count], *added)
+            return removed
+
+    def retire(self, members: Sequence[GroupMember]) -> None:
+        answering = [member for member in members if member.can_answer]
+        kill([member.actor for member in members if not member.is_stopped and member not in answering])
+        self.leaving = [member.actor for member in answering]
+        try:
+            self._close_and_kill(self.leaving)
+        finally:
+            self.leaving = []
+
+    def close_in_background(self, actor: Actor) -> None:
+        closing = in_background(partial(self._close_failed, actor))
+        self._closing = [*(future for future in self._closing if not future.done()), closing]
+
+    def _close_failed(self, actor: Actor) -> None:
+        try:
+            self._close_and_kill([actor])
+        except (WorkerError, OSError, ray.exceptions.RayError) as error:  # An env that is broken may not close either.
+            logger.warning("%s", error)
+
+    def _close_and_kill(self, actors: Sequence[Actor]) -> None:
+        if silent := stop(actors, self._grace_s):
+            names = ", ".join(map(str, silent))
+            logger.warning("%s died, or did not close in %g s, so %s.", names, self._grace_s, self._loss)
+
+    def wait_for_failed(self) -> bool:
+        """Returns whether all the workers that had failed have closed."""
+        return not wait(self._closing, self._grace_s).not_done
+
+    def close(self) -> None:
+        try:
+            self.retire(self.resize(0))
+        finally:
+            self.wait_for_failed()

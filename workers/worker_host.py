@@ -1,0 +1,88 @@
+"""Holds one worker of the user's own, in a Ray actor or in the learner's process."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+from headrace.core.context import WorkerContext, entered, set_for_process
+from headrace.core.event_loop import EventLoop
+from headrace.core.interfaces import Allowance, PartKey, Produced, ProducerOwner, UnderWay, Worker
+from headrace.core.interrupts import held
+from headrace.core.nest import Nest
+from headrace.core.seeds import seed_global_generators
+from headrace.core.user_worker import ConcurrentProducer, UserProducer, is_async, samples_async
+
+
+class HostConfig(NamedTuple):
+    factory: Callable[[], Worker]
+    timeout_s: float
+    start_timeout_s: float
+    max_calls: int
+    """Of an `async def sample`, at once."""
+
+
+class WorkerHost(ProducerOwner):
+    """It is its own Producer, so that each call to the worker runs in its `worker_context()`."""
+
+    def __init__(self, config: HostConfig, context: WorkerContext) -> None:
+        self._context = context
+        with ExitStack() as cleanup, entered(context):
+            loop = EventLoop()
+            cleanup.callback(loop.close)
+            if is_async(config.factory):  # Its constructor may need the running loop, as an HTTP session's does.
+                self.worker = cast(Worker, loop.submit(config.factory).result(config.start_timeout_s))
+            else:
+                self.worker = config.factory()
+            one_by_one = UserProducer(self.worker, loop, config.timeout_s)
+            if callable(close := getattr(self.worker, "close", None)):
+                cleanup.callback(one_by_one.call, close)
+            self._producer: UserProducer | ConcurrentProducer = one_by_one
+            if config.max_calls > 1 and samples_async(self.worker):
+                self._producer = ConcurrentProducer(self.worker, loop, config.timeout_s, config.max_calls)
+                cleanup.callback(self._producer.cancel_calls)
+            self._cleanup = cleanup.pop_all()
+
+    @contextmanager
+    def _calling_the_worker(self) -> Iterator[None]:
+        with entered(self._context), held.breakable():
+            yield
+
+    def as_producer(self) -> "WorkerHost":
+        return self
+
+    def begin(self, run: int, timestep: int) -> None:
+        self._producer.begin(run, timestep)
+
+    def load(self, parts: Mapping[PartKey, Nest], version: int) -> None:
+        with self._calling_the_worker():
+            self._producer.load(parts, version)
+
+    def produce(self, allowance: Allowance) -> Sequence[Produced]:
+        with self._calling_the_worker():
+            return self._producer.produce(allowance)
+
+    def under_way(self) -> UnderWay | None:
+        return self._producer.under_way()
+
+    def wait_for_storage(self, timeout_s: float) -> None:
+        """It has no recording."""
+
+    def close(self) -> None:
+        with entered(self._context):
+            self._cleanup.close()
+
+
+class RemoteWorkerHost(WorkerHost):
+    """It has a process to itself. It also seeds the global generators."""
+
+    def __init__(self, config: HostConfig, context: WorkerContext) -> None:
+        set_for_process(context)
+        entropy = None if context.seed is None else [context.seed]
+        seed_global_generators(entropy, 0)
+        super().__init__(config, context)
+        seed_global_generators(entropy, 1)  # By now the worker may have imported torch.
+
+    def note_num_workers(self, num_workers: int) -> None:
+        self._context = replace(self._context, num_workers=num_workers)
+        set_for_process(self._context)
