@@ -156,9 +156,10 @@ class Assembler:
         while not self._is_full():
             if self._replay_if_owed():
                 continue
-            arrival = self._first_waiting()
-            if arrival is None:
+            self._store_used_up()
+            if not self._arrivals:
                 return None
+            arrival = self._arrivals[0]
             steps = self._size - self._open.steps
             if self._mixer:
                 steps = min(steps, self._mixer.fresh_steps_until_owed())
@@ -172,8 +173,8 @@ class Assembler:
     def _is_full(self) -> bool:
         return self._open.steps >= self._size or self._open.is_at_ceiling
 
-    def _first_waiting(self) -> _Arrival | None:
-        """On the way, it moves those that are used up into the ring."""
+    def _store_used_up(self) -> None:
+        """Moves the oldest arrivals into the ring, up to the first of which any is waiting."""
         while self._arrivals and not self._arrivals[0].waiting:
             arrival = self._arrivals.popleft()
             stored = arrival.fragment.for_replay(arrival.dropped) if self._mixer else None
@@ -183,7 +184,6 @@ class Assembler:
             # One that was dropped whole is not kept, since a plan may see any number of those go by.
             if arrival.num_planned:
                 self._open.used_up.append((arrival, stored, pushed_out))
-        return self._arrivals[0] if self._arrivals else None
 
     def _begin_anywhere(self, arrival: _Arrival) -> None:
         """The items that come last in a fragment are the likeliest to grow too old, so no env may always be last."""
@@ -246,6 +246,7 @@ class Assembler:
         usual_fresh_steps = self._open.usual_fresh_steps
         self.undo([])
         self._open.usual_fresh_steps = usual_fresh_steps
+        self._store_used_up()
         urgent = [
             (arrival, piece)
             for arrival in self._arrivals

@@ -53,11 +53,11 @@ class Workload:
     def next_ask(self, demand: Demand, asks: Sequence[Ask], coming: float, num_actors: int) -> Ask | None:
         """`coming` counts the steps that are expected from all `num_actors`. None if it is not to be asked now."""
         size = self.steps_per_permit
-        affordable = math.floor((demand.allowed - coming) / size + _ROUNDING)
-        permits = max(affordable, math.ceil((demand.needed - coming) / size - _ROUNDING), 0)
+        affordable = math.floor((demand.allowed - coming + _ROUNDING) / size)
+        permits = max(affordable, math.ceil((demand.needed - coming - _ROUNDING) / size), 0)
         if self._works_on:  # A slow one must not gather the credit that the others could use.
             share = max(demand.allowed, demand.needed) / num_actors
-            permits = min(permits, math.ceil((share - self.coming(asks)) / size - _ROUNDING))
+            permits = min(permits, math.ceil((share - self.coming(asks) - _ROUNDING) / size))
         else:
             permits = min(permits, 1)
         if permits > 0:

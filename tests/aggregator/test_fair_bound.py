@@ -20,6 +20,7 @@ from headrace.core.items import NEVER_STALE
 from headrace.core.report import Report
 from headrace.core.size_forecast import SizeForecast
 from headrace.weights.snapshot import LearnersChannel
+from tests.support import fresh
 
 SHORT, LONG = 10, 100
 
@@ -97,7 +98,7 @@ def run(workers, num_batches, slowness=(1, 1.7, 2.9), own_gap=None, **options):
         if queued := queue.plan(lambda: min(load.oldest(asks(session)) for session, load in loads.items())):
             queued.batch = decode(queued.plan.items)
             batches.append(queue.deliver(0).batch)
-            assert batches[-1]["weights_version"].min() >= queue.version - config.max_policy_lag
+            assert fresh(batches[-1:], "weights_version").min() >= queue.version - config.max_policy_lag
             if len(batches) % own_gap == 0 if own_gap else queue.is_broadcast_due:
                 weights.publish(weights.prepare({}, queue.version + 1, None))
                 queue.advance(queue.version + 1)
@@ -172,6 +173,12 @@ def test_no_env_or_worker_loses_more_unrolls_than_another(bound, num_workers, nu
     assert (by_worker.min(axis=1) > 0.75 * by_worker.mean(axis=1)).all()
     # Without drops a slower worker gives fewer steps, but only as many fewer as it samples.
     assert by_worker.sum(axis=1).min() > (0.85 if bound == 0 else 0.3) * by_worker.sum(axis=1).mean()
+
+
+def test_replay_goes_on_where_every_batch_is_chosen_by_lot():
+    options = {"replay_proportion": 1, "replay_buffer_num_slots": 9, "broadcast_interval": 1, "train_batch_size": 100}
+    batches, _ = run([Unrolling(0, 16)], 20, max_policy_lag=0, **options)
+    assert [batch["replayed"].sum() for batch in batches[10:]] == [50] * 10
 
 
 def test_the_schedule_learns_a_habit_and_forgets_it():
