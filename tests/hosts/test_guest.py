@@ -14,6 +14,11 @@ from tests.support import eventually, is_gone, run_script
 pytestmark = pytest.mark.hosts
 
 
+@pytest.fixture(autouse=True)
+def logs_stay_with_the_test(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+
+
 def test_the_embedded_ray_leaves_handlers_and_environment_as_they_were(tmp_path):
     program = """
         import faulthandler, os, signal, headrace, gymnasium
@@ -228,6 +233,7 @@ def test_the_loss_of_ray_is_an_error_in_time_to_save_and_a_new_stream_works(tmp_
     output = run_script(tmp_path, program, timeout=170)
     assert f"Ray's {'raylet' if victim == 'raylet' else 'GCS'}" in output
     assert "again 500" in output
+    assert [path.name for path in tmp_path.glob("headrace-*/*")] == ["logs"]
 
 
 def test_a_call_that_waits_for_a_lost_gcs_does_not_end_the_process(tmp_path):
