@@ -1,10 +1,11 @@
 """What a rollout worker is made from, checked."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 from headrace.core import limits
+from headrace.core.batch import SampleBatch
 from headrace.core.checks import flag, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.policies.calling import validate_policy_id
@@ -16,6 +17,8 @@ from headrace.workers.multi_agent.policy_mapping import MappingFunction
 from headrace.workers.sizes import check_steps
 
 Policies: TypeAlias = Mapping[str, PolicyLike] | Collection[str]
+BatchMode: TypeAlias = Literal["unrolls", "episodes"]
+Postprocess: TypeAlias = Callable[[SampleBatch, Any], SampleBatch]
 
 
 class PolicyOptions(TypedDict, total=False):
@@ -33,6 +36,9 @@ class PolicyOptions(TypedDict, total=False):
     include_state: bool
     keep_agents_together: bool
     deliver_frozen: bool
+    batch_mode: BatchMode
+    group_size: int
+    postprocess: Postprocess | None
 
 
 def check_some_are_delivered(to_train: Collection[str] | None, deliver_frozen: bool) -> None:
@@ -59,6 +65,9 @@ class WorkerConfig:
     include_state: bool = False
     keep_agents_together: bool = False
     deliver_frozen: bool = True
+    batch_mode: BatchMode = "unrolls"
+    group_size: int = 1
+    postprocess: Postprocess | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -87,6 +96,20 @@ class WorkerConfig:
             for policy_id in ids or ():
                 validate_policy_id(policy_id)
         check_some_are_delivered(self.policies_to_train, self.deliver_frozen)
+        self._check_delivery()
+
+    @property
+    def whole_episodes(self) -> bool:
+        return self.batch_mode == "episodes"
+
+    def _check_delivery(self) -> None:
+        if not isinstance(self.batch_mode, str) or self.batch_mode not in ("unrolls", "episodes"):
+            raise OptionError(f"batch_mode must be 'unrolls' or 'episodes', not {self.batch_mode!r}.")
+        self.group_size = whole_number("group_size", self.group_size, maximum=limits.GROUP_SIZE)
+        if self.group_size > 1 and not self.whole_episodes:
+            raise OptionError(f"group_size={self.group_size} groups whole episodes, so it needs batch_mode='episodes'.")
+        if self.postprocess is not None and not callable(self.postprocess):
+            raise OptionTypeError(f"postprocess must be a function of (batch, policy), not {self.postprocess!r}.")
 
     def _check_fragment(self, num_envs: int, info: envs.EnvInfo | None = None) -> None:
         length = self.rollout_fragment_length

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +12,14 @@ from headrace.core.context import entered
 from headrace.core.episodes import Episodes
 from headrace.core.interfaces import ActingMode, Evaluation, PartKey
 from headrace.core.nest import Nest
+from headrace.workers.assignment import Assignment
+from headrace.workers.config import WorkerConfig
 from headrace.workers.env_access import Setting
 from headrace.workers.evaluation_rounds import plan_rounds, tasks_of
 from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.policy_set import LeagueChange
 from headrace.workers.remote_worker import RemoteRolloutWorker
+from headrace.workers.rollout_worker import RecorderFactory
 from headrace.workers.wrapper_statistics import Statistics, pooled
 
 _PLAY_S = 0.25
@@ -36,6 +40,10 @@ class EvaluationWorker(RemoteRolloutWorker):
 
     _num_played = 0
     """The episodes of its earlier evaluations."""
+
+    def __init__(self, config: WorkerConfig, assignment: Assignment, recorder: RecorderFactory | None) -> None:
+        # It delivers no rows, and each of its episodes is to have a start of its own.
+        super().__init__(replace(config, batch_mode="unrolls", group_size=1, postprocess=None), assignment, recorder)
 
     def begin_evaluation(self, inputs: EvaluationInputs) -> bool:
         """Returns whether it needs `use_statistics` before it plays."""
@@ -77,8 +85,7 @@ class EvaluationWorker(RemoteRolloutWorker):
         wanted, ends_at = [], time.monotonic() + _PLAY_S
         while self._owed.any() and time.monotonic() < ends_at:
             with entered(self._context):
-                self._collect()
-            ended = self._collector.finished_episodes()
+                ended = self._collect().episodes
             for place, env in enumerate(((ended.table["eps_id"] - self._first_id) % self.num_envs).tolist()):
                 if self._owed[env]:
                     self._owed[env] -= 1

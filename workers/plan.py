@@ -15,6 +15,7 @@ from headrace.workers.assignment import Assignment
 from headrace.workers.config import WorkerConfig
 from headrace.workers.rollout_worker import RecorderFactory
 from headrace.workers.set_config import SetConfig
+from headrace.workers.sizes import bytes_of_steps
 
 
 class WorkerPlan(NamedTuple):
@@ -30,14 +31,17 @@ class WorkerPlan(NamedTuple):
 
     @property
     def spec(self) -> FleetSpec:
+        whole_episodes = self.worker.whole_episodes
         return FleetSpec(
             self.env_info.num_envs,
-            self.worker.rollout_fragment_length,
+            None if whole_episodes else self.worker.rollout_fragment_length,
             seeded=self.worker.seed is not None,
             central_inference=self.settings.inference == "central",
             has_actors=self.num_workers > 0,
-            sets_unroll_length=True,
+            sets_unroll_length=not whole_episodes,
             rank=self.learner_assignment.rank,
+            whole_episodes=whole_episodes,
+            step_bytes=min(bytes_of_steps(self.env_info), default=0),
         )
 
 

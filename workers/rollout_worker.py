@@ -1,9 +1,9 @@
 """RolloutWorker: steps environments with a policy, and returns fragments."""
 
-import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, Unpack, cast, overload
 
 from headrace.cluster.sigterm import FlushOnSigterm
@@ -12,17 +12,22 @@ from headrace.core.batch import SampleBatch
 from headrace.core.checks import flag, refuse_unknown, whole_number
 from headrace.core.closing import Closing
 from headrace.core.context import entered
+from headrace.core.episodes import NO_EPISODES, Episodes
 from headrace.core.errors import ClosedError, OptionError
 from headrace.core.interfaces import (
     ALL_WEIGHTS,
     DEFAULT_POLICY_ID,
+    NO_LEAGUE,
     ActingMode,
     Allowance,
     Batch,
     BatchT,
     BatchWriter,
+    Collected,
     Collector,
     DescribingWriter,
+    LeagueFacts,
+    Order,
     PartKey,
     PatientWriter,
     Produced,
@@ -48,10 +53,14 @@ from headrace.workers.info_keys import InfoColumns
 from headrace.workers.multi_agent.collector import MultiAgentCollector
 from headrace.workers.multi_agent.league import League
 from headrace.workers.policy_set import LeagueChange, PolicySet, SinglePolicy
+from headrace.workers.postprocessing import postprocessed
 from headrace.workers.sizes import check_steps
 from headrace.workers.vector.collector import VectorCollector
-from headrace.workers.whole_episodes import whole_episodes
+from headrace.workers.whole_episodes import joined, whole_episodes
 from headrace.workers.wrapper_statistics import Statistics
+
+_UNBOUNDED = Allowance()
+_MOST_FRAGMENTS_WITHOUT_STEPS = 1000
 
 
 class RecorderFactory(Protocol):
@@ -83,8 +92,9 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
     ```
 
     It also takes these options of `WorkerSet`: `policy_config`, `observation_space`, `action_space`, `info_keys`,
-    `use_action_mask` and, for a PettingZoo env, `policies`, `policy_mapping_fn`, `policies_to_train`,
-    `policy_map_capacity`, `deliver_frozen`, `keep_agents_together` and `include_state`.
+    `use_action_mask`, `batch_mode`, `group_size`, `postprocess` and, for a PettingZoo env, `policies`,
+    `policy_mapping_fn`, `policies_to_train`, `policy_map_capacity`, `deliver_frozen`, `keep_agents_together` and
+    `include_state`.
 
     Args:
         env: A Gymnasium id, or a callable that returns a new Env, VectorEnv or PettingZoo env.
@@ -151,7 +161,13 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         self._mode = ActingMode()
         self._closed = False
         self._failed_change: Exception | None = None
-        self._collected: weakref.ref[Batch] | None = None
+        self._whole_episodes = config.whole_episodes
+        self._group_size = config.group_size
+        self._postprocess = config.postprocess
+        self._allowance = _UNBOUNDED
+        """That of the request that it is serving."""
+        self._samples: list[Collected] | None = None
+        """While it serves a request: what `sample` has returned, which a subclass may yet alter."""
         self._policies: PolicySet
         self._collector: Collector
         with ExitStack() as cleanup, ExitStack() as in_context:
@@ -173,22 +189,23 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
                 self._policies = league = cleanup.enter_context(
                     League.of_worker(config, info, worker_index, identity.next_seed())
                 )
-                self._collector = MultiAgentCollector(made, info, league, identity, columns, config)
-                cleanup.callback(self._collector.abandon)  # It closes the policies that were removed while in play.
             else:
                 only = SinglePolicy(config, info.spaces[None], worker_index, identity.next_seed())
                 self._policies = cleanup.enter_context(only)
-                self._collector = VectorCollector(
-                    made, info.spaces[None], self.policy, identity, columns, config.use_action_mask
-                )
             self._recorder = recorder(worker_index=worker_index) if recorder else None
             if self._recorder:
                 cleanup.enter_context(closing(FlushOnSigterm(self._recorder.flush)))  # It lasts through the close.
                 cleanup.enter_context(closing(self._recorder))
             self._patient_recorder = self._recorder if isinstance(self._recorder, PatientWriter) else None
             self._wants_env_obs = isinstance(self._recorder, DescribingWriter) and self._recorder.wants_env_obs
-            if self._wants_env_obs is not False:
-                self._collector.keep_env_obs()
+            keep_env_obs = self._wants_env_obs is not False
+            if isinstance(made, list):
+                self._collector = MultiAgentCollector(made, info, league, identity, columns, config, keep_env_obs)
+                cleanup.callback(self._collector.abandon)  # It closes the policies that were removed while in play.
+            else:
+                self._collector = VectorCollector(
+                    made, info.spaces[None], self.policy, identity, columns, config.use_action_mask, keep_env_obs
+                )
             self._agent_spaces = list(info.spaces.values())
             self._describe_policies()
             self._cleanup = cleanup.pop_all()
@@ -231,6 +248,9 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         on from one call to the next. They are given up after an exception, and when `explore` or `random_actions`
         changes while rows are left over from the last call.
 
+        With `batch_mode="episodes"` it returns whole groups, and at least one. `num_timesteps` then asks for at least
+        that many steps in them. `num_episodes` must be a multiple of `group_size`, and its episodes stay sequences.
+
         Args:
             num_timesteps: Asks for at least that many steps, shared among the envs, in unrolls of whatever length fits.
             num_episodes: Asks for exactly that many new, whole episodes, as a flat batch. Each env plays its share, so
@@ -252,44 +272,87 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         if steps:
             check_steps(steps, "num_timesteps", self._env_info)
         episodes = None if num_episodes is None else whole_number("num_episodes", num_episodes, 1, limits.EPISODES)
-        mode = ActingMode(flag("explore", explore), flag("random_actions", random_actions))
-        # Rows left over from another way of acting must not turn up in this batch.
-        if flag("force_reset", force_reset) or episodes or (mode != self._mode and self._collector.holds_rows):
+        if episodes and episodes % self._group_size:
+            raise OptionError(f"num_episodes={episodes} must be a multiple of group_size={self._group_size}.")
+        self._mode = ActingMode(flag("explore", explore), flag("random_actions", random_actions))
+        if flag("force_reset", force_reset) or episodes:
             self._collector.abandon()
-        self._mode = mode
+        if self._whole_episodes:
+            collected = self._sample(partial(self._collect_groups, steps or 1, episodes))
+        elif episodes:
+            collected = self._sample(partial(self._collect_episodes, episodes))
+        else:
+            collected = self._sample(partial(self._collect, self._allowance, steps))
+        return cast(BatchT, collected.batch)  # The env decides which kind it is.
+
+    def _sample(self, collect: Callable[[], Collected]) -> Collected:
         try:
             with entered(self._context), held.breakable():
-                batch = self._sample_episodes(episodes) if episodes else self._collect(steps)
+                collected = collect()
+                if self._postprocess:
+                    collected = postprocessed(collected, self._postprocess, self._policies.policy)
         except BaseException:
             self._collector.abandon()  # Half a step may have been taken.
             raise
-        self._record(batch)
-        return cast(BatchT, batch)  # The env decides which kind it is.
+        if collected.expired:
+            self._record(collected.expired.batch)
+        self._record(collected.batch)
+        if self._samples is not None:
+            self._samples.append(collected)
+        return collected
 
     def _check_open(self) -> None:
         if self._closed:
             raise ClosedError("This worker is closed.")
 
     def _record(self, batch: Batch) -> None:
-        if self._recorder:
+        if self._recorder and (batch.count or not self._whole_episodes):
             with with_env_obs(batch, always=bool(self._wants_env_obs)):
                 self._recorder.write(batch)
 
-    def _collect(self, steps: int | None = None) -> Batch:
-        batch = self._collector.collect(self.rollout_fragment_length, self._mode, self.weights_version, steps)
-        self._collected = weakref.ref(batch)
+    def _collect(self, allowance: Allowance = _UNBOUNDED, steps: int | None = None) -> Collected:
+        order = Order(self.rollout_fragment_length, self._mode, self.weights_version, allowance, steps)
+        collected = self._collector.collect(order)
         if self._info_columns.keys:
-            ended = len(self._collector.finished_episodes().table)
-            self._missing_keys.note(self._info_columns.unseen(), ended, batch.count)
-        return batch
+            self._missing_keys.note(self._info_columns.unseen(), len(collected.episodes.table), collected.batch.count)
+        return collected
 
-    def _sample_episodes(self, count: int) -> Batch:
+    def _collect_episodes(self, count: int) -> Collected:
+        """Picks so many out of unrolls."""
         wanted = range(self._identity.next_episode_id, self._identity.next_episode_id + count)
-        fragments = []
-        while not all(map(self._collector.is_over, wanted[-self.num_envs :])):
+        fragments = [self._collect()]
+        while fragments[-1].first_open_id < wanted.stop:
             fragments.append(self._collect())
         self._collector.abandon()
-        return whole_episodes(fragments, wanted)
+        return fragments[-1]._replace(batch=whole_episodes([fragment.batch for fragment in fragments], wanted))
+
+    def _collect_groups(self, steps: int, num_episodes: int | None) -> Collected:
+        """Goes on until it has `steps`, or else `num_episodes`, or until all that it may begin has ended."""
+        may_begin = num_episodes // self._group_size if num_episodes else self._allowance.may_begin
+        begun_before = self._groups_under_way().num_begun
+        left, count = may_begin, 0
+        pieces = []
+        while True:
+            collected = self._collect(Allowance(may_begin=left))
+            count += collected.batch.count
+            # A long episode may take many calls, which must not pile up.
+            if collected.batch.count or len(collected.episodes.table) or collected.league.num_dropped:
+                pieces.append(collected)
+            under_way = self._groups_under_way()
+            if may_begin is not None:
+                left = may_begin - (under_way.num_begun - begun_before)
+            if (count >= steps and not num_episodes) or (left == 0 and not under_way.num_open):
+                return joined(pieces or [collected])
+            if not count and left is None and len(pieces) >= _MOST_FRAGMENTS_WITHOUT_STEPS:
+                raise OptionError(
+                    f"The episodes of {len(pieces)} fragments gave no step. With deliver_frozen=False, "
+                    "policy_mapping_fn must choose one of policies_to_train for some agent."
+                )
+
+    def _groups_under_way(self) -> UnderWay:
+        under_way = self._collector.under_way()
+        assert under_way
+        return under_way
 
     def get_weights(self) -> Nest:
         """The policy's weights; for a PettingZoo env, a dict with those of each trained policy by its id."""
@@ -362,7 +425,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
     def as_producer(self) -> Producer:
         """Internal: the worker as an aggregator sees it."""
         self._check_open()
-        return _Producer(self._begin, self._load, self._produce, lambda: None, self._wait_for_storage)
+        return _Producer(self._begin, self._load, self._produce, self._collector.under_way, self._wait_for_storage)
 
     def _begin(self, run: int, timestep: int) -> None:
         if self._failed_change:
@@ -387,27 +450,39 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
                     self.get_policy(policy_id).connectors.set_state(value)
         self.weights_version = version
 
-    def _release_older_than(self, version: int) -> Produced | None:
-        rows = self._collector.release_older_than(version)
-        if rows:
-            self._record(rows)
-        return Produced(rows, self._collector.finished_episodes(), is_dropped=True) if rows else None
-
     def _wait_for_storage(self, timeout_s: float) -> Outage | None:
         return self._patient_recorder.wait_for_storage(timeout_s) if self._patient_recorder else None
 
     def _produce(self, allowance: Allowance) -> list[Produced]:
-        # Leftover rows that are already too old would each start an unroll, which the lag bound would drop whole.
-        stale = self._release_older_than(allowance.oldest_useful) if allowance.oldest_useful else None
-        return [stale, self._produce_fragment()] if stale else [self._produce_fragment()]
+        samples: list[Collected] = []
+        self._allowance, self._samples = allowance, samples
+        try:
+            batch = self._sample_for_request()
+        finally:
+            self._allowance, self._samples = _UNBOUNDED, None
+        last = samples[-1] if samples else Collected(batch, NO_EPISODES, NO_LEAGUE)
+        is_altered = not samples or last.batch is not batch  # By a subclass.
+        episodes = None if is_altered and isinstance(batch, SampleBatch) else last.episodes
+        expired = [sample.expired for sample in samples if sample.expired]
+        return [*expired, self._with_news(batch, episodes, last.league)]
 
-    def _produce_fragment(self) -> Produced:
-        batch, policies = self.sample(), self._policies
-        altered = self._collected is None or self._collected() is not batch  # By a subclass.
+    def _sample_for_request(self) -> Batch:
+        """A subclass's own `sample` has the last word, and is never shown an empty batch."""
+        if not self._whole_episodes:
+            return self.sample()
+        has_work = self._allowance.may_begin != 0 or self._groups_under_way().num_open
+        if has_work and type(self).sample is not RolloutWorker.sample:
+            return self.sample()
+        self._check_open()
+        self._mode = ActingMode()
+        return self._sample(partial(self._collect, self._allowance)).batch
+
+    def _with_news(self, batch: Batch, episodes: Episodes | None, league: LeagueFacts) -> Produced:
+        policies = self._policies
         return Produced(
             batch,
-            None if altered and isinstance(batch, SampleBatch) else self._collector.finished_episodes(),
-            self._collector.league_facts(batch),
+            episodes,
+            league,
             {key: policies.stamped(key, own.drain_updates()) for key, own in policies.connectors().items()},
             self._recorder.buffer_size if self._recorder else 0,
             self._identity.timestep,

@@ -22,12 +22,17 @@ def check_steps(steps: int, options: str, info: EnvInfo | None = None) -> None:
         raise OptionError(f"{options} asks for {steps:,} steps at once, and the limit is {limits.STEPS:,}.")
     if info is None:
         return
-    step_bytes = max((_nbytes(obs) + _nbytes(actions) for obs, actions in info.spaces.values()), default=0)
+    step_bytes = max(bytes_of_steps(info), default=0)
     if steps * step_bytes > limits.BYTES:
         raise OptionError(
             f"{options} asks for {steps:,} steps of {step_bytes:,} bytes at once, and the limit is "
             f"{limits.BYTES >> 30} GiB."
         )
+
+
+def bytes_of_steps(info: EnvInfo) -> list[int]:
+    """For each agent, those of one observation and one action."""
+    return [_nbytes(obs) + _nbytes(actions) for obs, actions in info.spaces.values()]
 
 
 def _nbytes(space: Space) -> int:

@@ -1,20 +1,47 @@
-"""Picks whole episodes out of fragments, for `sample(num_episodes=...)`."""
+"""Makes one batch of whole episodes out of several fragments, for a worker's `sample`."""
 
 import numpy as np
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
-from headrace.core.interfaces import Batch
+from headrace.core.episodes import Episodes
+from headrace.core.interfaces import Batch, Collected, LeagueFacts
 from headrace.core.multi_agent import MultiAgentBatch
+
+
+def joined(pieces: list[Collected]) -> Collected:
+    """For pieces that hold whole groups."""
+    if len(pieces) == 1:
+        return pieces[0]
+    episodes = []
+    num_sequences = 0
+    for piece in pieces:
+        episodes.append(piece.episodes.in_unrolls(piece.episodes.table["unroll"] + num_sequences))
+        if isinstance(piece.batch, SampleBatch) and piece.batch.offsets is not None:
+            num_sequences += len(piece.batch.offsets) - 1
+    leagues = [piece.league for piece in pieces]
+    league = LeagueFacts(
+        {key: serial for one in leagues for key, serial in one.serials.items()},
+        {key for one in leagues for key in one.frozen},
+        leagues[-1].in_teams,
+        sum(one.num_dropped for one in leagues),
+    )
+    return Collected(_concatenated([piece.batch for piece in pieces]), Episodes.concatenate(episodes), league)
 
 
 def whole_episodes(fragments: list[Batch], wanted: range) -> Batch:
     """The rows of the wanted episodes as a flat batch: episode after episode, and within one, agent after agent."""
-    if single := [fragment for fragment in fragments if isinstance(fragment, SampleBatch)]:
-        return _select(SampleBatch.concat_samples(single), wanted)
-    joined = MultiAgentBatch.concat_samples(fragment for fragment in fragments if isinstance(fragment, MultiAgentBatch))
-    selected = {key: _select(batch, wanted) for key, batch in joined.items()}
+    rows = _concatenated(fragments)
+    if isinstance(rows, SampleBatch):
+        return _select(rows, wanted)
+    selected = {key: _select(batch, wanted) for key, batch in rows.items()}
     return MultiAgentBatch({key: batch for key, batch in selected.items() if batch.count})
+
+
+def _concatenated(fragments: list[Batch]) -> Batch:
+    if single := [fragment for fragment in fragments if isinstance(fragment, SampleBatch)]:
+        return SampleBatch.concat_samples(single)
+    return MultiAgentBatch.concat_samples(fragment for fragment in fragments if isinstance(fragment, MultiAgentBatch))
 
 
 def _select(batch: SampleBatch, wanted: range) -> SampleBatch:

@@ -213,7 +213,7 @@ def sample_stream(
 
     - `num_workers=2`: Ray actors that sample. 0 samples in the caller's thread, without Ray.
     - `num_envs_per_worker=None`: envs in each worker. None is 1, or the size of the vector env that `env` makes.
-    - `rollout_fragment_length=50`: steps in an unroll.
+    - `rollout_fragment_length=50`: steps in an unroll. With whole episodes, each env's steps in one request.
     - `seed=None`: gives each env, each copy of the policy and the replay a repeatable random stream of its own.
     - `policy_config=None`: the config for a policy that is given as a class or factory.
     - `weights_fn=None`: a callable that gives the weights to broadcast, in place of the policy's `get_weights()`.
@@ -224,6 +224,9 @@ def sample_stream(
 
     Batches and weights:
 
+    - `batch_mode="unrolls"`: "episodes" delivers only whole episodes, row after row and without padding.
+    - `group_size=1`: so many whole episodes are reset with one seed, share a `group`, and are delivered together.
+    - `postprocess=None`: `fn(batch, policy)` returns each fragment with columns added or changed, in the worker.
     - `train_batch_size=500`: steps in a batch, replay included, rounded up to whole unrolls or episodes.
     - `max_train_batch_size=None`: a ceiling in rows. A batch ends early rather than pass it, or cut anything.
     - `broadcast_interval=5`: fresh fragments that you take, over all workers, before a broadcast is due.

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from headrace.core.columns import INFO, NEW_STATE, STATE, STATES, TEAM_COLUMNS
-from headrace.core.episodes import NO_EPISODES, Episodes
 from headrace.core.errors import BatchError, OptionError
-from headrace.core.interfaces import ActingMode, Batch, LeagueFacts
+from headrace.core.interfaces import ActingMode, Batch, Collected, LeagueFacts, Order, UnderWay
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.rewards import one_reward
 from headrace.policies.connectors.chain import connectors_of
@@ -60,22 +59,23 @@ class MultiAgentCollector:
         identity: Identity,
         columns: InfoColumns,
         config: WorkerConfig,
+        keep_env_obs: bool,
     ) -> None:
-        self._results, self._finished = Results(), NO_EPISODES
+        self._results = Results()
+        self._mode = ActingMode()
         self._envs, self._league, self._identity, self._info_columns = envs, league, identity, columns
         self._in_teams, self._deliver_frozen = config.keep_agents_together, config.deliver_frozen
         self._read_state = StateReader(envs[0]) if config.include_state else None
         taken = (INFO,) * bool(columns.keys) + STATES * config.include_state + TEAM_COLUMNS * self._in_teams
         self._runner = PolicyRunner(info, league, identity, config.use_action_mask, taken)
         self._matches: list[_Match] = []
-        self._num_dropped, self._keeps_env_obs = 0, False
+        self._num_dropped, self._keeps_env_obs = 0, keep_env_obs
         self._agents = info.spaces.keys()
         names = np.array(list(map(str, self._agents)))
         self._agent_dtype = np.dtype(np.int64) if self._runner.numbered else names.dtype
 
-    @property
-    def holds_rows(self) -> bool:
-        return any(match.holds_rows() for match in self._matches)
+    def under_way(self) -> UnderWay | None:
+        return None
 
     def abandon(self) -> None:
         for match in self._matches:
@@ -83,29 +83,20 @@ class MultiAgentCollector:
             self._dismiss(match)
         self._matches = []
 
-    def keep_env_obs(self) -> None:
-        self._keeps_env_obs = True
+    def _first_open_id(self) -> int:
+        held_ids = [int(row.columns["eps_id"]) for match in self._matches for row in match.stretch.held()]
+        return min(held_ids + [match.eps_id for match in self._matches])
 
-    def is_over(self, eps_id: int) -> bool:
-        return any(
-            match.eps_id > eps_id
-            and (match.eps_id - eps_id) % len(self._envs) == 0
-            and all(row.columns["eps_id"] > eps_id for row in match.stretch.held())
-            for match in self._matches
-        )
-
-    def release_older_than(self, version: int) -> None:
-        """A row that is held is an action whose outcome is not yet known, or belongs to a round that is not over."""
-
-    def finished_episodes(self) -> Episodes:
-        return self._finished
-
-    def league_facts(self, batch: Batch) -> LeagueFacts:
+    def _league_facts(self, batch: Batch) -> LeagueFacts:
         members = [member for key in batch if (member := self._league.members.get(key))]
         serials = {member.policy_id: member.serials.latest for member in members}
         return LeagueFacts(serials, batch.keys() - self._league.trained.keys(), self._in_teams, self._num_dropped)
 
-    def collect(self, length: int, mode: ActingMode, version: int, steps: int | None = None) -> MultiAgentBatch:
+    def collect(self, order: Order) -> Collected:
+        length, mode, version, _, steps = order
+        if mode != self._mode and any(match.holds_rows() for match in self._matches):
+            self.abandon()
+        self._mode = mode
         self._runner.set_mode(mode)
         self._results, self._num_dropped = Results(), 0
         if not self._matches:
@@ -126,11 +117,11 @@ class MultiAgentCollector:
                     f"{len(self._results)} episodes gave no step toward num_timesteps. With deliver_frozen=False, "
                     "policy_mapping_fn must choose one of policies_to_train for some agent."
                 )
-        self._finished = self._results.episodes()
         gaps = {INFO: self._info_columns.row({})} if self._info_columns.keys else {}
-        return MultiAgentBatch(
+        batch = MultiAgentBatch(
             {key: as_batch(group, length, self._agent_dtype, gaps) for key, group in sequences.items()}
         )
+        return Collected(batch, self._results.episodes(), self._league_facts(batch), None, self._first_open_id())
 
     def _to_deliver(self, sequences: Sequences) -> Sequences:
         """The rows of a removed policy are dropped, and take their team with them."""

@@ -18,9 +18,9 @@ from headrace.core.columns import (
     TRANSITION,
     WEIGHTS_VERSION,
 )
-from headrace.core.episodes import NO_EPISODES, Episodes
+from headrace.core.episodes import Episodes
 from headrace.core.errors import BatchError
-from headrace.core.interfaces import NO_LEAGUE, ActingMode, Batch, LeagueFacts, Policy
+from headrace.core.interfaces import NO_LEAGUE, ActingMode, Collected, Order, Policy, Produced
 from headrace.core.nest import Array, Nest
 from headrace.core.next_masks import NEW_ACTION_MASK
 from headrace.core.rewards import NAN_REWARD
@@ -54,7 +54,14 @@ class VectorCollector:
     """
 
     def __init__(
-        self, env: Vector, spaces: Spaces, policy: Policy, identity: Identity, columns: InfoColumns, use_masks: bool
+        self,
+        env: Vector,
+        spaces: Spaces,
+        policy: Policy,
+        identity: Identity,
+        columns: InfoColumns,
+        use_masks: bool,
+        keep_env_obs: bool,
     ) -> None:
         observations, self._action_space = spaces_for(policy, spaces)
         self._conform = conformer(self._action_space, "actions")
@@ -65,7 +72,6 @@ class VectorCollector:
         self._identity = identity
         self._width: int = env.num_envs
         self._episodes: EpisodeCounter | None = None
-        self._finished = NO_EPISODES
         self._mode = ActingMode()
         self._buffers: dict[str, StepBuffer] = {}
         self._extras: dict[str, StepBuffer] = {}
@@ -75,35 +81,24 @@ class VectorCollector:
         self._counts: Array = np.zeros(self._width, np.int64)
         """Each env's rows that are pending: real, and not yet handed over."""
         self._state: Nest = ()
-        self._is_recurrent = self._keeps_env_obs = False
+        self._is_recurrent = False
+        self._keeps_env_obs = keep_env_obs and connectors_of(policy) is not None
         self._usual_actions = self._action_space.dtype, (self._width, *(self._action_space.shape or ()))
 
-    @property
-    def holds_rows(self) -> bool:
-        return self._start < self._now
+    def under_way(self) -> None:
+        return None
 
-    def is_over(self, eps_id: int) -> bool:
-        return self._episodes is not None and self._episodes.is_over(eps_id)
-
-    def release_older_than(self, version: int) -> SampleBatch | None:
-        if not (self._episodes and self.holds_rows) or self._buffers["versions"].rows[self._start, 0] >= version:
+    def _release_older_than(self, version: int) -> Produced | None:
+        """Leftover rows that are already too old would each start an unroll, which the lag bound would drop whole."""
+        if not self._episodes or self._start == self._now or self._buffers["versions"].rows[self._start, 0] >= version:
             return None
-        return self._emit(self._episodes, self._counts, 1)
-
-    def league_facts(self, batch: Batch) -> LeagueFacts:
-        return NO_LEAGUE
-
-    def finished_episodes(self) -> Episodes:
-        return self._finished
+        return Produced(*self._emit(self._episodes, self._counts, 1), is_dropped=True)
 
     def abandon(self) -> None:
         if self._episodes:
             self._identity.next_episode_id = self._episodes.unused_id
         self._episodes = None
         self._start = self._now = 0
-
-    def keep_env_obs(self) -> None:
-        self._keeps_env_obs = connectors_of(self._caller.policy) is not None
 
     def _reset(self, ticks: int) -> EpisodeCounter:
         self._stepper.reset(self._identity.next_seed())
@@ -134,8 +129,12 @@ class VectorCollector:
             self._buffers["raw_obs"].rows[0] = self._stepper.raw_obs
         return EpisodeCounter(self._identity.next_episode_id, self._width)
 
-    def collect(self, length: int, mode: ActingMode, version: int, steps: int | None = None) -> SampleBatch:
+    def collect(self, order: Order) -> Collected:
         """Steps until there are `steps` rows in whole unrolls (by default one unroll an env), and returns them all."""
+        length, mode, version, allowance, steps = order
+        expired = self._release_older_than(allowance.oldest_useful) if allowance.oldest_useful else None
+        if mode != self._mode and self._start < self._now:
+            self.abandon()
         length = length if steps is None else -(-steps // self._width)
         self._stepper.learn = mode.learns
         if self._episodes is None:
@@ -156,7 +155,8 @@ class VectorCollector:
             if self._now - self._start - held > 2 * length + 1:  # Too many fillers: this loop might never end.
                 self._check(slice(self._start + held, self._now))
         self._check(slice(self._start + held, self._now))
-        return self._emit(self._episodes, self._counts - self._counts % length, length)
+        batch, finished = self._emit(self._episodes, self._counts - self._counts % length, length)
+        return Collected(batch, finished, NO_LEAGUE, expired, self._episodes.first_open_id)
 
     def _check(self, ticks: slice) -> None:
         """For ticks of which no row has been handed over."""
@@ -261,7 +261,7 @@ class VectorCollector:
         self._counts, self._start = left, start + int(flat.argmax()) // width if len(cells) < len(places) else self._now
         return cells + start * width
 
-    def _emit(self, episodes: EpisodeCounter, quotas: Array, length: int) -> SampleBatch:
+    def _emit(self, episodes: EpisodeCounter, quotas: Array, length: int) -> tuple[SampleBatch, Episodes]:
         buffers, width, cells = self._buffers, self._width, self._choose(quotas)
         columns = {name: buffers[name].take(cells) for name in (*TRANSITION, "action_mask") if name in buffers}
         if self._keeps_env_obs:
@@ -282,7 +282,7 @@ class VectorCollector:
         records["terminated"] = columns["terminateds"].take(last_rows)
         numbers = (last_cells + self._rewound * width).tolist()
         shown = Episodes(records, infos.log.take(numbers) if infos.log else {})
-        self._finished = infos.scores.whole(shown, numbers, last_cells % width)
+        finished = infos.scores.whole(shown, numbers, last_cells % width)
         lasts = cells[length - 1 :: length]
         bootstrap_obs = buffers["obs"].take(lasts + width)
         if self._stepper.fillers:
@@ -291,6 +291,5 @@ class VectorCollector:
             final_obs = buffers["finals"].take(last_cells)
             bootstrap_obs = nest.where(ends[length - 1 :: length], buffers["finals"].take(lasts), bootstrap_obs)
         parts = {COLUMNS: columns, BOOTSTRAP_OBS: bootstrap_obs, FINAL_OBS: final_obs}
-        return SampleBatch.from_parts(
-            parts | {INITIAL_STATE: buffers["state"].take(cells[::length])}, len(cells), length
-        )
+        parts[INITIAL_STATE] = buffers["state"].take(cells[::length])
+        return SampleBatch.from_parts(parts, len(cells), length), finished

@@ -18,8 +18,9 @@ class EpisodeCounter:
     def unused_id(self) -> int:
         return int(self._ids.max()) + 1
 
-    def is_over(self, eps_id: int) -> bool:
-        return bool(((self._ids > eps_id) & ((self._ids - eps_id) % len(self._ids) == 0)).any())
+    @property
+    def first_open_id(self) -> int:
+        return int(self._ids.item(self._ids.argmin()))
 
     def number(self, quotas: Array, last_rows: Array, rewards: Array, length: int) -> tuple[Array, Array, Array]:
         """For each env's quota of rows, env after env. Also returns a RECORD for each of the episodes' `last_rows`."""

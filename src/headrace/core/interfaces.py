@@ -507,32 +507,42 @@ class ActingMode(NamedTuple):
         return self.explore and not self.frozen
 
 
+class Order(NamedTuple):
+    """What one call of a collector is to do."""
+
+    length: int
+    """The steps in an unroll. For whole episodes, about how often each env is stepped."""
+    mode: ActingMode
+    """If it differs from the last one, the collector first abandons any rows that it holds."""
+    version: int
+    allowance: Allowance = Allowance()
+    steps: int | None = None
+    """For unrolls: asks for at least so many steps, in unrolls of whatever length fits."""
+
+
+class Collected(NamedTuple):
+    batch: Batch
+    """Whole unrolls, or whole groups of episodes. If no group was finished, it is empty."""
+    episodes: Episodes
+    """Those that ended in its rows."""
+    league: LeagueFacts = NO_LEAGUE
+    expired: Produced | None = None
+    """Leftover rows of unrolls that were older than the allowance's `oldest_useful`."""
+    first_open_id: int = 0
+    """For unrolls: every episode with a lower id has been handed over to its end."""
+
+
 class Collector(Protocol):
     """Steps envs with policies."""
 
-    @property
-    def holds_rows(self) -> bool:
-        """Whether rows from earlier calls are still to come."""
+    def collect(self, order: Order) -> Collected:
+        """About one fragment's worth of work. With nothing under way and nothing allowed, it returns at once."""
 
-    def collect(self, length: int, mode: ActingMode, version: int, steps: int | None = None) -> Batch:
-        """A fragment's worth of unrolls of `length`, or whole unrolls of any length that hold at least `steps`."""
-
-    def finished_episodes(self) -> Episodes:
-        """Those that ended in the rows that it last handed over."""
-
-    def league_facts(self, batch: Batch) -> LeagueFacts:
-        """Of the batch that it last handed over."""
-
-    def release_older_than(self, version: int) -> SampleBatch | None:
-        """As a Producer's."""
-
-    def is_over(self, eps_id: int) -> bool: ...
+    def under_way(self) -> UnderWay | None:
+        """None for unrolls."""
 
     def abandon(self) -> None:
-        """Gives up the episodes under way, and the rows left over from them."""
-
-    def keep_env_obs(self) -> None:
-        """Has it hand over the observations from before the connectors too. Call it before the first `collect`."""
+        """Gives up the episodes under way, and the rows that it holds."""
 
 
 class BatchWriter(Protocol):

@@ -18,5 +18,8 @@ BYTES = 64 * 2**30
 """Of the same, uncompressed."""
 EPISODE_STEPS = 1_000_000
 """In one episode that is delivered whole, over all its agents."""
+HELD_BYTES = 4 * 2**30
+"""Of the episodes and groups that one worker holds until they are whole."""
+GROUP_SIZE = 100_000
 EPISODES = 1_000_000
 """In one evaluation, or one call of a worker's `sample`."""

@@ -1,0 +1,131 @@
+"""For `batch_mode="episodes"`: which episodes may begin, with which ids and seeds, and when their group is whole."""
+
+from collections.abc import Iterable
+
+from headrace.core import limits
+from headrace.core.errors import WorkerError
+from headrace.core.interfaces import UnderWay
+from headrace.core.items import NEVER_STALE
+from headrace.core.size_forecast import SizeForecast
+from headrace.workers.identity import Identity
+
+_NUM_SEEDS = 1 << 31
+_CURE = (
+    "batch_mode='episodes' holds each episode until it ends. Give the env a limit, as gymnasium.wrappers.TimeLimit "
+    "does, or use batch_mode='unrolls'."
+)
+
+
+class Groups:
+    """Knows nothing of envs. A collector asks it whenever an env is free, and tells it whenever an episode ends.
+
+    A group's episodes have consecutive ids, and the first is its value in the column `group`. They begin one after
+    another, on whichever env is free, so a group may be larger than the number of envs.
+    """
+
+    def __init__(self, identity: Identity, size: int) -> None:
+        self.size = size
+        self._identity = identity
+        self._forecast = SizeForecast()
+        self._num_begun = 0
+        self._permits: int | None = None
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Forgets the groups under way."""
+        self._first_id: int | None = None
+        self._first_seed = self._seed_stride = 0
+        self._num_waiting = 0
+        """The episodes of the newest group that have yet to begin."""
+        # For each group under way: its episodes that have not ended, and the steps and oldest version of the others.
+        self._num_unfinished: dict[int, int] = {}
+        self._steps: dict[int, int] = {}
+        self._oldest: dict[int, int] = {}
+        self._sizes_to_note: list[int] = []
+
+    def allow(self, may_begin: int | None) -> None:
+        """From now on so many more groups may begin. None is any number."""
+        self._permits = may_begin
+        self._update_forecast()
+
+    @property
+    def can_begin(self) -> bool:
+        """Whether there is an episode for a free env."""
+        return self._num_waiting > 0 or self._permits != 0
+
+    def begin(self) -> int:
+        """Returns the id of the next episode. Call it only if one `can_begin`."""
+        identity = self._identity
+        eps_id = identity.next_episode_id
+        identity.next_episode_id += 1
+        if self._num_waiting:
+            self._num_waiting -= 1
+            return eps_id
+        if self._first_id is None:
+            self._first_id = eps_id
+            self._first_seed = identity.next_seed()
+            self._seed_stride = 2 * identity.next_seed() + 1
+        if self._permits:
+            self._permits -= 1
+        self._num_begun += 1
+        self._num_waiting = self.size - 1
+        self._num_unfinished[eps_id] = self.size
+        return eps_id
+
+    def group_of(self, eps_id: int) -> int:
+        assert self._first_id is not None
+        return eps_id - (eps_id - self._first_id) % self.size
+
+    def seed_of(self, eps_id: int) -> int:
+        """That of its group. An odd stride visits every seed before it repeats one, which random draws would not."""
+        assert self._first_id is not None
+        number = (eps_id - self._first_id) // self.size
+        return (self._first_seed + number * self._seed_stride) % _NUM_SEEDS
+
+    def finish(self, eps_id: int, steps: int, oldest: int) -> bool:
+        """Returns whether its group is now whole.
+
+        `steps` are those that it will deliver, and `oldest` is the lowest version among them that counts toward the
+        policy lag, or NEVER_STALE.
+        """
+        group = self.group_of(eps_id) if self.size > 1 else eps_id
+        steps += self._steps.pop(group, 0)
+        self._num_unfinished[group] -= 1
+        if self._num_unfinished[group]:
+            self._steps[group] = steps
+            self._oldest[group] = min(self._oldest.get(group, NEVER_STALE), oldest)
+            return False
+        del self._num_unfinished[group]
+        self._oldest.pop(group, None)
+        if steps:
+            self._sizes_to_note.append(steps)
+        return True
+
+    def under_way(self, running: Iterable[tuple[int, int, int]]) -> UnderWay:
+        """`running` has `eps_id`, `steps` and `oldest` so far of each episode that has begun and not finished."""
+        self._update_forecast()
+        ages = {group: self._steps.get(group, 0) for group in self._num_unfinished}
+        oldest = min(self._oldest.values(), default=NEVER_STALE)
+        for eps_id, steps, version in running:
+            ages[self.group_of(eps_id)] += steps
+            oldest = min(oldest, version)
+        expected = self._forecast.expected(list(ages.values()))
+        return UnderWay(self._num_begun, len(ages), expected, self._forecast.mean(), oldest)
+
+    def _update_forecast(self) -> None:
+        self._forecast.note(zip(self._sizes_to_note, self._sizes_to_note, strict=True))
+        self._sizes_to_note = []
+
+
+def check_held(longest: int, held_bytes: int) -> None:
+    """Takes the steps of the longest episode under way, and the bytes of all the rows that wait for their group.
+
+    It raises a WorkerError, since a new worker would fare no better.
+    """
+    if longest > limits.EPISODE_STEPS:
+        raise WorkerError(f"An episode has not ended within the limit of {limits.EPISODE_STEPS:,} steps. {_CURE}")
+    if held_bytes > limits.HELD_BYTES:
+        raise WorkerError(
+            f"A worker's unfinished episodes take more than the limit of {limits.HELD_BYTES / 2**30:g} GiB, and the "
+            f"longest has {longest:,} steps so far. {_CURE} Or lower num_envs_per_worker or group_size."
+        )
