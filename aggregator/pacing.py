@@ -85,7 +85,7 @@ class Schedule:
         self._is_overdue = False
 
     def foretell(self, fragments_by_batch: Iterable[int]) -> tuple[int, bool]:
-        """For the last of these next batches: how many broadcasts will come before it, and whether one may follow it."""
+        """How many broadcasts will come before the last of these next batches, and whether one may follow it."""
         # A caller that has let a due broadcast pass, and has shown no habit yet, may never broadcast.
         gap = (math.inf if self._is_overdue else None) if self._is_punctual else self._shortest_gap
 

@@ -1,16 +1,20 @@
 """The functions that run on a worker's actor through `__ray_call__`, so that any actor can serve."""
 
-import asyncio
 import threading
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import NamedTuple
+
+import ray
 
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.credit import UNBOUNDED, Ask
 from headrace.aggregator.serving.lease import LeaseServer
 from headrace.aggregator.serving.session import Session, Start
+from headrace.cluster.actor_caller import ActorCaller
 from headrace.cluster.actors import this_node
 from headrace.cluster.channel import ChannelAddress
+from headrace.cluster.health import in_background
 from headrace.core import wire
 from headrace.core.interfaces import Part, PartKey, Serialized, Snapshot, WeightsReader, Worker
 from headrace.core.report import Failure, Report
@@ -20,7 +24,7 @@ from headrace.weights.shared import SharedAddress, SharedReader
 # An actor has a process to itself, and serves one aggregator at a time, so this holds one session at most.
 _sessions: dict[str, Session] = {}
 _servers: dict[str, LeaseServer] = {}
-_answers: dict[str, asyncio.Future[bytes]] = {}
+_answers: dict[str, Future[bytes]] = {}
 """Of an async actor: that to the request which is being served."""
 
 
@@ -49,8 +53,11 @@ def greet(worker: Worker, greeting: Greeting) -> Reply:
     for token in list(_sessions):
         dismiss(worker, token)
     config, token = greeting.config, greeting.token
-    loop = _loop_of(worker)
-    session = _sessions[token] = Session(worker, greeting.name, config, greeting.start, loop)
+    answers_later = _is_async_actor(worker)
+    if answers_later:
+        # Its coroutines must run on the actor's own event loop, and only a call through Ray gets them there.
+        worker = ActorCaller(ray.get_runtime_context().current_actor, config.sample_timeout_s)
+    session = _sessions[token] = Session(worker, greeting.name, config, greeting.start)
     # A lease would block the other calls of an actor that runs them side by side.
     in_order, shared = threading.current_thread() is threading.main_thread(), None
     if greeting.learner_node == this_node():
@@ -65,17 +72,12 @@ def greet(worker: Worker, greeting: Greeting) -> Reply:
     elif shared and not server:
         shared.close()
     channel = server.listener.address if server else None
-    return Reply(fetches, fetches and not shared, in_order, session.works_on, loop is not None, channel)
+    return Reply(fetches, fetches and not shared, in_order, session.works_on, answers_later, channel)
 
 
-def _loop_of(worker: Worker) -> asyncio.AbstractEventLoop | None:
-    """That of an async actor, on which this call runs, and to which its semaphores and connections are bound."""
-    if not is_async(worker):
-        return None
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:  # It only forwards to an async object, so Ray runs it as a plain actor.
-        return None
+def _is_async_actor(worker: Worker) -> bool:
+    """Ray runs the calls of a plain actor on the main thread."""
+    return threading.current_thread() is not threading.main_thread() and is_async(type(worker))
 
 
 def use_remote_weights(worker: Worker, token: str, weights: WeightsReader, reply: Reply) -> Reply:
@@ -120,10 +122,10 @@ class Request(NamedTuple):
         def serve() -> bytes:
             return wire.dumps(session.serve(Report(), weights, self.ask))
 
-        if session.actors_loop is None:
+        if not _is_async_actor(worker):
             return serve()
-        # Ray runs this function on the actor's loop and cannot await it, so waiting here would stop that loop.
-        _answers[self.token] = session.actors_loop.run_in_executor(None, serve)
+        # Ray cannot await this function, and would start no other call of the actor until it returned.
+        _answers[self.token] = in_background(serve)
         return b""
 
 

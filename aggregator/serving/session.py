@@ -1,6 +1,5 @@
 """One worker's service to one aggregator: it loads weights, samples and packs."""
 
-import asyncio
 import traceback
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -40,24 +39,15 @@ class Progress(NamedTuple):
 
 
 class Session:
-    def __init__(
-        self,
-        worker: Worker | ProducerOwner,
-        name: str,
-        config: AggregatorConfig,
-        start: Start,
-        actors_loop: asyncio.AbstractEventLoop | None = None,
-    ) -> None:
+    def __init__(self, worker: Worker | ProducerOwner, name: str, config: AggregatorConfig, start: Start) -> None:
         self.name = name
         self.is_headraces = isinstance(worker, ProducerOwner)
         """Whether Headrace made the worker. Else it is an actor of the user's."""
-        self.actors_loop = actors_loop
-        """That of an async actor of the user's. Its coroutines run there, so `serve` must not."""
         self.weights: WeightsReader | None = None
         """Where it looks for newer weights before each fragment. Without one, the requests bring them."""
         self.error: Exception | None = None
         self._index = start.worker_index
-        self._loop = EventLoop(actors_loop)
+        self._loop = EventLoop()
         self._producer: Producer
         if isinstance(worker, ProducerOwner):
             self._producer = worker.as_producer()

@@ -24,11 +24,13 @@ from headrace.aggregator.serving.packing import Packer
 from headrace.core import nest
 from headrace.core.errors import StorageError
 from headrace.core.interfaces import LeagueFacts
+from headrace.policies.storage.spilling import SpillFile
 from headrace.policies.storage.state_file import read_state, write_state
 from headrace.replay.offline.parquet import thrift
 from headrace.replay.offline.parquet.seal import split_footer
 from headrace.replay.ring import ReplayRing, RingState
 from tests.fuzz.mutations import damage, flip, garble, mutate
+from tests.policies.test_policy_map import spill_files as open_spill_files
 from tests.replay.offline.conftest import Steps
 from tests.support import assert_same
 
@@ -179,7 +181,7 @@ def json_lines(folder):
 
 
 def saved_state(path):
-    """With small arrays, compressed and raw blocks, a kept fragment with a share, several policies, teams and groups."""
+    """With small arrays, compressed and raw blocks, a kept fragment with a share, policies, teams and groups."""
     packer = Packer("w", 3)
     team = {name: Steps().fragment(3) for name in "cd"}
     for part in team.values():
@@ -331,12 +333,14 @@ POLICY_STATE = {
 
 
 def spill_files(folder):
-    write_state(path := folder / "spilled", POLICY_STATE, "the state", summed=True)
+    spilled = SpillFile(folder)
+    block = spilled.write(POLICY_STATE, "the state")
+    (path,) = open_spill_files(folder)
     data = path.read_bytes()
 
     def case(rng):
         path.write_bytes(damage(rng, data))
-        assert_same(read_state(path, summed=True), POLICY_STATE)
+        assert_same(spilled.read(block, "the state"), POLICY_STATE)
 
     return case, StorageError
 

@@ -15,10 +15,10 @@ async def _called(function: Callable[[], object]) -> object:
 
 
 class EventLoop:
-    """Without a loop that is given, it starts one on a thread of its own when that is first needed."""
+    """It starts, on a thread of its own, when it is first needed."""
 
-    def __init__(self, given: asyncio.AbstractEventLoop | None = None) -> None:
-        self._loop = given
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
 
     def submit(self, function: Callable[[], object]) -> Future[object]:
@@ -30,7 +30,7 @@ class EventLoop:
         return asyncio.run_coroutine_threadsafe(_called(function), self._loop)
 
     def close(self) -> None:
-        """Cancels the tasks of a loop of its own, and ends it."""
+        """Cancels its tasks, and ends it."""
         if self._loop and self._thread:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join(_CLOSE_S)

@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -17,9 +17,9 @@ from headrace.core import nest
 from headrace.core.batch import SampleBatch
 from headrace.core.errors import HeadraceError, OptionError
 from headrace.core.event_loop import EventLoop
-from headrace.core.interfaces import ALL_WEIGHTS, DEFAULT_POLICY_ID, Allowance, Batch, HasWeights, Policy, Worker
+from headrace.core.interfaces import ALL_WEIGHTS, DEFAULT_POLICY_ID, Allowance, Batch, Policy
 from headrace.core.nest import Nest
-from headrace.core.user_worker import UserProducer, takes_version
+from headrace.core.user_worker import UserProducer
 from headrace.policies import building, copies
 from headrace.policies.calling import PolicyCaller, close_policy, seed_policy
 from headrace.policies.conform import batched
@@ -191,11 +191,11 @@ def check_worker(worker: object, weights: Nest = None, *, rollout_fragment_lengt
     packer = Packer("the worker", rollout_fragment_length)
     assembler = Assembler(AggregatorConfig(), lambda items, for_age: None)
     with closing(EventLoop()) as loop:
-        caller = _ActorCaller(worker) if hasattr(cast(Any, worker).sample, "remote") else worker
-        producer = UserProducer(cast(Worker, caller), loop, _WORKER_TIMEOUT_S)
+        caller = _caller_of(worker)
+        producer = UserProducer(caller, loop, _WORKER_TIMEOUT_S)
         with _doing("set_weights()"):
             if weights is None and hasattr(worker, "get_weights"):
-                weights = producer.call(cast(HasWeights, caller).get_weights)
+                weights = producer.call(caller.get_weights)
             if weights is not None:
                 producer.load({ALL_WEIGHTS: weights}, 0)
         for _ in range(3):
@@ -209,26 +209,12 @@ def check_worker(worker: object, weights: Nest = None, *, rollout_fragment_lengt
                     _check_rows_follow(part)
 
 
-class _ActorCaller:
-    """Calls a Ray actor as if it were in this process."""
+def _caller_of(worker: Any) -> Any:
+    if not hasattr(worker.sample, "remote"):
+        return worker
+    from headrace.cluster.actor_caller import ActorCaller  # Only an actor needs Ray.
 
-    def __init__(self, actor: Any) -> None:
-        self._actor = actor
-
-    def _get(self, ref: Any) -> Any:
-        import ray
-
-        return ray.get(ref, timeout=_WORKER_TIMEOUT_S)
-
-    def sample(self) -> Any:
-        return self._get(self._actor.sample.remote())
-
-    def get_weights(self) -> Nest:
-        return self._get(self._actor.get_weights.remote())
-
-    def set_weights(self, weights: Nest, version: int) -> None:
-        wants_version = self._get(self._actor.__ray_call__.remote(lambda worker: takes_version(worker.set_weights)))
-        self._get(self._actor.set_weights.remote(weights, **({"version": version} if wants_version else {})))
+    return ActorCaller(worker, _WORKER_TIMEOUT_S)
 
 
 def _next_fragment(producer: UserProducer) -> Batch:
