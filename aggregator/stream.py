@@ -397,6 +397,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         """Loads demonstrations into the replay buffer, and returns the steps loaded.
 
         Episodes are laid end to end and cut into the stream's unrolls; the last steps, which fill none, are left out.
+        For a stream of sequences of any length, each episode or recorded group is one item.
         It stops with a warning once the buffer is full. It first waits for a fresh fragment, to learn the columns.
 
         Args:
@@ -404,14 +405,14 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
             fill_values: By name, a value for each column that the stream has and the recording lacks.
             keep: Whether the demonstrations are pinned, so that fresh fragments never push them out.
             share: The part of the replayed steps, from 0 to 1, that is drawn from all that is pinned, however many
-                fresh fragments join it. Without a share, now or in an earlier call, every unroll is equally likely.
+                fresh fragments join it. Without a share, now or in an earlier call, every item is equally likely.
             apply_connectors: By default the recording's header tells how to take its steps to the policy's side of
                 the connectors. True says that they are the env's own, and accepts the connectors' present statistics.
                 False says that they are the policy's already.
 
         Raises:
-            OptionError: `replay_proportion` is 0, the stream is multi-agent or has no unrolls, or there is a `share`
-                and nothing to pin.
+            OptionError: `replay_proportion` is 0, the stream is multi-agent, an item exceeds `max_train_batch_size`,
+                or there is a `share` and nothing to pin.
             BatchError: The recording's columns do not fit the stream's, or cannot be taken through its connectors.
             StorageError: The recording cannot be read.
         """

@@ -5,7 +5,7 @@ The public names stand in `__init__.pyi`. Each loads on first use, so `import he
 
 import lazy_loader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __getattr__, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)
 __all__ = [name for name in _names if name not in ("connectors", "testing")]
