@@ -51,7 +51,9 @@ from headrace.workers.env_obs import with_env_obs
 from headrace.workers.identity import Identity
 from headrace.workers.info_keys import InfoColumns
 from headrace.workers.multi_agent.collector import MultiAgentCollector
+from headrace.workers.multi_agent.episode_collector import MultiAgentEpisodeCollector
 from headrace.workers.multi_agent.league import League
+from headrace.workers.multi_agent.matches import MatchRunner
 from headrace.workers.policy_set import LeagueChange, PolicySet, SinglePolicy
 from headrace.workers.postprocessing import postprocessed
 from headrace.workers.sizes import check_steps
@@ -200,7 +202,9 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             self._wants_env_obs = isinstance(self._recorder, DescribingWriter) and self._recorder.wants_env_obs
             keep_env_obs = self._wants_env_obs is not False
             if isinstance(made, list):
-                self._collector = MultiAgentCollector(made, info, league, identity, columns, config, keep_env_obs)
+                runner = MatchRunner(made, info, league, identity, columns, config, keep_env_obs)
+                kind = MultiAgentEpisodeCollector if config.whole_episodes else MultiAgentCollector
+                self._collector = kind(runner, identity, config)
                 cleanup.callback(self._collector.abandon)  # It closes the policies that were removed while in play.
             else:
                 self._collector = VectorCollector(

@@ -1,10 +1,11 @@
-"""Gathers one env's finished rows until they make a stretch of play, from which the unrolls are cut."""
+"""Gathers one env's finished rows until they make a stretch of play: unrolls, or a whole episode."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import Protocol
 
-from headrace.core.columns import TEAM, TEAM_STEP
+from headrace.core.columns import GROUP, TEAM, TEAM_STEP
 from headrace.workers.envs import Agent
 from headrace.workers.multi_agent.league import Member
 from headrace.workers.multi_agent.padding import Row
@@ -16,14 +17,16 @@ Sequences = dict[tuple[Agent, Member], list[Row]]
 _MOST_UNROLLS_WITHHELD = 4
 
 
-class Stretch(Protocol):
+class Cutter(Protocol):
     def add(self, rows: list[Row], waiting: Callable[[], Collection[Agent]]) -> None:
         """Takes the rows that one step of the env finished. `waiting` gives the agents that have more to come."""
 
+
+class Stretch(Cutter, Protocol):
     def is_full(self, length: int) -> bool: ...
 
     def cut(self, length: int) -> Sequences:
-        """Hands over a stretch. No agent has more than `length` rows in it."""
+        """Hands over a stretch. If it has only just become full, no agent has more than `length` rows in it."""
 
     def held(self) -> Iterable[Row]: ...
 
@@ -96,3 +99,32 @@ class TeamStretch:
 
     def held(self) -> Iterable[Row]:
         return [row for rows in (*self._rounds, self._open) for row in rows.values()]
+
+
+class WholeEpisode:
+    """One episode, with a sequence for each life of each agent. With a `team`, its rounds are numbered too."""
+
+    def __init__(self, group: int, team: int | None) -> None:
+        self.group = group
+        self.sequences: list[list[Row]] = []
+        self._lives: dict[Agent, list[Row]] = {}
+        """The sequences that have not ended."""
+        self._rounds = None if team is None else TeamStretch(lambda: team)
+
+    def add(self, rows: list[Row], waiting: Callable[[], Collection[Agent]]) -> None:
+        for row in rows:
+            row.columns[GROUP] = self.group
+            if row.agent not in self._lives:
+                self._lives[row.agent] = []
+                self.sequences.append(self._lives[row.agent])
+            self._lives[row.agent].append(row)
+            if row.ends:
+                del self._lives[row.agent]
+        if self._rounds:
+            self._rounds.add(rows, waiting)
+
+    def cut(self) -> list[list[Row]]:
+        """Call it once the episode is over."""
+        if self._rounds:
+            self._rounds.cut(sys.maxsize)  # It gives each row its team and round.
+        return self.sequences

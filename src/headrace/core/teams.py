@@ -91,15 +91,17 @@ def _number_teams(
 ) -> tuple[dict[str, Array], Array]:
     """Each sequence's place on the axis B, by policy, and the team at each place.
 
-    Replay can put a team into one batch twice, so an agent's second sequence of a team and policy begins a new place.
+    Replay can put a team into one batch twice, so a sequence that comes again begins a new place. An agent's second
+    life in an episode does not, as it starts in another round.
     """
     keys: dict[str, list[tuple[int, int]]] = {}
     for policy_id, batch in batches.items():
-        seen, keys[policy_id] = Counter[tuple[int, object]](), []
+        seen, keys[policy_id] = Counter[tuple[int, object, int]](), []
         firsts = first_rows[policy_id]
-        for team, agent in zip(batch[TEAM][firsts].tolist(), batch["agent_id"][firsts].tolist(), strict=True):
-            keys[policy_id].append((team, seen[team, agent]))
-            seen[team, agent] += 1
+        starts = [batch[name][firsts].tolist() for name in (TEAM, "agent_id", TEAM_STEP)]
+        for team, agent, step in zip(*starts, strict=True):
+            keys[policy_id].append((team, seen[team, agent, step]))
+            seen[team, agent, step] += 1
     places = {key: place for place, key in enumerate(sorted({key for own in keys.values() for key in own}))}
     teams = {policy_id: np.array([places[key] for key in own]) for policy_id, own in keys.items()}
     return teams, np.array([team for team, _ in places])
