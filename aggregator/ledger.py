@@ -107,7 +107,7 @@ class Ledger:
             if self._stale_at and piece.oldest_version() != NEVER_STALE:
                 self._stale_at.pop(piece.source, None)
         if stamps:
-            self._note_lags(version - np.concatenate(stamps, dtype=np.int64))
+            self._note_lags(np.concatenate(stamps), version)
         self.counts["num_batches"] += 1
         self.note_wait(waited)
         if self._first_batch_at is None:
@@ -116,11 +116,12 @@ class Ledger:
             self._steps_in_first = fresh_steps(items)
             self._first_wait = waited
 
-    def _note_lags(self, lags: Array) -> None:
-        if len(lags):
-            self._lag_sum += int(lags.sum())
-            self._lag_rows += len(lags)
-            self.counts["policy_lag_max"] = max(self.counts["policy_lag_max"], lags.item(lags.argmax()))
+    def _note_lags(self, versions: Array, current: int) -> None:
+        if len(versions):
+            self._lag_sum += current * len(versions) - int(versions.sum())
+            self._lag_rows += len(versions)
+            oldest = versions.item(versions.argmin())
+            self.counts["policy_lag_max"] = max(self.counts["policy_lag_max"], current - oldest)
 
     def note_wait(self, seconds: float) -> None:
         if self._first_batch_at is not None:
