@@ -1,13 +1,15 @@
 """What stands for a policy on its way to a worker, an inference server or a file."""
 
+import copy
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.core.blobs import portable
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
-from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy
+from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy, PolicyFactory
 from headrace.core.nest import Nest
 from headrace.policies.building import create
 from headrace.policies.calling import close_policy
@@ -25,6 +27,9 @@ from headrace.policies.spec import (
 )
 from headrace.policies.state import live_state, module_attributes, policy_state, restore_policy_state
 from headrace.policies.storage.names import name_of
+
+# Above every seed that a learner's policy is built with.
+_SEED_OF_TWIN = 2**31 - 1
 
 
 def as_cast(spec: PolicySpec, policy: Policy) -> PolicySpec:
@@ -118,13 +123,17 @@ def for_workers(given: PolicyLike, own: Policy) -> PolicyLike:
 
     That is `given`, unless `own` is to be compiled. Then it is an instance, and `policy_config`, which may name torch's
     classes, must stay behind. Compiling is slow, so keep the answer for later workers. Where a worker would build
-    another policy than `own`, it is a spec that copies, which needs no `policy_config` either.
+    another policy than `own`, it is a spec that gives the same one, which needs no `policy_config` either.
     """
     if (factory := _compiled_factory(own)) is None:
         spec = spec_of(own)
-        if spec is None or given is own or not _differs_when_built(own):
+        if spec is None or given is own:
             return given
-        return copying_spec(own, spec)
+        factory_given = given.policy_class if isinstance(given, PolicySpec) else given
+        if (exact := _exact_spec(spec, own)) is spec:
+            return given
+        # The spec that a factory's product has of itself may lack what the factory did to it.
+        return exact if factory_given is spec.policy_class else copying_spec(own, spec)
     compiled = CompiledPolicy(factory.graph, factory.head, factory.connectors)
     compiled.set_weights(own.get_weights())
     return compiled
@@ -133,12 +142,37 @@ def for_workers(given: PolicyLike, own: Policy) -> PolicyLike:
 def for_weights_alone(spec: PolicySpec, own: Policy) -> PolicySpec:
     """The spec for a process that gets the weights of `own`, but not its whole state."""
     is_built = not isinstance(spec.policy_class, CopyOf | CompiledFactory)
-    return copying_spec(own, spec) if is_built and _differs_when_built(own) else spec
+    return _exact_spec(spec, own) if is_built else spec
 
 
-def _differs_when_built(policy: Policy) -> bool:
-    """A module may draw random features outside its weights. A subclass is built all the same, for its own config."""
-    return name_of(type(policy)) == "headrace.TorchPolicy" and bool(module_attributes(policy))
+def _exact_spec(spec: PolicySpec, own: Policy) -> PolicySpec:
+    """`spec` itself, unless a TorchPolicy's module has values outside its weights, such as random features.
+
+    A subclass is not copied, since it may set itself up by `config["worker_index"]`. It is built, and then given those
+    of the learner's tensors and arrays that come out otherwise with another seed.
+    """
+    found = as_torch_policy(own)
+    if found is None or spec.policy_class is None or not module_attributes(own):
+        return spec
+    if name_of(type(own)) == "headrace.TorchPolicy":
+        return copying_spec(own, spec)
+    from headrace.policies.torch.attributes import differing_arrays
+
+    twin = create(DEFAULT_POLICY_ID, unshared(for_actor(spec, num_gpus=0), own), seed=_SEED_OF_TWIN)
+    try:
+        drawn = differing_arrays(found.module, (as_torch_policy(twin) or found).module)
+    finally:
+        close_policy(twin)
+    return replace(spec, policy_class=partial(_build_with, spec.policy_class, drawn)) if drawn else spec
+
+
+def _build_with(factory: PolicyFactory, attributes: dict[str, object], *arguments: Any) -> Policy:
+    from headrace.policies.torch.attributes import set_attributes
+
+    policy = factory(*arguments)
+    if found := as_torch_policy(policy):
+        set_attributes(found.module, copy.deepcopy(attributes))
+    return policy
 
 
 def spec_for_workers(spec: PolicySpec, own: Policy) -> PolicySpec:

@@ -107,12 +107,30 @@ class RandomFeatures(torch.nn.Module):
         return self.head(self.features[obs])
 
 
-def check_random_features(**options):
+class PerWorker(TorchPolicy):
+    """As in Ape-X, it sets itself up by its worker's index."""
+
+    def __init__(self, observation_space, action_space, config):
+        super().__init__(observation_space, action_space, config)
+        self.module.index = torch.tensor(config["worker_index"])
+
+    def compute_actions(self, obs, state=(), **options):
+        actions, state, extras = super().compute_actions(obs, state, **options)
+        return actions, state, {**extras, "index": np.full(len(actions), self.module.index.item())}
+
+
+def check_random_features(policy=TorchPolicy, **options):
     config = {"module_class": RandomFeatures}
-    with headrace.sample_stream("FrozenLake-v1", TorchPolicy, policy_config=config, **options) as stream:
+    with headrace.sample_stream("FrozenLake-v1", policy, policy_config=config, **options) as stream:
         (rows,) = stream.next_batch(timeout=120).minibatches(1, flat=True)
         logp = stream.workers.local_worker().policy.evaluate(rows).logp.detach()
     np.testing.assert_allclose(logp, rows["action_logp"], atol=1e-5)
+    return rows
+
+
+def test_a_subclass_has_the_learners_random_features_and_keeps_its_workers_own_settings():
+    assert set(check_random_features(PerWorker, num_workers=0)["index"].tolist()) == {1}
+    check_random_features(lambda *arguments: PerWorker(*arguments), num_workers=0)
 
 
 def test_a_worker_has_the_random_features_that_the_learners_module_drew():
@@ -120,8 +138,9 @@ def test_a_worker_has_the_random_features_that_the_learners_module_drew():
 
 
 @pytest.mark.slow
-def test_so_has_a_server(ray_cluster):
-    check_random_features(**WAYS["central"])
+@pytest.mark.parametrize("policy", [TorchPolicy, PerWorker])
+def test_so_has_a_server(ray_cluster, policy):
+    check_random_features(policy, **WAYS["central"])
 
 
 @pytest.mark.slow

@@ -61,6 +61,22 @@ def get_attributes(module: nn.Module, as_built: Mapping[str, object]) -> dict[st
     return {name: value for name, value in _attributes(module) if _is_array(value) or has_changed(name, value)}
 
 
+def differing_arrays(module: nn.Module, twin: nn.Module) -> dict[str, object]:
+    """CPU copies of the module's tensors and arrays, outside its weights, that its twin has with other values."""
+    theirs = dict(_attributes(twin))
+    differing: dict[str, object] = {}
+    for name, value in _attributes(module):
+        if _is_array(value) and not _are_equal(value, theirs.get(name)):
+            differing[name] = value.detach().cpu().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+    return differing
+
+
+def _are_equal(array: object, other: object) -> bool:
+    if isinstance(array, Tensor):
+        return isinstance(other, Tensor) and array.dtype == other.dtype and torch.equal(array.cpu(), other.cpu())
+    return isinstance(other, np.ndarray) and np.array_equal(np.asarray(array), other)
+
+
 def set_attributes(module: nn.Module, attributes: Mapping[str, object]) -> None:
     """Takes what `get_attributes` gave. Call it after the weights are set."""
     present = dict(_attributes(module))
