@@ -39,7 +39,7 @@ class MultiAgentCollector:
 
     def collect(self, order: Order) -> Collected:
         length, mode, version, allowance, steps = order
-        if mode != self._mode and any(match.pending_rows() or any(match.cutter.held()) for match in self._matches):
+        if mode != self._mode and self._held_rows():
             self.abandon()
         self._mode = mode
         self._runner.set_mode(mode)
@@ -75,7 +75,7 @@ class MultiAgentCollector:
             self._runner.tick(playing, version, self._begin_next)
         # At most until each agent has had the turn, where they take turns in order.
         for _ in range(max(len(match.players) for match in self._matches) - 1):
-            playing = [match for match in self._matches if self._stale_rows.is_unfair_to_stop(match)]
+            playing = [match for match in self._matches if self._stale_rows.is_unfair_to_stop(match, length)]
             if not playing:
                 break
             self._runner.tick(playing, version, self._begin_next)
@@ -96,8 +96,12 @@ class MultiAgentCollector:
         length = max(rows[-1].columns[TEAM_STEP] + 1 if self._in_teams else len(rows) for rows in expired)
         return Produced(self._runner.batch_of(expired, length), is_dropped=True)
 
+    def _held_rows(self) -> list[Row]:
+        """Between two fragments, those that belong to a later one."""
+        return [row for match in self._matches for row in (*match.pending_rows(), *match.cutter.left_over(0))]
+
     def _first_open_id(self) -> int:
-        held_ids = [int(row.columns["eps_id"]) for match in self._matches for row in match.cutter.held()]
+        held_ids = [int(row.columns["eps_id"]) for row in self._held_rows()]
         return min(held_ids + [match.eps_id for match in self._matches])
 
     def _start(self) -> None:

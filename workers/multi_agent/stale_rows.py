@@ -4,10 +4,10 @@ from bisect import bisect_left
 from collections import Counter
 
 from headrace.workers.envs import Agent
+from headrace.workers.multi_agent.league import Member
 from headrace.workers.multi_agent.matches import Match
 from headrace.workers.multi_agent.padding import Row
-from headrace.workers.multi_agent.players import Player
-from headrace.workers.multi_agent.stretches import Cutter, Sequences
+from headrace.workers.multi_agent.stretches import Sequences, Stretch
 
 
 class StaleRows:
@@ -36,11 +36,15 @@ class StaleRows:
                 fresh.append(rows[first_fresh:])
         return stale, fresh
 
-    def is_unfair_to_stop(self, match: Match[Cutter]) -> bool:
-        """Whether an agent that waits has lost a greater share of its rows than the one whose turn it is."""
-        spared = max(map(self._share_lost, match.to_act))
-        return any(self._share_lost(player) > spared for player in match.players.values() if player.row)
+    def is_unfair_to_stop(self, match: Match[Stretch], length: int) -> bool:
+        """Whether an agent that would be left with a row has lost a greater share than one that would be spared."""
+        if not self._num_stale.total():
+            return False
+        left_over = [*match.pending_rows(), *match.cutter.left_over(length)]
+        at_risk = {row.agent: self._share_lost(row.agent, row.member) for row in left_over}
+        spared = [self._share_lost(one.agent, one.member) for one in match.to_act if one.agent not in at_risk]
+        return bool(at_risk and spared) and max(at_risk.values()) > max(spared)
 
-    def _share_lost(self, player: Player) -> float:
-        stale = self._num_stale[player.agent]
-        return stale / self._num_rows[player.agent] if stale and player.member.is_trained else 0.0
+    def _share_lost(self, agent: Agent, member: Member) -> float:
+        stale = self._num_stale[agent]
+        return stale / self._num_rows[agent] if stale and member.is_trained else 0.0

@@ -28,7 +28,8 @@ class Stretch(Cutter, Protocol):
     def cut(self, length: int) -> Sequences:
         """Hands over a stretch. If it has only just become full, no agent has more than `length` rows in it."""
 
-    def held(self) -> Iterable[Row]: ...
+    def left_over(self, length: int) -> Iterable[Row]:
+        """The rows that it would still hold after a cut of `length`."""
 
 
 class AgentStretch:
@@ -56,8 +57,8 @@ class AgentStretch:
         sequences, self._sequences, self._rows, self._withheld = self._sequences, {}, Counter(), Counter()
         return sequences
 
-    def held(self) -> Iterable[Row]:
-        return [row for sequence in self._sequences.values() for row in sequence]
+    def left_over(self, length: int) -> Iterable[Row]:
+        return ()
 
 
 class TeamStretch:
@@ -97,8 +98,8 @@ class TeamStretch:
                 sequences.setdefault((row.agent, row.member), []).append(row)
         return sequences
 
-    def held(self) -> Iterable[Row]:
-        return [row for rows in (*self._rounds, self._open) for row in rows.values()]
+    def left_over(self, length: int) -> Iterable[Row]:
+        return [row for rows in (*self._rounds[length:], self._open) for row in rows.values()]
 
 
 class WholeEpisode:
