@@ -79,11 +79,10 @@ def test_a_stream_counts_and_records_the_rows_that_it_drops_and_drops_few(tmp_pa
     assert 0 < stats["num_steps_dropped"] < 0.08 * stats["num_steps_sampled"]
     seats = Counter(agent for steps in batches for agent in steps["agent_id"][steps["valid"]])
     recorded, next_t = Counter(), Counter()
-    for batch in headrace.read_recording(tmp_path):
-        for steps in batch.values():
-            for eps_id, agent, t in zip(steps["eps_id"], steps["agent_id"], steps["t"], strict=True):
-                assert t == next_t[eps_id, agent]
-                next_t[eps_id, agent] += 1
-                recorded[agent] += 1
+    for steps in headrace.read_recording(tmp_path):
+        for eps_id, agent, t in zip(steps["eps_id"], steps["agent_id"], steps["t"], strict=True):
+            assert t == next_t[eps_id, agent]
+            next_t[eps_id, agent] += 1
+            recorded[agent] += 1
     assert recorded.total() == stats["num_steps_sampled"]
     assert seats["player_2"] / seats.total() == pytest.approx(recorded["player_2"] / recorded.total(), abs=0.01)

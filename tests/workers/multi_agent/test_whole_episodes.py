@@ -150,7 +150,7 @@ def test_an_agent_that_comes_back_has_a_sequence_for_each_life_and_one_place_in_
         view = MultiAgentBatch.concat_samples([batch] * copies).teams(list(STAYS))
         assert view["valid"].shape == (7, 2 * copies, 4)
         for place, ticks in enumerate(STAYS.values()):
-            assert (view["valid"][:, :, place].T == [tick in ticks for tick in range(7)]).all()
+            assert ([tick in ticks for tick in range(7)] == view["valid"][:, :, place].T).all()
         assert (view["obs"][..., 2] == np.arange(7)[:, None, None])[view["valid"]].all()
 
 
@@ -208,7 +208,8 @@ def test_an_extra_may_not_be_named_group():
 def league(**options):
     """Its three envs play groups of two, so that some group is always partly over when a batch is taken."""
     return duel(
-        **{"policies": {"main": constant(0), "old": constant(1), "new": constant(2)}, "policies_to_train": ["main"]},
+        policies={"main": constant(0), "old": constant(1), "new": constant(2)},
+        policies_to_train=["main"],
         **{"policy_mapping_fn": against("old"), "num_envs_per_worker": 3, "group_size": 2} | EPISODES | options,
         rollout_fragment_length=3,
         train_batch_size=10,
