@@ -97,6 +97,27 @@ class SetConfig:
         return rank, world_size
 
 
+class RankCheck:
+    """Make it as a stream opens. It notices a process group that is made later, and shows the stream's rank wrong."""
+
+    def __init__(self, settings: SetConfig) -> None:
+        self._is_given = settings.rank is not None or settings.world_size == 1
+        in_torch = _place_in_torch()
+        self._found = in_torch[0] if in_torch else _from_environment("RANK")
+
+    def check(self) -> None:
+        """Without `RANK` it raises on rank 0 too, which would otherwise wait for the others in its next collective."""
+        if self._is_given:
+            return
+        in_torch = _place_in_torch()
+        if in_torch and in_torch[0] != self._found:
+            raise OptionError(
+                f"torch.distributed says that this is rank {in_torch[0]} of {in_torch[1]}, but the stream was opened "
+                "before that was known, so the ranks may share episodes, ids and recording files. Open it after "
+                "init_process_group(), or pass rank and world_size. If no other rank has a stream, pass world_size=1."
+            )
+
+
 def _place_in_torch() -> tuple[int, int] | None:
     """None without a process group of several ranks. A program that has one has imported torch already."""
     distributed = sys.modules.get("torch.distributed")
