@@ -7,7 +7,7 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit, TransformReward
 
 import headrace
@@ -61,6 +61,24 @@ class Trial(gymnasium.Wrapper):
 @pytest.mark.parametrize(("steps", "score"), [(8, 6 + 6 + 3), (9, 6 + 6 + 6), (2, 3)])
 def test_an_episode_of_several_games_scores_them_all(steps, score):
     assert results(lambda: TimeLimit(scaled(Trial(RecordEpisodeStatistics(CountingEnv(3)))), steps)) == {(steps, score)}
+
+
+@pytest.mark.parametrize(("steps", "mode"), [(4, "NextStep"), (6, "NextStep"), (6, "SameStep"), (8, "Disabled")])
+@pytest.mark.filterwarnings("ignore:.*same-step")
+def test_an_episode_of_several_games_is_refused_where_they_cannot_be_added_up(steps, mode):
+    def one():
+        return TimeLimit(Trial(RecordEpisodeStatistics(CountingEnv(3))), steps)
+
+    with pytest.raises(HeadraceError, match="Put the statistics wrapper outside"):
+        played(lambda: AsyncVectorEnv([one], autoreset_mode=mode))
+
+
+@pytest.mark.parametrize("wrap", [scaled, WithoutInfo, partial(TimeLimit, max_episode_steps=12)])
+def test_episodes_of_one_game_are_scored_in_other_processes_too(wrap):
+    def make():
+        return AsyncVectorEnv([lambda: wrap(RecordEpisodeStatistics(CountingEnv()))] * 2)
+
+    assert results(make) == {(5, 15), (1, 1), (12, 78)}
 
 
 def test_more_games_in_an_episode_than_the_wrapper_keeps_are_refused():

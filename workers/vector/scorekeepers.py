@@ -133,6 +133,10 @@ class _Kind(NamedTuple):
 
     marks: tuple[str, ...]
     counters: tuple[str, ...]
+    tally: str
+    """The attribute with the number of finished games, or with a list of them all."""
+    history: tuple[str, str]
+    """The attributes with the lengths and the scores of the latest finished games."""
     read: Callable[..., _Reading]
     finished: Callable[[Any], _Finished]
 
@@ -159,12 +163,16 @@ def _finished_in_monitor(wrapper: Any) -> _Finished:
 _GYMNASIUM = _Kind(
     marks=("return_queue", "episode_count", "episode_start_time"),
     counters=("episode_start_time", "episode_lengths", "episode_returns"),
+    tally="episode_count",
+    history=("length_queue", "return_queue"),
     read=_read_gymnasium,
     finished=_finished_in_gymnasium,
 )
 _STABLE_BASELINES = _Kind(
     marks=("get_episode_rewards", "rewards", "total_steps"),
     counters=("rewards", "total_steps"),
+    tally="episode_returns",
+    history=("episode_lengths", "episode_returns"),
     read=_read_monitor,
     finished=_finished_in_monitor,
 )
@@ -251,8 +259,52 @@ class _LocalStatistics:
         return going_on
 
 
+class _OneGameCheck:
+    """Refuses an episode of several games in an AsyncVectorEnv.
+
+    From outside its processes, a game that was cut short cannot be told from a finished one of the same length and
+    score, so the sum of the games cannot be had.
+    """
+
+    def __init__(self, vector: AsyncVectorEnv, kind: _Kind) -> None:
+        self._vector = vector
+        self._kind = kind
+        self._finished_before = [0] * vector.num_envs
+
+    @staticmethod
+    def is_needed(vector: AsyncVectorEnv, kind: _Kind) -> bool:
+        """Only a wrapper outside the statistics can begin a new game unseen."""
+        is_outermost = all(set(kind.marks) <= set(names) for names in vector.call("__dir__"))
+        return not is_outermost and all(all(vector.call("has_wrapper_attr", name)) for name in kind.history)
+
+    def _finished(self) -> list[int]:
+        return [tally if isinstance(tally, int) else len(tally) for tally in self._vector.call(self._kind.tally)]
+
+    def restarted(self, envs: list[int]) -> None:
+        finished = self._finished()
+        for env in envs:
+            self._finished_before[env] = finished[env]
+
+    def check(self, envs: list[int], reported: list[float | None], readings: list[_Reading] | None) -> None:
+        finished = self._finished()
+        for env, score in zip(envs, reported, strict=True):
+            count = finished[env] - self._finished_before[env]
+            if count == 1 and score is None and readings and not self._is_last_finished(env, readings[env]):
+                count += 1
+            if count > 1:
+                raise BatchError(
+                    f"An episode held {count} games, since a wrapper outside the statistics wrapper resets the env, "
+                    "and in an AsyncVectorEnv their scores cannot be added up. Put the statistics wrapper outside "
+                    "that wrapper, or use a SyncVectorEnv."
+                )
+
+    def _is_last_finished(self, env: int, reading: _Reading) -> bool:
+        lengths, scores = (self._vector.call(name)[env] for name in self._kind.history)
+        return not lengths or (reading.steps == lengths[-1] and np.isclose(reading.score, one_reward(scores[-1])))
+
+
 class _RemoteStatistics:
-    """Asks the wrappers in an AsyncVectorEnv's processes. That takes time, so it waits for an end without a score."""
+    """Asks the wrappers in an AsyncVectorEnv's processes. That takes time, so it asks only at episodes' ends."""
 
     def __init__(self, vector: AsyncVectorEnv, kind: _Kind) -> None:
         self._vector, self._kind = vector, kind
@@ -260,18 +312,24 @@ class _RemoteStatistics:
         self._must_ask = False
         self._games: dict[int, float] = {}
         """Each env's game, unless it began unobserved."""
+        self._one_game = _OneGameCheck(vector, kind) if _OneGameCheck.is_needed(vector, kind) else None
 
     def _readings(self) -> list[_Reading]:
         return list(map(self._kind.read, *[self._vector.call(name) for name in self._kind.counters]))
 
     def begin(self) -> set[int]:
-        return self._ask_who_goes_on(list(range(self._vector.num_envs)), is_unknown_the_same=False)
+        envs = list(range(self._vector.num_envs))
+        if self._one_game:
+            self._one_game.restarted(envs)
+        return self._ask_who_goes_on(envs, is_unknown_the_same=False)
 
     def ends(self, envs: list[int], reported: list[float | None]) -> list[End]:
-        if None not in reported:
-            return [End(score, True) for score in reported]
-        self._must_ask = True
-        readings = None if self._resets_at_once else self._readings()
+        readings = None
+        if None in reported:
+            self._must_ask = True
+            readings = None if self._resets_at_once else self._readings()
+        if self._one_game:
+            self._one_game.check(envs, reported, readings)
         ends = []
         for env, score in zip(envs, reported, strict=True):
             if score is None and readings:
@@ -282,6 +340,8 @@ class _RemoteStatistics:
         return ends
 
     def restarted(self, envs: list[int]) -> set[int]:
+        if self._one_game:
+            self._one_game.restarted(envs)
         if self._must_ask:
             return self._ask_who_goes_on(envs, is_unknown_the_same=True)
         for env in envs:
