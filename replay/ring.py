@@ -14,7 +14,7 @@ class RingState(NamedTuple):
     kept: Sequence[Items] = ()
     random_state: tuple[int, tuple[int, ...], float | None] | None = None
     share: float | None = None
-    """The part of the draws that comes from `kept`."""
+    """The part of the drawn steps that comes from `kept`."""
 
 
 class _Fragments:
@@ -100,6 +100,9 @@ class ReplayRing:
         """Those that newer ones never push out."""
         self._share: float | None = None
         self._kept_owed = 0.0
+        """The steps by which the draws from `_kept` are behind their share, in units of `_unit`."""
+        self._unit = 0
+        """The steps of the first item that was drawn under a share."""
 
     @property
     def steps(self) -> int:
@@ -140,16 +143,19 @@ class ReplayRing:
         if self._share is None:
             place = self._random.randrange(kept.num_items + recent.num_items)
             return kept.item(place) if place < kept.num_items else recent.item(place - kept.num_items)
-        chosen = kept if self._is_turn_of_kept(self._share) else recent
-        return chosen.item(self._random.randrange(chosen.num_items))
+        if not (kept and recent):
+            only = kept or recent
+            return only.item(self._random.randrange(only.num_items))
+        return self._draw_by_share(self._share)
 
-    def _is_turn_of_kept(self, share: float) -> bool:
-        """It carries the remainder, so that any run of draws is within one of the share."""
-        if not (self._kept and self._recent):
-            return bool(self._kept)
-        is_turn = self._kept_owed + share >= 0.5
-        self._kept_owed += share - is_turn
-        return is_turn
+    def _draw_by_share(self, share: float) -> Items:
+        """It carries the remainder, so that the steps of any run of draws are within about an item of the share."""
+        is_turn_of_kept = self._kept_owed + share >= 0.5
+        chosen = self._kept if is_turn_of_kept else self._recent
+        item = chosen.item(self._random.randrange(chosen.num_items))
+        self._unit = self._unit or item.steps
+        self._kept_owed += (share - is_turn_of_kept) * (item.steps / self._unit)
+        return item
 
     def rewrite(self, change: Callable[[Items], Items | None]) -> None:
         """Puts what `change` makes of each fragment in its place. No earlier `add` can be undone after this."""

@@ -95,8 +95,16 @@ def new_steps(batch: SampleBatch) -> NewSteps:
     others = {name: value for name, value in batch.items() if name not in _NOT_AS_THEY_COME}
     steps = NewSteps(np.arange(batch.count), scalars, batch["obs"], new_obs, others)
     if "new_obs" not in batch:
-        _check_rows_follow(steps, real, batch.unroll_length or batch.count)
+        _check_rows_follow(steps, real, sequence_starts(batch))
     return steps if real.all() else steps.take(real)
+
+
+def sequence_starts(batch: SampleBatch) -> Array:
+    """Marks the first row of each sequence. A flat batch has none."""
+    starts = np.zeros(batch.count, bool)
+    if (offsets := batch.offsets) is not None:
+        starts[offsets[:-1]] = True
+    return starts
 
 
 def _scalars(batch: SampleBatch, name: str, kinds: str, default: int) -> Array:
@@ -116,9 +124,9 @@ def _whole_numbers(batch: SampleBatch, name: str) -> Array:
     return np.array([digest([repr(name).encode()]) for name in names.tolist()], np.int64).take(which)
 
 
-def _check_rows_follow(steps: NewSteps, real: Array, length: int) -> None:
+def _check_rows_follow(steps: NewSteps, real: Array, starts: Array) -> None:
     """Each successor was taken from the next row, which must therefore be the next step."""
-    rows = np.flatnonzero(real[:-1] & real[1:] & ~steps.ends[:-1] & (steps.places[1:] % length > 0))
+    rows = np.flatnonzero(real[:-1] & real[1:] & ~steps.ends[:-1] & ~starts[1:])
     if len(strays := rows[~steps.follow(rows, rows + 1)]):
         raise BatchError(
             f"Row {strays[0]} ends no episode, yet by eps_id and t the next row is not its next step, so its "

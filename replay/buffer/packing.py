@@ -13,7 +13,7 @@ from headrace.core.nest import Array
 from headrace.core.next_masks import NEW_ACTION_MASK
 from headrace.replay.buffer.last_masks import encode_masks, masks_in
 from headrace.replay.buffer.loose_ends import LooseEnd
-from headrace.replay.buffer.new_steps import UNKNOWN, NewSteps, digest
+from headrace.replay.buffer.new_steps import UNKNOWN, NewSteps, digest, sequence_starts
 from headrace.replay.buffer.row_form import RowForm
 from headrace.replay.buffer.row_store import EncodedRows
 
@@ -65,17 +65,18 @@ def pack(batch: SampleBatch, steps: NewSteps, forms: Forms | None, sequences: bo
     loose_ends = _loose_ends(steps, following, obs, new_obs)
     last_masks = _last_masks(batch, steps, lasts, forms.steps)
     states, state = None, np.full(count, NONE)
-    if sequences and (length := batch.unroll_length):
-        # An unroll goes on across an episode's end, and so does a sequence.
+    if sequences and (offsets := batch.offsets) is not None:
+        # Where one of the batch's sequences goes on across an episode's end, so does a drawn one.
+        starts = sequence_starts(batch)[steps.places]
         t = steps.scalars["t"][1:]
         # Only from the row before can a step with a recurrent state be reached, so it is linked even without `t`.
         may_be_first = (t == 0) | ((t == UNKNOWN) & has_state(batch))
-        goes_on = (np.diff(steps.places) == 1) & (steps.places[1:] % length > 0) & may_be_first
+        goes_on = (np.diff(steps.places) == 1) & ~starts[1:] & may_be_first
         rows = np.flatnonzero(steps.ends[:-1] & goes_on)
         following[rows] = rows + 1
         if has_state(batch):
-            firsts = np.flatnonzero(steps.places % length == 0)
-            given = {"initial_state": nest.take(batch.initial_state, steps.places[firsts] // length)}
+            firsts = np.flatnonzero(starts)
+            given = {"initial_state": nest.take(batch.initial_state, offsets.searchsorted(steps.places[firsts]))}
             forms = forms._replace(states=(form := forms.states or RowForm.like(given)))
             arrays, state[firsts] = form.conform(given), np.arange(len(firsts))
             states = EncodedRows.of(form, [arrays], {}) if len(firsts) else None

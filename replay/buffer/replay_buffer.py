@@ -34,7 +34,7 @@ class ReplayBuffer:
         gamma: The discount, from 0 to 1.
         alpha: A step's chance is in proportion to its priority to this power, so 0 is uniform.
         sequence_length: If given, a draw is an unroll of `burn_in + sequence_length` rows. With a recurrent policy
-            it starts where a state was stored, which is at the first row of an unroll that was added.
+            it starts where a state was stored, which is at the first row of an unroll or episode that was added.
         burn_in: The rows at the start of a sequence that only warm up the state. It needs `sequence_length`. Some
             sequences begin with padding, so that an episode's first steps also come after these rows.
         max_bytes: A second limit, on `nbytes`.
@@ -105,8 +105,8 @@ class ReplayBuffer:
             keep: Whether the steps are never evicted. They still count toward both limits.
 
         Raises:
-            BatchError: If a column is missing, or does not fit those that the buffer holds, or if unrolls with a
-                recurrent state are longer than `sequence_length`.
+            BatchError: If a column is missing, or does not fit those that the buffer holds, or if unrolls or episodes
+                with a recurrent state are so long that no sequence would reach their last steps.
             OptionError: If a priority is negative or not finite, or the limits leave no room beside the kept steps.
         """
         batch, keep, masses = as_batch(batch), flag("keep", keep), None
@@ -115,7 +115,7 @@ class ReplayBuffer:
         if not batch.count or not len((steps := new_steps(batch)).places):
             return
         if self._options.sequence_length and has_state(batch):
-            self._check_sequences_reach_every_step(batch, self._options.sequence_length)
+            self._check_sequences_reach_every_step(batch, steps, self._options.sequence_length)
         with held, self._adding:
             contents, steps, packed = self._pack_to_fit(batch, steps, keep)
             with self._lock:
@@ -138,7 +138,7 @@ class ReplayBuffer:
         wanted = f"{offered} more steps with keep=True" if keep else "one more step"
         raise OptionError(f"{limit} leaves no room for {wanted}, beside the {kept} that are kept. Raise it.")
 
-    def _check_sequences_reach_every_step(self, batch: SampleBatch, sequence_length: int) -> None:
+    def _check_sequences_reach_every_step(self, batch: SampleBatch, steps: NewSteps, sequence_length: int) -> None:
         unroll_length = batch.unroll_length or 0
         if unroll_length > sequence_length:
             raise BatchError(
@@ -146,10 +146,30 @@ class ReplayBuffer:
                 f"one, so with sequence_length={sequence_length} some steps could never be learnt from. Set the "
                 f"stream's rollout_fragment_length to {sequence_length} or less, or sequence_length to {unroll_length}."
             )
+        if not unroll_length:
+            self._check_lengths(batch, steps, sequence_length)
         if self._options.burn_in and "t" not in batch:
             raise BatchError(
                 "The batch has a recurrent state but no column 't', so the episodes' first steps cannot be found, and "
                 "would only ever be burn-in. Give it 't', each row's place in its episode."
+            )
+
+    def _check_lengths(self, batch: SampleBatch, steps: NewSteps, sequence_length: int) -> None:
+        """For sequences of any length, such as whole episodes, each of which has a state only at its first row."""
+        offsets = batch.offsets
+        assert offsets is not None
+        sequences = offsets.searchsorted(steps.places, side="right") - 1
+        lasts = np.flatnonzero(np.diff(sequences, append=len(offsets)))
+        lengths = steps.places[lasts] - offsets[sequences[lasts]] + 1
+        # A draw reaches burn_in + sequence_length rows from a state. Where the episode goes on, the last burn_in of
+        # them must be those that only warm up the next state.
+        needed = lengths - self._options.burn_in * steps.ends[lasts]
+        if needed.max() > sequence_length:
+            raise BatchError(
+                f"The batch holds a recurrent state only at the start of {lengths[needed.argmax()]} steps, and a "
+                f"sequence must start from one, so with sequence_length={sequence_length} some steps could never be "
+                f"learnt from. Set sequence_length to suit the longest episode, here {needed.max()} or more. Or sample "
+                f"with batch_mode='unrolls' and a rollout_fragment_length of {sequence_length} or less."
             )
 
     def sample(self, size: int, *, beta: float = 0.4) -> SampleBatch:

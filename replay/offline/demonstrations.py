@@ -1,27 +1,28 @@
-"""Cuts a recording into unrolls that can share a train batch with live ones."""
+"""Makes unrolls or whole episodes of a recording, which can share a train batch with live ones."""
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from itertools import count as count_from
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
-from headrace.core.columns import END_FLAGS, POSITION, check_end_flag_names, episode_ends
+from headrace.core.batch import SampleBatch, labels_of
+from headrace.core.columns import END_FLAGS, GROUP, POSITION, check_end_flag_names, episode_ends
 from headrace.core.conversion import ENV_OBS, OBS, Conversion, StepConverter
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.nest import Array, Nest
 from headrace.core.next_masks import NEW_ACTION_MASK, masks_of_successors
 from headrace.replay.offline.choice import PLACE, STAMP, Choice
-from headrace.replay.offline.episodes.joiner import split_runs
+from headrace.replay.offline.episodes.joiner import MOST_OPEN_EPISODES, split_runs
 from headrace.replay.offline.header import Header, Origin
 from headrace.replay.offline.reading.files import Locations, StoredFile, find_files, is_location
 from headrace.replay.offline.reading.gathering import MISSING_STEPS, gathered
 from headrace.replay.offline.reading.steps import read_file
-from headrace.replay.offline.rows import Rows, concatenate, count, leaf_at, take
+from headrace.replay.offline.rows import RUN_ID, Rows, concatenate, count, leaf_at, nbytes, sequence_ids, take
 
 logger = logging.getLogger("headrace")
 
@@ -32,6 +33,9 @@ _FROM_ENV = "_headrace_from_env"
 """A column that marks the rows whose observations have still to pass through the connectors."""
 _LACKS_NEW_MASK = "_headrace_lacks_new_mask"
 """A column that marks the rows whose `new_action_mask` has still to be worked out."""
+_GROUP_NAMES = (RUN_ID, STAMP, GROUP)
+"""The columns in which the episodes of one recorded group agree."""
+_MOST_HELD_BYTES = 256 << 20
 
 
 def as_unrolls(
@@ -48,6 +52,29 @@ def as_unrolls(
     """
     if like.unroll_length is None:
         raise BatchError("Demonstrations are cut into unrolls, but the stream's fragments have no unroll_length.")
+    return _unrolls(_episodes(recording, like, fill_values, converter), like, like.unroll_length)
+
+
+def as_groups(
+    recording: Locations | Iterable[SampleBatch],
+    like: SampleBatch,
+    fill_values: Mapping[str, Nest] | None = None,
+    converter: StepConverter | None = None,
+    taken: Mapping[str, Collection[Hashable]] | None = None,
+) -> Iterator[SampleBatch]:
+    """As `as_unrolls`, for a stream of sequences of any length: each batch is a recorded group, or else one episode.
+
+    An episode is a sequence, and counts as truncated if it is unfinished. The values of `eps_id` and `group` are -2,
+    -3, ..., without those that are `taken` in that column.
+    """
+    ids = {name: _free_ids(name, like[name], (taken or {}).get(name, ())) for name in ("eps_id", GROUP) if name in like}
+    episodes = _episodes(recording, like, fill_values, converter)
+    return (_whole_episodes(group, like, ids) for group in _groups(episodes))
+
+
+def _episodes(
+    recording: object, like: SampleBatch, fill_values: Mapping[str, Nest] | None, converter: StepConverter | None
+) -> Iterator[Rows]:
     if not isinstance(fill_values, Mapping | None):
         raise OptionTypeError(f"fill_values must map column names to values, not be {fill_values!r}.")
     for name in fill_values or ():
@@ -62,7 +89,7 @@ def as_unrolls(
     episodes: Iterator[Rows] = map(_with_new_masks, _stretches(conformed, like, may_be_endless=not stored))
     if converter:
         episodes = (_observed(episode, like, converter) for episode in episodes)
-    return _unrolls(episodes, like, like.unroll_length)
+    return episodes
 
 
 def _batches(recording: object, like: SampleBatch) -> tuple[_Batches, bool]:
@@ -98,6 +125,8 @@ def _as_batch(batch: object) -> SampleBatch:
 def _stretches(batches: Iterable[Rows], like: SampleBatch, may_be_endless: bool) -> Iterator[Rows]:
     """Episodes, cut wherever an `obs` is not the last `new_obs`, since an unroll holds only one of the two."""
     names, warned = {*like, "new_obs", "t", *END_FLAGS, _FROM_ENV, _LACKS_NEW_MASK} - {"eps_id"}, False
+    if _has_groups(like):
+        names |= {*_GROUP_NAMES, "eps_id"}
     ended = unfinished = 0
 
     def keep(rows: Rows) -> Rows:
@@ -136,8 +165,11 @@ def _observed(episode: Rows, like: SampleBatch, converter: StepConverter) -> Row
 
 def _conformed(batch: SampleBatch, like: SampleBatch, fill_values: Mapping[str, Nest], conversion: Conversion) -> Rows:
     """The columns of `like`, and those that tell episodes apart."""
-    rows = {name: batch[name] for name in (*PLACE, STAMP) if name in batch}
+    unchanged = {*PLACE, STAMP, GROUP} if _has_groups(like) else {*PLACE, STAMP}
+    rows = {name: batch[name] for name in sorted(unchanged) if name in batch} | sequence_ids(batch)
     wanted = {name: value for name, value in like.items() if name not in POSITION}
+    if _has_groups(like):
+        del wanted[GROUP]
     if like.bootstrap_obs is not None or like.final_obs is not None:
         wanted["new_obs"] = like["obs"]
     if conversion.env_obs is not None:
@@ -153,7 +185,7 @@ def _conformed(batch: SampleBatch, like: SampleBatch, fill_values: Mapping[str, 
     for name, model in wanted.items():
         if name in found:
             rows[name] = _cast(name, found[name], model)
-        elif name == "new_obs" and batch.bootstrap_obs is not None:
+        elif name == "new_obs" and (batch.bootstrap_obs is not None or batch.final_obs is not None):
             rows[name] = _cast(name, batch.next_obs(), model)
         elif name in fill_values:
             rows[name] = _filled(name, fill_values[name], model, batch.count)
@@ -218,21 +250,96 @@ def _unrolls(episodes: Iterator[Rows], like: SampleBatch, length: int) -> Iterat
         for name, value in {"eps_id": np.full(size, eps_id), "t": episode.get("t", np.arange(size))}.items():
             if name in like:
                 rows[name] = _cast(name, value, like[name])
-        if following is not None and "truncateds" in rows and not episode_ends(rows, size)[-1]:
-            rows["truncateds"] = (np.arange(size) == size - 1).astype(rows["truncateds"].dtype)
+        if following is not None:
+            rows = _with_end(rows)
         rows = concatenate([*rest, rows])
         whole = count(rows) // length * length
         for start in range(0, whole, length):
-            yield _unroll(take(rows, np.arange(start, start + length)), like)
+            yield _sequence(take(rows, np.arange(start, start + length)), like)
         # Where the stream has no flag to mark a break with, an unroll must not cross it.
         rest = [take(rows, slice(whole, None))] if whole < count(rows) and episode_ends(rows, count(rows))[-1] else []
 
 
-def _unroll(rows: Rows, like: SampleBatch) -> SampleBatch:
+def _has_groups(like: SampleBatch) -> bool:
+    return labels_of(like, GROUP) is not None
+
+
+def _groups(episodes: Iterable[Rows]) -> Iterator[list[Rows]]:
+    """Those with a `group` are held back, since the rest of it may come anywhere in a file that was sorted anew."""
+    held: dict[Hashable, dict[Hashable, Rows]] = {}
+    """By group, oldest first: its episodes by their first steps."""
+    held_episodes = held_bytes = 0
+
+    def release(key: Hashable) -> list[Rows]:
+        nonlocal held_episodes, held_bytes
+        group = list(held.pop(key).values())
+        held_episodes -= len(group)
+        held_bytes -= sum(map(nbytes, group))
+        return group
+
+    for number, episode in enumerate(episodes):
+        if GROUP not in episode:
+            yield [episode]
+            continue
+        key = _first_values(episode, _GROUP_NAMES)
+        first_step = _first_values(episode, POSITION) if "eps_id" in episode else number
+        if first_step in held.get(key, ()):  # Batches do not name their run, and another run uses the same ids again.
+            yield release(key)
+        held.setdefault(key, {})[first_step] = take(episode, np.arange(count(episode)))  # A view would hold far more.
+        held_episodes += 1
+        held_bytes += nbytes(episode)
+        while held_episodes > MOST_OPEN_EPISODES or held_bytes > _MOST_HELD_BYTES:
+            yield release(next(iter(held)))
+    for key in list(held):
+        yield release(key)
+
+
+def _first_values(episode: Rows, names: Iterable[str]) -> Hashable:
+    return tuple(leaf.item(0) for name in names if name in episode for leaf in nest.leaves(episode[name]))
+
+
+def _free_ids(name: str, model: Array, taken: Collection[Hashable]) -> Iterator[Array]:
+    """-2, -3, ... as arrays of one entry. In an unsigned dtype they count down from its top."""
+    dtype = model.dtype.kind if model.dtype.kind in "SU" else model.dtype
+    for number in count_from(2):
+        if model.dtype.kind in "biu" and number > 2 ** (8 * model.itemsize - 1):
+            raise BatchError(f"The stream's column {name!r} is {dtype}, too narrow to number all the demonstrations.")
+        value = np.array([-number]).astype(dtype)
+        if value.item() not in taken:
+            yield value
+
+
+def _whole_episodes(group: list[Rows], like: SampleBatch, ids: Mapping[str, Iterator[Array]]) -> SampleBatch:
+    group_id = next(ids[GROUP]) if GROUP in ids else None
+    sequences = []
+    for episode in group:
+        size = count(episode)
+        rows = dict(episode)
+        if group_id is not None:
+            rows[GROUP] = group_id.repeat(size)
+        if "eps_id" in ids:
+            rows["eps_id"] = next(ids["eps_id"]).repeat(size)
+        if "t" in like:
+            rows["t"] = _cast("t", episode.get("t", np.arange(size)), like["t"])
+        rows = {name: value for name, value in rows.items() if name in like or name == "new_obs"}
+        sequences.append(_sequence(_with_end(rows), like))
+    return SampleBatch.concat_samples(sequences)
+
+
+def _with_end(rows: Rows) -> Rows:
+    """Marks an unfinished episode's last step truncated, if the stream has that flag."""
+    size = count(rows)
+    if "truncateds" not in rows or episode_ends(rows, size)[-1]:
+        return rows
+    return rows | {"truncateds": (np.arange(size) == size - 1).astype(rows["truncateds"].dtype)}
+
+
+def _sequence(rows: Rows, like: SampleBatch) -> SampleBatch:
     state = like.initial_state
     return SampleBatch(
         {name: rows[name] for name in like},
         unroll_length=like.unroll_length,
+        lengths=None if like.unroll_length else [count(rows)],
         bootstrap_obs=None if like.bootstrap_obs is None else nest.take(rows["new_obs"], [-1]),
         final_obs=None if like.final_obs is None else nest.take(rows["new_obs"], episode_ends(rows, count(rows))),
         initial_state=None if state is None else nest.map_leaves(lambda leaf: np.zeros_like(leaf[:1]), state),

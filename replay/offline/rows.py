@@ -1,6 +1,7 @@
 """Rows: columns of equal length that hold one step each, with nothing beside them."""
 
 import math
+import secrets
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
-from headrace.core.columns import END_FLAGS
+from headrace.core.columns import END_FLAGS, POSITION
 from headrace.core.errors import BatchError, StorageError
 from headrace.core.interfaces import DEFAULT_POLICY_ID
 from headrace.core.multi_agent import MultiAgentBatch
@@ -102,8 +103,19 @@ def rows_of(batch: object, to_rows: RowMapping | None, may_shift: bool = False) 
             yield module_id, {name: _storable(name, value) for name, value in rows.items()}
 
 
+def sequence_ids(batch: SampleBatch) -> Rows:
+    """An `eps_id` for each sequence of a batch with `lengths`, if as plain rows nothing would show where it stops."""
+    offsets = batch.offsets
+    if offsets is None or batch.unroll_length or any(name in batch for name in POSITION):
+        return {}
+    if "obs" in batch and any(name in batch for name in END_FLAGS):
+        return {}
+    first = secrets.randbits(62)  # Other batches, and other recorders of the run, number theirs too.
+    return {"eps_id": np.arange(first, first + len(offsets) - 1).repeat(np.diff(offsets))}
+
+
 def _new_steps(batch: SampleBatch, module_id: str, may_shift: bool) -> Rows:
-    rows = dict(batch)
+    rows = dict(batch) | sequence_ids(batch)
     if "obs" in rows and "new_obs" not in rows:
         try:
             rows["new_obs"] = shifted_if_large(batch, batch.episode_ends()) if may_shift else batch.next_obs()

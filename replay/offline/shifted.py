@@ -47,14 +47,14 @@ class ShiftedObs:
 
 def shifted_if_large(batch: SampleBatch, ends: Array) -> Nest:
     """`batch.next_obs()`, or a `ShiftedObs` where that saves work."""
-    obs, length, bootstrap, final = batch["obs"], batch.unroll_length, batch.bootstrap_obs, batch.final_obs
+    obs, offsets, bootstrap, final = batch["obs"], batch.offsets, batch.bootstrap_obs, batch.final_obs
     alike = all(
         type(x) is np.ndarray and x.dtype == np.uint8 and x.shape[1:] == obs.shape[1:] for x in (obs, bootstrap, final)
     )
-    if alike and length and obs[0].nbytes >= _SMALLEST_ROW_BYTES:
-        rows = np.union1d(np.flatnonzero(ends), np.arange(length - 1, batch.count, length))
+    if alike and offsets is not None and obs[0].nbytes >= _SMALLEST_ROW_BYTES:
+        rows = np.union1d(np.flatnonzero(ends), offsets[1:] - 1)
         if len(rows) * _SHORTEST_MEAN_RUN <= batch.count:
-            lasts = bootstrap[rows // length]
+            lasts = bootstrap[offsets[1:].searchsorted(rows, side="right")]
             lasts[ends[rows]] = final
             return ShiftedObs(obs, rows + 1, lasts)
     return batch.next_obs()

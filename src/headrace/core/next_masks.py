@@ -12,12 +12,11 @@ NEW_ACTION_MASK = "new_action_mask"
 
 
 def with_new_masks(batch: SampleBatch) -> SampleBatch:
-    """Adds `new_action_mask` to a batch of unrolls that has only `action_mask`, and returns that batch."""
+    """Adds `new_action_mask` to a batch that has only `action_mask`, and returns that batch."""
     if "action_mask" not in batch or NEW_ACTION_MASK in batch:
         return batch
-    length = batch.unroll_length or batch.count
     is_last = batch.episode_ends()
-    is_last[length - 1 :: length] = True
+    is_last[slice(-1, None) if batch.offsets is None else batch.offsets[1:] - 1] = True
     if "valid" in batch:
         is_last[:-1] |= np.logical_not(batch["valid"][1:])
     obs = batch.get("obs")

@@ -117,8 +117,8 @@ def vtrace(
         c_bar: Clips it in the trace.
         pg_rho_bar: Clips it in the advantages.
         lambda_: A further decay of the trace, from 0 to 1.
-        valid: A multi-agent batch's `valid` column. Whatever padding holds, it reaches no other row, and has no
-            advantage and no value error of its own. The row before it bootstraps from `next_values`.
+        valid: That of `padded()`, or a multi-agent batch's column. Whatever padding holds, it reaches no other row, and
+            has no advantage and no value error of its own. The row before it bootstraps from `next_values`.
 
     Returns:
         `(vs, pg_advantages)`, each `[T, B]` and without a gradient, in at least single precision. They are of the
@@ -189,7 +189,12 @@ def gae(
 
 
 def next_values(
-    values: Values, bootstrap_values: Numbers, final_values: Numbers, final_index: tuple[Shaped, ...]
+    values: Values,
+    bootstrap_values: Numbers,
+    final_values: Numbers,
+    final_index: tuple[Shaped, ...],
+    *,
+    valid: Numbers | None = None,
 ) -> Values:
     """The value of each row's true successor, `[T, B]`, without a gradient.
 
@@ -202,8 +207,10 @@ def next_values(
         values: Those of `obs`, `[T, B]`, of NumPy, torch or JAX.
         bootstrap_values: Those of `bootstrap_obs`, `[B]`.
         final_values: Those of `final_obs`, `[K]`.
-        final_index: The pair of `[K]` arrays from `time_major()`. Where `jax.jit` traces it, entries beyond the end are
-            skipped, so `final_obs` can be padded to a fixed size.
+        final_index: The pair of `[K]` arrays from `time_major()` or `padded()`. Where `jax.jit` traces it, entries
+            beyond the end are skipped, so `final_obs` can be padded to a fixed size.
+        valid: With it, a sequence's last row before padding gets its `bootstrap_values`. Padding shows that successor,
+            so this is needed only for `values` that were not computed from the view's `obs`, such as `vf_preds`.
 
     Raises:
         BatchError: If a shape does not fit, or a `final_index` that is not traced points outside `values`.
@@ -211,10 +218,14 @@ def next_values(
     if not isinstance(final_index, tuple) or len(final_index) != 2:
         raise BatchError('final_index must be the pair of arrays in batch.time_major()["final_index"].')
     index: tuple[Native, ...] = final_index
-    arrays = Arrays(values, bootstrap_values, final_values, *filter(is_traced, index))
-    last = arrays.shaped("bootstrap_values", bootstrap_values, (arrays.values.shape[1],), "one value an unroll")
+    arrays = Arrays(values, bootstrap_values, final_values, valid, *filter(is_traced, index))
+    last = arrays.shaped("bootstrap_values", bootstrap_values, (arrays.values.shape[1],), "one value a sequence")
     finals = arrays.shaped("final_values", final_values, (len(index[0]),), "one value an ended episode")
     successors: Values = arrays.xp.concat([arrays.values[1:], last[None]])
+    if valid is not None:
+        is_real = arrays.rows("valid", valid) != 0
+        next_is_real = arrays.xp.concat([is_real[1:], is_real[-1:]])
+        successors = arrays.xp.where(is_real & ~next_is_real, last[None], successors)
     if len(finals):
         try:
             successors = arrays.put(successors, index, finals)

@@ -23,8 +23,8 @@ _copy_stream = cache(torch.cuda.Stream)
 def to_torch(batch: Mapping[str, Nest], device: "str | torch.device" = "cpu") -> dict[str, Nest]:
     """Returns a dict like `batch`, with a tensor on `device` for each array of numbers. Dtypes stay as they are.
 
-    `batch` is a `SampleBatch`, a `MultiAgentBatch`, or what their `time_major()` or `unrolls()` returns. Strings
-    and None pass through. On the CPU a tensor shares its array's memory, unless that is read-only. For CUDA the
+    `batch` is a `SampleBatch`, a `MultiAgentBatch`, or what their `time_major()`, `unrolls()` or `padded()` returns.
+    Strings and None pass through. On the CPU a tensor shares its array's memory, unless that is read-only. For CUDA the
     call returns while the copies are under way, and later work on the current stream waits for them.
     """
     if not isinstance(batch, Mapping):

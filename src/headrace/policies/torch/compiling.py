@@ -90,13 +90,18 @@ class CompiledCheck:
             if valid.any():
                 yield nest.take(obs, np.flatnonzero(valid)), ()
             return
-        length = batch.unroll_length or 1
-        firsts = np.arange(0, batch.count, length)
+        offsets = np.arange(batch.count + 1) if batch.offsets is None else batch.offsets
+        firsts = offsets[:-1]
+        lengths = np.diff(offsets)
         state = fresh = map_tensors(to_numpy, network.initial_state(len(firsts)))
         if batch.initial_state is not None:
             state = nest.map_leaves(lambda _, leaf: leaf, fresh, batch.initial_state)
-        for step in range(length):
+        for step in range(lengths.max(initial=0)):
+            goes_on = np.flatnonzero(lengths > step)
+            firsts = firsts[goes_on]
+            lengths = lengths[goes_on]
             rows = firsts + step
+            fresh, state = nest.take((fresh, state), goes_on)
             state = nest.where(batch["t"][rows] == 0, fresh, state)
             real = np.flatnonzero(valid[rows])
             if len(real):

@@ -1,4 +1,4 @@
-"""The learner's pass over a time-major or flat batch."""
+"""The learner's pass over a time-major view, or over a batch's rows."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from headrace.core import nest
+from headrace.core.batch import SampleBatch
 from headrace.core.errors import BatchError, OptionError
 from headrace.core.nest import Nest
 from headrace.policies import distributions
@@ -25,7 +26,7 @@ _TRIAL_STEPS = 3
 class Evaluation(NamedTuple):
     """What the module makes of a batch now. The three kinds of values are None if it gives no value.
 
-    Of a flat batch, `[N]` stands for `[T, B]`, and there are no `bootstrap_values` or `final_values`.
+    Of a batch without unrolls, `[N]` stands for `[T, B]`, and there are no `bootstrap_values` or `final_values`.
     """
 
     logp: Tensor
@@ -49,17 +50,18 @@ def evaluate(
 ) -> Evaluation:
     """`view` is time-major if it has a `final_index`, and else flat."""
     if "final_index" in view:
-        return _evaluate_unrolls(network, distribution, view, burn_in, agreement)
+        return _evaluate_sequences(network, distribution, view, burn_in, agreement, with_successors=True)
     if network.recurrent or burn_in:
         raise BatchError(
-            f"{'The module is recurrent' if network.recurrent else f'burn_in={burn_in}'}, so evaluate() needs unrolls, "
-            "but this batch is flat. Pass a batch with an unroll_length, or the whole dict from its time_major()."
+            f"{'The module is recurrent' if network.recurrent else f'burn_in={burn_in}'}, so evaluate() needs unrolls "
+            "or other sequences, but this batch is flat. Pass a SampleBatch with an unroll_length or lengths, or the "
+            "whole dict from its time_major() or padded()."
         )
     actions, obs = _read(view, "actions", network.exact_tensor), _read(view, "obs", network.tensor)
     if not actions.ndim or actions.shape[1:].numel() != math.prod(distribution.space.shape or ()):
         raise BatchError(
             f"actions has shape {list(actions.shape)}, which is not one action of {distribution.space} a row. Pass a "
-            "flat batch, or the whole dict from time_major()."
+            "flat batch, or the whole dict from time_major() or padded()."
         )
     mask = _read(view, "action_mask", network.tensor) if "action_mask" in view else None
     if (valid := _real_rows(network, view)) is not None:
@@ -69,12 +71,30 @@ def evaluate(
     return Evaluation(*scores, None if values is None else values.reshape(-1), None, None)
 
 
-def _evaluate_unrolls(
+def evaluate_in_order(
+    network: Network,
+    distribution: Choices | Gaussian,
+    batch: SampleBatch,
+    burn_in: int,
+    agreement: AgreementCheck | None,
+) -> Evaluation:
+    """Goes through sequences of any length step by step, and gives the results row after row, as the batch has them."""
+    offsets = batch.offsets
+    assert offsets is not None
+    padded = _evaluate_sequences(network, distribution, batch.padded(), burn_in, agreement, with_successors=False)
+    sequences = np.arange(len(offsets) - 1).repeat(np.diff(offsets))
+    places = np.arange(batch.count) - offsets[sequences], sequences
+    values = None if padded.values is None else padded.values[places]
+    return Evaluation(padded.logp[places], padded.entropy[places], padded.logits[places], values, None, None)
+
+
+def _evaluate_sequences(
     network: Network,
     distribution: Choices | Gaussian,
     view: Mapping[str, Nest],
     burn_in: int,
     agreement: AgreementCheck | None,
+    with_successors: bool,
 ) -> Evaluation:
     read = partial(_read, view, convert=network.tensor)
     # In a half-precision module's dtype they would no longer be the actions that were taken.
@@ -92,10 +112,13 @@ def _evaluate_unrolls(
         actions, mask = _filled(actions, valid.flatten()), _filled(mask, valid.flatten())
 
     if network.recurrent:
-        if not nest.leaves(state := read("initial_state")):
+        starts = read("t") == 0
+        if view.get("initial_state") is None and starts[0].all():  # Whole episodes need none, and a recording has none.
+            state = network.initial_state(unrolls)
+        elif not nest.leaves(state := read("initial_state")):
             raise BatchError("The module is recurrent, but this batch's initial_state is empty.")
         by_step = [nest.take(obs, slice(t * unrolls, (t + 1) * unrolls)) for t in range(steps)]
-        logits, values, states = _unroll(network, by_step, state, read("t") == 0, valid, burn_in, agreement)
+        logits, values, states = _unroll(network, by_step, state, starts, valid, burn_in, agreement)
     else:
         logits, values, states = _step_once(network, obs, steps * unrolls, agreement)
         if burn_in_rows := burn_in * unrolls:
@@ -107,6 +130,8 @@ def _evaluate_unrolls(
         return Evaluation(*scores, None, None, None)
     if unknown is not None:  # A stand-in's value must not pass for the successor's.
         values = values.reshape(-1).masked_fill(unknown, math.nan)
+    if not with_successors:
+        return Evaluation(*scores, values.reshape(steps, unrolls), None, None)
 
     with torch.no_grad():
         later_obs = read("bootstrap_obs")

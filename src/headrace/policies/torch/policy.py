@@ -10,6 +10,7 @@ from gymnasium import spaces
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
 from headrace.core.checks import flag, whole_number
+from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
@@ -22,7 +23,7 @@ from headrace.policies.spec import Config, connectors_for, own_spec, without_dev
 from headrace.policies.torch.agreement import AgreementCheck
 from headrace.policies.torch.attributes import plain_values
 from headrace.policies.torch.compiling import CompiledCheck, compile_network
-from headrace.policies.torch.evaluation import Evaluation, evaluate
+from headrace.policies.torch.evaluation import Evaluation, evaluate, evaluate_in_order
 from headrace.policies.torch.modes import module_mode, refuse_traced_training
 from headrace.policies.torch.network import Network, as_array, map_tensors, to_numpy
 
@@ -170,18 +171,19 @@ class TorchPolicy:
         is applied. Rows that are not `valid` reach no other row's results, and no gradient.
 
         Args:
-            batch: A `SampleBatch` or its `time_major()`, as arrays or tensors.
-            burn_in: So many first rows of each unroll only bring the state up to date. No gradient flows from or into
-                them, but they stay in the results.
+            batch: A `SampleBatch`, or its `time_major()` or `padded()` as arrays or tensors.
+            burn_in: So many first rows of each sequence only bring the state up to date. No gradient flows from or
+                into them, but they stay in the results.
 
         Returns:
             A named tuple of tensors. `logp`, of the batch's actions, `entropy` and `values` are `[T, B]`. `logits`,
                 before any mask, is `[T, B, width]`. `bootstrap_values`, `[B]`, and `final_values`, `[K]`, have no
-                gradient, and are what `next_values` takes. Of a flat batch, `[N]` stands for `[T, B]`, and the last
-                two are None. If the module gives no value, all three kinds of values are None.
+                gradient, and are what `next_values` takes. Of a batch without unrolls, such as one of whole episodes,
+                `[N]` stands for `[T, B]`, and the last two are None; its `padded()` gives all of them. If the module
+                gives no value, all three kinds of values are None.
 
         Raises:
-            BatchError: If the batch lacks a column, or is flat where unrolls are needed.
+            BatchError: If the batch lacks a column, or is flat where sequences are needed.
             OptionError: If the module computes otherwise here than when it acts, and `module_mode` does not allow that.
         """
         burn_in = whole_number("burn_in", burn_in, minimum=0)
@@ -189,11 +191,16 @@ class TorchPolicy:
             batch = batch.time_major()
         if not isinstance(batch, Mapping) or not ("final_index" in batch or {"obs", "actions"} <= batch.keys()):
             raise BatchError(
-                "evaluate() takes a SampleBatch, the dict from its time_major(), or a flat batch with 'obs' and "
-                "'actions'. Of a MultiAgentBatch, pass one policy's part."
+                "evaluate() takes a SampleBatch, the dict from its time_major() or padded(), or a flat batch with "
+                "'obs' and 'actions'. Of a MultiAgentBatch, pass one policy's part."
             )
         self._network.modes.enter(self._mode)
         order = structure_of(self.observation_space)
+        if isinstance(batch, SampleBatch) and batch.offsets is not None and (self._network.recurrent or burn_in):
+            columns = {**batch, "obs": nest.in_order(batch["obs"], order)}
+            parts = batch.parts | {COLUMNS: columns, BOOTSTRAP_OBS: nest.in_order(batch.bootstrap_obs, order)}
+            ordered = SampleBatch.from_parts(parts, batch.count, None, batch.offsets)
+            return evaluate_in_order(self._network, self._head.distribution, ordered, burn_in, self._agreement)
         seen = {name: nest.in_order(batch.get(name), order) for name in ("obs", "bootstrap_obs", "final_obs")}
         return evaluate(self._network, self._head.distribution, {**batch, **seen}, burn_in, self._agreement)
 
