@@ -46,6 +46,11 @@ def test_recall_is_solved_with_memory_and_not_without():
 
 
 @pytest.mark.slow
+def test_the_grpo_transformer_learns_to_reverse_digits():
+    assert learn(SCRIPTS / "grpo_transformer.py", "--max-steps", 300_000)["episode_return_mean"] >= 0.98
+
+
+@pytest.mark.slow
 def test_the_pendulum_learner_stops_at_its_budget_and_plots(tmp_path):
     result = learn(SCRIPTS / "impala_pendulum.py", "--max-steps", 6400, "--plot", tmp_path / "new" / "curve.svg")
     assert result["env_steps"] == 6400 and result["episode_return_mean"] < -300

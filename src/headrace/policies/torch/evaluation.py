@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
 from headrace.core.errors import BatchError, OptionError
-from headrace.core.nest import Nest
+from headrace.core.nest import Array, Nest
 from headrace.policies import distributions
 from headrace.policies.distributions import FORBIDDEN, HALF_LOG_TWO_PI, LEAST_ALLOWED, Choices, Gaussian
 from headrace.policies.torch.agreement import AgreementCheck
@@ -74,16 +73,15 @@ def evaluate(
 def evaluate_in_order(
     network: Network,
     distribution: Choices | Gaussian,
-    batch: SampleBatch,
+    view: Mapping[str, Nest],
+    offsets: Array,
     burn_in: int,
     agreement: AgreementCheck | None,
 ) -> Evaluation:
-    """Goes through sequences of any length step by step, and gives the results row after row, as the batch has them."""
-    offsets = batch.offsets
-    assert offsets is not None
-    padded = _evaluate_sequences(network, distribution, batch.padded(), burn_in, agreement, with_successors=False)
+    """Takes the padded view of a batch with these `offsets`, and gives the results in the order of its rows."""
+    padded = _evaluate_sequences(network, distribution, view, burn_in, agreement, with_successors=False)
     sequences = np.arange(len(offsets) - 1).repeat(np.diff(offsets))
-    places = np.arange(batch.count) - offsets[sequences], sequences
+    places = np.arange(offsets[-1]) - offsets[sequences], sequences
     values = None if padded.values is None else padded.values[places]
     return Evaluation(padded.logp[places], padded.entropy[places], padded.logits[places], values, None, None)
 

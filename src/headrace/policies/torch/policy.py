@@ -10,7 +10,6 @@ from gymnasium import spaces
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
 from headrace.core.checks import flag, whole_number
-from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
@@ -194,15 +193,17 @@ class TorchPolicy:
                 "evaluate() takes a SampleBatch, the dict from its time_major() or padded(), or a flat batch with "
                 "'obs' and 'actions'. Of a MultiAgentBatch, pass one policy's part."
             )
+        offsets = None
+        if isinstance(batch, SampleBatch) and batch.offsets is not None and (self._network.recurrent or burn_in):
+            offsets = batch.offsets
+            batch = batch.padded()
         self._network.modes.enter(self._mode)
         order = structure_of(self.observation_space)
-        if isinstance(batch, SampleBatch) and batch.offsets is not None and (self._network.recurrent or burn_in):
-            columns = {**batch, "obs": nest.in_order(batch["obs"], order)}
-            parts = batch.parts | {COLUMNS: columns, BOOTSTRAP_OBS: nest.in_order(batch.bootstrap_obs, order)}
-            ordered = SampleBatch.from_parts(parts, batch.count, None, batch.offsets)
-            return evaluate_in_order(self._network, self._head.distribution, ordered, burn_in, self._agreement)
         seen = {name: nest.in_order(batch.get(name), order) for name in ("obs", "bootstrap_obs", "final_obs")}
-        return evaluate(self._network, self._head.distribution, {**batch, **seen}, burn_in, self._agreement)
+        view = {**batch, **seen}
+        if offsets is not None:
+            return evaluate_in_order(self._network, self._head.distribution, view, offsets, burn_in, self._agreement)
+        return evaluate(self._network, self._head.distribution, view, burn_in, self._agreement)
 
     def get_weights(self) -> dict[str, Array]:
         """The module's `state_dict()` as new NumPy arrays, which optimiser steps leave alone. bfloat16 is float32."""
