@@ -98,10 +98,15 @@ def name_of(env: EnvLike) -> str:
     return str(env.id if isinstance(env, EnvSpec) else getattr(env, "__name__", "env")).strip("<>")
 
 
-def make(given: EnvLike, num_envs: int | None, *, just_one: bool = False) -> Vector | list[MultiAgentEnv]:
-    """A vector env, or a list of PettingZoo envs. `just_one` spares the copies."""
+def make(
+    given: EnvLike, num_envs: int | None, *, just_one: bool = False, seeds_each: bool = False
+) -> Vector | list[MultiAgentEnv]:
+    """A vector env, or a list of PettingZoo envs. `just_one` spares the copies.
+
+    With `seeds_each`, an id gives envs that can be reset one by one, with a seed.
+    """
     count, found = 1 if just_one else num_envs or 1, resolve(given)
-    if isinstance(found, EnvSpec) and found.vector_entry_point is not None and not found.additional_wrappers:
+    if isinstance(found, EnvSpec) and _is_native(found, seeds_each):
         return _checked(_in_context(0, partial(_native, found, count)))
     env: Callable[[], Any] = partial(gymnasium.make, found) if isinstance(found, str | EnvSpec) else found
     first = _in_context(0, env)
@@ -163,9 +168,19 @@ def _sparing_metadata(make_one: Callable[[], _Made]) -> _Made:
             shared["autoreset_mode"] = anothers_mode
 
 
+def _is_from_ale(spec: EnvSpec) -> bool:
+    return str(spec.vector_entry_point).startswith("ale_py")
+
+
+def _is_native(spec: EnvSpec, seeds_each: bool) -> bool:
+    if spec.vector_entry_point is None or spec.additional_wrappers:
+        return False
+    return not seeds_each or _is_from_ale(spec) or spec.entry_point is None
+
+
 def _native(spec: EnvSpec, num_envs: int) -> Vector:
     make_vec = partial(gymnasium.make_vec, spec, num_envs, vectorization_mode="vector_entry_point")
-    if not str(spec.vector_entry_point).startswith("ale_py"):
+    if not _is_from_ale(spec):
         return make_vec()
     # ALE would start a thread for each env. The wrapper puts the unclipped score into the info, for `info_keys`.
     scored: Vector = RecordEpisodeStatistics(make_vec(num_threads=1, reward_clipping=False))

@@ -3,7 +3,6 @@
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +11,11 @@ from headrace.core.context import entered
 from headrace.core.episodes import Episodes
 from headrace.core.interfaces import ActingMode, Evaluation, PartKey
 from headrace.core.nest import Nest
-from headrace.workers.assignment import Assignment
-from headrace.workers.config import WorkerConfig
 from headrace.workers.env_access import Setting
 from headrace.workers.evaluation_rounds import plan_rounds, tasks_of
 from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.policy_set import LeagueChange
 from headrace.workers.remote_worker import RemoteRolloutWorker
-from headrace.workers.rollout_worker import RecorderFactory
 from headrace.workers.wrapper_statistics import Statistics, pooled
 
 _PLAY_S = 0.25
@@ -40,10 +36,6 @@ class EvaluationWorker(RemoteRolloutWorker):
 
     _num_played = 0
     """The episodes of its earlier evaluations."""
-
-    def __init__(self, config: WorkerConfig, assignment: Assignment, recorder: RecorderFactory | None) -> None:
-        # It delivers no rows, and each of its episodes is to have a start of its own.
-        super().__init__(replace(config, batch_mode="unrolls", group_size=1, postprocess=None), assignment, recorder)
 
     def begin_evaluation(self, inputs: EvaluationInputs) -> bool:
         """Returns whether it needs `use_statistics` before it plays."""

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Collection, Mapping
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import ray
@@ -69,7 +70,9 @@ class Evaluator:
         settings = plan.settings
         self._local, self._league_lock, self._start_timeout_s = local, league_lock, settings.worker_start_timeout_s
         self._assignment = local.assignment._replace(settings=())
-        self._config = shipping.as_of_now(shipping.shipped_config(shipping.Surroundings.here(), local.worker_config))
+        # An evaluation delivers no rows, and each of its episodes is to have a start of its own.
+        config = replace(local.worker_config, batch_mode="unrolls", group_size=1, postprocess=None)
+        self._config = shipping.as_of_now(shipping.shipped_config(shipping.Surroundings.here(), config))
         self._needs = Needs(0, settings.num_gpus, settings.resources or {})
         self._actors = Actors(settings.address, 1, settings.wait_for_resources)
         self._actor: Actor | None = None

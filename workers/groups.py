@@ -6,6 +6,7 @@ from headrace.core import limits
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import UnderWay
 from headrace.core.items import NEVER_STALE
+from headrace.core.nest import Array
 from headrace.core.size_forecast import SizeForecast
 from headrace.workers.identity import Identity
 
@@ -75,6 +76,13 @@ class Groups:
     def group_of(self, eps_id: int) -> int:
         assert self._first_id is not None
         return eps_id - (eps_id - self._first_id) % self.size
+
+    def groups_of(self, eps_ids: Array) -> Array:
+        """As `group_of`, for many."""
+        return eps_ids - (eps_ids - (self._first_id or 0)) % self.size
+
+    def is_open(self, group: int) -> bool:
+        return group in self._num_unfinished
 
     def seed_of(self, eps_id: int) -> int:
         """That of its group. An odd stride visits every seed before it repeats one, which random draws would not."""

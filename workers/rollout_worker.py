@@ -58,6 +58,7 @@ from headrace.workers.policy_set import LeagueChange, PolicySet, SinglePolicy
 from headrace.workers.postprocessing import postprocessed
 from headrace.workers.sizes import check_steps
 from headrace.workers.vector.collector import VectorCollector
+from headrace.workers.vector.episode_collector import EpisodeCollector
 from headrace.workers.whole_episodes import joined, whole_episodes
 from headrace.workers.wrapper_statistics import Statistics
 
@@ -174,7 +175,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         self._collector: Collector
         with ExitStack() as cleanup, ExitStack() as in_context:
             in_context.enter_context(entered(self._context))
-            made = envs.make(config.env, config.num_envs)
+            made = envs.make(config.env, config.num_envs, seeds_each=config.group_size > 1)
             cleanup.enter_context(closing(envs.Claim(made)))  # First, so that another worker's envs stay open.
             cleanup.callback(envs.close, made)
             info = envs.describe(made)
@@ -206,6 +207,10 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
                 kind = MultiAgentEpisodeCollector if config.whole_episodes else MultiAgentCollector
                 self._collector = kind(runner, identity, config)
                 cleanup.callback(self._collector.abandon)  # It closes the policies that were removed while in play.
+            elif config.whole_episodes:
+                self._collector = EpisodeCollector(
+                    made, info.spaces[None], self.policy, identity, columns, config, keep_env_obs
+                )
             else:
                 self._collector = VectorCollector(
                     made, info.spaces[None], self.policy, identity, columns, config.use_action_mask, keep_env_obs

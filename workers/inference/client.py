@@ -4,7 +4,7 @@ import copy
 import pickle
 from collections import deque
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from headrace.core import nest
 from headrace.core.interfaces import PolicyOutput
@@ -39,6 +39,14 @@ class InferenceClient:
         self._num_ahead = 0
         self._num_used = 0
         """Since the weights last changed."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        """A user meets this class as the `policy` of `postprocess`."""
+        raise AttributeError(
+            f"With inference='central' a worker's policy has no {name!r}: it only passes compute_actions() and "
+            "get_initial_state() on to a server. Have the policy give what you need as an extra, or use "
+            "inference='local'."
+        )
 
     def get_initial_state(self, batch_size: int) -> Nest:
         """The policy is asked for each row, since it may draw them."""

@@ -1,6 +1,5 @@
 """Turns the steps of a vector env into unrolls of real transitions."""
 
-from collections.abc import Mapping
 from functools import lru_cache
 
 import numpy as np
@@ -14,31 +13,26 @@ from headrace.core.columns import (
     FINAL_OBS,
     INFO,
     INITIAL_STATE,
-    NEW_MASK_KNOWN,
-    TRANSITION,
-    WEIGHTS_VERSION,
 )
 from headrace.core.episodes import Episodes
 from headrace.core.errors import BatchError
 from headrace.core.interfaces import NO_LEAGUE, ActingMode, Collected, Order, Policy, Produced
 from headrace.core.nest import Array, Nest
-from headrace.core.next_masks import NEW_ACTION_MASK
 from headrace.core.rewards import NAN_REWARD
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.conform import conformer
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.fit import Spaces, spaces_for
-from headrace.workers.acting import Act, acting, check_extras
-from headrace.workers.env_obs import UNCONNECTED
+from headrace.workers.acting import Act, acting
 from headrace.workers.identity import Identity
 from headrace.workers.info_keys import InfoColumns
 from headrace.workers.vector.gathering import patch_gathering
 from headrace.workers.vector.layers import Vector
 from headrace.workers.vector.numbering import EpisodeCounter
 from headrace.workers.vector.pools import seeded_pools
-from headrace.workers.vector.step_buffer import StepBuffer
 from headrace.workers.vector.step_infos import StepInfos
 from headrace.workers.vector.stepper import Stepper
+from headrace.workers.vector.tape import Tape
 
 
 @lru_cache(maxsize=64)
@@ -49,8 +43,7 @@ def _cells_by_env(ticks: int, width: int) -> Array:
 class VectorCollector:
     """The step loop only writes to buffers. Fillers, episodes and unrolls are worked out once a fragment.
 
-    A tick is one step of the vector env, and a cell is one env's row of a tick, at `tick * num_envs + env`. A filler is
-    a cell in which an env in next-step mode only reset, and so is no transition.
+    A filler is a cell of the tape in which an env in next-step mode only reset, and so is no transition.
     """
 
     def __init__(
@@ -73,9 +66,8 @@ class VectorCollector:
         self._width: int = env.num_envs
         self._episodes: EpisodeCounter | None = None
         self._mode = ActingMode()
-        self._buffers: dict[str, StepBuffer] = {}
-        self._extras: dict[str, StepBuffer] = {}
-        self._ticks = self._start = self._now = 0
+        self._tape: Tape
+        self._start = self._now = 0
         self._rewound = 0
         """Added to a tick of the buffers, it gives the number of that step."""
         self._counts: Array = np.zeros(self._width, np.int64)
@@ -90,7 +82,9 @@ class VectorCollector:
 
     def _release_older_than(self, version: int) -> Produced | None:
         """Leftover rows that are already too old would each start an unroll, which the lag bound would drop whole."""
-        if not self._episodes or self._start == self._now or self._buffers["versions"].rows[self._start, 0] >= version:
+        if not self._episodes or self._start == self._now:
+            return None
+        if self._tape.buffers["versions"].rows[self._start, 0] >= version:
             return None
         return Produced(*self._emit(self._episodes, self._counts, 1), is_dropped=True)
 
@@ -104,29 +98,18 @@ class VectorCollector:
         self._stepper.reset(self._identity.next_seed())
         self._state = self._caller.initial_state(self._width)
         self._is_recurrent = bool(nest.leaves(self._state))
-        self._ticks, self._extras, self._counts = ticks, {}, np.zeros(self._width, np.int64)
-        flags = np.zeros(self._width, bool)
-        examples = {"obs": self._stepper.obs, "state": self._state, "rewards": flags.astype(np.float32)}
-        examples |= {"terminateds": flags, "truncateds": flags, "pending": flags, "versions": flags.astype(np.int64)}
+        self._counts = np.zeros(self._width, np.int64)
+        examples = {"obs": self._stepper.obs, "state": self._state, "pending": np.zeros(self._width, bool)}
         if not self._stepper.fillers:
             examples["finals"] = self._stepper.obs
-        if self._stepper.mask is not None:
-            examples["action_mask"] = examples["final_masks"] = self._stepper.mask
-        if self._stepper.knows_final_mask is not None:
-            examples["knows_final_mask"] = flags
         if self._keeps_env_obs:
             examples["raw_obs"] = examples["raw_successors"] = self._stepper.raw_obs
-        # A connector need not keep to the space that it declares.
-        loose = {"state", "action_mask", "final_masks", "obs" if connectors_of(self._caller.policy) else None}
-        self._buffers = {
-            name: StepBuffer(name, x, ticks, self._width, name not in loose) for name, x in examples.items()
-        }
-        for key in self._infos.columns.keys:
-            self._buffers[key.name] = StepBuffer(key.name, key.gaps(self._width), ticks, self._width, fixed=True)
-        self._buffers["obs"].rows[0] = self._stepper.obs
-        self._buffers["pending"].rows[0] = True
+        has_connectors = connectors_of(self._caller.policy) is not None
+        self._tape = Tape(self._stepper, self._infos.columns, examples, ticks, has_connectors)
+        self._tape.buffers["obs"].rows[0] = self._stepper.obs
+        self._tape.buffers["pending"].rows[0] = True
         if self._keeps_env_obs:
-            self._buffers["raw_obs"].rows[0] = self._stepper.raw_obs
+            self._tape.buffers["raw_obs"].rows[0] = self._stepper.raw_obs
         return EpisodeCounter(self._identity.next_episode_id, self._width)
 
     def collect(self, order: Order) -> Collected:
@@ -140,8 +123,8 @@ class VectorCollector:
         if self._episodes is None:
             self._episodes = self._reset(length + 1)
         if mode != self._mode:
-            self._mode, self._extras = mode, {}
-            self._buffers.pop("actions", None)
+            self._mode = mode
+            self._tape.forget_policy()
         act = acting(self._caller, mode, self._action_space, self._identity.next_seed)
         wanted = self._width if steps is None else -(-steps // length)
         held = self._now - self._start
@@ -160,7 +143,7 @@ class VectorCollector:
 
     def _check(self, ticks: slice) -> None:
         """For ticks of which no row has been handed over."""
-        buffers = self._buffers
+        buffers = self._tape.buffers
         rewards, real = buffers["rewards"].rows[ticks], buffers["pending"].rows[ticks]
         if np.count_nonzero(np.isnan(rewards) & real):
             raise BatchError(NAN_REWARD)
@@ -169,23 +152,17 @@ class VectorCollector:
             self._stepper.autoreset.check_fillers(~real, ends, rewards)
 
     def _make_room(self, ticks: int) -> None:
-        if self._now + ticks < self._ticks:
+        if self._now + ticks < self._tape.ticks:
             return
         held = self._now + 1 - self._start
-        if held + ticks > self._ticks:
-            self._ticks = (held + ticks) * (3 if self._stepper.fillers else 1)
-        for buffer in (*self._buffers.values(), *self._extras.values()):
-            buffer.rewind(self._start, self._now + 1, self._ticks)
+        if held + ticks > self._tape.ticks:
+            self._tape.ticks = (held + ticks) * (3 if self._stepper.fillers else 1)
+        self._tape.rewind(self._start, self._now + 1)
         self._rewound += self._start
         self._start, self._now = 0, held - 1
 
-    def _open_policy_buffers(self, actions: Nest, extras: Mapping[str, Nest]) -> None:
-        check_extras(extras, (INFO,) if self._infos.columns.keys else ())
-        self._buffers["actions"] = StepBuffer("actions", actions, self._ticks, self._width, fixed=True)
-        self._extras = {name: StepBuffer(name, value, self._ticks, self._width) for name, value in extras.items()}
-
     def _run(self, ticks: int, act: Act, version: int) -> None:
-        stepper, buffers, state, explore = self._stepper, self._buffers, self._state, self._mode.explore
+        stepper, buffers, state, explore = self._stepper, self._tape.buffers, self._state, self._mode.explore
         obs, rewards, pending = buffers["obs"].rows, buffers["rewards"].rows, buffers["pending"].rows
         terminateds, truncateds = buffers["terminateds"].rows, buffers["truncateds"].rows
         is_recurrent = self._is_recurrent
@@ -203,8 +180,8 @@ class VectorCollector:
             actions = actions.copy() if usual else self._conform(actions, shape[:1])
             if outputs is None:
                 if "actions" not in buffers:
-                    self._open_policy_buffers(actions, extras)
-                action_rows, outputs = buffers["actions"].rows, {name: t.rows for name, t in self._extras.items()}
+                    self._tape.open_for_policy(actions, extras)
+                action_rows, outputs = buffers["actions"].rows, {name: t.rows for name, t in self._tape.extras.items()}
             action_rows[tick] = actions
             if outputs or extras:
                 if extras.keys() != outputs.keys():
@@ -224,10 +201,7 @@ class VectorCollector:
                 ended = terminateds[tick] | truncateds[tick]
                 buffers["finals"].write((tick, ended), finals, int(np.count_nonzero(ended)))
             if mask is not None and stepper.final_masks is not None:
-                ended = terminateds[tick] | truncateds[tick]
-                buffers["final_masks"].write((tick, ended), stepper.final_masks, int(np.count_nonzero(ended)))
-                if stepper.knows_final_mask is not None:
-                    buffers["knows_final_mask"].rows[tick] = stepper.knows_final_mask
+                self._tape.note_final_masks(tick, stepper)
             if is_recurrent:
                 ended = terminateds[tick] | truncateds[tick]
                 restarted = ~pending[tick] if stepper.fillers else ended
@@ -251,7 +225,7 @@ class VectorCollector:
     def _choose(self, quotas: Array) -> Array:
         """Takes each env's oldest pending rows out of the buffers, and returns their cells, env after env."""
         start, width = self._start, self._width
-        pending = self._buffers["pending"].rows[start : self._now]
+        pending = self._tape.buffers["pending"].rows[start : self._now]
         left, places = self._counts - quotas, pending.T.ravel().nonzero()[0]
         # Each env's pending rows stand together in the transpose, and its last few are left.
         skipped = (left.cumsum() - left).repeat(quotas)
@@ -262,23 +236,13 @@ class VectorCollector:
         return cells + start * width
 
     def _emit(self, episodes: EpisodeCounter, quotas: Array, length: int) -> tuple[SampleBatch, Episodes]:
-        buffers, width, cells = self._buffers, self._width, self._choose(quotas)
-        columns = {name: buffers[name].take(cells) for name in (*TRANSITION, "action_mask") if name in buffers}
-        if self._keeps_env_obs:
-            columns[UNCONNECTED] = buffers["raw_obs"].take(cells), buffers["raw_successors"].take(cells)
-        columns[WEIGHTS_VERSION] = buffers["versions"].take(cells)
-        columns |= {name: buffer.take(cells) for name, buffer in self._extras.items()}
-        ends = columns["terminateds"] | columns["truncateds"]
-        if "action_mask" in buffers:
-            following = buffers["action_mask"].take(cells + width)
-            columns[NEW_ACTION_MASK] = nest.where(ends, buffers["final_masks"].take(cells), following)
-        if "knows_final_mask" in buffers:
-            columns[NEW_MASK_KNOWN] = ~ends | buffers["knows_final_mask"].take(cells)
+        buffers, width, cells = self._tape.buffers, self._width, self._choose(quotas)
+        columns, ends = self._tape.columns(cells)
         infos, last_rows = self._infos, ends.nonzero()[0]
         columns["eps_id"], columns["t"], records = episodes.number(quotas, last_rows, columns["rewards"], length)
         last_cells = cells.take(last_rows)
         if infos.columns.keys:
-            columns[INFO] = infos.columns.nested([buffers[key.name].take(cells) for key in infos.columns.keys])
+            columns[INFO] = self._tape.info(cells)
         records["terminated"] = columns["terminateds"].take(last_rows)
         numbers = (last_cells + self._rewound * width).tolist()
         shown = Episodes(records, infos.log.take(numbers) if infos.log else {})

@@ -74,7 +74,7 @@ def patch_gathering(env: Vector, wants_info: bool) -> RawInfos | None:
     is_plain = type(env) in (SyncVectorEnv, AsyncVectorEnv)
     raw = RawInfos(env.num_envs, is_plain, whole=wants_info or not is_plain)
     vars(inner)["_add_info"] = raw.gather  # They offer no public way in.
-    if env is not inner and inner.autoreset_mode is AutoresetMode.DISABLED:
+    if env is not inner:
         vars(inner)["reset"] = partial(_reset_sparing_options, inner.reset)
     if isinstance(inner, SyncVectorEnv):
         same_step = inner.autoreset_mode is AutoresetMode.SAME_STEP

@@ -22,6 +22,11 @@ class EpisodeCounter:
     def first_open_id(self) -> int:
         return int(self._ids.item(self._ids.argmin()))
 
+    @property
+    def lengths(self) -> Array:
+        """The rows so far of each env's open episode."""
+        return self._t
+
     def number(self, quotas: Array, last_rows: Array, rewards: Array, length: int) -> tuple[Array, Array, Array]:
         """For each env's quota of rows, env after env. Also returns a RECORD for each of the episodes' `last_rows`."""
         width, edges = len(quotas), np.concatenate(([0], quotas.cumsum()))

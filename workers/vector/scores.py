@@ -24,7 +24,7 @@ class Scores:
         self.has_keeper = self._keeper is not None
         self.restarting: list[int] = []
         """The envs whose reset `settle` is to look at."""
-        self._in_doubt: list[int] = []
+        self._in_doubt: set[int] = set()
         self._ends: dict[int, End] = {}
         self._was_a_life: defaultdict[int, deque[bool]] = defaultdict(deque)
         self._waiting: defaultdict[int, deque[tuple[Episodes, End]]] = defaultdict(deque)
@@ -37,26 +37,39 @@ class Scores:
         """Call it once all envs have been reset."""
         self._given_up = self._keeper.begin() if self._keeper else set()
         self.restarting, self._ends, self._earlier_steps = [], {}, {}
+        self._in_doubt.clear()
         self._was_a_life.clear()
         self._waiting.clear()
 
     def note(self, first_cell: int, ended: list[int], reported: list[float | None]) -> None:
         """Call it after a step that ended episodes, if there is a keeper."""
         assert self._keeper
-        self.restarting = ended
-        self._in_doubt = []
+        self.restarting = self.restarting + ended
         for env, end in zip(ended, self._keeper.ends(ended, reported), strict=True):
             self._ends[first_cell + env] = end
             if not end.is_over:
-                self._in_doubt.append(env)
+                self._in_doubt.add(env)
 
-    def settle(self) -> None:
-        """Call it once the envs that were `restarting` have been reset."""
+    def settle(self, envs: list[int] | None = None) -> None:
+        """Call it once these envs have been reset, by default those that were `restarting`.
+
+        Any other loses the game that it was playing, and `whole` must have seen all of its ends.
+        """
         assert self._keeper
-        going_on = self._keeper.restarted(self.restarting)
-        for env in self._in_doubt:
-            self._was_a_life[env].append(env in going_on)
-        self.restarting = []
+        going_on = self._keeper.restarted(self.restarting if envs is None else envs)
+        for env in self.restarting if envs is None else envs:
+            if env in self._in_doubt:
+                self._in_doubt.remove(env)
+                self._was_a_life[env].append(env in going_on)
+        if envs is None:
+            self.restarting = []
+            return
+        for env in set(envs).difference(self.restarting):
+            self._earlier_steps.pop(env, None)
+            self._given_up.discard(env)
+            if env in going_on:
+                self._given_up.add(env)
+        self.restarting = sorted(set(self.restarting).difference(envs))
 
     def whole(self, shown: Episodes, cells: list[int], envs: Array) -> Episodes:
         """Takes the ends that the rows show, each with its cell and env. It may hold some back for a later call."""

@@ -44,6 +44,13 @@ class StepInfos:
         self.log, self._fillers = DetailLog(), []
         self.scores.reset()
 
+    def restarted(self, envs: list[int]) -> None:
+        """Call it once these envs have been reset between two steps."""
+        if self._fillers:
+            self._fillers = sorted(set(self._fillers).difference(envs))
+        if self.scores.has_keeper:
+            self.scores.settle(envs)
+
     def note(self, step: int, info: Mapping[str, Nest], terminateds: Array, truncateds: Array) -> None:
         """It must see every step, if there are declared keys or `by_env` is true."""
         ended: list[int] = []

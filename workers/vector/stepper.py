@@ -43,6 +43,8 @@ class Stepper:
     If `fillers` is true, the step after an episode's last is no transition: its `obs` is the final observation, and
     its action is ignored. Otherwise `step` returns the final observations, and `obs` opens the next episode.
 
+    With `waits` an env that has ended stays as it is, until its owner resets it and calls `follow_reset`.
+
     What the env returns is copied, in the form of `space`, before a connector or the policy sees it.
     """
 
@@ -54,7 +56,9 @@ class Stepper:
         connectors: Connectors | None,
         infos: StepInfos,
         use_masks: bool,
+        waits: bool = False,
     ) -> None:
+        self._waits = waits
         self.num_envs: int = env.num_envs
         self.obs: Nest = None
         self.mask: Nest = None
@@ -82,9 +86,12 @@ class Stepper:
         """With connectors: `obs`, and the last step's true successors, as the env gave them."""
         self._ended = np.zeros(self.num_envs, bool)
 
-    def reset(self, seed: int) -> None:
+    def seed_pools(self, seed: int) -> None:
         for place, pool in enumerate(self._pools):
             pool.seed(seed + place * self.num_envs)
+
+    def reset(self, seed: int) -> None:
+        self.seed_pools(seed)
         self._read(*checked_result(2, "reset", self._env.reset(seed=seed)))
         self._infos.reset()
         self._is_simple = False
@@ -96,6 +103,21 @@ class Stepper:
             self.raw_obs = self.obs
             fresh = self._connectors.initial_state(self.num_envs)
             self.obs, self._connector_state = self._connectors.observe(self.obs, fresh, learn=self.learn)
+
+    def follow_reset(self, result: Nest, envs: list[int]) -> None:
+        """Takes what the vector env's `reset` returned for these envs. It is not for a Stepper with connectors."""
+        obs, info = self.obs, self.info
+        self._read(*checked_result(2, "reset", result))
+        # An env that waits has never been stepped, unless it is restarting.
+        self._infos.restarted([env for env in envs if env in self._infos.scores.restarting] if self._waits else envs)
+        if self._waits and self.mask is None:
+            return
+        is_reset = np.zeros(self.num_envs, bool)
+        is_reset[envs] = True
+        if not self._waits and len(envs) < self.num_envs:
+            self._keep_others(is_reset, obs, info)
+        if self.mask is not None:
+            self.mask = nest.where(is_reset, self._current_mask(), self.mask)
 
     def _read(self, obs: Nest, info: Nest) -> None:
         self.obs = self._env_obs = self._conform(obs, self._lead)
@@ -130,7 +152,7 @@ class Stepper:
         if self.info and not self._same_step and not FINAL_KEYS.isdisjoint(self.info):
             self.autoreset.check_not_yet_reset(self.info, np.logical_or(terminateds, truncateds), self.obs)
         if self.info or self._notes_all:
-            if self._infos.scores.restarting:  # This step was their reset.
+            if self._infos.scores.restarting and not self._waits:  # This step was their reset.
                 self._infos.scores.settle()
             self._infos.note(number, self.info, terminateds, truncateds)
         if self.mask is None and "action_mask" in self.info and self._given_mask() is not None:
@@ -143,7 +165,7 @@ class Stepper:
         self.final_masks = None
         if has_ends and self.mask is not None and not self._same_step:
             self.final_masks = nest.take(self._current_mask(), ended)
-        if has_ends and not self.fillers:
+        if has_ends and not (self.fillers or self._waits):
             # The reset may write to the arrays that the step returned.
             rewards, terminateds, truncateds = np.array(rewards), np.array(terminateds), np.array(truncateds)
             finals = (
@@ -165,9 +187,14 @@ class Stepper:
     def _restart(self, ended: Array) -> Nest:
         stepped, info = self.obs, self.info
         self._read(*checked_result(2, "reset", self.autoreset.reset_some(self._env, ended)))
-        self.autoreset.check_others_go_on(ended, stepped, self.obs)
-        self.obs, self.info = nest.where(ended, self.obs, stepped), _merged_info(info, self.info, ended)
+        self._keep_others(ended, stepped, info)
         return nest.take(stepped, ended)
+
+    def _keep_others(self, is_reset: Array, obs: Nest, info: Nest) -> None:
+        """After a reset of some envs. `obs` and `info` are those from before it."""
+        self.autoreset.check_others_go_on(is_reset, obs, self.obs)
+        self.obs = nest.where(is_reset, self.obs, obs)
+        self.info = _merged_info(info, self.info, is_reset)
 
     def _given_mask(self) -> Nest:
         if not self._use_masks:
