@@ -22,6 +22,8 @@ from headrace.replay.ring import RingState
 
 _LARGE_BYTES = 4096
 """An unroll's smaller arrays stand side by side in one record, and each larger one in chunks."""
+_LEAST_OVERHEAD = 1350
+"""The bytes that were counted for each fragment's objects, at the least."""
 
 
 def from_saved(index: Mapping[str, Any], data: bytes) -> Items:
@@ -132,3 +134,8 @@ def merged(rings: Sequence[RingState]) -> RingState:
         # Too few demonstrations to go round were repeated, so that each ring had one.
         kept = list({fragment.policies[0].packed.payload: fragment for fragment in kept}.values())
     return RingState(fragments, kept, rings[0].random_state, rings[0].share)
+
+
+def least_byte_limit(ring: RingState) -> int:
+    """The file does not tell the `replay_buffer_max_bytes` that its ring had, but that was at least this."""
+    return sum(fragment.nbytes + _LEAST_OVERHEAD for fragment in (*ring.fragments, *ring.kept))

@@ -137,7 +137,7 @@ def load_state(path: str | os.PathLike[str]) -> State:
             manifest["run"], manifest["weights_version"], manifest["ledger"], saved_fragments_v1.merged(rings)
         )
         if manifest["format_version"] == 1:
-            return state
+            return state._replace(replay_max_bytes=saved_fragments_v1.least_byte_limit(state.ring))
         limit = manifest["replay_max_bytes"]
         return state._replace(
             episodes=episodes_from_json(json.loads(_member(archive, "episodes.json"))),

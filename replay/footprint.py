@@ -21,8 +21,6 @@ def footprint(fragment: Items) -> int:
         total += _of_offsets(policy.item_offsets) + _of_offsets(packed.offsets) + _of_offsets(packed.final_offsets)
         for place in packed.places:
             total += _NUMBER if isinstance(place, int) else _ARRAY + place.nbytes
-        if policy.has_lag is not None:
-            total += _ARRAY + policy.has_lag.nbytes
     return total
 
 

@@ -147,7 +147,8 @@ class Items(NamedTuple):
 
         It has no episodes or ages, which replay never reads, and no bytes of the items that are left out.
         """
-        policies, step_offsets = self.policies, self.step_offsets
+        policies = [rows if rows.has_lag is None else rows._replace(has_lag=None) for rows in self.policies]
+        step_offsets = self.step_offsets
         runs = self.runs(left_out)
         if any(is_left_out for is_left_out, _ in runs):
             ranges = [(run.start, run.stop) for is_left_out, run in runs if not is_left_out]
@@ -182,7 +183,6 @@ def _rows_of_items(policy: PolicyRows, ranges: Sequence[tuple[int, int]]) -> Pol
         packed=codec.take(policy.packed, sequences),
         item_offsets=codec.take_offsets(policy.item_offsets, ranges),
         versions=np.concatenate([policy.versions[policy.rows(start, stop)] for start, stop in ranges]),
-        has_lag=None,
     )
 
 
