@@ -134,3 +134,17 @@ def test_later_batches_are_checked_whenever_a_small_share_of_the_time_allows():
     now[0] += 50
     with pytest.raises(HeadraceError, match="of the env's observations"):
         checks.check(policies, SampleBatch({"obs": TIES}))
+
+
+def test_every_row_of_sequences_of_any_length_is_checked():
+    policies = {"default_policy": compiling(Remembering(start=4))}
+
+    def batch(obs):
+        return SampleBatch({"obs": obs, "t": [0, *range(9), 4, 5]}, lengths=[1, 9, 2], initial_state=np.zeros((3, 2)))
+
+    obs = np.zeros((12, 4, 2), np.float32)
+    checks = CompiledChecks()
+    checks.check(policies, batch(obs))
+    obs[4:10] = TIES
+    with pytest.raises(HeadraceError, match="of the env's observations"):
+        checks.check(policies, batch(obs))

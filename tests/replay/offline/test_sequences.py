@@ -4,8 +4,9 @@ from itertools import cycle, pairwise
 
 import numpy as np
 import pytest
+from pettingzoo.classic.tictactoe import tictactoe
 
-from headrace import OptionError, Recorder, SampleBatch, read_recording, sample_stream
+from headrace import OptionError, Recorder, ReplayBuffer, SampleBatch, read_recording, sample_stream
 from headrace.replay.offline.shifted import ShiftedObs, shifted_if_large
 
 
@@ -130,3 +131,37 @@ def test_a_group_that_no_batch_could_hold_is_refused_and_nothing_is_loaded():
         batches = [stream.next_batch() for _ in range(20)]
     assert max(batch.count for batch in batches) == 120
     assert any((batch["eps_id"] < 0).all() for batch in batches)
+
+
+@pytest.mark.parametrize("write_episodes", [False, True])
+def test_a_stream_of_groups_replays_the_groups_that_another_recorded(tmp_path, write_episodes):
+    options = {"num_workers": 0, "num_envs_per_worker": 4, "batch_mode": "episodes", "group_size": 2, "seed": 0}
+    with sample_stream("CartPole-v1", output=tmp_path, output_write_episodes=write_episodes, **options) as stream:
+        stream.next_batch()
+    recorded = SampleBatch.concat_samples(read_recording(tmp_path))
+    with sample_stream("CartPole-v1", replay_proportion=1.0, replay_buffer_num_slots=50, **options) as stream:
+        assert stream.fill_replay(tmp_path, share=1.0) == recorded.count
+        batches = SampleBatch.concat_samples(stream.next_batch() for _ in range(4))
+    firsts = batches.offsets[:-1][batches["replayed"][batches.offsets[:-1]]]
+    one, other = firsts[::2], firsts[1::2]
+    assert len(one) > 5 and (batches["group"][one] < 0).all()
+    assert (batches["group"][one] == batches["group"][other]).all()
+    assert (batches["eps_id"][one] != batches["eps_id"][other]).all()
+    assert (batches["obs"][one] == batches["obs"][other]).all()  # They were reset with one seed.
+
+
+def test_several_agents_episodes_are_recorded_and_can_all_be_drawn(tmp_path):
+    with sample_stream(tictactoe.env, num_workers=0, batch_mode="episodes", train_batch_size=40, seed=0) as stream:
+        batch = stream.next_batch()
+    (part,) = batch.values()
+    with Recorder(tmp_path) as recorder:
+        recorder.write(batch)
+    found = {(one["eps_id"][0], one["agent_id"][0]): one for one in read_recording(tmp_path, by_episode=True)}
+    assert len(found) == len(part.offsets) - 1
+    for start, stop in pairwise(part.offsets):
+        episode = found[part["eps_id"][start], part["agent_id"][start]]
+        assert np.array_equal(episode["new_obs"]["observation"], part.next_obs()["observation"][start:stop])
+        assert np.array_equal(episode["group"], part["group"][start:stop])
+    buffer = ReplayBuffer(1000, n_step=3)
+    buffer.add(part)
+    assert buffer.num_drawable == batch.count
