@@ -20,6 +20,9 @@ _SEQUENCES = (tuple, list)
 _LONGEST_ID = 255
 _NOT_IN_IDS = frozenset('/\\<>:"|?*')
 
+ATTRIBUTES = ".attributes"
+"""In a TorchPolicy's state, the key of what its module holds besides weights. No weight's name starts with a dot."""
+
 
 def validate_policy_id(policy_id: object) -> None:
     """Raises an `OptionError` for an id that could not be a file's name, or an `OptionTypeError` if it is no string.

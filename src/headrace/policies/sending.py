@@ -25,7 +25,7 @@ from headrace.policies.spec import (
     spec_of,
     without_device,
 )
-from headrace.policies.state import live_state, module_attributes, policy_state, restore_policy_state
+from headrace.policies.state import drawn_values, live_state, module_attributes, policy_state, restore_policy_state
 from headrace.policies.storage.names import name_of
 
 # Above every seed that a learner's policy is built with.
@@ -129,11 +129,11 @@ def for_workers(given: PolicyLike, own: Policy) -> PolicyLike:
         spec = spec_of(own)
         if spec is None or given is own:
             return given
-        factory_given = given.policy_class if isinstance(given, PolicySpec) else given
-        if (exact := _exact_spec(spec, own)) is spec:
+        if not (drawn := _drawn_by(own, spec)):
             return given
+        factory_given = given.policy_class if isinstance(given, PolicySpec) else given
         # The spec that a factory's product has of itself may lack what the factory did to it.
-        return exact if factory_given is spec.policy_class else copying_spec(own, spec)
+        return _built_with(drawn, spec) if factory_given is spec.policy_class else copying_spec(own, spec)
     compiled = CompiledPolicy(factory.graph, factory.head, factory.connectors)
     compiled.set_weights(own.get_weights())
     return compiled
@@ -141,29 +141,32 @@ def for_workers(given: PolicyLike, own: Policy) -> PolicyLike:
 
 def for_weights_alone(spec: PolicySpec, own: Policy) -> PolicySpec:
     """The spec for a process that gets the weights of `own`, but not its whole state."""
-    is_built = not isinstance(spec.policy_class, CopyOf | CompiledFactory)
-    return _exact_spec(spec, own) if is_built else spec
-
-
-def _exact_spec(spec: PolicySpec, own: Policy) -> PolicySpec:
-    """`spec` itself, unless a TorchPolicy's module has values outside its weights, such as random features.
-
-    A subclass is not copied, since it may set itself up by `config["worker_index"]`. It is built, and then given those
-    of the learner's tensors and arrays that come out otherwise with another seed.
-    """
-    found = as_torch_policy(own)
-    if found is None or spec.policy_class is None or not module_attributes(own):
+    if isinstance(spec.policy_class, CopyOf | CompiledFactory) or not module_attributes(own):
         return spec
     if name_of(type(own)) == "headrace.TorchPolicy":
         return copying_spec(own, spec)
-    from headrace.policies.torch.attributes import differing_arrays
+    drawn = _drawn_by(own, spec)  # A subclass is built all the same, for its own config.
+    return _built_with(drawn, spec) if drawn else spec
 
-    twin = create(DEFAULT_POLICY_ID, unshared(for_actor(spec, num_gpus=0), own), seed=_SEED_OF_TWIN)
+
+def _drawn_by(own: Policy, spec: PolicySpec) -> dict[str, object]:
+    """What a TorchPolicy's module has outside its weights, and would have otherwise if built with another seed."""
+    found = as_torch_policy(own)
+    if found is None or not _builds(spec) or not module_attributes(own):
+        return {}
+    from headrace.policies.torch.attributes import differing_values
+
+    twin = create(DEFAULT_POLICY_ID, unshared(for_actor(as_cast(spec, own), num_gpus=0), own), seed=_SEED_OF_TWIN)
     try:
-        drawn = differing_arrays(found.module, (as_torch_policy(twin) or found).module)
+        return differing_values(found.module, (as_torch_policy(twin) or found).module, drawn_values(own))
     finally:
         close_policy(twin)
-    return replace(spec, policy_class=partial(_build_with, spec.policy_class, drawn)) if drawn else spec
+
+
+def _built_with(attributes: dict[str, object], spec: PolicySpec) -> PolicySpec:
+    """Unlike a copy, such a policy can still set itself up by `config["worker_index"]`."""
+    assert spec.policy_class is not None
+    return replace(spec, policy_class=partial(_build_with, spec.policy_class, attributes))
 
 
 def _build_with(factory: PolicyFactory, attributes: dict[str, object], *arguments: Any) -> Policy:

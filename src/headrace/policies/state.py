@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +12,11 @@ from headrace.core.chunks import as_bytes
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
+from headrace.policies.calling import ATTRIBUTES
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.copies import as_torch_policy
 from headrace.policies.mlp import MLPPolicy
-
-_ATTRIBUTES = ".attributes"
-"""The key of what a TorchPolicy's module holds besides its weights. No weight's name starts with a dot."""
+from headrace.policies.spec import spec_of
 
 
 def live_state(policy: Policy) -> Nest:
@@ -30,7 +29,7 @@ def live_state(policy: Policy) -> Nest:
     else:
         state = policy.get_weights()
     if isinstance(state, dict) and (attributes := module_attributes(policy)):
-        state = {**state, _ATTRIBUTES: attributes}
+        state = {**state, ATTRIBUTES: attributes}
     connectors = connectors_of(policy)
     return state if connectors is None else {"policy": state, "connectors": connectors.get_state()}
 
@@ -41,7 +40,20 @@ def module_attributes(policy: Policy) -> dict[str, object]:
         return {}
     from headrace.policies.torch.attributes import get_attributes
 
-    return get_attributes(found.module, found.values_as_built)
+    return get_attributes(found.module, found.values_as_built, drawn_values(policy))
+
+
+def drawn_values(policy: Policy) -> Collection[str]:
+    """The names of the plain values that the constructor of a TorchPolicy's `module_class` draws at random."""
+    found = as_torch_policy(policy)
+    spec = spec_of(policy)
+    config = (spec.config if spec else None) or {}
+    if found is None or config.get("module_class") is not type(found.module):
+        return ()
+    from headrace.policies.torch.attributes import drawn_names
+
+    kwargs = config.get("module_kwargs") or {}
+    return drawn_names(found.module, kwargs, found.values_as_built)
 
 
 def policy_state(policy: Policy) -> Nest:
@@ -58,9 +70,9 @@ def restore_policy_state(policy: Policy, state: Nest, *, adopt: bool = False) ->
         connectors.set_state(state["connectors"])
         state = state["policy"]
     attributes = None
-    if isinstance(state, dict) and _ATTRIBUTES in state:
+    if isinstance(state, dict) and ATTRIBUTES in state:
         state = dict(state)
-        attributes = state.pop(_ATTRIBUTES)
+        attributes = state.pop(ATTRIBUTES)
     if type(policy) is MLPPolicy:
         policy.set_weights(state, copy=False)
     elif hasattr(policy, "get_state") and hasattr(policy, "set_state"):

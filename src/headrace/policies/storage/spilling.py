@@ -4,13 +4,13 @@ import bisect
 import os
 import tempfile
 import weakref
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64
 
 from headrace.core.errors import ClosedError, OptionTypeError, StorageError
+from headrace.core.files import local_path
 from headrace.core.nest import Nest
 from headrace.policies.storage.state_file import decode_state, encode_state
 
@@ -64,7 +64,7 @@ class SpillFile:
         if not isinstance(folder, str | os.PathLike | None):
             raise OptionTypeError(f"path must be the path of a folder, not {folder!r}.")
         try:
-            self._folder = Path(tempfile.gettempdir() if folder is None else folder)
+            self._folder = local_path(tempfile.gettempdir() if folder is None else folder, "a PolicyMap's folder")
             self._folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
         except OSError as error:

@@ -9,7 +9,8 @@ import torch
 from headrace.core import nest
 from headrace.core.errors import OptionError
 from headrace.core.nest import Array, Nest
-from headrace.policies.calling import check_weights
+from headrace.policies.calling import ATTRIBUTES, check_weights
+from headrace.policies.torch.attributes import ChangedFloats, set_attributes
 from headrace.policies.torch.copying import Portable, unwrap, with_prefix_of
 from headrace.policies.torch.modes import Modes
 
@@ -70,6 +71,7 @@ class Network(Portable):
         self.modes = Modes(self.module)
         # It tells the module's device and precision, also after a later move or cast.
         self._anchor = next((p for p in self.module.parameters() if p.is_floating_point()), torch.empty(0))
+        self._floats: ChangedFloats | None = None
 
     def contents(self) -> tuple[object, ...]:
         return Network, (self.module, self._width, self._meaning)
@@ -170,7 +172,18 @@ class Network(Portable):
     def get_weights(self) -> dict[str, Array]:
         return {name: to_numpy(tensor) for name, tensor in self.tensors().items()}
 
+    def for_broadcast(self) -> dict[str, Nest]:
+        """The module's own tensors, and those of its floats that have been set anew since the first broadcast."""
+        if self._floats is None:
+            self._floats = ChangedFloats(self.inner)
+        floats = self._floats.now()
+        return {**self.tensors(), ATTRIBUTES: floats} if floats else dict(self.tensors())
+
     def set_weights(self, weights: Nest) -> None:
+        attributes = None
+        if isinstance(weights, Mapping) and ATTRIBUTES in weights:
+            weights = dict(weights)
+            attributes = weights.pop(ATTRIBUTES)
         shapes = {name: tensor.shape for name, tensor in self.tensors().items()}
         if isinstance(weights, Mapping) and weights.keys() != shapes.keys():
             weights = with_prefix_of(shapes, weights)
@@ -182,6 +195,8 @@ class Network(Portable):
             except TypeError as error:
                 raise OptionError(f"Weight {name!r} is not an array of numbers: {error}") from error
         self.module.load_state_dict(given)
+        if attributes:
+            set_attributes(self.inner, attributes)
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """The `state_dict()`, which shares the module's memory."""
