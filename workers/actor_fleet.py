@@ -14,6 +14,7 @@ import ray
 from headrace.cluster.actor_group import ActorGroup, GroupMember
 from headrace.cluster.actors import Actors, Needs, launcher, silent_among
 from headrace.cluster.health import check_ray, confirm_ray, in_background, without_rays_errors
+from headrace.cluster.ray_internals import is_current
 from headrace.cluster.sigterm import FlushOnSigterm
 from headrace.core import pickling
 from headrace.core.errors import OptionTypeError, ResourceError, SampleTimeoutError, StorageError, WorkerError
@@ -46,14 +47,6 @@ _STATISTICS_S = 10.0
 def _check_while_waiting() -> None:
     held.deliver()
     check_ray()
-
-
-def _is_ray_lost() -> bool:
-    try:
-        check_ray()
-    except ResourceError:
-        return True
-    return False
 
 
 def _answer_to_flush(ref: "ray.ObjectRef[str | None]") -> str | None:
@@ -148,7 +141,7 @@ class ActorFleet(BaseFleet):
 
     def follow_league(self, timeout_s: float | None) -> None:
         super().follow_league(timeout_s)
-        if self._poll.is_due and not _is_ray_lost():
+        if self._poll.is_due and not self._is_ray_lost():
             with without_rays_errors():
                 self._poll.poll(self._group.running())
         if self._central and self._departures.leaving:
@@ -158,8 +151,22 @@ class ActorFleet(BaseFleet):
                 for serial in self._departures.pop_unused(workers):
                     self._central.release(serial)
 
+    def _check_same_ray(self) -> None:
+        """After the user's own `ray.shutdown()` and `ray.init()`, Ray runs but knows none of these actors."""
+        check_ray()
+        if not all(is_current(member.actor) for member in self.members()[:1]):
+            raise ResourceError("Ray was shut down while these workers were open. Close them, and start new ones.")
+
+    def _is_ray_lost(self) -> bool:
+        try:
+            self._check_same_ray()
+        except ResourceError:
+            return True
+        return False
+
     def _before_call(self) -> None:
         confirm_ray()
+        self._check_same_ray()
         if listener := self._listener:
             listener.settle()
 
@@ -227,10 +234,10 @@ class ActorFleet(BaseFleet):
 
     def _statistics(self) -> Mapping[int, Statistics]:
         """For a worker that is dead, silent or out of Ray's reach, those that it last told."""
-        if self._poll.normalises and not _is_ray_lost():
+        if self._poll.normalises and not self._is_ray_lost():
             self._poll.ask(self._group.running())
             deadline = time.monotonic() + _STATISTICS_S
-            while self._poll.is_waiting and time.monotonic() < deadline and not _is_ray_lost():
+            while self._poll.is_waiting and time.monotonic() < deadline and not self._is_ray_lost():
                 self._poll.collect(_TICK_S)
         return self._poll.latest
 
@@ -243,10 +250,10 @@ class ActorFleet(BaseFleet):
 
     def flush_recording(self) -> None:
         """A worker gets the call behind its requests. One that has died, or that Ray no longer reaches, is left out."""
-        if not (self._recorder and ray.is_initialized()):
+        if not self._recorder:
             return
         names = {member: f"worker {index}" for index, member in self._group.running().items()}
-        names |= dict.fromkeys(self._group.leaving, "a worker that is closing")
+        names |= dict.fromkeys(filter(is_current, self._group.leaving), "a worker that is closing")
         awaited: dict[ray.ObjectRef[str | None], str]
         awaited = {member.try_to_flush_recording.remote(): name for member, name in names.items()}
         timeout_s = self._start_timeout_s + self._sample_timeout_s
@@ -258,7 +265,7 @@ class ActorFleet(BaseFleet):
                 name = awaited.pop(ref)
                 if problem := _answer_to_flush(ref):
                     problems.append(f"In {name}: {problem}")
-            if not ray_is_lost and _is_ray_lost():  # Actors outlive the GCS, so they may still answer.
+            if not ray_is_lost and self._is_ray_lost():  # Actors outlive the GCS, so they may still answer.
                 ray_is_lost = True
                 deadline = time.monotonic() + _FLUSH_WITHOUT_RAY_S
         silent = ", ".join(awaited.values())

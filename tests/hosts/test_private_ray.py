@@ -121,3 +121,24 @@ def test_after_a_crash_only_the_logs_stay_and_a_warning_says_where(short_tmpdir,
     assert [path.name for path in folder.iterdir()] == ["logs"]
     assert (folder / "logs" / "raylet.out").exists()
     assert str(folder / "logs") in output
+
+
+def test_a_stream_whose_ray_the_user_replaced_is_saved_and_closed_and_spares_the_new_ray(short_tmpdir, run):
+    program = """
+        from headrace.cluster.embedded_ray import loopback_only
+
+        stream = headrace.sample_stream("CartPole-v1", num_workers=1, inference="central", output="recording")
+        stream.next_batch()
+        ray.shutdown()
+        with loopback_only():
+            ray.init(address="local", num_cpus=1, include_dashboard=False)
+        try:
+            for _ in range(100):
+                stream.next_batch(timeout=60)
+        except headrace.ResourceError as error:
+            print("shut down" in str(error))
+        stream.save("stream.zip")
+        stream.close()
+        print(ray.get(ray.remote(lambda: "ran").remote(), timeout=60))
+    """
+    assert run(program).split()[-2:] == ["True", "ran"]

@@ -12,10 +12,9 @@ from dataclasses import replace
 from functools import partial
 from operator import methodcaller
 
-import ray
-
 from headrace.cluster.actors import Actors, Needs
 from headrace.cluster.health import patiently
+from headrace.cluster.ray_internals import is_current
 from headrace.core import nest
 from headrace.core.errors import ResourceError
 from headrace.core.interfaces import Actor, PartKey
@@ -184,7 +183,7 @@ class CentralInference:
     def close(self) -> None:
         try:
             self._relay.stop()
-            if ray.is_initialized():
+            if is_current(self._relay.actor):
                 with suppress(ResourceError):  # A dead manager has nothing to tell, and took the servers with it.
                     for warning in ask(self._relay.actor, "pop_warnings", timeout_s=_CLOSE_S):
                         logger.warning("%s", warning)

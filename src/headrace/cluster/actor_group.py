@@ -11,6 +11,7 @@ import ray
 
 from headrace.cluster.actors import Actors, Needs, kill, stop
 from headrace.cluster.health import in_background
+from headrace.cluster.ray_internals import is_current
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import Actor, OwnMember
 
@@ -31,7 +32,7 @@ class GroupMember(OwnMember):
 
     @property
     def has_started(self) -> bool:
-        return ray.is_initialized() and bool(ray.wait([self.started], timeout=0)[0])
+        return is_current(self.actor) and bool(ray.wait([self.started], timeout=0)[0])
 
     @property
     def can_answer(self) -> bool:
@@ -95,8 +96,8 @@ class ActorGroup:
         return self._actors.shortage(len(self.members), self._needs, late)
 
     def running(self) -> dict[int, Actor]:
-        """By index, the actors that have started and have not failed."""
-        members = {member.started: member for member in self.members if not member.is_stopped}
+        """By index, the actors that have started and have not failed or gone with an earlier Ray."""
+        members = {each.started: each for each in self.members if not each.is_stopped and is_current(each.actor)}
         started = ray.wait(list(members), num_returns=len(members), timeout=0)[0] if members else []
         return {member.index: member.actor for ref, member in members.items() if ref in started}
 
