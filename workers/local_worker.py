@@ -24,6 +24,7 @@ from headrace.workers.multi_agent.policy_mapping import PolicyMapping
 from headrace.workers.plan import WorkerPlan
 from headrace.workers.policy_set import LeagueChange, NewPolicy, PolicySet, Serials, SinglePolicy
 from headrace.workers.rollout_worker import RecorderFactory, RolloutWorker
+from headrace.workers.set_config import RankCheck
 from headrace.workers.wrapper_statistics import Statistics
 
 if TYPE_CHECKING:
@@ -76,6 +77,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         self._num_gpus = plan.settings.num_gpus
         self._config = config
         self._compiled_checks = CompiledChecks()
+        self._rank = RankCheck(plan.settings)
         self.worker_config = self._config_on_devices(in_actor=True)
         """What an actor is made from. A league's policies follow one by one, and then its mapping."""
 
@@ -220,6 +222,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
             self.assignment = self.assignment._replace(settings=[*others, change])
 
     def prepare_broadcast(self, version: int, timeout_s: float | None) -> Mapping[PartKey, Nest]:
+        self._rank.check()
         if self.central_inference is None:
             parts = self.current_parts()
         else:
@@ -241,6 +244,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         self.connector_sync.merge([{key: unstamped(key, own) for key, own in one.items()} for one in updates])
 
     def check_acting(self, batch: Batch) -> None:
+        self._rank.check()
         self._compiled_checks.check(self.policy_set.trained, batch)
 
     def check_open(self) -> None:
