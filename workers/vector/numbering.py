@@ -38,6 +38,7 @@ class EpisodeCounter:
         opening, closing = firsts[:-1], firsts[1:] - 1
         ids = (self._ids - opening * width).repeat(firsts[1:] - opening) + np.arange(0, len(sizes) * width, width)
         returns = np.bincount(np.arange(len(sizes)).repeat(sizes), rewards, len(sizes))
+        returns = returns.astype(float, copy=False)  # Without any row it holds whole numbers.
         lengths = sizes.copy()
         returns[opening] += self._returns
         lengths[opening] += self._t
