@@ -213,10 +213,9 @@ class TorchPolicy:
         """As `get_weights`, but the module's own memory and dtypes: for a broadcast, which copies them at once."""
         if self._overrides("get_weights") or self._overrides("set_weights"):
             return self.get_weights()
-        tensors = self._network.tensors()
         if self._compile:  # Loading a tensor would import torch.
-            return {name: as_array(tensor) for name, tensor in tensors.items()}
-        return dict(tensors)
+            return {name: as_array(tensor) for name, tensor in self._network.tensors().items()}
+        return self._network.for_broadcast()
 
     def set_weights(self, weights: Nest) -> None:
         """Copies arrays or tensors, named as in `state_dict()`, into the module.
