@@ -79,7 +79,10 @@ class Groups:
 
     def groups_of(self, eps_ids: Array) -> Array:
         """As `group_of`, for many."""
-        return eps_ids - (eps_ids - (self._first_id or 0)) % self.size
+        if self.size == 1:
+            return eps_ids
+        groups: Array = eps_ids - (eps_ids - (self._first_id or 0)) % self.size
+        return groups
 
     def is_open(self, group: int) -> bool:
         return group in self._num_unfinished

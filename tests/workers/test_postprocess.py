@@ -82,9 +82,9 @@ def test_a_new_batch_of_the_same_rows_keeps_their_sequences():
     ],
 )
 def test_a_result_with_other_rows_is_refused(function, words):
-    with RolloutWorker(CountingEnv, CountingPolicy, 2, postprocess=function) as worker:
-        with pytest.raises(BatchError, match=f"postprocess.*{words}"):
-            worker.sample()
+    worker = RolloutWorker(CountingEnv, CountingPolicy, 2, postprocess=function)
+    with worker, pytest.raises(BatchError, match=f"postprocess.*{words}"):
+        worker.sample()
 
 
 @pytest.mark.slow
