@@ -112,9 +112,6 @@ def test_after_a_crash_only_the_logs_stay_and_a_warning_says_where(short_tmpdir,
                 list(stream)
             except headrace.ResourceError:
                 pass
-        for process in family:  # Ray's agents outlive their raylet.
-            if process.is_running():
-                process.kill()
     """
     output = run(program)
     (folder,) = short_tmpdir.iterdir()
@@ -142,3 +139,32 @@ def test_a_stream_whose_ray_the_user_replaced_is_saved_and_closed_and_spares_the
         print(ray.get(ray.remote(lambda: "ran").remote(), timeout=60))
     """
     assert run(program).split()[-2:] == ["True", "ran"]
+
+
+def test_no_process_outlives_a_learner_that_is_killed(short_tmpdir, run):
+    program = """
+        import time
+
+        script = "import headrace, sys; s = headrace.sample_stream('CartPole-v1', num_workers=1); s.next_batch(); "
+        script += "print(flush=True); sys.stdin.read()"
+        learner = subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert learner.stdout.readline()
+        family = psutil.Process(learner.pid).children(recursive=True)
+        assert any("Agent" in " ".join(process.cmdline()) for process in family)
+        learner.kill()
+
+        def is_alive(process):
+            try:
+                return process.is_running() and process.status() != "zombie"
+            except psutil.NoSuchProcess:
+                return False
+
+        deadline = time.monotonic() + 30
+        while any(map(is_alive, family)) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        left = list(filter(is_alive, family))
+        print("left", [process.name() for process in left])
+        for process in left:
+            process.kill()
+    """
+    assert "left []" in run(program)

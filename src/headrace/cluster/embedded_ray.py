@@ -4,7 +4,7 @@ import atexit
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ import ray
 
 from headrace.cluster import ray_internals
 from headrace.cluster.environment import actor_environment, setting
+from headrace.cluster.reaper import AgentReaper
 from headrace.cluster.session_folder import SessionFolder
 from headrace.cluster.shield import shielded_from_sigterm
 
@@ -67,6 +68,7 @@ class EmbeddedRay:
                     **options,
                 )
                 ray_internals.renew_gcs_client()
+                self._reaper = AgentReaper(ray_internals.raylet_pid())
         except BaseException as error:
             ray.shutdown()
             self._clean_up(keep_logs=isinstance(error, Exception))
@@ -94,7 +96,8 @@ class EmbeddedRay:
         try:
             yield
         finally:
-            self._clean_up(keep_logs=failed)
+            with closing(self._reaper):
+                self._clean_up(keep_logs=failed)
 
     def _clean_up(self, keep_logs: bool) -> None:
         try:

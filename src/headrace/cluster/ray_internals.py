@@ -65,6 +65,12 @@ def own_processes() -> list[Any]:
     return [info.process for infos in list(node.all_processes.values()) for info in infos] if node else []
 
 
+def raylet_pid() -> int:
+    """Of the Ray that this process has just started."""
+    pid: int = _find("_private.worker", "_global_node").all_processes["raylet"][0].process.pid
+    return pid
+
+
 def has_crashed() -> bool:
     """Whether the GCS or the raylet that this process started has ended, and not because it was told to."""
     node = _find("_private.worker", "_global_node")
