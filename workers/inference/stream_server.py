@@ -16,6 +16,7 @@ from headrace.core import nest
 from headrace.core.context import WorkerContext, set_for_process
 from headrace.core.errors import ClosedError
 from headrace.core.interfaces import Actor
+from headrace.core.seeds import seed_global_generators
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.strategy import StrategySpec
 from headrace.workers.inference import passes
@@ -58,6 +59,7 @@ class StreamServer(RayInferenceWorkerSet):
         if config.transport == "auto":
             with suppress(OSError):  # Then all requests come through Ray.
                 self._inbox = self._local = LocalInbox(self._read, _write)
+        seed = int(np.random.SeedSequence([settings.entropy, life, *name.encode()]).generate_state(1)[0])
         super().__init__(
             name,
             None,
@@ -70,12 +72,13 @@ class StreamServer(RayInferenceWorkerSet):
             num_callers=settings.num_callers,
             capacity=settings.capacity,
             timeout_s=timeout_s,
-            seed=int(np.random.SeedSequence([settings.entropy, life, *name.encode()]).generate_state(1)[0]),
+            seed=seed,
         )
         # The first policy may import a framework, which must not count against a caller's deadline.
         for policy_id in self._subscription.policy_ids()[:1]:
             with self._policies.using(self._strategy_of(policy_id), policy_id):
                 pass
+        seed_global_generators([seed], 0)  # Only now, since the policy's constructor may seed all servers alike.
         ask(manager, "ready", name, life, this_node(), self._local and self._local.address, timeout_s=timeout_s)
 
     def _strategy_of(self, policy_id: str) -> StrategySpec:
