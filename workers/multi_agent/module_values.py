@@ -12,7 +12,7 @@ import io
 import random
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.core import pickling
+from headrace.core.code_names import with_inner
 from headrace.core.errors import OptionError
 
 _DEEPEST = 6
@@ -256,18 +257,11 @@ def _is_found_by_name(function: FunctionType, module: ModuleType) -> bool:
     return found is function
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
-
-
 def _names_in(outer: CodeType) -> tuple[set[str], set[str]]:
     """All its names, with the strings that `getattr` might get, and those of the globals that it reads."""
     names: set[str] = set()
     read: set[str] = set()
-    for code in _with_inner(outer):
+    for code in with_inner(outer):
         names.update(code.co_names)
         names.update(constant for constant in code.co_consts if isinstance(constant, str))
         read.update(step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
@@ -276,7 +270,7 @@ def _names_in(outer: CodeType) -> tuple[set[str], set[str]]:
 
 def _imports(function: FunctionType) -> list[ModuleType]:
     """The loaded modules that `import` statements in its body may name, be they absolute or relative."""
-    codes = _with_inner(function.__code__)
+    codes = with_inner(function.__code__)
     named = [step.argval for code in codes for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
     package = function.__globals__.get("__package__") or ""
     candidates = [*named, *(f"{package}.{name}".strip(".") for name in named)]

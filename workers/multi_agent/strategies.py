@@ -2,11 +2,12 @@
 
 import gc
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import NamedTuple, cast
 
+from headrace.core.code_names import code_names
 from headrace.policies.strategy import StrategySpec
 
 # A function may lead to all of a program, and what it uses is near.
@@ -63,7 +64,7 @@ def strategies_in(function: object) -> Found:
 def _referents(value: object) -> Sequence[object]:
     """A module holds far too much, so only the names that a function's code has are looked up in one."""
     if type(value) is FunctionType:
-        names = list(dict.fromkeys(_names(value.__code__)))
+        names = list(dict.fromkeys(code_names(value.__code__)))
         near = [value.__globals__[name] for name in names if name in value.__globals__]
         near += gc.get_referents(*value.__closure__ or ())
         modules = [vars(one) for one in near if issubclass(type(one), ModuleType)]
@@ -74,13 +75,6 @@ def _referents(value: object) -> Sequence[object]:
     if issubclass(type(value), type):
         return list(vars(value).values())
     return gc.get_referents(value)
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
 
 
 def contents(strategy: StrategySpec) -> tuple[object, ...]:

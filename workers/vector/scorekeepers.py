@@ -1,5 +1,6 @@
 """What knows a game's own score, beneath the wrappers that clip its rewards or end its episodes."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
@@ -300,7 +301,10 @@ class _OneGameCheck:
 
     def _is_last_finished(self, env: int, reading: _Reading) -> bool:
         lengths, scores = (self._vector.call(name)[env] for name in self._kind.history)
-        return not lengths or (reading.steps == lengths[-1] and np.isclose(reading.score, one_reward(scores[-1])))
+        if not lengths:
+            return True
+        is_same_score = math.isclose(reading.score, one_reward(scores[-1]), rel_tol=1e-5, abs_tol=1e-6)
+        return is_same_score and reading.steps == int(lengths[-1])
 
 
 class _RemoteStatistics:

@@ -13,6 +13,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from headrace.core.code_names import code_names
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import Policy
 from headrace.policies.action_head import ActionHead
@@ -171,20 +172,12 @@ def _globals_named_by(function: FunctionType) -> list[object]:
     known = function.__globals__
     if _is_of_library(known.get("__name__")):
         return []
-    return [known[name] for name in _names(function.__code__) if name in known]
-
-
-def _names(code: CodeType) -> list[str]:
-    names = list(code.co_names)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            names += _names(inner)
-    return names
+    return [known[name] for name in code_names(function.__code__) if name in known]
 
 
 def _names_in_class(kind: type) -> set[str]:
     functions = [each for each in _class_attributes(kind) if type(each) is FunctionType]
-    return {name for function in functions for name in _names(function.__code__)}
+    return {name for function in functions for name in code_names(function.__code__)}
 
 
 def _in_actor() -> bool:
