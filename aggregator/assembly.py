@@ -13,6 +13,8 @@ from headrace.core.layout import Layout
 from headrace.replay.mixer import ReplayMixer
 from headrace.replay.ring import ReplayRing, RingState
 
+_FRAGMENTS_REMEMBERED = 200
+
 
 @dataclass(eq=False, slots=True)
 class _Arrival:
@@ -67,10 +69,17 @@ class Assembler:
         self.layouts: dict[str | None, Layout] = {}
         """Each policy's first fresh one. All batches get its order of keys, which a stored fragment may lack."""
         self.is_ragged = False
-        """Whether sequences of any length have come, so that batches have no fixed shape."""
+        """Whether sequences of any length have come, so that none is cut into unrolls."""
         self.waiting_steps = 0
         """The fresh steps that are in no plan."""
+        self._has_fixed_shape = True
+        """False once ragged or padded sequences have come. Then a lag bound may have a batch grow."""
         self._size = config.train_batch_size
+        """The steps at which a plan is full. Under a ceiling and a lag bound it follows `_largest_lately`."""
+        self._config = config
+        self._largest_lately: deque[int] = deque(maxlen=_FRAGMENTS_REMEMBERED)
+        """The rows of each recent fragment's largest item."""
+        self._unroll_lengths: dict[str | None, int | None] = {}
         self._ceiling = config.max_train_batch_size
         self._mixer = make_mixer(config)
         self._proportion = config.replay_proportion
@@ -100,11 +109,25 @@ class Assembler:
 
     # Admission
 
+    def would_become_ragged(self, fragment: Items) -> bool:
+        """If so, call `stop_cutting` before `add`."""
+        if self.is_ragged:
+            return False
+        for policy in fragment.policies:
+            length = policy.packed.unroll_length
+            if length is None or self._unroll_lengths.setdefault(policy.policy_id, length) != length:
+                return True
+        return False
+
     def add(self, fragment: Items) -> None:
         self._check_columns(fragment, is_stored=False)
         if self.is_ragged and fragment.was_cut:
             fragment = fragment.uncut()
         self._check_size(fragment)
+        if self._config.max_policy_lag is not None:
+            self._has_fixed_shape &= not self.is_ragged and fragment.steps == fragment.rows
+            if self._ceiling is not None and not self._has_fixed_shape:
+                self._leave_room_for(fragment, self._ceiling)
         self._arrivals.append(arrival := _Arrival(fragment, [fragment]))
         self.waiting_steps += fragment.steps
         self._drop_unwanted(arrival)
@@ -134,6 +157,15 @@ class Assembler:
                 f"{source or fragment.source} gave {largest} rows that must stay together, as an episode, a group, a "
                 f"team or an unroll does, and max_train_batch_size is {self._ceiling}. Raise it, or shorten them."
             )
+
+    def _leave_room_for(self, fragment: Items, ceiling: int) -> None:
+        """Has a plan end while the largest item would still fit.
+
+        What a plan leaves over may be dropped, and ending only at an item that does not fit would leave over long
+        items more often than short ones.
+        """
+        self._largest_lately.append(max(item.rows for item in fragment.singly()))
+        self._size = min(self._config.train_batch_size, ceiling - max(self._largest_lately) + 1)
 
     def _drop_unwanted(self, arrival: _Arrival) -> None:
         if self._last_serials:
@@ -238,7 +270,7 @@ class Assembler:
     def make_room_for_older_than(self, version: int) -> None:
         """Plans the full, open batch again with these items first, since the next batch will be too late for them.
 
-        A batch of unrolls keeps its size. Any other grows to hold them all, up to the ceiling. If they cannot all
+        A batch of a fixed shape keeps it. Any other grows to hold them all, up to the ceiling. If they cannot all
         fit, lots are drawn, so that neither an item's place nor its length decides.
         """
         if not any(piece.older_than(version) for arrival in self._arrivals for piece in arrival.waiting):
@@ -252,39 +284,39 @@ class Assembler:
             for arrival in self._arrivals
             for piece in _split_off(arrival, lambda piece: piece.older_than(version))
         ]
-        room = (self._ceiling or math.inf) if self.is_ragged else self._size
+        room: float = self._size
+        if not self._has_fixed_shape:
+            room = math.inf if self._ceiling is None else self._ceiling - max(self._largest_lately, default=0)
         if sum(piece.rows for _, piece in urgent) * (1 + self._proportion) > room:
-            self._take_by_lot(urgent)
+            self._take_by_lot(urgent, room)
         else:
             for arrival, piece in urgent:
                 self._take_urgent(arrival, piece)
         self.fill()
 
-    def _take_by_lot(self, urgent: Sequence[tuple[_Arrival, Items]]) -> None:
+    def _take_by_lot(self, urgent: Sequence[tuple[_Arrival, Items]], room: float) -> None:
+        """It takes none once the plan has more rows than `room`."""
         singles = []
         for arrival, piece in urgent:
             place = _place_of(piece, arrival)
             arrival.waiting[place : place + 1] = items = list(piece.singly())
             singles += [(arrival, item) for item in items]
         self._lottery.shuffle(singles)
-        largest = max(item.rows for _, item in singles)
         for arrival, item in singles:
-            # Stopping only at an item that does not fit would leave out long items more often than short ones.
-            if self._ceiling is not None and self._open.fresh and self._open.rows + largest > self._ceiling:
+            if self._open.fresh and self._open.rows > room:
                 self._open.is_at_ceiling = True
                 return
             self._take_urgent(arrival, item)
 
     def _take_urgent(self, arrival: _Arrival, piece: Items) -> None:
         def has_room() -> bool:
-            return not self._open.is_at_ceiling if self.is_ragged else not self._is_full()
+            return not (self._is_full() if self._has_fixed_shape else self._open.is_at_ceiling)
 
         while has_room() and self._replay_if_owed():
             pass
         if has_room():
-            self._take(
-                arrival, piece, piece.stop if self.is_ragged else piece.stop_reaching(self._size - self._open.steps)
-            )
+            stop = piece.stop_reaching(self._size - self._open.steps) if self._has_fixed_shape else piece.stop
+            self._take(arrival, piece, stop)
 
     def finish(self) -> Plan:
         """Ends the open plan."""
@@ -367,8 +399,9 @@ class Assembler:
             self._check_columns(fragment, True, source)
             self._check_size(fragment, source)
         self.undo([])
-        self.is_ragged |= not all(fragment.has_unrolls for fragment in state.fragments)
         self._mixer.ring.load(state)
+        if self.is_ragged or not all(fragment.has_unrolls for fragment in state.fragments):
+            self.stop_cutting()
 
     def replay_state(self, undelivered: Iterable[Plan]) -> RingState | None:
         """The ring without the fragments that are yet to be delivered, which a resumed stream has dropped."""

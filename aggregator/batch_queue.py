@@ -26,6 +26,8 @@ class Queued:
     plan: Plan
     layouts: dict[str | None, Layout]
     """Those whose order of keys it is to have."""
+    is_ragged: bool
+    """Whether it is to have sequences of any length, even if these happen to be equal unrolls."""
     expected_version: int
     """The version that is expected to be current when it is delivered."""
     batch: Batch | None = None
@@ -83,7 +85,7 @@ class BatchQueue:
             try:
                 if self.example is None:
                     self._config.check_step_bytes(fragment.raw_bytes / fragment.rows)
-                if not (self._assembler.is_ragged or fragment.has_unrolls):
+                if self._assembler.would_become_ragged(fragment):
                     self._prepare_change_of_ring()
                     self._assembler.stop_cutting()
                 self._assembler.add(fragment)
@@ -114,7 +116,8 @@ class BatchQueue:
                 self._assembler.make_room_for_older_than(oldest_allowed_next)
                 if self._assembler.fill() is None:
                     return None
-        self._queued.append(queued := Queued(self._assembler.finish(), self._assembler.layouts, expected_version))
+        queued = Queued(self._assembler.finish(), self._assembler.layouts, self._assembler.is_ragged, expected_version)
+        self._queued.append(queued)
         return queued
 
     def withdraw(self, queued: Queued) -> None:

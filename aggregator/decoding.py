@@ -24,9 +24,12 @@ class _Pieces(NamedTuple):
 
 
 def decode(
-    items: Sequence[Items], empty: codec.Allocator = np.empty, like: Mapping[str | None, Layout] | None = None
+    items: Sequence[Items],
+    empty: codec.Allocator = np.empty,
+    like: Mapping[str | None, Layout] | None = None,
+    is_ragged: bool = False,
 ) -> Batch:
-    """Each policy's part gets the order of keys of its layout in `like`."""
+    """Each policy's part gets the order of keys of its layout in `like`. With `is_ragged` none has unrolls."""
     like = like or {}
     by_policy: dict[str | None, _Pieces] = {}
     for piece in items:
@@ -41,11 +44,13 @@ def decode(
             pieces.versions.append(policy.versions[packed.offsets[start] : packed.offsets[stop]])
             pieces.replayed.append(piece.replayed)
     if None in by_policy:
-        return _decode_one(by_policy[None], empty, like.get(None))
-    return MultiAgentBatch({str(key): _decode_one(pieces, empty, like.get(key)) for key, pieces in by_policy.items()})
+        return _decode_one(by_policy[None], empty, like.get(None), is_ragged)
+    return MultiAgentBatch(
+        {str(key): _decode_one(pieces, empty, like.get(key), is_ragged) for key, pieces in by_policy.items()}
+    )
 
 
-def _decode_one(pieces: _Pieces, empty: codec.Allocator, like: Layout | None) -> SampleBatch:
+def _decode_one(pieces: _Pieces, empty: codec.Allocator, like: Layout | None, is_ragged: bool) -> SampleBatch:
     stretches = pieces.stretches
     parts = codec.unpack(stretches, empty)
     if like and like is not stretches[0][0].layout:
@@ -54,7 +59,7 @@ def _decode_one(pieces: _Pieces, empty: codec.Allocator, like: Layout | None) ->
     parts[COLUMNS][WEIGHTS_VERSION] = np.concatenate(pieces.versions, dtype=np.int64)
     parts[COLUMNS][REPLAYED] = np.array(pieces.replayed).repeat(rows)
     unroll_lengths = {packed.unroll_length for packed, _, _ in stretches}
-    if len(unroll_lengths) == 1 and None not in unroll_lengths:
+    if len(unroll_lengths) == 1 and None not in unroll_lengths and not is_ragged:
         return SampleBatch.from_parts(parts, sum(rows), unroll_lengths.pop())
     lengths = np.concatenate([np.diff(packed.offsets[start : stop + 1]) for packed, start, stop in stretches])
     return SampleBatch.from_parts(parts, sum(rows), None, offsets_of(lengths))

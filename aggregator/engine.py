@@ -151,7 +151,7 @@ class Engine:
             if queued is None:
                 return True
             try:
-                queued.batch = decode(queued.plan.items, self._memory.empty, queued.layouts)
+                queued.batch = decode(queued.plan.items, self._memory.empty, queued.layouts, queued.is_ragged)
             finally:
                 with self._lock:
                     if queued.batch is None:

@@ -28,7 +28,7 @@ from headrace.core.interrupts import held
 from headrace.core.nest import Nest
 from headrace.core.redaction import redact_error
 from headrace.workers.assignment import Assignment
-from headrace.workers.set_config import SetConfig
+from headrace.workers.set_config import RankCheck, SetConfig
 from headrace.workers.worker_host import HostConfig, RemoteWorkerHost, WorkerHost
 
 if TYPE_CHECKING:
@@ -40,20 +40,22 @@ _CLOSE_S = 10.0
 class _Weights(WeightsOwner):
     """Without a function, broadcasts only count the versions."""
 
-    def __init__(self, weights_fn: Callable[[], Nest] | None) -> None:
-        self._weights_fn = weights_fn
+    def __init__(self, settings: SetConfig) -> None:
+        self._weights_fn = settings.weights_fn
+        self._rank = RankCheck(settings)
 
     def get_weights(self) -> Nest:
         return self._weights_fn() if self._weights_fn else None
 
     def prepare_broadcast(self, version: int, timeout_s: float | None) -> Mapping[PartKey, Nest]:
+        self._rank.check()
         return {ALL_WEIGHTS: self._weights_fn()} if self._weights_fn else {}
 
     def merge_connector_updates(self, updates: Sequence[Mapping[str, Nest]]) -> None:
         """It has no connectors that Headrace knows of."""
 
     def check_acting(self, batch: Batch) -> None:
-        """It has no compiled policy that Headrace knows of."""
+        self._rank.check()
 
 
 class OwnWorkers(Closing, FleetOwner[Batch]):
@@ -64,7 +66,7 @@ class OwnWorkers(Closing, FleetOwner[Batch]):
         self.spec = FleetSpec(seeded=seed is not None, has_actors=num_workers > 0, rank=rank)
         self._config = config
         self._seed = seed
-        self._weights = _Weights(settings.weights_fn)
+        self._weights = _Weights(settings)
         self._assignment = Assignment(num_workers=max(num_workers, 1), rank=rank, run=run)
         self._serials = itertools.count(1)
         self._listener: FleetListener | None = None

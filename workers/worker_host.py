@@ -1,8 +1,10 @@
 """Holds one worker of the user's own, in a Ray actor or in the learner's process."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, cast
 
 from headrace.core.context import WorkerContext, entered, set_for_process
@@ -22,6 +24,16 @@ class HostConfig(NamedTuple):
     """Of an `async def sample`, at once."""
 
 
+def _is_made_on_loop(factory: Callable[[], object]) -> bool:
+    """An async worker's constructor may need the running loop, as an HTTP session's does.
+
+    What any other callable makes is not known beforehand, and may need the main thread.
+    """
+    while isinstance(factory, partial):
+        factory = factory.func
+    return is_async(factory) or inspect.iscoroutinefunction(factory)
+
+
 class WorkerHost(ProducerOwner):
     """It is its own Producer, so that each call to the worker runs in its `worker_context()`."""
 
@@ -30,7 +42,7 @@ class WorkerHost(ProducerOwner):
         with ExitStack() as cleanup, entered(context):
             loop = EventLoop()
             cleanup.callback(loop.close)
-            if is_async(config.factory):  # Its constructor may need the running loop, as an HTTP session's does.
+            if _is_made_on_loop(config.factory):
                 self.worker = cast(Worker, loop.submit(config.factory).result(config.start_timeout_s))
             else:
                 self.worker = config.factory()

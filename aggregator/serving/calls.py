@@ -25,7 +25,7 @@ from headrace.weights.shared import SharedAddress, SharedReader
 _sessions: dict[str, Session] = {}
 _servers: dict[str, LeaseServer] = {}
 _answers: dict[str, Future[bytes]] = {}
-"""Of an async actor: that to the request which is being served."""
+"""In an async actor, the answer to the request that is being served."""
 
 
 class Greeting(NamedTuple):

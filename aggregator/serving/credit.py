@@ -2,6 +2,10 @@
 
 The aggregator grants it credit, in steps. The worker begins as many episodes as that is expected to pay for, and tells
 with each answer what it still owes. So nothing is begun that could not be delivered, and nothing begun is cut short.
+
+Outward, the engine's `Demand` is shared into an `Ask` for each request, whose grant adds to the worker's `Credit`. That
+pays for permits, which the producer gets in its `Allowance`. Back come the producer's `UnderWay`, and from that and the
+unspent credit, the answer's `Outstanding`.
 """
 
 import math

@@ -59,8 +59,6 @@ class Packer:
         if batch.unroll_length is None and labels_of(batch, GROUP) is not None:
             only = self._in_order(None, batch, count, league)
             assert only
-            if episodes is None:
-                episodes = self._tally.add(only.batch.parts[COLUMNS], only.offsets.tolist(), one_env=False)
             return self._pack_joined([only], version, episodes, league)
         return self._pack_single(batch, version, episodes)
 
@@ -107,8 +105,10 @@ class Packer:
             return sequences
         return _described(policy_id, take_sequences(batch, chosen), league)
 
-    def _pack_joined(self, policies: list[_Sequences], version: int, episodes: Episodes, league: LeagueFacts) -> Items:
-        """For several policies, or items of several sequences."""
+    def _pack_joined(
+        self, policies: list[_Sequences], version: int, episodes: Episodes | None, league: LeagueFacts
+    ) -> Items:
+        """For several policies, or items of several sequences. Only a single agent's `episodes` may be None."""
         items_by_policy = _number_items(policies)
         count = max(int(items[-1]) for items in items_by_policy) + 1
         steps = np.zeros(count, np.int64)
@@ -130,7 +130,11 @@ class Packer:
                 league.serials.get(own.policy_id or "", 0),
             )
             all_rows.append(rows)
-        episodes = _with_items(episodes, policies, items_by_policy, count)
+        if episodes is None:
+            tallied = self._tally.add(policies[0].batch.parts[COLUMNS], policies[0].offsets.tolist(), one_env=False)
+            episodes = tallied.in_unrolls(items_by_policy[0][tallied.table["unroll"]])
+        else:
+            episodes = _with_items(episodes, policies, items_by_policy, count)
         return Items(0, count, all_rows, offsets_of(steps).tolist(), oldest.tolist(), episodes, self._source)
 
 

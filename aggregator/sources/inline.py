@@ -20,6 +20,8 @@ class InlineSource:
         self._session.weights = weights
         self._workload = Workload(config.fresh_steps_per_batch, self._session.works_on)
         self._ask = UNBOUNDED
+        self._report = Report()
+        """It keeps the fragments that were finished when an interrupt broke into a later one of the request."""
 
     def request(self, demand: Demand | None) -> None:
         """Nothing is sampled until `poll`."""
@@ -29,7 +31,8 @@ class InlineSource:
         self._ask = ask or Ask(0, demand.version, demand.oldest_useful(demand.needed))
 
     def poll(self, timeout: float) -> Report:
-        report = self._session.serve(Report(), None, self._ask)
+        report = self._session.serve(self._report, None, self._ask)
+        self._report = Report()
         if report.outstanding:
             self._workload.note_answer(report, 1, has_more=False, now=0)
         for failure in report.failures:

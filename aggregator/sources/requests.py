@@ -144,20 +144,27 @@ class Requests:
         self._is_paced = True
         counted = self._counted_on()
         coming = sum([peer.workload.coming(self._asks(peer)) for peer in counted])
-        for depth in range(max([peer.endpoint.max_in_flight for peer in free])):
+        num_busy = sum([not peer.workload.rest.is_idle for peer in counted])
+        free = [peer for peer in free if not self._rest_left(peer)]
+        for depth in range(max([peer.endpoint.max_in_flight for peer in free], default=0)):
             for peer in free:
                 asks = self._asks(peer)
                 # A second request waits until the first has shown how large the actor's answers are.
-                most = peer.endpoint.max_in_flight if peer in counted and peer.workload.took_s is not None else 1
+                is_known = peer in counted and peer.workload.took_s is not None and not peer.workload.rest.is_idle
+                most = peer.endpoint.max_in_flight if is_known else 1
                 if len(asks) != depth or depth >= most:
                     continue
-                if ask := peer.workload.next_ask(demand, asks, coming, max(len(counted), 1)):
+                if ask := peer.workload.next_ask(demand, asks, coming, max(num_busy, 1)):
                     if peer in counted:
                         coming += peer.workload.coming([*asks, ask]) - peer.workload.coming(asks)
                     self._send(peer, ask)
                     peer.workload.note_request(self._options.clock())
                     if ask.grant and ask.grant > 0:
                         self._peers[peer.endpoint.name] = self._peers.pop(peer.endpoint.name)
+
+    def _rest_left(self, peer: _Peer) -> float:
+        """The clock must not decide whose turn it is."""
+        return 0.0 if self._options.in_turn else peer.workload.rest.seconds_left(self._options.clock())
 
     def _asks(self, peer: _Peer) -> list[Ask]:
         return [ticket.ask for ticket in self._pool.requests_of(peer.endpoint.name)]
@@ -227,6 +234,8 @@ class Requests:
         report = Report()
         in_turn = self._options.in_turn
         awaited = [self._peers[name] for name in self._pool.workers()[: 1 if in_turn else None]]
+        if self._is_paced:
+            timeout = min([timeout, *filter(None, map(self._rest_left, self._peers.values()))])
         if self._receive(0 if any(map(self._has_news, awaited)) else timeout):
             self._alarm.clear()
         for peer in awaited:

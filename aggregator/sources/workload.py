@@ -8,6 +8,7 @@ from headrace.aggregator.serving.credit import TAKE_BACK, Ask
 from headrace.core.interfaces import Demand
 from headrace.core.items import NEVER_STALE
 from headrace.core.report import Outstanding, Report
+from headrace.core.user_worker import Rest
 
 # A worker straggles once a request takes this many times as long as most do, and some more.
 _STRAGGLER_FACTOR = 4
@@ -29,7 +30,10 @@ class Workload:
     def __init__(self, steps_per_permit: float, works_on: bool) -> None:
         self.took_s: float | None = None
         """For its last answer."""
+        self.rest = Rest()
+        """An idle one pauses between requests, since a pause within one would hold up the batch that waits for it."""
         self._works_on = works_on
+        self._was_granted = False
         self._outstanding = Outstanding(0.0, NEVER_STALE, steps_per_permit)
         self._steps_per_request = steps_per_permit
         self._num_answers = 0
@@ -55,12 +59,13 @@ class Workload:
         size = self.steps_per_permit
         affordable = math.floor((demand.allowed - coming + _ROUNDING) / size)
         permits = max(affordable, math.ceil((demand.needed - coming - _ROUNDING) / size), 0)
-        if self._works_on:  # A slow one must not gather the credit that the others could use.
+        if self._works_on and not self.rest.is_idle:  # A slow one must not gather the credit that the others could use.
             share = max(demand.allowed, demand.needed) / num_actors
             permits = min(permits, math.ceil((share - self.coming(asks) - _ROUNDING) / size))
         else:
             permits = min(permits, 1)
         if permits > 0:
+            self._was_granted = True
             return Ask(permits * size, demand.version, demand.oldest_useful(coming + permits * size))
         if self._outstanding.steps and not asks:
             grant = 0 if demand.allowed or demand.needed else TAKE_BACK
@@ -77,6 +82,11 @@ class Workload:
         if steps := sum([fragment.steps for fragment in answer.fragments]):
             self._num_answers = min(self._num_answers, _ANSWERS_REMEMBERED) + num_requests
             self._steps_per_request += (steps - num_requests * self._steps_per_request) / self._num_answers
+        if steps or self._outstanding.steps:
+            self.rest.note(False, now)
+        elif self._was_granted:
+            self.rest.note(True, now)
+        self._was_granted &= has_more
         if self._busy_since is not None:
             self.took_s = now - self._busy_since
         self._busy_since = now if has_more else None

@@ -28,7 +28,7 @@ class Rig:
 
     def add(self, batch, version=0):
         (fragment,) = wire.loads(wire.dumps(Report([self.packer.pack(batch, version)]))).fragments
-        if not (self.assembler.is_ragged or fragment.has_unrolls):
+        if self.assembler.would_become_ragged(fragment):
             self.assembler.stop_cutting()
         self.assembler.add(fragment)
         self.sent += batch.count
@@ -301,3 +301,14 @@ def test_a_negative_version_exempts_its_row_from_the_bound():
     rig.add(SampleBatch({"weights_version": np.array([-1, 3, -1, 2, -1, -1])}, lengths=[2, 2, 2]))
     assert rig.batches()[0]["weights_version"].tolist() == [-1, 3, -1, -1]
     assert fresh_steps(rig.dropped) == 2
+
+
+def test_unrolls_around_one_that_was_dropped_are_never_joined_in_replay():
+    rig = Rig(2, 4, 0.001)
+    rig.assembler.drop_older_than(1)
+    rig.add(SampleBatch({"n": np.arange(6), "weights_version": np.repeat([1, 0, 1], 2)}))
+    rig.batches()
+    rig.add(SampleBatch({"n": np.arange(6, 9)}), 1)
+    rig.batches()
+    stored = decode(rig.assembler.replay_state([]).fragments[:1])
+    assert (stored["n"].tolist(), stored.offsets.tolist()) == ([0, 1, 4, 5], [0, 2, 4])

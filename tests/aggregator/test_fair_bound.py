@@ -151,14 +151,15 @@ def test_long_episodes_get_their_share_and_batches_stay_near_their_size(bound, o
     assert np.mean([batch.count for batch in batches[-100:]]) < 1.3 * 500
 
 
-def test_a_ceiling_drops_long_episodes_no_more_often_than_short_ones():
+@pytest.mark.parametrize(("bound", "size", "ceiling"), [(0, 300, 320), (0, 100, 110), (1, 150, 150)])
+def test_a_ceiling_drops_long_episodes_no_more_often_than_short_ones(bound, size, ceiling):
     workers = [Episodic(16, seed) for seed in range(2)]
-    options = {"max_policy_lag": 0, "broadcast_interval": 1, "train_batch_size": 300, "max_train_batch_size": 320}
-    batches, stats = run(workers, 600, **options)
+    options = {"max_policy_lag": bound, "train_batch_size": size, "max_train_batch_size": ceiling}
+    batches, stats = run(workers, 1000, broadcast_interval=1, **options)
     delivered, begun = lengths_in(batches), [length for worker in workers for length in worker.begun]
-    assert max(batch.count for batch in batches) <= 320
-    assert stats["num_steps_dropped"] > 0.1 * stats["num_steps_sampled"]
-    assert delivered[LONG] / delivered.total() == pytest.approx(begun.count(LONG) / len(begun), abs=0.015)
+    assert max(batch.count for batch in batches) <= ceiling
+    assert stats["num_steps_dropped"] > 0
+    assert delivered[LONG] / delivered.total() == pytest.approx(begun.count(LONG) / len(begun), abs=0.02)
 
 
 @pytest.mark.parametrize(

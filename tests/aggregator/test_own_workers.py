@@ -246,3 +246,66 @@ def test_check_worker_takes_async_methods_versions_and_none():
     worker = Patient()
     headrace.testing.check_worker(worker, {"updates": 0})
     assert worker.calls == 4
+
+
+class FailingAmongOthers:
+    calls = 0
+
+    async def sample(self):
+        self.calls += 1
+        return {"x": np.zeros(50) / (1 // (self.calls != 20))}
+
+
+def test_an_async_calls_error_is_raised_though_the_others_keep_succeeding():
+    options = {"num_workers": 0, "train_batch_size": 50, "max_sample_requests_in_flight_per_worker": 4}
+    with (
+        sample_stream(worker=FailingAmongOthers, **options) as stream,
+        pytest.raises(WorkerError, match="ZeroDivision"),
+    ):
+        for _ in range(40):
+            stream.next_batch()
+
+
+async def make_rollouts():
+    return Rollouts()
+
+
+@pytest.mark.parametrize("factory", [partial(Rollouts), make_rollouts])
+def test_an_async_worker_is_made_on_its_loop(factory):
+    with sample_stream(worker=factory, weights_fn=Learner().weights, num_workers=0, train_batch_size=5) as stream:
+        assert stream.next_batch().count == 5
+
+
+class Scripted:
+    """It returns, or raises, what it was given in turn."""
+
+    def __init__(self, *answers):
+        self.answers = iter(answers)
+
+    def sample(self):
+        if isinstance(answer := next(self.answers), BaseException):
+            raise answer
+        return answer
+
+
+def test_an_interrupt_loses_no_fragment_that_its_request_had_finished():
+    first, *later = ({"n": np.full(50, n)} for n in range(3))
+    worker = partial(Scripted, first, KeyboardInterrupt(), *later)
+    with sample_stream(worker=worker, num_workers=0, train_batch_size=50, fragments_per_request=2) as stream:
+        with pytest.raises(KeyboardInterrupt):
+            stream.next_batch()
+        assert [batch["n"][0] for batch in islice(stream, 3)] == [0, 1, 2]
+
+
+def test_an_episode_is_reported_with_the_batch_that_holds_its_group():
+    columns = {"group": np.arange(8) // 4, "rewards": np.arange(8.0), "terminateds": np.arange(8) % 2 == 1}
+    worker = partial(Scripted, SampleBatch(columns, lengths=[2] * 4))
+    with sample_stream(worker=worker, num_workers=0, train_batch_size=4) as stream:
+        stream.next_batch()
+        assert [episode.episode_return for episode in stream.pop_episodes()] == [1, 5]
+
+
+def test_once_unrolls_differ_in_length_no_batch_has_an_unroll_length():
+    worker = partial(Scripted, *(SampleBatch({"x": np.zeros(20)}, unroll_length=length) for length in (10, 20, 10)))
+    with sample_stream(worker=worker, num_workers=0, train_batch_size=20) as stream:
+        assert [batch.unroll_length for batch in islice(stream, 3)] == [10, None, None]

@@ -15,6 +15,7 @@ from headrace import SampleStream, WorkerSet, sample_stream
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.pacing import Pacer
 from headrace.aggregator.sources.workload import Workload
+from headrace.core.report import Outstanding, Report
 from headrace.testing import CountingEnv, CountingPolicy
 from tests.support import assert_no_counted_step_repeats, balanced, fresh, kill, read_until
 
@@ -110,3 +111,16 @@ def test_bound_zero_gives_on_policy_batches_and_exact_episodes_with_next_step_en
     # An episode of n steps earns n (n + 1) / 2, and the means must be those of whole episodes.
     short = (23 - stats["episode_len_mean"]) / 16
     assert stats["episode_return_mean"] == pytest.approx(np.dot([short, 1 - short], [28, 276]))
+
+
+@pytest.mark.parametrize("works_on", [False, True])
+def test_a_worker_with_nothing_to_give_rests_between_requests_and_is_then_asked_for_little(works_on):
+    demand = Pacer(0, 1000).demand(0, 0, needed=1000)
+    workload = Workload(10, works_on)
+    for now in (0.0, 0.4):
+        workload.next_ask(demand, [], 0, 1)
+        workload.note_answer(Report(), 1, has_more=False, now=now)
+    assert workload.rest.seconds_left(0.4) == pytest.approx(0.05)
+    assert workload.next_ask(demand, [], 0, 1).grant == 10
+    workload.note_answer(Report(outstanding=Outstanding(10, 0, 10)), 1, has_more=False, now=0.41)
+    assert workload.rest.seconds_left(0.41) == 0

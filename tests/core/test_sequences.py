@@ -78,6 +78,11 @@ def test_a_chosen_sequence_brings_the_rest_of_its_group():
     assert batch.select([5, 0]).initial_state.tolist() == [5, 0]
 
 
+def test_a_column_that_changes_within_a_sequence_names_no_groups():
+    batch = SampleBatch({"group": np.array([0, 1, 0, 0, 2])}, lengths=[2, 3])
+    assert [part.count for part in (batch.select([0]), batch.select([1]))] == [2, 3]
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_minibatches_keep_groups_whole_over_all_policies(seed):
     batch = MultiAgentBatch({name: episodes([3, 1, 4, 1, 5, 2], group_size=2) for name in "ab"})

@@ -461,7 +461,7 @@ class SampleBatch(MutableMapping[str, Nest]):
 def labels_of(batch: SampleBatch, name: str) -> Array | None:
     """Each sequence's `group` or `team`, or None if the batch has no such column.
 
-    Unrolls have no groups: a column of that name is then an ordinary one.
+    `group` is an ordinary column in a batch of unrolls, and wherever it changes within a sequence.
     """
     offsets = batch.offsets
     if offsets is None or name not in batch or (name == GROUP and batch.unroll_length):
@@ -470,6 +470,8 @@ def labels_of(batch: SampleBatch, name: str) -> Array | None:
     if not isinstance(column, np.ndarray) or column.ndim != 1:
         return None
     labels: Array = column[offsets[:-1]]
+    if name == GROUP and not np.array_equal(column, labels.repeat(np.diff(offsets))):
+        return None
     return labels
 
 

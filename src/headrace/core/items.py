@@ -149,6 +149,7 @@ class Items(NamedTuple):
         """
         policies = [rows if rows.has_lag is None else rows._replace(has_lag=None) for rows in self.policies]
         step_offsets = self.step_offsets
+        was_cut = self.was_cut
         runs = self.runs(left_out)
         if any(is_left_out for is_left_out, _ in runs):
             ranges = [(run.start, run.stop) for is_left_out, run in runs if not is_left_out]
@@ -156,7 +157,8 @@ class Items(NamedTuple):
                 return None
             policies = [rest for policy in policies if (rest := _rows_of_items(policy, ranges))]
             step_offsets = codec.take_offsets(step_offsets, ranges)
-        return Items(0, len(step_offsets) - 1, policies, step_offsets, (), NO_EPISODES, "", self.was_cut, True)
+            was_cut = False  # What is left has holes, and must never be joined into one sequence.
+        return Items(0, len(step_offsets) - 1, policies, step_offsets, (), NO_EPISODES, "", was_cut, True)
 
     def uncut(self) -> "Items":
         """A whole fragment that `was_cut`, as one item of one sequence."""

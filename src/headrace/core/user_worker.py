@@ -1,6 +1,7 @@
 """Makes a user's own worker look like Headrace's, in that worker's process."""
 
 import inspect
+import math
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -23,6 +24,34 @@ _LONGEST_PAUSE_S = 0.1
 def pause_after(waited_s: float) -> float:
     """How long to wait before looking again. It adds an eighth at most to a wait, and makes few looks in a long one."""
     return min(max(waited_s / 8, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
+
+
+class Rest:
+    """Spaces out the questions to a worker that has had nothing to give."""
+
+    def __init__(self) -> None:
+        self._idle_since: float | None = None
+        self._until = -math.inf
+
+    @property
+    def is_idle(self) -> bool:
+        return self._idle_since is not None
+
+    def note(self, is_idle: bool, now: float) -> None:
+        if not is_idle:
+            self._idle_since = None
+            self._until = -math.inf
+            return
+        if self._idle_since is None:
+            self._idle_since = now
+        self._until = now + pause_after(now - self._idle_since)
+
+    def seconds_left(self, now: float) -> float:
+        return max(self._until - now, 0.0)
+
+    def sit_out(self) -> None:
+        if seconds := self.seconds_left(time.monotonic()):
+            time.sleep(seconds)
 
 
 def is_async(worker: object) -> bool:
@@ -52,7 +81,7 @@ class UserProducer:
         self._timeout_s = timeout_s
         self._is_async = is_async(worker)
         self._takes_version: bool | None = None
-        self._empty_since: float | None = None
+        self._rest = Rest()
 
     def call(self, function: Callable[[], object]) -> object:
         """For one of the worker's methods."""
@@ -83,14 +112,10 @@ class UserProducer:
         self.call(partial(set_weights, parts[ALL_WEIGHTS], **keywords))
 
     def produce(self, allowance: Allowance) -> list[Produced]:
-        if self._empty_since is not None:
-            time.sleep(pause_after(time.monotonic() - self._empty_since))
+        self._rest.sit_out()
         sampled = self.call(self._worker.sample)
-        if sampled is None:
-            self._empty_since = self._empty_since or time.monotonic()
-            return []
-        self._empty_since = None
-        return [Produced(checked_batch(sampled))]
+        self._rest.note(sampled is None, time.monotonic())
+        return [] if sampled is None else [Produced(checked_batch(sampled))]
 
     def under_way(self) -> None:
         return None
@@ -118,6 +143,7 @@ class ConcurrentProducer:
         self._num_begun = 0
         self._sizes = SizeForecast()
         self._finished_at = time.monotonic()
+        self._rest = Rest()
 
     def begin(self, run: int, timestep: int) -> None:
         """Gives up the calls that an earlier aggregator asked for."""
@@ -133,17 +159,16 @@ class ConcurrentProducer:
         self._version = version
 
     def produce(self, allowance: Allowance) -> list[Produced]:
+        self._rest.sit_out()
         now = time.monotonic()
-        self._check_ages(now)
+        self._check_calls(now)
         room = self._max_calls - len(self._calls)
         for _ in range(room if allowance.may_begin is None else min(room, allowance.may_begin)):
             self._calls[self._loop.submit(self._worker.sample)] = _Call(self._version, now)
             self._num_begun += 1
-        pause_s = pause_after(now - self._finished_at)
-        wait(self._calls, pause_s, FIRST_COMPLETED)
-        done = [future for future in self._calls if future.done()]
+        wait(self._calls, pause_after(now - self._finished_at), FIRST_COMPLETED)
         # An error waits for the next request, so that the fragments which came with it are not lost.
-        done = [future for future in done if future.exception() is None] or done[:1]
+        done = [future for future in self._calls if future.done() and future.exception() is None]
         produced = []
         for future in done:
             call = self._calls.pop(future)
@@ -154,13 +179,17 @@ class ConcurrentProducer:
                     self._sizes.note([(time.monotonic() - call.began_at, batch.count)])
         if produced:
             self._finished_at = time.monotonic()
-        elif done:  # They had nothing yet, and are not to be called again at once.
-            time.sleep(pause_s)
+        if done:
+            self._rest.note(not produced, time.monotonic())
         return produced
 
-    def _check_ages(self, now: float) -> None:
-        if any(now - call.began_at > self._timeout_s and not future.done() for future, call in self._calls.items()):
-            raise SampleTimeoutError(f"A call took more than {self._timeout_s:g} s (sample_timeout_s).")
+    def _check_calls(self, now: float) -> None:
+        for future, call in list(self._calls.items()):
+            if future.done() and future.exception():
+                del self._calls[future]
+                future.result()
+            if not future.done() and now - call.began_at > self._timeout_s:
+                raise SampleTimeoutError(f"A call took more than {self._timeout_s:g} s (sample_timeout_s).")
 
     def under_way(self) -> UnderWay:
         oldest = min((call.version for call in self._calls.values()), default=NEVER_STALE)

@@ -54,6 +54,15 @@ def test_every_seat_loses_the_same_share_of_its_rows(order, length, in_teams):
     assert 0 < max(shares) <= min(shares) + 0.02 and max(shares) < 1 / length
 
 
+def test_small_batches_favour_no_seat_for_its_fuller_unrolls():
+    options = {"num_workers": 0, "num_envs_per_worker": 1, "rollout_fragment_length": 10, "train_batch_size": 8}
+    with headrace.sample_stream(
+        partial(Turns, "ababa"), Varied, broadcast_interval=1, max_policy_lag=0, seed=0, **options
+    ) as stream:
+        seats = Counter(row["agent_id"] for _ in range(200) for row in rows_of(stream.next_batch()))
+    assert seats["b"] / seats.total() == pytest.approx(0.4, abs=0.015)
+
+
 def test_against_a_frozen_opponent_fragments_come_to_end_where_nothing_is_lost():
     with RolloutWorker(partial(Turns, "ab" * 50), Varied, 1, 3, policies=["a", "b"], policies_to_train=["b"]) as worker:
         _, dropped = with_new_weights_each_time(worker, 12)
