@@ -133,3 +133,13 @@ def test_burn_in_counts_from_the_start_of_each_sequence(module_class):
     for rows, has_gradient in ((is_burn_in, False), (~is_burn_in, True)):
         gradients = torch.autograd.grad(logp[rows].sum(), list(policy.module.parameters()), retain_graph=True)
         assert any(gradient.any() for gradient in gradients) == has_gradient
+
+
+def test_successors_may_come_as_new_obs_or_for_whole_episodes_as_final_obs():
+    policy = policy_of(Plain)
+    batch, _ = played(policy)
+    recorded = SampleBatch({**batch, "new_obs": batch.next_obs()}, lengths=np.diff(batch.offsets))
+    torch.testing.assert_close(targets(policy, recorded.padded()), targets(policy, batch.padded()))
+    ended = batch.select([0, 1, 4])
+    bare = SampleBatch(dict(ended), lengths=np.diff(ended.offsets), final_obs=ended.final_obs)
+    torch.testing.assert_close(targets(policy, bare.padded()), targets(policy, ended.padded()))

@@ -6,12 +6,25 @@ from functools import partial
 import numpy as np
 
 from headrace.core import limits, nest
-from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, PARTS, episode_ends
+from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, PARTS, episode_ends
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 
 GAPS = {"eps_id": -1, "action_mask": True, "new_action_mask": True}
 """What stands where there is no step, in the columns in which that is not zero."""
+
+
+def _with_successors(parts: Mapping[str, Nest], offsets: Array, ends: Array) -> dict[str, Nest]:
+    """Adds `bootstrap_obs` and `final_obs` where the batch has their values elsewhere, as a recorded one does."""
+    given = {name: part for name, part in parts.items() if part is not None}
+    last_rows = offsets[1:] - 1
+    if BOOTSTRAP_OBS in given and FINAL_OBS in given:
+        return given
+    if (new_obs := parts[COLUMNS].get("new_obs")) is not None:
+        return {BOOTSTRAP_OBS: nest.take(new_obs, last_rows), FINAL_OBS: nest.take(new_obs, ends)} | given
+    if FINAL_OBS in given and ends[last_rows].all():
+        return {BOOTSTRAP_OBS: nest.take(given[FINAL_OBS], ends.cumsum()[last_rows] - 1)} | given
+    return given
 
 
 def padded_view(parts: Mapping[str, Nest], offsets: Array) -> dict[str, Nest]:
@@ -24,6 +37,8 @@ def padded_view(parts: Mapping[str, Nest], offsets: Array) -> dict[str, Nest]:
             f"Padding {shape[1]:,} sequences to {shape[0]:,} rows each would make more than {limits.STEPS:,} rows. "
             "Take minibatches() first, or use offsets."
         )
+    ends = episode_ends(columns, count)
+    parts = _with_successors(parts, offsets, ends)
     sequences = np.arange(len(lengths)).repeat(lengths)
     steps = np.arange(count) - offsets[sequences]
 
@@ -47,6 +62,5 @@ def padded_view(parts: Mapping[str, Nest], offsets: Array) -> dict[str, Nest]:
             view[name] = nest.map_leaves(partial(pad, gap=GAPS.get(name)), column)
     if "valid" not in view:
         view["valid"] = pad(np.ones(count, bool))
-    ends = episode_ends(columns, count)
     view["final_index"] = steps[ends], sequences[ends]
     return view | {name: parts.get(name) for name in PARTS[1:]}
