@@ -16,7 +16,7 @@ def joined(pieces: list[Collected]) -> Collected:
     episodes = []
     num_sequences = 0
     for piece in pieces:
-        episodes.append(piece.episodes.in_unrolls(piece.episodes.table["unroll"] + num_sequences))
+        episodes.append(piece.episodes.placed_at(piece.episodes.table["place"] + num_sequences))
         if isinstance(piece.batch, SampleBatch) and piece.batch.offsets is not None:
             num_sequences += len(piece.batch.offsets) - 1
     leagues = [piece.league for piece in pieces]

@@ -42,7 +42,7 @@ class Reply(NamedTuple):
     fetches_weights: bool
     needs_remote_weights: bool
     runs_calls_in_order: bool
-    works_on: bool
+    takes_credit: bool
     """Whether it goes on with episodes or calls from one request to the next."""
     answers_later: bool
     """Whether a request only starts the work, and `collect` gives the answer."""
@@ -72,7 +72,7 @@ def greet(worker: Worker, greeting: Greeting) -> Reply:
     elif shared and not server:
         shared.close()
     channel = server.listener.address if server else None
-    return Reply(fetches, fetches and not shared, in_order, session.works_on, answers_later, channel)
+    return Reply(fetches, fetches and not shared, in_order, session.takes_credit, answers_later, channel)
 
 
 def _is_async_actor(worker: Worker) -> bool:

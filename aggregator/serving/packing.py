@@ -132,7 +132,7 @@ class Packer:
             all_rows.append(rows)
         if episodes is None:
             tallied = self._tally.add(policies[0].batch.parts[COLUMNS], policies[0].offsets.tolist(), one_env=False)
-            episodes = tallied.in_unrolls(items_by_policy[0][tallied.table["unroll"]])
+            episodes = tallied.placed_at(items_by_policy[0][tallied.table["place"]])
         else:
             episodes = _with_items(episodes, policies, items_by_policy, count)
         return Items(0, count, all_rows, offsets_of(steps).tolist(), oldest.tolist(), episodes, self._source)
@@ -172,7 +172,7 @@ def _with_items(episodes: Episodes, policies: list[_Sequences], items_by_policy:
         ):
             item_of.update(zip(ids.tolist(), items.tolist(), strict=True))
     found = [item_of.get(eps_id, count - 1) for eps_id in episodes.table["eps_id"].tolist()]
-    return episodes.in_unrolls(np.maximum.accumulate(found))  # The table must stay sorted by item.
+    return episodes.placed_at(np.maximum.accumulate(found))  # The table must stay sorted by item.
 
 
 def _versions_of(batch: SampleBatch, version: int) -> tuple[Array, Array | None]:

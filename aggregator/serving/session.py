@@ -61,7 +61,7 @@ class Session:
         self._packer = Packer(name, config.rollout_fragment_length, config.compress, self._index)
         self._producer.begin(start.run, start.timestep)
         under_way = self._producer.under_way()
-        self.works_on = under_way is not None
+        self.takes_credit = under_way is not None
         """Whether it goes on with episodes or calls from one request to the next."""
         self._credit = None
         if under_way and config.max_policy_lag is not None:

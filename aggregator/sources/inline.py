@@ -18,7 +18,7 @@ class InlineSource:
     ) -> None:
         self._session = Session(worker, "the worker in this process", config, progress.start_of(1))
         self._session.weights = weights
-        self._workload = Workload(config.fresh_steps_per_batch, self._session.works_on)
+        self._workload = Workload(config.fresh_steps_per_batch, self._session.takes_credit)
         self._ask = UNBOUNDED
         self._report = Report()
         """It keeps the fragments that were finished when an interrupt broke into a later one of the request."""
@@ -27,7 +27,7 @@ class InlineSource:
         """Nothing is sampled until `poll`."""
         if demand is None:
             return
-        ask = self._workload.next_ask(demand, (), self._workload.coming(()), 1) if self._session.works_on else None
+        ask = self._workload.next_ask(demand, (), self._workload.coming(()), 1) if self._session.takes_credit else None
         self._ask = ask or Ask(0, demand.version, demand.oldest_useful(demand.needed))
 
     def poll(self, timeout: float) -> Report:

@@ -35,7 +35,7 @@ class Endpoint(NamedTuple):
     token: str = ""
     fetches_weights: bool = False
     max_in_flight: int = 1
-    works_on: bool = False
+    takes_credit: bool = False
     answers_later: bool = False
     channel: ChannelAddress | None = None
 

@@ -92,7 +92,9 @@ class Requests:
         return {"num_requests_in_flight": self._pool.count, "num_local_channels": self._num_local}
 
     def add(self, endpoint: Endpoint) -> None:
-        peer = self._peers[endpoint.name] = _Peer(endpoint, Workload(self._options.steps_per_permit, endpoint.works_on))
+        peer = self._peers[endpoint.name] = _Peer(
+            endpoint, Workload(self._options.steps_per_permit, endpoint.takes_credit)
+        )
         if endpoint.channel:
             with suppress(OSError):  # Then Ray carries the bytes.
                 peer.local = LocalLink(endpoint, self._shared, partial(self._pool.count_of, endpoint.name))

@@ -165,7 +165,7 @@ class Roster:
         max_in_flight = self._config.max_sample_requests_in_flight_per_worker
         if not reply.runs_calls_in_order:  # It would mix up both the fragments' order and their weights.
             max_in_flight = 1
-        elif reply.works_on:
+        elif reply.takes_credit:
             max_in_flight = min(max_in_flight, _IN_FLIGHT_WORKING_ON)
         return Endpoint(
             contract.name,
@@ -173,7 +173,7 @@ class Roster:
             contract.token,
             reply.fetches_weights,
             max_in_flight,
-            reply.works_on,
+            reply.takes_credit,
             reply.answers_later,
             reply.channel,
         )

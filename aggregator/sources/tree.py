@@ -98,7 +98,7 @@ class Tree:
             if branch.workers and name not in self._requests.names:
                 actor = branch.supervisor.actor
                 self._requests.add(
-                    Endpoint(name, actor, fetches_weights=True, max_in_flight=_ANSWERS_IN_FLIGHT, works_on=True)
+                    Endpoint(name, actor, fetches_weights=True, max_in_flight=_ANSWERS_IN_FLIGHT, takes_credit=True)
                 )
             elif branch.idle and not self._requests.count_of(name):
                 self._requests.remove(name, Report())

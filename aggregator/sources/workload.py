@@ -23,16 +23,16 @@ _ANSWERS_REMEMBERED = 20
 class Workload:
     """What is known of one actor's work, apart from its requests in flight, whose Asks each method is given.
 
-    An ordinary worker answers a request with all that it began for it. One that `works_on` takes credit instead, and
-    must be asked again for as long as any of that is outstanding.
+    An ordinary worker answers a request with all that it began for it. One that `takes_credit` works on between
+    requests, and must be asked again for as long as any of its credit is outstanding.
     """
 
-    def __init__(self, steps_per_permit: float, works_on: bool) -> None:
+    def __init__(self, steps_per_permit: float, takes_credit: bool) -> None:
         self.took_s: float | None = None
         """For its last answer."""
         self.rest = Rest()
         """An idle one pauses between requests, since a pause within one would hold up the batch that waits for it."""
-        self._works_on = works_on
+        self._takes_credit = takes_credit
         self._was_granted = False
         self._outstanding = Outstanding(0.0, NEVER_STALE, steps_per_permit)
         self._steps_per_request = steps_per_permit
@@ -42,11 +42,11 @@ class Workload:
     @property
     def steps_per_permit(self) -> float:
         """The usual size of what it begins as one."""
-        return self._outstanding.steps_per_permit if self._works_on else self._steps_per_request
+        return self._outstanding.steps_per_permit if self._takes_credit else self._steps_per_request
 
     def coming(self, asks: Sequence[Ask]) -> float:
         """The steps that it is expected to send."""
-        if not self._works_on:
+        if not self._takes_credit:
             return len(asks) * self._steps_per_request
         return self._outstanding.steps + sum([max(ask.grant or 0, 0) for ask in asks])
 
@@ -59,7 +59,9 @@ class Workload:
         size = self.steps_per_permit
         affordable = math.floor((demand.allowed - coming + _ROUNDING) / size)
         permits = max(affordable, math.ceil((demand.needed - coming - _ROUNDING) / size), 0)
-        if self._works_on and not self.rest.is_idle:  # A slow one must not gather the credit that the others could use.
+        if (
+            self._takes_credit and not self.rest.is_idle
+        ):  # A slow one must not gather the credit that the others could use.
             share = max(demand.allowed, demand.needed) / num_actors
             permits = min(permits, math.ceil((share - self.coming(asks) - _ROUNDING) / size))
         else:
@@ -95,7 +97,7 @@ class Workload:
         """Whether it is, or last was, far slower than usual. Its steps are then not counted on, nor waited for."""
         limit_s = _STRAGGLER_FACTOR * usual_s + _STRAGGLER_MARGIN_S
         busy_s = 0 if self._busy_since is None else now - self._busy_since
-        if self._works_on:
+        if self._takes_credit:
             return busy_s > max(limit_s, _SHORTEST_STRAGGLE_WORKING_ON_S)
         return max(busy_s, self.took_s or 0) > limit_s
 

@@ -149,7 +149,7 @@ def test_a_users_episodes_are_added_up_across_fragments(compressed, with_ids):
         columns = {"rewards": rows * 1.0, "terminateds": ends[rows]}
         batch = SampleBatch(columns | ({"eps_id": (ends.cumsum() - ends)[rows]} if with_ids else {}))
         episodes.append(packer.pack(batch.compress() if compressed else batch, 0).ended_episodes())
-    assert Episodes.concatenate(episodes).table[["unroll", "return", "length"]].tolist() == [
+    assert Episodes.concatenate(episodes).table[["place", "return", "length"]].tolist() == [
         (0, 3, 3),
         (0, 3, 1),
         (0, 130, 13),
@@ -172,7 +172,7 @@ def test_the_episodes_of_interleaved_envs_are_those_of_a_plain_loop(num_envs, le
                     ids[env], totals[env] = ids[env] + num_envs, (0, 0)
         columns = dict(zip(["rewards", "truncateds", "eps_id"][: 2 + with_ids], np.transpose(rows), strict=False))
         fragment = packer.pack(SampleBatch(columns, unroll_length=length), 0)
-        assert fragment.ended_episodes().table[["unroll", "return", "length"]].tolist() == expected
+        assert fragment.ended_episodes().table[["place", "return", "length"]].tolist() == expected
 
 
 @given(st.lists(st.tuples(st.integers(1, 5), st.integers(0, 3), st.booleans()), min_size=20, max_size=40))

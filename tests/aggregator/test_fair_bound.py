@@ -88,7 +88,7 @@ def run(workers, num_batches, slowness=(1, 1.7, 2.9), own_gap=None, **options):
     queue = BatchQueue(config, Ledger(), 0, config.steps_per_version(spec))
     weights.publish(weights.prepare({}, 0, None))
     sessions = [Session(worker, str(index), config, Start(index, 0, 0)) for index, worker in enumerate(workers)]
-    loads = {session: Workload(config.steps_per_permit(spec), session.works_on) for session in sessions}
+    loads = {session: Workload(config.steps_per_permit(spec), session.takes_credit) for session in sessions}
     in_flight, turns, now, batches = {}, deque(sessions), 0.0, []
 
     def asks(session):
@@ -200,7 +200,7 @@ def test_the_schedule_learns_a_habit_and_forgets_it():
 
 
 def test_a_worker_straggles_only_while_it_is_far_slower_than_the_others():
-    workload = Workload(100, works_on=False)
+    workload = Workload(100, takes_credit=False)
     workload.note_request(now=0)
     assert not workload.straggles(usual_s=1, now=4)
     assert workload.straggles(usual_s=1, now=5)

@@ -27,7 +27,7 @@ def test_what_a_waiting_caller_needs_is_admitted_whatever_came_before(bound, exp
         pacer.note_delivery(gap)
         pacer.note_broadcast()
     demand = pacer.demand(len(gaps), held, needed=1)
-    assert Workload(10**6, works_on=False).next_ask(demand, [], 0, 1).grant == 10**6
+    assert Workload(10**6, takes_credit=False).next_ask(demand, [], 0, 1).grant == 10**6
     assert 0 <= demand.oldest_useful(0) <= len(gaps)
 
 
@@ -113,10 +113,10 @@ def test_bound_zero_gives_on_policy_batches_and_exact_episodes_with_next_step_en
     assert stats["episode_return_mean"] == pytest.approx(np.dot([short, 1 - short], [28, 276]))
 
 
-@pytest.mark.parametrize("works_on", [False, True])
-def test_a_worker_with_nothing_to_give_rests_between_requests_and_is_then_asked_for_little(works_on):
+@pytest.mark.parametrize("takes_credit", [False, True])
+def test_a_worker_with_nothing_to_give_rests_between_requests_and_is_then_asked_for_little(takes_credit):
     demand = Pacer(0, 1000).demand(0, 0, needed=1000)
-    workload = Workload(10, works_on)
+    workload = Workload(10, takes_credit)
     for now in (0.0, 0.4):
         workload.next_ask(demand, [], 0, 1)
         workload.note_answer(Report(), 1, has_more=False, now=now)

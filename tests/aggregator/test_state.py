@@ -97,6 +97,28 @@ def test_the_state_of_format_version_1_still_opens():
     assert np.array_equal(batch.next_obs()[:, 2], batch["t"] + 1)
 
 
+def test_unrolls_and_demonstrations_of_format_version_2_still_open():
+    with counting(resume_from=FIXTURES / "aggregator_state_v2.zip") as stream:
+        assert (stream.stats()["num_batches"], stream.stats()["weights_version"]) == (10, 3)
+        assert len(stream.pop_episodes()) == 17
+        ring = stream._engine.saved().ring
+        batch = stream.next_batch()
+    assert (len(ring.kept), len(ring.fragments), ring.share) == (4, 4, 0.25)
+    assert batch["replayed"].sum() == 10
+    assert np.array_equal(batch.next_obs()[:, 2], batch["t"] + 1)
+
+
+def test_groups_of_format_version_2_still_open():
+    saved = FIXTURES / "aggregator_state_v2_groups.zip"
+    with sample_stream("CartPole-v1", **OPTIONS, resume_from=saved, batch_mode="episodes", group_size=2) as stream:
+        stored = decode(stream._engine.saved().ring.fragments)
+        assert any(batch["replayed"].any() for batch in islice(stream, 3))
+    assert np.diff(stored.offsets).tolist() == [36, 8, 17, 24, 30, 20, 37, 18]
+    assert np.array_equal(stored["t"], np.concatenate([np.arange(length) for length in np.diff(stored.offsets)]))
+    groups = stored["group"][stored.offsets[:-1]]
+    assert np.array_equal(groups[::2], groups[1::2]) and len(set(groups)) == len(groups) // 2
+
+
 def test_a_save_that_is_killed_leaves_the_previous_one_whole(saved):
     before = saved.read_bytes()
     program = f"""

@@ -325,7 +325,7 @@ class EpisodeCollector:
             order = order[~waits]
         results = _chosen(results, order)
         sequences = ids_of_sequences.searchsorted(results.table["eps_id"])
-        results.table["unroll"] = np.minimum(sequences, len(ids_of_sequences) - 1)
+        results.table["place"] = np.minimum(sequences, len(ids_of_sequences) - 1)
         return results
 
 

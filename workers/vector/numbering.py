@@ -45,6 +45,6 @@ class EpisodeCounter:
         self._ids, self._t, self._returns = ids[closing], lengths[closing], returns[closing]
         ended = starts.searchsorted(last_rows, "right") - 1
         records = np.zeros(len(ended), RECORD)
-        records["unroll"], records["eps_id"] = last_rows // length, ids[ended]
+        records["place"], records["eps_id"] = last_rows // length, ids[ended]
         records["return"], records["length"] = returns[ended], lengths[ended]
         return ids.repeat(sizes), np.arange(len(rewards)) + (lengths - cuts[1:]).repeat(sizes), records

@@ -82,11 +82,11 @@ class Scores:
             return shown
         for waiting in self._waiting.values():
             for episode, _ in waiting:
-                episode.table["unroll"] = 0
+                episode.table["place"] = 0
         for place, env in enumerate(envs.tolist()):
             self._waiting[env].append((shown.between(place, place + 1), ends[place]))
         games = [game for env in list(self._waiting) for game in self._games(env)]
-        return Episodes.concatenate(sorted(games, key=lambda game: game.table["unroll"].item()))
+        return Episodes.concatenate(sorted(games, key=lambda game: game.table["place"].item()))
 
     def _games(self, env: int) -> list[Episodes]:
         games, waiting, verdicts = [], self._waiting[env], self._was_a_life[env]

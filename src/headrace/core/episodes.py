@@ -10,7 +10,7 @@ from headrace.core.nest import Array
 
 RECORD = np.dtype(
     [
-        ("unroll", "i8"),
+        ("place", "i8"),  # The sequence in which it ends; once the fragment is packed, the item.
         ("eps_id", "i8"),
         ("worker_index", "i8"),
         ("return", "f8"),
@@ -91,9 +91,9 @@ class Episodes(NamedTuple):
                 details[key] = places[first:last] - start, values[first:last]
         return Episodes(self.table[start:stop], details)
 
-    def in_unrolls(self, unrolls: Array | int) -> "Episodes":
+    def placed_at(self, places: Array | int) -> "Episodes":
         table = self.table.copy()
-        table["unroll"] = unrolls
+        table["place"] = places
         return Episodes(table, self.details)
 
     def as_objects(self) -> list[Episode]:

@@ -140,7 +140,7 @@ class Items(NamedTuple):
         episodes = self.episodes
         if self.stop - self.start == len(self.oldest) or not len(episodes.table):
             return episodes
-        return episodes.between(*episodes.table["unroll"].searchsorted((self.start, self.stop)).tolist())
+        return episodes.between(*episodes.table["place"].searchsorted((self.start, self.stop)).tolist())
 
     def for_replay(self, left_out: Iterable[bool] = ()) -> "Items | None":
         """A whole fragment as a ring keeps it, without the marked items; None if that leaves nothing.
@@ -172,7 +172,7 @@ class Items(NamedTuple):
             policies=[policy._replace(packed=repacked, item_offsets=range(2))],
             step_offsets=offsets,
             oldest=[self.oldest_version()],
-            episodes=self.episodes.in_unrolls(0),
+            episodes=self.episodes.placed_at(0),
             was_cut=False,
         )
 
