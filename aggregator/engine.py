@@ -26,7 +26,7 @@ from headrace.replay.ring import RingState
 
 T = TypeVar("T")
 
-# All news wakes the thread that waits for it. The tick serves only signals, time limits and the health of Ray.
+# All urgent news wakes the thread that waits for it. The tick serves the rest: signals, time limits, the health of Ray.
 _TICK_S = 0.05
 _JOIN_S = 10.0
 

@@ -5,13 +5,14 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import ray
 
+from headrace.aggregator.alarm import Alarm
 from headrace.aggregator.serving import calls
 from headrace.aggregator.serving.credit import Ask
 from headrace.aggregator.serving.lease import TOKEN_BYTES
@@ -25,6 +26,7 @@ from headrace.weights.remote import StoredBlob, by_value, for_ray
 from headrace.weights.shared import SharedWriter
 
 _TICK_S = 0.1
+_FETCH_S = 60.0
 
 
 class Endpoint(NamedTuple):
@@ -40,6 +42,48 @@ class Endpoint(NamedTuple):
     channel: ChannelAddress | None = None
 
 
+class Call:
+    """The answer to a Ray call. `wait_for_any` or `watch` must be called for it to become `done`.
+
+    Watching lets the thread wait for other news too, but costs small requests a seventh of their throughput.
+    """
+
+    def __init__(self, answer: Ref | Future[bytes]) -> None:
+        self._answer = answer
+        self._is_ready = False
+        self._is_watched = False
+
+    @staticmethod
+    def wait_for_any(calls: Collection["Call"], timeout: float) -> None:
+        """For calls that are all `plain`."""
+        by_ref = {call._answer: call for call in calls}
+        for ref in ready(by_ref, timeout):
+            by_ref[ref]._is_ready = True
+
+    @property
+    def plain(self) -> bool:
+        return not isinstance(self._answer, Future)
+
+    def watch(self, alarm: Alarm) -> Future[bytes]:
+        """Has the alarm ring once it is done."""
+        if not isinstance(self._answer, Future):
+            self._answer = self._answer.future()
+        future: Future[bytes] = self._answer
+        if not self._is_watched:
+            self._is_watched = True
+            future.add_done_callback(lambda _: alarm.ring())
+        return future
+
+    def done(self) -> bool:
+        return self._answer.done() if isinstance(self._answer, Future) else self._is_ready
+
+    def result(self) -> bytes:
+        """Of one that is done."""
+        answer = self._answer
+        result: bytes = answer.result() if isinstance(answer, Future) else ray.get(answer, timeout=_FETCH_S)
+        return result
+
+
 @dataclass(eq=False, slots=True)
 class Ticket:
     """A request in flight, as the TaskPool holds it."""
@@ -47,17 +91,17 @@ class Ticket:
     ask: Ask
     weights: Snapshot | None
     """Those that went with it. Their shared memory is not used again while this refers to them."""
-    answer: Future[bytes] | None = None
+    answer: Call | None = None
     """None on the local channel, where answers come in order."""
 
 
-def call_through_ray(worker: Endpoint, weights: Snapshot | None, ask: Ask) -> Future[bytes]:
+def call_through_ray(worker: Endpoint, weights: Snapshot | None, ask: Ask) -> Call:
     parts = for_ray(weights).parts if weights else {}
     large = {key: part.content.ref for key, part in parts.items() if isinstance(part.content, StoredBlob)}
     small = weights and Snapshot(weights.version, {key: part for key, part in parts.items() if key not in large})
     request = calls.Request(worker.name, worker.token, small, tuple(large), ask)
-    answer: Future[bytes] = worker.actor.__ray_call__.remote(request, *large.values()).future()
-    return _collected_later(worker, answer) if worker.answers_later else answer
+    ref = worker.actor.__ray_call__.remote(request, *large.values())
+    return Call(_collected_later(worker, ref.future()) if worker.answers_later else ref)
 
 
 def _collected_later(worker: Endpoint, begun: Future[bytes]) -> Future[bytes]:

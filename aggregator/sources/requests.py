@@ -4,7 +4,7 @@ import logging
 import selectors
 import time
 from collections.abc import Callable, Collection
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,7 @@ import ray
 
 from headrace.aggregator.alarm import Alarm
 from headrace.aggregator.serving.credit import UNBOUNDED, Ask
-from headrace.aggregator.sources.links import Endpoint, LocalLink, Ticket, call_through_ray
+from headrace.aggregator.sources.links import Call, Endpoint, LocalLink, Ticket, call_through_ray
 from headrace.aggregator.sources.workload import Workload, usual_seconds
 from headrace.aggregator.task_pool import TaskPool
 from headrace.core import wire
@@ -60,7 +60,7 @@ class Requests:
         weights: WeightsReader,
         options: RequestOptions,
         alarm: Alarm,
-        submit: Callable[[Endpoint, Snapshot | None, Ask], Future[bytes]] = call_through_ray,
+        submit: Callable[[Endpoint, Snapshot | None, Ask], Call] = call_through_ray,
         shared: SharedWriter | None = None,
     ) -> None:
         self._weights = weights
@@ -108,7 +108,7 @@ class Requests:
             for ticket in self._pool.requests_of(name):
                 self._pool.remove(ticket)
                 if ticket.answer and peer.endpoint.answers_later:
-                    ticket.answer.cancel()
+                    ticket.answer.watch(self._alarm).cancel()
             self._disconnect(peer)
 
     def _disconnect(self, peer: _Peer) -> None:
@@ -205,9 +205,7 @@ class Requests:
         if peer.local:
             peer.local.ask(newer, ask)
         else:
-            alarm = self._alarm
             ticket.answer = self._submit(endpoint, newer, ask)
-            ticket.answer.add_done_callback(lambda _: alarm.ring())
         self._pool.add(endpoint.name, ticket)
         if newer:
             peer.version_sent = newer.version
@@ -231,15 +229,25 @@ class Requests:
         answer = self._pool.oldest(peer.endpoint.name).answer
         return answer is not None and answer.done()
 
+    def _wait_for(self, awaited: list[_Peer], timeout: float) -> None:
+        calls = [call for peer in awaited if (call := self._pool.oldest(peer.endpoint.name).answer)]
+        # Without a lag bound, nothing that rings the alarm is urgent.
+        if calls and not (self._is_paced or self._num_local) and all([call.plain for call in calls]):
+            Call.wait_for_any(calls, timeout)
+            return
+        for call in calls:
+            call.watch(self._alarm)
+        if self._is_paced:
+            timeout = min([timeout, *filter(None, map(self._rest_left, self._peers.values()))])
+        if self._receive(0 if any(map(self._has_news, awaited)) else timeout):
+            self._alarm.clear()
+
     def poll(self, timeout: float) -> Report:
         """An actor that fails is removed."""
         report = Report()
         in_turn = self._options.in_turn
         awaited = [self._peers[name] for name in self._pool.workers()[: 1 if in_turn else None]]
-        if self._is_paced:
-            timeout = min([timeout, *filter(None, map(self._rest_left, self._peers.values()))])
-        if self._receive(0 if any(map(self._has_news, awaited)) else timeout):
-            self._alarm.clear()
+        self._wait_for(awaited, timeout)
         for peer in awaited:
             while self._take_next(peer, report):
                 if in_turn:
@@ -330,7 +338,8 @@ class Requests:
                 self._alarm.clear()
             for link in awaited:
                 link.check_lease()
-        wait([ticket.answer for ticket in self._pool.requests() if ticket.answer], max(deadline - time.monotonic(), 0))
+        answers = [ticket.answer.watch(self._alarm) for ticket in self._pool.requests() if ticket.answer]
+        wait(answers, max(deadline - time.monotonic(), 0))
 
     def close(self) -> None:
         for name in list(self._peers):

@@ -1,6 +1,5 @@
 """Fragments through aggregation actors, as the learner's process sees them."""
 
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -8,7 +7,7 @@ from headrace.aggregator.alarm import Alarm
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.credit import Ask
 from headrace.aggregator.sources.aggregation_worker import AggregationWorker
-from headrace.aggregator.sources.links import Endpoint
+from headrace.aggregator.sources.links import Call, Endpoint
 from headrace.aggregator.sources.requests import RequestOptions, Requests
 from headrace.aggregator.task_pool import Ref, ready
 from headrace.cluster.actors import helper_launcher, kill, silent_among, supervise
@@ -62,7 +61,7 @@ class Tree:
             supervisor = supervise(launch, config.max_worker_restarts, config.worker_start_timeout_s)
             self.branches[name] = Branch(supervisor, supervisor.actor.__ray_ready__.remote())
 
-    def _submit(self, endpoint: Endpoint, _: Snapshot | None, ask: Ask) -> Future[bytes]:
+    def _submit(self, endpoint: Endpoint, _: Snapshot | None, ask: Ask) -> Call:
         """The weights go along only while one of its workers cannot fetch them."""
         branch = self.branches[endpoint.name]
         arguments: list[object] = [ask]
@@ -70,8 +69,7 @@ class Tree:
         if is_needed and (newer := self._weights.newer_than(branch.version_sent)):
             branch.version_sent = newer.version
             arguments.append(for_ray(newer))
-        answer: Future[bytes] = endpoint.actor.gather.remote(*arguments).future()
-        return answer
+        return Call(endpoint.actor.gather.remote(*arguments))
 
     def add(self, worker: Endpoint) -> None:
         branch = min(self.branches.values(), key=lambda branch: len(branch.workers))
