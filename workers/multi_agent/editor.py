@@ -15,7 +15,7 @@ from headrace.policies import building, copies
 from headrace.policies.calling import close_policy
 from headrace.policies.spec import PolicyLike, PolicySpec
 from headrace.policies.state import fingerprint, live_state, policy_state, restore_policy_state
-from headrace.policies.storage.checkpoint import stored_specs, write_checkpoint
+from headrace.policies.storage.checkpoint import check_layers, stored_specs, write_checkpoint
 from headrace.policies.storage.policy_map import PolicyMap
 from headrace.workers.config import WorkerConfig, check_some_are_delivered
 from headrace.workers.envs import EnvInfo
@@ -273,6 +273,8 @@ class LeagueEditor(Closing):
             return league.policy_map.state_of(policy_id)
 
         write_checkpoint(path, {policy_id: stored[policy_id] for policy_id in members}, state_of)
+        for policies in (league.trained, league.policy_map):
+            check_layers(policies, specs)
 
     def check_removable(self, policy_id: str, mapping: PolicyMapping) -> None:
         self.league.member(policy_id)

@@ -18,6 +18,7 @@ from headrace.policies import devices
 from headrace.policies.building import create
 from headrace.policies.calling import close_policy
 from headrace.policies.compiled import CompiledFactory
+from headrace.policies.handwork import layers_lost, refuse_lost_layers
 from headrace.policies.sending import as_cast
 from headrace.policies.spec import Config, PolicySpec, check_storable, listed_connectors, spec_of, without_device
 from headrace.policies.state import live_state, restore_policy_state
@@ -47,14 +48,17 @@ def save_policies(
 
     Raises:
         OptionError: If a policy has no spec from which it could be built again, or `policies` is a `PolicyMap`
-            that lacks what `add_policy` has added to the league that started from it.
+            that lacks what `add_policy` has added to the league that started from it, or a module has a hook or a
+            layer that its spec would not give it. The last two are raised after the writing.
         StorageError: If a config or state holds what only pickle could store, or the folder cannot be written.
     """
     stored = stored_specs(policies, specs or {})
     if not isinstance(policies, PolicyMap):
         write_checkpoint(path, stored, lambda policy_id: live_state(policies[policy_id]))
+        check_layers(policies, specs or {})
         return
     write_checkpoint(path, stored, policies.state_of, policies.policy_config)
+    check_layers(policies, specs or {})
     if missing := sorted(policies.added_to_copies - stored.keys()):
         # Only after the writing, so that the error costs a long run none of the policies that the map does have.
         raise OptionError(
@@ -62,6 +66,14 @@ def save_policies(
             "to the workers' league, not to the PolicyMap that they started from. Save the league with "
             "workers.save_policies(path), or pass dict(policy_map) to save the map's own policies alone."
         )
+
+
+def check_layers(policies: Mapping[str, Policy], given: Mapping[str, PolicySpec]) -> None:
+    """For policies that have just been written. It brings none of a PolicyMap's into memory."""
+    if isinstance(policies, PolicyMap):
+        refuse_lost_layers({key: policies.layers_lost(key) for key in policies if key not in given})
+    else:
+        refuse_lost_layers({key: layers_lost(policy, given.get(key)) for key, policy in policies.items()})
 
 
 def write_checkpoint(

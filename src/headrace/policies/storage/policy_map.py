@@ -4,7 +4,7 @@ import hashlib
 import os
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -18,6 +18,7 @@ from headrace.core.nest import Nest
 from headrace.policies.building import create_policy_for_framework
 from headrace.policies.calling import close_policy, seed_policy, validate_policy_id
 from headrace.policies.copies import CopyOf, as_torch_policy, copy_of, with_arrays
+from headrace.policies.handwork import has_handwork, layers_lost
 from headrace.policies.sending import as_cast
 from headrace.policies.session_creator import SessionCreator
 from headrace.policies.spaces import Space
@@ -43,6 +44,8 @@ class _Entry:
     arrays: Block | None = None
     state: Block | None = None
     """None while the policy is in memory."""
+    layers_lost: Sequence[str] = ()
+    """What `handwork.layers_lost` found when it last left memory."""
 
 
 class PolicyMap(MutableMapping[str, Any], Closing):
@@ -181,6 +184,12 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             entry, policy = self._entry(policy_id), self.peek(policy_id)
             copied = None if policy is None else self._copy_now(entry, policy)
             return copied or self._read_recipe(policy_id, entry)
+
+    def layers_lost(self, policy_id: str) -> Sequence[str]:
+        """The layers of a TorchPolicy that were changed by hand, if a checkpoint's policy would differ for that."""
+        with self._lock:
+            policy = self.peek(policy_id)
+            return self._entry(policy_id).layers_lost if policy is None else layers_lost(policy)
 
     def peek(self, policy_id: str) -> Policy | None:
         """The policy if it is in memory, else None. That does not count as using it."""
@@ -384,7 +393,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
 
     def _copy_now(self, entry: _Entry, policy: Policy) -> PolicySpec | None:
         """A recipe with what the user has done to an instance. None where the entry's own recipe holds."""
-        if not (entry.is_instance and self.hands_out):
+        if not (self.hands_out and (entry.is_instance or (has_handwork(policy) and not hasattr(policy, "close")))):
             return None
         with suppress(OptionTypeError):  # It cannot be pickled, so its spec or its last copy gets its state.
             return replace(entry.recipe, policy_class=copy_of(policy), config=_device_config(policy))
@@ -416,8 +425,15 @@ class PolicyMap(MutableMapping[str, Any], Closing):
     def _spill(self, table: dict[str, Policy], policy_id: str) -> None:
         entry, policy = self._entries[policy_id], table[policy_id]
         self.before_spill(policy_id, policy)
+        entry.layers_lost = layers_lost(policy)
         if copied := self._copy_now(entry, policy):
             self._keep_recipe(policy_id, entry, copied)
+            entry.is_instance = True
+        elif self.hands_out and entry.layers_lost and layers_lost(policy, self._read_recipe(policy_id, entry)):
+            raise OptionError(
+                f"Policy {policy_id!r} cannot leave memory: it cannot be copied, and would be built again without the "
+                f"hooks or replaced layers in {entry.layers_lost}. Make that change in its constructor, or pin it."
+            )
         _note_dtypes(entry, policy)
         entry.state = self._file.write(live_state(policy), f"The state of policy {policy_id!r}")
         self._spills += 1

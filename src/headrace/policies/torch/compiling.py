@@ -110,7 +110,7 @@ class CompiledCheck:
 
 
 def _checked_graph(network: Network, space: Space) -> Graph:
-    obs, state = _example(network, space, _EXPORT_ROWS, np.random.default_rng(0))
+    obs, state = random_example(network, space, _EXPORT_ROWS, np.random.default_rng(0))
     key = _fingerprint(network, nest.map_leaves(lambda leaf: (leaf.shape, leaf.dtype.str), obs))
     _check_is_a_function(network, obs, state)
     graph = _graphs.pop(key, None) if key else None
@@ -125,7 +125,7 @@ def _checked_graph(network: Network, space: Space) -> Graph:
     return graph
 
 
-def _example(network: Network, space: Space, rows: int, rng: np.random.Generator) -> tuple[Nest, Nest]:
+def random_example(network: Network, space: Space, rows: int, rng: np.random.Generator) -> tuple[Nest, Nest]:
     """Random observations, and the initial state."""
 
     def of_moderate_size(leaf: Array) -> Array:
@@ -157,7 +157,7 @@ def _edge_example(network: Network, space: Space, rng: np.random.Generator) -> N
         low, high = (part.low, part.high) if isinstance(part, spaces.Box) else (0, 1)
         return np.clip(values.reshape(leaf.shape), low, high).astype(leaf.dtype)
 
-    return with_edges(space, _example(network, space, _EDGE_ROWS, rng)[0])
+    return with_edges(space, random_example(network, space, _EDGE_ROWS, rng)[0])
 
 
 def _eager(network: Network, obs: Nest, state: Nest) -> Nest:
@@ -202,12 +202,12 @@ def _difference(network: Network, graph: Graph, space: Space) -> str | None:
 
 def _act_alike(network: Network, compiled: OnnxNetwork, space: Space, rows: int, rng: np.random.Generator) -> bool:
     """Takes two steps, so that the second starts from a state that is not the initial one."""
-    obs, state = _example(network, space, rows, rng)
+    obs, state = random_example(network, space, rows, rng)
     expected, found = [state], [compiled.initial_state(rows)]
     for _ in range(2):
         expected.append(_eager(network, obs, state))
         found.append(compiled.step(obs, state))
-        obs, state = _example(network, space, rows, rng)[0], expected[-1][2]
+        obs, state = random_example(network, space, rows, rng)[0], expected[-1][2]
     return _agree(expected, found)
 
 

@@ -21,13 +21,15 @@ from headrace.policies.spaces import Space, structure_of
 from headrace.policies.spec import Config, connectors_for, own_spec, without_device
 from headrace.policies.torch.agreement import AgreementCheck
 from headrace.policies.torch.attributes import plain_values
-from headrace.policies.torch.compiling import CompiledCheck, compile_network
+from headrace.policies.torch.code import changed_since, code_of
+from headrace.policies.torch.compiling import CompiledCheck, compile_network, random_example
 from headrace.policies.torch.evaluation import Evaluation, evaluate, evaluate_in_order
 from headrace.policies.torch.modes import module_mode, refuse_traced_training
 from headrace.policies.torch.network import Network, as_array, map_tensors, to_numpy
 
 # A compiled policy could not run a subclass's own.
 _ACTING_METHODS = ("compute_actions", "get_initial_state", "get_weights", "set_weights", "get_state", "set_state")
+_EXAMPLE_ROWS = 64
 
 
 class TorchPolicy:
@@ -100,6 +102,7 @@ class TorchPolicy:
         refuse_traced_training(module)
         self._dtypes_as_built = _dtypes(module)
         self.values_as_built = plain_values(module)  # A state holds those that have changed since.
+        self._code_as_built = code_of(module)
         _cast(module, config.get("weight_dtypes") or {})
         self._network = Network(module, distribution.width, distribution.meaning)
         self._head = ActionHead(self._network.name, distribution, emit_logits, seed)
@@ -228,6 +231,19 @@ class TorchPolicy:
     def weight_dtypes(self) -> dict[str, str]:
         """The dtype's name for each parameter and buffer that was cast after the module was built, for its spec."""
         return {name: now for name, now in _dtypes(self.module).items() if self._dtypes_as_built.get(name, now) != now}
+
+    def changed_layers(self) -> list[str]:
+        """The names of the layers that were added, removed, replaced or hooked after the module was built."""
+        return changed_since(self.module, self._code_as_built)
+
+    def example_outputs(self) -> list[Array]:
+        """The module's logits, and any value, after two steps on random observations that are always the same."""
+        network = self._network
+        obs, _ = random_example(network, self.observation_space, _EXAMPLE_ROWS, np.random.default_rng(0))
+        state = network.initial_state(_EXAMPLE_ROWS)
+        for _ in range(2):
+            logits, value, state = network.infer(map_tensors(network.tensor, obs), state, _EXAMPLE_ROWS)
+        return [to_numpy(tensor) for tensor in (logits, value) if tensor is not None]
 
     def compiled_factory(self) -> CompiledFactory | None:
         """Exports the module as it is now, and checks the graph against it. None without `compile` in the config.

@@ -1,0 +1,58 @@
+"""Finds code that was put into a TorchPolicy's module by hand, and that its spec would not build again."""
+
+from collections.abc import Mapping, Sequence
+
+from headrace.core.errors import OptionError
+from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy
+from headrace.core.nest import Array
+from headrace.policies.building import create
+from headrace.policies.calling import close_policy
+from headrace.policies.copies import as_torch_policy, unshared
+from headrace.policies.sending import as_cast
+from headrace.policies.spec import PolicySpec, can_build, spec_of
+from headrace.policies.state import live_state, restore_policy_state
+
+_TOLERANCE = 1e-4
+
+
+def has_handwork(policy: Policy) -> bool:
+    """Whether it has any, even a hook that only watches."""
+    found = as_torch_policy(policy)
+    return found is not None and bool(found.changed_layers())
+
+
+def layers_lost(policy: Policy, given: PolicySpec | None = None) -> list[str]:
+    """The changed layers, if the policy that its spec and state give would act otherwise for lack of them."""
+    found = as_torch_policy(policy)
+    spec = given or spec_of(policy)
+    if found is None or spec is None or spec.policy_class is None or not can_build(spec.policy_class):
+        return []
+    if not (changed := found.changed_layers()):
+        return []
+    # With a seed, building it leaves torch's global generator alone.
+    twin = create(DEFAULT_POLICY_ID, unshared(as_cast(spec, policy), policy), seed=0)
+    try:
+        restore_policy_state(twin, live_state(policy))
+        rebuilt = as_torch_policy(twin)
+        return [] if rebuilt and _are_alike(found.example_outputs(), rebuilt.example_outputs()) else changed
+    except OptionError:  # Even its weights differ, in their names or shapes.
+        return changed
+    finally:
+        close_policy(twin)
+
+
+def _are_alike(ours: list[Array], theirs: list[Array]) -> bool:
+    from headrace.policies.torch.network import differing_rows
+
+    return len(ours) == len(theirs) and not differing_rows(ours, theirs, _TOLERANCE).any()
+
+
+def refuse_lost_layers(lost: Mapping[str, Sequence[str]]) -> None:
+    """By policy. Call it after the writing, so that the error costs a long run none of its weights."""
+    for policy_id, layers in lost.items():
+        if layers:
+            raise OptionError(
+                f"The checkpoint was written, but policy {policy_id!r} would come back as another policy: a hook or a "
+                f"replaced layer is code, which no checkpoint holds, and it has such in {list(layers)}. Make that "
+                "change in the constructor of its module_class, or of a subclass of TorchPolicy."
+            )
