@@ -42,46 +42,42 @@ class Endpoint(NamedTuple):
     channel: ChannelAddress | None = None
 
 
+@dataclass(eq=False, slots=True)
 class Call:
-    """The answer to a Ray call. `wait_for_any` or `watch` must be called for it to become `done`.
+    """A Ray call. It becomes `done` only through `wait_for_any` or `watch`.
 
-    Watching lets the thread wait for other news too, but costs small requests a seventh of their throughput.
+    Watching lets the thread wait for other news too, but costs small requests an eighth of their throughput.
     """
 
-    def __init__(self, answer: Ref | Future[bytes]) -> None:
-        self._answer = answer
-        self._is_ready = False
-        self._is_watched = False
-
-    @staticmethod
-    def wait_for_any(calls: Collection["Call"], timeout: float) -> None:
-        """For calls that are all `plain`."""
-        by_ref = {call._answer: call for call in calls}
-        for ref in ready(by_ref, timeout):
-            by_ref[ref]._is_ready = True
+    answer: Ref | Future[bytes]
+    is_ready: bool = False
+    is_watched: bool = False
 
     @property
-    def plain(self) -> bool:
-        return not isinstance(self._answer, Future)
+    def is_plain(self) -> bool:
+        return not isinstance(self.answer, Future)
 
     def watch(self, alarm: Alarm) -> Future[bytes]:
         """Has the alarm ring once it is done."""
-        if not isinstance(self._answer, Future):
-            self._answer = self._answer.future()
-        future: Future[bytes] = self._answer
-        if not self._is_watched:
-            self._is_watched = True
+        future: Future[bytes] = self.answer if isinstance(self.answer, Future) else self.answer.future()
+        if not self.is_watched:
+            self.answer = future
+            self.is_watched = True
             future.add_done_callback(lambda _: alarm.ring())
         return future
 
     def done(self) -> bool:
-        return self._answer.done() if isinstance(self._answer, Future) else self._is_ready
+        return self.answer.done() if isinstance(self.answer, Future) else self.is_ready
 
     def result(self) -> bytes:
         """Of one that is done."""
-        answer = self._answer
-        result: bytes = answer.result() if isinstance(answer, Future) else ray.get(answer, timeout=_FETCH_S)
-        return result
+        return self.answer.result() if isinstance(self.answer, Future) else ray.get(self.answer, timeout=_FETCH_S)
+
+
+def wait_for_any(plain: Collection[Call], timeout: float) -> None:
+    by_ref = {call.answer: call for call in plain}
+    for ref in ready(by_ref, timeout):
+        by_ref[ref].is_ready = True
 
 
 @dataclass(eq=False, slots=True)
@@ -100,7 +96,7 @@ def call_through_ray(worker: Endpoint, weights: Snapshot | None, ask: Ask) -> Ca
     large = {key: part.content.ref for key, part in parts.items() if isinstance(part.content, StoredBlob)}
     small = weights and Snapshot(weights.version, {key: part for key, part in parts.items() if key not in large})
     request = calls.Request(worker.name, worker.token, small, tuple(large), ask)
-    ref = worker.actor.__ray_call__.remote(request, *large.values())
+    ref: Ref = worker.actor.__ray_call__.remote(request, *large.values())
     return Call(_collected_later(worker, ref.future()) if worker.answers_later else ref)
 
 

@@ -13,7 +13,7 @@ import ray
 
 from headrace.aggregator.alarm import Alarm
 from headrace.aggregator.serving.credit import UNBOUNDED, Ask
-from headrace.aggregator.sources.links import Call, Endpoint, LocalLink, Ticket, call_through_ray
+from headrace.aggregator.sources.links import Call, Endpoint, LocalLink, Ticket, call_through_ray, wait_for_any
 from headrace.aggregator.sources.workload import Workload, usual_seconds
 from headrace.aggregator.task_pool import TaskPool
 from headrace.core import wire
@@ -232,8 +232,8 @@ class Requests:
     def _wait_for(self, awaited: list[_Peer], timeout: float) -> None:
         calls = [call for peer in awaited if (call := self._pool.oldest(peer.endpoint.name).answer)]
         # Without a lag bound, nothing that rings the alarm is urgent.
-        if calls and not (self._is_paced or self._num_local) and all([call.plain for call in calls]):
-            Call.wait_for_any(calls, timeout)
+        if calls and not (self._is_paced or self._num_local) and all(call.is_plain for call in calls):
+            wait_for_any(calls, timeout)
             return
         for call in calls:
             call.watch(self._alarm)
