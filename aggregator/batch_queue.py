@@ -127,12 +127,15 @@ class BatchQueue:
 
     def demand(self, caller_waits: bool) -> Demand | None:
         """What may be sampled now. None without a lag bound."""
-        if self._pacer is None:
+        if self._pacer is None or self._bound is None:
             return None
         if self._awaits_current_version:  # The batch would have to wait for whatever began now too, and so on for ever.
             return Demand(0, 0, self.version, math.inf)
         needed = self._assembler.fresh_steps_needed if caller_waits and not self._queued else 0
-        return self._pacer.demand(self.version, self._buffered_steps(), needed)
+        demand = self._pacer.demand(self.version, self._buffered_steps(), needed)
+        # Batches vary in size, so steps may seem to be left over when no batch is left that could take them in time.
+        broadcasts, one_may_follow = self._schedule.foretell(queued.plan.num_fragments for queued in self._queued)
+        return demand._replace(allowed=0) if broadcasts + one_may_follow > self._bound else demand
 
     def _buffered_steps(self) -> int:
         return self._assembler.fresh_steps + sum([fresh_steps(queued.plan.items) for queued in self._queued])

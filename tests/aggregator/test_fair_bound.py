@@ -13,6 +13,7 @@ from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.decoding import decode
 from headrace.aggregator.ledger import Ledger
 from headrace.aggregator.pacing import Schedule
+from headrace.aggregator.serving.packing import Packer
 from headrace.aggregator.serving.session import Session, Start
 from headrace.aggregator.sources.workload import Workload
 from headrace.core.interfaces import FleetSpec, Produced, ProducerOwner, UnderWay
@@ -79,6 +80,19 @@ class Unrolling(Simulated):
 
     def produce(self, allowance):
         return [Produced(SampleBatch({"env": self.envs.repeat(10)}, unroll_length=10))]
+
+
+@pytest.mark.parametrize("is_delivered", [False, True])
+def test_nothing_is_begun_after_the_last_batch_of_a_version_however_small_that_was(is_delivered):
+    config = AggregatorConfig(max_policy_lag=0, broadcast_interval=1, train_batch_size=100)
+    queue = BatchQueue(config, Ledger(), 0, steps_per_version=190)
+    assert queue.demand(False).allowed == 190
+    queue.absorb(Report([Packer("", 1).pack(SampleBatch({"n": np.arange(100)}, lengths=[100]), 0)]))
+    queued = queue.plan(lambda: NEVER_STALE)
+    if is_delivered:
+        queued.batch = decode(queued.plan.items)
+        queue.deliver(0)
+    assert queue.demand(False).allowed == 0
 
 
 def run(workers, num_batches, slowness=(1, 1.7, 2.9), own_gap=None, **options):
