@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from headrace.aggregator.config import AggregatorConfig
+from headrace.aggregator.lottery import Lottery
 from headrace.core.errors import OptionError, WorkerError
 from headrace.core.items import Items, fresh_steps
 from headrace.core.layout import Layout
@@ -72,8 +73,6 @@ class Assembler:
         """Whether sequences of any length have come, so that none is cut into unrolls."""
         self.waiting_steps = 0
         """The fresh steps that are in no plan."""
-        self._has_fixed_shape = True
-        """False once ragged or padded sequences have come. Then a lag bound may have a batch grow."""
         self._size = config.train_batch_size
         """The steps at which a plan is full. Under a ceiling and a lag bound it follows `_largest_lately`."""
         self._config = config
@@ -84,7 +83,8 @@ class Assembler:
         self._mixer = make_mixer(config)
         self._proportion = config.replay_proportion
         self._on_drop = on_drop
-        self._lottery = random.Random(config.seed)
+        self._random = random.Random(config.seed)
+        self._lottery = Lottery(self._random)
         self._has_dropped_stale = False
         self._oldest_allowed = 0
         self._last_serials: dict[str | None, int] = {}
@@ -124,10 +124,8 @@ class Assembler:
         if self.is_ragged and fragment.was_cut:
             fragment = fragment.uncut()
         self._check_size(fragment)
-        if self._config.max_policy_lag is not None:
-            self._has_fixed_shape &= not self.is_ragged and fragment.steps == fragment.rows
-            if self._ceiling is not None and not self._has_fixed_shape:
-                self._leave_room_for(fragment, self._ceiling)
+        if self.is_ragged and self._ceiling is not None and self._config.max_policy_lag is not None:
+            self._leave_room_for(fragment, self._ceiling)
         self._arrivals.append(arrival := _Arrival(fragment, [fragment]))
         self.waiting_steps += fragment.steps
         self._drop_unwanted(arrival)
@@ -220,7 +218,7 @@ class Assembler:
     def _begin_anywhere(self, arrival: _Arrival) -> None:
         """The items that come last in a fragment are the likeliest to grow too old, so no env may always be last."""
         piece = arrival.waiting[0]
-        start = self._lottery.randrange(piece.start, piece.stop)
+        start = self._random.randrange(piece.start, piece.stop)
         if start > piece.start:
             arrival.waiting[:1] = [piece.between(start, piece.stop), piece.between(piece.start, start)]
 
@@ -270,7 +268,7 @@ class Assembler:
     def make_room_for_older_than(self, version: int) -> None:
         """Plans the full, open batch again with these items first, since the next batch will be too late for them.
 
-        A batch of a fixed shape keeps it. Any other grows to hold them all, up to the ceiling. If they cannot all
+        A batch of unrolls keeps its size. Any other grows to hold them all, up to the ceiling. If they cannot all
         fit, lots are drawn, so that neither an item's place nor its length decides.
         """
         if not any(piece.older_than(version) for arrival in self._arrivals for piece in arrival.waiting):
@@ -285,7 +283,7 @@ class Assembler:
             for piece in _split_off(arrival, lambda piece: piece.older_than(version))
         ]
         room: float = self._size
-        if not self._has_fixed_shape:
+        if self.is_ragged:
             room = math.inf if self._ceiling is None else self._ceiling - max(self._largest_lately, default=0)
         if sum(piece.rows for _, piece in urgent) * (1 + self._proportion) > room:
             self._take_by_lot(urgent, room)
@@ -295,27 +293,29 @@ class Assembler:
         self.fill()
 
     def _take_by_lot(self, urgent: Sequence[tuple[_Arrival, Items]], room: float) -> None:
-        """It takes none once the plan has more rows than `room`."""
+        """Of sequences of any length, it takes none once the plan has more rows than `room`."""
         singles = []
         for arrival, piece in urgent:
             place = _place_of(piece, arrival)
             arrival.waiting[place : place + 1] = items = list(piece.singly())
             singles += [(arrival, item) for item in items]
-        self._lottery.shuffle(singles)
-        for arrival, item in singles:
-            if self._open.fresh and self._open.rows > room:
+        for place in self._lottery.order([item.steps for _, item in singles]):
+            if self.is_ragged and self._open.fresh and self._open.rows > room:
                 self._open.is_at_ceiling = True
                 return
+            arrival, item = singles[place]
             self._take_urgent(arrival, item)
+            if self._open.items and self._open.items[-1] is item:
+                self._lottery.note_taken(item.steps)
 
     def _take_urgent(self, arrival: _Arrival, piece: Items) -> None:
         def has_room() -> bool:
-            return not (self._is_full() if self._has_fixed_shape else self._open.is_at_ceiling)
+            return not (self._open.is_at_ceiling if self.is_ragged else self._is_full())
 
         while has_room() and self._replay_if_owed():
             pass
         if has_room():
-            stop = piece.stop_reaching(self._size - self._open.steps) if self._has_fixed_shape else piece.stop
+            stop = piece.stop if self.is_ragged else piece.stop_reaching(self._size - self._open.steps)
             self._take(arrival, piece, stop)
 
     def finish(self) -> Plan:

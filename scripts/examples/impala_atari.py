@@ -148,7 +148,8 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
     recipe = SMALL if args.small else PAPER
     env = make_env(args.game, recipe.frame_size, 1)
     network = recipe.network(env.single_action_space.n)
-    config = {"device": args.device}
+    # SmallNetwork's running mean moves in the learner's pass. V-trace corrects for that as for any other update.
+    config = {"device": args.device, "module_mode": "mixed"}
     policy = headrace.TorchPolicy(env.single_observation_space, env.single_action_space, config, module=network)
     env.close()
     optimiser = recipe.optimiser(network.parameters())

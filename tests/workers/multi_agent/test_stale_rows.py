@@ -55,7 +55,7 @@ def test_every_seat_loses_the_same_share_of_its_rows(order, length, in_teams):
 
 
 def test_small_batches_favour_no_seat_for_its_fuller_unrolls():
-    options = {"num_workers": 0, "num_envs_per_worker": 1, "rollout_fragment_length": 10, "train_batch_size": 8}
+    options = {"num_workers": 0, "num_envs_per_worker": 2, "rollout_fragment_length": 10, "train_batch_size": 35}
     with headrace.sample_stream(
         partial(Turns, "ababa"), Varied, broadcast_interval=1, max_policy_lag=0, seed=0, **options
     ) as stream:
