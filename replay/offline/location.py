@@ -114,7 +114,7 @@ def _locate(text: str, filesystem: object, kwargs: dict[str, object]) -> Place:
         return Place(pafs.LocalFileSystem(), os.path.abspath(os.path.expanduser(path)))
     if scheme not in {*fsspec.available_protocols(), *fsspec.registry}:
         raise OptionError(f"The scheme {scheme}:// is unknown. Use s3://, gs://, abfs://, file:// or one of fsspec's.")
-    found, path = fsspec.url_to_fs(text, **kwargs)
+    found, path = fsspec.core.url_to_fs(text, **kwargs)
     return Place(_as_arrow(found), path)
 
 
