@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 
 import psutil
@@ -103,7 +104,7 @@ def test_sigterm_unwinds_and_a_slow_checkpoint_is_written_though_it_comes_twice(
     assert (status, "saved" in output, (tmp_path / "state.zip").exists()) == (signal.SIGTERM, True, True)
 
 
-def test_the_learner_outlives_a_raylet_that_takes_its_leave(tmp_path):
+def test_the_learner_outlives_a_raylet_that_takes_its_leave(tmp_path, monkeypatch):
     """As when a whole job gets SIGTERM, and the GCS is the last to go and tells of the raylet's end."""
     program = """
         import time, psutil, ray, headrace
@@ -119,7 +120,9 @@ def test_the_learner_outlives_a_raylet_that_takes_its_leave(tmp_path):
             stream.save("state.zip")
         print("saved")
     """
-    assert "saved" in run_script(tmp_path, program)
+    with tempfile.TemporaryDirectory() as short:  # Ray's own start refuses a long path for its sockets.
+        monkeypatch.setenv("RAY_TMPDIR", short)
+        assert "saved" in run_script(tmp_path, program)
 
 
 def test_a_pre_emption_handler_may_save_the_stream_and_exit(tmp_path):
