@@ -133,7 +133,9 @@ class BatchQueue:
             return Demand(0, 0, self.version, math.inf)
         needed = self._assembler.fresh_steps_needed if caller_waits and not self._queued else 0
         demand = self._pacer.demand(self.version, self._buffered_steps(), needed)
-        # Batches vary in size, so steps may seem to be left over when no batch is left that could take them in time.
+        if not self._assembler.is_ragged:
+            return demand
+        # These batches vary in size, so steps may seem to be left when no batch is left that could take them in time.
         broadcasts, one_may_follow = self._schedule.foretell(queued.plan.num_fragments for queued in self._queued)
         return demand._replace(allowed=0) if broadcasts + one_may_follow > self._bound else demand
 
