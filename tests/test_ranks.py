@@ -10,8 +10,8 @@ import pytest
 from headrace import MLPPolicy, OptionError, env_spaces, read_recording, sample_stream
 from headrace.connectors import NormalizeObservations, ObservationConnector
 from headrace.testing import CountingEnv
-from headrace.workers import connector_sync
 from headrace.workers.config import WorkerConfig
+from headrace.workers.fleet import connector_sync
 from headrace.workers.identity import Identity
 from headrace.workers.policy_set import SinglePolicy
 from tests.support import assert_no_counted_step_repeats, assert_same, run_script

@@ -7,7 +7,7 @@ import numpy as np
 
 from headrace.core.context import WorkerContext
 from headrace.core.seeds import seed_of_rank
-from headrace.workers.env_access import Setting
+from headrace.workers.envs.access import Setting
 
 
 class Assignment(NamedTuple):

@@ -10,10 +10,10 @@ from headrace.core.checks import flag, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.policies.calling import validate_policy_id
 from headrace.policies.spec import Config, PolicyLike
-from headrace.workers import envs
-from headrace.workers.declared import DeclaredSpace, declared_info
-from headrace.workers.info_keys import InfoColumns, InfoKeys
-from headrace.workers.multi_agent.policy_mapping import MappingFunction
+from headrace.workers.envs import making
+from headrace.workers.envs.declared_spaces import DeclaredSpace, declared_info
+from headrace.workers.envs.info_keys import InfoColumns, InfoKeys
+from headrace.workers.league.policy_mapping import MappingFunction
 from headrace.workers.sizes import check_steps
 
 Policies: TypeAlias = Mapping[str, PolicyLike] | Collection[str]
@@ -48,7 +48,7 @@ def check_some_are_delivered(to_train: Collection[str] | None, deliver_frozen: b
 
 @dataclass
 class WorkerConfig:
-    env: envs.EnvLike
+    env: making.EnvLike
     policy: PolicyLike = None
     num_envs: int | None = None
     rollout_fragment_length: int = 50
@@ -71,7 +71,7 @@ class WorkerConfig:
 
     def __post_init__(self) -> None:
         try:
-            self.env = envs.resolve(self.env)
+            self.env = making.resolve(self.env)
         except (OptionError, ImportError):
             if self.declared() is None:  # Else only the workers need to know the id.
                 raise
@@ -111,14 +111,14 @@ class WorkerConfig:
         if self.postprocess is not None and not callable(self.postprocess):
             raise OptionTypeError(f"postprocess must be a function of (batch, policy), not {self.postprocess!r}.")
 
-    def _check_fragment(self, num_envs: int, info: envs.EnvInfo | None = None) -> None:
+    def _check_fragment(self, num_envs: int, info: making.EnvInfo | None = None) -> None:
         length = self.rollout_fragment_length
         check_steps(num_envs * length, f"rollout_fragment_length={length:,} with {num_envs:,} envs a worker", info)
 
-    def declared(self) -> envs.EnvInfo | None:
+    def declared(self) -> making.EnvInfo | None:
         return declared_info(self.observation_space, self.action_space, self.num_envs)
 
-    def check_against(self, info: envs.EnvInfo) -> None:
+    def check_against(self, info: making.EnvInfo) -> None:
         self._check_fragment(info.num_envs, info)
         for name in ("policies", "policy_mapping_fn", "policies_to_train"):
             if not info.multi_agent and getattr(self, name) is not None:

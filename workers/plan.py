@@ -10,9 +10,9 @@ from headrace.core.deadline import run_within
 from headrace.core.errors import HeadraceError, WorkerError
 from headrace.core.interfaces import FleetSpec
 from headrace.core.redaction import redact_error
-from headrace.workers import envs
 from headrace.workers.assignment import Assignment
 from headrace.workers.config import WorkerConfig
+from headrace.workers.envs import making
 from headrace.workers.rollout_worker import RecorderFactory
 from headrace.workers.set_config import SetConfig
 from headrace.workers.sizes import bytes_of_steps
@@ -22,7 +22,7 @@ class WorkerPlan(NamedTuple):
     num_workers: int
     worker: WorkerConfig
     settings: SetConfig
-    env_info: envs.EnvInfo
+    env_info: making.EnvInfo
     recorder: RecorderFactory | None
     learner_assignment: Assignment
     """Each worker's is made from it."""
@@ -45,14 +45,14 @@ class WorkerPlan(NamedTuple):
         )
 
 
-def probe(config: WorkerConfig, context: WorkerContext, timeout_s: float | None) -> envs.EnvInfo:
+def probe(config: WorkerConfig, context: WorkerContext, timeout_s: float | None) -> making.EnvInfo:
     """Makes one env to learn its spaces, so that a bad one is refused before Ray starts."""
-    answer: Future[envs.EnvInfo] = Future()
+    answer: Future[making.EnvInfo] = Future()
 
     def look() -> None:
         try:
             with entered(context):
-                answer.set_result(envs.look_at(config.env, config.num_envs, config.include_state))
+                answer.set_result(making.look_at(config.env, config.num_envs, config.include_state))
         except Exception as error:
             answer.set_exception(error)
 

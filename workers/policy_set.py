@@ -16,7 +16,7 @@ from headrace.policies.sending import PackedPolicy
 from headrace.policies.spaces import Space
 from headrace.policies.spec import PolicySpec, spec_of
 from headrace.workers.config import WorkerConfig
-from headrace.workers.multi_agent.policy_mapping import PolicyMapping
+from headrace.workers.league.policy_mapping import PolicyMapping
 
 
 class Serials(NamedTuple):

@@ -15,10 +15,10 @@ from headrace.core.seeds import seed_global_generators, seed_of_rank
 from headrace.workers import shipping
 from headrace.workers.assignment import Assignment
 from headrace.workers.config import WorkerConfig
-from headrace.workers.env_access import EnvRequest, Setting
+from headrace.workers.envs.access import EnvRequest, Setting
+from headrace.workers.envs.wrapper_statistics import Statistics
 from headrace.workers.policy_set import LeagueChange
 from headrace.workers.rollout_worker import RecorderFactory, RolloutWorker
-from headrace.workers.wrapper_statistics import Statistics
 
 
 class EnvAnswer(NamedTuple):

@@ -42,25 +42,25 @@ from headrace.core.nest import Nest
 from headrace.core.report import Outage
 from headrace.policies.description import describe_policy
 from headrace.policies.spec import PolicyLike
-from headrace.workers import envs
 from headrace.workers.assignment import Assignment
+from headrace.workers.collect.env_obs import with_env_obs
+from headrace.workers.collect.postprocessing import postprocessed
+from headrace.workers.collect.vector.collector import VectorCollector
+from headrace.workers.collect.vector.episode_collector import EpisodeCollector
+from headrace.workers.collect.whole_episodes import joined, whole_episodes
 from headrace.workers.config import PolicyOptions, WorkerConfig
-from headrace.workers.declared import check_declared
-from headrace.workers.env_access import EnvAccess, EnvRequest
-from headrace.workers.env_obs import with_env_obs
+from headrace.workers.envs import making
+from headrace.workers.envs.access import EnvAccess, EnvRequest
+from headrace.workers.envs.declared_spaces import check_declared
+from headrace.workers.envs.info_keys import InfoColumns
+from headrace.workers.envs.wrapper_statistics import Statistics
 from headrace.workers.identity import Identity
-from headrace.workers.info_keys import InfoColumns
+from headrace.workers.league.league import League
 from headrace.workers.multi_agent.collector import MultiAgentCollector
 from headrace.workers.multi_agent.episode_collector import MultiAgentEpisodeCollector
-from headrace.workers.multi_agent.league import League
 from headrace.workers.multi_agent.matches import MatchRunner
 from headrace.workers.policy_set import LeagueChange, PolicySet, SinglePolicy
-from headrace.workers.postprocessing import postprocessed
 from headrace.workers.sizes import check_steps
-from headrace.workers.vector.collector import VectorCollector
-from headrace.workers.vector.episode_collector import EpisodeCollector
-from headrace.workers.whole_episodes import joined, whole_episodes
-from headrace.workers.wrapper_statistics import Statistics
 
 _UNBOUNDED = Allowance()
 _MOST_FRAGMENTS_WITHOUT_STEPS = 1000
@@ -119,7 +119,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
     @overload
     def __init__(
         self: "RolloutWorker[MultiAgentBatch]",
-        env: envs.MultiAgentEnvLike,
+        env: making.MultiAgentEnvLike,
         policy: PolicyLike = None,
         num_envs: int | None = None,
         rollout_fragment_length: int = 50,
@@ -130,7 +130,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
     @overload
     def __init__(
         self: "RolloutWorker[SampleBatch]",
-        env: envs.SingleAgentEnvLike,
+        env: making.SingleAgentEnvLike,
         policy: PolicyLike = None,
         num_envs: int | None = None,
         rollout_fragment_length: int = 50,
@@ -140,7 +140,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def __init__(
         self,
-        env: envs.EnvLike,
+        env: making.EnvLike,
         policy: PolicyLike = None,
         num_envs: int | None = None,
         rollout_fragment_length: int = 50,
@@ -175,10 +175,10 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         self._collector: Collector
         with ExitStack() as cleanup, ExitStack() as in_context:
             in_context.enter_context(entered(self._context))
-            made = envs.make(config.env, config.num_envs, seeds_each=config.group_size > 1)
-            cleanup.enter_context(closing(envs.Claim(made)))  # First, so that another worker's envs stay open.
-            cleanup.callback(envs.close, made)
-            info = envs.describe(made)
+            made = making.make(config.env, config.num_envs, seeds_each=config.group_size > 1)
+            cleanup.enter_context(closing(making.Claim(made)))  # First, so that another worker's envs stay open.
+            cleanup.callback(making.close, made)
+            info = making.describe(made)
             if declared := config.declared():
                 info = check_declared(declared, info, num_envs_counts=assignment is not None)
             config.check_against(info)

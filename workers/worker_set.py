@@ -18,12 +18,12 @@ from headrace.core.interrupts import held
 from headrace.core.lifetime import Lifetime
 from headrace.policies.calling import validate_policy_id
 from headrace.policies.spec import PolicyLike, PolicySpec
-from headrace.workers.connector_sync import AllGather, gather_with_torch
-from headrace.workers.env_access import Call, Setting, Undo, check_name
-from headrace.workers.fleet import BaseFleet, InlineFleet
-from headrace.workers.local_worker import LocalWorker
-from headrace.workers.multi_agent.editor import LeagueEditor
-from headrace.workers.multi_agent.policy_mapping import MappingFunction, PolicyMapping
+from headrace.workers.envs.access import Call, Setting, Undo, check_name
+from headrace.workers.fleet.connector_sync import AllGather, gather_with_torch
+from headrace.workers.fleet.fleet import BaseFleet, InlineFleet
+from headrace.workers.fleet.local_worker import LocalWorker
+from headrace.workers.league.editor import LeagueEditor
+from headrace.workers.league.policy_mapping import MappingFunction, PolicyMapping
 from headrace.workers.plan import WorkerPlan
 from headrace.workers.sizes import check_total_envs
 
@@ -48,7 +48,7 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
             workers = cleanup.enter_context(ExitStack())
             if plan.num_workers:
                 import_ray()  # With num_workers=0, Ray is never imported.
-                from headrace.workers.actor_fleet import ActorFleet
+                from headrace.workers.fleet.actor_fleet import ActorFleet
 
                 self._fleet = workers.enter_context(ActorFleet(plan, self._local))
             else:

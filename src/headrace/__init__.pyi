@@ -46,7 +46,7 @@ from .replay.offline.recorder import Recorder as Recorder
 from .stream import WorkerSet as WorkerSet
 from .stream import sample_stream as sample_stream
 from .workers.env_runner import EnvRunnerAdapter as EnvRunnerAdapter
-from .workers.envs import env_spaces as env_spaces
+from .workers.envs.making import env_spaces as env_spaces
 from .workers.inference.frames import DataFrame as DataFrame
 from .workers.inference.parameters import ParameterServer as ParameterServer
 from .workers.inference.server import RayInferenceWorkerSet as RayInferenceWorkerSet

@@ -21,8 +21,8 @@ from headrace.policies.spec import PolicyLike
 from headrace.replay.offline.rows import RowMapping
 from headrace.workers.assignment import Assignment
 from headrace.workers.config import PolicyOptions, WorkerConfig
-from headrace.workers.envs import EnvLike, MultiAgentEnvLike, SingleAgentEnvLike, name_of
-from headrace.workers.own_workers import OwnWorkers
+from headrace.workers.envs.making import EnvLike, MultiAgentEnvLike, SingleAgentEnvLike, name_of
+from headrace.workers.fleet.own_workers import OwnWorkers
 from headrace.workers.plan import WorkerPlan, probe
 from headrace.workers.set_config import SetConfig, SetOptions
 from headrace.workers.worker_host import HostConfig

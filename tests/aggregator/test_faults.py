@@ -11,7 +11,7 @@ import ray
 
 from headrace import HeadraceError, WorkerError, WorkerSet, sample_stream
 from headrace.testing import CountingEnv, CountingPolicy
-from headrace.workers import actor_fleet
+from headrace.workers.fleet import actor_fleet
 from tests.support import (
     aggregation_actors,
     assert_no_counted_step_repeats,

@@ -12,7 +12,7 @@ from headrace import RolloutWorker, SampleTimeoutError, StorageError, WorkerErro
 from headrace.aggregator.sources import roster
 from headrace.aggregator.state import load_state
 from headrace.testing import CountingEnv, CountingPolicy
-from headrace.workers import actor_fleet
+from headrace.workers.fleet import actor_fleet
 from tests.support import aggregation_actors, assert_no_counted_step_repeats, balanced, fresh, kill, read_until
 
 pytestmark = [pytest.mark.usefixtures("ray_cluster"), pytest.mark.slow]

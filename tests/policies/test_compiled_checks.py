@@ -10,7 +10,7 @@ from torch import nn
 import headrace
 from headrace import HeadraceError, SampleBatch, TorchPolicy
 from headrace.policies import sending
-from headrace.workers.compiled_checks import CompiledChecks
+from headrace.workers.fleet.compiled_checks import CompiledChecks
 
 pytestmark = pytest.mark.slow
 

@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from headrace.workers.env_access import Setting
-from headrace.workers.evaluation_rounds import Round, plan_rounds, tasks_of
+from headrace.workers.envs.access import Setting
+from headrace.workers.fleet.evaluation_rounds import Round, plan_rounds, tasks_of
 
 
 def played(values, num_workers, num_episodes, num_played=0):

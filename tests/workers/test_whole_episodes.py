@@ -19,10 +19,10 @@ from headrace.core import limits
 from headrace.core.interfaces import Allowance
 from headrace.policies.connectors.chain import Connectors, ObservationConnector
 from headrace.testing import CountingEnv, CountingPolicy
-from headrace.workers.envs import resolve
-from headrace.workers.groups import Groups
+from headrace.workers.collect.groups import Groups
+from headrace.workers.collect.vector.held_rows import HeldRows
+from headrace.workers.envs.making import resolve
 from headrace.workers.identity import Identity
-from headrace.workers.vector.held_rows import HeldRows
 from tests.support import assert_same, balanced, parts
 
 MODES = ["NextStep", "SameStep", "Disabled"]

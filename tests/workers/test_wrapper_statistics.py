@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import headrace
 from headrace import OptionError, sample_stream
-from headrace.workers.wrapper_statistics import Moments, pooled
+from headrace.workers.envs.wrapper_statistics import Moments, pooled
 from tests.support import kill
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")

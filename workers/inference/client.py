@@ -11,7 +11,7 @@ from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
 from headrace.policies.connectors.chain import Connectors
 from headrace.policies.spaces import Space
-from headrace.workers.acting import ServedExtras
+from headrace.workers.collect.acting import ServedExtras
 from headrace.workers.inference.link import ServerNames, link_to
 
 _MOST_STATES_AHEAD = 256

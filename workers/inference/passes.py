@@ -13,7 +13,7 @@ from headrace.policies.calling import PolicyCaller
 from headrace.policies.distributions import FORBIDDEN
 from headrace.policies.infos import batch_infos
 from headrace.policies.strategy import StrategySpec
-from headrace.workers.acting import check_rows
+from headrace.workers.collect.acting import check_rows
 from headrace.workers.inference.frames import Inputs
 
 

@@ -12,14 +12,14 @@ from headrace.core.interfaces import ActingMode, LeagueFacts
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.rewards import one_reward
 from headrace.policies.connectors.chain import connectors_of
+from headrace.workers.collect.env_obs import UNCONNECTED
 from headrace.workers.config import WorkerConfig
-from headrace.workers.env_obs import UNCONNECTED
-from headrace.workers.envs import Agent, EnvInfo, MultiAgentEnv
+from headrace.workers.envs.global_state import StateReader
+from headrace.workers.envs.info_keys import InfoColumns
+from headrace.workers.envs.making import Agent, EnvInfo, MultiAgentEnv
 from headrace.workers.identity import Identity
-from headrace.workers.info_keys import InfoColumns
-from headrace.workers.multi_agent.env_state import StateReader
+from headrace.workers.league.league import League, Member
 from headrace.workers.multi_agent.games import ParallelGame, Turn, TurnBasedGame, as_game
-from headrace.workers.multi_agent.league import League, Member
 from headrace.workers.multi_agent.padding import Row, as_batch
 from headrace.workers.multi_agent.players import Player, PolicyRunner, take
 from headrace.workers.multi_agent.results import Tally

@@ -10,8 +10,8 @@ from headrace.core.batch import SampleBatch
 from headrace.core.columns import WEIGHTS_VERSION
 from headrace.core.errors import BatchError
 from headrace.core.nest import DType, Nest
-from headrace.workers.envs import Agent
-from headrace.workers.multi_agent.league import Member
+from headrace.workers.envs.making import Agent
+from headrace.workers.league.league import Member
 
 _BYTES_PER_OBJECT = 100
 

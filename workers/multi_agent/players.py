@@ -17,12 +17,12 @@ from headrace.policies.fit import spaces_for
 from headrace.policies.infos import batch_infos
 from headrace.policies.masks import mask_of_one
 from headrace.policies.spaces import clipper
-from headrace.workers.acting import acting, check_extras
-from headrace.workers.envs import Agent, EnvInfo
-from headrace.workers.forms import Form
+from headrace.workers.collect.acting import acting, check_extras
+from headrace.workers.collect.column_form import Form
+from headrace.workers.envs.making import Agent, EnvInfo
 from headrace.workers.identity import Identity
+from headrace.workers.league.league import League, Member
 from headrace.workers.multi_agent.games import Turn
-from headrace.workers.multi_agent.league import League, Member
 from headrace.workers.multi_agent.padding import Row
 
 

@@ -3,8 +3,8 @@
 from bisect import bisect_left
 from collections import Counter
 
-from headrace.workers.envs import Agent
-from headrace.workers.multi_agent.league import Member
+from headrace.workers.envs.making import Agent
+from headrace.workers.league.league import Member
 from headrace.workers.multi_agent.matches import Match
 from headrace.workers.multi_agent.padding import Row
 from headrace.workers.multi_agent.stretches import Sequences, Stretch

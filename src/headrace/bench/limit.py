@@ -12,15 +12,15 @@ from headrace.core.interfaces import Actor, Policy
 from headrace.policies import copies
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.spaces import clipper
-from headrace.workers import envs
+from headrace.workers.envs import making
 
 
 class BareLoop(Closing):
     """A policy and an env, and nothing else."""
 
-    def __init__(self, env: envs.SingleAgentEnvLike, num_envs: int | None, policy: Policy) -> None:
+    def __init__(self, env: making.SingleAgentEnvLike, num_envs: int | None, policy: Policy) -> None:
         self._caller = PolicyCaller(copies.copy(policy, 0))
-        made = envs.make(env, num_envs)
+        made = making.make(env, num_envs)
         assert not isinstance(made, list)
         self._vector = made
         self._at = self._vector.reset(seed=0)[0], self._caller.initial_state(self._vector.num_envs)
@@ -28,7 +28,7 @@ class BareLoop(Closing):
     def run(self, seconds: float) -> float:
         """Real steps a second, from where the last run stopped. The steps that only reset an env don't count."""
         vector, caller, (obs, state) = self._vector, self._caller, self._at
-        clip, fillers = clipper(vector.single_action_space), envs.autoreset_mode(vector) is AutoresetMode.NEXT_STEP
+        clip, fillers = clipper(vector.single_action_space), making.autoreset_mode(vector) is AutoresetMode.NEXT_STEP
         steps, began = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - began) < seconds:
             actions, state, _ = caller.act(obs, state, explore=True)
@@ -42,7 +42,7 @@ class BareLoop(Closing):
 
 
 def step_only(
-    worker: object, seconds: float, env: envs.SingleAgentEnvLike, num_envs: int | None, policy: Policy
+    worker: object, seconds: float, env: making.SingleAgentEnvLike, num_envs: int | None, policy: Policy
 ) -> float:
     with BareLoop(env, num_envs, policy) as loop:
         return loop.run(seconds)

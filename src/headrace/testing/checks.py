@@ -26,7 +26,7 @@ from headrace.policies.conform import batched
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.spaces import Space, clipper
 from headrace.policies.spec import Config, PolicyLike, PolicySpec
-from headrace.workers.acting import check_extras, check_rows
+from headrace.workers.collect.acting import check_extras, check_rows
 
 _WORKER_TIMEOUT_S = 300.0
 

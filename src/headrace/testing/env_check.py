@@ -18,21 +18,21 @@ from headrace.policies.conform import conformer
 from headrace.policies.distributions import CHOICE_SPACES, Choices
 from headrace.policies.spaces import Space, leaf_spaces
 from headrace.testing.checks import CheckError
-from headrace.workers import envs
+from headrace.workers.envs import making
+from headrace.workers.envs.vector.autoreset import same_obs
 from headrace.workers.rollout_worker import RolloutWorker
-from headrace.workers.vector.autoreset import same_obs
 
 _SECONDS, _EPISODES, _FRAGMENT_LENGTH = 1.0, 20, 8
 _TELLING_ENDS = 3
 
 
-def check_env(env: envs.EnvLike) -> None:
+def check_env(env: making.EnvLike) -> None:
     """Raises an AssertionError that says why `env`, anything that `env=` takes, would not sample rightly.
 
     It makes the env twice, and plays at random for 20 episodes or a second. It cannot judge what it does not reach.
     """
     with warnings.catch_warnings(), ExitStack() as cleanup:
-        warnings.simplefilter("ignore", envs.AsyncSameStepWarning)
+        warnings.simplefilter("ignore", making.AsyncSameStepWarning)
         try:
             _check(env, cleanup)
         except CheckError:
@@ -42,14 +42,14 @@ def check_env(env: envs.EnvLike) -> None:
             raise CheckError(f"This env would not sample rightly. {said}") from error
 
 
-def _check(env: envs.EnvLike, cleanup: ExitStack) -> None:
-    made = envs.make(env, None)
-    cleanup.enter_context(closing(envs.Claim(made)))
-    cleanup.callback(envs.close, made)
+def _check(env: making.EnvLike, cleanup: ExitStack) -> None:
+    made = making.make(env, None)
+    cleanup.enter_context(closing(making.Claim(made)))
+    cleanup.callback(making.close, made)
     inner = None if isinstance(made, list) else made.unwrapped
     if isinstance(inner, AsyncVectorEnv) and inner.autoreset_mode is AutoresetMode.SAME_STEP:
         _check_final_obs_lasts(inner.env_fns[0])
-    info = envs.describe(made)
+    info = making.describe(made)
     ids = {agent: f"agent {index}" for index, agent in enumerate(info.spaces)}
     league = {"policies": list(ids.values()), "policy_mapping_fn": ids.get} if info.multi_agent else {}
     make_worker: Callable[..., RolloutWorker[Batch]] = RolloutWorker
@@ -64,7 +64,7 @@ def _check(env: envs.EnvLike, cleanup: ExitStack) -> None:
             if part := batch if isinstance(batch, SampleBatch) else batch.get(ids[agent]):
                 _check_values(space, part.compress()["obs"], "obs" if agent is None else f"{agent}'s obs")
                 ends += int(part.episode_ends().sum())
-    is_same_step = not isinstance(made, list) and envs.autoreset_mode(made) is AutoresetMode.SAME_STEP
+    is_same_step = not isinstance(made, list) and making.autoreset_mode(made) is AutoresetMode.SAME_STEP
     is_own_kind = not isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
     if is_same_step and is_own_kind and len(finals_that_start) >= _TELLING_ENDS and all(finals_that_start):
         raise CheckError(

@@ -19,7 +19,7 @@ import headrace
 from headrace import HeadraceError, MLPPolicy, OptionError, PolicySpec, RandomPolicy, StrategySpec
 from headrace.connectors import FlattenObservations, NormalizeObservations
 from headrace.testing import CountingPolicy
-from headrace.workers.multi_agent.policy_mapping import PolicyMapping
+from headrace.workers.league.policy_mapping import PolicyMapping
 from tests.policies.test_policy_map import spill_files
 from tests.support import balanced, read_until
 from tests.workers.multi_agent import pool_in_a_module

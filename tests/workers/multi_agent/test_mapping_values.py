@@ -8,8 +8,8 @@ import pytest
 import ray
 
 from headrace.core import pickling
-from headrace.workers.multi_agent import policy_mapping
-from headrace.workers.multi_agent.policy_mapping import PolicyMapping
+from headrace.workers.league import policy_mapping
+from headrace.workers.league.policy_mapping import PolicyMapping
 from tests.support import read_until
 from tests.workers.multi_agent import seating_in_a_module as seating
 from tests.workers.multi_agent.test_league_life import league, settles_on

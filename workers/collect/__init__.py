@@ -1,0 +1,1 @@
+"""In a worker: turns the steps of envs into fragments."""

@@ -1,0 +1,50 @@
+"""The form of a column that has no space to follow, such as an extra or the recurrent state."""
+
+import numpy as np
+
+from headrace.core import nest
+from headrace.core.dtypes import holds
+from headrace.core.errors import BatchError
+from headrace.core.nest import Array, DType, Nest
+from headrace.workers.collect.acting import check_rows
+
+
+def _stays(dtype: DType, values: Array) -> bool:
+    """Even a float of 0.0 widens whole numbers, and at once, since a stream's fragments must agree on their dtypes."""
+    return (dtype.kind == "f" or values.dtype.kind != "f") and holds(dtype, values)
+
+
+class Form:
+    """The first value fixes the nesting and the shape of a row. A dtype widens when a later value needs it."""
+
+    def __init__(self, name: str, example: Nest, rows: int) -> None:
+        check_rows(name, example, rows)
+        leaves, self.structure = nest.flatten(example, sorted_levels=0)
+        self.dtypes = [np.asarray(leaf).dtype for leaf in leaves]
+        self.shapes = [np.shape(leaf)[1:] for leaf in leaves]
+        self._name = name
+
+    def admit(self, value: Nest, rows: int) -> list[Array]:
+        """The value's leaves, which from now on fit `dtypes`."""
+        leaves, structure = ([value], None) if self.structure is None else nest.flatten(value, sorted_levels=0)
+        if structure != self.structure:
+            leaves, structure = nest.flatten(nest.in_order(value, self.structure), sorted_levels=0)
+            if (now := nest.paths(structure)) != (before := nest.paths(self.structure)):
+                raise BatchError(f"{self._name!r} must keep its nesting, but has the parts {now} after {before}.")
+        leaves = [np.asarray(leaf) for leaf in leaves]
+        for index, (leaf, dtype, shape) in enumerate(zip(leaves, self.dtypes, self.shapes, strict=True)):
+            if leaf.shape == (rows, *shape) and (leaf.dtype == dtype or _stays(dtype, leaf)):
+                continue
+            kinds = {leaf.dtype.kind, dtype.kind}
+            if leaf.shape != (rows, *shape) or not (len(kinds) == 1 or kinds <= set("biufc")):
+                raise BatchError(
+                    f"{self._name!r} must keep its form, with one row for each of the {rows} envs, but is "
+                    f"{leaf.dtype}{list(leaf.shape)} after {dtype}{[rows, *shape]}."
+                )
+            self.dtypes[index] = np.promote_types(dtype, leaf.dtype)
+        return leaves
+
+    def conform(self, value: Nest, rows: int) -> Nest:
+        """A copy in this form."""
+        leaves = self.admit(value, rows)
+        return nest.unflatten(self.structure, list(map(np.array, leaves, self.dtypes)))

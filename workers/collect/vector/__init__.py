@@ -1,0 +1,1 @@
+"""The collector for envs that step together."""

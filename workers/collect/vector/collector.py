@@ -1,0 +1,259 @@
+"""Turns the steps of a vector env into unrolls of real transitions."""
+
+from functools import lru_cache
+
+import numpy as np
+from numpy import ndarray
+
+from headrace.core import nest
+from headrace.core.batch import SampleBatch
+from headrace.core.columns import (
+    BOOTSTRAP_OBS,
+    COLUMNS,
+    FINAL_OBS,
+    INFO,
+    INITIAL_STATE,
+)
+from headrace.core.episodes import Episodes
+from headrace.core.errors import BatchError
+from headrace.core.interfaces import NO_LEAGUE, ActingMode, Collected, Order, Policy, Produced
+from headrace.core.nest import Array, Nest
+from headrace.core.rewards import NAN_REWARD
+from headrace.policies.calling import PolicyCaller
+from headrace.policies.conform import conformer
+from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.fit import Spaces, spaces_for
+from headrace.workers.collect.acting import Act, acting
+from headrace.workers.collect.vector.numbering import EpisodeCounter
+from headrace.workers.collect.vector.tape import Tape
+from headrace.workers.envs.info_keys import InfoColumns
+from headrace.workers.envs.vector.gathering import patch_gathering
+from headrace.workers.envs.vector.layers import Vector
+from headrace.workers.envs.vector.pools import seeded_pools
+from headrace.workers.envs.vector.step_infos import StepInfos
+from headrace.workers.envs.vector.stepper import Stepper
+from headrace.workers.identity import Identity
+
+
+@lru_cache(maxsize=64)
+def _cells_by_env(ticks: int, width: int) -> Array:
+    return np.arange(ticks * width).reshape(ticks, width).T.ravel()
+
+
+class VectorCollector:
+    """The step loop only writes to buffers. Fillers, episodes and unrolls are worked out once a fragment.
+
+    A filler is a cell of the tape in which an env in next-step mode only reset, and so is no transition.
+    """
+
+    def __init__(
+        self,
+        env: Vector,
+        spaces: Spaces,
+        policy: Policy,
+        identity: Identity,
+        columns: InfoColumns,
+        use_masks: bool,
+        keep_env_obs: bool,
+    ) -> None:
+        observations, self._action_space = spaces_for(policy, spaces)
+        self._conform = conformer(self._action_space, "actions")
+        self._caller = PolicyCaller(policy)
+        pools = seeded_pools(env)  # First, since it replaces methods that the others then watch.
+        self._infos = StepInfos(env, patch_gathering(env, self._caller.wants_info), columns)
+        self._stepper = Stepper(env, pools, observations, connectors_of(policy), self._infos, use_masks)
+        self._identity = identity
+        self._width: int = env.num_envs
+        self._episodes: EpisodeCounter | None = None
+        self._mode = ActingMode()
+        self._tape: Tape
+        self._start = self._now = 0
+        self._rewound = 0
+        """Added to a tick of the buffers, it gives the number of that step."""
+        self._counts: Array = np.zeros(self._width, np.int64)
+        """Each env's rows that are pending: real, and not yet handed over."""
+        self._state: Nest = ()
+        self._is_recurrent = False
+        self._keeps_env_obs = keep_env_obs and connectors_of(policy) is not None
+        self._usual_actions = self._action_space.dtype, (self._width, *(self._action_space.shape or ()))
+
+    def under_way(self) -> None:
+        return None
+
+    def _release_older_than(self, version: int) -> Produced | None:
+        """Leftover rows that are already too old would each start an unroll, which the lag bound would drop whole."""
+        if not self._episodes or self._start == self._now:
+            return None
+        if self._tape.buffers["versions"].rows[self._start, 0] >= version:
+            return None
+        return Produced(*self._emit(self._episodes, self._counts, 1), is_dropped=True)
+
+    def abandon(self) -> None:
+        if self._episodes:
+            self._identity.next_episode_id = self._episodes.unused_id
+        self._episodes = None
+        self._start = self._now = 0
+
+    def _reset(self, ticks: int) -> EpisodeCounter:
+        self._stepper.reset(self._identity.next_seed())
+        self._state = self._caller.initial_state(self._width)
+        self._is_recurrent = bool(nest.leaves(self._state))
+        self._counts = np.zeros(self._width, np.int64)
+        examples = {"obs": self._stepper.obs, "state": self._state, "pending": np.zeros(self._width, bool)}
+        if not self._stepper.fillers:
+            examples["finals"] = self._stepper.obs
+        if self._keeps_env_obs:
+            examples["raw_obs"] = examples["raw_successors"] = self._stepper.raw_obs
+        has_connectors = connectors_of(self._caller.policy) is not None
+        self._tape = Tape(self._stepper, self._infos.columns, examples, ticks, has_connectors)
+        self._tape.buffers["obs"].rows[0] = self._stepper.obs
+        self._tape.buffers["pending"].rows[0] = True
+        if self._keeps_env_obs:
+            self._tape.buffers["raw_obs"].rows[0] = self._stepper.raw_obs
+        return EpisodeCounter(self._identity.next_episode_id, self._width)
+
+    def collect(self, order: Order) -> Collected:
+        """Steps until there are `steps` rows in whole unrolls (by default one unroll an env), and returns them all."""
+        length, mode, version, allowance, steps = order
+        expired = self._release_older_than(allowance.oldest_useful) if allowance.oldest_useful else None
+        if mode != self._mode and self._start < self._now:
+            self.abandon()
+        length = length if steps is None else -(-steps // self._width)
+        self._stepper.learn = mode.learns
+        if self._episodes is None:
+            self._episodes = self._reset(length + 1)
+        if mode != self._mode:
+            self._mode = mode
+            self._tape.forget_policy()
+        act = acting(self._caller, mode, self._action_space, self._identity.next_seed)
+        wanted = self._width if steps is None else -(-steps // length)
+        held = self._now - self._start
+        while (missing := wanted - sum((self._counts // length).tolist())) > 0:
+            # The fewest ticks that could do. Fillers may call for a few more.
+            begun = self._counts % length
+            begun.sort()
+            ticks = length - begun.item(-min(missing, self._width))
+            self._make_room(ticks)
+            self._run(ticks, act, version)
+            if self._now - self._start - held > 2 * length + 1:  # Too many fillers: this loop might never end.
+                self._check(slice(self._start + held, self._now))
+        self._check(slice(self._start + held, self._now))
+        batch, finished = self._emit(self._episodes, self._counts - self._counts % length, length)
+        return Collected(batch, finished, NO_LEAGUE, expired, self._episodes.first_open_id)
+
+    def _check(self, ticks: slice) -> None:
+        """For ticks of which no row has been handed over."""
+        buffers = self._tape.buffers
+        rewards, real = buffers["rewards"].rows[ticks], buffers["pending"].rows[ticks]
+        if np.count_nonzero(np.isnan(rewards) & real):
+            raise BatchError(NAN_REWARD)
+        if self._stepper.fillers:
+            ends = buffers["terminateds"].rows[ticks] | buffers["truncateds"].rows[ticks]
+            self._stepper.autoreset.check_fillers(~real, ends, rewards)
+
+    def _make_room(self, ticks: int) -> None:
+        if self._now + ticks < self._tape.ticks:
+            return
+        held = self._now + 1 - self._start
+        if held + ticks > self._tape.ticks:
+            self._tape.ticks = (held + ticks) * (3 if self._stepper.fillers else 1)
+        self._tape.rewind(self._start, self._now + 1)
+        self._rewound += self._start
+        self._start, self._now = 0, held - 1
+
+    def _run(self, ticks: int, act: Act, version: int) -> None:
+        stepper, buffers, state, explore = self._stepper, self._tape.buffers, self._state, self._mode.explore
+        obs, rewards, pending = buffers["obs"].rows, buffers["rewards"].rows, buffers["pending"].rows
+        terminateds, truncateds = buffers["terminateds"].rows, buffers["truncateds"].rows
+        is_recurrent = self._is_recurrent
+        first, stop, width, rewound = self._now, self._now + ticks, self._width, self._rewound
+        outputs, identity, infos, step = None, self._identity, self._infos, stepper.step
+        info_rows = [buffers[key.name].rows for key in infos.columns.keys]
+        (dtype, shape), keeps_env_obs = self._usual_actions, self._keeps_env_obs
+        for tick in range(first, stop):
+            if is_recurrent:
+                buffers["state"].rows[tick] = state
+            if (mask := stepper.mask) is not None:
+                buffers["action_mask"].rows[tick] = mask
+            actions, state, extras = act(stepper.obs, state, explore, mask, identity.timestep, stepper.info)
+            usual = type(actions) is ndarray and actions.dtype is dtype and actions.shape == shape
+            actions = actions.copy() if usual else self._conform(actions, shape[:1])
+            if outputs is None:
+                if "actions" not in buffers:
+                    self._tape.open_for_policy(actions, extras)
+                action_rows, outputs = buffers["actions"].rows, {name: t.rows for name, t in self._tape.extras.items()}
+            action_rows[tick] = actions
+            if outputs or extras:
+                if extras.keys() != outputs.keys():
+                    raise BatchError(f"The policy's extras changed from {list(outputs)} to {list(extras)}.")
+                for name, rows in outputs.items():
+                    rows[tick] = extras[name]
+            rewards[tick], terminateds[tick], truncateds[tick], finals = step(actions, rewound + tick)
+            obs[tick + 1] = stepper.obs
+            identity.timestep += width
+            if keeps_env_obs:
+                buffers["raw_obs"].rows[tick + 1] = stepper.raw_obs
+                buffers["raw_successors"].rows[tick] = stepper.raw_successors
+            if info_rows:
+                for rows, values in zip(info_rows, infos.values, strict=True):
+                    rows[tick] = values
+            if finals is not None:
+                ended = terminateds[tick] | truncateds[tick]
+                buffers["finals"].write((tick, ended), finals, int(np.count_nonzero(ended)))
+            if mask is not None and stepper.final_masks is not None:
+                self._tape.note_final_masks(tick, stepper)
+            if is_recurrent:
+                ended = terminateds[tick] | truncateds[tick]
+                restarted = ~pending[tick] if stepper.fillers else ended
+                pending[tick + 1] = ~ended
+                if np.count_nonzero(restarted):
+                    # Asked anew, since it may be a random draw; and for all envs, since row i may be meant for env i.
+                    state = nest.where(restarted, self._caller.initial_state(width), state)
+        counts = self._counts + ticks
+        if stepper.fillers:
+            pending[first + 1 : stop + 1] = ~(terminateds[first:stop] | truncateds[first:stop])
+            counts -= np.bincount((~pending[first:stop]).ravel().nonzero()[0] % width, None, width)
+        else:
+            pending[first + 1 : stop + 1] = True
+        buffers["versions"].rows[first:stop] = version
+        if stepper.mask is not None:
+            buffers["action_mask"].rows[stop] = stepper.mask
+        if is_recurrent:
+            buffers["state"].rows[stop] = state  # So that a fragment of one step has the dtype of those that follow.
+        self._state, self._now, self._counts = state, stop, counts
+
+    def _choose(self, quotas: Array) -> Array:
+        """Takes each env's oldest pending rows out of the buffers, and returns their cells, env after env."""
+        start, width = self._start, self._width
+        pending = self._tape.buffers["pending"].rows[start : self._now]
+        left, places = self._counts - quotas, pending.T.ravel().nonzero()[0]
+        # Each env's pending rows stand together in the transpose, and its last few are left.
+        skipped = (left.cumsum() - left).repeat(quotas)
+        cells: Array = _cells_by_env(len(pending), width).take(places.take(skipped + np.arange(len(skipped))))
+        flat = pending.ravel()
+        flat[cells] = False
+        self._counts, self._start = left, start + int(flat.argmax()) // width if len(cells) < len(places) else self._now
+        return cells + start * width
+
+    def _emit(self, episodes: EpisodeCounter, quotas: Array, length: int) -> tuple[SampleBatch, Episodes]:
+        buffers, width, cells = self._tape.buffers, self._width, self._choose(quotas)
+        columns, ends = self._tape.columns(cells)
+        infos, last_rows = self._infos, ends.nonzero()[0]
+        columns["eps_id"], columns["t"], records = episodes.number(quotas, last_rows, columns["rewards"], length)
+        last_cells = cells.take(last_rows)
+        if infos.columns.keys:
+            columns[INFO] = self._tape.info(cells)
+        records["terminated"] = columns["terminateds"].take(last_rows)
+        numbers = (last_cells + self._rewound * width).tolist()
+        shown = Episodes(records, infos.log.take(numbers) if infos.log else {})
+        finished = infos.scores.whole(shown, numbers, last_cells % width)
+        lasts = cells[length - 1 :: length]
+        bootstrap_obs = buffers["obs"].take(lasts + width)
+        if self._stepper.fillers:
+            final_obs = buffers["obs"].take(last_cells + width)
+        else:
+            final_obs = buffers["finals"].take(last_cells)
+            bootstrap_obs = nest.where(ends[length - 1 :: length], buffers["finals"].take(lasts), bootstrap_obs)
+        parts = {COLUMNS: columns, BOOTSTRAP_OBS: bootstrap_obs, FINAL_OBS: final_obs}
+        parts[INITIAL_STATE] = buffers["state"].take(cells[::length])
+        return SampleBatch.from_parts(parts, len(cells), length), finished

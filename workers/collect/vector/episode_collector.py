@@ -1,0 +1,343 @@
+"""Turns the steps of a vector env into whole episodes, and groups of them."""
+
+from functools import partial
+
+import numpy as np
+from numpy import ndarray
+
+from headrace.core import nest
+from headrace.core.batch import SampleBatch
+from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, GROUP, INFO, INITIAL_STATE, WEIGHTS_VERSION
+from headrace.core.dtypes import with_rows
+from headrace.core.episodes import NO_EPISODES, RECORD, Episodes
+from headrace.core.errors import BatchError
+from headrace.core.interfaces import ActingMode, Collected, Order, Policy, UnderWay
+from headrace.core.nest import Array, Nest
+from headrace.core.rewards import NAN_REWARD
+from headrace.policies.calling import PolicyCaller
+from headrace.policies.conform import conformer
+from headrace.policies.connectors.chain import Connectors, connectors_of
+from headrace.policies.fit import Spaces, spaces_for
+from headrace.workers.collect.acting import Act, acting
+from headrace.workers.collect.groups import Groups, check_held
+from headrace.workers.collect.vector.held_rows import HeldRows
+from headrace.workers.collect.vector.lanes import NO_EPISODE, Lanes
+from headrace.workers.collect.vector.numbering import EpisodeCounter
+from headrace.workers.collect.vector.tape import Tape
+from headrace.workers.config import WorkerConfig
+from headrace.workers.envs.info_keys import InfoColumns
+from headrace.workers.envs.vector.layers import Vector
+from headrace.workers.identity import Identity
+
+_IDLE_LENGTH = -(2**40)
+"""The length of an idle episode. A game over several lives, of which one was idle, then has a negative length too."""
+
+
+def _put(target: Nest, rows: Array, values: Nest) -> Nest:
+    return nest.map_leaves(partial(with_rows, rows), nest.map_leaves(np.array, target), values)
+
+
+class _Connected:
+    """Runs a policy's connectors on the running lanes alone, so that idle ones reach no statistics."""
+
+    def __init__(self, connectors: Connectors, first_obs: Nest, width: int) -> None:
+        self.connectors = connectors
+        self.obs, self._state = connectors.observe(first_obs, connectors.initial_state(width), learn=False)
+
+    def begin(self, lanes: Array, env_obs: Nest, learn: bool) -> None:
+        fresh = self.connectors.initial_state(len(lanes))
+        self._keep(lanes, *self.connectors.observe(nest.take(env_obs, lanes), fresh, learn=learn))
+
+    def step(self, is_running: Array, successors: Nest, actions: Nest, rewards: Array, learn: bool) -> None:
+        rewards = np.array(rewards, float)
+        if np.isnan(rewards[is_running]).any():  # At once, since a connector may show it to the policy.
+            raise BatchError(NAN_REWARD)
+        inputs = successors, self._state, actions, rewards
+        if is_running.all():
+            self.obs, self._state = self.connectors.observe(*inputs, learn=learn)
+        elif is_running.any():
+            self._keep(is_running, *self.connectors.observe(*nest.take(inputs, is_running), learn=learn))
+
+    def _keep(self, lanes: Array, obs: Nest, state: Nest) -> None:
+        self.obs = _put(self.obs, lanes, obs)
+        self._state = _put(self._state, lanes, state)
+
+
+class EpisodeCollector:
+    """The step loop only writes to a tape. Its real rows then go to `HeldRows`, which hands over whole groups.
+
+    The policy is asked about every lane, so that its inputs keep their shape. Its answers for idle ones are not kept.
+    """
+
+    def __init__(
+        self,
+        env: Vector,
+        spaces: Spaces,
+        policy: Policy,
+        identity: Identity,
+        columns: InfoColumns,
+        config: WorkerConfig,
+        keep_env_obs: bool,
+    ) -> None:
+        observations, self._action_space = spaces_for(policy, spaces)
+        self._conform = conformer(self._action_space, "actions")
+        self._caller = PolicyCaller(policy)
+        self._connectors = connectors_of(policy)
+        self._keeps_env_obs = keep_env_obs and self._connectors is not None
+        self._identity = identity
+        self._groups = Groups(identity, config.group_size)
+        self._lanes = Lanes(
+            env, observations, self._groups, identity, columns, config.use_action_mask, self._caller.wants_info
+        )
+        self._width: int = env.num_envs
+        self._usual_actions = self._action_space.dtype, (self._width, *(self._action_space.shape or ()))
+        self._mode = ActingMode()
+        self._connected: _Connected | None = None
+        self._state: Nest = ()
+        self._is_recurrent = False
+        self._num_ticks = 0
+        """Those before the tape's first. Infos and scores go by the number of their step."""
+        self.abandon()
+
+    def abandon(self) -> None:
+        self._groups.abandon()
+        self._tape: Tape | None = None
+        self._counter = EpisodeCounter(0, self._width)
+        """It gives `t`, returns and lengths. The ids are those of `Groups`."""
+        self._steps = HeldRows()
+        self._initial_states = HeldRows()
+        self._final_obs = HeldRows()
+        self._results: list[Episodes] = []
+        """Of the episodes that have ended, and are not handed over."""
+        self._first_versions: dict[int, int] = {}
+        """Of each running episode."""
+        self._whole_groups: list[int] = []
+
+    def under_way(self) -> UnderWay:
+        running = zip(self._lanes.ids.tolist(), self._counter.lengths.tolist(), strict=True)
+        versions = self._first_versions
+        return self._groups.under_way((eps_id, steps, versions[eps_id]) for eps_id, steps in running if steps)
+
+    def collect(self, order: Order) -> Collected:
+        if order.mode != self._mode:
+            self._change_mode(order.mode)
+        self._groups.allow(order.allowance.may_begin)
+        act = acting(self._caller, order.mode, self._action_space, self._identity.next_seed)
+        ticks_left = order.length
+        while ticks_left and (self._first_versions or self._groups.can_begin):
+            self._tape = tape = self._tape or self._reset(order.length + 1)
+            ticks = self._run(tape, min(ticks_left, tape.ticks - 1), act)
+            self._read(tape, ticks, order.version)
+            ticks_left -= ticks
+        collected = self._hand_over()
+        held_bytes = self._steps.nbytes + self._initial_states.nbytes + self._final_obs.nbytes
+        check_held(int(self._counter.lengths.max()), held_bytes)
+        return collected
+
+    def _change_mode(self, mode: ActingMode) -> None:
+        self._mode = mode
+        if self.under_way().num_open:
+            self.abandon()
+        elif self._tape:
+            self._tape.forget_policy()
+
+    def _reset(self, ticks: int) -> Tape:
+        self._lanes.reset()
+        stepper = self._lanes.stepper
+        obs = stepper.obs
+        if self._connectors:
+            self._connected = _Connected(self._connectors, obs, self._width)
+            obs = self._connected.obs
+        self._state = self._caller.initial_state(self._width)
+        self._is_recurrent = bool(nest.leaves(self._state))
+        examples = {"obs": obs, "finals": obs, "state": self._state, "eps_id": self._lanes.ids}
+        examples["fillers"] = np.zeros(self._width, bool)
+        if self._keeps_env_obs:
+            examples["raw_obs"] = examples["raw_successors"] = stepper.obs
+        return Tape(stepper, self._lanes.infos.columns, examples, ticks, self._connectors is not None)
+
+    def _begin_episodes(self) -> None:
+        begun = self._lanes.begin()
+        if begun and self._connected:
+            self._connected.begin(np.array(begun), self._lanes.stepper.obs, self._mode.learns)
+        if begun and self._is_recurrent:
+            is_begun = np.zeros(self._width, bool)
+            is_begun[begun] = True
+            # Asked anew, since it may be a random draw; and for all envs, since row i may be meant for env i.
+            self._state = nest.where(is_begun, self._caller.initial_state(self._width), self._state)
+
+    def _run(self, tape: Tape, most_ticks: int, act: Act) -> int:
+        """Fills the tape from its start, and returns how many ticks that was: at least one."""
+        lanes, groups, identity, connected = self._lanes, self._groups, self._identity, self._connected
+        stepper, infos, buffers, explore = lanes.stepper, lanes.infos, tape.buffers, self._mode.explore
+        observations, finals, eps_ids = buffers["obs"].rows, buffers["finals"].rows, buffers["eps_id"].rows
+        rewards, terminateds, truncateds = (buffers[name].rows for name in ("rewards", "terminateds", "truncateds"))
+        info_rows = [buffers[key.name].rows for key in infos.columns.keys]
+        dtype, shape = self._usual_actions
+        outputs = None
+        tick = 0
+        while tick < most_ticks:
+            if groups.can_begin:
+                if tick and lanes.would_interrupt:
+                    break  # The scores of the episodes before it must be read first.
+                self._begin_episodes()
+            elif not lanes.num_running:
+                break
+            if not tick:
+                buffers["fillers"].rows[0] = False
+                buffers["fillers"].rows[0, lanes.filling] = True
+            obs = observations[tick] = connected.obs if connected else stepper.obs
+            eps_ids[tick] = lanes.ids
+            if self._is_recurrent:
+                buffers["state"].rows[tick] = self._state
+            if (mask := stepper.mask) is not None:
+                buffers["action_mask"].rows[tick] = mask
+            if self._keeps_env_obs:
+                buffers["raw_obs"].rows[tick] = stepper.obs
+            actions, self._state, extras = act(obs, self._state, explore, mask, identity.timestep, stepper.info)
+            identity.timestep += self._width
+            usual = type(actions) is ndarray and actions.dtype is dtype and actions.shape == shape
+            actions = actions.copy() if usual else self._conform(actions, shape[:1])
+            if outputs is None:
+                if "actions" not in buffers:
+                    tape.open_for_policy(actions, extras, (GROUP,))
+                action_rows = buffers["actions"].rows
+                outputs = {name: buffer.rows for name, buffer in tape.extras.items()}
+            action_rows[tick] = actions
+            if outputs or extras:
+                if extras.keys() != outputs.keys():
+                    raise BatchError(f"The policy's extras changed from {list(outputs)} to {list(extras)}.")
+                for name, rows in outputs.items():
+                    rows[tick] = extras[name]
+            sent = nest.copy(connected.connectors.act(actions)) if connected else actions
+            paid, terminateds[tick], truncateds[tick], last_obs = lanes.step(sent, self._num_ticks + tick)
+            rewards[tick] = paid
+            successors = stepper.obs
+            if last_obs is not None:  # The env has reset itself already.
+                successors = _put(successors, terminateds[tick] | truncateds[tick], last_obs)
+            if connected:
+                if self._keeps_env_obs:
+                    buffers["raw_successors"].rows[tick] = successors
+                connected.step(eps_ids[tick] != NO_EPISODE, successors, actions, paid, self._mode.learns)
+                successors = connected.obs
+            finals[tick] = successors
+            if info_rows:
+                for rows, values in zip(info_rows, infos.values, strict=True):
+                    rows[tick] = values
+            if mask is not None and stepper.final_masks is not None:
+                tape.note_final_masks(tick, stepper)
+            tick += 1
+        if stepper.mask is not None:
+            buffers["action_mask"].rows[tick] = stepper.mask
+        if self._is_recurrent:
+            buffers["state"].rows[tick] = self._state  # So that the first fragment has the dtype of those that follow.
+        return tick
+
+    def _read(self, tape: Tape, ticks: int, version: int) -> None:
+        """Takes the rows of episodes off the tape."""
+        buffers, width = tape.buffers, self._width
+        buffers["versions"].rows[:ticks] = version
+        is_real = buffers["eps_id"].rows[:ticks] != NO_EPISODE
+        all_ends = buffers["terminateds"].rows[:ticks] | buffers["truncateds"].rows[:ticks]
+        if self._lanes.stepper.fillers:
+            fillers = buffers["fillers"].rows[:ticks]
+            fillers[1:] = all_ends[:-1]
+            self._lanes.stepper.autoreset.check_fillers(fillers, all_ends, buffers["rewards"].rows[:ticks])
+        lanes, own_ticks = is_real.T.nonzero()
+        cells = own_ticks * width + lanes
+        columns, ends = tape.columns(cells)
+        if np.count_nonzero(np.isnan(columns["rewards"])):
+            raise BatchError(NAN_REWARD)
+        last_rows = ends.nonzero()[0]
+        quotas = np.bincount(lanes, minlength=width)
+        _, columns["t"], records = self._counter.number(quotas, last_rows, columns["rewards"], 1)
+        if self._lanes.infos.columns.keys:
+            columns[INFO] = tape.info(cells)
+        eps_ids = buffers["eps_id"].take(cells)
+        groups = self._groups.groups_of(eps_ids)
+        first_rows = (columns["t"] == 0).nonzero()[0]
+        self._steps.add(columns, eps_ids, groups)
+        self._final_obs.add(buffers["finals"].take(cells[last_rows]), eps_ids[last_rows], groups[last_rows])
+        if self._is_recurrent:
+            self._initial_states.add(buffers["state"].take(cells[first_rows]), eps_ids[first_rows], groups[first_rows])
+        first_versions = columns[WEIGHTS_VERSION][first_rows]
+        self._first_versions.update(zip(eps_ids[first_rows].tolist(), first_versions.tolist(), strict=True))
+        records["eps_id"] = eps_ids[last_rows]
+        records["terminated"] = columns["terminateds"][last_rows]
+        self._finish(records, groups[last_rows])
+        self._score(records, cells[last_rows], (all_ends & ~is_real).ravel().nonzero()[0])
+        self._num_ticks += ticks
+
+    def _finish(self, records: Array, groups: Array) -> None:
+        for eps_id, steps, group in zip(
+            *map(ndarray.tolist, (records["eps_id"], records["length"], groups)), strict=True
+        ):
+            if self._groups.finish(eps_id, steps, self._first_versions.pop(eps_id)):
+                self._whole_groups.append(group)
+
+    def _score(self, records: Array, last_cells: Array, idle_cells: Array) -> None:
+        """Takes the last cells of episodes, and of idle ones."""
+        infos, first_cell = self._lanes.infos, self._num_ticks * self._width
+        has_idle_games = len(idle_cells) and infos.scores.has_keeper
+        if has_idle_games:  # A scorekeeper must be shown all of a lane's ends, in order.
+            idle = np.zeros(len(idle_cells), RECORD)
+            idle["length"] = _IDLE_LENGTH
+            last_cells = np.concatenate([last_cells, idle_cells])
+            order = last_cells.argsort()
+            records = np.concatenate([records, idle])[order]
+            last_cells = last_cells[order]
+        elif len(idle_cells):
+            infos.log.take((idle_cells + first_cell).tolist())
+        numbers = (last_cells + first_cell).tolist()
+        shown = Episodes(records, infos.log.take(numbers) if infos.log else {})
+        games = infos.scores.whole(shown, numbers, last_cells % self._width)
+        if infos.scores.has_keeper:
+            games = _chosen(games, (games.table["length"] > 0).nonzero()[0])
+        if len(games.table):
+            self._results.append(games)
+
+    def _hand_over(self) -> Collected:
+        whole, self._whole_groups = self._whole_groups, []
+        if not whole:
+            return Collected(SampleBatch({}), NO_EPISODES)
+        eps_ids, groups, columns = self._steps.take(whole)
+        columns["eps_id"] = eps_ids
+        columns[GROUP] = groups
+        ids_of_sequences, _, final_obs = self._final_obs.take(whole)
+        parts = {COLUMNS: columns, BOOTSTRAP_OBS: nest.copy(final_obs), FINAL_OBS: final_obs}
+        parts[INITIAL_STATE] = self._initial_states.take(whole)[2] if self._is_recurrent else self._state
+        offsets = np.append(eps_ids.searchsorted(ids_of_sequences), len(eps_ids))
+        batch = SampleBatch.from_parts(parts, len(eps_ids), None, offsets)
+        return Collected(batch, self._results_for(ids_of_sequences))
+
+    def _results_for(self, ids_of_sequences: Array) -> Episodes:
+        """Those of the groups that are whole. A score that was known late comes after its rows."""
+        if not self._results:
+            return NO_EPISODES
+        results = Episodes.concatenate(self._results)
+        order = results.table["eps_id"].argsort()
+        self._results = []
+        if self._groups.size > 1:
+            groups = self._groups.groups_of(results.table["eps_id"][order])
+            waits = np.array([self._groups.is_open(group) for group in groups.tolist()])
+            if waits.any():
+                self._results.append(_chosen(results, order[waits]))
+            order = order[~waits]
+        results = _chosen(results, order)
+        sequences = ids_of_sequences.searchsorted(results.table["eps_id"])
+        results.table["place"] = np.minimum(sequences, len(ids_of_sequences) - 1)
+        return results
+
+
+def _chosen(episodes: Episodes, places: Array) -> Episodes:
+    """A copy of those episodes, in that order."""
+    details = {}
+    if episodes.details:
+        new_places = np.full(len(episodes.table), -1)
+        new_places[places] = np.arange(len(places))
+        for key, (old_places, values) in episodes.details.items():
+            moved = new_places[old_places]
+            order = moved.argsort()[np.count_nonzero(moved < 0) :]
+            if len(order):
+                details[key] = moved[order], values[order]
+    return Episodes(episodes.table.take(places), details)

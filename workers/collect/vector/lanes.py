@@ -1,0 +1,151 @@
+"""Says which envs of a vector env play an episode that is to be delivered, and begins those episodes."""
+
+import numpy as np
+from gymnasium.vector import SyncVectorEnv
+
+from headrace.core.nest import Array, Nest
+from headrace.policies.masks import allow_all
+from headrace.policies.spaces import Space
+from headrace.workers.collect.groups import Groups
+from headrace.workers.envs.info_keys import InfoColumns
+from headrace.workers.envs.vector.gathering import patch_gathering
+from headrace.workers.envs.vector.layers import Vector
+from headrace.workers.envs.vector.pausing import Pausing
+from headrace.workers.envs.vector.pools import seeded_pools
+from headrace.workers.envs.vector.seeding import check_seeds_single_envs, reset_some
+from headrace.workers.envs.vector.step_infos import StepInfos
+from headrace.workers.envs.vector.stepper import Stepper
+from headrace.workers.identity import Identity
+
+NO_EPISODE = -1
+
+
+class Lanes:
+    """A lane is one env of the vector env. It is running while it plays an episode that `Groups` has allowed.
+
+    Plain envs wait in between, and are reset when their next episode begins. Other vector envs step all lanes, so a
+    lane with no episode idles: it plays one that nobody keeps. It is free again when that one ends, or when no lane is
+    running and all can be reset. With groups, each episode begins with a reset of its own lane.
+    """
+
+    def __init__(
+        self,
+        env: Vector,
+        space: Space,
+        groups: Groups,
+        identity: Identity,
+        columns: InfoColumns,
+        use_masks: bool,
+        wants_info: bool,
+    ) -> None:
+        self._env = env
+        self._groups = groups
+        self._identity = identity
+        self._pausing = Pausing(env, wants_info) if type(env) is SyncVectorEnv else None
+        self._is_seeded = groups.size > 1
+        self._pools = seeded_pools(env)
+        raw = self._pausing.raw_infos if self._pausing else patch_gathering(env, wants_info)
+        if self._is_seeded and not self._pausing:
+            check_seeds_single_envs(env)
+        self.infos = StepInfos(env, raw, columns)
+        self.stepper = Stepper(env, self._pools, space, None, self.infos, use_masks, waits=bool(self._pausing))
+        self._width: int = env.num_envs
+        self.ids = np.full(self._width, NO_EPISODE)
+        """The episode that each lane is running."""
+        self.num_running = 0
+        self.filling: list[int] = []
+        """In next-step mode, the lanes whose next step only resets them."""
+        self._free: list[int] = []
+        """The lanes on which an episode can begin."""
+        self._idling: set[int] = set()
+        self._turns = list(range(-self._width, 0))
+        """For each lane, the number of the latest episode that it began."""
+        self._num_begun = 0
+
+    def reset(self) -> None:
+        """Gives up all episodes."""
+        self.stepper.reset(self._identity.next_seed())
+        self.ids[:] = NO_EPISODE
+        self.num_running = 0
+        self._free_all()
+        if self._pausing:
+            self._pausing.running[:] = [False] * self._width
+
+    def _free_all(self) -> None:
+        self._free = list(range(self._width))
+        self.filling = []
+        self._idling = set()
+
+    @property
+    def would_interrupt(self) -> bool:
+        """Whether `begin` would reset a lane whose episode has not just ended."""
+        if self._pausing:
+            return False
+        return bool(self._free) if self._is_seeded else bool(self._idling) and not self.num_running
+
+    def begin(self) -> list[int]:
+        """Begins as many episodes as it can, if `Groups` allows any. Returns their lanes."""
+        if self._idling and not self.num_running:
+            self._reset_idlers()
+        free, groups, turns = self._free, self._groups, self._turns
+        if len(free) > 1:
+            free.sort(key=turns.__getitem__)  # The lane that has waited longest comes first.
+        begun = []
+        for lane in free:
+            if not groups.can_begin:
+                break
+            if self._is_seeded and lane in self.filling:
+                continue  # Not every vector env forgets a reset that is due.
+            self.ids[lane] = groups.begin()
+            turns[lane] = self._num_begun
+            self._num_begun += 1
+            begun.append(lane)
+        self.num_running += len(begun)
+        self._free = [] if len(begun) == len(free) else [lane for lane in free if self.ids[lane] == NO_EPISODE]
+        if begun and (self._pausing or self._is_seeded):
+            self._reset_lanes(begun)
+        return begun
+
+    def _reset_idlers(self) -> None:
+        # Only a new pool is sure to start new games. Other envs go on with their own random numbers.
+        self.stepper.seed_pools(self._identity.next_seed() if self._pools else 0)
+        self.stepper.follow_reset(self._env.reset(), list(range(self._width)))
+        self._free_all()
+
+    def _reset_lanes(self, lanes: list[int]) -> None:
+        seeds = {lane: self._groups.seed_of(self.ids.item(lane)) if self._is_seeded else None for lane in lanes}
+        self.stepper.follow_reset(reset_some(self._env, seeds), lanes)
+        if self._pausing:
+            for lane in lanes:
+                self._pausing.running[lane] = True
+
+    def step(self, actions: Nest, number: int) -> tuple[Array, Array, Array, Nest]:
+        """As `Stepper.step`. Afterwards the lanes whose episodes ended are no longer running."""
+        result = self.stepper.step(actions, number)
+        ended: list[int] = np.logical_or(result[1], result[2]).nonzero()[0].tolist()
+        finished = []
+        for lane in ended:
+            if self.ids.item(lane) != NO_EPISODE:
+                self.ids[lane] = NO_EPISODE
+                finished.append(lane)
+        self.num_running -= len(finished)
+        if self._pausing:
+            self._pause(self._pausing, finished)
+        elif self._is_seeded:
+            self._free += finished
+        else:
+            if self._free or self._idling:
+                self._idling.update(self._free)
+                self._idling.difference_update(ended)
+            self._free = self.filling if self.stepper.fillers else ended
+        if self.stepper.fillers:
+            self.filling = ended
+        return result
+
+    def _pause(self, pausing: Pausing, finished: list[int]) -> None:
+        for lane in finished:
+            pausing.running[lane] = False
+        self._free += finished
+        if self._free and self.stepper.mask is not None:
+            # A final observation may allow nothing, yet the policy must answer.
+            allow_all(self.stepper.mask, self.ids == NO_EPISODE)

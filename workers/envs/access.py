@@ -1,0 +1,196 @@
+"""Calls the methods of a worker's envs, and sets their attributes."""
+
+import copy
+import difflib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple, NoReturn, TypeAlias
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from headrace.core.errors import OptionError, OptionTypeError
+from headrace.workers.envs.making import MultiAgentEnv, Vector
+from headrace.workers.envs.wrapper_statistics import Normalisers
+
+_WORKERS_OWN = ("reset", "step", "close")
+_ABSENT = object()
+
+
+class Call(NamedTuple):
+    name: str
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+
+
+class Setting(NamedTuple):
+    name: str
+    value: object
+    """A list or tuple has an entry for each env of `num_workers` workers."""
+    num_workers: int
+    serial: int
+    """No other setting of the WorkerSet has it."""
+    resumed: bool = False
+    """Whether it comes from a saved state, and not from a call of `set_attr`."""
+    create: bool = True
+    """Whether an env that lacks the attribute gets it. A later worker's may, until its first reset."""
+
+    @property
+    def values_per_worker(self) -> int:
+        """0 if all envs get the same."""
+        return len(self.value) // self.num_workers if isinstance(self.value, list | tuple) else 0
+
+    def share(self, worker_index: int, num_envs: int) -> Sequence[object]:
+        """A worker beyond those gets the share of an earlier one, in turn."""
+        if not isinstance(self.value, list | tuple):
+            return [self.value] * num_envs
+        if len(self.value) != (total := self.num_workers * num_envs):
+            raise OptionError(
+                f"set_attr({self.name!r}) takes a list or tuple for one value an env, but got {len(self.value)} for "
+                f"{total} envs. To give each env this one, pass [value] * {total}."
+            )
+        first = max(worker_index - 1, 0) % self.num_workers * num_envs
+        return self.value[first : first + num_envs]
+
+
+class Undo(NamedTuple):
+    """Takes back the Setting of this name and serial, from those envs that accepted it."""
+
+    name: str
+    serial: int
+
+
+EnvRequest: TypeAlias = Call | Setting | Undo
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise OptionTypeError(f"name must be that of an env's attribute, not {name!r}.")
+    if name in _WORKERS_OWN:
+        raise OptionError(f"Only the worker may use an env's {name}(), or its rows would no longer follow each other.")
+
+
+class EnvAccess:
+    """Sees through wrappers. A vector env other than Gymnasium's two counts as one env, as does a vector wrapper."""
+
+    def __init__(self, made: Vector | list[MultiAgentEnv], worker_index: int) -> None:
+        inner = made if isinstance(made, list) else made.unwrapped
+        self._async = inner if isinstance(inner, AsyncVectorEnv) else None
+        listed = inner.envs if isinstance(inner, SyncVectorEnv) else inner if isinstance(inner, list) else [made]
+        self._envs: list[object] = list(listed)
+        self._vector_wrappers = list(_layers(made))[:-1] if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else []
+        self._worker_index = worker_index
+        self._undoing: dict[str, tuple[int, ExitStack]] = {}
+        """For each attribute, the serial of its last setting, and what takes that back."""
+        vector_layers = [] if isinstance(made, list) else list(_layers(made))
+        own_envs = inner.envs if isinstance(inner, SyncVectorEnv) else []
+        self.normalisers = Normalisers(vector_layers, [list(_layers(env)) for env in own_envs], self._async)
+
+    def serve(self, request: EnvRequest, worker_index: int | None = None) -> list[object]:
+        """What each env answers to a call. A setting gives the values of `worker_index`, by default its own."""
+        try:
+            return self._serve(request, self._worker_index if worker_index is None else worker_index)
+        except Exception as error:
+            if isinstance(request, Setting) and request.resumed:
+                raise OptionError(
+                    f"The env refused the {request.name!r} that resume_from holds: {error!r}. To go on without it, "
+                    f"pass resume_without=[{request.name!r}]."
+                ) from error
+            raise
+
+    def _serve(self, request: EnvRequest, worker_index: int) -> list[object]:
+        if isinstance(request, Undo):
+            serial, undoing = self._undoing.pop(request.name, (None, ExitStack()))
+            if serial == request.serial:
+                undoing.close()
+            return []
+        holders = self._vector_wrapper_with(request.name)
+        if self._async and not holders:
+            return self._serve_async(self._async, request, worker_index)
+        holders = holders or [_holder(env, request.name) for env in self._envs]
+        if isinstance(request, Call):
+            return [_call(getattr(holder, request.name), request) for holder in holders]
+        if not request.create:
+            lacking = [
+                holder for holder in holders if not (_has(holder, request.name) or hasattr(holder, request.name))
+            ]
+            if lacking:
+                _refuse_missing(request.name, dir(lacking[0]))
+        values, undoing = request.share(worker_index, len(holders)), self._new_undoing(request)
+        for holder, value in zip(holders, values, strict=True):
+            restore = _restorer(holder, request.name)
+            setattr(holder, request.name, copy.deepcopy(value))
+            undoing.callback(restore)
+        return []
+
+    def _new_undoing(self, setting: Setting) -> ExitStack:
+        self._undoing[setting.name] = setting.serial, (undoing := ExitStack())
+        return undoing
+
+    def _vector_wrapper_with(self, name: str) -> list[object]:
+        """The outermost, and only for what the envs lack: every vector wrapper has `render` and `spec` too."""
+        found = [layer for layer in self._vector_wrappers if _has(layer, name)][:1]
+        if found and self._async:
+            return [] if any(self._async.call("has_wrapper_attr", name)) else found
+        return [] if found and any(_has(_holder(env, name), name) for env in self._envs) else found
+
+    def _serve_async(self, vector: AsyncVectorEnv, request: Call | Setting, worker_index: int) -> list[object]:
+        had = list(vector.call("has_wrapper_attr", request.name))
+        if isinstance(request, Setting):
+            if not (request.create or all(had)):
+                _refuse_missing(request.name, [])
+            values = list(request.share(worker_index, vector.num_envs))
+            # The earlier values are not fetched, since one that cannot be pickled would end its env's process.
+            self._new_undoing(request).callback(_cannot_restore, "they are in an AsyncVectorEnv")
+            vector.set_attr(request.name, values)
+            return []
+        if not all(had):  # Asking would end the env's process.
+            raise AttributeError(f"The env has no attribute {request.name!r}.")
+        return list(vector.call(request.name, *request.args, **request.kwargs))
+
+
+def _refuse_missing(name: str, known: Sequence[str]) -> NoReturn:
+    guesses = difflib.get_close_matches(name, known, n=1)
+    hint = f" Did you mean {guesses[0]!r}?" if guesses else ""
+    raise OptionError(f"The env has no attribute {name!r}.{hint} To make a new one, give set_attr create=True.")
+
+
+def _call(found: object, call: Call) -> object:
+    args, kwargs = copy.deepcopy((call.args, call.kwargs))
+    return copy.deepcopy(found(*args, **kwargs) if callable(found) else found)
+
+
+def _restorer(holder: object, name: str) -> Callable[[], object]:
+    """What gives the attribute its present value again, or removes it if there is none."""
+    try:
+        value = getattr(holder, name)
+    except Exception as error:  # A property may have a setter that works, and a getter that does not yet.
+        return partial(_cannot_restore, repr(error)) if _has(holder, name) else partial(delattr, holder, name)
+    if isinstance(value, np.ndarray | list | dict) and isinstance(inspect.getattr_static(holder, name, None), property):
+        value = copy.copy(value)  # The setter may write into it.
+    return partial(setattr, holder, name, value)
+
+
+def _cannot_restore(reason: str) -> NoReturn:
+    raise OptionError(f"The envs' earlier values could not be read: {reason}.")
+
+
+def _has(layer: object, name: str) -> bool:
+    return inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT
+
+
+def _layers(env: object) -> Iterator[object]:
+    core = getattr(env, "unwrapped", env)
+    while env is not None and env is not core:
+        yield env
+        inside = getattr(env, "__dict__", {})
+        env = inside.get("env", inside.get("aec_env"))
+    yield core
+
+
+def _holder(env: object, name: str) -> object:
+    """The outermost layer that has the attribute itself, else the env within them all."""
+    *wrappers, core = _layers(env)
+    return next((layer for layer in wrappers if _has(layer, name)), core)

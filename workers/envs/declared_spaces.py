@@ -1,0 +1,59 @@
+"""Spaces that the user declares, so that the learner's process need make no env."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import gymnasium
+
+from headrace.core.errors import OptionError, OptionTypeError
+from headrace.policies.spaces import Space, leaf_spaces
+from headrace.workers.envs.making import Agent, EnvInfo
+
+DeclaredSpace: TypeAlias = Space | Mapping[Any, Space]
+"""That of one env; for a PettingZoo env, a dict with each agent's."""
+
+
+def _by_agent(option: str, given: DeclaredSpace) -> Mapping[Agent, Space]:
+    if isinstance(given, gymnasium.Space):
+        return {None: given}
+    if not (isinstance(given, Mapping) and given and all(isinstance(x, gymnasium.Space) for x in given.values())):
+        raise OptionTypeError(f"{option} must be a Gymnasium space, or a dict with each agent's, not {given!r}.")
+    return given
+
+
+def declared_info(
+    observation_space: DeclaredSpace | None, action_space: DeclaredSpace | None, num_envs: int | None
+) -> EnvInfo | None:
+    if observation_space is None and action_space is None:
+        return None
+    if observation_space is None or action_space is None:
+        raise OptionError("Give both observation_space and action_space, or neither.")
+    observations, actions = _by_agent("observation_space", observation_space), _by_agent("action_space", action_space)
+    if observations.keys() != actions.keys():
+        raise OptionError(f"observation_space is for {_whom(observations)}, but action_space for {_whom(actions)}.")
+    return EnvInfo(num_envs or 1, {agent: (space, actions[agent]) for agent, space in observations.items()})
+
+
+def _whom(by_agent: Mapping[Agent, object]) -> str:
+    return "a single agent" if None in by_agent else f"the agents {list(by_agent)}"
+
+
+def check_declared(declared: EnvInfo, found: EnvInfo, num_envs_counts: bool) -> EnvInfo:
+    """Raises unless the env is as declared. Returns the declared spaces, since their order of keys is to count."""
+    if declared.spaces.keys() != found.spaces.keys():
+        raise OptionError(
+            f"observation_space and action_space are for {_whom(declared.spaces)}, but the env has "
+            f"{_whom(found.spaces)}. A PettingZoo env takes a dict with each agent's space."
+        )
+    for agent, spaces in declared.spaces.items():
+        for option, said, own in zip(("observation_space", "action_space"), spaces, found.spaces[agent], strict=True):
+            name = option if agent is None else f"{option}[{agent!r}]"
+            if leaf_spaces(said, name) != leaf_spaces(own, name):
+                raise OptionError(f"{name} is declared as {said}, but the env's is {own}.")
+    if num_envs_counts and declared.num_envs != found.num_envs:
+        raise OptionError(
+            f"env returns a vector env of {found.num_envs}. With declared spaces the learner's process cannot see "
+            f"that, so give num_envs_per_worker={found.num_envs}."
+        )
+    return replace(declared, num_envs=found.num_envs)

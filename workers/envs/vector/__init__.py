@@ -1,0 +1,1 @@
+"""Steps envs that move together, in any of Gymnasium's autoreset modes."""

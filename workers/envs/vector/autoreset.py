@@ -1,0 +1,171 @@
+"""Holds a vector env to its autoreset mode, and reads the final observations that it reports."""
+
+import copy
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from headrace.core import nest
+from headrace.core.errors import BatchError
+from headrace.core.nest import Array, Nest
+from headrace.policies.conform import batched, conformer
+from headrace.policies.spaces import Space, leaf_spaces
+from headrace.workers.envs.making import AS_SAME_STEP, autoreset_mode
+from headrace.workers.envs.vector.layers import Vector, watch_steps
+
+FINAL_KEYS = frozenset(("final_obs", "final_observation", "terminal_observation"))
+"""Gymnasium's name, its earlier one, and that of Stable-Baselines3."""
+_MEND_WRAPPER = "A wrapper that changes observations must change info['final_obs'] too. Or use next-step mode."
+
+
+def same_obs(one: Nest, other: Nest) -> bool:
+    pairs = zip(nest.leaves(one), nest.leaves(other), strict=True)
+    return all(a.dtype == object or np.array_equal(a, b, equal_nan=a.dtype.kind == "f") for a, b in pairs)
+
+
+class _InnerStep(NamedTuple):
+    """What the env within the wrappers returned at an end."""
+
+    obs: Nest
+    finals: Nest
+    final_objects: list[object]
+    """Those that were in the info, of which `finals` is a copy."""
+
+
+def _objects_of(reported: Nest) -> list[object]:
+    return list(reported) if _is_row_by_row(reported) else nest.leaves(reported)
+
+
+def _is_row_by_row(reported: Nest) -> bool:
+    return isinstance(reported, list) or (isinstance(reported, np.ndarray) and reported.dtype == object)
+
+
+def _generous_bounds(space: Space) -> tuple[Array, Array] | None:
+    """Half their width wider on each side, since many an episode ends just because it left its bounds."""
+    if isinstance(space, spaces.Box):
+        low, high = space.low.astype(float), space.high.astype(float)
+    elif isinstance(space, spaces.Discrete):
+        low, high = np.array(space.start, float), np.array(space.start + space.n, float)
+    else:
+        return None
+    with np.errstate(over="ignore", invalid="ignore"):
+        margin = (high - low) / 2
+        return low - margin, high + margin
+
+
+class Autoreset:
+    """A vector env's mode, and the proofs that it does not keep to it."""
+
+    def __init__(self, env: Vector, space: Space) -> None:
+        self.mode = autoreset_mode(env)
+        self._space = space
+        self._conform = conformer(self._space, "info['final_obs']")
+        self._said = f"The vector env declares AutoresetMode.{self.mode.name}"
+        """How each error begins."""
+        core = env.unwrapped
+        self._is_from_gymnasium = type(core) in (SyncVectorEnv, AsyncVectorEnv)
+        self._resets_give_no_reward = env is core  # A wrapper may shift every reward.
+        self._bounds = {name: _generous_bounds(part) for name, part in leaf_spaces(space, "info['final_obs']").items()}
+        if self._is_from_gymnasium and env.single_observation_space == core.single_observation_space:
+            self._bounds = {}  # These come from a single env's step(), as any other observation does.
+        self._doubts_wrappers = env is not core and self.mode is AutoresetMode.SAME_STEP
+        self._inner: _InnerStep | None = None
+        if self._doubts_wrappers:
+            watch_steps(core, self._see_inner_step)
+
+    def _see_inner_step(self, obs: Nest, rewards: Nest, terminateds: Nest, truncateds: Nest, info: Nest) -> None:
+        self._inner = None
+        if self._doubts_wrappers and isinstance(info, Mapping) and "final_obs" in info:
+            finals = info["final_obs"]
+            self._inner = _InnerStep(nest.copy(obs), copy.deepcopy(finals), _objects_of(finals))
+
+    def _reported(self, reported: Nest, ended: Array) -> Nest:
+        """There is an entry for each env: row by row, or as a batch."""
+        if _is_row_by_row(reported):
+            rows = [row for row, over in zip(reported, ended, strict=False) if over and row is not None]
+            whole = len(reported) == len(ended) and len(rows) == np.count_nonzero(ended)
+            return batched(self._space, rows, "info['final_obs']") if whole else None
+        return None if reported is None else nest.take(self._conform(reported, ended.shape), ended)
+
+    def finals(self, info: Mapping[str, Nest], ended: Array, before: Nest, after: Nest) -> Nest:
+        """In same-step mode. `before` and `after` are the observations around the step."""
+        finals = self._reported(info.get("final_obs"), ended)
+        if finals is None or not np.asarray(info.get("_final_obs", ended))[ended].all():
+            raise BatchError(
+                f"{self._said}, but an episode ended without its last observation in info['final_obs'] (the info has "
+                f"{list(info)}). Give it there, with an entry for each env; or declare the mode that the env has."
+            )
+        if self._inner:
+            self._check_wrappers_reach(self._inner, info["final_obs"], finals, ended, after)
+        if self._bounds:
+            self._check_inside(finals, nest.take(before, ended))
+        return finals
+
+    def _check_wrappers_reach(self, inner: _InnerStep, reported: Nest, finals: Nest, ended: Array, after: Nest) -> None:
+        """Raises if the wrappers changed the observations, and left the final ones as they were."""
+        objects = _objects_of(reported)
+        is_untouched = list(map(id, objects)) == list(map(id, inner.final_objects))
+        if not (is_untouched and same_obs(finals, self._reported(inner.finals, ended))):
+            self._doubts_wrappers = False
+            return
+        try:
+            is_changed = not same_obs(nest.take(self._conform(inner.obs, ended.shape), ended), nest.take(after, ended))
+        except BatchError:  # They no longer even have the same form.
+            is_changed = True
+        if is_changed:
+            raise BatchError(
+                f"{self._said}, and a vector wrapper changed its observations but not the final ones. {_MEND_WRAPPER}"
+            )
+
+    def _check_inside(self, finals: Nest, before: Nest) -> None:
+        """An env whose ordinary observations lie outside its space may have final ones there too."""
+        final_leaves, before_leaves = (nest.flatten(obs, sorted_levels=0)[0] for obs in (finals, before))
+        for (name, bounds), final, ordinary in zip(self._bounds.items(), final_leaves, before_leaves, strict=False):
+            if bounds is None:
+                continue
+            low, high = bounds
+            outside = ((final < low) | (final > high)) & (ordinary >= low) & (ordinary <= high)
+            if outside.any():
+                raise BatchError(
+                    f"{name} holds {final[outside][0]}, which is far outside the observation space, unlike the "
+                    f"observation before it. {_MEND_WRAPPER} If the value is right, widen the space."
+                )
+
+    def check_not_yet_reset(self, info: Mapping[str, Nest], ended: Array, obs: Nest) -> None:
+        """In the other two modes, for an info that has one of FINAL_KEYS."""
+        for key in FINAL_KEYS if ended.any() and not self._is_from_gymnasium else ():
+            try:
+                finals = self._reported(info.get(key), ended)
+            except BatchError:
+                continue  # It holds no observations, so it tells nothing of the mode.
+            if finals is not None and not same_obs(finals, nest.take(obs, ended)):
+                raise BatchError(f"{self._said}, but its info[{key!r}] shows that it has reset already. {AS_SAME_STEP}")
+
+    def check_fillers(self, fillers: Array, ends: Array, rewards: Array) -> None:
+        """In next-step mode, for any number of steps."""
+        if np.count_nonzero(fillers & (ends | (rewards != 0) if self._resets_give_no_reward else ends)):
+            raise BatchError(
+                f"{self._said}, where the step after an episode's last only resets, with a reward of 0 and no end "
+                f"flag. But that step {'ended an episode' if (fillers & ends).any() else 'gave a reward'}. "
+                f"{AS_SAME_STEP} If it never resets by itself, declare DISABLED."
+            )
+
+    def reset_some(self, env: Vector, ended: Array) -> Nest:
+        """In disabled mode."""
+        try:
+            return env.reset(options={"reset_mask": ended.copy()})
+        except (TypeError, NotImplementedError) as error:
+            raise BatchError(
+                f"{self._said}, so its reset() must take options={{'reset_mask': flags}} and reset only those envs. "
+                f"It raised {error!r}."
+            ) from error
+
+    def check_others_go_on(self, ended: Array, before: Nest, after: Nest) -> None:
+        if not (self._is_from_gymnasium or same_obs(nest.take(before, ~ended), nest.take(after, ~ended))):
+            raise BatchError(
+                f"{self._said}, but reset(options={{'reset_mask': flags}}) changed the observations of envs that were "
+                "not flagged. It must reset only the flagged ones, and return the others' observations as they were."
+            )

@@ -1,0 +1,131 @@
+"""Counts episodes as a paper does: by the game's own score, and over all of its lives."""
+
+import math
+from collections import defaultdict, deque
+
+from headrace.core.episodes import Episodes
+from headrace.core.errors import BatchError
+from headrace.core.nest import Array
+from headrace.workers.envs.vector.layers import Vector
+from headrace.workers.envs.vector.scorekeepers import End, scorekeeper_of
+
+SCORE = ("info", "episode", "r")
+
+
+class Scores:
+    """Gives each episode its scorekeeper's score, or without one `info["episode"]["r"]`, or the sum of its rewards.
+
+    An end that the game did not make was a lost life if the game goes on after the reset, and else an episode.
+    Ends go by their cell's number, `step * num_envs + env`.
+    """
+
+    def __init__(self, env: Vector) -> None:
+        self._keeper = scorekeeper_of(env)
+        self.has_keeper = self._keeper is not None
+        self.restarting: list[int] = []
+        """The envs whose reset `settle` is to look at."""
+        self._in_doubt: set[int] = set()
+        self._ends: dict[int, End] = {}
+        self._was_a_life: defaultdict[int, deque[bool]] = defaultdict(deque)
+        self._waiting: defaultdict[int, deque[tuple[Episodes, End]]] = defaultdict(deque)
+        self._earlier_steps: dict[int, int] = {}
+        self._given_up: set[int] = set()
+        """The envs whose game went on through `reset`. Other weights may have begun it, so it does not count."""
+        self._saw_other_scale = self._saw_no_score = False
+
+    def reset(self) -> None:
+        """Call it once all envs have been reset."""
+        self._given_up = self._keeper.begin() if self._keeper else set()
+        self.restarting, self._ends, self._earlier_steps = [], {}, {}
+        self._in_doubt.clear()
+        self._was_a_life.clear()
+        self._waiting.clear()
+
+    def note(self, first_cell: int, ended: list[int], reported: list[float | None]) -> None:
+        """Call it after a step that ended episodes, if there is a keeper."""
+        assert self._keeper
+        self.restarting = self.restarting + ended
+        for env, end in zip(ended, self._keeper.ends(ended, reported), strict=True):
+            self._ends[first_cell + env] = end
+            if not end.is_over:
+                self._in_doubt.add(env)
+
+    def settle(self, envs: list[int] | None = None) -> None:
+        """Call it once these envs have been reset, by default those that were `restarting`.
+
+        Any other loses the game that it was playing, and `whole` must have seen all of its ends.
+        """
+        assert self._keeper
+        going_on = self._keeper.restarted(self.restarting if envs is None else envs)
+        for env in self.restarting if envs is None else envs:
+            if env in self._in_doubt:
+                self._in_doubt.remove(env)
+                self._was_a_life[env].append(env in going_on)
+        if envs is None:
+            self.restarting = []
+            return
+        for env in set(envs).difference(self.restarting):
+            self._earlier_steps.pop(env, None)
+            self._given_up.discard(env)
+            if env in going_on:
+                self._given_up.add(env)
+        self.restarting = sorted(set(self.restarting).difference(envs))
+
+    def whole(self, shown: Episodes, cells: list[int], envs: Array) -> Episodes:
+        """Takes the ends that the rows show, each with its cell and env. It may hold some back for a later call."""
+        if not self._keeper:
+            self._use_reported(shown)
+            return shown
+        ends = [self._ends.pop(cell) for cell in cells]
+        if not (self._waiting or self._earlier_steps or self._given_up) and all(end.is_over for end in ends):
+            shown.table["return"] = [_score_of(end) for end in ends]
+            return shown
+        for waiting in self._waiting.values():
+            for episode, _ in waiting:
+                episode.table["place"] = 0
+        for place, env in enumerate(envs.tolist()):
+            self._waiting[env].append((shown.between(place, place + 1), ends[place]))
+        games = [game for env in list(self._waiting) for game in self._games(env)]
+        return Episodes.concatenate(sorted(games, key=lambda game: game.table["place"].item()))
+
+    def _games(self, env: int) -> list[Episodes]:
+        games, waiting, verdicts = [], self._waiting[env], self._was_a_life[env]
+        while waiting and (verdicts or waiting[0][1].is_over):
+            episode, end = waiting.popleft()
+            episode.table["length"] += self._earlier_steps.pop(env, 0)
+            if not end.is_over and verdicts.popleft():
+                self._earlier_steps[env] = episode.table["length"].item()
+            elif env in self._given_up:
+                self._given_up.remove(env)
+            else:
+                episode.table["return"] = _score_of(end)
+                games.append(episode)
+        if not waiting:
+            del self._waiting[env]
+        return games
+
+    def _use_reported(self, shown: Episodes) -> None:
+        """For an env that gives scores by means of its own."""
+        returns, num_scored = shown.table["return"], 0
+        for (path, _), (places, scores) in shown.details.items():
+            if path == SCORE:
+                pairs = zip(returns[places].tolist(), scores.tolist(), strict=True)
+                self._saw_other_scale |= not all(math.isclose(*pair, rel_tol=1e-3, abs_tol=1e-3) for pair in pairs)
+                returns[places] = scores
+                num_scored += len(places)
+        self._saw_no_score |= num_scored < len(returns)
+        if self._saw_other_scale and self._saw_no_score:
+            raise BatchError(
+                "Some episodes end with a score in info['episode']['r'] that is not the sum of their rewards, and "
+                "others with none, so their returns cannot be compared. Give a score at every end, or use Gymnasium's "
+                "RecordEpisodeStatistics, beneath any wrapper that changes rewards."
+            )
+
+
+def _score_of(end: End) -> float:
+    if end.score is None:
+        raise BatchError(
+            "A wrapper outside the statistics wrapper ended an episode, and the vector env reset it in the same step, "
+            "before its score could be read. Use the default autoreset mode, or put the statistics wrapper outside."
+        )
+    return end.score

@@ -1,0 +1,161 @@
+"""Finds each step's own info in what a vector env returns, whichever its autoreset mode."""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from headrace.core.episodes import DetailLog, Path
+from headrace.core.nest import Array, Nest
+from headrace.workers.envs.info_keys import DEEPEST_INFO, InfoColumns, InfoKey, is_plain_key, numbers_in
+from headrace.workers.envs.making import autoreset_mode
+from headrace.workers.envs.vector.gathering import RawInfos
+from headrace.workers.envs.vector.layers import Vector, watch_steps
+from headrace.workers.envs.vector.scores import SCORE, Scores
+
+_OF_THE_RESET = ("final_obs", "final_info")
+
+
+class StepInfos:
+    """After `note`, `values` has each declared key's values of that step.
+
+    `log` gains the numbers of each episode's last step, under `step * num_envs + env`.
+    """
+
+    def __init__(self, env: Vector, raw: RawInfos | None, columns: InfoColumns) -> None:
+        self.columns, self.scores = columns, Scores(env)
+        self.values: list[Array] = []
+        self.log = DetailLog()
+        self.by_env = raw is not None and raw.is_all
+        """Whether the envs' own infos are read. The vector env's may then be empty."""
+        self._raw, self._width, self._is_wrapped = raw, env.num_envs, env is not env.unwrapped
+        mode = autoreset_mode(env)
+        self._same_step, self._has_fillers = mode is AutoresetMode.SAME_STEP, mode is AutoresetMode.NEXT_STEP
+        self._fillers: list[int] = []
+        self._inner_keys: Collection[str] = ()
+        """In same-step mode, those of the last info beneath all wrappers. At an end, the reset gave them."""
+        if self._same_step and self._is_wrapped and raw is None:
+            watch_steps(env.unwrapped, self._see_inner_step)
+
+    def _see_inner_step(self, obs: Nest, rewards: Nest, terminateds: Nest, truncateds: Nest, info: Nest) -> None:
+        self._inner_keys = list(info) if isinstance(info, Mapping) else ()
+
+    def reset(self) -> None:
+        self.log, self._fillers = DetailLog(), []
+        self.scores.reset()
+
+    def restarted(self, envs: list[int]) -> None:
+        """Call it once these envs have been reset between two steps."""
+        if self._fillers:
+            self._fillers = sorted(set(self._fillers).difference(envs))
+        if self.scores.has_keeper:
+            self.scores.settle(envs)
+
+    def note(self, step: int, info: Mapping[str, Nest], terminateds: Array, truncateds: Array) -> None:
+        """It must see every step, if there are declared keys or `by_env` is true."""
+        ended: list[int] = []
+        if np.count_nonzero(terminateds) or np.count_nonzero(truncateds):
+            ended = np.logical_or(terminateds, truncateds).nonzero()[0].tolist()
+        elif not self.columns.keys:
+            return
+        first = step * self._width
+        # In these rows `info` is that of a reset, so the step's own stands in for it.
+        apart: dict[int, Nest] = {env: {} for env in self._fillers} if self.columns.keys else {}
+        if self._raw and self.by_env:
+            apart |= {env: (self._raw.finals if self._same_step else self._raw.latest)[env] for env in ended}
+            rows = [apart.get(env, row) for env, row in enumerate(self._raw.latest)] if self.columns.keys else []
+            self.values = [key.read(rows) for key in self.columns.keys]
+        else:
+            if self._same_step:
+                apart |= {env: self._last_info(info, env) for env in ended}
+            elif ended:
+                self._note_columns(info, ("info",), first, ended)
+            self.values = [self._read(key, info, apart) for key in self.columns.keys]
+        for env in ended:
+            for path, value in numbers_in(apart[env], ("info",)) if apart.get(env) else ():
+                self.log.note(path, [(first + env, value)])
+        if ended and self.scores.has_keeper:
+            self.scores.note(first, ended, [self.log.get(SCORE, first + env) for env in ended])
+        if self._has_fillers:
+            self._fillers = ended
+
+    def _last_info(self, info: Mapping[str, Nest], env: int) -> Mapping[str, Nest]:
+        """In same-step mode. Beside `final_info` stand the reset's keys, and what vector wrappers say of the step."""
+        outer = _row(info, env, self._width, 0)
+        if self._raw:
+            of_reset = {*self._raw.latest[env]}
+        else:
+            of_reset = {*(self._inner_keys if self._is_wrapped else outer)} - {"episode"}  # No reset has a score.
+        of_step = {key: value for key, value in outer.items() if key not in of_reset and key not in _OF_THE_RESET}
+        last = outer.get("final_info")
+        return of_step | dict(last) if isinstance(last, Mapping) else of_step
+
+    def final_parts(self, info: Mapping[str, Nest], env: int) -> tuple[Nest, Nest]:
+        """In same-step mode: the last observation and info of an env that has just ended, as reported, or None."""
+        if self._raw and self.by_env:
+            return None, self._raw.finals[env]  # It has any mask that the observation held beyond its space.
+        outer = _row(info, env, self._width, 0)
+        return outer.get("final_obs"), outer.get("final_info")
+
+    def _note_columns(self, info: Mapping[str, Nest], parents: Path, first: int, envs: list[int]) -> None:
+        for key, column in info.items():
+            if not is_plain_key(key) or key in _OF_THE_RESET or _is_mark(key, info):
+                continue
+            marks = _marks(key, info, self._width)
+            having = envs if marks is None else [env for env in envs if marks[env]]
+            if type(column) is np.ndarray and column.shape == (self._width,) and column.dtype.kind in "biuf":
+                self.log.note((*parents, key), [(first + env, column.item(env)) for env in having])
+            elif isinstance(column, Mapping):
+                if having and column is not info and len(parents) <= DEEPEST_INFO:
+                    self._note_columns(column, (*parents, key), first, having)
+            else:
+                for env in having:
+                    for path, value in numbers_in({key: _cell(column, env, self._width)}, parents):
+                        self.log.note(path, [(first + env, value)])
+
+    def _read(self, key: InfoKey, info: Mapping[str, Nest], apart: Mapping[int, Nest]) -> Array:
+        name, width = key.path[0], self._width
+        column = info.get(name)
+        # A filler's value may go to the buffer, which drops it. But it must fit, and it does not count as seen.
+        plain = len(key.path) == 1 and (not apart or (self._has_fillers and key.seen))
+        if plain and column is None:
+            return key.gaps(width)
+        if plain and type(column) is np.ndarray and column.shape == (width, *key.fill.shape) and column.dtype != object:
+            marks = _marks(name, info, width)
+            if marks is None or np.count_nonzero(marks) == width:
+                return key.checked(column)
+            return key.with_gaps(column[marks], marks)
+        part = {found: info[found] for found in (name, f"_{name}") if found in info}
+        return key.read([apart[env] if env in apart else _row(part, env, width, 0) for env in range(width)])
+
+
+def _is_mark(key: object, info: Mapping[str, Nest]) -> bool:
+    return isinstance(key, str) and key[:1] == "_" and key[1:] in info
+
+
+def _marks(key: object, info: Mapping[str, Nest], width: int) -> Array | None:
+    """Which envs gave the key. None stands for all."""
+    marks = info.get(f"_{key}")
+    return marks if type(marks) is np.ndarray and marks.dtype == bool and marks.shape == (width,) else None
+
+
+def _cell(column: Nest, env: int, width: int) -> object:
+    """A value that is no column holds for every env."""
+    if isinstance(column, list | tuple):
+        return column[env] if len(column) == width else column
+    if tuple(getattr(column, "shape", ()))[:1] != (width,):
+        return column
+    cell = column[env]
+    return cell if isinstance(column, np.ndarray) or not hasattr(cell, "tolist") else cell.tolist()  # From a GPU too.
+
+
+def _row(info: Mapping[str, Nest], env: int, width: int, depth: int) -> dict[str, Nest]:
+    row: dict[str, Nest] = {}
+    for key, column in info.items():
+        if _is_mark(key, info) or ((marks := _marks(key, info, width)) is not None and not marks[env]):
+            continue
+        if not isinstance(column, Mapping):
+            row[key] = _cell(column, env, width)
+        elif depth < DEEPEST_INFO and column is not info:
+            row[key] = _row(column, env, width, depth + 1)
+    return row

@@ -1,0 +1,237 @@
+"""Steps a vector env in any autoreset mode, with the policy's connectors around it."""
+
+from functools import partial
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from numpy import ndarray
+
+from headrace.core import nest
+from headrace.core.dtypes import with_rows
+from headrace.core.errors import BatchError
+from headrace.core.nest import Array, Nest
+from headrace.core.next_masks import has_masks
+from headrace.core.rewards import NAN_REWARD, all_rewards, one_each
+from headrace.policies.conform import conformer
+from headrace.policies.connectors.chain import Connectors
+from headrace.policies.masks import allow_all, mask_of_batch, mask_of_one
+from headrace.policies.spaces import Space, clipper
+from headrace.workers.envs.step_results import as_info, checked_result
+from headrace.workers.envs.vector.autoreset import FINAL_KEYS, Autoreset
+from headrace.workers.envs.vector.layers import Vector
+from headrace.workers.envs.vector.pools import SeededPool
+from headrace.workers.envs.vector.step_infos import StepInfos
+
+
+def _put(target: Nest, rows: Array, values: Nest) -> Nest:
+    return nest.map_leaves(partial(with_rows, rows), nest.map_leaves(np.array, target), values)
+
+
+def _merged_info(info: Nest, reset_info: Nest, rows: Array) -> Nest:
+    if isinstance(info, dict) and isinstance(reset_info, dict) and info is not reset_info:
+        return info | {key: _merged_info(info.get(key), value, rows) for key, value in reset_info.items()}
+    if isinstance(info, np.ndarray) and isinstance(reset_info, np.ndarray) and info.shape == reset_info.shape:
+        alike = info.dtype == reset_info.dtype or {info.dtype.kind, reset_info.dtype.kind} <= set("biuf")
+        if info.shape[:1] == rows.shape:
+            return nest.where(rows, reset_info, info if alike else info.astype(object))
+    return reset_info
+
+
+class Stepper:
+    """After `reset` or `step`, `obs`, `mask` and `info` are what the policy is to see next.
+
+    If `fillers` is true, the step after an episode's last is no transition: its `obs` is the final observation, and
+    its action is ignored. Otherwise `step` returns the final observations, and `obs` opens the next episode.
+
+    With `waits` an env that has ended stays as it is, until its owner resets it and calls `follow_reset`.
+
+    What the env returns is copied, in the form of `space`, before a connector or the policy sees it.
+    """
+
+    def __init__(
+        self,
+        env: Vector,
+        pools: list[SeededPool],
+        space: Space,
+        connectors: Connectors | None,
+        infos: StepInfos,
+        use_masks: bool,
+        waits: bool = False,
+    ) -> None:
+        self._waits = waits
+        self.num_envs: int = env.num_envs
+        self.obs: Nest = None
+        self.mask: Nest = None
+        self.final_masks: Nest = None
+        """With masks: those of the final observations of the last step, or None if it ended no episode."""
+        self.knows_final_mask: Array | None = None
+        """For each env, whether its latest end came with a mask. None for a vector env that cannot withhold one."""
+        self.info: Nest = None
+        self.learn = True
+        self._env, self._pools, self._infos, self._use_masks = env, pools, infos, use_masks
+        self._notes_all = infos.by_env or bool(infos.columns.keys) or infos.scores.has_keeper
+        self.autoreset = Autoreset(env, space)
+        self.fillers = self.autoreset.mode is AutoresetMode.NEXT_STEP
+        self._same_step = self.autoreset.mode is AutoresetMode.SAME_STEP
+        self._space, self._conform, self._lead = space, conformer(space, "obs"), (self.num_envs,)
+        self._dtype, self._shape = space.dtype, (self.num_envs, *(space.shape or ()))
+        self._is_simple = False
+        """Whether a step without an info needs nothing more."""
+        self._env_obs: Nest = None
+        self._connectors = connectors
+        self._clip = clipper(env.single_action_space)
+        self._connector_state: Nest = ()
+        self.raw_obs: Nest = None
+        self.raw_successors: Nest = None
+        """With connectors: `obs`, and the last step's true successors, as the env gave them."""
+        self._ended = np.zeros(self.num_envs, bool)
+
+    def seed_pools(self, seed: int) -> None:
+        for place, pool in enumerate(self._pools):
+            pool.seed(seed + place * self.num_envs)
+
+    def reset(self, seed: int) -> None:
+        self.seed_pools(seed)
+        self._read(*checked_result(2, "reset", self._env.reset(seed=seed)))
+        self._infos.reset()
+        self._is_simple = False
+        self._ended = np.zeros(self.num_envs, bool)
+        self.mask = self._given_mask()
+        if self.mask is not None and self._same_step and not (has_masks(self.obs) or self._infos.by_env):
+            self.knows_final_mask = np.ones(self.num_envs, bool)
+        if self._connectors:
+            self.raw_obs = self.obs
+            fresh = self._connectors.initial_state(self.num_envs)
+            self.obs, self._connector_state = self._connectors.observe(self.obs, fresh, learn=self.learn)
+
+    def follow_reset(self, result: Nest, envs: list[int]) -> None:
+        """Takes what the vector env's `reset` returned for these envs. It is not for a Stepper with connectors."""
+        obs, info = self.obs, self.info
+        self._read(*checked_result(2, "reset", result))
+        # An env that waits has never been stepped, unless it is restarting.
+        self._infos.restarted([env for env in envs if env in self._infos.scores.restarting] if self._waits else envs)
+        if self._waits and self.mask is None:
+            return
+        is_reset = np.zeros(self.num_envs, bool)
+        is_reset[envs] = True
+        if not self._waits and len(envs) < self.num_envs:
+            self._keep_others(is_reset, obs, info)
+        if self.mask is not None:
+            self.mask = nest.where(is_reset, self._current_mask(), self.mask)
+
+    def _read(self, obs: Nest, info: Nest) -> None:
+        self.obs = self._env_obs = self._conform(obs, self._lead)
+        self.info = as_info(self._space, obs, info, True)
+
+    def step(self, actions: Nest, number: int) -> tuple[Array, Array, Array, Nest]:
+        """Returns rewards, terminateds, truncateds, and None or the final observations of the envs that ended.
+
+        The env may write to `actions`, unless there are connectors, which still need them. `number` is the step's,
+        as `StepInfos` logs it.
+        """
+        sent, before = nest.copy(self._connectors.act(actions)) if self._connectors else actions, self._env_obs
+        result = self._env.step(self._clip(sent) if self._clip else sent)
+        obs, rewards, terminateds, truncateds, info = result if len(result) == 5 else checked_result(5, "step", result)
+        if type(obs) is ndarray and obs.dtype is self._dtype and obs.shape == self._shape and type(info) is dict:
+            self.obs = self._env_obs = obs.copy()  # As `_read`, without its calls.
+            self.info = info
+        else:
+            self._read(obs, info)
+        plain = type(rewards) is type(terminateds) is type(truncateds) is ndarray
+        if not (plain and rewards.shape == terminateds.shape == truncateds.shape == self._lead):
+            rewards = all_rewards(rewards, self.num_envs)
+            terminateds = one_each("end flags", terminateds, self.num_envs)
+            truncateds = one_each("end flags", truncateds, self.num_envs)
+        if self._is_simple and not self.info:
+            return rewards, terminateds, truncateds, None
+        return self._follow_up(actions, number, before, rewards, terminateds, truncateds)
+
+    def _follow_up(
+        self, actions: Nest, number: int, before: Nest, rewards: Array, terminateds: Array, truncateds: Array
+    ) -> tuple[Array, Array, Array, Nest]:
+        if self.info and not self._same_step and not FINAL_KEYS.isdisjoint(self.info):
+            self.autoreset.check_not_yet_reset(self.info, np.logical_or(terminateds, truncateds), self.obs)
+        if self.info or self._notes_all:
+            if self._infos.scores.restarting and not self._waits:  # This step was their reset.
+                self._infos.scores.settle()
+            self._infos.note(number, self.info, terminateds, truncateds)
+        if self.mask is None and "action_mask" in self.info and self._given_mask() is not None:
+            raise BatchError("The env's step() gives info['action_mask'], but its reset() does not. Give it in both.")
+        if self.fillers and self.mask is None and not self._connectors:
+            self._is_simple = not self._notes_all
+            return rewards, terminateds, truncateds, None
+        ended, finals = np.logical_or(terminateds, truncateds), None
+        has_ends = np.count_nonzero(ended)
+        self.final_masks = None
+        if has_ends and self.mask is not None and not self._same_step:
+            self.final_masks = nest.take(self._current_mask(), ended)
+        if has_ends and not (self.fillers or self._waits):
+            # The reset may write to the arrays that the step returned.
+            rewards, terminateds, truncateds = np.array(rewards), np.array(terminateds), np.array(truncateds)
+            finals = (
+                self.autoreset.finals(self.info, ended, before, self.obs) if self._same_step else self._restart(ended)
+            )
+            if self._infos.scores.restarting:
+                self._infos.scores.settle()
+            if self.mask is not None and self._same_step:
+                self._read_reported_masks(finals, ended)
+        if self.mask is not None:
+            self.mask = self._current_mask()
+            if has_ends and self.fillers:
+                allow_all(self.mask, ended)  # A final observation may allow nothing, yet the policy must answer.
+        if self._connectors:
+            finals = self._connect(self._connectors, actions, np.array(rewards, float), ended, finals)
+        self._ended = ended
+        return rewards, terminateds, truncateds, finals
+
+    def _restart(self, ended: Array) -> Nest:
+        stepped, info = self.obs, self.info
+        self._read(*checked_result(2, "reset", self.autoreset.reset_some(self._env, ended)))
+        self._keep_others(ended, stepped, info)
+        return nest.take(stepped, ended)
+
+    def _keep_others(self, is_reset: Array, obs: Nest, info: Nest) -> None:
+        """After a reset of some envs. `obs` and `info` are those from before it."""
+        self.autoreset.check_others_go_on(is_reset, obs, self.obs)
+        self.obs = nest.where(is_reset, self.obs, obs)
+        self.info = _merged_info(info, self.info, is_reset)
+
+    def _given_mask(self) -> Nest:
+        if not self._use_masks:
+            return None
+        return mask_of_batch(self._env.single_action_space, self.obs, self.info, self.num_envs)
+
+    def _current_mask(self) -> Nest:
+        mask = self._given_mask()
+        return nest.map_leaves(np.ones_like, self.mask) if mask is None else mask
+
+    def _read_reported_masks(self, finals: Nest, ended: Array) -> None:
+        """In same-step mode, where `obs` and `info` already belong to the next episode."""
+        space = self._env.single_action_space
+        if has_masks(finals):
+            self.final_masks = mask_of_batch(space, finals, {}, int(np.count_nonzero(ended)))
+            return
+        envs = ended.nonzero()[0].tolist()
+        masks = [mask_of_one(space, *self._infos.final_parts(self.info, env)) for env in envs]
+        anything = nest.map_leaves(np.ones_like, nest.take(self.mask, 0))
+        self.final_masks = nest.stack([anything if mask is None else mask for mask in masks])
+        if self.knows_final_mask is not None:
+            self.knows_final_mask[envs] = [mask is not None for mask in masks]
+
+    def _connect(self, connectors: Connectors, actions: Nest, rewards: Array, ended: Array, finals: Nest) -> Nest:
+        state = self._connector_state
+        if self.fillers and self._ended.any():
+            state = nest.where(self._ended, connectors.initial_state(self.num_envs), state)
+            actions = nest.where(self._ended, nest.map_leaves(np.zeros_like, actions), actions)
+            rewards = np.where(self._ended, 0, rewards)
+        if np.isnan(rewards).any():  # Sooner than the collector, since a connector may show it to the policy.
+            raise BatchError(NAN_REWARD)
+        successors = self.obs if finals is None else _put(self.obs, ended, finals)
+        self.raw_obs, self.raw_successors = self.obs, successors
+        seen, state = connectors.observe(successors, state, actions, rewards, learn=self.learn)
+        if finals is not None:
+            finals, fresh = nest.take(seen, ended), connectors.initial_state(int(ended.sum()))
+            first, fresh = connectors.observe(nest.take(self.obs, ended), fresh, learn=self.learn)
+            seen, state = _put(seen, ended, first), _put(state, ended, fresh)
+        self.obs, self._connector_state = seen, state
+        return finals

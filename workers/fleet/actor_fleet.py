@@ -1,0 +1,314 @@
+"""The workers of a WorkerSet as Ray actors: it starts, equips, replaces and stops them."""
+
+import itertools
+import logging
+import pickle
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+
+import ray
+
+from headrace.cluster.actor_group import ActorGroup, GroupMember
+from headrace.cluster.actors import Actors, Needs, launcher, silent_among
+from headrace.cluster.health import check_ray, confirm_ray, in_background, without_rays_errors
+from headrace.cluster.ray_internals import is_current
+from headrace.cluster.sigterm import FlushOnSigterm
+from headrace.core import pickling
+from headrace.core.errors import OptionTypeError, ResourceError, SampleTimeoutError, StorageError, WorkerError
+from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FaultLimits, FleetListener
+from headrace.core.interrupts import held
+from headrace.policies import building, copies
+from headrace.workers.envs.access import Call, EnvRequest, Setting
+from headrace.workers.envs.wrapper_statistics import Statistics
+from headrace.workers.fleet.evaluator import StatisticsToCome
+from headrace.workers.fleet.fleet import BaseFleet
+from headrace.workers.fleet.local_worker import LocalWorker
+from headrace.workers.fleet.statistics_poll import StatisticsPoll
+from headrace.workers.inference.central import CentralInference
+from headrace.workers.inference.departures import Departures
+from headrace.workers.league.policy_mapping import PolicyMapping
+from headrace.workers.plan import WorkerPlan
+from headrace.workers.policy_set import LeagueChange, NewPolicy
+from headrace.workers.remote_worker import EnvAnswer, RemoteRolloutWorker
+from headrace.workers.shipping import Surroundings, as_of_now, sealed, shipped_config
+
+logger = logging.getLogger("headrace")
+
+_TICK_S = 0.05
+_CLOSE_S = 10.0
+_CLOSE_WHILE_RECORDING_S = 60.0
+_FLUSH_WITHOUT_RAY_S = 5.0
+_STATISTICS_S = 10.0
+
+
+def _check_while_waiting() -> None:
+    held.deliver()
+    check_ray()
+
+
+def _answer_to_flush(ref: "ray.ObjectRef[str | None]") -> str | None:
+    try:
+        return ray.get(ref, timeout=_CLOSE_S)
+    except ray.exceptions.RayTaskError as error:
+        return str(error)
+    except ray.exceptions.RayError:
+        return None  # It is dead, and the aggregator tells of the steps that went with it.
+
+
+class ActorFleet(BaseFleet):
+    """A Fleet of Ray actors. With central inference it also owns the servers."""
+
+    def __init__(self, plan: WorkerPlan, local: LocalWorker[Batch]) -> None:
+        super().__init__(plan, local)
+        settings, mapping = plan.settings, local.policy_set.mapping
+        self._config, self._recorder = local.worker_config, plan.recorder
+        self._start_timeout_s = settings.worker_start_timeout_s
+        self._mapping = mapping and self.for_workers(mapping)
+        self._known = local.serials()
+        if building.is_instance(self._config.policy):
+            copies.copy_of(self._config.policy)  # Raises before Ray starts, and more clearly.
+        self._surroundings = Surroundings.here()
+        needs = Needs(settings.num_cpus, settings.num_gpus, settings.resources or {})
+        self._serials = itertools.count(1)
+        self._grace_s = _CLOSE_WHILE_RECORDING_S if self._recorder else _CLOSE_S
+        loss = "env.close() may not have run there"
+        if self._recorder:
+            loss += ", and the rows that were not yet written are lost"
+        self._central: CentralInference | None = None
+        self._departures = Departures()
+        self._poll = StatisticsPoll()
+        server_cpus = self.spec.central_inference * settings.num_inference_servers * settings.inference_num_cpus
+        with ExitStack() as cleanup, without_rays_errors():
+            cpus = plan.num_workers * settings.num_cpus + server_cpus
+            actors = Actors(settings.address, cpus, settings.wait_for_resources)
+            cleanup.callback(actors.close)
+            self._launch = launcher(RemoteRolloutWorker, **actors.options(needs))
+            self._group = ActorGroup(actors, needs, self._start, self.lock, self._grace_s, loss)
+            if self.spec.central_inference:
+                self._central = local.central_inference = CentralInference(actors, plan, local.policy_set)
+                cleanup.callback(self._central.close)
+                self._central.start_servers()
+                if not plan.env_info.multi_agent:
+                    client = self._central.client(DEFAULT_POLICY_ID)
+                    self._config = replace(self._config, policy=client.spec, policy_config=None)
+            if self._recorder:
+                cleanup.enter_context(closing(FlushOnSigterm(self._flush_in_background)))
+            cleanup.callback(self._group.close)
+            self.resize(plan.num_workers)
+            self._poll.ask(
+                {1: self._group.members[0].actor}
+            )  # Most envs have no statistics, and are then never asked again.
+            self._cleanup = cleanup.pop_all()
+
+    def members(self) -> tuple[GroupMember, ...]:
+        return self._group.members
+
+    def subscribe(self, listener: FleetListener, limits: FaultLimits) -> Callable[[], None]:
+        if self._central:
+            self._central.set_limits(limits.max_restarts, limits.sample_timeout_s)
+        return super().subscribe(listener, limits)
+
+    def for_workers(self, mapping: PolicyMapping) -> PolicyMapping:
+        """A copy as it is now. A worker that starts later must not see a strategy ahead of its policies."""
+        try:
+            copy: PolicyMapping = pickle.loads(pickling.dumps(mapping))
+        except Exception as error:
+            raise OptionTypeError(f"policy_mapping_fn cannot be pickled for the workers: {error}") from error
+        return copy
+
+    def announce(self, mapping: PolicyMapping | None) -> Callable[[float | None], object]:
+        """As one change, so that no fragment is sampled with half of it."""
+        changes = list(self._local.changes(known := dict(self._known), self._new_policy))
+        policies, removed = [new for one in changes for new in one.policies], self._known.keys() - known.keys()
+        if self._central:
+            before, now = ({serials.added for serials in one.values()} for one in (self._known, known))
+            self._departures.leaving |= before - now
+        self._mapping, self._known = mapping or self._mapping, known
+        return partial(self._tell, self.members(), sealed(LeagueChange(policies, mapping, sorted(removed))))
+
+    def _tell(self, members: Sequence[GroupMember], change: object, timeout_s: float | None) -> None:
+        """A worker that is slow still gets it, in order; one that is dead, through its replacement."""
+        self._before_call()
+        with without_rays_errors():
+            refs: dict[GroupMember, ray.ObjectRef[None]]
+            refs = {member: member.actor.apply_league_change.remote(change) for member in members}
+            awaited = {member.actor: ref for member, ref in refs.items() if member.can_answer}
+            timeout_s = self._start_timeout_s if timeout_s is None else timeout_s
+            silent_among(awaited, "apply_league_change", timeout_s, _check_while_waiting)
+
+    def follow_league(self, timeout_s: float | None) -> None:
+        super().follow_league(timeout_s)
+        if self._poll.is_due and not self._is_ray_lost():
+            with without_rays_errors():
+                self._poll.poll(self._group.running())
+        if self._central and self._departures.leaving:
+            confirm_ray()
+            with self.lock, without_rays_errors():
+                workers = [member.actor for member in self.members() if member.can_answer]
+                for serial in self._departures.pop_unused(workers):
+                    self._central.release(serial)
+
+    def _check_same_ray(self) -> None:
+        """After the user's own `ray.shutdown()` and `ray.init()`, Ray runs but knows none of these actors."""
+        check_ray()
+        if not all(is_current(member.actor) for member in self.members()[:1]):
+            raise ResourceError("Ray was shut down while these workers were open. Close them, and start new ones.")
+
+    def _is_ray_lost(self) -> bool:
+        try:
+            self._check_same_ray()
+        except ResourceError:
+            return True
+        return False
+
+    def _before_call(self) -> None:
+        confirm_ray()
+        self._check_same_ray()
+        if listener := self._listener:
+            listener.settle()
+
+    def ask_envs(self, request: EnvRequest) -> list[object]:
+        """A worker that dies meanwhile is waited for, and its replacement is asked."""
+        self._before_call()
+        with without_rays_errors():
+            return self._ask_envs(request)
+
+    def _ask_envs(self, request: EnvRequest) -> list[object]:
+        sent, timeout_s = as_of_now(request), self._sample_timeout_s
+        refs: dict[Actor, ray.ObjectRef[EnvAnswer]] = {}
+        answers: dict[Actor, list[object]] = {}
+        deadline, last_deadline = time.monotonic() + timeout_s, time.monotonic() + timeout_s + self._start_timeout_s
+        while True:
+            check_ray()
+            with self.lock:
+                awaited = {member: member.actor for member in self.members() if member.actor not in answers}
+                late = time.monotonic() > deadline
+                if not isinstance(request, Call) and (late or not awaited):  # A slow worker will still get it.
+                    self._local.follow(request)
+                if not awaited:
+                    return [answer for member in self.members() for answer in answers[member.actor]]
+            if late:
+                raise SampleTimeoutError(
+                    f"The envs of workers {[member.index for member in awaited]} gave no answer for {request.name!r} "
+                    f"in {timeout_s:g} s (sample_timeout_s)."
+                )
+            for actor in awaited.values():
+                if actor not in refs:
+                    refs[actor] = actor.answer.remote(sent)
+            member, actor = next(iter(awaited.items()))
+            if not member.has_started:
+                deadline = min(time.monotonic() + timeout_s, last_deadline)
+            if answer := self._answer(member, actor, refs[actor]):
+                answers[actor] = answer.values(member.index)
+
+    def _answer(self, member: GroupMember, actor: Actor, ref: "ray.ObjectRef[EnvAnswer]") -> EnvAnswer | None:
+        try:
+            if member.is_stopped:  # It may still answer, from envs that are closed.
+                raise ray.exceptions.RayActorError(error_msg="It has failed.")
+            return ray.get(ref, timeout=_TICK_S)
+        except ray.exceptions.GetTimeoutError:
+            return None
+        except ray.exceptions.RayError as error:
+            listener, limits = self._listener, self._limits
+            will_be_replaced = listener and listener.is_running and limits and limits.replaces_workers
+            if isinstance(error, ray.exceptions.RayTaskError) or not will_be_replaced:
+                raise WorkerError(f"worker {member.index} could not be asked: {error}") from error
+            with self.lock:
+                if member.actor is actor and not member.is_stopped:
+                    member.found_dead = str(error)
+        time.sleep(_TICK_S)
+        return None
+
+    def _give_resumed(self, settings: Sequence[Setting], statistics: Mapping[int, Statistics]) -> None:
+        """It waits for no worker, since one may be waiting for an autoscaler."""
+        confirm_ray()
+        sent = as_of_now(settings)
+        with without_rays_errors():
+            for member in self.members():
+                member.actor.take_resumed.remote(sent, statistics.get(member.index, {}))
+        if statistics:
+            self._poll = StatisticsPoll(statistics)
+
+    def _statistics(self) -> Mapping[int, Statistics]:
+        """For a worker that is dead, silent or out of Ray's reach, those that it last told."""
+        if self._poll.normalises and not self._is_ray_lost():
+            self._poll.ask(self._group.running())
+            deadline = time.monotonic() + _STATISTICS_S
+            while self._poll.is_waiting and time.monotonic() < deadline and not self._is_ray_lost():
+                self._poll.collect(_TICK_S)
+        return self._poll.latest
+
+    def _statistics_to_come(self) -> StatisticsToCome:
+        if not self._poll.normalises:
+            return StatisticsToCome({}, {})
+        self._before_call()
+        with without_rays_errors():
+            return StatisticsToCome(self._poll.latest, self._poll.ask(self._group.running()))
+
+    def flush_recording(self) -> None:
+        """A worker gets the call behind its requests. One that has died, or that Ray no longer reaches, is left out."""
+        if not self._recorder:
+            return
+        names = {member: f"worker {index}" for index, member in self._group.running().items()}
+        names |= dict.fromkeys(filter(is_current, self._group.leaving), "a worker that is closing")
+        awaited: dict[ray.ObjectRef[str | None], str]
+        awaited = {member.try_to_flush_recording.remote(): name for member, name in names.items()}
+        timeout_s = self._start_timeout_s + self._sample_timeout_s
+        deadline = time.monotonic() + timeout_s
+        ray_is_lost = False
+        problems = []
+        while awaited and time.monotonic() < deadline:
+            for ref in ray.wait(list(awaited), num_returns=len(awaited), timeout=_TICK_S)[0]:
+                name = awaited.pop(ref)
+                if problem := _answer_to_flush(ref):
+                    problems.append(f"In {name}: {problem}")
+            if not ray_is_lost and self._is_ray_lost():  # Actors outlive the GCS, so they may still answer.
+                ray_is_lost = True
+                deadline = time.monotonic() + _FLUSH_WITHOUT_RAY_S
+        silent = ", ".join(awaited.values())
+        if silent and ray_is_lost:
+            logger.warning("Ray is lost, so the recording lacks what %s had not yet written.", silent)
+        elif silent:
+            problems.append(f"No answer came from {silent} in {timeout_s:g} s.")
+        if not self._group.wait_for_failed():
+            problems.append(f"A worker that had failed did not close in {self._grace_s:g} s.")
+        if problems:
+            raise StorageError(f"Not every delivered step is in the recording yet. {' '.join(problems)}")
+
+    def _flush_in_background(self) -> None:
+        """For a signal handler, which may have broken into a call to Ray, and must be able to give up."""
+        in_background(self.flush_recording).result()
+
+    def _new_policy(self, policy_id: str) -> NewPolicy:
+        return self._local.new_policy(policy_id, self._central.client if self._central else None)
+
+    def _start(self, worker_index: int, num_restarts: int) -> Actor:
+        assignment = self._local.assignment._replace(
+            worker_index=worker_index, serial=next(self._serials), num_restarts=num_restarts
+        )
+        actor = self._launch(shipped_config(self._surroundings, self._config), sealed(assignment), self._recorder)
+        if statistics := self._poll.latest.get(worker_index):
+            actor.take_resumed.remote((), statistics)
+        for change in self._local.changes({}, self._new_policy):
+            actor.apply_league_change.remote(sealed(change))
+        if self._mapping:
+            actor.apply_league_change.remote(sealed(LeagueChange(mapping=self._mapping)))
+        return actor
+
+    def resize(self, num_workers: int) -> None:
+        self._before_call()
+        self._group.check_room_for(num_workers)
+        with held, without_rays_errors():
+            with self.lock:
+                self._local.assignment = self._local.assignment._replace(num_workers=num_workers)
+                for member in self.members()[:num_workers]:
+                    member.actor.note_num_workers.remote(num_workers)
+                removed = self._group.resize(num_workers)
+                self._poll.keep_only(num_workers)
+            self._group.retire(removed)
+
+    def close(self) -> None:
+        self._cleanup.close()

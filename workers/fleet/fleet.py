@@ -1,0 +1,257 @@
+"""The workers of a WorkerSet, as an aggregator sees them."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from headrace.cluster.environment import import_ray
+from headrace.core import limits
+from headrace.core.checks import whole_number
+from headrace.core.closing import Closing
+from headrace.core.episodes import Episode
+from headrace.core.errors import OptionError
+from headrace.core.interfaces import (
+    DEFAULT_SAMPLE_TIMEOUT_S,
+    Batch,
+    EnvWorkers,
+    Evaluation,
+    FaultLimits,
+    FleetListener,
+    Member,
+)
+from headrace.core.interrupts import held
+from headrace.workers.envs import wrapper_statistics
+from headrace.workers.envs.access import Call, EnvRequest, Setting
+from headrace.workers.envs.wrapper_statistics import Statistics
+from headrace.workers.fleet import saved_settings
+from headrace.workers.fleet.evaluation_rounds import tasks_of
+from headrace.workers.fleet.local_worker import LocalWorker
+from headrace.workers.league.policy_mapping import PolicyMapping
+from headrace.workers.plan import WorkerPlan
+from headrace.workers.policy_set import Serials
+from headrace.workers.rollout_worker import RolloutWorker
+
+if TYPE_CHECKING:
+    from headrace.workers.fleet.evaluator import Evaluator, StatisticsToCome
+
+
+class BaseFleet(Closing, EnvWorkers):
+    """What a Fleet does with or without actors.
+
+    Hold `lock` while the league changes, since new workers are equipped from it.
+    """
+
+    def __init__(self, plan: WorkerPlan, local: LocalWorker[Batch]) -> None:
+        self.spec = plan.spec
+        self.lock = local.lock
+        self._announced = local.editor.league.last_serial if local.editor else 0
+        self._plan, self._local = plan, local
+        self._evaluator: Evaluator | None = None
+        self._listener: FleetListener | None = None
+        self._limits: FaultLimits | None = None
+        local.statistics_of_workers = self._statistics_of_first_workers
+
+    def members(self) -> tuple[Member, ...]:
+        return ()
+
+    def inline_worker(self) -> RolloutWorker[Batch] | None:
+        return None
+
+    def subscribe(self, listener: FleetListener, limits: FaultLimits) -> Callable[[], None]:
+        earlier = self._listener
+        self._listener = listener
+        self._limits = limits
+        if earlier:
+            earlier.close("This aggregator is closed: a newer one took over its WorkerSet.")
+
+        def unsubscribe() -> None:
+            if self._listener is listener:
+                self._listener = None
+                self._limits = None
+
+        return unsubscribe
+
+    @property
+    def _sample_timeout_s(self) -> float:
+        return self._limits.sample_timeout_s if self._limits else DEFAULT_SAMPLE_TIMEOUT_S
+
+    def evaluate(self, evaluation: Evaluation) -> Future[list[Episode]]:
+        whole_number("num_episodes", evaluation.num_episodes, maximum=limits.EPISODES)
+        with self.lock:
+            self._local.check_open()
+            if self._evaluator is None:
+                import_ray()
+                from headrace.workers.fleet.evaluator import Evaluator
+
+                self._evaluator = Evaluator(self._plan, self._local, self.lock)
+        return self._evaluator.submit(evaluation, self._sample_timeout_s, self._statistics_to_come())
+
+    def _statistics_to_come(self) -> "StatisticsToCome":
+        """For an evaluation, which must not wait for them."""
+        from headrace.workers.fleet.evaluator import StatisticsToCome
+
+        return StatisticsToCome(self._statistics(), {})
+
+    def _statistics_of_first_workers(self) -> Statistics:
+        """Pooled over the workers whose settings are the first one's, as those of the learner's own envs are."""
+        assignment = self._local.assignment
+        tasks = tasks_of(assignment.settings, assignment.num_workers, self.spec.num_envs)
+        return wrapper_statistics.pooled([own for index, own in self._statistics().items() if tasks[index] == tasks[1]])
+
+    def stop_evaluating(self) -> None:
+        evaluator, self._evaluator = self._evaluator, None
+        if evaluator:
+            evaluator.close()
+
+    def delivers(self, policy_id: str) -> bool:
+        if policy_id not in self._local.policy_ids:
+            return False
+        return self._plan.worker.deliver_frozen or policy_id in self._local.policy_set.trained
+
+    def saved_settings(self) -> dict[str, object]:
+        assignment = self._local.assignment
+        sizes = assignment.num_workers, self.spec.num_envs
+        saved: dict[str, object] = {one.name: saved_settings.to_json(one, *sizes) for one in assignment.settings}
+        if statistics := self._statistics():
+            # A RunningMeanStd that `set_attr` gave is among the statistics, as it is by now.
+            saved = {name: entry for name, entry in saved.items() if name not in wrapper_statistics.ATTRIBUTES}
+            saved[wrapper_statistics.SAVED_NAME] = saved_settings.statistics_to_json(statistics)
+        return saved
+
+    def resume(self, run: int, settings: Mapping[str, object]) -> int:
+        self._resume_settings(settings)
+        return self._plan.claim_run(run)
+
+    def _resume_settings(self, saved: Mapping[str, Any]) -> None:
+        """What `set_attr` has set on this WorkerSet itself stays."""
+        with self.lock:
+            assignment = self._local.assignment
+            sizes = assignment.num_workers, self.spec.num_envs
+            own = {setting.name for setting in assignment.settings if not setting.resumed}
+            entries = {name: entry for name, entry in saved.items() if name not in own}
+            statistics: dict[int, Statistics] = {}
+            if (entry := entries.pop(wrapper_statistics.SAVED_NAME, None)) and own.isdisjoint(
+                wrapper_statistics.ATTRIBUTES
+            ):
+                statistics = saved_settings.statistics_from_json(entry, *sizes)
+            settings = [saved_settings.from_json(name, entry, *sizes) for name, entry in entries.items()]
+            if settings or statistics:
+                self._give_resumed(settings, statistics)
+            for setting in settings:
+                self._local.follow(setting)
+
+    def for_workers(self, mapping: PolicyMapping) -> PolicyMapping:
+        """Raises if the workers could not be given it."""
+        return mapping
+
+    def change_league(
+        self,
+        checked_mapping: Callable[[], PolicyMapping | None],
+        edit: Callable[[PolicyMapping], object] = lambda mapping: None,
+        touched: Collection[str] = (),
+        timeout_s: float | None = None,
+    ) -> None:
+        """Makes an edit to the learner's league, and tells the aggregator and the workers.
+
+        `checked_mapping` gives the mapping that is to hold, or None for the present one, and raises if the edit is
+        refused. `touched` are the policies that the edit removes, freezes or unfreezes.
+        """
+        editor = self._local.editor
+        assert editor
+        with held:
+            with self.lock:
+                editor.notice_changes()
+                mapping = checked_mapping()
+                sent = mapping and self.for_workers(mapping)
+                if self._evaluator:
+                    self._evaluator.keep(touched)
+                edit(mapping := mapping or editor.league.mapping)
+                editor.league.mapping = mapping
+                tell_workers = self.announce(sent)
+                retired, editor.retired, self._announced = editor.retired, [], editor.league.last_serial
+            try:
+                for policy_id, serial in retired:
+                    if listener := self._listener:
+                        listener.retire(policy_id, serial)
+            finally:
+                tell_workers(timeout_s)
+
+    def follow_league(self, timeout_s: float | None) -> None:
+        if (editor := self._local.editor) is None:
+            return
+        league = editor.league
+
+        def checked_mapping() -> PolicyMapping | None:
+            if not league.mapping.has_changed():
+                return None
+            league.check(mapping := league.mapping.renewed(league.members), refuse_empty=True)
+            return mapping
+
+        with self.lock:
+            editor.notice_changes()
+            is_due = league.last_serial != self._announced or league.mapping.has_changed()
+        if is_due:
+            self.change_league(checked_mapping, timeout_s=timeout_s)
+
+    @abstractmethod
+    def ask_envs(self, request: EnvRequest) -> list[object]:
+        """The answers of all workers' envs, in order. A setting that they accept is remembered for later workers."""
+
+    @abstractmethod
+    def _give_resumed(self, settings: Sequence[Setting], statistics: Mapping[int, Statistics]) -> None:
+        """Has the workers that there are now take the settings, and each its statistics, before they next sample."""
+
+    @abstractmethod
+    def _statistics(self) -> Mapping[int, Statistics]:
+        """By worker index, those of its normalising wrappers. It is empty if the envs have none."""
+
+    @abstractmethod
+    def resize(self, num_workers: int) -> None: ...
+
+    @abstractmethod
+    def announce(self, mapping: PolicyMapping | None) -> Callable[[float | None], object]:
+        """Notes the policies that have changed, and any new mapping. What it returns waits for the workers to hear."""
+
+
+class InlineFleet(BaseFleet):
+    """One worker, in this process."""
+
+    def __init__(self, plan: WorkerPlan, local: LocalWorker[Batch]) -> None:
+        super().__init__(plan, local)
+        self._worker = local.new_worker(1, plan.recorder)
+        self._known: dict[str, Serials] = {}
+        try:
+            local.equip(self._worker, self._known, local.policy_set.mapping)
+        except BaseException:
+            self.close()
+            raise
+
+    def inline_worker(self) -> RolloutWorker[Batch]:
+        return self._worker
+
+    def ask_envs(self, request: EnvRequest) -> list[object]:
+        answers = self._worker.ask_envs(request)
+        if not isinstance(request, Call):
+            self._local.follow(request)
+        return answers
+
+    def _give_resumed(self, settings: Sequence[Setting], statistics: Mapping[int, Statistics]) -> None:
+        for setting in settings:
+            self._worker.ask_envs(setting)
+        self._worker.load_wrapper_statistics(statistics.get(1, {}))
+
+    def _statistics(self) -> Mapping[int, Statistics]:
+        return {1: self._worker.wrapper_statistics()} if self._worker.normalises else {}
+
+    def flush_recording(self) -> None:
+        self._worker.flush_recording()
+
+    def resize(self, num_workers: int) -> None:
+        raise OptionError("A WorkerSet with num_workers=0 cannot be resized.")
+
+    def announce(self, mapping: PolicyMapping | None) -> Callable[[float | None], object]:
+        return lambda timeout_s: self._local.equip(self._worker, self._known, mapping)
+
+    def close(self) -> None:
+        self._worker.close()

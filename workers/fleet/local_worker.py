@@ -1,0 +1,256 @@
+"""The learner's side of a WorkerSet: the policies whose weights are broadcast."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack
+
+from headrace.core.context import entered
+from headrace.core.errors import ClosedError
+from headrace.core.interfaces import DEFAULT_POLICY_ID, Batch, BatchT, PartKey, WeightsOwner
+from headrace.core.nest import Nest
+from headrace.policies import building, copies, devices, sending
+from headrace.policies.live_weights import live_weights
+from headrace.policies.spec import Config, PolicySpec
+from headrace.workers.config import WorkerConfig
+from headrace.workers.envs.access import Setting, Undo
+from headrace.workers.envs.wrapper_statistics import Statistics
+from headrace.workers.fleet.compiled_checks import CompiledChecks
+from headrace.workers.fleet.connector_sync import ConnectorSync
+from headrace.workers.identity import Identity
+from headrace.workers.league.editor import LeagueEditor
+from headrace.workers.league.league import League
+from headrace.workers.league.policy_mapping import PolicyMapping
+from headrace.workers.plan import WorkerPlan
+from headrace.workers.policy_set import LeagueChange, NewPolicy, PolicySet, Serials, SinglePolicy
+from headrace.workers.rollout_worker import RecorderFactory, RolloutWorker
+from headrace.workers.set_config import RankCheck
+
+if TYPE_CHECKING:
+    from headrace.workers.inference.central import CentralInference
+
+
+class SampleOptions(TypedDict, total=False):
+    num_timesteps: int | None
+    num_episodes: int | None
+    explore: bool
+    random_actions: bool
+    force_reset: bool
+
+
+class LocalWorker(WeightsOwner, Generic[BatchT]):
+    """Holds the caller's own policies. It steps no env, unless `sample()` is called to evaluate them."""
+
+    def __init__(self, plan: WorkerPlan) -> None:
+        config, info = plan.worker, plan.env_info
+        seed = Identity(config.seed, 0).next_seed()  # The same on all ranks, whose weights must start out alike.
+        self.central_inference: CentralInference | None = None
+        """If there is one, the weights go to it instead of to the workers."""
+        self.policy_set: PolicySet
+        self.editor: LeagueEditor | None = None
+        """For a multi-agent env."""
+        self.lock = threading.RLock()
+        """Held while the league changes, or a worker is equipped from it."""
+        self._serials_broadcast: dict[PartKey, int] = {}
+        self._weights_fn = plan.settings.weights_fn
+        self._sampler: RolloutWorker[BatchT] | None = None
+        """Made at the first `sample()`."""
+        self._known_to_sampler: dict[str, Serials] = {}
+        self.statistics_of_workers: Callable[[], Statistics] = dict
+        """The fleet sets it. It gives those of the workers' normalising wrappers, for `sample()`."""
+        self._closed = False
+        self.assignment = plan.learner_assignment
+        """Its own, with all that was set on the envs so far. Each worker's is made from it."""
+        with ExitStack() as cleanup, entered(self.assignment.context(config.seed, info.num_envs)):
+            if info.multi_agent:
+                self.editor = cleanup.enter_context(LeagueEditor(config, info, seed, self._weights_fn))
+                self.policy_set = self.editor.league
+                config = replace(config, policy=None, policies={}, policies_to_train=None, policy_mapping_fn=None)
+                config.policy_config = None  # It is part of each policy's spec by now, and may name torch's classes.
+            else:
+                self.policy_set = cleanup.enter_context(SinglePolicy(config, info.spaces[None], 0, seed, adopt=True))
+                if (sent := sending.for_workers(config.policy, self.policy)) is not config.policy:
+                    config = replace(config, policy=sent, policy_config=None)
+            self._cleanup = cleanup.pop_all()
+        self.connector_sync = ConnectorSync(self.policy_set, plan.learner_assignment.rank)
+        self._num_gpus = plan.settings.num_gpus
+        self._config = config
+        self._compiled_checks = CompiledChecks()
+        self._rank = RankCheck(plan.settings)
+        self.worker_config = self._config_on_devices(in_actor=True)
+        """What an actor is made from. A league's policies follow one by one, and then its mapping."""
+
+    def _on_devices(self, config: Config | None, in_actor: bool) -> Config | None:
+        """With device names that are right in a worker. One in this process sees the learner's GPUs."""
+        if not config or (self._num_gpus and not in_actor):
+            return config
+        return devices.for_actor(config, self._num_gpus)
+
+    def _spec_on_devices(self, spec: PolicySpec, in_actor: bool) -> PolicySpec:
+        return replace(spec, config=self._on_devices(spec.config, in_actor)) if spec.config else spec
+
+    def _config_on_devices(self, in_actor: bool) -> WorkerConfig:
+        config = self._config
+        if isinstance(config.policy, PolicySpec):
+            config = replace(config, policy=self._spec_on_devices(config.policy, in_actor))
+        return replace(config, policy_config=self._on_devices(config.policy_config, in_actor))
+
+    @property
+    def policy(self) -> Any:
+        """The policy of a single-agent env: the instance that was given, or the one made from the class."""
+        return self.policy_set.trained.get(DEFAULT_POLICY_ID)
+
+    @property
+    def policy_ids(self) -> list[str]:
+        return self.policy_set.ids
+
+    def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Any:
+        """A frozen one may have to be read from disk. A change to it reaches the workers with the next batch."""
+        self.check_open()
+        if self.editor is None:
+            return self.policy_set.policy(policy_id)
+        with self.lock:
+            return self.editor.lend(policy_id)
+
+    def serials(self) -> dict[str, Serials]:
+        """Those of each policy of a league, after a look for frozen ones that were changed in place."""
+        if self.editor is None:
+            return {}
+        with self.lock:
+            self.editor.notice_changes()
+            return {policy_id: member.serials for policy_id, member in self.editor.league.members.items()}
+
+    def new_policy(
+        self, policy_id: str, pack: Callable[[str], sending.PackedPolicy] | None = None, in_actor: bool = True
+    ) -> NewPolicy:
+        """A league's policy as it is now, on a device that the workers have."""
+        assert self.editor
+        league = self.editor.league
+        spec, state = (pack or league.pack)(policy_id)
+        packed = sending.PackedPolicy(self._spec_on_devices(spec, in_actor), state)
+        return NewPolicy(policy_id, packed, policy_id in league.trained, league.serials(policy_id))
+
+    def changes(
+        self,
+        known: dict[str, Serials],
+        new_policy: Callable[[str], NewPolicy] | None = None,
+        wanted: Mapping[str, Serials] | None = None,
+    ) -> Iterator[LeagueChange]:
+        """What takes a worker from the `known` policies to the `wanted` or present ones, one policy at a time.
+
+        `known` follows, as each change is taken.
+        """
+        if wanted is None:
+            members = self.editor.league.members if self.editor else {}
+            wanted = {policy_id: member.serials for policy_id, member in members.items()}
+        for policy_id in [policy_id for policy_id in known if policy_id not in wanted]:
+            yield LeagueChange(removed=[policy_id])
+            del known[policy_id]
+        for policy_id, serials in wanted.items():
+            if known.get(policy_id) != serials:
+                yield LeagueChange([new := (new_policy or self.new_policy)(policy_id)])
+                known[policy_id] = new.serials
+
+    def new_worker(self, worker_index: int = 0, recorder: RecorderFactory | None = None) -> RolloutWorker[BatchT]:
+        """One in this process, which shares no weights with the learner. A league's policies come by `equip`."""
+        config = self._config_on_devices(in_actor=False)
+        if not building.is_instance(given := config.policy):
+            spec = given if isinstance(given, PolicySpec) else PolicySpec(given)
+            config = replace(config, policy=copies.unshared(spec, self.policy))
+        assignment = self.assignment._replace(worker_index=worker_index, serial=worker_index)
+        worker: RolloutWorker[BatchT] = RolloutWorker(**vars(config), recorder=recorder, assignment=assignment)
+        return worker
+
+    def equip(self, worker: RolloutWorker[BatchT], known: dict[str, Serials], mapping: PolicyMapping | None) -> None:
+        """Brings the league of a worker in this process up to date. It has the `known` policies, and that follows."""
+        for change in self.changes(known, self._unshared):
+            worker.apply_league_change(change)
+        worker.apply_league_change(LeagueChange(mapping=mapping))
+
+    def _unshared(self, policy_id: str) -> NewPolicy:
+        assert self.editor
+        new, league = self.new_policy(policy_id, in_actor=False), self.editor.league
+        spec = copies.unshared(new.packed.spec, league.policy_map.peek(policy_id), *league.trained.values())
+        return new._replace(packed=new.packed._replace(spec=spec))
+
+    def get_weights(self) -> Nest:
+        """The policy's weights; for a multi-agent env, those of each trained policy by its id."""
+        self.check_open()
+        return self.editor.weights() if self.editor else (self._weights_fn or self.policy_set.get_weights)()
+
+    def _live_weights(self) -> Nest:
+        """As `get_weights`, but they may share memory with the policies: for a reader that copies them at once."""
+        self.check_open()
+        if self._weights_fn:
+            return self.get_weights()
+        live = {policy_id: live_weights(policy) for policy_id, policy in self.policy_set.trained.items()}
+        return live if self.editor else live[DEFAULT_POLICY_ID]
+
+    def set_weights(self, weights: Nest) -> None:
+        """Takes what `get_weights` gives. For a multi-agent env it may name any policies, frozen ones too."""
+        self.check_open()
+        for policy_id, own in self.policy_set.by_id(weights).items():
+            self.get_policy(policy_id).set_weights(own)
+
+    def sample(self, **options: Unpack[SampleOptions]) -> BatchT:
+        """`RolloutWorker.sample` in this process, on the current weights. Nothing of it reaches the stream."""
+        self.check_open()
+        if self._sampler is None:
+            self._sampler = self._cleanup.enter_context(self.new_worker())
+        with self.lock:
+            if self.editor:
+                self.editor.notice_changes()
+            self.equip(self._sampler, self._known_to_sampler, self.policy_set.mapping)
+        self._sampler.as_producer().load(self.current_parts(), 0)
+        if self._sampler.normalises:
+            self._sampler.load_wrapper_statistics(self.statistics_of_workers(), frozen=True)
+        return self._sampler.sample(**options)
+
+    def current_parts(self) -> dict[PartKey, Nest]:
+        """What a worker that acts for itself loads."""
+        return self.policy_set.weight_parts(self._live_weights()) | self.policy_set.connector_parts()
+
+    def follow(self, change: Setting | Undo) -> None:
+        """Does to its own envs what was done to the workers', and keeps a setting for every later worker."""
+        if isinstance(change, Setting):
+            change = change._replace(create=True)
+        if self._sampler:
+            self._sampler.ask_envs(change)
+        if isinstance(change, Setting):
+            others = [other for other in self.assignment.settings if other.name != change.name]
+            self.assignment = self.assignment._replace(settings=[*others, change])
+
+    def prepare_broadcast(self, version: int, timeout_s: float | None) -> Mapping[PartKey, Nest]:
+        self._rank.check()
+        if self.central_inference is None:
+            parts = self.current_parts()
+        else:
+            weights, connectors = self.policy_set.by_id(self._live_weights()), self.policy_set.connector_parts()
+            parts = {**self.central_inference.publish(weights, connectors, version, timeout_s), **connectors}
+        return self._with_outdated_emptied(parts, self.editor.league) if self.editor else parts
+
+    def _with_outdated_emptied(self, parts: dict[PartKey, Nest], league: League) -> dict[PartKey, Nest]:
+        """A channel keeps a part until it is replaced, so None frees the weights of a frozen or removed policy."""
+        sent, members = self._serials_broadcast, league.members
+        outdated = [key for key in sent if key[1] not in members or members[key[1]].serials.latest != sent[key]]
+        for key in outdated:
+            del sent[key]
+        sent |= {key: league.serials(key[1]).latest for key in parts}
+        return dict.fromkeys(outdated) | parts
+
+    def merge_connector_updates(self, updates: Sequence[Mapping[str, Nest]]) -> None:
+        unstamped = self.policy_set.unstamped
+        self.connector_sync.merge([{key: unstamped(key, own) for key, own in one.items()} for one in updates])
+
+    def check_acting(self, batch: Batch) -> None:
+        self._rank.check()
+        self._compiled_checks.check(self.policy_set.trained, batch)
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise ClosedError("This WorkerSet is closed, and its local worker with it.")
+
+    def close(self) -> None:
+        self._closed = True
+        self._cleanup.close()

@@ -1,0 +1,1 @@
+"""The policies of a multi-agent env, and which agent plays which."""

@@ -1,1 +1,0 @@
-"""Collects from Gymnasium's vector envs."""
