@@ -12,6 +12,7 @@ from headrace.policies.calling import validate_policy_id
 from headrace.policies.spec import Config, PolicyLike
 from headrace.workers.envs import making
 from headrace.workers.envs.declared_spaces import DeclaredSpace, declared_info
+from headrace.workers.envs.env_info import EnvInfo
 from headrace.workers.envs.info_keys import InfoColumns, InfoKeys
 from headrace.workers.league.policy_mapping import MappingFunction
 from headrace.workers.sizes import check_steps
@@ -111,14 +112,14 @@ class WorkerConfig:
         if self.postprocess is not None and not callable(self.postprocess):
             raise OptionTypeError(f"postprocess must be a function of (batch, policy), not {self.postprocess!r}.")
 
-    def _check_fragment(self, num_envs: int, info: making.EnvInfo | None = None) -> None:
+    def _check_fragment(self, num_envs: int, info: EnvInfo | None = None) -> None:
         length = self.rollout_fragment_length
         check_steps(num_envs * length, f"rollout_fragment_length={length:,} with {num_envs:,} envs a worker", info)
 
-    def declared(self) -> making.EnvInfo | None:
+    def declared(self) -> EnvInfo | None:
         return declared_info(self.observation_space, self.action_space, self.num_envs)
 
-    def check_against(self, info: making.EnvInfo) -> None:
+    def check_against(self, info: EnvInfo) -> None:
         self._check_fragment(info.num_envs, info)
         for name in ("policies", "policy_mapping_fn", "policies_to_train"):
             if not info.multi_agent and getattr(self, name) is not None:

@@ -13,6 +13,7 @@ from headrace.core.redaction import redact_error
 from headrace.workers.assignment import Assignment
 from headrace.workers.config import WorkerConfig
 from headrace.workers.envs import making
+from headrace.workers.envs.env_info import EnvInfo
 from headrace.workers.rollout_worker import RecorderFactory
 from headrace.workers.set_config import SetConfig
 from headrace.workers.sizes import bytes_of_steps
@@ -22,7 +23,7 @@ class WorkerPlan(NamedTuple):
     num_workers: int
     worker: WorkerConfig
     settings: SetConfig
-    env_info: making.EnvInfo
+    env_info: EnvInfo
     recorder: RecorderFactory | None
     learner_assignment: Assignment
     """Each worker's is made from it."""
@@ -45,9 +46,9 @@ class WorkerPlan(NamedTuple):
         )
 
 
-def probe(config: WorkerConfig, context: WorkerContext, timeout_s: float | None) -> making.EnvInfo:
+def probe(config: WorkerConfig, context: WorkerContext, timeout_s: float | None) -> EnvInfo:
     """Makes one env to learn its spaces, so that a bad one is refused before Ray starts."""
-    answer: Future[making.EnvInfo] = Future()
+    answer: Future[EnvInfo] = Future()
 
     def look() -> None:
         try:

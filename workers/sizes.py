@@ -5,7 +5,7 @@ import math
 from headrace.core import limits
 from headrace.core.errors import OptionError
 from headrace.policies.spaces import Space, leaf_spaces
-from headrace.workers.envs.making import EnvInfo
+from headrace.workers.envs.env_info import EnvInfo
 
 
 def check_total_envs(num_workers: int, envs_per_worker: int) -> None:

@@ -12,7 +12,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.workers.envs.making import MultiAgentEnv, Vector
+from headrace.workers.envs.env_info import MultiAgentEnv
+from headrace.workers.envs.vector.layers import Vector
 from headrace.workers.envs.wrapper_statistics import Normalisers
 
 _WORKERS_OWN = ("reset", "step", "close")

@@ -8,7 +8,7 @@ import gymnasium
 
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.policies.spaces import Space, leaf_spaces
-from headrace.workers.envs.making import Agent, EnvInfo
+from headrace.workers.envs.env_info import Agent, EnvInfo
 
 DeclaredSpace: TypeAlias = Space | Mapping[Any, Space]
 """That of one env; for a PettingZoo env, a dict with each agent's."""

@@ -4,68 +4,31 @@ import gc
 import importlib
 import importlib.util
 import sys
-import warnings
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar, overload
+from typing import Any, ClassVar, TypeAlias, TypeVar, overload
 from weakref import WeakValueDictionary
 
 import gymnasium
-import numpy as np
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.wrappers.vector import RecordEpisodeStatistics, TransformReward
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from headrace.core.checks import require
 from headrace.core.context import entered, worker_context
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.core.nest import Nest
-from headrace.policies.spaces import Space, is_text, leaf_spaces
+from headrace.policies.spaces import Space
+from headrace.workers.envs.env_info import EnvInfo, MultiAgentEnv
 from headrace.workers.envs.global_state import check_state
-from headrace.workers.envs.vector.atari import emulators_of, keeping_points
-from headrace.workers.envs.vector.layers import Vector as Vector
-from headrace.workers.envs.vector.pools import is_pool
+from headrace.workers.envs.vector.atari import keeping_points
+from headrace.workers.envs.vector.layers import Vector
+from headrace.workers.envs.vector.making import checked, is_native, native, sparing_metadata, vector_of
 
-Agent: TypeAlias = Hashable
 _Made = TypeVar("_Made")
-AS_SAME_STEP = (
-    "If it resets in the step that ends an episode, set metadata['autoreset_mode'] = AutoresetMode.SAME_STEP and give "
-    "the last observations as info['final_obs']."
-)
-
-
-class MultiAgentEnv(Protocol):
-    """What PettingZoo's two kinds of env have in common.
-
-    PettingZoo has no types, so a subclass of its envs fits anything. Overloads therefore try this protocol first.
-    """
-
-    @property
-    def possible_agents(self) -> Collection[Agent]: ...
-
-    def observation_space(self, agent: Any) -> Space: ...
-
-    def action_space(self, agent: Any) -> Space: ...
-
-    def close(self) -> None: ...
-
-
 SingleAgentEnvLike: TypeAlias = str | EnvSpec | Callable[[], gymnasium.Env[Any, Any] | Vector]
 MultiAgentEnvLike: TypeAlias = Callable[[], MultiAgentEnv]
 EnvLike: TypeAlias = SingleAgentEnvLike | MultiAgentEnvLike
-
-
-@dataclass(frozen=True)
-class EnvInfo:
-    num_envs: int
-    spaces: dict[Agent, tuple[Space, Space]]
-    """Each agent's observation and action space. A single-agent env has the one agent None."""
-
-    @property
-    def multi_agent(self) -> bool:
-        return None not in self.spaces
 
 
 def resolve(env: EnvLike) -> EnvLike:
@@ -106,8 +69,8 @@ def make(
     With `seeds_each`, an id gives envs that can be reset one by one, with a seed.
     """
     count, found = 1 if just_one else num_envs or 1, resolve(given)
-    if isinstance(found, EnvSpec) and _is_native(found, seeds_each):
-        return _checked(_in_context(0, partial(_native, found, count)))
+    if isinstance(found, EnvSpec) and is_native(found, seeds_each):
+        return checked(_in_context(0, partial(native, found, count)))
     env: Callable[[], Any] = partial(gymnasium.make, found) if isinstance(found, str | EnvSpec) else found
     first = _in_context(0, env)
     if isinstance(first, VectorEnv):
@@ -117,7 +80,7 @@ def make(
                 f"num_envs_per_worker (num_envs) is {num_envs}, but env returns a vector env of {first.num_envs}. "
                 "Leave the option out, or make them agree."
             )
-        return _checked(first)
+        return checked(first)
     pettingzoo = sys.modules.get("pettingzoo")
     is_game = pettingzoo and isinstance(first, pettingzoo.AECEnv | pettingzoo.ParallelEnv)
     if not (is_game or isinstance(first, gymnasium.Env)):
@@ -127,94 +90,16 @@ def make(
         on_failure.callback(close, copies)
         for index in range(1, count):
             copies.append(_in_context(index, env))
-        made = _vector_of(copies) if isinstance(first, gymnasium.Env) else copies
+        made = vector_of(copies) if isinstance(first, gymnasium.Env) else copies
         on_failure.pop_all()
     return made
-
-
-def _vector_of(copies: list[gymnasium.Env[Nest, Nest]]) -> Vector:
-    # Older versions of Gymnasium write the mode into the first env's metadata, which its whole class shares.
-    stand_in: gymnasium.Env[Nest, Nest] = gymnasium.Wrapper(copies[0])
-    stand_in.metadata = dict(copies[0].metadata)
-    envs = [stand_in, *copies[1:]]
-    makers = [partial(envs.__getitem__, index) for index in range(len(envs))]
-    vector = SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
-    vector.envs = list(copies)
-    return vector
 
 
 def _in_context(env_index: int, make_one: Callable[[], _Made]) -> _Made:
     context = worker_context()
     seed = None if context.seed is None else context.seed + env_index
     with entered(replace(context, env_index=env_index, seed=seed)), keeping_points():
-        return _sparing_metadata(make_one)
-
-
-def _sparing_metadata(make_one: Callable[[], _Made]) -> _Made:
-    """A vector env without `metadata` of its own, such as ALE's, writes its mode to the dict that all such envs share.
-
-    So this one neither finds another's mode there, nor leaves its own behind.
-    """
-    shared = VectorEnv.metadata
-    anothers_mode = shared.pop("autoreset_mode", None)
-    try:
-        made = make_one()
-        if isinstance(made, VectorEnv) and made.unwrapped.metadata is shared:
-            made.unwrapped.metadata = dict(shared)
-        return made
-    finally:
-        shared.pop("autoreset_mode", None)
-        if anothers_mode is not None:
-            shared["autoreset_mode"] = anothers_mode
-
-
-def _is_from_ale(spec: EnvSpec) -> bool:
-    return str(spec.vector_entry_point).startswith("ale_py")
-
-
-def _is_native(spec: EnvSpec, seeds_each: bool) -> bool:
-    if spec.vector_entry_point is None or spec.additional_wrappers:
-        return False
-    return not seeds_each or _is_from_ale(spec) or spec.entry_point is None
-
-
-def _native(spec: EnvSpec, num_envs: int) -> Vector:
-    make_vec = partial(gymnasium.make_vec, spec, num_envs, vectorization_mode="vector_entry_point")
-    if not _is_from_ale(spec):
-        return make_vec()
-    # ALE would start a thread for each env. The wrapper puts the unclipped score into the info, for `info_keys`.
-    scored: Vector = RecordEpisodeStatistics(make_vec(num_threads=1, reward_clipping=False))
-    return TransformReward(scored, np.sign) if spec.kwargs.get("reward_clipping", True) else scored
-
-
-def _checked(vector: Vector) -> Vector:
-    try:
-        emulators_of(vector.unwrapped)
-        autoreset_mode(vector)
-        _check_async(vector)
-    except OptionError:
-        vector.close()
-        raise
-    return vector
-
-
-def _check_async(vector: Vector) -> None:
-    """Its envs are in other processes, where nothing can be mended."""
-    if not isinstance(inner := vector.unwrapped, AsyncVectorEnv):
-        return
-    if inner.shared_memory and any(map(is_text, leaf_spaces(inner.single_observation_space, "obs").values())):
-        raise OptionError("An AsyncVectorEnv never updates the text in its observations. Give it shared_memory=False.")
-    if inner.autoreset_mode is AutoresetMode.SAME_STEP:
-        warnings.warn(
-            "A same-step AsyncVectorEnv reports the wrong final observation if an env's reset() writes to the array "
-            "that its step() returned. The default autoreset mode is safe; headrace.testing.check_env can tell.",
-            AsyncSameStepWarning,
-            stacklevel=2,
-        )
-
-
-class AsyncSameStepWarning(UserWarning):
-    """It can be filtered by this class, once the env is known to return new arrays."""
+        return sparing_metadata(make_one)
 
 
 class Claim:
@@ -287,22 +172,3 @@ def env_spaces(env: EnvLike) -> tuple[object, object]:
 def close(made: Vector | list[MultiAgentEnv]) -> None:
     for env in made if isinstance(made, list) else [made]:
         env.close()
-
-
-def autoreset_mode(env: Vector) -> AutoresetMode:
-    # `metadata` is often a class attribute that another env has written to, so the attribute comes first.
-    mode = getattr(env, "autoreset_mode", None) or getattr(env.unwrapped, "autoreset_mode", None)
-    mode = mode or env.metadata.get("autoreset_mode")
-    if mode is None and is_pool(env.unwrapped):
-        return AutoresetMode.NEXT_STEP
-    if mode is None:
-        raise OptionError(
-            f"The vector env {type(env.unwrapped).__name__} names no autoreset mode, and a wrong guess would lose or "
-            "invent a step in each episode. If it resets in the step after an episode's last, as Gymnasium's do, give "
-            f"it `metadata = {{'autoreset_mode': AutoresetMode.NEXT_STEP}}`. {AS_SAME_STEP} If it never resets by "
-            "itself, declare DISABLED."
-        )
-    try:
-        return AutoresetMode(mode)
-    except ValueError:
-        raise OptionError(f"The vector env's autoreset_mode must be a Gymnasium AutoresetMode, not {mode!r}.") from None

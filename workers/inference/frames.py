@@ -16,7 +16,7 @@ from headrace.policies.conform import conformer
 from headrace.policies.infos import split_infos
 from headrace.policies.masks import read_mask
 from headrace.policies.spaces import Space, structure_of
-from headrace.workers.envs.making import Agent
+from headrace.workers.envs.env_info import Agent
 
 _FLAGS = (*END_FLAGS, "dones")
 _INPUTS = ("obs", *_FLAGS, "action_mask", "state", "policy_id", "info")

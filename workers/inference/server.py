@@ -21,7 +21,7 @@ from headrace.policies.spec import PolicySpec, connectors_for
 from headrace.policies.storage.checkpoint import save_policies
 from headrace.policies.storage.names import is_nameable, name_of
 from headrace.policies.strategy import StrategySpec
-from headrace.workers.envs.making import Agent
+from headrace.workers.envs.env_info import Agent
 from headrace.workers.inference import passes
 from headrace.workers.inference.batcher import Batcher, Inbox, Job
 from headrace.workers.inference.frames import DataFrame, Inputs, ObsReader, UnknownStrategyError, read_frame

@@ -18,7 +18,7 @@ from headrace.policies.state import fingerprint, live_state, policy_state, resto
 from headrace.policies.storage.checkpoint import check_layers, stored_specs, write_checkpoint
 from headrace.policies.storage.policy_map import PolicyMap
 from headrace.workers.config import WorkerConfig, check_some_are_delivered
-from headrace.workers.envs.making import EnvInfo
+from headrace.workers.envs.env_info import EnvInfo
 from headrace.workers.league.league import League, first_policies
 from headrace.workers.league.policy_mapping import PolicyMapping
 from headrace.workers.league.watch import ChangeWatch

@@ -20,7 +20,7 @@ from headrace.policies.spec import PolicyLike, PolicySpec, merge_configs, spec_o
 from headrace.policies.storage.policy_map import PolicyMap
 from headrace.policies.strategy import StrategySpec
 from headrace.workers.config import Policies, WorkerConfig
-from headrace.workers.envs.making import Agent, EnvInfo
+from headrace.workers.envs.env_info import Agent, EnvInfo
 from headrace.workers.league.policy_mapping import PolicyMapping, check_fit, some_of
 from headrace.workers.policy_set import LeagueChange, NewPolicy, PolicySet, Serials
 

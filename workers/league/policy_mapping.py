@@ -12,7 +12,7 @@ import numpy as np
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.policies.fit import MadeFor, Spaces
 from headrace.policies.strategy import StrategySpec
-from headrace.workers.envs.making import Agent, EnvInfo
+from headrace.workers.envs.env_info import Agent, EnvInfo
 from headrace.workers.league.module_values import MappingValues, values_read_by
 from headrace.workers.league.strategies import Found, contents, strategies_in, take_over
 

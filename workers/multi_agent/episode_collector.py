@@ -8,7 +8,7 @@ from headrace.core.interfaces import ActingMode, Collected, Order, UnderWay
 from headrace.core.items import NEVER_STALE
 from headrace.workers.collect.groups import Groups, check_held
 from headrace.workers.config import WorkerConfig
-from headrace.workers.envs.making import Agent
+from headrace.workers.envs.env_info import Agent
 from headrace.workers.identity import Identity
 from headrace.workers.multi_agent.matches import Match, MatchRunner
 from headrace.workers.multi_agent.padding import Row

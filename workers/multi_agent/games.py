@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from headrace.core import nest
 from headrace.core.nest import Nest
-from headrace.workers.envs.making import Agent, MultiAgentEnv
+from headrace.workers.envs.env_info import Agent, MultiAgentEnv
 
 
 class Turn(NamedTuple):

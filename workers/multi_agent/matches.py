@@ -14,9 +14,9 @@ from headrace.core.rewards import one_reward
 from headrace.policies.connectors.chain import connectors_of
 from headrace.workers.collect.env_obs import UNCONNECTED
 from headrace.workers.config import WorkerConfig
+from headrace.workers.envs.env_info import Agent, EnvInfo, MultiAgentEnv
 from headrace.workers.envs.global_state import StateReader
 from headrace.workers.envs.info_keys import InfoColumns
-from headrace.workers.envs.making import Agent, EnvInfo, MultiAgentEnv
 from headrace.workers.identity import Identity
 from headrace.workers.league.league import League, Member
 from headrace.workers.multi_agent.games import ParallelGame, Turn, TurnBasedGame, as_game

@@ -10,7 +10,7 @@ from headrace.core.batch import SampleBatch
 from headrace.core.columns import WEIGHTS_VERSION
 from headrace.core.errors import BatchError
 from headrace.core.nest import DType, Nest
-from headrace.workers.envs.making import Agent
+from headrace.workers.envs.env_info import Agent
 from headrace.workers.league.league import Member
 
 _BYTES_PER_OBJECT = 100

@@ -19,7 +19,7 @@ from headrace.policies.masks import mask_of_one
 from headrace.policies.spaces import clipper
 from headrace.workers.collect.acting import acting, check_extras
 from headrace.workers.collect.column_form import Form
-from headrace.workers.envs.making import Agent, EnvInfo
+from headrace.workers.envs.env_info import Agent, EnvInfo
 from headrace.workers.identity import Identity
 from headrace.workers.league.league import League, Member
 from headrace.workers.multi_agent.games import Turn

@@ -7,8 +7,8 @@ import numpy as np
 
 from headrace.core.episodes import RECORD, DetailLog, Episodes, Path
 from headrace.core.nest import Nest
+from headrace.workers.envs.env_info import Agent
 from headrace.workers.envs.info_keys import numbers_in
-from headrace.workers.envs.making import Agent
 
 
 @dataclass(slots=True)

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 
-from headrace.workers.envs.making import Agent
+from headrace.workers.envs.env_info import Agent
 from headrace.workers.league.league import Member
 from headrace.workers.multi_agent.matches import Match
 from headrace.workers.multi_agent.padding import Row

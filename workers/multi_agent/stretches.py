@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Protocol
 
 from headrace.core.columns import GROUP, TEAM, TEAM_STEP
-from headrace.workers.envs.making import Agent
+from headrace.workers.envs.env_info import Agent
 from headrace.workers.league.league import Member
 from headrace.workers.multi_agent.padding import Row
 

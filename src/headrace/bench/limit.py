@@ -13,6 +13,7 @@ from headrace.policies import copies
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.spaces import clipper
 from headrace.workers.envs import making
+from headrace.workers.envs.vector.making import autoreset_mode
 
 
 class BareLoop(Closing):
@@ -28,7 +29,7 @@ class BareLoop(Closing):
     def run(self, seconds: float) -> float:
         """Real steps a second, from where the last run stopped. The steps that only reset an env don't count."""
         vector, caller, (obs, state) = self._vector, self._caller, self._at
-        clip, fillers = clipper(vector.single_action_space), making.autoreset_mode(vector) is AutoresetMode.NEXT_STEP
+        clip, fillers = clipper(vector.single_action_space), autoreset_mode(vector) is AutoresetMode.NEXT_STEP
         steps, began = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - began) < seconds:
             actions, state, _ = caller.act(obs, state, explore=True)

@@ -20,6 +20,7 @@ from headrace.policies.spaces import Space, leaf_spaces
 from headrace.testing.checks import CheckError
 from headrace.workers.envs import making
 from headrace.workers.envs.vector.autoreset import same_obs
+from headrace.workers.envs.vector.making import AsyncSameStepWarning, autoreset_mode
 from headrace.workers.rollout_worker import RolloutWorker
 
 _SECONDS, _EPISODES, _FRAGMENT_LENGTH = 1.0, 20, 8
@@ -32,7 +33,7 @@ def check_env(env: making.EnvLike) -> None:
     It makes the env twice, and plays at random for 20 episodes or a second. It cannot judge what it does not reach.
     """
     with warnings.catch_warnings(), ExitStack() as cleanup:
-        warnings.simplefilter("ignore", making.AsyncSameStepWarning)
+        warnings.simplefilter("ignore", AsyncSameStepWarning)
         try:
             _check(env, cleanup)
         except CheckError:
@@ -64,7 +65,7 @@ def _check(env: making.EnvLike, cleanup: ExitStack) -> None:
             if part := batch if isinstance(batch, SampleBatch) else batch.get(ids[agent]):
                 _check_values(space, part.compress()["obs"], "obs" if agent is None else f"{agent}'s obs")
                 ends += int(part.episode_ends().sum())
-    is_same_step = not isinstance(made, list) and making.autoreset_mode(made) is AutoresetMode.SAME_STEP
+    is_same_step = not isinstance(made, list) and autoreset_mode(made) is AutoresetMode.SAME_STEP
     is_own_kind = not isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
     if is_same_step and is_own_kind and len(finals_that_start) >= _TELLING_ENDS and all(finals_that_start):
         raise CheckError(

@@ -13,8 +13,8 @@ from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 from headrace.policies.conform import batched, conformer
 from headrace.policies.spaces import Space, leaf_spaces
-from headrace.workers.envs.making import AS_SAME_STEP, autoreset_mode
 from headrace.workers.envs.vector.layers import Vector, watch_steps
+from headrace.workers.envs.vector.making import AS_SAME_STEP, autoreset_mode
 
 FINAL_KEYS = frozenset(("final_obs", "final_observation", "terminal_observation"))
 """Gymnasium's name, its earlier one, and that of Stable-Baselines3."""

@@ -21,9 +21,9 @@ from headrace.policies.conform import Conform, conformer
 from headrace.policies.infos import join_exactly
 from headrace.policies.spaces import Space
 from headrace.workers.envs.info_keys import DEEPEST_INFO
-from headrace.workers.envs.making import autoreset_mode
 from headrace.workers.envs.step_results import as_info, checked_result
 from headrace.workers.envs.vector.layers import Vector, layers
+from headrace.workers.envs.vector.making import autoreset_mode
 
 
 class RawInfos:

@@ -8,9 +8,9 @@ from gymnasium.vector import AutoresetMode
 from headrace.core.episodes import DetailLog, Path
 from headrace.core.nest import Array, Nest
 from headrace.workers.envs.info_keys import DEEPEST_INFO, InfoColumns, InfoKey, is_plain_key, numbers_in
-from headrace.workers.envs.making import autoreset_mode
 from headrace.workers.envs.vector.gathering import RawInfos
 from headrace.workers.envs.vector.layers import Vector, watch_steps
+from headrace.workers.envs.vector.making import autoreset_mode
 from headrace.workers.envs.vector.scores import SCORE, Scores
 
 _OF_THE_RESET = ("final_obs", "final_info")

@@ -1,0 +1,36 @@
+"""What is known of a worker's envs before they are stepped."""
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from headrace.policies.spaces import Space
+
+Agent: TypeAlias = Hashable
+
+
+class MultiAgentEnv(Protocol):
+    """What PettingZoo's two kinds of env have in common.
+
+    PettingZoo has no types, so a subclass of its envs fits anything. Overloads therefore try this protocol first.
+    """
+
+    @property
+    def possible_agents(self) -> Collection[Agent]: ...
+
+    def observation_space(self, agent: Any) -> Space: ...
+
+    def action_space(self, agent: Any) -> Space: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class EnvInfo:
+    num_envs: int
+    spaces: dict[Agent, tuple[Space, Space]]
+    """Each agent's observation and action space. A single-agent env has the one agent None."""
+
+    @property
+    def multi_agent(self) -> bool:
+        return None not in self.spaces

@@ -1,0 +1,129 @@
+"""The seams between envs that step at their own pace and the slot collector.
+
+    env ── EnvAdapter ── News ──> EnvRunner ──> AdaptedEnvs ── Steps ──> SlotCollector
+
+An adapter knows one kind of env. A runner knows where adapters run: here, on threads or in processes. `AdaptedEnvs`
+joins the news of the envs that are ready into columns. EnvPool gives columns itself, and so is an `AsyncEnvs` directly.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from headrace.core.nest import Array, Nest
+from headrace.policies.fit import Spaces
+from headrace.workers.envs.env_info import Agent
+from headrace.workers.envs.slot_table import SlotTable
+
+
+class GameEnd(NamedTuple):
+    """What a scorekeeper says when an episode ends."""
+
+    score: float | None
+    """Of the game so far. None if it was lost in the reset."""
+    is_over: bool
+    """False if a wrapper further out ended the episode. The game may then go on, as after a lost life."""
+
+
+class Began(NamedTuple):
+    """An env was reset."""
+
+    game_goes_on: bool = False
+    """Whether its scorekeeper still counts the same game, as after a lost life."""
+
+
+class Ended(NamedTuple):
+    """An env's episode is over, and it waits for a reset."""
+
+    game: GameEnd | None = None
+    """None if it has no scorekeeper."""
+
+
+class Lost(NamedTuple):
+    """An env crashed or hung, and its episode is gone. A new env has taken its place, and waits for a reset."""
+
+    reason: str
+
+
+Event = Began | Ended | Lost
+
+
+class News(NamedTuple):
+    """What one env says after a reset or a step. Each sequence has an entry for each of `agents`.
+
+    Every agent here that is neither terminated nor truncated must act next. The env can no longer write to any of it.
+    """
+
+    agents: Sequence[Agent]
+    """None is named twice."""
+    obs: Sequence[Nest]
+    """A list, or one array with a row for each agent. An entry is None if no action of that agent waits for it."""
+    rewards: Sequence[Nest]
+    """Since each agent's last news."""
+    terminateds: Sequence[Nest]
+    truncateds: Sequence[Nest]
+    infos: Sequence[Nest]
+    states: Sequence[Nest] = ()
+    """With `include_state`: the env's global state at the moment of each observation."""
+    event: Event | None = None
+    new_spaces: Mapping[Agent, Spaces] | None = None
+    """For an env without `possible_agents`: the spaces of the agents that are new in this episode."""
+
+
+class EnvAdapter(Protocol):
+    """One env. A single-agent env has the one agent None."""
+
+    def reset(self, seed: int) -> News: ...
+
+    def step(self, actions: Sequence[Nest]) -> News:
+        """Takes an action for each agent that the last news asked to act, in that order. The env may write to them."""
+
+
+class EnvRunner(Protocol):
+    """Runs a worker's adapters. Each env is given one command at a time, and answers each with one News."""
+
+    def reset(self, env: int, seed: int) -> None: ...
+
+    def step(self, env: int, actions: Sequence[Nest]) -> None: ...
+
+    def ready(self, timeout_s: float) -> list[tuple[int, News]]:
+        """All the answers that have come, after waiting up to `timeout_s` for the first. It raises what an env raised.
+
+        A lost env answers with no agents and the event `Lost`. An answer's arrays are valid until its env's next
+        command. If this or a command raises, every env counts as having answered or as busy: see `busy`.
+        """
+
+    def busy(self) -> Sequence[int]:
+        """The envs whose answer `ready` has yet to give."""
+
+
+class Steps(NamedTuple):
+    """The news of all the envs that are ready, in columns: a row for each slot. An env's slots stand together."""
+
+    slots: Array
+    obs: Sequence[Nest] | Nest
+    """A list with a value for each slot, or else a batch: an array, dict or tuple whose leaves have a row for each."""
+    rewards: Array
+    """As float64. NaN stands for None."""
+    terminateds: Array
+    truncateds: Array
+    infos: Sequence[Nest]
+    """A mapping for each slot. It is indexed only where it is needed, so it may be made on demand."""
+    states: Sequence[Nest]
+    events: Sequence[tuple[int, Event]]
+    """By env."""
+
+
+class AsyncEnvs(Protocol):
+    """Envs that each report when they are ready. After its news an env waits, for actions or for a reset."""
+
+    @property
+    def slots(self) -> SlotTable: ...
+
+    def reset(self, env: int, seed: int) -> None:
+        """It may be called at any time. The news of a step or reset that is under way is then never reported."""
+
+    def send(self, slots: Array, actions: Sequence[Nest] | Nest) -> None:
+        """For all the waiting slots of some envs, in the order of their news. `actions` are laid out as `Steps.obs`."""
+
+    def recv(self, timeout_s: float) -> Steps | None:
+        """None if no env was ready in time. Its arrays are valid until the next `send` or `reset`."""
