@@ -13,7 +13,6 @@ from weakref import WeakValueDictionary
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from headrace.core.checks import require
 from headrace.core.context import entered, worker_context
@@ -22,8 +21,16 @@ from headrace.policies.spaces import Space
 from headrace.workers.envs.env_info import EnvInfo, MultiAgentEnv
 from headrace.workers.envs.global_state import check_state
 from headrace.workers.envs.vector.atari import keeping_points
-from headrace.workers.envs.vector.layers import Vector
-from headrace.workers.envs.vector.making import checked, is_native, native, sparing_metadata, vector_of
+from headrace.workers.envs.vector.layers import Vector, plain_envs_in, users_env
+from headrace.workers.envs.vector.making import (
+    as_vector,
+    checked,
+    is_native,
+    is_vector,
+    native,
+    sparing_metadata,
+    vector_of,
+)
 
 _Made = TypeVar("_Made")
 SingleAgentEnvLike: TypeAlias = str | EnvSpec | Callable[[], gymnasium.Env[Any, Any] | Vector]
@@ -73,14 +80,14 @@ def make(
         return checked(_in_context(0, partial(native, found, count)))
     env: Callable[[], Any] = partial(gymnasium.make, found) if isinstance(found, str | EnvSpec) else found
     first = _in_context(0, env)
-    if isinstance(first, VectorEnv):
+    if is_vector(first):
         if num_envs not in (None, first.num_envs):
             first.close()
             raise OptionError(
                 f"num_envs_per_worker (num_envs) is {num_envs}, but env returns a vector env of {first.num_envs}. "
                 "Leave the option out, or make them agree."
             )
-        return checked(first)
+        return as_vector(first)
     pettingzoo = sys.modules.get("pettingzoo")
     is_game = pettingzoo and isinstance(first, pettingzoo.AECEnv | pettingzoo.ParallelEnv)
     if not (is_game or isinstance(first, gymnasium.Env)):
@@ -108,8 +115,7 @@ class Claim:
     _holders: ClassVar["WeakValueDictionary[int, Claim]"] = WeakValueDictionary()
 
     def __init__(self, made: Vector | list[MultiAgentEnv]) -> None:
-        inner = made if isinstance(made, list) else made.unwrapped
-        envs = inner if isinstance(inner, list) else inner.envs if isinstance(inner, SyncVectorEnv) else [inner]
+        envs = made if isinstance(made, list) else plain_envs_in(made) or [users_env(made)]
         self._envs = {id(core): core for core in [getattr(env, "unwrapped", env) for env in envs]}
         if not self._envs.keys().isdisjoint(self._holders):
             gc.collect()  # A worker that was dropped without close() may linger in a cycle.

@@ -530,6 +530,8 @@ class Collected(NamedTuple):
     """Leftover rows of unrolls that were older than the allowance's `oldest_useful`."""
     first_open_id: int = 0
     """For unrolls: every episode with a lower id has been handed over to its end."""
+    envs: Array | None = None
+    """For unrolls: the env that played each of `episodes`."""
 
 
 class Collector(Protocol):

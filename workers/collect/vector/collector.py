@@ -86,7 +86,8 @@ class VectorCollector:
             return None
         if self._tape.buffers["versions"].rows[self._start, 0] >= version:
             return None
-        return Produced(*self._emit(self._episodes, self._counts, 1), is_dropped=True)
+        batch, finished, _ = self._emit(self._episodes, self._counts, 1)
+        return Produced(batch, finished, is_dropped=True)
 
     def abandon(self) -> None:
         if self._episodes:
@@ -138,8 +139,8 @@ class VectorCollector:
             if self._now - self._start - held > 2 * length + 1:  # Too many fillers: this loop might never end.
                 self._check(slice(self._start + held, self._now))
         self._check(slice(self._start + held, self._now))
-        batch, finished = self._emit(self._episodes, self._counts - self._counts % length, length)
-        return Collected(batch, finished, NO_LEAGUE, expired, self._episodes.first_open_id)
+        batch, finished, envs = self._emit(self._episodes, self._counts - self._counts % length, length)
+        return Collected(batch, finished, NO_LEAGUE, expired, self._episodes.first_open_id, envs)
 
     def _check(self, ticks: slice) -> None:
         """For ticks of which no row has been handed over."""
@@ -235,7 +236,8 @@ class VectorCollector:
         self._counts, self._start = left, start + int(flat.argmax()) // width if len(cells) < len(places) else self._now
         return cells + start * width
 
-    def _emit(self, episodes: EpisodeCounter, quotas: Array, length: int) -> tuple[SampleBatch, Episodes]:
+    def _emit(self, episodes: EpisodeCounter, quotas: Array, length: int) -> tuple[SampleBatch, Episodes, Array]:
+        """Hands over each env's quota of rows, the episodes that end in them, and the env that played each."""
         buffers, width, cells = self._tape.buffers, self._width, self._choose(quotas)
         columns, ends = self._tape.columns(cells)
         infos, last_rows = self._infos, ends.nonzero()[0]
@@ -246,7 +248,7 @@ class VectorCollector:
         records["terminated"] = columns["terminateds"].take(last_rows)
         numbers = (last_cells + self._rewound * width).tolist()
         shown = Episodes(records, infos.log.take(numbers) if infos.log else {})
-        finished = infos.scores.whole(shown, numbers, last_cells % width)
+        finished, envs = infos.scores.whole(shown, numbers, last_cells % width)
         lasts = cells[length - 1 :: length]
         bootstrap_obs = buffers["obs"].take(lasts + width)
         if self._stepper.fillers:
@@ -256,4 +258,4 @@ class VectorCollector:
             bootstrap_obs = nest.where(ends[length - 1 :: length], buffers["finals"].take(lasts), bootstrap_obs)
         parts = {COLUMNS: columns, BOOTSTRAP_OBS: bootstrap_obs, FINAL_OBS: final_obs}
         parts[INITIAL_STATE] = buffers["state"].take(cells[::length])
-        return SampleBatch.from_parts(parts, len(cells), length), finished
+        return SampleBatch.from_parts(parts, len(cells), length), finished, envs

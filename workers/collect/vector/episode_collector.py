@@ -290,7 +290,7 @@ class EpisodeCollector:
             infos.log.take((idle_cells + first_cell).tolist())
         numbers = (last_cells + first_cell).tolist()
         shown = Episodes(records, infos.log.take(numbers) if infos.log else {})
-        games = infos.scores.whole(shown, numbers, last_cells % self._width)
+        games, _ = infos.scores.whole(shown, numbers, last_cells % self._width)
         if infos.scores.has_keeper:
             games = _chosen(games, (games.table["length"] > 0).nonzero()[0])
         if len(games.table):

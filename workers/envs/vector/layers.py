@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
 
 from headrace.core.nest import Nest
 
@@ -17,6 +17,17 @@ def layers(env: Vector) -> list[Vector]:
         env = env.env
         found.append(env)
     return found if env is env.unwrapped else [*found, env.unwrapped]
+
+
+def plain_envs_in(env: Vector) -> list[Any]:
+    """The single envs that a vector env steps in this process. Empty if it has none, as a native one."""
+    core = env.unwrapped
+    return list(core.envs) if isinstance(core, SyncVectorEnv) else []
+
+
+def users_env(env: Vector) -> Any:
+    """The object that the user's callable returned, without any adapter of ours around it."""
+    return env
 
 
 def watch_steps(layer: Vector, see: Callable[..., None]) -> None:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
@@ -71,6 +71,16 @@ def native(spec: EnvSpec, num_envs: int) -> Vector:
     # ALE would start a thread for each env. The wrapper puts the unclipped score into the info, for `info_keys`.
     scored: Vector = RecordEpisodeStatistics(make_vec(num_threads=1, reward_clipping=False))
     return TransformReward(scored, np.sign) if spec.kwargs.get("reward_clipping", True) else scored
+
+
+def is_vector(made: object) -> bool:
+    """Whether what the user's callable returned is a batch of envs. It then has `num_envs` and `close`."""
+    return isinstance(made, VectorEnv)
+
+
+def as_vector(made: Any) -> Vector:
+    """For what `is_vector` accepts. If it raises, it has closed the env."""
+    return checked(made)
 
 
 def checked(vector: Vector) -> Vector:

@@ -1,12 +1,10 @@
 """What knows a game's own score, beneath the wrappers that clip its rewards or end its episodes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
@@ -14,24 +12,19 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 from headrace.core.rewards import one_reward
+from headrace.workers.envs.game_score import STATISTICS_KINDS, GameScore, Reading, StatisticsKind
+from headrace.workers.envs.interfaces import GameEnd
 from headrace.workers.envs.vector.atari import emulators_of
 from headrace.workers.envs.vector.gathering import Guarded
 from headrace.workers.envs.vector.layers import Vector, layers, watch_resets, watch_steps
 from headrace.workers.envs.vector.pools import is_pool
 
 
-class End(NamedTuple):
-    score: float | None
-    """Of the game so far. None if it was lost in the reset."""
-    is_over: bool
-    """False if a wrapper further out ended the episode. The game may then go on, as after a lost life."""
-
-
 class Scorekeeper(Protocol):
     def begin(self) -> set[int]:
         """Call it once all envs have been reset. Returns those whose game went on through that."""
 
-    def ends(self, envs: list[int], reported: list[float | None]) -> list[End]:
+    def ends(self, envs: list[int], reported: list[float | None]) -> list[GameEnd]:
         """Call it after a step that ended these envs' episodes. `reported` is each one's `info["episode"]["r"]`."""
 
     def restarted(self, envs: list[int]) -> set[int]:
@@ -42,12 +35,12 @@ def scorekeeper_of(env: Vector) -> Scorekeeper | None:
     """The innermost that there is."""
     *wrappers, core = layers(env)
     if isinstance(core, SyncVectorEnv):
-        found = [_counters_in(one) for one in core.envs]
-        counters = [one for one in found if one]
-        if len(counters) == len(found):
-            return _LocalStatistics(core, counters)
+        found = [GameScore.of(one.guarded_env if isinstance(one, Guarded) else one) for one in core.envs]
+        scores = [one for one in found if one]
+        if len(scores) == len(found):
+            return _LocalStatistics(core, scores)
     elif isinstance(core, AsyncVectorEnv):
-        for kind in _KINDS:
+        for kind in STATISTICS_KINDS:
             if all(all(core.call("has_wrapper_attr", name)) for name in kind.marks):
                 return _RemoteStatistics(core, kind)
     elif emulators := emulators_of(core):
@@ -86,13 +79,13 @@ class _Points:
         self._left = set()
         return set()
 
-    def ends(self, envs: list[int], reported: list[float | None]) -> list[End]:
+    def ends(self, envs: list[int], reported: list[float | None]) -> list[GameEnd]:
         ends = []
         for env in envs:
             is_over = self._is_over.item(env)
             if is_over:
                 self._left.add(env)
-            ends.append(End(self._totals.item(env), is_over))
+            ends.append(GameEnd(self._totals.item(env), is_over))
         return ends
 
     def restarted(self, envs: list[int]) -> set[int]:
@@ -106,158 +99,32 @@ class _Points:
         return going_on
 
 
-class _Reading(NamedTuple):
-    """What a statistics wrapper has counted of its latest game."""
-
-    game: float
-    """Tells it from the earlier ones."""
-    steps: int
-    score: float
-
-    def goes_on_with(self, game: float) -> bool:
-        # A new game may have steps too: Atari's wrappers begin it with some no-ops.
-        return self.steps > 0 and self.game == game
-
-
-class _Finished(NamedTuple):
-    """The games that a statistics wrapper has seen end."""
-
-    total: int
-    scores: Sequence[Nest]
-    """Of the latest ones."""
-    has_latest: bool
-    """Whether the game of its `_Reading` is among them."""
-
-
-class _Kind(NamedTuple):
-    """A statistics wrapper, known by the attributes `marks`. `read` takes the values of its `counters`."""
-
-    marks: tuple[str, ...]
-    counters: tuple[str, ...]
-    tally: str
-    """The attribute with the number of finished games, or with a list of them all."""
-    history: tuple[str, str]
-    """The attributes with the lengths and the scores of the latest finished games."""
-    read: Callable[..., _Reading]
-    finished: Callable[[Any], _Finished]
-
-
-def _read_gymnasium(start_time: float, steps: int, score: Nest) -> _Reading:
-    return _Reading(start_time, steps, score if type(score) is float else one_reward(score))
-
-
-def _finished_in_gymnasium(wrapper: Any) -> _Finished:
-    scores = wrapper.return_queue
-    # At a game's end it queues the very object that holds the score, and a reset makes a new one.
-    return _Finished(wrapper.episode_count, scores, bool(scores) and scores[-1] is wrapper.episode_returns)
-
-
-def _read_monitor(rewards: Sequence[float], total_steps: int) -> _Reading:
-    return _Reading(total_steps - len(rewards), len(rewards), sum(rewards))
-
-
-def _finished_in_monitor(wrapper: Any) -> _Finished:
-    scores = getattr(wrapper, "episode_returns", ())  # Its forks do not all have these two.
-    return _Finished(len(scores), scores, bool(scores) and getattr(wrapper, "needs_reset", False))
-
-
-_GYMNASIUM = _Kind(
-    marks=("return_queue", "episode_count", "episode_start_time"),
-    counters=("episode_start_time", "episode_lengths", "episode_returns"),
-    tally="episode_count",
-    history=("length_queue", "return_queue"),
-    read=_read_gymnasium,
-    finished=_finished_in_gymnasium,
-)
-_STABLE_BASELINES = _Kind(
-    marks=("get_episode_rewards", "rewards", "total_steps"),
-    counters=("rewards", "total_steps"),
-    tally="episode_returns",
-    history=("episode_lengths", "episode_returns"),
-    read=_read_monitor,
-    finished=_finished_in_monitor,
-)
-_KINDS = (_GYMNASIUM, _STABLE_BASELINES)
-
-
-class _Counters:
-    """The statistics wrapper of one env in this process."""
-
-    def __init__(self, kind: _Kind, wrapper: object) -> None:
-        self._read = kind.read
-        self._values = partial(attrgetter(*kind.counters), wrapper)
-        self.finished = partial(kind.finished, wrapper)
-
-    def reading(self) -> _Reading:
-        return self._read(*self._values())
-
-
-def _counters_in(env: object) -> _Counters | None:
-    """Those of a single env's innermost statistics wrapper."""
-    found = None
-    layer = env.guarded_env if isinstance(env, Guarded) else env
-    while isinstance(layer, gymnasium.Wrapper):
-        for kind in _KINDS:
-            if all(hasattr(layer, name) for name in kind.marks):
-                found = _Counters(kind, layer)
-        layer = layer.env
-    return found
-
-
 class _LocalStatistics:
     """Reads the wrapper of each env in this process, at an episode's last step and so before any reset."""
 
-    def __init__(self, vector: SyncVectorEnv, counters: list[_Counters]) -> None:
-        self._counters = counters
-        self._games: dict[int, float] = {}
-        """Each env's game, when it was last read."""
-        self._finished_before: dict[int, int] = {}
-        """For each env, the games that had ended when its present score began."""
-        self._ends: dict[int, End] = {}
+    def __init__(self, vector: SyncVectorEnv, scores: list[GameScore]) -> None:
+        self._scores = scores
+        self._ends: dict[int, GameEnd] = {}
         guarded: list[Any] = vector.envs
         for index, env in enumerate(guarded):
             env.call_at_ends(partial(self._see_end, index))
 
     def _see_end(self, env: int) -> None:
-        now, finished = self._counters[env].reading(), self._counters[env].finished()
-        count = finished.total - self._finished_before[env]
-        if count > max(len(finished.scores), 1):
-            raise BatchError(
-                f"An episode held {count} games, but RecordEpisodeStatistics keeps the scores of only "
-                f"{len(finished.scores)}. Raise its buffer_length."
-            )
-        score = now.score
-        if finished.scores:  # A wrapper further out may make one episode of several games.
-            for back in range(int(finished.has_latest), count):
-                score += one_reward(finished.scores[-1 - back])
-        self._ends[env] = End(score, finished.has_latest)
-        self._games[env] = now.game
+        self._ends[env] = self._scores[env].end()
 
     def begin(self) -> set[int]:
         self._ends = {}
-        going_on = self.restarted(list(range(len(self._counters))))
-        self._finished_before = {env: counters.finished().total for env, counters in enumerate(self._counters)}
-        return going_on
+        return self.restarted(list(range(len(self._scores))))
 
-    def ends(self, envs: list[int], reported: list[float | None]) -> list[End]:
+    def ends(self, envs: list[int], reported: list[float | None]) -> list[GameEnd]:
         for env in envs:
             if env not in self._ends:  # A vector wrapper ended this one, and may have reset it already.
-                game = self._games[env]
-                self._see_end(env)
-                if not self._counters[env].reading().goes_on_with(game):
-                    self._ends[env] = End(None, True)
+                score = self._scores[env]
+                self._ends[env] = score.end() if score.is_same_game() else GameEnd(None, True)
         return [self._ends.pop(env) for env in envs]
 
     def restarted(self, envs: list[int]) -> set[int]:
-        going_on = set()
-        for env in envs:
-            now = self._counters[env].reading()
-            if env in self._games and now.goes_on_with(self._games[env]):
-                going_on.add(env)
-            else:
-                self._finished_before[env] = self._counters[env].finished().total
-            self._games[env] = now.game
-        return going_on
+        return {env for env in envs if self._scores[env].restarted()}
 
 
 class _OneGameCheck:
@@ -267,13 +134,13 @@ class _OneGameCheck:
     score, so the sum of the games cannot be had.
     """
 
-    def __init__(self, vector: AsyncVectorEnv, kind: _Kind) -> None:
+    def __init__(self, vector: AsyncVectorEnv, kind: StatisticsKind) -> None:
         self._vector = vector
         self._kind = kind
         self._finished_before = [0] * vector.num_envs
 
     @staticmethod
-    def is_needed(vector: AsyncVectorEnv, kind: _Kind) -> bool:
+    def is_needed(vector: AsyncVectorEnv, kind: StatisticsKind) -> bool:
         """Only a wrapper outside the statistics can begin a new game unseen."""
         is_outermost = all(set(kind.marks) <= set(names) for names in vector.call("__dir__"))
         return not is_outermost and all(all(vector.call("has_wrapper_attr", name)) for name in kind.history)
@@ -286,7 +153,7 @@ class _OneGameCheck:
         for env in envs:
             self._finished_before[env] = finished[env]
 
-    def check(self, envs: list[int], reported: list[float | None], readings: list[_Reading] | None) -> None:
+    def check(self, envs: list[int], reported: list[float | None], readings: list[Reading] | None) -> None:
         finished = self._finished()
         for env, score in zip(envs, reported, strict=True):
             count = finished[env] - self._finished_before[env]
@@ -299,7 +166,7 @@ class _OneGameCheck:
                     "that wrapper, or use a SyncVectorEnv."
                 )
 
-    def _is_last_finished(self, env: int, reading: _Reading) -> bool:
+    def _is_last_finished(self, env: int, reading: Reading) -> bool:
         lengths, scores = (self._vector.call(name)[env] for name in self._kind.history)
         if not lengths:
             return True
@@ -310,7 +177,7 @@ class _OneGameCheck:
 class _RemoteStatistics:
     """Asks the wrappers in an AsyncVectorEnv's processes. That takes time, so it asks only at episodes' ends."""
 
-    def __init__(self, vector: AsyncVectorEnv, kind: _Kind) -> None:
+    def __init__(self, vector: AsyncVectorEnv, kind: StatisticsKind) -> None:
         self._vector, self._kind = vector, kind
         self._resets_at_once = vector.autoreset_mode is AutoresetMode.SAME_STEP
         self._must_ask = False
@@ -318,7 +185,7 @@ class _RemoteStatistics:
         """Each env's game, unless it began unobserved."""
         self._one_game = _OneGameCheck(vector, kind) if _OneGameCheck.is_needed(vector, kind) else None
 
-    def _readings(self) -> list[_Reading]:
+    def _readings(self) -> list[Reading]:
         return list(map(self._kind.read, *[self._vector.call(name) for name in self._kind.counters]))
 
     def begin(self) -> set[int]:
@@ -327,7 +194,7 @@ class _RemoteStatistics:
             self._one_game.restarted(envs)
         return self._ask_who_goes_on(envs, is_unknown_the_same=False)
 
-    def ends(self, envs: list[int], reported: list[float | None]) -> list[End]:
+    def ends(self, envs: list[int], reported: list[float | None]) -> list[GameEnd]:
         readings = None
         if None in reported:
             self._must_ask = True
@@ -338,9 +205,9 @@ class _RemoteStatistics:
         for env, score in zip(envs, reported, strict=True):
             if score is None and readings:
                 self._games[env] = readings[env].game
-                ends.append(End(readings[env].score, False))
+                ends.append(GameEnd(readings[env].score, False))
             else:
-                ends.append(End(score, score is not None))
+                ends.append(GameEnd(score, score is not None))
         return ends
 
     def restarted(self, envs: list[int]) -> set[int]:

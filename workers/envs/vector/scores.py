@@ -1,13 +1,16 @@
 """Counts episodes as a paper does: by the game's own score, and over all of its lives."""
 
-import math
 from collections import defaultdict, deque
+
+import numpy as np
 
 from headrace.core.episodes import Episodes
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array
+from headrace.workers.envs.game_score import ReportedScores
+from headrace.workers.envs.interfaces import GameEnd
 from headrace.workers.envs.vector.layers import Vector
-from headrace.workers.envs.vector.scorekeepers import End, scorekeeper_of
+from headrace.workers.envs.vector.scorekeepers import scorekeeper_of
 
 SCORE = ("info", "episode", "r")
 
@@ -25,13 +28,13 @@ class Scores:
         self.restarting: list[int] = []
         """The envs whose reset `settle` is to look at."""
         self._in_doubt: set[int] = set()
-        self._ends: dict[int, End] = {}
+        self._ends: dict[int, GameEnd] = {}
         self._was_a_life: defaultdict[int, deque[bool]] = defaultdict(deque)
-        self._waiting: defaultdict[int, deque[tuple[Episodes, End]]] = defaultdict(deque)
+        self._waiting: defaultdict[int, deque[tuple[Episodes, GameEnd]]] = defaultdict(deque)
         self._earlier_steps: dict[int, int] = {}
         self._given_up: set[int] = set()
         """The envs whose game went on through `reset`. Other weights may have begun it, so it does not count."""
-        self._saw_other_scale = self._saw_no_score = False
+        self._reported = ReportedScores()
 
     def reset(self) -> None:
         """Call it once all envs have been reset."""
@@ -71,22 +74,26 @@ class Scores:
                 self._given_up.add(env)
         self.restarting = sorted(set(self.restarting).difference(envs))
 
-    def whole(self, shown: Episodes, cells: list[int], envs: Array) -> Episodes:
-        """Takes the ends that the rows show, each with its cell and env. It may hold some back for a later call."""
+    def whole(self, shown: Episodes, cells: list[int], envs: Array) -> tuple[Episodes, Array]:
+        """Takes the ends that the rows show, each with its cell and env. Returns whole games, and the env of each.
+
+        It may hold some back for a later call.
+        """
         if not self._keeper:
             self._use_reported(shown)
-            return shown
+            return shown, envs
         ends = [self._ends.pop(cell) for cell in cells]
         if not (self._waiting or self._earlier_steps or self._given_up) and all(end.is_over for end in ends):
             shown.table["return"] = [_score_of(end) for end in ends]
-            return shown
+            return shown, envs
         for waiting in self._waiting.values():
             for episode, _ in waiting:
                 episode.table["place"] = 0
         for place, env in enumerate(envs.tolist()):
             self._waiting[env].append((shown.between(place, place + 1), ends[place]))
-        games = [game for env in list(self._waiting) for game in self._games(env)]
-        return Episodes.concatenate(sorted(games, key=lambda game: game.table["place"].item()))
+        games = [(game, env) for env in list(self._waiting) for game in self._games(env)]
+        games.sort(key=lambda pair: pair[0].table["place"].item())
+        return Episodes.concatenate([game for game, _ in games]), np.array([env for _, env in games], np.int64)
 
     def _games(self, env: int) -> list[Episodes]:
         games, waiting, verdicts = [], self._waiting[env], self._was_a_life[env]
@@ -109,20 +116,13 @@ class Scores:
         returns, num_scored = shown.table["return"], 0
         for (path, _), (places, scores) in shown.details.items():
             if path == SCORE:
-                pairs = zip(returns[places].tolist(), scores.tolist(), strict=True)
-                self._saw_other_scale |= not all(math.isclose(*pair, rel_tol=1e-3, abs_tol=1e-3) for pair in pairs)
-                returns[places] = scores
+                returns[places] = list(map(self._reported.choose, returns[places].tolist(), scores.tolist()))
                 num_scored += len(places)
-        self._saw_no_score |= num_scored < len(returns)
-        if self._saw_other_scale and self._saw_no_score:
-            raise BatchError(
-                "Some episodes end with a score in info['episode']['r'] that is not the sum of their rewards, and "
-                "others with none, so their returns cannot be compared. Give a score at every end, or use Gymnasium's "
-                "RecordEpisodeStatistics, beneath any wrapper that changes rewards."
-            )
+        if num_scored < len(returns):
+            self._reported.choose(0.0, None)  # Once will do for all that keep the sum of their rewards.
 
 
-def _score_of(end: End) -> float:
+def _score_of(end: GameEnd) -> float:
     if end.score is None:
         raise BatchError(
             "A wrapper outside the statistics wrapper ended an episode, and the vector env reset it in the same step, "
