@@ -14,16 +14,17 @@ _INSTALL_TIMEOUT_S = 1800
 
 
 def _installs() -> dict[str, list[list[str]]]:
-    """Arguments of `pip install`, in order. Ray, Gymnasium and ALE match Headrace's wherever the peer allows it."""
+    """Arguments of `pip install`, in order. Ray and the envs match Headrace's wherever the peer allows it."""
     ray, gymnasium, ale = (f"=={version(name)}" for name in ("ray", "gymnasium", "ale-py"))
+    pettingzoo = [f"{name}=={version(name)}" for name in ("pettingzoo", "mpe2")]
     return {
         # RLlib pins its own Gymnasium. Its Ray is started by Headrace, whose import needs lazy_loader.
-        "rllib": [[TORCH, f"ray[rllib]{ray}", f"ale-py{ale}", "lazy_loader"]],
-        "torchrl": [[TORCH, "torchrl==0.15.0", f"gymnasium{gymnasium}", f"ale-py{ale}"]],
+        "rllib": [[TORCH, f"ray[rllib]{ray}", f"ale-py{ale}", "lazy_loader", *pettingzoo]],
+        "torchrl": [[TORCH, "torchrl==0.15.0", f"gymnasium{gymnasium}", f"ale-py{ale}", *pettingzoo]],
         # 2.0.2 is the last release with a wheel, and pufferlib-core 3 pins another torch. Its own pins would bring a
         # Gymnasium without the vector envs that the others use, so it gets just what `pufferlib.vector` imports.
         "pufferlib": [
-            [TORCH, "numpy<2", "psutil", "gym==0.23.0", f"gymnasium{gymnasium}", f"ale-py{ale}"],
+            [TORCH, "numpy<2", "psutil", "gym==0.23.0", f"gymnasium{gymnasium}", f"ale-py{ale}", *pettingzoo],
             ["--no-deps", "--only-binary=:all:", "pufferlib==2.0.2"],
         ],
     }
