@@ -6,13 +6,11 @@ from typing import NamedTuple
 from headrace.core.columns import END_FLAGS, POSITION, WEIGHTS_VERSION, check_end_flag_names
 from headrace.core.errors import BatchError, StorageError
 from headrace.replay.offline.header import Header
-from headrace.replay.offline.rows import IDS, RUN_ID
+from headrace.replay.offline.rows import AGENT_INDEX, IDS, LIFE, RUN_ID
 
 STAMP = "_headrace_run"
 """While rows are read, the `run_id` that a Recorder added goes by this name. A column of the user's keeps its own."""
-AGENT_INDEX = "agent_index"
-"""RLlib's older files tell agents apart by it."""
-PLACE = frozenset((RUN_ID, *IDS, AGENT_INDEX, *POSITION, *END_FLAGS))
+PLACE = frozenset((RUN_ID, *IDS, LIFE, AGENT_INDEX, *POSITION, *END_FLAGS))
 """The columns that put a step into its episode."""
 
 
@@ -33,7 +31,7 @@ class Choice(NamedTuple):
     def among(self, available: Collection[str], header: Header | None) -> list[str]:
         """In the order given. It has `run_id` if that is needed, or is no stamp."""
         self.check_end_flags(available, header)
-        wanted = set(available if self.names is None else self.names)
+        wanted = set(available) - {LIFE} if self.names is None else set(self.names)
         if self.for_episodes:
             wanted |= PLACE
             has_ids = header and RUN_ID in header.origin and {*POSITION} <= header.columns.keys() & {*available}

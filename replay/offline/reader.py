@@ -18,7 +18,7 @@ from headrace.replay.offline.reading.files import Locations, StoredFile, find_fi
 from headrace.replay.offline.reading.gathering import MISSING_STEPS, clock_of, gathered
 from headrace.replay.offline.reading.mixing import Mixing, RowStream
 from headrace.replay.offline.reading.steps import read_file, read_files, read_files_mixed
-from headrace.replay.offline.rows import Rows
+from headrace.replay.offline.rows import LIFE, Rows
 
 _READ_AT_ONCE = 8
 _TURNS_IN_A_BUFFER, _FEWEST_ROWS_A_TURN = 64, 16
@@ -118,7 +118,7 @@ def _can_be_sorted(file: StoredFile, choice: Choice) -> bool:
 
 def _chosen(names: Sequence[str] | None, rows: Rows) -> Rows:
     if names is None:
-        return {name: value for name, value in rows.items() if name != STAMP}
+        return {name: value for name, value in rows.items() if name not in (STAMP, LIFE)}
     return {name: rows[name] if name in rows else np.array(rows[STAMP]) for name in names}
 
 

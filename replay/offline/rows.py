@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
@@ -25,6 +26,10 @@ _Column = TypeVar("_Column")
 
 RUN_ID = "run_id"
 IDS = ("eps_id", "agent_id", "module_id")
+LIFE = "headrace_life"
+"""A Recorder adds it to the steps of agents: a number that tells one life of an agent from its others."""
+AGENT_INDEX = "agent_index"
+"""RLlib's older files tell agents apart by it."""
 BOOKKEEPING = (*IDS, "t", *END_FLAGS)
 _ORDER = ("eps_id", "t", "agent_id", "module_id", "obs", "actions", "rewards", "new_obs", *END_FLAGS, "weights_version")
 NULL_ADVICE = "Drop or fill those rows, or leave the column out with columns=. pandas saves NaN as null"
@@ -37,6 +42,27 @@ def count(rows: Rows) -> int:
 
 def nbytes(rows: Rows) -> int:
     return sum(leaf.nbytes for leaf in nest.leaves(rows))
+
+
+def is_flat(rows: Rows, name: str) -> bool:
+    """Whether there is such a column, with one value a row."""
+    column = rows.get(name)
+    return isinstance(column, np.ndarray) and column.ndim == 1
+
+
+def obs_checksum(rows: Rows, name: str, row: int) -> int | None:
+    """Of one row's `obs` or `new_obs`, if there are both. Equal values in other dtypes, as from JSON, give the same."""
+    if "obs" not in rows or "new_obs" not in rows:
+        return None
+    crc = 0
+    for leaf in nest.leaves(rows[name]):
+        value = leaf[row : row + 1]
+        if value.dtype.kind in "SU":
+            data = repr(value.tolist()).encode()
+        else:
+            data = np.asarray(value, None if value.itemsize == 1 else np.float64).tobytes()
+        crc = zlib.crc32(data, crc)
+    return crc
 
 
 def take(rows: Rows, index: slice | Array) -> Rows:

@@ -12,7 +12,7 @@ from headrace.replay.offline.location import Filesystem
 from headrace.replay.offline.reading.files import Locations, StoredFile, find_files
 from headrace.replay.offline.reading.gathering import MISSING_STEPS, EpisodePart, gathered
 from headrace.replay.offline.reading.steps import read_file
-from headrace.replay.offline.rows import RUN_ID, Rows, count
+from headrace.replay.offline.rows import LIFE, RUN_ID, Rows, count
 
 
 class _Returns:
@@ -62,7 +62,7 @@ class _Survey:
             self.runs.update(runs[:1].tolist() if (runs == runs[0]).all() else runs.tolist())
         if header and (policy := {name: value for name, value in header.origin.items() if name != RUN_ID}):
             _note_once(self.policies, str(rows.get("module_id", ["policy"])[0]), policy)
-        for name in (name for name in rows if name != STAMP):
+        for name in (name for name in rows if name not in (STAMP, LIFE)):
             leaves, structure = nest.flatten(rows[name])
             for keys, leaf in zip(nest.paths(structure), leaves, strict=True):
                 dtype = {"U": "str", "S": "bytes"}.get(leaf.dtype.kind, leaf.dtype.name)

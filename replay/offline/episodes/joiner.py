@@ -12,7 +12,7 @@ from headrace.core.codec import Packed
 from headrace.core.columns import episode_ends
 from headrace.core.nest import Array, Nest, Structure
 from headrace.replay.offline.episodes.long_arrays import COMPRESS_ABOVE, LongArray, held
-from headrace.replay.offline.rows import IDS, Rows, count, nbytes, signature, take
+from headrace.replay.offline.rows import IDS, LIFE, Rows, count, nbytes, signature, take
 
 MOST_OPEN_EPISODES = 1 << 14
 _MOST_EPISODE_BYTES = 256 << 20
@@ -46,7 +46,7 @@ def _breaks(before: Rows, after: Rows) -> Array | bool:
     return marks | _differ(before["new_obs"], after["obs"]) if "new_obs" in before and "obs" in after else marks
 
 
-def split_runs(rows: Rows, id_names: Sequence[str] = IDS) -> tuple[Rows, list[Run]]:
+def split_runs(rows: Rows, id_names: Sequence[str]) -> tuple[Rows, list[Run]]:
     """The rows, grouped by episode if they are finely interleaved, and the runs that they fall into."""
     ids = [rows[name] for name in id_names if name in rows]
     varying = [column for column in ids if column.strides != (0,)]
@@ -97,7 +97,7 @@ class EpisodeJoiner:
         self._held_bytes = 0
 
     def add(self, rows: Rows) -> Iterator[EpisodeRows]:
-        rows, runs = split_runs(rows)
+        rows, runs = split_runs(rows, (*IDS, LIFE))
         form, kept = signature(rows), dict(rows)
         new_obs = kept.pop("new_obs", None) if "obs" in rows else None
         for key, span, ended in _at_most(runs, max(_MOST_PIECE_BYTES * count(rows) // max(nbytes(kept), 1), 1)):

@@ -12,6 +12,7 @@ class Piece(NamedTuple):
     number: int
     """Counts up in the order in which pieces came."""
     run: str
+    """The run and the life, within which the ids and `t` name one step."""
     start: int
     stop: int
     """The first step's `t`, and the last one's plus 1."""
@@ -57,7 +58,7 @@ def chains_of(pieces: Sequence[Piece], clock: Clock, may_guess: bool) -> Iterato
         by_run = defaultdict(list)
         for piece in pieces:
             by_run[piece.run].append(piece)
-        # Where one Recorder took over from another, an episode goes on under a new run_id.
+        # Where one Recorder took over from another, an episode goes on under a new run_id or life.
         found = _joined([chain for own in by_run.values() for chain in _of_one_run(own, clock, may_guess)])
     else:
         found = _linked(pieces, clock)

@@ -1,21 +1,31 @@
 """Gathers steps into episodes, in whatever order they come, in bounded memory."""
 
 import sqlite3
-import zlib
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core import nest
 from headrace.core.errors import StorageError
-from headrace.core.nest import Array, Nest
-from headrace.replay.offline.choice import AGENT_INDEX, STAMP
+from headrace.replay.offline.choice import STAMP
 from headrace.replay.offline.episodes.joiner import MOST_OPEN_EPISODES, split_runs
 from headrace.replay.offline.reading.chains import AmbiguousError, Chain, Clock, Piece, chains_of
 from headrace.replay.offline.reading.piece_store import PieceStore, Records
-from headrace.replay.offline.rows import IDS, RUN_ID, Rows, count, kind_of, nbytes, pieces_of, take
+from headrace.replay.offline.rows import (
+    AGENT_INDEX,
+    IDS,
+    LIFE,
+    RUN_ID,
+    Rows,
+    count,
+    is_flat,
+    kind_of,
+    nbytes,
+    obs_checksum,
+    pieces_of,
+    take,
+)
 
 MISSING_STEPS = (
     "Some episodes lack steps: rows were filtered out, only some of a run's files are read, or rows are out of order "
@@ -36,12 +46,8 @@ class EpisodePart(NamedTuple):
 
 
 def clock_of(rows: Rows) -> Clock:
-    has_t = _is_flat(rows, "t") and rows["t"].dtype.kind in "iuf"
-    return Clock(_is_flat(rows, "eps_id"), has_t, _is_flat(rows, AGENT_INDEX))
-
-
-def _is_flat(rows: Rows, name: str) -> bool:
-    return isinstance(column := rows.get(name), np.ndarray) and column.ndim == 1
+    has_t = is_flat(rows, "t") and rows["t"].dtype.kind in "iuf"
+    return Clock(is_flat(rows, "eps_id"), has_t, is_flat(rows, AGENT_INDEX))
 
 
 def gathered(
@@ -72,22 +78,25 @@ class _Gatherer:
         """By key, and only if the batches may be endless."""
 
     def add(self, rows: Rows) -> Iterator[EpisodePart]:
-        clock, run_column = clock_of(rows), next((name for name in (RUN_ID, STAMP) if _is_flat(rows, name)), None)
-        names = [name for name in (*IDS, AGENT_INDEX) if _is_flat(rows, name)]
-        all_names = [run_column, *names] if run_column else names
+        clock = clock_of(rows)
+        names = [name for name in (*IDS, AGENT_INDEX) if is_flat(rows, name)]
+        scope_names = [name for name in (RUN_ID, STAMP) if is_flat(rows, name)][:1]
+        if is_flat(rows, LIFE):
+            scope_names.append(LIFE)
+        all_names = [*scope_names, *names]
         rows, runs = split_runs(_sorted(rows, all_names) if clock.can_sort else rows, all_names)
         kept, t = self._keep(rows), rows["t"].astype(np.int64).tolist() if clock.has_t else None
         records, kind = Records(kept), self._kinds.setdefault((clock, kind_of(kept)), len(self._kinds))
-        seen = "obs" in rows and "new_obs" in rows
-        for ids, span, ended in runs:
+        for all_ids, span, ended in runs:
             start, stop = (t[span.start], t[span.stop - 1] + 1) if t else (0, 0)
-            run, ids = (str(ids[0]), ids[1:]) if run_column else ("", ids)
+            run = " ".join(map(str, all_ids[: len(scope_names)]))
+            ids = all_ids[len(scope_names) :]
             key = f"{kind} {dict(zip(names, ids, strict=True))}"
             if ended and start <= 0 and (clock.can_sort or not any(self._store.newest_first(key))):
                 yield EpisodePart(take(kept, span), lacks_steps=False)
                 continue
-            head = _checksum(rows["obs"], span.start) if seen else None
-            tail = _checksum(rows["new_obs"], span.stop - 1) if seen else None
+            head = obs_checksum(rows, "obs", span.start)
+            tail = obs_checksum(rows, "new_obs", span.stop - 1)
             size = records.row_bytes * (span.stop - span.start)
             self._store.put(key, Piece(0, run, start, stop, ended, head, tail, size), records, span)
             if ended:
@@ -126,7 +135,8 @@ class _Gatherer:
         except AmbiguousError:
             raise StorageError(
                 f"Several steps have the same t in the episode {ids}, and they are out of order, so nothing tells "
-                "which belong together. Rows were repeated, or runs were joined: give each run its own run_id."
+                "which belong together. Rows were repeated, runs were joined without a run_id for each, or an agent "
+                f"respawned and the rows lack the column {LIFE!r}: read the files as they were recorded."
             ) from None
 
     def _parts(self, chain: Chain, lacks_steps: bool) -> Iterator[EpisodePart]:
@@ -146,15 +156,3 @@ def _sorted(rows: Rows, id_names: Sequence[str]) -> Rows:
         same_episode &= column[order[1:]] == column[order[:-1]]
     repeats, out_of_order = (t[order[1:]] == t[order[:-1]])[same_episode], (np.diff(order) < 0)[same_episode]
     return take(rows, order) if out_of_order.any() and not repeats.any() else rows
-
-
-def _checksum(obs: Nest, row: int) -> int:
-    """The same for equal values in other dtypes, as JSON gives them."""
-    crc = 0
-    leaves: list[Array] = nest.leaves(obs)
-    for value in (leaf[row : row + 1] for leaf in leaves):
-        if value.dtype.kind in "SU":
-            crc = zlib.crc32(repr(value.tolist()).encode(), crc)
-        else:
-            crc = zlib.crc32(np.ascontiguousarray(value, None if value.itemsize == 1 else np.float64).tobytes(), crc)
-    return crc

@@ -16,6 +16,7 @@ from headrace.replay.offline.jsonl.builder import JsonFile
 from headrace.replay.offline.parquet.builder import ParquetFile
 from headrace.replay.offline.rows import NULLABLE, RUN_ID, Constants, Rows, concatenate, count, nbytes, take
 from headrace.replay.offline.shapes_column import SHAPES, shapes_text
+from headrace.replay.offline.writing.lives import LifeCounter
 
 # Rows are converted in bulk, since each conversion has a fixed cost.
 _BULK_BYTES = 2 << 20
@@ -155,6 +156,7 @@ class FileSplitter:
         self.ready: deque[WholeFile] = deque()
         self._settings = settings
         self._series: dict[str, _FileSeries] = {}
+        self._lives = LifeCounter()
 
     def add(self, module_id: str, form: Hashable, origin: Origin, rows: Rows) -> None:
         series = self._series.pop(module_id, None)
@@ -164,7 +166,7 @@ class FileSplitter:
         if len(self._series) >= _MOST_OPEN_FILES:
             self._series.pop(next(iter(self._series))).flush(unfinished_too=True)
         self._series[module_id] = series or _FileSeries(self._settings, form, origin, self.ready)
-        self._series[module_id].add(rows)
+        self._series[module_id].add(self._lives.numbered(rows))
 
     def flush(self) -> None:
         """Ends the open files, however few rows they have, with the steps of unfinished episodes in them."""
