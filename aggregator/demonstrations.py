@@ -69,7 +69,7 @@ class Demonstrations(NamedTuple):
     def _fragments(
         self, example: Items, unrolls_per_slot: int, config: AggregatorConfig, ring: RingState
     ) -> Iterator[Items]:
-        from headrace.replay.offline.demonstrations import as_groups, as_unrolls  # It needs the extra `offline`.
+        from headrace.replay.recordings.demonstrations import as_groups, as_unrolls  # It needs the extra `offline`.
 
         policy = example.policies[0]
         if policy.policy_id is not None:

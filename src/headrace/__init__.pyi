@@ -41,8 +41,8 @@ from .policies.storage.policy_map import PolicyMap as PolicyMap
 from .policies.strategy import StrategySpec as StrategySpec
 from .policies.torch.policy import TorchPolicy as TorchPolicy
 from .replay.buffer import ReplayBuffer as ReplayBuffer
-from .replay.offline.reader import read_recording as read_recording
-from .replay.offline.recorder import Recorder as Recorder
+from .replay.recordings.reader import read_recording as read_recording
+from .replay.recordings.recorder import Recorder as Recorder
 from .stream import WorkerSet as WorkerSet
 from .stream import sample_stream as sample_stream
 from .workers.env_runner import EnvRunnerAdapter as EnvRunnerAdapter

@@ -18,7 +18,7 @@ from headrace.policies.description import in_words
 from headrace.policies.storage.checkpoint import describe_checkpoint
 from headrace.policies.storage.manifest import is_checkpoint
 from headrace.replay.buffer import buffer_file
-from headrace.replay.offline.summary import describe_recording
+from headrace.replay.recordings.summary import describe_recording
 
 _LARGEST_MANIFEST = 64 << 20
 _STATISTICS = (

@@ -18,7 +18,7 @@ from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Batch, BatchT, FleetSpec, Worker
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.policies.spec import PolicyLike
-from headrace.replay.offline.rows import RowMapping
+from headrace.replay.recordings.rows import RowMapping
 from headrace.workers.assignment import Assignment
 from headrace.workers.config import PolicyOptions, WorkerConfig
 from headrace.workers.envs.making import EnvLike, MultiAgentEnvLike, SingleAgentEnvLike, name_of
@@ -29,7 +29,7 @@ from headrace.workers.worker_host import HostConfig
 from headrace.workers.worker_set import BaseWorkerSet
 
 if TYPE_CHECKING:
-    from headrace.replay.offline.stream_recorder import StreamRecording
+    from headrace.replay.recordings.stream_recorder import StreamRecording
 
 
 class OutputOptions(TypedDict, total=False):
@@ -80,8 +80,8 @@ def _recording(options: Mapping[str, object], env: EnvLike, suffix: str, resumed
         if given:
             raise OptionError(f"output_{next(iter(given))} is given, but output is not.")
         return None
-    from headrace.replay.offline.recorder import Recorder, new_run_id
-    from headrace.replay.offline.stream_recorder import StreamRecording
+    from headrace.replay.recordings.recorder import Recorder, new_run_id
+    from headrace.replay.recordings.stream_recorder import StreamRecording
 
     given.setdefault("env_name", name_of(env))
     env_obs = given.pop("env_obs", None)

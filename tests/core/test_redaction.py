@@ -120,7 +120,7 @@ class Denying(MemoryFileSystem):
 
 
 def test_a_filesystems_own_errors_lose_the_secret_on_the_recorders_thread_too(secret, monkeypatch):
-    monkeypatch.setattr("headrace.replay.offline.writing.background._PAUSES_S", ())
+    monkeypatch.setattr("headrace.replay.recordings.writing.background._PAUSES_S", ())
     fsspec.register_implementation("denying", Denying, clobber=True)
     with headrace.Recorder(f"denying://{uuid.uuid4()}", filesystem_kwargs={"password": secret}) as recorder:
         recorder.write({"rewards": [1.0]})

@@ -26,12 +26,12 @@ from headrace.core.errors import StorageError
 from headrace.core.interfaces import LeagueFacts
 from headrace.policies.storage.spilling import SpillFile
 from headrace.policies.storage.state_file import read_state, write_state
-from headrace.replay.offline.parquet import thrift
-from headrace.replay.offline.parquet.seal import split_footer
+from headrace.replay.recordings.parquet import thrift
+from headrace.replay.recordings.parquet.seal import split_footer
 from headrace.replay.ring import ReplayRing, RingState
 from tests.fuzz.mutations import damage, flip, garble, mutate
 from tests.policies.test_policy_map import spill_files as open_spill_files
-from tests.replay.offline.conftest import Steps
+from tests.replay.recordings.conftest import Steps
 from tests.support import assert_same
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -17,7 +17,7 @@ from headrace.core.layout import layout_from_text
 from headrace.core.report import Report
 from headrace.workers.inference.frames import DataFrame, ObsReader, read_frame
 from tests.fuzz.mutations import NUMBERS, garble, mutate
-from tests.replay.offline.conftest import Steps
+from tests.replay.recordings.conftest import Steps
 from tests.support import assert_same
 
 

@@ -13,7 +13,7 @@ from headrace.core.episodes import RECORD, DetailLog, Episodes
 from headrace.core.report import Report
 from headrace.replay.footprint import footprint
 from headrace.replay.ring import ReplayRing, RingState
-from tests.replay.offline.conftest import Steps
+from tests.replay.recordings.conftest import Steps
 
 
 def fresh_fragment(first, unrolls):

@@ -1,0 +1,88 @@
+"""NumPy columns to Arrow and back."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from headrace.core import nest
+from headrace.core.columns import INFO
+from headrace.core.errors import StorageError
+from headrace.core.nest import Array, Nest
+from headrace.replay.recordings.extras import pa
+from headrace.replay.recordings.null_columns import warn_of_info_gaps
+from headrace.replay.recordings.parquet.stored_schema import TensorForm, child_field, holds_pickles, tensor_form
+from headrace.replay.recordings.rows import NULL_ADVICE
+
+
+def to_arrow(value: Nest, convert: Callable[[Array], "pa.Array"]) -> "pa.Array | None":
+    """A nest becomes a struct whose leaves are in `nest.flatten`'s order. One without leaves gives None."""
+    if not isinstance(value, dict | tuple):
+        return convert(value)
+    keys = sorted(value, key=str) if isinstance(value, dict) else range(len(value))
+    children = {str(key): child for key in keys if (child := to_arrow(value[key], convert)) is not None}
+    return pa.StructArray.from_arrays(list(children.values()), list(children)) if children else None
+
+
+def leaf_to_arrow(leaf: Array) -> "pa.Array":
+    """Numbers are not copied."""
+    if leaf.dtype.kind in "biuf":
+        values = pa.array(np.ascontiguousarray(leaf).reshape(-1))
+    elif leaf.strides == (0,):
+        values = pa.repeat(leaf.item(0), len(leaf))
+    else:
+        # pa.array would cut a NumPy string at its first zero byte.
+        values = pa.array(leaf.reshape(-1).tolist(), pa.string() if leaf.dtype.kind == "U" else pa.binary())
+    shape = leaf.shape[1:]
+    if not shape:
+        return values
+    if 0 in shape:
+        return empty_lists(len(leaf), values.type)
+    lists = pa.FixedSizeListArray.from_arrays(values, math.prod(shape))
+    if len(shape) == 1:
+        return lists
+    return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(values.type, shape), lists)
+
+
+def empty_lists(count: int, item_type: "pa.DataType") -> "pa.ListArray":
+    return pa.ListArray.from_arrays(pa.array(np.zeros(count + 1, np.int32)), pa.array([], item_type))
+
+
+def to_numpy(array: "pa.Array", name: str, stored: "pa.Field | None") -> Nest:
+    """Writable arrays, shaped as the column's field in the `stored_schema` says. A struct becomes a dict."""
+    if holds_pickles(stored):
+        raise StorageError(f"column {name!r} holds pickled objects, which could run code. Leave it out with columns=")
+    if array.null_count:
+        array = _without_nulls(array, name)
+    if pa.types.is_struct(array.type):
+        children = zip((field.name for field in array.type), array.flatten(), strict=True)
+        return {key: to_numpy(values, f"{name}/{key}", child_field(stored, key)) for key, values in children}
+    if isinstance(array, pa.ListArray):
+        lengths = np.unique(array.value_lengths().to_numpy())
+        if len(lengths) > 1:
+            raise StorageError(f"the rows of column {name!r} differ in length. Save each module_id on its own")
+        values = to_numpy(array.flatten(), name, child_field(stored, None))
+        form = tensor_form(stored) or TensorForm(lengths.tolist())
+        if len(lengths) and math.prod(form.shape) != lengths[0]:
+            raise StorageError(f"column {name!r} claims the shape {form.shape} for {lengths[0]} values")
+        return nest.map_leaves(lambda leaf: _shaped(leaf, len(array), form), values)
+    if pa.types.is_string(array.type):  # Ids repeat, so few Python strings need be made.
+        encoded = array.dictionary_encode()
+        return np.array(encoded.dictionary.to_pylist(), str).take(encoded.indices.to_numpy())
+    if pa.types.is_decimal(array.type):  # What DuckDB makes of a literal such as 1.0.
+        array = array.cast(pa.string()).cast(pa.float64())  # A direct cast does not give the nearest float.
+    values = array.to_numpy(zero_copy_only=False, writable=True)
+    return np.array(values.tolist()) if values.dtype == object else values
+
+
+def _shaped(values: Array, rows: int, form: TensorForm) -> Array:
+    shaped = values.reshape(rows, *form.shape, *values.shape[1:])
+    return shaped if form.permutation is None else shaped.transpose(0, *[axis + 1 for axis in form.permutation])
+
+
+def _without_nulls(array: "pa.Array", path: str) -> "pa.Array":
+    all_null = pa.types.is_null(array.type)
+    if path.partition("/")[0] != INFO or not (all_null or pa.types.is_floating(array.type)):
+        raise StorageError(f"column {path!r} holds null. {NULL_ADVICE}")
+    warn_of_info_gaps()
+    return (array.cast(pa.float64()) if all_null else array).fill_null(math.nan)

@@ -1,0 +1,192 @@
+"""Finds the files of a recording, in folders and in zip archives."""
+
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Hashable, Iterable, Mapping
+from types import MappingProxyType
+from typing import NamedTuple, TypeAlias, TypeGuard
+
+from headrace.core.errors import OptionError, OptionTypeError, StorageError
+from headrace.replay.recordings.extras import pafs
+from headrace.replay.recordings.location import Filesystem, Location, Place, locate
+from headrace.replay.recordings.reading.local_walk import identity, local_files
+from headrace.replay.recordings.reading.partitions import Partition, partition_texts, typed_partitions
+
+Locations: TypeAlias = Location | Iterable[Location]
+
+_PLAIN = r".*\.(parquet|pq|json|jsonl|ndjson)"
+_RECORDING = re.compile(_PLAIN + r"(\.gz|\.gzip|\.bz2|\.zst|\.xz|\.zip)?", re.IGNORECASE)
+_NAMED_PLAIN = re.compile(_PLAIN, re.IGNORECASE)
+_STRAY = re.compile(r"(^|/)([._]|thumbs\.db$|desktop\.ini$)", re.IGNORECASE)
+_ZIP_MAGIC = b"PK"
+# Other methods can unfold without bound in one call.
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+
+
+class StoredFile(NamedTuple):
+    place: Place
+    size: int
+    """In bytes, as it is stored."""
+    below: str = ""
+    """Its path from the folder or the archive that was named."""
+    member: str | None = None
+    """Its name in the zip archive at `place`."""
+    partitions: Mapping[str, Partition] = MappingProxyType({})
+    """The columns that its folders give."""
+
+    @property
+    def name(self) -> str:
+        return self.place.path if self.member is None else f"{self.place.path}/{self.member}"
+
+
+def is_location(value: object) -> TypeGuard[Location]:
+    return isinstance(value, str | os.PathLike)
+
+
+def find_files(
+    path: Locations, filesystem: "Filesystem | None" = None, filesystem_kwargs: Mapping[str, object] | None = None
+) -> list[StoredFile]:
+    """The recordings at or below each path, in the order to read them. Each comes once, under whatever names."""
+    paths = [path] if is_location(path) else path
+    if isinstance(paths, bytes) or not isinstance(paths, Iterable):
+        raise OptionTypeError(f"path must be a path, a URI or a list of them, not {path!r}.")
+    roots = [locate("path", one, filesystem, filesystem_kwargs) for one in paths]
+    if not roots:
+        raise OptionError("path is an empty list. It needs at least one path or URI.")
+    filesystems: list[pafs.FileSystem] = []
+    found: dict[Hashable, StoredFile] = {}
+    for root in roots:
+        if root.filesystem not in filesystems:
+            filesystems.append(root.filesystem)
+        for file in _files_at(root):
+            found.setdefault((filesystems.index(root.filesystem), _identity(file)), file)
+    partitions = typed_partitions([partition_texts(file.name, file.below) for file in found.values()])
+    return [file._replace(partitions=own) for file, own in zip(found.values(), partitions, strict=True)]
+
+
+def _identity(file: StoredFile) -> Hashable:
+    filesystem, path = file.place
+    try:
+        return identity(path) if filesystem.type_name == "local" else path.strip("/"), file.member
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error}") from error
+
+
+def _listed(root: Place) -> list[StoredFile]:
+    """The files below a folder. A local one that has several names comes under that without a link, if it has one."""
+    if root.filesystem.type_name == "local":
+        sizes = _local_sizes(root.path)
+    else:
+        sizes = {info.path: info.size for info in root.files()}
+    # Only what is below the folder can be stray: the folder itself may well be hidden.
+    prefix = root.path.strip("/")
+    return [
+        StoredFile(Place(root.filesystem, x), size, x.lstrip("/").removeprefix(prefix)) for x, size in sizes.items()
+    ]
+
+
+def _local_sizes(folder: str) -> dict[str, int]:
+    sizes = {}
+    recordings = set()
+    for path in local_files(folder, _STRAY.search) if os.path.isdir(folder) else ():
+        if not _RECORDING.fullmatch(path):
+            if os.path.isfile(path):
+                sizes[path] = os.path.getsize(path)
+        elif identity(path) not in recordings:  # It raises for a link that leads nowhere: steps are missing.
+            recordings.add(identity(path))
+            sizes[path] = os.path.getsize(path)
+    return sizes
+
+
+def _files_at(root: Place) -> list[StoredFile]:
+    try:
+        info = root.filesystem.get_file_info(root.path)
+        below = [] if info.is_file else _listed(root)
+    except Exception as error:
+        raise StorageError(f"Cannot list {root.path}: {error}") from error
+    if info.is_file:
+        file = StoredFile(root, info.size)
+        return [file] if _NAMED_PLAIN.fullmatch(root.path) or not _is_zip(root) else _members(file)
+    if info.type == pafs.FileType.NotFound and not below:
+        raise StorageError(f"There is no recording at {root.path}: it does not exist.")
+    visible = _visible(below)
+    found = _recordings(visible)
+    archives = [x for x in visible if x.name.lower().endswith(".zip") and not _RECORDING.fullmatch(x.name)]
+    if visible and not found and not archives:
+        raise StorageError(f"{root.path} holds no .parquet, .jsonl or .json files, only such as {visible[0].name}.")
+    files = [file for x in found or archives for file in (_members(x) if x.name.lower().endswith(".zip") else [x])]
+    return files + [member for archive in archives if found for member in _other_recordings(archive, found)]
+
+
+def _other_recordings(archive: StoredFile, unpacked: list[StoredFile]) -> list[StoredFile]:
+    """Those in an archive that lies beside recordings. It may well be a copy of them, or a saved stream."""
+    entries = {entry.filename: entry for entry in _entries(archive)}
+    if "manifest.json" in entries or not any(_RECORDING.fullmatch(x) and not _STRAY.search(x) for x in entries):
+        return []
+    sizes = {entry.file_size for entry in entries.values()}
+    copies = {(file.size, _crc32(file.place)) for file in unpacked if file.size in sizes}
+    new_names = {name for name, entry in entries.items() if (entry.file_size, entry.CRC) not in copies}
+    return [member for member in _members(archive) if member.member in new_names]
+
+
+def _crc32(place: Place) -> int:
+    crc = 0
+    try:
+        with place.filesystem.open_input_stream(place.path, compression=None) as source:
+            while piece := source.read(1 << 20):
+                crc = zlib.crc32(piece, crc)
+    except Exception as error:
+        raise StorageError(f"Cannot read {place.path}: {error}") from error
+    return crc
+
+
+def _visible(files: Iterable[StoredFile]) -> list[StoredFile]:
+    return sorted((file for file in files if not _STRAY.search(file.below)), key=lambda file: _natural(file.name))
+
+
+def _natural(path: str) -> list[int | str]:
+    """Puts RLlib's `_2.json` before its `_10.json`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", path))]
+
+
+def _recordings(files: list[StoredFile]) -> list[StoredFile]:
+    """`a.parquet.gz` beside `a.parquet` is the same steps again."""
+    plain = {file.name for file in files if _NAMED_PLAIN.fullmatch(file.name)}
+    return [
+        file
+        for file in files
+        if file.name in plain or (_RECORDING.fullmatch(file.name) and file.name.rpartition(".")[0] not in plain)
+    ]
+
+
+def _is_zip(place: Place) -> bool:
+    try:
+        with place.filesystem.open_input_stream(place.path, compression=None) as source:
+            return bool(source.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC)
+    except Exception as error:
+        raise StorageError(f"Cannot read {place.path}: {error}") from error
+
+
+def _entries(file: StoredFile) -> list[zipfile.ZipInfo]:
+    try:
+        with file.place.filesystem.open_input_file(file.place.path) as source, zipfile.ZipFile(source) as archive:
+            return [entry for entry in archive.infolist() if not entry.is_dir()]
+    except Exception as error:  # Damaged bytes can make zipfile raise nearly anything.
+        raise StorageError(f"Cannot read {file.name}: it is no whole zip archive ({error}).") from error
+
+
+def _members(file: StoredFile) -> list[StoredFile]:
+    entries = _entries(file)
+    if any(entry.filename == "manifest.json" for entry in entries):
+        raise StorageError(f"{file.name} is no recording, but a saved stream, ReplayBuffer or checkpoint.")
+    if any(entry.compress_type not in _ZIP_METHODS or entry.flag_bits & 1 for entry in entries):
+        raise StorageError(f"{file.name} is encrypted, or packed by another method than deflate. Unzip it first.")
+    if len({entry.filename for entry in entries}) < len(entries):
+        raise StorageError(f"{file.name} holds two files of one name. Unzip it first, and keep the right one.")
+    members = [StoredFile(file.place, x.compress_size, x.filename.removeprefix("./"), x.filename) for x in entries]
+    # A lone file may have any name.
+    if not (found := members if len(members) == 1 else _recordings(_visible(members))):
+        raise StorageError(f"{file.name} holds no .parquet, .jsonl or .json files.")
+    return [member._replace(below=f"{file.below}/{member.below}") for member in found]

@@ -1,0 +1,185 @@
+"""Rows: columns of equal length that hold one step each, with nothing beside them."""
+
+import math
+import secrets
+import zlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from headrace.core import nest
+from headrace.core.batch import SampleBatch
+from headrace.core.columns import END_FLAGS, POSITION
+from headrace.core.errors import BatchError, StorageError
+from headrace.core.interfaces import DEFAULT_POLICY_ID
+from headrace.core.multi_agent import MultiAgentBatch
+from headrace.core.nest import Array, Nest
+from headrace.replay.recordings.shifted import shifted_if_large
+
+Rows: TypeAlias = dict[str, Nest]
+RowMapping: TypeAlias = Callable[[Rows], Mapping[str, Nest]]
+Constants: TypeAlias = Mapping[str, str | int | None]
+"""Columns that a file adds to the rows, each with its one value."""
+Shape: TypeAlias = Sequence[int]
+_Column = TypeVar("_Column")
+
+RUN_ID = "run_id"
+IDS = ("eps_id", "agent_id", "module_id")
+LIFE = "headrace_life"
+"""A Recorder adds it to the steps of agents: a number that tells one life of an agent from its others."""
+AGENT_INDEX = "agent_index"
+"""RLlib's older files tell agents apart by it."""
+BOOKKEEPING = (*IDS, "t", *END_FLAGS)
+_ORDER = ("eps_id", "t", "agent_id", "module_id", "obs", "actions", "rewards", "new_obs", *END_FLAGS, "weights_version")
+NULL_ADVICE = "Drop or fill those rows, or leave the column out with columns=. pandas saves NaN as null"
+NULLABLE = {"eps_id": "int64", "t": "int64", "agent_id": "string", "weights_version": "int64"}
+
+
+def count(rows: Rows) -> int:
+    return next(map(len, nest.leaves(rows)), 0)
+
+
+def nbytes(rows: Rows) -> int:
+    return sum(leaf.nbytes for leaf in nest.leaves(rows))
+
+
+def is_flat(rows: Rows, name: str) -> bool:
+    """Whether there is such a column, with one value a row."""
+    column = rows.get(name)
+    return isinstance(column, np.ndarray) and column.ndim == 1
+
+
+def obs_checksum(rows: Rows, name: str, row: int) -> int | None:
+    """Of one row's `obs` or `new_obs`, if there are both. Equal values in other dtypes, as from JSON, give the same."""
+    if "obs" not in rows or "new_obs" not in rows:
+        return None
+    crc = 0
+    for leaf in nest.leaves(rows[name]):
+        value = leaf[row : row + 1]
+        if value.dtype.kind in "SU":
+            data = repr(value.tolist()).encode()
+        else:
+            data = np.asarray(value, None if value.itemsize == 1 else np.float64).tobytes()
+        crc = zlib.crc32(data, crc)
+    return crc
+
+
+def take(rows: Rows, index: slice | Array) -> Rows:
+    return {k: value[index] if type(value) is np.ndarray else nest.take(value, index) for k, value in rows.items()}
+
+
+def pieces_of(rows: Rows, size: int) -> Iterator[Rows]:
+    """Views of `size` rows, of which the last may be shorter."""
+    total = count(rows)
+    return iter([rows]) if total <= size else (take(rows, slice(at, at + size)) for at in range(0, total, size))
+
+
+def concatenate(parts: Sequence[Rows]) -> Rows:
+    if len(parts) == 1:
+        return parts[0]
+    return {name: nest.map_leaves(_join, *[part[name] for part in parts]) for name in parts[0]}
+
+
+def _join(*leaves: Array) -> Array:
+    first = leaves[0]
+    if first.ndim == 1 and all(leaf.strides == (0,) and leaf[0] == first[0] for leaf in leaves):
+        return np.broadcast_to(first[:1], sum(map(len, leaves)))
+    return np.concatenate(leaves)
+
+
+def signature(rows: Rows) -> Hashable:
+    """Equal for rows that can share a file. The width of strings may differ."""
+    leaves, structure = nest.flatten(rows)
+    return structure, tuple([(x.dtype.kind if x.dtype.kind in "SU" else x.dtype, x.shape[1:]) for x in leaves])
+
+
+def kind_of(rows: Rows) -> Hashable:
+    """Equal for rows that can be joined: their dtypes may differ, as long as one holds the values of both."""
+    leaves, structure = nest.flatten(rows)
+    # No integer type holds both uint64 and int64.
+    return structure, tuple([(x.dtype.kind in "SU", x.dtype == np.uint64, x.shape[1:]) for x in leaves])
+
+
+def check_plain(rows: Rows) -> None:
+    """Refuses rows from a file unless all their leaves hold plain values."""
+    for name, value in rows.items():
+        if any(leaf.dtype == object for leaf in nest.leaves(value)):
+            raise StorageError(f"column {name!r} holds null, or objects. {NULL_ADVICE}")
+
+
+def in_file_order(columns: Mapping[str, _Column]) -> dict[str, _Column]:
+    return {name: columns[name] for name in _ORDER if name in columns} | dict(columns)
+
+
+def rows_of(batch: object, to_rows: RowMapping | None, may_shift: bool = False) -> Iterator[tuple[str, Rows]]:
+    """Each policy's id and new steps, sharing no memory with `batch`. `may_shift` allows a `ShiftedObs`."""
+    if not isinstance(batch, Mapping):
+        raise BatchError(f"write() takes a batch or a mapping of columns, not a {type(batch).__name__}.")
+    for module_id, part in batch.items() if isinstance(batch, MultiAgentBatch) else [(DEFAULT_POLICY_ID, batch)]:
+        # Reading a compressed batch would decompress it in place, so its copy is read.
+        copy = (part if isinstance(part, SampleBatch) else SampleBatch(part)).copy()
+        rows = _new_steps(copy, module_id, may_shift and not to_rows) if copy.count else {}
+        if to_rows and count(rows):
+            mapped = to_rows(rows)
+            if not isinstance(mapped, Mapping):
+                raise BatchError(f"to_rows must return a mapping of columns, not a {type(mapped).__name__}.")
+            rows = dict(SampleBatch(mapped).copy())
+        if count(rows):
+            yield module_id, {name: _storable(name, value) for name, value in rows.items()}
+
+
+def sequence_ids(batch: SampleBatch) -> Rows:
+    """An `eps_id` for each sequence of a batch with `lengths`, if as plain rows nothing would show where it stops."""
+    offsets = batch.offsets
+    if offsets is None or batch.unroll_length or any(name in batch for name in POSITION):
+        return {}
+    if "obs" in batch and any(name in batch for name in END_FLAGS):
+        return {}
+    first = secrets.randbits(62)  # Other batches, and other recorders of the run, number theirs too.
+    return {"eps_id": np.arange(first, first + len(offsets) - 1).repeat(np.diff(offsets))}
+
+
+def _new_steps(batch: SampleBatch, module_id: str, may_shift: bool) -> Rows:
+    rows = dict(batch) | sequence_ids(batch)
+    if "obs" in rows and "new_obs" not in rows:
+        try:
+            rows["new_obs"] = shifted_if_large(batch, batch.episode_ends()) if may_shift else batch.next_obs()
+        except BatchError as error:
+            raise BatchError(f"The batch has no 'new_obs' column to record, and {error}") from error
+    rows.setdefault("module_id", np.broadcast_to(np.array([module_id]), batch.count))
+    if "valid" in rows or "replayed" in rows:
+        kept = np.logical_and(rows.pop("valid", True), np.logical_not(rows.pop("replayed", False)))
+        rows = rows if kept.all() else take(rows, kept)
+    return in_file_order(rows)
+
+
+def _storable(name: str, value: Nest) -> Nest:
+    if not isinstance(name, str):
+        raise BatchError(f"A column's name must be a string, not {name!r}.")
+    if isinstance(value, dict | tuple):
+        return nest.map_leaves(lambda leaf: _storable(name, leaf), value)
+    dtype = value.dtype
+    if dtype.kind not in "biufSU" or (dtype.kind == "f" and dtype.itemsize > 8):
+        raise BatchError(
+            f"Column {name!r} has dtype {dtype}. A recording holds bools, integers, floats and fixed-width strings: "
+            "convert the column or leave it out, for example with to_rows."
+        )
+    return value if dtype.isnative else value.astype(dtype.newbyteorder("="))
+
+
+def leaf_at(value: Nest, path: Sequence[Hashable]) -> Nest:
+    """Follows a path. Files have strings for keys, and Parquet for a tuple's positions too."""
+    for key in path:
+        value = value[str(key)] if isinstance(value, dict) and key not in value else value[key]
+    return value
+
+
+def flat_array(data: bytes, code: str, shape: Shape) -> Array:
+    """Views a file's bytes, once they are known to be plain values of that dtype and shape."""
+    dtype = np.dtype(code)
+    if dtype.kind not in "biufcSU" or not dtype.itemsize:
+        raise StorageError(f"it holds an array of dtype {dtype}, which is refused")
+    if math.prod(map(int, shape)) * dtype.itemsize != len(data):
+        raise StorageError(f"an array of {len(data)} bytes claims to be {dtype}{list(shape)}")
+    return np.frombuffer(data, dtype)

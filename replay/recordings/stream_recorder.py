@@ -1,0 +1,114 @@
+"""A stream's recording: the recorders of its workers, and the numbers of its resumed runs."""
+
+import os
+import secrets
+import socket
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any, Self
+
+from headrace.core.context import worker_context
+from headrace.core.conversion import MAPPED
+from headrace.core.errors import StorageError
+from headrace.core.interfaces import DescribingWriter, PatientWriter
+from headrace.core.report import Outage
+from headrace.replay.recordings.content import Content
+from headrace.replay.recordings.extras import pafs
+from headrace.replay.recordings.header import Origin
+from headrace.replay.recordings.location import Location, Place, locate
+from headrace.replay.recordings.recorder import Recorder, run_folder, run_number
+from headrace.replay.recordings.rows import RUN_ID
+
+
+class StreamRecorder(Recorder, PatientWriter, DescribingWriter):
+    """It goes on trying to store a file for as long as that takes, and its worker samples nothing meanwhile."""
+
+    _patient = True
+    _flushes_on_sigterm = False  # Its worker sees to that.
+
+    def __init__(self, output: Location, stamp: str, env_obs: bool | None, **options: Any) -> None:
+        """The `run_id` in the rows is made from `stamp`. The option of that name gives only the folder's."""
+        super().__init__(output, **options)
+        self._run_id = run_number(stamp)
+        self.wants_env_obs = env_obs
+        self.describe_policies_with(lambda policy_id: {})
+
+    def describe_policies_with(self, describe: Callable[[str], Mapping[str, object]]) -> None:
+        self._describe, self._origins = describe, dict[str, Origin]()
+
+    def _origin(self, module_id: str) -> Origin:
+        if module_id not in self._origins:
+            mapped = {MAPPED: True} if self._to_rows else {}
+            self._origins[module_id] = {RUN_ID: self._run_id, **self._describe(module_id), **mapped}
+        return self._origins[module_id]
+
+    def _check_place(self) -> None:
+        """A worker's replacement may start in the middle of an outage. Then its first file makes the check."""
+        if not worker_context().num_restarts:
+            super()._check_place()
+
+    def wait_for_storage(self, timeout_s: float) -> Outage | None:
+        if (trouble := self._writer.trouble(timeout_s)) is None:
+            return None
+        reason, seconds = trouble
+        return Outage(reason, self.buffer_size, seconds, self._writer.timeout_s)
+
+
+@dataclass(frozen=True)
+class StreamRecording:
+    output: Location = field(repr=False)
+    options: Mapping[str, Any] = field(repr=False)
+    """Recorder's keywords. They may hold keys, as `output` may."""
+    stamp: str
+    """What the `run_id` in the rows is made from."""
+    env_obs: bool | None
+    """Whether the observations from before the connectors are recorded too. None is where there are connectors."""
+    learners_host: str | None = None
+    """If given, a worker on any other host must see the run's folder, which the learner has made."""
+
+    def __call__(self, *, worker_index: int) -> StreamRecorder:
+        if self.learners_host not in (None, socket.gethostname()) and not os.path.isdir(self._run_folder().path):
+            raise StorageError(
+                f"output={self.output!r} is another folder on {socket.gethostname()} than on {self.learners_host}, so "
+                "the recording would be scattered over the nodes. Use a shared folder or a bucket. To record to each "
+                f"node's own disk on purpose, pass output='file://{self.output}'."
+            )
+        return StreamRecorder(self.output, self.stamp, self.env_obs, worker_index=worker_index, **self.options)
+
+    def _root(self) -> Place:
+        return locate("output", self.output, self.options.get("filesystem"), self.options.get("filesystem_kwargs"))
+
+    def _run_folder(self) -> Place:
+        return self._root().child(run_folder(self.options["env_name"], self.options[RUN_ID]))
+
+    def in_one_folder(self) -> Self:
+        """For a local path, which on a cluster may name another folder on each node."""
+        folder = self._run_folder().path
+        try:
+            os.makedirs(folder, exist_ok=True)
+        except OSError as error:
+            raise StorageError(f"output cannot be written to {folder}: {error}") from error
+        return replace(self, learners_host=socket.gethostname())
+
+    def apart_from_earlier_runs(self) -> Self:
+        """A stream that is not resumed counts its episodes anew, so under a name that is taken it needs a new stamp."""
+        folder = self._run_folder()
+        try:
+            taken = bool(folder.files())
+        except Exception as error:
+            raise StorageError(f"output cannot be listed at {folder.path}: {error}") from error
+        return replace(self, stamp=f"{self.stamp}-{secrets.token_hex(4)}") if taken else self
+
+    def claim_run(self, rank: int, first: int) -> int:
+        """Episode ids come from the run's number, so two runs that resume from one file must not record under one."""
+        root = self._root()
+        try:
+            for run in count(first):
+                marker = root.child(f"_resumed-{rank}-{run}")
+                if root.filesystem.get_file_info(marker.path).type == pafs.FileType.NotFound:
+                    break
+            marker.put(Content([b""]))
+        except Exception as error:
+            raise StorageError(f"output cannot be written to {root.path}: {error}") from error
+        return run

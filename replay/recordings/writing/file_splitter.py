@@ -1,0 +1,196 @@
+"""Sorts rows into files. It starts no thread, and touches no filesystem."""
+
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.replay.recordings.content import Content
+from headrace.replay.recordings.episodes.cells import pack_episode
+from headrace.replay.recordings.episodes.joiner import EpisodeJoiner, EpisodeRows
+from headrace.replay.recordings.header import Description, Header, Origin, describe
+from headrace.replay.recordings.jsonl.builder import JsonFile
+from headrace.replay.recordings.parquet.builder import ParquetFile
+from headrace.replay.recordings.rows import NULLABLE, RUN_ID, Constants, Rows, concatenate, count, nbytes, take
+from headrace.replay.recordings.shapes_column import SHAPES, shapes_text
+from headrace.replay.recordings.writing.lives import LifeCounter
+
+# Rows are converted in bulk, since each conversion has a fixed cost.
+_BULK_BYTES = 2 << 20
+_BULK_PARTS = 1024
+_DEFAULT_STEPS_PER_FILE = 100_000
+_MOST_FILE_BYTES = 64 << 20
+_MOST_OPEN_FILES = 64
+
+
+class WholeFile(NamedTuple):
+    data: Content
+    steps: int
+
+
+class FileSettings(NamedTuple):
+    new_file: Callable[[], JsonFile | ParquetFile]
+    write_episodes: bool
+    max_rows_per_file: int | None
+    null_ids: bool
+    max_seconds_per_file: float | None = None
+
+
+class _FileSeries:
+    """Fills one file after another with one policy's rows, which all have the same form and origin."""
+
+    def __init__(self, settings: FileSettings, form: Hashable, origin: Origin, ready: deque[WholeFile]) -> None:
+        self.form, self.origin = form, origin
+        self._settings, self._ready = settings, ready
+        self._joiner = EpisodeJoiner(settings.new_file().most_episode_bytes)
+        self._described: Description = {}
+        self._waiting: list[Rows] = []
+        self._waiting_steps = self._waiting_bytes = 0
+        self._file: JsonFile | ParquetFile | None = None
+        self._file_rows = self._file_steps = 0
+        self._id_prefix, self._episodes = uuid.uuid4().hex, 0
+        self._waiting_since = self._file_since = 0.0
+
+    def oldest_row_time(self) -> float | None:
+        """When the oldest row that the next file will hold was added, by `time.monotonic`. None if there is none."""
+        if self._file:
+            return self._file_since
+        return self._waiting_since if self._waiting else None
+
+    def _room(self, rows: int = 0, steps: int = 0) -> int:
+        """What the open file could still take, after that many more rows and steps."""
+        if self._settings.max_rows_per_file:
+            return self._settings.max_rows_per_file - self._file_rows - rows
+        return _DEFAULT_STEPS_PER_FILE - self._file_steps - steps
+
+    def add(self, rows: Rows) -> None:
+        if not self._waiting:
+            self._waiting_since = time.monotonic()
+        self._waiting.append(rows)
+        self._waiting_steps += count(rows)
+        self._waiting_bytes += nbytes(rows)
+        bulk = self._waiting_bytes >= _BULK_BYTES or len(self._waiting) >= _BULK_PARTS
+        if bulk or self._waiting_steps >= self._room():
+            self.convert()
+
+    def convert(self) -> None:
+        if not self._waiting:
+            return
+        rows = concatenate(self._waiting)
+        self._waiting, self._waiting_steps, self._waiting_bytes = [], 0, 0
+        self._described = describe(rows, self._described)
+        if self._settings.write_episodes:
+            self._add_episodes(self._joiner.add(rows))
+            return
+        start, total = 0, count(rows)
+        while start < total:
+            size = min(total - start, self._room())
+            self._add_to_file(take(rows, slice(start, start + size)), size)
+            start += size
+
+    def _add_episodes(self, episodes: Iterable[EpisodeRows]) -> None:
+        cells: list[bytes] = []
+        steps = size = 0
+        for episode in episodes:
+            self._episodes += 1
+            cell = pack_episode(episode, f"{self._id_prefix}-{self._episodes}", self.origin[RUN_ID])
+            if isinstance(cell, bytes):
+                cells.append(cell)
+                steps, size = steps + len(episode.rows["rewards"]), size + len(cell)
+            if cells and (not isinstance(cell, bytes) or size >= _BULK_BYTES or self._room(len(cells), steps) <= 0):
+                self._add_to_file({"item": np.array(cells, object)}, steps)
+                cells, steps, size = [], 0, 0
+            if not isinstance(cell, bytes):
+                self._open_file().add_long(cell)
+                self._note_added(1, len(episode.rows["rewards"]))
+        if cells:
+            self._add_to_file({"item": np.array(cells, object)}, steps)
+
+    def _open_file(self) -> JsonFile | ParquetFile:
+        if not self._file:
+            self._file = self._settings.new_file()
+            self._file_since = self._waiting_since
+        return self._file
+
+    def _add_to_file(self, rows: Rows, steps: int) -> None:
+        self._open_file().add(rows, self._constants(rows))
+        self._note_added(count(rows), steps)
+
+    def _constants(self, rows: Rows) -> Constants:
+        """What `to_rows` returns gets none, unless it has episode ids, which are unique only within a run."""
+        if self._settings.write_episodes or not (self._settings.null_ids or "eps_id" in rows):
+            return {}
+        added: dict[str, str | int | None] = dict.fromkeys(NULLABLE if self._settings.null_ids else ())
+        added[RUN_ID] = int(self.origin[RUN_ID])
+        if self._open_file().flattens and (text := shapes_text(self._described)):
+            added[SHAPES] = text
+        return {name: value for name, value in added.items() if name not in rows}
+
+    def _note_added(self, rows: int, steps: int) -> None:
+        self._file_rows += rows
+        self._file_steps += steps
+        if self._room() <= 0 or self._open_file().nbytes >= _MOST_FILE_BYTES:
+            self._end_file()
+
+    def _end_file(self) -> None:
+        if self._file:
+            layout = "episodes" if self._settings.write_episodes else "steps"
+            header = Header(layout, self._described, self._file_rows, self.origin)
+            self._ready.append(WholeFile(self._file.finish(header.to_json()), self._file_steps))
+            self._file, self._file_rows, self._file_steps = None, 0, 0
+
+    def flush(self, unfinished_too: bool) -> None:
+        self.convert()
+        if unfinished_too:
+            self._add_episodes(self._joiner.remaining())
+        self._end_file()
+
+
+class FileSplitter:
+    """Takes rows, and puts each file into `ready` once it is full or old enough."""
+
+    def __init__(self, settings: FileSettings) -> None:
+        self.ready: deque[WholeFile] = deque()
+        self._settings = settings
+        self._series: dict[str, _FileSeries] = {}
+        self._lives = LifeCounter()
+
+    def add(self, module_id: str, form: Hashable, origin: Origin, rows: Rows) -> None:
+        series = self._series.pop(module_id, None)
+        if series and (series.form, series.origin) != (form, origin):
+            series.flush(unfinished_too=True)
+            series = None
+        if len(self._series) >= _MOST_OPEN_FILES:
+            self._series.pop(next(iter(self._series))).flush(unfinished_too=True)
+        self._series[module_id] = series or _FileSeries(self._settings, form, origin, self.ready)
+        self._series[module_id].add(self._lives.numbered(rows))
+
+    def flush(self) -> None:
+        """Ends the open files, however few rows they have, with the steps of unfinished episodes in them."""
+        for series in self._series.values():
+            series.flush(unfinished_too=True)
+
+    def seconds_until_due(self) -> float | None:
+        """How long until a file is old enough to end. None if none will be."""
+        return min((seconds for _, seconds in self._seconds_left()), default=None)
+
+    def end_due_files(self) -> None:
+        """Unfinished episodes stay behind, so that a row is still a whole episode."""
+        for series, seconds in self._seconds_left():
+            if seconds <= 0:
+                series.flush(unfinished_too=False)
+
+    def _seconds_left(self) -> Iterator[tuple[_FileSeries, float]]:
+        limit = self._settings.max_seconds_per_file
+        for series in self._series.values():
+            since = series.oldest_row_time()
+            if limit is not None and since is not None:
+                yield series, since + limit - time.monotonic()
+
+    def drop_remainders(self) -> None:
+        """Keeps only what fills a file."""
+        while self._series:
+            self._series.popitem()[1].convert()
