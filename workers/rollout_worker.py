@@ -45,20 +45,20 @@ from headrace.policies.spec import PolicyLike
 from headrace.workers.assignment import Assignment
 from headrace.workers.collect.env_obs import with_env_obs
 from headrace.workers.collect.postprocessing import postprocessed
+from headrace.workers.collect.slots.collector import SlotCollector
 from headrace.workers.collect.vector.collector import VectorCollector
 from headrace.workers.collect.vector.episode_collector import EpisodeCollector
 from headrace.workers.collect.whole_episodes import joined, whole_episodes
 from headrace.workers.config import PolicyOptions, WorkerConfig
 from headrace.workers.envs import making
 from headrace.workers.envs.access import EnvAccess, EnvRequest
+from headrace.workers.envs.adapted import AdaptedEnvs, InlineRunner
+from headrace.workers.envs.adapters import adapter_for
 from headrace.workers.envs.declared_spaces import check_declared
 from headrace.workers.envs.info_keys import InfoColumns
 from headrace.workers.envs.wrapper_statistics import Statistics
 from headrace.workers.identity import Identity
 from headrace.workers.league.league import League
-from headrace.workers.multi_agent.collector import MultiAgentCollector
-from headrace.workers.multi_agent.episode_collector import MultiAgentEpisodeCollector
-from headrace.workers.multi_agent.matches import MatchRunner
 from headrace.workers.policy_set import LeagueChange, PolicySet, SinglePolicy
 from headrace.workers.sizes import check_steps
 
@@ -189,7 +189,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             for setting in place.settings:
                 self._access.serve(setting)
             if isinstance(made, list):
-                self._policies = league = cleanup.enter_context(
+                self._policies = cleanup.enter_context(
                     League.of_worker(config, info, worker_index, identity.next_seed())
                 )
             else:
@@ -203,9 +203,11 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             self._wants_env_obs = isinstance(self._recorder, DescribingWriter) and self._recorder.wants_env_obs
             keep_env_obs = self._wants_env_obs is not False
             if isinstance(made, list):
-                runner = MatchRunner(made, info, league, identity, columns, config, keep_env_obs)
-                kind = MultiAgentEpisodeCollector if config.whole_episodes else MultiAgentCollector
-                self._collector = kind(runner, identity, config)
+                runner = InlineRunner([adapter_for(env, config.include_state) for env in made])
+                stepped = AdaptedEnvs(runner, info, config.use_action_mask)
+                self._collector = SlotCollector(
+                    stepped, info, self._policies, identity, columns, config, keep_env_obs, lockstep=True
+                )
                 cleanup.callback(self._collector.abandon)  # It closes the policies that were removed while in play.
             elif config.whole_episodes:
                 self._collector = EpisodeCollector(
@@ -215,6 +217,8 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
                 self._collector = VectorCollector(
                     made, info.spaces[None], self.policy, identity, columns, config.use_action_mask, keep_env_obs
                 )
+            self._works_on = self._collector.under_way() is not None
+            """Whether its episodes or unrolls may last from one request to the next."""
             self._agent_spaces = list(info.spaces.values())
             self._describe_policies()
             self._cleanup = cleanup.pop_all()
@@ -315,12 +319,15 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             raise ClosedError("This worker is closed.")
 
     def _record(self, batch: Batch) -> None:
-        if self._recorder and (batch.count or not self._whole_episodes):
+        if self._recorder and batch.count:
             with with_env_obs(batch, always=bool(self._wants_env_obs)):
                 self._recorder.write(batch)
 
-    def _collect(self, allowance: Allowance = _UNBOUNDED, steps: int | None = None) -> Collected:
-        order = Order(self.rollout_fragment_length, self._mode, self.weights_version, allowance, steps)
+    def _collect(
+        self, allowance: Allowance = _UNBOUNDED, steps: int | None = None, may_return_empty: bool = False
+    ) -> Collected:
+        length = self.rollout_fragment_length
+        order = Order(length, self._mode, self.weights_version, allowance, steps, may_return_empty)
         collected = self._collector.collect(order)
         if self._info_columns.keys:
             self._missing_keys.note(self._info_columns.unseen(), len(collected.episodes.table), collected.batch.count)
@@ -477,14 +484,14 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def _sample_for_request(self) -> Batch:
         """A subclass's own `sample` has the last word, and is never shown an empty batch."""
-        if not self._whole_episodes:
+        if not self._works_on:
             return self.sample()
         has_work = self._allowance.may_begin != 0 or self._groups_under_way().num_open
         if has_work and type(self).sample is not RolloutWorker.sample:
             return self.sample()
         self._check_open()
         self._mode = ActingMode()
-        return self._sample(partial(self._collect, self._allowance)).batch
+        return self._sample(partial(self._collect, self._allowance, may_return_empty=True)).batch
 
     def _with_news(self, batch: Batch, episodes: Episodes | None, league: LeagueFacts) -> Produced:
         policies = self._policies

@@ -112,14 +112,20 @@ class Groups:
             self._sizes_to_note.append(steps)
         return True
 
-    def under_way(self, running: Iterable[tuple[int, int, int]]) -> UnderWay:
-        """`running` has `eps_id`, `steps` and `oldest` so far of each episode that has begun and not finished."""
+    def under_way(self, running: Iterable[tuple[int, int, int]], stalled: Iterable[int] = ()) -> UnderWay:
+        """`running` has `eps_id`, `steps` and `oldest` so far of each episode that has begun and not finished.
+
+        The groups of the `stalled` episodes are left out, so that nothing waits for them.
+        """
         self._update_forecast()
         ages = {group: self._steps.get(group, 0) for group in self._num_unfinished}
-        oldest = min(self._oldest.values(), default=NEVER_STALE)
+        for eps_id in stalled:
+            ages.pop(self.group_of(eps_id), None)
+        oldest = min([version for group, version in self._oldest.items() if group in ages], default=NEVER_STALE)
         for eps_id, steps, version in running:
-            ages[self.group_of(eps_id)] += steps
-            oldest = min(oldest, version)
+            if (group := self.group_of(eps_id)) in ages:
+                ages[group] += steps
+                oldest = min(oldest, version)
         expected = self._forecast.expected(list(ages.values()))
         return UnderWay(self._num_begun, len(ages), expected, self._forecast.mean(), oldest)
 

@@ -56,4 +56,4 @@ def check_declared(declared: EnvInfo, found: EnvInfo, num_envs_counts: bool) -> 
             f"env returns a vector env of {found.num_envs}. With declared spaces the learner's process cannot see "
             f"that, so give num_envs_per_worker={found.num_envs}."
         )
-    return replace(declared, num_envs=found.num_envs)
+    return replace(found, spaces=declared.spaces)

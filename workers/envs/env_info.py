@@ -1,6 +1,6 @@
 """What is known of a worker's envs before they are stepped."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -15,9 +15,6 @@ class MultiAgentEnv(Protocol):
     PettingZoo has no types, so a subclass of its envs fits anything. Overloads therefore try this protocol first.
     """
 
-    @property
-    def possible_agents(self) -> Collection[Agent]: ...
-
     def observation_space(self, agent: Any) -> Space: ...
 
     def action_space(self, agent: Any) -> Space: ...
@@ -30,6 +27,9 @@ class EnvInfo:
     num_envs: int
     spaces: dict[Agent, tuple[Space, Space]]
     """Each agent's observation and action space. A single-agent env has the one agent None."""
+    takes_turns: bool = False
+    lists_all_agents: bool = True
+    """False for an env without `possible_agents`. Then `spaces` has those of a first episode's start."""
 
     @property
     def multi_agent(self) -> bool:

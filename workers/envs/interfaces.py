@@ -6,7 +6,7 @@ An adapter knows one kind of env. A runner knows where adapters run: here, on th
 joins the news of the envs that are ready into columns. EnvPool gives columns itself, and so is an `AsyncEnvs` directly.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from headrace.core.nest import Array, Nest
@@ -92,7 +92,7 @@ class EnvRunner(Protocol):
         command. If this or a command raises, every env counts as having answered or as busy: see `busy`.
         """
 
-    def busy(self) -> Sequence[int]:
+    def busy(self) -> Collection[int]:
         """The envs whose answer `ready` has yet to give."""
 
 
@@ -107,10 +107,12 @@ class Steps(NamedTuple):
     terminateds: Array
     truncateds: Array
     infos: Sequence[Nest]
-    """A mapping for each slot. It is indexed only where it is needed, so it may be made on demand."""
+    """A mapping for each slot. It is read only where it is needed, so it may be made on demand."""
     states: Sequence[Nest]
     events: Sequence[tuple[int, Event]]
     """By env."""
+    masks: Sequence[Nest] | Nest = None
+    """Laid out as `obs`, in the form that a policy gets. None, for all or in the list, where the env gave none."""
 
 
 class AsyncEnvs(Protocol):

@@ -18,6 +18,7 @@ from headrace.core.checks import require
 from headrace.core.context import entered, worker_context
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.policies.spaces import Space
+from headrace.workers.envs.adapters import describe_env
 from headrace.workers.envs.env_info import EnvInfo, MultiAgentEnv
 from headrace.workers.envs.global_state import check_state
 from headrace.workers.envs.vector.atari import keeping_points
@@ -133,8 +134,7 @@ class Claim:
 
 def describe(made: Vector | list[MultiAgentEnv]) -> EnvInfo:
     if isinstance(made, list):
-        game = made[0]
-        return EnvInfo(len(made), {a: (game.observation_space(a), game.action_space(a)) for a in game.possible_agents})
+        return describe_env(made[0], len(made))
     return EnvInfo(made.num_envs, {None: (made.single_observation_space, made.single_action_space)})
 
 

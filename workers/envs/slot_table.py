@@ -21,6 +21,11 @@ class SlotTable:
         self.by_env: list[dict[Agent, int]] = [_Slots() for _ in range(info.num_envs)]
         for slot, agent in enumerate(self.agents):
             self.by_env[self.envs[slot]][agent] = slot
+        self.distinct_spaces: list[Spaces] = []
+        self._numbers_by_text: dict[str, list[int]] = {}
+        numbers = [self._number_of(spaces) for spaces in info.spaces.values()]
+        self.space_numbers: list[int] = numbers * info.num_envs
+        """By slot, the place of its spaces in `distinct_spaces`. Slots with equal spaces are handled as one block."""
         self.unlisted: set[int] = set()
         """The slots that `add` has given out."""
         self._free: list[int] = []
@@ -33,12 +38,25 @@ class SlotTable:
         self.by_env[env][agent] = slot
         self.envs[slot] = env
         self.agents[slot] = agent
-        self.spaces[slot] = spaces
+        if spaces[0] is not self.spaces[slot][0] or spaces[1] is not self.spaces[slot][1]:
+            self.spaces[slot] = spaces
+            self.space_numbers[slot] = self._number_of(spaces)
+
+    def _number_of(self, spaces: Spaces) -> int:
+        """Spaces cannot be hashed, and are slow to compare, so only those that print alike are compared."""
+        candidates = self._numbers_by_text.setdefault(repr(spaces), [])
+        for number in candidates:
+            if self.distinct_spaces[number] == spaces:
+                return number
+        candidates.append(len(self.distinct_spaces))
+        self.distinct_spaces.append(spaces)
+        return candidates[-1]
 
     def _new_slot(self) -> int:
         slot = len(self.agents)
         self.agents.append(None)
         self.spaces.append(self.spaces[0])
+        self.space_numbers.append(self.space_numbers[0])
         if slot == len(self.envs):
             self.envs = np.concatenate([self.envs, np.zeros_like(self.envs)])
         return slot

@@ -67,7 +67,6 @@ class EvaluationWorker(RemoteRolloutWorker):
         alike = [self._statistics[index] for index in worker_indices if index in self._statistics]
         statistics = pooled(alike or list(self._statistics.values())) or self.wrapper_statistics()
         self.load_wrapper_statistics(statistics, frozen=True)
-        self._first_id = self._identity.next_episode_id
         self._owed = np.array(episodes)
 
     def play(self) -> Episodes:
@@ -77,9 +76,10 @@ class EvaluationWorker(RemoteRolloutWorker):
         wanted, ends_at = [], time.monotonic() + _PLAY_S
         while self._owed.any() and time.monotonic() < ends_at:
             with entered(self._context):
-                ended = self._collect().episodes
-            for place, env in enumerate(((ended.table["eps_id"] - self._first_id) % self.num_envs).tolist()):
+                collected = self._collect(may_return_empty=True)
+            assert collected.envs is not None
+            for place, env in enumerate(collected.envs.tolist()):
                 if self._owed[env]:
                     self._owed[env] -= 1
-                    wanted.append(ended.between(place, place + 1))
+                    wanted.append(collected.episodes.between(place, place + 1))
         return Episodes.concatenate(wanted)

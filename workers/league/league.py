@@ -13,7 +13,7 @@ from headrace.core.nest import Nest
 from headrace.policies import building, copies, sending
 from headrace.policies.calling import PolicyCaller, close_policy, validate_policy_id
 from headrace.policies.compiled import CompiledFactory
-from headrace.policies.fit import MadeFor, check_arrays
+from headrace.policies.fit import MadeFor, Spaces, check_arrays
 from headrace.policies.sending import PackedPolicy
 from headrace.policies.spaces import Space
 from headrace.policies.spec import PolicyLike, PolicySpec, merge_configs, spec_of
@@ -172,9 +172,9 @@ class League(PolicySet):
         made_for = {policy_id: member.made_for for policy_id, member in self.members.items()}
         mapping.check(self._info, dict.fromkeys((*coming, *mapping.waiting), MadeFor()) | made_for, refuse_empty)
 
-    def check_fit(self, agent: Agent, member: Member) -> None:
+    def check_fit(self, agent: Agent, spaces: Spaces, member: Member) -> None:
         """For a pairing that a mapping makes only in some episodes, which `check` cannot foresee."""
-        member.made_for = check_fit(agent, member.policy_id, member.made_for, self._info.spaces[agent])
+        member.made_for = check_fit(agent, member.policy_id, member.made_for, spaces)
 
     def apply(self, change: LeagueChange) -> None:
         for policy_id in change.removed:

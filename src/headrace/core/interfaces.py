@@ -518,6 +518,8 @@ class Order(NamedTuple):
     allowance: Allowance = Allowance()
     steps: int | None = None
     """For unrolls: asks for at least so many steps, in unrolls of whatever length fits."""
+    may_return_empty: bool = False
+    """Lets it return without rows while its envs are slow or wait, so that its caller can tell that from a hang."""
 
 
 class Collected(NamedTuple):
@@ -541,7 +543,7 @@ class Collector(Protocol):
         """About one fragment's worth of work. With nothing under way and nothing allowed, it returns at once."""
 
     def under_way(self) -> UnderWay | None:
-        """None for unrolls."""
+        """None if each call finishes all that it begins, as with the unrolls of envs that step together."""
 
     def abandon(self) -> None:
         """Gives up the episodes under way, and the rows that it holds."""

@@ -35,10 +35,25 @@ def conformer(space: Space, name: str, *, single: bool = False) -> Conform:
 def batched(space: Space, items: "list[Nest] | Array", name: str = "obs") -> Nest:
     """Single values as one batch."""
     if (parts := parts_of(space)) is None:
+        if (block := _as_block(space, items)) is not None:
+            return conformer(space, name)(block, (len(items),))
         conform = conformer(space, name, single=True)
         return np.concatenate([conform(item, (1,)) for item in items])
     columns = {key: batched(part, [_part(name, x, key) for x in items], f"{name}[{key!r}]") for key, part in parts}
     return columns if isinstance(space, spaces.Dict) else tuple(columns.values())
+
+
+def _as_block(space: Space, items: "list[Nest] | Array") -> Array | None:
+    """One array of numbers with the space's shape in each row, or None if the items must be read one by one."""
+    if space.dtype is None or space.dtype.kind not in "biuf":
+        return None
+    try:
+        block = np.array(items)
+    except (TypeError, ValueError):
+        return None
+    # An array of floats might have rounded the whole numbers among the items.
+    is_exact = block.dtype.kind in "biu" or (block.dtype.kind == space.dtype.kind == "f")
+    return block if is_exact and block.shape[1:] == space.shape else None
 
 
 def _part(name: str, value: Nest, key: Key) -> Nest:

@@ -115,7 +115,7 @@ class VectorCollector:
 
     def collect(self, order: Order) -> Collected:
         """Steps until there are `steps` rows in whole unrolls (by default one unroll an env), and returns them all."""
-        length, mode, version, allowance, steps = order
+        length, mode, version, allowance, steps, _ = order
         expired = self._release_older_than(allowance.oldest_useful) if allowance.oldest_useful else None
         if mode != self._mode and self._start < self._now:
             self.abandon()

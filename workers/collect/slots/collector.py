@@ -1,0 +1,172 @@
+"""Steps slots as they are ready, and hands over what a cutter cuts of their rows."""
+
+import time
+from collections.abc import Collection
+
+import numpy as np
+
+from headrace.core.batch import SampleBatch
+from headrace.core.interfaces import NO_LEAGUE, Batch, Collected, LeagueFacts, Order, Produced, UnderWay
+from headrace.core.nest import Array
+from headrace.workers.collect.slots.batches import Batcher
+from headrace.workers.collect.slots.cutter import Cut, Cutter
+from headrace.workers.collect.slots.episode_cutter import EpisodeCutter
+from headrace.workers.collect.slots.loop import SlotLoop
+from headrace.workers.collect.slots.scores import Result, as_episodes
+from headrace.workers.collect.slots.seating import SoloPolicy
+from headrace.workers.collect.slots.trajectories import ACTED, CUT, OBSERVED
+from headrace.workers.collect.slots.unroll_cutter import UnrollCutter
+from headrace.workers.config import WorkerConfig
+from headrace.workers.envs.env_info import EnvInfo
+from headrace.workers.envs.info_keys import InfoColumns
+from headrace.workers.envs.interfaces import AsyncEnvs
+from headrace.workers.identity import Identity
+from headrace.workers.league.league import League
+from headrace.workers.policy_set import PolicySet
+
+_CALL_S = 0.25
+"""After so long a call returns, perhaps empty, so that its worker can take new weights and is known to be alive."""
+_CALL_UNDER_BOUND_S = 0.05
+"""Under a lag bound, only a new call brings the permits that idle envs wait for."""
+_PATIENCE_S = 2.0
+"""An env that may wait for ever is stalled once it has been silent for so long."""
+
+
+class SlotCollector:
+    """For PettingZoo envs, and for any that step at their own pace. It makes no Python object for a step.
+
+    With `lockstep`, all envs are always ready together. With `may_wait_for_ever`, an env's silence is no fault, as with
+    a simulator that has no client, and so no batch waits long for it.
+    """
+
+    def __init__(
+        self,
+        envs: AsyncEnvs,
+        info: EnvInfo,
+        policies: PolicySet,
+        identity: Identity,
+        info_columns: InfoColumns,
+        config: WorkerConfig,
+        keep_env_obs: bool,
+        *,
+        lockstep: bool,
+        may_wait_for_ever: bool = False,
+    ) -> None:
+        self._league = policies if isinstance(policies, League) else None
+        seated = self._league or SoloPolicy.of(policies.policy(policies.ids[0]))
+        self._loop = SlotLoop(envs, seated, identity, info_columns, config, keep_env_obs)
+        kind = EpisodeCutter if config.whole_episodes else UnrollCutter
+        self._cutter: Cutter = kind(self._loop, info, identity, config, lockstep)
+        self._batcher = Batcher(self._loop, self._cutter, info, config.keep_agents_together)
+        self._config = config
+        self._lockstep = lockstep
+        self._may_wait_for_ever = may_wait_for_ever
+
+    def under_way(self) -> UnderWay | None:
+        return self._cutter.under_way(self._stalled())
+
+    def abandon(self) -> None:
+        self._cutter.abandon()
+        self._loop.abandon()
+
+    def collect(self, order: Order) -> Collected:
+        loop, cutter = self._loop, self._cutter
+        if order.mode != loop.mode:
+            if len(loop.rows.with_status(ACTED, CUT)) or self._config.whole_episodes:
+                self.abandon()
+            loop.seating.forget_extras()
+            loop.mode = order.mode
+        cutter.begin(order)
+        if self._lockstep:
+            self._play_in_lockstep(order.version)
+        else:
+            self._play_as_ready(order)
+        return self._hand_over(cutter.cut(self._stalled()), order)
+
+    def _play_in_lockstep(self, version: int) -> None:
+        loop = self._loop
+        self._receive(0)
+        while self._cutter.wants_more():
+            envs = loop.table.envs[loop.waiting]
+            if np.count_nonzero(envs[1:] < envs[:-1]):  # An env that was reset has come last.
+                order = envs.argsort(kind="stable")
+                loop.waiting, envs = loop.waiting[order], envs[order]
+            loop.act(self._cutter.may_act(envs), version)
+            self._receive(0)
+
+    def _play_as_ready(self, order: Order) -> None:
+        loop, cutter = self._loop, self._cutter
+        call_s = _CALL_S if order.allowance.may_begin is None else _CALL_UNDER_BOUND_S
+        now = time.monotonic()
+        ends_at = now + call_s
+        while cutter.wants_more():
+            if len(loop.waiting):
+                loop.act(cutter.may_act(loop.table.envs[loop.waiting]), order.version)
+            if now >= ends_at:
+                if order.may_return_empty:
+                    return
+                ends_at = now + call_s
+            self._receive(ends_at - now)
+            before, now = now, time.monotonic()
+            if self._may_wait_for_ever:
+                loop.silent_s += now - before
+                loop.silent_s[loop.table.envs[loop.waiting]] = 0
+
+    def _receive(self, timeout_s: float) -> None:
+        """An env that is reset in answer, and is ready again at once, joins the same forward pass."""
+        progress = self._loop.receive(timeout_s)
+        while progress:
+            self._cutter.note(progress)
+            progress = self._loop.receive(0) if progress.ended else None
+
+    def _stalled(self) -> Collection[int]:
+        stalled: list[int] = (self._loop.silent_s > _PATIENCE_S).nonzero()[0].tolist()
+        return stalled
+
+    def _hand_over(self, cut: Cut, order: Order) -> Collected:
+        loop = self._loop
+        batch = self._batcher.batch_of(cut.rows, None if self._config.whole_episodes else order.length)
+        expired = None
+        if len(cut.stale):
+            expired = Produced(
+                self._batcher.batch_of(cut.stale, self._batcher.stale_length(cut.stale)), is_dropped=True
+            )
+        loop.free(np.concatenate([cut.rows, cut.stale]))
+        held = loop.rows.with_status(OBSERVED, CUT)
+        held_ids = set(np.unique(loop.rows.eps_id[held]).tolist())
+        results, places = self._in_order(loop.scores.take(held_ids), batch)
+        self._free_unused(held)
+        first_open_id = min([self._cutter.first_open_id(), *held_ids])
+        envs = np.array([result.env for result in results], np.int64)
+        league = self._league_facts(batch, cut.num_dropped)
+        return Collected(batch, as_episodes(results, places), league, expired, first_open_id, envs)
+
+    def _in_order(self, results: list[Result], batch: Batch) -> tuple[list[Result], list[int]]:
+        """Results must be in the order of their items. Also returns the sequence in which each ends."""
+        if not results:
+            return [], []
+        place_of: dict[int, int] = {}
+        if isinstance(batch, SampleBatch):
+            if batch.offsets is not None:
+                last_rows = batch.episode_ends().nonzero()[0]
+                places = batch.offsets.searchsorted(last_rows, "right") - 1
+                place_of = dict(zip(batch["eps_id"][last_rows].tolist(), places.tolist(), strict=True))
+            results = sorted(results, key=lambda result: place_of.get(result.eps_id, 0))
+        elif self._config.whole_episodes:  # The packer finds their items. One without rows goes with the last.
+            with_rows = {eps_id for own in batch.values() for eps_id in np.unique(own["eps_id"]).tolist()}
+            results = sorted(results, key=lambda result: (result.eps_id not in with_rows, result.eps_id))
+        return results, [place_of.get(result.eps_id, 0) for result in results]
+
+    def _free_unused(self, held: Array) -> None:
+        loop = self._loop
+        loop.seating.forget_idle_policies()
+        if loop.table.unlisted:
+            in_use = {*loop.rows.slot[held].tolist(), *loop.seating.role_of.nonzero()[0].tolist()}
+            loop.table.remove(loop.table.unlisted - in_use)
+
+    def _league_facts(self, batch: Batch, num_dropped: int) -> LeagueFacts:
+        if self._league is None:
+            return NO_LEAGUE
+        serials = {policy_id: self._league.serials(policy_id).latest for policy_id in batch}
+        frozen = batch.keys() - self._league.trained.keys()
+        return LeagueFacts(serials, frozen, self._config.keep_agents_together, num_dropped)

@@ -1,0 +1,126 @@
+"""Arrays whose rows are handed out and taken back by number, and that grow on demand."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy import ndarray
+
+from headrace.core import nest
+from headrace.core.nest import Array, Nest
+from headrace.workers.collect.column_form import Form
+
+NO_ROW = 0
+"""A `RowPool` never hands it out."""
+EVERY = slice(None)
+Selection = Array | slice
+
+
+class RowPool:
+    def __init__(self) -> None:
+        self.capacity = 1
+        self._free = np.zeros(1, np.int64)
+        self._num_free = 0
+
+    @property
+    def num_used(self) -> int:
+        return self.capacity - 1 - self._num_free
+
+    def allocate(self, count: int) -> Array:
+        if count > self._num_free:
+            added = np.arange(self.capacity, self.capacity + max(count, self.capacity // 2))
+            self.capacity += len(added)
+            self._free = grown(self._free, self.capacity)
+            self.free(added)
+        self._num_free -= count
+        return self._free[self._num_free : self._num_free + count].copy()
+
+    def free(self, rows: Array) -> None:
+        self._free[self._num_free : self._num_free + len(rows)] = rows
+        self._num_free += len(rows)
+
+
+class Column:
+    """A nest of arrays. It never cuts or broadcasts a value: its `Form` widens for one, or refuses it."""
+
+    def __init__(self, form: Form) -> None:
+        self._form = form
+        self._hold([np.zeros((0, *shape), dtype) for shape, dtype in zip(form.shapes, form.dtypes, strict=True)])
+
+    def _hold(self, arrays: list[Array]) -> None:
+        self._arrays = arrays
+        self._capacity = len(arrays[0]) if arrays else 0
+        is_plain = self._form.structure is None
+        self._usual = (arrays[0].dtype, arrays[0].shape[1:]) if is_plain else None
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(array[:1].nbytes for array in self._arrays)
+
+    def put(self, rows: Array, value: Nest, capacity: int) -> None:
+        """`capacity` is above every row's number."""
+        if capacity > self._capacity:
+            self._hold([grown(array, capacity) for array in self._arrays])
+        if type(value) is ndarray and (value.dtype, value.shape[1:]) == self._usual and value.shape[:1] == rows.shape:
+            self._arrays[0][rows] = value
+            return
+        leaves = self._form.admit(value, len(rows))
+        self._follow_form()
+        for array, leaf in zip(self._arrays, leaves, strict=True):
+            array[rows] = leaf
+
+    def take(self, rows: Array) -> Nest:
+        """A copy."""
+        if self._usual and self._usual[0] is self._form.dtypes[0]:
+            return self._arrays[0].take(rows, 0)
+        self._follow_form()
+        return nest.unflatten(self._form.structure, [array.take(rows, 0) for array in self._arrays])
+
+    def _follow_form(self) -> None:
+        """Another column may share the form, and have widened it."""
+        dtypes = self._form.dtypes
+        if [array.dtype for array in self._arrays] != dtypes:
+            self._hold([array.astype(dtype) for array, dtype in zip(self._arrays, dtypes, strict=True)])
+
+
+class Columns(dict[str, Column]):
+    """Columns by name, each made when it is first written. `forms` may outlive them, so that their dtypes stay."""
+
+    def __init__(self, forms: dict[str, Form]) -> None:
+        super().__init__()
+        self._forms = forms
+
+    def put(self, name: str, rows: Array, value: Nest, capacity: int) -> None:
+        column = self.get(name)
+        if column is None:
+            if name not in self._forms:
+                self._forms[name] = Form(name, value, len(rows))
+            column = self[name] = Column(self._forms[name])
+        column.put(rows, value, capacity)
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(column.row_bytes for column in self.values())
+
+
+def grown(array: Array, capacity: int) -> Array:
+    """A copy with zeros added."""
+    longer = np.zeros((capacity, *array.shape[1:]), array.dtype)
+    longer[: len(array)] = array
+    return longer
+
+
+def by_value(values: Array) -> list[tuple[int, Selection]]:
+    """Where each distinct value stands, in order of first appearance."""
+    first = values.item(0)
+    if not np.count_nonzero(values != first):
+        return [(first, EVERY)]
+    return [(value, (values == value).nonzero()[0]) for value in dict.fromkeys(values.tolist())]
+
+
+def select(values: Sequence[Nest] | Nest, selection: Selection) -> Nest:
+    """Some rows of a list or a batch, as `Steps.obs` is laid out. None stays None."""
+    if isinstance(selection, slice):
+        return values
+    if isinstance(values, list):
+        return [values[row] for row in selection.tolist()]
+    return nest.take(values, selection)

@@ -1,0 +1,280 @@
+"""Takes the envs' news into rows, and answers the slots that wait with actions. It cuts nothing."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.core import nest
+from headrace.core.columns import GROUP, INFO, STATE, STATES, TEAM_COLUMNS
+from headrace.core.errors import BatchError
+from headrace.core.interfaces import ActingMode
+from headrace.core.nest import Array, Nest
+from headrace.core.rewards import NAN_REWARD
+from headrace.policies.connectors.chain import connectors_of
+from headrace.workers.collect.acting import acting
+from headrace.workers.collect.slots.columns import EVERY, NO_ROW, Selection, by_value, grown, select
+from headrace.workers.collect.slots.policy_columns import Observations
+from headrace.workers.collect.slots.scores import Scores
+from headrace.workers.collect.slots.seating import NO_ROLE, Policies, Role, Seating
+from headrace.workers.collect.slots.trajectories import CUT, FINAL, FINISHED, Trajectories
+from headrace.workers.config import WorkerConfig
+from headrace.workers.envs.adapted import rows_of
+from headrace.workers.envs.info_keys import InfoColumns
+from headrace.workers.envs.interfaces import AsyncEnvs, Began, Ended, Steps
+from headrace.workers.identity import Identity
+
+_NONE = np.zeros(0, np.int64)
+
+
+class Progress(NamedTuple):
+    """What one round of news brought."""
+
+    rows: Array
+    """Those that it finished."""
+    slots: Array
+    """Theirs."""
+    ended: Sequence[int]
+    """The envs whose episode is over. Each waits for `reset`."""
+    lost: Sequence[int]
+    """The same for envs that crashed or hung. The last row that each of their slots finished counts as truncated."""
+
+
+class SlotLoop:
+    """The part of a slot collector that runs at every step.
+
+    ```python
+    loop.reset(env, eps_id, seed)
+    while True:
+        progress = loop.receive(timeout_s)
+        loop.act(None, version)
+    ```
+    """
+
+    def __init__(
+        self,
+        envs: AsyncEnvs,
+        policies: Policies,
+        identity: Identity,
+        info_columns: InfoColumns,
+        config: WorkerConfig,
+        keep_env_obs: bool,
+    ) -> None:
+        self._envs = envs
+        self._identity = identity
+        self.info_columns = info_columns
+        self.table = envs.slots
+        self.num_envs = len(self.table.by_env)
+        taken = (INFO,) * bool(info_columns.keys) + STATES * config.include_state
+        taken += TEAM_COLUMNS * config.keep_agents_together + (GROUP,) * config.whole_episodes
+        self.seating = Seating(policies, self.table, taken, keep_env_obs)
+        self.scores = Scores(self.table, self.seating)
+        self.rows = Trajectories()
+        self.mode = ActingMode()
+        self.eps_ids = [0] * self.num_envs
+        """By env, that of its present episode."""
+        self.silent_s = np.zeros(self.num_envs)
+        """By env, for how long it has been awaited in vain. Only a collector that minds that keeps count."""
+        self.waiting: Array = _NONE
+        """The slots that wait for an action, longest first."""
+        self.current: Array = _NONE
+        """By slot, its row that is not finished yet, or NO_ROW."""
+        self._eps_id_of: Array = _NONE
+        self._grow()
+
+    def _grow(self) -> None:
+        num_slots = len(self.table.envs)
+        self.current = grown(self.current, num_slots)
+        self._eps_id_of = grown(self._eps_id_of, num_slots)
+        self.seating.grow(num_slots)
+        self.scores.grow(num_slots)
+
+    def reset(self, env: int, eps_id: int, seed: int) -> None:
+        self.dismiss(env)
+        self.eps_ids[env] = eps_id
+        self.silent_s[env] = 0
+        self._envs.reset(env, seed)
+
+    def dismiss(self, env: int) -> None:
+        self.scores.clear(self.seating.slots_of[env])
+        self.seating.dismiss(env)
+
+    def abandon(self) -> None:
+        """Forgets every row and episode. Each env must be reset before it is heard again."""
+        for env in range(self.num_envs):
+            self.dismiss(env)
+        self.seating.forget_rows()
+        self.scores.abandon()
+        self.rows = Trajectories()
+        self.waiting = _NONE
+        self.current[:] = NO_ROW
+
+    def free(self, rows: Array) -> None:
+        """For finished rows. Their final observations go with them."""
+        self.seating.free_rows(self.rows, self.rows.with_finals(rows))
+
+    # News
+
+    def receive(self, timeout_s: float) -> Progress | None:
+        steps = self._envs.recv(timeout_s)
+        if steps is None:
+            return None
+        if len(self.current) < len(self.table.envs):
+            self._grow()
+        rows, slots = self._take(steps) if len(steps.slots) else (_NONE, _NONE)
+        ended = []
+        lost = []
+        for env, event in steps.events:
+            if isinstance(event, Began):
+                self.scores.note_reset(env, event.game_goes_on)
+            elif isinstance(event, Ended):
+                self.scores.end(env, self.eps_ids[env], event.game)
+                ended.append(env)
+            else:
+                self._cut_short(env)
+                lost.append(env)
+        return Progress(rows, slots, ended, lost)
+
+    def _take(self, steps: Steps) -> tuple[Array, Array]:
+        """Returns the rows that the news finishes, and their slots."""
+        slots, rewards = steps.slots, steps.rewards
+        previous = self.current[slots]
+        done = steps.terminateds | steps.truncateds
+        has_exits = np.count_nonzero(done)
+        # `going_on` are the slots whose last action this is the outcome of. The others enter, or have left already.
+        going_on: Selection = EVERY
+        if np.count_nonzero(previous) < len(slots):
+            going_on = previous.nonzero()[0]
+            self._seat(slots[self.seating.role_of[slots] == NO_ROLE])
+            rewards = np.where((previous == NO_ROW) & np.isnan(rewards), 0.0, rewards)  # Some envs give None there.
+        if np.count_nonzero(np.isnan(rewards)):
+            raise BatchError(NAN_REWARD)
+        finished, finished_slots = previous[going_on], slots[going_on]
+        self.scores.add(slots, rewards, finished_slots)
+        if len(finished):
+            successors = self._observe(steps, going_on, finished)
+            flags = steps.terminateds[going_on], steps.truncateds[going_on]
+            self.rows.finish(finished, successors, rewards[going_on], *flags)
+            if self.info_columns.keys:
+                self._note_infos(finished, _infos(steps, going_on))
+        if going_on is not EVERY:
+            entering = ((previous == NO_ROW) & ~done).nonzero()[0]
+            if len(entering):
+                self._observe(steps, entering, None)
+        if has_exits:
+            self._note_exits(steps, done.nonzero()[0], previous)
+            slots = slots[~done]
+        self.waiting = np.concatenate([self.waiting, slots]) if len(self.waiting) else slots.copy()
+        return finished, finished_slots
+
+    def _seat(self, slots: Array) -> None:
+        self.seating.seat(slots, self.eps_ids)
+        self._eps_id_of[slots] = [self.eps_ids[env] for env in self.table.envs[slots].tolist()]
+
+    def _observe(self, steps: Steps, chosen: Selection, previous: Array | None) -> Array:
+        """Opens a row for each of the chosen slots. `previous` are their last ones, or None if they enter."""
+        rows, slots = self.rows, steps.slots[chosen]
+        opened = rows.open(slots, self.current[slots] if previous is None else previous, self._eps_id_of[slots])
+        self.current[slots] = opened
+        for number, own in by_value(self.seating.role_of[slots]):
+            role = self.seating.roles[number]
+            places = own if isinstance(chosen, slice) else chosen[own]
+            own_slots, own_rows = slots[own], opened[own]
+            seen = Observations(
+                own_slots,
+                role.conform_obs(select(steps.obs, places), own_slots, self.table.agents),
+                select(steps.masks, places),
+                _infos(steps, places) if role.policy.caller.wants_info else None,
+                None if previous is None else rows.policy_row[previous[own]],
+                steps.rewards[places],
+            )
+            rows.policy_row[own_rows] = role.policy.observe(seen, len(self.current), self.mode.learns)
+            rows.policy[own_rows] = role.policy_number
+        if steps.states:
+            rows.optional.put(STATE, opened, nest.stack(select(steps.states, chosen)), rows.capacity)
+        return opened
+
+    def _note_infos(self, rows: Array, infos: Sequence[Nest]) -> None:
+        for key in self.info_columns.keys:
+            values = key.read(infos)
+            dtype = key.fill.dtype
+            values = values.astype(np.promote_types(dtype, values.dtype) if dtype.kind == "U" else dtype)
+            self.rows.optional.put(key.name, rows, values, self.rows.capacity)
+
+    def _note_exits(self, steps: Steps, places: Array, previous: Array) -> None:
+        slots = steps.slots[places]
+        have_played = previous[places] != NO_ROW
+        self.rows.status[self.current[slots[have_played]]] = FINAL
+        self.current[slots] = NO_ROW
+        exits = slots.tolist(), have_played.tolist(), steps.terminateds[places].tolist(), _infos(steps, places)
+        for exit in zip(*exits, strict=True):
+            self.scores.note_exit(*exit)
+
+    def _cut_short(self, env: int) -> None:
+        """Each action whose outcome will never be known is dropped, and its observation becomes a final one."""
+        rows, slots = self.rows, self.seating.slots_of[env]
+        unfinished = self.current[slots]
+        unfinished = unfinished[unfinished != NO_ROW]
+        self.current[slots] = NO_ROW
+        self.waiting = self.waiting[self.table.envs[self.waiting] != env]
+        held = rows.with_status(FINISHED, CUT)
+        lasts = held[np.isin(rows.successor[held], unfinished)]
+        rows.truncated[lasts] = True
+        rows.status[rows.successor[lasts]] = FINAL
+        self.seating.free_rows(rows, np.setdiff1d(unfinished, rows.successor[lasts]))
+
+    # Actions
+
+    def act(self, may_act: Array | None, version: int) -> None:
+        """One forward pass for each policy. `may_act` marks the slots of `waiting` that get an action; None is all."""
+        slots, self.waiting = (self.waiting, _NONE) if may_act is None else self._split_waiting(may_act)
+        if not len(slots):
+            return
+        blocks = by_value(self.seating.policy_of[slots])
+        if len(blocks) == 1:
+            self._envs.send(slots, self._decide(blocks[0][0], slots, version))
+            return
+        parts = [(own, self._decide(number, slots[own], version)) for number, own in blocks]
+        self._envs.send(slots, _interleaved(parts, len(slots)))
+
+    def _split_waiting(self, may_act: Array) -> tuple[Array, Array]:
+        return self.waiting[may_act], self.waiting[~may_act]
+
+    def _decide(self, policy_number: int, slots: Array, version: int) -> Sequence[Nest] | Nest:
+        """Returns the actions for the envs, which may write to them."""
+        policy, identity = self.seating.policies[policy_number], self._identity
+        roles = by_value(self.seating.role_of[slots])
+        first = self.seating.roles[roles[0][0]]
+        rows = self.current[slots]
+        policy_rows = self.rows.policy_row[rows]
+        act = acting(policy.caller, self.mode, first.env_action_space, identity.next_seed)
+        actions, versions = policy.ask(act, slots, policy_rows, self.mode, identity.timestep)
+        actions = first.conform_actions(actions, slots.shape)
+        policy.columns.put("actions", policy_rows, actions, policy.pool.capacity)
+        self.rows.note_actions(rows, version if versions is None else versions, identity.timestep)
+        identity.timestep += len(slots)
+        if connectors := connectors_of(policy.caller.policy):
+            actions = nest.copy(connectors.act(actions))
+        if len(roles) == 1:
+            return _clipped(first, actions)
+        parts = [(own, _clipped(self.seating.roles[number], select(actions, own))) for number, own in roles]
+        return _interleaved(parts, len(slots))
+
+
+def _infos(steps: Steps, places: Selection) -> Sequence[Nest]:
+    return steps.infos if isinstance(places, slice) else [steps.infos[place] for place in places.tolist()]
+
+
+def _clipped(role: Role, actions: Nest) -> Nest:
+    return role.clip(actions) if role.clip else actions
+
+
+def _interleaved(parts: Sequence[tuple[Selection, Nest]], count: int) -> list[Nest]:
+    """A value for each slot, from lists or batches for some of them."""
+    values: list[Nest] = [None] * count
+    for places, part in parts:
+        assert not isinstance(places, slice)
+        own = part if isinstance(part, list | np.ndarray) else rows_of(part, len(places))
+        for place, value in zip(places.tolist(), own, strict=True):
+            values[place] = value
+    return values

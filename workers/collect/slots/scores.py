@@ -1,0 +1,185 @@
+"""Adds up what each slot earns, and keeps each episode's result until its last row has been handed over."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace.core.episodes import NO_EPISODES, RECORD, DetailLog, Episodes, Path
+from headrace.core.nest import Array, Nest
+from headrace.workers.collect.slots.columns import grown
+from headrace.workers.collect.slots.seating import Seating
+from headrace.workers.envs.game_score import ReportedScores
+from headrace.workers.envs.info_keys import numbers_in
+from headrace.workers.envs.interfaces import GameEnd
+from headrace.workers.envs.slot_table import SlotTable
+
+_SCORE = ("episode", "r")
+
+
+@dataclass(slots=True)
+class Result:
+    env: int
+    eps_id: int
+    episode_return: float
+    length: int
+    terminated: bool
+    details: list[tuple[Path, object]]
+
+
+class Scores:
+    """An agent's score is its statistics wrapper's, else `info["episode"]["r"]`, else the sum of its rewards.
+
+    It includes the rewards that no row holds: from before the agent's first move, and after it left.
+    """
+
+    def __init__(self, table: SlotTable, seating: Seating) -> None:
+        self._table = table
+        self._seating = seating
+        self.lengths: Array = np.zeros(0, np.int64)
+        """By slot, its finished rows in the present episode."""
+        self._rewards: Array = np.zeros(0)
+        """By slot, their sum in the present episode."""
+        self._exits: dict[int, _Exit] = {}
+        """By slot, how it last left the present episode."""
+        self._reported = defaultdict[Hashable, ReportedScores](ReportedScores)
+        self._games = _Games()
+        self.results: list[Result] = []
+        """Those that have not been handed over, in the order in which they ended."""
+
+    def grow(self, num_slots: int) -> None:
+        self.lengths = grown(self.lengths, num_slots)
+        self._rewards = grown(self._rewards, num_slots)
+
+    def add(self, slots: Array, rewards: Array, finished_slots: Array) -> None:
+        self._rewards[slots] += rewards
+        self.lengths[finished_slots] += 1
+
+    def note_exit(self, slot: int, has_played: bool, terminated: bool, info: Nest) -> None:
+        """Call it after `add`. An agent that has not played since it last left keeps that exit."""
+        earlier = self._exits.get(slot)
+        if earlier and not has_played:
+            return
+        numbers = dict(numbers_in(info, ())) if info else {}
+        reported = numbers.get(_SCORE)
+        rewards = self._rewards.item(slot)
+        lives = earlier.lives if earlier else []
+        earned = rewards - (earlier.rewards if earlier else 0.0)
+        lives.append((earned, float(reported) if isinstance(reported, int | float) else None))
+        self._exits[slot] = _Exit(terminated, numbers, rewards, lives)
+
+    def note_reset(self, env: int, game_goes_on: bool) -> None:
+        self.results += self._games.note_reset(env, game_goes_on)
+
+    def end(self, env: int, eps_id: int, game: GameEnd | None) -> None:
+        result = Result(env, eps_id, 0.0, 0, True, [])
+        for slot in self._seating.slots_of[env]:
+            agent = self._table.agents[slot]
+            exit = self._exits.get(slot)
+            score = self._score(slot, exit) if game is None or game.score is None else game.score
+            length = self.lengths.item(slot)
+            result.episode_return += score
+            result.length += length
+            result.terminated &= bool(exit and exit.terminated)
+            info_path: Path = ("info",)
+            if agent is not None:
+                name = int(agent) if isinstance(agent, int | np.integer) else str(agent)  # As in `agent_id`.
+                info_path = ("info", name)
+                result.details += [
+                    (("agents", name, "policy_id"), self._seating.member_of(slot).policy_id),
+                    (("agents", name, "episode_return"), score),
+                    (("agents", name, "length"), length),
+                ]
+            if exit and exit.numbers:
+                result.details += [((*info_path, *path), value) for path, value in exit.numbers.items()]
+        self.results += self._games.note_end(result, is_over=game is None or game.is_over)
+
+    def _score(self, slot: int, exit: "_Exit | None") -> float:
+        """Each life counts as a single env's episode does."""
+        total: float = self._rewards.item(slot)
+        if exit:
+            reported_scores = self._reported[None if slot in self._table.unlisted else self._table.agents[slot]]
+            scores = [reported_scores.choose(earned, reported) for earned, reported in exit.lives]
+            if any(reported is not None for _, reported in exit.lives):
+                return sum(scores) + (total - exit.rewards)
+        return total
+
+    def clear(self, slots: Sequence[int]) -> None:
+        """For slots whose episode is over, or given up."""
+        self.lengths[slots] = 0
+        self._rewards[slots] = 0
+        for slot in slots:
+            self._exits.pop(slot, None)
+
+    def abandon(self) -> None:
+        self.results = []
+        self._games = _Games()
+
+    def take(self, held_ids: Collection[int]) -> list[Result]:
+        """The results of the episodes of which no row is held any more."""
+        taken = [result for result in self.results if result.eps_id not in held_ids]
+        self.results = [result for result in self.results if result.eps_id in held_ids]
+        return taken
+
+
+@dataclass(slots=True)
+class _Exit:
+    terminated: bool
+    numbers: dict[Path, object]
+    """Those in its last info."""
+    rewards: float
+    """Their sum up to then."""
+    lives: list[tuple[float, float | None]]
+    """For each, the sum of its rewards and the score that the env reported."""
+
+
+class _Games:
+    """Makes one result of a game whose lives are episodes. Only the next reset tells whether an end was a lost life."""
+
+    def __init__(self) -> None:
+        self._in_doubt: dict[int, Result] = {}
+        self._earlier_steps: dict[int, int] = {}
+        self._given_up: set[int] = set()
+        """The envs whose game went on after it was abandoned. Other weights may have begun it, so it does not count."""
+
+    def note_end(self, result: Result, is_over: bool) -> list[Result]:
+        result.length += self._earlier_steps.pop(result.env, 0)
+        if is_over:
+            return self._unless_given_up(result)
+        self._in_doubt[result.env] = result
+        return []
+
+    def note_reset(self, env: int, game_goes_on: bool) -> list[Result]:
+        result = self._in_doubt.pop(env, None)
+        if result is None:
+            self._earlier_steps.pop(env, None)
+            self._given_up.discard(env)
+            if game_goes_on:
+                self._given_up.add(env)
+        elif game_goes_on:
+            self._earlier_steps[env] = result.length
+        else:
+            return self._unless_given_up(result)
+        return []
+
+    def _unless_given_up(self, result: Result) -> list[Result]:
+        if result.env in self._given_up:
+            self._given_up.remove(result.env)
+            return []
+        return [result]
+
+
+def as_episodes(results: Sequence[Result], places: Sequence[int]) -> Episodes:
+    if not results:
+        return NO_EPISODES
+    records = []
+    by_path = defaultdict[Path, list[tuple[int, object]]](list)
+    for number, (result, place) in enumerate(zip(results, places, strict=True)):
+        records.append((place, result.eps_id, 0, result.episode_return, result.length, result.terminated))
+        for path, value in result.details:
+            by_path[path].append((number, value))
+    log = DetailLog()
+    for path, numbered in by_path.items():
+        log.note(path, numbered)
+    return Episodes(np.array(records, RECORD), log.take(range(len(results))))

@@ -1,0 +1,100 @@
+"""The rows that a slot collector holds: what every slot saw and what came of it, whichever policy it plays."""
+
+import numpy as np
+
+from headrace.core.nest import Array
+from headrace.workers.collect.slots.columns import NO_ROW, Columns, RowPool, grown
+
+FREE, OBSERVED, ACTED, FINISHED, CUT, FINAL = range(6)
+"""A row's status. It begins as an observation, gets an action, is finished by the slot's next news, and is then cut for
+a fragment. A FINAL row holds only an agent's last observation, and goes with the row before it."""
+
+
+class Trajectories:
+    """Each attribute that is an array has an entry for each row. A slot's rows are linked by `successor`.
+
+    What has a different form for each policy, such as observations and actions, is in its `PolicyColumns`.
+    """
+
+    def __init__(self) -> None:
+        self._pool = RowPool()
+        self.status: Array = np.zeros(1, np.int8)
+        self.slot: Array = np.zeros(1, np.int64)
+        self.eps_id: Array = np.zeros(1, np.int64)
+        self.t: Array = np.zeros(1, np.int64)
+        self.t[NO_ROW] = -1  # So that a row without a predecessor gets 0.
+        self.policy: Array = np.zeros(1, np.int64)
+        """The number of its `PolicyColumns`."""
+        self.policy_row: Array = np.zeros(1, np.int64)
+        """Its row there."""
+        self.version: Array = np.zeros(1, np.int64)
+        self.acted_at: Array = np.zeros(1, np.int64)
+        """The worker's timestep."""
+        self.finished_at: Array = np.zeros(1, np.int64)
+        """How many rows were finished before it."""
+        self.successor: Array = np.zeros(1, np.int64)
+        self.reward: Array = np.zeros(1, np.float32)
+        self.terminated: Array = np.zeros(1, bool)
+        self.truncated: Array = np.zeros(1, bool)
+        self.round: Array = np.zeros(1, np.int64)
+        """Only for teams."""
+        self.stretch: Array = np.zeros(1, np.int64)
+        """Once it is cut: a number that it shares with the rows of its env that were cut with it."""
+        self.optional = Columns({})
+        """Those of `info_keys` and `include_state`."""
+        self._num_finished = 0
+
+    @property
+    def capacity(self) -> int:
+        return self._pool.capacity
+
+    @property
+    def nbytes(self) -> int:
+        """Of the rows in use."""
+        return self._pool.num_used * (
+            sum(array.itemsize for array in self._arrays().values()) + self.optional.row_bytes
+        )
+
+    def _arrays(self) -> dict[str, Array]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+
+    def open(self, slots: Array, previous: Array, eps_ids: Array) -> Array:
+        """Returns a row for each slot's new observation. `previous` is NO_ROW for one that enters."""
+        rows = self._pool.allocate(len(slots))
+        if len(self.status) < self._pool.capacity:
+            vars(self).update({name: grown(array, self.capacity) for name, array in self._arrays().items()})
+        self.status[rows] = OBSERVED
+        self.slot[rows] = slots
+        self.eps_id[rows] = eps_ids
+        self.t[rows] = self.t[previous] + 1
+        return rows
+
+    def note_actions(self, rows: Array, versions: Array | int, timestep: int) -> None:
+        self.status[rows] = ACTED
+        self.version[rows] = versions
+        self.acted_at[rows] = timestep
+
+    def finish(self, rows: Array, successors: Array, rewards: Array, terminateds: Array, truncateds: Array) -> None:
+        self.status[rows] = FINISHED
+        self.successor[rows] = successors
+        self.reward[rows] = rewards
+        self.terminated[rows] = terminateds
+        self.truncated[rows] = truncateds
+        self.finished_at[rows] = np.arange(self._num_finished, self._num_finished + len(rows))
+        self._num_finished += len(rows)
+
+    def ends(self, rows: Array) -> Array:
+        """Whether each of these finished rows is the last of its agent's life."""
+        flags: Array = self.terminated[rows] | self.truncated[rows]
+        return flags
+
+    def with_status(self, first: int, last: int) -> Array:
+        return ((self.status >= first) & (self.status <= last)).nonzero()[0]
+
+    def with_finals(self, rows: Array) -> Array:
+        """These finished rows, and the final observations that go with them."""
+        return np.concatenate([rows, self.successor[rows[self.ends(rows)]]])
+
+    def free(self, rows: Array) -> None:
+        self.status[rows] = FREE
+        self._pool.free(rows)

@@ -1,0 +1,257 @@
+"""Cuts each env's play into stretches that give each of its agents about one unroll."""
+
+from collections.abc import Collection
+from itertools import count
+
+import numpy as np
+
+from headrace.core.errors import OptionError
+from headrace.core.interfaces import ActingMode, Order, UnderWay
+from headrace.core.items import NEVER_STALE
+from headrace.core.nest import Array
+from headrace.core.size_forecast import SizeForecast
+from headrace.workers.collect.slots.columns import grown
+from headrace.workers.collect.slots.cutter import Cut
+from headrace.workers.collect.slots.delivery import deliverable
+from headrace.workers.collect.slots.loop import Progress, SlotLoop
+from headrace.workers.collect.slots.rounds import Rounds
+from headrace.workers.collect.slots.stale_rows import StaleRows
+from headrace.workers.collect.slots.trajectories import ACTED, CUT, FINISHED
+from headrace.workers.config import WorkerConfig
+from headrace.workers.envs.env_info import EnvInfo
+from headrace.workers.identity import Identity
+
+# A worker must come back for new weights and changes to its league, even if only frozen policies play.
+_MOST_UNROLLS_WITHHELD = 4
+_MOST_EPISODES_WITHOUT_STEPS = 1000
+_NONE = np.zeros(0, np.int64)
+
+
+class UnrollCutter:
+    """A stretch is full once one of its agents has an unroll's rows or, for teams, once it has that many rounds.
+
+    A fragment is about one stretch for each env. In lockstep each env plays just one in a call, and then waits for the
+    others. Otherwise it begins its next at once, if the lag bound permits, and that may last into a later call.
+
+    Env i of n plays the episodes i, i + n, i + 2n, ...
+    """
+
+    def __init__(self, loop: SlotLoop, info: EnvInfo, identity: Identity, config: WorkerConfig, lockstep: bool) -> None:
+        self._loop = loop
+        self._info = info
+        self._identity = identity
+        self._config = config
+        self._lockstep = lockstep
+        self._stale_rows = StaleRows(loop, info.takes_turns)
+        self._forecast = SizeForecast()
+        self._num_begun = 0
+        self._stretch_numbers = count()
+        self._order = Order(config.rollout_fragment_length, ActingMode(), 0)
+        self._permits: int | None = 0
+        """How many more stretches may begin in this call. None is any number."""
+        self._has_started = False
+        self.abandon()
+
+    def abandon(self) -> None:
+        loop = self._loop
+        if self._has_started:
+            self._identity.next_episode_id = max(self._identity.next_episode_id, max(loop.eps_ids) + 1)
+        self._has_started = False
+        self._rounds = Rounds(loop, self._info.takes_turns) if self._config.keep_agents_together else None
+        self._fill = np.zeros(len(loop.current))
+        """By slot, its rows in its env's stretch. One that is withheld counts for less."""
+        # By env: whether it has a stretch under way, the oldest version that is of use in it, and its first round.
+        self._is_open = np.zeros(loop.num_envs, bool)
+        self._oldest_useful = np.zeros(loop.num_envs, np.int64)
+        self._first_round = np.zeros(loop.num_envs, np.int64)
+        self._overtime: dict[int, int] = {}
+        """By env, the turns that it has played beyond a full stretch, to be fair to its seats."""
+        self._full: list[int] = []
+        """The envs whose stretch is full, and not cut yet."""
+        self._forget_cuts()
+
+    def _forget_cuts(self) -> None:
+        self._cut_rows: list[Array] = []
+        self._stale: list[Array] = []
+        self._num_stretches = 0
+        self._num_steps = 0
+
+    def begin(self, order: Order) -> None:
+        self._order = order
+        self._permits = self._loop.num_envs if self._lockstep else order.allowance.may_begin
+        if not self._has_started:
+            self._has_started = True
+            first_id = self._identity.next_episode_id
+            self._loop.eps_ids = list(range(first_id, first_id + self._loop.num_envs))
+            for env in range(self._loop.num_envs):
+                self._loop.reset(env, first_id + env, self._identity.next_seed())
+
+    def wants_more(self) -> bool:
+        if self._order.steps is None:
+            has_enough = self._num_stretches + len(self._full) >= self._loop.num_envs
+        else:
+            has_enough = self._has_steps(self._order.steps)
+        return not has_enough and (self._permits != 0 or bool(np.count_nonzero(self._is_open)))
+
+    def _has_steps(self, steps: int) -> bool:
+        if self._lockstep:
+            if self._permits or self._is_open.any():
+                return False
+            self._permits = self._loop.num_envs
+        self._cut_full_stretches()
+        if not self._num_steps and len(self._loop.scores.results) >= _MOST_EPISODES_WITHOUT_STEPS:
+            raise OptionError(
+                f"{len(self._loop.scores.results)} episodes gave no step toward num_timesteps. With "
+                "deliver_frozen=False, policy_mapping_fn must choose one of policies_to_train for some agent."
+            )
+        return self._num_steps >= steps
+
+    def may_act(self, envs: Array) -> Array | None:
+        is_open: Array = self._is_open[envs]
+        if np.count_nonzero(is_open) == len(envs):
+            return None
+        if self._permits == 0:
+            return is_open
+        self._cut_full_stretches()
+        opened = [env for env in dict.fromkeys(envs.tolist()) if not self._is_open[env]][: self._permits]
+        self._is_open[opened] = True
+        self._oldest_useful[opened] = self._order.allowance.oldest_useful
+        self._num_begun += len(opened)
+        if self._permits is not None:
+            self._permits -= len(opened)
+        is_open = self._is_open[envs]
+        return is_open
+
+    def note(self, progress: Progress) -> None:
+        loop = self._loop
+        if self._rounds:
+            self._rounds.note(progress)
+            envs = np.concatenate([loop.table.envs[progress.slots], np.array(progress.lost, np.int64)])
+            full = envs[self._rounds.counts[envs] - self._first_round[envs] >= self._order.length]
+        else:
+            full = self._count_rows(progress.slots)
+        for env in (*progress.ended, *progress.lost):
+            loop.reset(env, loop.eps_ids[env] + loop.num_envs, self._identity.next_seed())
+        if len(full) or self._overtime:
+            self._close(full)
+
+    def _count_rows(self, slots: Array) -> Array:
+        """Returns the envs in which a slot has a whole unroll, perhaps several times each."""
+        loop = self._loop
+        if len(self._num_rows) < len(loop.current):
+            self._num_rows = grown(self._num_rows, len(loop.current))
+            self._num_withheld = grown(self._num_withheld, len(loop.current))
+        if self._config.deliver_frozen:
+            num_rows = self._num_rows[slots] + 1
+            is_full = num_rows >= self._order.length
+        else:
+            is_trained = loop.seating.are_trained(loop.seating.policy_of[slots])
+            num_rows = self._num_rows[slots] + is_trained
+            self._num_withheld[slots] += ~is_trained
+            is_full = num_rows >= self._order.length
+            is_full |= self._num_withheld[slots] >= _MOST_UNROLLS_WITHHELD * self._order.length
+        self._num_rows[slots] = num_rows
+        return loop.table.envs[slots[is_full]] if np.count_nonzero(is_full) else _NONE
+
+    def _close(self, full: Array) -> None:
+        waiting_envs = set(self._loop.table.envs[self._loop.waiting].tolist()) if self._overtime else set()
+        for env in sorted({*full.tolist(), *waiting_envs.intersection(self._overtime)}):
+            turns = self._overtime.pop(env, 0)
+            # At most until each agent has had the turn, where they take turns in order.
+            if self._stale_rows.any_lost and turns < len(self._loop.seating.slots_of[env]) - 1 and self._is_unfair(env):
+                self._overtime[env] = turns + 1
+            elif env not in self._full:
+                self._is_open[env] = False
+                self._full.append(env)
+
+    def _is_unfair(self, env: int) -> bool:
+        left_over = _NONE
+        if self._rounds:
+            rows = self._finished_rows([env])
+            left_over = rows[self._loop.rows.round[rows] >= self._first_round[env] + self._order.length]
+        return self._stale_rows.is_unfair_to_stop(env, left_over.tolist())
+
+    def _finished_rows(self, envs: list[int]) -> Array:
+        loop = self._loop
+        is_chosen = np.zeros(loop.num_envs, bool)
+        is_chosen[envs] = True
+        rows = (loop.rows.status == FINISHED).nonzero()[0]
+        chosen: Array = rows[is_chosen[loop.table.envs[loop.rows.slot[rows]]]]
+        return chosen
+
+    def _cut_full_stretches(self) -> None:
+        if not self._full:
+            return
+        loop, trajectories, length = self._loop, self._loop.rows, self._order.length
+        envs = sorted(self._full)
+        self._full = []
+        rows = self._finished_rows(envs)
+        env_of = loop.table.envs[trajectories.slot[rows]]
+        numbers = np.zeros(loop.num_envs, np.int64)
+        numbers[envs] = [self._identity.next_team() if self._rounds else next(self._stretch_numbers) for _ in envs]
+        if self._rounds:
+            is_inside = trajectories.round[rows] < self._first_round[env_of] + length
+            rows, env_of = rows[is_inside], env_of[is_inside]
+            trajectories.round[rows] -= self._first_round[env_of]
+            self._first_round[envs] += length
+        trajectories.stretch[rows] = numbers[env_of]
+        self._fill[trajectories.slot[rows]] = 0
+        if self._oldest_useful.any():
+            is_stale = self._stale_rows.find(rows, self._oldest_useful[env_of])
+            trajectories.status[rows[is_stale]] = CUT
+            self._stale.append(rows[is_stale])
+            if not self._info.multi_agent:  # Its unrolls are never padded, so it goes on until the rest is one.
+                short = np.unique(env_of[is_stale])
+                goes_on = np.isin(env_of, short) & ~is_stale
+                np.add.at(self._fill, env_of[goes_on], 1)
+                is_stale |= goes_on
+                envs = sorted(set(envs).difference(short.tolist()))
+            rows, env_of = rows[~is_stale], env_of[~is_stale]
+        trajectories.status[rows] = CUT
+        self._cut_rows.append(rows)
+        if not self._config.deliver_frozen:
+            env_of = env_of[loop.seating.are_trained(trajectories.policy[rows])]
+        self._num_stretches += len(envs)
+        self._num_steps += len(env_of)
+        self._forecast.note((0, size) for size in np.bincount(env_of).tolist() if size)
+
+    def cut(self, stalled: Collection[int]) -> Cut:
+        """Fragments keep about one size, since replay slots and broadcasts count them."""
+        self._cut_full_stretches()
+        self._is_open[list(stalled)] = False
+        more_will_come = self._is_open.any() or (self._permits != 0 and len(self._loop.waiting))
+        if more_will_come and self.wants_more() and not self._lockstep:
+            return Cut(_NONE, _NONE, 0)
+        rows, stale = np.concatenate([_NONE, *self._cut_rows]), np.concatenate([_NONE, *self._stale])
+        self._forget_cuts()
+        both = np.concatenate([rows, stale])
+        teams = self._loop.rows.stretch[both] if self._rounds else None
+        is_kept, num_dropped = deliverable(self._loop, both, teams, self._config.deliver_frozen)
+        return Cut(rows[is_kept[: len(rows)]], stale[is_kept[len(rows) :]], num_dropped)
+
+    def groups_of(self, rows: Array) -> None:
+        return None
+
+    def first_open_id(self) -> int:
+        return min(self._loop.eps_ids)
+
+    def under_way(self, stalled: Collection[int]) -> UnderWay | None:
+        """Stretches that are cut count too, until they are handed over."""
+        if self._lockstep:
+            return None
+        loop, trajectories = self._loop, self._loop.rows
+        rows = trajectories.with_status(ACTED, CUT)
+        env_of = loop.table.envs[trajectories.slot[rows]]
+        versions = trajectories.version[rows]
+        counts = np.where(
+            trajectories.status[rows] == CUT,
+            ~np.isin(rows, np.concatenate([_NONE, *self._stale])),
+            self._is_open[env_of] & (versions >= self._oldest_useful[env_of]),
+        )
+        versions = versions[counts & loop.seating.are_trained(trajectories.policy[rows])]
+        num_open = int(np.count_nonzero(self._is_open))
+        mean = self._forecast.mean() or self._order.length * len(self._info.spaces)
+        oldest = int(versions.min()) if len(versions) else NEVER_STALE
+        return UnderWay(
+            self._num_begun, num_open + self._num_stretches, num_open * mean + self._num_steps, mean, oldest
+        )

@@ -1,0 +1,268 @@
+"""One adapter for each kind of env that is stepped by itself: Gymnasium's, and PettingZoo's two."""
+
+from collections.abc import Collection, Mapping, Sequence
+from itertools import repeat
+from typing import Any
+
+import gymnasium
+import numpy as np
+from numpy import ndarray
+
+from headrace.core import nest
+from headrace.core.errors import BatchError
+from headrace.core.nest import Nest
+from headrace.policies.fit import Spaces
+from headrace.workers.envs.env_info import Agent, EnvInfo
+from headrace.workers.envs.game_score import GameScore
+from headrace.workers.envs.global_state import StateReader
+from headrace.workers.envs.interfaces import Began, Ended, EnvAdapter, Event, News
+from headrace.workers.envs.step_results import checked_result
+
+_ONLY_AGENT = (None,)
+_NO_INFO: Mapping[str, Nest] = {}
+_NOBODY_ACTS = "The env has no agent that can act after reset()."
+
+
+def adapter_for(env: Any, include_state: bool = False) -> EnvAdapter:
+    if isinstance(env, gymnasium.Env):
+        return SingleAdapter(env)
+    kind = TurnBasedAdapter if _takes_turns(env) else ParallelAdapter
+    return kind(env, StateReader(env) if include_state else None)
+
+
+def describe_env(env: Any, num_envs: int) -> EnvInfo:
+    """For `num_envs` like this one. A PettingZoo env without `possible_agents` is reset, to see its first agents."""
+    if isinstance(env, gymnasium.Env):
+        return EnvInfo(num_envs, {None: (env.observation_space, env.action_space)})
+    agents = _possible_agents(env)
+    lists_all = bool(agents)
+    if not lists_all:
+        env.reset(seed=0)
+        agents = env.agents
+    if not agents:
+        raise BatchError(_NOBODY_ACTS)
+    return EnvInfo(num_envs, {agent: _spaces_of(env, agent) for agent in agents}, _takes_turns(env), lists_all)
+
+
+class SingleAdapter:
+    def __init__(self, env: gymnasium.Env[Nest, Nest]) -> None:
+        self._env = env
+        self._score = GameScore.of(env)
+
+    def reset(self, seed: int) -> News:
+        obs, info = checked_result(2, "reset", self._env.reset(seed=seed))
+        event = Began(self._score.restarted() if self._score else False)
+        return News(_ONLY_AGENT, [nest.copy(obs)], [0.0], [False], [False], [_own_info(info)], (), event)
+
+    def step(self, actions: Sequence[Nest]) -> News:
+        obs, reward, terminated, truncated, info = checked_result(5, "step", self._env.step(actions[0]))
+        event = None
+        if terminated or truncated:
+            event = Ended(self._score.end() if self._score else None)
+        rewards = [nest.copy(reward)]
+        infos = [_own_info(info)]
+        return News(_ONLY_AGENT, [nest.copy(obs)], rewards, [bool(terminated)], [bool(truncated)], infos, (), event)
+
+
+class _Newcomers:
+    """Tells the spaces of the agents of an env without `possible_agents`, once an episode for each."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._seen: set[Agent] = set()
+
+    def begin_episode(self) -> None:
+        self._seen = set()
+
+    def among(self, agents: Sequence[Agent]) -> dict[Agent, Spaces] | None:
+        new = {agent: _spaces_of(self._env, agent) for agent in agents if agent not in self._seen}
+        self._seen.update(new)
+        return new or None
+
+
+class ParallelAdapter:
+    def __init__(self, env: Any, read_state: StateReader | None) -> None:
+        self._env = env
+        self._read_state = read_state
+        self._newcomers = None if _possible_agents(env) else _Newcomers(env)
+        self._acting: list[Agent] = []
+        self._last: News | None = None
+
+    def reset(self, seed: int) -> News:
+        obs, infos = checked_result(2, "reset", self._env.reset(seed=seed))
+        self._acting = list(self._env.agents)
+        if not self._acting:
+            raise BatchError(_NOBODY_ACTS)
+        if self._newcomers:
+            self._newcomers.begin_episode()
+        count = len(self._acting)
+        seen = [_observation_of(agent, obs) for agent in self._acting]
+        return self._news(self._acting, seen, [0.0] * count, [False] * count, [False] * count, infos, Began())
+
+    def step(self, actions: Sequence[Nest]) -> News:
+        agents = self._acting
+        result = self._env.step(dict(zip(agents, actions, strict=True)))
+        obs, rewards, terminations, truncations, infos = result if len(result) == 5 else checked_result(5, "step", ())
+        is_usual = self._env.agents == agents and len(rewards) == len(agents)
+        if is_usual and not (any(terminations.values()) or any(truncations.values())):
+            try:
+                seen = [obs[agent] for agent in agents]
+                paid = [rewards[agent] for agent in agents]
+            except KeyError:
+                pass  # The general case below copes, or names what is missing.
+            else:
+                flags = [False] * len(agents)
+                return self._news(agents, seen, paid, flags, flags, infos, None)
+        return self._with_comings_and_goings(obs, rewards, terminations, truncations, infos)
+
+    def _with_comings_and_goings(
+        self, obs: Nest, rewards: Nest, terminations: Nest, truncations: Nest, infos: Nest
+    ) -> News:
+        acted = dict.fromkeys(self._acting)
+        live = dict.fromkeys(self._env.agents)
+        # One that has left may still be paid, which counts toward its return.
+        absent = dict.fromkeys(agent for agent in rewards if agent not in acted and agent not in live)
+        agents = [*(acted | live), *(agent for agent in absent if rewards[agent])]
+        seen, terminateds, truncateds = [], [], []
+        self._acting = []
+        for agent in agents:
+            terminated = agent in absent or bool(terminations.get(agent))
+            # An agent that leaves without a flag was cut short.
+            truncated = bool(truncations.get(agent)) or (agent not in live and not terminated)
+            terminateds.append(terminated)
+            truncateds.append(truncated)
+            if not (terminated or truncated):
+                self._acting.append(agent)
+            elif agent not in acted:
+                seen.append(None)
+                continue
+            seen.append(self._last_obs_of(agent) if terminated and agent not in obs else _observation_of(agent, obs))
+        paid = list(map(rewards.get, agents, repeat(0.0)))
+        return self._news(agents, seen, paid, terminateds, truncateds, infos, None if self._acting else Ended())
+
+    def _last_obs_of(self, agent: Agent) -> Nest:
+        """It stands in for the final observation of a terminated agent, from which nothing bootstraps."""
+        assert self._last
+        return self._last.obs[self._last.agents.index(agent)]
+
+    def _news(
+        self,
+        agents: list[Agent],
+        obs: list[Nest],
+        rewards: list[Nest],
+        terminateds: list[bool],
+        truncateds: list[bool],
+        infos: Nest,
+        event: Event | None,
+    ) -> News:
+        if (type(infos) is dict or isinstance(infos, Mapping)) and any(infos.values()):
+            own_infos = [_own_info(infos.get(agent)) for agent in agents]
+        else:
+            own_infos = [_NO_INFO] * len(agents)
+        states = [self._read_state(self._env)] * len(agents) if self._read_state else ()
+        spaces = self._newcomers.among(agents) if self._newcomers else None
+        self._last = News(agents, _copies(obs), rewards, terminateds, truncateds, own_infos, states, event, spaces)
+        return self._last
+
+
+class TurnBasedAdapter:
+    def __init__(self, env: Any, read_state: StateReader | None) -> None:
+        self._env = env
+        self._read_state = read_state
+        self._newcomers = None if _possible_agents(env) else _Newcomers(env)
+        self._moved: dict[Agent, None] = {}
+        """The agents whose last action has had no news yet, in order."""
+
+    def reset(self, seed: int) -> News:
+        self._env.reset(seed=seed)
+        self._moved = {}
+        if self._newcomers:
+            self._newcomers.begin_episode()
+        news = self._until_someone_must_act()
+        if news.event:
+            raise BatchError(_NOBODY_ACTS)
+        return news._replace(event=Began())
+
+    def step(self, actions: Sequence[Nest]) -> News:
+        if len(actions):
+            self._moved[self._env.agent_selection] = None
+            self._env.step(actions[0])
+        return self._until_someone_must_act()
+
+    def _until_someone_must_act(self) -> News:
+        """An agent that ends and is back at once waits for the next news, since none may name an agent twice."""
+        env = self._env
+        told: dict[Agent, tuple[Nest, ...]] = {}
+        while env.agents and env.agent_selection not in told:
+            agent = env.agent_selection
+            obs, reward, terminated, truncated, info = env.last()
+            told[agent] = self._entry(obs, reward, terminated, truncated, info)
+            self._moved.pop(agent, None)
+            if not (terminated or truncated):
+                break
+            env.step(None)
+        # An agent that leaves without a last turn was cut short.
+        for agent in [agent for agent in self._moved if agent not in env.agents]:
+            del self._moved[agent]
+            told = {agent: self._entry(self._final_obs_of(agent), 0.0, False, True, None)} | told
+        agents = list(told)
+        obs, rewards, terminateds, truncateds, infos, states = zip(*told.values(), strict=True) if told else [()] * 6
+        spaces = self._newcomers.among(agents) if self._newcomers else None
+        event = None if env.agents else Ended()
+        states = states if self._read_state else ()
+        return News(agents, list(obs), rewards, terminateds, truncateds, infos, states, event, spaces)
+
+    def _entry(self, obs: Nest, reward: Nest, terminated: Nest, truncated: Nest, info: Nest) -> tuple[Nest, ...]:
+        state = self._read_state(self._env) if self._read_state else None
+        return nest.copy(obs), nest.copy(reward), bool(terminated), bool(truncated), _own_info(info), state
+
+    def _final_obs_of(self, agent: Agent) -> Nest:
+        try:
+            return self._env.observe(agent)
+        except (LookupError, ValueError) as error:
+            raise BatchError(
+                f"Agent {agent!r} left env.agents without a last turn, and observe() can no longer tell what it saw, "
+                "so its last step has no successor. Set its termination or truncation, and remove it in its next step."
+            ) from error
+
+
+def _takes_turns(env: object) -> bool:
+    return hasattr(env, "agent_iter")
+
+
+def _possible_agents(env: object) -> Collection[Agent]:
+    return getattr(env, "possible_agents", None) or ()  # PettingZoo makes it optional.
+
+
+def _spaces_of(env: Any, agent: Agent) -> Spaces:
+    return env.observation_space(agent), env.action_space(agent)
+
+
+def _observation_of(agent: Agent, obs: Mapping[Agent, Nest]) -> Nest:
+    try:
+        return obs[agent]
+    except KeyError:
+        raise BatchError(
+            f"The env gave no observation for agent {agent!r}, only for {list(obs)!r:.200}. Give one for each agent "
+            "that is to act, and a last one for each that is truncated or leaves, since values bootstrap from it. "
+            "Only a terminated agent may go without."
+        ) from None
+
+
+def _own_info(info: object) -> Mapping[str, Nest]:
+    """A copy, since several envs may share one dict."""
+    return dict(info) if (type(info) is dict or isinstance(info, Mapping)) and info else _NO_INFO
+
+
+def _copies(values: list[Nest]) -> Sequence[Nest]:
+    """As one array if they are arrays of one dtype and shape, which is far quicker."""
+    first = values[0]
+    if type(first) is ndarray:
+        dtype, shape = first.dtype, first.shape
+        for value in values:
+            if type(value) is not ndarray or value.dtype is not dtype or value.shape != shape:
+                break
+        else:
+            block: Nest = np.array(values)
+            return block  # type: ignore[no-any-return]
+    return list(map(nest.copy, values))

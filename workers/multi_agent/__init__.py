@@ -1,1 +1,0 @@
-"""Collects from PettingZoo's envs, with a policy for each agent."""
