@@ -25,7 +25,7 @@ class InlineRunner:
         self._adapters = adapters
         self._answers: dict[int, News] = {}
 
-    def reset(self, env: int, seed: int) -> None:
+    def reset(self, env: int, seed: int | None) -> None:
         self._answers[env] = self._adapters[env].reset(seed)
 
     def step(self, env: int, actions: Sequence[Nest]) -> None:
@@ -47,12 +47,12 @@ class AdaptedEnvs:
         self.slots = SlotTable(info)
         self._runner = runner
         self._use_masks = use_masks
-        self._owed_resets: dict[int, int] = {}
+        self._owed_resets: dict[int, int | None] = {}
         """The seed of each env that was busy when it was asked to reset."""
         self._without_actors: set[int] = set()
         """The envs whose last news asked nobody to act, although their episode goes on."""
 
-    def reset(self, env: int, seed: int) -> None:
+    def reset(self, env: int, seed: int | None) -> None:
         self._without_actors.discard(env)
         if env in self._runner.busy():
             self._owed_resets[env] = seed
@@ -61,12 +61,11 @@ class AdaptedEnvs:
             self._runner.reset(env, seed)
 
     def send(self, slots: Array, actions: Sequence[Nest] | Nest) -> None:
-        if type(actions) is not ndarray and not isinstance(actions, list):
-            actions = rows_of(actions, len(slots))
+        rows: Nest = actions if isinstance(actions, ndarray | list) else rows_of(actions, len(slots))
         step = self._runner.step
         start = 0
         for env, count in Counter(self.slots.envs[slots].tolist()).items():
-            step(env, actions[start : start + count])
+            step(env, rows[start : start + count])
             start += count
 
     def recv(self, timeout_s: float) -> Steps | None:
@@ -117,7 +116,7 @@ class AdaptedEnvs:
         masks = self._masks(slots, joined, infos) if self._use_masks else None
         return Steps(np.array(slots, np.int64), joined, _as_rewards(rewards), *flags, infos, states, events, masks)
 
-    def _masks(self, slots: list[int], obs: Sequence[Nest], infos: list[Nest]) -> list[Nest] | None:
+    def _masks(self, slots: list[int], obs: Nest, infos: list[Nest]) -> list[Nest] | None:
         in_obs = type(obs) is not ndarray and any(isinstance(one, Mapping) and "action_mask" in one for one in obs)
         if not (in_obs or (any(infos) and any("action_mask" in info for info in infos))):
             return None

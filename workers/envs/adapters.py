@@ -49,7 +49,7 @@ class SingleAdapter:
         self._env = env
         self._score = GameScore.of(env)
 
-    def reset(self, seed: int) -> News:
+    def reset(self, seed: int | None) -> News:
         obs, info = checked_result(2, "reset", self._env.reset(seed=seed))
         event = Began(self._score.restarted() if self._score else False)
         return News(_ONLY_AGENT, [nest.copy(obs)], [0.0], [False], [False], [_own_info(info)], (), event)
@@ -88,7 +88,7 @@ class ParallelAdapter:
         self._acting: list[Agent] = []
         self._last: News | None = None
 
-    def reset(self, seed: int) -> News:
+    def reset(self, seed: int | None) -> News:
         obs, infos = checked_result(2, "reset", self._env.reset(seed=seed))
         self._acting = list(self._env.agents)
         if not self._acting:
@@ -123,7 +123,9 @@ class ParallelAdapter:
         # One that has left may still be paid, which counts toward its return.
         absent = dict.fromkeys(agent for agent in rewards if agent not in acted and agent not in live)
         agents = [*(acted | live), *(agent for agent in absent if rewards[agent])]
-        seen, terminateds, truncateds = [], [], []
+        seen: list[Nest] = []
+        terminateds = []
+        truncateds = []
         self._acting = []
         for agent in agents:
             terminated = agent in absent or bool(terminations.get(agent))
@@ -173,7 +175,7 @@ class TurnBasedAdapter:
         self._moved: dict[Agent, None] = {}
         """The agents whose last action has had no news yet, in order."""
 
-    def reset(self, seed: int) -> News:
+    def reset(self, seed: int | None) -> News:
         self._env.reset(seed=seed)
         self._moved = {}
         if self._newcomers:

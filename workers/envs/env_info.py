@@ -30,6 +30,8 @@ class EnvInfo:
     takes_turns: bool = False
     lists_all_agents: bool = True
     """False for an env without `possible_agents`. Then `spaces` has those of a first episode's start."""
+    steps_as_ready: bool = False
+    """Whether each env is stepped as soon as it is ready, so that the batches depend on timing."""
 
     @property
     def multi_agent(self) -> bool:

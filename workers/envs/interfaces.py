@@ -72,7 +72,7 @@ class News(NamedTuple):
 class EnvAdapter(Protocol):
     """One env. A single-agent env has the one agent None."""
 
-    def reset(self, seed: int) -> News: ...
+    def reset(self, seed: int | None) -> News: ...
 
     def step(self, actions: Sequence[Nest]) -> News:
         """Takes an action for each agent that the last news asked to act, in that order. The env may write to them."""
@@ -81,7 +81,7 @@ class EnvAdapter(Protocol):
 class EnvRunner(Protocol):
     """Runs a worker's adapters. Each env is given one command at a time, and answers each with one News."""
 
-    def reset(self, env: int, seed: int) -> None: ...
+    def reset(self, env: int, seed: int | None) -> None: ...
 
     def step(self, env: int, actions: Sequence[Nest]) -> None: ...
 
@@ -121,7 +121,7 @@ class AsyncEnvs(Protocol):
     @property
     def slots(self) -> SlotTable: ...
 
-    def reset(self, env: int, seed: int) -> None:
+    def reset(self, env: int, seed: int | None) -> None:
         """It may be called at any time. The news of a step or reset that is under way is then never reported."""
 
     def send(self, slots: Array, actions: Sequence[Nest] | Nest) -> None:

@@ -341,6 +341,8 @@ class FleetSpec(NamedTuple):
     """Whether every fragment holds whole episodes instead."""
     step_bytes: int = 0
     """The least that one step takes, as far as the spaces tell."""
+    steps_as_ready: bool = False
+    """Whether each env is stepped as soon as it is ready, so that the batches depend on timing."""
 
 
 @dataclass(eq=False)

@@ -33,6 +33,8 @@ class EpisodeCutter:
         self._lockstep = lockstep
         self._deliver_frozen = config.deliver_frozen
         self._groups = Groups(identity, config.group_size)
+        self._seeds_each_episode = info.multi_agent or config.group_size > 1
+        """Gymnasium's envs are otherwise seeded once. A seed can make a reset slow, or end a game with lives left."""
         self._rounds = Rounds(loop, info.takes_turns) if config.keep_agents_together else None
         self._order = Order(config.rollout_fragment_length, ActingMode(), 0)
         self._work_left = 0
@@ -44,6 +46,7 @@ class EpisodeCutter:
         self._playing: set[int] = set()
         self._idle = deque(range(self._loop.num_envs))
         """The env that has waited longest begins the next episode, so that they take turns."""
+        self._seeded: set[int] = set()
         self._whole_groups: list[int] = []
         self._first_versions = np.full(len(self._loop.current), NEVER_STALE)
         """By slot, the oldest among the rows that it has finished in the present episode."""
@@ -63,7 +66,9 @@ class EpisodeCutter:
     def _reset(self, env: int, eps_id: int) -> None:
         if self._rounds:
             self._rounds.restart(env)
-        self._loop.reset(env, eps_id, self._groups.seed_of(eps_id))
+        needs_seed = self._seeds_each_episode or env not in self._seeded
+        self._seeded.add(env)
+        self._loop.reset(env, eps_id, self._groups.seed_of(eps_id) if needs_seed else None)
 
     def wants_more(self) -> bool:
         return self._work_left > 0 and bool(self._playing)
@@ -98,11 +103,12 @@ class EpisodeCutter:
         self._idle.append(env)
 
     def _play_again(self, env: int) -> None:
-        """An episode that was lost with its env begins anew, with the same id and seed, so that its group is whole."""
+        """An episode that was lost with its env begins anew, with the same id and group, so that its group is whole."""
         loop = self._loop
         rows = (loop.rows.status == FINISHED).nonzero()[0]
         loop.free(rows[loop.rows.eps_id[rows] == loop.eps_ids[env]] if env in self._playing else _NONE)
         self._first_versions[loop.seating.slots_of[env]] = NEVER_STALE
+        self._seeded.discard(env)
         if env in self._playing:
             self._reset(env, loop.eps_ids[env])
 
@@ -125,7 +131,7 @@ class EpisodeCutter:
         longest = np.bincount(loop.table.envs, loop.scores.lengths).max()
         rows, num_dropped = self._take_whole_groups() if self._whole_groups else (_NONE, 0)
         # The rows that are handed over now are not held any longer.
-        held_share = 1 - len(rows) / max(np.count_nonzero(loop.rows.status), 1)
+        held_share = 1 - len(rows) / max(int(np.count_nonzero(loop.rows.status)), 1)
         nbytes = loop.rows.nbytes + sum(policy.nbytes for policy in loop.seating.policies.values())
         check_held(int(longest), int(nbytes * held_share))
         return Cut(rows, _NONE, num_dropped)

@@ -89,7 +89,7 @@ class SlotLoop:
         self.seating.grow(num_slots)
         self.scores.grow(num_slots)
 
-    def reset(self, env: int, eps_id: int, seed: int) -> None:
+    def reset(self, env: int, eps_id: int, seed: int | None) -> None:
         self.dismiss(env)
         self.eps_ids[env] = eps_id
         self.silent_s[env] = 0

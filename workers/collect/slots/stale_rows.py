@@ -51,7 +51,7 @@ class StaleRows:
         """
         loop, trajectories = self._loop, self._loop.rows
         at_risk = {row: trajectories.slot.item(row) for row in left_over}
-        to_act = {}
+        to_act: dict[int, int] = {}
         for slot in loop.seating.slots_of[env]:
             if row := loop.current.item(slot):
                 (to_act if trajectories.status[row] == OBSERVED else at_risk)[row] = slot

@@ -58,8 +58,9 @@ class UnrollCutter:
             self._identity.next_episode_id = max(self._identity.next_episode_id, max(loop.eps_ids) + 1)
         self._has_started = False
         self._rounds = Rounds(loop, self._info.takes_turns) if self._config.keep_agents_together else None
-        self._fill = np.zeros(len(loop.current))
-        """By slot, its rows in its env's stretch. One that is withheld counts for less."""
+        # By slot: its rows in its env's stretch that are to be delivered, and those of frozen policies that are not.
+        self._num_rows = np.zeros(len(loop.current), np.int64)
+        self._num_withheld = np.zeros(len(loop.current), np.int64)
         # By env: whether it has a stretch under way, the oldest version that is of use in it, and its first round.
         self._is_open = np.zeros(loop.num_envs, bool)
         self._oldest_useful = np.zeros(loop.num_envs, np.int64)
@@ -119,8 +120,7 @@ class UnrollCutter:
         self._num_begun += len(opened)
         if self._permits is not None:
             self._permits -= len(opened)
-        is_open = self._is_open[envs]
-        return is_open
+        return self._is_open.take(envs)
 
     def note(self, progress: Progress) -> None:
         loop = self._loop
@@ -131,7 +131,9 @@ class UnrollCutter:
         else:
             full = self._count_rows(progress.slots)
         for env in (*progress.ended, *progress.lost):
-            loop.reset(env, loop.eps_ids[env] + loop.num_envs, self._identity.next_seed())
+            # Gymnasium's envs are seeded once. A seed can make a reset slow, or end a game that has lives left.
+            needs_seed = self._info.multi_agent or env in progress.lost
+            loop.reset(env, loop.eps_ids[env] + loop.num_envs, self._identity.next_seed() if needs_seed else None)
         if len(full) or self._overtime:
             self._close(full)
 
@@ -195,7 +197,8 @@ class UnrollCutter:
             trajectories.round[rows] -= self._first_round[env_of]
             self._first_round[envs] += length
         trajectories.stretch[rows] = numbers[env_of]
-        self._fill[trajectories.slot[rows]] = 0
+        self._num_rows[trajectories.slot[rows]] = 0
+        self._num_withheld[trajectories.slot[rows]] = 0
         if self._oldest_useful.any():
             is_stale = self._stale_rows.find(rows, self._oldest_useful[env_of])
             trajectories.status[rows[is_stale]] = CUT
@@ -203,7 +206,7 @@ class UnrollCutter:
             if not self._info.multi_agent:  # Its unrolls are never padded, so it goes on until the rest is one.
                 short = np.unique(env_of[is_stale])
                 goes_on = np.isin(env_of, short) & ~is_stale
-                np.add.at(self._fill, env_of[goes_on], 1)
+                np.add.at(self._num_rows, trajectories.slot[rows[goes_on]], 1)
                 is_stale |= goes_on
                 envs = sorted(set(envs).difference(short.tolist()))
             rows, env_of = rows[~is_stale], env_of[~is_stale]
@@ -252,6 +255,5 @@ class UnrollCutter:
         num_open = int(np.count_nonzero(self._is_open))
         mean = self._forecast.mean() or self._order.length * len(self._info.spaces)
         oldest = int(versions.min()) if len(versions) else NEVER_STALE
-        return UnderWay(
-            self._num_begun, num_open + self._num_stretches, num_open * mean + self._num_steps, mean, oldest
-        )
+        expected_steps = num_open * mean + self._num_steps
+        return UnderWay(self._num_begun, num_open + self._num_stretches, expected_steps, mean, oldest)
