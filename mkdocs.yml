@@ -49,6 +49,7 @@ nav:
       - concepts.md
   - Guides:
       - environments.md
+      - stepping.md
       - policies.md
       - learning.md
       - jax.md

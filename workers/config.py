@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 from headrace.core import limits
 from headrace.core.batch import SampleBatch
-from headrace.core.checks import flag, whole_number
+from headrace.core.checks import flag, one_of, real_number, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.policies.calling import validate_policy_id
 from headrace.policies.spec import Config, PolicyLike
@@ -19,6 +19,7 @@ from headrace.workers.sizes import check_steps
 
 Policies: TypeAlias = Mapping[str, PolicyLike] | Collection[str]
 BatchMode: TypeAlias = Literal["unrolls", "episodes"]
+EnvStepping: TypeAlias = Literal["lockstep", "threads", "processes"]
 Postprocess: TypeAlias = Callable[[SampleBatch, Any], SampleBatch]
 
 
@@ -40,6 +41,8 @@ class PolicyOptions(TypedDict, total=False):
     batch_mode: BatchMode
     group_size: int
     postprocess: Postprocess | None
+    env_stepping: EnvStepping
+    env_timeout_s: float | None
 
 
 def check_some_are_delivered(to_train: Collection[str] | None, deliver_frozen: bool) -> None:
@@ -69,6 +72,8 @@ class WorkerConfig:
     batch_mode: BatchMode = "unrolls"
     group_size: int = 1
     postprocess: Postprocess | None = None
+    env_stepping: EnvStepping = "lockstep"
+    env_timeout_s: float | None = 180.0
 
     def __post_init__(self) -> None:
         try:
@@ -98,6 +103,9 @@ class WorkerConfig:
                 validate_policy_id(policy_id)
         check_some_are_delivered(self.policies_to_train, self.deliver_frozen)
         self._check_delivery()
+        one_of("env_stepping", self.env_stepping, get_args(EnvStepping))
+        if self.env_timeout_s is not None:
+            self.env_timeout_s = real_number("env_timeout_s", self.env_timeout_s)
 
     @property
     def whole_episodes(self) -> bool:

@@ -53,7 +53,9 @@ def probe(config: WorkerConfig, context: WorkerContext, timeout_s: float | None)
     def look() -> None:
         try:
             with entered(context):
-                answer.set_result(making.look_at(config.env, config.num_envs, config.include_state))
+                answer.set_result(
+                    making.look_at(config.env, config.num_envs, config.include_state, config.env_stepping)
+                )
         except Exception as error:
             answer.set_exception(error)
 

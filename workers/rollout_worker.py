@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, Unpack, cast, overload
 
+from gymnasium.vector import VectorEnv
+
 from headrace.cluster.sigterm import FlushOnSigterm
 from headrace.core import limits
 from headrace.core.batch import SampleBatch
@@ -51,11 +53,10 @@ from headrace.workers.collect.vector.episode_collector import EpisodeCollector
 from headrace.workers.collect.whole_episodes import joined, whole_episodes
 from headrace.workers.config import PolicyOptions, WorkerConfig
 from headrace.workers.envs import making
-from headrace.workers.envs.access import EnvAccess, EnvRequest
-from headrace.workers.envs.adapted import AdaptedEnvs, InlineRunner
-from headrace.workers.envs.adapters import adapter_for
+from headrace.workers.envs.access import EnvRequest
 from headrace.workers.envs.declared_spaces import check_declared
 from headrace.workers.envs.info_keys import InfoColumns
+from headrace.workers.envs.worker_envs import WorkerEnvs, open_envs
 from headrace.workers.envs.wrapper_statistics import Statistics
 from headrace.workers.identity import Identity
 from headrace.workers.league.league import League
@@ -95,9 +96,9 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
     ```
 
     It also takes these options of `WorkerSet`: `policy_config`, `observation_space`, `action_space`, `info_keys`,
-    `use_action_mask`, `batch_mode`, `group_size`, `postprocess` and, for a PettingZoo env, `policies`,
-    `policy_mapping_fn`, `policies_to_train`, `policy_map_capacity`, `deliver_frozen`, `keep_agents_together` and
-    `include_state`.
+    `use_action_mask`, `env_stepping`, `env_timeout_s`, `batch_mode`, `group_size`, `postprocess` and, for a PettingZoo
+    env, `policies`, `policy_mapping_fn`, `policies_to_train`, `policy_map_capacity`, `deliver_frozen`,
+    `keep_agents_together` and `include_state`.
 
     Args:
         env: A Gymnasium id, or a callable that returns a new Env, VectorEnv or PettingZoo env.
@@ -159,7 +160,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         place = assignment or Assignment(worker_index, serial=worker_index)
         worker_index, self._context = place.worker_index, place.context(config.seed, config.num_envs)
         self._identity = identity = Identity(config.seed, place.serial, place.rank)
-        self._info_columns = columns = InfoColumns(config.info_keys)
+        self._info_columns = InfoColumns(config.info_keys)
         self._missing_keys = MissingKeys()
         self._mode = ActingMode()
         self._closed = False
@@ -172,23 +173,20 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         self._samples: list[Collected] | None = None
         """While it serves a request: what `sample` has returned, which a subclass may yet alter."""
         self._policies: PolicySet
-        self._collector: Collector
         with ExitStack() as cleanup, ExitStack() as in_context:
             in_context.enter_context(entered(self._context))
-            made = making.make(config.env, config.num_envs, seeds_each=config.group_size > 1)
-            cleanup.enter_context(closing(making.Claim(made)))  # First, so that another worker's envs stay open.
-            cleanup.callback(making.close, made)
-            info = making.describe(made)
+            self._access = envs = cleanup.enter_context(closing(open_envs(config)))
+            info = envs.info
             if declared := config.declared():
                 info = check_declared(declared, info, num_envs_counts=assignment is not None)
             config.check_against(info)
             self._env_info = info
             self.num_envs, self._context = info.num_envs, replace(self._context, num_envs=info.num_envs)
             in_context.enter_context(entered(self._context))
-            self._access = EnvAccess(made, worker_index)
+            envs.set_context(self._context)
             for setting in place.settings:
-                self._access.serve(setting)
-            if isinstance(made, list):
+                envs.serve(setting, worker_index)
+            if info.multi_agent:
                 self._policies = cleanup.enter_context(
                     League.of_worker(config, info, worker_index, identity.next_seed())
                 )
@@ -201,27 +199,34 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
                 cleanup.enter_context(closing(self._recorder))
             self._patient_recorder = self._recorder if isinstance(self._recorder, PatientWriter) else None
             self._wants_env_obs = isinstance(self._recorder, DescribingWriter) and self._recorder.wants_env_obs
-            keep_env_obs = self._wants_env_obs is not False
-            if isinstance(made, list):
-                runner = InlineRunner([adapter_for(env, config.include_state) for env in made])
-                stepped = AdaptedEnvs(runner, info, config.use_action_mask)
-                self._collector = SlotCollector(
-                    stepped, info, self._policies, identity, columns, config, keep_env_obs, lockstep=True
-                )
-                cleanup.callback(self._collector.abandon)  # It closes the policies that were removed while in play.
-            elif config.whole_episodes:
-                self._collector = EpisodeCollector(
-                    made, info.spaces[None], self.policy, identity, columns, config, keep_env_obs
-                )
-            else:
-                self._collector = VectorCollector(
-                    made, info.spaces[None], self.policy, identity, columns, config.use_action_mask, keep_env_obs
-                )
+            self._collector = self._new_collector(envs, config)
+            cleanup.callback(self._collector.abandon)  # It closes the policies that were removed while in play.
             self._works_on = self._collector.under_way() is not None
             """Whether its episodes or unrolls may last from one request to the next."""
             self._agent_spaces = list(info.spaces.values())
             self._describe_policies()
             self._cleanup = cleanup.pop_all()
+
+    def _new_collector(self, envs: WorkerEnvs, config: WorkerConfig) -> Collector:
+        info, identity, columns = self._env_info, self._identity, self._info_columns
+        keep_env_obs = self._wants_env_obs is not False
+        stepped = envs.for_collector(info, config.use_action_mask)
+        if not isinstance(stepped, VectorEnv):
+            return SlotCollector(
+                stepped,
+                info,
+                self._policies,
+                identity,
+                columns,
+                config,
+                keep_env_obs,
+                lockstep=envs.in_lockstep,
+                may_wait_for_ever=config.env_timeout_s is None,
+            )
+        spaces = info.spaces[None]
+        if config.whole_episodes:
+            return EpisodeCollector(stepped, spaces, self.policy, identity, columns, config, keep_env_obs)
+        return VectorCollector(stepped, spaces, self.policy, identity, columns, config.use_action_mask, keep_env_obs)
 
     def _describe_policies(self) -> None:
         policies, agents = self._policies, self._agent_spaces
@@ -401,22 +406,22 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         """Internal: serves a `WorkerSet`'s `call`, `get_attr` and `set_attr`."""
         self._check_open()
         with entered(self._context):
-            return self._access.serve(request)
+            return self._access.serve(request, self._context.worker_index)
 
     @property
     def normalises(self) -> bool:
         """Internal: whether its envs have one of Gymnasium's normalising wrappers."""
-        return bool(self._access.normalisers)
+        return self._access.normalises
 
     def wrapper_statistics(self) -> Statistics:
         """Internal: a copy of what those wrappers have learnt."""
         self._check_open()
-        return self._access.normalisers.read()
+        return self._access.read_statistics()
 
     def load_wrapper_statistics(self, statistics: Statistics, frozen: bool = False) -> None:
         """Internal: gives those wrappers another worker's statistics."""
         self._check_open()
-        self._access.normalisers.load(statistics, frozen=frozen)
+        self._access.load_statistics(statistics, frozen)
 
     def flush_recording(self) -> None:
         """Internal: returns once all that it has sampled is in finished files."""

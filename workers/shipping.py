@@ -4,61 +4,29 @@ import copy
 import io
 import pickle
 import sys
-import warnings
 from functools import partial
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
-import gymnasium
-from gymnasium.envs.registration import EnvSpec
 from ray import cloudpickle  # Ray's own knows object refs, and the serialisers that the user registered.
 
-from headrace.core.errors import OptionError, OptionTypeError
+from headrace.core.errors import OptionTypeError
 from headrace.core.pickling import Pickled, sparing_original, uncompiled
 from headrace.policies import building, copies
 from headrace.workers.config import WorkerConfig
+from headrace.workers.envs import registry
 
 
 class Surroundings(NamedTuple):
     paths: list[str]
     specs: dict[str, bytes]
-    """Each on its own, since an env that cannot travel matters only to a worker that makes it."""
 
     @classmethod
     def here(cls) -> "Surroundings":
-        return cls(list(sys.path), {name: _pickled_spec(spec) for name, spec in list(gymnasium.registry.items())})
+        return cls(list(sys.path), registry.pickled_specs(dumps))
 
     def install(self) -> None:
         sys.path += [path for path in self.paths if path not in sys.path]
-        # Making one of these may import the package that registered it, which then does so again.
-        warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
-        for name, pickled in self.specs.items():
-            try:
-                gymnasium.registry[name], of_script = pickle.loads(pickled)
-                vars(sys.modules["__main__"]).update(of_script)
-            except Exception as error:
-                gymnasium.registry.setdefault(name, _unavailable(name, error))
-
-
-def _pickled_spec(spec: EnvSpec) -> bytes:
-    """With what its entry points name in the script, since a worker's `__main__` is Ray's."""
-    points = [spec.entry_point, spec.vector_entry_point, *(each.entry_point for each in spec.additional_wrappers)]
-    names = [point.partition(":")[2] for point in points if isinstance(point, str) and point.startswith("__main__:")]
-    try:
-        return dumps((spec, {name: getattr(sys.modules["__main__"], name) for name in names}))
-    except Exception as error:
-        return dumps((_unavailable(spec.id, error), {}))
-
-
-def _unavailable(name: str, error: Exception) -> EnvSpec:
-    message = (
-        f"The env {name!r} is registered in the learner's process, but could not be sent to a worker: {error!r}. "
-        "Register it in a module that workers can import, and import that inside the callable that makes the env."
-    )
-    return EnvSpec(name, partial(_refuse, message))
-
-
-def _refuse(message: str, **kwargs: object) -> NoReturn:
-    raise OptionError(message)
+        registry.install(self.specs)
 
 
 class _Pickler(cloudpickle.CloudPickler):

@@ -213,6 +213,9 @@ def sample_stream(
 
     - `num_workers=2`: Ray actors that sample. 0 samples in the caller's thread, without Ray.
     - `num_envs_per_worker=None`: envs in each worker. None is 1, or the size of the vector env that `env` makes.
+    - `env_stepping="lockstep"`: "threads" or "processes" gives each plain or PettingZoo env its own, where it steps as
+      soon as it can. An env's process that fails is replaced. An EnvPool with a `batch_size` needs no option.
+    - `env_timeout_s=180`: for one step or reset on threads or in processes. None waits for ever.
     - `rollout_fragment_length=50`: steps in an unroll. With whole episodes, each env's steps in one request.
     - `seed=None`: gives each env, each copy of the policy and the replay a repeatable random stream of its own.
     - `policy_config=None`: the config for a policy that is given as a class or factory.

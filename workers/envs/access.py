@@ -4,16 +4,15 @@ import copy
 import difflib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv
 
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.workers.envs.env_info import MultiAgentEnv
-from headrace.workers.envs.vector.layers import Vector
+from headrace.workers.envs.vector.layers import Vector, users_env
 from headrace.workers.envs.wrapper_statistics import Normalisers
 
 _WORKERS_OWN = ("reset", "step", "close")
@@ -73,33 +72,40 @@ def check_name(name: object) -> None:
         raise OptionError(f"Only the worker may use an env's {name}(), or its rows would no longer follow each other.")
 
 
-class EnvAccess:
-    """Sees through wrappers. A vector env other than Gymnasium's two counts as one env, as does a vector wrapper."""
+@contextmanager
+def explaining_resumed(request: EnvRequest) -> Iterator[None]:
+    """The user did not ask for a setting that comes from a saved state, so its error must say where it is from."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(request, Setting) and request.resumed:
+            raise OptionError(
+                f"The env refused the {request.name!r} that resume_from holds: {error!r}. To go on without it, "
+                f"pass resume_without=[{request.name!r}]."
+            ) from error
+        raise
 
-    def __init__(self, made: Vector | list[MultiAgentEnv], worker_index: int) -> None:
-        inner = made if isinstance(made, list) else made.unwrapped
-        self._async = inner if isinstance(inner, AsyncVectorEnv) else None
-        listed = inner.envs if isinstance(inner, SyncVectorEnv) else inner if isinstance(inner, list) else [made]
-        self._envs: list[object] = list(listed)
-        self._vector_wrappers = list(_layers(made))[:-1] if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else []
-        self._worker_index = worker_index
+
+class EnvAccess:
+    """Sees through wrappers. A vector env other than Gymnasium's two counts as one env, as does a vector wrapper.
+
+    `singles` are the plain or PettingZoo envs in this process, and `vector` is any vector env around them.
+    """
+
+    def __init__(self, singles: Sequence[object], vector: Vector | None = None) -> None:
+        vector_layers = [] if vector is None else list(_layers(users_env(vector)))
+        core = vector_layers[-1] if vector_layers else None
+        self._async = core if isinstance(core, AsyncVectorEnv) else None
+        self._envs = list(singles) or vector_layers[:1]
+        self._vector_wrappers = vector_layers[:-1] if singles or self._async else []
         self._undoing: dict[str, tuple[int, ExitStack]] = {}
         """For each attribute, the serial of its last setting, and what takes that back."""
-        vector_layers = [] if isinstance(made, list) else list(_layers(made))
-        own_envs = inner.envs if isinstance(inner, SyncVectorEnv) else []
-        self.normalisers = Normalisers(vector_layers, [list(_layers(env)) for env in own_envs], self._async)
+        self.normalisers = Normalisers(vector_layers, [list(_layers(env)) for env in singles], self._async)
 
-    def serve(self, request: EnvRequest, worker_index: int | None = None) -> list[object]:
-        """What each env answers to a call. A setting gives the values of `worker_index`, by default its own."""
-        try:
-            return self._serve(request, self._worker_index if worker_index is None else worker_index)
-        except Exception as error:
-            if isinstance(request, Setting) and request.resumed:
-                raise OptionError(
-                    f"The env refused the {request.name!r} that resume_from holds: {error!r}. To go on without it, "
-                    f"pass resume_without=[{request.name!r}]."
-                ) from error
-            raise
+    def serve(self, request: EnvRequest, worker_index: int) -> list[object]:
+        """What each env answers to a call. A setting gives the values of `worker_index`."""
+        with explaining_resumed(request):
+            return self._serve(request, worker_index)
 
     def _serve(self, request: EnvRequest, worker_index: int) -> list[object]:
         if isinstance(request, Undo):

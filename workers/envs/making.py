@@ -4,11 +4,12 @@ import gc
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, TypeAlias, TypeVar, overload
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, overload
 from weakref import WeakValueDictionary
 
 import gymnasium
@@ -21,6 +22,7 @@ from headrace.policies.spaces import Space
 from headrace.workers.envs.adapters import describe_env
 from headrace.workers.envs.env_info import EnvInfo, MultiAgentEnv
 from headrace.workers.envs.global_state import check_state
+from headrace.workers.envs.single_from_vector import needs_vector, single_from_vector
 from headrace.workers.envs.vector.atari import keeping_points
 from headrace.workers.envs.vector.layers import Vector, plain_envs_in, users_env
 from headrace.workers.envs.vector.making import (
@@ -34,6 +36,7 @@ from headrace.workers.envs.vector.making import (
 )
 
 _Made = TypeVar("_Made")
+_making_native = threading.Lock()
 SingleAgentEnvLike: TypeAlias = str | EnvSpec | Callable[[], gymnasium.Env[Any, Any] | Vector]
 MultiAgentEnvLike: TypeAlias = Callable[[], MultiAgentEnv]
 EnvLike: TypeAlias = SingleAgentEnvLike | MultiAgentEnvLike
@@ -69,44 +72,99 @@ def name_of(env: EnvLike) -> str:
     return str(env.id if isinstance(env, EnvSpec) else getattr(env, "__name__", "env")).strip("<>")
 
 
-def make(
-    given: EnvLike, num_envs: int | None, *, just_one: bool = False, seeds_each: bool = False
-) -> Vector | list[MultiAgentEnv]:
-    """A vector env, or a list of PettingZoo envs. `just_one` spares the copies.
+class Made(NamedTuple):
+    """A worker's envs, made in the calling thread."""
 
-    With `seeds_each`, an id gives envs that can be reset one by one, with a seed.
-    """
-    count, found = 1 if just_one else num_envs or 1, resolve(given)
+    singles: Sequence[Any]
+    """The plain or PettingZoo envs among them. A native vector env has none."""
+    vector: Vector | None = None
+    """What steps them all. PettingZoo envs have none."""
+
+    def describe(self) -> EnvInfo:
+        if self.vector is None:
+            return describe_env(self.singles[0], len(self.singles))
+        spaces = self.vector.single_observation_space, self.vector.single_action_space
+        return EnvInfo(self.vector.num_envs, {None: spaces})
+
+    def claim(self) -> "Claim":
+        return Claim(self.singles if self.singles or self.vector is None else [users_env(self.vector)])
+
+    def close(self) -> None:
+        for env in self.singles if self.vector is None else [self.vector]:
+            env.close()
+
+
+def make_all(given: EnvLike, num_envs: int | None, *, just_one: bool = False, seeds_each: bool = False) -> Made:
+    """`just_one` spares the copies. With `seeds_each`, an id gives envs that can be reset one by one, with a seed."""
+    count = 1 if just_one else num_envs or 1
+    found = resolve(given)
     if isinstance(found, EnvSpec) and is_native(found, seeds_each):
-        return checked(_in_context(0, partial(native, found, count)))
-    env: Callable[[], Any] = partial(gymnasium.make, found) if isinstance(found, str | EnvSpec) else found
-    first = _in_context(0, env)
+        return _of_vector(checked(_maybe_vector(0, partial(native, found, count))))
+    factory = _factory_of(found)
+    first = _maybe_vector(0, factory)
     if is_vector(first):
+        first = as_vector(first)
         if num_envs not in (None, first.num_envs):
             first.close()
             raise OptionError(
                 f"num_envs_per_worker (num_envs) is {num_envs}, but env returns a vector env of {first.num_envs}. "
                 "Leave the option out, or make them agree."
             )
-        return as_vector(first)
-    pettingzoo = sys.modules.get("pettingzoo")
-    is_game = pettingzoo and isinstance(first, pettingzoo.AECEnv | pettingzoo.ParallelEnv)
-    if not (is_game or isinstance(first, gymnasium.Env)):
-        raise OptionTypeError(f"env must return a Gymnasium Env or VectorEnv, or a PettingZoo env, not {first!r}.")
+        return _of_vector(first)
+    _check_single(first)
     copies = [first]
     with ExitStack() as on_failure:
-        on_failure.callback(close, copies)
+        on_failure.callback(Made(copies).close)
         for index in range(1, count):
-            copies.append(_in_context(index, env))
-        made = vector_of(copies) if isinstance(first, gymnasium.Env) else copies
+            copies.append(_maybe_vector(index, factory))
+        made = Made(copies, vector_of(copies) if isinstance(first, gymnasium.Env) else None)
         on_failure.pop_all()
     return made
 
 
-def _in_context(env_index: int, make_one: Callable[[], _Made]) -> _Made:
+def make_single(given: EnvLike, env_index: int, env_stepping: str) -> Any:
+    """One plain or PettingZoo env, for a thread or process of its own. Several threads may call it at once."""
+    found = resolve(given)
+    if isinstance(found, EnvSpec) and needs_vector(found):
+        with _making_native:
+            return _maybe_vector(env_index, partial(single_from_vector, found))
+    with _as_env(env_index):
+        env = _factory_of(found)()
+    if is_vector(env):
+        env.close()
+        raise OptionError(
+            f"env_stepping={env_stepping!r} steps each env by itself, but env returns the vector env "
+            f"{type(env).__name__}, whose envs step together. Let env make one plain env and give "
+            "num_envs_per_worker, or leave env_stepping out."
+        )
+    _check_single(env)
+    return env
+
+
+def _of_vector(vector: Vector) -> Made:
+    return Made(plain_envs_in(vector), vector)
+
+
+def _factory_of(found: EnvLike) -> Callable[[], Any]:
+    return partial(gymnasium.make, found) if isinstance(found, str | EnvSpec) else found
+
+
+def _check_single(env: object) -> None:
+    pettingzoo = sys.modules.get("pettingzoo")
+    is_game = pettingzoo and isinstance(env, pettingzoo.AECEnv | pettingzoo.ParallelEnv)
+    if not (is_game or isinstance(env, gymnasium.Env)):
+        raise OptionTypeError(f"env must return a Gymnasium Env or VectorEnv, or a PettingZoo env, not {env!r}.")
+
+
+def _as_env(env_index: int) -> AbstractContextManager[None]:
     context = worker_context()
     seed = None if context.seed is None else context.seed + env_index
-    with entered(replace(context, env_index=env_index, seed=seed)), keeping_points():
+    return entered(replace(context, env_index=env_index, seed=seed))
+
+
+def _maybe_vector(env_index: int, make_one: Callable[[], _Made]) -> _Made:
+    """It changes what Gymnasium and ALE share among all threads, for as long as `make_one` runs."""
+    with _as_env(env_index), keeping_points():
         return sparing_metadata(make_one)
 
 
@@ -114,40 +172,48 @@ class Claim:
     """A worker's hold on its env objects, which ends when it is closed or forgotten."""
 
     _holders: ClassVar["WeakValueDictionary[int, Claim]"] = WeakValueDictionary()
+    _lock = threading.RLock()
 
-    def __init__(self, made: Vector | list[MultiAgentEnv]) -> None:
-        envs = made if isinstance(made, list) else plain_envs_in(made) or [users_env(made)]
+    def __init__(self, envs: Any) -> None:
+        envs = envs if isinstance(envs, list) else plain_envs_in(envs) or [users_env(envs)]
         self._envs = {id(core): core for core in [getattr(env, "unwrapped", env) for env in envs]}
-        if not self._envs.keys().isdisjoint(self._holders):
+        if any(key in self._holders for key in self._envs):
             gc.collect()  # A worker that was dropped without close() may linger in a cycle.
-        if len(self._envs) < len(envs) or not self._envs.keys().isdisjoint(self._holders):
-            raise OptionError(
-                "env returned the same environment object twice, so two series of episodes would step one game. "
-                "It must make a new one at each call: write `lambda: MyEnv()`, not `lambda: env`."
-            )
-        self._holders.update(dict.fromkeys(self._envs, self))
+        with self._lock:
+            if len(self._envs) < len(envs) or any(key in self._holders for key in self._envs):
+                raise OptionError(
+                    "env returned the same environment object twice, so two series of episodes would step one game. "
+                    "It must make a new one at each call: write `lambda: MyEnv()`, not `lambda: env`."
+                )
+            self._holders.update(dict.fromkeys(self._envs, self))
 
     def close(self) -> None:
         while self._envs:
             del self._holders[self._envs.popitem()[0]]
 
 
-def describe(made: Vector | list[MultiAgentEnv]) -> EnvInfo:
-    if isinstance(made, list):
-        return describe_env(made[0], len(made))
-    return EnvInfo(made.num_envs, {None: (made.single_observation_space, made.single_action_space)})
-
-
-def look_at(env: EnvLike, num_envs: int | None = None, with_state: bool = False) -> EnvInfo:
+def look_at(
+    env: EnvLike, num_envs: int | None = None, with_state: bool = False, env_stepping: str = "lockstep"
+) -> EnvInfo:
     """Makes just one env, and closes it again. `with_state` raises unless a PettingZoo env's state can be read."""
-    made = make(env, num_envs, just_one=True)
-    try:
-        info = describe(made)
-        if with_state and isinstance(made, list):
-            check_state(made[0])
-    finally:
-        close(made)
+    if env_stepping == "lockstep":
+        made = make_all(env, num_envs, just_one=True)
+    else:
+        made = Made([make_single(env, 0, env_stepping)])
+    with closing(made):
+        info = made.describe()
+        if with_state and info.multi_agent:
+            check_state(made.singles[0])
     return replace(info, num_envs=num_envs or info.num_envs)
+
+
+def make(given: EnvLike, num_envs: int | None, seeds_each: bool = False) -> Any:
+    made = make_all(given, num_envs, seeds_each=seeds_each)
+    return list(made.singles) if made.vector is None else made.vector
+
+
+def describe(made: Any) -> EnvInfo:
+    return describe_env(made[0], len(made)) if isinstance(made, list) else Made([], made).describe()
 
 
 @overload

@@ -1,0 +1,188 @@
+"""Steps an EnvPool whose `batch_size` is below its `num_envs`: each `recv` gives the envs that were ready first.
+
+A pool's `recv` waits for exactly `batch_size` answers, but the collector may have fewer envs at work, as under a lag
+bound. So the pool is made with `batch_size - 1` spare envs, which are stepped only to fill such a batch.
+"""
+
+from collections.abc import Sequence
+from typing import Any, overload
+
+import numpy as np
+from gymnasium.vector.utils import batch_space
+
+from headrace.core import nest
+from headrace.core.errors import OptionError
+from headrace.core.nest import Array, Nest
+from headrace.policies.masks import mask_of_batch
+from headrace.workers.envs.env_info import EnvInfo
+from headrace.workers.envs.interfaces import Began, Ended, Event, GameEnd, Steps
+from headrace.workers.envs.slot_table import SlotTable
+from headrace.workers.envs.vector.layers import Vector
+from headrace.workers.envs.vector.pools import SeededPool, is_pool
+from headrace.workers.envs.vector.step_infos import _row as info_of_row
+
+_WAITING, _STEPPING, _RESETTING = range(3)
+
+
+def is_async_pool(vector: Vector) -> bool:
+    """Raises for one that cannot be stepped."""
+    pool: Any = vector.unwrapped
+    if not (is_pool(pool) and pool.is_async):
+        return False
+    if pool is not vector:
+        raise OptionError(
+            f"The vector wrapper {type(vector).__name__} takes each step for one of all envs, but an EnvPool whose "
+            "batch_size is below its num_envs gives other envs each time. Leave out batch_size, or use connectors in "
+            "place of the wrapper."
+        )
+    if pool.config["max_num_players"] > 1:
+        raise OptionError("An EnvPool whose batch_size is below its num_envs must have max_num_players=1.")
+    return True
+
+
+class _PoolWithSpares(SeededPool):
+    def __init__(self, pool: Any, num_spares: int) -> None:
+        super().__init__(pool)
+        config = self._spec.config
+        seeds = {"env_seed": []} if "env_seed" in config._fields else {}  # It has an entry for each env.
+        self._spec = type(self._spec)(config._replace(num_envs=config.num_envs + num_spares, **seeds))
+
+    def begin_resets(self, envs: Array) -> None:
+        """EnvPool's public `reset` would wait for a batch, and throw away the rewards of the other envs in it."""
+        self._pool()._reset(envs.astype(np.int32))
+
+
+class AsyncPool:
+    """An `AsyncEnvs`. A pool takes its seed when it is made, so only a reset of all envs at once is seeded."""
+
+    def __init__(self, pool: Any, info: EnvInfo, use_masks: bool) -> None:
+        self._use_masks = use_masks
+        self.slots = SlotTable(info)
+        self._pool = pool
+        self._num_envs = info.num_envs
+        self._batch_size: int = pool.config["batch_size"]
+        self._maker = _PoolWithSpares(pool, self._batch_size - 1)
+        self._width = self._num_envs + self._batch_size - 1
+        self._action_space = info.spaces[None][1]
+        some_actions = batch_space(self._action_space, self._width)
+        some_actions.seed(0)
+        self._idle_actions = some_actions.sample()
+        """For the spare envs, and for the step with which a pool resets an env whose episode has ended."""
+        self._keeps_score = is_pool(pool, "envpool.atari")
+        self._seeds: dict[int, int | None] = {}
+        """The resets that were asked for, and have not begun."""
+        self._forget_games()
+
+    def _forget_games(self) -> None:
+        self._states = np.full(self._width, _WAITING, np.int8)
+        self._has_ended = np.zeros(self._width, bool)
+        self._game_goes_on = np.zeros(self._width, bool)
+        self._scores = np.zeros(self._width)
+
+    def reset(self, env: int, seed: int | None) -> None:
+        self._seeds[env] = seed
+
+    def send(self, slots: Array, actions: Nest) -> None:
+        if isinstance(actions, list):
+            actions = nest.stack(actions)
+        self._pool.send(actions, slots.astype(np.int32))
+        self._states[slots] = _STEPPING
+
+    def recv(self, timeout_s: float) -> Steps | None:
+        """It ignores the time-out, since a pool cannot be asked whether a batch is ready. Its steps are short."""
+        while True:
+            if self._seeds:
+                self._begin_resets()
+            at_work = np.count_nonzero(self._states)
+            if at_work < self._batch_size or self._states[self._num_envs :].any():
+                if not self._states[: self._num_envs].any():
+                    return None
+                spares = self._num_envs + np.flatnonzero(self._states[self._num_envs :] == _WAITING)
+                self._step_idly(spares[: max(self._batch_size - at_work, 0)], _STEPPING)
+            if steps := self._receive():
+                return steps
+
+    def _step_idly(self, envs: Array, state: int) -> None:
+        if len(envs):
+            self._pool.send(nest.take(self._idle_actions, envs), envs.astype(np.int32))
+            self._states[envs] = state
+
+    def _begin_resets(self) -> None:
+        """An env that is at work begins its reset once its answer has come."""
+        seed = self._seeds.get(0)
+        if seed is not None and len(self._seeds) == self._num_envs and not self._has_ended[: self._num_envs].all():
+            self._maker.seed(seed)
+            self._forget_games()
+        envs = np.array([env for env in self._seeds if self._states[env] == _WAITING], np.int64)
+        unfinished = envs[~self._has_ended[envs]]
+        self._step_idly(envs[self._has_ended[envs]], _RESETTING)
+        if len(unfinished):
+            self._maker.begin_resets(unfinished)
+            self._states[unfinished] = _RESETTING
+            self._game_goes_on[unfinished] = False
+        for env in envs.tolist():
+            del self._seeds[env]
+
+    def _receive(self) -> Steps | None:
+        """One batch, without the spare envs and those that are to be reset. None if that leaves nothing."""
+        obs, rewards, terminateds, truncateds, info = self._pool.recv()
+        envs = info["env_id"].astype(np.int64)
+        began = self._states[envs] == _RESETTING
+        self._states[envs] = _WAITING
+        ended = terminateds | truncateds
+        self._has_ended[envs] = ended
+        if self._keeps_score:
+            self._scores[envs[began & ~self._game_goes_on[envs]]] = 0
+            self._scores[envs] += np.where(began, 0, info["reward"])
+        is_wanted = envs < self._num_envs
+        if self._seeds:
+            is_given_up = np.isin(envs, list(self._seeds))
+            self._game_goes_on[envs[is_given_up]] = False
+            is_wanted &= ~is_given_up
+        rows = np.flatnonzero(is_wanted)
+        if not len(rows):
+            return None
+        events = [
+            (envs.item(row), self._event(envs.item(row), began[row], truncateds[row], info, row))
+            for row in np.flatnonzero((began | ended) & is_wanted).tolist()
+        ]
+        infos = _Infos(info, rows, len(envs))
+        rewards = np.where(began, 0.0, rewards.astype(np.float64))
+        columns = envs, obs, rewards, terminateds & ~began, truncateds & ~began
+        masks = mask_of_batch(self._action_space, obs, info, len(envs)) if self._use_masks else None
+        if len(rows) < len(envs):
+            columns = nest.take(columns, rows)
+            masks = nest.take(masks, rows)
+        return Steps(*columns, infos, (), events, masks)
+
+    def _event(self, env: int, began: bool, is_truncated: bool, info: Nest, row: int) -> Event:
+        if began:
+            return Began(self._game_goes_on.item(env))
+        if not self._keeps_score:
+            return Ended()
+        is_over = bool(info["terminated"][row] or is_truncated)  # Else a life was lost, with `episodic_life`.
+        self._game_goes_on[env] = not is_over
+        return Ended(GameEnd(self._scores.item(env), is_over))
+
+
+class _Infos(Sequence[Nest]):
+    """Some rows of a pool's info, each made into a dict only if it is asked for."""
+
+    def __init__(self, info: Nest, rows: Array, width: int) -> None:
+        self._info = info
+        self._rows = rows
+        self._width = width
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @overload
+    def __getitem__(self, index: int) -> Nest: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Nest]: ...
+
+    def __getitem__(self, index: int | slice) -> Nest:
+        if isinstance(index, slice):
+            return _Infos(self._info, self._rows[index], self._width)
+        return info_of_row(self._info, self._rows.item(index), self._width, 0)

@@ -1,0 +1,170 @@
+"""The life of one env's process. It imports neither Ray nor torch, unless the env does."""
+
+import math
+import os
+import pickle
+import signal
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from headrace.core import pickling
+from headrace.core.context import WorkerContext, set_for_process
+from headrace.core.errors import OptionError, WorkerError
+from headrace.core.seeds import seed_global_generators
+from headrace.workers.envs import registry
+from headrace.workers.envs.interfaces import News
+from headrace.workers.envs.runners.channel import Channel
+from headrace.workers.envs.runners.host import PLAYING, Answer, Description, EnvHost, EnvRecipe, Reply
+from headrace.workers.envs.runners.launcher import LAST_WORDS_S, kept_from_forks
+
+STATISTICS = -1
+"""The serial of the answers that a normalising env gives unasked, so that its statistics outlive it."""
+_STATISTICS_EVERY_S = 1.0
+_links: list[socket.socket] = []
+"""They stay open until the process has run its `atexit` functions, since the worker kills it at their end."""
+
+
+class Start(NamedTuple):
+    """The first message to a process."""
+
+    recipe: bytes
+    specs: Mapping[str, bytes]
+    """The envs that are registered in the worker."""
+    context: WorkerContext
+    entropy: Sequence[int] | None
+    """For the global generators."""
+
+
+class _Host(EnvHost):
+    def __init__(self, start: Start) -> None:
+        super().__init__(self._load_recipe, start.context)
+        self._start = start
+        set_for_process(start.context)
+
+    def _load_recipe(self) -> EnvRecipe:
+        registry.install_lazily(self._start.specs)
+        try:
+            recipe: EnvRecipe = pickle.loads(self._start.recipe)
+        except Exception as error:
+            raise OptionError(
+                f"With env_stepping='processes', a new process must be able to load env: {error!r}"
+            ) from error
+        registry.load_spec_of(recipe.env)
+        seed_global_generators(self._start.entropy, 0)  # After the imports, which may have seeded all processes alike.
+        return recipe
+
+    def make(self, env_index: int) -> Description:
+        description = super().make(env_index)
+        seed_global_generators(self._start.entropy, 1)  # The constructor too may have, or have imported torch.
+        return description
+
+    def set_context(self, context: WorkerContext) -> None:
+        super().set_context(context)
+        set_for_process(context)
+
+
+def _messages(channel: Channel) -> Iterator[Any]:
+    """Until the worker closes its end, or dies."""
+    with suppress(EOFError):
+        while True:
+            for load in channel.read():
+                yield load()
+
+
+def _answer(host: EnvHost, command: tuple[str, Any, int]) -> Reply:
+    """The arguments of a request come as a pickle of their own, so that a failure to load them has an answer."""
+    name, arguments, serial = command
+    if isinstance(arguments, bytes):
+        try:
+            arguments = pickle.loads(arguments)
+        except Exception as error:
+            return Answer(serial, error=error)
+    return host.run((name, arguments, serial))
+
+
+def _packed(channel: Channel, reply: Reply) -> bytes:
+    if isinstance(reply, Answer):
+        return channel.pack_anything(_portable_answer(reply))
+    try:
+        return channel.pack(tuple(reply))
+    except Exception:
+        pass  # Most likely an info holds something odd, which no column could hold either.
+    try:
+        return channel.pack_anything(tuple(reply._replace(infos=[_portable_info(info) for info in reply.infos])))
+    except Exception as error:
+        refusal = OptionError(f"With env_stepping='processes', what an env returns must be picklable: {error!r}")
+        return _packed(channel, Answer(PLAYING, error=refusal))
+
+
+def _portable_info(info: object) -> object:
+    """Without the values that cannot be pickled."""
+    if isinstance(info, Mapping):
+        return {key: _portable_info(value) for key, value in info.items()}
+    try:
+        pickling.dumps(info)
+    except Exception:
+        return None
+    return info
+
+
+def _portable_answer(answer: Answer) -> Answer:
+    """Its value is a pickle, which the worker loads apart. Its error has its traceback as a note, and is sure to load."""
+    error = answer.error
+    if error is None:
+        try:
+            return answer._replace(value=pickling.dumps(answer.value))
+        except Exception as failure:
+            error = failure
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    try:
+        error = pickle.loads(pickling.dumps(error))
+        assert isinstance(error, Exception)
+        error.add_note(f"In the env's process:\n{trace}")
+    except Exception:
+        error = WorkerError(f"In the env's process:\n{trace}")
+    return Answer(answer.serial, error=error)
+
+
+def _serve_aside(host: EnvHost, channel: Channel) -> None:
+    with suppress(ConnectionError):
+        for command in _messages(channel):
+            channel.write(_packed(channel, _answer(host, command)))
+    # The worker is gone. The launcher ends this process's group then, unless it was killed too.
+    time.sleep(2 * LAST_WORDS_S)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def main(link_fd: int, aside_fd: int, memory_fd: int) -> None:
+    for fd in (link_fd, aside_fd, memory_fd):
+        os.set_inheritable(fd, False)
+    memory = open(memory_fd, "r+b", buffering=0)  # noqa: SIM115
+    channel = Channel(_link(link_fd), memory, writes_memory=True)
+    messages = _messages(channel)
+    if (start := next(messages, None)) is None:
+        return
+    host = _Host(start)
+    aside = Channel(_link(aside_fd))
+    threading.Thread(target=_serve_aside, args=(host, aside), name="headrace-env-aside", daemon=True).start()
+    told_at = -math.inf
+    with suppress(ConnectionError):
+        for command in messages:
+            reply = _answer(host, command)
+            if host.normalises and isinstance(reply, News) and time.monotonic() - told_at > _STATISTICS_EVERY_S:
+                told_at = time.monotonic()
+                channel.write(_packed(channel, host.run(("read_statistics", (), STATISTICS))))
+            channel.write(_packed(channel, reply))
+            if command[0] == "close":
+                return
+    host.close()
+
+
+def _link(fd: int) -> socket.socket:
+    link = kept_from_forks(socket.socket(fileno=fd))
+    link.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+    _links.append(link)
+    return link
