@@ -43,6 +43,7 @@ class WorkerPlan(NamedTuple):
             rank=self.learner_assignment.rank,
             whole_episodes=whole_episodes,
             step_bytes=min(bytes_of_steps(self.env_info), default=0),
+            steps_as_ready=self.worker.env_stepping != "lockstep" or self.env_info.steps_as_ready,
         )
 
 

@@ -179,6 +179,11 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             info = envs.info
             if declared := config.declared():
                 info = check_declared(declared, info, num_envs_counts=assignment is not None)
+                if assignment and info.steps_as_ready and config.env_stepping == "lockstep":
+                    raise OptionError(
+                        "env returns an EnvPool whose batch_size is below its num_envs. The learner must know that, "
+                        "and learns it by making one, so leave out observation_space and action_space."
+                    )
             config.check_against(info)
             self._env_info = info
             self.num_envs, self._context = info.num_envs, replace(self._context, num_envs=info.num_envs)
@@ -220,7 +225,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
                 columns,
                 config,
                 keep_env_obs,
-                lockstep=envs.in_lockstep,
+                lockstep=not info.steps_as_ready,
                 may_wait_for_ever=config.env_timeout_s is None,
             )
         spaces = info.spaces[None]

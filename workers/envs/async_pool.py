@@ -49,7 +49,7 @@ class _PoolWithSpares(SeededPool):
 
     def begin_resets(self, envs: Array) -> None:
         """EnvPool's public `reset` would wait for a batch, and throw away the rewards of the other envs in it."""
-        self._pool()._reset(envs.astype(np.int32))
+        self._pool()._reset(envs.astype(np.int32))  # noqa: SLF001
 
 
 class AsyncPool:

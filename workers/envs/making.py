@@ -20,6 +20,7 @@ from headrace.core.context import entered, worker_context
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.policies.spaces import Space
 from headrace.workers.envs.adapters import describe_env
+from headrace.workers.envs.async_pool import is_async_pool
 from headrace.workers.envs.env_info import EnvInfo, MultiAgentEnv
 from headrace.workers.envs.global_state import check_state
 from headrace.workers.envs.single_from_vector import needs_vector, single_from_vector
@@ -84,7 +85,7 @@ class Made(NamedTuple):
         if self.vector is None:
             return describe_env(self.singles[0], len(self.singles))
         spaces = self.vector.single_observation_space, self.vector.single_action_space
-        return EnvInfo(self.vector.num_envs, {None: spaces})
+        return EnvInfo(self.vector.num_envs, {None: spaces}, steps_as_ready=is_async_pool(self.vector))
 
     def claim(self) -> "Claim":
         return Claim(self.singles if self.singles or self.vector is None else [users_env(self.vector)])

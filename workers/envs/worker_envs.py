@@ -10,7 +10,7 @@ from headrace.workers.envs import making
 from headrace.workers.envs.access import EnvAccess, EnvRequest
 from headrace.workers.envs.adapted import AdaptedEnvs, InlineRunner
 from headrace.workers.envs.adapters import adapter_for
-from headrace.workers.envs.async_pool import AsyncPool, is_async_pool
+from headrace.workers.envs.async_pool import AsyncPool
 from headrace.workers.envs.env_info import EnvInfo
 from headrace.workers.envs.interfaces import AsyncEnvs
 from headrace.workers.envs.runners.host import EnvRecipe
@@ -23,8 +23,6 @@ from headrace.workers.envs.wrapper_statistics import Statistics
 
 class WorkerEnvs(Protocol):
     info: EnvInfo
-    in_lockstep: bool
-    """False if each env is stepped as soon as it is ready."""
     normalises: bool
     """Whether they have one of Gymnasium's normalising wrappers."""
 
@@ -69,8 +67,7 @@ class _LocalEnvs:
             cleanup.enter_context(closing(made.claim()))  # First, so that another worker's envs stay open.
             cleanup.enter_context(closing(made))
             self.info = made.describe()
-            self.in_lockstep = made.vector is None or not is_async_pool(made.vector)
-            if made.vector is not None and not self.in_lockstep and config.group_size > 1:
+            if made.vector is not None and self.info.steps_as_ready and config.group_size > 1:
                 raise refusal(made.vector, "EnvPool takes its seeds only when a pool is made")
             self._access = EnvAccess(made.singles, made.vector)
             self.normalises = bool(self._access.normalisers)
@@ -82,7 +79,7 @@ class _LocalEnvs:
             return AdaptedEnvs(
                 InlineRunner([adapter_for(env, self._include_state) for env in singles]), info, use_masks
             )
-        return vector if self.in_lockstep else AsyncPool(vector, info, use_masks)
+        return AsyncPool(vector, info, use_masks) if self.info.steps_as_ready else vector
 
     def serve(self, request: EnvRequest, worker_index: int) -> list[object]:
         return self._access.serve(request, worker_index)

@@ -4,7 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from headrace import OptionError, RolloutWorker, sample_stream
+from headrace import OptionError, RolloutWorker, WorkerSet, env_spaces, sample_stream
 from tests.support import read_until
 
 
@@ -77,6 +77,9 @@ def test_envpools_atari_is_scored_unclipped_and_over_all_lives(episodic_life):
 def test_what_an_asynchronous_envpool_cannot_do_is_refused():
     with pytest.raises(OptionError, match="deterministic=True"):
         sample_stream(pool, num_workers=0, seed=0, deterministic=True)
+    observation_space, action_space = env_spaces(pool)
+    with pytest.raises(OptionError, match="leave out observation_space"):
+        WorkerSet(pool, None, 0, 6, observation_space=observation_space, action_space=action_space)
     with pytest.raises(OptionError, match="group_size"):
         RolloutWorker(pool, batch_mode="episodes", group_size=2)
     with pytest.raises(OptionError, match=r"ClipReward.*batch_size"):

@@ -113,7 +113,7 @@ def _portable_info(info: object) -> object:
 
 
 def _portable_answer(answer: Answer) -> Answer:
-    """Its value is a pickle, which the worker loads apart. Its error has its traceback as a note, and is sure to load."""
+    """Its value is a pickle, which the worker loads apart. Its error is sure to load, and notes its traceback."""
     error = answer.error
     if error is None:
         try:

@@ -79,7 +79,7 @@ class EnvHost:
         self.normalises = bool(self._access.normalisers)
         return Description(describe_env(env, 1), self.normalises)
 
-    def reset(self, seed: int) -> News:
+    def reset(self, seed: int | None) -> News:
         return self._adapter.reset(seed)
 
     def step(self, actions: Nest) -> News:

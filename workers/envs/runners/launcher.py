@@ -35,7 +35,7 @@ from headrace.workers.envs.runners import env_process, launcher
 env_process.main(*launcher.serve(link))
 """
 _NUMBER = struct.Struct("<q")
-"""A request is `_START` with the new process's files, or the id of a process to end. The answer is an id or a status."""
+"""A request is `_START` with the new process's files, or the id of a process to end. The answer is an id or status."""
 _START = 0
 _UNKNOWN_STATUS = 1 << 16
 _MOST_FILES = 8

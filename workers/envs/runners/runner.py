@@ -43,7 +43,6 @@ class Runner(ABC):
 
     info: EnvInfo
     normalises: bool
-    in_lockstep = False
 
     def __init__(self, num_envs: int, context: WorkerContext, timeout_s: float | None) -> None:
         self._envs = range(num_envs)
@@ -93,7 +92,7 @@ class Runner(ABC):
     def _make_envs(self) -> None:
         """All at once, since a simulator may take long to start."""
         made: list[Description] = self._ask_each("make", [(env,) for env in self._envs])
-        self.info = replace(made[0].info, num_envs=len(made))
+        self.info = replace(made[0].info, num_envs=len(made), steps_as_ready=True)
         self.normalises = any(description.normalises for description in made)
         for env, description in enumerate(made):
             self._check_spaces(env, description.info)
@@ -108,7 +107,7 @@ class Runner(ABC):
     def for_collector(self, info: EnvInfo, use_masks: bool) -> AsyncEnvs:
         return AdaptedEnvs(self, info, use_masks)
 
-    def reset(self, env: int, seed: int) -> None:
+    def reset(self, env: int, seed: int | None) -> None:
         self._play(env, ("reset", (seed,), PLAYING))
 
     def step(self, env: int, actions: Sequence[Nest]) -> None:
