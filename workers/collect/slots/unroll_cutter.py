@@ -1,7 +1,6 @@
 """Cuts each env's play into stretches that give each of its agents about one unroll."""
 
 from collections.abc import Collection
-from itertools import count
 
 import numpy as np
 
@@ -28,7 +27,7 @@ _NONE = np.zeros(0, np.int64)
 
 
 class UnrollCutter:
-    """A stretch is full once one of its agents has an unroll's rows or, for teams, once it has that many rounds.
+    """A stretch is full once one of its agents has an unroll's rows or, where they are counted, that many rounds.
 
     A fragment is about one stretch for each env. In lockstep each env plays just one in a call, and then waits for the
     others. Otherwise it begins its next at once, if the lag bound permits, and that may last into a later call.
@@ -45,7 +44,6 @@ class UnrollCutter:
         self._stale_rows = StaleRows(loop, info.takes_turns)
         self._forecast = SizeForecast()
         self._num_begun = 0
-        self._stretch_numbers = count()
         self._order = Order(config.rollout_fragment_length, ActingMode(), 0)
         self._permits: int | None = 0
         """How many more stretches may begin in this call. None is any number."""
@@ -57,7 +55,9 @@ class UnrollCutter:
         if self._has_started:
             self._identity.next_episode_id = max(self._identity.next_episode_id, max(loop.eps_ids) + 1)
         self._has_started = False
-        self._rounds = Rounds(loop, self._info.takes_turns) if self._config.keep_agents_together else None
+        # Among agents with ever new names, none may live for a whole unroll.
+        counts_rounds = self._config.keep_agents_together or not self._info.lists_all_agents
+        self._rounds = Rounds(loop, self._info.takes_turns) if counts_rounds else None
         # By slot: its rows in its env's stretch that are to be delivered, and those of frozen policies that are not.
         self._num_rows = np.zeros(len(loop.current), np.int64)
         self._num_withheld = np.zeros(len(loop.current), np.int64)
@@ -190,7 +190,7 @@ class UnrollCutter:
         rows = self._finished_rows(envs)
         env_of = loop.table.envs[trajectories.slot[rows]]
         numbers = np.zeros(loop.num_envs, np.int64)
-        numbers[envs] = [self._identity.next_team() if self._rounds else next(self._stretch_numbers) for _ in envs]
+        numbers[envs] = [self._identity.next_team() for _ in envs]
         if self._rounds:
             is_inside = trajectories.round[rows] < self._first_round[env_of] + length
             rows, env_of = rows[is_inside], env_of[is_inside]
@@ -228,7 +228,7 @@ class UnrollCutter:
         rows, stale = np.concatenate([_NONE, *self._cut_rows]), np.concatenate([_NONE, *self._stale])
         self._forget_cuts()
         both = np.concatenate([rows, stale])
-        teams = self._loop.rows.stretch[both] if self._rounds else None
+        teams = self._loop.rows.stretch[both] if self._config.keep_agents_together else None
         is_kept, num_dropped = deliverable(self._loop, both, teams, self._config.deliver_frozen)
         return Cut(rows[is_kept[: len(rows)]], stale[is_kept[len(rows) :]], num_dropped)
 
