@@ -152,5 +152,5 @@ def run_script(folder, text, python=sys.executable, timeout=150):
     script = folder / "program.py"
     script.write_text(textwrap.dedent(text))
     done = subprocess.run([python, script], cwd=folder, capture_output=True, text=True, timeout=timeout)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == 0, f"Exit code {done.returncode}.\n{done.stdout}{done.stderr}"
     return done.stdout

@@ -15,6 +15,7 @@ from headrace.aggregator.sources.requests import RequestOptions, Requests
 from headrace.aggregator.sources.roster import Roster
 from headrace.aggregator.sources.tree import Tree
 from headrace.cluster.health import check_ray, confirm_ray, explained, watching, without_rays_errors
+from headrace.cluster.ray_session import current_session
 from headrace.core.errors import ResourceError, WorkerError
 from headrace.core.interfaces import Demand, FleetSpec
 from headrace.core.items import NEVER_STALE
@@ -47,12 +48,14 @@ def supply_from_actors(
         cleanup.callback(roster.close)
         route: Requests | Tree
         if num_aggregation_workers:
-            route = Tree(weights, config, options, alarm, num_aggregation_workers)
+            with current_session():
+                route = Tree(weights, config, options, alarm, num_aggregation_workers)
         else:
             route = Requests(weights, options, alarm, shared=weights.shared)
         cleanup.callback(route.close)
         on_failure.pop_all()
-    return Supply(ActorSource(roster, route, cleanup), weights, alarm, check_ray)
+    source = ActorSource(roster, route, cleanup)
+    return Supply(source, weights, alarm, source.check_health)
 
 
 class ActorSource:
@@ -62,16 +65,22 @@ class ActorSource:
         self._roster = roster
         self._route = route
         self._cleanup = cleanup
+        self._session = current_session()
         self._unsent = Report()
         """What `request` has to tell, for the next `poll`."""
         self._advanced_at = 0.0
         self._looked_for_dead_at = 0.0
 
+    def check_health(self) -> None:
+        self._session.check()
+        check_ray()
+
     def request(self, demand: Demand | None) -> None:
         check_ray()
         try:
-            self._follow_roster(self._unsent)
-            self._route.request(demand)
+            with self._session:
+                self._follow_roster(self._unsent)
+                self._route.request(demand)
         except (OSError, ray.exceptions.RayError) as error:
             raise explained(error) from error
 
@@ -83,7 +92,8 @@ class ActorSource:
     def poll(self, timeout: float) -> Report:
         check_ray()
         try:
-            return self._poll(timeout)
+            with self._session:
+                return self._poll(timeout)
         except (OSError, ray.exceptions.RayError) as error:
             raise explained(error) from error
 
@@ -118,7 +128,7 @@ class ActorSource:
         return dict.fromkeys(starting, NEVER_STALE) | self._route.awaited()
 
     def settle(self) -> None:
-        with without_rays_errors():
+        with self._session, without_rays_errors():
             self._route.settle()
 
     def close(self) -> None:

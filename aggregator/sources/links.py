@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from headrace.aggregator.serving.credit import Ask
 from headrace.aggregator.serving.lease import TOKEN_BYTES
 from headrace.aggregator.task_pool import Ref, ready
 from headrace.cluster.channel import ChannelAddress, Connection
+from headrace.cluster.ray_session import RayShutDownError, current_session
 from headrace.core import wire
 from headrace.core.interfaces import Actor, Snapshot
 from headrace.core.report import Report
@@ -104,17 +106,19 @@ def _collected_later(worker: Endpoint, begun: Future[bytes]) -> Future[bytes]:
     """Asks an async actor for its answer until there is one, or until the future that this returns is cancelled."""
     answer: Future[bytes] = Future()
     began_at = time.monotonic()
+    session = current_session()
 
     def collect() -> None:
         call = begun
-        while not answer.cancelled():
+        while not (answer.cancelled() or session.is_over):
             if not wait([call], _TICK_S).done:
                 continue
             if call.exception() or call.result():
                 return _pass_on(call, answer)
             time.sleep(pause_after(time.monotonic() - began_at))
             if not answer.cancelled():
-                call = worker.actor.__ray_call__.remote(calls.collect, worker.name, worker.token).future()
+                with suppress(RayShutDownError), session:
+                    call = worker.actor.__ray_call__.remote(calls.collect, worker.name, worker.token).future()
         return None
 
     threading.Thread(target=collect, name="headrace-collect", daemon=True).start()

@@ -16,6 +16,7 @@ from headrace.aggregator.serving.credit import UNBOUNDED, Ask
 from headrace.aggregator.sources.links import Call, Endpoint, LocalLink, Ticket, call_through_ray, wait_for_any
 from headrace.aggregator.sources.workload import Workload, usual_seconds
 from headrace.aggregator.task_pool import TaskPool
+from headrace.cluster.ray_session import current_session
 from headrace.core import wire
 from headrace.core.interfaces import Demand, Snapshot, WeightsReader
 from headrace.core.items import NEVER_STALE
@@ -333,13 +334,16 @@ class Requests:
         longest_queue = max([self._pool.count_of(name) for name in self._peers], default=0)
         deadline = time.monotonic() + self._options.timeout_s * longest_queue
         links = [peer.local for peer in self._peers.values() if peer.local]
+        session = current_session()
         while (awaited := [link for link in links if link.awaited]) and time.monotonic() < deadline:
+            session.check()
             if self._receive(_CHECK_EVERY_S):
                 self._alarm.clear()
             for link in awaited:
                 link.check_lease()
         answers = [ticket.answer.watch(self._alarm) for ticket in self._pool.requests() if ticket.answer]
-        wait(answers, max(deadline - time.monotonic(), 0))
+        while wait(answers, _CHECK_EVERY_S).not_done and time.monotonic() < deadline:
+            session.check()
 
     def close(self) -> None:
         for name in list(self._peers):

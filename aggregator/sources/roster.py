@@ -5,6 +5,7 @@ import logging
 import time
 import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import ray
@@ -17,6 +18,7 @@ from headrace.aggregator.sources.links import Endpoint
 from headrace.aggregator.task_pool import Ref, ready
 from headrace.cluster.actors import this_node
 from headrace.cluster.ray_internals import is_current
+from headrace.cluster.ray_session import RayShutDownError, current_session
 from headrace.cluster.supervisor import Supervisor
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import Member, OwnMember
@@ -243,4 +245,5 @@ class Roster:
                 contract.member.actor.__ray_call__.remote(calls.dismiss, contract.token)
 
     def close(self) -> None:
-        self._dismiss(list(self._contracts.values()))
+        with suppress(RayShutDownError), current_session():
+            self._dismiss(list(self._contracts.values()))

@@ -168,3 +168,58 @@ def test_no_process_outlives_a_learner_that_is_killed(short_tmpdir, run):
             process.kill()
     """
     assert "left []" in run(program)
+
+
+def test_a_shutdown_waits_for_the_threads_that_are_about_to_call_ray(short_tmpdir, run):
+    """A call that came after it would start another Ray, with Ray's defaults, or end the process."""
+    program = """
+        import threading
+
+        stream = headrace.sample_stream(
+            "CartPole-v1", num_workers=1, inference="central", transport="ray", max_queued_batches=10_000
+        )
+        stream.next_batch()
+        about_to_call, begun, over = set(), threading.Event(), threading.Event()
+        late_calls, wait = [], ray.wait
+
+        def wait_after_losing_the_cpu(*args, **kwargs):
+            if threading.current_thread() is not threading.main_thread():
+                about_to_call.add(threading.current_thread().name)
+                begun.wait(120)
+                over.wait(0.5)
+            if not ray.is_initialized():
+                late_calls.append(threading.current_thread().name)
+                sys.exit()
+            return wait(*args, **kwargs)
+
+        evaluation = stream.evaluate(10_000)
+        ray.wait = wait_after_losing_the_cpu
+        while len(about_to_call) < 3:
+            begun.wait(0.01)
+        begun.set()
+        ray.shutdown()
+        over.set()
+        print(*sorted(about_to_call), "shut down" in str(evaluation.exception(10)))
+        stream.close()
+        print(late_calls)
+    """
+    assert run(program).split() == ["headrace-evaluate", "headrace-prefetch", "headrace-relay", "True", "[]"]
+
+
+def test_a_ref_may_be_freed_at_any_moment_of_a_shutdown(short_tmpdir, run):
+    """As it is by a thread of the stream, or by the collector."""
+    program = """
+        from headrace.cluster.hold import hold_ray
+
+        def free_one_at_each_line(frame, event, arg):
+            if frame.f_code.co_name == "shutdown" and frame.f_globals["__name__"] == "ray._private.worker":
+                refs.pop()
+                return free_one_at_each_line
+
+        with hold_ray(None, 1):
+            refs = [ray.put(number) for number in range(200)]
+            sys.settrace(free_one_at_each_line)
+            ray.shutdown()
+        print(len(refs) < 190)
+    """
+    assert run(program).split() == ["True"]

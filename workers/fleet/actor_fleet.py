@@ -5,7 +5,7 @@ import logging
 import pickle
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +14,7 @@ import ray
 from headrace.cluster.actor_group import ActorGroup, GroupMember
 from headrace.cluster.actors import Actors, Needs, launcher, silent_among
 from headrace.cluster.health import check_ray, confirm_ray, in_background, without_rays_errors
-from headrace.cluster.ray_internals import is_current
+from headrace.cluster.ray_session import RayShutDownError
 from headrace.cluster.sigterm import FlushOnSigterm
 from headrace.core import pickling
 from headrace.core.errors import OptionTypeError, ResourceError, SampleTimeoutError, StorageError, WorkerError
@@ -85,6 +85,7 @@ class ActorFleet(BaseFleet):
             cpus = plan.num_workers * settings.num_cpus + server_cpus
             actors = Actors(settings.address, cpus, settings.wait_for_resources)
             cleanup.callback(actors.close)
+            self._session = actors.session
             self._launch = launcher(RemoteRolloutWorker, **actors.options(needs))
             self._group = ActorGroup(actors, needs, self._start, self.lock, self._grace_s, loss)
             if self.spec.central_inference:
@@ -98,9 +99,9 @@ class ActorFleet(BaseFleet):
                 cleanup.enter_context(closing(FlushOnSigterm(self._flush_in_background)))
             cleanup.callback(self._group.close)
             self.resize(plan.num_workers)
-            self._poll.ask(
-                {1: self._group.members[0].actor}
-            )  # Most envs have no statistics, and are then never asked again.
+            with self._session:
+                # Most envs have no statistics, and are then never asked again.
+                self._poll.ask({1: self._group.members[0].actor})
             self._cleanup = cleanup.pop_all()
 
     def members(self) -> tuple[GroupMember, ...]:
@@ -132,7 +133,7 @@ class ActorFleet(BaseFleet):
     def _tell(self, members: Sequence[GroupMember], change: object, timeout_s: float | None) -> None:
         """A worker that is slow still gets it, in order; one that is dead, through its replacement."""
         self._before_call()
-        with without_rays_errors():
+        with self._session, without_rays_errors():
             refs: dict[GroupMember, ray.ObjectRef[None]]
             refs = {member: member.actor.apply_league_change.remote(change) for member in members}
             awaited = {member.actor: ref for member, ref in refs.items() if member.can_answer}
@@ -142,38 +143,33 @@ class ActorFleet(BaseFleet):
     def follow_league(self, timeout_s: float | None) -> None:
         super().follow_league(timeout_s)
         if self._poll.is_due and not self._is_ray_lost():
-            with without_rays_errors():
+            with suppress(RayShutDownError), self._session, without_rays_errors():
                 self._poll.poll(self._group.running())
         if self._central and self._departures.leaving:
             confirm_ray()
-            with self.lock, without_rays_errors():
+            with self.lock, self._session, without_rays_errors():
                 workers = [member.actor for member in self.members() if member.can_answer]
                 for serial in self._departures.pop_unused(workers):
                     self._central.release(serial)
 
-    def _check_same_ray(self) -> None:
-        """After the user's own `ray.shutdown()` and `ray.init()`, Ray runs but knows none of these actors."""
-        check_ray()
-        if not all(is_current(member.actor) for member in self.members()[:1]):
-            raise ResourceError("Ray was shut down while these workers were open. Close them, and start new ones.")
-
     def _is_ray_lost(self) -> bool:
         try:
-            self._check_same_ray()
+            self._session.check()
+            check_ray()
         except ResourceError:
             return True
         return False
 
     def _before_call(self) -> None:
+        self._session.check()
         confirm_ray()
-        self._check_same_ray()
         if listener := self._listener:
             listener.settle()
 
     def ask_envs(self, request: EnvRequest) -> list[object]:
         """A worker that dies meanwhile is waited for, and its replacement is asked."""
         self._before_call()
-        with without_rays_errors():
+        with self._session, without_rays_errors():
             return self._ask_envs(request)
 
     def _ask_envs(self, request: EnvRequest) -> list[object]:
@@ -226,7 +222,7 @@ class ActorFleet(BaseFleet):
         """It waits for no worker, since one may be waiting for an autoscaler."""
         confirm_ray()
         sent = as_of_now(settings)
-        with without_rays_errors():
+        with self._session, without_rays_errors():
             for member in self.members():
                 member.actor.take_resumed.remote(sent, statistics.get(member.index, {}))
         if statistics:
@@ -235,32 +231,43 @@ class ActorFleet(BaseFleet):
     def _statistics(self) -> Mapping[int, Statistics]:
         """For a worker that is dead, silent or out of Ray's reach, those that it last told."""
         if self._poll.normalises and not self._is_ray_lost():
-            self._poll.ask(self._group.running())
-            deadline = time.monotonic() + _STATISTICS_S
-            while self._poll.is_waiting and time.monotonic() < deadline and not self._is_ray_lost():
-                self._poll.collect(_TICK_S)
+            with suppress(RayShutDownError), self._session:
+                self._poll.ask(self._group.running())
+                deadline = time.monotonic() + _STATISTICS_S
+                while self._poll.is_waiting and time.monotonic() < deadline and not self._is_ray_lost():
+                    self._poll.collect(_TICK_S)
         return self._poll.latest
 
     def _statistics_to_come(self) -> StatisticsToCome:
         if not self._poll.normalises:
             return StatisticsToCome({}, {})
         self._before_call()
-        with without_rays_errors():
+        with self._session, without_rays_errors():
             return StatisticsToCome(self._poll.latest, self._poll.ask(self._group.running()))
 
     def flush_recording(self) -> None:
         """A worker gets the call behind its requests. One that has died, or that Ray no longer reaches, is left out."""
         if not self._recorder:
             return
+        problems = []
+        with suppress(RayShutDownError), self._session:
+            problems = self._flush_workers()
+        if not self._group.wait_for_failed():
+            problems.append(f"A worker that had failed did not close in {self._grace_s:g} s.")
+        if problems:
+            raise StorageError(f"Not every delivered step is in the recording yet. {' '.join(problems)}")
+
+    def _flush_workers(self) -> list[str]:
+        """Returns what went wrong."""
         names = {member: f"worker {index}" for index, member in self._group.running().items()}
-        names |= dict.fromkeys(filter(is_current, self._group.leaving), "a worker that is closing")
+        names |= dict.fromkeys(self._group.leaving, "a worker that is closing")
         awaited: dict[ray.ObjectRef[str | None], str]
         awaited = {member.try_to_flush_recording.remote(): name for member, name in names.items()}
         timeout_s = self._start_timeout_s + self._sample_timeout_s
         deadline = time.monotonic() + timeout_s
         ray_is_lost = False
         problems = []
-        while awaited and time.monotonic() < deadline:
+        while awaited and time.monotonic() < deadline and not self._session.is_over:
             for ref in ray.wait(list(awaited), num_returns=len(awaited), timeout=_TICK_S)[0]:
                 name = awaited.pop(ref)
                 if problem := _answer_to_flush(ref):
@@ -269,14 +276,11 @@ class ActorFleet(BaseFleet):
                 ray_is_lost = True
                 deadline = time.monotonic() + _FLUSH_WITHOUT_RAY_S
         silent = ", ".join(awaited.values())
-        if silent and ray_is_lost:
+        if silent and (ray_is_lost or self._session.is_over):
             logger.warning("Ray is lost, so the recording lacks what %s had not yet written.", silent)
         elif silent:
             problems.append(f"No answer came from {silent} in {timeout_s:g} s.")
-        if not self._group.wait_for_failed():
-            problems.append(f"A worker that had failed did not close in {self._grace_s:g} s.")
-        if problems:
-            raise StorageError(f"Not every delivered step is in the recording yet. {' '.join(problems)}")
+        return problems
 
     def _flush_in_background(self) -> None:
         """For a signal handler, which may have broken into a call to Ray, and must be able to give up."""
@@ -300,8 +304,9 @@ class ActorFleet(BaseFleet):
 
     def resize(self, num_workers: int) -> None:
         self._before_call()
-        self._group.check_room_for(num_workers)
-        with held, without_rays_errors():
+        with self._session:
+            self._group.check_room_for(num_workers)
+        with held, self._session, without_rays_errors():
             with self.lock:
                 self._local.assignment = self._local.assignment._replace(num_workers=num_workers)
                 for member in self.members()[:num_workers]:

@@ -139,7 +139,8 @@ class Evaluator:
 
     def _attempt(self, job: _Job, attempts_left: int = _ATTEMPTS) -> list[Episode]:
         try:
-            return self._play(job)
+            with self._actors.session:
+                return self._play(job)
         except ray.exceptions.RayError as error:
             self._discard()
             if attempts_left == 1 or isinstance(error, ray.exceptions.RayTaskError):

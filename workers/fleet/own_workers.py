@@ -133,8 +133,9 @@ class OwnWorkers(Closing, FleetOwner[Batch]):
         confirm_ray()
         if self._listener:
             self._listener.settle()
-        self._group.check_room_for(num_workers)
-        with held, without_rays_errors():
+        with self._group.session:
+            self._group.check_room_for(num_workers)
+        with held, self._group.session, without_rays_errors():
             with self._group.lock:
                 self._assignment = self._assignment._replace(num_workers=num_workers)
                 for member in self._group.members[:num_workers]:

@@ -14,7 +14,6 @@ from operator import methodcaller
 
 from headrace.cluster.actors import Actors, Needs
 from headrace.cluster.health import patiently
-from headrace.cluster.ray_internals import is_current
 from headrace.core import nest
 from headrace.core.errors import ResourceError
 from headrace.core.interfaces import Actor, PartKey
@@ -103,7 +102,8 @@ class CentralInference:
 
     def servers(self) -> list[Actor]:
         asking = partial(ask_manager, self._relay.actor, "servers", timeout_s=self._names.start_timeout_s)
-        servers: list[Actor] = patiently(asking)
+        with self._relay.session:
+            servers: list[Actor] = patiently(asking)
         return servers
 
     def client(self, policy_id: str) -> sending.PackedPolicy:
@@ -183,11 +183,11 @@ class CentralInference:
     def close(self) -> None:
         try:
             self._relay.stop()
-            if is_current(self._relay.actor):
-                with suppress(ResourceError):  # A dead manager has nothing to tell, and took the servers with it.
-                    for warning in ask(self._relay.actor, "pop_warnings", timeout_s=_CLOSE_S):
-                        logger.warning("%s", warning)
-                    ask(self._relay.actor, "close_servers", _CLOSE_S, timeout_s=2 * _CLOSE_S)
+            # A dead manager has nothing to tell, and took the servers with it.
+            with suppress(ResourceError), self._relay.session:
+                for warning in ask(self._relay.actor, "pop_warnings", timeout_s=_CLOSE_S):
+                    logger.warning("%s", warning)
+                ask(self._relay.actor, "close_servers", _CLOSE_S, timeout_s=2 * _CLOSE_S)
         finally:
             self._relay.close()
             self._snapshotter = Snapshotter()

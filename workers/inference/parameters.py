@@ -83,8 +83,11 @@ def ask(server: object, method: str, *args: object, timeout_s: float) -> Any:
         return target(*args)
     import ray
 
+    from headrace.cluster.ray_session import current_session
+
     try:
-        return ray.get(target.remote(*args), timeout=timeout_s)
+        with current_session() as session:
+            return session.get(target.remote(*args), timeout_s)
     except ray.exceptions.RayTaskError as error:
         raise error.cause from None
     except ray.exceptions.RayError as error:

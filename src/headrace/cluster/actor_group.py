@@ -5,13 +5,14 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
 
 import ray
 
 from headrace.cluster.actors import Actors, Needs, kill, stop
 from headrace.cluster.health import in_background
-from headrace.cluster.ray_internals import is_current
+from headrace.cluster.ray_session import RayShutDownError
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import Actor, OwnMember
 
@@ -32,7 +33,7 @@ class GroupMember(OwnMember):
 
     @property
     def has_started(self) -> bool:
-        return is_current(self.actor) and bool(ray.wait([self.started], timeout=0)[0])
+        return bool(self._group.started_among([self]))
 
     @property
     def can_answer(self) -> bool:
@@ -80,6 +81,7 @@ class ActorGroup:
         self.leaving: list[Actor] = []
         """Former members that are closing now."""
         self.lock = lock
+        self.session = actors.session
         self._actors = actors
         self._needs = needs
         self._start = start
@@ -97,9 +99,17 @@ class ActorGroup:
 
     def running(self) -> dict[int, Actor]:
         """By index, the actors that have started and have not failed or gone with an earlier Ray."""
-        members = {each.started: each for each in self.members if not each.is_stopped and is_current(each.actor)}
-        started = ray.wait(list(members), num_returns=len(members), timeout=0)[0] if members else []
-        return {member.index: member.actor for ref, member in members.items() if ref in started}
+        started = self.started_among([member for member in self.members if not member.is_stopped])
+        return {member.index: member.actor for member in started}
+
+    def started_among(self, members: Sequence[GroupMember]) -> list[GroupMember]:
+        """None of them, once their Ray has been shut down."""
+        by_ref = {member.started: member for member in members}
+        started = []
+        if by_ref:
+            with suppress(RayShutDownError), self.session:
+                started = ray.wait(list(by_ref), num_returns=len(by_ref), timeout=0)[0]
+        return [member for ref, member in by_ref.items() if ref in started]
 
     def check_room_for(self, count: int) -> None:
         self._actors.check(max(count - len(self.members), 0), self._needs)

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from headrace.cluster.environment import actor_environment
 from headrace.cluster.health import in_background
 from headrace.cluster.hold import hold_ray
 from headrace.cluster.ray_internals import is_current
+from headrace.cluster.ray_session import RayShutDownError, current_session
 from headrace.cluster.resources import Room, check_resources, listed, own_group
 from headrace.cluster.supervisor import Supervisor
 from headrace.core.errors import WorkerError
@@ -44,8 +45,14 @@ def launcher(cls: type, **options: Any) -> Callable[..., Actor]:
 
 def kill(actors: Sequence[Actor], *, restart: bool = False) -> None:
     """It waits only so long for a Ray that may be lost."""
-    if actors := [actor for actor in actors if is_current(actor)]:
-        killing = in_background(lambda: [ray.kill(actor, no_restart=not restart) for actor in actors])
+
+    def kill_those_of_this_ray() -> None:
+        with suppress(RayShutDownError), current_session():
+            for actor in filter(is_current, actors):
+                ray.kill(actor, no_restart=not restart)
+
+    if actors:
+        killing = in_background(kill_those_of_this_ray)
         if wait([killing], _KILL_S).done:
             killing.result()
 
@@ -70,7 +77,10 @@ class Actors:
     def __init__(self, address: str | None, num_cpus: float, wait_for_resources: bool) -> None:
         with ExitStack() as cleanup:
             self._embedded = cleanup.enter_context(hold_ray(address, max(math.ceil(num_cpus), 1)))
-            self._group = own_group(num_cpus)
+            self.session = current_session()
+            """Use it, and the actors that it makes, inside this."""
+            with self.session:
+                self._group = own_group(num_cpus)
             self._cleanup = cleanup.pop_all()
         self._wait = wait_for_resources
 
@@ -130,9 +140,10 @@ def stop(actors: Sequence[Actor], grace_s: float) -> list[Actor]:
 
     Actors outlive the GCS, so they are asked even if Ray is lost.
     """
-    if not all(map(is_current, actors)):
-        return list(actors)
     try:
-        return silent_among({actor: actor.close.remote() for actor in actors}, "close", grace_s, lambda: None)
+        with suppress(RayShutDownError), current_session() as session:
+            if all(map(is_current, actors)):
+                return silent_among({actor: actor.close.remote() for actor in actors}, "close", grace_s, session.check)
+        return list(actors)
     finally:
         kill(actors)

@@ -5,12 +5,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import ray
 
 from headrace.cluster import ray_internals
+from headrace.cluster.ray_session import RaySession, RayShutDownError, current_session
 from headrace.core.errors import ResourceError
 
 T = TypeVar("T")
@@ -34,16 +35,10 @@ def in_background(function: Callable[[], T]) -> Future[T]:
     return future
 
 
-def session_id() -> str:
-    """Tells one `ray.init` from the next. A driver's own id is the same in every new cluster."""
-    context = ray.get_runtime_context()
-    return f"{context.get_node_id()}/{context.get_worker_id()}"
-
-
 class _Watch:
     """Asks the GCS, and this node's raylet, every second."""
 
-    def __init__(self, session: str) -> None:
+    def __init__(self, session: RaySession) -> None:
         self.session, self.holders = session, 0
         self.lost: str | None = None
         self.silent = False
@@ -67,7 +62,7 @@ class _Watch:
                 connection.shutdown(socket.SHUT_WR)
                 connection.recv(1)
         except ConnectionRefusedError as error:
-            if ray.is_initialized():
+            if not self.session.is_over:
                 self._lose(f"Ray's raylet on this node has died ({error})")
             return False
         except OSError:
@@ -76,7 +71,8 @@ class _Watch:
 
     def _gcs_answers(self) -> bool:
         try:
-            self._gcs.internal_kv_exists(b"headrace", None, timeout=_EVERY_S)
+            with suppress(RayShutDownError), self.session:
+                self._gcs.internal_kv_exists(b"headrace", None, timeout=_EVERY_S)
         except ray.exceptions.RayError:
             return False
         return True
@@ -84,7 +80,7 @@ class _Watch:
     def _run(self) -> None:
         silence = {"GCS": 0.0, "raylet on this node": 0.0}
         last = time.monotonic()
-        while not (self._stopping.wait(_EVERY_S) or self.lost) and ray.is_initialized():
+        while not (self._stopping.wait(_EVERY_S) or self.lost or self.session.is_over):
             answers = self._gcs_answers(), self.raylet_answers()
             # Time in which this process did not run either, as after Ctrl-Z, is not Ray's silence.
             elapsed, last = min(time.monotonic() - last, 3 * _EVERY_S), time.monotonic()
@@ -113,9 +109,8 @@ def watching() -> Iterator[None]:
     global _watch
     if not ray.is_initialized():
         raise ResourceError("Ray is not running. Start it, and then the actors.")
-    with _lock:
-        session = session_id()
-        mine = _watch = _watch if _watch and _watch.session == session else _Watch(session)
+    with _lock, current_session() as session:
+        mine = _watch = _watch if _watch and _watch.session is session else _Watch(session)
         mine.holders += 1
     try:
         yield
@@ -130,9 +125,7 @@ def watching() -> Iterator[None]:
 def check_ray() -> None:
     if (watch := _watch) and watch.lost:
         raise ResourceError(watch.lost)
-    # A call to a Ray that was shut down would start a new one, with its defaults.
-    if not ray.is_initialized():
-        raise ResourceError("Ray was shut down while the aggregator was open. Close the aggregator first.")
+    current_session().check()
 
 
 def fell_silent() -> bool:
@@ -142,7 +135,13 @@ def fell_silent() -> bool:
 def patiently(function: Callable[[], T]) -> T:
     """Makes a call into Ray that has no deadline, and waits for it until Ray is lost."""
     check_ray()
-    future = in_background(function)
+    session = current_session()
+
+    def call() -> T:
+        with session:
+            return function()
+
+    future = in_background(call)
     while not wait([future], _TICK_S).done:
         check_ray()
     return future.result()

@@ -14,7 +14,8 @@ from headrace.cluster import ray_internals
 from headrace.cluster.addresses import LOCAL, chosen_address, same_cluster
 from headrace.cluster.embedded_ray import EmbeddedRay
 from headrace.cluster.environment import restored
-from headrace.cluster.health import check_ray, fell_silent, session_id, watching
+from headrace.cluster.health import check_ray, fell_silent, watching
+from headrace.cluster.ray_session import RaySession, current_session
 from headrace.cluster.sigterm import UnwindOnSigterm
 from headrace.core.errors import HeadraceError, ResourceError
 
@@ -38,7 +39,7 @@ class _Connection:
         self.holds = 0
         self.started: Future[None] = Future()
         self._address, self._num_cpus = address, num_cpus
-        self._session: str | None = None
+        self._session: RaySession | None = None
         self._ending = threading.Event()
         self._sigterm = UnwindOnSigterm()
         self.thread = threading.Thread(target=self._run, name="headrace-ray", daemon=True)
@@ -47,7 +48,7 @@ class _Connection:
     def _run(self) -> None:
         try:
             self._connect()
-            self._session = session_id()
+            self._session = current_session()
         except BaseException as error:
             ray.shutdown()
             self.started.set_exception(error)
@@ -59,7 +60,7 @@ class _Connection:
 
     def is_current(self) -> bool:
         """False once the user has shut this Ray down, who may then have started another."""
-        return ray.is_initialized() and session_id() == self._session
+        return self._session is not None and not self._session.is_over
 
     def _connect(self) -> None:
         ships = not self.embedded and os.environ.get("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "").lower() in ("1", "true")

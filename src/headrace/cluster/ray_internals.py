@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -89,6 +90,31 @@ def around_shutdown(block: Callable[[], AbstractContextManager[None]]) -> None:
             kill_all_processes(*args, **kwargs)
 
     node.kill_all_processes = kill_in_block
+
+
+def around_disconnect(block: AbstractContextManager[None]) -> None:
+    """The next `ray.shutdown()` enters `block` while Ray still works, and leaves it once Ray counts as not running."""
+    module = _find("_private", "worker")
+    disconnect = _find("_private.worker", "disconnect")
+
+    def disconnect_in_block(*args: object, **kwargs: object) -> None:
+        module.disconnect = disconnect
+        with block:
+            disconnect(*args, **kwargs)
+        _hide_core_worker()
+
+    module.disconnect = disconnect_in_block
+
+
+def _hide_core_worker() -> None:
+    """Leaves in its place only the method that `ray.shutdown()` is about to call.
+
+    Ray destroys the core worker's C++ side before it forgets the Python side. An ObjectRef that is freed in between, on
+    any thread, would call the C++ side, which then ends the process. A missing method, the ObjectRef ignores.
+    """
+    worker = _find("_private.worker", "global_worker")
+    if worker.mode == ray.SCRIPT_MODE and hasattr(worker, "core_worker"):
+        worker.core_worker = SimpleNamespace(shutdown_driver=worker.core_worker.shutdown_driver)
 
 
 def reread_environment() -> None:

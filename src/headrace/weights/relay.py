@@ -11,6 +11,7 @@ import ray
 
 from headrace.cluster.actors import helper_launcher, kill
 from headrace.cluster.health import check_ray
+from headrace.cluster.ray_session import current_session
 from headrace.core.errors import HeadraceError, ResourceError
 from headrace.core.interfaces import Snapshot
 from headrace.core.redaction import redact_error
@@ -59,7 +60,9 @@ class Relay:
         set_up: Callable[[int], Callable[[Any], None] | None] = lambda life: None,
         **options: object,
     ) -> None:
-        self.actor = helper_launcher(kind, max_restarts=-1, **options)()
+        self.session = current_session()
+        with self.session:
+            self.actor = helper_launcher(kind, max_restarts=-1, **options)()
         self._role, self._timeout_s, self._start_timeout_s, self._set_up = role, timeout_s, start_timeout_s, set_up
         self._changed = threading.Condition()
         self._unsent, self._sent = MemoryChannel(), MemoryChannel()
@@ -107,11 +110,12 @@ class Relay:
                         return
                     self._unanswered_since = min(self._unanswered_since, time.monotonic())
                     unsent, self._unsent = self._unsent.newer_than(-1), MemoryChannel()
-                if unsent:
-                    self._sent.publish(for_ray(unsent))
-                    del unsent  # Its memory is the learner's to use again.
-                if self._sent.version >= 0:
-                    self._update()
+                with self.session:
+                    if unsent:
+                        self._sent.publish(for_ray(unsent))
+                        del unsent  # Its memory is the learner's to use again.
+                    if self._sent.version >= 0:
+                        self._update()
         except (HeadraceError, OSError, ray.exceptions.RayError) as error:
             with self._changed:
                 self._error = error
