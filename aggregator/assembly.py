@@ -55,6 +55,10 @@ class Plan:
     def has_older_than(self, version: int) -> bool:
         return any(piece.older_than(version) for piece in self.items)
 
+    def newest_version(self) -> int:
+        """The highest version at which any of its fresh items was begun."""
+        return max((max(piece.oldest[piece.start : piece.stop]) for _, piece in self.fresh), default=0)
+
 
 class Assembler:
     """Fragments in, plans out, in order of arrival.
@@ -271,18 +275,37 @@ class Assembler:
         A batch of unrolls keeps its size. Any other grows to hold them all, up to the ceiling. If they cannot all
         fit, lots are drawn, so that neither an item's place nor its length decides.
         """
-        if not any(piece.older_than(version) for arrival in self._arrivals for piece in arrival.waiting):
-            return
+        if self._has_waiting_older_than(version):
+            self._empty_open_plan()
+            self._take_older_than(version)
+            self.fill()
+
+    def put_oldest_first(self) -> Plan | None:
+        """Plans the full, open batch again if it has passed over an item of a lower version. Returns as `fill` does."""
+        if self._has_waiting_older_than(self._open.newest_version()):
+            self._empty_open_plan()
+            pieces = [piece for arrival in self._arrivals for piece in arrival.waiting]
+            for version in sorted({oldest for piece in pieces for oldest in piece.oldest[piece.start : piece.stop]}):
+                if not self._is_full():
+                    self._take_older_than(version + 1)
+        return self.fill()
+
+    def _has_waiting_older_than(self, version: int) -> bool:
+        return any(piece.older_than(version) for arrival in self._arrivals for piece in arrival.waiting)
+
+    def _empty_open_plan(self) -> None:
         usual_fresh_steps = self._open.usual_fresh_steps
         self.undo([])
         self._open.usual_fresh_steps = usual_fresh_steps
         self._store_used_up()
+
+    def _take_older_than(self, version: int) -> None:
         urgent = [
             (arrival, piece)
             for arrival in self._arrivals
             for piece in _split_off(arrival, lambda piece: piece.older_than(version))
         ]
-        room: float = self._size
+        room: float = self._size - self._open.steps
         if self.is_ragged:
             room = math.inf if self._ceiling is None else self._ceiling - max(self._largest_lately, default=0)
         if sum(piece.rows for _, piece in urgent) * (1 + self._proportion) > room:
@@ -290,7 +313,6 @@ class Assembler:
         else:
             for arrival, piece in urgent:
                 self._take_urgent(arrival, piece)
-        self.fill()
 
     def _take_by_lot(self, urgent: Sequence[tuple[_Arrival, Items]], room: float) -> None:
         """Of sequences of any length, it takes none once the plan has more rows than `room`."""

@@ -43,8 +43,15 @@ class Queued:
 class BatchQueue:
     """Under a lag bound, the last batch before a broadcast waits for the items that this would make too old."""
 
-    def __init__(self, config: AggregatorConfig, ledger: Ledger, version: int, steps_per_version: int) -> None:
-        """`steps_per_version` is a first guess at the fresh steps that the caller takes between two broadcasts."""
+    def __init__(
+        self, config: AggregatorConfig, ledger: Ledger, version: int, steps_per_version: int, own_pace: bool = False
+    ) -> None:
+        """`steps_per_version` is a first guess at the fresh steps that the caller takes between two broadcasts.
+
+        `own_pace` is for unrolls of envs that are stepped as they are ready. A fragment may then hold any number of
+        them, so a broadcast is due after `steps_per_version` steps. Counted in fragments, it would come by chance, and
+        a lag bound could not foretell how much it leaves time for.
+        """
         self.version = version
         self.example: Items | None = None
         """The latest fresh fragment."""
@@ -52,9 +59,11 @@ class BatchQueue:
         self._config = config
         self._ledger = ledger
         self._assembler = Assembler(config, self._note_drop)
-        self._schedule = Schedule(config.broadcast_interval)
+        self._own_pace = own_pace
+        self._schedule = Schedule(steps_per_version if own_pace else config.broadcast_interval)
         self._bound = config.max_policy_lag
-        self._pacer = None if self._bound is None else Pacer(self._bound, steps_per_version)
+        least_per_version = config.fresh_steps_per_batch if own_pace else None
+        self._pacer = None if self._bound is None else Pacer(self._bound, steps_per_version, least_per_version)
         self._queued: deque[Queued] = deque()
         self._unclaimed: Queued | None = None
         """One that was counted as delivered, when an interrupt kept it from the caller."""
@@ -72,6 +81,10 @@ class BatchQueue:
     @property
     def is_broadcast_due(self) -> bool:
         return self._schedule.is_due and self._unclaimed is None
+
+    def _progress(self, plan: Plan) -> int:
+        """How much nearer its delivery brings the next broadcast."""
+        return fresh_steps(plan.items) if self._own_pace else plan.num_fragments
 
     def _note_drop(self, items: Items, for_age: bool) -> None:
         if for_age:
@@ -105,8 +118,14 @@ class BatchQueue:
             return None
         expected_version = self.version
         if self._bound is not None:
+            if self._own_pace:
+                # Unrolls go in the order of their versions. If quick ones could overtake, the slow ones would all be
+                # left for the last batch that may hold them, which cannot grow.
+                plan = self._assembler.put_oldest_first()
+                if plan is None or oldest_coming() < min(plan.newest_version(), self.version):
+                    return None
             plans = [*(queued.plan for queued in self._queued), plan]
-            broadcasts, is_last_of_version = self._schedule.foretell(one.num_fragments for one in plans)
+            broadcasts, is_last_of_version = self._schedule.foretell(map(self._progress, plans))
             expected_version += broadcasts
             oldest_allowed_next = expected_version + 1 - self._bound
             if is_last_of_version and oldest_allowed_next > 0:
@@ -152,7 +171,7 @@ class BatchQueue:
         plan = self._queued[0].plan
         self._ledger.deliver(plan.items, self.version, waited_s)
         self.fragments_taken += plan.num_fragments
-        self._schedule.note_delivery(plan.num_fragments)
+        self._schedule.note_delivery(self._progress(plan))
         if self._pacer:
             self._pacer.note_delivery(plan.usual_fresh_steps)
         return self._queued.popleft()

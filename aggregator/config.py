@@ -124,6 +124,8 @@ class AggregatorConfig:
         """A first guess at the size of what a worker begins as one. An episode is taken to fill a batch."""
         if fleet.whole_episodes:
             return self.fresh_steps_per_batch
+        if fleet.steps_as_ready and fleet.unroll_length:
+            return fleet.unroll_length
         return self.fragment_steps(fleet) * self.fragments_per_request
 
     def steps_per_version(self, fleet: FleetSpec) -> int:
@@ -158,6 +160,11 @@ class AggregatorConfig:
             )
         if self.deterministic and fleet.central_inference:
             raise OptionError("deterministic=True cannot go with inference='central', whose batches depend on timing.")
+        if self.deterministic and fleet.steps_as_ready:
+            raise OptionError(
+                "deterministic=True cannot go with envs that are stepped as they are ready, since the batches then "
+                "depend on timing. Use env_stepping='lockstep', and give an EnvPool no batch_size below its num_envs."
+            )
         if num_aggregation_workers and not fleet.has_actors:
             raise OptionError("num_aggregation_workers needs remote workers, but num_workers is 0.")
         self.check_step_bytes(fleet.step_bytes)

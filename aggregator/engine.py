@@ -17,7 +17,7 @@ from headrace.aggregator.ledger import Ledger, LedgerState
 from headrace.core.buffers import BufferPool
 from headrace.core.episodes import Episodes
 from headrace.core.errors import ClosedError, SampleTimeoutError
-from headrace.core.interfaces import Demand, PartKey, Source, WeightsChannel
+from headrace.core.interfaces import Demand, FleetSpec, PartKey, Source, WeightsChannel
 from headrace.core.interrupts import held
 from headrace.core.items import NEVER_STALE, Items
 from headrace.core.nest import Nest
@@ -64,7 +64,7 @@ class Engine:
         config: AggregatorConfig,
         ledger: Ledger,
         version: int,
-        steps_per_version: int,
+        spec: FleetSpec,
         clock: Callable[[], float],
     ) -> None:
         self._source, self._weights, self._alarm, self._check_health = supply
@@ -83,7 +83,8 @@ class Engine:
         self._lock = threading.Condition()
         """It guards all that follows. Decoding, and calls to the source, happen outside it."""
         self._ledger = ledger
-        self._queue = BatchQueue(config, ledger, version, steps_per_version)
+        own_pace = spec.steps_as_ready and not spec.whole_episodes
+        self._queue = BatchQueue(config, ledger, version, config.steps_per_version(spec), own_pace)
         self._connector_updates: list[Mapping[str, Nest]] = []
         self._calls: deque[Callable[[], None]] = deque()
         self._caller_waits = False

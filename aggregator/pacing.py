@@ -18,14 +18,15 @@ class Pacer:
     guess costs dropped steps or a wait, but never a stall: what a waiting caller needs may always be sampled.
     """
 
-    def __init__(self, bound: int, expected_per_version: int) -> None:
+    def __init__(self, bound: int, expected_per_version: int, least_per_version: int | None = None) -> None:
+        """With `least_per_version`, it counts on no more than that until the caller has made a broadcast."""
         self._span = bound + 1
         self._delivered = 0
         self._marks = deque([0], maxlen=min(self._span, _LONGEST_SPAN) + _SPANS_REMEMBERED)
         """The steps that had been delivered at each broadcast."""
         self._per_version: float = expected_per_version
         self._longest = expected_per_version
-        self._horizon: float = self._span * expected_per_version
+        self._horizon: float = self._span * (least_per_version or expected_per_version)
         """The steps that a version's rows have time for, from its broadcast on."""
 
     def note_delivery(self, steps: int) -> None:
@@ -56,6 +57,7 @@ class Schedule:
     """
 
     def __init__(self, broadcast_interval: int) -> None:
+        """The interval and the deliveries are in fragments, or else both in steps."""
         self._interval = broadcast_interval
         self._batches = 0
         self._fragments = 0

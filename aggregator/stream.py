@@ -96,7 +96,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         self._run = saved.run if saved else 0
         supply = self._make_supply(Progress(self._run, ledger.timesteps), num_aggregation_workers, clock)
         version = saved.weights_version if saved else 0
-        self._engine = Engine(supply, config, ledger, version, config.steps_per_version(fleet.spec), clock)
+        self._engine = Engine(supply, config, ledger, version, fleet.spec, clock)
         self._cleanup = ExitStack()
         self._lifetime = Lifetime("stream", partial(_close, self._engine, self._cleanup))
         with ExitStack() as on_failure:

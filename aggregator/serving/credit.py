@@ -47,11 +47,15 @@ class Credit:
         """How many episodes, groups or calls may begin."""
         return max(round(self._steps / self._mean_steps), 1) if self._steps else 0
 
-    def settle(self, now: UnderWay) -> Outstanding:
-        """Call it after each piece of work."""
+    def settle(self, now: UnderWay, has_finished_any: bool) -> Outstanding:
+        """Call it after each piece of work. One that began and finished nothing hands the unspent credit back.
+
+        The worker's envs are then all busy or waiting, maybe for minutes, and another worker could use the credit.
+        """
         begun = now.num_begun - self._num_begun
         self._num_begun = now.num_begun
-        self._steps = 0.0 if begun >= self.permits else self._steps - begun * self._mean_steps
+        is_stuck = not (begun or has_finished_any)
+        self._steps = 0.0 if is_stuck or begun >= self.permits else self._steps - begun * self._mean_steps
         self._mean_steps = now.mean_steps or self._mean_steps
         expected = now.expected_steps if now.mean_steps else now.num_open * self._mean_steps
         return Outstanding(self._steps + expected, now.oldest, self._mean_steps)

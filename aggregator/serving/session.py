@@ -1,5 +1,7 @@
 """One worker's service to one aggregator: it loads weights, samples and packs."""
 
+import math
+import time
 import traceback
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,6 +16,7 @@ from headrace.core.report import Failure, Report
 from headrace.core.user_worker import UserProducer
 
 _STORAGE_TICK_S = 0.05
+_LONGEST_EMPTY_WAIT_S = 0.2
 _UNBOUNDED = Allowance()
 
 
@@ -58,6 +61,7 @@ class Session:
         self._fragments_per_request = config.fragments_per_request
         # An answer without a fragment would change the order of a deterministic run.
         self._storage_wait_s = config.sample_timeout_s / 2 if config.deterministic else _STORAGE_TICK_S
+        self._longest_empty_wait_s = math.inf if config.deterministic else _LONGEST_EMPTY_WAIT_S
         self._packer = Packer(name, config.rollout_fragment_length, config.compress, self._index)
         self._producer.begin(start.run, start.timestep)
         under_way = self._producer.under_way()
@@ -72,15 +76,18 @@ class Session:
         report.heard_from.append(self.name)
         if self._credit and ask.grant is not None:
             self._credit.add(ask.grant)
+        began_at = time.monotonic()
         try:
             for _ in range(self._fragments_per_request):
                 self._stage = "recording"
                 if outage := self._producer.wait_for_storage(self._storage_wait_s):
                     report.recording[self.name] = outage
-                    self._settle_credit(report)
+                    self._settle_credit(report, has_sampled=False)
                     break
                 self._load_weights(report, brought)
-                self._sample(report, ask)
+                # The waits of a worker whose envs are slow must not add up to `sample_timeout_s`.
+                if not self._sample(report, ask) and time.monotonic() - began_at > self._longest_empty_wait_s:
+                    break
         except Exception as error:
             self.error = error
             may_pass = self._stage in ("sample", "fetching the weights") and not isinstance(error, WorkerError)
@@ -98,20 +105,24 @@ class Session:
             self._version = newer.version
             report.count("num_weight_syncs", bool(parts))
 
-    def _sample(self, report: Report, ask: Ask) -> None:
+    def _sample(self, report: Report, ask: Ask) -> bool:
+        """Returns whether any step came of it."""
         self._stage = "sample"
         allowance = _UNBOUNDED
         if ask.grant is not None:
             allowance = Allowance(ask.oldest_useful, self._credit.permits if self._credit else None)
         all_produced = self._producer.produce(allowance)
         self._stage = "packing its fragment"
+        has_sampled = False
         for produced in all_produced:
             self._add(report, produced)
-        self._settle_credit(report)
+            has_sampled = has_sampled or produced.batch.count > 0
+        self._settle_credit(report, has_sampled)
+        return has_sampled
 
-    def _settle_credit(self, report: Report) -> None:
+    def _settle_credit(self, report: Report, has_sampled: bool) -> None:
         if self._credit and (under_way := self._producer.under_way()):
-            report.outstanding = self._credit.settle(under_way)
+            report.outstanding = self._credit.settle(under_way, has_sampled)
 
     def _add(self, report: Report, produced: Produced) -> None:
         episodes = produced.episodes

@@ -35,7 +35,9 @@ def supply_from_actors(
     num_aggregation_workers: int,
     clock: Callable[[], float],
 ) -> Supply:
-    options = RequestOptions(config.sample_timeout_s, config.steps_per_permit(spec), config.deterministic, clock)
+    options = RequestOptions(
+        config.sample_timeout_s, config.steps_per_permit(spec), config.deterministic, clock, spec.steps_as_ready
+    )
     with ExitStack() as on_failure, without_rays_errors():
         cleanup = on_failure.enter_context(ExitStack())
         cleanup.enter_context(watching())

@@ -56,9 +56,11 @@ class AggregationWorker:
         while self._request(ask) and not self._is_enough(report, ask, time.monotonic() - began_at):
             report.extend(self._requests.poll(_TICK_S))
         if ask.grant is not None:
+            has_sampled = bool(report.fragments)
             if not (report.heard_from or self._requests.outstanding().steps):
-                # All its workers straggle. They are still heard, but the credit is better spent by another actor.
+                # All its workers straggle. They are still heard, but not waited for.
                 report.extend(self._requests.poll(_TICK_S if ask.grant > 0 and not self._in_turn else 0))
+            if not has_sampled:  # Its workers are all slow or waiting, and another actor's may not be.
                 self._credit = 0.0
             outstanding = self._requests.outstanding()
             report.outstanding = outstanding._replace(steps=outstanding.steps + self._credit)

@@ -37,6 +37,8 @@ class RequestOptions:
     """Whether answers are read one at a time in the order of the requests, whichever is ready first."""
     clock: Callable[[], float]
     """Tells who straggles."""
+    waits_for_all: bool = False
+    """Whether slow answers are to be expected, so that nobody counts as a straggler."""
 
 
 @dataclass(eq=False)
@@ -77,7 +79,7 @@ class Requests:
         self._is_unattended = options.in_turn or shared is None
         """Whether the next `poll` may be long in coming, as it is without the engine's thread working ahead."""
         self._is_paced = False
-        self._waits_for_all = options.in_turn
+        self._waits_for_all = options.in_turn or options.waits_for_all
         """Whether nobody counts as a straggler. Where sequences differ in length, a slow answer may be a long one."""
         self._num_local = 0
         self._checked_at = 0.0

@@ -22,7 +22,7 @@ from headrace.cluster.ray_session import RayShutDownError, current_session
 from headrace.cluster.supervisor import Supervisor
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import Member, OwnMember
-from headrace.core.report import Failure, Outage, Report
+from headrace.core.report import Failure, Report
 from headrace.weights.broadcaster import Broadcaster
 
 logger = logging.getLogger("headrace")
@@ -196,8 +196,9 @@ class Roster:
         ]
 
     def note_deliveries(self, report: Report) -> None:
-        for name, news in report.recording.items():
-            if not isinstance(news, Outage) and (contract := self._contracts.get(name)):
+        """An answer without steps is none, or a worker whose envs hang in every life would be restarted for ever."""
+        for fragment in report.fragments:
+            if contract := self._contracts.get(fragment.source):
                 self._any_delivered = True
                 contract.supervisor.note_delivery()
 

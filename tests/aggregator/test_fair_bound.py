@@ -98,8 +98,10 @@ def test_nothing_is_begun_after_the_last_batch_of_a_version_however_small_that_w
 def run(workers, num_batches, slowness=(1, 1.7, 2.9), own_gap=None, **options):
     """As an engine with its source does. Worker i takes `slowness[i]` for a request, and the learner no time."""
     config, weights = AggregatorConfig(seed=0, **options), LearnersChannel()
-    spec = FleetSpec(len(getattr(workers[0], "envs", [0])), 10, whole_episodes=isinstance(workers[0], Episodic))
-    queue = BatchQueue(config, Ledger(), 0, config.steps_per_version(spec))
+    whole_episodes = isinstance(workers[0], Episodic)
+    own_pace = not whole_episodes and workers[0].under_way() is not None
+    spec = FleetSpec(len(getattr(workers[0], "envs", [0])), 10, whole_episodes=whole_episodes, steps_as_ready=own_pace)
+    queue = BatchQueue(config, Ledger(), 0, config.steps_per_version(spec), own_pace)
     weights.publish(weights.prepare({}, 0, None))
     sessions = [Session(worker, str(index), config, Start(index, 0, 0)) for index, worker in enumerate(workers)]
     loads = {session: Workload(config.steps_per_permit(spec), session.takes_credit) for session in sessions}
@@ -124,7 +126,7 @@ def run(workers, num_batches, slowness=(1, 1.7, 2.9), own_gap=None, **options):
                 in_flight[session] = now + slowness[int(session.name)], ask, session.serve(Report(), None, ask)
                 turns.remove(session)
                 turns.append(session)
-        assert in_flight, "the stream has stalled"
+        assert in_flight and now < 1e5, "the stream has stalled"
         session = min(in_flight, key=lambda session: in_flight[session][0])
         now, _, answer = in_flight.pop(session)
         assert not answer.failures
