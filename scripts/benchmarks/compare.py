@@ -1,7 +1,7 @@
 """Runs the same workloads on Headrace, its peers and the no-transport limit, side by side.
 
-It needs Linux or macOS, Headrace's extras `torch`, `onnx`, `atari` and `plot`, and psutil. The first run installs each
-peer in a virtual environment of its own; after that nothing leaves the machine. The contestants of a workload take
+It needs Linux or macOS, Headrace's extras `torch`, `onnx`, `atari` and `plot`, psutil and mpe2. The first run installs
+each peer in a virtual environment of its own; after that nothing leaves the machine. The contestants of a workload take
 turns, and those that wait are frozen. Keep the machine otherwise idle for the 15 minutes or so that it takes.
 The compiled peers need a C++ compiler.
 """
@@ -18,7 +18,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import psutil
-from comparison import chart, fragments, peers, report, timing, workloads
+from comparison import chart, fragments, peers, report, workloads
 from comparison.process import ROOT, ContestantProcess
 from comparison.report import Record
 from comparison.workloads import CONTESTANTS, SECONDS, WORKLOADS
@@ -37,33 +37,55 @@ def turns(names: list[str], runs: int) -> Iterator[str]:
         yield from names[first:] + names[:first]
 
 
+def start_fastest(
+    python: Path, contestant: str, name: str, seconds: float, folder: Path, cleanup: ExitStack
+) -> tuple[ContestantProcess, Record]:
+    """Starts the contestant with each of its candidate settings, and keeps the fastest, frozen."""
+    workload = WORKLOADS[name]
+    candidates = workload.candidates.get(contestant, ({},))
+    trials: dict[ContestantProcess, float] = {}
+    for settings in candidates:
+        process = cleanup.enter_context(ContestantProcess(python, contestant, name, folder, settings))
+        process.wait_until_ready()
+        # The first batch shows only that one worker is up, and its memory is still cold.
+        trials[process] = process.run(seconds if len(candidates) > 1 else min(seconds, 1), workload.warm_up_s)["value"]
+        process.freeze()
+    fastest = max(trials, key=trials.__getitem__)
+    for process in trials.keys() - {fastest}:
+        process.close()
+    if candidates == ({},):
+        return fastest, {}
+    tried = [{"settings": process.settings, "value": value} for process, value in trials.items()]
+    print(f"{name}: {contestant} tried {json.dumps(tried)}", file=sys.stderr)
+    return fastest, {"settings": fastest.settings, "tried": tried}
+
+
 def measure(name: str, pythons: dict[str, Path], runs: int, seconds: float, folder: Path) -> dict[str, Record]:
     """A start-up is timed in a fresh process each run. For all else, each contestant starts once."""
     results: dict[str, list[Record]] = {contestant: [] for contestant in pythons}
-    unit, versions, processes = WORKLOADS[name].unit, {}, {}
+    details: dict[str, Record] = {contestant: {} for contestant in pythons}
+    processes: dict[str, ContestantProcess] = {}
+    unit = WORKLOADS[name].unit
     with ExitStack() as cleanup:
         if unit != SECONDS:
             for contestant, python in pythons.items():
-                process = cleanup.enter_context(ContestantProcess(python, contestant, name, folder))
-                processes[contestant] = process
-                process.wait_until_ready()
-                # The first batch shows only that one worker is up, and its memory is still cold.
-                process.run(min(seconds, 1))
-                versions[contestant] = process.versions()
-                process.freeze()
+                started = start_fastest(python, contestant, name, seconds, folder, cleanup)
+                processes[contestant], details[contestant] = started
         for contestant in turns(list(pythons), min(runs, _MOST_START_UPS) if unit == SECONDS else runs):
             if unit == SECONDS:
-                with ContestantProcess(pythons[contestant], contestant, name, folder) as process:
+                with ContestantProcess(pythons[contestant], contestant, name, folder, {}) as process:
                     run = {"value": process.wait_until_ready(), "policy_lag": None}
-                    versions[contestant] = process.versions()
+                    details[contestant]["versions"] = process.versions()
             else:
-                processes[contestant].thaw()
-                run = processes[contestant].run(seconds)
-                processes[contestant].freeze()
+                process = processes[contestant]
+                process.thaw()
+                run = process.run(seconds, WORKLOADS[name].warm_up_s)
+                details[contestant]["versions"] = process.versions()
+                process.freeze()
             results[contestant].append(run)
             print(f"{name}: {contestant} {report.figure(run['value'], unit)} {unit}", file=sys.stderr)
     now = datetime.now(UTC).isoformat(timespec="seconds")
-    return {name: report.summarise(name, results[name], versions[name], now) for name in pythons}
+    return {name: report.summarise(name, results[name], details[name], now) for name in pythons}
 
 
 def hardware() -> Record:
@@ -92,7 +114,7 @@ def compare(name: str, pythons: dict[str, Path], runs: int, seconds: float) -> R
         "broadcast_interval": workloads.BROADCAST_INTERVAL,
     }
     if workload.unit == workloads.RATE:
-        settings["warm_up_s"] = timing.WARM_UP_S
+        settings["warm_up_s"] = workload.warm_up_s
     with tempfile.TemporaryDirectory(prefix="headrace-compare-") as folder:
         if workload.ready_made:
             settings["different_fragments"] = fragments.save(workload, Path(folder))
@@ -162,7 +184,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--runs", type=int, default=5, help="runs of each contestant; at most 3 of a start-up (default: %(default)s)")
-    add("--seconds", type=float, default=1.0, help="length of a run; twice that on live Pong (default: %(default)s)")
+    add(
+        "--seconds",
+        type=float,
+        default=1.0,
+        help="length of a run, doubled on live Pong and tripled on uneven envs (default: %(default)s)",
+    )
     add("--only", nargs="+", choices=WORKLOADS, metavar="WORKLOAD", help="update just these, of: %(choices)s")
     add(
         "--contestants",

@@ -17,7 +17,7 @@ _INCHES_A_ROW = 0.23
 def _panel(axes: Any, workload: Record) -> None:
     unit, results = workload["unit"], workload["contestants"]
     for row, (name, result) in enumerate(results.items()):
-        colour = _OURS if is_ours(name) else _REFERENCE if name in ("limit", "limit_eager", "ray") else _PEER
+        colour = _OURS if is_ours(name) else _REFERENCE if name.startswith(("limit", "ray")) else _PEER
         axes.barh(row, result["median"], 0.75, color=colour)
         axes.plot([result["min"], result["max"]], [row, row], color="black", linewidth=1)
         lag = "" if result["policy_lag"] is None else f"  (lag {result['policy_lag']:.1f})"
@@ -45,8 +45,8 @@ def draw(workloads: dict[str, Record], path: Path) -> None:
         _panel(page.add_axes((left + 0.205, 1 - (above + heights[index]) / rows, 0.285, bars / rows)), workload)
     cores = "/".join(sorted({str(workload["hardware"]["logical_cpus"]) for workload in workloads.values()}))
     note = (
-        f"{NUM_WORKERS} workers on {cores} CPUs, sampling only. Bars are medians, lines run from min to max, and each "
-        "panel has its own scale. Lag is in versions of the weights."
+        f"{cores} CPUs and {NUM_WORKERS} workers (the peers take more on uneven envs), sampling only. Bars are "
+        "medians, lines run from min to max, and each panel has its own scale. Lag is in versions of the weights."
     )
     page.text(0.01, 0.5 / rows, note, fontsize=8, color="#555555")
     page.savefig(path, format="png", dpi=150)

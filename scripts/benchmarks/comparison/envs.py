@@ -1,12 +1,15 @@
-"""The single-agent envs that Headrace and the peers share."""
+"""The envs that Headrace and the peers share. Importing this registers those of our own with Gymnasium."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
+
+from comparison.workloads import CHEAP_AGENTS, SPREAD, UNEVEN
+
+_ENVS_TIMED_ALONE = 64
 
 
 def env_options(env: str) -> dict[str, int]:
@@ -20,7 +23,10 @@ def env_options(env: str) -> dict[str, int]:
 
 
 def vector_env(env: str, num_envs: int) -> gymnasium.vector.VectorEnv:
-    """The native vector env. After each episode's end it spends one step, a filler, on the reset."""
+    """The native vector env, or one with a row for each agent.
+
+    After each episode's end it spends one step, a filler, on the reset.
+    """
     return gymnasium.make_vec(env, num_envs, vectorization_mode="vector_entry_point", **env_options(env))
 
 
@@ -45,10 +51,9 @@ class Uneven(gymnasium.Env):
         return self.np_random.random(4, np.float32), 1.0, self._steps_left == 0, False, {}
 
 
-def _steps_alone(seed: int, seconds: float) -> tuple[int, float]:
+def _steps_alone(seconds: float) -> tuple[int, float]:
     """Steps and seconds. Only whole episodes are timed, so that each step bears its share of a reset."""
     env = Uneven()
-    env.np_random = np.random.default_rng(seed)
     steps = 0
     began = time.perf_counter()
     while (elapsed := time.perf_counter() - began) < seconds:
@@ -61,7 +66,16 @@ def _steps_alone(seed: int, seconds: float) -> tuple[int, float]:
 
 
 def own_rate(seconds: float) -> float:
-    """The steps a second of one uneven env that waits for nobody. It is the mean of 16, each on a thread."""
-    with ThreadPoolExecutor(16) as pool:
-        steps, elapsed = zip(*pool.map(partial(_steps_alone, seconds=seconds), range(16)), strict=True)
+    """The steps a second of one uneven env that waits for nobody. It is the mean of many, each on a thread."""
+    with ThreadPoolExecutor(_ENVS_TIMED_ALONE) as pool:
+        steps, elapsed = zip(*pool.map(_steps_alone, [seconds] * _ENVS_TIMED_ALONE), strict=True)
     return sum(steps) / sum(elapsed)
+
+
+def _uneven_vector(num_envs: int) -> gymnasium.vector.VectorEnv:
+    return gymnasium.vector.SyncVectorEnv([Uneven] * num_envs)
+
+
+gymnasium.register(UNEVEN, Uneven, vector_entry_point=_uneven_vector, order_enforce=False, disable_env_checker=True)
+for _name in (SPREAD, CHEAP_AGENTS):
+    gymnasium.register(_name, vector_entry_point="comparison.parallel_envs:AgentRows", kwargs={"env": _name})

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from comparison.workloads import SPREAD
+
 
 class TinyPong(nn.Module):
     """Sees every twelfth pixel, so that the emulator and the transport are what is measured."""
@@ -18,11 +20,11 @@ class TinyPong(nn.Module):
 
 
 class TwoMLPs(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, inputs: int, actions: int) -> None:
         super().__init__()
         self.logits, self.value = (
-            nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs))
-            for outputs in (2, 1)
+            nn.Sequential(nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs))
+            for outputs in (actions, 1)
         )
 
     def forward(self, obs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -33,7 +35,9 @@ def network(env: str) -> nn.Module:
     """Everyone gets the same weights, and so episodes of the same length."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        return TinyPong() if env.startswith("ALE/") else TwoMLPs()
+        if env.startswith("ALE/"):
+            return TinyPong()
+        return TwoMLPs(18, 5) if env == SPREAD else TwoMLPs(4, 2)
 
 
 def choose(logits: torch.Tensor, values: torch.Tensor, rng: np.random.Generator) -> tuple[np.ndarray, ...]:

@@ -1,11 +1,16 @@
-"""The PettingZoo envs that Headrace and the peers share, and a plain loop over them."""
+"""The PettingZoo envs that Headrace and the peers share, and two lean ways to step them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
 from pettingzoo import ParallelEnv
+
+from comparison.workloads import AGENTS_AN_ENV, CHEAP_AGENTS, SPREAD
 
 _EPISODE_STEPS = 100
 
@@ -52,6 +57,42 @@ def simple_spread() -> ParallelEnv:
     from mpe2.simple_spread.simple_spread import parallel_env
 
     return parallel_env()
+
+
+PARALLEL_ENVS = {SPREAD: simple_spread, CHEAP_AGENTS: partial(CheapAgents, AGENTS_AN_ENV[CHEAP_AGENTS])}
+
+
+class AgentRows(VectorEnv):
+    """Parallel envs as a vector env with a row for each agent, which spares the peers their multi-agent paths.
+
+    It relies on what holds for these envs alone: all agents have the same spaces, and all episodes the same length.
+    """
+
+    metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
+
+    def __init__(self, num_envs: int, env: str) -> None:
+        self.num_envs = num_envs
+        self._envs = [PARALLEL_ENVS[env]() for _ in range(num_envs // AGENTS_AN_ENV[env])]
+        self._agents = self._envs[0].possible_agents
+        self.single_observation_space = self._envs[0].observation_space(self._agents[0])
+        self.single_action_space = self._envs[0].action_space(self._agents[0])
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+
+    def _column(self, results: list[tuple[dict[str, Any], ...]], index: int) -> np.ndarray:
+        return np.array([result[index][agent] for result in results for agent in self._agents])
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        return self._column([env.reset() for env in self._envs], 0), {}
+
+    def step(self, actions: np.ndarray) -> tuple[Any, ...]:
+        if not self._envs[0].agents:
+            unended = np.zeros(self.num_envs, bool)
+            return self.reset()[0], np.zeros(self.num_envs), unended, unended, {}
+        left = iter(actions.tolist())
+        results = [env.step(dict(zip(self._agents, left, strict=False))) for env in self._envs]
+        obs, rewards, terminateds, truncateds = (self._column(results, index) for index in range(4))
+        return obs, rewards, terminateds, truncateds, {}
 
 
 class PlainParallelLoop:

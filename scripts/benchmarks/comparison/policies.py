@@ -36,7 +36,7 @@ class LeanPolicy:
 
 
 def make_policy(workload: Workload, compiled: bool = False) -> headrace.Policy:
-    env = vector_env(workload.env, 1)
+    env = vector_env(workload.env, workload.num_agents)
     observations, actions = env.single_observation_space, env.single_action_space
     env.close()
     if workload.policy == "lean":

@@ -5,6 +5,7 @@ import os
 import select
 import subprocess
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from comparison.workloads import Options
 from headrace import HeadraceError
 from headrace.core.closing import Closing
 
@@ -31,13 +33,14 @@ _ENVIRONMENT = {
 class ContestantProcess(Closing):
     """Speaks to `comparison.serve`. It leads a session of its own, by which even orphaned children are found."""
 
-    def __init__(self, python: Path, contestant: str, workload: str, folder: Path) -> None:
+    def __init__(self, python: Path, contestant: str, workload: str, folder: Path, settings: Options) -> None:
+        self.settings = settings
         self._name = f"{contestant} on {workload}"
-        self._log = folder / f"{contestant}.log"
+        self._log = folder / f"{contestant}-{uuid.uuid4().hex}.log"
         self._began = time.perf_counter()
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [python, "-m", "comparison.serve", contestant, workload],
+                [python, "-m", "comparison.serve", contestant, workload, json.dumps(settings)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -55,8 +58,8 @@ class ContestantProcess(Closing):
     def versions(self) -> dict[str, str]:
         return self._ask("versions", _ANSWER_TIMEOUT_S)
 
-    def run(self, seconds: float) -> dict[str, Any]:
-        return self._ask(seconds, _ANSWER_TIMEOUT_S + seconds)
+    def run(self, seconds: float, warm_up_s: float) -> dict[str, Any]:
+        return self._ask([seconds, warm_up_s], _ANSWER_TIMEOUT_S + seconds)
 
     def freeze(self) -> None:
         """An idle Ray still polls, and some peers' workers spin, which would slow whoever runs next."""
@@ -66,6 +69,8 @@ class ContestantProcess(Closing):
         self._each(psutil.Process.resume)
 
     def close(self) -> None:
+        if self._process.stdout.closed:
+            return
         try:
             self.thaw()
             self._process.stdin.close()

@@ -9,7 +9,7 @@ from comparison.workloads import CONTESTANTS, RATE, SECONDS, SHARE, is_ours
 Record = dict[str, Any]
 
 
-def summarise(name: str, runs: list[Record], versions: dict[str, str], measured_at: str) -> Record:
+def summarise(name: str, runs: list[Record], details: Record, measured_at: str) -> Record:
     values = [run["value"] for run in runs]
     lags = [run["policy_lag"] for run in runs if run["policy_lag"] is not None]
     return {
@@ -19,7 +19,7 @@ def summarise(name: str, runs: list[Record], versions: dict[str, str], measured_
         "max": max(values),
         "policy_lag": statistics.median(lags) if lags else None,
         "measured_at": measured_at,
-        "versions": versions,
+        **details,
         "runs": runs,
     }
 

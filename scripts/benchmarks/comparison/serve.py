@@ -1,4 +1,4 @@
-"""A contestant's process: `python -m comparison.serve CONTESTANT WORKLOAD`.
+"""A contestant's process: `python -m comparison.serve CONTESTANT WORKLOAD SETTINGS`.
 
 It answers once at its first batch, and then once for each line of input, all in JSON. It imports next to nothing, so
 that the time to the first answer is the contestant's own.
@@ -20,7 +20,7 @@ def versions() -> dict[str, str]:
     return {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
 
 
-def main(contestant: str, workload: str) -> None:
+def main(contestant: str, workload: str, settings: str) -> None:
     # Libraries print, also from C++, so the answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -30,11 +30,12 @@ def main(contestant: str, workload: str) -> None:
 
     module, name = CONTESTANTS[contestant].entry.split(":")
     make = getattr(importlib.import_module(f"comparison.contestants.{module}"), name)
-    with closing(make(WORKLOADS[workload], **CONTESTANTS[contestant].options)) as running:
+    options = {**CONTESTANTS[contestant].options, **json.loads(settings)}
+    with closing(make(WORKLOADS[workload], **options)) as running:
         running.first_batch()
         answer("ready")
         for request in map(json.loads, sys.stdin):
-            answer(versions() if request == "versions" else running.run(request))
+            answer(versions() if request == "versions" else running.run(*request))
 
 
 if __name__ == "__main__":

@@ -4,10 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from comparison.workloads import BROADCAST_INTERVAL
-
-# Longer than it takes to drain whatever was prefetched, since nothing is done with the batches.
-WARM_UP_S = 0.4
+from comparison.workloads import BROADCAST_INTERVAL, NUM_WORKERS
 
 
 class Totals(NamedTuple):
@@ -32,9 +29,9 @@ class Sampler(ABC):
     def first_batch(self) -> None:
         self.next_batch()
 
-    def run(self, seconds: float) -> dict[str, float | None]:
+    def run(self, seconds: float, warm_up_s: float) -> dict[str, float | None]:
         """The clock starts and stops on the arrival of a batch."""
-        self._read(WARM_UP_S)
+        self._read(warm_up_s)
         before = self.totals()
         elapsed = self._read(seconds)
         steps, lag, broadcasts = (now - then for now, then in zip(self.totals(), before, strict=True))
@@ -56,12 +53,14 @@ class Sampler(ABC):
 class Tally:
     """Counts a peer's steps, and makes its broadcasts due by Headrace's rule."""
 
-    def __init__(self) -> None:
+    def __init__(self, workers: int = NUM_WORKERS) -> None:
         self.version = self._steps = self._lag = self._fragments = 0
+        # More workers make smaller fragments. They get no more broadcasts for that.
+        self._interval = BROADCAST_INTERVAL * workers / NUM_WORKERS
 
     def advance_if_due(self) -> bool:
         """Asked before each batch. Raises the version once enough fragments were taken since the last time."""
-        due = self._fragments >= BROADCAST_INTERVAL
+        due = self._fragments >= self._interval
         if due:
             self.version, self._fragments = self.version + 1, 0
         return due

@@ -10,6 +10,10 @@ BROADCAST_INTERVAL = 5
 REQUESTS_IN_FLIGHT = 2
 
 RATE, SECONDS, SHARE = "steps/s", "s", "of the raw bytes"
+UNEVEN, SPREAD, CHEAP_AGENTS = "Uneven-v0", "SimpleSpread-v0", "CheapAgents-v0"
+AGENTS_AN_ENV = {SPREAD: 3, CHEAP_AGENTS: 64}
+
+Options = Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -19,10 +23,12 @@ class Contestant:
     """`module:name` under `comparison.contestants`. It is called with the workload and `options`."""
     peer: str | None = None
     """The environment that it runs in, if not Headrace's."""
-    options: Mapping[str, object] = field(default_factory=dict)
+    options: Options = field(default_factory=dict)
 
 
 _COMPILED = {"compiled": True}
+# A contestant is frozen while the others run, which to its envs looks like one very long step.
+_PATIENT = {"env_timeout_s": 3600}
 
 CONTESTANTS = {
     "headrace": Contestant("Headrace", "ours:Stream"),
@@ -30,13 +36,17 @@ CONTESTANTS = {
     "headrace_ray": Contestant("Headrace, over Ray calls", "ours:Stream", options={"transport": "ray"}),
     "headrace_users_ray": Contestant("Headrace, user's Ray and actors", "ours:Stream", options={"users_ray": True}),
     "headrace_10": Contestant("Headrace, 10 a request", "ours:Stream", options={"fragments_per_request": 10}),
+    "headrace_threads": Contestant("Headrace, threads", "ours:Stream", options={"env_stepping": "threads"} | _PATIENT),
+    "headrace_processes": Contestant(
+        "Headrace, processes", "ours:Stream", options={"env_stepping": "processes"} | _PATIENT
+    ),
     "headrace_numpy": Contestant("Headrace, NumPy MLP", "ours:numpy_policy"),
     "headrace_stacks": Contestant("Headrace", "stacks:Stacks"),
     "classic": Contestant("Classic loop", "classic:ClassicLoop", "rllib"),
     "rllib": Contestant("RLlib", "with_rllib:EnvRunners", "rllib"),
     "rllib_compiled": Contestant("RLlib, compiled", "with_rllib:EnvRunners", "rllib", _COMPILED),
-    "torchrl": Contestant("TorchRL", "with_torchrl:Collector", "torchrl"),
-    "torchrl_compiled": Contestant("TorchRL, compiled", "with_torchrl:Collector", "torchrl", _COMPILED),
+    "torchrl": Contestant("TorchRL", "with_torchrl:collector", "torchrl"),
+    "torchrl_compiled": Contestant("TorchRL, compiled", "with_torchrl:collector", "torchrl", _COMPILED),
     "pufferlib": Contestant("PufferLib, async", "with_pufferlib:EnvPool", "pufferlib"),
     "pufferlib_compiled": Contestant("PufferLib, async, compiled", "with_pufferlib:EnvPool", "pufferlib", _COMPILED),
     "pufferlib_lockstep": Contestant(
@@ -44,6 +54,7 @@ CONTESTANTS = {
     ),
     "limit": Contestant("No-transport limit", "limit:Limit"),
     "limit_eager": Contestant("No-transport limit, eager", "limit:Limit"),
+    "limit_alone": Contestant("Each env alone, summed", "limit:OwnRates"),
     "ray": Contestant("Ray's start-up alone", "bare_ray:BareRay"),
 }
 
@@ -66,11 +77,24 @@ class Workload:
     """Lengthens the runs where batches are so rare that a short run would hold only a few."""
     on_request: tuple[str, ...] = ()
     """Contestants that run only when they are named."""
+    warm_up_s: float = 0.4
+    """Before each run. It is longer than it takes to drain what was prefetched, as nothing is done with batches."""
+    candidates: Mapping[str, tuple[Options, ...]] = field(default_factory=dict, hash=False)
+    """Settings to try, by contestant. The best depend on the machine, so each gets a trial, and the fastest is kept."""
+
+    @property
+    def num_agents(self) -> int:
+        """In one env."""
+        return AGENTS_AN_ENV.get(self.env, 1)
+
+    def slots(self, workers: int = NUM_WORKERS) -> int:
+        """The agents that one worker steps. However many workers a contestant takes, they share the same envs."""
+        return NUM_WORKERS * self.num_envs // workers * self.num_agents
 
     @property
     def train_batch_size(self) -> int:
         """One fragment a worker, so that a run holds whole rounds. Lone unrolls get the default size instead."""
-        return 500 if self.num_envs == 1 else NUM_WORKERS * self.num_envs * FRAGMENT_LENGTH
+        return 500 if self.num_envs == 1 else NUM_WORKERS * self.slots() * FRAGMENT_LENGTH
 
 
 _READY_MADE = ("headrace", "headrace_ray", "headrace_users_ray")
@@ -92,6 +116,34 @@ def _numpy(num_envs: int) -> Workload:
 
 _PEERS = ("torchrl", "rllib", "pufferlib")
 _COMPILED_PEERS = tuple(f"{peer}_compiled" for peer in _PEERS)
+
+
+def _uneven(total: int, **candidates: tuple[Options, ...]) -> Workload:
+    return Workload(
+        f"{total} uneven envs, two torch MLPs",
+        ("headrace_threads", "headrace_processes", *_PEERS, "limit_alone"),
+        num_envs=total // NUM_WORKERS,
+        env=UNEVEN,
+        policy="torch",
+        stretch=3,
+        on_request=("headrace",),
+        # Every step and reset that was under way ends during a freeze, so the envs need time to spread out again.
+        warm_up_s=1.5,
+        candidates=candidates,
+    )
+
+
+def _multi_agent(title: str, env: str, num_envs: int) -> Workload:
+    return Workload(
+        f"{title}, two torch MLPs, {num_envs} envs a worker",
+        ("headrace", *_PEERS, "limit_eager"),
+        num_envs=num_envs,
+        env=env,
+        policy="torch",
+        on_request=("headrace_compiled", "headrace_ray"),
+        candidates={"pufferlib": ({"per_step": 1}, {"per_step": 2})},
+    )
+
 
 WORKLOADS = {
     "fragments-pong": _atari("Pong"),
@@ -121,6 +173,10 @@ WORKLOADS = {
         stretch=2,
         on_request=("headrace_compiled", "headrace_ray", *_COMPILED_PEERS, "pufferlib_lockstep"),
     ),
+    "uneven-16": _uneven(16),
+    "uneven-64": _uneven(64),
+    "spread": _multi_agent("MPE's simple_spread", SPREAD, 8),
+    "agents-64": _multi_agent("64 cheap agents", CHEAP_AGENTS, 4),
     "stacked-frames": Workload(
         "Stacks of 4 noisy 256x256x3 frames", ("headrace_stacks",), num_envs=2, env="noise", unit=SHARE, stretch=0.25
     ),

@@ -7,7 +7,7 @@ from multiprocessing import get_context
 
 import numpy as np
 
-from comparison.envs import vector_env
+from comparison.envs import own_rate, vector_env
 from comparison.policies import make_policy
 from comparison.workloads import NUM_WORKERS, Workload
 
@@ -32,8 +32,24 @@ class _Loop:
         return steps / elapsed
 
 
-# A process keeps its env between runs, as the other contestants do, so that it too meets the ends of episodes.
-_loop_for = cache(_Loop)
+class _ParallelLoop:
+    def __init__(self, workload: Workload) -> None:
+        from comparison.parallel_envs import PARALLEL_ENVS, PlainParallelLoop  # It imports PettingZoo.
+
+        self._loop = PlainParallelLoop(PARALLEL_ENVS[workload.env], workload.num_envs, make_policy(workload))
+
+    def run(self, seconds: float) -> float:
+        steps = 0
+        began = time.perf_counter()
+        while (elapsed := time.perf_counter() - began) < seconds:
+            steps += self._loop.step()
+        return steps / elapsed
+
+
+@cache
+def _loop_for(workload: Workload) -> _Loop | _ParallelLoop:
+    """A process keeps its env between runs, as the other contestants do, so that it too meets the ends of episodes."""
+    return _Loop(workload) if workload.num_agents == 1 else _ParallelLoop(workload)
 
 
 def _run(workload: Workload, seconds: float) -> float:
@@ -46,12 +62,28 @@ class Limit:
         self._pools = [ProcessPoolExecutor(1, get_context("spawn")) for _ in range(NUM_WORKERS)]
 
     def first_batch(self) -> None:
-        self.run(0.1)
+        self.run(0.1, 0)
 
-    def run(self, seconds: float) -> dict[str, float | None]:
+    def run(self, seconds: float, warm_up_s: float) -> dict[str, float | None]:
         rates = [pool.submit(_run, self._workload, seconds) for pool in self._pools]
         return {"value": sum(rate.result(_TIMEOUT_S + seconds) for rate in rates), "policy_lag": None}
 
     def close(self) -> None:
         for pool in self._pools:
             pool.shutdown()
+
+
+class OwnRates:
+    """The limit on uneven envs: no env waits for another, or for a policy."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._num_envs = NUM_WORKERS * workload.num_envs
+
+    def first_batch(self) -> None:
+        """There is none to wait for."""
+
+    def run(self, seconds: float, warm_up_s: float) -> dict[str, float | None]:
+        return {"value": self._num_envs * own_rate(seconds), "policy_lag": None}
+
+    def close(self) -> None:
+        """Nothing outlasts a run."""

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 import headrace
+from comparison.envs import Uneven
 from comparison.policies import make_policy
 from comparison.timing import Sampler, Totals
-from comparison.workloads import FRAGMENT_LENGTH, NUM_WORKERS, Workload
+from comparison.workloads import FRAGMENT_LENGTH, NUM_WORKERS, UNEVEN, Workload
 
 
 def _ready_made_workers(users_ray: bool) -> Any:
@@ -20,6 +21,15 @@ def _ready_made_workers(users_ray: bool) -> Any:
     return (UsersWorkers if users_ray else ReadyMadeWorkers)(samples, FRAGMENT_LENGTH, weights, NUM_WORKERS)
 
 
+def _env(workload: Workload) -> Any:
+    """The env as a user has it, without the adapters that the peers get."""
+    if workload.num_agents > 1:
+        from comparison.parallel_envs import PARALLEL_ENVS  # It imports PettingZoo.
+
+        return PARALLEL_ENVS[workload.env]
+    return Uneven if workload.env == UNEVEN else workload.env
+
+
 class Stream(Sampler):
     def __init__(self, workload: Workload, compiled: bool = False, users_ray: bool = False, **options: Any) -> None:
         options["train_batch_size"] = workload.train_batch_size
@@ -28,7 +38,7 @@ class Stream(Sampler):
                 stream = headrace.SimpleAggregator(cleanup.enter_context(_ready_made_workers(users_ray)), **options)
             else:
                 options |= {"num_workers": NUM_WORKERS, "num_envs_per_worker": workload.num_envs}
-                stream = headrace.sample_stream(workload.env, make_policy(workload, compiled), **options)
+                stream = headrace.sample_stream(_env(workload), make_policy(workload, compiled), **options)
             self._stream = cleanup.enter_context(stream)
             self._cleanup = cleanup.pop_all()
 

@@ -64,7 +64,7 @@ class Stacks:
             if not (is_stack(obs, key, int(t)) and is_stack(successor, key, int(t) + 1)):
                 raise headrace.HeadraceError(f"Step {t} of episode {episode} has frames that the env did not make.")
 
-    def run(self, seconds: float) -> dict[str, Any]:
+    def run(self, seconds: float, warm_up_s: float) -> dict[str, Any]:
         """All that was sent, over the raw bytes of the `obs` column alone."""
         before = after = self._stream.stats()
         rows = resets = 0

@@ -1,11 +1,12 @@
 """PufferLib's Multiprocessing backend, around the same native vector env.
 
 It differs most: its workers only step envs, through shared memory, and the learner's process chooses every action. So
-it sends no weights, has no policy lag, and samples nothing while the learner computes. Its three processes wait by
+it sends no weights, has no policy lag, and samples nothing while the learner computes. Its processes wait by
 spinning, so it does better where each has a core. In its favour: fillers stay in the data and are only left out of
 the count, and one buffer is reused for every batch.
 """
 
+import os
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,9 @@ from comparison.workloads import FRAGMENT_LENGTH, NUM_WORKERS, Workload
 
 
 class NativeEnv(pufferlib.PufferEnv):
-    def __init__(self, env: str, num_envs: int, buf: Any = None) -> None:
+    def __init__(self, env: str, num_envs: int, niceness: int, buf: Any = None) -> None:
+        if buf is not None:  # Only a worker's env gets a buffer.
+            os.nice(niceness)
         self._env = vector_env(env, num_envs)
         self.single_observation_space = self._env.single_observation_space
         self.single_action_space = self._env.single_action_space
@@ -40,15 +43,26 @@ class NativeEnv(pufferlib.PufferEnv):
 
 
 class EnvPool(Sampler):
-    def __init__(self, workload: Workload, per_step: int = 1, compiled: bool = False) -> None:
-        """Each pass of the network serves `per_step` workers. Which is faster depends on the env and the machine."""
+    def __init__(
+        self,
+        workload: Workload,
+        workers: int = NUM_WORKERS,
+        per_step: int = 1,
+        niceness: int = 0,
+        compiled: bool = False,
+    ) -> None:
+        """Each pass of the network serves the first `per_step` workers that are ready.
+
+        The workers' `niceness` keeps those that spin from taking the core of the learner's process.
+        """
         self._envs = pufferlib.vector.make(
             NativeEnv,
-            env_args=[workload.env, workload.num_envs],
+            env_args=[workload.env, workload.slots(workers), niceness],
             backend=pufferlib.vector.Multiprocessing,
-            num_envs=NUM_WORKERS,
-            num_workers=NUM_WORKERS,
+            num_envs=workers,
+            num_workers=workers,
             batch_size=per_step,
+            zero_copy=False,  # With it, a pass waits for a block of neighbours.
             overwork=True,
         )
         self._envs.async_reset()
@@ -56,7 +70,7 @@ class EnvPool(Sampler):
         if compiled:
             self._network = torch.compile(self._network)
         self._tally = Tally()
-        shape = FRAGMENT_LENGTH * NUM_WORKERS // per_step, workload.num_envs * per_step
+        shape = FRAGMENT_LENGTH * workers // per_step, workload.slots(workers) * per_step
         space = self._envs.single_observation_space
         dtypes = np.int64, np.float32, np.float32, np.float32, bool, bool, np.int64
         self._batch = [np.zeros(shape + space.shape, space.dtype), *(np.zeros(shape, dtype) for dtype in dtypes)]
@@ -69,7 +83,7 @@ class EnvPool(Sampler):
             obs[row], rewards[row], terminateds[row], truncateds[row], _, env_ids[row], _ = self._envs.recv()
             actions[row], logp[row], values[row] = choose(*self._network(torch.from_numpy(obs[row])), self._rng)
             self._envs.send(actions[row])
-        for ended in np.split(terminateds | truncateds, NUM_WORKERS):
+        for ended in np.split((terminateds | truncateds).ravel(), NUM_WORKERS):
             self._tally.take(ended.size - int(ended.sum()), self._tally.version)
         return self._batch
 

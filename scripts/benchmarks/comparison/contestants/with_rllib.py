@@ -57,14 +57,14 @@ class Runner(SingleAgentEnvRunner):
         return self.sample(), self.get_metrics()
 
 
-def _config(workload: Workload, compiled: bool) -> IMPALAConfig:
+def _config(workload: Workload, workers: int, vectorize: str, compiled: bool) -> IMPALAConfig:
     return (
         IMPALAConfig()
         .environment(workload.env, env_config=env_options(workload.env), disable_env_checking=True)
         .env_runners(
-            num_env_runners=NUM_WORKERS,
-            num_envs_per_env_runner=workload.num_envs,
-            gym_env_vectorize_mode="vector_entry_point",
+            num_env_runners=workers,
+            num_envs_per_env_runner=workload.slots(workers),
+            gym_env_vectorize_mode=vectorize,
             rollout_fragment_length=FRAGMENT_LENGTH,
             env_to_module_connector=lambda env, spaces, device: LastObservations(),
             add_default_connectors_to_env_to_module_pipeline=False,
@@ -75,12 +75,22 @@ def _config(workload: Workload, compiled: bool) -> IMPALAConfig:
 
 
 class EnvRunners(Sampler):
-    def __init__(self, workload: Workload, compiled: bool = False) -> None:
-        start_embedded(NUM_WORKERS)
-        actor, config = ray.remote(num_cpus=1, enable_task_events=False)(Runner), _config(workload, compiled)
-        runners = [actor.remote(config=config, worker_index=index + 1) for index in range(NUM_WORKERS)]
+    def __init__(
+        self,
+        workload: Workload,
+        workers: int = NUM_WORKERS,
+        vectorize: str = "vector_entry_point",
+        compiled: bool = False,
+    ) -> None:
+        start_embedded(workers)
+        actor = ray.remote(num_cpus=1, enable_task_events=False)(Runner)
+        config = _config(workload, workers, vectorize, compiled)
+        runners = [actor.remote(config=config, worker_index=index + 1) for index in range(workers)]
+        if workers > NUM_WORKERS:  # Else the first to start would fill batches while the others still import.
+            ray.get([runner.ping.remote() for runner in runners])
         self._learner = Module(model_config={"env": workload.env})
-        self._tally = Tally()
+        self._workers = workers
+        self._tally = Tally(workers)
         self._state: dict[str, Any] | None = None
         self._version_sent = dict.fromkeys(runners, 0)
         self._in_flight: dict[Any, tuple[Any, int]] = {}
@@ -97,7 +107,7 @@ class EnvRunners(Sampler):
         if self._tally.advance_if_due():
             self._state = {"rl_module": self._learner.get_state(), "weights_seq_no": self._tally.version}
         batch = []
-        for _ in range(NUM_WORKERS):
+        for _ in range(self._workers):
             [ref], _ = ray.wait(list(self._in_flight))
             runner, version = self._in_flight.pop(ref)
             self._request(runner)
