@@ -116,6 +116,7 @@ def _numpy(num_envs: int) -> Workload:
 
 _PEERS = ("torchrl", "rllib", "pufferlib")
 _COMPILED_PEERS = tuple(f"{peer}_compiled" for peer in _PEERS)
+_BATCHED_ON_THREADS = {"batched": True, "env_backend": "threading"}
 
 
 def _uneven(total: int, **candidates: tuple[Options, ...]) -> Workload:
@@ -173,8 +174,19 @@ WORKLOADS = {
         stretch=2,
         on_request=("headrace_compiled", "headrace_ray", *_COMPILED_PEERS, "pufferlib_lockstep"),
     ),
-    "uneven-16": _uneven(16),
-    "uneven-64": _uneven(64),
+    "uneven-16": _uneven(
+        16,
+        rllib=({"workers": 16},),
+        torchrl=({"workers": 16}, _BATCHED_ON_THREADS),
+        pufferlib=tuple({"workers": 16, "per_step": 1, "niceness": niceness} for niceness in (0, 19)),
+    ),
+    "uneven-64": _uneven(
+        64,
+        # Each runner takes over 300 MB, so one for each env would not fit beside the other contestants.
+        rllib=({"workers": 32, "vectorize": "async"},),
+        torchrl=({"workers": 64}, {"workers": 32}, _BATCHED_ON_THREADS),
+        pufferlib=tuple({"workers": 64, "per_step": per_step, "niceness": 19} for per_step in (1, 2, 4)),
+    ),
     "spread": _multi_agent("MPE's simple_spread", SPREAD, 8),
     "agents-64": _multi_agent("64 cheap agents", CHEAP_AGENTS, 4),
     "stacked-frames": Workload(
