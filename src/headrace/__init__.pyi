@@ -47,6 +47,7 @@ from .stream import WorkerSet as WorkerSet
 from .stream import sample_stream as sample_stream
 from .workers.env_runner import EnvRunnerAdapter as EnvRunnerAdapter
 from .workers.envs.making import env_spaces as env_spaces
+from .workers.envs.vector.batched import WithoutFinalObs as WithoutFinalObs
 from .workers.inference.frames import DataFrame as DataFrame
 from .workers.inference.parameters import ParameterServer as ParameterServer
 from .workers.inference.server import RayInferenceWorkerSet as RayInferenceWorkerSet

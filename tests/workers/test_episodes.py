@@ -199,7 +199,6 @@ def clipped(wrapper):
     return TransformReward(wrapper(RecordEpisodeStatistics(CountingEnv())), np.sign)
 
 
-@pytest.mark.filterwarnings("ignore::headrace.workers.envs.vector.making.AsyncSameStepWarning")
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("vector", [SyncVectorEnv, partial(AsyncVectorEnv, context="fork")], ids=["sync", "async"])
 @pytest.mark.parametrize("length", [1, 4, 50])

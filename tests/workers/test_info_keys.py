@@ -88,7 +88,6 @@ def assert_told(rows):
     assert [info[key].dtype for key in ("cost", "odd", "won", "at")] == [np.float64, np.int64, bool, np.int32]
 
 
-@pytest.mark.filterwarnings("ignore::headrace.workers.envs.vector.making.AsyncSameStepWarning")
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("policy", [CountingPolicy, Curious])
 @pytest.mark.parametrize("mode", AutoresetMode)

@@ -64,7 +64,6 @@ def test_an_episode_of_several_games_scores_them_all(steps, score):
 
 
 @pytest.mark.parametrize(("steps", "mode"), [(4, "NextStep"), (6, "NextStep"), (6, "SameStep"), (8, "Disabled")])
-@pytest.mark.filterwarnings("ignore:.*same-step")
 def test_an_episode_of_several_games_is_refused_where_they_cannot_be_added_up(steps, mode):
     def one():
         return TimeLimit(Trial(RecordEpisodeStatistics(CountingEnv(3))), steps)

@@ -13,7 +13,7 @@ from headrace.policies import copies
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.spaces import clipper
 from headrace.workers.envs import making
-from headrace.workers.envs.vector.making import autoreset_mode
+from headrace.workers.envs.vector.stack import EnvStack
 
 
 class BareLoop(Closing):
@@ -24,16 +24,18 @@ class BareLoop(Closing):
         made = making.make(env, num_envs)
         assert not isinstance(made, list)
         self._vector = made
-        self._at = self._vector.reset(seed=0)[0], self._caller.initial_state(self._vector.num_envs)
+        self._stack = EnvStack(made)
+        self._at = self._stack.top.reset(seed=0)[0], self._caller.initial_state(self._vector.num_envs)
 
     def run(self, seconds: float) -> float:
         """Real steps a second, from where the last run stopped. The steps that only reset an env don't count."""
         vector, caller, (obs, state) = self._vector, self._caller, self._at
-        clip, fillers = clipper(vector.single_action_space), autoreset_mode(vector) is AutoresetMode.NEXT_STEP
+        clip, fillers = clipper(vector.single_action_space), self._stack.mode is AutoresetMode.NEXT_STEP
+        step = self._stack.top.step
         steps, began = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - began) < seconds:
             actions, state, _ = caller.act(obs, state, explore=True)
-            obs, _, terminateds, truncateds, _ = vector.step(clip(actions) if clip else actions)
+            obs, _, terminateds, truncateds, _ = step(clip(actions) if clip else actions)
             steps += vector.num_envs - (int(np.count_nonzero(terminateds | truncateds)) if fillers else 0)
         self._at = obs, state
         return steps / elapsed

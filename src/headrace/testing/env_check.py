@@ -1,41 +1,50 @@
 """Tells users whether their env will sample rightly."""
 
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
-import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
+from headrace.core.checks import real_number
 from headrace.core.errors import HeadraceError
-from headrace.core.interfaces import Batch
+from headrace.core.interfaces import Allowance, Batch
 from headrace.core.nest import Nest
-from headrace.policies.conform import conformer
 from headrace.policies.distributions import CHOICE_SPACES, Choices
 from headrace.policies.spaces import Space, leaf_spaces
 from headrace.testing.checks import CheckError
 from headrace.workers.envs import making
 from headrace.workers.envs.vector.autoreset import same_obs
-from headrace.workers.envs.vector.making import AsyncSameStepWarning, autoreset_mode
+from headrace.workers.envs.vector.layers import Vector, plain_envs_in
+from headrace.workers.envs.vector.modes import autoreset_mode
 from headrace.workers.rollout_worker import RolloutWorker
 
-_SECONDS, _EPISODES, _FRAGMENT_LENGTH = 1.0, 20, 8
+_SECONDS = 1.0
+_EPISODES = 20
+_FRAGMENT_LENGTH = 8
 _TELLING_ENDS = 3
+"""So many final observations that all equal the next episode's first are no coincidence."""
 
 
-def check_env(env: making.EnvLike) -> None:
-    """Raises an AssertionError that says why `env`, anything that `env=` takes, would not sample rightly.
+def check_env(env: making.EnvLike, *, timeout_s: float = 30.0) -> None:
+    """Plays an env at random, and raises unless it samples rightly, also across the end of an episode.
 
-    It makes the env twice, and plays at random for 20 episodes or a second. It cannot judge what it does not reach.
+    It makes the env twice. It plays for 20 episodes or a second, and longer if no episode has ended by then.
+
+    Args:
+        env: Anything that `sample_stream` takes as `env`.
+        timeout_s: How long it plays, after its first steps, for an episode to end.
+
+    Raises:
+        AssertionError: It says why the env would not sample rightly, or that no episode ended in time.
     """
-    with warnings.catch_warnings(), ExitStack() as cleanup:
-        warnings.simplefilter("ignore", AsyncSameStepWarning)
+    timeout_s = real_number("timeout_s", timeout_s)
+    with ExitStack() as cleanup:
         try:
-            _check(env, cleanup)
+            _check(env, timeout_s, cleanup)
         except CheckError:
             raise
         except Exception as error:
@@ -43,46 +52,92 @@ def check_env(env: making.EnvLike) -> None:
             raise CheckError(f"This env would not sample rightly. {said}") from error
 
 
-def _check(env: making.EnvLike, cleanup: ExitStack) -> None:
+class _Seen:
+    """What the play has shown so far."""
+
+    def __init__(self, num_envs: int, doubts_finals: bool) -> None:
+        self._num_envs = num_envs
+        self.num_episodes = 0
+        self.has_ended: dict[object, bool] = {}
+        """For each agent that has acted."""
+        self._doubts_finals = doubts_finals
+        self._finals_that_start: list[bool] = []
+        """For each end: whether its final observation is new, and also the next episode's first."""
+        self._finals: dict[int, Nest] = {}
+        """The new final observations that wait to be compared, by the id of their env's next episode."""
+
+    def note(self, agent: object, batch: SampleBatch) -> None:
+        self.has_ended[agent] = self.has_ended.get(agent, False) or bool(batch.episode_ends().any())
+        if self._doubts_finals:
+            self._compare_finals(batch)
+        if len(self._finals_that_start) >= _TELLING_ENDS and all(self._finals_that_start):
+            raise CheckError(
+                "At each episode's end, info['final_obs'] was the observation that step() returned. Either the vector "
+                "env resets a step later, so declare NEXT_STEP; or its reset writes to the array that is final_obs, "
+                "so give a copy."
+            )
+
+    def _compare_finals(self, batch: SampleBatch) -> None:
+        """A vector env's env i of n plays the episodes i, i + n, i + 2n and so on."""
+        obs, ids = batch["obs"], batch["eps_id"].tolist()
+        for place, row in enumerate(batch.episode_ends().nonzero()[0].tolist()):
+            final = nest.take(batch.final_obs, [place])
+            if same_obs(final, nest.take(obs, [row])):
+                self._finals_that_start.append(False)
+            else:
+                self._finals[ids[row] + self._num_envs] = final
+        for row in (batch["t"] == 0).nonzero()[0].tolist():
+            if ids[row] in self._finals:
+                self._finals_that_start.append(same_obs(self._finals.pop(ids[row]), nest.take(obs, [row])))
+
+    def lacking(self) -> str | None:
+        """What is yet to be seen."""
+        if not self.num_episodes:
+            return "no episode ended"
+        if unended := [agent for agent, has_ended in self.has_ended.items() if not has_ended]:
+            return f"no episode of the agents {unended} ended"
+        if self._doubts_finals and all(self._finals_that_start):
+            return "too few episodes ended to tell their final observations from the next ones' first"
+        return None
+
+
+def _check(env: making.EnvLike, timeout_s: float, cleanup: ExitStack) -> None:
     made = making.make(env, None)
     cleanup.enter_context(closing(making.Claim(made)))
     cleanup.callback(making.close, made)
-    inner = None if isinstance(made, list) else made.unwrapped
-    if isinstance(inner, AsyncVectorEnv) and inner.autoreset_mode is AutoresetMode.SAME_STEP:
-        _check_final_obs_lasts(inner.env_fns[0])
     info = making.describe(made)
+    seen = _Seen(info.num_envs, doubts_finals=isinstance(made, VectorEnv) and _reports_own_finals(made))
     ids = {agent: f"agent {index}" for index, agent in enumerate(info.spaces)}
     league = {"policies": list(ids.values()), "policy_mapping_fn": ids.get} if info.multi_agent else {}
     make_worker: Callable[..., RolloutWorker[Batch]] = RolloutWorker
     worker = cleanup.enter_context(make_worker(env, rollout_fragment_length=_FRAGMENT_LENGTH, seed=0, **league))
-    deadline, ends = time.monotonic() + _SECONDS, 0
-    finals_that_start: list[bool] = []
-    while ends < _EPISODES * len(ids) and time.monotonic() < deadline:
-        batch = worker.sample()
-        if isinstance(batch, SampleBatch):
-            finals_that_start += _finals_that_start(batch)
-        for agent, (space, _) in info.spaces.items():
-            if part := batch if isinstance(batch, SampleBatch) else batch.get(ids[agent]):
-                _check_values(space, part.compress()["obs"], "obs" if agent is None else f"{agent}'s obs")
-                ends += int(part.episode_ends().sum())
-    is_same_step = not isinstance(made, list) and autoreset_mode(made) is AutoresetMode.SAME_STEP
-    is_own_kind = not isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
-    if is_same_step and is_own_kind and len(finals_that_start) >= _TELLING_ENDS and all(finals_that_start):
-        raise CheckError(
-            "At each episode's end, info['final_obs'] was the observation that step() returned. Either the vector env "
-            "resets a step later, so declare NEXT_STEP; or its reset writes to the array that is final_obs, so give "
-            "a copy."
-        )
+
+    def play() -> None:
+        for produced in worker.as_producer().produce(Allowance()):
+            batch = produced.batch
+            seen.num_episodes += len(produced.episodes.table) if produced.episodes else 0
+            for agent, (space, _) in info.spaces.items():
+                if part := batch if isinstance(batch, SampleBatch) else batch.get(ids[agent]):
+                    _check_values(space, part.compress()["obs"], "obs" if agent is None else f"{agent}'s obs")
+                    seen.note(agent, part)
+
+    play()  # Untimed, since an env may compile itself in its first steps.
+    began = time.monotonic()
+    while lacking := seen.lacking():
+        if time.monotonic() - began > timeout_s:
+            raise CheckError(
+                f"In {timeout_s:g} s of random play {lacking}, and most faults show only at an episode's end. Give "
+                "check_env a longer timeout_s, or the env a shorter time limit."
+            )
+        play()
+    play()  # A vector env may belie its mode only in the step after an end.
+    while seen.num_episodes < _EPISODES and time.monotonic() - began < _SECONDS:
+        play()
 
 
-def _finals_that_start(batch: SampleBatch) -> list[bool]:
-    """For each end with a row after it: whether its final observation is new, and also the next episode's first."""
-    obs, answers = batch["obs"], []
-    for place, row in enumerate(batch.episode_ends().nonzero()[0].tolist()):
-        if (row + 1) % _FRAGMENT_LENGTH:
-            final = nest.take(batch.final_obs, [place])
-            answers.append(same_obs(final, nest.take(obs, [row + 1])) and not same_obs(final, nest.take(obs, [row])))
-    return answers
+def _reports_own_finals(env: Vector) -> bool:
+    is_made_of_single_envs = plain_envs_in(env) or isinstance(env.unwrapped, AsyncVectorEnv)
+    return autoreset_mode(env) is AutoresetMode.SAME_STEP and not is_made_of_single_envs
 
 
 def _check_values(space: Space, obs: Nest, name: str) -> None:
@@ -95,27 +150,3 @@ def _check_values(space: Space, obs: Nest, name: str) -> None:
             choices = Choices(part)
             if (outside := (leaf < choices.start) | (leaf >= choices.start + choices.counts)).any():
                 raise CheckError(f"{path} holds {leaf[outside][0]}, which is not among the choices of {part}.")
-
-
-def _random_action(space: Space, obs: Nest, info: Nest) -> Nest:
-    holders = [holder for holder in (obs, info) if isinstance(holder, dict) and "action_mask" in holder]
-    if holders and isinstance(space, gymnasium.spaces.Discrete):
-        return space.sample(np.asarray(holders[0]["action_mask"], np.int8))
-    return space.sample()
-
-
-def _check_final_obs_lasts(make: Callable[[], gymnasium.Env[Nest, Nest]]) -> None:
-    with closing(make()) as env:
-        obs, info = env.reset(seed=0)
-        conform, deadline = conformer(env.observation_space, "obs"), time.monotonic() + _SECONDS / 2
-        while time.monotonic() < deadline:
-            obs, _, terminated, truncated, info = env.step(_random_action(env.action_space, obs, info))
-            if terminated or truncated:
-                final = conform(obs, ())
-                env.reset()
-                if same_obs(final, conform(obs, ())):
-                    return
-                raise CheckError(
-                    "The env's reset() writes to the array that its step() returned, so a same-step AsyncVectorEnv "
-                    "reports the wrong final observation. Return a copy, or use the default autoreset mode."
-                )

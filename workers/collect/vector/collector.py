@@ -27,9 +27,8 @@ from headrace.workers.collect.acting import Act, acting
 from headrace.workers.collect.vector.numbering import EpisodeCounter
 from headrace.workers.collect.vector.tape import Tape
 from headrace.workers.envs.info_keys import InfoColumns
-from headrace.workers.envs.vector.gathering import patch_gathering
 from headrace.workers.envs.vector.layers import Vector
-from headrace.workers.envs.vector.pools import seeded_pools
+from headrace.workers.envs.vector.stack import EnvStack
 from headrace.workers.envs.vector.step_infos import StepInfos
 from headrace.workers.envs.vector.stepper import Stepper
 from headrace.workers.identity import Identity
@@ -59,9 +58,9 @@ class VectorCollector:
         observations, self._action_space = spaces_for(policy, spaces)
         self._conform = conformer(self._action_space, "actions")
         self._caller = PolicyCaller(policy)
-        pools = seeded_pools(env)  # First, since it replaces methods that the others then watch.
-        self._infos = StepInfos(env, patch_gathering(env, self._caller.wants_info), columns)
-        self._stepper = Stepper(env, pools, observations, connectors_of(policy), self._infos, use_masks)
+        stack = EnvStack(env, self._caller.wants_info)
+        self._infos = StepInfos(stack, columns)
+        self._stepper = Stepper(stack, observations, connectors_of(policy), self._infos, use_masks)
         self._identity = identity
         self._width: int = env.num_envs
         self._episodes: EpisodeCounter | None = None

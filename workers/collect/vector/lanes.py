@@ -1,18 +1,15 @@
 """Says which envs of a vector env play an episode that is to be delivered, and begins those episodes."""
 
 import numpy as np
-from gymnasium.vector import SyncVectorEnv
 
 from headrace.core.nest import Array, Nest
 from headrace.policies.masks import allow_all
 from headrace.policies.spaces import Space
 from headrace.workers.collect.groups import Groups
 from headrace.workers.envs.info_keys import InfoColumns
-from headrace.workers.envs.vector.gathering import patch_gathering
 from headrace.workers.envs.vector.layers import Vector
-from headrace.workers.envs.vector.pausing import Pausing
-from headrace.workers.envs.vector.pools import seeded_pools
 from headrace.workers.envs.vector.seeding import check_seeds_single_envs, reset_some
+from headrace.workers.envs.vector.stack import EnvStack
 from headrace.workers.envs.vector.step_infos import StepInfos
 from headrace.workers.envs.vector.stepper import Stepper
 from headrace.workers.identity import Identity
@@ -38,17 +35,15 @@ class Lanes:
         use_masks: bool,
         wants_info: bool,
     ) -> None:
-        self._env = env
+        self._stack = stack = EnvStack(env, wants_info, may_wait=True)
+        self._waits = stack.waits
         self._groups = groups
         self._identity = identity
-        self._pausing = Pausing(env, wants_info) if type(env) is SyncVectorEnv else None
         self._is_seeded = groups.size > 1
-        self._pools = seeded_pools(env)
-        raw = self._pausing.raw_infos if self._pausing else patch_gathering(env, wants_info)
-        if self._is_seeded and not self._pausing:
-            check_seeds_single_envs(env)
-        self.infos = StepInfos(env, raw, columns)
-        self.stepper = Stepper(env, self._pools, space, None, self.infos, use_masks, waits=bool(self._pausing))
+        if self._is_seeded and not self._waits:
+            check_seeds_single_envs(stack)
+        self.infos = StepInfos(stack, columns)
+        self.stepper = Stepper(stack, space, None, self.infos, use_masks)
         self._width: int = env.num_envs
         self.ids = np.full(self._width, NO_EPISODE)
         """The episode that each lane is running."""
@@ -68,8 +63,6 @@ class Lanes:
         self.ids[:] = NO_EPISODE
         self.num_running = 0
         self._free_all()
-        if self._pausing:
-            self._pausing.running[:] = [False] * self._width
 
     def _free_all(self) -> None:
         self._free = list(range(self._width))
@@ -79,7 +72,7 @@ class Lanes:
     @property
     def would_interrupt(self) -> bool:
         """Whether `begin` would reset a lane whose episode has not just ended."""
-        if self._pausing:
+        if self._waits:
             return False
         return bool(self._free) if self._is_seeded else bool(self._idling) and not self.num_running
 
@@ -102,22 +95,19 @@ class Lanes:
             begun.append(lane)
         self.num_running += len(begun)
         self._free = [] if len(begun) == len(free) else [lane for lane in free if self.ids[lane] == NO_EPISODE]
-        if begun and (self._pausing or self._is_seeded):
+        if begun and (self._waits or self._is_seeded):
             self._reset_lanes(begun)
         return begun
 
     def _reset_idlers(self) -> None:
         # Only a new pool is sure to start new games. Other envs go on with their own random numbers.
-        self.stepper.seed_pools(self._identity.next_seed() if self._pools else 0)
-        self.stepper.follow_reset(self._env.reset(), list(range(self._width)))
+        self.stepper.seed_pools(self._identity.next_seed() if self._stack.pools else 0)
+        self.stepper.follow_reset(self._stack.top.reset(), list(range(self._width)))
         self._free_all()
 
     def _reset_lanes(self, lanes: list[int]) -> None:
         seeds = {lane: self._groups.seed_of(self.ids.item(lane)) if self._is_seeded else None for lane in lanes}
-        self.stepper.follow_reset(reset_some(self._env, seeds), lanes)
-        if self._pausing:
-            for lane in lanes:
-                self._pausing.running[lane] = True
+        self.stepper.follow_reset(reset_some(self._stack, seeds), lanes)
 
     def step(self, actions: Nest, number: int) -> tuple[Array, Array, Array, Nest]:
         """As `Stepper.step`. Afterwards the lanes whose episodes ended are no longer running."""
@@ -129,8 +119,8 @@ class Lanes:
                 self.ids[lane] = NO_EPISODE
                 finished.append(lane)
         self.num_running -= len(finished)
-        if self._pausing:
-            self._pause(self._pausing, finished)
+        if self._waits:
+            self._wait(finished)
         elif self._is_seeded:
             self._free += finished
         else:
@@ -142,9 +132,7 @@ class Lanes:
             self.filling = ended
         return result
 
-    def _pause(self, pausing: Pausing, finished: list[int]) -> None:
-        for lane in finished:
-            pausing.running[lane] = False
+    def _wait(self, finished: list[int]) -> None:
         self._free += finished
         if self._free and self.stepper.mask is not None:
             # A final observation may allow nothing, yet the policy must answer.

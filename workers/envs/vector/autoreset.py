@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode
 
 from headrace.core import nest
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 from headrace.policies.conform import batched, conformer
 from headrace.policies.spaces import Space, leaf_spaces
-from headrace.workers.envs.vector.layers import Vector, watch_steps
-from headrace.workers.envs.vector.making import AS_SAME_STEP, autoreset_mode
+from headrace.workers.envs.vector.modes import AS_SAME_STEP, FINAL_KEYS, final_key
+from headrace.workers.envs.vector.reused_arrays import reuse_check
+from headrace.workers.envs.vector.stack import EnvStack
+from headrace.workers.envs.vector.tensors import to_numpy
 
-FINAL_KEYS = frozenset(("final_obs", "final_observation", "terminal_observation"))
-"""Gymnasium's name, its earlier one, and that of Stable-Baselines3."""
 _MEND_WRAPPER = "A wrapper that changes observations must change info['final_obs'] too. Or use next-step mode."
 
 
@@ -59,28 +59,44 @@ def _generous_bounds(space: Space) -> tuple[Array, Array] | None:
 class Autoreset:
     """A vector env's mode, and the proofs that it does not keep to it."""
 
-    def __init__(self, env: Vector, space: Space) -> None:
-        self.mode = autoreset_mode(env)
+    def __init__(self, stack: EnvStack, space: Space) -> None:
+        self.mode = stack.mode
+        self._stack = stack
         self._space = space
         self._conform = conformer(self._space, "info['final_obs']")
         self._said = f"The vector env declares AutoresetMode.{self.mode.name}"
         """How each error begins."""
-        core = env.unwrapped
-        self._is_from_gymnasium = type(core) in (SyncVectorEnv, AsyncVectorEnv)
-        self._resets_give_no_reward = env is core  # A wrapper may shift every reward.
+        self._is_our_loop = stack.loop is not None
+        self._bare_loop = None if stack.wrappers else stack.loop
+        self._reuse_check = reuse_check(stack)
+        self._resets_give_no_reward = not stack.is_wrapped  # A wrapper may shift every reward.
         self._bounds = {name: _generous_bounds(part) for name, part in leaf_spaces(space, "info['final_obs']").items()}
-        if self._is_from_gymnasium and env.single_observation_space == core.single_observation_space:
+        if self._is_our_loop and stack.env.single_observation_space == stack.core.single_observation_space:
             self._bounds = {}  # These come from a single env's step(), as any other observation does.
-        self._doubts_wrappers = env is not core and self.mode is AutoresetMode.SAME_STEP
+        self._doubts_wrappers = stack.is_wrapped and self.mode is AutoresetMode.SAME_STEP
         self._inner: _InnerStep | None = None
         if self._doubts_wrappers:
-            watch_steps(core, self._see_inner_step)
+            stack.watch(stack.core, self._see_inner_step)
+            stack.watch(stack.env, self._see_outer_step)
 
     def _see_inner_step(self, obs: Nest, rewards: Nest, terminateds: Nest, truncateds: Nest, info: Nest) -> None:
         self._inner = None
-        if self._doubts_wrappers and isinstance(info, Mapping) and "final_obs" in info:
-            finals = info["final_obs"]
-            self._inner = _InnerStep(nest.copy(obs), copy.deepcopy(finals), _objects_of(finals))
+        if not (self._doubts_wrappers and isinstance(info, Mapping)):
+            return
+        finals = info.get(final_key(info))
+        if finals is not None and (np.any(to_numpy(terminateds)) or np.any(to_numpy(truncateds))):
+            self._inner = _InnerStep(nest.copy(to_numpy(obs)), copy.deepcopy(to_numpy(finals)), _objects_of(finals))
+
+    def _see_outer_step(self, obs: Nest, rewards: Nest, terminateds: Nest, truncateds: Nest, info: Nest) -> None:
+        if self._inner and isinstance(info, Mapping):
+            objects = _objects_of(info.get(final_key(info)))
+            if list(map(id, objects)) != list(map(id, self._inner.final_objects)):
+                self._stop_doubting()
+
+    def _stop_doubting(self) -> None:
+        """A wrapper has made new final observations, and so knows of them."""
+        self._doubts_wrappers = False
+        self._inner = None
 
     def _reported(self, reported: Nest, ended: Array) -> Nest:
         """There is an entry for each env: row by row, or as a batch."""
@@ -92,24 +108,45 @@ class Autoreset:
 
     def finals(self, info: Mapping[str, Nest], ended: Array, before: Nest, after: Nest) -> Nest:
         """In same-step mode. `before` and `after` are the observations around the step."""
-        finals = self._reported(info.get("final_obs"), ended)
-        if finals is None or not np.asarray(info.get("_final_obs", ended))[ended].all():
+        if self._bare_loop:
+            return self.finals_of_loop(after)
+        finals = self._finals_in(info, ended, before, after)
+        if self._reuse_check:
+            self._reuse_check.check(ended.nonzero()[0].tolist(), finals, after)
+        return finals
+
+    def finals_of_loop(self, after: Nest) -> Nest:
+        """The same, where our own loop has no wrappers."""
+        assert self._bare_loop
+        rows = self._bare_loop.final_obs
+        is_numbers = type(after) is np.ndarray and after.dtype.kind in "biuf"
+        finals = np.array(rows, after.dtype) if is_numbers else batched(self._space, rows)
+        if self._reuse_check:
+            self._reuse_check.check(self._bare_loop.ended, finals, after)
+        return finals
+
+    def _finals_in(self, info: Mapping[str, Nest], ended: Array, before: Nest, after: Nest) -> Nest:
+        key = final_key(info)
+        finals = self._reported(info.get(key), ended)
+        if finals is None or not np.asarray(info.get(f"_{key}", ended))[ended].all():
             raise BatchError(
-                f"{self._said}, but an episode ended without its last observation in info['final_obs'] (the info has "
-                f"{list(info)}). Give it there, with an entry for each env; or declare the mode that the env has."
+                "An episode of a same-step vector env ended without its last observation in info['final_obs'] or "
+                f"info['final_observation'] (the info has {list(info)}). Give it there, with an entry for each env: "
+                "Isaac Lab does with compute_final_obs=True, and ManiSkill inside ManiSkillVectorEnv. If the env does "
+                "not reset in that step, declare the mode that it has, as metadata['autoreset_mode']. If it cannot "
+                "give that observation, let env return headrace.WithoutFinalObs(your_env), which counts every end as "
+                "terminated."
             )
         if self._inner:
-            self._check_wrappers_reach(self._inner, info["final_obs"], finals, ended, after)
+            self._check_wrappers_reach(self._inner, finals, ended, after)
         if self._bounds:
             self._check_inside(finals, nest.take(before, ended))
         return finals
 
-    def _check_wrappers_reach(self, inner: _InnerStep, reported: Nest, finals: Nest, ended: Array, after: Nest) -> None:
+    def _check_wrappers_reach(self, inner: _InnerStep, finals: Nest, ended: Array, after: Nest) -> None:
         """Raises if the wrappers changed the observations, and left the final ones as they were."""
-        objects = _objects_of(reported)
-        is_untouched = list(map(id, objects)) == list(map(id, inner.final_objects))
-        if not (is_untouched and same_obs(finals, self._reported(inner.finals, ended))):
-            self._doubts_wrappers = False
+        if not same_obs(finals, self._reported(inner.finals, ended)):
+            self._stop_doubting()
             return
         try:
             is_changed = not same_obs(nest.take(self._conform(inner.obs, ended.shape), ended), nest.take(after, ended))
@@ -136,7 +173,7 @@ class Autoreset:
 
     def check_not_yet_reset(self, info: Mapping[str, Nest], ended: Array, obs: Nest) -> None:
         """In the other two modes, for an info that has one of FINAL_KEYS."""
-        for key in FINAL_KEYS if ended.any() and not self._is_from_gymnasium else ():
+        for key in FINAL_KEYS if ended.any() and not self._is_our_loop else ():
             try:
                 finals = self._reported(info.get(key), ended)
             except BatchError:
@@ -153,10 +190,10 @@ class Autoreset:
                 f"{AS_SAME_STEP} If it never resets by itself, declare DISABLED."
             )
 
-    def reset_some(self, env: Vector, ended: Array) -> Nest:
+    def reset_some(self, ended: Array) -> Nest:
         """In disabled mode."""
         try:
-            return env.reset(options={"reset_mask": ended.copy()})
+            return self._stack.top.reset(options={"reset_mask": ended.copy()})
         except (TypeError, NotImplementedError) as error:
             raise BatchError(
                 f"{self._said}, so its reset() must take options={{'reset_mask': flags}} and reset only those envs. "
@@ -164,7 +201,7 @@ class Autoreset:
             ) from error
 
     def check_others_go_on(self, ended: Array, before: Nest, after: Nest) -> None:
-        if not (self._is_from_gymnasium or same_obs(nest.take(before, ~ended), nest.take(after, ~ended))):
+        if not (self._is_our_loop or same_obs(nest.take(before, ~ended), nest.take(after, ~ended))):
             raise BatchError(
                 f"{self._said}, but reset(options={{'reset_mask': flags}}) changed the observations of envs that were "
                 "not flagged. It must reset only the flagged ones, and return the others' observations as they were."

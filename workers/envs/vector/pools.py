@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from headrace.core.nest import Nest
-from headrace.workers.envs.vector.layers import Vector, layers
+from headrace.workers.envs.vector.layers import Vector
 
 
 def is_pool(env: object, package: str = "envpool") -> bool:
@@ -62,7 +62,7 @@ class SeededPool:
 
 def seeded_pools(env: Vector) -> list[SeededPool]:
     """For the pool inside the wrappers, or those that a vector env of the user's holds as attributes."""
-    core = layers(env)[-1]
+    core = env.unwrapped
     held = [core] if is_pool(core) else vars(core).values()
     pools = {id(pool): pool for pool in held if is_pool(pool)}
     return [SeededPool(pool) for pool in pools.values()]

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
-from typing import Any, Protocol
+from itertools import pairwise
+from typing import Protocol
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from headrace.core.errors import BatchError
@@ -15,9 +15,10 @@ from headrace.core.rewards import one_reward
 from headrace.workers.envs.game_score import STATISTICS_KINDS, GameScore, Reading, StatisticsKind
 from headrace.workers.envs.interfaces import GameEnd
 from headrace.workers.envs.vector.atari import emulators_of
-from headrace.workers.envs.vector.gathering import Guarded
-from headrace.workers.envs.vector.layers import Vector, layers, watch_resets, watch_steps
+from headrace.workers.envs.vector.layers import plain_envs_in
+from headrace.workers.envs.vector.loops import PlainLoop
 from headrace.workers.envs.vector.pools import is_pool
+from headrace.workers.envs.vector.stack import EnvStack
 
 
 class Scorekeeper(Protocol):
@@ -31,40 +32,40 @@ class Scorekeeper(Protocol):
         """Call it once those envs have been reset. Returns the ones whose game goes on."""
 
 
-def scorekeeper_of(env: Vector) -> Scorekeeper | None:
+def scorekeeper_of(stack: EnvStack) -> Scorekeeper | None:
     """The innermost that there is."""
-    *wrappers, core = layers(env)
-    if isinstance(core, SyncVectorEnv):
-        found = [GameScore.of(one.guarded_env if isinstance(one, Guarded) else one) for one in core.envs]
-        scores = [one for one in found if one]
-        if len(scores) == len(found):
-            return _LocalStatistics(core, scores)
+    core = stack.env.unwrapped
+    if envs := plain_envs_in(stack.env):
+        scores = [score for score in map(GameScore.of, envs) if score]
+        if len(scores) == len(envs):
+            return _LocalStatistics(stack, scores)
     elif isinstance(core, AsyncVectorEnv):
         for kind in STATISTICS_KINDS:
             if all(all(core.call("has_wrapper_attr", name)) for name in kind.marks):
                 return _RemoteStatistics(core, kind)
     elif emulators := emulators_of(core):
-        return _Points(core, lambda rewards, terminateds, info: (emulators.points, terminateds))
+        return _Points(stack, stack.core, lambda rewards, terminateds, info: (emulators.points, terminateds))
     elif is_pool(core, "envpool.atari"):
-        return _Points(core, lambda rewards, terminateds, info: (info["reward"], info["terminated"]))
-    for wrapper in reversed(wrappers):
+        return _Points(stack, stack.core, lambda rewards, terminateds, info: (info["reward"], info["terminated"]))
+    for inner, wrapper in pairwise([stack.core, *reversed(stack.wrappers)]):
         if isinstance(wrapper, RecordEpisodeStatistics):
-            return _Points(wrapper, lambda rewards, terminateds, info: (rewards, terminateds))
+            return _Points(stack, inner, lambda rewards, terminateds, info: (rewards, terminateds))
     return None
 
 
 class _Points:
     """Adds up what one layer of a vector env pays. `read` gives a step's points, and whether the game terminated."""
 
-    def __init__(self, layer: Vector, read: Callable[[Array, Array, Nest], tuple[Array, Array]]) -> None:
+    def __init__(
+        self, stack: EnvStack, layer: object, read: Callable[[Array, Array, Nest], tuple[Array, Array]]
+    ) -> None:
         self._read = read
-        self._totals = np.zeros(layer.num_envs)
-        self._is_over = np.zeros(layer.num_envs, bool)
+        self._totals = np.zeros(stack.env.num_envs)
+        self._is_over = np.zeros(stack.env.num_envs, bool)
         """As of the last step."""
         self._left: set[int] = set()
         """The envs whose game in `_totals` has ended or been reset."""
-        watch_steps(layer, self._see_step)
-        watch_resets(layer, self._see_reset)
+        stack.watch(layer, self._see_step, self._see_reset)
 
     def _see_step(self, obs: Nest, rewards: Array, terminateds: Array, truncateds: Array, info: Nest) -> None:
         points, terminateds = self._read(rewards, terminateds, info)
@@ -102,12 +103,14 @@ class _Points:
 class _LocalStatistics:
     """Reads the wrapper of each env in this process, at an episode's last step and so before any reset."""
 
-    def __init__(self, vector: SyncVectorEnv, scores: list[GameScore]) -> None:
+    def __init__(self, stack: EnvStack, scores: list[GameScore]) -> None:
         self._scores = scores
         self._ends: dict[int, GameEnd] = {}
-        guarded: list[Any] = vector.envs
-        for index, env in enumerate(guarded):
-            env.call_at_ends(partial(self._see_end, index))
+        self._loop = stack.loop if isinstance(stack.loop, PlainLoop) else None
+        """None if the user's vector env steps them by a method of its own."""
+        self._resets_at_once = stack.mode is AutoresetMode.SAME_STEP
+        if self._loop:
+            self._loop.at_end = self._see_end
 
     def _see_end(self, env: int) -> None:
         self._ends[env] = self._scores[env].end()
@@ -117,11 +120,15 @@ class _LocalStatistics:
         return self.restarted(list(range(len(self._scores))))
 
     def ends(self, envs: list[int], reported: list[float | None]) -> list[GameEnd]:
-        for env in envs:
-            if env not in self._ends:  # A vector wrapper ended this one, and may have reset it already.
-                score = self._scores[env]
-                self._ends[env] = score.end() if score.is_same_game() else GameEnd(None, True)
-        return [self._ends.pop(env) for env in envs]
+        pairs = zip(envs, reported, strict=True)
+        return [self._ends.pop(env, None) or self._unseen_end(env, score) for env, score in pairs]
+
+    def _unseen_end(self, env: int, reported: float | None) -> GameEnd:
+        """For an end that a vector wrapper made, or that a subclass's `step` gave. The env may have been reset."""
+        score = self._scores[env]
+        if score.is_same_game() or not (self._loop or self._resets_at_once):
+            return score.end()
+        return GameEnd(None if self._loop else reported, True)
 
     def restarted(self, envs: list[int]) -> set[int]:
         return {env for env in envs if self._scores[env].restarted()}

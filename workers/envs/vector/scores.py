@@ -9,8 +9,8 @@ from headrace.core.errors import BatchError
 from headrace.core.nest import Array
 from headrace.workers.envs.game_score import ReportedScores
 from headrace.workers.envs.interfaces import GameEnd
-from headrace.workers.envs.vector.layers import Vector
 from headrace.workers.envs.vector.scorekeepers import scorekeeper_of
+from headrace.workers.envs.vector.stack import EnvStack
 
 SCORE = ("info", "episode", "r")
 
@@ -22,8 +22,8 @@ class Scores:
     Ends go by their cell's number, `step * num_envs + env`.
     """
 
-    def __init__(self, env: Vector) -> None:
-        self._keeper = scorekeeper_of(env)
+    def __init__(self, stack: EnvStack) -> None:
+        self._keeper = scorekeeper_of(stack)
         self.has_keeper = self._keeper is not None
         self.restarting: list[int] = []
         """The envs whose reset `settle` is to look at."""

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from headrace.core import nest
 from headrace.core.errors import OptionError
@@ -11,42 +10,44 @@ from headrace.core.nest import Nest
 from headrace.policies.conform import conformer
 from headrace.workers.envs.vector.atari import emulators_of
 from headrace.workers.envs.vector.autoreset import same_obs
-from headrace.workers.envs.vector.layers import Vector, layers
 from headrace.workers.envs.vector.pools import is_pool
+from headrace.workers.envs.vector.stack import EnvStack
 
 
-def reset_some(env: Vector, seeds: Mapping[int, int | None]) -> Nest:
+def reset_some(stack: EnvStack, seeds: Mapping[int, int | None]) -> Nest:
     """Resets the envs that `seeds` names, and returns what `reset` does."""
+    env = stack.env
     flags = np.zeros(env.num_envs, bool)
     flags[list(seeds)] = True
     seed: Nest = [seeds.get(index) for index in range(env.num_envs)]
     if emulators_of(env.unwrapped):  # ALE takes one for each env that is reset.
         seed = np.array([seeds[index] for index in sorted(seeds)])
-    return env.reset(seed=seed, options={"reset_mask": flags})
+    return stack.top.reset(seed=seed, options={"reset_mask": flags})
 
 
-def check_seeds_single_envs(env: Vector) -> None:
+def check_seeds_single_envs(stack: EnvStack) -> None:
     """It resets the envs, since no vector env says whether it can."""
+    env = stack.env
     if is_pool(env.unwrapped):
-        raise refusal(env, "EnvPool takes its seeds only when a pool is made")
+        raise _refusal(stack, "EnvPool takes its seeds only when a pool is made")
     conform = conformer(env.single_observation_space, "obs")
     last = env.num_envs - 1
     try:
-        results = [env.reset(seed=0), reset_some(env, {0: 1}), reset_some(env, {last: 1})]
+        results = [stack.top.reset(seed=0), reset_some(stack, {0: 1}), reset_some(stack, {last: 1})]
         before, between, after = (conform(obs, (env.num_envs,)) for obs, _ in results)
     except Exception as error:
-        raise refusal(env, f"it raised {error!r}") from error
-    if type(env.unwrapped) in (SyncVectorEnv, AsyncVectorEnv):
-        return  # They pass each seed on, and the rest is up to the single env.
+        raise _refusal(stack, f"it raised {error!r}") from error
+    if stack.loop:
+        return  # It passes each seed on, and the rest is up to the single env.
     others = np.arange(1, env.num_envs)
     if not same_obs(nest.take(before, others), nest.take(between, others)):
-        raise refusal(env, "it changed the other envs too")
+        raise _refusal(stack, "it changed the other envs too")
     if not same_obs(nest.take(between, np.array([0])), nest.take(after, np.array([last]))):
-        raise refusal(env, "one seed gave two different observations")
+        raise _refusal(stack, "one seed gave two different observations")
 
 
-def refusal(env: Vector, reason: str) -> OptionError:
-    name = " around ".join(type(layer).__name__ for layer in layers(env))
+def _refusal(stack: EnvStack, reason: str) -> OptionError:
+    name = " around ".join(type(layer).__name__ for layer in [*stack.wrappers, stack.core])
     return OptionError(
         "group_size resets single envs, by reset(seed=[a seed or None for each], options={'reset_mask': flags}). The "
         f"vector env {name} cannot do that: {reason}. Let env make one plain env, and give num_envs_per_worker."

@@ -8,12 +8,11 @@ from gymnasium.vector import AutoresetMode
 from headrace.core.episodes import DetailLog, Path
 from headrace.core.nest import Array, Nest
 from headrace.workers.envs.info_keys import DEEPEST_INFO, InfoColumns, InfoKey, is_plain_key, numbers_in
-from headrace.workers.envs.vector.gathering import RawInfos
-from headrace.workers.envs.vector.layers import Vector, watch_steps
-from headrace.workers.envs.vector.making import autoreset_mode
+from headrace.workers.envs.vector.modes import FINAL_KEYS, final_key
 from headrace.workers.envs.vector.scores import SCORE, Scores
+from headrace.workers.envs.vector.stack import EnvStack
 
-_OF_THE_RESET = ("final_obs", "final_info")
+_OF_THE_END = (*FINAL_KEYS, "final_info")
 
 
 class StepInfos:
@@ -22,20 +21,24 @@ class StepInfos:
     `log` gains the numbers of each episode's last step, under `step * num_envs + env`.
     """
 
-    def __init__(self, env: Vector, raw: RawInfos | None, columns: InfoColumns) -> None:
-        self.columns, self.scores = columns, Scores(env)
+    def __init__(self, stack: EnvStack, columns: InfoColumns) -> None:
+        raw = stack.loop.infos if stack.loop else None
+        self.columns = columns
+        self.scores = Scores(stack)
         self.values: list[Array] = []
         self.log = DetailLog()
         self.by_env = raw is not None and raw.is_all
         """Whether the envs' own infos are read. The vector env's may then be empty."""
-        self._raw, self._width, self._is_wrapped = raw, env.num_envs, env is not env.unwrapped
-        mode = autoreset_mode(env)
-        self._same_step, self._has_fillers = mode is AutoresetMode.SAME_STEP, mode is AutoresetMode.NEXT_STEP
+        self._raw = raw
+        self._width: int = stack.env.num_envs
+        self._is_wrapped = stack.is_wrapped
+        self._same_step = stack.mode is AutoresetMode.SAME_STEP
+        self._has_fillers = stack.mode is AutoresetMode.NEXT_STEP
         self._fillers: list[int] = []
         self._inner_keys: Collection[str] = ()
         """In same-step mode, those of the last info beneath all wrappers. At an end, the reset gave them."""
         if self._same_step and self._is_wrapped and raw is None:
-            watch_steps(env.unwrapped, self._see_inner_step)
+            stack.watch(stack.core, self._see_inner_step)
 
     def _see_inner_step(self, obs: Nest, rewards: Nest, terminateds: Nest, truncateds: Nest, info: Nest) -> None:
         self._inner_keys = list(info) if isinstance(info, Mapping) else ()
@@ -72,21 +75,31 @@ class StepInfos:
                 self._note_columns(info, ("info",), first, ended)
             self.values = [self._read(key, info, apart) for key in self.columns.keys]
         for env in ended:
-            for path, value in numbers_in(apart[env], ("info",)) if apart.get(env) else ():
-                self.log.note(path, [(first + env, value)])
+            self._note_numbers(first + env, apart.get(env))
         if ended and self.scores.has_keeper:
             self.scores.note(first, ended, [self.log.get(SCORE, first + env) for env in ended])
         if self._has_fillers:
             self._fillers = ended
 
+    def note_ends(self, step: int, ended: list[int]) -> None:
+        """Does for `note`, if `by_env` is true and there is neither a declared key nor a scorekeeper."""
+        assert self._raw
+        rows = self._raw.finals if self._same_step else self._raw.latest
+        for env in ended:
+            self._note_numbers(step * self._width + env, rows[env])
+
+    def _note_numbers(self, cell: int, info: Nest) -> None:
+        for path, value in numbers_in(info, ("info",)) if info else ():
+            self.log.note(path, [(cell, value)])
+
     def _last_info(self, info: Mapping[str, Nest], env: int) -> Mapping[str, Nest]:
         """In same-step mode. Beside `final_info` stand the reset's keys, and what vector wrappers say of the step."""
-        outer = _row(info, env, self._width, 0)
+        outer = info_of_row(info, env, self._width)
         if self._raw:
             of_reset = {*self._raw.latest[env]}
         else:
             of_reset = {*(self._inner_keys if self._is_wrapped else outer)} - {"episode"}  # No reset has a score.
-        of_step = {key: value for key, value in outer.items() if key not in of_reset and key not in _OF_THE_RESET}
+        of_step = {key: value for key, value in outer.items() if key not in of_reset and key not in _OF_THE_END}
         last = outer.get("final_info")
         return of_step | dict(last) if isinstance(last, Mapping) else of_step
 
@@ -94,12 +107,12 @@ class StepInfos:
         """In same-step mode: the last observation and info of an env that has just ended, as reported, or None."""
         if self._raw and self.by_env:
             return None, self._raw.finals[env]  # It has any mask that the observation held beyond its space.
-        outer = _row(info, env, self._width, 0)
-        return outer.get("final_obs"), outer.get("final_info")
+        outer = info_of_row(info, env, self._width)
+        return outer.get(final_key(outer)), outer.get("final_info")
 
     def _note_columns(self, info: Mapping[str, Nest], parents: Path, first: int, envs: list[int]) -> None:
         for key, column in info.items():
-            if not is_plain_key(key) or key in _OF_THE_RESET or _is_mark(key, info):
+            if not is_plain_key(key) or key in _OF_THE_END or _is_mark(key, info):
                 continue
             marks = _marks(key, info, self._width)
             having = envs if marks is None else [env for env in envs if marks[env]]
@@ -126,7 +139,7 @@ class StepInfos:
                 return key.checked(column)
             return key.with_gaps(column[marks], marks)
         part = {found: info[found] for found in (name, f"_{name}") if found in info}
-        return key.read([apart[env] if env in apart else _row(part, env, width, 0) for env in range(width)])
+        return key.read([apart[env] if env in apart else info_of_row(part, env, width) for env in range(width)])
 
 
 def _is_mark(key: object, info: Mapping[str, Nest]) -> bool:
@@ -149,7 +162,8 @@ def _cell(column: Nest, env: int, width: int) -> object:
     return cell if isinstance(column, np.ndarray) or not hasattr(cell, "tolist") else cell.tolist()  # From a GPU too.
 
 
-def _row(info: Mapping[str, Nest], env: int, width: int, depth: int) -> dict[str, Nest]:
+def info_of_row(info: Mapping[str, Nest], env: int, width: int, depth: int = 0) -> dict[str, Nest]:
+    """One env's part of a vector env's info."""
     row: dict[str, Nest] = {}
     for key, column in info.items():
         if _is_mark(key, info) or ((marks := _marks(key, info, width)) is not None and not marks[env]):
@@ -157,5 +171,5 @@ def _row(info: Mapping[str, Nest], env: int, width: int, depth: int) -> dict[str
         if not isinstance(column, Mapping):
             row[key] = _cell(column, env, width)
         elif depth < DEEPEST_INFO and column is not info:
-            row[key] = _row(column, env, width, depth + 1)
+            row[key] = info_of_row(column, env, width, depth + 1)
     return row

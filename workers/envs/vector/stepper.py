@@ -1,5 +1,6 @@
 """Steps a vector env in any autoreset mode, with the policy's connectors around it."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -17,10 +18,13 @@ from headrace.policies.connectors.chain import Connectors
 from headrace.policies.masks import allow_all, mask_of_batch, mask_of_one
 from headrace.policies.spaces import Space, clipper
 from headrace.workers.envs.step_results import as_info, checked_result
-from headrace.workers.envs.vector.autoreset import FINAL_KEYS, Autoreset
-from headrace.workers.envs.vector.layers import Vector
-from headrace.workers.envs.vector.pools import SeededPool
+from headrace.workers.envs.vector.autoreset import Autoreset
+from headrace.workers.envs.vector.modes import FINAL_KEYS
+from headrace.workers.envs.vector.stack import EnvStack
 from headrace.workers.envs.vector.step_infos import StepInfos
+from headrace.workers.envs.vector.tensors import step_with_tensors, tensor_maker, to_numpy
+
+_FINAL_KEYS = frozenset(FINAL_KEYS)
 
 
 def _put(target: Nest, rows: Array, values: Nest) -> Nest:
@@ -43,22 +47,21 @@ class Stepper:
     If `fillers` is true, the step after an episode's last is no transition: its `obs` is the final observation, and
     its action is ignored. Otherwise `step` returns the final observations, and `obs` opens the next episode.
 
-    With `waits` an env that has ended stays as it is, until its owner resets it and calls `follow_reset`.
+    If the stack `waits`, an env that has ended stays as it is, until its owner resets it and calls `follow_reset`.
 
     What the env returns is copied, in the form of `space`, before a connector or the policy sees it.
     """
 
     def __init__(
         self,
-        env: Vector,
-        pools: list[SeededPool],
+        stack: EnvStack,
         space: Space,
         connectors: Connectors | None,
         infos: StepInfos,
         use_masks: bool,
-        waits: bool = False,
     ) -> None:
-        self._waits = waits
+        env = stack.env
+        self._waits = stack.waits
         self.num_envs: int = env.num_envs
         self.obs: Nest = None
         self.mask: Nest = None
@@ -68,15 +71,24 @@ class Stepper:
         """For each env, whether its latest end came with a mask. None for a vector env that cannot withhold one."""
         self.info: Nest = None
         self.learn = True
-        self._env, self._pools, self._infos, self._use_masks = env, pools, infos, use_masks
-        self._notes_all = infos.by_env or bool(infos.columns.keys) or infos.scores.has_keeper
-        self.autoreset = Autoreset(env, space)
+        self._stack = stack
+        self._infos = infos
+        self._use_masks = use_masks
+        self._action_space = env.single_action_space
+        self._bare_loop = None if stack.wrappers else stack.loop
+        """Our own loop, if nothing stands around it. It says which envs ended, which spares a look at the flags."""
+        self._notes_all = bool(infos.columns.keys) or infos.scores.has_keeper
+        """Whether `infos` must see each step, also one that has no info and ends nothing."""
+        self.autoreset = Autoreset(stack, space)
+        self._step_env: Callable[[Nest], Nest] = stack.top.step
+        self._make_tensor: Callable[[Array], Nest] | None = None
+        """For an env whose observations are tensors. It gets its actions as such."""
         self.fillers = self.autoreset.mode is AutoresetMode.NEXT_STEP
         self._same_step = self.autoreset.mode is AutoresetMode.SAME_STEP
         self._space, self._conform, self._lead = space, conformer(space, "obs"), (self.num_envs,)
         self._dtype, self._shape = space.dtype, (self.num_envs, *(space.shape or ()))
         self._is_simple = False
-        """Whether a step without an info needs nothing more."""
+        """Whether a step needs nothing more if it has no info, and under `_bare_loop` no end."""
         self._env_obs: Nest = None
         self._connectors = connectors
         self._clip = clipper(env.single_action_space)
@@ -87,12 +99,16 @@ class Stepper:
         self._ended = np.zeros(self.num_envs, bool)
 
     def seed_pools(self, seed: int) -> None:
-        for place, pool in enumerate(self._pools):
+        for place, pool in enumerate(self._stack.pools):
             pool.seed(seed + place * self.num_envs)
 
     def reset(self, seed: int) -> None:
         self.seed_pools(seed)
-        self._read(*checked_result(2, "reset", self._env.reset(seed=seed)))
+        result = checked_result(2, "reset", self._stack.top.reset(seed=seed))
+        self._make_tensor = tensor_maker(result[0])
+        if self._make_tensor:
+            self._step_env = partial(step_with_tensors, self._stack.top.step, self._make_tensor)
+        self._read_reset(result)
         self._infos.reset()
         self._is_simple = False
         self._ended = np.zeros(self.num_envs, bool)
@@ -107,7 +123,7 @@ class Stepper:
     def follow_reset(self, result: Nest, envs: list[int]) -> None:
         """Takes what the vector env's `reset` returned for these envs. It is not for a Stepper with connectors."""
         obs, info = self.obs, self.info
-        self._read(*checked_result(2, "reset", result))
+        self._read_reset(result)
         # An env that waits has never been stepped, unless it is restarting.
         self._infos.restarted([env for env in envs if env in self._infos.scores.restarting] if self._waits else envs)
         if self._waits and self.mask is None:
@@ -118,6 +134,10 @@ class Stepper:
             self._keep_others(is_reset, obs, info)
         if self.mask is not None:
             self.mask = nest.where(is_reset, self._current_mask(), self.mask)
+
+    def _read_reset(self, result: Nest) -> None:
+        result = checked_result(2, "reset", result)
+        self._read(*map(to_numpy, result) if self._make_tensor else result)
 
     def _read(self, obs: Nest, info: Nest) -> None:
         self.obs = self._env_obs = self._conform(obs, self._lead)
@@ -130,7 +150,7 @@ class Stepper:
         as `StepInfos` logs it.
         """
         sent, before = nest.copy(self._connectors.act(actions)) if self._connectors else actions, self._env_obs
-        result = self._env.step(self._clip(sent) if self._clip else sent)
+        result = self._step_env(self._clip(sent) if self._clip else sent)
         obs, rewards, terminateds, truncateds, info = result if len(result) == 5 else checked_result(5, "step", result)
         if type(obs) is ndarray and obs.dtype is self._dtype and obs.shape == self._shape and type(info) is dict:
             self.obs = self._env_obs = obs.copy()  # As `_read`, without its calls.
@@ -142,24 +162,32 @@ class Stepper:
             rewards = all_rewards(rewards, self.num_envs)
             terminateds = one_each("end flags", terminateds, self.num_envs)
             truncateds = one_each("end flags", truncateds, self.num_envs)
+        loop = self._bare_loop
         if self._is_simple and not self.info:
-            return rewards, terminateds, truncateds, None
+            if loop is None or not loop.ended:
+                return rewards, terminateds, truncateds, None
+            self._infos.note_ends(number, loop.ended)
+            finals = self.autoreset.finals_of_loop(self.obs) if self._same_step else None
+            return rewards, terminateds, truncateds, finals
         return self._follow_up(actions, number, before, rewards, terminateds, truncateds)
 
     def _follow_up(
         self, actions: Nest, number: int, before: Nest, rewards: Array, terminateds: Array, truncateds: Array
     ) -> tuple[Array, Array, Array, Nest]:
-        if self.info and not self._same_step and not FINAL_KEYS.isdisjoint(self.info):
+        if self.info and not self._same_step and not _FINAL_KEYS.isdisjoint(self.info):
             self.autoreset.check_not_yet_reset(self.info, np.logical_or(terminateds, truncateds), self.obs)
-        if self.info or self._notes_all:
+        if self.info or self._notes_all or self._bare_loop:
             if self._infos.scores.restarting and not self._waits:  # This step was their reset.
                 self._infos.scores.settle()
             self._infos.note(number, self.info, terminateds, truncateds)
         if self.mask is None and "action_mask" in self.info and self._given_mask() is not None:
             raise BatchError("The env's step() gives info['action_mask'], but its reset() does not. Give it in both.")
-        if self.fillers and self.mask is None and not self._connectors:
-            self._is_simple = not self._notes_all
-            return rewards, terminateds, truncateds, None
+        if self.mask is None and not self._connectors:
+            if self.fillers or self._waits:
+                self._is_simple = not self._notes_all
+                return rewards, terminateds, truncateds, None
+            if self._bare_loop and self._same_step:
+                self._is_simple = not self._notes_all
         ended, finals = np.logical_or(terminateds, truncateds), None
         has_ends = np.count_nonzero(ended)
         self.final_masks = None
@@ -186,7 +214,7 @@ class Stepper:
 
     def _restart(self, ended: Array) -> Nest:
         stepped, info = self.obs, self.info
-        self._read(*checked_result(2, "reset", self.autoreset.reset_some(self._env, ended)))
+        self._read_reset(self.autoreset.reset_some(ended))
         self._keep_others(ended, stepped, info)
         return nest.take(stepped, ended)
 
@@ -199,7 +227,7 @@ class Stepper:
     def _given_mask(self) -> Nest:
         if not self._use_masks:
             return None
-        return mask_of_batch(self._env.single_action_space, self.obs, self.info, self.num_envs)
+        return mask_of_batch(self._action_space, self.obs, self.info, self.num_envs)
 
     def _current_mask(self) -> Nest:
         mask = self._given_mask()
@@ -207,7 +235,7 @@ class Stepper:
 
     def _read_reported_masks(self, finals: Nest, ended: Array) -> None:
         """In same-step mode, where `obs` and `info` already belong to the next episode."""
-        space = self._env.single_action_space
+        space = self._action_space
         if has_masks(finals):
             self.final_masks = mask_of_batch(space, finals, {}, int(np.count_nonzero(ended)))
             return
