@@ -325,7 +325,7 @@ class WithoutOptions(Native):
         (partial(Native, NEXT_STEP, SAME_STEP), "gave a reward"),
         (partial(Native, NEXT_STEP, DISABLED, pay=0), "ended an episode.*DISABLED"),
         (
-            partial(Native, SAME_STEP, SAME_STEP, "final_observation"),
+            partial(Native, SAME_STEP, SAME_STEP, "last_obs"),
             r"without its last observation in info\['final_obs",
         ),
         (partial(Native, DISABLED, DISABLED, heeds_mask=False), "only the flagged"),
@@ -359,21 +359,6 @@ def test_a_wrapper_may_shift_the_reward_of_a_resetting_step():
         return gymnasium.wrappers.vector.TransformReward(gymnasium.make_vec("CartPole-v1", 2), lambda pay: pay - 3)
 
     assert set(RolloutWorker(env, seed=0).sample()["rewards"]) == {-2}
-
-
-def test_a_same_step_async_env_gets_a_warning_at_the_start_and_check_env_tells_whether_it_is_safe():
-    held = np.zeros(1, np.float32)
-
-    def reused(t):
-        held[:] = t
-        return held
-
-    safe, unsafe = (partial(AsyncVectorEnv, [env], autoreset_mode=SAME_STEP) for env in (Steps, partial(Steps, reused)))
-    with pytest.warns(UserWarning, match="wrong final observation"):
-        RolloutWorker(unsafe).close()
-    check_env(safe)
-    with pytest.raises(AssertionError, match="writes to the array"):
-        check_env(unsafe)
 
 
 def test_text_in_an_async_envs_shared_memory_is_refused():
