@@ -131,6 +131,29 @@ def test_a_same_step_async_env_may_end_where_it_begins(shared_memory):
         assert worker.sample().next_obs()[:, 0].tolist() == [1, 2, 3, 0] * 2
 
 
+@pytest.mark.parametrize("changes", [False, True])
+def test_an_array_that_a_same_step_async_env_always_returns_is_refused_only_once_it_changes(changes):
+    class Carrying(Steps):
+        def __init__(self):
+            super().__init__(self.observe, observations=spaces.Dict(t=NUMBER, bag=NUMBER))
+            self.bag = np.zeros(1, np.float32)
+
+        def observe(self, t):
+            self.bag[:] = changes and t > 15
+            return {"t": np.float32([t]), "bag": self.bag}
+
+        def step(self, action):
+            obs, reward, _, truncated, info = super().step(action)
+            return obs, reward, self.t == 20, truncated, info
+
+    with RolloutWorker(partial(Forked, [Carrying], autoreset_mode=SAME_STEP)) as worker:
+        if changes:
+            with pytest.raises(OptionError, match="writes to the array"):
+                worker.sample()
+        else:
+            assert worker.sample().final_obs["t"].tolist() == [[20], [20]]
+
+
 @pytest.mark.parametrize("kind", [Steps, Reusing])
 def test_an_env_that_cannot_be_made_twice_is_judged_by_its_final_observations(kind, tmp_path):
     class Licensed(kind):

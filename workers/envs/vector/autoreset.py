@@ -109,20 +109,20 @@ class Autoreset:
     def finals(self, info: Mapping[str, Nest], ended: Array, before: Nest, after: Nest) -> Nest:
         """In same-step mode. `before` and `after` are the observations around the step."""
         if self._bare_loop:
-            return self.finals_of_loop(after)
+            return self.finals_of_loop(before, after)
         finals = self._finals_in(info, ended, before, after)
         if self._reuse_check:
-            self._reuse_check.check(ended.nonzero()[0].tolist(), finals, after)
+            self._reuse_check.check(ended.nonzero()[0].tolist(), finals, before, after)
         return finals
 
-    def finals_of_loop(self, after: Nest) -> Nest:
+    def finals_of_loop(self, before: Nest, after: Nest) -> Nest:
         """The same, where our own loop has no wrappers."""
         assert self._bare_loop
         rows = self._bare_loop.final_obs
         is_numbers = type(after) is np.ndarray and after.dtype.kind in "biuf"
         finals = np.array(rows, after.dtype) if is_numbers else batched(self._space, rows)
         if self._reuse_check:
-            self._reuse_check.check(self._bare_loop.ended, finals, after)
+            self._reuse_check.check(self._bare_loop.ended, finals, before, after)
         return finals
 
     def _finals_in(self, info: Mapping[str, Nest], ended: Array, before: Nest, after: Nest) -> Nest:

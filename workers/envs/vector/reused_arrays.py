@@ -6,6 +6,7 @@ is right unless the env's `reset` writes to it.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from enum import Enum, auto
 from functools import partial
 from typing import Any
 
@@ -31,51 +32,66 @@ _GYMNASIUM_CURE = (
 _SUPERSUIT_CURE = "Let env return the PettingZoo env itself, and give num_envs_per_worker."
 
 
+class _Habit(Enum):
+    """What an env's `reset` does with the observation and info of its last step."""
+
+    LEAVES = auto()
+    OVERWRITES = auto()
+    KEEPS_ARRAY = auto()
+    """The env returns one array again and again, which stayed the same in the trial. It may be a constant."""
+
+
 class ReuseCheck:
     """Tries an env in this process: the first at once, and another if its last observation looks overwritten.
 
-    `trial` takes an env's index, and says whether its reset writes to what its step returned. It may raise.
+    `trial` takes an env's index. It may raise.
     """
 
-    def __init__(self, name: str, trial: Callable[[int], bool], cure: str, num_envs: int) -> None:
+    def __init__(self, name: str, trial: Callable[[int], _Habit], cure: str) -> None:
         self._name = name
         self._trial = trial
         self._cure = cure
-        self._untried = set(range(num_envs))
-        self._failures: dict[int, Exception] = {}
+        self._habits: dict[int, _Habit | Exception] = {}
         self.attempt(0)
 
     def attempt(self, env: int) -> None:
         """Raises if the env overwrites. A trial that fails, as when a copy finds its port taken, decides nothing."""
         try:
-            overwrites = self._trial(env)
+            self._habits[env] = self._trial(env)
         except Exception as error:
-            self._failures[env] = error
-            return
-        if overwrites:
-            raise OptionError(
-                f"The env's reset() writes to the array or dict that its step() returned, or returns it again, so "
-                f"{self._name} reports the wrong final observation or info. {self._cure}"
-            )
-        self._untried.discard(env)
+            self._habits[env] = error
+        if self._habits[env] is _Habit.OVERWRITES:
+            raise self._refusal()
 
-    def check(self, ended: list[int], finals: Nest, obs: Nest) -> None:
-        """After a step that ended episodes. `finals` has a row for each of them, and `obs` one for each env."""
-        if not self._untried:
-            return
-        pairs = list(zip(nest.leaves(finals), nest.leaves(obs), strict=True))
+    def _refusal(self) -> OptionError:
+        return OptionError(
+            f"The env's reset() writes to the array or dict that its step() returned, so {self._name} reports the "
+            f"wrong final observation or info. {self._cure}"
+        )
+
+    def check(self, ended: list[int], finals: Nest, before: Nest, after: Nest) -> None:
+        """`finals` has a row for each env that `ended`. `before` and `after` are the observations around that step."""
         for row, env in enumerate(ended):
-            # A part that has no axes is a number, which nothing can write to.
-            looks_overwritten = any(last.ndim > 1 and np.array_equal(last[row], first[env]) for last, first in pairs)
-            if not looks_overwritten:
-                self._untried.discard(env)
-            if env in self._untried and env not in self._failures:
+            if self._habits.get(env) is _Habit.LEAVES:
+                continue
+            # A part without axes of its own is a number, which nothing can write to.
+            suspects = [
+                (final[row], previous[env])
+                for final, previous, first in zip(*map(nest.leaves, (finals, before, after)), strict=True)
+                if final.ndim > 1 and np.array_equal(final[row], first[env])
+            ]
+            if not suspects:
+                self._habits[env] = _Habit.LEAVES
+            elif env not in self._habits:
                 self.attempt(env)
-            if env in self._untried:
+            habit = self._habits[env]
+            if isinstance(habit, Exception):
                 raise OptionError(
                     f"In {self._name}, a final observation equals the next episode's first, as it would if reset() "
-                    f"had written to it. A trial could not rule that out: {self._failures[env]!r}. {self._cure}"
-                ) from self._failures[env]
+                    f"had written to it. A trial could not rule that out: {habit!r}. {self._cure}"
+                ) from habit
+            if habit is _Habit.KEEPS_ARRAY and not all(np.array_equal(*pair) for pair in suspects):
+                raise self._refusal()
 
 
 def reuse_check(stack: EnvStack) -> ReuseCheck | None:
@@ -83,7 +99,7 @@ def reuse_check(stack: EnvStack) -> ReuseCheck | None:
     core = stack.core
     if is_supersuit(core):
         games = games_in(core)
-        check = ReuseCheck("SuperSuit's vector env", partial(_try_game, games), _SUPERSUIT_CURE, core.num_envs)
+        check = ReuseCheck("SuperSuit's vector env", partial(_try_game, games, {}), _SUPERSUIT_CURE)
         for env in range(1, len(games or ())):
             check.attempt(env)  # Now, since a trial plays on the vector env's own game.
         return check
@@ -92,33 +108,40 @@ def reuse_check(stack: EnvStack) -> ReuseCheck | None:
     if core.autoreset_mode is not AutoresetMode.SAME_STEP:
         return None
     name = f"a same-step {type(core).__name__}"
-    return ReuseCheck(name, partial(_try_copy, core.env_fns), _GYMNASIUM_CURE, core.num_envs)
+    return ReuseCheck(name, partial(_try_copy, core.env_fns), _GYMNASIUM_CURE)
 
 
-def _try_copy(makers: Sequence[Callable[[], gymnasium.Env[Nest, Nest]]], index: int) -> bool:
+def _try_copy(makers: Sequence[Callable[[], gymnasium.Env[Nest, Nest]]], index: int) -> _Habit:
     with closing(makers[index]()) as env:
         obs, info = checked_result(2, "reset", env.reset(seed=0))
         env.action_space.seed(0)
         for _ in range(_TRIAL_STEPS):
+            previous = obs
             obs, _, terminated, truncated, info = env.step(_random_action(env.action_space, obs, info))
             if terminated or truncated:
                 break
-        return _is_overwritten(obs, info, env.reset)
+        return _habit(previous, obs, info, env.reset)
 
 
-def _try_game(games: list[Any] | None, index: int) -> bool:
+def _try_game(games: list[Any] | None, tried: dict[int, _Habit], index: int) -> _Habit:
+    """All agents of a game share its trial, which `tried` keeps by the game's id."""
     if games is None:
         raise LookupError("the games are in other processes")
     game = games[index]
-    if index and game is games[index - 1]:
-        return False  # Its first agent's trial has passed.
+    if id(game) not in tried:
+        tried[id(game)] = _play_game(game)
+    return tried[id(game)]
+
+
+def _play_game(game: Any) -> _Habit:
     obs, infos = game.reset(seed=0)
     for _ in range(_TRIAL_STEPS):
         actions = {one: _random_action(game.action_space(one), obs[one], infos.get(one)) for one in game.agents}
+        previous = dict(obs)
         obs, *_, infos = game.step(actions)
         if not game.agents:
             break
-    return _is_overwritten(dict(obs), {agent: dict(info) for agent, info in infos.items()}, game.reset)
+    return _habit(previous, dict(obs), {agent: dict(info) for agent, info in infos.items()}, game.reset)
 
 
 def _random_action(space: Space, obs: Nest, info: Nest) -> Nest:
@@ -128,15 +151,16 @@ def _random_action(space: Space, obs: Nest, info: Nest) -> Nest:
     return space.sample()
 
 
-def _is_overwritten(obs: Nest, info: Nest, reset: Callable[[], Nest]) -> bool:
+def _habit(previous: Nest, obs: Nest, info: Nest, reset: Callable[[], Nest]) -> _Habit:
+    """`obs` and `info` are those of the last step, and `previous` is the observation before."""
     before = [(path, np.array(value)) for path, value in _values((obs, info), ())]
-    first_obs, _ = reset()
+    reset()
     after = dict(_values((obs, info), ()))
     if len(after) != len(before) or any(not _same(value, after.get(path)) for path, value in before):
-        return True
-    # A part that these few steps did not change may yet change in a whole episode.
-    firsts = dict(_values(first_obs, ()))
-    return any(_is_shared(value, firsts.get(path)) for path, value in _values(obs, ()))
+        return _Habit.OVERWRITES
+    earlier = dict(_values(previous, ()))
+    is_kept = any(_is_shared(value, earlier.get(path)) for path, value in _values(obs, ()))
+    return _Habit.KEEPS_ARRAY if is_kept else _Habit.LEAVES
 
 
 def _values(value: Nest, path: tuple[object, ...]) -> Iterator[tuple[tuple[object, ...], Nest]]:
@@ -153,7 +177,5 @@ def _same(before: Array, after: Nest) -> bool:
     return after is not None and before.tobytes() == np.asarray(after).tobytes()
 
 
-def _is_shared(last: Nest, first: Nest) -> bool:
-    if not (isinstance(last, np.ndarray) and isinstance(first, np.ndarray)):
-        return False
-    return last.flags.writeable and np.shares_memory(last, first)
+def _is_shared(one: Nest, other: Nest) -> bool:
+    return isinstance(one, np.ndarray) and isinstance(other, np.ndarray) and np.shares_memory(one, other)

@@ -167,7 +167,7 @@ class Stepper:
             if loop is None or not loop.ended:
                 return rewards, terminateds, truncateds, None
             self._infos.note_ends(number, loop.ended)
-            finals = self.autoreset.finals_of_loop(self.obs) if self._same_step else None
+            finals = self.autoreset.finals_of_loop(before, self.obs) if self._same_step else None
             return rewards, terminateds, truncateds, finals
         return self._follow_up(actions, number, before, rewards, terminateds, truncateds)
 
