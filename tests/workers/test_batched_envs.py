@@ -190,12 +190,14 @@ def test_supersuits_rows_are_those_of_a_plain_loop_over_the_game(games, processe
 
 
 class Game(Duo):
-    metadata, render_mode, possible_agents = {}, None, ["a", "b"]  # noqa: RUF012
+    metadata, render_mode, possible_agents = {}, None, ["a", "b"]
 
 
 def test_supersuit_keeps_the_last_steps_info():
     def make():
-        return supersuit.pettingzoo_env_to_vec_env_v1(Game(see=lambda t: np.float32([t]), tell=lambda t: {"t": t} if t else {}))
+        return supersuit.pettingzoo_env_to_vec_env_v1(
+            Game(see=lambda t: np.float32([t]), tell=lambda t: {"t": t} if t else {})
+        )
 
     batch = RolloutWorker(make, info_keys={"t": -1}).sample()
     assert batch["info"]["t"].tolist() == (batch["t"] + 1).tolist()

@@ -188,6 +188,49 @@ def test_check_env_passes_no_env_that_it_has_not_seen_end(env):
         check_env(env, timeout_s=0.05)
 
 
+class Visitors(Duo):
+    """It has no `possible_agents`, and its agents have new names in each episode."""
+
+    visits = 0
+
+    @property
+    def possible_agents(self):
+        raise AttributeError("possible_agents")
+
+    def observation_space(self, agent):
+        return NUMBER
+
+    def action_space(self, agent):
+        return self.envs["a"].action_space
+
+    def reset(self, seed=None, options=None):
+        self.visits += 1
+        self.agents = [f"visitor {self.visits}"]
+        return [{self.agents[0]: part} for part in self.envs["a"].reset()]
+
+    def step(self, actions):
+        (agent,) = self.agents
+        result = self.envs["a"].step(actions[agent])
+        self.agents = [] if result[2] else self.agents
+        return [{agent: part} for part in result]
+
+
+def test_check_env_judges_agents_that_come_later_too():
+    def spoilt():
+        env = Visitors(see=lambda t: [np.nan if env.visits == 2 else t])
+        return env
+
+    check_env(Visitors)
+    with pytest.raises(AssertionError, match="NaN"):
+        check_env(spoilt)
+
+
+def test_check_env_takes_an_asynchronous_envpool():
+    import envpool
+
+    assert check_env(partial(envpool.make_gymnasium, "CartPole-v1", num_envs=4, batch_size=2, num_threads=1)) is None
+
+
 class Late(gymnasium.vector.VectorEnv):
     """It says next-step mode, but resets in the step that ends an episode: the last of check_env's second fragment."""
 

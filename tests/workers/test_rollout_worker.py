@@ -193,7 +193,9 @@ def test_one_seed_gives_distinct_repeatable_streams(env):
 
 
 def test_native_vector_envs_are_used_and_pong_works_by_its_id():
-    assert type(RolloutWorker("CartPole-v1", num_envs=2)._collector._stepper._stack.core).__name__ == "CartPoleVectorEnv"
+    assert (
+        type(RolloutWorker("CartPole-v1", num_envs=2)._collector._stepper._stack.core).__name__ == "CartPoleVectorEnv"
+    )
     with RolloutWorker("ALE/Pong-v5", num_envs=2, rollout_fragment_length=10) as worker:
         batch = worker.sample()
     assert batch["obs"].shape == (20, 4, 84, 84)

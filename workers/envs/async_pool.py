@@ -19,7 +19,7 @@ from headrace.workers.envs.interfaces import Began, Ended, Event, GameEnd, Steps
 from headrace.workers.envs.slot_table import SlotTable
 from headrace.workers.envs.vector.layers import Vector
 from headrace.workers.envs.vector.pools import SeededPool, is_pool
-from headrace.workers.envs.vector.step_infos import _row as info_of_row
+from headrace.workers.envs.vector.step_infos import info_of_row
 
 _WAITING, _STEPPING, _RESETTING = range(3)
 
@@ -185,4 +185,4 @@ class _Infos(Sequence[Nest]):
     def __getitem__(self, index: int | slice) -> Nest:
         if isinstance(index, slice):
             return _Infos(self._info, self._rows[index], self._width)
-        return info_of_row(self._info, self._rows.item(index), self._width, 0)
+        return info_of_row(self._info, self._rows.item(index), self._width)

@@ -25,7 +25,7 @@ from headrace.workers.envs.env_info import EnvInfo, MultiAgentEnv
 from headrace.workers.envs.global_state import check_state
 from headrace.workers.envs.single_from_vector import needs_vector, single_from_vector
 from headrace.workers.envs.vector.atari import keeping_points
-from headrace.workers.envs.vector.layers import Vector, plain_envs_in, users_env
+from headrace.workers.envs.vector.layers import Vector, plain_envs_in
 from headrace.workers.envs.vector.making import (
     as_vector,
     checked,
@@ -88,7 +88,7 @@ class Made(NamedTuple):
         return EnvInfo(self.vector.num_envs, {None: spaces}, steps_as_ready=is_async_pool(self.vector))
 
     def claim(self) -> "Claim":
-        return Claim(self.singles if self.singles or self.vector is None else [users_env(self.vector)])
+        return Claim(self.singles if self.singles or self.vector is None else [self.vector])
 
     def close(self) -> None:
         for env in self.singles if self.vector is None else [self.vector]:
@@ -175,8 +175,7 @@ class Claim:
     _holders: ClassVar["WeakValueDictionary[int, Claim]"] = WeakValueDictionary()
     _lock = threading.RLock()
 
-    def __init__(self, envs: Any) -> None:
-        envs = envs if isinstance(envs, list) else plain_envs_in(envs) or [users_env(envs)]
+    def __init__(self, envs: Sequence[object]) -> None:
         self._envs = {id(core): core for core in [getattr(env, "unwrapped", env) for env in envs]}
         if any(key in self._holders for key in self._envs):
             gc.collect()  # A worker that was dropped without close() may linger in a cycle.
@@ -208,15 +207,6 @@ def look_at(
     return replace(info, num_envs=num_envs or info.num_envs)
 
 
-def make(given: EnvLike, num_envs: int | None, seeds_each: bool = False) -> Any:
-    made = make_all(given, num_envs, seeds_each=seeds_each)
-    return list(made.singles) if made.vector is None else made.vector
-
-
-def describe(made: Any) -> EnvInfo:
-    return describe_env(made[0], len(made)) if isinstance(made, list) else Made([], made).describe()
-
-
 @overload
 def env_spaces(env: MultiAgentEnvLike) -> tuple[dict[Any, Space], dict[Any, Space]]: ...
 
@@ -240,8 +230,3 @@ def env_spaces(env: EnvLike) -> tuple[object, object]:
     info = look_at(env)
     observations, actions = ({agent: pair[side] for agent, pair in info.spaces.items()} for side in (0, 1))
     return (observations, actions) if info.multi_agent else info.spaces[None]
-
-
-def close(made: Vector | list[MultiAgentEnv]) -> None:
-    for env in made if isinstance(made, list) else [made]:
-        env.close()

@@ -12,8 +12,9 @@ from gymnasium.wrappers import RecordEpisodeStatistics, TransformReward
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
 from headrace.workers.envs.vector.layers import Vector
-from headrace.workers.envs.vector.making import autoreset_mode, checked, is_native, native
-from headrace.workers.envs.vector.step_infos import _row as info_of_row
+from headrace.workers.envs.vector.making import checked, is_native, native
+from headrace.workers.envs.vector.modes import autoreset_mode
+from headrace.workers.envs.vector.step_infos import info_of_row
 
 
 def needs_vector(spec: EnvSpec) -> bool:
@@ -45,13 +46,13 @@ class _OnlyEnvOf(gymnasium.Wrapper[Nest, Nest, Nest, Nest]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Nest, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed)
-        return self._only(obs), info_of_row(info, 0, 1, 0)
+        return self._only(obs), info_of_row(info, 0, 1)
 
     def step(self, action: Nest) -> tuple[Nest, Nest, bool, bool, dict[str, Any]]:
         actions = concatenate(self.action_space, [action], create_empty_array(self.action_space, 1))
         batch, rewards, terminateds, truncateds, infos = self.env.step(actions)
         obs = self._only(batch)
-        info = info_of_row(infos, 0, 1, 0)
+        info = info_of_row(infos, 0, 1)
         if self._resets_in_step and (terminateds[0] or truncateds[0]):
             if "final_obs" not in info:
                 raise OptionError(

@@ -21,8 +21,8 @@ class BareLoop(Closing):
 
     def __init__(self, env: making.SingleAgentEnvLike, num_envs: int | None, policy: Policy) -> None:
         self._caller = PolicyCaller(copies.copy(policy, 0))
-        made = making.make(env, num_envs)
-        assert not isinstance(made, list)
+        made = making.make_all(env, num_envs).vector
+        assert made is not None
         self._vector = made
         self._stack = EnvStack(made)
         self._at = self._stack.top.reset(seed=0)[0], self._caller.initial_state(self._vector.num_envs)

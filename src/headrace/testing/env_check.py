@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from headrace.core import nest
 from headrace.core.batch import SampleBatch
@@ -102,13 +102,17 @@ class _Seen:
 
 
 def _check(env: making.EnvLike, timeout_s: float, cleanup: ExitStack) -> None:
-    made = making.make(env, None)
-    cleanup.enter_context(closing(making.Claim(made)))
-    cleanup.callback(making.close, made)
-    info = making.describe(made)
-    seen = _Seen(info.num_envs, doubts_finals=isinstance(made, VectorEnv) and _reports_own_finals(made))
+    made = making.make_all(env, None)
+    cleanup.enter_context(closing(made.claim()))
+    cleanup.callback(made.close)
+    info = made.describe()
+    seen = _Seen(info.num_envs, doubts_finals=made.vector is not None and _reports_own_finals(made.vector))
     ids = {agent: f"agent {index}" for index, agent in enumerate(info.spaces)}
-    league = {"policies": list(ids.values()), "policy_mapping_fn": ids.get} if info.multi_agent else {}
+
+    def policy_of(agent: object) -> str:
+        return ids.get(agent, "agent 0")  # An env without `possible_agents` may bring new ones.
+
+    league = {"policies": list(ids.values()), "policy_mapping_fn": policy_of} if info.multi_agent else {}
     make_worker: Callable[..., RolloutWorker[Batch]] = RolloutWorker
     worker = cleanup.enter_context(make_worker(env, rollout_fragment_length=_FRAGMENT_LENGTH, seed=0, **league))
 
