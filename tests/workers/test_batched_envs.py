@@ -125,7 +125,7 @@ def test_a_plain_env_stays_plain_though_it_has_num_envs():
             super().__init__(lambda t: np.zeros((4, 1)))
 
     assert RolloutWorker(Counted, num_envs=2).sample().count == 100
-    with pytest.raises(HeadraceError, match="has num_envs.*single_observation_space"):
+    with pytest.raises(HeadraceError, match=r"has num_envs.*single_observation_space"):
         RolloutWorker(Rows).sample()
 
 

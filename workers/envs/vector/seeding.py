@@ -10,6 +10,7 @@ from headrace.core.nest import Nest
 from headrace.policies.conform import conformer
 from headrace.workers.envs.vector.atari import emulators_of
 from headrace.workers.envs.vector.autoreset import same_obs
+from headrace.workers.envs.vector.layers import Vector, layers
 from headrace.workers.envs.vector.pools import is_pool
 from headrace.workers.envs.vector.stack import EnvStack
 
@@ -29,25 +30,25 @@ def check_seeds_single_envs(stack: EnvStack) -> None:
     """It resets the envs, since no vector env says whether it can."""
     env = stack.env
     if is_pool(env.unwrapped):
-        raise _refusal(stack, "EnvPool takes its seeds only when a pool is made")
+        raise refusal(env, "EnvPool takes its seeds only when a pool is made")
     conform = conformer(env.single_observation_space, "obs")
     last = env.num_envs - 1
     try:
         results = [stack.top.reset(seed=0), reset_some(stack, {0: 1}), reset_some(stack, {last: 1})]
         before, between, after = (conform(obs, (env.num_envs,)) for obs, _ in results)
     except Exception as error:
-        raise _refusal(stack, f"it raised {error!r}") from error
+        raise refusal(env, f"it raised {error!r}") from error
     if stack.loop:
         return  # It passes each seed on, and the rest is up to the single env.
     others = np.arange(1, env.num_envs)
     if not same_obs(nest.take(before, others), nest.take(between, others)):
-        raise _refusal(stack, "it changed the other envs too")
+        raise refusal(env, "it changed the other envs too")
     if not same_obs(nest.take(between, np.array([0])), nest.take(after, np.array([last]))):
-        raise _refusal(stack, "one seed gave two different observations")
+        raise refusal(env, "one seed gave two different observations")
 
 
-def _refusal(stack: EnvStack, reason: str) -> OptionError:
-    name = " around ".join(type(layer).__name__ for layer in [*stack.wrappers, stack.core])
+def refusal(env: Vector, reason: str) -> OptionError:
+    name = " around ".join(type(layer).__name__ for layer in layers(env))
     return OptionError(
         "group_size resets single envs, by reset(seed=[a seed or None for each], options={'reset_mask': flags}). The "
         f"vector env {name} cannot do that: {reason}. Let env make one plain env, and give num_envs_per_worker."
