@@ -355,10 +355,7 @@ class Assembler:
         """
         undone = [*plans, self._open]
         for plan in reversed(undone):
-            for arrival, stored, pushed_out in reversed(plan.used_up):
-                self._arrivals.appendleft(arrival)
-                if self._mixer and stored:
-                    self._mixer.ring.undo_add(pushed_out)
+            self.take_out_of_ring(plan)
             for arrival, piece in reversed(plan.fresh):
                 if drop_first and plan is undone[0]:
                     arrival.mark_dropped(piece)
@@ -371,6 +368,14 @@ class Assembler:
         self.finish()
         for arrival in self._arrivals:
             self._drop_unwanted(arrival)
+
+    def take_out_of_ring(self, plan: Plan) -> None:
+        """Undoes only what the plan did to the ring, once all later plans are undone. The next plan does it again."""
+        for arrival, stored, pushed_out in reversed(plan.used_up):
+            self._arrivals.appendleft(arrival)
+            if self._mixer and stored:
+                self._mixer.ring.undo_add(pushed_out)
+        plan.used_up.clear()
 
     def drop_older_than(self, version: int) -> None:
         """From now on no fresh item has a row from before that version."""

@@ -203,7 +203,7 @@ class BatchQueue:
         """What a plan has put into the ring can be taken out again only while nothing else has changed there."""
         self._undo_queued()
         if self._unclaimed:
-            self._unclaimed.plan.used_up.clear()
+            self._assembler.take_out_of_ring(self._unclaimed.plan)
 
     def _drop_unclaimed(self) -> None:
         """Its episodes have been counted, so its items cannot wait again."""

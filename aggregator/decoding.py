@@ -1,5 +1,6 @@
 """Turns items into a train batch."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,12 +8,15 @@ import numpy as np
 
 from headrace.core import codec, nest
 from headrace.core.batch import SampleBatch, offsets_of
-from headrace.core.columns import COLUMNS, REPLAYED, WEIGHTS_VERSION
+from headrace.core.columns import COLUMNS, GROUP, REPLAYED, WEIGHTS_VERSION
 from headrace.core.interfaces import Batch
 from headrace.core.items import Items
 from headrace.core.layout import Layout
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Array
+
+_origins = itertools.count(1)
+"""It runs on from batch to batch, so that groups stay apart in `concat_samples` too."""
 
 
 class _Pieces(NamedTuple):
@@ -21,6 +25,7 @@ class _Pieces(NamedTuple):
     stretches: list[codec.Stretch]
     versions: list[Array]
     replayed: list[bool]
+    origins: list[int]
 
 
 def decode(
@@ -32,17 +37,18 @@ def decode(
     """Each policy's part gets the order of keys of its layout in `like`. With `is_ragged` none has unrolls."""
     like = like or {}
     by_policy: dict[str | None, _Pieces] = {}
-    for piece in items:
+    for piece, origin in zip(items, _origins, strict=False):
         for policy in piece.policies:
             packed, start, stop = stretch = policy.stretch(piece.start, piece.stop)
             if start == stop:
                 continue
             if policy.policy_id not in by_policy:
-                by_policy[policy.policy_id] = _Pieces([], [], [])
+                by_policy[policy.policy_id] = _Pieces([], [], [], [])
             pieces = by_policy[policy.policy_id]
             pieces.stretches.append(stretch)
             pieces.versions.append(policy.versions[packed.offsets[start] : packed.offsets[stop]])
             pieces.replayed.append(piece.replayed)
+            pieces.origins.append(origin)
     if None in by_policy:
         return _decode_one(by_policy[None], empty, like.get(None), is_ragged)
     return MultiAgentBatch(
@@ -62,4 +68,7 @@ def _decode_one(pieces: _Pieces, empty: codec.Allocator, like: Layout | None, is
     if len(unroll_lengths) == 1 and None not in unroll_lengths and not is_ragged:
         return SampleBatch.from_parts(parts, sum(rows), unroll_lengths.pop())
     lengths = np.concatenate([np.diff(packed.offsets[start : stop + 1]) for packed, start, stop in stretches])
-    return SampleBatch.from_parts(parts, sum(rows), None, offsets_of(lengths))
+    batch = SampleBatch.from_parts(parts, sum(rows), None, offsets_of(lengths))
+    if GROUP in batch:
+        batch.origins = np.array(pieces.origins).repeat([stop - start for _, start, stop in stretches])
+    return batch

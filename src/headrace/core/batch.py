@@ -87,6 +87,9 @@ class SampleBatch(MutableMapping[str, Nest]):
         BatchError: If a column is ragged, or the numbers of rows do not fit together.
     """
 
+    origins: Array | None = None
+    """Internal: in a stream's batch with a `group`, a number for each sequence that tells its fragment from others."""
+
     def __init__(
         self,
         columns: Mapping[str, Nest],
@@ -221,6 +224,8 @@ class SampleBatch(MutableMapping[str, Nest]):
             self._count = next(map(len, nest.leaves(value)), 0)
         _check_rows(name, value, self._count, "the batch has")
         self.parts[COLUMNS][name] = value
+        if name == GROUP:  # The caller's own groups may join sequences of any fragments.
+            self.origins = None
 
     def __delitem__(self, name: str) -> None:
         del self.parts[COLUMNS][name]
@@ -229,7 +234,7 @@ class SampleBatch(MutableMapping[str, Nest]):
         return self._packed.layout.column_names if self._packed else self._unpacked[COLUMNS]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._names()
+        return name in (self._packed.layout.column_names if self._packed else self._unpacked[COLUMNS])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names())
@@ -346,7 +351,8 @@ class SampleBatch(MutableMapping[str, Nest]):
         """A new batch of those sequences, in that order; of a flat batch, of those rows. It shares no memory with this.
 
         Each takes its `bootstrap_obs`, `initial_state` and `final_obs` along, and the rest of its `group`. To choose
-        within groups, first delete that column.
+        within groups, first delete that column. Equal values that a stream got in different fragments are different
+        groups.
 
         Args:
             indices: A list or array of whole numbers, which may repeat or count from the end; or one flag for each
@@ -357,8 +363,8 @@ class SampleBatch(MutableMapping[str, Nest]):
         """
         offsets = self.offsets
         chosen = selection.positions(indices, self._count if offsets is None else len(offsets) - 1, self._unit)
-        if (groups := labels_of(self, GROUP)) is not None:
-            chosen = selection.with_whole_groups(chosen, groups)
+        if groups := _groups_of([self]):
+            chosen = selection.with_whole_groups(chosen, groups[0])
         return _taken(self, offsets, [chosen])[0]
 
     def minibatches(
@@ -425,6 +431,7 @@ class SampleBatch(MutableMapping[str, Nest]):
         parts = nest.map_leaves(np.array, self._unpacked)
         twin: Self = self.from_parts(parts, self._count, self._unroll_length, offsets)
         twin._packed = self._packed
+        twin.origins = self.origins
         return twin
 
     @staticmethod
@@ -455,7 +462,10 @@ class SampleBatch(MutableMapping[str, Nest]):
         for index, other in enumerate(parts[1:], 1):
             if problem := codec.layout_for(other)[1].difference(first):
                 raise BatchError(f"Batch {index} does not match batch 0: {problem}.")
-        return SampleBatch.from_parts(nest.concatenate(parts), sum(batch.count for batch in given), length, offsets)
+        joined = SampleBatch.from_parts(nest.concatenate(parts), sum(batch.count for batch in given), length, offsets)
+        if offsets is not None and any(batch.origins is not None for batch in given):
+            joined.origins = np.concatenate([_origins_of(batch) for batch in given])
+        return joined
 
 
 def labels_of(batch: SampleBatch, name: str) -> Array | None:
@@ -475,6 +485,32 @@ def labels_of(batch: SampleBatch, name: str) -> Array | None:
     return labels
 
 
+def _origins_of(batch: SampleBatch) -> Array:
+    """Sequences that no stream has numbered all get 0."""
+    offsets = batch.offsets
+    assert offsets is not None
+    return np.zeros(len(offsets) - 1, np.int64) if batch.origins is None else batch.origins
+
+
+def _all_labels(batches: Sequence[SampleBatch], name: str) -> list[Array] | None:
+    """None unless each of the batches has them."""
+    found = [labels for batch in batches if (labels := labels_of(batch, name)) is not None]
+    return found if len(found) == len(batches) else None
+
+
+def _groups_of(batches: Sequence[SampleBatch]) -> list[Array] | None:
+    """For each batch, a label for each sequence that is equal just where both `group` and origin are."""
+    labels = _all_labels(batches, GROUP)
+    if labels is None or any(batch.origins is None for batch in batches):
+        return labels
+    names = np.unique(np.concatenate(labels))
+    origins = np.unique(np.concatenate([_origins_of(batch) for batch in batches]))
+    return [
+        names.searchsorted(own) * len(origins) + origins.searchsorted(_origins_of(batch))
+        for own, batch in zip(labels, batches, strict=True)
+    ]
+
+
 def take_sequences(batch: SampleBatch, chosen: Array) -> SampleBatch:
     """Exactly these, whatever their groups."""
     return _taken(batch, batch.offsets, [chosen])[0]
@@ -488,7 +524,9 @@ def _taken(batch: SampleBatch, offsets: Array | None, choices: Sequence[Array]) 
             batches.append(SampleBatch.from_parts(parts, len(chosen), None))
         else:
             new_offsets = offsets_of(np.diff(offsets)[chosen])
-            batches.append(SampleBatch.from_parts(parts, int(new_offsets[-1]), batch.unroll_length, new_offsets))
+            taken = SampleBatch.from_parts(parts, int(new_offsets[-1]), batch.unroll_length, new_offsets)
+            taken.origins = nest.take(batch.origins, chosen)
+            batches.append(taken)
     return batches
 
 
@@ -511,10 +549,9 @@ def split(
         unit = "steps"
     else:
         unit = "unrolls" if all(batch.unroll_length for batch in batches) else "sequences"
-        for name in (TEAM, GROUP):  # A group holds whole teams, so it wins.
-            found = [own for batch in batches if (own := labels_of(batch, name)) is not None]
-            if len(found) == len(batches):
-                labels = found
-                unit = f"{name}s"
+        if labels := _groups_of(batches):  # A group holds whole teams, so it wins.
+            unit = "groups"
+        elif labels := _all_labels(batches, TEAM):
+            unit = "teams"
     dealt = selection.deal(units, labels, num_minibatches, rng, unit)
     return [_taken(batch, offsets, choices) for (batch, offsets), choices in zip(pairs, dealt, strict=True)]
