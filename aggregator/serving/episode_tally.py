@@ -32,13 +32,16 @@ class EpisodeTally:
             self._open.clear()  # Nothing says that a sequence of any length goes on from an earlier one.
         # The rows fall into pieces, each of one episode and one sequence.
         ends = {*flags[0].nonzero()[0].tolist(), *flags[-1].nonzero()[0].tolist()}
-        changes = () if ids is None else (ids[1:] != ids[:-1]).nonzero()[0].tolist()
-        lasts = sorted(ends.union([stop - 1 for stop in offsets[1:]], changes))
-        starts = [0, *[last + 1 for last in lasts[:-1]]]
+        edges = {*offsets, *[last + 1 for last in ends]}
+        if ids is not None:
+            edges.update(((ids[1:] != ids[:-1]).nonzero()[0] + 1).tolist())
+        stops = sorted(edges)[1:]
+        starts = [0, *stops[:-1]]
         totals = np.add.reduceat(rewards.astype(float), starts).tolist()
         numbered = ids is not None and ids.dtype.kind in "iu"
         ended = []
-        for start, last, total in zip(starts, lasts, totals, strict=True):
+        for start, stop, total in zip(starts, stops, totals, strict=True):
+            last = stop - 1
             sequence = bisect_right(offsets, last) - 1
             key: Nest = ids.item(last) if ids is not None else 0 if one_env else sequence
             before, steps = self._open.pop(key, (0.0, 0))

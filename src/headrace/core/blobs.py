@@ -113,6 +113,37 @@ class _BlobPickler(Pickler):
         return tensors.put_together, (form, self._buffers.stand_in(source), vars(value))
 
 
+def _is_dict_of_small_arrays(value: Nest) -> bool:
+    """Whether a name, a type code, a shape and bytes say all about each of its entries."""
+    if type(value) is not dict:
+        return False
+    for name, array in value.items():
+        if type(name) is not str or type(array) is not np.ndarray or array.nbytes >= SMALL_BYTES:
+            return False
+        if not (array.flags.carray and array.dtype.isbuiltin == 1 and array.dtype.kind in "biufc"):
+            return False
+    return len(set(map(id, value.values()))) == len(value)  # Tied weights must stay tied.
+
+
+class _SmallArrays:
+    """Pickles a small network's weights as plain values.
+
+    Pickle would look up NumPy's functions by name and build each dtype anew, in the learner and in every worker, which
+    takes far longer than copying such arrays.
+    """
+
+    def __init__(self, arrays: dict[str, Array]) -> None:
+        self._arrays = arrays
+
+    def __reduce__(self) -> tuple[object, ...]:
+        entries = [(name, array.shape, array.dtype.str, bytearray(array.data)) for name, array in self._arrays.items()]
+        return _small_arrays, (entries,)
+
+
+def _small_arrays(entries: list[tuple[str, tuple[int, ...], str, bytearray]]) -> dict[str, Array]:
+    return {name: np.ndarray(shape, code, data) for name, shape, code, data in entries}
+
+
 class _Copy(NamedTuple):
     """A source's bytes from `start` on go to `offset`. Those before are there already, from a source that overlaps."""
 
@@ -137,10 +168,17 @@ class Draft:
     """A value's Blob before its arrays and tensors are copied. They must not change until it is written."""
 
     def __init__(self, value: Nest) -> None:
+        self._copies: list[_Copy]
+        if _is_dict_of_small_arrays(value):
+            pickled = _HostBytes(np.frombuffer(pickle.dumps(_SmallArrays(value), 5), np.uint8))
+            self._copies = [_Copy(pickled, 0, 0)]
+            self.nbytes = pickled.size
+            self._contents = Contents([(0, pickled.size)], has_tensors=False)
+            return
         file, buffers = io.BytesIO(), _Buffers()
         _BlobPickler(file, buffers).dump(value)
         sources = [_HostBytes(np.frombuffer(file.getvalue(), np.uint8)), *buffers.sources]
-        self._copies: list[_Copy] = []
+        self._copies = []
         self.nbytes = 0
         places = [(0, 0)] * len(sources)
         for group in _overlapping(sources):

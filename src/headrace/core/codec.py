@@ -89,8 +89,14 @@ def pack(
     parts: dict[str, Nest], offsets: Sequence[int], final_offsets: Sequence[int] | None = None, compress: bool = True
 ) -> Packed:
     arrays, layout = layout_for(parts)
-    writer = ChunkWriter()
     smallest_large = _LARGE_BYTES * (len(offsets) - 1)
+    by_step, by_sequence, by_ending = layout.row_bytes
+    if by_step * offsets[-1] < smallest_large and by_sequence + by_ending < _LARGE_BYTES:
+        # Not even all its arrays together are large. For such a fragment, the bookkeeping below is most of the cost.
+        pieces = [array.tobytes() for array in arrays]
+        starts: list[Place] = [*accumulate(map(len, pieces), initial=0)]
+        return Packed(layout, offsets, final_offsets, starts[:-1], b"".join(pieces))
+    writer = ChunkWriter()
     is_large = [
         array.nbytes >= smallest_large if leaf.axis == BY_STEP else leaf.row_bytes >= _LARGE_BYTES and array.size > 0
         for leaf, array in zip(layout.leaves, arrays, strict=True)

@@ -19,6 +19,8 @@ from headrace.core.size_forecast import SizeForecast
 
 _SHORTEST_PAUSE_S = 0.001
 _LONGEST_PAUSE_S = 0.1
+# What workers usually return. `inspect.isawaitable` takes a microsecond to rule them out.
+_NEVER_AWAITABLE = frozenset({SampleBatch, dict, type(None)})
 
 
 def pause_after(waited_s: float) -> float:
@@ -87,10 +89,11 @@ class UserProducer:
         """For one of the worker's methods."""
         if self._is_async:
             future = self._loop.submit(function)
-        elif inspect.isawaitable(result := function()):
-            future = self._loop.submit(lambda: result)
         else:
-            return result
+            result = function()
+            if type(result) in _NEVER_AWAITABLE or not inspect.isawaitable(result):
+                return result
+            future = self._loop.submit(lambda: result)
         try:
             if not wait([future], self._timeout_s).done:
                 raise SampleTimeoutError(f"The call took more than {self._timeout_s:g} s (sample_timeout_s).")
@@ -112,9 +115,12 @@ class UserProducer:
         self.call(partial(set_weights, parts[ALL_WEIGHTS], **keywords))
 
     def produce(self, allowance: Allowance) -> list[Produced]:
-        self._rest.sit_out()
+        was_idle = self._rest.is_idle
+        if was_idle:
+            self._rest.sit_out()
         sampled = self.call(self._worker.sample)
-        self._rest.note(sampled is None, time.monotonic())
+        if was_idle or sampled is None:
+            self._rest.note(sampled is None, time.monotonic())
         return [] if sampled is None else [Produced(checked_batch(sampled))]
 
     def under_way(self) -> None:
