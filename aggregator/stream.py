@@ -226,7 +226,8 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
     def should_broadcast(self) -> bool:
         """Whether `broadcast_interval` fresh fragments were taken since the last broadcast.
 
-        A fragment is taken when its first row is handed to you.
+        A fragment is taken when its first row is handed to you. Where envs are stepped as they are ready, each
+        `num_envs_per_worker * rollout_fragment_length` fresh steps of unrolls count as one fragment.
         """
         self._lifetime.check_process()
         return self._engine.is_broadcast_due
