@@ -53,7 +53,7 @@ class _PoolWithSpares(SeededPool):
 
 
 class AsyncPool:
-    """An `AsyncEnvs`. A pool takes its seed when it is made, so only a reset of all envs at once is seeded."""
+    """An `AsyncEnvs`. A pool takes its seed when it is made, so it heeds only the first, and one for all envs."""
 
     def __init__(self, pool: Any, info: EnvInfo, use_masks: bool) -> None:
         self._use_masks = use_masks
@@ -69,6 +69,7 @@ class AsyncPool:
         self._idle_actions = some_actions.sample()
         """For the spare envs, and for the step with which a pool resets an env whose episode has ended."""
         self._keeps_score = is_pool(pool, "envpool.atari")
+        self._is_seeded = False
         self._seeds: dict[int, int | None] = {}
         """The resets that were asked for, and have not begun."""
         self._forget_games()
@@ -89,10 +90,12 @@ class AsyncPool:
         self._states[slots] = _STEPPING
 
     def recv(self, timeout_s: float) -> Steps | None:
-        """It ignores the time-out, since a pool cannot be asked whether a batch is ready. Its steps are short."""
+        """A pool cannot be asked whether a batch is ready. So it waits for one, unless `timeout_s` is 0."""
         while True:
             if self._seeds:
                 self._begin_resets()
+            if not timeout_s:
+                return None
             at_work = np.count_nonzero(self._states)
             if at_work < self._batch_size or self._states[self._num_envs :].any():
                 if not self._states[: self._num_envs].any():
@@ -109,8 +112,10 @@ class AsyncPool:
 
     def _begin_resets(self) -> None:
         """An env that is at work begins its reset once its answer has come."""
-        seed = self._seeds.get(0)
-        if seed is not None and len(self._seeds) == self._num_envs and not self._has_ended[: self._num_envs].all():
+        seed = next(iter(self._seeds.values()))
+        gives_up_all = len(self._seeds) == self._num_envs and not self._has_ended[: self._num_envs].all()
+        if seed is not None and (gives_up_all or not self._is_seeded):
+            self._is_seeded = True
             self._maker.seed(seed)
             self._forget_games()
         envs = np.array([env for env in self._seeds if self._states[env] == _WAITING], np.int64)

@@ -91,6 +91,63 @@ class Masked(Uneven):
         return super()._report(obs)
 
 
+class Picky(Uneven):
+    def __setattr__(self, name, value):
+        if name == "level" and value < 0:
+            raise ValueError("No such level.")
+        super().__setattr__(name, value)
+
+
+def normalised():
+    return gymnasium.wrappers.NormalizeObservation(gymnasium.make("CartPole-v1"))
+
+
+def spread():
+    from mpe2.simple_spread import simple_spread
+
+    return simple_spread.parallel_env(max_cycles=5)
+
+
+def tictactoe():
+    from pettingzoo.classic import tictactoe_v3
+
+    return tictactoe_v3.env()
+
+
+class AlwaysFails(Uneven):
+    def step(self, action):
+        raise KeyError(os.getpid())
+
+
+class OldGym(Uneven):
+    def step(self, action):
+        return super().step(action)[:4]
+
+
+class Odd(gymnasium.Env):
+    """Its frames are far larger than a socket's buffer, and so are its actions. Its info cannot be pickled."""
+
+    action_space = gymnasium.spaces.Box(0, 1, (100_000,))
+    observation_space = gymnasium.spaces.Dict(
+        frame=gymnasium.spaces.Box(0, 255, (600, 500), np.uint8), name=gymnasium.spaces.Text(3, charset="0123456789")
+    )
+
+    def __init__(self, has_lock):
+        self._info = {"lock": threading.Lock()} if has_lock else {}
+        self._t = 0
+
+    def _obs(self):
+        return {"frame": np.full((500, 600), self._t, np.uint8).T, "name": str(self._t)}
+
+    def reset(self, *, seed=None, options=None):
+        self._t = 0
+        return self._obs(), {}
+
+    def step(self, action):
+        self._t += 1
+        return self._obs(), np.float32(action[-1]), False, False, {"t": self._t, **self._info}
+
+
 def taken(path):
     """True for only one of those who ask."""
     try:

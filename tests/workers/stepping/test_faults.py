@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 import gymnasium
-import numpy as np
 import psutil
 import pytest
 
@@ -18,7 +17,7 @@ from headrace import BatchError, OptionError, OptionTypeError, RolloutWorker, Wo
 from headrace.testing import CountingPolicy
 from headrace.workers.envs.runners.processes import MOST_LOSSES
 from tests.support import assert_no_counted_step_repeats, eventually, is_gone, read_until, run_script
-from tests.workers.stepping.envs import LENGTHS, Uneven, assert_rows_are_right
+from tests.workers.stepping.envs import LENGTHS, AlwaysFails, Odd, OldGym, Uneven, assert_rows_are_right
 
 ROOT = Path(__file__).parents[3]
 
@@ -125,11 +124,6 @@ def test_a_call_reaches_the_successor_of_an_env_that_was_killed_with_its_setting
         assert count - 1.5 < stream.workers.get_attr("return_rms")[0].count <= count
 
 
-class AlwaysFails(Uneven):
-    def step(self, action):
-        raise KeyError(os.getpid())
-
-
 def test_the_first_error_is_raised_once_the_replacements_have_failed_too(caplog):
     with RolloutWorker(AlwaysFails, env_stepping="processes") as worker, pytest.raises(KeyError) as raised:
         worker.sample()
@@ -144,11 +138,6 @@ def test_envs_that_fail_now_and_then_are_replaced_without_end(tmp_path, caplog):
             (tmp_path / "exit").touch()
             read_until(stream, lambda batches: not (tmp_path / "exit").exists())
         assert_rows_are_right(stream.next_batch(), may_be_cut=True)
-
-
-class OldGym(Uneven):
-    def step(self, action):
-        return super().step(action)[:4]
 
 
 def test_an_error_that_a_new_env_would_repeat_is_raised_at_once(caplog):
@@ -167,30 +156,6 @@ def test_a_constructor_that_fails_leaves_no_process():
     with pytest.raises(OptionTypeError, match="env must be picklable"):
         RolloutWorker(lambda: lock and Uneven(), env_stepping="processes")
     assert set(psutil.Process().children(recursive=True)) <= before
-
-
-class Odd(gymnasium.Env):
-    """Its frames are far larger than a socket's buffer, and so are its actions. Its info cannot be pickled."""
-
-    action_space = gymnasium.spaces.Box(0, 1, (100_000,))
-    observation_space = gymnasium.spaces.Dict(
-        frame=gymnasium.spaces.Box(0, 255, (600, 500), np.uint8), name=gymnasium.spaces.Text(3, charset="0123456789")
-    )
-
-    def __init__(self, has_lock):
-        self._info = {"lock": threading.Lock()} if has_lock else {}
-        self._t = 0
-
-    def _obs(self):
-        return {"frame": np.full((500, 600), self._t, np.uint8).T, "name": str(self._t)}
-
-    def reset(self, *, seed=None, options=None):
-        self._t = 0
-        return self._obs(), {}
-
-    def step(self, action):
-        self._t += 1
-        return self._obs(), np.float32(action[-1]), False, False, {"t": self._t, **self._info}
 
 
 @pytest.mark.parametrize("has_lock", [False, True])

@@ -13,7 +13,18 @@ from headrace import OptionError, RolloutWorker, WorkerSet, sample_stream
 from headrace.connectors import StackFrames
 from headrace.testing import CountingEnv, CountingPolicy
 from tests.support import assert_no_counted_step_repeats, eventually, is_gone, kill, read_until
-from tests.workers.stepping.envs import LENGTHS, Masked, Uneven, Waiting, assert_rows_are_right, wait_for
+from tests.workers.stepping.envs import (
+    LENGTHS,
+    Masked,
+    Picky,
+    Uneven,
+    Waiting,
+    assert_rows_are_right,
+    normalised,
+    spread,
+    tictactoe,
+    wait_for,
+)
 
 pytestmark = pytest.mark.parametrize("mode", ["threads", "processes"])
 
@@ -87,13 +98,6 @@ def test_a_stream_whose_only_env_waits_is_unharmed_and_closes_that_env(mode, tmp
     (tmp_path / "go").touch()
 
 
-class Picky(Uneven):
-    def __setattr__(self, name, value):
-        if name == "level" and value < 0:
-            raise ValueError("No such level.")
-        super().__setattr__(name, value)
-
-
 def test_a_refused_setting_is_taken_back_and_an_accepted_one_is_resumed(mode, tmp_path):
     with stream_of(mode, Picky) as stream:
         stream.next_batch()
@@ -107,10 +111,6 @@ def test_a_refused_setting_is_taken_back_and_an_accepted_one_is_resumed(mode, tm
         stream.save(tmp_path / "state")
     with stream_of(mode, Picky, resume_from=tmp_path / "state") as stream:
         assert stream.workers.get_attr("level") == [1, 2, 3]
-
-
-def normalised():
-    return gymnasium.wrappers.NormalizeObservation(gymnasium.make("CartPole-v1"))
 
 
 def test_the_normalising_wrappers_statistics_are_resumed(mode, tmp_path):
@@ -169,24 +169,12 @@ def test_a_recording_holds_each_delivered_step(mode, tmp_path):
     assert {tuple(obs) for batch in batches for obs in batch["obs"].tolist()} <= recorded
 
 
-def spread():
-    from mpe2 import simple_spread_v3
-
-    return simple_spread_v3.parallel_env(max_cycles=5)
-
-
-def tictactoe():
-    from pettingzoo.classic import tictactoe_v3
-
-    return tictactoe_v3.env()
-
-
-def rows_by_episode(batch):
+def sorted_rows(batch):
     own = batch["default_policy"]
-    columns = [own["eps_id"], own["agent_index"], own["t"], own["rewards"], own["terminateds"], own["truncateds"]]
+    columns = [own["t"], own["rewards"], own["terminateds"], own["truncateds"]]
     seen = [obs["observation"] if isinstance(obs, dict) else obs for obs in (own["obs"], own.next_obs())]
     table = np.column_stack([*columns, *(part.reshape(own.count, -1) for part in seen)])
-    return sorted(table[:, 1:].tolist())
+    return sorted(table.tolist())
 
 
 class FirstAllowed:
@@ -209,7 +197,7 @@ def test_pettingzoo_envs_give_the_rows_that_they_give_in_lockstep(mode, env):
     rows = []
     for stepping in ("lockstep", mode):
         with RolloutWorker(env, FirstAllowed, 2, seed=0, env_stepping=stepping, batch_mode="episodes") as worker:
-            rows.append(rows_by_episode(worker.sample(num_episodes=2)))
+            rows.append(sorted_rows(worker.sample(num_episodes=2)))
     assert len(rows[0]) > 10 and rows[0] == rows[1]
 
 

@@ -72,8 +72,9 @@ class Launcher:
         with theirs:
             arguments = json.dumps([theirs.fileno(), list(map(str, sys.path))])
             # A session of its own spares it the terminal's Ctrl-C, which is the learner's to act on.
+            # It is unbuffered, since what an env prints just before it crashes is what one wants to read.
             self._keeper = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, arguments],
+                [sys.executable, "-P", "-u", "-c", _PROGRAM, arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
