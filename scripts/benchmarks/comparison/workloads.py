@@ -116,7 +116,7 @@ def _numpy(num_envs: int) -> Workload:
 
 _PEERS = ("torchrl", "rllib", "pufferlib")
 _COMPILED_PEERS = tuple(f"{peer}_compiled" for peer in _PEERS)
-_BATCHED_ON_THREADS = {"batched": True, "env_backend": "threading"}
+_BATCHED_ON_THREADS = {"batched": True, "env_backend": "threading", "min_batch_size": 16}
 
 
 def _uneven(total: int, **candidates: tuple[Options, ...]) -> Workload:
