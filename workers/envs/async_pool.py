@@ -76,12 +76,19 @@ class AsyncPool:
 
     def _forget_games(self) -> None:
         self._states = np.full(self._width, _WAITING, np.int8)
+        self._is_unwanted = np.zeros(self._width, bool)
+        """The envs whose answer under way has been given up."""
         self._has_ended = np.zeros(self._width, bool)
         self._game_goes_on = np.zeros(self._width, bool)
         self._scores = np.zeros(self._width)
 
     def reset(self, env: int, seed: int | None) -> None:
         self._seeds[env] = seed
+        self._is_unwanted[env] = self._states[env] != _WAITING
+
+    def abandon(self) -> None:
+        self._seeds.clear()
+        self._is_unwanted |= self._states != _WAITING
 
     def send(self, slots: Array, actions: Nest) -> None:
         if isinstance(actions, list):
@@ -129,7 +136,7 @@ class AsyncPool:
             del self._seeds[env]
 
     def _receive(self) -> Steps | None:
-        """One batch, without the spare envs and those that are to be reset. None if that leaves nothing."""
+        """One batch, without the spare envs and the answers that were given up. None if that leaves nothing."""
         obs, rewards, terminateds, truncateds, info = self._pool.recv()
         envs = info["env_id"].astype(np.int64)
         began = self._states[envs] == _RESETTING
@@ -139,11 +146,9 @@ class AsyncPool:
         if self._keeps_score:
             self._scores[envs[began & ~self._game_goes_on[envs]]] = 0
             self._scores[envs] += np.where(began, 0, info["reward"])
-        is_wanted = envs < self._num_envs
-        if self._seeds:
-            is_given_up = np.isin(envs, list(self._seeds))
-            self._game_goes_on[envs[is_given_up]] = False
-            is_wanted &= ~is_given_up
+        is_wanted = (envs < self._num_envs) & ~self._is_unwanted[envs]
+        self._is_unwanted[envs] = False
+        self._game_goes_on[envs[~is_wanted]] = False
         rows = np.flatnonzero(is_wanted)
         if not len(rows):
             return None
