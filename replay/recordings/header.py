@@ -1,7 +1,9 @@
 """What a file says about itself, and how that gives a reader the nests, dtypes and shapes back."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self, TypeAlias, TypedDict
 
@@ -11,7 +13,7 @@ from numpy.typing import ArrayLike
 from headrace.core import nest
 from headrace.core.columns import INFO
 from headrace.core.errors import StorageError
-from headrace.core.nest import Array, Key, Nest, Structure
+from headrace.core.nest import Array, DType, Nest, Structure
 from headrace.replay.recordings.null_columns import with_info_gaps
 from headrace.replay.recordings.rows import NULL_ADVICE, Rows, Shape, leaf_at
 
@@ -19,8 +21,13 @@ Description: TypeAlias = dict[str, "ColumnDescription"]
 Origin: TypeAlias = Mapping[str, Any]
 """The header's optional members, as JSON: `run_id`, and from a stream the policy's spaces and connectors."""
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 REQUIRED = {"version": int, "layout": str, "columns": dict, "rows": int}
+CHECKSUM = "crc32"
+SHAPES = "_shapes"
+"""A column that repeats the nests, shapes and dtypes in each row, since most tools drop a Parquet file's header."""
+FEWEST_CELL_VALUES = 1024
+"""In Parquet, an array of this many numbers is one binary cell."""
 
 
 class ColumnDescription(TypedDict):
@@ -49,12 +56,12 @@ class Header(NamedTuple):
                 raise StorageError(f"its header needs {name!r} of type {kind.__name__}, but has {found.get(name)!r}")
         if found["version"] < 1 or found["layout"] not in ("steps", "episodes"):
             raise StorageError(f"its header is damaged: it has version {version} and layout {found['layout']!r}")
-        origin = {name: value for name, value in found.items() if name not in (*REQUIRED, "crc32")}
+        origin = {name: value for name, value in found.items() if name not in (*REQUIRED, CHECKSUM)}
         return cls(found["layout"], found["columns"], found["rows"], origin)
 
 
 def describe(rows: Rows, earlier: Description | None = None) -> Description:
-    """Strings get the greater of two widths."""
+    """The columns of a file that has these rows after the `earlier` ones. Strings get the greater of two widths."""
     described: Description = {}
     for name, value in rows.items():
         structure = earlier[name]["nest"] if earlier else nest.flatten(value, sorted_levels=0)[1]
@@ -67,29 +74,43 @@ def describe(rows: Rows, earlier: Description | None = None) -> Description:
     return described
 
 
-def leaves_of(described: ColumnDescription) -> list[tuple[tuple[Key, ...], str, Shape]]:
-    """The path, the dtype's code and a row's shape, for each leaf."""
-    return list(zip(nest.paths(described["nest"]), described["dtypes"], described["shapes"], strict=True))
+def is_large(dtype: DType, shape: Shape) -> bool:
+    """Whether a row of that dtype and shape is a binary cell."""
+    return dtype.kind in "biuf" and math.prod(shape) >= FEWEST_CELL_VALUES
 
 
-def restore(name: str, described: ColumnDescription, found: Nest, may_widen: bool = False) -> Nest:
+def restore(name: str, described: ColumnDescription, found: Nest) -> Nest:
     """Builds a column as it was described, from a nest of arrays or a list of JSON cells.
 
-    `may_widen` admits longer strings: a tool that joins files keeps the header of only one.
+    Strings may be longer than described: a tool that joins files keeps the header of only one.
     """
     leaves = []
-    for path, code, shape in leaves_of(described):
+    paths = nest.paths(described["nest"])
+    for path, code, shape in zip(paths, described["dtypes"], described["shapes"], strict=True):
         try:
-            values = [leaf_at(cell, path) for cell in found] if isinstance(found, list) else leaf_at(found, path)
-            if name == INFO and isinstance(found, list) and np.dtype(code).kind == "f":
-                values = with_info_gaps(np.array(values, object)).tolist()
-            leaves.append(_typed(values, np.dtype(code).newbyteorder("="), may_widen).reshape(len(values), *shape))
+            dtype = np.dtype(code)
+            if isinstance(found, list):
+                values = [leaf_at(cell, path) for cell in found]
+                if name == INFO and dtype.kind == "f":
+                    values = with_info_gaps(np.array(values, object)).tolist()
+            else:
+                values = _from_cells(leaf_at(found, path), dtype, shape)
+            leaves.append(_typed(values, dtype.newbyteorder("=")).reshape(len(values), *shape))
         except (OverflowError, TypeError, ValueError) as error:
             raise StorageError(f"column {name!r} does not hold rows of {code}{list(shape)}: {error}") from error
     return nest.unflatten(described["nest"], leaves)
 
 
-def _typed(values: ArrayLike, dtype: np.dtype[Any], may_widen: bool) -> Array:
+def _from_cells(leaf: Nest, dtype: DType, shape: Shape) -> Nest:
+    """The numbers in binary cells, as flat rows. Anything else stays as it is."""
+    if not (isinstance(leaf, np.ndarray) and leaf.dtype.kind == "S" and is_large(dtype, shape)):
+        return leaf
+    if leaf.ndim != 1 or leaf.itemsize != math.prod(shape) * dtype.itemsize:
+        raise ValueError(f"its cells have {leaf.itemsize} bytes")
+    return leaf.view(dtype).reshape(len(leaf), -1)
+
+
+def _typed(values: ArrayLike, dtype: DType) -> Array:
     found = np.asarray(values)
     if dtype.kind not in "biufSU" or found.size * dtype.itemsize > max(8 * found.nbytes, 1 << 30):
         raise ValueError("no recording has that dtype")
@@ -99,9 +120,52 @@ def _typed(values: ArrayLike, dtype: np.dtype[Any], may_widen: bool) -> Array:
         raise ValueError(f"it holds {found.dtype}")
     if dtype.kind == "S" and found.dtype.kind == "U":
         values = found = np.char.encode(found, "latin-1")
-    if may_widen and dtype.kind == found.dtype.kind in "SU":
+    if dtype.kind == found.dtype.kind in "SU":
         dtype = np.promote_types(dtype, found.dtype)
     typed = np.asarray(values, dtype)
     if dtype.kind in "biuSU" and found.size and found.dtype != dtype and not np.array_equal(typed, found):
         raise ValueError("a value would change")
     return typed
+
+
+def shapes_text(described: Description) -> str | None:
+    """The value of the column `SHAPES`. None if every column is a scalar or a short vector, which any tool keeps."""
+    needed = {
+        name: [column["nest"], column["shapes"], list(map(_without_width, column["dtypes"]))]
+        for name, column in described.items()
+        if column["shapes"] and not _is_plain(column)
+    }
+    return json.dumps(needed, separators=(",", ":")) if needed else None
+
+
+def _without_width(code: str) -> str:
+    """Strings may grow wider, while the text must be the same in all rows."""
+    return np.dtype(code).kind if np.dtype(code).kind in "SU" else code
+
+
+def _is_plain(column: ColumnDescription) -> bool:
+    shape = column["shapes"][0]
+    return column["nest"] is None and len(shape) <= 1 and math.prod(shape) < FEWEST_CELL_VALUES
+
+
+def reshaped(rows: Rows, texts: Array) -> Rows:
+    """The rows as `texts`, their values of the column `SHAPES`, describe them."""
+    if (texts != texts[0]).any():
+        raise StorageError(f"its rows differ in shape, as column {SHAPES!r} shows. Save each module_id on its own")
+    known = json.loads(str(texts[0]))
+    return {name: _reshaped(name, value, *known[name]) if name in known else value for name, value in rows.items()}
+
+
+def _reshaped(name: str, value: Nest, structure: Structure, shapes: list[Shape], codes: Sequence[str] = ()) -> Nest:
+    """A column that somebody has given other parts or sizes stays as they made it. Version 1 has no `codes`."""
+    paths = nest.paths(structure)
+    found = {tuple(map(str, path)) for path in nest.paths(nest.flatten(value)[1])}
+    if found != {tuple(map(str, path)) for path in paths}:
+        return value
+    leaves = []
+    for path, shape, code in zip_longest(paths, shapes, codes):
+        leaf = leaf_at(value, path)
+        if code and leaf.dtype.kind in "SU" and is_large(np.dtype(code), shape):
+            leaf = restore(name, {"nest": None, "dtypes": [code], "shapes": [shape]}, leaf)
+        leaves.append(leaf.reshape(len(leaf), *shape) if leaf.shape[1:] == (math.prod(shape),) else leaf)
+    return nest.unflatten(structure, leaves)

@@ -12,7 +12,6 @@ from headrace.core.checks import one_of
 from headrace.core.errors import HeadraceError, OptionError, OptionTypeError
 from headrace.core.files import is_collapsed_url, replacing
 from headrace.core.redaction import note_secrets, redacted
-from headrace.replay.recordings.content import Content
 from headrace.replay.recordings.extras import fsspec, pa, pafs
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -38,11 +37,11 @@ class Place(NamedTuple):
         found = self.filesystem.get_file_info(pafs.FileSelector(self.path, recursive=True, allow_not_found=True))
         return [info for info in found if info.is_file]
 
-    def put(self, data: Content) -> None:
+    def put(self, data: bytes) -> None:
         """Makes this a file that holds `data`. Until that is whole, it has a hidden name."""
         if self.filesystem.type_name == "local":
-            with replacing(Path(self.path)) as partial, partial.open("wb") as file:
-                file.writelines(data.pieces())
+            with replacing(Path(self.path)) as partial:
+                partial.write_bytes(data)
             return
         folder = self.path.rpartition("/")[0]
         hidden = f"{folder}/.{uuid.uuid4().hex}.partial"
@@ -50,8 +49,7 @@ class Place(NamedTuple):
             self.filesystem.create_dir(folder, recursive=True)
         try:
             with self.filesystem.open_output_stream(hidden, compression=None) as stream:
-                for piece in data.pieces():
-                    stream.write(piece)
+                stream.write(data)
             self._rename(hidden)
         except Exception:
             # The first error is the one to report, and readers pass over what this leaves.
@@ -68,7 +66,7 @@ class Place(NamedTuple):
 
     def check_writable(self) -> None:
         probe = self.child(f".{uuid.uuid4().hex}.probe")
-        probe.put(Content([b"probe"]))
+        probe.put(b"probe")
         self.filesystem.delete_file(probe.path)
 
 

@@ -21,9 +21,9 @@ from headrace.core.lifetime import Lifetime
 from headrace.core.nest import Nest
 from headrace.replay.recordings.episodes.cells import check_packable
 from headrace.replay.recordings.header import Origin
-from headrace.replay.recordings.jsonl.builder import JsonFile
+from headrace.replay.recordings.jsonl.writer import JsonFile
 from headrace.replay.recordings.location import Filesystem, Location, locate
-from headrace.replay.recordings.parquet.builder import ParquetFile
+from headrace.replay.recordings.parquet.writer import ParquetFile
 from headrace.replay.recordings.rows import RUN_ID, RowMapping, Rows, count, nbytes, rows_of, signature, take
 from headrace.replay.recordings.writing.background import BackgroundWriter
 from headrace.replay.recordings.writing.file_splitter import FileSettings, FileSplitter, WholeFile
@@ -80,6 +80,8 @@ class Recorder(Closing):
         write_method: "parquet", or "json" for JSON Lines.
         write_method_kwargs: For pyarrow's `ParquetWriter`, with `row_group_size`, or for `json.JSONEncoder`.
         write_episodes: Whether a row is a whole episode in msgpack, instead of a step.
+        write_tensors: Whether Parquet holds an array of 1,024 numbers or more as a tensor, which RLlib's reader
+            needs, instead of a binary cell, which is many times faster.
         max_rows_per_file: By default a file ends at 100,000 steps. In any case it ends at about 64 MiB.
         max_seconds_per_file: A file also ends once its oldest row is this old. None sets no limit.
         compress_columns: The columns that get Parquet's codec; by default all. `obs` implies `new_obs`.
@@ -108,6 +110,7 @@ class Recorder(Closing):
         write_method: str = "parquet",
         write_method_kwargs: Mapping[str, object] | None = None,
         write_episodes: bool = False,
+        write_tensors: bool = False,
         max_rows_per_file: int | None = None,
         max_seconds_per_file: float | None = 30.0,
         compress_columns: Collection[str] | None = None,
@@ -128,18 +131,18 @@ class Recorder(Closing):
             compressed = None if compressed != frozenset() else compressed
         elif compressed and "obs" in compressed:
             compressed |= {"new_obs", *ENV_OBS}
+        write_tensors = flag("write_tensors", write_tensors)
         kwargs = dict(write_method_kwargs or {})
         in_json = one_of("write_method", write_method, ("parquet", "json")) == "json"
         if max_seconds_per_file is not None:
             max_seconds_per_file = real_number("max_seconds_per_file", max_seconds_per_file)
         self._settings = FileSettings(
-            partial(JsonFile, kwargs) if in_json else partial(ParquetFile, compressed, kwargs),
+            partial(JsonFile, kwargs) if in_json else partial(ParquetFile, compressed, write_tensors, kwargs),
             write_episodes,
             None if max_rows_per_file is None else whole_number("max_rows_per_file", max_rows_per_file),
             null_ids=to_rows is None and not write_episodes,
             max_seconds_per_file=max_seconds_per_file,
         )
-        self._may_shift = not (in_json or write_episodes)
         self._suffix = ".jsonl" if in_json else ".parquet"
         run_id = new_run_id() if run_id is None else run_id
         run = run_folder(env_name, run_id)
@@ -200,7 +203,7 @@ class Recorder(Closing):
             raise ClosedError("This Recorder is closed.")
         if self._lifetime:
             self._lifetime.check_process()
-        found = rows_of(batch, self._to_rows, self._may_shift)
+        found = rows_of(batch, self._to_rows)
         parts = [(module_id, signature(rows), rows) for module_id, rows in found]
         if any(form not in self._forms for _, form, _ in parts):
             self._check_new_form([rows for _, _, rows in parts])

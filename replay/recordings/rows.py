@@ -15,7 +15,7 @@ from headrace.core.errors import BatchError, StorageError
 from headrace.core.interfaces import DEFAULT_POLICY_ID
 from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Array, Nest
-from headrace.replay.recordings.shifted import shifted_if_large
+from headrace.replay.recordings.successors import Successors, successors_of
 
 Rows: TypeAlias = dict[str, Nest]
 RowMapping: TypeAlias = Callable[[Rows], Mapping[str, Nest]]
@@ -42,6 +42,16 @@ def count(rows: Rows) -> int:
 
 def nbytes(rows: Rows) -> int:
     return sum(leaf.nbytes for leaf in nest.leaves(rows))
+
+
+def rows_within(limit: int, rows: Rows) -> int:
+    """How many such rows take `limit` bytes, but at least one."""
+    return max(limit * count(rows) // max(nbytes(rows), 1), 1)
+
+
+def as_arrays(rows: Rows) -> Rows:
+    """The rows with a real array in the place of any `Successors`."""
+    return {name: np.asarray(value) if isinstance(value, Successors) else value for name, value in rows.items()}
 
 
 def is_flat(rows: Rows, name: str) -> bool:
@@ -83,7 +93,7 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
 
 def _join(*leaves: Array) -> Array:
     first = leaves[0]
-    if first.ndim == 1 and all(leaf.strides == (0,) and leaf[0] == first[0] for leaf in leaves):
+    if len(first.shape) == 1 and all(leaf.strides == (0,) and leaf[0] == first[0] for leaf in leaves):
         return np.broadcast_to(first[:1], sum(map(len, leaves)))
     return np.concatenate(leaves)
 
@@ -112,16 +122,16 @@ def in_file_order(columns: Mapping[str, _Column]) -> dict[str, _Column]:
     return {name: columns[name] for name in _ORDER if name in columns} | dict(columns)
 
 
-def rows_of(batch: object, to_rows: RowMapping | None, may_shift: bool = False) -> Iterator[tuple[str, Rows]]:
-    """Each policy's id and new steps, sharing no memory with `batch`. `may_shift` allows a `ShiftedObs`."""
+def rows_of(batch: object, to_rows: RowMapping | None) -> Iterator[tuple[str, Rows]]:
+    """Each policy's id and new steps, sharing no memory with `batch`."""
     if not isinstance(batch, Mapping):
         raise BatchError(f"write() takes a batch or a mapping of columns, not a {type(batch).__name__}.")
     for module_id, part in batch.items() if isinstance(batch, MultiAgentBatch) else [(DEFAULT_POLICY_ID, batch)]:
         # Reading a compressed batch would decompress it in place, so its copy is read.
         copy = (part if isinstance(part, SampleBatch) else SampleBatch(part)).copy()
-        rows = _new_steps(copy, module_id, may_shift and not to_rows) if copy.count else {}
+        rows = _new_steps(copy, module_id) if copy.count else {}
         if to_rows and count(rows):
-            mapped = to_rows(rows)
+            mapped = to_rows(as_arrays(rows))
             if not isinstance(mapped, Mapping):
                 raise BatchError(f"to_rows must return a mapping of columns, not a {type(mapped).__name__}.")
             rows = dict(SampleBatch(mapped).copy())
@@ -140,11 +150,11 @@ def sequence_ids(batch: SampleBatch) -> Rows:
     return {"eps_id": np.arange(first, first + len(offsets) - 1).repeat(np.diff(offsets))}
 
 
-def _new_steps(batch: SampleBatch, module_id: str, may_shift: bool) -> Rows:
+def _new_steps(batch: SampleBatch, module_id: str) -> Rows:
     rows = dict(batch) | sequence_ids(batch)
     if "obs" in rows and "new_obs" not in rows:
         try:
-            rows["new_obs"] = shifted_if_large(batch, batch.episode_ends()) if may_shift else batch.next_obs()
+            rows["new_obs"] = successors_of(batch)
         except BatchError as error:
             raise BatchError(f"The batch has no 'new_obs' column to record, and {error}") from error
     rows.setdefault("module_id", np.broadcast_to(np.array([module_id]), batch.count))

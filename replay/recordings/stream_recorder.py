@@ -13,7 +13,6 @@ from headrace.core.conversion import MAPPED
 from headrace.core.errors import StorageError
 from headrace.core.interfaces import DescribingWriter, PatientWriter
 from headrace.core.report import Outage
-from headrace.replay.recordings.content import Content
 from headrace.replay.recordings.extras import pafs
 from headrace.replay.recordings.header import Origin
 from headrace.replay.recordings.location import Location, Place, locate
@@ -108,7 +107,7 @@ class StreamRecording:
                 marker = root.child(f"_resumed-{rank}-{run}")
                 if root.filesystem.get_file_info(marker.path).type == pafs.FileType.NotFound:
                     break
-            marker.put(Content([b""]))
+            marker.put(b"")
         except Exception as error:
             raise StorageError(f"output cannot be written to {root.path}: {error}") from error
         return run

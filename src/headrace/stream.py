@@ -41,6 +41,7 @@ class OutputOptions(TypedDict, total=False):
     output_write_method: str
     output_write_method_kwargs: Mapping[str, object] | None
     output_write_episodes: bool
+    output_write_tensors: bool
     output_max_rows_per_file: int | None
     output_max_seconds_per_file: float | None
     output_compress_columns: Collection[str] | None
@@ -300,6 +301,7 @@ def sample_stream(
     - `output_write_method="parquet"`: or "json", for JSON Lines.
     - `output_write_method_kwargs=None`: keywords for pyarrow's `ParquetWriter`, or for `json.JSONEncoder`.
     - `output_write_episodes=False`: True makes a row a whole episode instead of a step.
+    - `output_write_tensors=False`: True stores large arrays as tensors, for RLlib's reader, instead of binary cells.
     - `output_max_rows_per_file=None`: rows in a file. None is 100,000 steps. A file also ends at 64 MiB.
     - `output_max_seconds_per_file=30`: a file also ends once its oldest row is this old. None sets no limit.
     - `output_compress_columns=None`: the columns that get Parquet's codec. None is all.

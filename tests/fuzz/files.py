@@ -26,8 +26,6 @@ from headrace.core.errors import StorageError
 from headrace.core.interfaces import LeagueFacts
 from headrace.policies.storage.spilling import SpillFile
 from headrace.policies.storage.state_file import read_state, write_state
-from headrace.replay.recordings.parquet import thrift
-from headrace.replay.recordings.parquet.seal import split_footer
 from headrace.replay.ring import ReplayRing, RingState
 from tests.fuzz.mutations import damage, flip, garble, mutate
 from tests.policies.test_policy_map import spill_files as open_spill_files
@@ -67,7 +65,7 @@ def refused_or_the_same(folder, paths, spoil):
     return case, StorageError
 
 
-def sealed_recordings(folder):
+def recordings(folder):
     formats = [{"write_method": m, "write_episodes": e} for m in ("parquet", "json") for e in (False, True)]
     return refused_or_the_same(folder, [recorded(folder / str(n), **x) for n, x in enumerate(formats)], damage)
 
@@ -76,31 +74,21 @@ def old_parquet_bits(folder):
     """One bit, mostly in the footer."""
 
     def spoil(rng, data):
-        return flip(rng, data, rng.choice([0, len(split_footer(memoryview(data))[0])]))
+        return flip(rng, data, rng.choice([0, footer_start(data)]))
 
     return refused_or_the_same(folder, sorted(OLD.glob("*.parquet")), spoil)
 
 
 def parquet(folder):
-    """Without any checksum, so values may change. Images are in pages of our own."""
+    """Without any checksum, so values may change."""
     pq.write_table(pq.read_table(OLD / "steps.parquet"), folder / "again.parquet", compression=None)
     seeds = [path.read_bytes() for path in (OLD / "steps.parquet", OLD / "episodes.parquet", folder / "again.parquet")]
+    seeds.append(without_checksums((FIXTURES / "recording_v2/steps.parquet").read_bytes()))
     return lambda rng: reads(folder / "a.parquet", garble(rng, rng.choice(seeds))), StorageError
 
 
-def thrift_values(folder):
-    footer = bytes(split_footer(memoryview((OLD / "steps.parquet").read_bytes()))[1])
-    assert thrift.dump(thrift.load(io.BytesIO(footer))) == footer
-
-    def case(rng):
-        found = thrift.load(io.BytesIO(rng.choice([garble(rng, footer), rng.randbytes(rng.randrange(40))])))
-        assert thrift.load(io.BytesIO(thrift.dump(found))) == found
-
-    return case, StorageError
-
-
 def pixels(folder):
-    """Pages are only written here, so any shape must come back through pyarrow's reader."""
+    """Any shape must come back, as a list or as a binary cell."""
 
     def case(rng):
         shape = [rng.choice([1, 2, 7, 33]), *[rng.choice([1, 3, 8, 9, 21, 64]) for _ in range(rng.randint(1, 3))]]
@@ -113,16 +101,18 @@ def pixels(folder):
             recorder.write({"frame": value})
         (path,) = folder.rglob("*.parquet")
         assert_same(rows_in(path)["frame"], value)
-        path.write_bytes(without_seal(path.read_bytes()))
+        path.write_bytes(without_checksums(path.read_bytes()))
         assert_same(rows_in(path)["frame"], value)
 
     return case, ()
 
 
-def without_seal(data):
-    """A Parquet file as the first release would have written it."""
-    body = len(split_footer(memoryview(data))[0])
-    return data[: body - 16] + data[body:]
+def footer_start(data):
+    return len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+
+
+def without_checksums(data):
+    return data[: footer_start(data) - 16] + data[footer_start(data) :]
 
 
 def as_cell(data):
@@ -310,7 +300,7 @@ def checkpoint_bytes(folder):
 
 
 def checkpoint_manifest(folder):
-    """Without its seal, as the first release wrote it."""
+    """Without its checksum, which is optional."""
     manifest = json.loads(saved_checkpoint(folder)[path := folder / "manifest.json"])
     del manifest["crc32"]
 
@@ -364,10 +354,9 @@ def state_encoding(folder):
 TARGETS = {
     target.__name__: target
     for target in (
-        sealed_recordings,
+        recordings,
         old_parquet_bits,
         parquet,
-        thrift_values,
         pixels,
         pickled_cells,
         episode_cells,

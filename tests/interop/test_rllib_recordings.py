@@ -67,7 +67,7 @@ def test_ray_data_reads_our_images_as_tensors(ray_cluster, tmp_path):
     import ray.data
 
     frames = np.random.default_rng(0).integers(0, 256, (6, 4, 84, 84), np.uint8)
-    with Recorder(tmp_path) as recorder:
+    with Recorder(tmp_path, write_tensors=True) as recorder:
         recorder.write({"obs": frames[:-1], "new_obs": frames[1:]})
     batch = ray.data.read_parquet([str(tmp_path)]).take_batch(5)
     np.testing.assert_array_equal(batch["obs"], frames[:-1], strict=True)

@@ -61,6 +61,7 @@ def contents(folder):
 
 def edit_manifest(folder, change):
     manifest = json.loads((folder / "manifest.json").read_text())
+    manifest.pop("crc32", None)
     change(manifest)
     (folder / "manifest.json").write_text(json.dumps(manifest))
 
@@ -249,9 +250,19 @@ def test_damage_gets_a_clear_error(saved, pattern, damage, cause):
         (lambda spec: spec["observation_space"]["$space"]["arguments"].update(shape=[1 << 30]), "512 MiB at most"),
     ],
 )
-def test_a_manifest_without_a_seal_that_cannot_be_right_is_a_storage_error(saved, change, cause):
+def test_a_manifest_without_a_checksum_that_cannot_be_right_is_a_storage_error(saved, change, cause):
     edit_manifest(saved, lambda data: change(data["policies"]["a"]["spec"]))
     with pytest.raises(StorageError, match=cause):
+        load(saved)
+
+
+def test_the_checksum_of_a_manifest_is_of_its_values_and_not_of_their_spelling(saved):
+    file = saved / "manifest.json"
+    text = json.dumps(json.loads(file.read_text()), indent=4)
+    file.write_text(text, "utf-8-sig", newline="\r\n")
+    assert list(load(saved)) == ["a"]
+    file.write_text(text.replace('"start": 0', '"start": 1'))
+    with pytest.raises(StorageError, match="checksum fails"):
         load(saved)
 
 
@@ -341,10 +352,10 @@ def test_a_text_space_keeps_the_order_of_its_characters():
     assert PolicySpec.deserialize(stored).observation_space.character_list == ("c", "a", "b")
 
 
-def test_a_seal_whose_key_is_damaged_does_not_lapse(tmp_path):
+def test_a_checksum_whose_key_is_damaged_does_not_lapse(tmp_path):
     save_policies(tmp_path, {"main": MLPPolicy(*SPACES)})
     file = tmp_path / "manifest.json"
-    file.write_bytes(file.read_bytes().replace(b', "crc32":"', b', "czc32":"'))
+    file.write_bytes(file.read_bytes().replace(b', "crc32": "', b', "czc32": "'))
     with pytest.raises(StorageError, match="checksum fails"):
         load(tmp_path)
 

@@ -1,6 +1,5 @@
 """An episode as msgpack, in the form of RLlib's `SingleAgentEpisode` state."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,6 @@ from headrace.core import nest
 from headrace.core.errors import BatchError, StorageError
 from headrace.core.nest import Array, Nest
 from headrace.replay.recordings.choice import STAMP
-from headrace.replay.recordings.content import Bytes
-from headrace.replay.recordings.episodes.joiner import EpisodeRows
-from headrace.replay.recordings.episodes.long_arrays import LongArray, held
-from headrace.replay.recordings.episodes.long_cell import LongCell
 from headrace.replay.recordings.extras import msgpack
 from headrace.replay.recordings.header import Description, restore
 from headrace.replay.recordings.rows import (
@@ -22,12 +17,10 @@ from headrace.replay.recordings.rows import (
     check_plain,
     flat_array,
     in_file_order,
-    nbytes,
     signature,
 )
 
 _NEEDED = ("obs", "new_obs", "actions", "rewards")
-_LONG_BYTES = 1 << 20
 _NOT_EXTRAS = frozenset((*_NEEDED, *BOOKKEEPING))
 
 
@@ -44,15 +37,9 @@ def check_packable(rows: Rows) -> None:
         raise BatchError("With write_episodes, 'obs' and 'new_obs' must have the same dtypes and shapes.")
 
 
-def _pack_array(long: LongCell | None, array: Array | LongArray) -> dict[bytes, object]:
+def _pack_array(array: Array) -> dict[bytes, object]:
     """The form that msgpack-numpy reads."""
-    data: Bytes
-    if long is not None:
-        # A copy, since the cell may outlive the rows that a plain array is a view of.
-        data = long.mark_bytes(array if isinstance(array, LongArray) else LongArray(held(array)))
-    else:
-        array = np.asarray(array)
-        data = np.ascontiguousarray(array).data if array.nbytes > 4096 else array.tobytes()
+    data = np.ascontiguousarray(array).data if array.nbytes > 4096 else array.tobytes()  # A view costs more to make.
     return {b"nd": True, b"type": array.dtype.str, b"kind": b"", b"shape": array.shape, b"data": data}
 
 
@@ -60,24 +47,21 @@ def _buffer(data: object, finalized: bool = True) -> dict[str, object]:
     return {"data": data, "lookback": 0, "finalized": finalized, "space": None}
 
 
-def pack_episode(episode: EpisodeRows, unique_id: str, run_id: str) -> bytes | LongCell:
-    """The episode as msgpack."""
-    rows = episode.rows
+def pack_episode(rows: Rows, unique_id: str, run_id: str) -> bytes:
+    """The episode as msgpack. It has no `new_obs`, and one more `obs` than steps."""
     size = len(rows["rewards"])
     last = {name: rows[name].item(-1) for name in BOOKKEEPING if name in rows}
     terminated, truncated = bool(last.get("terminateds")), bool(last.get("truncateds"))
     stop = last.get("t", size - 1) + 1
-    long = LongCell() if nbytes(rows) > _LONG_BYTES else None
-    observations = nest.map_leaves(_followed_by, rows["obs"], episode.last_obs)
     state = {
         "id_": unique_id,
         "agent_id": last.get("agent_id"),
         "module_id": last.get("module_id"),
         "multi_agent_episode_id": None,
-        "observations": _buffer(observations),
+        "observations": _buffer(rows["obs"]),
         "actions": _buffer(rows["actions"]),
         "rewards": _buffer(rows["rewards"]),
-        "infos": _buffer([{}] * (size + 1) if long is None else long.mark_empty_dicts(size + 1), finalized=False),
+        "infos": _buffer([{}] * (size + 1), finalized=False),
         "extra_model_outputs": {name: _buffer(value) for name, value in rows.items() if name not in _NOT_EXTRAS},
         "is_terminated": terminated,
         # RLlib refuses a recording that holds an episode without an end.
@@ -90,15 +74,7 @@ def pack_episode(episode: EpisodeRows, unique_id: str, run_id: str) -> bytes | L
         "_last_step_time": None,
         "custom_data": {"headrace": {"eps_id": last.get("eps_id"), "truncated": truncated, RUN_ID: run_id}},
     }
-    packed = bytes(msgpack.packb(state, default=partial(_pack_array, long)))
-    if long is None:
-        return packed
-    long.fill(packed)
-    return long
-
-
-def _followed_by(obs: Array | LongArray, last: Array) -> Array | LongArray:
-    return obs.then(last.copy()) if isinstance(obs, LongArray) else np.concatenate([obs, last])
+    return bytes(msgpack.packb(state, default=_pack_array))
 
 
 def _unpack_array(found: dict[str | bytes, Any]) -> object:
@@ -139,5 +115,5 @@ def unpack_episode(cell: bytes, described: Description | None) -> Rows:
         check_plain(rows)
         rows = in_file_order(rows)
     else:
-        rows = {name: restore(name, column, rows[name], may_widen=True) for name, column in described.items()}
+        rows = {name: restore(name, column, rows[name]) for name, column in described.items()}
     return rows | {STAMP: np.broadcast_to(str(ours[RUN_ID]), size)} if RUN_ID in ours else rows

@@ -1,67 +1,67 @@
 """Reads JSON Lines: ours, and RLlib's with a batch or a step on each line."""
 
 import base64
+import io
 import json
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
+from typing import BinaryIO, TextIO, TypeAlias
 
 import numpy as np
 
 from headrace.core.errors import StorageError
 from headrace.replay.recordings.choice import STAMP, Choice, is_stamped
 from headrace.replay.recordings.episodes.cells import unpack_episode
-from headrace.replay.recordings.header import REQUIRED, Header, restore
-from headrace.replay.recordings.jsonl.builder import HEADER_KEY
-from headrace.replay.recordings.jsonl.lines import FIRST_HAND, FORMATS, Opener, checked_lines
+from headrace.replay.recordings.header import CHECKSUM, REQUIRED, Header, restore
+from headrace.replay.recordings.jsonl.writer import HEADER_KEY, checksum_text, record_checksum
 from headrace.replay.recordings.rllib.json_records import AS_LINES, Record, RecordReader
 from headrace.replay.recordings.rows import RUN_ID, Rows
 
+Opener: TypeAlias = Callable[[], AbstractContextManager[BinaryIO]]
+"""Gives a file's bytes from the start, each time that it is called."""
+
+FORMATS = "A recording is Parquet, or JSON Lines in UTF-8 with one object on each line, not CSV, Feather or the like"
 _BATCH_CHARACTERS = 1 << 20
 _MOST_BATCH_LINES = 256
+_MOST_LINE_CHARACTERS = 512 << 20
+_MOST_BLANK_CHARACTERS = 1 << 20
 
 
 class JsonReader:
-    """`open_file` gives the file's bytes from the start, each time that it is called."""
+    """Reads one file. The constructor reads it through once, to check it against its header."""
 
     num_groups = 1
 
-    def __init__(self, open_file: Opener, choice: Choice, packed: bool) -> None:
-        records = partial(_records, open_file, packed)
-        self._records, self._choice = records, choice
-        self._undescribed = RecordReader(choice, lambda: (record for record, _ in records()))
-        self.header: Header | None = None
-        """That of the rows that came last."""
+    def __init__(self, open_file: Opener, choice: Choice) -> None:
+        self._open_file = open_file
+        self._choice = choice
+        self._undescribed = RecordReader(choice, partial(_records, open_file))
+        self.header = _verified_header(_records(open_file))
+        """That of the rows that came last. Files that were joined end to end have several."""
 
     def read_group(self, index: int) -> Generator[Rows, None, None]:
         """All the steps: a text file can only be read from its start."""
-        first_hand, lines = False, 0
-        for records, spelled_by_us in self._groups():
-            if (found := records[0].pop(HEADER_KEY, None)) is not None:
-                _check_whole(self.header if first_hand else None, lines)
-                self.header, first_hand, lines = Header.checked(found), spelled_by_us, 0
-            elif not self.header and any(isinstance(x, dict) and x.keys() >= {*REQUIRED} for x in records[0].values()):
-                raise StorageError(f"it is damaged: its header is not under the key {HEADER_KEY!r}")
-            lines += len(records)
+        for records in self._batches():
+            if HEADER_KEY in records[0]:
+                self.header = Header.checked(records[0].pop(HEADER_KEY))
             header = self.header
             if header.layout == "episodes" if header else "item" in records[0] and "obs" not in records[0]:
                 cells = (base64.b64decode(record["item"], validate=True) for record in records)
                 yield from (unpack_episode(cell, header.columns if header else None) for cell in cells)
             elif header:
-                yield self._our_steps(records, header, first_hand)
+                yield self._as_described(records, header)
             else:
                 yield from self._undescribed.rows(records)
-        _check_whole(self.header if first_hand else None, lines)
-        if not lines:
-            raise StorageError("it is empty")
 
-    def _our_steps(self, records: list[Record], header: Header, first_hand: bool) -> Rows:
+    def _as_described(self, records: list[Record], header: Header) -> Rows:
         # Other programs keep the header when they drop or add columns.
-        available = [name for name in header.columns if first_hand or name in records[0]]
-        stamped = is_stamped(available, header)
+        described = [name for name in header.columns if name in records[0]]
+        stamped = is_stamped(described, header)
         added = [name for name in records[0] if name not in header.columns and not (stamped and name == RUN_ID)]
-        names = self._choice.among([*available, *added], header)
+        names = self._choice.among([*described, *added], header)
         rows = {
-            name: restore(name, header.columns[name], [record[name] for record in records], may_widen=not first_hand)
+            name: restore(name, header.columns[name], [record[name] for record in records])
             for name in names
             if name in header.columns
         }
@@ -70,45 +70,92 @@ class JsonReader:
             rows[STAMP] = np.array([str(record.get(RUN_ID, header.origin[RUN_ID]) or "") for record in records])
         return rows
 
-    def _groups(self) -> Iterator[tuple[list[Record], bool]]:
-        """Successive lines with the same keys, and whether the first has a header that no other program rewrote."""
-        group: list[Record] = []
-        size, first_hand = 0, False
-        for number, (record, line) in enumerate(self._records()):
-            if record.get(HEADER_KEY, True) is None:  # To a table, the header is a column, null in the other rows.
-                del record[HEADER_KEY]
-                if not number and (moved := self._moved_header()) is not None:
-                    record[HEADER_KEY] = moved
-            full = size > _BATCH_CHARACTERS or len(group) >= _MOST_BATCH_LINES
-            if group and (full or HEADER_KEY in record or record.keys() != group[0].keys() - {HEADER_KEY}):
-                yield group, first_hand
-                group, size = [], 0
-            if not group:
-                first_hand = FIRST_HAND in line
-            group.append(record)
-            size += len(line)
-        if group:
-            yield group, first_hand
-
-    def _moved_header(self) -> object:
-        """Sorting a table moves the header along with its row."""
-        return next(filter(None, (record.get(HEADER_KEY) for record, _ in self._records())), None)
+    def _batches(self) -> Iterator[list[Record]]:
+        """Successive lines with the same keys. Only the first of them may have a header."""
+        batch: list[Record] = []
+        size = 0
+        for record, length in _parsed_lines(self._open_file):
+            if record.get(HEADER_KEY) is None:
+                record.pop(HEADER_KEY, None)
+            is_full = size > _BATCH_CHARACTERS or len(batch) >= _MOST_BATCH_LINES
+            if batch and (is_full or record.keys() != batch[0].keys() - {HEADER_KEY}):
+                yield batch
+                batch, size = [], 0
+            batch.append(record)
+            size += length
+        yield batch
 
 
-def _records(open_file: Opener, packed: bool) -> Iterator[tuple[Record, str]]:
-    for number, line in checked_lines(open_file, packed):
-        try:
-            record = json.loads(line)
-        except json.JSONDecodeError as error:
-            advice = f". {FORMATS}" if number == 1 else ""
-            raise StorageError(
-                f"line {number} is cut short, or is not one JSON object ({error.msg}){advice}"
-            ) from error
-        if not isinstance(record, dict):
-            raise StorageError(f"line {number} holds a {type(record).__name__}, not one JSON object. {AS_LINES}")
-        yield record, line
+def _verified_header(records: Iterator[Record]) -> Header | None:
+    """The first header, wherever sorting has moved it. Raises if the lines are not those that the headers speak of."""
+    headers: list[Header] = []
+    stated: list[int] = []
+    lines = checksum = 0
+    is_table = False
+    for lines, record in enumerate(records, 1):
+        if lines == 1 and _is_foreign(record):
+            return None
+        found = record.get(HEADER_KEY)
+        if found is not None:
+            headers.append(Header.checked(found))
+            text = found.pop(CHECKSUM, None)
+            if text is not None and found["version"] > 1:  # That of version 1 depends on the spelling.
+                stated.append(int(text, 16))
+        # To pandas, polars and DuckDB the header is a column, which is null in the other rows. They may have changed
+        # any value, if only by rounding it.
+        is_table |= found is None and HEADER_KEY in record
+        if is_table and headers:
+            return headers[0]
+        checksum += record_checksum(record)
+    if not lines:
+        raise StorageError("it is empty")
+    if not headers:
+        return None
+    cure = f'If you edited it, take "{CHECKSUM}" out of its header, and see that "rows" there is right'
+    rows = sum(header.rows for header in headers)
+    if lines < rows:
+        raise StorageError(f"it is cut short, with {lines} of its {rows} rows. {cure}")
+    if len(stated) == len(headers) and checksum_text(sum(stated)) != checksum_text(checksum):
+        raise StorageError(f"it is damaged: its checksum fails. {cure}")
+    return headers[0]
 
 
-def _check_whole(header: Header | None, lines: int) -> None:
-    if header and lines < header.rows:
-        raise StorageError(f"it is cut short, with {lines} of its {header.rows} rows")
+def _is_foreign(first: Record) -> bool:
+    """Whether a file's first line shows that it has no header, which spares a pass over it."""
+    if HEADER_KEY in first:
+        return False
+    if any(isinstance(value, dict) and value.keys() >= REQUIRED.keys() for value in first.values()):
+        raise StorageError(f"it is damaged: its header is not under the key {HEADER_KEY!r}")
+    return first.keys().isdisjoint((RUN_ID, "module_id", "item"))
+
+
+def _records(open_file: Opener) -> Iterator[Record]:
+    return (record for record, _ in _parsed_lines(open_file))
+
+
+def _parsed_lines(open_file: Opener) -> Iterator[tuple[Record, int]]:
+    """Each line's object, and the line's length."""
+    with open_file() as source:
+        for number, line in _lines(io.TextIOWrapper(source, "utf-8-sig")):
+            try:
+                record = json.loads(line)
+            except json.JSONDecodeError as error:
+                problem = f"line {number} is cut short, or is not one JSON object ({error.msg})"
+                raise StorageError(f"{problem}. {FORMATS}" if number == 1 else problem) from error
+            if not isinstance(record, dict):
+                raise StorageError(f"line {number} holds a {type(record).__name__}, not one JSON object. {AS_LINES}")
+            yield record, len(line)
+
+
+def _lines(text: TextIO) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, with their numbers. A small compressed file may unfold to endless text."""
+    number = blanks = 0
+    while line := text.readline(_MOST_LINE_CHARACTERS):
+        number += 1
+        if len(line) == _MOST_LINE_CHARACTERS:
+            raise StorageError(f"line {number} has {_MOST_LINE_CHARACTERS:,} characters or more")
+        blanks = blanks + len(line) if line.isspace() else 0
+        if blanks > _MOST_BLANK_CHARACTERS:
+            raise StorageError(f"it has over {_MOST_BLANK_CHARACTERS:,} blank characters in a row")
+        if not blanks:
+            yield number, line

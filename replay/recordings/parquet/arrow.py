@@ -1,7 +1,6 @@
 """NumPy columns to Arrow and back."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -10,22 +9,35 @@ from headrace.core.columns import INFO
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
 from headrace.replay.recordings.extras import pa
+from headrace.replay.recordings.header import is_large
 from headrace.replay.recordings.null_columns import warn_of_info_gaps
-from headrace.replay.recordings.parquet.stored_schema import TensorForm, child_field, holds_pickles, tensor_form
+from headrace.replay.recordings.parquet.extension_types import TensorForm, child_field, holds_pickles, tensor_form
 from headrace.replay.recordings.rows import NULL_ADVICE
+from headrace.replay.recordings.successors import Successors
 
 
-def to_arrow(value: Nest, convert: Callable[[Array], "pa.Array"]) -> "pa.Array | None":
+def to_arrow(value: Nest, write_tensors: bool) -> "pa.Array | None":
     """A nest becomes a struct whose leaves are in `nest.flatten`'s order. One without leaves gives None."""
     if not isinstance(value, dict | tuple):
-        return convert(value)
+        if write_tensors or not is_large(value.dtype, value.shape[1:]):
+            return _typed_array(np.asarray(value))
+        if isinstance(value, Successors):
+            return pa.chunked_array(list(map(_binary_cells, value.chunks)))
+        return _binary_cells(value)
     keys = sorted(value, key=str) if isinstance(value, dict) else range(len(value))
-    children = {str(key): child for key in keys if (child := to_arrow(value[key], convert)) is not None}
+    arrays = {str(key): to_arrow(value[key], write_tensors) for key in keys}
+    children = {key: array for key, array in arrays.items() if array is not None}
     return pa.StructArray.from_arrays(list(children.values()), list(children)) if children else None
 
 
-def leaf_to_arrow(leaf: Array) -> "pa.Array":
-    """Numbers are not copied."""
+def _binary_cells(leaf: Array) -> "pa.Array":
+    """Each row's bytes, without a copy. Parquet would encode a list value by value, which is many times slower."""
+    data = pa.py_buffer(np.ascontiguousarray(leaf))
+    return pa.Array.from_buffers(pa.binary(leaf[0].nbytes), len(leaf), [None, data])
+
+
+def _typed_array(leaf: Array) -> "pa.Array":
+    """Scalars, lists or tensors. Numbers are not copied."""
     if leaf.dtype.kind in "biuf":
         values = pa.array(np.ascontiguousarray(leaf).reshape(-1))
     elif leaf.strides == (0,):
@@ -37,15 +49,11 @@ def leaf_to_arrow(leaf: Array) -> "pa.Array":
     if not shape:
         return values
     if 0 in shape:
-        return empty_lists(len(leaf), values.type)
+        return pa.array([[]] * len(leaf), pa.list_(values.type))
     lists = pa.FixedSizeListArray.from_arrays(values, math.prod(shape))
     if len(shape) == 1:
         return lists
     return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(values.type, shape), lists)
-
-
-def empty_lists(count: int, item_type: "pa.DataType") -> "pa.ListArray":
-    return pa.ListArray.from_arrays(pa.array(np.zeros(count + 1, np.int32)), pa.array([], item_type))
 
 
 def to_numpy(array: "pa.Array", name: str, stored: "pa.Field | None") -> Nest:
@@ -69,6 +77,10 @@ def to_numpy(array: "pa.Array", name: str, stored: "pa.Field | None") -> Nest:
     if pa.types.is_string(array.type):  # Ids repeat, so few Python strings need be made.
         encoded = array.dictionary_encode()
         return np.array(encoded.dictionary.to_pylist(), str).take(encoded.indices.to_numpy())
+    if pa.types.is_fixed_size_binary(array.type):
+        width = array.type.byte_width
+        cells = np.frombuffer(array.buffers()[1], f"S{width}", len(array), array.offset * width)
+        return np.require(cells, requirements="W")
     if pa.types.is_decimal(array.type):  # What DuckDB makes of a literal such as 1.0.
         array = array.cast(pa.string()).cast(pa.float64())  # A direct cast does not give the nearest float.
     values = array.to_numpy(zero_copy_only=False, writable=True)

@@ -1,47 +1,60 @@
-"""Shows pyarrow one row group of a file at a time. Parsed whole, a footer takes over ten times its size."""
+"""The end of a Parquet file: the footer, which only pyarrow parses, and our checksums just before it.
 
-from io import BytesIO
-from itertools import pairwise
+They stand where no other program reads or copies, so a file that a tool saved again has none.
+"""
+
+import struct
+import zlib
 
 from headrace.core.errors import StorageError
-from headrace.replay.recordings.extras import pa, pq
-from headrace.replay.recordings.parquet import fields as f
-from headrace.replay.recordings.parquet import seal, thrift
-from headrace.replay.recordings.parquet.stored_schema import inert_footer, inert_options
+from headrace.replay.recordings.extras import pa
+
+MAGIC = b"PAR1"
+_MARK = b"HEADRACE"
+_CHECKSUMS = struct.Struct("<II8s")
+"""The CRC-32 of all the bytes before it, that of the footer, and the mark."""
+_TAIL = struct.Struct("<I4s")
+"""The footer's length, and the magic."""
+_READ_BYTES = 4 << 20
 
 
-class SplitFooter:
-    """A footer's bytes, and where each row group stands in them."""
+def with_checksums(file: memoryview) -> bytes:
+    """Takes a whole file as pyarrow wrote it."""
+    footer_length, _ = _TAIL.unpack(file[-_TAIL.size :])
+    footer_start = len(file) - _TAIL.size - footer_length
+    pages, footer = file[:footer_start], file[footer_start : -_TAIL.size]
+    checksums = _CHECKSUMS.pack(zlib.crc32(pages), zlib.crc32(footer), _MARK)
+    return b"".join([pages, checksums, file[footer_start:]])
 
-    def __init__(self, footer: bytes) -> None:
-        source, edges = BytesIO(footer), list[int]()
-        for field, kind in thrift.field_heads(source):
-            if (field, kind) != (f.ROW_GROUPS, thrift.LIST):
-                thrift.load_field(source, kind)
-                continue
-            self._head = footer[: source.tell()]
-            _, size = thrift.list_head(source)
-            edges = [source.tell()]
-            for _ in range(size):
-                thrift.load(source)
-                edges.append(source.tell())
-        if not edges:
-            raise StorageError("it is damaged: its footer lists no row groups")
-        self._groups = [footer[start:stop] for start, stop in pairwise(edges)]
-        self._tail = footer[edges[-1] :]
-        self.num_groups = len(self._groups)
 
-    def open(self, source: "pa.NativeFile", group: int | None) -> "pq.ParquetFile":
-        """The file as if it had only that row group, or with None, only its schema and metadata."""
-        groups = [] if group is None else [self._groups[group]]
-        footer = b"".join([self._head, bytes([len(groups) << 4 | thrift.STRUCT]), *groups, self._tail])
-        alone = pa.BufferReader(seal.footer_alone(inert_footer(footer)))
-        metadata = pq.ParquetFile(alone, **inert_options()).metadata
-        return pq.ParquetFile(
-            source,
-            metadata=metadata,
-            buffer_size=1 << 20,
-            pre_buffer=False,
-            page_checksum_verification=True,
-            **inert_options(),
-        )
+def without_pages(footer: bytes) -> "pa.NativeFile":
+    """A file that has only that footer."""
+    return pa.BufferReader(MAGIC + footer + _TAIL.pack(len(footer), MAGIC))
+
+
+def read_footer(source: "pa.NativeFile") -> bytes:
+    end = source.size() - _TAIL.size
+    if end < len(MAGIC) or source.read_at(len(MAGIC), 0) != MAGIC:
+        raise StorageError("it does not start as a Parquet file does, or is cut short")
+    length, magic = _TAIL.unpack(source.read_at(_TAIL.size, end))
+    if magic != MAGIC or length > end - len(MAGIC):
+        raise StorageError("it is cut short or damaged: it does not end in a Parquet footer")
+    return bytes(source.read_at(length, end - length))
+
+
+def verify_checksums(source: "pa.NativeFile", footer: bytes) -> bool:
+    """True if the file is as it was written, and False if it has no checksums. Raises if one fails."""
+    size = source.size() - _TAIL.size - len(footer) - _CHECKSUMS.size
+    if size < 0:
+        return False
+    pages_crc, footer_crc, mark = _CHECKSUMS.unpack(source.read_at(_CHECKSUMS.size, size))
+    # Either sign shows that there are checksums, so damage to the other cannot turn the check off.
+    signs = mark == _MARK, footer_crc == zlib.crc32(footer)
+    if not any(signs):
+        return False
+    crc = 0
+    for start in range(0, size, _READ_BYTES):
+        crc = zlib.crc32(source.read_at(min(_READ_BYTES, size - start), start), crc)
+    if not all(signs) or crc != pages_crc:
+        raise StorageError("it is damaged: its checksum fails")
+    return True

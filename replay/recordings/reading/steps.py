@@ -14,13 +14,12 @@ from headrace.core.errors import MissingExtraError, StorageError
 from headrace.core.nest import Nest
 from headrace.replay.recordings.choice import STAMP, Choice
 from headrace.replay.recordings.header import Header, restore
-from headrace.replay.recordings.jsonl.lines import FORMATS
-from headrace.replay.recordings.jsonl.reader import JsonReader
+from headrace.replay.recordings.jsonl.reader import FORMATS, JsonReader
 from headrace.replay.recordings.parquet.reader import ParquetReader
 from headrace.replay.recordings.reading.files import StoredFile
 from headrace.replay.recordings.reading.mixing import Mixing, RowStream, interleaved
 from headrace.replay.recordings.reading.partitions import Partition
-from headrace.replay.recordings.reading.unpacking import as_seekable, as_stream, format_of
+from headrace.replay.recordings.reading.unpacking import as_seekable, as_stream, is_parquet
 from headrace.replay.recordings.rows import RUN_ID, Rows
 
 _RUN_FOLDER = re.compile(r"([^/]+)/worker-\d+/[^/]+$")
@@ -59,10 +58,10 @@ def read_file(
     try:
         with ExitStack() as stack:
             reader: _FileReader
-            if (found := format_of(file)).is_parquet:
-                reader = ParquetReader(stack.enter_context(as_seekable(file, found.is_packed, may_hold)), choice)
+            if is_parquet(file):
+                reader = ParquetReader(stack.enter_context(as_seekable(file, may_hold)), choice)
             else:
-                reader = JsonReader(partial(as_stream, file), choice, found.is_packed)
+                reader = JsonReader(partial(as_stream, file), choice)
             order = mixing.random.permutation(reader.num_groups).tolist() if mixing else range(reader.num_groups)
             groups = (stack.enter_context(closing(reader.read_group(index))) for index in order)
             from_path = _named_by_path(file, choice)
@@ -98,7 +97,7 @@ def _column(name: str, partition: Partition, header: Header | None, size: int) -
     if header and name in header.columns:  # It knows the type that the column had.
         described = header.columns[name]
         is_text = np.dtype(described["dtypes"][0]).kind in "SU"
-        return restore(name, described, np.full(size, partition.text if is_text else partition.value), may_widen=True)
+        return restore(name, described, np.full(size, partition.text if is_text else partition.value))
     return np.full(size, partition.text if name == "module_id" else partition.value)
 
 

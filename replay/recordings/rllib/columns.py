@@ -9,9 +9,9 @@ from headrace.core.columns import END_FLAGS
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array
 from headrace.replay.recordings.choice import STAMP, Choice
+from headrace.replay.recordings.header import SHAPES, reshaped
 from headrace.replay.recordings.null_columns import NEVER_NULL
 from headrace.replay.recordings.rows import RUN_ID, Rows, check_plain, in_file_order
-from headrace.replay.recordings.shapes_column import SHAPES, reshaped
 
 INFOS, TIME_LIMIT = "infos", "TimeLimit.truncated"
 _ENDS = frozenset((*END_FLAGS, "dones"))

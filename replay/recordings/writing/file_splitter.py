@@ -8,18 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.replay.recordings.content import Content
 from headrace.replay.recordings.episodes.cells import pack_episode
-from headrace.replay.recordings.episodes.joiner import EpisodeJoiner, EpisodeRows
-from headrace.replay.recordings.header import Description, Header, Origin, describe
-from headrace.replay.recordings.jsonl.builder import JsonFile
-from headrace.replay.recordings.parquet.builder import ParquetFile
+from headrace.replay.recordings.episodes.joiner import EpisodeJoiner
+from headrace.replay.recordings.header import SHAPES, Description, Header, Origin, describe, shapes_text
+from headrace.replay.recordings.jsonl.writer import JsonFile
+from headrace.replay.recordings.parquet.writer import ParquetFile
 from headrace.replay.recordings.rows import NULLABLE, RUN_ID, Constants, Rows, concatenate, count, nbytes, take
-from headrace.replay.recordings.shapes_column import SHAPES, shapes_text
 from headrace.replay.recordings.writing.lives import LifeCounter
 
 # Rows are converted in bulk, since each conversion has a fixed cost.
-_BULK_BYTES = 2 << 20
+_BULK_BYTES = 4 << 20
 _BULK_PARTS = 1024
 _DEFAULT_STEPS_PER_FILE = 100_000
 _MOST_FILE_BYTES = 64 << 20
@@ -27,7 +25,7 @@ _MOST_OPEN_FILES = 64
 
 
 class WholeFile(NamedTuple):
-    data: Content
+    data: bytes
     steps: int
 
 
@@ -45,7 +43,7 @@ class _FileSeries:
     def __init__(self, settings: FileSettings, form: Hashable, origin: Origin, ready: deque[WholeFile]) -> None:
         self.form, self.origin = form, origin
         self._settings, self._ready = settings, ready
-        self._joiner = EpisodeJoiner(settings.new_file().most_episode_bytes)
+        self._joiner = EpisodeJoiner()
         self._described: Description = {}
         self._waiting: list[Rows] = []
         self._waiting_steps = self._waiting_bytes = 0
@@ -91,21 +89,17 @@ class _FileSeries:
             self._add_to_file(take(rows, slice(start, start + size)), size)
             start += size
 
-    def _add_episodes(self, episodes: Iterable[EpisodeRows]) -> None:
+    def _add_episodes(self, episodes: Iterable[Rows]) -> None:
         cells: list[bytes] = []
         steps = size = 0
         for episode in episodes:
             self._episodes += 1
-            cell = pack_episode(episode, f"{self._id_prefix}-{self._episodes}", self.origin[RUN_ID])
-            if isinstance(cell, bytes):
-                cells.append(cell)
-                steps, size = steps + len(episode.rows["rewards"]), size + len(cell)
-            if cells and (not isinstance(cell, bytes) or size >= _BULK_BYTES or self._room(len(cells), steps) <= 0):
+            cells.append(pack_episode(episode, f"{self._id_prefix}-{self._episodes}", self.origin[RUN_ID]))
+            steps += len(episode["rewards"])
+            size += len(cells[-1])
+            if size >= _BULK_BYTES or self._room(len(cells), steps) <= 0:
                 self._add_to_file({"item": np.array(cells, object)}, steps)
                 cells, steps, size = [], 0, 0
-            if not isinstance(cell, bytes):
-                self._open_file().add_long(cell)
-                self._note_added(1, len(episode.rows["rewards"]))
         if cells:
             self._add_to_file({"item": np.array(cells, object)}, steps)
 
@@ -117,7 +111,10 @@ class _FileSeries:
 
     def _add_to_file(self, rows: Rows, steps: int) -> None:
         self._open_file().add(rows, self._constants(rows))
-        self._note_added(count(rows), steps)
+        self._file_rows += count(rows)
+        self._file_steps += steps
+        if self._room() <= 0 or self._open_file().nbytes >= _MOST_FILE_BYTES:
+            self._end_file()
 
     def _constants(self, rows: Rows) -> Constants:
         """What `to_rows` returns gets none, unless it has episode ids, which are unique only within a run."""
@@ -125,21 +122,16 @@ class _FileSeries:
             return {}
         added: dict[str, str | int | None] = dict.fromkeys(NULLABLE if self._settings.null_ids else ())
         added[RUN_ID] = int(self.origin[RUN_ID])
-        if self._open_file().flattens and (text := shapes_text(self._described)):
-            added[SHAPES] = text
+        shapes = shapes_text(self._described)
+        if shapes and isinstance(self._file, ParquetFile):  # JSON has the shapes in its nested lists.
+            added[SHAPES] = shapes
         return {name: value for name, value in added.items() if name not in rows}
-
-    def _note_added(self, rows: int, steps: int) -> None:
-        self._file_rows += rows
-        self._file_steps += steps
-        if self._room() <= 0 or self._open_file().nbytes >= _MOST_FILE_BYTES:
-            self._end_file()
 
     def _end_file(self) -> None:
         if self._file:
             layout = "episodes" if self._settings.write_episodes else "steps"
             header = Header(layout, self._described, self._file_rows, self.origin)
-            self._ready.append(WholeFile(self._file.finish(header.to_json()), self._file_steps))
+            self._ready.append(WholeFile(self._file.finish(header), self._file_steps))
             self._file, self._file_rows, self._file_steps = None, 0, 0
 
     def flush(self, unfinished_too: bool) -> None:

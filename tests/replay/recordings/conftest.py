@@ -11,6 +11,10 @@ SPACES = {
     "scalar": lambda n: n,
     "image": lambda n: ((n[:, None] + np.arange(3 * 5 * 7)) % 256).astype(np.uint8).reshape(-1, 3, 5, 7),
     "large image": lambda n: np.tile(SPACES["image"](n), (1, 1, 7, 7)),
+    "large nested": lambda n: {
+        "depth": SPACES["large image"](n)[:, 0].astype(np.float32) / 4,
+        "pair": (SPACES["large image"](n) * (n % 3 > 0)[:, None, None, None].astype(np.uint8), n),
+    },
     "nested": lambda n: {
         "id": n,
         "eye": {"left": SPACES["image"](n)},

@@ -1,16 +1,10 @@
 import sys
 
-import duckdb
-import msgpack
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 
 from headrace import Recorder, read_recording
-from headrace.replay.recordings.episodes import cells as episode_cells
 from headrace.replay.recordings.episodes import joiner as episode_joiner
-from headrace.replay.recordings.parquet import builder as parquet_file
-from tests.fuzz.files import without_seal
 from tests.support import run_script
 
 WAYS = {
@@ -40,20 +34,6 @@ def test_long_episodes_among_short_ones_come_back_whole(tmp_path, steps, read_al
     assert_same(read_all(tmp_path), source.expected(), any_order=True)
 
 
-def test_other_tools_find_the_same_cell_however_it_was_made(tmp_path, monkeypatch, steps, read_all, assert_same):
-    def states(cells):
-        return [msgpack.unpackb(cell) | {"id_": None} for cell in cells]
-
-    (streamed,) = record(tmp_path / "a", long_and_short(steps))
-    monkeypatch.setattr(episode_cells, "_LONG_BYTES", 1 << 40)
-    (whole,) = record(tmp_path / "b", long_and_short(steps))
-    expected = states(pq.read_table(whole)["item"].to_pylist())
-    assert states(pq.read_table(streamed, page_checksum_verification=True)["item"].to_pylist()) == expected
-    assert states(cell for (cell,) in duckdb.sql(f"from '{streamed}'").fetchall()) == expected
-    streamed.write_bytes(without_seal(streamed.read_bytes()))
-    assert_same(read_all(streamed), read_all(whole))
-
-
 def test_a_string_may_widen_within_a_long_episode(tmp_path, steps, read_all):
     source = steps("large image", num_envs=1, episode_length=lambda eps_id: -1)
     with Recorder(tmp_path, write_episodes=True) as recorder:
@@ -64,18 +44,19 @@ def test_a_string_may_widen_within_a_long_episode(tmp_path, steps, read_all):
     assert read_all(tmp_path)["word"].tolist() == ["a"] * 500 + ["wider"] * 500 + ["b"] * 500
 
 
-def test_an_episode_in_one_batch_is_cut_at_the_limit_too(tmp_path, monkeypatch, steps, read_all, assert_same):
-    monkeypatch.setattr(episode_joiner, "_MOST_PIECE_BYTES", 1 << 16)
-    monkeypatch.setattr(parquet_file, "_MOST_BYTES_THROUGH_PYARROW", 1 << 20)
+@pytest.mark.parametrize("options", WAYS.values(), ids=WAYS)
+def test_a_long_episode_is_cut_into_pieces_that_read_back_as_one(tmp_path, monkeypatch, steps, assert_same, options):
+    monkeypatch.setattr(episode_joiner, "_MOST_PIECE_BYTES", 1 << 20)
     source = steps("large image", num_envs=1, episode_length=lambda eps_id: 500)
-    with Recorder(tmp_path, write_episodes=True, **WAYS["snappy"]) as recorder:
+    with Recorder(tmp_path, write_episodes=True, max_rows_per_file=2, **options) as recorder:
         recorder.write(source.fragment(500))
     assert len(list(read_recording(tmp_path))) == 3
-    assert_same(read_all(tmp_path), source.expected())
+    (episode,) = read_recording(tmp_path, by_episode=True)
+    assert_same(dict(episode), source.expected())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
-def test_an_endless_episode_of_noise_takes_little_more_memory_than_the_limit(tmp_path):
+def test_an_endless_episode_of_noise_takes_less_memory_than_its_size(tmp_path):
     program = r"""
         import re, numpy as np, headrace
 
@@ -86,11 +67,11 @@ def test_an_endless_episode_of_noise_takes_little_more_memory_than_the_limit(tmp
         batch = {"obs": obs, "new_obs": np.roll(obs, -1, 0), "actions": np.zeros(64), "rewards": np.zeros(64)}
         with headrace.Recorder("out", write_episodes=True) as recorder:
             before = megabytes("VmRSS")
-            for _ in range(66):
+            for _ in range(100):
                 recorder.write(batch)
                 recorder._writer.drain()  # Keeps the queue empty, where flush() would cut the episode.
         print(megabytes("VmHWM") - before)
     """
-    assert 256 < int(run_script(tmp_path, program)) < 256 * 1.4
+    assert int(run_script(tmp_path, program)) < 1.4 * 256
     for path in tmp_path.rglob("*.parquet"):
         path.unlink()

@@ -55,10 +55,26 @@ def test_version_1_stays_readable(steps, read_all, assert_same, name):
     assert_same(read_all(VERSION_1 / name), source.expected(), any_order=name.startswith("episodes"))
 
 
+@pytest.mark.parametrize(
+    "name", ["steps.parquet", "tensors.parquet", "episodes.parquet", "steps.jsonl", "episodes.jsonl"]
+)
+def test_version_2_stays_readable(steps, read_all, assert_same, name):
+    source = steps("nested" if name.endswith("jsonl") else "large nested")
+    source.fragment(4), source.fragment(3)
+    expected = source.expected() | {"agent_id": np.full(21, "solo")}
+    assert_same(read_all(VERSION_1.with_name("recording_v2") / name), expected, any_order=name.startswith("episodes"))
+
+
+def test_text_that_is_not_utf_8_is_told_to_be(tmp_path):
+    (tmp_path / "a.jsonl").write_text((VERSION_1 / "steps.jsonl").read_text(), "utf-16")
+    with pytest.raises(HeadraceError, match=r"a\.jsonl.*JSON Lines in UTF-8"):
+        list(read_recording(tmp_path))
+
+
 def test_a_later_version_is_refused(tmp_path):
-    text = (VERSION_1 / "steps.jsonl").read_text().replace('"version": 1', '"version": 2')
+    text = (VERSION_1 / "steps.jsonl").read_text().replace('"version": 1', '"version": 3')
     (tmp_path / "new.jsonl").write_text(text)
-    with pytest.raises(HeadraceError, match=r"new\.jsonl.*version 2"):
+    with pytest.raises(HeadraceError, match=r"new\.jsonl.*version 3"):
         list(read_recording(tmp_path))
 
 
@@ -67,7 +83,6 @@ def test_a_later_version_is_refused(tmp_path):
     [
         ("a.jsonl", lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.JSON", lambda text: ("\n" + text.replace("\n", "\n \n").rstrip()).encode()),
-        ("a.jsonl", lambda text: text.encode("utf-16")),
         ("a.jsonl.gz", lambda text: gzip.compress(text.encode())),
     ],
 )
@@ -111,7 +126,7 @@ def test_a_truncated_file_is_named(tmp_path, name):
 
 def test_a_changed_pixel_is_noticed(tmp_path):
     with Recorder(tmp_path, compress_columns=[]) as recorder:
-        recorder.write({"frame": np.full((2, 10, 10), ord("x"), np.uint8)})
+        recorder.write({"frame": np.full((2, 40, 40), ord("x"), np.uint8)})
     (path,) = tmp_path.rglob("*.parquet")
     path.write_bytes(path.read_bytes().replace(b"x" * 50, b"x" * 49 + b"y", 1))
     with pytest.raises(HeadraceError, match="checksum"):

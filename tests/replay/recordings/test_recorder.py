@@ -59,6 +59,8 @@ def test_rows_read_back_equal_rows_sampled(
         [
             {},
             {"compress_columns": ["new_obs"]},
+            {"write_tensors": True},
+            {"to_rows": lambda rows: rows | {"new_obs": rows["new_obs"].copy()}},
             {"write_method_kwargs": {"row_group_size": 9}},
             {"write_method_kwargs": {"use_dictionary": True}},
         ]
@@ -257,7 +259,7 @@ def test_a_file_ends_by_time_though_no_more_steps_come(tmp_path, steps, read_all
     assert len(files_in(tmp_path)) == 2
 
 
-@pytest.mark.parametrize("limit", ["_MOST_EPISODE_BYTES", "_MOST_HELD_BYTES"])
+@pytest.mark.parametrize("limit", ["_MOST_PIECE_BYTES", "_MOST_KEPT_BYTES"])
 def test_an_endless_episode_is_written_in_pieces(tmp_path, monkeypatch, steps, read_all, assert_same, limit):
     monkeypatch.setattr(episodes, limit, 10_000)
     source = steps(num_envs=1, episode_length=lambda eps_id: -1)
@@ -285,23 +287,39 @@ def test_other_tools_read_the_images(tmp_path, steps, read_all, assert_same, kwa
     assert_same(read_all(path), expected)
 
 
-def test_images_over_many_pages_and_row_groups_are_arrow_tensors(tmp_path):
-    images = np.random.default_rng(0).integers(0, 256, (270, 3, 99, 101), np.uint8)
-    with Recorder(tmp_path) as recorder:
-        for part in np.split(images, 3):
-            recorder.write({"frame": part})
+def test_write_tensors_makes_large_arrays_arrow_tensors(tmp_path, read_all):
+    images = np.random.default_rng(0).integers(0, 256, (30, 3, 19, 21), np.uint8)
+    with Recorder(tmp_path, write_tensors=True, write_method_kwargs={"row_group_size": 10}) as recorder:
+        recorder.write({"frame": images})
     file = pq.ParquetFile(files_in(tmp_path)[0], page_checksum_verification=True)
     assert file.num_row_groups == 3
     np.testing.assert_array_equal(file.read()["frame"].combine_chunks().to_numpy_ndarray(), images, strict=True)
+    np.testing.assert_array_equal(read_all(tmp_path)["frame"], images, strict=True)
 
 
-def test_duckdb_reads_pages_that_obs_and_new_obs_share(tmp_path, steps):
+@pytest.mark.parametrize("dtype", ["?", "u1", "i2", "f2", "f4", "f8"])
+def test_a_large_array_is_one_binary_cell_that_numpy_reads(tmp_path, read_all, dtype):
+    arrays = np.random.default_rng(0).integers(0, 3, (5, 32, 32)).astype(dtype)
+    arrays[:, -1] = 0  # Zeros at the end of a cell are no padding.
+    columns = {"frame": arrays, "vector": arrays.reshape(5, -1)[:, ::-1], "short": arrays.reshape(5, -1)[:, 1:]}
+    with Recorder(tmp_path) as recorder:
+        recorder.write(columns)
+    row = pq.read_table(tmp_path).to_pylist()[3]
+    np.testing.assert_array_equal(np.frombuffer(row["frame"], dtype).reshape(32, 32), arrays[3])
+    assert (type(row["vector"]), type(row["short"])) == (bytes, list)
+    for name, expected in columns.items():
+        np.testing.assert_array_equal(read_all(tmp_path)[name], expected, strict=True)
+
+
+def test_duckdb_reads_large_images_as_blobs(tmp_path, steps):
     source = steps("large image", episode_length=lambda eps_id: 30)
     with Recorder(tmp_path) as recorder:
         recorder.write(source.fragment(40))
     found = duckdb.sql(f"select obs, new_obs from '{files_in(tmp_path)[0]}'").fetchnumpy()
     for name, cells in found.items():
-        np.testing.assert_array_equal(np.stack(cells), source.expected()[name].reshape(120, -1))
+        np.testing.assert_array_equal(
+            [np.frombuffer(cell, np.uint8) for cell in cells], source.expected()[name].reshape(120, -1)
+        )
 
 
 def test_json_lines_are_plain_rows(tmp_path, steps):
@@ -333,6 +351,7 @@ def test_compress_columns_picks_the_columns_with_a_codec(tmp_path, steps):
         ({"write_method_kwargs": {"row_group_size": -1}}, ValueError, "row_group_size"),
         ({"write_method": "json", "write_method_kwargs": {"indent": 2}}, ValueError, "indent"),
         ({"write_episodes": "yes"}, TypeError, "write_episodes"),
+        ({"write_tensors": "yes"}, TypeError, "write_tensors"),
         ({"compress_columns": "obs"}, TypeError, "compress_columns"),
         ({"filesystem": "ftp"}, ValueError, "filesystem"),
         ({"filesystem": 3}, TypeError, "filesystem"),

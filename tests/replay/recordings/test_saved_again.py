@@ -58,7 +58,7 @@ TOOLS = {
 def original(tmp_path_factory, steps):
     """For each kind of observation: one file of 90 steps, and those steps."""
     made = {}
-    for space in ("vector", "image", "nested"):
+    for space in ("vector", "image", "nested", "large nested"):
         folder, source = tmp_path_factory.mktemp(space), steps(space)
         with Recorder(folder) as recorder:
             for _ in range(6):
@@ -97,7 +97,7 @@ def assert_same_recording(new, old, expected, steps, space):
     assert 0 <= shown["truncateds"].sum() - expected["truncateds"].sum() <= 3
 
 
-@pytest.mark.parametrize("space", ["vector", "image", "nested"])
+@pytest.mark.parametrize("space", ["vector", "image", "nested", "large nested"])
 @pytest.mark.parametrize("tool", TOOLS)
 def test_another_tool_and_another_order_change_no_episode(original, steps, tmp_path, tool, space):
     old, expected = original[space]
@@ -204,6 +204,21 @@ def test_images_that_lost_their_shape_are_reported_and_still_fill_a_replay(origi
     with pytest.warns(UserWarning, match="flat rows of 105 bytes"):
         shown = SampleBatch.concat_samples(as_unrolls(new, steps("image").fragment(1)))
     np.testing.assert_array_equal(shown["obs"], steps("image").observe(np.rint(shown["action_logp"] * -9).astype(int)))
+
+
+def test_binary_cells_that_lost_their_shape_come_as_rows_of_bytes(steps, tmp_path, read_all):
+    source = steps("large image")
+    with Recorder(tmp_path / "old") as recorder:
+        recorder.write(source.fragment(2))
+    pd.read_parquet(tmp_path / "old", columns=["obs", "rewards"]).to_parquet(new := tmp_path / "flat.parquet")
+    with pytest.warns(UserWarning, match="flat rows of 5145 bytes"):
+        np.testing.assert_array_equal(read_all(new)["obs"], source.expected()["obs"].reshape(6, -1), strict=True)
+
+
+def test_binary_cells_that_a_tool_turned_into_text_are_refused(original, tmp_path, read_all):
+    duckdb.sql(f"copy (from '{original['large nested'][0]}' limit 2) to '{tmp_path}/a.jsonl' (format json)")
+    with pytest.raises(StorageError, match="'obs' does not hold rows of"):
+        read_all(tmp_path)
 
 
 @pytest.mark.parametrize("column", ["rewards", "action_logp", "actions", "t", "terminateds"])

@@ -7,7 +7,7 @@ import pytest
 from pettingzoo.classic.tictactoe import tictactoe
 
 from headrace import OptionError, Recorder, ReplayBuffer, SampleBatch, read_recording, sample_stream
-from headrace.replay.recordings.shifted import ShiftedObs, shifted_if_large
+from headrace.replay.recordings.successors import successors_of
 
 
 def episodes(lengths, groups=None, first_id=0, unfinished=(), shape=(3,)):
@@ -46,8 +46,10 @@ def test_sequences_read_back_as_the_same_episodes_with_their_groups(tmp_path, op
 
 def test_large_images_of_episodes_are_not_copied_for_their_successors():
     batch = episodes([20, 1, 13], unfinished=[0], shape=(64, 64))
-    successors = shifted_if_large(batch, batch.episode_ends())
-    assert isinstance(successors, ShiftedObs) and np.array_equal(successors, batch.next_obs())
+    successors = successors_of(batch)
+    assert np.shares_memory(successors.chunks[0], batch["obs"])
+    for rows in (slice(None), slice(-1), slice(19, 22), slice(5, 5), np.array([33, 0])):
+        np.testing.assert_array_equal(np.asarray(successors[rows]), batch.next_obs()[rows], strict=True)
 
 
 @pytest.mark.parametrize("write_method", ["parquet", "json"])

@@ -221,8 +221,8 @@ def load_policies_from_checkpoint(
             for policy_id, spec in specs.items():
                 with reading(folder):
                     file = manifest.checked_file(folder, stored[policy_id])
-                # A seal shows that the spec is as it was written, so an error is then the policy's own.
-                with nullcontext() if contents["sealed"] else reading(f"Policy {policy_id!r} in {folder}"):
+                # The checksum shows that the spec is as it was written, so an error is then the policy's own.
+                with nullcontext() if contents["verified"] else reading(f"Policy {policy_id!r} in {folder}"):
                     policies[policy_id] = policy = create(policy_id, spec)
                     unless_loaded.callback(close_policy, policy)
                     restore_policy_state(policy, read_state(file), adopt=True)

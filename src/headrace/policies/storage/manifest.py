@@ -1,6 +1,5 @@
 """The JSON file that makes a folder a checkpoint. docs/checkpoint-format.md describes it."""
 
-import codecs
 import json
 import os
 import re
@@ -9,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from headrace.core import json_seal
 from headrace.core.errors import StorageError
 from headrace.core.files import local_path, replacing
 from headrace.policies.storage.encoding import reading
@@ -17,6 +15,7 @@ from headrace.policies.storage.encoding import reading
 NAME = "manifest.json"
 FORMAT = "headrace-checkpoint"
 FORMAT_VERSION = 1
+_CHECKSUM = "crc32"
 _STATE_FILE = re.compile(r"policy-[0-9a-f]{32}\.safetensors")
 
 _LARGEST = 32 << 20
@@ -29,17 +28,39 @@ def as_folder(path: str | os.PathLike[str]) -> Path:
 
 def is_checkpoint(path: str | os.PathLike[str]) -> bool:
     """Whether the folder claims to be a checkpoint, of any version. It may still be damaged."""
-    file = Path(path) / NAME
-    if not file.is_file():
+    folder = Path(path)
+    if not (folder / NAME).is_file():
         return False
-    with file.open("rb") as opened:
-        return f'"{FORMAT}"'.encode() in opened.read(_LARGEST)
+    try:
+        return bool(_parsed(folder / NAME)["format"] == FORMAT)
+    except StorageError:
+        return bool(_state_files_in(folder))
+
+
+def _parsed(file: Path) -> dict[str, Any]:
+    size = file.stat().st_size
+    if size > _LARGEST:
+        raise StorageError(f"The manifest {file} is too large: {size} bytes, where the limit is {_LARGEST}.")
+    with reading(f"The manifest {file}"):
+        manifest: dict[str, Any] = json.loads(file.read_text("utf-8-sig"))
+        if not manifest.keys() >= {"format", "format_version"}:
+            raise ValueError("it names no format")
+    return manifest
+
+
+def _state_files_in(folder: Path) -> set[str]:
+    return set(filter(_STATE_FILE.fullmatch, os.listdir(folder)))
+
+
+def _checksum_text(manifest: Mapping[str, object]) -> str:
+    """Of its values, however they are spelled in the file."""
+    values = {key: value for key, value in manifest.items() if key != _CHECKSUM}
+    return f"{zlib.crc32(json.dumps(values).encode()):08x}"
 
 
 def write(folder: Path, config: object, policies: Mapping[str, object]) -> None:
     manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "config": config, "policies": policies}
-    text = json.dumps(manifest, allow_nan=False).encode()
-    text = text.removesuffix(b"}") + json_seal.seal(zlib.crc32(text)) + b"}\n"
+    text = json.dumps(manifest | {_CHECKSUM: _checksum_text(manifest)}, allow_nan=False).encode() + b"\n"
     if len(text) > _LARGEST:
         raise StorageError(
             f"The specs take {len(text)} bytes, above the limit of {_LARGEST}. "
@@ -56,20 +77,22 @@ def write(folder: Path, config: object, policies: Mapping[str, object]) -> None:
 
 
 def files_named(folder: Path) -> set[str]:
-    """The state files in use. They are found by their pattern, which works for a damaged manifest too."""
-    file = folder / NAME
-    return set(_STATE_FILE.findall(file.read_text(errors="replace"))) if file.is_file() else set()
+    """The state files in use. If the manifest is damaged, any in the folder may be."""
+    if not (folder / NAME).is_file():
+        return set()
+    try:
+        return {entry["file"] for entry in read(folder)["policies"].values()}
+    except StorageError:
+        return _state_files_in(folder)
 
 
 def read(folder: Path) -> dict[str, Any]:
-    """The manifest, checked against its seal. The added key `sealed` says whether it has one."""
+    """The manifest. The added key `verified` says whether it has a checksum, which has then passed."""
     file = folder / NAME
     if not file.is_file():
         raise StorageError(_why_no_checkpoint(folder))
-    if (size := file.stat().st_size) > _LARGEST:
-        raise StorageError(f"The manifest {file} is too large: {size} bytes, where the limit is {_LARGEST}.")
+    manifest = _parsed(file)
     with reading(f"The manifest {file}"):
-        manifest: dict[str, Any] = json.loads(text := file.read_bytes())
         if manifest["format"] != FORMAT:
             raise ValueError(f"its format is {manifest['format']!r}")
         if (version := manifest["format_version"]) > FORMAT_VERSION:
@@ -82,12 +105,13 @@ def read(folder: Path) -> dict[str, Any]:
         for entry in manifest["policies"].values():
             if not _STATE_FILE.fullmatch(entry["file"]):
                 raise ValueError(f"{entry['file']!r} is not the name of a state file")
-        body, seal = json_seal.split(text.removeprefix(codecs.BOM_UTF8).strip()) or (text, None)
-        if seal and seal != json_seal.seal(zlib.crc32(body)):
+        # A checksum whose key is damaged must not pass for none.
+        verified = not manifest.keys() <= {"format", "format_version", "config", "policies"}
+        if verified and manifest.get(_CHECKSUM) != _checksum_text(manifest):
             raise StorageError(
                 f'The manifest {file} is damaged: its checksum fails. If you edited it, take out its last "crc32".'
             )
-    return manifest | {"sealed": bool(seal)}
+    return manifest | {"verified": verified}
 
 
 def _why_no_checkpoint(path: Path) -> str:

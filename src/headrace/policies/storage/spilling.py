@@ -4,17 +4,13 @@ import bisect
 import os
 import tempfile
 import weakref
+import zlib
 from typing import NamedTuple
-
-import numpy as np
-from xxhash import xxh3_64
 
 from headrace.core.errors import ClosedError, OptionTypeError, StorageError
 from headrace.core.files import local_path
 from headrace.core.nest import Nest
 from headrace.policies.storage.state_file import decode_state, encode_state
-
-_MOST_PIECES_A_WRITE = 1024  # The system's IOV_MAX.
 
 
 class FreeSpace:
@@ -84,43 +80,33 @@ class SpillFile:
                 f"This PolicyMap's file belongs to process {self._pid}, so a forked child cannot spill to it. Use "
                 "state_of() there, or give the child a checkpoint from save_policies()."
             )
-        pieces = encode_state(state, what)
-        checksum = xxh3_64()  # CRC-32 would nearly double the time of a swap.
-        for piece in pieces:
-            checksum.update(piece)
-        block = Block(self._space.take(sum(piece.nbytes for piece in pieces)), checksum.intdigest())
+        data = encode_state(state, what)
+        block = Block(self._space.take(len(data)), zlib.crc32(data))
         try:
-            self._write_at(block.place.start, pieces)
+            self._write_at(block.place.start, memoryview(data))
         except OSError as error:
             self.free(block)
             raise StorageError(f"{what} could not be written to {self._folder}: {error}") from error
         return block
 
-    def _write_at(self, offset: int, pieces: list[memoryview]) -> None:
-        while pieces:
-            written = os.pwritev(self._file.fileno(), pieces[:_MOST_PIECES_A_WRITE], offset)
-            offset += written
-            done = 0
-            while done < len(pieces) and written >= pieces[done].nbytes:
-                written -= pieces[done].nbytes
-                done += 1
-            pieces = pieces[done:]
-            if written:
-                pieces[0] = pieces[0][written:]
+    def _write_at(self, offset: int, data: memoryview) -> None:
+        written = 0
+        while written < len(data):
+            written += os.pwrite(self._file.fileno(), data[written:], offset + written)
 
     def read(self, block: Block, what: str) -> Nest:
         """The arrays are new and writable."""
-        data = np.empty(len(block.place), np.uint8)
-        filled = 0
+        data = b""
         try:
-            while filled < len(data):
-                count = os.preadv(self._file.fileno(), [data[filled:].data], block.place.start + filled)
-                if not count:
+            while len(data) < len(block.place):  # One call reads 2 GiB at most.
+                rest = block.place[len(data) :]
+                more = os.pread(self._file.fileno(), len(rest), rest.start)
+                if not more:
                     raise StorageError(f"{what} is truncated on the disk of {self._folder}.")
-                filled += count
+                data += more
         except OSError as error:
             raise StorageError(f"{what} could not be read from {self._folder}: {error}") from error
-        if xxh3_64(data.data).intdigest() != block.checksum:
+        if zlib.crc32(data) != block.checksum:
             raise StorageError(f"{what} was damaged on the disk of {self._folder}: its checksum fails.")
         return decode_state(data)
 

@@ -7,33 +7,43 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load, save
 
-from headrace.core.chunks import as_bytes
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
 from headrace.policies.state import is_tensor
 from headrace.policies.storage.encoding import PLAIN_KINDS, Tagged, decode, encode, plain_dtype, reading
 from headrace.policies.storage.named_tuples import names_in, with_names
 
-_NATIVE: dict[np.dtype[np.generic], str] = {np.dtype(bool): "BOOL"} | {
-    np.dtype(f"<{code}"): f"{code[0].upper()}{8 * int(code[1])}"
-    for code in ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
-}
-_DTYPES = {name: dtype for dtype, name in _NATIVE.items()}
+_NATIVE = frozenset(map(np.dtype, ("?", "<i1", "<i2", "<i4", "<i8", "<u1", "<u2", "<u4", "<u8", "<f2", "<f4", "<f8")))
 _LARGEST_HEADER = 100_000_000
+_METADATA = "metadata"
+"""The tensor that holds a spilled state's metadata, which safetensors can read only from a file of its own."""
 
 
 def write_state(path: Path, state: Nest, where: str) -> None:
-    pieces = encode_state(state, where)
+    arrays, metadata = _encode(state, where)
+    size = len(json.dumps(metadata))
+    if size > _LARGEST_HEADER:
+        raise StorageError(
+            f"{where} could not be written: what is not in arrays takes {size} bytes, and safetensors reads "
+            f"{_LARGEST_HEADER} at most."
+        )
     try:
-        with path.open("wb", buffering=1 << 17) as file:  # Small arrays share one system call.
-            file.writelines(pieces)
-    except OSError as error:
+        path.write_bytes(save(arrays, metadata))  # `save_file` would put a file with other permissions in its place.
+    except (OSError, SafetensorError) as error:
         raise StorageError(f"{where} could not be written to {path}: {error}") from error
 
 
-def encode_state(state: Nest, where: str) -> list[memoryview]:
-    """The bytes of its file, in pieces that may share memory with the state."""
+def encode_state(state: Nest, where: str) -> bytes:
+    """For `decode_state`."""
+    arrays, metadata = _encode(state, where)
+    arrays[_METADATA] = np.frombuffer(json.dumps(metadata).encode(), np.uint8)
+    return save(arrays)
+
+
+def _encode(state: Nest, where: str) -> tuple[dict[str, Array], dict[str, str]]:
+    """The arrays, which may share memory with the state, and the metadata."""
     arrays: dict[str, Array] = {}
 
     def encode_array(value: Nest, where: str) -> Tagged | None:
@@ -62,27 +72,7 @@ def encode_state(state: Nest, where: str) -> list[memoryview]:
     metadata = {"state": json.dumps(encode(state, encode_array, where))}
     if '"$tuple"' in metadata["state"] and (names := names_in(state)):
         metadata["named_tuples"] = json.dumps(names)
-    return _safetensors(arrays, metadata, where)
-
-
-def _safetensors(arrays: dict[str, Array], metadata: dict[str, str], where: str) -> list[memoryview]:
-    """The library's own writer is slower, and makes files that only their owner can read."""
-    # The widest first, and a header padded to 8 bytes, so that every array is aligned.
-    ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)
-    header: dict[str, object] = {"__metadata__": metadata}
-    start = 0
-    for key, array in ordered:
-        stop = start + array.nbytes
-        header[key] = {"dtype": _NATIVE[array.dtype], "shape": array.shape, "data_offsets": (start, stop)}
-        start = stop
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    if len(text) > _LARGEST_HEADER:
-        raise StorageError(
-            f"{where} could not be written: what is not in arrays takes {len(text)} bytes, and safetensors reads "
-            f"{_LARGEST_HEADER} at most."
-        )
-    return [memoryview(len(text).to_bytes(8, "little") + text), *(as_bytes(array).data for _, array in ordered)]
+    return arrays, metadata
 
 
 def read_state(path: Path, *, quiet: bool = False) -> Nest:
@@ -97,15 +87,10 @@ def read_state(path: Path, *, quiet: bool = False) -> Nest:
         return _decode(metadata, arrays, quiet)
 
 
-def decode_state(data: Array) -> Nest:
-    """Undoes `encode_state`, for bytes that a checksum vouches for. The arrays are views of them, which is faster."""
-    start = 8 + int.from_bytes(data[:8].data, "little")
-    header = json.loads(data[8:start].tobytes())
-    metadata = header.pop("__metadata__")
-    arrays = {
-        key: data[start:][slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
-        for key, entry in header.items()
-    }
+def decode_state(data: bytes) -> Nest:
+    """Undoes `encode_state`, for bytes that a checksum vouches for. The arrays are new and writable."""
+    arrays = load(data)
+    metadata = json.loads(arrays.pop(_METADATA).tobytes())
     return _decode(metadata, arrays, quiet=False)
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from headrace.core.errors import StorageError
 from headrace.replay.recordings.extras import pa, pq
+from headrace.replay.recordings.parquet.footer import without_pages
 
 # Thrift and FlatBuffers store a key as its plain bytes, so another of the same length can take its place.
 _SCHEMA_KEY = b"ARROW:schema"
@@ -27,24 +28,39 @@ _TUPLE_OPCODES = frozenset(
 )
 
 
-def inert_footer(footer: bytes) -> bytes:
-    """The footer, with its Arrow schema under a key that means nothing to pyarrow."""
-    return footer.replace(_SCHEMA_KEY, _INERT_SCHEMA_KEY)
+def open_without_types(source: "pa.NativeFile", footer: bytes) -> "pq.ParquetFile":
+    """The file, with its Arrow schema under a key that means nothing to pyarrow."""
+    inert = without_pages(footer.replace(_SCHEMA_KEY, _INERT_SCHEMA_KEY))
+    try:
+        metadata = pq.ParquetFile(inert, **_inert_options()).metadata
+    except (OSError, pa.ArrowException) as error:
+        raise StorageError(f"its footer is damaged: {str(error).strip()}") from error
+    return pq.ParquetFile(
+        source,
+        metadata=metadata,
+        buffer_size=1 << 20,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        **_inert_options(),
+    )
 
 
 @cache
-def inert_options() -> dict[str, bool]:
-    """For `ParquetFile`. From version 21, pyarrow also looks up extension types for some of Parquet's own types."""
+def _inert_options() -> dict[str, bool]:
+    """From version 21, pyarrow also looks up extension types for some of Parquet's own types."""
     option = "arrow_extensions_enabled"
     return {option: False} if option in inspect.signature(pq.ParquetFile).parameters else {}
 
 
-def stored_schema(metadata: "pq.FileMetaData") -> "pa.Schema | None":
-    """The Arrow schema of an inert footer. A field of an extension type has the type that it is stored as."""
+def stored_schema(metadata: "pq.FileMetaData", footer: bytes) -> "pa.Schema | None":
+    """The Arrow schema of a file from `open_without_types`. An extension type gives way to the type that stores it."""
     encoded = (metadata.metadata or {}).get(_INERT_SCHEMA_KEY)
-    if encoded is None:
-        return None
-    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded).replace(_TYPE_NAME_KEY, _INERT_TYPE_NAME_KEY)))
+    if encoded is not None:
+        inert = base64.b64decode(encoded).replace(_TYPE_NAME_KEY, _INERT_TYPE_NAME_KEY)
+        return pa.ipc.read_schema(pa.py_buffer(inert))
+    if _SCHEMA_KEY in footer:  # pyarrow skips a damaged field silently, and would lose the header with it.
+        raise StorageError("it is damaged: its metadata cannot be read")
+    return None
 
 
 def _type_name(field: "pa.Field | None") -> bytes:
