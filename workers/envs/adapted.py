@@ -1,19 +1,18 @@
 """Joins the news of single envs into columns, and shares a column of actions out among them."""
 
-from collections import Counter
+import operator
 from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
-from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 from headrace.core import nest
-from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
-from headrace.core.rewards import NAN_REWARD, one_reward
+from headrace.core.rewards import one_reward
+from headrace.policies.fit import Spaces
 from headrace.policies.masks import mask_of_one
-from headrace.workers.envs.env_info import EnvInfo
+from headrace.workers.envs.env_info import Agent, EnvInfo
 from headrace.workers.envs.interfaces import EnvAdapter, EnvRunner, News, Steps
 from headrace.workers.envs.slot_table import SlotTable
 
@@ -47,6 +46,13 @@ class AdaptedEnvs:
         self.slots = SlotTable(info)
         self._runner = runner
         self._use_masks = use_masks
+        # By env: the agents of its last news, their slots, and how many of them are to act.
+        self._last_agents: list[Sequence[Agent]] = [()] * info.num_envs
+        self._last_slots: list[list[int]] = [[] for _ in range(info.num_envs)]
+        self._num_to_act = [0] * info.num_envs
+        # The slots of the last `Steps`. In lockstep they are mostly the next one's too.
+        self._slot_list: list[int] = []
+        self._slot_array = np.zeros(0, np.int64)
         self._owed_resets: dict[int, int | None] = {}
         """The seed of each env that was busy when it was asked to reset."""
         self._without_actors: set[int] = set()
@@ -61,12 +67,17 @@ class AdaptedEnvs:
             self._runner.reset(env, seed)
 
     def send(self, slots: Array, actions: Sequence[Nest] | Nest) -> None:
-        rows: Nest = actions if isinstance(actions, ndarray | list) else rows_of(actions, len(slots))
-        step = self._runner.step
+        if isinstance(actions, list):
+            rows = actions
+        else:
+            rows = list(actions) if type(actions) is ndarray else rows_of(actions, len(slots))
+        envs = self.slots.envs[slots].tolist()
         start = 0
-        for env, count in Counter(self.slots.envs[slots].tolist()).items():
-            step(env, rows[start : start + count])
-            start += count
+        while start < len(envs):
+            env = envs[start]
+            stop = start + self._num_to_act[env]
+            self._runner.step(env, rows[start:stop])
+            start = stop
 
     def recv(self, timeout_s: float) -> Steps | None:
         while self._without_actors:
@@ -93,28 +104,41 @@ class AdaptedEnvs:
         infos: list[Nest] = []
         states: list[Nest] = []
         events = []
-        slots_by_env = self.slots.by_env
-        for env, news in answers:
-            if news.new_spaces:
-                for agent, spaces in news.new_spaces.items():
-                    self.slots.add(env, agent, spaces)
-            slots += map(slots_by_env[env].__getitem__, news.agents)
-            obs.append(news.obs)
-            rewards += news.rewards
-            terminateds += news.terminateds
-            truncateds += news.truncateds
-            infos += news.infos
-            states += news.states
-            if news.event is not None:
-                events.append((env, news.event))
-        if True in terminateds or True in truncateds:
-            self._without_actors = {env for env, news in answers if _nobody_acts(news)}
+        for env, (agents, own_obs, own_rewards, ended, cut, own_infos, own_states, event, new_spaces) in answers:
+            if new_spaces or agents != self._last_agents[env]:
+                self._note_agents(env, agents, new_spaces or {})
+            slots += self._last_slots[env]
+            self._num_to_act[env] = len(agents)
+            obs.append(own_obs)
+            rewards += own_rewards
+            terminateds += ended
+            truncateds += cut
+            infos += own_infos
+            states += own_states
+            if event is not None:
+                events.append((env, event))
+        if any(terminateds) or any(truncateds):
+            self._note_exits(answers)
             flags = np.array(terminateds, bool), np.array(truncateds, bool)
         else:
             flags = np.zeros(len(slots), bool), np.zeros(len(slots), bool)
-        joined = _concatenated(obs)
+        joined: Nest = list(chain.from_iterable(obs)) if set(map(type, obs)) != {ndarray} else np.concatenate(obs)
         masks = self._masks(slots, joined, infos) if self._use_masks else None
-        return Steps(np.array(slots, np.int64), joined, _as_rewards(rewards), *flags, infos, states, events, masks)
+        if slots != self._slot_list:
+            self._slot_list, self._slot_array = slots, np.array(slots, np.int64)
+        return Steps(self._slot_array, joined, _as_rewards(rewards), *flags, infos, states, events, masks)
+
+    def _note_agents(self, env: int, agents: Sequence[Agent], new_spaces: Mapping[Agent, Spaces]) -> None:
+        for agent, spaces in new_spaces.items():
+            self.slots.add(env, agent, spaces)
+        self._last_agents[env] = agents
+        self._last_slots[env] = list(map(self.slots.by_env[env].__getitem__, agents))
+
+    def _note_exits(self, answers: list[tuple[int, News]]) -> None:
+        for env, news in answers:
+            self._num_to_act[env] -= sum(map(operator.or_, news.terminateds, news.truncateds))
+            if news.event is None and not self._num_to_act[env]:
+                self._without_actors.add(env)
 
     def _masks(self, slots: list[int], obs: Nest, infos: list[Nest]) -> list[Nest] | None:
         in_obs = type(obs) is not ndarray and any(isinstance(one, Mapping) and "action_mask" in one for one in obs)
@@ -130,23 +154,6 @@ def rows_of(batch: Nest, count: int) -> list[Nest]:
     return [nest.unflatten(structure, [leaf[row] for leaf in leaves]) for row in range(count)]
 
 
-def _nobody_acts(news: News) -> bool:
-    return news.event is None and all(map(any, zip(news.terminateds, news.truncateds, strict=True)))
-
-
-def _concatenated(blocks: list[Any]) -> Any:
-    """One array if all are arrays with the same kind of row, and else a list."""
-    first = blocks[0]
-    if type(first) is ndarray:
-        dtype, row_shape = first.dtype, first.shape[1:]
-        for block in blocks:
-            if type(block) is not ndarray or block.dtype is not dtype or block.shape[1:] != row_shape:
-                break
-        else:
-            return np.concatenate(blocks)
-    return list(chain.from_iterable(blocks))
-
-
 def _as_rewards(values: list[Nest]) -> Array:
     try:
         rewards = np.array(values, np.float64)
@@ -154,6 +161,4 @@ def _as_rewards(values: list[Nest]) -> Array:
         rewards = None  # Each is read by itself below, which names the one at fault.
     if rewards is None or rewards.ndim != 1:
         return np.array([np.nan if value is None else one_reward(value) for value in values])
-    if np.count_nonzero(np.isnan(rewards)) and np.count_nonzero(np.isnan(rewards)) > values.count(None):
-        raise BatchError(NAN_REWARD)
     return rewards

@@ -1,12 +1,11 @@
 """One adapter for each kind of env that is stepped by itself: Gymnasium's, and PettingZoo's two."""
 
-from collections.abc import Collection, Mapping, Sequence
-from itertools import repeat
+from collections.abc import Callable, Collection, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import gymnasium
 import numpy as np
-from numpy import ndarray
 
 from headrace.core import nest
 from headrace.core.errors import BatchError
@@ -85,34 +84,42 @@ class ParallelAdapter:
         self._env = env
         self._read_state = read_state
         self._newcomers = None if _possible_agents(env) else _Newcomers(env)
-        self._acting: list[Agent] = []
+        self._row_shape = _common_row_shape(env)
         self._last: News | None = None
+        self._set_acting([])
+
+    def _set_acting(self, agents: list[Agent]) -> None:
+        """What a step needs for as long as no agent comes or goes is made here, once."""
+        self._acting = agents
+        self._no_flags = [False] * len(agents)
+        self._no_infos = [_NO_INFO] * len(agents)
+        self._pick: Callable[[Mapping[Agent, Nest]], Sequence[Nest]]
+        self._pick = itemgetter(*agents) if len(agents) > 1 else lambda values: [values[agent] for agent in agents]
 
     def reset(self, seed: int | None) -> News:
         obs, infos = checked_result(2, "reset", self._env.reset(seed=seed))
-        self._acting = list(self._env.agents)
-        if not self._acting:
+        agents = list(self._env.agents)
+        if not agents:
             raise BatchError(_NOBODY_ACTS)
         if self._newcomers:
             self._newcomers.begin_episode()
-        count = len(self._acting)
-        seen = [_observation_of(agent, obs) for agent in self._acting]
-        return self._news(self._acting, seen, [0.0] * count, [False] * count, [False] * count, infos, Began())
+        self._set_acting(agents)
+        seen = [_observation_of(agent, obs) for agent in agents]
+        return self._news(agents, seen, [0.0] * len(agents), self._no_flags, self._no_flags, infos, Began())
 
     def step(self, actions: Sequence[Nest]) -> News:
-        agents = self._acting
-        result = self._env.step(dict(zip(agents, actions, strict=True)))
+        agents, env = self._acting, self._env
+        result = env.step(dict(zip(agents, actions)))  # noqa: B905 (The keyword alone takes a tenth of this method.)
         obs, rewards, terminations, truncations, infos = result if len(result) == 5 else checked_result(5, "step", ())
-        is_usual = self._env.agents == agents and len(rewards) == len(agents)
+        is_usual = env.agents == agents and len(rewards) == len(agents)
         if is_usual and not (any(terminations.values()) or any(truncations.values())):
             try:
-                seen = [obs[agent] for agent in agents]
-                paid = [rewards[agent] for agent in agents]
+                seen = self._pick(obs)
+                paid = self._pick(rewards)
             except KeyError:
                 pass  # The general case below copes, or names what is missing.
             else:
-                flags = [False] * len(agents)
-                return self._news(agents, seen, paid, flags, flags, infos, None)
+                return self._news(agents, seen, paid, self._no_flags, self._no_flags, infos, None)
         return self._with_comings_and_goings(obs, rewards, terminations, truncations, infos)
 
     def _with_comings_and_goings(
@@ -124,23 +131,25 @@ class ParallelAdapter:
         absent = dict.fromkeys(agent for agent in rewards if agent not in acted and agent not in live)
         agents = [*(acted | live), *(agent for agent in absent if rewards[agent])]
         seen: list[Nest] = []
+        paid = []
         terminateds = []
         truncateds = []
-        self._acting = []
+        acting = []
         for agent in agents:
             terminated = agent in absent or bool(terminations.get(agent))
             # An agent that leaves without a flag was cut short.
             truncated = bool(truncations.get(agent)) or (agent not in live and not terminated)
             terminateds.append(terminated)
             truncateds.append(truncated)
+            paid.append(_reward_of(rewards.get(agent, 0.0), agent in acted))
             if not (terminated or truncated):
-                self._acting.append(agent)
+                acting.append(agent)
             elif agent not in acted:
                 seen.append(None)
                 continue
             seen.append(self._last_obs_of(agent) if terminated and agent not in obs else _observation_of(agent, obs))
-        paid = list(map(rewards.get, agents, repeat(0.0)))
-        return self._news(agents, seen, paid, terminateds, truncateds, infos, None if self._acting else Ended())
+        self._set_acting(acting)
+        return self._news(agents, seen, paid, terminateds, truncateds, infos, None if acting else Ended())
 
     def _last_obs_of(self, agent: Agent) -> Nest:
         """It stands in for the final observation of a terminated agent, from which nothing bootstraps."""
@@ -150,8 +159,8 @@ class ParallelAdapter:
     def _news(
         self,
         agents: list[Agent],
-        obs: list[Nest],
-        rewards: list[Nest],
+        obs: Sequence[Nest],
+        rewards: Sequence[Nest],
         terminateds: list[bool],
         truncateds: list[bool],
         infos: Nest,
@@ -160,10 +169,11 @@ class ParallelAdapter:
         if (type(infos) is dict or isinstance(infos, Mapping)) and any(infos.values()):
             own_infos = [_own_info(infos.get(agent)) for agent in agents]
         else:
-            own_infos = [_NO_INFO] * len(agents)
+            own_infos = self._no_infos if agents is self._acting else [_NO_INFO] * len(agents)
         states = [self._read_state(self._env)] * len(agents) if self._read_state else ()
         spaces = self._newcomers.among(agents) if self._newcomers else None
-        self._last = News(agents, _copies(obs), rewards, terminateds, truncateds, own_infos, states, event, spaces)
+        copies = _copies(obs, self._row_shape)
+        self._last = News(agents, copies, rewards, terminateds, truncateds, own_infos, states, event, spaces)
         return self._last
 
 
@@ -198,7 +208,7 @@ class TurnBasedAdapter:
         while env.agents and env.agent_selection not in told:
             agent = env.agent_selection
             obs, reward, terminated, truncated, info = env.last()
-            told[agent] = self._entry(obs, reward, terminated, truncated, info)
+            told[agent] = self._entry(obs, _reward_of(reward, agent in self._moved), terminated, truncated, info)
             self._moved.pop(agent, None)
             if not (terminated or truncated):
                 break
@@ -256,15 +266,27 @@ def _own_info(info: object) -> Mapping[str, Nest]:
     return dict(info) if (type(info) is dict or isinstance(info, Mapping)) and info else _NO_INFO
 
 
-def _copies(values: list[Nest]) -> Sequence[Nest]:
-    """As one array if they are arrays of one dtype and shape, which is far quicker."""
-    first = values[0]
-    if type(first) is ndarray:
-        dtype, shape = first.dtype, first.shape
-        for value in values:
-            if type(value) is not ndarray or value.dtype is not dtype or value.shape != shape:
-                break
+def _reward_of(reward: Nest, has_acted: bool) -> Nest:
+    """Before an agent's first move, some envs give it None."""
+    return 0.0 if reward is None and not has_acted else reward
+
+
+def _common_row_shape(env: Any) -> tuple[int, ...] | None:
+    """That of the observations, if all agents see numbers of one shape and dtype."""
+    spaces = [env.observation_space(agent) for agent in _possible_agents(env)]
+    forms = {(space.shape, space.dtype) for space in spaces}
+    shape, dtype = forms.pop() if len(forms) == 1 else (None, None)
+    return shape if dtype is not None and dtype.kind in "biuf" else None
+
+
+def _copies(values: Sequence[Nest], row_shape: tuple[int, ...] | None) -> Nest:
+    """As one array if they are numbers of that shape, which is far quicker than a list."""
+    if row_shape is not None:
+        try:
+            block = np.array(values)
+        except (TypeError, ValueError):
+            pass  # The collector reads them one by one, and names the one at fault.
         else:
-            block: Nest = np.array(values)
-            return block  # type: ignore[no-any-return]
+            if block.shape[1:] == row_shape and block.dtype.kind in "biuf":
+                return block
     return list(map(nest.copy, values))

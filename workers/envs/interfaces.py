@@ -103,7 +103,7 @@ class Steps(NamedTuple):
     obs: Sequence[Nest] | Nest
     """A list with a value for each slot, or else a batch: an array, dict or tuple whose leaves have a row for each."""
     rewards: Array
-    """As float64. NaN stands for None."""
+    """As float64."""
     terminateds: Array
     truncateds: Array
     infos: Sequence[Nest]
@@ -128,4 +128,4 @@ class AsyncEnvs(Protocol):
         """For all the waiting slots of some envs, in the order of their news. `actions` are laid out as `Steps.obs`."""
 
     def recv(self, timeout_s: float) -> Steps | None:
-        """None if no env was ready in time. Its arrays are valid until the next `send` or `reset`."""
+        """None if no env was ready in time. Nobody writes to its `slots`. The rest is valid until the next command."""

@@ -90,8 +90,8 @@ class PolicyCaller:
         named = inspect.signature(policy.compute_actions).parameters
         self.wants_timestep = "timestep" in named
         self.wants_info = "info" in named
-        self._connectors = connectors_of(policy)
-        self._is_plain = not (self.wants_timestep or self.wants_info or self._connectors)
+        self.connectors = connectors_of(policy)
+        self._is_plain = not (self.wants_timestep or self.wants_info or self.connectors)
 
     def initial_state(self, batch_size: int) -> Nest:
         make = getattr(self.policy, "get_initial_state", None)
@@ -109,7 +109,7 @@ class PolicyCaller:
             optional: dict[str, object] = {"timestep": timestep} if self.wants_timestep else {}
             if self.wants_info:
                 optional["info"] = info
-            token = connected.running.set(self._connectors)
+            token = connected.running.set(self.connectors)
             try:
                 output = compute(obs, state, explore=explore, action_mask=action_mask, **optional)
             finally:

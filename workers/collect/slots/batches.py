@@ -75,9 +75,9 @@ class Batcher:
         return np.array(agents, np.int64) if self._is_numbered else np.array(list(map(str, agents)))
 
     def _sequences(self, rows: Array, unroll_length: int | None) -> _Sequences:
-        """They come stretch after stretch, and within one as their first rows were finished."""
+        """They come stretch after stretch, and within one as their first rows were opened."""
         trajectories = self._loop.rows
-        rows = rows[trajectories.finished_at[rows].argsort()]
+        rows = rows[trajectories.serial[rows].argsort()]
         keys = [trajectories.policy[rows], trajectories.slot[rows], trajectories.stretch[rows]]
         order = np.lexsort(keys)
         rows = rows[order]
@@ -94,7 +94,7 @@ class Batcher:
             starts = ((np.arange(len(rows)) - run_start_of) % unroll_length == 0).nonzero()[0]
         lengths = np.diff(starts, append=len(rows))
         firsts = rows[run_start_of[starts]]
-        order = np.lexsort([trajectories.finished_at[firsts], trajectories.stretch[firsts]])
+        order = np.lexsort([trajectories.serial[firsts], trajectories.stretch[firsts]])
         return _Sequences(rows, starts[order], lengths[order])
 
     def _gather(self, policy: PolicyColumns, sequences: _Sequences, unroll_length: int | None) -> SampleBatch:

@@ -86,13 +86,16 @@ class SlotCollector:
     def _play_in_lockstep(self, version: int) -> None:
         loop = self._loop
         self._receive(0)
+        is_sorted = False
         while self._cutter.wants_more():
             envs = loop.table.envs[loop.waiting]
-            if np.count_nonzero(envs[1:] < envs[:-1]):  # An env that was reset has come last.
+            if not is_sorted:
                 order = envs.argsort(kind="stable")
                 loop.waiting, envs = loop.waiting[order], envs[order]
-            loop.act(self._cutter.may_act(envs), version)
-            self._receive(0)
+            may_act = self._cutter.may_act(envs)
+            loop.act(may_act, version)
+            # An env that had to wait, or that was reset, has lost its place.
+            is_sorted = not self._receive(0) and may_act is None
 
     def _play_as_ready(self, order: Order) -> None:
         loop, cutter = self._loop, self._cutter
@@ -112,12 +115,15 @@ class SlotCollector:
                 loop.silent_s += now - before
                 loop.silent_s[loop.table.envs[loop.waiting]] = 0
 
-    def _receive(self, timeout_s: float) -> None:
-        """An env that is reset in answer, and is ready again at once, joins the same forward pass."""
+    def _receive(self, timeout_s: float) -> bool:
+        """Returns whether an episode ended. If its env is ready again at once, it joins the same forward pass."""
+        has_ended = False
         progress = self._loop.receive(timeout_s)
         while progress:
             self._cutter.note(progress)
+            has_ended |= bool(progress.ended)
             progress = self._loop.receive(0) if progress.ended else None
+        return has_ended
 
     def _stalled(self) -> Collection[int]:
         stalled: list[int] = (self._loop.silent_s > _PATIENCE_S).nonzero()[0].tolist()

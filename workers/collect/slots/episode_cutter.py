@@ -119,7 +119,7 @@ class EpisodeCutter:
         for slot in loop.seating.slots_of[env]:
             is_trained = loop.seating.member_of(slot).is_trained
             if is_trained or self._deliver_frozen:
-                steps += loop.scores.lengths.item(slot)
+                steps += loop.steps_so_far(slot)
             if is_trained:
                 row = loop.current.item(slot)
                 unfinished = loop.rows.version.item(row) if loop.rows.status[row] == ACTED else NEVER_STALE
@@ -128,12 +128,12 @@ class EpisodeCutter:
 
     def cut(self, stalled: Collection[int]) -> Cut:
         loop = self._loop
-        longest = np.bincount(loop.table.envs, loop.scores.lengths).max()
+        longest = max([sum(map(loop.steps_so_far, loop.seating.slots_of[env])) for env in self._playing], default=0)
         rows, num_dropped = self._take_whole_groups() if self._whole_groups else (_NONE, 0)
         # The rows that are handed over now are not held any longer.
         held_share = 1 - len(rows) / max(int(np.count_nonzero(loop.rows.status)), 1)
         nbytes = loop.rows.nbytes + sum(policy.nbytes for policy in loop.seating.policies.values())
-        check_held(int(longest), int(nbytes * held_share))
+        check_held(longest, int(nbytes * held_share))
         return Cut(rows, _NONE, num_dropped)
 
     def _take_whole_groups(self) -> tuple[Array, int]:

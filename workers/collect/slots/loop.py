@@ -1,5 +1,6 @@
 """Takes the envs' news into rows, and answers the slots that wait with actions. It cuts nothing."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,13 +12,11 @@ from headrace.core.errors import BatchError
 from headrace.core.interfaces import ActingMode
 from headrace.core.nest import Array, Nest
 from headrace.core.rewards import NAN_REWARD
-from headrace.policies.connectors.chain import connectors_of
 from headrace.workers.collect.acting import acting
-from headrace.workers.collect.slots.columns import EVERY, NO_ROW, Selection, by_value, grown, select
-from headrace.workers.collect.slots.policy_columns import Observations
+from headrace.workers.collect.slots.columns import EVERY, NO_ROW, Selection, grown, select
 from headrace.workers.collect.slots.scores import Scores
 from headrace.workers.collect.slots.seating import NO_ROLE, Policies, Role, Seating
-from headrace.workers.collect.slots.trajectories import CUT, FINAL, FINISHED, Trajectories
+from headrace.workers.collect.slots.trajectories import CUT, FINISHED, Trajectories
 from headrace.workers.config import WorkerConfig
 from headrace.workers.envs.adapted import rows_of
 from headrace.workers.envs.info_keys import InfoColumns
@@ -138,57 +137,61 @@ class SlotLoop:
     def _take(self, steps: Steps) -> tuple[Array, Array]:
         """Returns the rows that the news finishes, and their slots."""
         slots, rewards = steps.slots, steps.rewards
+        if math.isnan(rewards.item(rewards.argmax())):  # `argmax` finds any NaN.
+            raise BatchError(NAN_REWARD)
         previous = self.current[slots]
         done = steps.terminateds | steps.truncateds
-        has_exits = np.count_nonzero(done)
-        # `going_on` are the slots whose last action this is the outcome of. The others enter, or have left already.
-        going_on: Selection = EVERY
-        if np.count_nonzero(previous) < len(slots):
-            going_on = previous.nonzero()[0]
+        finished, finished_slots = previous, slots
+        if previous.item(previous.argmin()) != NO_ROW:  # As is usual, each slot has news of its last action.
+            self._finish(steps, EVERY, previous)
+        else:
             self._seat(slots[self.seating.role_of[slots] == NO_ROLE])
-            rewards = np.where((previous == NO_ROW) & np.isnan(rewards), 0.0, rewards)  # Some envs give None there.
-        if np.count_nonzero(np.isnan(rewards)):
-            raise BatchError(NAN_REWARD)
-        finished, finished_slots = previous[going_on], slots[going_on]
-        self.scores.add(slots, rewards, finished_slots)
-        if len(finished):
-            successors = self._observe(steps, going_on, finished)
-            flags = steps.terminateds[going_on], steps.truncateds[going_on]
-            self.rows.finish(finished, successors, rewards[going_on], *flags)
-            if self.info_columns.keys:
-                self._note_infos(finished, _infos(steps, going_on))
-        if going_on is not EVERY:
+            going_on = previous.nonzero()[0]
+            finished, finished_slots = previous[going_on], slots[going_on]
+            if len(going_on):
+                self._finish(steps, going_on, finished)
             entering = ((previous == NO_ROW) & ~done).nonzero()[0]
             if len(entering):
-                self._observe(steps, entering, None)
-        if has_exits:
+                self._observe(steps, entering, np.full(len(entering), NO_ROW))
+        self.scores.add(slots, rewards)
+        if done.item(done.argmax()):
             self._note_exits(steps, done.nonzero()[0], previous)
             slots = slots[~done]
-        self.waiting = np.concatenate([self.waiting, slots]) if len(self.waiting) else slots.copy()
+        self.waiting = np.concatenate([self.waiting, slots]) if len(self.waiting) else slots
         return finished, finished_slots
+
+    def _finish(self, steps: Steps, chosen: Selection, rows: Array) -> None:
+        self.rows.finish(rows, self._observe(steps, chosen, rows), steps.rewards[chosen])
+        if self.info_columns.keys:
+            self._note_infos(rows, _infos(steps, chosen))
 
     def _seat(self, slots: Array) -> None:
         self.seating.seat(slots, self.eps_ids)
         self._eps_id_of[slots] = [self.eps_ids[env] for env in self.table.envs[slots].tolist()]
 
-    def _observe(self, steps: Steps, chosen: Selection, previous: Array | None) -> Array:
-        """Opens a row for each of the chosen slots. `previous` are their last ones, or None if they enter."""
+    def _observe(self, steps: Steps, chosen: Selection, previous: Array) -> Array:
+        """Opens a row for each of the chosen slots. Either all have a `previous` row, or all enter."""
         rows, slots = self.rows, steps.slots[chosen]
-        opened = rows.open(slots, self.current[slots] if previous is None else previous, self._eps_id_of[slots])
+        opened = rows.open(slots, previous, self._eps_id_of[slots])
         self.current[slots] = opened
-        for number, own in by_value(self.seating.role_of[slots]):
+        for number, own in self.seating.by_role(slots):
             role = self.seating.roles[number]
+            policy = role.policy
             places = own if isinstance(chosen, slice) else chosen[own]
             own_slots, own_rows = slots[own], opened[own]
-            seen = Observations(
-                own_slots,
-                role.conform_obs(select(steps.obs, places), own_slots, self.table.agents),
-                select(steps.masks, places),
-                _infos(steps, places) if role.policy.caller.wants_info else None,
-                None if previous is None else rows.policy_row[previous[own]],
-                steps.rewards[places],
-            )
-            rows.policy_row[own_rows] = role.policy.observe(seen, len(self.current), self.mode.learns)
+            obs = role.conform_obs(select(steps.obs, places), own_slots, self.table.agents)
+            if previous.item(0) == NO_ROW:
+                policy_rows = policy.enter(own_slots, obs, len(self.current), self.mode.learns)
+            elif policy.connectors:
+                last_rows = rows.policy_row[previous[own]]
+                policy_rows = policy.connect(own_slots, obs, last_rows, steps.rewards[places], self.mode.learns)
+            else:
+                policy_rows = policy.observe(obs, len(own_slots))
+            if steps.masks is not None or policy.forms.open_mask is not None:
+                policy.note_masks(policy_rows, select(steps.masks, places))
+            if policy.caller.wants_info:
+                policy.note_infos(own_slots, _infos(steps, places))
+            rows.policy_row[own_rows] = policy_rows
             rows.policy[own_rows] = role.policy_number
         if steps.states:
             rows.optional.put(STATE, opened, nest.stack(select(steps.states, chosen)), rows.capacity)
@@ -202,13 +205,20 @@ class SlotLoop:
             self.rows.optional.put(key.name, rows, values, self.rows.capacity)
 
     def _note_exits(self, steps: Steps, places: Array, previous: Array) -> None:
-        slots = steps.slots[places]
-        have_played = previous[places] != NO_ROW
-        self.rows.status[self.current[slots[have_played]]] = FINAL
+        slots, last_rows = steps.slots[places], previous[places]
+        have_played = last_rows != NO_ROW
+        played = places[have_played]
+        self.rows.mark_ends(last_rows[have_played], steps.terminateds[played], steps.truncateds[played])
         self.current[slots] = NO_ROW
-        exits = slots.tolist(), have_played.tolist(), steps.terminateds[places].tolist(), _infos(steps, places)
+        lengths = self.rows.t[last_rows] + 1
+        exits = slots.tolist(), lengths.tolist(), steps.terminateds[places].tolist(), _infos(steps, places)
         for exit in zip(*exits, strict=True):
             self.scores.note_exit(*exit)
+
+    def steps_so_far(self, slot: int) -> int:
+        """Its finished rows in the present episode."""
+        row = self.current.item(slot)
+        return self.scores.steps_of_past_lives(slot) + (0 if row == NO_ROW else int(self.rows.t.item(row)))
 
     def _cut_short(self, env: int) -> None:
         """Each action whose outcome will never be known is dropped, and its observation becomes a final one."""
@@ -219,8 +229,7 @@ class SlotLoop:
         self.waiting = self.waiting[self.table.envs[self.waiting] != env]
         held = rows.with_status(FINISHED, CUT)
         lasts = held[np.isin(rows.successor[held], unfinished)]
-        rows.truncated[lasts] = True
-        rows.status[rows.successor[lasts]] = FINAL
+        rows.mark_ends(lasts, terminateds=False, truncateds=True)
         self.seating.free_rows(rows, np.setdiff1d(unfinished, rows.successor[lasts]))
 
     # Actions
@@ -230,7 +239,7 @@ class SlotLoop:
         slots, self.waiting = (self.waiting, _NONE) if may_act is None else self._split_waiting(may_act)
         if not len(slots):
             return
-        blocks = by_value(self.seating.policy_of[slots])
+        blocks = self.seating.by_policy(slots)
         if len(blocks) == 1:
             self._envs.send(slots, self._decide(blocks[0][0], slots, version))
             return
@@ -243,7 +252,7 @@ class SlotLoop:
     def _decide(self, policy_number: int, slots: Array, version: int) -> Sequence[Nest] | Nest:
         """Returns the actions for the envs, which may write to them."""
         policy, identity = self.seating.policies[policy_number], self._identity
-        roles = by_value(self.seating.role_of[slots])
+        roles = self.seating.by_role(slots)
         first = self.seating.roles[roles[0][0]]
         rows = self.current[slots]
         policy_rows = self.rows.policy_row[rows]
@@ -251,9 +260,9 @@ class SlotLoop:
         actions, versions = policy.ask(act, slots, policy_rows, self.mode, identity.timestep)
         actions = first.conform_actions(actions, slots.shape)
         policy.columns.put("actions", policy_rows, actions, policy.pool.capacity)
-        self.rows.note_actions(rows, version if versions is None else versions, identity.timestep)
+        self.rows.note_actions(rows, version if versions is None else versions)
         identity.timestep += len(slots)
-        if connectors := connectors_of(policy.caller.policy):
+        if connectors := policy.connectors:
             actions = nest.copy(connectors.act(actions))
         if len(roles) == 1:
             return _clipped(first, actions)

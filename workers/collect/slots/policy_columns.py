@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from headrace.core.errors import BatchError
 from headrace.core.interfaces import ActingMode
 from headrace.core.nest import Array, Nest
 from headrace.policies.calling import PolicyCaller
-from headrace.policies.connectors.chain import Connectors, connectors_of
+from headrace.policies.connectors.chain import Connectors
 from headrace.policies.infos import batch_infos
 from headrace.workers.collect.acting import Act, check_extras
 from headrace.workers.collect.column_form import Form
@@ -39,19 +39,6 @@ class PolicyForms:
     """A row that allows everything. Once a policy has been given a mask it always gets one."""
 
 
-class Observations(NamedTuple):
-    """For slots that play one policy."""
-
-    slots: Array
-    obs: Nest
-    masks: Sequence[Nest] | Nest
-    infos: Sequence[Nest] | None
-    """None unless the policy wants them."""
-    previous: Array | None
-    """The policy's rows of their last actions. None for slots that enter, perhaps not for the first time."""
-    rewards: Array
-
-
 class PolicyColumns:
     """A policy's part of each row, and the recurrent and connector state of each slot that plays it.
 
@@ -72,6 +59,7 @@ class PolicyColumns:
         self._extra_names: Collection[str] | None = None
         self._state: Column | None = None
         self._connector_state = Columns({})
+        self._num_slots = 0
         self._infos: dict[int, Nest] = {}
         """By slot."""
 
@@ -79,6 +67,10 @@ class PolicyColumns:
     def caller(self) -> PolicyCaller:
         assert self.member.in_play is not None
         return self.member.in_play
+
+    @property
+    def connectors(self) -> Connectors | None:
+        return self.caller.connectors
 
     @property
     def nbytes(self) -> int:
@@ -90,23 +82,39 @@ class PolicyColumns:
         self.extras.clear()
         self._extra_names = None
 
-    def observe(self, seen: Observations, num_slots: int, learn: bool) -> Array:
-        """Passes the observations through the connectors, and returns a new row for each."""
-        rows = self.pool.allocate(len(seen.slots))
-        obs = seen.obs
-        connectors = connectors_of(self.caller.policy)
-        if seen.previous is None:
-            self._begin_state(seen.slots, num_slots)
-        if connectors:
-            if self._keeps_env_obs:
-                self.columns.put("env_obs", rows, obs, self.pool.capacity)
-            obs = self._connect(connectors, seen, num_slots, learn and self.member.is_trained)
+    def observe(self, obs: Nest, count: int) -> Array:
+        """Returns a new row for each observation, which is as the policy is to see it."""
+        rows = self.pool.allocate(count)
         self.columns.put("obs", rows, obs, self.pool.capacity)
-        if seen.masks is not None or self.forms.open_mask is not None:
-            self._put_masks(rows, seen.masks)
-        if seen.infos is not None:
-            self._infos.update(zip(seen.slots.tolist(), seen.infos, strict=True))
         return rows
+
+    def enter(self, slots: Array, obs: Nest, num_slots: int, learn: bool) -> Array:
+        """As `observe`, for the env's observations of slots that enter, perhaps not for the first time."""
+        self._num_slots = num_slots
+        self._begin_state(slots, num_slots)
+        if not (connectors := self.connectors):
+            return self.observe(obs, len(slots))
+        state = connectors.initial_state(len(slots))
+        return self._note_connected(slots, obs, *connectors.observe(obs, state, learn=learn and self.member.is_trained))
+
+    def connect(self, slots: Array, obs: Nest, last_rows: Array, rewards: Array, learn: bool) -> Array:
+        """As `observe`, for the env's observations of slots that go on, if there are connectors."""
+        assert self.connectors
+        state = self._connector_state["connector state"].take(slots)
+        actions = self.columns["actions"].take(last_rows)
+        learn = learn and self.member.is_trained
+        connected = self.connectors.observe(obs, state, actions, rewards.astype(np.float32), learn=learn)
+        return self._note_connected(slots, obs, *connected)
+
+    def _note_connected(self, slots: Array, env_obs: Nest, obs: Nest, state: Nest) -> Array:
+        rows = self.observe(obs, len(slots))
+        self._connector_state.put("connector state", slots, state, self._num_slots)
+        if self._keeps_env_obs:
+            self.columns.put("env_obs", rows, env_obs, self.pool.capacity)
+        return rows
+
+    def note_infos(self, slots: Array, infos: Sequence[Nest]) -> None:
+        self._infos.update(zip(slots.tolist(), infos, strict=True))
 
     def _begin_state(self, slots: Array, num_slots: int) -> None:
         state = self.caller.initial_state(len(slots))
@@ -119,17 +127,7 @@ class PolicyColumns:
             self._state = Column(self.forms.columns["initial_state"])
         self._state.put(slots, state, num_slots)
 
-    def _connect(self, connectors: Connectors, seen: Observations, num_slots: int, learn: bool) -> Nest:
-        if seen.previous is None:
-            obs, state = connectors.observe(seen.obs, connectors.initial_state(len(seen.slots)), learn=learn)
-        else:
-            state = self._connector_state["connector state"].take(seen.slots)
-            actions = self.columns["actions"].take(seen.previous)
-            obs, state = connectors.observe(seen.obs, state, actions, seen.rewards.astype(np.float32), learn=learn)
-        self._connector_state.put("connector state", seen.slots, state, num_slots)
-        return obs
-
-    def _put_masks(self, rows: Array, masks: Sequence[Nest] | Nest) -> None:
+    def note_masks(self, rows: Array, masks: Sequence[Nest] | Nest) -> None:
         if self.forms.open_mask is None:
             given = [mask for mask in masks if mask is not None] if isinstance(masks, list) else [nest.take(masks, 0)]
             if not given:

@@ -37,10 +37,8 @@ class Scores:
     def __init__(self, table: SlotTable, seating: Seating) -> None:
         self._table = table
         self._seating = seating
-        self.lengths: Array = np.zeros(0, np.int64)
-        """By slot, its finished rows in the present episode."""
         self._rewards: Array = np.zeros(0)
-        """By slot, their sum in the present episode."""
+        """By slot, the sum of its rewards in the present episode."""
         self._exits: dict[int, _Exit] = {}
         """By slot, how it last left the present episode."""
         self._reported = defaultdict[Hashable, ReportedScores](ReportedScores)
@@ -49,17 +47,15 @@ class Scores:
         """Those that have not been handed over, in the order in which they ended."""
 
     def grow(self, num_slots: int) -> None:
-        self.lengths = grown(self.lengths, num_slots)
         self._rewards = grown(self._rewards, num_slots)
 
-    def add(self, slots: Array, rewards: Array, finished_slots: Array) -> None:
+    def add(self, slots: Array, rewards: Array) -> None:
         self._rewards[slots] += rewards
-        self.lengths[finished_slots] += 1
 
-    def note_exit(self, slot: int, has_played: bool, terminated: bool, info: Nest) -> None:
-        """Call it after `add`. An agent that has not played since it last left keeps that exit."""
+    def note_exit(self, slot: int, steps: int, terminated: bool, info: Nest) -> None:
+        """Call it after `add`. An agent that has taken no `steps` since it last left keeps that exit."""
         earlier = self._exits.get(slot)
-        if earlier and not has_played:
+        if earlier and not steps:
             return
         numbers = dict(numbers_in(info, ())) if info else {}
         reported = numbers.get(_SCORE)
@@ -67,7 +63,10 @@ class Scores:
         lives = earlier.lives if earlier else []
         earned = rewards - (earlier.rewards if earlier else 0.0)
         lives.append((earned, float(reported) if isinstance(reported, int | float) else None))
-        self._exits[slot] = _Exit(terminated, numbers, rewards, lives)
+        self._exits[slot] = _Exit(terminated, numbers, rewards, steps + (earlier.steps if earlier else 0), lives)
+
+    def steps_of_past_lives(self, slot: int) -> int:
+        return self._exits[slot].steps if slot in self._exits else 0
 
     def note_reset(self, env: int, game_goes_on: bool) -> None:
         self.results += self._games.note_reset(env, game_goes_on)
@@ -76,12 +75,12 @@ class Scores:
         result = Result(env, eps_id, 0.0, 0, True, [])
         for slot in self._seating.slots_of[env]:
             agent = self._table.agents[slot]
-            exit = self._exits.get(slot)
+            exit = self._exits[slot]
             score = self._score(slot, exit) if game is None or game.score is None else game.score
-            length = self.lengths.item(slot)
+            length = exit.steps
             result.episode_return += score
             result.length += length
-            result.terminated &= bool(exit and exit.terminated)
+            result.terminated &= exit.terminated
             info_path: Path = ("info",)
             if agent is not None:
                 name = int(agent) if isinstance(agent, int | np.integer) else str(agent)  # As in `agent_id`.
@@ -91,23 +90,21 @@ class Scores:
                     (("agents", name, "episode_return"), score),
                     (("agents", name, "length"), length),
                 ]
-            if exit and exit.numbers:
+            if exit.numbers:
                 result.details += [((*info_path, *path), value) for path, value in exit.numbers.items()]
         self.results += self._games.note_end(result, is_over=game is None or game.is_over)
 
-    def _score(self, slot: int, exit: "_Exit | None") -> float:
+    def _score(self, slot: int, exit: "_Exit") -> float:
         """Each life counts as a single env's episode does."""
         total: float = self._rewards.item(slot)
-        if exit:
-            reported_scores = self._reported[None if slot in self._table.unlisted else self._table.agents[slot]]
-            scores = [reported_scores.choose(earned, reported) for earned, reported in exit.lives]
-            if any(reported is not None for _, reported in exit.lives):
-                return sum(scores) + (total - exit.rewards)
-        return total
+        reported_scores = self._reported[None if slot in self._table.unlisted else self._table.agents[slot]]
+        scores = [reported_scores.choose(earned, reported) for earned, reported in exit.lives]
+        if all(reported is None for _, reported in exit.lives):
+            return total
+        return sum(scores) + (total - exit.rewards)
 
     def clear(self, slots: Sequence[int]) -> None:
         """For slots whose episode is over, or given up."""
-        self.lengths[slots] = 0
         self._rewards[slots] = 0
         for slot in slots:
             self._exits.pop(slot, None)
@@ -129,7 +126,8 @@ class _Exit:
     numbers: dict[Path, object]
     """Those in its last info."""
     rewards: float
-    """Their sum up to then."""
+    steps: int
+    """Both are those of the episode up to then."""
     lives: list[tuple[float, float | None]]
     """For each, the sum of its rewards and the score that the env reported."""
 

@@ -15,7 +15,7 @@ from headrace.policies.calling import PolicyCaller
 from headrace.policies.conform import batched, conformer
 from headrace.policies.fit import Spaces, spaces_for
 from headrace.policies.spaces import clipper
-from headrace.workers.collect.slots.columns import by_value, grown
+from headrace.workers.collect.slots.columns import EVERY, Selection, by_value, grown
 from headrace.workers.collect.slots.policy_columns import PolicyColumns, PolicyForms, SeatedPolicy
 from headrace.workers.collect.slots.trajectories import Trajectories
 from headrace.workers.envs.env_info import Agent
@@ -130,6 +130,12 @@ class Seating:
         self.roles[number] = Role(policy_number, policy, spaces)
         self._role_numbers[policy_number, self._table.space_numbers[slot]] = number
         return number
+
+    def by_role(self, slots: Array) -> list[tuple[int, Selection]]:
+        return [(next(iter(self.roles)), EVERY)] if len(self.roles) == 1 else by_value(self.role_of[slots])
+
+    def by_policy(self, slots: Array) -> list[tuple[int, Selection]]:
+        return [(next(iter(self.policies)), EVERY)] if len(self.policies) == 1 else by_value(self.policy_of[slots])
 
     def member_of(self, slot: int) -> SeatedPolicy:
         return self.policies[self.policy_of.item(slot)].member

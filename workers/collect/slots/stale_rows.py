@@ -27,14 +27,14 @@ class StaleRows:
     def find(self, rows: Array, oldest_useful: Array) -> Array:
         """Marks those of the finished rows that are too old. `oldest_useful` is by row. A frozen policy's never are."""
         trajectories = self._loop.rows
-        slots, finished_at = trajectories.slot[rows], trajectories.finished_at[rows]
+        slots, serials = trajectories.slot[rows], trajectories.serial[rows]
         has_lag = self._loop.seating.are_trained(trajectories.policy[rows]) & (oldest_useful > 0)
         stale: Array = has_lag & (trajectories.version[rows] < oldest_useful)
         if stale.any():
             # A replaced inference server may answer with an older version. The rows before go too, or leave a hole.
             last_stale = np.full(len(self._loop.current), -1)
-            np.maximum.at(last_stale, slots[stale], finished_at[stale])
-            stale = has_lag & (finished_at <= last_stale[slots])
+            np.maximum.at(last_stale, slots[stale], serials[stale])
+            stale = has_lag & (serials <= last_stale[slots])
         if self._takes_turns:
             self._num_rows.update(map(self._seat_of, slots[has_lag].tolist()))
             self._num_stale.update(map(self._seat_of, slots[stale].tolist()))

@@ -28,10 +28,8 @@ class Trajectories:
         self.policy_row: Array = np.zeros(1, np.int64)
         """Its row there."""
         self.version: Array = np.zeros(1, np.int64)
-        self.acted_at: Array = np.zeros(1, np.int64)
-        """The worker's timestep."""
-        self.finished_at: Array = np.zeros(1, np.int64)
-        """How many rows were finished before it."""
+        self.serial: Array = np.zeros(1, np.int64)
+        """How many rows were opened before it."""
         self.successor: Array = np.zeros(1, np.int64)
         self.reward: Array = np.zeros(1, np.float32)
         self.terminated: Array = np.zeros(1, bool)
@@ -42,7 +40,7 @@ class Trajectories:
         """Once it is cut: a number that it shares with the rows of its env that were cut with it."""
         self.optional = Columns({})
         """Those of `info_keys` and `include_state`."""
-        self._num_finished = 0
+        self._num_opened = 0
 
     @property
     def capacity(self) -> int:
@@ -67,21 +65,24 @@ class Trajectories:
         self.slot[rows] = slots
         self.eps_id[rows] = eps_ids
         self.t[rows] = self.t[previous] + 1
+        self.serial[rows] = np.arange(self._num_opened, self._num_opened + len(rows))
+        self._num_opened += len(rows)
         return rows
 
-    def note_actions(self, rows: Array, versions: Array | int, timestep: int) -> None:
+    def note_actions(self, rows: Array, versions: Array | int) -> None:
         self.status[rows] = ACTED
         self.version[rows] = versions
-        self.acted_at[rows] = timestep
 
-    def finish(self, rows: Array, successors: Array, rewards: Array, terminateds: Array, truncateds: Array) -> None:
+    def finish(self, rows: Array, successors: Array, rewards: Array) -> None:
         self.status[rows] = FINISHED
         self.successor[rows] = successors
-        self.reward[rows] = rewards
+        self.reward[rows] = rewards.astype(np.float32)
+
+    def mark_ends(self, rows: Array, terminateds: Array | bool, truncateds: Array | bool) -> None:
+        """For finished rows that are the last of their agent's life."""
         self.terminated[rows] = terminateds
         self.truncated[rows] = truncateds
-        self.finished_at[rows] = np.arange(self._num_finished, self._num_finished + len(rows))
-        self._num_finished += len(rows)
+        self.status[self.successor[rows]] = FINAL
 
     def ends(self, rows: Array) -> Array:
         """Whether each of these finished rows is the last of its agent's life."""
@@ -97,4 +98,6 @@ class Trajectories:
 
     def free(self, rows: Array) -> None:
         self.status[rows] = FREE
+        self.terminated[rows] = False
+        self.truncated[rows] = False
         self._pool.free(rows)

@@ -92,7 +92,7 @@ class UnrollCutter:
             has_enough = self._num_stretches + len(self._full) >= self._loop.num_envs
         else:
             has_enough = self._has_steps(self._order.steps)
-        return not has_enough and (self._permits != 0 or bool(np.count_nonzero(self._is_open)))
+        return not has_enough and (self._permits != 0 or bool(self._is_open.item(self._is_open.argmax())))
 
     def _has_steps(self, steps: int) -> bool:
         if self._lockstep:
@@ -109,7 +109,7 @@ class UnrollCutter:
 
     def may_act(self, envs: Array) -> Array | None:
         is_open: Array = self._is_open[envs]
-        if np.count_nonzero(is_open) == len(envs):
+        if not len(envs) or is_open.item(is_open.argmin()):
             return None
         if self._permits == 0:
             return is_open
@@ -153,7 +153,7 @@ class UnrollCutter:
             is_full = num_rows >= self._order.length
             is_full |= self._num_withheld[slots] >= _MOST_UNROLLS_WITHHELD * self._order.length
         self._num_rows[slots] = num_rows
-        return loop.table.envs[slots[is_full]] if np.count_nonzero(is_full) else _NONE
+        return loop.table.envs[slots[is_full]] if len(slots) and is_full.item(is_full.argmax()) else _NONE
 
     def _close(self, full: Array) -> None:
         waiting_envs = set(self._loop.table.envs[self._loop.waiting].tolist()) if self._overtime else set()
