@@ -1,7 +1,7 @@
 """Steps slots as they are ready, and hands over what a cutter cuts of their rows."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -51,6 +51,7 @@ class SlotCollector:
         *,
         lockstep: bool,
         may_wait_for_ever: bool = False,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._league = policies if isinstance(policies, League) else None
         seated = self._league or SoloPolicy.of(policies.policy(policies.ids[0]))
@@ -60,6 +61,7 @@ class SlotCollector:
         self._batcher = Batcher(self._loop, self._cutter, info, config.keep_agents_together)
         self._config = config
         self._lockstep = lockstep
+        self._clock = clock
         self._may_wait_for_ever = may_wait_for_ever
 
     def under_way(self) -> UnderWay | None:
@@ -100,7 +102,7 @@ class SlotCollector:
     def _play_as_ready(self, order: Order) -> None:
         loop, cutter = self._loop, self._cutter
         call_s = _CALL_S if order.allowance.may_begin is None else _CALL_UNDER_BOUND_S
-        now = time.monotonic()
+        now = self._clock()
         ends_at = now + call_s
         while cutter.wants_more():
             if len(loop.waiting):
@@ -110,7 +112,8 @@ class SlotCollector:
                     return
                 ends_at = now + call_s
             self._receive(ends_at - now)
-            before, now = now, time.monotonic()
+            before = now
+            now = self._clock()
             if self._may_wait_for_ever:
                 loop.silent_s += now - before
                 loop.silent_s[loop.table.envs[loop.waiting]] = 0

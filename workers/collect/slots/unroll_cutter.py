@@ -196,9 +196,10 @@ class UnrollCutter:
             rows, env_of = rows[is_inside], env_of[is_inside]
             trajectories.round[rows] -= self._first_round[env_of]
             self._first_round[envs] += length
+        else:
+            self._num_rows[trajectories.slot[rows]] = 0
+            self._num_withheld[trajectories.slot[rows]] = 0
         trajectories.stretch[rows] = numbers[env_of]
-        self._num_rows[trajectories.slot[rows]] = 0
-        self._num_withheld[trajectories.slot[rows]] = 0
         if self._oldest_useful.any():
             is_stale = self._stale_rows.find(rows, self._oldest_useful[env_of])
             trajectories.status[rows[is_stale]] = CUT
