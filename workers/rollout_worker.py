@@ -345,10 +345,15 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def _collect_episodes(self, count: int) -> Collected:
         """Picks so many out of unrolls."""
-        wanted = range(self._identity.next_episode_id, self._identity.next_episode_id + count)
-        fragments = [self._collect()]
-        while fragments[-1].first_open_id < wanted.stop:
+        first_id = self._identity.next_episode_id
+        wanted = list(range(first_id, first_id + count))
+        fragments: list[Collected] = []
+        lost: set[int] = set()
+        while not fragments or fragments[-1].first_open_id <= wanted[-1]:
             fragments.append(self._collect())
+            if fragments[-1].lost_ids:  # Later episodes take the place of those that were lost with their env.
+                lost.update(fragments[-1].lost_ids)
+                wanted = sorted(set(range(first_id, first_id + count + len(lost))) - lost)[:count]
         self._collector.abandon()
         return fragments[-1]._replace(batch=whole_episodes([fragment.batch for fragment in fragments], wanted))
 

@@ -1,5 +1,7 @@
 """Makes one batch of whole episodes out of several fragments, for a worker's `sample`."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from headrace.core import nest
@@ -29,7 +31,7 @@ def joined(pieces: list[Collected]) -> Collected:
     return Collected(_concatenated([piece.batch for piece in pieces]), Episodes.concatenate(episodes), league)
 
 
-def whole_episodes(fragments: list[Batch], wanted: range) -> Batch:
+def whole_episodes(fragments: list[Batch], wanted: Sequence[int]) -> Batch:
     """The rows of the wanted episodes as a flat batch: episode after episode, and within one, agent after agent."""
     rows = _concatenated(fragments)
     if isinstance(rows, SampleBatch):
@@ -44,10 +46,10 @@ def _concatenated(fragments: list[Batch]) -> Batch:
     return MultiAgentBatch.concat_samples(fragment for fragment in fragments if isinstance(fragment, MultiAgentBatch))
 
 
-def _select(batch: SampleBatch, wanted: range) -> SampleBatch:
+def _select(batch: SampleBatch, wanted: Sequence[int]) -> SampleBatch:
     ids, ends = batch["eps_id"], batch.episode_ends()
     # The sort is stable. `t` is no key, since it starts again when an agent comes back into an episode.
     order = np.lexsort([batch[name] for name in ("agent_id", "eps_id") if name in batch])
-    rows = order[(ids[order] >= wanted.start) & (ids[order] < wanted.stop)]
+    rows = order[np.isin(ids[order], wanted)]
     finals = (ends.cumsum() - 1)[rows[ends[rows]]]
     return SampleBatch(nest.take(dict(batch), rows), final_obs=nest.take(batch.final_obs, finals))

@@ -53,17 +53,22 @@ class AdaptedEnvs:
         # The slots of the last `Steps`. In lockstep they are mostly the next one's too.
         self._slot_list: list[int] = []
         self._slot_array = np.zeros(0, np.int64)
+        self._abandoned: set[int] = set()
+        """The envs that are busy with a command whose answer nobody wants."""
         self._owed_resets: dict[int, int | None] = {}
-        """The seed of each env that was busy when it was asked to reset."""
+        """The seed of each of them that has been asked to reset since."""
         self._without_actors: set[int] = set()
         """The envs whose last news asked nobody to act, although their episode goes on."""
 
+    def abandon(self) -> None:
+        self._abandoned = set(self._runner.busy())
+        self._owed_resets = {}
+        self._without_actors = set()
+
     def reset(self, env: int, seed: int | None) -> None:
-        self._without_actors.discard(env)
-        if env in self._runner.busy():
+        if env in self._abandoned:
             self._owed_resets[env] = seed
         else:
-            self._owed_resets.pop(env, None)
             self._runner.reset(env, seed)
 
     def send(self, slots: Array, actions: Sequence[Nest] | Nest) -> None:
@@ -83,14 +88,18 @@ class AdaptedEnvs:
         while self._without_actors:
             self._runner.step(self._without_actors.pop(), ())
         answers = self._runner.ready(timeout_s)
-        if self._owed_resets and answers:
-            answers = self._without_overtaken(answers) + self._without_overtaken(self._runner.ready(0))
+        if self._abandoned and answers:
+            answers = self._wanted(answers) + self._wanted(self._runner.ready(0))
         return self._joined(answers) if answers else None
 
-    def _without_overtaken(self, answers: list[tuple[int, News]]) -> list[tuple[int, News]]:
-        """An env that is owed a reset gets it now, and its news is void."""
-        wanted = [answer for answer in answers if answer[0] not in self._owed_resets]
-        for env, _ in answers:
+    def _wanted(self, answers: list[tuple[int, News]]) -> list[tuple[int, News]]:
+        """An abandoned env that is owed a reset gets it now."""
+        wanted = []
+        for env, news in answers:
+            if env not in self._abandoned:
+                wanted.append((env, news))
+                continue
+            self._abandoned.remove(env)
             if env in self._owed_resets:
                 self._runner.reset(env, self._owed_resets.pop(env))
         return wanted

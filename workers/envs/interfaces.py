@@ -122,7 +122,10 @@ class AsyncEnvs(Protocol):
     def slots(self) -> SlotTable: ...
 
     def reset(self, env: int, seed: int | None) -> None:
-        """It may be called at any time. The news of a step or reset that is under way is then never reported."""
+        """For an env that waits, or that was abandoned."""
+
+    def abandon(self) -> None:
+        """No news that is under way is ever reported, and each env then waits for a reset. It waits for nothing."""
 
     def send(self, slots: Array, actions: Sequence[Nest] | Nest) -> None:
         """For all the waiting slots of some envs, in the order of their news. `actions` are laid out as `Steps.obs`."""

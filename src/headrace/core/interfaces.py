@@ -536,6 +536,8 @@ class Collected(NamedTuple):
     """For unrolls: every episode with a lower id has been handed over to its end."""
     envs: Array | None = None
     """For unrolls: the env that played each of `episodes`."""
+    lost_ids: Collection[int] = ()
+    """For unrolls: the episodes that were cut short in this call, because their env crashed or hung."""
 
 
 class Collector(Protocol):

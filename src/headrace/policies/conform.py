@@ -40,7 +40,16 @@ def batched(space: Space, items: "list[Nest] | Array", name: str = "obs") -> Nes
         conform = conformer(space, name, single=True)
         return np.concatenate([conform(item, (1,)) for item in items])
     columns = {key: batched(part, [_part(name, x, key) for x in items], f"{name}[{key!r}]") for key, part in parts}
-    return columns if isinstance(space, spaces.Dict) else tuple(columns.values())
+    if isinstance(space, spaces.Dict):
+        return columns
+    for item in items:
+        _check_length(name, item, len(parts))
+    return tuple(columns.values())
+
+
+def _check_length(name: str, value: Nest, length: int) -> None:
+    if len(value) != length:
+        raise BatchError(f"{name} is not nested as its space is: it has {len(value)} parts, not {length}.")
 
 
 def _as_block(space: Space, items: "list[Nest] | Array") -> Array | None:
@@ -66,8 +75,8 @@ def _part(name: str, value: Nest, key: Key) -> Nest:
 
 def _parts(name: str, conformers: Mapping[Key, Conform], as_dict: bool, value: Nest, lead: Lead) -> Nest:
     parts = {key: conform(_part(name, value, key), lead) for key, conform in conformers.items()}
-    if not as_dict and len(value) != len(parts):
-        raise BatchError(f"{name} is not nested as its space is: it has {len(value)} parts, not {len(parts)}.")
+    if not as_dict:
+        _check_length(name, value, len(parts))
     return parts if as_dict else tuple(parts.values())
 
 

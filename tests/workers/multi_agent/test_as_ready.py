@@ -221,3 +221,13 @@ def test_after_giving_up_no_news_of_the_earlier_episodes_gets_in():
         assert earlier.isdisjoint(batch["eps_id"])
         earlier.update(batch["eps_id"])
         collector.abandon()
+
+
+def test_an_env_that_is_given_up_and_gets_no_new_episode_is_not_heard():
+    make = partial(CountingEnv, 2)
+    collector = collector_of(make, Delayed(make, 3, lambda env: (env + 1) / 64), batch_mode="episodes")
+    for _ in range(5):
+        collector.collect(order(2))
+        collector.abandon()
+        batches = [collector.collect(order(9, may_begin=may_begin)).batch for may_begin in (1, 0, 0)]
+        assert sum(batch.count for batch in batches) == 2

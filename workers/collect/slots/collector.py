@@ -62,6 +62,7 @@ class SlotCollector:
         self._config = config
         self._lockstep = lockstep
         self._clock = clock
+        self._lost_ids: list[int] = []
         self._may_wait_for_ever = may_wait_for_ever
 
     def under_way(self) -> UnderWay | None:
@@ -78,6 +79,7 @@ class SlotCollector:
                 self.abandon()
             loop.seating.forget_extras()
             loop.mode = order.mode
+        self._lost_ids = []
         cutter.begin(order)
         if self._lockstep:
             self._play_in_lockstep(order.version)
@@ -123,6 +125,8 @@ class SlotCollector:
         has_ended = False
         progress = self._loop.receive(timeout_s)
         while progress:
+            for env in progress.lost:
+                self._lost_ids.append(self._loop.eps_ids[env])
             self._cutter.note(progress)
             has_ended |= bool(progress.ended)
             progress = self._loop.receive(0) if progress.ended else None
@@ -148,7 +152,7 @@ class SlotCollector:
         first_open_id = min([self._cutter.first_open_id(), *held_ids])
         envs = np.array([result.env for result in results], np.int64)
         league = self._league_facts(batch, cut.num_dropped)
-        return Collected(batch, as_episodes(results, places), league, expired, first_open_id, envs)
+        return Collected(batch, as_episodes(results, places), league, expired, first_open_id, envs, self._lost_ids)
 
     def _in_order(self, results: list[Result], batch: Batch) -> tuple[list[Result], list[int]]:
         """Results must be in the order of their items. Also returns the sequence in which each ends."""

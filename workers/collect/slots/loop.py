@@ -100,6 +100,7 @@ class SlotLoop:
 
     def abandon(self) -> None:
         """Forgets every row and episode. Each env must be reset before it is heard again."""
+        self._envs.abandon()
         for env in range(self.num_envs):
             self.dismiss(env)
         self.seating.forget_rows()
