@@ -129,20 +129,20 @@ class VectorCollector:
         wanted = self._width if steps is None else -(-steps // length)
         held = self._now - self._start
         while (missing := wanted - sum((self._counts // length).tolist())) > 0:
-            # The fewest ticks that could do. Fillers may call for a few more.
+            # Run the fewest ticks that could complete the missing unrolls. If some are fillers, the loop goes on.
             begun = self._counts % length
             begun.sort()
             ticks = length - begun.item(-min(missing, self._width))
             self._make_room(ticks)
             self._run(ticks, act, version)
-            if self._now - self._start - held > 2 * length + 1:  # Too many fillers: this loop might never end.
+            if self._now - self._start - held > 2 * length + 1:  # An env that only resets would loop for ever.
                 self._check(slice(self._start + held, self._now))
         self._check(slice(self._start + held, self._now))
         batch, finished, envs = self._emit(self._episodes, self._counts - self._counts % length, length)
         return Collected(batch, finished, NO_LEAGUE, expired, self._episodes.first_open_id, envs)
 
     def _check(self, ticks: slice) -> None:
-        """For ticks of which no row has been handed over."""
+        """Refuses NaN rewards, and fillers that were real steps. No row of these ticks may have been handed over."""
         buffers = self._tape.buffers
         rewards, real = buffers["rewards"].rows[ticks], buffers["pending"].rows[ticks]
         if np.count_nonzero(np.isnan(rewards) & real):
@@ -232,7 +232,9 @@ class VectorCollector:
         cells: Array = _cells_by_env(len(pending), width).take(places.take(skipped + np.arange(len(skipped))))
         flat = pending.ravel()
         flat[cells] = False
-        self._counts, self._start = left, start + int(flat.argmax()) // width if len(cells) < len(places) else self._now
+        self._counts = left
+        is_any_left = len(cells) < len(places)
+        self._start = start + int(flat.argmax()) // width if is_any_left else self._now
         return cells + start * width
 
     def _emit(self, episodes: EpisodeCounter, quotas: Array, length: int) -> tuple[SampleBatch, Episodes, Array]:

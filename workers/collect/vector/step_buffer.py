@@ -35,6 +35,9 @@ class StepBuffer:
             self.write(tick, value, self._width)
 
     def write(self, index: int | tuple[int, Array], value: Nest, rows: int) -> None:
+        if self._is_plain:
+            self._arrays[0][index] = value
+            return
         leaves = self._form.admit(value, rows)
         if [array.dtype for array in self._arrays] != self._form.dtypes:
             self._hold([a.astype(dtype, copy=False) for a, dtype in zip(self._arrays, self._form.dtypes, strict=True)])

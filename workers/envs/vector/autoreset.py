@@ -57,7 +57,7 @@ def _generous_bounds(space: Space) -> tuple[Array, Array] | None:
 
 
 class Autoreset:
-    """A vector env's mode, and the proofs that it does not keep to it."""
+    """Reads final observations, and raises if what a vector env returns contradicts its mode."""
 
     def __init__(self, stack: EnvStack, space: Space) -> None:
         self.mode = stack.mode
@@ -74,6 +74,7 @@ class Autoreset:
         if self._is_our_loop and stack.env.single_observation_space == stack.core.single_observation_space:
             self._bounds = {}  # These come from a single env's step(), as any other observation does.
         self._doubts_wrappers = stack.is_wrapped and self.mode is AutoresetMode.SAME_STEP
+        """Whether a wrapper may yet turn out to change the observations, and not the final ones."""
         self._inner: _InnerStep | None = None
         if self._doubts_wrappers:
             stack.watch(stack.core, self._see_inner_step)

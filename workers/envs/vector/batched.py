@@ -25,6 +25,7 @@ def single_spaces(env: Any) -> tuple[Space, Space] | None:
     num_envs = attribute(env, "num_envs")
     if not isinstance(num_envs, int | np.integer):
         return None
+    num_envs = int(num_envs)
     observations = attribute(env, "single_observation_space")
     actions = attribute(env, "single_action_space")
     if observations is None or actions is None:

@@ -71,7 +71,8 @@ class Loop:
     def _obs(self) -> Nest:
         if type(self._rows) is ndarray:
             return self._rows if self.infos.is_all else self._rows.copy()
-        return concatenate(self._space, self._rows, create_empty_array(self._space, self._width))
+        empty: Nest = create_empty_array(self._space, self._width)
+        return concatenate(self._space, self._rows, empty)
 
 
 class PlainLoop(Loop):
@@ -87,6 +88,7 @@ class PlainLoop(Loop):
         self.at_end: Callable[[int], None] | None = None
         """Is called with an env whose episode has ended, before anything resets it."""
         self._waits = waits
+        self._no_ends = np.zeros(self._width, bool)
         self._resets_at_once = self.mode is AutoresetMode.SAME_STEP
         self._steps: list[Callable[[Nest], Nest] | None] = [None] * self._width
         """Each env's `step`, or None between its episodes."""
@@ -120,6 +122,10 @@ class PlainLoop(Loop):
 
     def _reset_one(self, env: int, keywords: Mapping[str, Nest]) -> Nest:
         obs, info = checked_result(2, "reset", self.envs[env].reset(**keywords))
+        dtype, shape, _ = self._usual
+        if type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape and type(info) is dict and not info:
+            self._rows[env] = obs
+            return info
         try:
             info = self._keep(env, obs, info)
         except BatchError as error:
@@ -138,17 +144,20 @@ class PlainLoop(Loop):
         rows, steps = self._rows, self._steps
         dtype, shape, scalar = self._usual
         infos = self.infos.begin()
-        rewards = [0.0] * self._width
-        terminateds = np.zeros(self._width, bool)
-        truncateds = np.zeros(self._width, bool)
-        self.ended = []
-        self.final_obs = []
-        for env, action in enumerate(self._each(actions)):
-            step = steps[env]
+        rewards: list[Nest] = []
+        terminateds = self._no_ends.copy()
+        truncateds = self._no_ends.copy()
+        if self.ended:
+            self.ended = []
+            self.final_obs = []
+        # Indexing is quicker than iterating over an array.
+        each = actions if type(actions) is ndarray else list(self._each(actions))
+        for env, step in enumerate(steps):
             if step is None:
                 self._pass(env)
+                rewards.append(0.0)
                 continue
-            result = step(action)
+            result = step(each[env])
             try:
                 obs, reward, terminated, truncated, info = result
             except (TypeError, ValueError):
@@ -158,7 +167,7 @@ class PlainLoop(Loop):
                 rows[env] = obs
             else:
                 info = self._keep(env, obs, info)
-            rewards[env] = reward if isinstance(reward, _NUMBERS) else one_reward(reward)
+            rewards.append(reward if type(reward) is float or isinstance(reward, _NUMBERS) else one_reward(reward))
             if terminated or truncated:
                 terminateds[env] = bool(terminated)
                 truncateds[env] = bool(truncated)

@@ -121,7 +121,7 @@ class _LocalStatistics:
 
     def ends(self, envs: list[int], reported: list[float | None]) -> list[GameEnd]:
         pairs = zip(envs, reported, strict=True)
-        return [self._ends.pop(env, None) or self._unseen_end(env, score) for env, score in pairs]
+        return [self._ends.pop(env) if env in self._ends else self._unseen_end(env, score) for env, score in pairs]
 
     def _unseen_end(self, env: int, reported: float | None) -> GameEnd:
         """For an end that a vector wrapper made, or that a subclass's `step` gave. The env may have been reset."""

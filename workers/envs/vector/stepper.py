@@ -61,7 +61,6 @@ class Stepper:
         use_masks: bool,
     ) -> None:
         env = stack.env
-        self._waits = stack.waits
         self.num_envs: int = env.num_envs
         self.obs: Nest = None
         self.mask: Nest = None
@@ -74,19 +73,19 @@ class Stepper:
         self._stack = stack
         self._infos = infos
         self._use_masks = use_masks
-        self._action_space = env.single_action_space
         self._bare_loop = None if stack.wrappers else stack.loop
         """Our own loop, if nothing stands around it. It says which envs ended, which spares a look at the flags."""
         self._notes_all = bool(infos.columns.keys) or infos.scores.has_keeper
         """Whether `infos` must see each step, also one that has no info and ends nothing."""
         self.autoreset = Autoreset(stack, space)
         self._step_env: Callable[[Nest], Nest] = stack.top.step
-        self._make_tensor: Callable[[Array], Nest] | None = None
-        """For an env whose observations are tensors. It gets its actions as such."""
         self.fillers = self.autoreset.mode is AutoresetMode.NEXT_STEP
         self._same_step = self.autoreset.mode is AutoresetMode.SAME_STEP
-        self._space, self._conform, self._lead = space, conformer(space, "obs"), (self.num_envs,)
-        self._dtype, self._shape = space.dtype, (self.num_envs, *(space.shape or ()))
+        self._space = space
+        self._conform = conformer(space, "obs")
+        self._lead = (self.num_envs,)
+        self._dtype = space.dtype
+        self._shape = (self.num_envs, *(space.shape or ()))
         self._is_simple = False
         """Whether a step needs nothing more if it has no info, and under `_bare_loop` no end."""
         self._env_obs: Nest = None
@@ -105,9 +104,8 @@ class Stepper:
     def reset(self, seed: int) -> None:
         self.seed_pools(seed)
         result = checked_result(2, "reset", self._stack.top.reset(seed=seed))
-        self._make_tensor = tensor_maker(result[0])
-        if self._make_tensor:
-            self._step_env = partial(step_with_tensors, self._stack.top.step, self._make_tensor)
+        if make_tensor := tensor_maker(result[0]):  # An env that gives tensors gets its actions as such.
+            self._step_env = partial(step_with_tensors, self._stack.top.step, make_tensor)
         self._read_reset(result)
         self._infos.reset()
         self._is_simple = False
@@ -124,20 +122,24 @@ class Stepper:
         """Takes what the vector env's `reset` returned for these envs. It is not for a Stepper with connectors."""
         obs, info = self.obs, self.info
         self._read_reset(result)
-        # An env that waits has never been stepped, unless it is restarting.
-        self._infos.restarted([env for env in envs if env in self._infos.scores.restarting] if self._waits else envs)
-        if self._waits and self.mask is None:
+        # An env that waits is restarting if it has played an episode. Otherwise it has no game to lose.
+        self._infos.restarted(
+            [env for env in envs if env in self._infos.scores.restarting] if self._stack.waits else envs
+        )
+        if self._stack.waits and self.mask is None:
             return
         is_reset = np.zeros(self.num_envs, bool)
         is_reset[envs] = True
-        if not self._waits and len(envs) < self.num_envs:
+        if not self._stack.waits and len(envs) < self.num_envs:
             self._keep_others(is_reset, obs, info)
         if self.mask is not None:
             self.mask = nest.where(is_reset, self._current_mask(), self.mask)
 
     def _read_reset(self, result: Nest) -> None:
-        result = checked_result(2, "reset", result)
-        self._read(*map(to_numpy, result) if self._make_tensor else result)
+        obs, info = checked_result(2, "reset", result)
+        if type(obs) is not ndarray and tensor_maker(obs):
+            obs, info = to_numpy(obs), to_numpy(info)
+        self._read(obs, info)
 
     def _read(self, obs: Nest, info: Nest) -> None:
         self.obs = self._env_obs = self._conform(obs, self._lead)
@@ -149,11 +151,12 @@ class Stepper:
         The env may write to `actions`, unless there are connectors, which still need them. `number` is the step's,
         as `StepInfos` logs it.
         """
-        sent, before = nest.copy(self._connectors.act(actions)) if self._connectors else actions, self._env_obs
+        sent = nest.copy(self._connectors.act(actions)) if self._connectors else actions
+        before = self._env_obs
         result = self._step_env(self._clip(sent) if self._clip else sent)
         obs, rewards, terminateds, truncateds, info = result if len(result) == 5 else checked_result(5, "step", result)
         if type(obs) is ndarray and obs.dtype is self._dtype and obs.shape == self._shape and type(info) is dict:
-            self.obs = self._env_obs = obs.copy()  # As `_read`, without its calls.
+            self.obs = self._env_obs = obs.copy()  # What `_read` does, without the cost of its calls.
             self.info = info
         else:
             self._read(obs, info)
@@ -174,26 +177,28 @@ class Stepper:
     def _follow_up(
         self, actions: Nest, number: int, before: Nest, rewards: Array, terminateds: Array, truncateds: Array
     ) -> tuple[Array, Array, Array, Nest]:
+        """The rest of a step: its info, its ends, masks and connectors. `before` is the env's observation before it."""
         if self.info and not self._same_step and not _FINAL_KEYS.isdisjoint(self.info):
             self.autoreset.check_not_yet_reset(self.info, np.logical_or(terminateds, truncateds), self.obs)
         if self.info or self._notes_all or self._bare_loop:
-            if self._infos.scores.restarting and not self._waits:  # This step was their reset.
+            if self._infos.scores.restarting and not self._stack.waits:  # In next-step mode, this step reset them.
                 self._infos.scores.settle()
             self._infos.note(number, self.info, terminateds, truncateds)
         if self.mask is None and "action_mask" in self.info and self._given_mask() is not None:
             raise BatchError("The env's step() gives info['action_mask'], but its reset() does not. Give it in both.")
         if self.mask is None and not self._connectors:
-            if self.fillers or self._waits:
+            if self.fillers or self._stack.waits:
                 self._is_simple = not self._notes_all
                 return rewards, terminateds, truncateds, None
             if self._bare_loop and self._same_step:
                 self._is_simple = not self._notes_all
-        ended, finals = np.logical_or(terminateds, truncateds), None
+        ended = np.logical_or(terminateds, truncateds)
+        finals = None
         has_ends = np.count_nonzero(ended)
         self.final_masks = None
         if has_ends and self.mask is not None and not self._same_step:
             self.final_masks = nest.take(self._current_mask(), ended)
-        if has_ends and not (self.fillers or self._waits):
+        if has_ends and not (self.fillers or self._stack.waits):
             # The reset may write to the arrays that the step returned.
             rewards, terminateds, truncateds = np.array(rewards), np.array(terminateds), np.array(truncateds)
             finals = (
@@ -227,7 +232,7 @@ class Stepper:
     def _given_mask(self) -> Nest:
         if not self._use_masks:
             return None
-        return mask_of_batch(self._action_space, self.obs, self.info, self.num_envs)
+        return mask_of_batch(self._stack.env.single_action_space, self.obs, self.info, self.num_envs)
 
     def _current_mask(self) -> Nest:
         mask = self._given_mask()
@@ -235,7 +240,7 @@ class Stepper:
 
     def _read_reported_masks(self, finals: Nest, ended: Array) -> None:
         """In same-step mode, where `obs` and `info` already belong to the next episode."""
-        space = self._action_space
+        space = self._stack.env.single_action_space
         if has_masks(finals):
             self.final_masks = mask_of_batch(space, finals, {}, int(np.count_nonzero(ended)))
             return
