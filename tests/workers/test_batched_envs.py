@@ -73,6 +73,25 @@ class OnlyBatchedSpaces(AsEnv):
     single_observation_space = single_action_space = None
 
 
+class Holding(VectorEnv):
+    """As ManiSkill's: it is no wrapper, yet `unwrapped` is the env that it holds, and it marks the envs that ended."""
+
+    def __init__(self):
+        self.held = AsEnv("torch")
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        for name in ("num_envs", "single_observation_space", "single_action_space", "reset"):
+            setattr(self, name, getattr(self.held, name))
+
+    @property
+    def unwrapped(self):
+        return self.held
+
+    def step(self, actions):
+        obs, rewards, terminateds, truncateds, info = self.held.step(actions)
+        marks = dict.fromkeys(["_final_observation", "_final_info"], terminateds | truncateds)
+        return obs, rewards, terminateds, truncateds, info | marks
+
+
 def as_made(*args):
     return gymnasium.wrappers.OrderEnforcing(AsEnv(*args))
 
@@ -83,6 +102,7 @@ def as_made(*args):
     [
         AsEnv,
         OnlyBatchedSpaces,
+        Holding,
         partial(as_made, "torch", "final_obs"),
         partial(AsVector, "torch"),
         pytest.param(partial(AsVector, "jax"), marks=pytest.mark.slow),
