@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.lottery import Lottery
+from headrace.core.codec.items import Items, fresh_steps
+from headrace.core.codec.layout import Layout
 from headrace.core.errors import OptionError, WorkerError
-from headrace.core.items import Items, fresh_steps
-from headrace.core.layout import Layout
 from headrace.replay.mixer import ReplayMixer
 from headrace.replay.ring import ReplayRing, RingState
 

@@ -12,9 +12,9 @@ from headrace.aggregator.assembly import Assembler, Plan
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.ledger import Ledger, LedgerState
 from headrace.aggregator.pacing import Pacer, Schedule
+from headrace.core.codec.items import Items, fresh_steps
+from headrace.core.codec.layout import Layout
 from headrace.core.interfaces import Batch, Demand
-from headrace.core.items import Items, fresh_steps
-from headrace.core.layout import Layout
 from headrace.core.report import Report
 from headrace.replay.ring import RingState
 

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core import codec, nest
-from headrace.core.batch import SampleBatch, offsets_of
-from headrace.core.columns import COLUMNS, GROUP, REPLAYED, WEIGHTS_VERSION
+from headrace.core import nest
+from headrace.core.batch.columns import COLUMNS, GROUP, REPLAYED, WEIGHTS_VERSION
+from headrace.core.batch.multi_agent import MultiAgentBatch
+from headrace.core.batch.sample_batch import SampleBatch, offsets_of
+from headrace.core.codec import codec
+from headrace.core.codec.items import Items
+from headrace.core.codec.layout import Layout
 from headrace.core.interfaces import Batch
-from headrace.core.items import Items
-from headrace.core.layout import Layout
-from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Array
 
 _origins = itertools.count(1)

@@ -10,14 +10,14 @@ import numpy as np
 
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.packing import Packer
-from headrace.core import codec
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.columns import COLUMNS, GROUP
+from headrace.core.batch.episodes import NO_EPISODES
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import flag, fraction
-from headrace.core.columns import COLUMNS, GROUP
+from headrace.core.codec import codec
+from headrace.core.codec.items import Items
 from headrace.core.conversion import StepConverter
-from headrace.core.episodes import NO_EPISODES
 from headrace.core.errors import OptionError
-from headrace.core.items import Items
 from headrace.core.nest import Nest
 from headrace.replay.footprint import footprint
 from headrace.replay.ring import RingState

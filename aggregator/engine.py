@@ -14,13 +14,13 @@ from headrace.aggregator.batch_queue import BatchQueue, Queued
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.decoding import decode
 from headrace.aggregator.ledger import Ledger, LedgerState
-from headrace.core.buffers import BufferPool
-from headrace.core.episodes import Episodes
+from headrace.core.batch.episodes import Episodes
+from headrace.core.codec.buffers import BufferPool
+from headrace.core.codec.items import NEVER_STALE, Items
 from headrace.core.errors import ClosedError, SampleTimeoutError
 from headrace.core.interfaces import Demand, FleetSpec, PartKey, Source, WeightsChannel
-from headrace.core.interrupts import held
-from headrace.core.items import NEVER_STALE, Items
 from headrace.core.nest import Nest
+from headrace.core.process.interrupts import held
 from headrace.core.report import Report
 from headrace.replay.ring import RingState
 

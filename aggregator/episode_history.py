@@ -4,7 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from headrace.core.episodes import RECORD, Episodes
+from headrace.core.batch.episodes import RECORD, Episodes
 from headrace.core.nest import Array
 
 _IN_MEANS = 100

@@ -10,8 +10,8 @@ import numpy as np
 
 from headrace.aggregator.backlog import RecordingBacklog
 from headrace.aggregator.episode_history import EpisodeHistory
-from headrace.core.episodes import Episodes
-from headrace.core.items import NEVER_STALE, Items, fresh_steps
+from headrace.core.batch.episodes import Episodes
+from headrace.core.codec.items import NEVER_STALE, Items, fresh_steps
 from headrace.core.missing_keys import MissingKeys
 from headrace.core.nest import Array
 from headrace.core.report import Report

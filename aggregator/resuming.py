@@ -7,12 +7,12 @@ from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.decoding import decode
 from headrace.aggregator.serving.packing import Packer
 from headrace.aggregator.state import State
-from headrace.core.batch import SampleBatch
-from headrace.core.columns import TEAM
+from headrace.core.batch.columns import TEAM
+from headrace.core.batch.next_masks import NEW_ACTION_MASK, with_new_masks
+from headrace.core.batch.sample_batch import SampleBatch
+from headrace.core.codec.items import Items, PolicyRows
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import EnvWorkers, FleetSpec, LeagueFacts
-from headrace.core.items import Items, PolicyRows
-from headrace.core.next_masks import NEW_ACTION_MASK, with_new_masks
 from headrace.replay.ring import RingState
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.episodes import RECORD, Episodes
+from headrace.core.batch.episodes import RECORD, Episodes
 from headrace.core.errors import StorageError
 from headrace.policies.storage.plain_data import decode_plain, encode_plain
 

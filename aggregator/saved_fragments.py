@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core import codec
-from headrace.core.chunks import BEST_RATIO, decode_into
-from headrace.core.codec import Packed, Place
-from headrace.core.columns import COLUMNS, END_FLAGS, episode_ends
-from headrace.core.items import NEVER_STALE, Items, PolicyRows, narrowed
-from headrace.core.layout import BY_ENDING, Leaf, layout_from_text
+from headrace.core.batch.columns import COLUMNS, END_FLAGS, episode_ends
+from headrace.core.codec import codec
+from headrace.core.codec.chunks import BEST_RATIO, decode_into
+from headrace.core.codec.codec import Packed, Place
+from headrace.core.codec.items import NEVER_STALE, Items, PolicyRows, narrowed
+from headrace.core.codec.layout import BY_ENDING, Leaf, layout_from_text
 
 _VERSION = np.dtype("<i8")
 

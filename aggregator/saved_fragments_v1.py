@@ -10,13 +10,13 @@ import numpy as np
 from headrace.aggregator.saved_fragments import whole
 from headrace.aggregator.serving.packing import Packer
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
-from headrace.core.chunks import BEST_RATIO, decode_into
-from headrace.core.columns import COLUMNS, WEIGHTS_VERSION
+from headrace.core.batch.columns import COLUMNS, WEIGHTS_VERSION
+from headrace.core.batch.multi_agent import MultiAgentBatch
+from headrace.core.batch.sample_batch import SampleBatch
+from headrace.core.codec.chunks import BEST_RATIO, decode_into
+from headrace.core.codec.items import Items
+from headrace.core.codec.layout import BY_ENDING, BY_STEP, Leaf, layout_from_text
 from headrace.core.interfaces import LeagueFacts
-from headrace.core.items import Items
-from headrace.core.layout import BY_ENDING, BY_STEP, Leaf, layout_from_text
-from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Array
 from headrace.replay.ring import RingState
 

@@ -15,11 +15,11 @@ from headrace.aggregator import saved_fragments_v1
 from headrace.aggregator.ledger import Ledger, LedgerState
 from headrace.aggregator.saved_episodes import episodes_from_json, episodes_to_json
 from headrace.aggregator.saved_fragments import from_saved, to_saved, whole
+from headrace.core.batch.episodes import NO_EPISODES, Episodes
 from headrace.core.checks import fraction
-from headrace.core.episodes import NO_EPISODES, Episodes
+from headrace.core.codec.items import Items
 from headrace.core.errors import StorageError
 from headrace.core.files import local_path, replacing
-from headrace.core.items import Items
 from headrace.replay.ring import RingState
 
 FORMAT = "headrace-aggregator-state"

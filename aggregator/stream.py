@@ -22,16 +22,16 @@ from headrace.aggregator.resuming import fitted
 from headrace.aggregator.serving.session import Progress
 from headrace.aggregator.sources.inline import InlineSource
 from headrace.aggregator.state import State, load_state, save_state
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.episodes import NO_EPISODES, Episode, Episodes
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import flag, real_number, whole_number
 from headrace.core.closing import Closing
-from headrace.core.episodes import NO_EPISODES, Episode, Episodes
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import Batch, BatchT, EnvWorkers, Evaluation, FaultLimits, Workers
-from headrace.core.interrupts import held
-from headrace.core.lifetime import Lifetime
 from headrace.core.nest import Nest
-from headrace.core.seeds import seed_of_rank
+from headrace.core.process.interrupts import held
+from headrace.core.process.lifetime import Lifetime
+from headrace.core.process.seeds import seed_of_rank
 from headrace.policies.recorded_steps import RecordedSteps
 from headrace.replay.ring import RingState
 from headrace.weights.snapshot import LearnersChannel

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from headrace.core.items import Items
+from headrace.core.codec.items import Items
 
 # What Python and NumPy add to the data, as measured on CPython 3.11. With short unrolls it is most of the whole.
 _FRAGMENT = 300

@@ -1,7 +1,7 @@
 """Decides when a replayed item goes among the fresh ones."""
 
+from headrace.core.codec.items import Items
 from headrace.core.errors import OptionError
-from headrace.core.items import Items
 from headrace.replay.ring import ReplayRing
 
 _ROUNDING = 1e-9

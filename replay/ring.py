@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from headrace.core.items import Items
+from headrace.core.codec.items import Items
 from headrace.replay.footprint import footprint
 
 

@@ -21,7 +21,8 @@ import headrace
 from headrace import HeadraceError, MLPPolicy, SimpleAggregator, WorkerError, read_recording, sample_stream
 from headrace.aggregator.config import AggregatorConfig, AggregatorOptions
 from headrace.cluster import actors
-from headrace.core import codec, nest
+from headrace.core import nest
+from headrace.core.codec import codec
 from headrace.stream import OutputOptions, StreamOptions
 from headrace.testing import CountingEnv, CountingPolicy
 from headrace.workers.config import WorkerConfig

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core.context import WorkerContext
-from headrace.core.seeds import seed_of_rank
+from headrace.core.process.context import WorkerContext
+from headrace.core.process.seeds import seed_of_rank
 from headrace.workers.envs.access import Setting
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 from headrace.core import limits
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import flag, one_of, real_number, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.policies.calling import validate_policy_id

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.nest import Nest
 
 

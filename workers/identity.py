@@ -4,7 +4,7 @@ from itertools import count
 
 import numpy as np
 
-from headrace.core.seeds import seed_of_rank
+from headrace.core.process.seeds import seed_of_rank
 
 _EPISODE_BITS, _WORKER_BITS, _RUN_BITS = 34, 22, 7
 

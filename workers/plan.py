@@ -5,10 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from headrace.core.context import WorkerContext, entered
-from headrace.core.deadline import run_within
 from headrace.core.errors import HeadraceError, WorkerError
 from headrace.core.interfaces import FleetSpec
+from headrace.core.process.context import WorkerContext, entered
+from headrace.core.process.deadline import run_within
 from headrace.core.redaction import redact_error
 from headrace.workers.assignment import Assignment
 from headrace.workers.config import WorkerConfig

@@ -8,12 +8,12 @@ from headrace.core.closing import Closing
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import ALL_WEIGHTS, DEFAULT_POLICY_ID, PartKey, Policy
 from headrace.core.nest import Nest
+from headrace.core.spaces.values import Space
 from headrace.policies import building, copies, sending
 from headrace.policies.calling import close_policy, seed_policy
 from headrace.policies.connectors.chain import Connectors, connectors_of
-from headrace.policies.fit import MadeFor, check_arrays
+from headrace.policies.made_for import MadeFor, check_arrays
 from headrace.policies.sending import PackedPolicy
-from headrace.policies.spaces import Space
 from headrace.policies.spec import PolicySpec, spec_of
 from headrace.workers.config import WorkerConfig
 from headrace.workers.league.policy_mapping import PolicyMapping

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from headrace.cluster.sigterm import hear_sigterm
-from headrace.core.context import set_for_process
 from headrace.core.errors import HeadraceError, OptionError, OptionTypeError, StorageError, WorkerError
 from headrace.core.interfaces import Producer
-from headrace.core.seeds import seed_global_generators, seed_of_rank
+from headrace.core.process.context import set_for_process
+from headrace.core.process.seeds import seed_global_generators, seed_of_rank
 from headrace.workers import shipping
 from headrace.workers.assignment import Assignment
 from headrace.workers.config import WorkerConfig

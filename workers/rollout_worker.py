@@ -10,11 +10,11 @@ from gymnasium.vector import VectorEnv
 
 from headrace.cluster.sigterm import FlushOnSigterm
 from headrace.core import limits
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.episodes import NO_EPISODES, Episodes
+from headrace.core.batch.multi_agent import MultiAgentBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import flag, refuse_unknown, whole_number
 from headrace.core.closing import Closing
-from headrace.core.context import entered
-from headrace.core.episodes import NO_EPISODES, Episodes
 from headrace.core.errors import ClosedError, OptionError
 from headrace.core.interfaces import (
     ALL_WEIGHTS,
@@ -37,10 +37,10 @@ from headrace.core.interfaces import (
     ProducerOwner,
     UnderWay,
 )
-from headrace.core.interrupts import held
 from headrace.core.missing_keys import MissingKeys
-from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Nest
+from headrace.core.process.context import entered
+from headrace.core.process.interrupts import held
 from headrace.core.report import Outage
 from headrace.policies.description import describe_policy
 from headrace.policies.spec import PolicyLike

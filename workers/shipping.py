@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ray import cloudpickle  # Ray's own knows object refs, and the serialisers that the user registered.
 
 from headrace.core.errors import OptionTypeError
-from headrace.core.pickling import Pickled, sparing_original, uncompiled
+from headrace.core.process.pickling import Pickled, sparing_original, uncompiled
 from headrace.policies import building, copies
 from headrace.workers.config import WorkerConfig
 from headrace.workers.envs import registry

@@ -4,7 +4,7 @@ import math
 
 from headrace.core import limits
 from headrace.core.errors import OptionError
-from headrace.policies.spaces import Space, leaf_spaces
+from headrace.core.spaces.values import Space, leaf_spaces
 from headrace.workers.envs.env_info import EnvInfo
 
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
 
-from headrace.core.context import WorkerContext, entered, set_for_process
-from headrace.core.event_loop import EventLoop
 from headrace.core.interfaces import Allowance, PartKey, Produced, ProducerOwner, UnderWay, Worker
-from headrace.core.interrupts import held
 from headrace.core.nest import Nest
-from headrace.core.seeds import seed_global_generators
+from headrace.core.process.context import WorkerContext, entered, set_for_process
+from headrace.core.process.event_loop import EventLoop
+from headrace.core.process.interrupts import held
+from headrace.core.process.seeds import seed_global_generators
 from headrace.core.user_worker import ConcurrentProducer, UserProducer, is_async, samples_async
 
 

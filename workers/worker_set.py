@@ -14,8 +14,8 @@ from headrace.core.checks import flag, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import ClosedError, OptionError, SampleTimeoutError
 from headrace.core.interfaces import Actor, BatchT, FleetOwner
-from headrace.core.interrupts import held
-from headrace.core.lifetime import Lifetime
+from headrace.core.process.interrupts import held
+from headrace.core.process.lifetime import Lifetime
 from headrace.policies.calling import validate_policy_id
 from headrace.policies.spec import PolicyLike, PolicySpec
 from headrace.workers.envs.access import Call, Setting, Undo, check_name

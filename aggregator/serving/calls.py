@@ -15,7 +15,7 @@ from headrace.cluster.actor_caller import ActorCaller
 from headrace.cluster.actors import this_node
 from headrace.cluster.channel import ChannelAddress
 from headrace.cluster.health import in_background
-from headrace.core import wire
+from headrace.core.codec import wire
 from headrace.core.interfaces import Part, PartKey, Serialized, Snapshot, WeightsReader, Worker
 from headrace.core.report import Failure, Report
 from headrace.core.user_worker import is_async

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
-from headrace.core.columns import END_FLAGS
-from headrace.core.episodes import NO_EPISODES, RECORD, Episodes
+from headrace.core.batch.columns import END_FLAGS
+from headrace.core.batch.episodes import NO_EPISODES, RECORD, Episodes
 from headrace.core.nest import Nest
 
 TALLIED = ("rewards", *END_FLAGS, "eps_id")

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.aggregator.serving.episode_tally import TALLIED, EpisodeTally
-from headrace.core import codec, limits
-from headrace.core.batch import SampleBatch, labels_of, offsets_of, take_sequences
-from headrace.core.columns import COLUMNS, GROUP, REPLAYED, STAMPS, TEAM, WEIGHTS_VERSION
-from headrace.core.episodes import NO_EPISODES, Episodes
+from headrace.core import limits
+from headrace.core.batch.columns import COLUMNS, GROUP, REPLAYED, STAMPS, TEAM, WEIGHTS_VERSION
+from headrace.core.batch.episodes import NO_EPISODES, Episodes
+from headrace.core.batch.sample_batch import SampleBatch, labels_of, offsets_of, take_sequences
+from headrace.core.codec import codec
+from headrace.core.codec.items import NEVER_STALE, Items, PolicyRows, narrowed
 from headrace.core.errors import BatchError
 from headrace.core.interfaces import NO_LEAGUE, Batch, LeagueFacts
-from headrace.core.items import NEVER_STALE, Items, PolicyRows, narrowed
 from headrace.core.nest import Array
 
 

@@ -10,8 +10,8 @@ from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.credit import Ask, Credit
 from headrace.aggregator.serving.packing import Packer
 from headrace.core.errors import WorkerError
-from headrace.core.event_loop import EventLoop
 from headrace.core.interfaces import Allowance, Produced, Producer, ProducerOwner, Snapshot, WeightsReader, Worker
+from headrace.core.process.event_loop import EventLoop
 from headrace.core.report import Failure, Report
 from headrace.core.user_worker import UserProducer
 

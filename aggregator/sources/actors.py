@@ -16,9 +16,9 @@ from headrace.aggregator.sources.roster import Roster
 from headrace.aggregator.sources.tree import Tree
 from headrace.cluster.health import check_ray, confirm_ray, explained, watching, without_rays_errors
 from headrace.cluster.ray_session import current_session
+from headrace.core.codec.items import NEVER_STALE
 from headrace.core.errors import ResourceError, WorkerError
 from headrace.core.interfaces import Demand, FleetSpec
-from headrace.core.items import NEVER_STALE
 from headrace.core.report import Report
 from headrace.weights.broadcaster import Broadcaster
 

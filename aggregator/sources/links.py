@@ -20,7 +20,7 @@ from headrace.aggregator.serving.lease import TOKEN_BYTES
 from headrace.aggregator.task_pool import Ref, ready
 from headrace.cluster.channel import ChannelAddress, Connection
 from headrace.cluster.ray_session import RayShutDownError, current_session
-from headrace.core import wire
+from headrace.core.codec import wire
 from headrace.core.interfaces import Actor, Snapshot
 from headrace.core.report import Report
 from headrace.core.user_worker import pause_after

@@ -17,9 +17,9 @@ from headrace.aggregator.sources.links import Call, Endpoint, LocalLink, Ticket,
 from headrace.aggregator.sources.workload import Workload, usual_seconds
 from headrace.aggregator.task_pool import TaskPool
 from headrace.cluster.ray_session import current_session
-from headrace.core import wire
+from headrace.core.codec import wire
+from headrace.core.codec.items import NEVER_STALE
 from headrace.core.interfaces import Demand, Snapshot, WeightsReader
-from headrace.core.items import NEVER_STALE
 from headrace.core.report import Failure, Outstanding, Report
 from headrace.weights.shared import SharedWriter
 

@@ -13,9 +13,9 @@ from headrace.aggregator.task_pool import Ref, ready
 from headrace.cluster.actors import helper_launcher, kill, silent_among, supervise
 from headrace.cluster.health import check_ray, confirm_ray
 from headrace.cluster.supervisor import Supervisor
+from headrace.core.codec.items import NEVER_STALE
 from headrace.core.errors import ResourceError, WorkerError
 from headrace.core.interfaces import Actor, Demand, Snapshot, WeightsReader
-from headrace.core.items import NEVER_STALE
 from headrace.core.report import Failure, Report
 from headrace.weights.remote import for_ray
 

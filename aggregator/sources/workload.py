@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Collection, Sequence
 
 from headrace.aggregator.serving.credit import TAKE_BACK, Ask
+from headrace.core.codec.items import NEVER_STALE
 from headrace.core.interfaces import Demand
-from headrace.core.items import NEVER_STALE
 from headrace.core.report import Outstanding, Report
 from headrace.core.user_worker import Rest
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from headrace.core.batch import SampleBatch
-from headrace.core.columns import COLUMNS
+from headrace.core.batch.columns import COLUMNS
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import OptionError
 from headrace.core.nest import Array
 from headrace.replay.buffer.draws import Draw

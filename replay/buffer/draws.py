@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
-from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, END_FLAGS, FINAL_OBS, INITIAL_STATE, NEW_STATE, STATE
-from headrace.core.dtypes import with_rows
+from headrace.core.batch.columns import BOOTSTRAP_OBS, COLUMNS, END_FLAGS, FINAL_OBS, INITIAL_STATE, NEW_STATE, STATE
+from headrace.core.batch.dtypes import with_rows
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.nest import Array, Nest
 from headrace.replay.buffer.packing import NONE
 from headrace.replay.buffer.step_store import StepStore

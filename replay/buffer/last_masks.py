@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.chunks import as_bytes
+from headrace.core.batch.next_masks import has_masks, write_flags
+from headrace.core.codec.chunks import as_bytes
 from headrace.core.nest import Array, Nest
-from headrace.core.next_masks import has_masks, write_flags
 
 # A bytes object's header and rounding, an int, and a dict entry at its sparsest.
 _OVERHEAD_BYTES = 200

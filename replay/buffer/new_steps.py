@@ -7,12 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
-from headrace.core.columns import END_FLAGS, NEW_MASK_KNOWN, POSITION, REPLAYED, WEIGHTS_VERSION, check_end_flag_names
+from headrace.core.batch.columns import (
+    END_FLAGS,
+    NEW_MASK_KNOWN,
+    POSITION,
+    REPLAYED,
+    WEIGHTS_VERSION,
+    check_end_flag_names,
+)
+from headrace.core.batch.multi_agent import MultiAgentBatch
+from headrace.core.batch.next_masks import NEW_ACTION_MASK
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import BatchError, OptionTypeError
-from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Array, Nest
-from headrace.core.next_masks import NEW_ACTION_MASK
 
 UNKNOWN = -1
 OPTIONAL = (*POSITION, WEIGHTS_VERSION)

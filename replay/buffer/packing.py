@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
-from headrace.core.chunks import as_bytes
-from headrace.core.columns import NEW_MASK_KNOWN
+from headrace.core.batch.columns import NEW_MASK_KNOWN
+from headrace.core.batch.next_masks import NEW_ACTION_MASK
+from headrace.core.batch.sample_batch import SampleBatch
+from headrace.core.codec.chunks import as_bytes
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array
-from headrace.core.next_masks import NEW_ACTION_MASK
 from headrace.replay.buffer.last_masks import encode_masks, masks_in
 from headrace.replay.buffer.loose_ends import LooseEnd
 from headrace.replay.buffer.new_steps import UNKNOWN, NewSteps, digest, sequence_starts

@@ -8,11 +8,11 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import checks_keywords, flag, real_number, whole_number
 from headrace.core.errors import BatchError, OptionError
-from headrace.core.interrupts import held
 from headrace.core.nest import Nest
+from headrace.core.process.interrupts import held
 from headrace.replay.buffer.buffer_file import SavedBuffer, read_buffer, write_buffer
 from headrace.replay.buffer.contents import Contents
 from headrace.replay.buffer.new_steps import OPTIONAL, NewSteps, as_batch, new_steps

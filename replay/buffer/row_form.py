@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.chunks import as_bytes, compression_pays, decode_into, encoded
-from headrace.core.dtypes import holds
+from headrace.core.batch.dtypes import holds
+from headrace.core.codec.chunks import as_bytes, compression_pays, decode_into, encoded
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, DType, Key, Nest, Structure
 from headrace.replay.buffer.table import INDEX, Fields

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core.columns import END_FLAGS
+from headrace.core.batch.columns import END_FLAGS
 from headrace.core.nest import Array, DType
 from headrace.replay.buffer.last_masks import LastMasks
 from headrace.replay.buffer.loose_ends import LooseEnds, Moment

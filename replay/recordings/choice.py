@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from headrace.core.columns import END_FLAGS, POSITION, WEIGHTS_VERSION, check_end_flag_names
+from headrace.core.batch.columns import END_FLAGS, POSITION, WEIGHTS_VERSION, check_end_flag_names
 from headrace.core.errors import BatchError, StorageError
 from headrace.replay.recordings.header import Header
 from headrace.replay.recordings.rows import AGENT_INDEX, IDS, LIFE, RUN_ID

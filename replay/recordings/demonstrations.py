@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch, labels_of
-from headrace.core.columns import END_FLAGS, GROUP, POSITION, check_end_flag_names, episode_ends
+from headrace.core.batch.columns import END_FLAGS, GROUP, POSITION, check_end_flag_names, episode_ends
+from headrace.core.batch.next_masks import NEW_ACTION_MASK, masks_of_successors
+from headrace.core.batch.sample_batch import SampleBatch, labels_of
 from headrace.core.conversion import ENV_OBS, OBS, Conversion, StepConverter
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.nest import Array, Nest
-from headrace.core.next_masks import NEW_ACTION_MASK, masks_of_successors
 from headrace.replay.recordings.choice import PLACE, STAMP, Choice
 from headrace.replay.recordings.episodes.joiner import MOST_OPEN_EPISODES, split_runs
 from headrace.replay.recordings.header import Header, Origin

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from headrace.core import nest
-from headrace.core.columns import INFO
+from headrace.core.batch.columns import INFO
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, DType, Nest, Structure
 from headrace.replay.recordings.null_columns import with_info_gaps

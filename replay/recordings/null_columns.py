@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from headrace.core.columns import INFO
+from headrace.core.batch.columns import INFO
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array
 from headrace.replay.recordings.rows import NULL_ADVICE, NULLABLE

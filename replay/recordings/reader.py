@@ -7,9 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.columns import END_FLAGS
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import flag, whole_number
-from headrace.core.columns import END_FLAGS
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
 from headrace.replay.recordings.choice import STAMP, Choice
 from headrace.replay.recordings.location import Filesystem

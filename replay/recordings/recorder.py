@@ -12,13 +12,13 @@ from functools import partial
 import numpy as np
 
 from headrace.cluster.sigterm import FlushOnSigterm
+from headrace.core.batch.columns import check_end_flag_names
 from headrace.core.checks import checks_keywords, flag, one_of, real_number, require, whole_number
 from headrace.core.closing import Closing
-from headrace.core.columns import check_end_flag_names
 from headrace.core.conversion import ENV_OBS
 from headrace.core.errors import BatchError, ClosedError, HeadraceError, OptionError, OptionTypeError, StorageError
-from headrace.core.lifetime import Lifetime
 from headrace.core.nest import Nest
+from headrace.core.process.lifetime import Lifetime
 from headrace.replay.recordings.episodes.cells import check_packable
 from headrace.replay.recordings.header import Origin
 from headrace.replay.recordings.jsonl.writer import JsonFile

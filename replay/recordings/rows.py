@@ -9,11 +9,11 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
-from headrace.core.columns import END_FLAGS, POSITION
+from headrace.core.batch.columns import END_FLAGS, POSITION
+from headrace.core.batch.multi_agent import MultiAgentBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import BatchError, StorageError
 from headrace.core.interfaces import DEFAULT_POLICY_ID
-from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Array, Nest
 from headrace.replay.recordings.successors import Successors, successors_of
 

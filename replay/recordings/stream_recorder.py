@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, Self
 
-from headrace.core.context import worker_context
 from headrace.core.conversion import MAPPED
 from headrace.core.errors import StorageError
 from headrace.core.interfaces import DescribingWriter, PatientWriter
+from headrace.core.process.context import worker_context
 from headrace.core.report import Outage
 from headrace.replay.recordings.extras import pafs
 from headrace.replay.recordings.header import Origin

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.nest import Array, Nest
 
 _SMALLEST_ROW_BYTES = 4096

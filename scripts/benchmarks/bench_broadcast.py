@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 import headrace
-from headrace.core.blobs import Draft
+from headrace.core.codec.blobs import Draft
 
 WIDTH = 1024
 WARM_UP = 4

@@ -15,7 +15,7 @@ import numpy as np
 
 import headrace
 from headrace.aggregator.serving.packing import Packer
-from headrace.core import wire
+from headrace.core.codec import wire
 from headrace.core.report import Report
 from headrace.replay.ring import ReplayRing
 

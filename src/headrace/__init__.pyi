@@ -4,11 +4,10 @@ from .aggregator.simple import SimpleAggregator as SimpleAggregator
 from .aggregator.stream import SampleStream as SampleStream
 from .aggregator.task_pool import TaskPool as TaskPool
 from .aggregator.tree import TreeAggregator as TreeAggregator
-from .core.batch import SampleBatch as SampleBatch
-from .core.context import WorkerContext as WorkerContext
-from .core.context import worker_context as worker_context
-from .core.episodes import AgentResult as AgentResult
-from .core.episodes import Episode as Episode
+from .core.batch.episodes import AgentResult as AgentResult
+from .core.batch.episodes import Episode as Episode
+from .core.batch.multi_agent import MultiAgentBatch as MultiAgentBatch
+from .core.batch.sample_batch import SampleBatch as SampleBatch
 from .core.errors import BatchError as BatchError
 from .core.errors import ClosedError as ClosedError
 from .core.errors import HeadraceError as HeadraceError
@@ -22,7 +21,8 @@ from .core.interfaces import Aggregator as Aggregator
 from .core.interfaces import Policy as Policy
 from .core.interfaces import PolicyOutput as PolicyOutput
 from .core.interfaces import Worker as Worker
-from .core.multi_agent import MultiAgentBatch as MultiAgentBatch
+from .core.process.context import WorkerContext as WorkerContext
+from .core.process.context import worker_context as worker_context
 from .learn.returns import gae as gae
 from .learn.returns import next_values as next_values
 from .learn.returns import vtrace as vtrace
@@ -31,8 +31,8 @@ from .policies.batch_inference import compute_batch_actions as compute_batch_act
 from .policies.building import create_policy_for_framework as create_policy_for_framework
 from .policies.calling import validate_policy_id as validate_policy_id
 from .policies.local_inference import local_policy_inference as local_policy_inference
-from .policies.mlp import MLPPolicy as MLPPolicy
-from .policies.random_policy import RandomPolicy as RandomPolicy
+from .policies.numpy.mlp import MLPPolicy as MLPPolicy
+from .policies.numpy.random_policy import RandomPolicy as RandomPolicy
 from .policies.spec import PolicySpec as PolicySpec
 from .policies.storage.checkpoint import load_policies_from_checkpoint as load_policies_from_checkpoint
 from .policies.storage.checkpoint import parse_policy_specs_from_checkpoint as parse_policy_specs_from_checkpoint

@@ -9,11 +9,12 @@ from typing import Any
 
 from headrace.aggregator import state
 from headrace.aggregator.ledger import Ledger
-from headrace.core import codec, nest
-from headrace.core.columns import COLUMNS
+from headrace.core import nest
+from headrace.core.batch.columns import COLUMNS
+from headrace.core.codec import codec
+from headrace.core.codec.items import Items
+from headrace.core.codec.layout import BY_STEP
 from headrace.core.errors import StorageError
-from headrace.core.items import Items
-from headrace.core.layout import BY_STEP
 from headrace.policies.description import in_words
 from headrace.policies.storage.checkpoint import describe_checkpoint
 from headrace.policies.storage.manifest import is_checkpoint

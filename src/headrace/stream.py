@@ -12,11 +12,11 @@ from headrace.aggregator.state import run_after
 from headrace.aggregator.stream import SampleStream
 from headrace.aggregator.tree import TreeAggregator
 from headrace.core import limits
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.multi_agent import MultiAgentBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import flag, refuse_unknown, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Batch, BatchT, FleetSpec, Worker
-from headrace.core.multi_agent import MultiAgentBatch
 from headrace.policies.spec import PolicyLike
 from headrace.replay.recordings.rows import RowMapping
 from headrace.workers.assignment import Assignment

@@ -10,10 +10,10 @@ from headrace.aggregator.assembly import Assembler
 from headrace.aggregator.config import AggregatorConfig as Options
 from headrace.aggregator.decoding import decode
 from headrace.aggregator.serving.packing import Packer
-from headrace.core import wire
-from headrace.core.episodes import Episodes
+from headrace.core.batch.episodes import Episodes
+from headrace.core.codec import wire
+from headrace.core.codec.items import fresh_steps
 from headrace.core.interfaces import FleetSpec
-from headrace.core.items import fresh_steps
 from headrace.core.report import Report
 from tests.support import fresh
 

@@ -9,7 +9,7 @@ from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.decoding import decode
 from headrace.aggregator.ledger import Ledger
 from headrace.aggregator.serving.packing import Packer
-from headrace.core.items import NEVER_STALE
+from headrace.core.codec.items import NEVER_STALE
 from headrace.core.report import Report
 
 

@@ -16,8 +16,8 @@ from headrace.aggregator.pacing import Schedule
 from headrace.aggregator.serving.packing import Packer
 from headrace.aggregator.serving.session import Session, Start
 from headrace.aggregator.sources.workload import Workload
+from headrace.core.codec.items import NEVER_STALE
 from headrace.core.interfaces import FleetSpec, Produced, ProducerOwner, UnderWay
-from headrace.core.items import NEVER_STALE
 from headrace.core.report import Report
 from headrace.core.size_forecast import SizeForecast
 from headrace.weights.snapshot import LearnersChannel

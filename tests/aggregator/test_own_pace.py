@@ -13,8 +13,8 @@ from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.credit import UNBOUNDED, Ask
 from headrace.aggregator.serving.session import Session, Start
 from headrace.aggregator.sources.workload import Workload
+from headrace.core.codec.items import NEVER_STALE
 from headrace.core.interfaces import Demand, FleetOwner, FleetSpec, Member, Produced, UnderWay
-from headrace.core.items import NEVER_STALE
 from headrace.core.report import Report
 from tests.aggregator.test_fair_bound import Simulated, run
 from tests.support import Workers, balanced

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace import HeadraceError, SampleBatch
-from headrace.core import codec, nest
-from headrace.core.buffers import BufferPool
+from headrace.core import nest
+from headrace.core.codec import codec
+from headrace.core.codec.buffers import BufferPool
 from tests.support import assert_same, parts
 
 DTYPES = ["?", "u1", "i2", ">i4", "u8", "f2", "f4", "f8", "c8"]

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from headrace.core import interrupts
-from headrace.core.interrupts import held
+from headrace.core.process import interrupts
+from headrace.core.process.interrupts import held
 
 
 @pytest.fixture(autouse=True)

@@ -11,9 +11,10 @@ from gymnasium import spaces
 from headrace import HeadraceError
 from headrace.aggregator.serving.packing import Packer
 from headrace.cluster.channel import Connection
-from headrace.core import codec, nest, wire
+from headrace.core import nest
+from headrace.core.codec import codec, wire
+from headrace.core.codec.layout import layout_from_text
 from headrace.core.errors import BatchError
-from headrace.core.layout import layout_from_text
 from headrace.core.report import Report
 from headrace.workers.inference.frames import DataFrame, ObsReader, read_frame
 from tests.fuzz.mutations import NUMBERS, garble, mutate

@@ -48,7 +48,7 @@ def test_the_embedded_ray_leaves_handlers_and_environment_as_they_were(tmp_path)
 def test_the_embedded_ray_leaves_handlers_that_c_code_installed(tmp_path):
     program = """
         import faulthandler, signal, headrace
-        from headrace.core.signals import os_handler
+        from headrace.core.process.signals import os_handler
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         faulthandler.enable()

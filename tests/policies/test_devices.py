@@ -11,7 +11,7 @@ from torch import nn
 
 import headrace
 from headrace import MLPPolicy, TorchPolicy, env_spaces
-from headrace.core import pickling
+from headrace.core.process import pickling
 from headrace.policies import copies, devices
 from headrace.policies.torch.copying import ModulePickler
 

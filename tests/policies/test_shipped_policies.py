@@ -8,8 +8,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Te
 from gymnasium.vector.utils import batch_space, iterate
 
 from headrace import HeadraceError, MLPPolicy, RandomPolicy
+from headrace.core.spaces.values import flatten_rows
 from headrace.policies.calling import PolicyCaller, check_is_policy, seed_policy
-from headrace.policies.spaces import flatten_rows
 
 VECTOR = Box(-1, 1, (3,))
 CHOICES = [

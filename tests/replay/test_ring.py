@@ -8,8 +8,8 @@ import pytest
 from headrace import MultiAgentBatch, Recorder, RolloutWorker, SampleBatch, sample_stream
 from headrace.aggregator.decoding import decode
 from headrace.aggregator.serving.packing import Packer
-from headrace.core import layout, wire
-from headrace.core.episodes import RECORD, DetailLog, Episodes
+from headrace.core.batch.episodes import RECORD, DetailLog, Episodes
+from headrace.core.codec import layout, wire
 from headrace.core.report import Report
 from headrace.replay.footprint import footprint
 from headrace.replay.ring import ReplayRing, RingState

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from headrace.core.blobs import Draft
+from headrace.core.codec.blobs import Draft
 from tests.support import assert_same
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.core.blobs import Blob, portable
+from headrace.core.codec.blobs import Blob, portable
 from headrace.core.interfaces import ALL_WEIGHTS
 from headrace.weights.snapshot import Snapshotter
 
@@ -130,7 +130,7 @@ def test_a_part_is_sent_again_only_if_a_tensor_differs_wherever_it_lies():
 
 
 def test_bytes_on_a_device_are_copied_and_compared_as_those_on_the_cpu_are():
-    from headrace.core.tensors import DeviceBytes
+    from headrace.core.codec.tensors import DeviceBytes
 
     data = torch.arange(100, dtype=torch.uint8, device="cuda" if torch.cuda.is_available() else "cpu")
     source, target = DeviceBytes(data), np.zeros(90, np.uint8)

@@ -15,7 +15,7 @@ from pettingzoo.classic import leduc_holdem_v4
 import headrace
 from headrace import AgentResult, MLPPolicy, RandomPolicy, RolloutWorker, SampleBatch, SimpleAggregator, sample_stream
 from headrace.aggregator import episode_history
-from headrace.core.episodes import RECORD, Episodes
+from headrace.core.batch.episodes import RECORD, Episodes
 from headrace.testing import CountingEnv
 from headrace.workers.identity import Identity
 from tests.support import Numbering, Workers, kill, read_until

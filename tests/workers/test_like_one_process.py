@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from headrace.core.deadline import run_within
+from headrace.core.process.deadline import run_within
 from tests.support import run_script
 
 pytestmark = pytest.mark.slow

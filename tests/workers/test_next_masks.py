@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 import headrace
 from headrace import ReplayBuffer, RolloutWorker, SampleBatch, sample_stream
 from headrace.connectors import FlattenObservations
-from headrace.core.next_masks import with_new_masks
+from headrace.core.batch.next_masks import with_new_masks
 from tests.workers.test_any_env import OwnVector, Solo
 
 LAST = 4

@@ -3,7 +3,7 @@
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.dtypes import holds
+from headrace.core.batch.dtypes import holds
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, DType, Nest
 from headrace.workers.collect.acting import check_rows

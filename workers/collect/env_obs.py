@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.conversion import ENV_OBS
 from headrace.core.errors import BatchError
 from headrace.core.interfaces import Batch

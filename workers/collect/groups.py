@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from headrace.core import limits
+from headrace.core.codec.items import NEVER_STALE
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import UnderWay
-from headrace.core.items import NEVER_STALE
 from headrace.core.nest import Array
 from headrace.core.size_forecast import SizeForecast
 from headrace.workers.identity import Identity

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
-from headrace.core.columns import COLUMNS, GROUP, TEAM, WEIGHTS_VERSION
+from headrace.core.batch.columns import COLUMNS, GROUP, TEAM, WEIGHTS_VERSION
+from headrace.core.batch.multi_agent import MultiAgentBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import BatchError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Batch, Collected, Policy
-from headrace.core.multi_agent import MultiAgentBatch
 from headrace.workers.collect.env_obs import UNCONNECTED
 from headrace.workers.config import Postprocess
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
-from headrace.core.episodes import Episodes
+from headrace.core.batch.episodes import Episodes
+from headrace.core.batch.multi_agent import MultiAgentBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.interfaces import Batch, Collected, LeagueFacts
-from headrace.core.multi_agent import MultiAgentBatch
 
 
 def joined(pieces: list[Collected]) -> Collected:

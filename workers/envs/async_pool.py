@@ -13,7 +13,7 @@ from gymnasium.vector.utils import batch_space
 from headrace.core import nest
 from headrace.core.errors import OptionError
 from headrace.core.nest import Array, Nest
-from headrace.policies.masks import mask_of_batch
+from headrace.core.spaces.masks import mask_of_batch
 from headrace.workers.envs.env_info import EnvInfo
 from headrace.workers.envs.interfaces import Began, Ended, Event, GameEnd, Steps
 from headrace.workers.envs.slot_table import SlotTable

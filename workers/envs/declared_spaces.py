@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import gymnasium
 
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.policies.spaces import Space, leaf_spaces
+from headrace.core.spaces.values import Space, leaf_spaces
 from headrace.workers.envs.env_info import Agent, EnvInfo
 
 DeclaredSpace: TypeAlias = Space | Mapping[Any, Space]

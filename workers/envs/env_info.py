@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-from headrace.policies.spaces import Space
+from headrace.core.spaces.values import Space
 
 Agent: TypeAlias = Hashable
 

@@ -9,7 +9,7 @@ import gymnasium
 
 from headrace.core.errors import BatchError
 from headrace.core.nest import Nest
-from headrace.core.rewards import one_reward
+from headrace.core.spaces.rewards import one_reward
 from headrace.workers.envs.interfaces import GameEnd
 
 

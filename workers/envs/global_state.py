@@ -9,7 +9,7 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
-from headrace.policies.conform import conformer
+from headrace.core.spaces.conform import conformer
 from headrace.workers.collect.column_form import Form
 
 

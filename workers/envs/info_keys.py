@@ -6,11 +6,11 @@ from typing import TypeAlias
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.dtypes import holds
-from headrace.core.episodes import Path
+from headrace.core.batch.dtypes import holds
+from headrace.core.batch.episodes import Path
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.nest import Array, DType, Nest
-from headrace.policies.infos import stays_whole
+from headrace.core.spaces.infos import stays_whole
 
 InfoKeys: TypeAlias = Mapping[str, object] | Collection[str]
 """The value that fills each key's gaps, or just the keys."""

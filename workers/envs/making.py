@@ -16,9 +16,9 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from headrace.core.checks import require
-from headrace.core.context import entered, worker_context
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.policies.spaces import Space
+from headrace.core.process.context import entered, worker_context
+from headrace.core.spaces.values import Space
 from headrace.workers.envs.adapters import describe_env
 from headrace.workers.envs.async_pool import is_async_pool
 from headrace.workers.envs.env_info import EnvInfo, MultiAgentEnv

@@ -6,8 +6,8 @@ from gymnasium import spaces
 
 from headrace.core.errors import BatchError
 from headrace.core.nest import Nest
-from headrace.policies.infos import batch_infos
-from headrace.policies.spaces import Space
+from headrace.core.spaces.infos import batch_infos
+from headrace.core.spaces.values import Space
 
 
 def checked_result(count: int, method: str, result: Nest) -> Nest:

@@ -4,7 +4,7 @@ import math
 from contextlib import ExitStack, closing
 from typing import Protocol
 
-from headrace.core.context import WorkerContext, worker_context
+from headrace.core.process.context import WorkerContext, worker_context
 from headrace.workers.config import WorkerConfig
 from headrace.workers.envs import making
 from headrace.workers.envs.access import EnvAccess, EnvRequest

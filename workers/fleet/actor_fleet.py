@@ -16,10 +16,10 @@ from headrace.cluster.actors import Actors, Needs, launcher, silent_among
 from headrace.cluster.health import check_ray, confirm_ray, in_background, without_rays_errors
 from headrace.cluster.ray_session import RayShutDownError
 from headrace.cluster.sigterm import FlushOnSigterm
-from headrace.core import pickling
 from headrace.core.errors import OptionTypeError, ResourceError, SampleTimeoutError, StorageError, WorkerError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FaultLimits, FleetListener
-from headrace.core.interrupts import held
+from headrace.core.process import pickling
+from headrace.core.process.interrupts import held
 from headrace.policies import building, copies
 from headrace.workers.envs.access import Call, EnvRequest, Setting
 from headrace.workers.envs.wrapper_statistics import Statistics

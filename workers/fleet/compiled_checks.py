@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Batch, Policy
 from headrace.policies.copies import as_torch_policy

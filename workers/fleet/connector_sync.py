@@ -5,10 +5,10 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from headrace.core import pickling
 from headrace.core.checks import require
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
+from headrace.core.process import pickling
 from headrace.policies.connectors.chain import Connectors
 from headrace.workers.policy_set import PolicySet
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core.context import entered
-from headrace.core.episodes import Episodes
+from headrace.core.batch.episodes import Episodes
 from headrace.core.interfaces import ActingMode, Evaluation, PartKey
 from headrace.core.nest import Nest
+from headrace.core.process.context import entered
 from headrace.workers.envs.access import Setting
 from headrace.workers.envs.wrapper_statistics import Statistics, pooled
 from headrace.workers.fleet.evaluation_rounds import plan_rounds, tasks_of

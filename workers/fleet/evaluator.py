@@ -14,11 +14,11 @@ import ray
 
 from headrace.cluster.actors import Actors, Needs, kill, launcher, stop
 from headrace.cluster.health import check_ray, confirm_ray
-from headrace.core.blobs import portable
-from headrace.core.episodes import Episode
+from headrace.core.batch.episodes import Episode
+from headrace.core.codec.blobs import portable
 from headrace.core.errors import ClosedError, ResourceError, SampleTimeoutError, WorkerError
 from headrace.core.interfaces import Actor, Batch, Evaluation
-from headrace.core.pickling import Pickled
+from headrace.core.process.pickling import Pickled
 from headrace.workers import shipping
 from headrace.workers.envs.wrapper_statistics import Statistics
 from headrace.workers.fleet.evaluation_worker import EvaluationInputs, EvaluationWorker

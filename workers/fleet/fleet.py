@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.cluster.environment import import_ray
 from headrace.core import limits
+from headrace.core.batch.episodes import Episode
 from headrace.core.checks import whole_number
 from headrace.core.closing import Closing
-from headrace.core.episodes import Episode
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import (
     DEFAULT_SAMPLE_TIMEOUT_S,
@@ -20,7 +20,7 @@ from headrace.core.interfaces import (
     FleetListener,
     Member,
 )
-from headrace.core.interrupts import held
+from headrace.core.process.interrupts import held
 from headrace.workers.envs import wrapper_statistics
 from headrace.workers.envs.access import Call, EnvRequest, Setting
 from headrace.workers.envs.wrapper_statistics import Statistics

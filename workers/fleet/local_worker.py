@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack
 
-from headrace.core.context import entered
 from headrace.core.errors import ClosedError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Batch, BatchT, PartKey, WeightsOwner
 from headrace.core.nest import Nest
+from headrace.core.process.context import entered
 from headrace.policies import building, copies, devices, sending
 from headrace.policies.live_weights import live_weights
 from headrace.policies.spec import Config, PolicySpec

@@ -24,8 +24,8 @@ from headrace.core.interfaces import (
     PartKey,
     WeightsOwner,
 )
-from headrace.core.interrupts import held
 from headrace.core.nest import Nest
+from headrace.core.process.interrupts import held
 from headrace.core.redaction import redact_error
 from headrace.workers.assignment import Assignment
 from headrace.workers.set_config import RankCheck, SetConfig

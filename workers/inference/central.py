@@ -18,7 +18,7 @@ from headrace.core import nest
 from headrace.core.errors import ResourceError
 from headrace.core.interfaces import Actor, PartKey
 from headrace.core.nest import Nest
-from headrace.core.seeds import seed_of_rank
+from headrace.core.process.seeds import seed_of_rank
 from headrace.policies import sending
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import connectors_of

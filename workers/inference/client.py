@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from headrace.core import nest
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
+from headrace.core.spaces.values import Space
 from headrace.policies.connectors.chain import Connectors
-from headrace.policies.spaces import Space
 from headrace.workers.collect.acting import ServedExtras
 from headrace.workers.inference.link import ServerNames, link_to
 

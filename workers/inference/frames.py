@@ -8,14 +8,14 @@ from operator import getitem
 import numpy as np
 
 from headrace.core import nest
+from headrace.core.batch.columns import END_FLAGS
 from headrace.core.checks import refuse_unknown, whole_number
-from headrace.core.columns import END_FLAGS
 from headrace.core.errors import BatchError, HeadraceError
 from headrace.core.nest import Array, Nest
-from headrace.policies.conform import conformer
-from headrace.policies.infos import split_infos
-from headrace.policies.masks import read_mask
-from headrace.policies.spaces import Space, structure_of
+from headrace.core.spaces.conform import conformer
+from headrace.core.spaces.infos import split_infos
+from headrace.core.spaces.masks import read_mask
+from headrace.core.spaces.values import Space, structure_of
 from headrace.workers.envs.env_info import Agent
 
 _FLAGS = (*END_FLAGS, "dones")

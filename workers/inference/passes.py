@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.dtypes import holds
+from headrace.core.batch.dtypes import holds
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
+from headrace.core.spaces.infos import batch_infos
 from headrace.policies.calling import PolicyCaller
-from headrace.policies.distributions import FORBIDDEN
-from headrace.policies.infos import batch_infos
+from headrace.policies.numpy.distributions import FORBIDDEN
 from headrace.policies.strategy import StrategySpec
 from headrace.workers.collect.acting import check_rows
 from headrace.workers.inference.frames import Inputs

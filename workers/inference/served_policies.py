@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import count
 
 from headrace.core.interfaces import Policy
+from headrace.core.spaces.values import Space
 from headrace.policies import building
 from headrace.policies.calling import seed_policy
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.spaces import Space
 from headrace.policies.storage.policy_map import PolicyMap
 from headrace.policies.strategy import StrategySpec
 from headrace.workers.inference.parameters import NoWeightsError, Reader

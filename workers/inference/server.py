@@ -14,9 +14,9 @@ from headrace.core.checks import real_number, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import BatchError, ClosedError, HeadraceError, OptionError, OptionTypeError
 from headrace.core.nest import Nest
+from headrace.core.spaces.values import Space
 from headrace.policies import building
 from headrace.policies.calling import PolicyCaller
-from headrace.policies.spaces import Space
 from headrace.policies.spec import PolicySpec, connectors_for
 from headrace.policies.storage.checkpoint import save_policies
 from headrace.policies.storage.names import is_nameable, name_of

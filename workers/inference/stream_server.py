@@ -13,10 +13,10 @@ import ray
 
 from headrace.cluster.actors import launcher, this_node
 from headrace.core import nest
-from headrace.core.context import WorkerContext, set_for_process
 from headrace.core.errors import ClosedError
 from headrace.core.interfaces import Actor
-from headrace.core.seeds import seed_global_generators
+from headrace.core.process.context import WorkerContext, set_for_process
+from headrace.core.process.seeds import seed_global_generators
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.strategy import StrategySpec
 from headrace.workers.inference import passes

@@ -10,12 +10,12 @@ import numpy as np
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, PartKey, Policy
 from headrace.core.nest import Nest
+from headrace.core.spaces.values import Space
 from headrace.policies import building, copies, sending
 from headrace.policies.calling import PolicyCaller, close_policy, validate_policy_id
 from headrace.policies.compiled import CompiledFactory
-from headrace.policies.fit import MadeFor, Spaces, check_arrays
+from headrace.policies.made_for import MadeFor, Spaces, check_arrays
 from headrace.policies.sending import PackedPolicy
-from headrace.policies.spaces import Space
 from headrace.policies.spec import PolicyLike, PolicySpec, merge_configs, spec_of
 from headrace.policies.storage.policy_map import PolicyMap
 from headrace.policies.strategy import StrategySpec

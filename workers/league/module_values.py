@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.core import pickling
-from headrace.core.code_names import with_inner
 from headrace.core.errors import OptionError
+from headrace.core.process import pickling
+from headrace.core.process.code_names import with_inner
 
 _DEEPEST = 6
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.policies.fit import MadeFor, Spaces
+from headrace.policies.made_for import MadeFor, Spaces
 from headrace.policies.strategy import StrategySpec
 from headrace.workers.envs.env_info import Agent, EnvInfo
 from headrace.workers.league.module_values import MappingValues, values_read_by

@@ -7,7 +7,7 @@ from itertools import pairwise
 from types import FunctionType, ModuleType
 from typing import NamedTuple, cast
 
-from headrace.core.code_names import code_names
+from headrace.core.process.code_names import code_names
 from headrace.policies.strategy import StrategySpec
 
 # A function may lead to all of a program, and what it uses is near.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.columns import episode_ends
+from headrace.core.batch.columns import episode_ends
 from headrace.core.nest import Array, Nest
 from headrace.replay.recordings.rows import IDS, LIFE, Rows, as_arrays, concatenate, count, nbytes, rows_within, take
 from headrace.replay.recordings.successors import Successors

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.columns import INFO
+from headrace.core.batch.columns import INFO
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
 from headrace.replay.recordings.extras import pa

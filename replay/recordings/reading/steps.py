@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import MissingExtraError, StorageError
 from headrace.core.nest import Nest
 from headrace.replay.recordings.choice import STAMP, Choice

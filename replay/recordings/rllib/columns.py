@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
-from headrace.core.columns import END_FLAGS
+from headrace.core.batch.columns import END_FLAGS
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array
 from headrace.replay.recordings.choice import STAMP, Choice

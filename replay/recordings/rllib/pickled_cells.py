@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeGuard
 import lz4.frame
 import numpy as np
 
-from headrace.core.chunks import BEST_RATIO
+from headrace.core.codec.chunks import BEST_RATIO
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
 from headrace.replay.recordings.rows import Shape, flat_array

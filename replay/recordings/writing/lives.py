@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core.columns import episode_ends
+from headrace.core.batch.columns import episode_ends
 from headrace.core.nest import Array
 from headrace.replay.recordings.rows import AGENT_INDEX, IDS, LIFE, Rows, count, is_flat, obs_checksum
 

@@ -20,8 +20,8 @@ from headrace.bench.measure import diagnose, measure, transport_in_use
 from headrace.core.checks import real_number, whole_number
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import FleetSpec, PolicyFactory, Workers
-from headrace.policies.mlp import MLPPolicy
-from headrace.policies.random_policy import RandomPolicy
+from headrace.policies.numpy.mlp import MLPPolicy
+from headrace.policies.numpy.random_policy import RandomPolicy
 from headrace.stream import WorkerSet
 
 _POLICIES: dict[str, PolicyFactory] = {"mlp": MLPPolicy, "random": RandomPolicy}

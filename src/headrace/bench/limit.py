@@ -9,9 +9,9 @@ from gymnasium.vector import AutoresetMode
 from headrace.bench.ready_made import ReadyMadeWorker
 from headrace.core.closing import Closing
 from headrace.core.interfaces import Actor, Policy
+from headrace.core.spaces.values import clipper
 from headrace.policies import copies
 from headrace.policies.calling import PolicyCaller
-from headrace.policies.spaces import clipper
 from headrace.workers.envs import making
 from headrace.workers.envs.vector.stack import EnvStack
 

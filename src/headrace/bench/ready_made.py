@@ -6,9 +6,9 @@ from itertools import cycle
 
 import numpy as np
 
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.columns import TRANSITION
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.closing import Closing
-from headrace.core.columns import TRANSITION
 from headrace.core.interfaces import Actor
 from headrace.core.nest import Array
 from headrace.workers.rollout_worker import RolloutWorker

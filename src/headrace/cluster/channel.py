@@ -18,7 +18,7 @@ from collections import deque
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from headrace.core.buffers import BufferPool
+from headrace.core.codec.buffers import BufferPool
 
 _LENGTH = struct.Struct("<Q")
 _CREDENTIALS = struct.Struct("iII")

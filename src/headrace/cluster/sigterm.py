@@ -13,8 +13,8 @@ from collections.abc import Callable
 from functools import partial
 from types import FrameType
 
-from headrace.core.deadline import run_within
-from headrace.core.signals import os_handler, swap_python_handler
+from headrace.core.process.deadline import run_within
+from headrace.core.process.signals import os_handler, swap_python_handler
 
 logger = logging.getLogger("headrace")
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, TypeAlias, runtime
 
 from typing_extensions import TypeVar
 
-from headrace.core.batch import SampleBatch
-from headrace.core.episodes import Episode, Episodes
-from headrace.core.multi_agent import MultiAgentBatch
+from headrace.core.batch.episodes import Episode, Episodes
+from headrace.core.batch.multi_agent import MultiAgentBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.nest import Array, Nest
 from headrace.core.report import Outage, Report
 

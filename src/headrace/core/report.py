@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from headrace.core.episodes import Episodes
-from headrace.core.items import Items
+from headrace.core.batch.episodes import Episodes
+from headrace.core.codec.items import Items
 from headrace.core.nest import Nest
 
 

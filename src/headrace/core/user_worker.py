@@ -8,13 +8,13 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from typing import Any, NamedTuple
 
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.multi_agent import MultiAgentBatch
+from headrace.core.batch.sample_batch import SampleBatch
+from headrace.core.codec.items import NEVER_STALE
 from headrace.core.errors import BatchError, SampleTimeoutError, WorkerError
-from headrace.core.event_loop import EventLoop
 from headrace.core.interfaces import ALL_WEIGHTS, Allowance, Batch, PartKey, Produced, UnderWay, Worker
-from headrace.core.items import NEVER_STALE
-from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Nest
+from headrace.core.process.event_loop import EventLoop
 from headrace.core.size_forecast import SizeForecast
 
 _SHORTEST_PAUSE_S = 0.001

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.columns import PARTS
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import require
-from headrace.core.columns import PARTS
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.nest import Array, Nest
 

@@ -7,7 +7,7 @@ import numpy as np
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
-from headrace.policies.distributions import Choices, Gaussian
+from headrace.policies.numpy.distributions import Choices, Gaussian
 
 
 class ActionHead:

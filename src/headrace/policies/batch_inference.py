@@ -9,12 +9,12 @@ from headrace.core import nest
 from headrace.core.errors import BatchError, OptionError
 from headrace.core.interfaces import Policy, PolicyOutput
 from headrace.core.nest import Array, Nest
+from headrace.core.spaces.conform import batched, conformer
+from headrace.core.spaces.masks import mask_of_batch, read_mask
+from headrace.core.spaces.values import Space, clipper, count_rows
 from headrace.policies.calling import PolicyCaller, check_is_policy
-from headrace.policies.conform import batched, conformer
 from headrace.policies.connectors.chain import Connectors, connectors_of
-from headrace.policies.fit import MadeFor
-from headrace.policies.masks import mask_of_batch, read_mask
-from headrace.policies.spaces import Space, clipper, count_rows
+from headrace.policies.made_for import MadeFor
 from headrace.policies.spec import should_explore
 from headrace.policies.state import snapshot
 

@@ -6,17 +6,17 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from headrace.core.checks import whole_number
-from headrace.core.context import entered, worker_context
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy, PolicyFactory
+from headrace.core.process.context import entered, worker_context
+from headrace.core.spaces.values import Space
 from headrace.policies.calling import check_is_policy, close_policy, seed_policy, validate_policy_id
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.copies import CopyOf, copy
-from headrace.policies.noise import refuse_identical_noise
+from headrace.policies.generators import refuse_identical_noise
+from headrace.policies.numpy.random_policy import RandomPolicy
 from headrace.policies.own_connectors import rebuilt_with_own_connectors
-from headrace.policies.random_policy import RandomPolicy
 from headrace.policies.session_creator import CloseWithSession, SessionCreator, enter_session
-from headrace.policies.spaces import Space
 from headrace.policies.spec import (
     Config,
     PolicyLike,

@@ -13,7 +13,7 @@ from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
 from headrace.policies import connected
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.noise import seed_own_generators
+from headrace.policies.generators import seed_own_generators
 
 _REQUIRED_METHODS = ("compute_actions", "get_weights", "set_weights")
 _SEQUENCES = (tuple, list)

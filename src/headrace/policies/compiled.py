@@ -8,11 +8,11 @@ from headrace.core.checks import whole_number
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
+from headrace.core.spaces.values import Space
 from headrace.policies.action_head import ActionHead
 from headrace.policies.connected import refuse_skipping
 from headrace.policies.connectors.chain import Connectors
 from headrace.policies.onnx_network import Graph, OnnxNetwork
-from headrace.policies.spaces import Space
 
 
 class CompiledPolicy:

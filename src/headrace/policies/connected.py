@@ -8,7 +8,7 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
-from headrace.policies.spaces import Space, leaf_spaces
+from headrace.core.spaces.values import Space, leaf_spaces
 
 if TYPE_CHECKING:
     from headrace.policies.connectors.chain import Connectors

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from headrace.core import pickling
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Array
+from headrace.core.process import pickling
+from headrace.core.spaces.values import Space
 from headrace.policies.calling import seed_policy
-from headrace.policies.spaces import Space
 from headrace.policies.spec import Config, PolicySpec
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Any
 from headrace.core.errors import StorageError
 from headrace.core.interfaces import Policy
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.fit import MadeFor, Spaces, spaces_for
+from headrace.policies.made_for import MadeFor, Spaces, spaces_for
 from headrace.policies.storage.config_encoding import decode_config, encode_config
 from headrace.policies.storage.encoding import reading
 from headrace.policies.storage.names import KnownClasses, name_of

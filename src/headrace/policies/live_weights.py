@@ -2,7 +2,7 @@
 
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
-from headrace.policies.mlp import MLPPolicy
+from headrace.policies.numpy.mlp import MLPPolicy
 
 
 def live_weights(policy: Policy) -> Nest:

@@ -12,14 +12,14 @@ from headrace.core import nest
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Policy, PolicyOutput
 from headrace.core.nest import Nest
-from headrace.core.rewards import one_reward
+from headrace.core.spaces.conform import conformer
+from headrace.core.spaces.infos import batch_infos
+from headrace.core.spaces.masks import mask_of_one
+from headrace.core.spaces.rewards import one_reward
+from headrace.core.spaces.values import clipper
 from headrace.policies.calling import PolicyCaller, check_is_policy
-from headrace.policies.conform import conformer
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.fit import MadeFor
-from headrace.policies.infos import batch_infos
-from headrace.policies.masks import mask_of_one
-from headrace.policies.spaces import clipper
+from headrace.policies.made_for import MadeFor
 from headrace.policies.spec import should_explore
 from headrace.policies.state import snapshot
 

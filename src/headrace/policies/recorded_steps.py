@@ -15,11 +15,11 @@ from headrace.core.conversion import ENV_OBS, MAPPED, OBS, Conversion
 from headrace.core.errors import BatchError, StorageError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Array, Nest
-from headrace.policies.conform import batched
+from headrace.core.spaces.conform import batched
+from headrace.core.spaces.values import Space, clipper, count_rows
 from headrace.policies.connectors.actions import ClipActions, RescaleActions
 from headrace.policies.connectors.chain import ActionConnector, Connector, ObservationConnector, connectors_of
 from headrace.policies.connectors.observations import NormalizeObservations
-from headrace.policies.spaces import Space, clipper, count_rows
 from headrace.policies.storage.config_encoding import decode_config, encode_config
 from headrace.policies.storage.encoding import reading
 from headrace.policies.storage.names import KnownClasses, name_of

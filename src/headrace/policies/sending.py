@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.core.blobs import portable
+from headrace.core.codec.blobs import portable
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy, PolicyFactory
 from headrace.core.nest import Nest
+from headrace.core.spaces.values import Space
 from headrace.policies.building import create
 from headrace.policies.calling import close_policy
 from headrace.policies.compiled import CompiledFactory, CompiledPolicy
 from headrace.policies.copies import CopyOf, as_torch_policy, copy_of, unshared
-from headrace.policies.spaces import Space
 from headrace.policies.spec import (
     PolicyLike,
     PolicySpec,

@@ -10,10 +10,10 @@ import gymnasium
 from headrace.core.checks import flag
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Policy, PolicyFactory
+from headrace.core.spaces.values import Space
 from headrace.policies import devices
 from headrace.policies.calling import check_is_policy, validate_policy_id
 from headrace.policies.connectors.chain import Connectors, connectors_of
-from headrace.policies.spaces import Space
 from headrace.policies.storage.config_encoding import decode_config, encode_config
 from headrace.policies.storage.encoding import reading
 from headrace.policies.storage.names import ClassList, KnownClasses

@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core import nest, pickling
-from headrace.core.chunks import as_bytes
+from headrace.core import nest
+from headrace.core.codec.chunks import as_bytes
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
+from headrace.core.process import pickling
 from headrace.policies.calling import ATTRIBUTES
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.copies import as_torch_policy
-from headrace.policies.mlp import MLPPolicy
+from headrace.policies.numpy.mlp import MLPPolicy
 from headrace.policies.spec import spec_of
 
 

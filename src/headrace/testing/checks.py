@@ -14,17 +14,17 @@ from headrace.aggregator.assembly import Assembler
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.packing import Packer
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import HeadraceError, OptionError
-from headrace.core.event_loop import EventLoop
 from headrace.core.interfaces import ALL_WEIGHTS, DEFAULT_POLICY_ID, Allowance, Batch, Policy
 from headrace.core.nest import Nest
+from headrace.core.process.event_loop import EventLoop
+from headrace.core.spaces.conform import batched
+from headrace.core.spaces.values import Space, clipper
 from headrace.core.user_worker import UserProducer
 from headrace.policies import building, copies
 from headrace.policies.calling import PolicyCaller, close_policy, seed_policy
-from headrace.policies.conform import batched
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.spaces import Space, clipper
 from headrace.policies.spec import Config, PolicyLike, PolicySpec
 from headrace.workers.collect.acting import check_extras, check_rows
 

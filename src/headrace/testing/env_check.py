@@ -8,13 +8,13 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import real_number
 from headrace.core.errors import HeadraceError
 from headrace.core.interfaces import Allowance, Batch
 from headrace.core.nest import Nest
-from headrace.policies.distributions import CHOICE_SPACES, Choices
-from headrace.policies.spaces import Space, leaf_spaces
+from headrace.core.spaces.values import Space, leaf_spaces
+from headrace.policies.numpy.distributions import CHOICE_SPACES, Choices
 from headrace.testing.checks import CheckError
 from headrace.workers.envs import making
 from headrace.workers.envs.vector.autoreset import same_obs

@@ -6,7 +6,7 @@ import numpy as np
 import ray
 
 from headrace.cluster.health import confirm_ray
-from headrace.core.blobs import SMALL_BYTES, Blob, Contents
+from headrace.core.codec.blobs import SMALL_BYTES, Blob, Contents
 from headrace.core.interfaces import Part, Serialized, Snapshot
 from headrace.core.nest import Nest
 

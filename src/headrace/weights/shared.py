@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core.blobs import Blob
-from headrace.core.buffers import BufferPool
+from headrace.core.codec.blobs import Blob
+from headrace.core.codec.buffers import BufferPool
 from headrace.core.interfaces import ALL_WEIGHTS, Part, Serialized, Snapshot
 from headrace.core.nest import Array
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
-from headrace.core.blobs import Blob, Draft
-from headrace.core.buffers import BufferPool
+from headrace.core.codec.blobs import Blob, Draft
+from headrace.core.codec.buffers import BufferPool
 from headrace.core.interfaces import ALL_WEIGHTS, Part, PartKey, Snapshot
 from headrace.core.nest import Array, Nest
 

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from headrace.core.codec.items import NEVER_STALE
 from headrace.core.interfaces import ActingMode, Allowance, Order
-from headrace.core.items import NEVER_STALE
 from headrace.testing import CountingEnv
 from headrace.workers.collect.slots.collector import SlotCollector
 from headrace.workers.config import WorkerConfig

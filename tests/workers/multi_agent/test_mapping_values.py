@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import ray
 
-from headrace.core import pickling
+from headrace.core.process import pickling
 from headrace.workers.league import policy_mapping
 from headrace.workers.league.policy_mapping import PolicyMapping
 from tests.support import read_until

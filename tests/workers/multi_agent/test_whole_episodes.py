@@ -14,8 +14,8 @@ from pettingzoo.classic import rps_v2, tictactoe_v3
 import headrace
 from headrace import BatchError, MultiAgentBatch, RolloutWorker, StrategySpec, WorkerError
 from headrace.core import limits, nest
+from headrace.core.codec.items import NEVER_STALE
 from headrace.core.interfaces import Allowance
-from headrace.core.items import NEVER_STALE
 from headrace.testing import CountingPolicy
 from tests.support import assert_same, balanced, read_until
 from tests.workers.multi_agent.support import STAYS, Comers, Turns, Varied, against, constant, duel, rows_of

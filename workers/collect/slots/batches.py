@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch, offsets_of
-from headrace.core.columns import (
+from headrace.core.batch.columns import (
     BOOTSTRAP_OBS,
     COLUMNS,
     FINAL_OBS,
@@ -19,10 +18,11 @@ from headrace.core.columns import (
     TEAM_STEP,
     WEIGHTS_VERSION,
 )
+from headrace.core.batch.multi_agent import MultiAgentBatch
+from headrace.core.batch.next_masks import NEW_ACTION_MASK
+from headrace.core.batch.sample_batch import SampleBatch, offsets_of
 from headrace.core.interfaces import Batch
-from headrace.core.multi_agent import MultiAgentBatch
 from headrace.core.nest import Array, Nest
-from headrace.core.next_masks import NEW_ACTION_MASK
 from headrace.workers.collect.env_obs import UNCONNECTED
 from headrace.workers.collect.slots.columns import by_value
 from headrace.workers.collect.slots.cutter import Cutter

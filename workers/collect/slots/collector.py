@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.interfaces import NO_LEAGUE, Batch, Collected, LeagueFacts, Order, Produced, UnderWay
 from headrace.core.nest import Array
 from headrace.workers.collect.slots.batches import Batcher

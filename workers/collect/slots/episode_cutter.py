@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 import numpy as np
 
+from headrace.core.codec.items import NEVER_STALE
 from headrace.core.interfaces import ActingMode, Order, UnderWay
-from headrace.core.items import NEVER_STALE
 from headrace.core.nest import Array
 from headrace.workers.collect.groups import Groups, check_held
 from headrace.workers.collect.slots.columns import grown

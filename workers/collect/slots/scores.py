@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headrace.core.episodes import NO_EPISODES, RECORD, DetailLog, Episodes, Path
+from headrace.core.batch.episodes import NO_EPISODES, RECORD, DetailLog, Episodes, Path
 from headrace.core.nest import Array, Nest
 from headrace.workers.collect.slots.columns import grown
 from headrace.workers.collect.slots.seating import Seating

@@ -11,10 +11,10 @@ import numpy as np
 from headrace.core.errors import BatchError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy
 from headrace.core.nest import Array, Nest
+from headrace.core.spaces.conform import batched, conformer
+from headrace.core.spaces.values import clipper
 from headrace.policies.calling import PolicyCaller
-from headrace.policies.conform import batched, conformer
-from headrace.policies.fit import Spaces, spaces_for
-from headrace.policies.spaces import clipper
+from headrace.policies.made_for import Spaces, spaces_for
 from headrace.workers.collect.slots.columns import EVERY, Selection, by_value, grown
 from headrace.workers.collect.slots.policy_columns import PolicyColumns, PolicyForms, SeatedPolicy
 from headrace.workers.collect.slots.trajectories import Trajectories

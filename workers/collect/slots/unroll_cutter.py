@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 import numpy as np
 
+from headrace.core.codec.items import NEVER_STALE
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import ActingMode, Order, UnderWay
-from headrace.core.items import NEVER_STALE
 from headrace.core.nest import Array
 from headrace.core.size_forecast import SizeForecast
 from headrace.workers.collect.slots.columns import grown

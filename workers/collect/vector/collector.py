@@ -6,23 +6,23 @@ import numpy as np
 from numpy import ndarray
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
-from headrace.core.columns import (
+from headrace.core.batch.columns import (
     BOOTSTRAP_OBS,
     COLUMNS,
     FINAL_OBS,
     INFO,
     INITIAL_STATE,
 )
-from headrace.core.episodes import Episodes
+from headrace.core.batch.episodes import Episodes
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import BatchError
 from headrace.core.interfaces import NO_LEAGUE, ActingMode, Collected, Order, Policy, Produced
 from headrace.core.nest import Array, Nest
-from headrace.core.rewards import NAN_REWARD
+from headrace.core.spaces.conform import conformer
+from headrace.core.spaces.rewards import NAN_REWARD
 from headrace.policies.calling import PolicyCaller
-from headrace.policies.conform import conformer
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.fit import Spaces, spaces_for
+from headrace.policies.made_for import Spaces, spaces_for
 from headrace.workers.collect.acting import Act, acting
 from headrace.workers.collect.vector.numbering import EpisodeCounter
 from headrace.workers.collect.vector.tape import Tape

@@ -6,18 +6,18 @@ import numpy as np
 from numpy import ndarray
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
-from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, GROUP, INFO, INITIAL_STATE, WEIGHTS_VERSION
-from headrace.core.dtypes import with_rows
-from headrace.core.episodes import NO_EPISODES, RECORD, Episodes
+from headrace.core.batch.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, GROUP, INFO, INITIAL_STATE, WEIGHTS_VERSION
+from headrace.core.batch.dtypes import with_rows
+from headrace.core.batch.episodes import NO_EPISODES, RECORD, Episodes
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import BatchError
 from headrace.core.interfaces import ActingMode, Collected, Order, Policy, UnderWay
 from headrace.core.nest import Array, Nest
-from headrace.core.rewards import NAN_REWARD
+from headrace.core.spaces.conform import conformer
+from headrace.core.spaces.rewards import NAN_REWARD
 from headrace.policies.calling import PolicyCaller
-from headrace.policies.conform import conformer
 from headrace.policies.connectors.chain import Connectors, connectors_of
-from headrace.policies.fit import Spaces, spaces_for
+from headrace.policies.made_for import Spaces, spaces_for
 from headrace.workers.collect.acting import Act, acting
 from headrace.workers.collect.groups import Groups, check_held
 from headrace.workers.collect.vector.held_rows import HeldRows

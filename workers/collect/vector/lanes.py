@@ -3,8 +3,8 @@
 import numpy as np
 
 from headrace.core.nest import Array, Nest
-from headrace.policies.masks import allow_all
-from headrace.policies.spaces import Space
+from headrace.core.spaces.masks import allow_all
+from headrace.core.spaces.values import Space
 from headrace.workers.collect.groups import Groups
 from headrace.workers.envs.info_keys import InfoColumns
 from headrace.workers.envs.vector.layers import Vector

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from headrace.core.episodes import RECORD
+from headrace.core.batch.episodes import RECORD
 from headrace.core.nest import Array
 
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.columns import INFO, NEW_MASK_KNOWN, TRANSITION, WEIGHTS_VERSION
+from headrace.core.batch.columns import INFO, NEW_MASK_KNOWN, TRANSITION, WEIGHTS_VERSION
+from headrace.core.batch.next_masks import NEW_ACTION_MASK
 from headrace.core.nest import Array, Nest
-from headrace.core.next_masks import NEW_ACTION_MASK
 from headrace.workers.collect.acting import check_extras
 from headrace.workers.collect.env_obs import UNCONNECTED
 from headrace.workers.collect.vector.step_buffer import StepBuffer

@@ -15,8 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from headrace.core import pickling
 from headrace.core.nest import Array
+from headrace.core.process import pickling
 
 _HEADER = struct.Struct("<QQ")
 """The bytes of the pickle, and those of the shared memory that it refers to."""

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from headrace.core import pickling
-from headrace.core.context import WorkerContext, set_for_process
 from headrace.core.errors import OptionError, WorkerError
-from headrace.core.seeds import seed_global_generators
+from headrace.core.process import pickling
+from headrace.core.process.context import WorkerContext, set_for_process
+from headrace.core.process.seeds import seed_global_generators
 from headrace.workers.envs import registry
 from headrace.workers.envs.interfaces import News
 from headrace.workers.envs.runners.channel import Channel

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple, TypeAlias
 
-from headrace.core.context import WorkerContext, entered
 from headrace.core.nest import Nest
+from headrace.core.process.context import WorkerContext, entered
 from headrace.workers.envs import making
 from headrace.workers.envs.access import EnvAccess, EnvRequest
 from headrace.workers.envs.adapters import adapter_for, describe_env

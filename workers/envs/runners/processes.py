@@ -15,9 +15,9 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from headrace.core import pickling
-from headrace.core.context import WorkerContext
 from headrace.core.errors import BatchError, OptionError, OptionTypeError, WorkerError
+from headrace.core.process import pickling
+from headrace.core.process.context import WorkerContext
 from headrace.workers.envs import registry
 from headrace.workers.envs.access import EnvRequest, Setting, Undo
 from headrace.workers.envs.interfaces import Ended, Lost, News

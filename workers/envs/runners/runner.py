@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from headrace.core.context import WorkerContext
 from headrace.core.errors import OptionError, WorkerError
 from headrace.core.nest import Nest
+from headrace.core.process.context import WorkerContext
 from headrace.workers.envs.access import EnvRequest, Setting, explaining_resumed
 from headrace.workers.envs.adapted import AdaptedEnvs
 from headrace.workers.envs.env_info import EnvInfo

@@ -6,7 +6,7 @@ import weakref
 from contextlib import ExitStack
 from queue import Empty, SimpleQueue
 
-from headrace.core.context import WorkerContext
+from headrace.core.process.context import WorkerContext
 from headrace.workers.envs.runners.host import Command, EnvHost, EnvRecipe, Reply
 from headrace.workers.envs.runners.runner import Runner
 

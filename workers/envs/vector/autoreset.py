@@ -11,8 +11,8 @@ from gymnasium.vector import AutoresetMode
 from headrace.core import nest
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
-from headrace.policies.conform import batched, conformer
-from headrace.policies.spaces import Space, leaf_spaces
+from headrace.core.spaces.conform import batched, conformer
+from headrace.core.spaces.values import Space, leaf_spaces
 from headrace.workers.envs.vector.modes import AS_SAME_STEP, FINAL_KEYS, final_key
 from headrace.workers.envs.vector.reused_arrays import reuse_check
 from headrace.workers.envs.vector.stack import EnvStack

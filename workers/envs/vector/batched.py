@@ -12,8 +12,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from headrace.core import nest
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.nest import Nest
-from headrace.core.rewards import one_each
-from headrace.policies.spaces import Space
+from headrace.core.spaces.rewards import one_each
+from headrace.core.spaces.values import Space
 from headrace.workers.envs.step_results import as_info, checked_result
 from headrace.workers.envs.vector.layers import Adapter, attribute
 from headrace.workers.envs.vector.modes import FINAL_KEYS, declared_mode

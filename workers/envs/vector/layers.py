@@ -7,7 +7,7 @@ import gymnasium
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from headrace.core.nest import Nest
-from headrace.policies.spaces import Space
+from headrace.core.spaces.values import Space
 
 Vector: TypeAlias = VectorEnv[Any, Any, Any]
 

@@ -16,8 +16,8 @@ from numpy import ndarray
 from headrace.core import nest
 from headrace.core.errors import BatchError
 from headrace.core.nest import Nest
-from headrace.core.rewards import one_reward
-from headrace.policies.conform import conformer
+from headrace.core.spaces.conform import conformer
+from headrace.core.spaces.rewards import one_reward
 from headrace.workers.envs.step_results import as_info, checked_result
 from headrace.workers.envs.vector.layers import Vector, attribute
 from headrace.workers.envs.vector.raw_infos import RawInfos

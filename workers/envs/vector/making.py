@@ -12,7 +12,7 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics, TransformReward
 
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
-from headrace.policies.spaces import is_text, leaf_spaces
+from headrace.core.spaces.values import is_text, leaf_spaces
 from headrace.workers.envs.vector.atari import emulators_of
 from headrace.workers.envs.vector.batched import adapted, single_spaces
 from headrace.workers.envs.vector.layers import Copies, Vector

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from headrace.core.dtypes import with_rows
+from headrace.core.batch.dtypes import with_rows
 from headrace.core.nest import Array, Nest
-from headrace.policies.infos import join_exactly
+from headrace.core.spaces.infos import join_exactly
 from headrace.workers.envs.info_keys import DEEPEST_INFO
 
 _NO_INFO: Mapping[str, Nest] = {}

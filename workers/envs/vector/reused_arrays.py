@@ -17,7 +17,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from headrace.core import nest
 from headrace.core.errors import OptionError
 from headrace.core.nest import Array, Nest
-from headrace.policies.spaces import Space
+from headrace.core.spaces.values import Space
 from headrace.workers.envs.info_keys import DEEPEST_INFO
 from headrace.workers.envs.step_results import checked_result
 from headrace.workers.envs.vector.loops import PlainLoop

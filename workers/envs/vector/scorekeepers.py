@@ -11,7 +11,7 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
-from headrace.core.rewards import one_reward
+from headrace.core.spaces.rewards import one_reward
 from headrace.workers.envs.game_score import STATISTICS_KINDS, GameScore, Reading, StatisticsKind
 from headrace.workers.envs.interfaces import GameEnd
 from headrace.workers.envs.vector.atari import emulators_of

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 
 import numpy as np
 
-from headrace.core.episodes import Episodes
+from headrace.core.batch.episodes import Episodes
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array
 from headrace.workers.envs.game_score import ReportedScores

@@ -7,7 +7,7 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
-from headrace.policies.conform import conformer
+from headrace.core.spaces.conform import conformer
 from headrace.workers.envs.vector.atari import emulators_of
 from headrace.workers.envs.vector.autoreset import same_obs
 from headrace.workers.envs.vector.layers import Vector, layers

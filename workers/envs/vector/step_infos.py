@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from headrace.core.episodes import DetailLog, Path
+from headrace.core.batch.episodes import DetailLog, Path
 from headrace.core.nest import Array, Nest
 from headrace.workers.envs.info_keys import DEEPEST_INFO, InfoColumns, InfoKey, is_plain_key, numbers_in
 from headrace.workers.envs.vector.modes import FINAL_KEYS, final_key

@@ -8,15 +8,15 @@ from gymnasium.vector import AutoresetMode
 from numpy import ndarray
 
 from headrace.core import nest
-from headrace.core.dtypes import with_rows
+from headrace.core.batch.dtypes import with_rows
+from headrace.core.batch.next_masks import has_masks
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
-from headrace.core.next_masks import has_masks
-from headrace.core.rewards import NAN_REWARD, all_rewards, one_each
-from headrace.policies.conform import conformer
+from headrace.core.spaces.conform import conformer
+from headrace.core.spaces.masks import allow_all, mask_of_batch, mask_of_one
+from headrace.core.spaces.rewards import NAN_REWARD, all_rewards, one_each
+from headrace.core.spaces.values import Space, clipper
 from headrace.policies.connectors.chain import Connectors
-from headrace.policies.masks import allow_all, mask_of_batch, mask_of_one
-from headrace.policies.spaces import Space, clipper
 from headrace.workers.envs.step_results import as_info, checked_result
 from headrace.workers.envs.vector.autoreset import Autoreset
 from headrace.workers.envs.vector.modes import FINAL_KEYS

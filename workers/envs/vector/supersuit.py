@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from headrace.core.nest import Nest
-from headrace.policies.infos import batch_infos
+from headrace.core.spaces.infos import batch_infos
 from headrace.workers.envs.vector.layers import Adapter
 
 _FINAL_KEY = "terminal_observation"

@@ -9,8 +9,8 @@ from gymnasium import spaces
 
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
+from headrace.core.spaces.values import Space, clipper
 from headrace.policies.connectors.chain import ActionConnector
-from headrace.policies.spaces import Space, clipper
 
 
 @dataclass

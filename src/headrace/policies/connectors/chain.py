@@ -9,8 +9,8 @@ from headrace.core import nest
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Array, Nest
+from headrace.core.spaces.values import Space, structure_of
 from headrace.policies.connected import note_output
-from headrace.policies.spaces import Space, structure_of
 
 Rewards: TypeAlias = Array | None
 Observed: TypeAlias = tuple[Nest, Nest]

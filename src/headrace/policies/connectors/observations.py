@@ -9,8 +9,8 @@ from gymnasium import spaces
 from headrace.core.checks import flag, real_number, whole_number
 from headrace.core.errors import OptionError
 from headrace.core.nest import Array, Nest
+from headrace.core.spaces.values import Space, count_rows, flat_space, flatten_rows
 from headrace.policies.connectors.chain import Connector, ObservationConnector, Observed, Rewards
-from headrace.policies.spaces import Space, count_rows, flat_space, flatten_rows
 
 
 def _box(connector: Connector, space: Space) -> spaces.Box:

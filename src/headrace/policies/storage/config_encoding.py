@@ -9,8 +9,8 @@ from gymnasium import spaces
 
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array
+from headrace.core.spaces.values import is_text
 from headrace.policies.connectors.chain import Connector
-from headrace.policies.spaces import is_text
 from headrace.policies.storage.encoding import Tagged, decode, encode, plain_dtype
 from headrace.policies.storage.names import KnownClasses, Unloaded, is_nameable, name_of
 

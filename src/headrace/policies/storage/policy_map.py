@@ -15,13 +15,13 @@ from headrace.core.closing import Closing
 from headrace.core.errors import ClosedError, OptionError, OptionTypeError, StorageError
 from headrace.core.interfaces import Policy, PolicyFactory
 from headrace.core.nest import Nest
+from headrace.core.spaces.values import Space
 from headrace.policies.building import create_policy_for_framework
 from headrace.policies.calling import close_policy, seed_policy, validate_policy_id
 from headrace.policies.copies import CopyOf, as_torch_policy, copy_of, with_arrays
 from headrace.policies.handwork import has_handwork, layers_lost
 from headrace.policies.sending import as_cast
 from headrace.policies.session_creator import SessionCreator
-from headrace.policies.spaces import Space
 from headrace.policies.spec import Config, PolicySpec, check_storable, merge_configs, spec_of
 from headrace.policies.state import live_state, policy_state, restore_policy_state
 from headrace.policies.storage.holding import is_held

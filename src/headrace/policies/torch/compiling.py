@@ -16,13 +16,13 @@ import torch
 from gymnasium import spaces
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import require
 from headrace.core.errors import OptionError
 from headrace.core.nest import Array, Nest
+from headrace.core.spaces.values import Space, parts_of, structure_of
+from headrace.policies.numpy.random_policy import RandomPolicy
 from headrace.policies.onnx_network import Graph, OnnxNetwork, import_runtime
-from headrace.policies.random_policy import RandomPolicy
-from headrace.policies.spaces import Space, parts_of, structure_of
 from headrace.policies.torch.export import export
 from headrace.policies.torch.network import Network, differing_rows, map_tensors, to_numpy
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from headrace.core.nest import Array, Nest
-from headrace.core.pickling import Pickler, dumps
+from headrace.core.process.pickling import Pickler, dumps
 from headrace.policies.devices import name_here
 from headrace.policies.torch.shared_memory import SharedMemory
 

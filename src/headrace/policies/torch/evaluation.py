@@ -13,8 +13,8 @@ from torch import Tensor
 from headrace.core import nest
 from headrace.core.errors import BatchError, OptionError
 from headrace.core.nest import Array, Nest
-from headrace.policies import distributions
-from headrace.policies.distributions import FORBIDDEN, HALF_LOG_TWO_PI, LEAST_ALLOWED, Choices, Gaussian
+from headrace.policies.numpy import distributions
+from headrace.policies.numpy.distributions import FORBIDDEN, HALF_LOG_TWO_PI, LEAST_ALLOWED, Choices, Gaussian
 from headrace.policies.torch.agreement import AgreementCheck
 from headrace.policies.torch.network import Network, Step, map_tensors, to_numpy
 

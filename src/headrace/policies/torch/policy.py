@@ -8,16 +8,16 @@ import torch
 from gymnasium import spaces
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import flag, whole_number
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
+from headrace.core.spaces.values import Space, structure_of
 from headrace.policies.action_head import ActionHead
 from headrace.policies.compiled import CompiledFactory
 from headrace.policies.connected import refuse_skipping
-from headrace.policies.distributions import distribution_for
-from headrace.policies.spaces import Space, structure_of
+from headrace.policies.numpy.distributions import distribution_for
 from headrace.policies.spec import Config, connectors_for, own_spec, without_device
 from headrace.policies.torch.agreement import AgreementCheck
 from headrace.policies.torch.attributes import plain_values

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.nest import Array, Nest
 
 NEW_ACTION_MASK = "new_action_mask"

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.chunks import frame_bytes
-from headrace.core.columns import COLUMNS, FINAL_OBS, PARTS
+from headrace.core.batch.columns import COLUMNS, FINAL_OBS, PARTS
+from headrace.core.codec.chunks import frame_bytes
 from headrace.core.errors import BatchError
 from headrace.core.nest import DType
 

@@ -11,10 +11,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.chunks import ChunkWriter, as_bytes, compression_pays, decode_into
-from headrace.core.columns import COLUMNS
+from headrace.core.batch.columns import COLUMNS
+from headrace.core.codec.chunks import ChunkWriter, as_bytes, compression_pays, decode_into
+from headrace.core.codec.layout import BY_STEP, Layout, Leaf, layout_of
 from headrace.core.errors import BatchError
-from headrace.core.layout import BY_STEP, Layout, Leaf, layout_of
 from headrace.core.nest import Array, DType, Nest
 
 # For a chunk under this size, a call to LZ4 costs more than sending the bytes.

@@ -12,7 +12,7 @@ import numpy as np
 
 from headrace.core.interfaces import Serialized
 from headrace.core.nest import Array, Nest
-from headrace.core.pickling import Pickler
+from headrace.core.process.pickling import Pickler
 
 SMALL_BYTES = 1 << 16
 _ALIGNMENT = 64
@@ -104,7 +104,7 @@ class _BlobPickler(Pickler):
     def reducer_override(self, value: object) -> object:
         if self._torch is None or not isinstance(value, self._torch.Tensor):
             return super().reducer_override(value)
-        from headrace.core import tensors
+        from headrace.core.codec import tensors
 
         if not tensors.is_only_bytes(value):
             return NotImplemented

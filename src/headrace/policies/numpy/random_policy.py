@@ -12,10 +12,10 @@ from numpy.random import Generator
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Key, Nest
+from headrace.core.spaces.masks import MASKABLE, read_mask
+from headrace.core.spaces.values import Space, count_rows, parts_of
 from headrace.policies.connected import refuse_skipping
-from headrace.policies.distributions import CHOICE_SPACES, HALF_LOG_TWO_PI, Choices, refuse_mask
-from headrace.policies.masks import MASKABLE, read_mask
-from headrace.policies.spaces import Space, count_rows, parts_of
+from headrace.policies.numpy.distributions import CHOICE_SPACES, HALF_LOG_TWO_PI, Choices, refuse_mask
 from headrace.policies.spec import Config, connectors_for, own_spec
 
 # From a generator, a number of rows and a mask, to actions and their log-probabilities.

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from headrace.core import limits, nest
-from headrace.core.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, PARTS, episode_ends
+from headrace.core.batch.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, PARTS, episode_ends
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 

@@ -11,10 +11,17 @@ from headrace.core.checks import flag, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
+from headrace.core.spaces.values import Space, flat_size, flatten_rows
 from headrace.policies.calling import check_weights
 from headrace.policies.connected import refuse_skipping
-from headrace.policies.distributions import FORBIDDEN, Choices, distribution_for, draw_normal, normal_logp, refuse_mask
-from headrace.policies.spaces import Space, flat_size, flatten_rows
+from headrace.policies.numpy.distributions import (
+    FORBIDDEN,
+    Choices,
+    distribution_for,
+    draw_normal,
+    normal_logp,
+    refuse_mask,
+)
 from headrace.policies.spec import Config, connectors_for, own_spec
 
 # Small first outputs make the first policy nearly uniform.

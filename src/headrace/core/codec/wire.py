@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.codec import Packed, Place
-from headrace.core.episodes import NO_EPISODES, RECORD, Details, Episodes
+from headrace.core.batch.episodes import NO_EPISODES, RECORD, Details, Episodes
+from headrace.core.codec.codec import Packed, Place
+from headrace.core.codec.items import Items, PolicyRows
+from headrace.core.codec.layout import layout_from_text
 from headrace.core.errors import BatchError
-from headrace.core.items import Items, PolicyRows
-from headrace.core.layout import layout_from_text
 from headrace.core.report import Report
 
 _INT = np.dtype(np.int64)

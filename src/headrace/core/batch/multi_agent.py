@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Self
 
-from headrace.core.batch import SampleBatch, split
+from headrace.core.batch.sample_batch import SampleBatch, split
+from headrace.core.batch.selection import Indices, Randomness
+from headrace.core.batch.teams import line_up
 from headrace.core.errors import BatchError
 from headrace.core.nest import Nest
-from headrace.core.selection import Indices, Randomness
-from headrace.core.teams import line_up
 
 
 class MultiAgentBatch(MutableMapping[str, SampleBatch]):

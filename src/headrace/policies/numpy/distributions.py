@@ -8,8 +8,8 @@ from gymnasium import spaces
 
 from headrace.core.errors import OptionError
 from headrace.core.nest import Array, Nest
-from headrace.policies.masks import read_mask
-from headrace.policies.spaces import Space
+from headrace.core.spaces.masks import read_mask
+from headrace.core.spaces.values import Space
 
 CHOICE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)

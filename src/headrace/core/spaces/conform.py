@@ -8,10 +8,10 @@ from typing import TypeAlias
 import numpy as np
 from gymnasium import spaces
 
-from headrace.core.dtypes import holds
+from headrace.core.batch.dtypes import holds
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, DType, Key, Nest
-from headrace.policies.spaces import Lead, Space, is_text, parts_of
+from headrace.core.spaces.values import Lead, Space, is_text, parts_of
 
 Conform: TypeAlias = Callable[[Nest, Lead], Nest]
 """Takes a value and its leading axes. What it returns shares no memory with the value."""

@@ -9,9 +9,9 @@ from gymnasium import spaces
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
+from headrace.core.spaces.values import Space, is_text, leaf_spaces, parts_of
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.distributions import CHOICE_SPACES, Choices
-from headrace.policies.spaces import Space, is_text, leaf_spaces, parts_of
+from headrace.policies.numpy.distributions import CHOICE_SPACES, Choices
 from headrace.policies.spec import spec_of
 
 Spaces: TypeAlias = tuple[Space, Space]

@@ -7,9 +7,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from headrace.core import codec, nest, selection
-from headrace.core.checks import flag, whole_number
-from headrace.core.columns import (
+from headrace.core import nest
+from headrace.core.batch import selection
+from headrace.core.batch.columns import (
     BOOTSTRAP_OBS,
     COLUMNS,
     FINAL_OBS,
@@ -20,10 +20,12 @@ from headrace.core.columns import (
     TEAM,
     episode_ends,
 )
-from headrace.core.dtypes import with_rows
+from headrace.core.batch.dtypes import with_rows
+from headrace.core.batch.padding import padded_view
+from headrace.core.checks import flag, whole_number
+from headrace.core.codec import codec
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
-from headrace.core.padding import padded_view
 
 
 def _as_arrays(name: str, value: Nest) -> Nest:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core import codec
-from headrace.core.episodes import NO_EPISODES, Episodes
+from headrace.core.batch.episodes import NO_EPISODES, Episodes
+from headrace.core.codec import codec
 from headrace.core.nest import Array
 
 NEVER_STALE = 2**62

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from headrace.core import nest
+from headrace.core.batch.columns import COLUMNS, FINAL_OBS, POSITION, episode_ends
 from headrace.core.checks import whole_number
-from headrace.core.columns import COLUMNS, FINAL_OBS, POSITION, episode_ends
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.nest import Array, Nest
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import NamedTuple, TypeAlias
 
-from headrace.core.signals import borrow, swap_python_handler
+from headrace.core.process.signals import borrow, swap_python_handler
 
 # The public wrapper converts to and from enums, which would cost 50 microseconds a batch.
 from _signal import getsignal  # isort: skip

@@ -12,8 +12,8 @@ from gymnasium import spaces
 from headrace.core import nest
 from headrace.core.errors import OptionError
 from headrace.core.nest import Array, Nest
-from headrace.policies.infos import keys_without_marks
-from headrace.policies.spaces import Lead, Space, parts_of
+from headrace.core.spaces.infos import keys_without_marks
+from headrace.core.spaces.values import Lead, Space, parts_of
 
 MASKABLE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text, spaces.Dict, spaces.Tuple)
 

@@ -13,9 +13,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from headrace.core.code_names import code_names
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import Policy
+from headrace.core.process.code_names import code_names
 from headrace.policies.action_head import ActionHead
 from headrace.policies.connectors.chain import connectors_of
 

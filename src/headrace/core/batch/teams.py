@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.batch import SampleBatch
-from headrace.core.columns import INITIAL_STATE, STATES, TEAM, TEAM_STEP
+from headrace.core.batch.columns import INITIAL_STATE, STATES, TEAM, TEAM_STEP
+from headrace.core.batch.padding import GAPS
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
-from headrace.core.padding import GAPS
 
 _NOT_BY_ROW = ("agent_id", TEAM, TEAM_STEP)
 

@@ -1,0 +1,1 @@
+"""The batches that users get, their columns and their views."""

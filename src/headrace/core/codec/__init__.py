@@ -1,0 +1,1 @@
+"""Batches, reports and weights as bytes."""

@@ -1,0 +1,1 @@
+"""Gives what envs and policies return the form of its Gymnasium space."""
