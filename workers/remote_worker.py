@@ -110,7 +110,7 @@ class RemoteRolloutWorker(RolloutWorker[Any]):
         self._check_started()
         self._context = replace(self._context, num_workers=num_workers)
         set_for_process(self._context)
-        self._access.set_context(self._context)
+        self._envs.set_context(self._context)
 
     def close(self) -> None:
         if not self._refusal:

@@ -175,7 +175,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         self._policies: PolicySet
         with ExitStack() as cleanup, ExitStack() as in_context:
             in_context.enter_context(entered(self._context))
-            self._access = envs = cleanup.enter_context(closing(open_envs(config)))
+            self._envs = envs = cleanup.enter_context(closing(open_envs(config)))
             info = envs.info
             if declared := config.declared():
                 info = check_declared(declared, info, num_envs_counts=assignment is not None)
@@ -416,22 +416,22 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         """Internal: serves a `WorkerSet`'s `call`, `get_attr` and `set_attr`."""
         self._check_open()
         with entered(self._context):
-            return self._access.serve(request, self._context.worker_index)
+            return self._envs.serve(request, self._context.worker_index)
 
     @property
     def normalises(self) -> bool:
         """Internal: whether its envs have one of Gymnasium's normalising wrappers."""
-        return self._access.normalises
+        return self._envs.normalises
 
     def wrapper_statistics(self) -> Statistics:
         """Internal: a copy of what those wrappers have learnt."""
         self._check_open()
-        return self._access.read_statistics()
+        return self._envs.read_statistics()
 
     def load_wrapper_statistics(self, statistics: Statistics, frozen: bool = False) -> None:
         """Internal: gives those wrappers another worker's statistics."""
         self._check_open()
-        self._access.load_statistics(statistics, frozen)
+        self._envs.load_statistics(statistics, frozen)
 
     def flush_recording(self) -> None:
         """Internal: returns once all that it has sampled is in finished files."""
@@ -502,7 +502,9 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         if not self._works_on:
             return self.sample()
         has_work = self._allowance.may_begin != 0 or self._groups_under_way().num_open
-        if has_work and type(self).sample is not RolloutWorker.sample:
+        # An actor's class is Ray's subclass of the one that was given, with a wrapper around each method.
+        given_class = getattr(type(self), "__ray_actor_class__", type(self))
+        if has_work and given_class.sample is not RolloutWorker.sample:
             return self.sample()
         self._check_open()
         self._mode = ActingMode()

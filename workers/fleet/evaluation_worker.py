@@ -62,7 +62,7 @@ class EvaluationWorker(RemoteRolloutWorker):
         self._collector.abandon()
         with entered(self._context):
             for setting in self._settings:
-                self._access.serve(setting, worker_indices[0])
+                self._envs.serve(setting, worker_indices[0])
         # Workers that have not started yet have no statistics, and the others' are then the best that there are.
         alike = [self._statistics[index] for index in worker_indices if index in self._statistics]
         statistics = pooled(alike or list(self._statistics.values())) or self.wrapper_statistics()

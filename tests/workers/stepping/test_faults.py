@@ -113,6 +113,17 @@ def test_rows_stay_right_when_envs_are_killed_at_any_moment(options):
         assert_rows_are_right(batch, may_be_cut=not options.get("group_size"))
 
 
+@pytest.mark.parametrize("batch_mode", ["unrolls", "episodes"])
+def test_an_episode_that_was_lost_is_not_among_those_that_were_asked_for(batch_mode, tmp_path):
+    env = partial(Uneven, tmp_path)
+    with RolloutWorker(env, CountingPolicy, 3, 2, env_stepping="processes", batch_mode=batch_mode) as worker:
+        worker.sample()
+        (tmp_path / "exit").touch()
+        batch = worker.sample(num_episodes=2)
+    assert not (tmp_path / "exit").exists()
+    assert batch["t"].tolist() == [0, 1, 2, 3, 4] * 2 and batch["terminateds"].sum() == 2
+
+
 def test_a_call_reaches_the_successor_of_an_env_that_was_killed_with_its_settings_and_statistics():
     with in_processes(lambda: gymnasium.wrappers.NormalizeReward(Uneven()), num_envs_per_worker=1) as stream:
         stream.workers.set_attr("level", 3)

@@ -1,5 +1,6 @@
 """`env_stepping="processes"`: each env lives in a process of its own, and one that fails is replaced."""
 
+import errno
 import logging
 import math
 import os
@@ -34,6 +35,10 @@ MOST_LOSSES = 10
 """So many envs in a row may be lost in one place, with nothing to show for them. The next one's error is raised."""
 _REPEATED = (BatchError, OptionError, OptionTypeError)
 """A new env would raise these again."""
+_TOO_MANY_FILES = (
+    "A worker keeps 4 files open for each of its {} envs' processes, and the system allows fewer. Raise `ulimit -n`, "
+    "or use more workers with fewer envs."
+)
 _WRITE_S = 60.0
 _LONGEST_POLL_S = 3600.0
 _EXIT_S = 2.0
@@ -121,11 +126,19 @@ class ProcessRunner(Runner):
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             self._specs = registry.pickled_specs(pickling.dumps)
-            for env in self._envs:
-                self._start(env)
+            self._start_all()
             self._make_envs()
             self._is_made = True
             on_failure.pop_all()
+
+    def _start_all(self) -> None:
+        try:
+            for env in self._envs:
+                self._start(env)
+        except OSError as error:
+            if error.errno != errno.EMFILE:
+                raise
+            raise OptionError(_TOO_MANY_FILES.format(len(self._envs))) from error
 
     def _start(self, env: int) -> None:
         place = self._places[env]
