@@ -126,7 +126,7 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
 
         It sees through wrappers. A native vector env counts as one env, and so does a vector wrapper for an attribute
         that only it has. An env's exception is raised here, and the stream goes on. A worker that starts later does not
-        get the call.
+        get the call. With `env_stepping`, each env is called where it lives, once its step is over.
 
         Args:
             name: The method, other than `reset`, `step` and `close`. An attribute that is not callable is returned.

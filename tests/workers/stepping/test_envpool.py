@@ -56,6 +56,7 @@ def test_envpools_envs_can_be_reset_in_mid_step_and_follow_the_workers_seed():
     assert starts(0)[0] & first and not starts(1)[0] & first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("episodic_life", [False, True])
 def test_envpools_atari_is_scored_unclipped_and_over_all_lives(episodic_life):
     def env():

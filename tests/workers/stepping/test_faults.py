@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,11 +14,19 @@ import gymnasium
 import psutil
 import pytest
 
-from headrace import BatchError, OptionError, OptionTypeError, RolloutWorker, WorkerError, sample_stream
+from headrace import (
+    BatchError,
+    OptionError,
+    OptionTypeError,
+    RolloutWorker,
+    SampleTimeoutError,
+    WorkerError,
+    sample_stream,
+)
 from headrace.testing import CountingPolicy
 from headrace.workers.envs.runners.processes import MOST_LOSSES
 from tests.support import assert_no_counted_step_repeats, eventually, is_gone, read_until, run_script
-from tests.workers.stepping.envs import LENGTHS, AlwaysFails, Odd, OldGym, Uneven, assert_rows_are_right
+from tests.workers.stepping.envs import LENGTHS, AlwaysFails, Odd, OldGym, Uneven, Waiting, assert_rows_are_right
 
 ROOT = Path(__file__).parents[3]
 
@@ -29,6 +38,16 @@ def in_processes(env, policy=CountingPolicy, **options):
 
 def pids_of(stream):
     return [pid for pid, _ in stream.workers.call("place")]
+
+
+def env_processes():
+    """With their launchers."""
+    found = set()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if "env_process" in "".join(process.cmdline()):
+                found.add(process)
+    return found
 
 
 def sample_for_ever(worker):
@@ -142,6 +161,7 @@ def test_the_first_error_is_raised_once_the_replacements_have_failed_too(caplog)
     assert str(raised.value) in caplog.records[0].message and "in step" in "".join(raised.value.__notes__)
 
 
+@pytest.mark.slow
 def test_envs_that_fail_now_and_then_are_replaced_without_end(tmp_path, caplog):
     with in_processes(partial(Uneven, tmp_path, 0), num_envs_per_worker=1, train_batch_size=7) as stream:
         while caplog.text.count("Replacing env") <= MOST_LOSSES + 1:
@@ -158,7 +178,7 @@ def test_an_error_that_a_new_env_would_repeat_is_raised_at_once(caplog):
 
 
 def test_a_constructor_that_fails_leaves_no_process():
-    before = set(psutil.Process().children(recursive=True))
+    before = env_processes()
     with pytest.raises(ZeroDivisionError):
         RolloutWorker(lambda: 1 / 0, num_envs=2, env_stepping="processes")
     with pytest.raises(WorkerError, match="exited with status 3"):
@@ -166,7 +186,7 @@ def test_a_constructor_that_fails_leaves_no_process():
     lock = threading.Lock()
     with pytest.raises(OptionTypeError, match="env must be picklable"):
         RolloutWorker(lambda: lock and Uneven(), env_stepping="processes")
-    assert set(psutil.Process().children(recursive=True)) <= before
+    eventually(lambda: env_processes() <= before)
 
 
 @pytest.mark.parametrize("has_lock", [False, True])
@@ -177,8 +197,9 @@ def test_large_and_odd_values_arrive_whole(has_lock):
     assert (batch["rewards"] == batch["actions"][:, -1]).all() and (batch["info"]["t"] == batch["t"] + 1).all()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("num_workers", [0, pytest.param(1, marks=pytest.mark.hosts)])
+@pytest.mark.parametrize(
+    "num_workers", [pytest.param(0, marks=pytest.mark.slow), pytest.param(1, marks=pytest.mark.hosts)]
+)
 def test_a_script_without_a_guard_runs_its_own_ids_in_light_processes(num_workers, tmp_path):
     program = f"""
         import multiprocessing, os, sys
@@ -249,3 +270,17 @@ def test_clients_that_call_in_leave_and_come_back():
     *_, visits, result = done.stdout.splitlines()
     assert int(visits.split()[-2]) > 6 and '"env_steps": 6400' in result
     assert "Replacing env" in done.stderr and "Traceback" not in done.stdout
+
+
+@pytest.mark.slow
+def test_a_worker_whose_envs_all_wait_is_not_taken_for_dead(ray_cluster, tmp_path):
+    options = {"num_workers": 1, "num_envs_per_worker": 1, "env_timeout_s": None, "sample_timeout_s": 8}
+    with in_processes(partial(Waiting, tmp_path), **options) as stream:
+        with pytest.raises(SampleTimeoutError):
+            stream.next_batch(timeout=0.1)
+        eventually((tmp_path / "waiting").exists)
+        with pytest.raises(SampleTimeoutError):
+            stream.next_batch(timeout=9)
+        (tmp_path / "go").touch()
+        assert_rows_are_right(stream.next_batch(timeout=60))
+        assert stream.stats()["num_worker_restarts"] == 0

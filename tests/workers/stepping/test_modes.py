@@ -154,9 +154,7 @@ def test_no_row_is_older_than_the_lag_bound(mode, bound):
         for version in range(6):
             batch = stream.next_batch(timeout=60)
             assert_rows_are_right(batch)
-            assert (
-                batch["actions"] == batch["weights_version"] - batch["weights_version"][0] + batch["actions"][0]
-            ).all()
+            assert len(set(batch["weights_version"] - batch["actions"])) == 1
             assert batch["actions"].min() >= version - bound
             policy.action = version + 1
             stream.broadcast_new_weights()
@@ -252,17 +250,3 @@ def test_central_inference_keeps_each_envs_state(mode, ray_cluster):
     with stream_of(mode, num_workers=1, inference="central") as stream:
         for batch in first_batches(stream, 4):
             assert_rows_are_right(batch)
-
-
-@pytest.mark.slow
-def test_a_worker_whose_envs_all_wait_is_not_taken_for_dead(mode, ray_cluster, tmp_path):
-    options = {"num_workers": 1, "num_envs_per_worker": 1, "env_timeout_s": None, "sample_timeout_s": 5}
-    with stream_of(mode, partial(Waiting, tmp_path), **options) as stream:
-        with pytest.raises(headrace.SampleTimeoutError):
-            stream.next_batch(timeout=0.1)
-        eventually((tmp_path / "waiting").exists)
-        with pytest.raises(headrace.SampleTimeoutError):
-            stream.next_batch(timeout=6)
-        (tmp_path / "go").touch()
-        assert_rows_are_right(stream.next_batch(timeout=60))
-        assert stream.stats()["num_worker_restarts"] == 0

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from typing import Any, NamedTuple, TypeAlias
 
 from headrace.core.nest import Nest
-from headrace.core.process.context import WorkerContext, entered
+from headrace.core.process.context import WorkerContext
 from headrace.workers.envs import making
 from headrace.workers.envs.access import EnvAccess, EnvRequest
 from headrace.workers.envs.adapters import adapter_for, describe_env
@@ -55,10 +55,10 @@ class EnvHost:
         self._cleanup_lock = threading.Lock()
 
     def run(self, command: Command) -> Reply:
+        """The caller sees to it that `worker_context()` gives `context`."""
         name, arguments, serial = command
         try:
-            with entered(self.context):
-                value = getattr(self, name)(*arguments)
+            value = getattr(self, name)(*arguments)
         except Exception as error:
             return Answer(serial, error=error)
         except BaseException as error:  # Such as `sys.exit()`. It must not end the worker, nor go unanswered.

@@ -6,7 +6,7 @@ import weakref
 from contextlib import ExitStack
 from queue import Empty, SimpleQueue
 
-from headrace.core.process.context import WorkerContext
+from headrace.core.process.context import WorkerContext, entered
 from headrace.workers.envs.runners.host import Command, EnvHost, EnvRecipe, Reply
 from headrace.workers.envs.runners.runner import Runner
 
@@ -14,7 +14,18 @@ from headrace.workers.envs.runners.runner import Runner
 def _live(
     env: int, host: EnvHost, commands: SimpleQueue[Command | None], replies: SimpleQueue[tuple[int, Reply]]
 ) -> None:
-    while command := commands.get():
+    context = None
+    with ExitStack() as in_context:
+        while command := commands.get():
+            if host.context is not context:  # Not at every step, where it would cost as much as all else here.
+                context = host.context
+                in_context.close()
+                in_context.enter_context(entered(context))
+            replies.put((env, host.run(command)))
+
+
+def _run_aside(env: int, host: EnvHost, command: Command, replies: SimpleQueue[tuple[int, Reply]]) -> None:
+    with entered(host.context):
         replies.put((env, host.run(command)))
 
 
@@ -46,9 +57,8 @@ class ThreadRunner(Runner):
 
     def _send_aside(self, env: int, command: Command) -> None:
         """On a new thread, since the command may wait for the step too."""
-        host, replies = self._hosts[env], self._replies
-        name = f"headrace-env-{env}-aside"
-        threading.Thread(target=lambda: replies.put((env, host.run(command))), name=name, daemon=True).start()
+        arguments = (env, self._hosts[env], command, self._replies)
+        threading.Thread(target=_run_aside, args=arguments, name=f"headrace-env-{env}-aside", daemon=True).start()
 
     def _receive(self, timeout_s: float) -> bool:
         replies = self._replies
