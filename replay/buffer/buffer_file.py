@@ -5,12 +5,11 @@ import operator
 import os
 import zipfile
 from collections import Counter
-from typing import BinaryIO, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from headrace.core.errors import StorageError
-from headrace.core.files import local_path, replacing
+from headrace.core.manifest import MANIFEST, Format
 from headrace.core.nest import Array, Structure
 from headrace.replay.buffer.contents import Contents
 from headrace.replay.buffer.last_masks import encode_masks, masks_in
@@ -23,10 +22,8 @@ from headrace.replay.buffer.row_store import RowStore
 from headrace.replay.buffer.step_store import WAITING, StepStore
 from headrace.replay.buffer.table import INDEX
 
-FORMAT = "headrace-replay-buffer"
-FORMAT_VERSION = 2
+FORMAT = Format("headrace-replay-buffer", 2, "a replay buffer")
 _PIECE_BYTES = 1 << 20
-_LOCAL_CRC_OFFSET, _CRC_FOLLOWS_DATA = 14, 0x08
 
 
 class SavedBuffer(NamedTuple):
@@ -50,16 +47,14 @@ class _SavedContents(TypedDict):
 
 
 def write_buffer(path: str | os.PathLike[str], saved: SavedBuffer) -> None:
-    target = local_path(path, "a replay buffer's file")
-    manifest: dict[str, object] = {"format": FORMAT, "format_version": FORMAT_VERSION}
-    manifest |= {"options": saved.options._asdict(), "random_state": saved.random.bit_generator.state}
-    try:
-        with replacing(target) as partial, zipfile.ZipFile(partial, "w") as archive:
-            manifest["contents"] = saved.contents and _write_contents(archive, saved.contents)
-            # A Dict space's keys may be NumPy's integers.
-            archive.writestr("manifest.json", json.dumps(manifest, default=operator.index))
-    except (OSError, TypeError, ValueError) as error:
-        raise StorageError(f"The replay buffer could not be written to {path}: {error}") from error
+    with FORMAT.writing_zip(path) as archive:
+        manifest = FORMAT.manifest(
+            options=saved.options._asdict(),
+            random_state=saved.random.bit_generator.state,
+            contents=None if saved.contents is None else _write_contents(archive, saved.contents),
+        )
+        # A Dict space's keys may be NumPy's integers.
+        archive.writestr(MANIFEST, json.dumps(manifest, default=operator.index))
 
 
 def _write_array(archive: zipfile.ZipFile, name: str, array: Array) -> None:
@@ -105,36 +100,19 @@ def _write_table(archive: zipfile.ZipFile, name: str, table: RowStore) -> _Saved
 
 
 def read_buffer(path: str | os.PathLike[str]) -> SavedBuffer:
-    source = local_path(path, "a replay buffer's file")
-    try:
-        with source.open("rb") as file, zipfile.ZipFile(file) as archive:
-            _check_directory(file, archive)
-            manifest = json.loads(archive.read("manifest.json"))
-            _require(manifest["format"] == FORMAT, f"its format is {manifest['format']!r}")
-            version = manifest["format_version"]
-            _require(version <= FORMAT_VERSION, f"it has format version {version}, which needs a newer Headrace")
-            options, random = BufferOptions(**manifest["options"]).checked(), np.random.default_rng()
-            random.bit_generator.state = manifest["random_state"]
-            saved = manifest["contents"]
-            return SavedBuffer(options, random, saved and _read_contents(archive, saved, options, random, version))
-    except MemoryError:
-        raise
-    except Exception as error:  # Damaged bytes can make zipfile raise nearly anything.
-        reason = str(error).rstrip(".") or type(error).__name__
-        raise StorageError(f"{path} cannot be read as a replay buffer: {reason}.") from error
+    with FORMAT.reading_zip(path) as (archive, manifest):
+        options = BufferOptions(**manifest["options"]).checked()
+        random = np.random.default_rng()
+        random.bit_generator.state = manifest["random_state"]
+        if manifest["contents"] is None:
+            return SavedBuffer(options, random, None)
+        contents = _read_contents(archive, manifest["contents"], options, random, manifest["format_version"])
+        return SavedBuffer(options, random, contents)
 
 
 def _require(condition: bool | np.bool_, problem: str) -> None:
     if not condition:
         raise ValueError(problem)
-
-
-def _check_directory(file: BinaryIO, archive: zipfile.ZipFile) -> None:
-    """zipfile believes the directory, which has no checksum: an entry of zeros would pass for an empty member."""
-    for entry in archive.infolist():
-        file.seek(entry.header_offset + _LOCAL_CRC_OFFSET)
-        agrees = file.read(4) == entry.CRC.to_bytes(4, "little") or bool(entry.flag_bits & _CRC_FOLLOWS_DATA)
-        _require(agrees and entry.compress_size <= archive.start_dir, f"its entry for {entry.filename} is damaged")
 
 
 def _read_indices(archive: zipfile.ZipFile, name: str) -> Array:

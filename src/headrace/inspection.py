@@ -41,7 +41,7 @@ def describe(path: str) -> dict[str, object]:
         return {"kind": "checkpoint", **describe_checkpoint(path)}
     if (found := _format_of(path)) == state.FORMAT:
         return {"kind": "saved stream", **_saved_stream(path), "bytes": os.path.getsize(path)}
-    if found == buffer_file.FORMAT:
+    if found == buffer_file.FORMAT.name:
         return {"kind": "replay buffer", **_saved_buffer(path), "bytes": os.path.getsize(path)}
     return _recording(path)
 

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and are no less private than those that they replace."""
+"""Local paths, checksums of files, and writes that are atomic and keep the permissions of the file they replace."""
 
 import errno
 import os
@@ -6,7 +6,8 @@ import re
 import stat
 import sys
 import uuid
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from headrace.core.errors import OptionTypeError, StorageError
 from headrace.core.redaction import note_secrets
 
 _ACCESS_LIST = "system.posix_acl_access"
+_BLOCK_BYTES = 1 << 20
 
 
 def is_collapsed_url(path: str) -> bool:
@@ -30,6 +32,15 @@ def local_path(path: str | os.PathLike[str], what: str) -> Path:
         note_secrets(text)
         raise StorageError(f"The path of {what} must be local, not a URL such as {text}.")
     return Path(path)
+
+
+def file_checksum(read: Callable[[int], bytes], size: int = sys.maxsize) -> int:
+    """The CRC-32 of the next `size` bytes that a file's `read` gives, or of all that remain."""
+    crc = 0
+    while block := read(min(size, _BLOCK_BYTES)):
+        crc = zlib.crc32(block, crc)
+        size -= len(block)
+    return crc
 
 
 @contextmanager
