@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from itertools import chain, pairwise
 from itertools import count as count_from
 from typing import TypeAlias
 
@@ -16,9 +17,10 @@ from headrace.core.batch.sample_batch import SampleBatch, labels_of
 from headrace.core.conversion import ENV_OBS, OBS, Conversion, StepConverter
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.nest import Array, Nest
-from headrace.replay.recordings.choice import PLACE, STAMP, Choice
-from headrace.replay.recordings.episodes.joiner import MOST_OPEN_EPISODES, split_runs
-from headrace.replay.recordings.header import Header, Origin
+from headrace.core.next_masks import NEW_ACTION_MASK, masks_of_successors
+from headrace.replay.recordings.episodes.joiner import MOST_OPEN_EPISODES, split_by_episode
+from headrace.replay.recordings.header import Header, Provenance
+from headrace.replay.recordings.projection import ADDED_RUN_ID, EPISODE_COLUMNS, Projection
 from headrace.replay.recordings.reading.files import Locations, StoredFile, find_files, is_location
 from headrace.replay.recordings.reading.gathering import MISSING_STEPS, gathered
 from headrace.replay.recordings.reading.steps import read_file
@@ -26,16 +28,16 @@ from headrace.replay.recordings.rows import RUN_ID, Rows, concatenate, count, le
 
 logger = logging.getLogger("headrace")
 
-_Batches: TypeAlias = Iterable[tuple[SampleBatch, Origin]]
+_Batches: TypeAlias = Iterable[tuple[SampleBatch, Provenance]]
 """Each with what the header of its file says, if it has one."""
-_NO_HEADER: Origin = {}
+_NO_HEADER: Provenance = {}
 _FROM_ENV = "_headrace_from_env"
 """A column that marks the rows whose observations have still to pass through the connectors."""
 _LACKS_NEW_MASK = "_headrace_lacks_new_mask"
 """A column that marks the rows whose `new_action_mask` has still to be worked out."""
-_GROUP_NAMES = (RUN_ID, STAMP, GROUP)
+_GROUP_NAMES = (RUN_ID, ADDED_RUN_ID, GROUP)
 """The columns in which the episodes of one recorded group agree."""
-_MOST_HELD_BYTES = 256 << 20
+_MOST_BUFFERED_BYTES = 256 << 20
 
 
 def as_unrolls(
@@ -82,11 +84,13 @@ def _episodes(
             raise OptionError(f"fill_values has {name!r}, which is not among the stream's columns: {sorted(like)}.")
     batches, stored = _batches(recording, like)
     conformed = (
-        _conformed(batch, like, fill_values or {}, converter.conversion(origin, batch) if converter else Conversion())
-        for batch, origin in batches
+        _conformed(
+            batch, like, fill_values or {}, converter.conversion(provenance, batch) if converter else Conversion()
+        )
+        for batch, provenance in batches
         if batch.count
     )
-    episodes: Iterator[Rows] = map(_with_new_masks, _stretches(conformed, like, may_be_endless=not stored))
+    episodes: Iterator[Rows] = map(_with_new_masks, _unbroken_episodes(conformed, like, may_be_endless=not stored))
     if converter:
         episodes = (_observed(episode, like, converter) for episode in episodes)
     return episodes
@@ -98,21 +102,21 @@ def _batches(recording: object, like: SampleBatch) -> tuple[_Batches, bool]:
     if not isinstance(given, Iterable):
         raise OptionTypeError(f"recording must be a path, a URI, or a list of those or of batches, not {recording!r}.")
     if isinstance(given, list | tuple) and given and all(map(is_location, given)):
-        choice = Choice(frozenset((*like, "new_obs", *ENV_OBS)), for_episodes=True)
-        return _stored_batches(find_files(given), choice), True
+        projection = Projection(frozenset((*like, "new_obs", *ENV_OBS)), for_episodes=True)
+        return _stored_batches(find_files(given), projection), True
     return ((_as_batch(batch), _NO_HEADER) for batch in given), False
 
 
-def _stored_batches(files: Iterable[StoredFile], choice: Choice) -> _Batches:
-    origin = _NO_HEADER
+def _stored_batches(files: Iterable[StoredFile], projection: Projection) -> _Batches:
+    provenance = _NO_HEADER
 
     def note_header(header: Header | None, rows: Rows) -> None:
-        nonlocal origin
-        origin = header.origin if header else _NO_HEADER
+        nonlocal provenance
+        provenance = header.provenance if header else _NO_HEADER
 
     for file in files:
-        for rows in read_file(file, choice, note_header=note_header):
-            yield SampleBatch(rows), origin
+        for rows in read_file(file, projection, note_header=note_header):
+            yield SampleBatch(rows), provenance
 
 
 def _as_batch(batch: object) -> SampleBatch:
@@ -122,9 +126,10 @@ def _as_batch(batch: object) -> SampleBatch:
     return batch if isinstance(batch, SampleBatch) else SampleBatch(batch)
 
 
-def _stretches(batches: Iterable[Rows], like: SampleBatch, may_be_endless: bool) -> Iterator[Rows]:
+def _unbroken_episodes(batches: Iterable[Rows], like: SampleBatch, may_be_endless: bool) -> Iterator[Rows]:
     """Episodes, cut wherever an `obs` is not the last `new_obs`, since an unroll holds only one of the two."""
-    names, warned = {*like, "new_obs", "t", *END_FLAGS, _FROM_ENV, _LACKS_NEW_MASK} - {"eps_id"}, False
+    names = {*like, "new_obs", "t", *END_FLAGS, _FROM_ENV, _LACKS_NEW_MASK} - {"eps_id"}
+    warned = False
     if _has_groups(like):
         names |= {*_GROUP_NAMES, "eps_id"}
     ended = unfinished = 0
@@ -133,18 +138,20 @@ def _stretches(batches: Iterable[Rows], like: SampleBatch, may_be_endless: bool)
         return {name: value for name, value in rows.items() if name in names}
 
     for part in gathered(batches, keep, may_be_endless=may_be_endless):
-        _, runs = split_runs({name: value for name, value in part.rows.items() if name != "t"}, ())
-        if (part.lacks_steps or len(runs) > 1) and not warned:
+        _, spans = split_by_episode({name: value for name, value in part.rows.items() if name != "t"}, ())
+        if (part.lacks_steps or len(spans) > 1) and not warned:
             warned = True
             cause = MISSING_STEPS if part.lacks_steps else "Some steps' obs is not the new_obs of the step before."
             logger.warning("%s The step before each break is marked truncated.", cause)
-        ended, unfinished = ended + runs[-1].ended, unfinished + (not runs[-1].ended)
-        yield from (take(part.rows, run.rows) for run in runs)
+        ended += spans[-1].ended
+        unfinished += not spans[-1].ended
+        yield from (take(part.rows, run.rows) for run in spans)
     if unfinished > max(ended, 1) and not warned:
         logger.warning(
             "%d of the recording's %d episodes have no end, and are marked truncated. It is short, or rows or the end "
             "flags were filtered out.",
-            *(unfinished, ended + unfinished),
+            unfinished,
+            ended + unfinished,
         )
 
 
@@ -165,7 +172,7 @@ def _observed(episode: Rows, like: SampleBatch, converter: StepConverter) -> Row
 
 def _conformed(batch: SampleBatch, like: SampleBatch, fill_values: Mapping[str, Nest], conversion: Conversion) -> Rows:
     """The columns of `like`, and those that tell episodes apart."""
-    unchanged = {*PLACE, STAMP, GROUP} if _has_groups(like) else {*PLACE, STAMP}
+    unchanged = {*EPISODE_COLUMNS, ADDED_RUN_ID, GROUP} if _has_groups(like) else {*EPISODE_COLUMNS, ADDED_RUN_ID}
     rows = {name: batch[name] for name in sorted(unchanged) if name in batch} | sequence_ids(batch)
     wanted = {name: value for name, value in like.items() if name not in POSITION}
     if _has_groups(like):
@@ -196,7 +203,7 @@ def _conformed(batch: SampleBatch, like: SampleBatch, fill_values: Mapping[str, 
             rows[name] = model
     if NEW_ACTION_MASK in like:
         rows[_LACKS_NEW_MASK] = np.full(batch.count, lacks_new_mask)
-        rows.setdefault(NEW_ACTION_MASK, rows["action_mask"])  # Only to fill the place.
+        rows.setdefault(NEW_ACTION_MASK, rows["action_mask"])  # `_with_new_masks` replaces it.
     return rows
 
 
@@ -243,9 +250,11 @@ def _filled(name: str, value: Nest, model: Nest, size: int) -> Nest:
 
 def _unrolls(episodes: Iterator[Rows], like: SampleBatch, length: int) -> Iterator[SampleBatch]:
     rest: list[Rows] = []
-    following, eps_id = next(episodes, None), -1
-    while (episode := following) is not None:
-        following, eps_id, size = next(episodes, None), eps_id - 1, count(episode)
+    eps_id = -1
+    for episode, following in pairwise(chain(episodes, [None])):
+        assert episode is not None
+        eps_id -= 1
+        size = count(episode)
         rows = {name: value for name, value in episode.items() if name in like or name == "new_obs"}
         for name, value in {"eps_id": np.full(size, eps_id), "t": episode.get("t", np.arange(size))}.items():
             if name in like:
@@ -265,16 +274,16 @@ def _has_groups(like: SampleBatch) -> bool:
 
 
 def _groups(episodes: Iterable[Rows]) -> Iterator[list[Rows]]:
-    """Those with a `group` are held back, since the rest of it may come anywhere in a file that was sorted anew."""
-    held: dict[Hashable, dict[Hashable, Rows]] = {}
+    """Collects each group's episodes, which may lie anywhere in a sorted file. One without a group comes alone."""
+    buffered: dict[Hashable, dict[Hashable, Rows]] = {}
     """By group, oldest first: its episodes by their first steps."""
-    held_episodes = held_bytes = 0
+    buffered_episodes = buffered_bytes = 0
 
     def release(key: Hashable) -> list[Rows]:
-        nonlocal held_episodes, held_bytes
-        group = list(held.pop(key).values())
-        held_episodes -= len(group)
-        held_bytes -= sum(map(nbytes, group))
+        nonlocal buffered_episodes, buffered_bytes
+        group = list(buffered.pop(key).values())
+        buffered_episodes -= len(group)
+        buffered_bytes -= sum(map(nbytes, group))
         return group
 
     for number, episode in enumerate(episodes):
@@ -283,14 +292,18 @@ def _groups(episodes: Iterable[Rows]) -> Iterator[list[Rows]]:
             continue
         key = _first_values(episode, _GROUP_NAMES)
         first_step = _first_values(episode, POSITION) if "eps_id" in episode else number
-        if first_step in held.get(key, ()):  # Batches do not name their run, and another run uses the same ids again.
+        if first_step in buffered.get(
+            key, ()
+        ):  # Batches do not name their run, and another run uses the same ids again.
             yield release(key)
-        held.setdefault(key, {})[first_step] = take(episode, np.arange(count(episode)))  # A view would hold far more.
-        held_episodes += 1
-        held_bytes += nbytes(episode)
-        while held_episodes > MOST_OPEN_EPISODES or held_bytes > _MOST_HELD_BYTES:
-            yield release(next(iter(held)))
-    for key in list(held):
+        buffered.setdefault(key, {})[first_step] = take(
+            episode, np.arange(count(episode))
+        )  # A view would hold far more.
+        buffered_episodes += 1
+        buffered_bytes += nbytes(episode)
+        while buffered_episodes > MOST_OPEN_EPISODES or buffered_bytes > _MOST_BUFFERED_BYTES:
+            yield release(next(iter(buffered)))
+    for key in list(buffered):
         yield release(key)
 
 

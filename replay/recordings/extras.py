@@ -26,5 +26,8 @@ if TYPE_CHECKING:
     import pyarrow.fs as pafs
     import pyarrow.parquet as pq
 else:
-    fsspec, msgpack = _OnFirstUse("fsspec"), _OnFirstUse("msgpack")
-    pa, pafs, pq = _OnFirstUse("pyarrow"), _OnFirstUse("pyarrow.fs"), _OnFirstUse("pyarrow.parquet")
+    fsspec = _OnFirstUse("fsspec")
+    msgpack = _OnFirstUse("msgpack")
+    pa = _OnFirstUse("pyarrow")
+    pafs = _OnFirstUse("pyarrow.fs")
+    pq = _OnFirstUse("pyarrow.parquet")

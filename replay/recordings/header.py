@@ -18,7 +18,7 @@ from headrace.replay.recordings.null_columns import with_info_gaps
 from headrace.replay.recordings.rows import NULL_ADVICE, Rows, Shape, leaf_at
 
 Description: TypeAlias = dict[str, "ColumnDescription"]
-Origin: TypeAlias = Mapping[str, Any]
+Provenance: TypeAlias = Mapping[str, Any]
 """The header's optional members, as JSON: `run_id`, and from a stream the policy's spaces and connectors."""
 
 FORMAT_VERSION = 2
@@ -40,11 +40,11 @@ class Header(NamedTuple):
     layout: str
     columns: Description
     rows: int
-    origin: Origin = MappingProxyType({})
+    provenance: Provenance = MappingProxyType({})
 
     def to_json(self) -> str:
         required = {"version": FORMAT_VERSION, "layout": self.layout, "columns": self.columns, "rows": self.rows}
-        return json.dumps(required | dict(self.origin))
+        return json.dumps(required | dict(self.provenance))
 
     @classmethod
     def checked(cls, found: dict[str, Any]) -> Self:
@@ -56,8 +56,8 @@ class Header(NamedTuple):
                 raise StorageError(f"its header needs {name!r} of type {kind.__name__}, but has {found.get(name)!r}")
         if found["version"] < 1 or found["layout"] not in ("steps", "episodes"):
             raise StorageError(f"its header is damaged: it has version {version} and layout {found['layout']!r}")
-        origin = {name: value for name, value in found.items() if name not in (*REQUIRED, CHECKSUM)}
-        return cls(found["layout"], found["columns"], found["rows"], origin)
+        provenance = {name: value for name, value in found.items() if name not in (*REQUIRED, CHECKSUM)}
+        return cls(found["layout"], found["columns"], found["rows"], provenance)
 
 
 def describe(rows: Rows, earlier: Description | None = None) -> Description:

@@ -13,7 +13,7 @@ NEVER_NULL = frozenset(("obs", "actions", "rewards"))
 
 
 def warn_of_info_gaps() -> None:
-    """`info_keys` marks a step that lacks a key with NaN, so only there do null and NaN mean the same."""
+    """Only in `info` is null read as NaN, since `info_keys` gives NaN to a step that lacks a key."""
     warnings.warn(f"Column {INFO!r} holds null among floats, which is read as NaN: pandas saves it so.", stacklevel=1)
 
 
@@ -27,7 +27,7 @@ def with_info_gaps(cells: Array) -> Array:
 
 
 class NullColumns:
-    """Sees one file a batch at a time, so that where a batch happens to end does not decide what null means."""
+    """Remembers which columns of a file were all null. One that is so in only some batches must not be left out."""
 
     def __init__(self) -> None:
         self._is_null: dict[str, bool] = {}

@@ -11,19 +11,25 @@ from headrace.core.batch.columns import END_FLAGS
 from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import flag, whole_number
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
-from headrace.replay.recordings.choice import STAMP, Choice
 from headrace.replay.recordings.location import Filesystem
-from headrace.replay.recordings.reading.batches import in_batches_of, shuffled_episodes, shuffled_steps
+from headrace.replay.recordings.projection import ADDED_RUN_ID, Projection
 from headrace.replay.recordings.reading.files import Locations, StoredFile, find_files
-from headrace.replay.recordings.reading.gathering import MISSING_STEPS, clock_of, gathered
-from headrace.replay.recordings.reading.mixing import Mixing, RowStream
-from headrace.replay.recordings.reading.steps import read_file, read_files, read_files_mixed
+from headrace.replay.recordings.reading.gathering import MISSING_STEPS, gathered, ordering_of
+from headrace.replay.recordings.reading.shuffling import (
+    Interleaving,
+    RowStream,
+    in_batches_of,
+    shuffled_episodes,
+    shuffled_steps,
+)
+from headrace.replay.recordings.reading.steps import read_file, read_files, read_files_interleaved
 from headrace.replay.recordings.rows import LIFE, Rows
 
 _READ_AT_ONCE = 8
-_TURNS_IN_A_BUFFER, _FEWEST_ROWS_A_TURN = 64, 16
+_TURNS_IN_A_BUFFER = 64
+_FEWEST_ROWS_A_TURN = 16
 _ALL_ROWS = 1 << 62
-_BORDERS = ["eps_id", "t", *END_FLAGS]
+_EPISODE_MARKS = ["eps_id", "t", *END_FLAGS]
 
 
 def read_recording(
@@ -62,14 +68,17 @@ def read_recording(
         StorageError: At the call, if a path does not exist. While reading, if a file is damaged, lacks one of
             `columns`, or holds null where a value belongs.
     """
-    names, buffer_size = _column_names(columns), whole_number("shuffle_buffer", shuffle_buffer, 0)
+    names = _column_names(columns)
+    buffer_size = whole_number("shuffle_buffer", shuffle_buffer, 0)
     size = None if batch_size is None else whole_number("batch_size", batch_size)
     if flag("by_episode", by_episode) and size:
         raise OptionError("With by_episode each batch is one episode, so it cannot have a batch_size too.")
     random = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
     files = find_files(path, filesystem, filesystem_kwargs)
-    choice = Choice(None if names is None else frozenset(names), for_episodes=by_episode, required=names is not None)
-    return _batches(files, choice, names, size, buffer_size, random)
+    projection = Projection(
+        None if names is None else frozenset(names), for_episodes=by_episode, required=names is not None
+    )
+    return _batches(files, projection, names, size, buffer_size, random)
 
 
 def _column_names(columns: object) -> list[str] | None:
@@ -85,55 +94,60 @@ def _column_names(columns: object) -> list[str] | None:
 
 def _batches(
     files: Sequence[StoredFile],
-    choice: Choice,
+    projection: Projection,
     names: Sequence[str] | None,
     batch_size: int | None,
     buffer_size: int,
     random: np.random.Generator,
 ) -> Generator[SampleBatch, None, None]:
     keep = partial(_chosen, names)
-    with closing(_steps(files, choice, buffer_size, random)) as steps:
-        parts: Iterator[Rows] = _episodes(steps, keep) if choice.for_episodes else map(keep, steps)
-        if buffer_size and choice.for_episodes:
+    with closing(_steps(files, projection, buffer_size, random)) as steps:
+        parts: Iterator[Rows] = _episodes(steps, keep) if projection.for_episodes else map(keep, steps)
+        if buffer_size and projection.for_episodes:
             parts = shuffled_episodes(parts, buffer_size, random)
         elif buffer_size:
             parts = shuffled_steps(parts, buffer_size, batch_size, random)
         yield from map(SampleBatch, in_batches_of(batch_size, parts) if batch_size else parts)
 
 
-def _steps(files: Sequence[StoredFile], choice: Choice, buffer_size: int, random: np.random.Generator) -> RowStream:
-    if buffer_size and not choice.for_episodes:
+def _steps(
+    files: Sequence[StoredFile], projection: Projection, buffer_size: int, random: np.random.Generator
+) -> RowStream:
+    if buffer_size and not projection.for_episodes:
         turn = max(buffer_size // _TURNS_IN_A_BUFFER, _FEWEST_ROWS_A_TURN)
-        return read_files_mixed(files, choice, Mixing(random, _READ_AT_ONCE, turn), within_files=True)
-    if buffer_size and len(files) > 1 and _can_be_sorted(files[0], choice):
-        return read_files_mixed(files, choice, Mixing(random, _READ_AT_ONCE, _ALL_ROWS), within_files=False)
-    return read_files(files, choice)
+        return read_files_interleaved(files, projection, Interleaving(random, _READ_AT_ONCE, turn), within_files=True)
+    if buffer_size and len(files) > 1 and _can_be_sorted(files[0], projection):
+        return read_files_interleaved(
+            files, projection, Interleaving(random, _READ_AT_ONCE, _ALL_ROWS), within_files=False
+        )
+    return read_files(files, projection)
 
 
-def _can_be_sorted(file: StoredFile, choice: Choice) -> bool:
-    """If not, an episode that goes on in the next file can be joined only if that is read next."""
-    with closing(read_file(file, choice)) as steps:
-        return clock_of(next(steps, {})).can_sort
+def _can_be_sorted(file: StoredFile, projection: Projection) -> bool:
+    """Whether its rows have `eps_id` and `t`. Without them, files must be read in order to join an episode."""
+    with closing(read_file(file, projection)) as steps:
+        return ordering_of(next(steps, {})).can_sort
 
 
 def _chosen(names: Sequence[str] | None, rows: Rows) -> Rows:
     if names is None:
-        return {name: value for name, value in rows.items() if name not in (STAMP, LIFE)}
-    return {name: rows[name] if name in rows else np.array(rows[STAMP]) for name in names}
+        return {name: value for name, value in rows.items() if name not in (ADDED_RUN_ID, LIFE)}
+    return {name: rows[name] if name in rows else np.array(rows[ADDED_RUN_ID]) for name in names}
 
 
 def _episodes(steps: Iterable[Rows], keep: Callable[[Rows], Rows]) -> Iterator[Rows]:
     warned = False
-    for episode in gathered(map(_with_borders, steps), keep, whole=True):
+    for episode in gathered(map(_with_episode_marks, steps), keep, whole=True):
         if episode.lacks_steps and not warned:
             warned = True
             warnings.warn(f"{MISSING_STEPS} Each stretch of consecutive steps comes as a batch.", stacklevel=3)
         yield episode.rows
 
 
-def _with_borders(rows: Rows) -> Rows:
-    if rows.keys().isdisjoint(_BORDERS):
+def _with_episode_marks(rows: Rows) -> Rows:
+    if rows.keys().isdisjoint(_EPISODE_MARKS):
         raise StorageError(
-            f"The recording has none of {_BORDERS}, so nothing tells its episodes apart. Read it without by_episode."
+            f"The recording has none of {_EPISODE_MARKS}, so nothing tells its episodes apart. "
+            "Read it without by_episode."
         )
     return rows

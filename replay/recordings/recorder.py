@@ -20,7 +20,7 @@ from headrace.core.errors import BatchError, ClosedError, HeadraceError, OptionE
 from headrace.core.nest import Nest
 from headrace.core.process.lifetime import Lifetime
 from headrace.replay.recordings.episodes.cells import check_packable
-from headrace.replay.recordings.header import Origin
+from headrace.replay.recordings.header import Provenance
 from headrace.replay.recordings.jsonl.writer import JsonFile
 from headrace.replay.recordings.location import Filesystem, Location, locate
 from headrace.replay.recordings.parquet.writer import ParquetFile
@@ -124,7 +124,8 @@ class Recorder(Closing):
             raise OptionTypeError(f"to_rows must be a function, not {to_rows!r}.")
         if not isinstance(write_method_kwargs, Mapping | None):
             raise OptionTypeError(f"write_method_kwargs must be a mapping, not {write_method_kwargs!r}.")
-        self._to_rows, self._write_remaining_data = to_rows, flag("write_remaining_data", write_remaining_data)
+        self._to_rows = to_rows
+        self._write_remaining_data = flag("write_remaining_data", write_remaining_data)
         self._compress_columns = compressed = _column_names(compress_columns)
         if flag("write_episodes", write_episodes):
             require("msgpack", "offline")
@@ -160,7 +161,7 @@ class Recorder(Closing):
         self._token = secrets.token_hex(4)
         self._splitter = FileSplitter(self._settings)
         self._writer = BackgroundWriter(self._splitter, self._store, self._folder.path, timeout_s, self._patient)
-        self._forms: set[Hashable] = set()
+        self._signatures: set[Hashable] = set()
         self._steps_taken = 0
         self._closing = self._closed = False
         self._lifetime: Lifetime | None = None
@@ -205,19 +206,21 @@ class Recorder(Closing):
             self._lifetime.check_process()
         found = rows_of(batch, self._to_rows)
         parts = [(module_id, signature(rows), rows) for module_id, rows in found]
-        if any(form not in self._forms for _, form, _ in parts):
-            self._check_new_form([rows for _, _, rows in parts])
-        origins = {module_id: self._origin(module_id) for module_id, _, _ in parts}
+        if any(row_signature not in self._signatures for _, row_signature, _ in parts):
+            self._check_new_signature([rows for _, _, rows in parts])
+        provenances = {module_id: self._provenance(module_id) for module_id, _, _ in parts}
         self._writer.wait_for_room()
-        for module_id, form, rows in parts:
+        for module_id, row_signature, rows in parts:
             if self._lifetime is None:
                 self._lifetime = Lifetime("Recorder", self._close)
                 self._on_sigterm = FlushOnSigterm(self.flush) if self._flushes_on_sigterm else None
             self._steps_taken += count(rows)
-            self._writer.submit(partial(self._splitter.add, module_id, form, origins[module_id], rows), nbytes(rows))
+            self._writer.submit(
+                partial(self._splitter.add, module_id, row_signature, provenances[module_id], rows), nbytes(rows)
+            )
         self._writer.raise_failure()
 
-    def _origin(self, module_id: str) -> Origin:
+    def _provenance(self, module_id: str) -> Provenance:
         return {RUN_ID: self._run_id}
 
     def flush(self) -> None:
@@ -252,19 +255,20 @@ class Recorder(Closing):
         self._writer.stop()
         if self._on_sigterm:
             self._on_sigterm.close()
-        self._steps_taken, self._closed = self._writer.steps_stored, True
+        self._steps_taken = self._writer.steps_stored
+        self._closed = True
 
-    def _check_new_form(self, parts: list[Rows]) -> None:
-        """Checks rows of a new form, while a refusal can still reach the caller and harm no other batch."""
+    def _check_new_signature(self, parts: list[Rows]) -> None:
+        """Tries to encode rows with a new signature now. On the thread, an error would cost other batches too."""
         for rows in parts:
             check_end_flag_names(dict.fromkeys(rows))
             if self._settings.write_episodes:
                 check_packable(rows)
             self._try_encoding(take(rows, slice(1)), BatchError, "The batch cannot be recorded")
         absent = set(self._compress_columns or ()).difference(*parts)
-        if absent and not self._forms:
+        if absent and not self._signatures:
             warnings.warn(f"compress_columns names {sorted(absent)}, which the first batch lacks.", stacklevel=3)
-        self._forms.update(map(signature, parts))
+        self._signatures.update(map(signature, parts))
 
     def _try_encoding(self, rows: Rows, kind: type[HeadraceError], problem: str) -> None:
         splitter = FileSplitter(self._settings)

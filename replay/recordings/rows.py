@@ -1,4 +1,4 @@
-"""Rows: columns of equal length that hold one step each, with nothing beside them."""
+"""Rows: a dict of equally long columns with one step a row. Unlike a batch, it has no sequences or bootstrap_obs."""
 
 import math
 import secrets
@@ -31,9 +31,11 @@ LIFE = "headrace_life"
 AGENT_INDEX = "agent_index"
 """RLlib's older files tell agents apart by it."""
 BOOKKEEPING = (*IDS, "t", *END_FLAGS)
+"""The columns of which an episode in msgpack keeps only the last value."""
 _ORDER = ("eps_id", "t", "agent_id", "module_id", "obs", "actions", "rewards", "new_obs", *END_FLAGS, "weights_version")
 NULL_ADVICE = "Drop or fill those rows, or leave the column out with columns=. pandas saves NaN as null"
 NULLABLE = {"eps_id": "int64", "t": "int64", "agent_id": "string", "weights_version": "int64"}
+"""The columns, with their Arrow types, that a file has as null if the batch lacks them."""
 
 
 def count(rows: Rows) -> int:
@@ -79,7 +81,7 @@ def take(rows: Rows, index: slice | Array) -> Rows:
     return {k: value[index] if type(value) is np.ndarray else nest.take(value, index) for k, value in rows.items()}
 
 
-def pieces_of(rows: Rows, size: int) -> Iterator[Rows]:
+def slices_of(rows: Rows, size: int) -> Iterator[Rows]:
     """Views of `size` rows, of which the last may be shorter."""
     total = count(rows)
     return iter([rows]) if total <= size else (take(rows, slice(at, at + size)) for at in range(0, total, size))
@@ -140,7 +142,7 @@ def rows_of(batch: object, to_rows: RowMapping | None) -> Iterator[tuple[str, Ro
 
 
 def sequence_ids(batch: SampleBatch) -> Rows:
-    """An `eps_id` for each sequence of a batch with `lengths`, if as plain rows nothing would show where it stops."""
+    """A new `eps_id` for each sequence of a batch with `lengths`, if no column shows where its sequences stop."""
     offsets = batch.offsets
     if offsets is None or batch.unroll_length or any(name in batch for name in POSITION):
         return {}

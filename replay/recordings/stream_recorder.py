@@ -14,7 +14,7 @@ from headrace.core.interfaces import DescribingWriter, PatientWriter
 from headrace.core.process.context import worker_context
 from headrace.core.report import Outage
 from headrace.replay.recordings.extras import pafs
-from headrace.replay.recordings.header import Origin
+from headrace.replay.recordings.header import Provenance
 from headrace.replay.recordings.location import Location, Place, locate
 from headrace.replay.recordings.recorder import Recorder, run_folder, run_number
 from headrace.replay.recordings.rows import RUN_ID
@@ -27,20 +27,21 @@ class StreamRecorder(Recorder, PatientWriter, DescribingWriter):
     _flushes_on_sigterm = False  # Its worker sees to that.
 
     def __init__(self, output: Location, stamp: str, env_obs: bool | None, **options: Any) -> None:
-        """The `run_id` in the rows is made from `stamp`. The option of that name gives only the folder's."""
+        """The `run_id` in the rows is made from `stamp`. The option `run_id` names only the folder."""
         super().__init__(output, **options)
         self._run_id = run_number(stamp)
         self.wants_env_obs = env_obs
         self.describe_policies_with(lambda policy_id: {})
 
     def describe_policies_with(self, describe: Callable[[str], Mapping[str, object]]) -> None:
-        self._describe, self._origins = describe, dict[str, Origin]()
+        self._describe = describe
+        self._provenances = dict[str, Provenance]()
 
-    def _origin(self, module_id: str) -> Origin:
-        if module_id not in self._origins:
+    def _provenance(self, module_id: str) -> Provenance:
+        if module_id not in self._provenances:
             mapped = {MAPPED: True} if self._to_rows else {}
-            self._origins[module_id] = {RUN_ID: self._run_id, **self._describe(module_id), **mapped}
-        return self._origins[module_id]
+            self._provenances[module_id] = {RUN_ID: self._run_id, **self._describe(module_id), **mapped}
+        return self._provenances[module_id]
 
     def _check_place(self) -> None:
         """A worker's replacement may start in the middle of an outage. Then its first file makes the check."""
@@ -48,9 +49,10 @@ class StreamRecorder(Recorder, PatientWriter, DescribingWriter):
             super()._check_place()
 
     def wait_for_storage(self, timeout_s: float) -> Outage | None:
-        if (trouble := self._writer.trouble(timeout_s)) is None:
+        outage = self._writer.outage(timeout_s)
+        if outage is None:
             return None
-        reason, seconds = trouble
+        reason, seconds = outage
         return Outage(reason, self.buffer_size, seconds, self._writer.timeout_s)
 
 
@@ -91,7 +93,7 @@ class StreamRecording:
         return replace(self, learners_host=socket.gethostname())
 
     def apart_from_earlier_runs(self) -> Self:
-        """A stream that is not resumed counts its episodes anew, so under a name that is taken it needs a new stamp."""
+        """A stream that is not resumed counts its episodes anew, so a name that is taken gets a random ending."""
         folder = self._run_folder()
         try:
             taken = bool(folder.files())
@@ -100,7 +102,7 @@ class StreamRecording:
         return replace(self, stamp=f"{self.stamp}-{secrets.token_hex(4)}") if taken else self
 
     def claim_run(self, rank: int, first: int) -> int:
-        """Episode ids come from the run's number, so two runs that resume from one file must not record under one."""
+        """Takes the first free run number from `first` on. Two resumed runs with one number would share episode ids."""
         root = self._root()
         try:
             for run in count(first):

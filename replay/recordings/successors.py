@@ -40,7 +40,10 @@ class Successors:
 
 def successors_of(batch: SampleBatch) -> Nest:
     """`batch.next_obs()`, or `Successors` where that saves work."""
-    obs, offsets, bootstrap, final = batch["obs"], batch.offsets, batch.bootstrap_obs, batch.final_obs
+    obs = batch["obs"]
+    offsets = batch.offsets
+    bootstrap = batch.bootstrap_obs
+    final = batch.final_obs
     if offsets is None or not all(type(part) is np.ndarray for part in (obs, bootstrap, final)):
         return batch.next_obs()
     are_alike = all((part.dtype, part.shape[1:]) == (obs.dtype, obs.shape[1:]) for part in (bootstrap, final))
@@ -49,7 +52,8 @@ def successors_of(batch: SampleBatch) -> Nest:
     # These rows have a successor that is not the next row's obs.
     lasts = dict(zip((offsets[1:] - 1).tolist(), bootstrap, strict=True))
     lasts |= dict(zip(np.flatnonzero(batch.episode_ends()).tolist(), final, strict=True))
-    chunks, start = [], 0
+    chunks = []
+    start = 0
     for row in sorted(lasts):
         chunks += [obs[start + 1 : row + 1], lasts[row][None]]
         start = row + 1

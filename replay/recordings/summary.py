@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.batch.columns import END_FLAGS, episode_ends
-from headrace.replay.recordings.choice import STAMP, Choice
+from headrace.core.columns import END_FLAGS, episode_ends
 from headrace.replay.recordings.header import Header
 from headrace.replay.recordings.location import Filesystem
+from headrace.replay.recordings.projection import ADDED_RUN_ID, Projection
 from headrace.replay.recordings.reading.files import Locations, StoredFile, find_files
 from headrace.replay.recordings.reading.gathering import MISSING_STEPS, EpisodePart, gathered
 from headrace.replay.recordings.reading.steps import read_file
@@ -16,39 +16,46 @@ from headrace.replay.recordings.rows import LIFE, RUN_ID, Rows, count
 
 
 class _Returns:
-    """Of the episodes that end, have rewards and lack no step."""
+    """Counts episodes, and sums up the returns of those that end, have rewards and lack no step."""
 
     def __init__(self) -> None:
         self.begun = self.ended = self.whole = self.lacking = 0
-        self.total, self.least, self.most = 0.0, np.inf, -np.inf
-        self._sum, self._is_whole = 0.0, True
+        self.total = 0.0
+        self.least = np.inf
+        self.most = -np.inf
+        self._sum = 0.0
+        self._is_whole = True
 
     def add(self, part: EpisodePart) -> None:
         if not part.continues:
             self.begun += 1
-            self._sum, self._is_whole = 0.0, not part.lacks_steps and "rewards" in part.rows
+            self._sum = 0.0
+            self._is_whole = not part.lacks_steps and "rewards" in part.rows
         self.lacking += part.lacks_steps
         if self._is_whole:
             self._sum += float(part.rows["rewards"].sum(dtype=np.float64))
         if episode_ends(part.rows, count(part.rows))[-1]:
             self.ended += 1
             if self._is_whole:
-                self.whole, self.total = self.whole + 1, self.total + self._sum
-                self.least, self.most = min(self.least, self._sum), max(self.most, self._sum)
+                self.whole += 1
+                self.total += self._sum
+                self.least = min(self.least, self._sum)
+                self.most = max(self.most, self._sum)
 
 
 class _Survey:
-    """All that needs no episodes."""
+    """Collects what a summary says of steps, runs, columns and policies."""
 
     def __init__(self) -> None:
-        self.steps, self.runs = 0, set[str]()
+        self.steps = 0
+        self.runs = set[str]()
         self.steps_without_flags = self.steps_without_t = 0
-        self.forms: dict[str, list[dict[str, object]]] = {}
+        self.leaf_types: dict[str, list[dict[str, object]]] = {}
         self.policies: dict[str, list[dict[str, object]]] = {}
 
     def steps_that_may_end(self, files: Sequence[StoredFile]) -> Iterator[Rows]:
         for file in files:
-            for rows in read_file(file, Choice(for_episodes=True), note_header=self._note):
+            for rows in read_file(file, Projection(for_episodes=True), note_header=self._note):
                 if rows.keys().isdisjoint(END_FLAGS):
                     self.steps_without_flags += count(rows)
                 else:
@@ -57,17 +64,18 @@ class _Survey:
 
     def _note(self, header: Header | None, rows: Rows) -> None:
         self.steps += count(rows)
-        if STAMP in rows:
-            runs = rows[STAMP]
+        if ADDED_RUN_ID in rows:
+            runs = rows[ADDED_RUN_ID]
             self.runs.update(runs[:1].tolist() if (runs == runs[0]).all() else runs.tolist())
-        if header and (policy := {name: value for name, value in header.origin.items() if name != RUN_ID}):
+        policy = {name: value for name, value in header.provenance.items() if name != RUN_ID} if header else {}
+        if policy:
             _note_once(self.policies, str(rows.get("module_id", ["policy"])[0]), policy)
-        for name in (name for name in rows if name not in (STAMP, LIFE)):
+        for name in (name for name in rows if name not in (ADDED_RUN_ID, LIFE)):
             leaves, structure = nest.flatten(rows[name])
             for keys, leaf in zip(nest.paths(structure), leaves, strict=True):
                 dtype = {"U": "str", "S": "bytes"}.get(leaf.dtype.kind, leaf.dtype.name)
-                form: dict[str, object] = {"dtype": dtype, "shape": list(leaf.shape[1:])}
-                _note_once(self.forms, "/".join(map(str, (name, *keys))), form)
+                leaf_type: dict[str, object] = {"dtype": dtype, "shape": list(leaf.shape[1:])}
+                _note_once(self.leaf_types, "/".join(map(str, (name, *keys))), leaf_type)
 
 
 def _note_once(known: dict[str, list[dict[str, object]]], name: str, value: dict[str, object]) -> None:
@@ -89,7 +97,8 @@ def _for_returns(rows: Rows) -> Rows:
 
 def _warning(survey: _Survey, returns: _Returns) -> str:
     """Why the episodes and the returns may not be what was played."""
-    causes, unfinished = [], returns.begun - returns.ended
+    causes = []
+    unfinished = returns.begun - returns.ended
     if survey.steps_without_flags:
         causes.append(f"{survey.steps_without_flags:,} steps have no terminateds or truncateds, and end no episode.")
     if returns.lacking and survey.steps_without_t:
@@ -113,7 +122,8 @@ def describe_recording(
     `policies` has the spaces and connectors as the headers do, if they do.
     """
     files = find_files(path, filesystem, filesystem_kwargs)
-    survey, returns = _Survey(), _Returns()
+    survey = _Survey()
+    returns = _Returns()
     for part in gathered(survey.steps_that_may_end(files), _for_returns):
         returns.add(part)
     optional = {
@@ -127,7 +137,7 @@ def describe_recording(
         "return_mean": returns.total / returns.whole if returns.whole else None,
         "return_min": returns.least if returns.whole else None,
         "return_max": returns.most if returns.whole else None,
-        "columns": _numbered(survey.forms),
+        "columns": _numbered(survey.leaf_types),
         "files": len(files),
         "bytes": sum(file.size for file in files),
     } | {name: value for name, value in optional.items() if value}

@@ -7,9 +7,9 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.errors import BatchError, StorageError
 from headrace.core.nest import Array, Nest
-from headrace.replay.recordings.choice import STAMP
 from headrace.replay.recordings.extras import msgpack
 from headrace.replay.recordings.header import Description, restore
+from headrace.replay.recordings.projection import ADDED_RUN_ID
 from headrace.replay.recordings.rows import (
     BOOKKEEPING,
     RUN_ID,
@@ -51,7 +51,8 @@ def pack_episode(rows: Rows, unique_id: str, run_id: str) -> bytes:
     """The episode as msgpack. It has no `new_obs`, and one more `obs` than steps."""
     size = len(rows["rewards"])
     last = {name: rows[name].item(-1) for name in BOOKKEEPING if name in rows}
-    terminated, truncated = bool(last.get("terminateds")), bool(last.get("truncateds"))
+    terminated = bool(last.get("terminateds"))
+    truncated = bool(last.get("truncateds"))
     stop = last.get("t", size - 1) + 1
     state = {
         "id_": unique_id,
@@ -87,7 +88,8 @@ def _unpack_array(found: dict[str | bytes, Any]) -> object:
 
 
 def _steps(buffer: dict[str, Any], stop: int | None = None, skip: int = 0) -> Nest:
-    data, span = buffer["data"], slice(buffer["lookback"] + skip, stop)
+    data = buffer["data"]
+    span = slice(buffer["lookback"] + skip, stop)
     if buffer["finalized"]:
         return nest.map_leaves(lambda leaf: np.array(leaf[span]), data)
     return nest.stack(data[span]) if data[span] else np.empty(0)
@@ -104,7 +106,8 @@ def unpack_episode(cell: bytes, described: Description | None) -> Rows:
         "actions": _steps(state["actions"]),
         "rewards": _steps(state["rewards"]),
     }
-    size, ours = len(rows["rewards"]), (state.get("custom_data") or {}).get("headrace", {})
+    size = len(rows["rewards"])
+    ours = (state.get("custom_data") or {}).get("headrace", {})
     is_last = np.arange(size) == size - 1
     rows["t"] = np.arange(size) + state["t_started"]
     rows["terminateds"] = is_last & bool(state["is_terminated"])
@@ -116,4 +119,4 @@ def unpack_episode(cell: bytes, described: Description | None) -> Rows:
         rows = in_file_order(rows)
     else:
         rows = {name: restore(name, column, rows[name]) for name, column in described.items()}
-    return rows | {STAMP: np.broadcast_to(str(ours[RUN_ID]), size)} if RUN_ID in ours else rows
+    return rows | {ADDED_RUN_ID: np.broadcast_to(str(ours[RUN_ID]), size)} if RUN_ID in ours else rows

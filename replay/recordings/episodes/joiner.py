@@ -21,7 +21,7 @@ _ARRAY_OVERHEAD = 256
 _SHORT_RUN_BYTES = 1 << 16
 
 
-class Run(NamedTuple):
+class EpisodeSpan(NamedTuple):
     """Consecutive steps of one agent's episode."""
 
     key: tuple[Hashable, ...]
@@ -30,7 +30,7 @@ class Run(NamedTuple):
 
 
 def _differ(ours: Nest, theirs: Nest) -> Array | bool:
-    """Marks the rows that differ in any bit, so that NaN equals NaN. Leaves of different shapes tell nothing."""
+    """Marks the rows that differ in any bit, so that NaN equals NaN. Leaves whose shapes differ are passed over."""
     marks: Array | bool = False
     for a, b in zip(nest.leaves(ours), nest.leaves(theirs), strict=False):
         if a.nbytes and a.shape == b.shape:
@@ -58,23 +58,27 @@ def _breaks(before: Rows, after: Rows) -> Array | bool:
     return marks | _differ(before["new_obs"], after["obs"]) if "new_obs" in before and "obs" in after else marks
 
 
-def split_runs(rows: Rows, id_names: Sequence[str]) -> tuple[Rows, list[Run]]:
-    """The rows, grouped by episode if they are finely interleaved, and the runs that they fall into."""
+def split_by_episode(rows: Rows, id_names: Sequence[str]) -> tuple[Rows, list[EpisodeSpan]]:
+    """The rows, grouped by episode if they are finely interleaved, and the spans that they fall into."""
     ids = [rows[name] for name in id_names if name in rows]
     varying = [column for column in ids if column.strides != (0,)]
     ended = episode_ends(rows, count(rows))
     changes = np.zeros(len(ended) - 1, bool)
     for column in varying:
         changes |= column[1:] != column[:-1]
-    # Sorting copies the rows, which costs less than joining many short runs.
+    # Sorting copies the rows, which costs less than joining many short spans.
     many = np.count_nonzero(changes & ~ended[:-1]) > nbytes(rows) // _SHORT_RUN_BYTES
-    if many and (np.diff(order := np.lexsort(varying[::-1])) < 0).any():
-        return split_runs(take(rows, order), id_names)
+    if many:
+        order = np.lexsort(varying[::-1])
+        if (np.diff(order) < 0).any():
+            return split_by_episode(take(rows, order), id_names)
     changes |= ended[:-1] | _breaks(take(rows, slice(-1)), take(rows, slice(1, None)))
     edges = [0, *(np.flatnonzero(changes) + 1).tolist(), len(ended)]
     keys = list(zip(*[column[edges[:-1]].tolist() for column in ids], strict=True)) or [()] * (len(edges) - 1)
     flags = ended[np.array(edges[1:]) - 1].tolist()
-    return rows, [Run(key, slice(*span), end) for key, span, end in zip(keys, pairwise(edges), flags, strict=True)]
+    return rows, [
+        EpisodeSpan(key, slice(*span), end) for key, span, end in zip(keys, pairwise(edges), flags, strict=True)
+    ]
 
 
 @dataclass
@@ -98,10 +102,10 @@ class EpisodeJoiner:
         self._nbytes = 0
 
     def add(self, rows: Rows) -> Iterator[Rows]:
-        rows, runs = split_runs(rows, (*IDS, LIFE))
+        rows, spans = split_by_episode(rows, (*IDS, LIFE))
         steps = {name: value for name, value in rows.items() if name != "new_obs"}
         ends: Rows = {name: rows[name] for name in ("t", "new_obs") if name in rows}
-        for key, span, ended in _cut(runs, rows_within(_MOST_PIECE_BYTES // 4, steps)):
+        for key, span, ended in _cut(spans, rows_within(_MOST_PIECE_BYTES // 4, steps)):
             part = take(steps, span)
             if key in self._open and np.any(_breaks(self._open[key].last_row, take(part, slice(1)))):
                 yield self._release(key)
@@ -134,8 +138,8 @@ class EpisodeJoiner:
         return concatenate(episode.parts) | {"obs": obs}
 
 
-def _cut(runs: list[Run], most_rows: int) -> Iterator[Run]:
-    for key, span, ended in runs:
+def _cut(spans: list[EpisodeSpan], most_rows: int) -> Iterator[EpisodeSpan]:
+    for key, span, ended in spans:
         for start in range(span.start, span.stop, most_rows):
             stop = min(start + most_rows, span.stop)
-            yield Run(key, slice(start, stop), ended and stop == span.stop)
+            yield EpisodeSpan(key, slice(start, stop), ended and stop == span.stop)

@@ -11,10 +11,10 @@ from typing import BinaryIO, TextIO, TypeAlias
 import numpy as np
 
 from headrace.core.errors import StorageError
-from headrace.replay.recordings.choice import STAMP, Choice, is_stamped
 from headrace.replay.recordings.episodes.cells import unpack_episode
 from headrace.replay.recordings.header import CHECKSUM, REQUIRED, Header, restore
 from headrace.replay.recordings.jsonl.writer import HEADER_KEY, checksum_text, record_checksum
+from headrace.replay.recordings.projection import ADDED_RUN_ID, Projection, has_added_run_id
 from headrace.replay.recordings.rllib.json_records import AS_LINES, Record, RecordReader
 from headrace.replay.recordings.rows import RUN_ID, Rows
 
@@ -33,10 +33,10 @@ class JsonReader:
 
     num_groups = 1
 
-    def __init__(self, open_file: Opener, choice: Choice) -> None:
+    def __init__(self, open_file: Opener, projection: Projection) -> None:
         self._open_file = open_file
-        self._choice = choice
-        self._undescribed = RecordReader(choice, partial(_records, open_file))
+        self._projection = projection
+        self._undescribed = RecordReader(projection, partial(_records, open_file))
         self.header = _verified_header(_records(open_file))
         """That of the rows that came last. Files that were joined end to end have several."""
 
@@ -57,17 +57,19 @@ class JsonReader:
     def _as_described(self, records: list[Record], header: Header) -> Rows:
         # Other programs keep the header when they drop or add columns.
         described = [name for name in header.columns if name in records[0]]
-        stamped = is_stamped(described, header)
-        added = [name for name in records[0] if name not in header.columns and not (stamped and name == RUN_ID)]
-        names = self._choice.among([*described, *added], header)
+        run_id_is_added = has_added_run_id(described, header)
+        added = [name for name in records[0] if name not in header.columns and not (run_id_is_added and name == RUN_ID)]
+        names = self._projection.among([*described, *added], header)
         rows = {
             name: restore(name, header.columns[name], [record[name] for record in records])
             for name in names
             if name in header.columns
         }
         rows |= self._undescribed.columns(records, [name for name in names if name in added])
-        if self._choice.needs_run and stamped:
-            rows[STAMP] = np.array([str(record.get(RUN_ID, header.origin[RUN_ID]) or "") for record in records])
+        if self._projection.needs_run and run_id_is_added:
+            rows[ADDED_RUN_ID] = np.array(
+                [str(record.get(RUN_ID, header.provenance[RUN_ID]) or "") for record in records]
+            )
         return rows
 
     def _batches(self) -> Iterator[list[Record]]:
@@ -80,7 +82,8 @@ class JsonReader:
             is_full = size > _BATCH_CHARACTERS or len(batch) >= _MOST_BATCH_LINES
             if batch and (is_full or record.keys() != batch[0].keys() - {HEADER_KEY}):
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
             batch.append(record)
             size += length
         yield batch

@@ -11,7 +11,7 @@ from headrace.core.nest import Array, Nest
 from headrace.replay.recordings.extras import pa
 from headrace.replay.recordings.header import is_large
 from headrace.replay.recordings.null_columns import warn_of_info_gaps
-from headrace.replay.recordings.parquet.extension_types import TensorForm, child_field, holds_pickles, tensor_form
+from headrace.replay.recordings.parquet.extension_types import TensorLayout, child_field, holds_pickles, tensor_layout
 from headrace.replay.recordings.rows import NULL_ADVICE
 from headrace.replay.recordings.successors import Successors
 
@@ -70,10 +70,10 @@ def to_numpy(array: "pa.Array", name: str, stored: "pa.Field | None") -> Nest:
         if len(lengths) > 1:
             raise StorageError(f"the rows of column {name!r} differ in length. Save each module_id on its own")
         values = to_numpy(array.flatten(), name, child_field(stored, None))
-        form = tensor_form(stored) or TensorForm(lengths.tolist())
-        if len(lengths) and math.prod(form.shape) != lengths[0]:
-            raise StorageError(f"column {name!r} claims the shape {form.shape} for {lengths[0]} values")
-        return nest.map_leaves(lambda leaf: _shaped(leaf, len(array), form), values)
+        layout = tensor_layout(stored) or TensorLayout(lengths.tolist())
+        if len(lengths) and math.prod(layout.shape) != lengths[0]:
+            raise StorageError(f"column {name!r} claims the shape {layout.shape} for {lengths[0]} values")
+        return nest.map_leaves(lambda leaf: _shaped(leaf, len(array), layout), values)
     if pa.types.is_string(array.type):  # Ids repeat, so few Python strings need be made.
         encoded = array.dictionary_encode()
         return np.array(encoded.dictionary.to_pylist(), str).take(encoded.indices.to_numpy())
@@ -87,9 +87,9 @@ def to_numpy(array: "pa.Array", name: str, stored: "pa.Field | None") -> Nest:
     return np.array(values.tolist()) if values.dtype == object else values
 
 
-def _shaped(values: Array, rows: int, form: TensorForm) -> Array:
-    shaped = values.reshape(rows, *form.shape, *values.shape[1:])
-    return shaped if form.permutation is None else shaped.transpose(0, *[axis + 1 for axis in form.permutation])
+def _shaped(values: Array, rows: int, layout: TensorLayout) -> Array:
+    shaped = values.reshape(rows, *layout.shape, *values.shape[1:])
+    return shaped if layout.permutation is None else shaped.transpose(0, *[axis + 1 for axis in layout.permutation])
 
 
 def _without_nulls(array: "pa.Array", path: str) -> "pa.Array":

@@ -71,14 +71,14 @@ def holds_pickles(field: "pa.Field | None") -> bool:
     return _type_name(field) == b"ray.data.arrow_pickled_object"
 
 
-class TensorForm(NamedTuple):
+class TensorLayout(NamedTuple):
     shape: list[int]
     """Of a row, as it is stored."""
     permutation: list[int] | None = None
     """The stored axes, in the order in which they are meant."""
 
 
-def tensor_form(field: "pa.Field | None") -> TensorForm | None:
+def tensor_layout(field: "pa.Field | None") -> TensorLayout | None:
     """None unless that field of a `stored_schema` has Arrow's or Ray's type for tensors."""
     name = _type_name(field)
     if field is None or not (name == b"arrow.fixed_shape_tensor" or b"arrow_tensor" in name):
@@ -86,8 +86,8 @@ def tensor_form(field: "pa.Field | None") -> TensorForm | None:
     described = field.metadata[_TYPE_METADATA_KEY]
     if name == b"arrow.fixed_shape_tensor":
         found = json.loads(described)
-        return TensorForm(found["shape"], found.get("permutation"))
-    return TensorForm(_pickled_shape(described) if described.startswith(b"\x80") else json.loads(described))
+        return TensorLayout(found["shape"], found.get("permutation"))
+    return TensorLayout(_pickled_shape(described) if described.startswith(b"\x80") else json.loads(described))
 
 
 def _pickled_shape(pickled: bytes) -> list[Any]:

@@ -22,7 +22,8 @@ def with_checksums(file: memoryview) -> bytes:
     """Takes a whole file as pyarrow wrote it."""
     footer_length, _ = _TAIL.unpack(file[-_TAIL.size :])
     footer_start = len(file) - _TAIL.size - footer_length
-    pages, footer = file[:footer_start], file[footer_start : -_TAIL.size]
+    pages = file[:footer_start]
+    footer = file[footer_start : -_TAIL.size]
     checksums = _CHECKSUMS.pack(zlib.crc32(pages), zlib.crc32(footer), _MARK)
     return b"".join([pages, checksums, file[footer_start:]])
 

@@ -11,7 +11,6 @@ from headrace.core import nest
 from headrace.core.conversion import ENV_OBS, OBS
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
-from headrace.replay.recordings.choice import STAMP, Choice, is_stamped
 from headrace.replay.recordings.episodes.cells import unpack_episode
 from headrace.replay.recordings.extras import pa, pq
 from headrace.replay.recordings.header import FEWEST_CELL_VALUES, SHAPES, Header, restore
@@ -20,9 +19,10 @@ from headrace.replay.recordings.parquet.arrow import to_numpy
 from headrace.replay.recordings.parquet.extension_types import open_without_types, stored_schema
 from headrace.replay.recordings.parquet.footer import read_footer, verify_checksums
 from headrace.replay.recordings.parquet.writer import HEADER_KEY
+from headrace.replay.recordings.projection import ADDED_RUN_ID, Projection, has_added_run_id
 from headrace.replay.recordings.rllib import columns as rllib_columns
 from headrace.replay.recordings.rllib.pickled_cells import is_pickled, unpickle
-from headrace.replay.recordings.rows import RUN_ID, Rows, nbytes, pieces_of, rows_within
+from headrace.replay.recordings.rows import RUN_ID, Rows, nbytes, rows_within, slices_of
 
 _DECODED_BYTES = 8 << 20
 _BATCH_BYTES = 2_000_000
@@ -37,7 +37,7 @@ class ParquetReader:
     It never asks for the metadata of a column chunk: if that is damaged, pyarrow may end the process.
     """
 
-    def __init__(self, source: "pa.NativeFile", choice: Choice) -> None:
+    def __init__(self, source: "pa.NativeFile", projection: Projection) -> None:
         footer = read_footer(source)
         is_verified = verify_checksums(source, footer)
         self._file = open_without_types(source, footer)
@@ -51,26 +51,26 @@ class ParquetReader:
         self.header = header = _header(self._file, arrow_schema)
         stored = [name for name in self._file.schema_arrow.names if not rllib_columns.is_index(name)]
         self._episodes = header.layout == "episodes" if header else "item" in stored and "obs" not in stored
-        self._stamped = is_stamped(stored, header)
+        self._run_id_is_added = has_added_run_id(stored, header)
         # A Recorder that adds `run_id` also adds the shapes, if there are any to lose.
-        self._may_have_lost_shapes = SHAPES not in stored and not (self._stamped and RUN_ID in stored)
+        self._may_have_lost_shapes = SHAPES not in stored and not (self._run_id_is_added and RUN_ID in stored)
         self._nulls = NullColumns()
         self._row_bytes = 0
         self._run: str | None = None
         """The `run_id` of all the rows, where the header can be trusted for it."""
         if self._episodes:
             self._names = ["item"]
-            choice.check_end_flags(header.columns if header else (), header)
+            projection.check_end_flags(header.columns if header else (), header)
         elif header:
             # Other tools keep the header when they drop or add columns, so it speaks only for those that it matches.
             described = [name for name, column in header.columns.items() if name in stored or not column["dtypes"]]
             added = [name for name in stored if name not in header.columns and name != SHAPES]
-            self._names = choice.among([*described, *added], header)
-            if self._stamped and choice.needs_run and (is_verified or RUN_ID not in stored):
-                self._run = header.origin[RUN_ID]
+            self._names = projection.among([*described, *added], header)
+            if self._run_id_is_added and projection.needs_run and (is_verified or RUN_ID not in stored):
+                self._run = header.provenance[RUN_ID]
                 self._names = [name for name in self._names if name != RUN_ID]
         else:
-            self._names = rllib_columns.to_read(stored, choice)
+            self._names = rllib_columns.to_read(stored, projection)
 
     def read_group(self, index: int) -> Generator[Rows, None, None]:
         """The steps of one row group. Several may be read by turns."""
@@ -95,8 +95,8 @@ class ParquetReader:
         if self.header:
             rows = self._as_described(self._columns(batch), self.header, batch.num_rows)
         else:
-            rows = rllib_columns.normalised(self._with_flat_images(self._columns(batch)), self._stamped)
-        return batch.num_rows, pieces_of(rows, rows_within(_BATCH_BYTES, rows))
+            rows = rllib_columns.normalised(self._with_flat_images(self._columns(batch)), self._run_id_is_added)
+        return batch.num_rows, slices_of(rows, rows_within(_BATCH_BYTES, rows))
 
     def _batches(self, index: int, size: int) -> "Iterator[pa.RecordBatch]":
         for batch in self._file.iter_batches(size, [index], self._names, use_threads=False):
@@ -127,7 +127,7 @@ class ParquetReader:
             stored = self._stored_fields.get(name)
             if self.header and name in self.header.columns:
                 rows[name] = to_numpy(array, name, stored)
-            elif name == RUN_ID and self._stamped:  # It is null in rows that were joined from an older file.
+            elif name == RUN_ID and self._run_id_is_added:  # It is null in rows that were joined from an older file.
                 rows[name] = to_numpy(array.cast(pa.string()).fill_null(""), name, stored)
             elif name == rllib_columns.INFOS and not self.header:
                 rows[name] = _time_limits(array)
@@ -141,9 +141,9 @@ class ParquetReader:
             if name in header.columns:
                 rows[name] = restore(name, header.columns[name], found.get(name))
             elif name in found:
-                rows[STAMP if name == RUN_ID and self._stamped else name] = found[name]
+                rows[ADDED_RUN_ID if name == RUN_ID and self._run_id_is_added else name] = found[name]
         if self._run is not None:
-            rows[STAMP] = np.broadcast_to(self._run, count)
+            rows[ADDED_RUN_ID] = np.broadcast_to(self._run, count)
         return rows
 
     def _with_flat_images(self, rows: Rows) -> Rows:

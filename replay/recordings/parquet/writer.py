@@ -9,7 +9,7 @@ from headrace.replay.recordings.extras import pa, pq
 from headrace.replay.recordings.header import SHAPES, Header
 from headrace.replay.recordings.parquet.arrow import to_arrow
 from headrace.replay.recordings.parquet.footer import with_checksums
-from headrace.replay.recordings.rows import NULLABLE, Constants, Rows, count, in_file_order, pieces_of, rows_within
+from headrace.replay.recordings.rows import NULLABLE, Constants, Rows, count, in_file_order, rows_within, slices_of
 
 HEADER_KEY = "headrace"
 _MOST_GROUP_BYTES = 32 << 20
@@ -35,7 +35,7 @@ class ParquetFile:
         return int(self._sink.tell())
 
     def add(self, rows: Rows, constants: Constants) -> None:
-        for group in pieces_of(rows, self._row_group_size or rows_within(_MOST_GROUP_BYTES, rows)):
+        for group in slices_of(rows, self._row_group_size or rows_within(_MOST_GROUP_BYTES, rows)):
             table = self._table(group, constants)
             if self._writer is None:
                 self._writer = self._open(table)

@@ -4,14 +4,15 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Hashable, Iterable, Mapping
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple, TypeAlias, TypeGuard
 
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
 from headrace.replay.recordings.extras import pafs
 from headrace.replay.recordings.location import Filesystem, Location, Place, locate
-from headrace.replay.recordings.reading.local_walk import identity, local_files
 from headrace.replay.recordings.reading.partitions import Partition, partition_texts, typed_partitions
 
 Locations: TypeAlias = Location | Iterable[Location]
@@ -21,7 +22,7 @@ _RECORDING = re.compile(_PLAIN + r"(\.gz|\.gzip|\.bz2|\.zst|\.xz|\.zip)?", re.IG
 _NAMED_PLAIN = re.compile(_PLAIN, re.IGNORECASE)
 _STRAY = re.compile(r"(^|/)([._]|thumbs\.db$|desktop\.ini$)", re.IGNORECASE)
 _ZIP_MAGIC = b"PK"
-# Other methods can unfold without bound in one call.
+# With any other method, zipfile may decompress an unbounded amount in one call.
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 
 
@@ -69,7 +70,7 @@ def find_files(
 def _identity(file: StoredFile) -> Hashable:
     filesystem, path = file.place
     try:
-        return identity(path) if filesystem.type_name == "local" else path.strip("/"), file.member
+        return _inode(path) if filesystem.type_name == "local" else path.strip("/"), file.member
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error}") from error
 
@@ -90,14 +91,43 @@ def _listed(root: Place) -> list[StoredFile]:
 def _local_sizes(folder: str) -> dict[str, int]:
     sizes = {}
     recordings = set()
-    for path in local_files(folder, _STRAY.search) if os.path.isdir(folder) else ():
+    for path in _local_files(folder) if os.path.isdir(folder) else ():
         if not _RECORDING.fullmatch(path):
             if os.path.isfile(path):
                 sizes[path] = os.path.getsize(path)
-        elif identity(path) not in recordings:  # It raises for a link that leads nowhere: steps are missing.
-            recordings.add(identity(path))
+        elif _inode(path) not in recordings:  # It raises for a link that leads nowhere: steps are missing.
+            recordings.add(_inode(path))
             sizes[path] = os.path.getsize(path)
     return sizes
+
+
+def _inode(path: str) -> Hashable:
+    """The same for all the names of one file or folder, hard links included."""
+    status = os.stat(path)
+    # Some filesystems number no files.
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
+
+
+def _local_files(root: str) -> Iterator[str]:
+    """The paths below `root`, with those that lead through no symbolic link first. Each folder is entered once.
+
+    A link that leads nowhere is listed as a file. pyarrow would follow each link, and go round a loop until it fails.
+    """
+    # A link to a folder above would bring in all that lies beside the root.
+    entered = {_inode(str(parent)) for parent in Path(root).resolve().parents}
+    waiting = deque([root])
+    while waiting:
+        path = waiting.popleft()
+        if not os.path.isdir(path):
+            yield path
+        elif _inode(path) not in entered:
+            entered.add(_inode(path))
+            with os.scandir(path) as entries:
+                kept = sorted(
+                    (entry for entry in entries if not _STRAY.search(entry.name)), key=lambda entry: entry.name
+                )
+            waiting.extendleft(reversed([entry.path for entry in kept if not entry.is_symlink()]))
+            waiting.extend(entry.path for entry in kept if entry.is_symlink())
 
 
 def _files_at(root: Place) -> list[StoredFile]:
@@ -116,12 +146,16 @@ def _files_at(root: Place) -> list[StoredFile]:
     archives = [x for x in visible if x.name.lower().endswith(".zip") and not _RECORDING.fullmatch(x.name)]
     if visible and not found and not archives:
         raise StorageError(f"{root.path} holds no .parquet, .jsonl or .json files, only such as {visible[0].name}.")
-    files = [file for x in found or archives for file in (_members(x) if x.name.lower().endswith(".zip") else [x])]
-    return files + [member for archive in archives if found for member in _other_recordings(archive, found)]
+    files = []
+    for file in found:
+        files += _members(file) if file.name.lower().endswith(".zip") else [file]
+    for archive in archives:
+        files += _other_recordings(archive, found) if found else _members(archive)
+    return files
 
 
 def _other_recordings(archive: StoredFile, unpacked: list[StoredFile]) -> list[StoredFile]:
-    """Those in an archive that lies beside recordings. It may well be a copy of them, or a saved stream."""
+    """The recordings in an archive, less the copies of the `unpacked` files beside it. A saved stream has none."""
     entries = {entry.filename: entry for entry in _entries(archive)}
     if "manifest.json" in entries or not any(_RECORDING.fullmatch(x) and not _STRAY.search(x) for x in entries):
         return []
@@ -187,6 +221,7 @@ def _members(file: StoredFile) -> list[StoredFile]:
         raise StorageError(f"{file.name} holds two files of one name. Unzip it first, and keep the right one.")
     members = [StoredFile(file.place, x.compress_size, x.filename.removeprefix("./"), x.filename) for x in entries]
     # A lone file may have any name.
-    if not (found := members if len(members) == 1 else _recordings(_visible(members))):
+    found = members if len(members) == 1 else _recordings(_visible(members))
+    if not found:
         raise StorageError(f"{file.name} holds no .parquet, .jsonl or .json files.")
     return [member._replace(below=f"{file.below}/{member.below}") for member in found]

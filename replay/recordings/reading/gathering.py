@@ -8,22 +8,21 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core.errors import StorageError
-from headrace.replay.recordings.choice import STAMP
-from headrace.replay.recordings.episodes.joiner import MOST_OPEN_EPISODES, split_runs
-from headrace.replay.recordings.reading.chains import AmbiguousError, Chain, Clock, Piece, chains_of
-from headrace.replay.recordings.reading.piece_store import PieceStore, Records
+from headrace.replay.recordings.episodes.joiner import MOST_OPEN_EPISODES, split_by_episode
+from headrace.replay.recordings.projection import ADDED_RUN_ID
+from headrace.replay.recordings.reading.chains import AmbiguousError, Chain, Ordering, Segment, chains_of
+from headrace.replay.recordings.reading.segment_store import Records, SegmentStore
 from headrace.replay.recordings.rows import (
     AGENT_INDEX,
     IDS,
     LIFE,
     RUN_ID,
     Rows,
-    count,
     is_flat,
     kind_of,
-    nbytes,
     obs_checksum,
-    pieces_of,
+    rows_within,
+    slices_of,
     take,
 )
 
@@ -32,7 +31,7 @@ MISSING_STEPS = (
     "and have no eps_id and t to sort them by."
 )
 _MOST_PART_BYTES = 256 << 20
-_MOST_HELD_BYTES = 256 << 20
+_MOST_BUFFERED_BYTES = 256 << 20
 _MOST_BYTES_AT_ONCE = 128 << 20
 
 
@@ -45,9 +44,9 @@ class EpisodePart(NamedTuple):
     """Whether these follow the part before, which was cut off for its size."""
 
 
-def clock_of(rows: Rows) -> Clock:
+def ordering_of(rows: Rows) -> Ordering:
     has_t = is_flat(rows, "t") and rows["t"].dtype.kind in "iuf"
-    return Clock(is_flat(rows, "eps_id"), has_t, is_flat(rows, AGENT_INDEX))
+    return Ordering(is_flat(rows, "eps_id"), has_t, is_flat(rows, AGENT_INDEX))
 
 
 def gathered(
@@ -59,10 +58,10 @@ def gathered(
     `may_be_endless`, as soon as too much is held. Unless `whole`, a long one is cut into parts.
     """
     try:
-        with closing(PieceStore()) as store:
+        with closing(SegmentStore()) as store:
             gatherer = _Gatherer(store, keep, whole, may_be_endless)
             for rows in batches:
-                for some in pieces_of(rows, max(_MOST_BYTES_AT_ONCE * count(rows) // max(nbytes(rows), 1), 1)):
+                for some in slices_of(rows, rows_within(_MOST_BYTES_AT_ONCE, rows)):
                     yield from gatherer.add(some)
             while key := store.oldest_key():
                 yield from gatherer.release(key)
@@ -71,47 +70,56 @@ def gathered(
 
 
 class _Gatherer:
-    def __init__(self, store: PieceStore, keep: Callable[[Rows], Rows], whole: bool, may_be_endless: bool) -> None:
-        self._store, self._keep, self._whole, self._may_be_endless = store, keep, whole, may_be_endless
-        self._kinds: dict[tuple[Clock, Hashable], int] = {}
+    def __init__(self, store: SegmentStore, keep: Callable[[Rows], Rows], whole: bool, may_be_endless: bool) -> None:
+        self._store = store
+        self._keep = keep
+        self._whole = whole
+        self._may_be_endless = may_be_endless
+        self._kinds: dict[tuple[Ordering, Hashable], int] = {}
+        """A number for each kind of rows. Those of different kinds are never one episode."""
         self._raw_bytes: dict[str, int] = {}
-        """By key, and only if the batches may be endless."""
+        """The size of each unfinished episode, oldest first. It is kept only if the batches may be endless."""
 
     def add(self, rows: Rows) -> Iterator[EpisodePart]:
-        clock = clock_of(rows)
-        names = [name for name in (*IDS, AGENT_INDEX) if is_flat(rows, name)]
-        scope_names = [name for name in (RUN_ID, STAMP) if is_flat(rows, name)][:1]
+        ordering = ordering_of(rows)
+        id_names = [name for name in (*IDS, AGENT_INDEX) if is_flat(rows, name)]
+        scope_names = [name for name in (RUN_ID, ADDED_RUN_ID) if is_flat(rows, name)][:1]
         if is_flat(rows, LIFE):
             scope_names.append(LIFE)
-        all_names = [*scope_names, *names]
-        rows, runs = split_runs(_sorted(rows, all_names) if clock.can_sort else rows, all_names)
-        kept, t = self._keep(rows), rows["t"].astype(np.int64).tolist() if clock.has_t else None
-        records, kind = Records(kept), self._kinds.setdefault((clock, kind_of(kept)), len(self._kinds))
-        for all_ids, span, ended in runs:
-            start, stop = (t[span.start], t[span.stop - 1] + 1) if t else (0, 0)
-            run = " ".join(map(str, all_ids[: len(scope_names)]))
-            ids = all_ids[len(scope_names) :]
-            key = f"{kind} {dict(zip(names, ids, strict=True))}"
-            if ended and start <= 0 and (clock.can_sort or not any(self._store.newest_first(key))):
+        if ordering.can_sort:
+            rows = _sorted(rows, scope_names + id_names)
+        rows, spans = split_by_episode(rows, scope_names + id_names)
+        kept = self._keep(rows)
+        records = Records(kept)
+        kind = self._kinds.setdefault((ordering, kind_of(kept)), len(self._kinds))
+        t = rows["t"].astype(np.int64).tolist() if ordering.has_t else None
+        for values, span, ended in spans:
+            scope = " ".join(map(str, values[: len(scope_names)]))
+            ids = dict(zip(id_names, values[len(scope_names) :], strict=True))
+            key = f"{kind} {ids}"
+            start = t[span.start] if t else 0
+            stop = t[span.stop - 1] + 1 if t else 0
+            is_whole = ended and start <= 0 and (ordering.can_sort or not any(self._store.newest_first(key)))
+            if is_whole:
                 yield EpisodePart(take(kept, span), lacks_steps=False)
                 continue
-            head = obs_checksum(rows, "obs", span.start)
-            tail = obs_checksum(rows, "new_obs", span.stop - 1)
+            first_obs = obs_checksum(rows, "obs", span.start)
+            last_obs = obs_checksum(rows, "new_obs", span.stop - 1)
             size = records.row_bytes * (span.stop - span.start)
-            self._store.put(key, Piece(0, run, start, stop, ended, head, tail, size), records, span)
+            self._store.put(key, Segment(0, scope, start, stop, ended, first_obs, last_obs, size), records, span)
             if ended:
-                yield from self._finish(key, run, clock) if clock.can_sort else self.release(key)
+                yield from self._finish(key, scope, ordering) if ordering.can_sort else self.release(key)
             if self._may_be_endless:
                 yield from self._make_room(key, size)
 
-    def _finish(self, key: str, run: str, clock: Clock) -> Iterator[EpisodePart]:
-        """The episode that has just ended, if its pieces came in order and none is missing."""
+    def _finish(self, key: str, scope: str, ordering: Ordering) -> Iterator[EpisodePart]:
+        """The episode that has just ended, if its segments came in order and none is missing."""
         chain: Chain = []
-        for piece in (piece for piece in self._store.newest_first(key) if piece.run == run):
-            if chain and not clock.follows(piece, chain[-1]):
+        for segment in (segment for segment in self._store.newest_first(key) if segment.scope == scope):
+            if chain and not ordering.follows(segment, chain[-1]):
                 break
-            chain.append(piece)
-            if piece.start <= 0:
+            chain.append(segment)
+            if segment.start <= 0:
                 break
         return self._parts(chain[::-1], lacks_steps=False) if chain[-1].start <= 0 else iter(())
 
@@ -121,16 +129,17 @@ class _Gatherer:
             del self._raw_bytes[key]
         elif self._raw_bytes[key] > _MOST_PART_BYTES:
             yield from self.release(key)
-        while self._store.nbytes > _MOST_HELD_BYTES or len(self._raw_bytes) > MOST_OPEN_EPISODES:
+        while self._store.nbytes > _MOST_BUFFERED_BYTES or len(self._raw_bytes) > MOST_OPEN_EPISODES:
             yield from self.release(next(iter(self._raw_bytes)))
 
     def release(self, key: str) -> Iterator[EpisodePart]:
         """All that is held under the key."""
         self._raw_bytes.pop(key, None)
         kind, _, ids = key.partition(" ")
-        clock, pieces = list(self._kinds)[int(kind)][0], list(self._store.newest_first(key))[::-1]
+        ordering = list(self._kinds)[int(kind)][0]
+        segments = list(self._store.newest_first(key))[::-1]
         try:
-            for chain, lacks_steps in chains_of(pieces, clock, may_guess=self._may_be_endless):
+            for chain, lacks_steps in chains_of(segments, ordering, may_guess=self._may_be_endless):
                 yield from self._parts(chain, lacks_steps)
         except AmbiguousError:
             raise StorageError(
@@ -141,18 +150,23 @@ class _Gatherer:
 
     def _parts(self, chain: Chain, lacks_steps: bool) -> Iterator[EpisodePart]:
         first = size = 0
-        for stop, piece in enumerate(chain, 1):
-            size += piece.raw_bytes
+        for stop, segment in enumerate(chain, 1):
+            size += segment.raw_bytes
             if stop == len(chain) or (size > _MOST_PART_BYTES and not self._whole):
                 yield EpisodePart(self._store.take(chain[first:stop]), lacks_steps and not first, continues=first > 0)
-                first, size = stop, 0
+                first = stop
+                size = 0
 
 
 def _sorted(rows: Rows, id_names: Sequence[str]) -> Rows:
-    """By episode and `t`, if that mends their order. Otherwise each step would be a piece of its own."""
-    t, ids = rows["t"], [column for name in id_names if ((column := rows[name]) != column[0]).any()]
-    order, same_episode = np.lexsort([t, *ids[::-1]]), np.ones(len(t) - 1, bool)
+    """The rows by episode and `t`, if they are out of order. Otherwise each step would be a segment of its own."""
+    t = rows["t"]
+    ids = [rows[name] for name in id_names if (rows[name] != rows[name][0]).any()]
+    order = np.lexsort([t, *ids[::-1]])
+    same_episode = np.ones(len(t) - 1, bool)
     for column in ids:
         same_episode &= column[order[1:]] == column[order[:-1]]
-    repeats, out_of_order = (t[order[1:]] == t[order[:-1]])[same_episode], (np.diff(order) < 0)[same_episode]
+    # Where a `t` repeats, only the order in which the rows came can tell their episodes apart.
+    repeats = (t[order[1:]] == t[order[:-1]])[same_episode]
+    out_of_order = (np.diff(order) < 0)[same_episode]
     return take(rows, order) if out_of_order.any() and not repeats.any() else rows

@@ -56,7 +56,7 @@ def as_stream(file: StoredFile) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def as_seekable(file: StoredFile, may_hold: bool) -> Iterator["pa.NativeFile"]:
+def as_seekable(file: StoredFile, may_use_memory: bool) -> Iterator["pa.NativeFile"]:
     """Parquet is read out of order, and twice, first to check it. From a bucket that should not cost two downloads.
 
     So it may be copied: into memory if `may_hold`, and otherwise, or if it is packed, into a temporary file.
@@ -64,7 +64,7 @@ def as_seekable(file: StoredFile, may_hold: bool) -> Iterator["pa.NativeFile"]:
     filesystem, path = file.place
     is_packed = file.member is not None or _codec(file) is not None
     fetch = filesystem.type_name != "local" and file.size <= _MOST_FETCHED_BYTES
-    if not is_packed and (may_hold or not fetch):
+    if not is_packed and (may_use_memory or not fetch):
         with filesystem.open_input_file(path) as source:
             yield pa.BufferReader(source.read_buffer()) if fetch else source
         return

@@ -8,12 +8,13 @@ import numpy as np
 from headrace.core.batch.columns import END_FLAGS
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array
-from headrace.replay.recordings.choice import STAMP, Choice
 from headrace.replay.recordings.header import SHAPES, reshaped
 from headrace.replay.recordings.null_columns import NEVER_NULL
+from headrace.replay.recordings.projection import ADDED_RUN_ID, Projection
 from headrace.replay.recordings.rows import RUN_ID, Rows, check_plain, in_file_order
 
-INFOS, TIME_LIMIT = "infos", "TimeLimit.truncated"
+INFOS = "infos"
+TIME_LIMIT = "TimeLimit.truncated"
 _ENDS = frozenset((*END_FLAGS, "dones"))
 _NUMBERS = ("rewards", "t", *sorted(_ENDS))
 # These hold objects, or one value a batch or a sequence.
@@ -30,7 +31,7 @@ def is_index(name: str) -> bool:
     return bool(re.fullmatch(r"__index_level_\d+__", name))
 
 
-def to_read(available: Collection[str], choice: Choice) -> list[str]:
+def to_read(available: Collection[str], projection: Projection) -> list[str]:
     """The chosen columns, and those that `normalised` makes them from."""
     if {*available} >= _MINARI or _MINARI_METADATA & {*available}:
         raise StorageError(
@@ -39,8 +40,10 @@ def to_read(available: Collection[str], choice: Choice) -> list[str]:
         )
     if not NEVER_NULL & {*available}:
         raise StorageError(f"it is no recording, having none of obs, actions and rewards among {sorted(available)}")
-    names = choice.among([name for name in available if not _NOT_COLUMNS.fullmatch(name) and not is_index(name)], None)
-    ends = choice.names is None or choice.for_episodes or choice.names & _ENDS
+    names = projection.among(
+        [name for name in available if not _NOT_COLUMNS.fullmatch(name) and not is_index(name)], None
+    )
+    ends = projection.names is None or projection.for_episodes or projection.names & _ENDS
     sources = {SHAPES, INFOS, *_ENDS} if ends else {SHAPES}
     return names + [name for name in available if name in sources and name not in names]
 
@@ -58,27 +61,27 @@ def _has_time_limit(info: object) -> bool:
     return isinstance(info, str) and bool(_TIME_LIMIT_IN_TEXT.search(info))
 
 
-def normalised(rows: Rows, stamped: bool) -> Rows:
+def normalised(rows: Rows, run_id_is_added: bool) -> Rows:
     """`rows` has the columns that `to_read` names, with the `time_limits` in the place of `infos`."""
     check_plain(rows)
     for name in _NUMBERS:  # To NumPy, the text "False" is true.
-        if isinstance(column := rows.get(name), np.ndarray) and column.dtype.kind in "SU" and column.size:
+        column = rows.get(name)
+        if isinstance(column, np.ndarray) and column.dtype.kind in "SU" and column.size:
             raise StorageError(f"column {name!r} holds the text {column.item(0)!r} where a number belongs")
     if SHAPES in rows:
         texts = rows.pop(SHAPES)
         rows = reshaped(rows, texts)
-    if stamped and RUN_ID in rows:
-        rows[STAMP] = rows.pop(RUN_ID).astype(str, copy=False)
+    if run_id_is_added and RUN_ID in rows:
+        rows[ADDED_RUN_ID] = rows.pop(RUN_ID).astype(str, copy=False)
     if "dones" in rows:
         dones = rows.pop("dones").astype(bool)
         rows.setdefault("terminateds", dones & ~rows.get("truncateds", np.False_).astype(bool))
         rows.setdefault("truncateds", dones & ~rows["terminateds"].astype(bool))
-    if (limits := rows.pop(INFOS, np.False_)).any():
+    limits = rows.pop(INFOS, np.False_)
+    if limits.any():
         terminateds, truncateds = (rows.get(name, np.zeros_like(limits)) for name in END_FLAGS)
         if not limits.shape == np.shape(terminateds) == np.shape(truncateds):
             raise StorageError(f"it has {len(limits)} infos for {len(terminateds)} steps, so {TIME_LIMIT} fits no step")
-        rows["terminateds"], rows["truncateds"] = (
-            np.where(limits, False, terminateds),
-            np.where(limits, True, truncateds),
-        )
+        rows["terminateds"] = np.where(limits, False, terminateds)
+        rows["truncateds"] = np.where(limits, True, truncateds)
     return in_file_order(rows)

@@ -9,8 +9,8 @@ from headrace.core import nest
 from headrace.core.batch.columns import INFO
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
-from headrace.replay.recordings.choice import Choice, is_stamped
 from headrace.replay.recordings.null_columns import NullColumns, with_info_gaps
+from headrace.replay.recordings.projection import Projection, has_added_run_id
 from headrace.replay.recordings.rllib.columns import INFOS, TIME_LIMIT, normalised, time_limits, to_read
 from headrace.replay.recordings.rllib.pickled_cells import is_pickled, unpickle
 from headrace.replay.recordings.rows import NULL_ADVICE, RUN_ID, Rows, check_plain, count
@@ -28,22 +28,25 @@ _MAY_BE_TUPLES = (*_ACTIONS, "obs", "new_obs")
 class RecordReader:
     """Reads one file's records. `from_the_start` gives them all again, for when one alone is ambiguous."""
 
-    def __init__(self, choice: Choice, from_the_start: Callable[[], Iterator[Record]]) -> None:
-        self._choice, self._from_the_start = choice, from_the_start
+    def __init__(self, projection: Projection, from_the_start: Callable[[], Iterator[Record]]) -> None:
+        self._projection = projection
+        self._from_the_start = from_the_start
         self._is_tuple: dict[_Path, bool] = {}
         self._nulls = NullColumns()
 
     def rows(self, records: list[Record]) -> Iterator[Rows]:
         """The records have the same keys."""
         first = records[0]
-        if isinstance(rewards := first.get("rewards"), dict) and rewards and all(map(str.isdigit, rewards)):
+        rewards = first.get("rewards")
+        if isinstance(rewards, dict) and rewards and all(map(str.isdigit, rewards)):
             raise StorageError(f"it holds a table by columns. {AS_LINES}")
         if "policy_batches" not in first and not _is_batch(first):
             yield self._batch({name: [record[name] for record in records] for name in first}, None, None, self._nulls)
             return
         for record in records:
             for module_id, batch in _batches(record).items():
-                rows = self._batch(batch, module_id, steps := _steps(batch), NullColumns())
+                steps = _steps(batch)
+                rows = self._batch(batch, module_id, steps, NullColumns())
                 yield rows if module_id is None else rows | {"module_id": np.full(steps or count(rows), module_id)}
 
     def columns(self, records: list[Record], names: Iterable[str]) -> Rows:
@@ -55,15 +58,16 @@ class RecordReader:
 
     def _batch(self, record: Record, module_id: str | None, steps: int | None, nulls: NullColumns) -> Rows:
         """`steps` is None unless a column may be a tuple of arrays, with its rows on the second axis."""
-        rows, stamped = {}, is_stamped(record, None)
-        for name in to_read(record, self._choice):
+        rows = {}
+        run_id_is_added = has_added_run_id(record, None)
+        for name in to_read(record, self._projection):
             if name == INFOS:
                 rows[name] = _time_limits(record[name])
-            elif name == RUN_ID and stamped and isinstance(record[name], list):
+            elif name == RUN_ID and run_id_is_added and isinstance(record[name], list):
                 rows[name] = np.array([str(run or "") for run in record[name]])
             elif not nulls.leaves_out(name, _is_null(record[name])):
                 rows[name] = self._column(record[name], (module_id, name), steps if name in _MAY_BE_TUPLES else None)
-        return normalised(rows, stamped)
+        return normalised(rows, run_id_is_added)
 
     def _column(self, cells: Any, path: _Path, steps: int | None) -> Nest:
         if cells is None:
@@ -78,10 +82,11 @@ class RecordReader:
 
     def _holds_parts(self, cells: list[Any], path: _Path, steps: int) -> bool:
         """RLlib writes a Tuple's arrays one after another, so `[[0, 1], [2, 3]]` is two steps or two parts."""
-        if (verdict := _is_tuple(cells, steps, path)) is not None or steps == 1:  # Turning one value changes nothing.
+        verdict = _is_tuple(cells, steps, path)
+        if verdict is not None or steps == 1:  # Turning one value changes nothing.
             return bool(verdict)
         if path not in self._is_tuple:
-            others = (found for record in self._from_the_start() if (found := _cells_at(record, path)))
+            others = filter(None, (_cells_at(record, path) for record in self._from_the_start()))
             verdicts = (_is_tuple(*found, path) for found in others)
             verdict = next((verdict for verdict in verdicts if verdict is not None), None)
             if verdict is None and path[1] in _ACTIONS:
@@ -127,10 +132,10 @@ def _has_rows(part: object, steps: int) -> bool:
     return isinstance(items, list) and bool(items) and all(_has_rows(item, steps) for item in items)
 
 
-def _form(part: object, with_type: bool) -> Hashable:
+def _outline(part: object, with_type: bool) -> Hashable:
     """The lengths down to its first value, and that value's type."""
     if isinstance(part, list):
-        return len(part), _form(part[0], with_type) if part else None
+        return len(part), _outline(part[0], with_type) if part else None
     return tuple(part) if isinstance(part, dict) else with_type and type(part).__name__
 
 
@@ -138,7 +143,7 @@ def _is_tuple(cells: list[Any], steps: int, path: _Path) -> bool | None:
     """None if it could as well be rows."""
     if not cells or not all(_has_rows(part, steps) for part in cells):
         return False
-    if len(cells) != steps or len({_form(part, path[1] in _ACTIONS) for part in cells}) > 1:  # Rows would be alike.
+    if len(cells) != steps or len({_outline(part, path[1] in _ACTIONS) for part in cells}) > 1:  # Rows would be alike.
         return True
     return False if isinstance(cells[0], dict) or len(cells[0]) != steps else None
 

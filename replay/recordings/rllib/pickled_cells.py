@@ -31,7 +31,8 @@ _NAMES |= {
 
 class _Call:
     def __init__(self, name: str, arguments: tuple[Any, ...]) -> None:
-        self.name, self.arguments = name, arguments
+        self.name = name
+        self.arguments = arguments
         self.state: Any = None
 
     def __setstate__(self, state: object) -> None:

@@ -45,7 +45,7 @@ class BackgroundWriter:
         self._thread: threading.Thread | None = None
         self.steps_stored = 0
 
-    def trouble(self, timeout_s: float) -> tuple[str, float] | None:
+    def outage(self, timeout_s: float) -> tuple[str, float] | None:
         """None once files are being stored and there is room. Else why not, and for how many seconds."""
         with self._changed:
             if self._changed.wait_for(lambda: self._crash or self._is_flowing(), timeout_s):
@@ -161,6 +161,7 @@ class BackgroundWriter:
                     self._changed.notify_all()
                 return
         with self._changed:
-            self._last_error, self._stuck_since = failure, self._stuck_since or began
+            self._last_error = failure
+            self._stuck_since = self._stuck_since or began
             self._failure = None if self._patient else failure
             self._changed.notify_all()

@@ -10,7 +10,7 @@ import numpy as np
 
 from headrace.replay.recordings.episodes.cells import pack_episode
 from headrace.replay.recordings.episodes.joiner import EpisodeJoiner
-from headrace.replay.recordings.header import SHAPES, Description, Header, Origin, describe, shapes_text
+from headrace.replay.recordings.header import SHAPES, Description, Header, Provenance, describe, shapes_text
 from headrace.replay.recordings.jsonl.writer import JsonFile
 from headrace.replay.recordings.parquet.writer import ParquetFile
 from headrace.replay.recordings.rows import NULLABLE, RUN_ID, Constants, Rows, concatenate, count, nbytes, take
@@ -38,18 +38,23 @@ class FileSettings(NamedTuple):
 
 
 class _FileSeries:
-    """Fills one file after another with one policy's rows, which all have the same form and origin."""
+    """Fills one file after another with one policy's rows, which all have the same signature and origin."""
 
-    def __init__(self, settings: FileSettings, form: Hashable, origin: Origin, ready: deque[WholeFile]) -> None:
-        self.form, self.origin = form, origin
-        self._settings, self._ready = settings, ready
+    def __init__(
+        self, settings: FileSettings, signature: Hashable, provenance: Provenance, ready: deque[WholeFile]
+    ) -> None:
+        self.signature = signature
+        self.provenance = provenance
+        self._settings = settings
+        self._ready = ready
         self._joiner = EpisodeJoiner()
         self._described: Description = {}
         self._waiting: list[Rows] = []
         self._waiting_steps = self._waiting_bytes = 0
         self._file: JsonFile | ParquetFile | None = None
         self._file_rows = self._file_steps = 0
-        self._id_prefix, self._episodes = uuid.uuid4().hex, 0
+        self._id_prefix = uuid.uuid4().hex
+        self._episodes = 0
         self._waiting_since = self._file_since = 0.0
 
     def oldest_row_time(self) -> float | None:
@@ -78,12 +83,15 @@ class _FileSeries:
         if not self._waiting:
             return
         rows = concatenate(self._waiting)
-        self._waiting, self._waiting_steps, self._waiting_bytes = [], 0, 0
+        self._waiting = []
+        self._waiting_steps = 0
+        self._waiting_bytes = 0
         self._described = describe(rows, self._described)
         if self._settings.write_episodes:
             self._add_episodes(self._joiner.add(rows))
             return
-        start, total = 0, count(rows)
+        start = 0
+        total = count(rows)
         while start < total:
             size = min(total - start, self._room())
             self._add_to_file(take(rows, slice(start, start + size)), size)
@@ -94,12 +102,14 @@ class _FileSeries:
         steps = size = 0
         for episode in episodes:
             self._episodes += 1
-            cells.append(pack_episode(episode, f"{self._id_prefix}-{self._episodes}", self.origin[RUN_ID]))
+            cells.append(pack_episode(episode, f"{self._id_prefix}-{self._episodes}", self.provenance[RUN_ID]))
             steps += len(episode["rewards"])
             size += len(cells[-1])
             if size >= _BULK_BYTES or self._room(len(cells), steps) <= 0:
                 self._add_to_file({"item": np.array(cells, object)}, steps)
-                cells, steps, size = [], 0, 0
+                cells = []
+                steps = 0
+                size = 0
         if cells:
             self._add_to_file({"item": np.array(cells, object)}, steps)
 
@@ -117,11 +127,11 @@ class _FileSeries:
             self._end_file()
 
     def _constants(self, rows: Rows) -> Constants:
-        """What `to_rows` returns gets none, unless it has episode ids, which are unique only within a run."""
+        """The columns that the file adds. Rows from `to_rows` get them only with `eps_id`, which needs its run."""
         if self._settings.write_episodes or not (self._settings.null_ids or "eps_id" in rows):
             return {}
         added: dict[str, str | int | None] = dict.fromkeys(NULLABLE if self._settings.null_ids else ())
-        added[RUN_ID] = int(self.origin[RUN_ID])
+        added[RUN_ID] = int(self.provenance[RUN_ID])
         shapes = shapes_text(self._described)
         if shapes and isinstance(self._file, ParquetFile):  # JSON has the shapes in its nested lists.
             added[SHAPES] = shapes
@@ -130,9 +140,11 @@ class _FileSeries:
     def _end_file(self) -> None:
         if self._file:
             layout = "episodes" if self._settings.write_episodes else "steps"
-            header = Header(layout, self._described, self._file_rows, self.origin)
+            header = Header(layout, self._described, self._file_rows, self.provenance)
             self._ready.append(WholeFile(self._file.finish(header), self._file_steps))
-            self._file, self._file_rows, self._file_steps = None, 0, 0
+            self._file = None
+            self._file_rows = 0
+            self._file_steps = 0
 
     def flush(self, unfinished_too: bool) -> None:
         self.convert()
@@ -150,14 +162,14 @@ class FileSplitter:
         self._series: dict[str, _FileSeries] = {}
         self._lives = LifeCounter()
 
-    def add(self, module_id: str, form: Hashable, origin: Origin, rows: Rows) -> None:
+    def add(self, module_id: str, signature: Hashable, provenance: Provenance, rows: Rows) -> None:
         series = self._series.pop(module_id, None)
-        if series and (series.form, series.origin) != (form, origin):
+        if series and (series.signature, series.provenance) != (signature, provenance):
             series.flush(unfinished_too=True)
             series = None
         if len(self._series) >= _MOST_OPEN_FILES:
             self._series.pop(next(iter(self._series))).flush(unfinished_too=True)
-        self._series[module_id] = series or _FileSeries(self._settings, form, origin, self.ready)
+        self._series[module_id] = series or _FileSeries(self._settings, signature, provenance, self.ready)
         self._series[module_id].add(self._lives.numbered(rows))
 
     def flush(self) -> None:

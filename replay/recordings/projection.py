@@ -8,17 +8,19 @@ from headrace.core.errors import BatchError, StorageError
 from headrace.replay.recordings.header import Header
 from headrace.replay.recordings.rows import AGENT_INDEX, IDS, LIFE, RUN_ID
 
-STAMP = "_headrace_run"
+ADDED_RUN_ID = "_headrace_run"
 """While rows are read, the `run_id` that a Recorder added goes by this name. A column of the user's keeps its own."""
-PLACE = frozenset((RUN_ID, *IDS, LIFE, AGENT_INDEX, *POSITION, *END_FLAGS))
+EPISODE_COLUMNS = frozenset((RUN_ID, *IDS, LIFE, AGENT_INDEX, *POSITION, *END_FLAGS))
 """The columns that put a step into its episode."""
 
 
-class Choice(NamedTuple):
+class Projection(NamedTuple):
+    """The columns that a caller wants."""
+
     names: frozenset[str] | None = None
-    """None for all but the stamp."""
+    """None for all but those that a Recorder added."""
     for_episodes: bool = False
-    """Adds what it takes to gather episodes."""
+    """Whether to add the columns that it takes to gather episodes."""
     required: bool = False
     """Whether a file that lacks one of the names is an error."""
     in_path: frozenset[str] = frozenset()
@@ -29,15 +31,15 @@ class Choice(NamedTuple):
         return self.for_episodes or RUN_ID in (self.names or ())
 
     def among(self, available: Collection[str], header: Header | None) -> list[str]:
-        """In the order given. It has `run_id` if that is needed, or is no stamp."""
+        """The columns to decode, in their order. A `run_id` that a Recorder added is among them only if needed."""
         self.check_end_flags(available, header)
         wanted = set(available) - {LIFE} if self.names is None else set(self.names)
         if self.for_episodes:
-            wanted |= PLACE
-            has_ids = header and RUN_ID in header.origin and {*POSITION} <= header.columns.keys() & {*available}
+            wanted |= EPISODE_COLUMNS
+            has_ids = header and RUN_ID in header.provenance and {*POSITION} <= header.columns.keys() & {*available}
             if not has_ids or AGENT_INDEX in available:
                 wanted |= {"obs", "new_obs"}  # Only these can show which step follows which.
-        if not self.needs_run and is_stamped(available, header):
+        if not self.needs_run and has_added_run_id(available, header):
             wanted.discard(RUN_ID)
         if wanted & self.in_path and wanted.isdisjoint(available):
             # Only a column in the file can tell how many rows the folders' values stand for.
@@ -58,9 +60,9 @@ class Choice(NamedTuple):
             raise StorageError(f"{error} To read it as it is, name the columns in read_recording(columns=)") from error
 
 
-def is_stamped(available: Collection[str], header: Header | None) -> bool:
+def has_added_run_id(available: Collection[str], header: Header | None) -> bool:
     """Whether a `run_id` among a file's columns is the one that a Recorder added."""
     if header:
-        return RUN_ID in header.origin and RUN_ID not in header.columns
+        return RUN_ID in header.provenance and RUN_ID not in header.columns
     # A tool that partitions by one of the ids moves that column into the path.
     return WEIGHTS_VERSION in available and not {"agent_id", "module_id"}.isdisjoint(available)
