@@ -8,20 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core import nest
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
 from headrace.replay.recordings.header import CHECKSUM, Header
-from headrace.replay.recordings.rows import Constants, Rows, as_arrays, count, in_file_order
+from headrace.replay.recordings.rows import Constants, Rows, as_arrays, count
 
 HEADER_KEY = "_headrace"
-_COMPACT = {"separators": (",", ":")}
-_encode_compact = json.JSONEncoder(separators=(",", ":")).encode
+_CANONICAL: dict[str, Any] = {"separators": (",", ":"), "sort_keys": True}
+_encode_canonical = json.JSONEncoder(**_CANONICAL).encode
 
 
 def record_checksum(record: Mapping[str, object]) -> int:
     """Of a line's values, however they are spelled. A file's is the sum of its lines', in whatever order."""
-    return zlib.crc32(_encode_compact(record).encode())
+    return zlib.crc32(_encode_canonical(record).encode())
 
 
 def checksum_text(total: int) -> str:
@@ -29,10 +28,13 @@ def checksum_text(total: int) -> str:
 
 
 def _cells(value: Nest, size: int) -> list[object]:
-    if type(value) is not np.ndarray:
-        leaves, structure = nest.flatten(value, sorted_levels=0)
-        by_leaf = [_cells(leaf, size) for leaf in leaves]
-        return [nest.unflatten(structure, [cells[row] for cells in by_leaf]) for row in range(size)]
+    """A JSON value for each row."""
+    if isinstance(value, dict):
+        by_key = {str(key): _cells(part, size) for key, part in value.items()}
+        return [{key: cells[row] for key, cells in by_key.items()} for row in range(size)]
+    if isinstance(value, tuple):
+        by_place = [_cells(part, size) for part in value]
+        return [[cells[row] for cells in by_place] for row in range(size)]
     if value.dtype == object:  # Packed episodes.
         return [base64.b64encode(item).decode() for item in value]
     cells: list[object] = (np.char.decode(value, "latin-1") if value.dtype.kind == "S" else value).tolist()
@@ -43,8 +45,8 @@ class JsonFile:
     def __init__(self, kwargs: Mapping[str, Any]) -> None:
         if kwargs.get("indent") is not None:
             raise OptionError("write_method_kwargs cannot set indent: JSON Lines has one row a line.")
-        self._is_compact = not kwargs
-        self._encode = json.JSONEncoder(**{**_COMPACT, **kwargs}).encode
+        self._is_canonical = not kwargs
+        self._encode = json.JSONEncoder(**{**_CANONICAL, **kwargs}).encode
         self._lines: list[bytes] = []
         self._checksum = 0
         """Of all lines but the first, which has yet to get the header."""
@@ -54,12 +56,10 @@ class JsonFile:
         size = count(rows)
         columns = {name: _cells(value, size) for name, value in as_arrays(rows).items()}
         columns |= {name: [value] * size for name, value in constants.items()}
-        if None in constants.values():
-            columns = in_file_order(columns)
         for cells in zip(*columns.values(), strict=True):
             line = self._encode(dict(zip(columns, cells, strict=True))).encode()
             if self._lines:
-                self._checksum += zlib.crc32(line) if self._is_compact else record_checksum(json.loads(line))
+                self._checksum += zlib.crc32(line) if self._is_canonical else record_checksum(json.loads(line))
             self._lines.append(line)
             self.nbytes += len(line) + 1
 
@@ -69,4 +69,5 @@ class JsonFile:
         first[HEADER_KEY] = json.loads(header.to_json())
         total = self._checksum + record_checksum(first)
         first[HEADER_KEY][CHECKSUM] = checksum_text(total)
-        return b"\n".join([_encode_compact(first).encode(), *self._lines[1:], b""])
+        first_line = json.dumps(first, separators=(",", ":"))  # Not sorted: the header has the columns' order.
+        return b"\n".join([first_line.encode(), *self._lines[1:], b""])

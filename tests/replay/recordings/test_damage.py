@@ -48,12 +48,12 @@ def test_json_lines_may_be_joined_and_have_other_line_ends(tmp_path, read_all, a
     assert_same([dict(batch) for batch in read_recording(tmp_path)], list(map(read_all, paths)))
 
 
-@pytest.mark.parametrize("kwargs", [{}, {"sort_keys": True, "ensure_ascii": False, "separators": (" , ", " : ")}])
+@pytest.mark.parametrize("kwargs", [{}, {"sort_keys": False, "ensure_ascii": False, "separators": (" , ", " : ")}])
 def test_the_checksum_of_json_lines_is_of_their_values_in_any_order_and_spelling(tmp_path, read_all, kwargs):
     with Recorder(tmp_path, write_method="json", write_method_kwargs=kwargs) as recorder:
         recorder.write({"rewards": np.array([0.5, 1.5, 2.5], np.float32), "word": ["é"] * 3})
     (path,) = tmp_path.rglob("*.jsonl")
-    lines = [json.dumps(json.loads(line)) for line in path.read_bytes().splitlines()]
+    lines = [json.dumps(dict(reversed(json.loads(line).items()))) for line in path.read_bytes().splitlines()]
     path.write_text("\n".join(lines[::-1]))
     np.testing.assert_array_equal(read_all(path)["rewards"], np.array([2.5, 1.5, 0.5], np.float32), strict=True)
     path.write_text("\n".join(lines[::-1]).replace("1.5", "1.25"))
