@@ -17,7 +17,6 @@ from headrace.core.batch.sample_batch import SampleBatch, labels_of
 from headrace.core.conversion import ENV_OBS, OBS, Conversion, StepConverter
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.nest import Array, Nest
-from headrace.core.next_masks import NEW_ACTION_MASK, masks_of_successors
 from headrace.replay.recordings.episodes.joiner import MOST_OPEN_EPISODES, split_by_episode
 from headrace.replay.recordings.header import Header, Provenance
 from headrace.replay.recordings.projection import ADDED_RUN_ID, EPISODE_COLUMNS, Projection

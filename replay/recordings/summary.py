@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.columns import END_FLAGS, episode_ends
+from headrace.core.batch.columns import END_FLAGS, episode_ends
 from headrace.replay.recordings.header import Header
 from headrace.replay.recordings.location import Filesystem
 from headrace.replay.recordings.projection import ADDED_RUN_ID, Projection
