@@ -66,7 +66,10 @@ class VectorCollector:
         self._episodes: EpisodeCounter | None = None
         self._mode = ActingMode()
         self._tape: Tape
-        self._start = self._now = 0
+        self._start = 0
+        """The tick of the oldest row that has not been handed over."""
+        self._now = 0
+        """The tick of the next step."""
         self._rewound = 0
         """Added to a tick of the buffers, it gives the number of that step."""
         self._counts: Array = np.zeros(self._width, np.int64)
@@ -80,7 +83,10 @@ class VectorCollector:
         return None
 
     def _release_older_than(self, version: int) -> Produced | None:
-        """Leftover rows that are already too old would each start an unroll, which the lag bound would drop whole."""
+        """Hands over the leftover rows, as dropped, if they are too old.
+
+        Otherwise each would start a new unroll, and the lag bound would drop that whole unroll.
+        """
         if not self._episodes or self._start == self._now:
             return None
         if self._tape.buffers["versions"].rows[self._start, 0] >= version:
@@ -127,7 +133,7 @@ class VectorCollector:
             self._tape.forget_policy()
         act = acting(self._caller, mode, self._action_space, self._identity.next_seed)
         wanted = self._width if steps is None else -(-steps // length)
-        held = self._now - self._start
+        kept_ticks = self._now - self._start
         while (missing := wanted - sum((self._counts // length).tolist())) > 0:
             # Run the fewest ticks that could complete the missing unrolls. If some are fillers, the loop goes on.
             begun = self._counts % length
@@ -135,16 +141,17 @@ class VectorCollector:
             ticks = length - begun.item(-min(missing, self._width))
             self._make_room(ticks)
             self._run(ticks, act, version)
-            if self._now - self._start - held > 2 * length + 1:  # An env that only resets would loop for ever.
-                self._check(slice(self._start + held, self._now))
-        self._check(slice(self._start + held, self._now))
+            if self._now - self._start - kept_ticks > 2 * length + 1:  # An env that only resets would loop for ever.
+                self._check(slice(self._start + kept_ticks, self._now))
+        self._check(slice(self._start + kept_ticks, self._now))
         batch, finished, envs = self._emit(self._episodes, self._counts - self._counts % length, length)
         return Collected(batch, finished, NO_LEAGUE, expired, self._episodes.first_open_id, envs)
 
     def _check(self, ticks: slice) -> None:
         """Refuses NaN rewards, and fillers that were real steps. No row of these ticks may have been handed over."""
         buffers = self._tape.buffers
-        rewards, real = buffers["rewards"].rows[ticks], buffers["pending"].rows[ticks]
+        rewards = buffers["rewards"].rows[ticks]
+        real = buffers["pending"].rows[ticks]
         if np.count_nonzero(np.isnan(rewards) & real):
             raise BatchError(NAN_REWARD)
         if self._stepper.fillers:
@@ -154,22 +161,36 @@ class VectorCollector:
     def _make_room(self, ticks: int) -> None:
         if self._now + ticks < self._tape.ticks:
             return
-        held = self._now + 1 - self._start
-        if held + ticks > self._tape.ticks:
-            self._tape.ticks = (held + ticks) * (3 if self._stepper.fillers else 1)
+        kept_ticks = self._now + 1 - self._start
+        if kept_ticks + ticks > self._tape.ticks:
+            self._tape.ticks = (kept_ticks + ticks) * (3 if self._stepper.fillers else 1)
         self._tape.rewind(self._start, self._now + 1)
         self._rewound += self._start
-        self._start, self._now = 0, held - 1
+        self._start = 0
+        self._now = kept_ticks - 1
 
     def _run(self, ticks: int, act: Act, version: int) -> None:
-        stepper, buffers, state, explore = self._stepper, self._tape.buffers, self._state, self._mode.explore
-        obs, rewards, pending = buffers["obs"].rows, buffers["rewards"].rows, buffers["pending"].rows
-        terminateds, truncateds = buffers["terminateds"].rows, buffers["truncateds"].rows
+        stepper = self._stepper
+        buffers = self._tape.buffers
+        state = self._state
+        explore = self._mode.explore
+        obs = buffers["obs"].rows
+        rewards = buffers["rewards"].rows
+        pending = buffers["pending"].rows
+        terminateds = buffers["terminateds"].rows
+        truncateds = buffers["truncateds"].rows
         is_recurrent = self._is_recurrent
-        first, stop, width, rewound = self._now, self._now + ticks, self._width, self._rewound
-        outputs, identity, infos, step = None, self._identity, self._infos, stepper.step
+        first = self._now
+        stop = self._now + ticks
+        width = self._width
+        rewound = self._rewound
+        outputs = None
+        identity = self._identity
+        infos = self._infos
+        step = stepper.step
         info_rows = [buffers[key.name].rows for key in infos.columns.keys]
-        (dtype, shape), keeps_env_obs = self._usual_actions, self._keeps_env_obs
+        dtype, shape = self._usual_actions
+        keeps_env_obs = self._keeps_env_obs
         for tick in range(first, stop):
             if is_recurrent:
                 buffers["state"].rows[tick] = state
@@ -181,7 +202,8 @@ class VectorCollector:
             if outputs is None:
                 if "actions" not in buffers:
                     self._tape.open_for_policy(actions, extras)
-                action_rows, outputs = buffers["actions"].rows, {name: t.rows for name, t in self._tape.extras.items()}
+                action_rows = buffers["actions"].rows
+                outputs = {name: t.rows for name, t in self._tape.extras.items()}
             action_rows[tick] = actions
             if outputs or extras:
                 if extras.keys() != outputs.keys():
@@ -207,7 +229,7 @@ class VectorCollector:
                 restarted = ~pending[tick] if stepper.fillers else ended
                 pending[tick + 1] = ~ended
                 if np.count_nonzero(restarted):
-                    # Asked anew, since it may be a random draw; and for all envs, since row i may be meant for env i.
+                    # The initial state may be random, and its row i may be meant for env i. So ask anew, and for all.
                     state = nest.where(restarted, self._caller.initial_state(width), state)
         counts = self._counts + ticks
         if stepper.fillers:
@@ -220,14 +242,18 @@ class VectorCollector:
             buffers["action_mask"].rows[stop] = stepper.mask
         if is_recurrent:
             buffers["state"].rows[stop] = state  # So that a fragment of one step has the dtype of those that follow.
-        self._state, self._now, self._counts = state, stop, counts
+        self._state = state
+        self._now = stop
+        self._counts = counts
 
     def _choose(self, quotas: Array) -> Array:
         """Takes each env's oldest pending rows out of the buffers, and returns their cells, env after env."""
-        start, width = self._start, self._width
+        start = self._start
+        width = self._width
         pending = self._tape.buffers["pending"].rows[start : self._now]
-        left, places = self._counts - quotas, pending.T.ravel().nonzero()[0]
-        # Each env's pending rows stand together in the transpose, and its last few are left.
+        left = self._counts - quotas
+        places = pending.T.ravel().nonzero()[0]
+        # In the transpose each env's pending rows stand together. Skip the newest `left` of each.
         skipped = (left.cumsum() - left).repeat(quotas)
         cells: Array = _cells_by_env(len(pending), width).take(places.take(skipped + np.arange(len(skipped))))
         flat = pending.ravel()
@@ -239,17 +265,20 @@ class VectorCollector:
 
     def _emit(self, episodes: EpisodeCounter, quotas: Array, length: int) -> tuple[SampleBatch, Episodes, Array]:
         """Hands over each env's quota of rows, the episodes that end in them, and the env that played each."""
-        buffers, width, cells = self._tape.buffers, self._width, self._choose(quotas)
+        buffers = self._tape.buffers
+        width = self._width
+        cells = self._choose(quotas)
         columns, ends = self._tape.columns(cells)
-        infos, last_rows = self._infos, ends.nonzero()[0]
+        infos = self._infos
+        last_rows = ends.nonzero()[0]
         columns["eps_id"], columns["t"], records = episodes.number(quotas, last_rows, columns["rewards"], length)
         last_cells = cells.take(last_rows)
         if infos.columns.keys:
             columns[INFO] = self._tape.info(cells)
         records["terminated"] = columns["terminateds"].take(last_rows)
         numbers = (last_cells + self._rewound * width).tolist()
-        shown = Episodes(records, infos.log.take(numbers) if infos.log else {})
-        finished, envs = infos.scores.whole(shown, numbers, last_cells % width)
+        ended = Episodes(records, infos.log.take(numbers) if infos.log else {})
+        finished, envs = infos.scores.whole_games(ended, numbers, last_cells % width)
         lasts = cells[length - 1 :: length]
         bootstrap_obs = buffers["obs"].take(lasts + width)
         if self._stepper.fillers:

@@ -163,14 +163,22 @@ class EpisodeCollector:
         if begun and self._is_recurrent:
             is_begun = np.zeros(self._width, bool)
             is_begun[begun] = True
-            # Asked anew, since it may be a random draw; and for all envs, since row i may be meant for env i.
+            # The initial state may be random, and its row i may be meant for env i. So ask anew, and for all.
             self._state = nest.where(is_begun, self._caller.initial_state(self._width), self._state)
 
     def _run(self, tape: Tape, most_ticks: int, act: Act) -> int:
         """Fills the tape from its start, and returns how many ticks that was: at least one."""
-        lanes, groups, identity, connected = self._lanes, self._groups, self._identity, self._connected
-        stepper, infos, buffers, explore = lanes.stepper, lanes.infos, tape.buffers, self._mode.explore
-        observations, finals, eps_ids = buffers["obs"].rows, buffers["finals"].rows, buffers["eps_id"].rows
+        lanes = self._lanes
+        groups = self._groups
+        identity = self._identity
+        connected = self._connected
+        stepper = lanes.stepper
+        infos = lanes.infos
+        buffers = tape.buffers
+        explore = self._mode.explore
+        observations = buffers["obs"].rows
+        finals = buffers["finals"].rows
+        eps_ids = buffers["eps_id"].rows
         rewards, terminateds, truncateds = (buffers[name].rows for name in ("rewards", "terminateds", "truncateds"))
         info_rows = [buffers[key.name].rows for key in infos.columns.keys]
         dtype, shape = self._usual_actions
@@ -235,7 +243,8 @@ class EpisodeCollector:
 
     def _read(self, tape: Tape, ticks: int, version: int) -> None:
         """Takes the rows of episodes off the tape."""
-        buffers, width = tape.buffers, self._width
+        buffers = tape.buffers
+        width = self._width
         buffers["versions"].rows[:ticks] = version
         is_real = buffers["eps_id"].rows[:ticks] != NO_EPISODE
         all_ends = buffers["terminateds"].rows[:ticks] | buffers["truncateds"].rows[:ticks]
@@ -277,7 +286,8 @@ class EpisodeCollector:
 
     def _score(self, records: Array, last_cells: Array, idle_cells: Array) -> None:
         """Takes the last cells of episodes, and of idle ones."""
-        infos, first_cell = self._lanes.infos, self._num_ticks * self._width
+        infos = self._lanes.infos
+        first_cell = self._num_ticks * self._width
         has_idle_games = len(idle_cells) and infos.scores.has_keeper
         if has_idle_games:  # A scorekeeper must be shown all of a lane's ends, in order.
             idle = np.zeros(len(idle_cells), RECORD)
@@ -289,15 +299,16 @@ class EpisodeCollector:
         elif len(idle_cells):
             infos.log.take((idle_cells + first_cell).tolist())
         numbers = (last_cells + first_cell).tolist()
-        shown = Episodes(records, infos.log.take(numbers) if infos.log else {})
-        games, _ = infos.scores.whole(shown, numbers, last_cells % self._width)
+        ended = Episodes(records, infos.log.take(numbers) if infos.log else {})
+        games, _ = infos.scores.whole_games(ended, numbers, last_cells % self._width)
         if infos.scores.has_keeper:
             games = _chosen(games, (games.table["length"] > 0).nonzero()[0])
         if len(games.table):
             self._results.append(games)
 
     def _hand_over(self) -> Collected:
-        whole, self._whole_groups = self._whole_groups, []
+        whole = self._whole_groups
+        self._whole_groups = []
         if not whole:
             return Collected(SampleBatch({}), NO_EPISODES)
         eps_ids, groups, columns = self._steps.take(whole)

@@ -15,10 +15,10 @@ _SMALL_BYTES = 2**17
 class _Chunk:
     leaves: list[Array]
     """The first holds each row's episode, and the second its group."""
-    held: Array
+    remaining: Array
     """The numbers of the rows that have not been taken."""
     groups: set[int]
-    """Those of these rows."""
+    """The groups of the remaining rows."""
 
     @property
     def row_bytes(self) -> int:
@@ -29,7 +29,7 @@ class _Chunk:
 
 
 class HeldRows:
-    """Its work grows with the rows that come and go, and hardly with those that wait for a long episode's end."""
+    """Stores rows in chunks, so that those of a long episode are not copied again for each fragment."""
 
     def __init__(self) -> None:
         self.nbytes = 0
@@ -42,14 +42,14 @@ class HeldRows:
             return
         leaves, self._structure = nest.flatten(rows, sorted_levels=0)
         leaves = [eps_ids, groups, *leaves]
-        names = set(groups[_starts_of_runs(groups)].tolist())
-        if self._chunks and (last_bytes := _held_bytes(self._chunks[-1])) < _SMALL_BYTES:
+        new_groups = set(groups[_starts_of_runs(groups)].tolist())
+        if self._chunks and _held_bytes(self._chunks[-1]) < _SMALL_BYTES:
             last = self._chunks.pop()
-            self.nbytes -= last_bytes
-            earlier = last.leaves if len(last.held) == len(last.leaves[0]) else last.rows(last.held)
+            self.nbytes -= _held_bytes(last)
+            earlier = last.leaves if len(last.remaining) == len(last.leaves[0]) else last.rows(last.remaining)
             leaves = [np.concatenate(pair) for pair in zip(earlier, leaves, strict=True)]
-            names |= last.groups
-        chunk = _Chunk(leaves, np.arange(len(leaves[0])), names)
+            new_groups |= last.groups
+        chunk = _Chunk(leaves, np.arange(len(leaves[0])), new_groups)
         self._chunks.append(chunk)
         self.nbytes += _held_bytes(chunk)
 
@@ -69,24 +69,24 @@ class HeldRows:
             leaves = [leaf.take(order, 0) for leaf in leaves]
         for chunk, _ in pieces:
             chunk.groups.difference_update(groups)
-            if 2 * len(chunk.held) < len(chunk.leaves[0]):  # Any sooner, rows would be copied again and again.
-                chunk.leaves = chunk.rows(chunk.held)
-                chunk.held = np.arange(len(chunk.held))
+            if 2 * len(chunk.remaining) < len(chunk.leaves[0]):  # Compacting more often would cost more copies.
+                chunk.leaves = chunk.rows(chunk.remaining)
+                chunk.remaining = np.arange(len(chunk.remaining))
         self._chunks = [chunk for chunk in self._chunks if chunk.groups]
         return leaves[0], leaves[1], nest.unflatten(self._structure, leaves[2:])
 
     def _release(self, chunk: _Chunk, wanted: Array) -> Array:
         """The numbers of the chunk's rows that are in the sorted groups `wanted`. It no longer holds them."""
-        groups = chunk.leaves[1][chunk.held]
+        groups = chunk.leaves[1][chunk.remaining]
         is_wanted = wanted.take(wanted.searchsorted(groups), mode="clip") == groups
-        released: Array = chunk.held[is_wanted]
-        chunk.held = chunk.held[~is_wanted]
+        released: Array = chunk.remaining[is_wanted]
+        chunk.remaining = chunk.remaining[~is_wanted]
         self.nbytes -= len(released) * chunk.row_bytes
         return released
 
 
 def _held_bytes(chunk: _Chunk) -> int:
-    return len(chunk.held) * chunk.row_bytes
+    return len(chunk.remaining) * chunk.row_bytes
 
 
 def _starts_of_runs(values: Array) -> Array:

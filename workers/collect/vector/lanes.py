@@ -80,7 +80,9 @@ class Lanes:
         """Begins as many episodes as it can, if `Groups` allows any. Returns their lanes."""
         if self._idling and not self.num_running:
             self._reset_idlers()
-        free, groups, turns = self._free, self._groups, self._turns
+        free = self._free
+        groups = self._groups
+        turns = self._turns
         if len(free) > 1:
             free.sort(key=turns.__getitem__)  # The lane that has waited longest comes first.
         begun = []
@@ -88,7 +90,7 @@ class Lanes:
             if not groups.can_begin:
                 break
             if self._is_seeded and lane in self.filling:
-                continue  # Not every vector env forgets a reset that is due.
+                continue  # Some vector envs would still reset it in their next step.
             self.ids[lane] = groups.begin()
             turns[lane] = self._num_begun
             self._num_begun += 1
@@ -100,7 +102,7 @@ class Lanes:
         return begun
 
     def _reset_idlers(self) -> None:
-        # Only a new pool is sure to start new games. Other envs go on with their own random numbers.
+        # EnvPool needs a new seed to be sure of new games. Other envs go on with their own random numbers.
         self.stepper.seed_pools(self._identity.next_seed() if self._stack.pools else 0)
         self.stepper.follow_reset(self._stack.top.reset(), list(range(self._width)))
         self._free_all()

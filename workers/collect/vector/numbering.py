@@ -29,22 +29,33 @@ class EpisodeCounter:
 
     def number(self, quotas: Array, last_rows: Array, rewards: Array, length: int) -> tuple[Array, Array, Array]:
         """For each env's quota of rows, env after env. Also returns a RECORD for each of the episodes' `last_rows`."""
-        width, edges = len(quotas), np.concatenate(([0], quotas.cumsum()))
+        width = len(quotas)
+        edges = np.concatenate(([0], quotas.cumsum()))
         # The rows fall into pieces, each of one episode. Each env's last piece goes on later, and may be empty.
         cuts = np.concatenate((edges, last_rows + 1))
         cuts.sort()
-        starts, sizes = cuts[:-1], cuts[1:] - cuts[:-1]
+        starts = cuts[:-1]
+        sizes = cuts[1:] - cuts[:-1]
+        # The index of each env's first piece, and after them the number of pieces.
         firsts = last_rows.searchsorted(edges) + np.arange(width + 1)
-        opening, closing = firsts[:-1], firsts[1:] - 1
-        ids = (self._ids - opening * width).repeat(firsts[1:] - opening) + np.arange(0, len(sizes) * width, width)
+        first_pieces = firsts[:-1]
+        last_pieces = firsts[1:] - 1
+        # An env's next piece has an id that is `width` higher.
+        pieces_per_env = firsts[1:] - first_pieces
+        ids = (self._ids - first_pieces * width).repeat(pieces_per_env) + np.arange(0, len(sizes) * width, width)
         returns = np.bincount(np.arange(len(sizes)).repeat(sizes), rewards, len(sizes))
-        returns = returns.astype(float, copy=False)  # Without any row it holds whole numbers.
+        returns = returns.astype(float, copy=False)  # `bincount` gives integers if there is no row.
         lengths = sizes.copy()
-        returns[opening] += self._returns
-        lengths[opening] += self._t
-        self._ids, self._t, self._returns = ids[closing], lengths[closing], returns[closing]
+        returns[first_pieces] += self._returns
+        lengths[first_pieces] += self._t
+        self._ids = ids[last_pieces]
+        self._t = lengths[last_pieces]
+        self._returns = returns[last_pieces]
         ended = starts.searchsorted(last_rows, "right") - 1
         records = np.zeros(len(ended), RECORD)
-        records["place"], records["eps_id"] = last_rows // length, ids[ended]
-        records["return"], records["length"] = returns[ended], lengths[ended]
-        return ids.repeat(sizes), np.arange(len(rewards)) + (lengths - cuts[1:]).repeat(sizes), records
+        records["place"] = last_rows // length
+        records["eps_id"] = ids[ended]
+        records["return"] = returns[ended]
+        records["length"] = lengths[ended]
+        t = np.arange(len(rewards)) + (lengths - cuts[1:]).repeat(sizes)
+        return ids.repeat(sizes), t, records

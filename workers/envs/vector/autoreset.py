@@ -46,9 +46,11 @@ def _is_row_by_row(reported: Nest) -> bool:
 def _generous_bounds(space: Space) -> tuple[Array, Array] | None:
     """Half their width wider on each side, since many an episode ends just because it left its bounds."""
     if isinstance(space, spaces.Box):
-        low, high = space.low.astype(float), space.high.astype(float)
+        low = space.low.astype(float)
+        high = space.high.astype(float)
     elif isinstance(space, spaces.Discrete):
-        low, high = np.array(space.start, float), np.array(space.start + space.n, float)
+        low = np.array(space.start, float)
+        high = np.array(space.start + space.n, float)
     else:
         return None
     with np.errstate(over="ignore", invalid="ignore"):

@@ -141,7 +141,8 @@ class PlainLoop(Loop):
 
     def step(self, actions: Nest) -> Nest:
         """The usual case is inline, since it runs for every step of every env."""
-        rows, steps = self._rows, self._steps
+        rows = self._rows
+        steps = self._steps
         dtype, shape, scalar = self._usual
         infos = self.infos.begin()
         rewards: list[Nest] = []

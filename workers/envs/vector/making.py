@@ -34,9 +34,9 @@ def vector_of(copies: list[gymnasium.Env[Nest, Nest]]) -> Vector:
 
 
 def sparing_metadata(make_one: Callable[[], _Made]) -> _Made:
-    """A vector env without `metadata` of its own, such as ALE's, writes its mode to the dict that all such envs share.
+    """Makes an env that neither reads another's autoreset mode from `VectorEnv.metadata`, nor leaves its own there.
 
-    So this one neither finds another's mode there, nor leaves its own behind.
+    A vector env without `metadata` of its own, such as ALE's, writes its mode to that dict, which all such envs share.
     """
     shared = VectorEnv.metadata
     anothers_mode = shared.pop("autoreset_mode", None)

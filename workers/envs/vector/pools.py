@@ -20,7 +20,8 @@ class SeededPool:
     """
 
     def __init__(self, pool: Any) -> None:
-        self._kind, self._spec = type(pool), pool.spec
+        self._kind = type(pool)
+        self._spec = pool.spec
         self._settings = {name: value for name, value in vars(pool).items() if name.startswith("_render")}
         self._playing: Any = None
         # `step` goes through `send` and `recv`.

@@ -60,7 +60,8 @@ def _kept(value: Nest, depth: int) -> Nest:
 def _gather(num_envs: int, infos: dict[str, Nest], info: object, index: int, depth: int = 0) -> dict[str, Nest]:
     """As Gymnasium does it, but a column widens, to objects at last, where a value does not fit."""
     for key, value in info.items() if isinstance(info, (dict, Mapping)) else ():
-        column, mark = infos.get(key), f"_{key}"
+        column = infos.get(key)
+        mark = f"_{key}"
         if isinstance(key, str) and key.startswith("_") and key[1:] in infos:
             continue  # The name is taken, by another key's marks.
         if column is None or mark not in infos:

@@ -33,7 +33,7 @@ class Scorekeeper(Protocol):
 
 
 def scorekeeper_of(stack: EnvStack) -> Scorekeeper | None:
-    """The innermost that there is."""
+    """The innermost one, since no wrapper has changed its rewards yet. None if there is none."""
     core = stack.env.unwrapped
     if envs := plain_envs_in(stack.env):
         scores = [score for score in map(GameScore.of, envs) if score]
@@ -63,8 +63,8 @@ class _Points:
         self._totals = np.zeros(stack.env.num_envs)
         self._is_over = np.zeros(stack.env.num_envs, bool)
         """As of the last step."""
-        self._left: set[int] = set()
-        """The envs whose game in `_totals` has ended or been reset."""
+        self._to_restart: set[int] = set()
+        """The envs whose game has ended or been reset, so that their total starts again at `restarted`."""
         stack.watch(layer, self._see_step, self._see_reset)
 
     def _see_step(self, obs: Nest, rewards: Array, terminateds: Array, truncateds: Array, info: Nest) -> None:
@@ -73,11 +73,11 @@ class _Points:
         np.logical_or(terminateds, truncateds, out=self._is_over)
 
     def _see_reset(self, envs: Nest) -> None:
-        self._left.update(np.arange(len(self._totals))[envs].tolist())
+        self._to_restart.update(np.arange(len(self._totals))[envs].tolist())
 
     def begin(self) -> set[int]:
         self._totals[:] = 0
-        self._left = set()
+        self._to_restart = set()
         return set()
 
     def ends(self, envs: list[int], reported: list[float | None]) -> list[GameEnd]:
@@ -85,15 +85,15 @@ class _Points:
         for env in envs:
             is_over = self._is_over.item(env)
             if is_over:
-                self._left.add(env)
+                self._to_restart.add(env)
             ends.append(GameEnd(self._totals.item(env), is_over))
         return ends
 
     def restarted(self, envs: list[int]) -> set[int]:
         going_on = set()
         for env in envs:
-            if env in self._left:
-                self._left.remove(env)
+            if env in self._to_restart:
+                self._to_restart.remove(env)
                 self._totals[env] = 0
             else:
                 going_on.add(env)
@@ -185,11 +185,13 @@ class _RemoteStatistics:
     """Asks the wrappers in an AsyncVectorEnv's processes. That takes time, so it asks only at episodes' ends."""
 
     def __init__(self, vector: AsyncVectorEnv, kind: StatisticsKind) -> None:
-        self._vector, self._kind = vector, kind
+        self._vector = vector
+        self._kind = kind
         self._resets_at_once = vector.autoreset_mode is AutoresetMode.SAME_STEP
         self._must_ask = False
+        """Whether an end has come without a score. From then on a game may outlive a reset."""
         self._games: dict[int, float] = {}
-        """Each env's game, unless it began unobserved."""
+        """Each env's present game, if the wrappers were asked when it began."""
         self._one_game = _OneGameCheck(vector, kind) if _OneGameCheck.is_needed(vector, kind) else None
 
     def _readings(self) -> list[Reading]:
@@ -227,7 +229,8 @@ class _RemoteStatistics:
         return set()
 
     def _ask_who_goes_on(self, envs: list[int], is_unknown_the_same: bool) -> set[int]:
-        readings, going_on = self._readings(), set()
+        readings = self._readings()
+        going_on = set()
         for env in envs:
             now = readings[env]
             game = self._games.get(env, now.game if is_unknown_the_same else None)

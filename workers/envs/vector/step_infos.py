@@ -44,7 +44,8 @@ class StepInfos:
         self._inner_keys = list(info) if isinstance(info, Mapping) else ()
 
     def reset(self) -> None:
-        self.log, self._fillers = DetailLog(), []
+        self.log = DetailLog()
+        self._fillers = []
         self.scores.reset()
 
     def restarted(self, envs: list[int]) -> None:
@@ -52,37 +53,37 @@ class StepInfos:
         if self._fillers:
             self._fillers = sorted(set(self._fillers).difference(envs))
         if self.scores.has_keeper:
-            self.scores.settle(envs)
+            self.scores.note_resets(envs)
 
     def note(self, step: int, info: Mapping[str, Nest], terminateds: Array, truncateds: Array) -> None:
-        """It must see every step, if there are declared keys or `by_env` is true."""
+        """Call it after each step that ends an episode or has an info, and with declared keys after every step."""
         ended: list[int] = []
         if np.count_nonzero(terminateds) or np.count_nonzero(truncateds):
             ended = np.logical_or(terminateds, truncateds).nonzero()[0].tolist()
         elif not self.columns.keys:
             return
-        first = step * self._width
-        # In these rows `info` is that of a reset, so the step's own stands in for it.
-        apart: dict[int, Nest] = {env: {} for env in self._fillers} if self.columns.keys else {}
+        first_cell = step * self._width
+        # The infos of the envs for which `info` holds a reset's, and not this step's. A filler has none.
+        own_infos: dict[int, Nest] = {env: {} for env in self._fillers} if self.columns.keys else {}
         if self._raw and self.by_env:
-            apart |= {env: (self._raw.finals if self._same_step else self._raw.latest)[env] for env in ended}
-            rows = [apart.get(env, row) for env, row in enumerate(self._raw.latest)] if self.columns.keys else []
+            own_infos |= {env: (self._raw.finals if self._same_step else self._raw.latest)[env] for env in ended}
+            rows = [own_infos.get(env, row) for env, row in enumerate(self._raw.latest)] if self.columns.keys else []
             self.values = [key.read(rows) for key in self.columns.keys]
         else:
             if self._same_step:
-                apart |= {env: self._last_info(info, env) for env in ended}
+                own_infos |= {env: self._last_info(info, env) for env in ended}
             elif ended:
-                self._note_columns(info, ("info",), first, ended)
-            self.values = [self._read(key, info, apart) for key in self.columns.keys]
+                self._note_columns(info, ("info",), first_cell, ended)
+            self.values = [self._read(key, info, own_infos) for key in self.columns.keys]
         for env in ended:
-            self._note_numbers(first + env, apart.get(env))
+            self._note_numbers(first_cell + env, own_infos.get(env))
         if ended and self.scores.has_keeper:
-            self.scores.note(first, ended, [self.log.get(SCORE, first + env) for env in ended])
+            self.scores.note(first_cell, ended, [self.log.get(SCORE, first_cell + env) for env in ended])
         if self._has_fillers:
             self._fillers = ended
 
     def note_ends(self, step: int, ended: list[int]) -> None:
-        """Does for `note`, if `by_env` is true and there is neither a declared key nor a scorekeeper."""
+        """A quicker `note`, for when `by_env` is true and there is neither a declared key nor a scorekeeper."""
         assert self._raw
         rows = self._raw.finals if self._same_step else self._raw.latest
         for env in ended:
@@ -93,7 +94,10 @@ class StepInfos:
             self.log.note(path, [(cell, value)])
 
     def _last_info(self, info: Mapping[str, Nest], env: int) -> Mapping[str, Nest]:
-        """In same-step mode. Beside `final_info` stand the reset's keys, and what vector wrappers say of the step."""
+        """In same-step mode: the info of an episode's last step.
+
+        That is `final_info`, and the keys that vector wrappers added. The info's other keys come from the reset.
+        """
         outer = info_of_row(info, env, self._width)
         if self._raw:
             of_reset = {*self._raw.latest[env]}
@@ -110,27 +114,29 @@ class StepInfos:
         outer = info_of_row(info, env, self._width)
         return outer.get(final_key(outer)), outer.get("final_info")
 
-    def _note_columns(self, info: Mapping[str, Nest], parents: Path, first: int, envs: list[int]) -> None:
+    def _note_columns(self, info: Mapping[str, Nest], parents: Path, first_cell: int, envs: list[int]) -> None:
         for key, column in info.items():
             if not is_plain_key(key) or key in _OF_THE_END or _is_mark(key, info):
                 continue
             marks = _marks(key, info, self._width)
-            having = envs if marks is None else [env for env in envs if marks[env]]
+            givers = envs if marks is None else [env for env in envs if marks[env]]
             if type(column) is np.ndarray and column.shape == (self._width,) and column.dtype.kind in "biuf":
-                self.log.note((*parents, key), [(first + env, column.item(env)) for env in having])
+                self.log.note((*parents, key), [(first_cell + env, column.item(env)) for env in givers])
             elif isinstance(column, Mapping):
-                if having and column is not info and len(parents) <= DEEPEST_INFO:
-                    self._note_columns(column, (*parents, key), first, having)
+                if givers and column is not info and len(parents) <= DEEPEST_INFO:
+                    self._note_columns(column, (*parents, key), first_cell, givers)
             else:
-                for env in having:
+                for env in givers:
                     for path, value in numbers_in({key: _cell(column, env, self._width)}, parents):
-                        self.log.note(path, [(first + env, value)])
+                        self.log.note(path, [(first_cell + env, value)])
 
-    def _read(self, key: InfoKey, info: Mapping[str, Nest], apart: Mapping[int, Nest]) -> Array:
-        name, width = key.path[0], self._width
+    def _read(self, key: InfoKey, info: Mapping[str, Nest], own_infos: Mapping[int, Nest]) -> Array:
+        name = key.path[0]
+        width = self._width
         column = info.get(name)
-        # A filler's value may go to the buffer, which drops it. But it must fit, and it does not count as seen.
-        plain = len(key.path) == 1 and (not apart or (self._has_fillers and key.seen))
+        # A filler's value, which is a reset's, may stay in the column, since its row is dropped. That is allowed only
+        # once a real step has given the key, or a key that only resets give would count as seen.
+        plain = len(key.path) == 1 and (not own_infos or (self._has_fillers and key.seen))
         if plain and column is None:
             return key.gaps(width)
         if plain and type(column) is np.ndarray and column.shape == (width, *key.fill.shape) and column.dtype != object:
@@ -139,7 +145,7 @@ class StepInfos:
                 return key.checked(column)
             return key.with_gaps(column[marks], marks)
         part = {found: info[found] for found in (name, f"_{name}") if found in info}
-        return key.read([apart[env] if env in apart else info_of_row(part, env, width) for env in range(width)])
+        return key.read([own_infos[env] if env in own_infos else info_of_row(part, env, width) for env in range(width)])
 
 
 def _is_mark(key: object, info: Mapping[str, Nest]) -> bool:

@@ -120,7 +120,8 @@ class Stepper:
 
     def follow_reset(self, result: Nest, envs: list[int]) -> None:
         """Takes what the vector env's `reset` returned for these envs. It is not for a Stepper with connectors."""
-        obs, info = self.obs, self.info
+        obs = self.obs
+        info = self.info
         self._read_reset(result)
         # An env that waits is restarting if it has played an episode. Otherwise it has no game to lose.
         self._infos.restarted(
@@ -138,7 +139,8 @@ class Stepper:
     def _read_reset(self, result: Nest) -> None:
         obs, info = checked_result(2, "reset", result)
         if type(obs) is not ndarray and tensor_maker(obs):
-            obs, info = to_numpy(obs), to_numpy(info)
+            obs = to_numpy(obs)
+            info = to_numpy(info)
         self._read(obs, info)
 
     def _read(self, obs: Nest, info: Nest) -> None:
@@ -182,7 +184,7 @@ class Stepper:
             self.autoreset.check_not_yet_reset(self.info, np.logical_or(terminateds, truncateds), self.obs)
         if self.info or self._notes_all or self._bare_loop:
             if self._infos.scores.restarting and not self._stack.waits:  # In next-step mode, this step reset them.
-                self._infos.scores.settle()
+                self._infos.scores.note_resets()
             self._infos.note(number, self.info, terminateds, truncateds)
         if self.mask is None and "action_mask" in self.info and self._given_mask() is not None:
             raise BatchError("The env's step() gives info['action_mask'], but its reset() does not. Give it in both.")
@@ -200,12 +202,14 @@ class Stepper:
             self.final_masks = nest.take(self._current_mask(), ended)
         if has_ends and not (self.fillers or self._stack.waits):
             # The reset may write to the arrays that the step returned.
-            rewards, terminateds, truncateds = np.array(rewards), np.array(terminateds), np.array(truncateds)
+            rewards = np.array(rewards)
+            terminateds = np.array(terminateds)
+            truncateds = np.array(truncateds)
             finals = (
                 self.autoreset.finals(self.info, ended, before, self.obs) if self._same_step else self._restart(ended)
             )
             if self._infos.scores.restarting:
-                self._infos.scores.settle()
+                self._infos.scores.note_resets()
             if self.mask is not None and self._same_step:
                 self._read_reported_masks(finals, ended)
         if self.mask is not None:
@@ -218,7 +222,8 @@ class Stepper:
         return rewards, terminateds, truncateds, finals
 
     def _restart(self, ended: Array) -> Nest:
-        stepped, info = self.obs, self.info
+        stepped = self.obs
+        info = self.info
         self._read_reset(self.autoreset.reset_some(ended))
         self._keep_others(ended, stepped, info)
         return nest.take(stepped, ended)
@@ -260,11 +265,15 @@ class Stepper:
         if np.isnan(rewards).any():  # Sooner than the collector, since a connector may show it to the policy.
             raise BatchError(NAN_REWARD)
         successors = self.obs if finals is None else _put(self.obs, ended, finals)
-        self.raw_obs, self.raw_successors = self.obs, successors
+        self.raw_obs = self.obs
+        self.raw_successors = successors
         seen, state = connectors.observe(successors, state, actions, rewards, learn=self.learn)
         if finals is not None:
-            finals, fresh = nest.take(seen, ended), connectors.initial_state(int(ended.sum()))
+            finals = nest.take(seen, ended)
+            fresh = connectors.initial_state(int(ended.sum()))
             first, fresh = connectors.observe(nest.take(self.obs, ended), fresh, learn=self.learn)
-            seen, state = _put(seen, ended, first), _put(state, ended, fresh)
-        self.obs, self._connector_state = seen, state
+            seen = _put(seen, ended, first)
+            state = _put(state, ended, fresh)
+        self.obs = seen
+        self._connector_state = state
         return finals
