@@ -19,8 +19,7 @@ from headrace.core.codec.items import Items
 from headrace.core.conversion import StepConverter
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
-from headrace.replay.footprint import footprint
-from headrace.replay.ring import RingState
+from headrace.replay.ring import RingState, footprint
 
 logger = logging.getLogger("headrace")
 

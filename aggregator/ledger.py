@@ -12,9 +12,9 @@ from headrace.aggregator.backlog import RecordingBacklog
 from headrace.aggregator.episode_history import EpisodeHistory
 from headrace.core.batch.episodes import Episodes
 from headrace.core.codec.items import NEVER_STALE, Items, fresh_steps
-from headrace.core.missing_keys import MissingKeys
 from headrace.core.nest import Array
 from headrace.core.report import Report
+from headrace.core.spaces.infos import MissingKeys
 
 logger = logging.getLogger("headrace")
 

@@ -11,7 +11,7 @@ from headrace.core.codec import codec
 from headrace.core.codec.chunks import BEST_RATIO, decode_into
 from headrace.core.codec.codec import Packed, Place
 from headrace.core.codec.items import NEVER_STALE, Items, PolicyRows, narrowed
-from headrace.core.codec.layout import BY_ENDING, Leaf, layout_from_text
+from headrace.core.codec.layout import BY_ENDING, LeafLayout, layout_from_text
 
 _VERSION = np.dtype("<i8")
 
@@ -115,7 +115,7 @@ def _packed(entry: Mapping[str, Any], offsets: Sequence[int], payload: bytes) ->
     return packed
 
 
-def _place(packed: Packed, leaf: Leaf, saved: Any) -> Place:
+def _place(packed: Packed, leaf: LeafLayout, saved: Any) -> Place:
     """Checks that the leaf's bytes are there, by decoding each chunk once."""
     _, start, stop = packed.whole
     if not isinstance(saved, list):

@@ -15,7 +15,7 @@ from headrace.core.batch.multi_agent import MultiAgentBatch
 from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.codec.chunks import BEST_RATIO, decode_into
 from headrace.core.codec.items import Items
-from headrace.core.codec.layout import BY_ENDING, BY_STEP, Leaf, layout_from_text
+from headrace.core.codec.layout import BY_ENDING, BY_STEP, LeafLayout, layout_from_text
 from headrace.core.interfaces import LeagueFacts
 from headrace.core.nest import Array
 from headrace.replay.ring import RingState
@@ -119,7 +119,7 @@ def _entries(
     return {position: b"".join(own) for position, own in pieces.items()}
 
 
-def _array(raw: bytes, leaf: Leaf, rows: int) -> Array:
+def _array(raw: bytes, leaf: LeafLayout, rows: int) -> Array:
     return np.ndarray((rows, *leaf.shape), leaf.dtype, raw)
 
 

@@ -6,7 +6,29 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from headrace.core.codec.items import Items
-from headrace.replay.footprint import footprint
+
+# What Python and NumPy add to the data, as measured on CPython 3.11. With short unrolls it outweighs the data.
+_FRAGMENT_BYTES = 300
+_POLICY_BYTES = 560
+_ARRAY_BYTES = 200
+_LIST_BYTES = 60
+_NUMBER_BYTES = 16
+
+
+def footprint(fragment: Items) -> int:
+    """The bytes that a fragment from `Items.for_replay` takes: its data, and the objects that hold them."""
+    total = _FRAGMENT_BYTES + _offsets_bytes(fragment.step_offsets)
+    for policy in fragment.policies:
+        packed = policy.packed
+        total += _POLICY_BYTES + packed.nbytes + policy.versions.nbytes
+        total += sum(map(_offsets_bytes, (policy.item_offsets, packed.offsets, packed.final_offsets)))
+        for place in packed.places:
+            total += _NUMBER_BYTES if isinstance(place, int) else _ARRAY_BYTES + place.nbytes
+    return total
+
+
+def _offsets_bytes(offsets: Sequence[int] | None) -> int:
+    return _LIST_BYTES + _NUMBER_BYTES * len(offsets) if isinstance(offsets, list) else 0
 
 
 class RingState(NamedTuple):

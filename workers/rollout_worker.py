@@ -37,11 +37,11 @@ from headrace.core.interfaces import (
     ProducerOwner,
     UnderWay,
 )
-from headrace.core.missing_keys import MissingKeys
 from headrace.core.nest import Nest
 from headrace.core.process.context import entered
 from headrace.core.process.interrupts import held
 from headrace.core.report import Outage
+from headrace.core.spaces.infos import MissingKeys
 from headrace.policies.description import describe_policy
 from headrace.policies.spec import PolicyLike
 from headrace.workers.assignment import Assignment

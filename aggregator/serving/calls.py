@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import ray
 
+from headrace.aggregator import wire
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.credit import UNBOUNDED, Ask
 from headrace.aggregator.serving.lease import LeaseServer
@@ -15,7 +16,6 @@ from headrace.cluster.actor_caller import ActorCaller
 from headrace.cluster.actors import this_node
 from headrace.cluster.channel import ChannelAddress
 from headrace.cluster.health import in_background
-from headrace.core.codec import wire
 from headrace.core.interfaces import Part, PartKey, Serialized, Snapshot, WeightsReader, Worker
 from headrace.core.report import Failure, Report
 from headrace.core.user_worker import is_async

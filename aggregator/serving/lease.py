@@ -7,10 +7,10 @@ import pickle
 import time
 from collections import deque
 
+from headrace.aggregator import wire
 from headrace.aggregator.serving.credit import UNBOUNDED, Ask
 from headrace.aggregator.serving.session import Session
 from headrace.cluster.channel import Connection, Listener
-from headrace.core.codec import wire
 from headrace.core.interfaces import Snapshot
 from headrace.core.report import Report
 from headrace.weights.shared import SharedReader

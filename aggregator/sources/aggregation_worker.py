@@ -3,11 +3,11 @@
 import math
 import time
 
+from headrace.aggregator import wire
 from headrace.aggregator.alarm import Alarm
 from headrace.aggregator.serving.credit import TAKE_BACK, Ask
 from headrace.aggregator.sources.links import Endpoint
 from headrace.aggregator.sources.requests import RequestOptions, Requests
-from headrace.core.codec import wire
 from headrace.core.codec.items import fresh_steps
 from headrace.core.interfaces import Demand, Snapshot
 from headrace.core.report import Report

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import ray
 
+from headrace.aggregator import wire
 from headrace.aggregator.alarm import Alarm
 from headrace.aggregator.serving import calls
 from headrace.aggregator.serving.credit import Ask
@@ -20,7 +21,6 @@ from headrace.aggregator.serving.lease import TOKEN_BYTES
 from headrace.aggregator.task_pool import Ref, ready
 from headrace.cluster.channel import ChannelAddress, Connection
 from headrace.cluster.ray_session import RayShutDownError, current_session
-from headrace.core.codec import wire
 from headrace.core.interfaces import Actor, Snapshot
 from headrace.core.report import Report
 from headrace.core.user_worker import pause_after

@@ -11,13 +11,13 @@ from functools import partial
 
 import ray
 
+from headrace.aggregator import wire
 from headrace.aggregator.alarm import Alarm
 from headrace.aggregator.serving.credit import UNBOUNDED, Ask
 from headrace.aggregator.sources.links import Call, Endpoint, LocalLink, Ticket, call_through_ray, wait_for_any
 from headrace.aggregator.sources.workload import Workload, usual_seconds
 from headrace.aggregator.task_pool import TaskPool
 from headrace.cluster.ray_session import current_session
-from headrace.core.codec import wire
 from headrace.core.codec.items import NEVER_STALE
 from headrace.core.interfaces import Demand, Snapshot, WeightsReader
 from headrace.core.report import Failure, Outstanding, Report

@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.core import nest
 from headrace.core.batch.dtypes import holds
-from headrace.core.codec.chunks import as_bytes, compression_pays, decode_into, encoded
+from headrace.core.codec.chunks import DistinctFrames, as_bytes, compression_pays, decode_into, encoded
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, DType, Key, Nest, Structure
 from headrace.replay.buffer.table import INDEX, Fields
@@ -53,7 +53,7 @@ class Leaf(NamedTuple):
             pieces = [x if isinstance(x, bytes) else x.encode("utf-8", "surrogatepass") for x in texts.tolist()]
         else:
             frames = np.moveaxis(array, -1, 1) if self.storage == FRAMES_LAST else array
-            pieces, which = _compress(as_bytes(frames).reshape(len(array), *self.stored[1], -1))
+            pieces, which = _compress(as_bytes(frames).reshape(len(array) * self.stored[1][0], -1))
         places = np.array([chunks.setdefault(piece, len(chunks)) for piece in pieces], INDEX)
         return places[which].reshape(len(array), *self.stored[1])
 
@@ -76,18 +76,13 @@ class Leaf(NamedTuple):
         return frames.take(which, axis=0).reshape(len(stored), *self.shape)
 
 
-def _compress(stacks: Array) -> tuple[list[bytes], Array]:
-    """Chunks for `[rows, frames, bytes]`, and each frame's place among them."""
-    # Most frames stood one place later in the row before, and need not be compressed to be recognised.
-    words = stacks if stacks.shape[2] % 8 else stacks.view(np.uint64)
-    repeats = np.zeros(stacks.shape[:2], bool)
-    repeats[1:, :-1] = (words[1:, :-1] == words[:-1, 1:]).all(axis=2)
-    places = (~repeats).cumsum().reshape(repeats.shape) - 1
-    for frame in reversed(range(stacks.shape[1] - 1)):
-        places[1:, frame] = np.where(repeats[1:, frame], places[:-1, frame + 1], places[1:, frame])
-    frames = stacks[~repeats]
-    pays = compression_pays(frames.reshape(-1))
-    return [bytes(encoded(frame)) if pays else frame.tobytes() for frame in frames], places
+def _compress(frames: Array) -> tuple[list[bytes], Array]:
+    """Takes `[frames, bytes]`. Returns a chunk for each distinct frame, and each frame's index among the chunks."""
+    distinct = DistinctFrames()
+    indices = np.fromiter(map(distinct.number, frames), INDEX, len(frames))
+    if not compression_pays(frames.reshape(-1)):
+        return distinct.frames, indices
+    return [bytes(encoded(np.frombuffer(frame, np.uint8))) for frame in distinct.frames], indices
 
 
 class RowForm:

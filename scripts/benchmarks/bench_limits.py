@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 import headrace
+from headrace.aggregator import wire
 from headrace.aggregator.serving.packing import Packer
-from headrace.core.codec import wire
 from headrace.core.report import Report
 from headrace.replay.ring import ReplayRing
 

@@ -6,12 +6,12 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from headrace import HeadraceError, MultiAgentBatch, OptionError, SampleBatch
+from headrace.aggregator import wire
 from headrace.aggregator.assembly import Assembler
 from headrace.aggregator.config import AggregatorConfig as Options
 from headrace.aggregator.decoding import decode
 from headrace.aggregator.serving.packing import Packer
 from headrace.core.batch.episodes import Episodes
-from headrace.core.codec import wire
 from headrace.core.codec.items import fresh_steps
 from headrace.core.interfaces import FleetSpec
 from headrace.core.report import Report

@@ -9,10 +9,11 @@ import numpy as np
 from gymnasium import spaces
 
 from headrace import HeadraceError
+from headrace.aggregator import wire
 from headrace.aggregator.serving.packing import Packer
 from headrace.cluster.channel import Connection
 from headrace.core import nest
-from headrace.core.codec import codec, wire
+from headrace.core.codec import codec
 from headrace.core.codec.layout import layout_from_text
 from headrace.core.errors import BatchError
 from headrace.core.report import Report

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from headrace import MultiAgentBatch, Recorder, RolloutWorker, SampleBatch, sample_stream
+from headrace.aggregator import wire
 from headrace.aggregator.decoding import decode
 from headrace.aggregator.serving.packing import Packer
 from headrace.core.batch.episodes import RECORD, DetailLog, Episodes
-from headrace.core.codec import layout, wire
+from headrace.core.codec import layout
 from headrace.core.report import Report
-from headrace.replay.footprint import footprint
-from headrace.replay.ring import ReplayRing, RingState
+from headrace.replay.ring import ReplayRing, RingState, footprint
 from tests.replay.recordings.conftest import Steps
 
 

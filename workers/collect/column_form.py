@@ -5,7 +5,7 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.batch.dtypes import holds
 from headrace.core.errors import BatchError
-from headrace.core.nest import Array, DType, Nest
+from headrace.core.nest import Array, DType, Nest, RowSpec
 from headrace.workers.collect.acting import check_rows
 
 
@@ -19,20 +19,20 @@ class Form:
 
     def __init__(self, name: str, example: Nest, rows: int) -> None:
         check_rows(name, example, rows)
-        leaves, self.structure = nest.flatten(example, sorted_levels=0)
-        self.dtypes = [np.asarray(leaf).dtype for leaf in leaves]
-        self.shapes = [np.shape(leaf)[1:] for leaf in leaves]
+        leaves, structure = nest.flatten(example, sorted_levels=0)
+        self.spec = RowSpec.of([np.asarray(leaf) for leaf in leaves], structure)
         self._name = name
 
     def admit(self, value: Nest, rows: int) -> list[Array]:
-        """The value's leaves, which from now on fit `dtypes`."""
-        leaves, structure = ([value], None) if self.structure is None else nest.flatten(value, sorted_levels=0)
-        if structure != self.structure:
-            leaves, structure = nest.flatten(nest.in_order(value, self.structure), sorted_levels=0)
-            if (now := nest.paths(structure)) != (before := nest.paths(self.structure)):
+        """The value's leaves, which from now on fit `spec`."""
+        spec = self.spec
+        leaves, structure = ([value], None) if spec.structure is None else nest.flatten(value, sorted_levels=0)
+        if structure != spec.structure:
+            leaves, structure = nest.flatten(nest.in_order(value, spec.structure), sorted_levels=0)
+            if (now := nest.paths(structure)) != (before := nest.paths(spec.structure)):
                 raise BatchError(f"{self._name!r} must keep its nesting, but has the parts {now} after {before}.")
         leaves = [np.asarray(leaf) for leaf in leaves]
-        for index, (leaf, dtype, shape) in enumerate(zip(leaves, self.dtypes, self.shapes, strict=True)):
+        for index, (leaf, dtype, shape) in enumerate(zip(leaves, spec.dtypes, spec.shapes, strict=True)):
             if leaf.shape == (rows, *shape) and (leaf.dtype == dtype or _stays(dtype, leaf)):
                 continue
             kinds = {leaf.dtype.kind, dtype.kind}
@@ -41,10 +41,12 @@ class Form:
                     f"{self._name!r} must keep its form, with one row for each of the {rows} envs, but is "
                     f"{leaf.dtype}{list(leaf.shape)} after {dtype}{[rows, *shape]}."
                 )
-            self.dtypes[index] = np.promote_types(dtype, leaf.dtype)
+            dtypes = list(self.spec.dtypes)
+            dtypes[index] = np.promote_types(dtype, leaf.dtype)
+            self.spec = spec._replace(dtypes=tuple(dtypes))
         return leaves
 
     def conform(self, value: Nest, rows: int) -> Nest:
         """A copy in this form."""
         leaves = self.admit(value, rows)
-        return nest.unflatten(self.structure, list(map(np.array, leaves, self.dtypes)))
+        return nest.unflatten(self.spec.structure, list(map(np.array, leaves, self.spec.dtypes)))

@@ -4,9 +4,10 @@ dm-tree maps over nests. What it lacks is a structure that can be hashed and wri
 `flatten` gives: None for a leaf, else `(kind, keys, children)`.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import tree
@@ -18,13 +19,40 @@ Nest: TypeAlias = Any
 """Its form follows from a space or a policy at run time, so a type checker must allow any use of it."""
 Key: TypeAlias = str | int
 Structure: TypeAlias = "tuple[str, Sequence[Key], Sequence[Structure]] | None"
+STORABLE_KINDS = "biufcSU"
+"""The kinds of dtype that can be sent or stored as raw bytes: flags, numbers and fixed-width strings."""
+
+
+class RowSpec(NamedTuple):
+    """What one row of a nest looks like: the structure, and each leaf's dtype and shape without the first axis."""
+
+    structure: Structure
+    dtypes: tuple[DType, ...]
+    shapes: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, arrays: Sequence[Array], structure: Structure) -> Self:
+        """Takes what `flatten` returns."""
+        return cls(structure, tuple([array.dtype for array in arrays]), tuple([array.shape[1:] for array in arrays]))
+
+    def leaves(self) -> Iterator[tuple[tuple[Key, ...], DType, tuple[int, ...]]]:
+        """The path, dtype and shape of each leaf."""
+        return zip(paths(self.structure), self.dtypes, self.shapes, strict=True)
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for dtype, shape in zip(self.dtypes, self.shapes, strict=True))
+
+    def zeros(self, *leading_axes: int) -> list[Array]:
+        """An array for each leaf."""
+        return [np.zeros((*leading_axes, *shape), dtype) for dtype, shape in zip(self.dtypes, self.shapes, strict=True)]
 
 
 def flatten(nest: Nest, sorted_levels: int = -1) -> tuple[list[Nest], Structure]:
     """Returns the leaves and the structure. Named tuples count as plain ones.
 
-    Keys are sorted, so that the leaves of two nests pair up. Below `sorted_levels` they keep their order instead, as
-    they must in whatever is built again for a policy to see.
+    Keys are sorted, so that the leaves of two nests pair up. Below the first `sorted_levels` levels, keys keep their
+    order. Use that for a nest that is rebuilt for a policy, which may depend on the order.
     """
     leaves: list[Nest] = []
     return leaves, walk(nest, leaves, sorted_levels)
@@ -43,7 +71,7 @@ def walk(nest: Nest, leaves: list[Nest], levels: int) -> Structure:
 
 
 def _walk_all(items: Sequence[Nest], leaves: list[Nest], levels: int) -> tuple[Structure, ...]:
-    if set(map(type, items)) == {np.ndarray}:  # As most batches' columns are.
+    if set(map(type, items)) == {np.ndarray}:  # A fast path: most columns are plain arrays.
         leaves += items
         return (None,) * len(items)
     return tuple([walk(item, leaves, levels and levels - 1) for item in items])

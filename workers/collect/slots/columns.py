@@ -44,12 +44,12 @@ class Column:
 
     def __init__(self, form: Form) -> None:
         self._form = form
-        self._hold([np.zeros((0, *shape), dtype) for shape, dtype in zip(form.shapes, form.dtypes, strict=True)])
+        self._hold(form.spec.zeros(0))
 
     def _hold(self, arrays: list[Array]) -> None:
         self._arrays = arrays
         self._capacity = len(arrays[0]) if arrays else 0
-        is_plain = self._form.structure is None
+        is_plain = self._form.spec.structure is None
         self._usual = (arrays[0].dtype, arrays[0].shape[1:]) if is_plain else None
 
     @property
@@ -70,15 +70,15 @@ class Column:
 
     def take(self, rows: Array) -> Nest:
         """A copy."""
-        if self._usual and self._usual[0] is self._form.dtypes[0]:
+        if self._usual and self._usual[0] is self._form.spec.dtypes[0]:
             return self._arrays[0].take(rows, 0)
         self._follow_form()
-        return nest.unflatten(self._form.structure, [array.take(rows, 0) for array in self._arrays])
+        return nest.unflatten(self._form.spec.structure, [array.take(rows, 0) for array in self._arrays])
 
     def _follow_form(self) -> None:
         """Another column may share the form, and have widened it."""
-        dtypes = self._form.dtypes
-        if [array.dtype for array in self._arrays] != dtypes:
+        dtypes = self._form.spec.dtypes
+        if tuple([array.dtype for array in self._arrays]) != dtypes:
             self._hold([array.astype(dtype) for array, dtype in zip(self._arrays, dtypes, strict=True)])
 
 

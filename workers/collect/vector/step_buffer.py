@@ -17,14 +17,14 @@ class StepBuffer:
     def __init__(self, name: str, example: Nest, ticks: int, num_envs: int, fixed: bool = False) -> None:
         self._form = form = Form(name, example, num_envs)
         self._width = num_envs
-        self._is_plain = fixed and form.structure is None and form.dtypes[0].kind != "U"
+        self._is_plain = fixed and form.spec.structure is None and form.spec.dtypes[0].kind != "U"
         # Zeros, since widening converts the cells that were never written too.
-        self._hold([np.zeros((ticks, num_envs, *row), t) for row, t in zip(form.shapes, form.dtypes, strict=True)])
+        self._hold(form.spec.zeros(ticks, num_envs))
 
     def _hold(self, arrays: list[Array]) -> None:
         self._arrays = arrays
         self._cells = [array.reshape(len(array) * self._width, *array.shape[2:]) for array in arrays]
-        self._usual = (arrays[0].dtype, arrays[0].shape[1:]) if self._form.structure is None else None
+        self._usual = (arrays[0].dtype, arrays[0].shape[1:]) if self._form.spec.structure is None else None
         # For a plain array the write then costs no Python call.
         self.rows: Nest = arrays[0] if self._is_plain else self
 
@@ -39,16 +39,17 @@ class StepBuffer:
             self._arrays[0][index] = value
             return
         leaves = self._form.admit(value, rows)
-        if [array.dtype for array in self._arrays] != self._form.dtypes:
-            self._hold([a.astype(dtype, copy=False) for a, dtype in zip(self._arrays, self._form.dtypes, strict=True)])
+        dtypes = self._form.spec.dtypes
+        if tuple([array.dtype for array in self._arrays]) != dtypes:
+            self._hold([a.astype(dtype, copy=False) for a, dtype in zip(self._arrays, dtypes, strict=True)])
         for array, leaf in zip(self._arrays, leaves, strict=True):
             array[index] = leaf
 
     def take(self, cells: Array) -> Nest:
         """The rows at `tick * num_envs + env`."""
-        if self._form.structure is None:
+        if self._form.spec.structure is None:
             return self._cells[0].take(cells, 0)
-        return nest.unflatten(self._form.structure, [array.take(cells, 0) for array in self._cells])
+        return nest.unflatten(self._form.spec.structure, [array.take(cells, 0) for array in self._cells])
 
     def rewind(self, start: int, stop: int, ticks: int) -> None:
         """Moves the ticks from `start` to `stop` to the front of a buffer of `ticks`."""

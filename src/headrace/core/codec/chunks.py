@@ -1,7 +1,7 @@
 """LZ4 on raw buffers.
 
-A chunk is either the raw bytes or, when that is clearly shorter, a CRC-32 followed by an LZ4 block. Its length
-tells which. Chunks lie end to end in one payload, and a span is the start and stop of one.
+A chunk is either the raw bytes or, when that is clearly shorter, a CRC-32 followed by an LZ4 block. A reader
+tells them apart by the length. Chunks lie end to end in one payload, and a span is the start and stop of one.
 """
 
 import zlib
@@ -17,12 +17,13 @@ from headrace.core.nest import Array
 
 LZ4_WINDOW = 1 << 16
 BEST_RATIO = 255
-"""No LZ4 block unfolds to more than so many times its length."""
+"""No LZ4 block expands to more than so many times its length."""
 _LARGEST_BLOCK = 0x7E000000
 _WORTHWHILE = 0.9
 _PROBE_BYTES = 2 * LZ4_WINDOW
 _MOST_FRAMES_STACKED = 16
 _MOST_COMPARISONS = 8
+_SAMPLED_BYTES = 256
 
 
 def as_bytes(array: Array) -> Array:
@@ -31,7 +32,7 @@ def as_bytes(array: Array) -> Array:
 
 
 def compression_pays(raw: Array) -> bool:
-    """Judges by a piece from each end, since compressing noise is slow and gains nothing."""
+    """Tries a piece from each end, since compressing noise is slow and gains nothing."""
     probes = [raw] if len(raw) <= _PROBE_BYTES else [raw[:_PROBE_BYTES], raw[-_PROBE_BYTES:]]
     return any(len(lz4.block.compress(probe, store_size=False)) < _WORTHWHILE * len(probe) for probe in probes)
 
@@ -58,18 +59,44 @@ def decode_into(payload: bytes, spans: Array, sizes: Iterable[int], out: memoryv
 
 
 def frame_bytes(row_shape: tuple[int, ...], row_bytes: int) -> int:
-    """The size of one frame if rows look like stacks whose repeats LZ4 cannot reach, else 0."""
+    """The size of one frame if rows look like stacks of frames and are larger than LZ4's window, else 0."""
     stacked = len(row_shape) >= 2 and 2 <= row_shape[0] <= _MOST_FRAMES_STACKED and row_bytes > LZ4_WINDOW
     return row_bytes // row_shape[0] if stacked else 0
 
 
-class ChunkWriter:
-    """Builds a payload. Equal frames, and chunks that are copied twice, stand in it once."""
+class DistinctFrames:
+    """Finds repeated frames, as in stacked observations, without the cost of compressing or hashing each one."""
+
+    def __init__(self) -> None:
+        self.frames: list[bytes] = []
+        """By number."""
+        self._numbers_by_sample: dict[bytes, list[int]] = {}
+
+    def number(self, frame: Array) -> int:
+        """The number of an equal frame, or else the next number. A frame is a flat array of uint8.
+
+        It may miss a repeat when many frames agree in the bytes that are sampled.
+        """
+        sample = frame[:: len(frame) // _SAMPLED_BYTES | 1].tobytes()
+        candidates = self._numbers_by_sample.setdefault(sample, [])
+        for number in reversed(candidates[-_MOST_COMPARISONS:]):
+            known = self.frames[number]
+            # `startswith` compares with any buffer, without a copy.
+            if len(known) == len(frame) and known.startswith(frame.data):
+                return number
+        candidates.append(len(self.frames))
+        self.frames.append(frame.tobytes())
+        return candidates[-1]
+
+
+class PayloadWriter:
+    """Builds a payload. It stores equal frames once, and so a chunk that is copied twice."""
 
     def __init__(self) -> None:
         self._pieces: list[bytes | memoryview] = []
         self._size = 0
-        self._frames: dict[bytes, list[tuple[bytes, tuple[int, int]]]] = {}
+        self._frames = DistinctFrames()
+        self._frame_spans: list[tuple[int, int]] = []
         self._copied: dict[tuple[int, int], tuple[int, int]] = {}
 
     def write_small(self, pieces: list[bytes]) -> list[int]:
@@ -79,7 +106,7 @@ class ChunkWriter:
         return starts
 
     def write_raw(self, raw: bytes | memoryview) -> int:
-        """Returns where it starts. Like all that is written, it must not change before `payload()`."""
+        """Returns where the bytes start. Nothing is copied before `payload()`, so they must not change until then."""
         return self._append(raw)[0]
 
     def write_chunks(self, raw: Array, edges: Iterable[int]) -> Array:
@@ -88,13 +115,20 @@ class ChunkWriter:
 
     def write_frames(self, frames: Array, compress: bool) -> Array:
         """Appends each row of bytes as a chunk, unless an equal one is there, and returns their spans."""
-        return np.array([self._write_frame(frame, compress) for frame in frames], np.int64)
+        spans = []
+        for frame in frames:
+            number = self._frames.number(frame)
+            if number == len(self._frame_spans):
+                self._frame_spans.append(self._append(encoded(frame) if compress else frame.data))
+            spans.append(self._frame_spans[number])
+        return np.array(spans, np.int64)
 
     def copy(self, payload: bytes, spans: Array) -> Array:
         """Appends chunks of another payload, which must outlive this writer, and returns their new spans."""
         moved = []
         for start, stop in spans.tolist():
-            if (key := (id(payload), start)) not in self._copied:
+            key = id(payload), start
+            if key not in self._copied:
                 self._copied[key] = self._append(memoryview(payload)[start:stop])
             moved.append(self._copied[key])
         return np.array(moved, np.int64).reshape(-1, 2)
@@ -107,17 +141,9 @@ class ChunkWriter:
         self._size += len(piece)
         return self._size - len(piece), self._size
 
-    def _write_frame(self, frame: Array, compress: bool) -> tuple[int, int]:
-        alike = self._frames.setdefault(frame[:: len(frame) // 256 | 1].tobytes(), [])
-        for whole, span in reversed(alike[-_MOST_COMPARISONS:]):
-            # `startswith` compares with any buffer, without a copy.
-            if len(whole) == len(frame) and whole.startswith(frame.data):
-                return span
-        alike.append((frame.tobytes(), self._append(encoded(frame) if compress else frame.data)))
-        return alike[-1][1]
-
 
 def encoded(raw: Array) -> bytes | memoryview:
+    """The chunk for these bytes."""
     if len(raw) > _LARGEST_BLOCK:
         return raw.data
     packed: bytes = lz4.block.compress(raw, store_size=False)

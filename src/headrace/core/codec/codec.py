@@ -12,10 +12,10 @@ import numpy as np
 
 from headrace.core import nest
 from headrace.core.batch.columns import COLUMNS
-from headrace.core.codec.chunks import ChunkWriter, as_bytes, compression_pays, decode_into
-from headrace.core.codec.layout import BY_STEP, Layout, Leaf, layout_of
+from headrace.core.codec.chunks import PayloadWriter, as_bytes, compression_pays, decode_into
+from headrace.core.codec.layout import BY_STEP, Layout, LeafLayout, layout_of
 from headrace.core.errors import BatchError
-from headrace.core.nest import Array, DType, Nest
+from headrace.core.nest import Array, DType, Nest, RowSpec
 
 # For a chunk under this size, a call to LZ4 costs more than sending the bytes.
 _LARGE_BYTES = 4096
@@ -61,7 +61,7 @@ class Packed(NamedTuple):
         endings = (finals[start], finals[stop]) if finals else (0, 0)
         return (self.offsets[start], self.offsets[stop]), (start, stop), endings
 
-    def chunks_of(self, leaf: Leaf, start: int, stop: int) -> tuple[slice, Iterable[int]]:
+    def chunks_of(self, leaf: LeafLayout, start: int, stop: int) -> tuple[slice, Iterable[int]]:
         """Which of the leaf's chunks belong to these sequences, and the raw size of each."""
         first_row, end_row = self.row_ranges(start, stop)[leaf.axis]
         if leaf.axis == BY_STEP and not leaf.frame_bytes:
@@ -82,7 +82,7 @@ def layout_for(parts: dict[str, Nest]) -> tuple[list[Array], Layout]:
     names = tuple(sorted(parts))
     # The columns are sorted too. Within a column, or any other part, the keys keep their order.
     structure = "dict", names, tuple([nest.walk(parts[name], arrays, name == COLUMNS) for name in names])
-    return arrays, layout_of(structure, tuple([(array.dtype, array.shape[1:]) for array in arrays]))
+    return arrays, layout_of(RowSpec.of(arrays, structure))
 
 
 def pack(
@@ -96,7 +96,7 @@ def pack(
         pieces = [array.tobytes() for array in arrays]
         starts: list[Place] = [*accumulate(map(len, pieces), initial=0)]
         return Packed(layout, offsets, final_offsets, starts[:-1], b"".join(pieces))
-    writer = ChunkWriter()
+    writer = PayloadWriter()
     is_large = [
         array.nbytes >= smallest_large if leaf.axis == BY_STEP else leaf.row_bytes >= _LARGE_BYTES and array.size > 0
         for leaf, array in zip(layout.leaves, arrays, strict=True)
@@ -110,7 +110,7 @@ def pack(
     return Packed(layout, offsets, final_offsets, places, writer.payload())
 
 
-def _write_large(writer: ChunkWriter, leaf: Leaf, raw: Array, offsets: Sequence[int], compress: bool) -> Place:
+def _write_large(writer: PayloadWriter, leaf: LeafLayout, raw: Array, offsets: Sequence[int], compress: bool) -> Place:
     pays = compress and compression_pays(raw)
     if compress and leaf.frame_bytes:  # Frames of noise are not compressed, but each is still sent only once.
         return writer.write_frames(raw.reshape(-1, leaf.frame_bytes), pays)
@@ -173,7 +173,7 @@ def _unpack_mixed(stretches: Sequence[Stretch], only: Collection[str] | None) ->
     return dict(nest.map_leaves(lambda *pieces: None if pieces[0] is None else np.concatenate(pieces), *unpacked))
 
 
-def _decode(stretches: Sequence[Stretch], position: int, leaf: Leaf, array: Array) -> Array:
+def _decode(stretches: Sequence[Stretch], position: int, leaf: LeafLayout, array: Array) -> Array:
     """Fills the array, and returns it."""
     unfilled = as_bytes(array).data
     for packed, start, stop in stretches:
@@ -189,7 +189,7 @@ def _decode(stretches: Sequence[Stretch], position: int, leaf: Leaf, array: Arra
     return array
 
 
-def _raw_rows(packed: Packed, place: int, leaf: Leaf, first: int, end: int) -> memoryview:
+def _raw_rows(packed: Packed, place: int, leaf: LeafLayout, first: int, end: int) -> memoryview:
     raw = memoryview(packed.payload)[place + first * leaf.row_bytes : place + end * leaf.row_bytes]
     _check_size(len(raw), (end - first) * leaf.row_bytes)
     return raw
@@ -202,7 +202,7 @@ def _check_size(found: int, expected: int) -> None:
 
 def take(packed: Packed, ranges: Sequence[tuple[int, int]]) -> Packed:
     """A copy of the sequences in these ranges, made without decoding them."""
-    writer = ChunkWriter()
+    writer = PayloadWriter()
     places: list[Place] = []
     for leaf, place in zip(packed.layout.leaves, packed.places, strict=True):
         if isinstance(place, int):

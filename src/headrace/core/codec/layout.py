@@ -1,4 +1,4 @@
-"""The structure, dtypes and row shapes of a batch's arrays."""
+"""The `RowSpec` of a batch as it is sent and saved, with what the codec derives from it."""
 
 import json
 import math
@@ -12,13 +12,13 @@ from headrace.core import nest
 from headrace.core.batch.columns import COLUMNS, FINAL_OBS, PARTS
 from headrace.core.codec.chunks import frame_bytes
 from headrace.core.errors import BatchError
-from headrace.core.nest import DType
+from headrace.core.nest import STORABLE_KINDS, DType, RowSpec
 
 BY_STEP, BY_SEQUENCE, BY_ENDING = AXES = range(3)
 """What an array has a row for: each step, each sequence, or each episode that ends."""
 
 
-class Leaf(NamedTuple):
+class LeafLayout(NamedTuple):
     name: str
     axis: int
     dtype: DType
@@ -30,28 +30,29 @@ class Leaf(NamedTuple):
 
 
 class Layout:
-    """Equal layouts are normally the same object."""
+    """Make one with `layout_of` or `layout_from_text`. They cache, so equal layouts are normally one object."""
 
     def __init__(self, text: str) -> None:
         self.text = text
         self.structure, described = json.loads(text)
-        self.leaves: list[Leaf] = []
-        for path, (code, shape) in zip(nest.paths(self.structure), described, strict=True):
+        dtypes = tuple(np.dtype(code) for code, _ in described)
+        shapes = tuple(tuple(shape) for _, shape in described)
+        self.leaves: list[LeafLayout] = []
+        for path, dtype, shape in RowSpec(self.structure, dtypes, shapes).leaves():
             if not all(type(size) is int and size >= 0 for size in shape):
                 raise ValueError("a shape is not made of whole numbers")
             name = "/".join(map(str, path[1:] if path[0] == COLUMNS else path))
             axis = {COLUMNS: BY_STEP, FINAL_OBS: BY_ENDING}.get(str(path[0]), BY_SEQUENCE)
-            dtype = np.dtype(code)
-            if dtype.kind not in "biufcSU":
+            if dtype.kind not in STORABLE_KINDS:
                 raise BatchError(f"Column {name!r} has dtype {dtype}. Only numbers and fixed-width strings are sent.")
             row_bytes = math.prod(shape) * dtype.itemsize
-            self.leaves.append(Leaf(name, axis, dtype, tuple(shape), row_bytes, frame_bytes(shape, row_bytes)))
+            self.leaves.append(LeafLayout(name, axis, dtype, shape, row_bytes, frame_bytes(shape, row_bytes)))
         parts = nest.unflatten(self.structure, range(len(self.leaves)))
         if not parts.keys() <= {*PARTS} or len(nest.leaves(parts)) != len(self.leaves):
             raise ValueError("a part is unknown, or a key stands twice")
         self.column_names: list[str] = list(parts[COLUMNS].keys())
         self.row_bytes = [sum(leaf.row_bytes for leaf in self.leaves if leaf.axis == axis) for axis in AXES]
-        """By axis, of all its leaves together."""
+        """For each axis, the bytes in one row of all the leaves that have that axis."""
 
     def __reduce__(self) -> tuple[Callable[[str], "Layout"], tuple[str]]:
         return layout_from_text, (self.text,)
@@ -63,7 +64,8 @@ class Layout:
         """
         if self is expected:
             return None
-        ours, theirs = ({leaf.name: leaf for leaf in layout.leaves} for layout in (self, expected))
+        ours = {leaf.name: leaf for leaf in self.leaves}
+        theirs = {leaf.name: leaf for leaf in expected.leaves}
         for name in sorted(ours.keys() | theirs.keys()):
             if name not in ours:
                 return f"column {name!r} is missing"
@@ -89,5 +91,5 @@ def layout_from_text(text: str) -> Layout:
 
 
 @lru_cache(maxsize=1024)
-def layout_of(structure: nest.Structure, described: tuple[tuple[DType, tuple[int, ...]], ...]) -> Layout:
-    return layout_from_text(json.dumps([structure, [(dtype.str, shape) for dtype, shape in described]]))
+def layout_of(spec: RowSpec) -> Layout:
+    return layout_from_text(json.dumps([spec.structure, [(dtype.str, shape) for _, dtype, shape in spec.leaves()]]))

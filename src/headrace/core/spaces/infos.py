@@ -3,12 +3,19 @@
 `info[key]` has a row for each observation, and `info["_" + key]` marks the rows that have the key. Dicts nest alike.
 """
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from headrace.core.nest import Array, DType, Nest
+
+logger = logging.getLogger("headrace")
+
+# How long to wait for an info key before warning. Many keys come only with an episode's last step.
+_ENOUGH_EPISODES = 10
+_ENOUGH_STEPS = 100_000
 
 
 def batch_infos(infos: Sequence[Mapping[str, Any] | None]) -> dict[str, Nest]:
@@ -66,3 +73,31 @@ def split_infos(batch: Mapping[str, Nest], count: int) -> list[dict[str, object]
 def keys_without_marks(batch: Mapping[Nest, Nest]) -> list[Nest]:
     marks = {f"_{key}" for key in batch}
     return [key for key in batch if key not in marks]
+
+
+class MissingKeys:
+    """Warns, once, of each of `info_keys` that no worker's env has given."""
+
+    def __init__(self) -> None:
+        self._missing: set[str] | None = None
+        self._episodes = 0
+        self._steps = 0
+
+    def note(self, unseen: Collection[str], episodes: int, steps: int) -> None:
+        """Takes the keys that one worker has not yet seen, and what it has sampled since its last report."""
+        if self._missing is None:
+            self._missing = set(unseen)
+        self._missing.intersection_update(unseen)
+        self._episodes += episodes
+        self._steps += steps
+        if self._episodes >= _ENOUGH_EPISODES or self._steps >= _ENOUGH_STEPS:
+            self.close()
+
+    def close(self) -> None:
+        for key in sorted(self._missing or ()):
+            logger.warning(
+                "info_keys names %s, but no step() has given it in %d steps and %d episodes, so its column holds only "
+                "the value that fills gaps.",
+                *(key, self._steps, self._episodes),
+            )
+        self._missing = set()
