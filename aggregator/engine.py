@@ -20,7 +20,7 @@ from headrace.core.codec.items import NEVER_STALE, Items
 from headrace.core.errors import ClosedError, SampleTimeoutError
 from headrace.core.interfaces import Demand, FleetSpec, PartKey, Source, WeightsChannel
 from headrace.core.nest import Nest
-from headrace.core.process.interrupts import held
+from headrace.core.process.interrupts import deferred_signals
 from headrace.core.report import Report
 from headrace.replay.ring import RingState
 
@@ -55,7 +55,7 @@ class Engine:
     """Owns the queue of batches, the lock that guards it, and the thread that fills it.
 
     With actors it has a thread, so that no call into Ray can hold up the caller. In a deterministic run, and without
-    actors, it works only on the batch that the caller is waiting for. Call its methods with interrupts `held`.
+    actors, it works only on the batch that the caller is waiting for. Call its methods inside `with deferred_signals:`.
     """
 
     def __init__(
@@ -241,7 +241,7 @@ class Engine:
         deadline = None if timeout is None else time.monotonic() + timeout
         has_tried = self._thread is not None
         while True:
-            held.deliver()
+            deferred_signals.deliver()
             with self._lock:
                 self.check_open()
                 self._check_health()
@@ -325,7 +325,7 @@ class Engine:
     def settle(self) -> None:
         """In a deterministic run, waits until a call to the workers can overtake no request."""
         if self._thread and self._config.deterministic and not self._why_closed:
-            with held:
+            with deferred_signals:
                 self._call(self._source.settle)
 
     def change_workers(self, choose: Callable[[], None]) -> None:
@@ -364,7 +364,7 @@ class Engine:
         """A fragment of the live stream, to show which columns it has. It waits for one, and delivers none."""
         deadline = time.monotonic() + self._config.worker_start_timeout_s + self._config.sample_timeout_s
         while (example := self._queue.example) is None:
-            held.deliver()
+            deferred_signals.deliver()
             self.check_open()
             self._check_health()
             if self._error:
@@ -391,7 +391,7 @@ class Engine:
             return Saved(queue.version, queue.ledger_state(), queue.replay_state(), self._ledger.history.unpopped())
 
     def close(self, why: str = "This aggregator is closed.") -> None:
-        with held, ExitStack() as cleanup:
+        with deferred_signals, ExitStack() as cleanup:
             with self._lock:
                 if self._why_closed:
                     return

@@ -29,7 +29,7 @@ from headrace.core.closing import Closing
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import Batch, BatchT, EnvWorkers, Evaluation, FaultLimits, Workers
 from headrace.core.nest import Nest
-from headrace.core.process.interrupts import held
+from headrace.core.process.interrupts import deferred_signals
 from headrace.core.process.lifetime import Lifetime
 from headrace.core.process.seeds import seed_of_rank
 from headrace.policies.recorded_steps import RecordedSteps
@@ -138,7 +138,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         engine = self._engine
         taken = None
         try:
-            with held:
+            with deferred_signals:
                 engine.check_open()
                 if self._env_workers:
                     timeout = self._follow_league(self._env_workers, timeout)
@@ -220,7 +220,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
 
     def _has_batch(self) -> bool:
         self._lifetime.check_process()
-        with held:
+        with deferred_signals:
             return self._engine.has_batch()
 
     def should_broadcast(self) -> bool:
@@ -242,7 +242,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         self._broadcast(math.inf)
 
     def _broadcast(self, timeout_s: float) -> None:
-        with held:
+        with deferred_signals:
             self._engine.broadcast(weights_owner_of(self._workers).prepare_broadcast, timeout_s)
 
     def stats(self) -> dict[str, float]:
@@ -293,7 +293,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         - `recording_buffer_size`: steps that the workers have sampled and not yet written.
         """
         self._lifetime.check_process()
-        with held:
+        with deferred_signals:
             num_workers = len(self._chosen.members()) if self._engine.is_open else 0
             return self._engine.stats() | {"num_workers": num_workers}
 
@@ -303,7 +303,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         At least the newest 100,000 are kept. It also works after `close()`.
         """
         self._lifetime.check_process()
-        with held:
+        with deferred_signals:
             popped = self._engine.pop_episodes()
             self._popped += popped.as_objects()
             self._popped_arrays = Episodes.concatenate([self._popped_arrays, popped])
@@ -333,7 +333,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         """
         self._lifetime.check_process()
         count, timeout = whole_number("num_episodes", num_episodes), real_number("timeout", timeout)
-        with held:
+        with deferred_signals:
             evaluation = Evaluation(count, flag("explore", explore), self._engine.timestep(), timeout)
             if self._env_workers is None:
                 raise OptionError(
@@ -354,7 +354,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         actors = check_actors("remote_workers", remote_workers)
         if not self._fleet.spec.has_actors:
             raise OptionError("A stream with num_workers=0 cannot take on remote workers.")
-        with held:
+        with deferred_signals:
             self._engine.change_workers(partial(self._chosen.choose, actors))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -375,7 +375,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         self._lifetime.check_process()
         self._engine.check_open()
         settings = self._env_workers.saved_settings() if self._env_workers else {}
-        with held:
+        with deferred_signals:
             saved = self._engine.saved()
             episodes = Episodes.concatenate([self._popped_arrays, *saved.unpopped])
         max_bytes = self._config.replay_buffer_max_bytes
@@ -384,7 +384,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         save_state(path, state)
         if self._env_workers:
             self._env_workers.flush_recording()
-            with held:
+            with deferred_signals:
                 self._engine.note_recording_flushed()
 
     def fill_replay(
@@ -421,11 +421,11 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         converter = RecordedSteps(self._workers.local_worker(), apply_connectors)
         demonstrations = Demonstrations(recording, fill_values, keep, share, converter)
         demonstrations.check(self._config)
-        with held:
+        with deferred_signals:
             example = self._engine.example()
             ring = self._engine.saved().ring or RingState()
         loaded = demonstrations.to_load(example, self._fleet.spec.num_envs, self._config, ring)
-        with held:
+        with deferred_signals:
             self._engine.load_replay(loaded, "the recording")
         return sum(fragment.steps for fragment in (*loaded.fragments, *loaded.kept))
 

@@ -30,8 +30,8 @@ from headrace.core.interfaces import (
     DescribingWriter,
     LeagueFacts,
     Order,
+    OutageTolerantWriter,
     PartKey,
-    PatientWriter,
     Produced,
     Producer,
     ProducerOwner,
@@ -39,7 +39,7 @@ from headrace.core.interfaces import (
 )
 from headrace.core.nest import Nest
 from headrace.core.process.context import entered
-from headrace.core.process.interrupts import held
+from headrace.core.process.interrupts import deferred_signals
 from headrace.core.report import Outage
 from headrace.core.spaces.infos import MissingKeys
 from headrace.policies.description import describe_policy
@@ -202,7 +202,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             if self._recorder:
                 cleanup.enter_context(closing(FlushOnSigterm(self._recorder.flush)))  # It lasts through the close.
                 cleanup.enter_context(closing(self._recorder))
-            self._patient_recorder = self._recorder if isinstance(self._recorder, PatientWriter) else None
+            self._tolerant_recorder = self._recorder if isinstance(self._recorder, OutageTolerantWriter) else None
             self._wants_env_obs = isinstance(self._recorder, DescribingWriter) and self._recorder.wants_env_obs
             self._collector = self._new_collector(envs, config)
             cleanup.callback(self._collector.abandon)  # It closes the policies that were removed while in play.
@@ -310,7 +310,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def _sample(self, collect: Callable[[], Collected]) -> Collected:
         try:
-            with entered(self._context), held.breakable():
+            with entered(self._context), deferred_signals.breakable():
                 collected = collect()
                 if self._postprocess:
                     collected = postprocessed(collected, self._postprocess, self._policies.policy)
@@ -482,7 +482,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         self.weights_version = version
 
     def _wait_for_storage(self, timeout_s: float) -> Outage | None:
-        return self._patient_recorder.wait_for_storage(timeout_s) if self._patient_recorder else None
+        return self._tolerant_recorder.wait_for_storage(timeout_s) if self._tolerant_recorder else None
 
     def _produce(self, allowance: Allowance) -> list[Produced]:
         samples: list[Collected] = []

@@ -16,12 +16,12 @@ from headrace.workers.config import WorkerConfig
 from headrace.workers.envs import registry
 
 
-class Surroundings(NamedTuple):
+class ImportContext(NamedTuple):
     paths: list[str]
     specs: dict[str, bytes]
 
     @classmethod
-    def here(cls) -> "Surroundings":
+    def here(cls) -> "ImportContext":
         return cls(list(sys.path), registry.pickled_specs(dumps))
 
     def install(self) -> None:
@@ -39,13 +39,13 @@ def dumps(value: object) -> bytes:
     return file.getvalue()
 
 
-def sealed(value: object) -> Pickled:
+def writable_argument(value: object) -> Pickled:
     """An actor's argument whose arrays arrive as writable as they were. Ray would send read-only views."""
     return Pickled(partial(dumps, value))
 
 
 def as_of_now(value: object) -> Pickled:
-    """As `sealed`, but later changes to the value do not reach it."""
+    """As `writable_argument`, but later changes to the value do not reach it."""
     try:
         pickled = dumps(value)
     except (pickle.PicklingError, TypeError) as error:
@@ -54,22 +54,22 @@ def as_of_now(value: object) -> Pickled:
 
 
 class Shipped(NamedTuple):
-    """An actor's argument that is loaded, as `value`, once the surroundings are in place."""
+    """An actor's argument that is loaded, as `value`, once the import context is in place."""
 
-    surroundings: Surroundings
+    import_context: ImportContext
     value: object
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _arrive, (self.surroundings, dumps(self.value))
+        return _arrive, (self.import_context, dumps(self.value))
 
 
-def shipped_config(surroundings: Surroundings, config: WorkerConfig) -> Shipped:
+def shipped_config(import_context: ImportContext, config: WorkerConfig) -> Shipped:
     if building.is_instance(policy := config.policy):  # Ray's pickler takes no TorchScript, and no DDP wrapper.
         config = copy.copy(config)
         vars(config)["policy"] = Pickled(partial(copies.pickled, policy))
-    return Shipped(surroundings, config)
+    return Shipped(import_context, config)
 
 
-def _arrive(surroundings: Surroundings, pickled: bytes) -> object:
-    surroundings.install()
+def _arrive(import_context: ImportContext, pickled: bytes) -> object:
+    import_context.install()
     return pickle.loads(pickled)

@@ -11,7 +11,7 @@ from headrace.core.interfaces import Allowance, PartKey, Produced, ProducerOwner
 from headrace.core.nest import Nest
 from headrace.core.process.context import WorkerContext, entered, set_for_process
 from headrace.core.process.event_loop import EventLoop
-from headrace.core.process.interrupts import held
+from headrace.core.process.interrupts import deferred_signals
 from headrace.core.process.seeds import seed_global_generators
 from headrace.core.user_worker import ConcurrentProducer, UserProducer, is_async, samples_async
 
@@ -57,7 +57,7 @@ class WorkerHost(ProducerOwner):
 
     @contextmanager
     def _calling_the_worker(self) -> Iterator[None]:
-        with entered(self._context), held.breakable():
+        with entered(self._context), deferred_signals.breakable():
             yield
 
     def as_producer(self) -> "WorkerHost":

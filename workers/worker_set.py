@@ -14,7 +14,7 @@ from headrace.core.checks import flag, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import ClosedError, OptionError, SampleTimeoutError
 from headrace.core.interfaces import Actor, BatchT, FleetOwner
-from headrace.core.process.interrupts import held
+from headrace.core.process.interrupts import deferred_signals
 from headrace.core.process.lifetime import Lifetime
 from headrace.policies.calling import validate_policy_id
 from headrace.policies.spec import PolicyLike, PolicySpec
@@ -302,7 +302,7 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
             return
         sync = self._local.connector_sync
         offers = (all_gather or gather_with_torch)(sync.offer())
-        with held:
+        with deferred_signals:
             sync.adopt(offers)
 
     def _editor(self, caller: str) -> LeagueEditor:

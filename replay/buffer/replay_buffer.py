@@ -12,7 +12,7 @@ from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import checks_keywords, flag, real_number, whole_number
 from headrace.core.errors import BatchError, OptionError
 from headrace.core.nest import Nest
-from headrace.core.process.interrupts import held
+from headrace.core.process.interrupts import deferred_signals
 from headrace.replay.buffer.buffer_file import SavedBuffer, read_buffer, write_buffer
 from headrace.replay.buffer.contents import Contents
 from headrace.replay.buffer.new_steps import OPTIONAL, NewSteps, as_batch, new_steps
@@ -67,7 +67,7 @@ class ReplayBuffer:
 
     def __len__(self) -> int:
         """The steps held, whether or not they can be drawn yet."""
-        with held, self._lock:
+        with deferred_signals, self._lock:
             return len(self._contents.store.steps) if self._contents else 0
 
     def __repr__(self) -> str:
@@ -81,13 +81,13 @@ class ReplayBuffer:
     @property
     def num_drawable(self) -> int:
         """The steps, or the sequences, that `sample` can draw now."""
-        with held, self._lock:
+        with deferred_signals, self._lock:
             return self._contents.selector.count if self._contents else 0
 
     @property
     def nbytes(self) -> int:
         """The memory held now, bookkeeping included. This is what `max_bytes` bounds."""
-        with held, self._lock:
+        with deferred_signals, self._lock:
             return self._contents.occupancy.nbytes if self._contents else 0
 
     def add(self, batch: Mapping[str, Nest], priorities: ArrayLike | None = None, *, keep: bool = False) -> None:
@@ -116,7 +116,7 @@ class ReplayBuffer:
             return
         if self._options.sequence_length and has_state(batch):
             self._check_sequences_reach_every_step(batch, steps, self._options.sequence_length)
-        with held, self._adding:
+        with deferred_signals, self._adding:
             contents, steps, packed = self._pack_to_fit(batch, steps, keep)
             with self._lock:
                 contents.add(packed, None if masses is None else masses[steps.places], keep)
@@ -195,7 +195,7 @@ class ReplayBuffer:
             OptionError: If the draws would read over 100,000,000 steps, or take over 64 GiB.
         """
         size, beta = whole_number("size", size), real_number("beta", beta, allow_zero=True)
-        with held, self._lock:
+        with deferred_signals, self._lock:
             if self._contents is None:
                 raise BatchError("The buffer is empty: add() some steps before sample().")
             self._options.check_draw(size, self._contents.step_bytes)
@@ -219,7 +219,7 @@ class ReplayBuffer:
         """
         keys = numbers("keys", keys, whole=True)
         masses = masses_of(priorities, keys.shape, self._options.alpha, "key")
-        with held, self._lock:
+        with deferred_signals, self._lock:
             if self._contents:
                 self._contents.update(keys.ravel(), masses)
             elif keys.size:
@@ -230,7 +230,7 @@ class ReplayBuffer:
 
         Other threads' calls wait meanwhile. A file that cannot be written is a `StorageError`.
         """
-        with held, self._lock:
+        with deferred_signals, self._lock:
             write_buffer(path, SavedBuffer(self._options, self._random, self._contents))
 
     @classmethod

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from headrace.core.conversion import MAPPED
 from headrace.core.errors import StorageError
-from headrace.core.interfaces import DescribingWriter, PatientWriter
+from headrace.core.interfaces import DescribingWriter, OutageTolerantWriter
 from headrace.core.process.context import worker_context
 from headrace.core.report import Outage
 from headrace.replay.recordings.extras import pafs
@@ -20,7 +20,7 @@ from headrace.replay.recordings.recorder import Recorder, run_folder, run_number
 from headrace.replay.recordings.rows import RUN_ID
 
 
-class StreamRecorder(Recorder, PatientWriter, DescribingWriter):
+class StreamRecorder(Recorder, OutageTolerantWriter, DescribingWriter):
     """It goes on trying to store a file for as long as that takes, and its worker samples nothing meanwhile."""
 
     _patient = True

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from headrace.core.process import interrupts
-from headrace.core.process.interrupts import held
+from headrace.core.process.interrupts import deferred_signals
 
 
 @pytest.fixture(autouse=True)
@@ -20,26 +20,26 @@ def ctrl_c():
 
 def test_ctrl_c_waits_for_the_end_of_the_outermost_block():
     done = []
-    with pytest.raises(KeyboardInterrupt), held:
-        with held:
+    with pytest.raises(KeyboardInterrupt), deferred_signals:
+        with deferred_signals:
             signal.raise_signal(signal.SIGINT)
-            held.deliver()
+            deferred_signals.deliver()
         done.append("whole")
     assert done == ["whole"]
 
 
 def test_it_is_delivered_once_where_all_is_in_order():
-    with held:
+    with deferred_signals:
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
         with pytest.raises(KeyboardInterrupt):
-            held.deliver()
+            deferred_signals.deliver()
 
 
 def test_a_handler_that_raises_keeps_no_other_from_running():
     saved = []
     earlier = signal.signal(signal.SIGUSR1, lambda *_: saved.append(True))
-    with pytest.raises(KeyboardInterrupt), held:
+    with pytest.raises(KeyboardInterrupt), deferred_signals:
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGUSR1)
         assert not saved
@@ -50,7 +50,7 @@ def test_a_handler_that_raises_keeps_no_other_from_running():
 def test_it_breaks_into_the_users_code_if_that_does_not_return(monkeypatch):
     monkeypatch.setattr(interrupts, "_BREAK_AFTER_S", 0.01)
     woke = []
-    with pytest.raises(KeyboardInterrupt), held, held.breakable():
+    with pytest.raises(KeyboardInterrupt), deferred_signals, deferred_signals.breakable():
         signal.raise_signal(signal.SIGINT)
         time.sleep(30)
         woke.append(True)
@@ -60,14 +60,14 @@ def test_it_breaks_into_the_users_code_if_that_does_not_return(monkeypatch):
 
 def test_a_second_ctrl_c_gets_through_to_what_is_stuck(monkeypatch):
     monkeypatch.setattr(interrupts, "_INSIST_AFTER_S", 0.0)
-    with held:
+    with deferred_signals:
         signal.raise_signal(signal.SIGINT)
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
 
 
 def test_another_threads_block_holds_nothing():
-    thread = threading.Thread(target=held.__enter__)
+    thread = threading.Thread(target=deferred_signals.__enter__)
     thread.start()
     thread.join()
     with pytest.raises(KeyboardInterrupt):
@@ -83,8 +83,8 @@ def test_a_handler_that_c_code_installed_runs_in_and_after_a_hold(tmp_path, name
     with open(tmp_path / "dump", "w") as dump:
         faulthandler.register(number, dump, all_threads=False, chain=True)
         try:
-            with held:
-                with held.breakable():
+            with deferred_signals:
+                with deferred_signals.breakable():
                     signal.raise_signal(signal.SIGUSR2)  # Its wait borrows SIGURG.
                 signal.raise_signal(number)
                 assert signal.SIGUSR1 not in called

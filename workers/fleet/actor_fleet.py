@@ -19,7 +19,7 @@ from headrace.cluster.sigterm import FlushOnSigterm
 from headrace.core.errors import OptionTypeError, ResourceError, SampleTimeoutError, StorageError, WorkerError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FaultLimits, FleetListener
 from headrace.core.process import pickling
-from headrace.core.process.interrupts import held
+from headrace.core.process.interrupts import deferred_signals
 from headrace.policies import building, copies
 from headrace.workers.envs.access import Call, EnvRequest, Setting
 from headrace.workers.envs.wrapper_statistics import Statistics
@@ -33,7 +33,7 @@ from headrace.workers.league.policy_mapping import PolicyMapping
 from headrace.workers.plan import WorkerPlan
 from headrace.workers.policy_set import LeagueChange, NewPolicy
 from headrace.workers.remote_worker import EnvAnswer, RemoteRolloutWorker
-from headrace.workers.shipping import Surroundings, as_of_now, sealed, shipped_config
+from headrace.workers.shipping import ImportContext, as_of_now, shipped_config, writable_argument
 
 logger = logging.getLogger("headrace")
 
@@ -45,7 +45,7 @@ _STATISTICS_S = 10.0
 
 
 def _check_while_waiting() -> None:
-    held.deliver()
+    deferred_signals.deliver()
     check_ray()
 
 
@@ -70,7 +70,7 @@ class ActorFleet(BaseFleet):
         self._known = local.serials()
         if building.is_instance(self._config.policy):
             copies.copy_of(self._config.policy)  # Raises before Ray starts, and more clearly.
-        self._surroundings = Surroundings.here()
+        self._import_context = ImportContext.here()
         needs = Needs(settings.num_cpus, settings.num_gpus, settings.resources or {})
         self._serials = itertools.count(1)
         self._grace_s = _CLOSE_WHILE_RECORDING_S if self._recorder else _CLOSE_S
@@ -128,7 +128,7 @@ class ActorFleet(BaseFleet):
             before, now = ({serials.added for serials in one.values()} for one in (self._known, known))
             self._departures.leaving |= before - now
         self._mapping, self._known = mapping or self._mapping, known
-        return partial(self._tell, self.members(), sealed(LeagueChange(policies, mapping, sorted(removed))))
+        return partial(self._tell, self.members(), writable_argument(LeagueChange(policies, mapping, sorted(removed))))
 
     def _tell(self, members: Sequence[GroupMember], change: object, timeout_s: float | None) -> None:
         """A worker that is slow still gets it, in order; one that is dead, through its replacement."""
@@ -293,20 +293,21 @@ class ActorFleet(BaseFleet):
         assignment = self._local.assignment._replace(
             worker_index=worker_index, serial=next(self._serials), num_restarts=num_restarts
         )
-        actor = self._launch(shipped_config(self._surroundings, self._config), sealed(assignment), self._recorder)
+        config = shipped_config(self._import_context, self._config)
+        actor = self._launch(config, writable_argument(assignment), self._recorder)
         if statistics := self._poll.latest.get(worker_index):
             actor.take_resumed.remote((), statistics)
         for change in self._local.changes({}, self._new_policy):
-            actor.apply_league_change.remote(sealed(change))
+            actor.apply_league_change.remote(writable_argument(change))
         if self._mapping:
-            actor.apply_league_change.remote(sealed(LeagueChange(mapping=self._mapping)))
+            actor.apply_league_change.remote(writable_argument(LeagueChange(mapping=self._mapping)))
         return actor
 
     def resize(self, num_workers: int) -> None:
         self._before_call()
         with self._session:
             self._group.check_room_for(num_workers)
-        with held, self._session, without_rays_errors():
+        with deferred_signals, self._session, without_rays_errors():
             with self.lock:
                 self._local.assignment = self._local.assignment._replace(num_workers=num_workers)
                 for member in self.members()[:num_workers]:

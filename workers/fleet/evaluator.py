@@ -72,7 +72,7 @@ class Evaluator:
         self._assignment = local.assignment._replace(settings=())
         # An evaluation delivers no rows, and each of its episodes is to have a start of its own.
         config = replace(local.worker_config, batch_mode="unrolls", group_size=1, postprocess=None)
-        self._config = shipping.as_of_now(shipping.shipped_config(shipping.Surroundings.here(), config))
+        self._config = shipping.as_of_now(shipping.shipped_config(shipping.ImportContext.here(), config))
         self._needs = Needs(0, settings.num_gpus, settings.resources or {})
         self._actors = Actors(settings.address, 1, settings.wait_for_resources)
         self._actor: Actor | None = None
@@ -161,7 +161,7 @@ class Evaluator:
             for change in local.changes(
                 self._known, lambda key: job.kept.get(key) or local.new_policy(key), job.league
             ):
-                actor.apply_league_change.remote(shipping.sealed(change))
+                actor.apply_league_change.remote(shipping.writable_argument(change))
         normalises: bool = self._get(actor.begin_evaluation.remote(job.inputs), job, self._start_timeout_s)
         if normalises:
             self._get(actor.use_statistics.remote(self._statistics(job)), job, job.sample_timeout_s)

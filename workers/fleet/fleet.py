@@ -20,7 +20,7 @@ from headrace.core.interfaces import (
     FleetListener,
     Member,
 )
-from headrace.core.process.interrupts import held
+from headrace.core.process.interrupts import deferred_signals
 from headrace.workers.envs import wrapper_statistics
 from headrace.workers.envs.access import Call, EnvRequest, Setting
 from headrace.workers.envs.wrapper_statistics import Statistics
@@ -159,7 +159,7 @@ class BaseFleet(Closing, EnvWorkers):
         """
         editor = self._local.editor
         assert editor
-        with held:
+        with deferred_signals:
             with self.lock:
                 editor.notice_changes()
                 mapping = checked_mapping()

@@ -25,7 +25,7 @@ from headrace.core.interfaces import (
     WeightsOwner,
 )
 from headrace.core.nest import Nest
-from headrace.core.process.interrupts import held
+from headrace.core.process.interrupts import deferred_signals
 from headrace.core.redaction import redact_error
 from headrace.workers.assignment import Assignment
 from headrace.workers.set_config import RankCheck, SetConfig
@@ -97,10 +97,10 @@ class OwnWorkers(Closing, FleetOwner[Batch]):
         from headrace.cluster.actor_group import ActorGroup
         from headrace.cluster.actors import Actors, Needs, launcher
         from headrace.cluster.health import without_rays_errors
-        from headrace.workers.shipping import Shipped, Surroundings, as_of_now
+        from headrace.workers.shipping import ImportContext, Shipped, as_of_now
 
         # Pickled once, and before Ray starts: a replacement is made from what the first worker was made from.
-        config = Shipped(Surroundings.here(), as_of_now(self._config))
+        config = Shipped(ImportContext.here(), as_of_now(self._config))
         needs = Needs(settings.num_cpus, settings.num_gpus, settings.resources or {})
         with without_rays_errors():
             actors = Actors(settings.address, num_workers * settings.num_cpus, settings.wait_for_resources)
@@ -135,7 +135,7 @@ class OwnWorkers(Closing, FleetOwner[Batch]):
             self._listener.settle()
         with self._group.session:
             self._group.check_room_for(num_workers)
-        with held, self._group.session, without_rays_errors():
+        with deferred_signals, self._group.session, without_rays_errors():
             with self._group.lock:
                 self._assignment = self._assignment._replace(num_workers=num_workers)
                 for member in self._group.members[:num_workers]:

@@ -1,7 +1,6 @@
 """Starts, calls and stops Ray actors."""
 
 import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack, suppress
@@ -18,10 +17,10 @@ from headrace.cluster.ray_internals import is_current
 from headrace.cluster.ray_session import RayShutDownError, current_session
 from headrace.cluster.resources import Room, check_resources, listed, own_group
 from headrace.cluster.supervisor import Supervisor
+from headrace.cluster.waiting import wait_for_calls
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import Actor
 
-_TICK_S = 0.1
 _KILL_S = 5.0
 
 
@@ -120,14 +119,11 @@ def silent_among(
     refs: "Mapping[Actor, ray.ObjectRef[None]]", method: str, timeout_s: float, check: Callable[[], None]
 ) -> list[Actor]:
     """Waits for each actor's call, and raises if the method does. Returns those that are dead or too slow."""
-    awaited, deadline = list(refs.values()), time.monotonic() + timeout_s
-    while awaited and time.monotonic() < deadline:
-        check()
-        awaited = ray.wait(awaited, num_returns=len(awaited), timeout=_TICK_S)[1]
+    ended = wait_for_calls(refs.values(), timeout_s, check)
     silent = []
     for actor, ref in refs.items():
         try:
-            ray.get(ref, timeout=0 if ref in awaited else _KILL_S)
+            ray.get(ref, timeout=_KILL_S if ref in ended else 0)
         except ray.exceptions.RayTaskError as error:
             raise WorkerError(f"{actor} failed in {method}(): {error}") from error
         except ray.exceptions.RayError:

@@ -577,7 +577,7 @@ class DescribingWriter(ABC):
         """`describe` gives JSON for a policy's id. It is asked once for each id, until this is called again."""
 
 
-class PatientWriter(ABC):
+class OutageTolerantWriter(ABC):
     """A BatchWriter that outlasts a storage outage, if its worker holds back meanwhile."""
 
     @abstractmethod

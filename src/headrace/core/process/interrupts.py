@@ -1,7 +1,7 @@
 """Keeps Ctrl-C, and the other signals whose handlers raise or save, from landing in the middle of a change.
 
-Python runs a handler on the main thread, between any two bytecodes. Inside `with held:` it waits instead for the end of
-the block, or for `held.deliver()`.
+Python runs a handler on the main thread, between any two bytecodes. Inside `with deferred_signals:` the handler waits
+instead for the end of the block, or for `deferred_signals.deliver()`.
 """
 
 import os
@@ -32,14 +32,14 @@ class _Deferred(NamedTuple):
     handler: _Handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        held.note(self.handler, number, frame)
+        deferred_signals.note(self.handler, number, frame)
 
 
 def _on_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-class Hold:
+class SignalDeferral:
     """Defers signal handlers for the length of a `with` block. It may be nested, and acts on the main thread only."""
 
     def __init__(self) -> None:
@@ -129,6 +129,6 @@ class Hold:
             self._run_pending()
 
 
-held = Hold()
+deferred_signals = SignalDeferral()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=held.reset)
+    os.register_at_fork(after_in_child=deferred_signals.reset)
