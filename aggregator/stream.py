@@ -27,7 +27,7 @@ from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import flag, real_number, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import OptionError
-from headrace.core.interfaces import Batch, BatchT, EnvWorkers, Evaluation, FaultLimits, Workers
+from headrace.core.interfaces import Batch, BatchT, EnvWorkers, EvaluationRequest, FaultLimits, Workers
 from headrace.core.nest import Nest
 from headrace.core.process.interrupts import deferred_signals
 from headrace.core.process.lifetime import Lifetime
@@ -334,7 +334,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         self._lifetime.check_process()
         count, timeout = whole_number("num_episodes", num_episodes), real_number("timeout", timeout)
         with deferred_signals:
-            evaluation = Evaluation(count, flag("explore", explore), self._engine.timestep(), timeout)
+            evaluation = EvaluationRequest(count, flag("explore", explore), self._engine.timestep(), timeout)
             if self._env_workers is None:
                 raise OptionError(
                     "evaluate() needs a WorkerSet, since Headrace cannot play episodes on your own workers."

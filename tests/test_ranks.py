@@ -10,9 +10,9 @@ import pytest
 from headrace import MLPPolicy, OptionError, env_spaces, read_recording, sample_stream
 from headrace.connectors import NormalizeObservations, ObservationConnector
 from headrace.testing import CountingEnv
+from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.config import WorkerConfig
 from headrace.workers.fleet import connector_sync
-from headrace.workers.identity import Identity
 from headrace.workers.policy_set import SinglePolicy
 from tests.support import assert_no_counted_step_repeats, assert_same, run_script
 
@@ -40,9 +40,9 @@ def test_ranks_share_a_seed_and_shapes_but_no_step_id_or_folder(tmp_path, monkey
 def test_no_two_workers_ranks_or_runs_share_episode_ids():
     firsts = []
     for serial, rank, run in np.ndindex(20, 20, 5):
-        identity = Identity(0, serial + 1, rank)
-        identity.begin([0, 1, 127, 128, 1000][run])
-        firsts.append(identity.next_episode_id)
+        counters = WorkerCounters(0, serial + 1, rank)
+        counters.begin([0, 1, 127, 128, 1000][run])
+        firsts.append(counters.next_episode_id)
     assert min(firsts) > 0 and max(firsts) < 2**63
     assert np.diff(sorted(firsts)).min() >= 2**30
 

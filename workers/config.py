@@ -1,21 +1,25 @@
 """What a rollout worker is made from, checked."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, TypedDict, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, get_args
+
+import numpy as np
 
 from headrace.core import limits
 from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import flag, one_of, real_number, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
+from headrace.core.process.context import WorkerContext
+from headrace.core.process.seeds import seed_of_rank
 from headrace.policies.calling import validate_policy_id
 from headrace.policies.spec import Config, PolicyLike
 from headrace.workers.envs import making
+from headrace.workers.envs.access import Setting
 from headrace.workers.envs.declared_spaces import DeclaredSpace, declared_info
 from headrace.workers.envs.env_info import EnvInfo
 from headrace.workers.envs.info_keys import InfoColumns, InfoKeys
 from headrace.workers.league.policy_mapping import MappingFunction
-from headrace.workers.sizes import check_steps
 
 Policies: TypeAlias = Mapping[str, PolicyLike] | Collection[str]
 BatchMode: TypeAlias = Literal["unrolls", "episodes"]
@@ -48,6 +52,23 @@ class PolicyOptions(TypedDict, total=False):
 def check_some_are_delivered(to_train: Collection[str] | None, deliver_frozen: bool) -> None:
     if not deliver_frozen and to_train is not None and not len(to_train):
         raise OptionError("With deliver_frozen=False and no policies_to_train, no step could ever be delivered.")
+
+
+def check_steps(steps: int, options: str, info: EnvInfo | None = None) -> None:
+    """Refuses a fragment larger than any real use has, before memory is spent on it.
+
+    `options` names the options that ask for so many steps at once. Given `info`, their bytes are checked too.
+    """
+    if steps > limits.STEPS:
+        raise OptionError(f"{options} asks for {steps:,} steps at once, and the limit is {limits.STEPS:,}.")
+    if info is None:
+        return
+    step_bytes = max(info.step_bytes(), default=0)
+    if steps * step_bytes > limits.BYTES:
+        raise OptionError(
+            f"{options} asks for {steps:,} steps of {step_bytes:,} bytes at once, and the limit is "
+            f"{limits.BYTES >> 30} GiB."
+        )
 
 
 @dataclass
@@ -135,3 +156,28 @@ class WorkerConfig:
         for name in ("include_state", "keep_agents_together", "deliver_frozen"):
             if not info.multi_agent and getattr(self, name) != getattr(WorkerConfig, name):
                 raise OptionError(f"{name}={getattr(self, name)} is for PettingZoo envs. This env has one agent.")
+
+
+class WorkerInfo(NamedTuple):
+    """A worker's place in its WorkerSet."""
+
+    worker_index: int = 0
+    launch_number: int = 0
+    """Counts the workers that the set has started, replacements too. Seeds and episode ids are made from it."""
+    num_workers: int = 0
+    num_restarts: int = 0
+    rank: int = 0
+    run: int = 0
+    """How often the stream has been resumed, as far as is known before its envs are made."""
+    settings: Sequence[Setting] = ()
+    """What `set_attr` has set so far."""
+
+    def context(self, seed: int | None, num_envs: int | None) -> WorkerContext:
+        """What `worker_context()` gives in this worker."""
+        seed = seed_of_rank(seed, self.rank)
+        if seed is not None:
+            sequence = np.random.SeedSequence(seed, spawn_key=(self.launch_number, self.run, 0))
+            seed = int(sequence.generate_state(1)[0] >> 2)  # Vector envs add each env's index, and some take 31 bits.
+        return WorkerContext(
+            self.worker_index, self.num_workers, None, num_envs or 1, seed, self.num_restarts, self.rank
+        )

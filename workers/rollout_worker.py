@@ -44,24 +44,22 @@ from headrace.core.report import Outage
 from headrace.core.spaces.infos import MissingKeys
 from headrace.policies.description import describe_policy
 from headrace.policies.spec import PolicyLike
-from headrace.workers.assignment import Assignment
+from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.env_obs import with_env_obs
 from headrace.workers.collect.postprocessing import postprocessed
 from headrace.workers.collect.slots.collector import SlotCollector
 from headrace.workers.collect.vector.collector import VectorCollector
 from headrace.workers.collect.vector.episode_collector import EpisodeCollector
 from headrace.workers.collect.whole_episodes import joined, whole_episodes
-from headrace.workers.config import PolicyOptions, WorkerConfig
+from headrace.workers.config import PolicyOptions, WorkerConfig, WorkerInfo, check_steps
 from headrace.workers.envs import making
 from headrace.workers.envs.access import EnvRequest
 from headrace.workers.envs.declared_spaces import check_declared
 from headrace.workers.envs.info_keys import InfoColumns
 from headrace.workers.envs.worker_envs import WorkerEnvs, open_envs
 from headrace.workers.envs.wrapper_statistics import Statistics
-from headrace.workers.identity import Identity
 from headrace.workers.league.league import League
 from headrace.workers.policy_set import LeagueChange, PolicySet, SinglePolicy
-from headrace.workers.sizes import check_steps
 
 _UNBOUNDED = Allowance()
 _MOST_FRAGMENTS_WITHOUT_STEPS = 1000
@@ -74,7 +72,7 @@ class RecorderFactory(Protocol):
 class _Options(PolicyOptions, total=False):
     worker_index: int
     recorder: RecorderFactory | None
-    assignment: Assignment | None
+    worker_info: WorkerInfo | None
 
 
 class _Producer(NamedTuple):
@@ -110,7 +108,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         worker_index: Workers of one seed and different indices get different random numbers and episode ids.
         recorder: A callable that takes `worker_index=` and returns a `Recorder`. The worker writes each batch to it,
             and closes it.
-        assignment: Internal: the worker's place in a `WorkerSet`.
+        worker_info: Internal: the worker's place in a `WorkerSet`.
 
     Attributes:
         num_envs: How many envs it steps.
@@ -149,7 +147,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         *,
         worker_index: int = 0,
         recorder: RecorderFactory | None = None,
-        assignment: Assignment | None = None,
+        worker_info: WorkerInfo | None = None,
         **options: Unpack[PolicyOptions],
     ) -> None:
         refuse_unknown("RolloutWorker", options, [*WorkerConfig.__annotations__, *_Options.__annotations__])
@@ -157,9 +155,9 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         self.rollout_fragment_length = config.rollout_fragment_length
         self.weights_version = 0
         worker_index = whole_number("worker_index", worker_index, 0)
-        place = assignment or Assignment(worker_index, serial=worker_index)
+        place = worker_info or WorkerInfo(worker_index, launch_number=worker_index)
         worker_index, self._context = place.worker_index, place.context(config.seed, config.num_envs)
-        self._identity = identity = Identity(config.seed, place.serial, place.rank)
+        self._counters = counters = WorkerCounters(config.seed, place.launch_number, place.rank)
         self._info_columns = InfoColumns(config.info_keys)
         self._missing_keys = MissingKeys()
         self._mode = ActingMode()
@@ -178,8 +176,8 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             self._envs = envs = cleanup.enter_context(closing(open_envs(config)))
             info = envs.info
             if declared := config.declared():
-                info = check_declared(declared, info, num_envs_counts=assignment is not None)
-                if assignment and info.steps_as_ready and config.env_stepping == "lockstep":
+                info = check_declared(declared, info, num_envs_counts=worker_info is not None)
+                if worker_info and info.steps_as_ready and config.env_stepping == "lockstep":
                     raise OptionError(
                         "env returns an EnvPool whose batch_size is below its num_envs. The learner must know that, "
                         "and learns it by making one, so leave out observation_space and action_space."
@@ -193,10 +191,10 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
                 envs.serve(setting, worker_index)
             if info.multi_agent:
                 self._policies = cleanup.enter_context(
-                    League.of_worker(config, info, worker_index, identity.next_seed())
+                    League.of_worker(config, info, worker_index, counters.next_seed())
                 )
             else:
-                only = SinglePolicy(config, info.spaces[None], worker_index, identity.next_seed())
+                only = SinglePolicy(config, info.spaces[None], worker_index, counters.next_seed())
                 self._policies = cleanup.enter_context(only)
             self._recorder = recorder(worker_index=worker_index) if recorder else None
             if self._recorder:
@@ -213,7 +211,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             self._cleanup = cleanup.pop_all()
 
     def _new_collector(self, envs: WorkerEnvs, config: WorkerConfig) -> Collector:
-        info, identity, columns = self._env_info, self._identity, self._info_columns
+        info, counters, columns = self._env_info, self._counters, self._info_columns
         keep_env_obs = self._wants_env_obs is not False
         stepped = envs.for_collector(info, config.use_action_mask)
         if not isinstance(stepped, VectorEnv):
@@ -221,7 +219,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
                 stepped,
                 info,
                 self._policies,
-                identity,
+                counters,
                 columns,
                 config,
                 keep_env_obs,
@@ -230,8 +228,8 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             )
         spaces = info.spaces[None]
         if config.whole_episodes:
-            return EpisodeCollector(stepped, spaces, self.policy, identity, columns, config, keep_env_obs)
-        return VectorCollector(stepped, spaces, self.policy, identity, columns, config.use_action_mask, keep_env_obs)
+            return EpisodeCollector(stepped, spaces, self.policy, counters, columns, config, keep_env_obs)
+        return VectorCollector(stepped, spaces, self.policy, counters, columns, config.use_action_mask, keep_env_obs)
 
     def _describe_policies(self) -> None:
         policies, agents = self._policies, self._agent_spaces
@@ -345,7 +343,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def _collect_episodes(self, count: int) -> Collected:
         """Picks so many out of unrolls."""
-        first_id = self._identity.next_episode_id
+        first_id = self._counters.next_episode_id
         wanted = list(range(first_id, first_id + count))
         fragments: list[Collected] = []
         lost: set[int] = set()
@@ -463,10 +461,10 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             raise self._failed_change
         self._collector.abandon()
         self._missing_keys.close()  # From now on the aggregator warns, once for all workers.
-        self._identity.timestep = max(self._identity.timestep, timestep)
-        if run != self._identity.run:
-            self._identity.begin(run)
-            self._policies.reseed(self._identity.next_seed)
+        self._counters.timestep = max(self._counters.timestep, timestep)
+        if run != self._counters.run:
+            self._counters.begin(run)
+            self._policies.reseed(self._counters.next_seed)
 
     def _load(self, parts: Mapping[PartKey, Nest], version: int) -> None:
         with entered(self._context):
@@ -518,6 +516,6 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             league,
             {key: policies.stamped(key, own.drain_updates()) for key, own in policies.connectors().items()},
             self._recorder.buffer_size if self._recorder else 0,
-            self._identity.timestep,
+            self._counters.timestep,
             self._info_columns.unseen() if self._info_columns.keys else None,
         )

@@ -22,10 +22,18 @@ from headrace.workers.envs.access import Call, Setting, Undo, check_name
 from headrace.workers.fleet.connector_sync import AllGather, gather_with_torch
 from headrace.workers.fleet.fleet import BaseFleet, InlineFleet
 from headrace.workers.fleet.local_worker import LocalWorker
+from headrace.workers.fleet.recipe import FleetRecipe
 from headrace.workers.league.editor import LeagueEditor
 from headrace.workers.league.policy_mapping import MappingFunction, PolicyMapping
-from headrace.workers.plan import WorkerPlan
-from headrace.workers.sizes import check_total_envs
+
+
+def check_total_envs(num_workers: int, envs_per_worker: int) -> None:
+    total = num_workers * envs_per_worker
+    if total > limits.ENVS:
+        raise OptionError(
+            f"num_workers={num_workers:,} with {envs_per_worker:,} envs each makes {total:,} envs, and the limit is "
+            f"{limits.ENVS:,}. Lower num_workers or num_envs_per_worker."
+        )
 
 
 def _as_it_is_now(editor: LeagueEditor, mapping_fn: MappingFunction | None) -> PolicyMapping:
@@ -35,36 +43,36 @@ def _as_it_is_now(editor: LeagueEditor, mapping_fn: MappingFunction | None) -> P
 class BaseWorkerSet(Closing, FleetOwner[BatchT]):
     """All of `headrace.WorkerSet` but its constructor, which builds a recorder and so lives above this package."""
 
-    def __init__(self, plan: WorkerPlan) -> None:
-        check_total_envs(plan.num_workers, plan.env_info.num_envs)
-        whole_number("num_inference_servers", plan.settings.num_inference_servers, maximum=limits.ACTORS)
-        self.num_envs_per_worker = plan.env_info.num_envs
-        self.rollout_fragment_length = plan.worker.rollout_fragment_length
+    def __init__(self, recipe: FleetRecipe) -> None:
+        check_total_envs(recipe.num_workers, recipe.env_info.num_envs)
+        whole_number("num_inference_servers", recipe.settings.num_inference_servers, maximum=limits.ACTORS)
+        self.num_envs_per_worker = recipe.env_info.num_envs
+        self.rollout_fragment_length = recipe.worker.rollout_fragment_length
         self._closed = False
         self._setting_serials = itertools.count()
         self._fleet: BaseFleet
         with ExitStack() as cleanup:
-            self._local: LocalWorker[BatchT] = cleanup.enter_context(closing(LocalWorker(plan)))
+            self._local: LocalWorker[BatchT] = cleanup.enter_context(closing(LocalWorker(recipe)))
             workers = cleanup.enter_context(ExitStack())
-            if plan.num_workers:
+            if recipe.num_workers:
                 import_ray()  # With num_workers=0, Ray is never imported.
                 from headrace.workers.fleet.actor_fleet import ActorFleet
 
-                self._fleet = workers.enter_context(ActorFleet(plan, self._local))
+                self._fleet = workers.enter_context(ActorFleet(recipe, self._local))
             else:
-                self._fleet = workers.enter_context(InlineFleet(plan, self._local))
+                self._fleet = workers.enter_context(InlineFleet(recipe, self._local))
             workers.callback(self._fleet.stop_evaluating)
             self._lifetime = Lifetime("WorkerSet", cleanup.pop_all().close)
         # The local worker is left open, since the caller may still hold it.
-        self._lifetime.watch(self, workers.close, in_thread=plan.num_workers > 0)
-        self._place = plan.settings.place
+        self._lifetime.watch(self, workers.close, in_thread=recipe.num_workers > 0)
+        self._place = recipe.settings.place
         """Asked anew each time, since `torch.distributed` may be initialised after the workers are made."""
 
     @classmethod
-    def from_plan(cls, plan: WorkerPlan) -> Self:
-        """Internal: lets `sample_stream` check its own options against the plan before any worker starts."""
+    def from_recipe(cls, recipe: FleetRecipe) -> Self:
+        """Internal: lets `sample_stream` check its own options against the recipe before any worker starts."""
         workers = cls.__new__(cls)
-        BaseWorkerSet.__init__(workers, plan)
+        BaseWorkerSet.__init__(workers, recipe)
         return workers
 
     def as_fleet(self) -> BaseFleet:

@@ -45,7 +45,7 @@ from .replay.recordings.reader import read_recording as read_recording
 from .replay.recordings.recorder import Recorder as Recorder
 from .stream import WorkerSet as WorkerSet
 from .stream import sample_stream as sample_stream
-from .workers.env_runner import EnvRunnerAdapter as EnvRunnerAdapter
+from .workers.custom.rllib import EnvRunnerAdapter as EnvRunnerAdapter
 from .workers.envs.making import env_spaces as env_spaces
 from .workers.envs.vector.batched import WithoutFinalObs as WithoutFinalObs
 from .workers.inference.frames import DataFrame as DataFrame

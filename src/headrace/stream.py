@@ -19,13 +19,12 @@ from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Batch, BatchT, FleetSpec, Worker
 from headrace.policies.spec import PolicyLike
 from headrace.replay.recordings.rows import RowMapping
-from headrace.workers.assignment import Assignment
-from headrace.workers.config import PolicyOptions, WorkerConfig
+from headrace.workers.config import PolicyOptions, WorkerConfig, WorkerInfo
+from headrace.workers.custom.host import HostConfig
 from headrace.workers.envs.making import EnvLike, MultiAgentEnvLike, SingleAgentEnvLike, name_of
 from headrace.workers.fleet.own_workers import OwnWorkers
-from headrace.workers.plan import WorkerPlan, probe
+from headrace.workers.fleet.recipe import FleetRecipe, probe
 from headrace.workers.set_config import SetConfig, SetOptions
-from headrace.workers.worker_host import HostConfig
 from headrace.workers.worker_set import BaseWorkerSet
 
 if TYPE_CHECKING:
@@ -106,7 +105,7 @@ def plan_workers(
     num_envs: int | None,
     options: Mapping[str, object],
     run: int = 0,
-) -> WorkerPlan:
+) -> FleetRecipe:
     """Checks those of the options that are a WorkerSet's, and makes one env unless its spaces are declared."""
     num_workers = whole_number("num_workers", num_workers, 0, limits.ACTORS)
     if num_envs is not None:
@@ -116,13 +115,13 @@ def plan_workers(
         raise OptionError("inference='central' needs remote workers, but num_workers is 0.")
     config = WorkerConfig(env, policy, num_envs, **_among(options, WorkerConfig))
     rank, world_size = settings.place()
-    learners = Assignment(num_workers=max(num_workers, 1), rank=rank, run=run)
+    learners = WorkerInfo(num_workers=max(num_workers, 1), rank=rank, run=run)
     timeout_s = settings.worker_start_timeout_s if num_workers else None
     info = config.declared() or probe(config, learners.context(config.seed, config.num_envs), timeout_s)
     config.check_against(info)
     recording = _recording(options, config.env, f"-rank-{rank}" if world_size > 1 else "", resumed=run > 0)
-    plan = WorkerPlan(num_workers, config, settings, info, recording, learners)
-    return plan._replace(claim_run=partial(recording.claim_run, rank)) if recording else plan
+    recipe = FleetRecipe(num_workers, config, settings, info, recording, learners)
+    return recipe._replace(claim_run=partial(recording.claim_run, rank)) if recording else recipe
 
 
 class WorkerSet(BaseWorkerSet[BatchT]):
@@ -342,9 +341,9 @@ def sample_stream(
     with ExitStack() as on_failure:
         workers: WorkerSet[Batch] | OwnWorkers
         if env is not None and worker is None:
-            plan = plan_workers(env, policy, num_workers, options.get("num_envs_per_worker"), options, run)
-            config.check_fleet(plan.spec, num_branches)
-            workers = on_failure.enter_context(WorkerSet.from_plan(plan))
+            recipe = plan_workers(env, policy, num_workers, options.get("num_envs_per_worker"), options, run)
+            config.check_fleet(recipe.spec, num_branches)
+            workers = on_failure.enter_context(WorkerSet.from_recipe(recipe))
         else:
             host = _host_config(worker, config, {"env": env, "policy": policy, **options})
             config.check_fleet(FleetSpec(has_actors=num_workers > 0), num_branches)

@@ -165,7 +165,7 @@ def test_a_setting_that_the_local_workers_env_refuses_is_taken_back_and_not_reme
             workers.set_attr("novelty", 1, create=True)
         with pytest.raises(AttributeError, match="novelty"):
             workers.get_attr("novelty")
-        assert not workers.local_worker().assignment.settings
+        assert not workers.local_worker().worker_info.settings
 
 
 def test_a_setting_that_cannot_be_taken_back_says_so_beside_the_refusal():

@@ -17,7 +17,7 @@ from headrace import AgentResult, MLPPolicy, RandomPolicy, RolloutWorker, Sample
 from headrace.aggregator import episode_history
 from headrace.core.batch.episodes import RECORD, Episodes
 from headrace.testing import CountingEnv
-from headrace.workers.identity import Identity
+from headrace.workers.collect.counters import WorkerCounters
 from tests.support import Numbering, Workers, kill, read_until
 from tests.workers.multi_agent.support import Comers, Turns
 
@@ -294,7 +294,7 @@ def test_an_atari_games_score_is_the_emulators_while_its_rewards_stay_clipped():
     policy = RandomPolicy(*headrace.env_spaces(name))
     with sample_stream(name, policy, num_workers=0, seed=0, info_keys={"lives": 0}) as stream:
         batches, episodes = until_episodes(stream, 2)
-        seed = Identity(0, 1)
+        seed = WorkerCounters(0, 1)
     batch = SampleBatch.concat_samples(batches)
     seed.next_seed()  # The policy's.
     game, scores, score = gymnasium.make_vec(name, 1, reward_clipping=False), [], 0
@@ -376,7 +376,7 @@ def test_a_goal_envs_success_rate_is_that_of_a_plain_loop():
 
     with sample_stream(make, Pushing, num_workers=0, seed=0, info_keys={"success": False}) as stream:
         batches, episodes = until_episodes(stream, 40)
-    seed, successes = Identity(0, 1), []
+    seed, successes = WorkerCounters(0, 1), []
     seed.next_seed()  # The policy's.
     with make() as env:
         obs, _ = env.reset(seed=seed.next_seed())

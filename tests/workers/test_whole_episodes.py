@@ -19,10 +19,10 @@ from headrace.core import limits
 from headrace.core.interfaces import Allowance
 from headrace.policies.connectors.chain import Connectors, ObservationConnector
 from headrace.testing import CountingEnv, CountingPolicy
+from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.groups import Groups
-from headrace.workers.collect.vector.held_rows import HeldRows
+from headrace.workers.collect.vector.pending_rows import PendingRows
 from headrace.workers.envs.making import resolve
-from headrace.workers.identity import Identity
 from tests.support import assert_same, balanced, parts
 
 MODES = ["NextStep", "SameStep", "Disabled"]
@@ -313,7 +313,7 @@ def test_a_vector_env_that_cannot_seed_one_lane_is_refused_by_name(env, name):
 
 
 def test_no_two_groups_of_a_worker_get_the_same_seed():
-    groups = Groups(Identity(0, 1), 2)
+    groups = Groups(WorkerCounters(0, 1), 2)
     seeds = [groups.seed_of(groups.begin()) for _ in range(300_000)]
     assert seeds[::2] == seeds[1::2]
     assert len(set(seeds)) == 150_000
@@ -405,7 +405,7 @@ def test_an_extra_may_not_be_called_group():
 
 @given(st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=8), min_size=1), st.sampled_from([1, 40_000]))
 def test_held_rows_come_back_by_episode_and_in_order(fragments, row_bytes):
-    held, rows = HeldRows(), []
+    held, rows = PendingRows(), []
     for number, ids in enumerate(fragments):
         numbers = number * 10 + np.arange(len(ids))
         wide = np.zeros((len(ids), row_bytes), np.uint8)

@@ -8,7 +8,7 @@ from headrace.core.errors import WorkerError
 from headrace.core.interfaces import UnderWay
 from headrace.core.nest import Array
 from headrace.core.size_forecast import SizeForecast
-from headrace.workers.identity import Identity
+from headrace.workers.collect.counters import WorkerCounters
 
 _NUM_SEEDS = 1 << 31
 _CURE = (
@@ -24,9 +24,9 @@ class Groups:
     another, on whichever env is free, so a group may be larger than the number of envs.
     """
 
-    def __init__(self, identity: Identity, size: int) -> None:
+    def __init__(self, counters: WorkerCounters, size: int) -> None:
         self.size = size
-        self._identity = identity
+        self._counters = counters
         self._forecast = SizeForecast()
         self._num_begun = 0
         self._permits: int | None = None
@@ -56,16 +56,16 @@ class Groups:
 
     def begin(self) -> int:
         """Returns the id of the next episode. Call it only if one `can_begin`."""
-        identity = self._identity
-        eps_id = identity.next_episode_id
-        identity.next_episode_id += 1
+        counters = self._counters
+        eps_id = counters.next_episode_id
+        counters.next_episode_id += 1
         if self._num_waiting:
             self._num_waiting -= 1
             return eps_id
         if self._first_id is None:
             self._first_id = eps_id
-            self._first_seed = identity.next_seed()
-            self._seed_stride = 2 * identity.next_seed() + 1
+            self._first_seed = counters.next_seed()
+            self._seed_stride = 2 * counters.next_seed() + 1
         if self._permits:
             self._permits -= 1
         self._num_begun += 1
@@ -134,7 +134,7 @@ class Groups:
         self._sizes_to_note = []
 
 
-def check_held(longest: int, held_bytes: int) -> None:
+def check_pending(longest: int, held_bytes: int) -> None:
     """Takes the steps of the longest episode under way, and the bytes of all the rows that wait for their group.
 
     It raises a WorkerError, since a new worker would fare no better.

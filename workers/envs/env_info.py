@@ -1,10 +1,11 @@
 """What is known of a worker's envs before they are stepped."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-from headrace.core.spaces.values import Space
+from headrace.core.spaces.values import Space, leaf_spaces
 
 Agent: TypeAlias = Hashable
 
@@ -36,3 +37,16 @@ class EnvInfo:
     @property
     def multi_agent(self) -> bool:
         return None not in self.spaces
+
+    def step_bytes(self) -> list[int]:
+        """For each agent, the bytes of one observation and one action."""
+        return [_nbytes(obs) + _nbytes(actions) for obs, actions in self.spaces.values()]
+
+
+def _nbytes(space: Space) -> int:
+    """The bytes of one value. Text, and other parts without a fixed size, count as nothing."""
+    total = 0
+    for leaf in leaf_spaces(space, "").values():
+        if leaf.shape is not None and leaf.dtype is not None:
+            total += math.prod(leaf.shape) * leaf.dtype.itemsize
+    return total

@@ -21,19 +21,19 @@ from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FaultLimit
 from headrace.core.process import pickling
 from headrace.core.process.interrupts import deferred_signals
 from headrace.policies import building, copies
+from headrace.workers.actors.arguments import ImportContext, config_for_actor, pickled_now, writable_argument
+from headrace.workers.actors.rollout import EnvAnswer, RemoteRolloutWorker
 from headrace.workers.envs.access import Call, EnvRequest, Setting
 from headrace.workers.envs.wrapper_statistics import Statistics
 from headrace.workers.fleet.evaluator import StatisticsToCome
 from headrace.workers.fleet.fleet import BaseFleet
 from headrace.workers.fleet.local_worker import LocalWorker
+from headrace.workers.fleet.recipe import FleetRecipe
 from headrace.workers.fleet.statistics_poll import StatisticsPoll
 from headrace.workers.inference.central import CentralInference
 from headrace.workers.inference.departures import Departures
 from headrace.workers.league.policy_mapping import PolicyMapping
-from headrace.workers.plan import WorkerPlan
 from headrace.workers.policy_set import LeagueChange, NewPolicy
-from headrace.workers.remote_worker import EnvAnswer, RemoteRolloutWorker
-from headrace.workers.shipping import ImportContext, as_of_now, shipped_config, writable_argument
 
 logger = logging.getLogger("headrace")
 
@@ -61,10 +61,10 @@ def _answer_to_flush(ref: "ray.ObjectRef[str | None]") -> str | None:
 class ActorFleet(BaseFleet):
     """A Fleet of Ray actors. With central inference it also owns the servers."""
 
-    def __init__(self, plan: WorkerPlan, local: LocalWorker[Batch]) -> None:
-        super().__init__(plan, local)
-        settings, mapping = plan.settings, local.policy_set.mapping
-        self._config, self._recorder = local.worker_config, plan.recorder
+    def __init__(self, recipe: FleetRecipe, local: LocalWorker[Batch]) -> None:
+        super().__init__(recipe, local)
+        settings, mapping = recipe.settings, local.policy_set.mapping
+        self._config, self._recorder = local.worker_config, recipe.recorder
         self._start_timeout_s = settings.worker_start_timeout_s
         self._mapping = mapping and self.for_workers(mapping)
         self._known = local.serials()
@@ -72,7 +72,7 @@ class ActorFleet(BaseFleet):
             copies.copy_of(self._config.policy)  # Raises before Ray starts, and more clearly.
         self._import_context = ImportContext.here()
         needs = Needs(settings.num_cpus, settings.num_gpus, settings.resources or {})
-        self._serials = itertools.count(1)
+        self._launch_numbers = itertools.count(1)
         self._grace_s = _CLOSE_WHILE_RECORDING_S if self._recorder else _CLOSE_S
         loss = "env.close() may not have run there"
         if self._recorder:
@@ -82,23 +82,23 @@ class ActorFleet(BaseFleet):
         self._poll = StatisticsPoll()
         server_cpus = self.spec.central_inference * settings.num_inference_servers * settings.inference_num_cpus
         with ExitStack() as cleanup, without_rays_errors():
-            cpus = plan.num_workers * settings.num_cpus + server_cpus
+            cpus = recipe.num_workers * settings.num_cpus + server_cpus
             actors = Actors(settings.address, cpus, settings.wait_for_resources)
             cleanup.callback(actors.close)
             self._session = actors.session
             self._launch = launcher(RemoteRolloutWorker, **actors.options(needs))
             self._group = ActorGroup(actors, needs, self._start, self.lock, self._grace_s, loss)
             if self.spec.central_inference:
-                self._central = local.central_inference = CentralInference(actors, plan, local.policy_set)
+                self._central = local.central_inference = CentralInference(actors, recipe, local.policy_set)
                 cleanup.callback(self._central.close)
                 self._central.start_servers()
-                if not plan.env_info.multi_agent:
+                if not recipe.env_info.multi_agent:
                     client = self._central.client(DEFAULT_POLICY_ID)
                     self._config = replace(self._config, policy=client.spec, policy_config=None)
             if self._recorder:
                 cleanup.enter_context(closing(FlushOnSigterm(self._flush_in_background)))
             cleanup.callback(self._group.close)
-            self.resize(plan.num_workers)
+            self.resize(recipe.num_workers)
             with self._session:
                 # Most envs have no statistics, and are then never asked again.
                 self._poll.ask({1: self._group.members[0].actor})
@@ -173,7 +173,7 @@ class ActorFleet(BaseFleet):
             return self._ask_envs(request)
 
     def _ask_envs(self, request: EnvRequest) -> list[object]:
-        sent, timeout_s = as_of_now(request), self._sample_timeout_s
+        sent, timeout_s = pickled_now(request), self._sample_timeout_s
         refs: dict[Actor, ray.ObjectRef[EnvAnswer]] = {}
         answers: dict[Actor, list[object]] = {}
         deadline, last_deadline = time.monotonic() + timeout_s, time.monotonic() + timeout_s + self._start_timeout_s
@@ -221,7 +221,7 @@ class ActorFleet(BaseFleet):
     def _give_resumed(self, settings: Sequence[Setting], statistics: Mapping[int, Statistics]) -> None:
         """It waits for no worker, since one may be waiting for an autoscaler."""
         confirm_ray()
-        sent = as_of_now(settings)
+        sent = pickled_now(settings)
         with self._session, without_rays_errors():
             for member in self.members():
                 member.actor.take_resumed.remote(sent, statistics.get(member.index, {}))
@@ -290,11 +290,11 @@ class ActorFleet(BaseFleet):
         return self._local.new_policy(policy_id, self._central.client if self._central else None)
 
     def _start(self, worker_index: int, num_restarts: int) -> Actor:
-        assignment = self._local.assignment._replace(
-            worker_index=worker_index, serial=next(self._serials), num_restarts=num_restarts
+        worker_info = self._local.worker_info._replace(
+            worker_index=worker_index, launch_number=next(self._launch_numbers), num_restarts=num_restarts
         )
-        config = shipped_config(self._import_context, self._config)
-        actor = self._launch(config, writable_argument(assignment), self._recorder)
+        config = config_for_actor(self._import_context, self._config)
+        actor = self._launch(config, writable_argument(worker_info), self._recorder)
         if statistics := self._poll.latest.get(worker_index):
             actor.take_resumed.remote((), statistics)
         for change in self._local.changes({}, self._new_policy):
@@ -309,7 +309,7 @@ class ActorFleet(BaseFleet):
             self._group.check_room_for(num_workers)
         with deferred_signals, self._session, without_rays_errors():
             with self.lock:
-                self._local.assignment = self._local.assignment._replace(num_workers=num_workers)
+                self._local.worker_info = self._local.worker_info._replace(num_workers=num_workers)
                 for member in self.members()[:num_workers]:
                     member.actor.note_num_workers.remote(num_workers)
                 removed = self._group.resize(num_workers)

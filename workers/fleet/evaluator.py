@@ -17,13 +17,13 @@ from headrace.cluster.health import check_ray, confirm_ray
 from headrace.core.batch.episodes import Episode
 from headrace.core.codec.blobs import portable
 from headrace.core.errors import ClosedError, ResourceError, SampleTimeoutError, WorkerError
-from headrace.core.interfaces import Actor, Batch, Evaluation
+from headrace.core.interfaces import Actor, Batch, EvaluationRequest
 from headrace.core.process.pickling import Pickled
-from headrace.workers import shipping
+from headrace.workers.actors import arguments
+from headrace.workers.actors.evaluation import EvaluationInputs, EvaluationWorker
 from headrace.workers.envs.wrapper_statistics import Statistics
-from headrace.workers.fleet.evaluation_worker import EvaluationInputs, EvaluationWorker
 from headrace.workers.fleet.local_worker import LocalWorker
-from headrace.workers.plan import WorkerPlan
+from headrace.workers.fleet.recipe import FleetRecipe
 from headrace.workers.policy_set import NewPolicy, Serials
 
 logger = logging.getLogger("headrace")
@@ -45,7 +45,7 @@ class StatisticsToCome(NamedTuple):
 
 
 class _Job(NamedTuple):
-    evaluation: Evaluation
+    evaluation: EvaluationRequest
     inputs: Pickled
     statistics: StatisticsToCome
     sample_timeout_s: float
@@ -65,14 +65,14 @@ class Evaluator:
     """Hold `league_lock` while the league changes. The actor reserves no CPU, so that it fits on a full cluster."""
 
     def __init__(
-        self, plan: WorkerPlan, local: LocalWorker[Batch], league_lock: AbstractContextManager[object]
+        self, recipe: FleetRecipe, local: LocalWorker[Batch], league_lock: AbstractContextManager[object]
     ) -> None:
-        settings = plan.settings
+        settings = recipe.settings
         self._local, self._league_lock, self._start_timeout_s = local, league_lock, settings.worker_start_timeout_s
-        self._assignment = local.assignment._replace(settings=())
+        self._worker_info = local.worker_info._replace(settings=())
         # An evaluation delivers no rows, and each of its episodes is to have a start of its own.
         config = replace(local.worker_config, batch_mode="unrolls", group_size=1, postprocess=None)
-        self._config = shipping.as_of_now(shipping.shipped_config(shipping.ImportContext.here(), config))
+        self._config = arguments.pickled_now(arguments.config_for_actor(arguments.ImportContext.here(), config))
         self._needs = Needs(0, settings.num_gpus, settings.resources or {})
         self._actors = Actors(settings.address, 1, settings.wait_for_resources)
         self._actor: Actor | None = None
@@ -85,7 +85,7 @@ class Evaluator:
         self._thread.start()
 
     def submit(
-        self, evaluation: Evaluation, sample_timeout_s: float, statistics: StatisticsToCome
+        self, evaluation: EvaluationRequest, sample_timeout_s: float, statistics: StatisticsToCome
     ) -> Future[list[Episode]]:
         with self._changed:
             if sum(not job.future.done() for job in self._jobs) >= _MOST_WAITING:
@@ -100,10 +100,10 @@ class Evaluator:
                 evaluation,
                 portable(local.current_parts()),
                 local.policy_set.mapping,
-                local.assignment.settings,
-                local.assignment.num_workers,
+                local.worker_info.settings,
+                local.worker_info.num_workers,
             )
-            job = _Job(evaluation, shipping.as_of_now(inputs), statistics, sample_timeout_s, Future(), league, {})
+            job = _Job(evaluation, arguments.pickled_now(inputs), statistics, sample_timeout_s, Future(), league, {})
             job.future.add_done_callback(_notify_if_cancelled)
             with self._changed:
                 self._jobs = deque([*(other for other in self._jobs if not other.future.done()), job])
@@ -153,7 +153,7 @@ class Evaluator:
         if (actor := self._actor) is None:
             self._actors.check(1, self._needs, "evaluation workers")
             launch = launcher(EvaluationWorker, **self._actors.options(self._needs))
-            actor = self._actor = launch(self._config, self._assignment, None)
+            actor = self._actor = launch(self._config, self._worker_info, None)
         with self._league_lock:
             if job.future.done():  # Then nothing was kept for it.
                 raise CancelledError
@@ -161,7 +161,7 @@ class Evaluator:
             for change in local.changes(
                 self._known, lambda key: job.kept.get(key) or local.new_policy(key), job.league
             ):
-                actor.apply_league_change.remote(shipping.writable_argument(change))
+                actor.apply_league_change.remote(arguments.writable_argument(change))
         normalises: bool = self._get(actor.begin_evaluation.remote(job.inputs), job, self._start_timeout_s)
         if normalises:
             self._get(actor.use_statistics.remote(self._statistics(job)), job, job.sample_timeout_s)
@@ -198,7 +198,7 @@ class Evaluator:
 
     def _discard(self, grace_s: float = 0) -> None:
         actor, self._actor, self._known = self._actor, None, {}
-        self._assignment = self._assignment._replace(num_restarts=self._assignment.num_restarts + 1)
+        self._worker_info = self._worker_info._replace(num_restarts=self._worker_info.num_restarts + 1)
         if actor and grace_s and stop([actor], grace_s):
             logger.warning("The evaluation's worker did not close in %g s, so env.close() may not have run.", grace_s)
         elif actor:

@@ -15,7 +15,7 @@ from headrace.core.interfaces import (
     DEFAULT_SAMPLE_TIMEOUT_S,
     Batch,
     EnvWorkers,
-    Evaluation,
+    EvaluationRequest,
     FaultLimits,
     FleetListener,
     Member,
@@ -27,8 +27,8 @@ from headrace.workers.envs.wrapper_statistics import Statistics
 from headrace.workers.fleet import saved_settings
 from headrace.workers.fleet.evaluation_rounds import tasks_of
 from headrace.workers.fleet.local_worker import LocalWorker
+from headrace.workers.fleet.recipe import FleetRecipe
 from headrace.workers.league.policy_mapping import PolicyMapping
-from headrace.workers.plan import WorkerPlan
 from headrace.workers.policy_set import Serials
 from headrace.workers.rollout_worker import RolloutWorker
 
@@ -42,11 +42,11 @@ class BaseFleet(Closing, EnvWorkers):
     Hold `lock` while the league changes, since new workers are equipped from it.
     """
 
-    def __init__(self, plan: WorkerPlan, local: LocalWorker[Batch]) -> None:
-        self.spec = plan.spec
+    def __init__(self, recipe: FleetRecipe, local: LocalWorker[Batch]) -> None:
+        self.spec = recipe.spec
         self.lock = local.lock
         self._announced = local.editor.league.last_serial if local.editor else 0
-        self._plan, self._local = plan, local
+        self._recipe, self._local = recipe, local
         self._evaluator: Evaluator | None = None
         self._listener: FleetListener | None = None
         self._limits: FaultLimits | None = None
@@ -76,7 +76,7 @@ class BaseFleet(Closing, EnvWorkers):
     def _sample_timeout_s(self) -> float:
         return self._limits.sample_timeout_s if self._limits else DEFAULT_SAMPLE_TIMEOUT_S
 
-    def evaluate(self, evaluation: Evaluation) -> Future[list[Episode]]:
+    def evaluate(self, evaluation: EvaluationRequest) -> Future[list[Episode]]:
         whole_number("num_episodes", evaluation.num_episodes, maximum=limits.EPISODES)
         with self.lock:
             self._local.check_open()
@@ -84,7 +84,7 @@ class BaseFleet(Closing, EnvWorkers):
                 import_ray()
                 from headrace.workers.fleet.evaluator import Evaluator
 
-                self._evaluator = Evaluator(self._plan, self._local, self.lock)
+                self._evaluator = Evaluator(self._recipe, self._local, self.lock)
         return self._evaluator.submit(evaluation, self._sample_timeout_s, self._statistics_to_come())
 
     def _statistics_to_come(self) -> "StatisticsToCome":
@@ -95,8 +95,8 @@ class BaseFleet(Closing, EnvWorkers):
 
     def _statistics_of_first_workers(self) -> Statistics:
         """Pooled over the workers whose settings are the first one's, as those of the learner's own envs are."""
-        assignment = self._local.assignment
-        tasks = tasks_of(assignment.settings, assignment.num_workers, self.spec.num_envs)
+        worker_info = self._local.worker_info
+        tasks = tasks_of(worker_info.settings, worker_info.num_workers, self.spec.num_envs)
         return wrapper_statistics.pooled([own for index, own in self._statistics().items() if tasks[index] == tasks[1]])
 
     def stop_evaluating(self) -> None:
@@ -107,12 +107,12 @@ class BaseFleet(Closing, EnvWorkers):
     def delivers(self, policy_id: str) -> bool:
         if policy_id not in self._local.policy_ids:
             return False
-        return self._plan.worker.deliver_frozen or policy_id in self._local.policy_set.trained
+        return self._recipe.worker.deliver_frozen or policy_id in self._local.policy_set.trained
 
     def saved_settings(self) -> dict[str, object]:
-        assignment = self._local.assignment
-        sizes = assignment.num_workers, self.spec.num_envs
-        saved: dict[str, object] = {one.name: saved_settings.to_json(one, *sizes) for one in assignment.settings}
+        worker_info = self._local.worker_info
+        sizes = worker_info.num_workers, self.spec.num_envs
+        saved: dict[str, object] = {one.name: saved_settings.to_json(one, *sizes) for one in worker_info.settings}
         if statistics := self._statistics():
             # A RunningMeanStd that `set_attr` gave is among the statistics, as it is by now.
             saved = {name: entry for name, entry in saved.items() if name not in wrapper_statistics.ATTRIBUTES}
@@ -121,14 +121,14 @@ class BaseFleet(Closing, EnvWorkers):
 
     def resume(self, run: int, settings: Mapping[str, object]) -> int:
         self._resume_settings(settings)
-        return self._plan.claim_run(run)
+        return self._recipe.claim_run(run)
 
     def _resume_settings(self, saved: Mapping[str, Any]) -> None:
         """What `set_attr` has set on this WorkerSet itself stays."""
         with self.lock:
-            assignment = self._local.assignment
-            sizes = assignment.num_workers, self.spec.num_envs
-            own = {setting.name for setting in assignment.settings if not setting.resumed}
+            worker_info = self._local.worker_info
+            sizes = worker_info.num_workers, self.spec.num_envs
+            own = {setting.name for setting in worker_info.settings if not setting.resumed}
             entries = {name: entry for name, entry in saved.items() if name not in own}
             statistics: dict[int, Statistics] = {}
             if (entry := entries.pop(wrapper_statistics.SAVED_NAME, None)) and own.isdisjoint(
@@ -217,9 +217,9 @@ class BaseFleet(Closing, EnvWorkers):
 class InlineFleet(BaseFleet):
     """One worker, in this process."""
 
-    def __init__(self, plan: WorkerPlan, local: LocalWorker[Batch]) -> None:
-        super().__init__(plan, local)
-        self._worker = local.new_worker(1, plan.recorder)
+    def __init__(self, recipe: FleetRecipe, local: LocalWorker[Batch]) -> None:
+        super().__init__(recipe, local)
+        self._worker = local.new_worker(1, recipe.recorder)
         self._known: dict[str, Serials] = {}
         try:
             local.equip(self._worker, self._known, local.policy_set.mapping)

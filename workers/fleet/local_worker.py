@@ -13,16 +13,16 @@ from headrace.core.process.context import entered
 from headrace.policies import building, copies, devices, sending
 from headrace.policies.live_weights import live_weights
 from headrace.policies.spec import Config, PolicySpec
+from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.config import WorkerConfig
 from headrace.workers.envs.access import Setting, Undo
 from headrace.workers.envs.wrapper_statistics import Statistics
 from headrace.workers.fleet.compiled_checks import CompiledChecks
 from headrace.workers.fleet.connector_sync import ConnectorSync
-from headrace.workers.identity import Identity
+from headrace.workers.fleet.recipe import FleetRecipe
 from headrace.workers.league.editor import LeagueEditor
 from headrace.workers.league.league import League
 from headrace.workers.league.policy_mapping import PolicyMapping
-from headrace.workers.plan import WorkerPlan
 from headrace.workers.policy_set import LeagueChange, NewPolicy, PolicySet, Serials, SinglePolicy
 from headrace.workers.rollout_worker import RecorderFactory, RolloutWorker
 from headrace.workers.set_config import RankCheck
@@ -42,9 +42,9 @@ class SampleOptions(TypedDict, total=False):
 class LocalWorker(WeightsOwner, Generic[BatchT]):
     """Holds the caller's own policies. It steps no env, unless `sample()` is called to evaluate them."""
 
-    def __init__(self, plan: WorkerPlan) -> None:
-        config, info = plan.worker, plan.env_info
-        seed = Identity(config.seed, 0).next_seed()  # The same on all ranks, whose weights must start out alike.
+    def __init__(self, recipe: FleetRecipe) -> None:
+        config, info = recipe.worker, recipe.env_info
+        seed = WorkerCounters(config.seed, 0).next_seed()  # The same on all ranks, whose weights must start out alike.
         self.central_inference: CentralInference | None = None
         """If there is one, the weights go to it instead of to the workers."""
         self.policy_set: PolicySet
@@ -53,16 +53,16 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         self.lock = threading.RLock()
         """Held while the league changes, or a worker is equipped from it."""
         self._serials_broadcast: dict[PartKey, int] = {}
-        self._weights_fn = plan.settings.weights_fn
+        self._weights_fn = recipe.settings.weights_fn
         self._sampler: RolloutWorker[BatchT] | None = None
         """Made at the first `sample()`."""
         self._known_to_sampler: dict[str, Serials] = {}
         self.statistics_of_workers: Callable[[], Statistics] = dict
         """The fleet sets it. It gives those of the workers' normalising wrappers, for `sample()`."""
         self._closed = False
-        self.assignment = plan.learner_assignment
+        self.worker_info = recipe.learner_info
         """Its own, with all that was set on the envs so far. Each worker's is made from it."""
-        with ExitStack() as cleanup, entered(self.assignment.context(config.seed, info.num_envs)):
+        with ExitStack() as cleanup, entered(self.worker_info.context(config.seed, info.num_envs)):
             if info.multi_agent:
                 self.editor = cleanup.enter_context(LeagueEditor(config, info, seed, self._weights_fn))
                 self.policy_set = self.editor.league
@@ -73,11 +73,11 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
                 if (sent := sending.for_workers(config.policy, self.policy)) is not config.policy:
                     config = replace(config, policy=sent, policy_config=None)
             self._cleanup = cleanup.pop_all()
-        self.connector_sync = ConnectorSync(self.policy_set, plan.learner_assignment.rank)
-        self._num_gpus = plan.settings.num_gpus
+        self.connector_sync = ConnectorSync(self.policy_set, recipe.learner_info.rank)
+        self._num_gpus = recipe.settings.num_gpus
         self._config = config
         self._compiled_checks = CompiledChecks()
-        self._rank = RankCheck(plan.settings)
+        self._rank = RankCheck(recipe.settings)
         self.worker_config = self._config_on_devices(in_actor=True)
         """What an actor is made from. A league's policies follow one by one, and then its mapping."""
 
@@ -158,8 +158,8 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         if not building.is_instance(given := config.policy):
             spec = given if isinstance(given, PolicySpec) else PolicySpec(given)
             config = replace(config, policy=copies.unshared(spec, self.policy))
-        assignment = self.assignment._replace(worker_index=worker_index, serial=worker_index)
-        worker: RolloutWorker[BatchT] = RolloutWorker(**vars(config), recorder=recorder, assignment=assignment)
+        worker_info = self.worker_info._replace(worker_index=worker_index, launch_number=worker_index)
+        worker: RolloutWorker[BatchT] = RolloutWorker(**vars(config), recorder=recorder, worker_info=worker_info)
         return worker
 
     def equip(self, worker: RolloutWorker[BatchT], known: dict[str, Serials], mapping: PolicyMapping | None) -> None:
@@ -218,8 +218,8 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         if self._sampler:
             self._sampler.ask_envs(change)
         if isinstance(change, Setting):
-            others = [other for other in self.assignment.settings if other.name != change.name]
-            self.assignment = self.assignment._replace(settings=[*others, change])
+            others = [other for other in self.worker_info.settings if other.name != change.name]
+            self.worker_info = self.worker_info._replace(settings=[*others, change])
 
     def prepare_broadcast(self, version: int, timeout_s: float | None) -> Mapping[PartKey, Nest]:
         self._rank.check()

@@ -27,9 +27,9 @@ from headrace.core.interfaces import (
 from headrace.core.nest import Nest
 from headrace.core.process.interrupts import deferred_signals
 from headrace.core.redaction import redact_error
-from headrace.workers.assignment import Assignment
+from headrace.workers.config import WorkerInfo
+from headrace.workers.custom.host import HostConfig, RemoteWorkerHost, WorkerHost
 from headrace.workers.set_config import RankCheck, SetConfig
-from headrace.workers.worker_host import HostConfig, RemoteWorkerHost, WorkerHost
 
 if TYPE_CHECKING:
     from headrace.cluster.actor_group import ActorGroup
@@ -67,8 +67,8 @@ class OwnWorkers(Closing, FleetOwner[Batch]):
         self._config = config
         self._seed = seed
         self._weights = _Weights(settings)
-        self._assignment = Assignment(num_workers=max(num_workers, 1), rank=rank, run=run)
-        self._serials = itertools.count(1)
+        self._worker_info = WorkerInfo(num_workers=max(num_workers, 1), rank=rank, run=run)
+        self._launch_numbers = itertools.count(1)
         self._listener: FleetListener | None = None
         self._is_closed = False
         self._inline: WorkerHost | None = None
@@ -80,12 +80,14 @@ class OwnWorkers(Closing, FleetOwner[Batch]):
                 self._inline = cleanup.enter_context(closing(self._make_inline()))
             self._cleanup = cleanup.pop_all()
 
-    def _next_assignment(self, index: int, num_restarts: int) -> Assignment:
-        return self._assignment._replace(worker_index=index, serial=next(self._serials), num_restarts=num_restarts)
+    def _next_worker_info(self, index: int, num_restarts: int) -> WorkerInfo:
+        return self._worker_info._replace(
+            worker_index=index, launch_number=next(self._launch_numbers), num_restarts=num_restarts
+        )
 
     def _make_inline(self) -> WorkerHost:
         try:
-            return WorkerHost(self._config, self._next_assignment(1, 0).context(self._seed, 1))
+            return WorkerHost(self._config, self._next_worker_info(1, 0).context(self._seed, 1))
         except HeadraceError:
             raise
         except Exception as error:
@@ -97,10 +99,10 @@ class OwnWorkers(Closing, FleetOwner[Batch]):
         from headrace.cluster.actor_group import ActorGroup
         from headrace.cluster.actors import Actors, Needs, launcher
         from headrace.cluster.health import without_rays_errors
-        from headrace.workers.shipping import ImportContext, Shipped, as_of_now
+        from headrace.workers.actors.arguments import ImportContext, LoadedAfterImports, pickled_now
 
         # Pickled once, and before Ray starts: a replacement is made from what the first worker was made from.
-        config = Shipped(ImportContext.here(), as_of_now(self._config))
+        config = LoadedAfterImports(ImportContext.here(), pickled_now(self._config))
         needs = Needs(settings.num_cpus, settings.num_gpus, settings.resources or {})
         with without_rays_errors():
             actors = Actors(settings.address, num_workers * settings.num_cpus, settings.wait_for_resources)
@@ -108,7 +110,7 @@ class OwnWorkers(Closing, FleetOwner[Batch]):
             launch = launcher(RemoteWorkerHost, **actors.options(needs))
 
         def start(index: int, num_restarts: int) -> Actor:
-            return launch(config, self._next_assignment(index, num_restarts).context(self._seed, 1))
+            return launch(config, self._next_worker_info(index, num_restarts).context(self._seed, 1))
 
         self._group = ActorGroup(actors, needs, start, threading.RLock(), _CLOSE_S, "its close() may not have run")
         cleanup.callback(self._group.close)
@@ -137,7 +139,7 @@ class OwnWorkers(Closing, FleetOwner[Batch]):
             self._group.check_room_for(num_workers)
         with deferred_signals, self._group.session, without_rays_errors():
             with self._group.lock:
-                self._assignment = self._assignment._replace(num_workers=num_workers)
+                self._worker_info = self._worker_info._replace(num_workers=num_workers)
                 for member in self._group.members[:num_workers]:
                     member.actor.note_num_workers.remote(num_workers)
                 removed = self._group.resize(num_workers)

@@ -26,13 +26,13 @@ from headrace.policies.live_weights import live_weights
 from headrace.policies.spec import PolicySpec, for_actor, listed_connectors
 from headrace.weights.relay import Relay
 from headrace.weights.snapshot import Snapshotter
+from headrace.workers.fleet.recipe import FleetRecipe
 from headrace.workers.inference.client import InferenceClient, InfoClient
 from headrace.workers.inference.link import ServerNames
 from headrace.workers.inference.manager import LIMITS, MANAGER, ServerManager, ask_manager
 from headrace.workers.inference.parameters import ask
 from headrace.workers.inference.stream_server import ServerSettings, launch
 from headrace.workers.inference.subscription import REMOVED
-from headrace.workers.plan import WorkerPlan
 from headrace.workers.policy_set import PolicySet, Serials
 
 logger = logging.getLogger("headrace")
@@ -48,8 +48,8 @@ _SHARE_OF_SAMPLE_TIMEOUT = 0.75
 class CentralInference:
     """The manager owns the servers, since it can replace one while the learner is busy, or waits for a batch."""
 
-    def __init__(self, actors: Actors, plan: WorkerPlan, policies: PolicySet) -> None:
-        self._actors, self._plan, self._policies, config = actors, plan, policies, plan.settings
+    def __init__(self, actors: Actors, recipe: FleetRecipe, policies: PolicySet) -> None:
+        self._actors, self._recipe, self._policies, config = actors, recipe, policies, recipe.settings
         self._needs = Needs(config.inference_num_cpus, config.inference_num_gpus, {})
         actors.check(config.num_inference_servers, self._needs, "inference servers")
         servers = tuple(f"server {index}" for index in range(config.num_inference_servers))
@@ -71,14 +71,14 @@ class CentralInference:
         )
 
     def _launcher(self) -> Callable[[str, int], Actor]:
-        plan, names = self._plan, self._names
-        callers = max(plan.num_workers // len(names.servers), 1)
-        seed = seed_of_rank(plan.worker.seed, plan.learner_assignment.rank)
+        recipe, names = self._recipe, self._names
+        callers = max(recipe.num_workers // len(names.servers), 1)
+        seed = seed_of_rank(recipe.worker.seed, recipe.learner_info.rank)
         entropy = secrets.randbits(32) if seed is None else seed
-        config = replace(plan.settings, weights_fn=None)
+        config = replace(recipe.settings, weights_fn=None)
         capacity, context = (
-            plan.worker.policy_map_capacity,
-            plan.learner_assignment.context(plan.worker.seed, plan.spec.num_envs),
+            recipe.worker.policy_map_capacity,
+            recipe.learner_info.context(recipe.worker.seed, recipe.spec.num_envs),
         )
         settings = ServerSettings(config, names.namespace, entropy, callers, capacity, list(sys.path), context)
         actor_options = self._actors.options(self._needs, math_threads=max(math.floor(self._needs.num_cpus), 1))
@@ -117,7 +117,7 @@ class CentralInference:
     def _register(self, policy_id: str) -> None:
         policy, spec = self._policies.policy(policy_id), self._policies.spec(policy_id)
         spec = sending.for_weights_alone(spec, policy)
-        if self._plan.settings.inference_device is not None:
+        if self._recipe.settings.inference_device is not None:
             spec = sending.for_another_device(spec, policy)
         spec = for_actor(spec, self._needs.num_gpus)
         serials = self._policies.serials(policy_id)

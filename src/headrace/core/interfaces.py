@@ -411,7 +411,7 @@ class Fleet(Protocol):
         """Takes over from any earlier listener, and closes that. Returns what ends the subscription."""
 
 
-class Evaluation(NamedTuple):
+class EvaluationRequest(NamedTuple):
     num_episodes: int
     explore: bool
     timestep: int
@@ -422,7 +422,7 @@ class EnvWorkers(ABC):
     """What only a fleet of Headrace's rollout workers does for a stream, since it has the envs and the policies."""
 
     @abstractmethod
-    def evaluate(self, evaluation: Evaluation) -> Future[list[Episode]]:
+    def evaluate(self, evaluation: EvaluationRequest) -> Future[list[Episode]]:
         """Plays in another process, on the weights that the learner has now."""
 
     @abstractmethod

@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from headrace.core.codec.items import NEVER_STALE
 from headrace.core.interfaces import ActingMode, Allowance, Order
 from headrace.testing import CountingEnv
+from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.slots.collector import SlotCollector
 from headrace.workers.config import WorkerConfig
 from headrace.workers.envs.adapted import AdaptedEnvs
 from headrace.workers.envs.adapters import adapter_for, describe_env
 from headrace.workers.envs.info_keys import InfoColumns
 from headrace.workers.envs.interfaces import Lost, News
-from headrace.workers.identity import Identity
 from headrace.workers.league.league import League
 from headrace.workers.policy_set import SinglePolicy
 from tests.workers.multi_agent.support import STAYS, Comers, Turns, Varied, check_against_log, rows_of
@@ -67,7 +67,7 @@ def collector_of(make, runner, may_wait_for_ever=False, **options):
     policies = (
         League.of_worker(config, info, 1, 0) if info.multi_agent else SinglePolicy(config, info.spaces[None], 1, 0)
     )
-    parts = AdaptedEnvs(runner, info), info, policies, Identity(0, 1), InfoColumns(None), config, False
+    parts = AdaptedEnvs(runner, info), info, policies, WorkerCounters(0, 1), InfoColumns(None), config, False
     return SlotCollector(*parts, lockstep=False, may_wait_for_ever=may_wait_for_ever, clock=lambda: runner.now)
 
 

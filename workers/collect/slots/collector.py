@@ -8,6 +8,7 @@ import numpy as np
 from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.interfaces import NO_LEAGUE, Batch, Collected, LeagueFacts, Order, Produced, UnderWay
 from headrace.core.nest import Array
+from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.slots.batches import Batcher
 from headrace.workers.collect.slots.cutter import Cut, Cutter
 from headrace.workers.collect.slots.episode_cutter import EpisodeCutter
@@ -20,7 +21,6 @@ from headrace.workers.config import WorkerConfig
 from headrace.workers.envs.env_info import EnvInfo
 from headrace.workers.envs.info_keys import InfoColumns
 from headrace.workers.envs.interfaces import AsyncEnvs
-from headrace.workers.identity import Identity
 from headrace.workers.league.league import League
 from headrace.workers.policy_set import PolicySet
 
@@ -44,7 +44,7 @@ class SlotCollector:
         envs: AsyncEnvs,
         info: EnvInfo,
         policies: PolicySet,
-        identity: Identity,
+        counters: WorkerCounters,
         info_columns: InfoColumns,
         config: WorkerConfig,
         keep_env_obs: bool,
@@ -55,9 +55,9 @@ class SlotCollector:
     ) -> None:
         self._league = policies if isinstance(policies, League) else None
         seated = self._league or SoloPolicy.of(policies.policy(policies.ids[0]))
-        self._loop = SlotLoop(envs, seated, identity, info_columns, config, keep_env_obs)
+        self._loop = SlotLoop(envs, seated, counters, info_columns, config, keep_env_obs)
         kind = EpisodeCutter if config.whole_episodes else UnrollCutter
-        self._cutter: Cutter = kind(self._loop, info, identity, config, lockstep)
+        self._cutter: Cutter = kind(self._loop, info, counters, config, lockstep)
         self._batcher = Batcher(self._loop, self._cutter, info, config.keep_agents_together)
         self._config = config
         self._lockstep = lockstep

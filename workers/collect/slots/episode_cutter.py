@@ -8,7 +8,8 @@ import numpy as np
 from headrace.core.codec.items import NEVER_STALE
 from headrace.core.interfaces import ActingMode, Order, UnderWay
 from headrace.core.nest import Array
-from headrace.workers.collect.groups import Groups, check_held
+from headrace.workers.collect.counters import WorkerCounters
+from headrace.workers.collect.groups import Groups, check_pending
 from headrace.workers.collect.slots.columns import grown
 from headrace.workers.collect.slots.cutter import Cut
 from headrace.workers.collect.slots.delivery import deliverable
@@ -17,7 +18,6 @@ from headrace.workers.collect.slots.rounds import Rounds
 from headrace.workers.collect.slots.trajectories import ACTED, FINISHED
 from headrace.workers.config import WorkerConfig
 from headrace.workers.envs.env_info import EnvInfo
-from headrace.workers.identity import Identity
 
 _NONE = np.zeros(0, np.int64)
 
@@ -28,11 +28,13 @@ class EpisodeCutter:
     A frozen policy's rows are kept until then even if they are not to be delivered, since it may be unfrozen.
     """
 
-    def __init__(self, loop: SlotLoop, info: EnvInfo, identity: Identity, config: WorkerConfig, lockstep: bool) -> None:
+    def __init__(
+        self, loop: SlotLoop, info: EnvInfo, counters: WorkerCounters, config: WorkerConfig, lockstep: bool
+    ) -> None:
         self._loop = loop
         self._lockstep = lockstep
         self._deliver_frozen = config.deliver_frozen
-        self._groups = Groups(identity, config.group_size)
+        self._groups = Groups(counters, config.group_size)
         self._seeds_each_episode = info.multi_agent or config.group_size > 1
         """Gymnasium's envs are otherwise seeded once. A seed can make a reset slow, or end a game with lives left."""
         self._rounds = Rounds(loop, info.takes_turns) if config.keep_agents_together else None
@@ -133,7 +135,7 @@ class EpisodeCutter:
         # The rows that are handed over now are not held any longer.
         held_share = 1 - len(rows) / max(int(np.count_nonzero(loop.rows.status)), 1)
         nbytes = loop.rows.nbytes + sum(policy.nbytes for policy in loop.seating.policies.values())
-        check_held(longest, int(nbytes * held_share))
+        check_pending(longest, int(nbytes * held_share))
         return Cut(rows, _NONE, num_dropped)
 
     def _take_whole_groups(self) -> tuple[Array, int]:

@@ -13,6 +13,7 @@ from headrace.core.interfaces import ActingMode
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.rewards import NAN_REWARD
 from headrace.workers.collect.acting import acting
+from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.slots.columns import EVERY, NO_ROW, Selection, grown, select
 from headrace.workers.collect.slots.scores import Scores
 from headrace.workers.collect.slots.seating import NO_ROLE, Policies, Role, Seating
@@ -21,7 +22,6 @@ from headrace.workers.config import WorkerConfig
 from headrace.workers.envs.adapted import rows_of
 from headrace.workers.envs.info_keys import InfoColumns
 from headrace.workers.envs.interfaces import AsyncEnvs, Began, Ended, Steps
-from headrace.workers.identity import Identity
 
 _NONE = np.zeros(0, np.int64)
 
@@ -54,13 +54,13 @@ class SlotLoop:
         self,
         envs: AsyncEnvs,
         policies: Policies,
-        identity: Identity,
+        counters: WorkerCounters,
         info_columns: InfoColumns,
         config: WorkerConfig,
         keep_env_obs: bool,
     ) -> None:
         self._envs = envs
-        self._identity = identity
+        self._counters = counters
         self.info_columns = info_columns
         self.table = envs.slots
         self.num_envs = len(self.table.by_env)
@@ -252,17 +252,17 @@ class SlotLoop:
 
     def _decide(self, policy_number: int, slots: Array, version: int) -> Sequence[Nest] | Nest:
         """Returns the actions for the envs, which may write to them."""
-        policy, identity = self.seating.policies[policy_number], self._identity
+        policy, counters = self.seating.policies[policy_number], self._counters
         roles = self.seating.by_role(slots)
         first = self.seating.roles[roles[0][0]]
         rows = self.current[slots]
         policy_rows = self.rows.policy_row[rows]
-        act = acting(policy.caller, self.mode, first.env_action_space, identity.next_seed)
-        actions, versions = policy.ask(act, slots, policy_rows, self.mode, identity.timestep)
+        act = acting(policy.caller, self.mode, first.env_action_space, counters.next_seed)
+        actions, versions = policy.ask(act, slots, policy_rows, self.mode, counters.timestep)
         actions = first.conform_actions(actions, slots.shape)
         policy.columns.put("actions", policy_rows, actions, policy.pool.capacity)
         self.rows.note_actions(rows, version if versions is None else versions)
-        identity.timestep += len(slots)
+        counters.timestep += len(slots)
         if connectors := policy.connectors:
             actions = nest.copy(connectors.act(actions))
         if len(roles) == 1:

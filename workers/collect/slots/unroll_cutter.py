@@ -9,6 +9,7 @@ from headrace.core.errors import OptionError
 from headrace.core.interfaces import ActingMode, Order, UnderWay
 from headrace.core.nest import Array
 from headrace.core.size_forecast import SizeForecast
+from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.slots.columns import grown
 from headrace.workers.collect.slots.cutter import Cut
 from headrace.workers.collect.slots.delivery import deliverable
@@ -18,7 +19,6 @@ from headrace.workers.collect.slots.stale_rows import StaleRows
 from headrace.workers.collect.slots.trajectories import ACTED, CUT, FINISHED
 from headrace.workers.config import WorkerConfig
 from headrace.workers.envs.env_info import EnvInfo
-from headrace.workers.identity import Identity
 
 # A worker must come back for new weights and changes to its league, even if only frozen policies play.
 _MOST_UNROLLS_WITHHELD = 4
@@ -35,10 +35,12 @@ class UnrollCutter:
     Env i of n plays the episodes i, i + n, i + 2n, ...
     """
 
-    def __init__(self, loop: SlotLoop, info: EnvInfo, identity: Identity, config: WorkerConfig, lockstep: bool) -> None:
+    def __init__(
+        self, loop: SlotLoop, info: EnvInfo, counters: WorkerCounters, config: WorkerConfig, lockstep: bool
+    ) -> None:
         self._loop = loop
         self._info = info
-        self._identity = identity
+        self._counters = counters
         self._config = config
         self._lockstep = lockstep
         self._stale_rows = StaleRows(loop, info.takes_turns)
@@ -53,7 +55,7 @@ class UnrollCutter:
     def abandon(self) -> None:
         loop = self._loop
         if self._has_started:
-            self._identity.next_episode_id = max(self._identity.next_episode_id, max(loop.eps_ids) + 1)
+            self._counters.next_episode_id = max(self._counters.next_episode_id, max(loop.eps_ids) + 1)
         self._has_started = False
         # Among agents with ever new names, none may live for a whole unroll.
         counts_rounds = self._config.keep_agents_together or not self._info.lists_all_agents
@@ -82,10 +84,10 @@ class UnrollCutter:
         self._permits = self._loop.num_envs if self._lockstep else order.allowance.may_begin
         if not self._has_started:
             self._has_started = True
-            first_id = self._identity.next_episode_id
+            first_id = self._counters.next_episode_id
             self._loop.eps_ids = list(range(first_id, first_id + self._loop.num_envs))
             for env in range(self._loop.num_envs):
-                self._loop.reset(env, first_id + env, self._identity.next_seed())
+                self._loop.reset(env, first_id + env, self._counters.next_seed())
 
     def wants_more(self) -> bool:
         if self._order.steps is None:
@@ -133,7 +135,7 @@ class UnrollCutter:
         for env in (*progress.ended, *progress.lost):
             # Gymnasium's envs are seeded once. A seed can make a reset slow, or end a game that has lives left.
             needs_seed = self._info.multi_agent or env in progress.lost
-            loop.reset(env, loop.eps_ids[env] + loop.num_envs, self._identity.next_seed() if needs_seed else None)
+            loop.reset(env, loop.eps_ids[env] + loop.num_envs, self._counters.next_seed() if needs_seed else None)
         if len(full) or self._overtime:
             self._close(full)
 
@@ -190,7 +192,7 @@ class UnrollCutter:
         rows = self._finished_rows(envs)
         env_of = loop.table.envs[trajectories.slot[rows]]
         numbers = np.zeros(loop.num_envs, np.int64)
-        numbers[envs] = [self._identity.next_team() for _ in envs]
+        numbers[envs] = [self._counters.next_team() for _ in envs]
         if self._rounds:
             is_inside = trajectories.round[rows] < self._first_round[env_of] + length
             rows, env_of = rows[is_inside], env_of[is_inside]

@@ -24,14 +24,14 @@ from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.made_for import Spaces, spaces_for
 from headrace.workers.collect.acting import Act, acting
+from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.vector.numbering import EpisodeCounter
-from headrace.workers.collect.vector.tape import Tape
+from headrace.workers.collect.vector.rollout_buffer import RolloutBuffer
 from headrace.workers.envs.info_keys import InfoColumns
 from headrace.workers.envs.vector.layers import Vector
 from headrace.workers.envs.vector.stack import EnvStack
 from headrace.workers.envs.vector.step_infos import StepInfos
 from headrace.workers.envs.vector.stepper import Stepper
-from headrace.workers.identity import Identity
 
 
 @lru_cache(maxsize=64)
@@ -50,7 +50,7 @@ class VectorCollector:
         env: Vector,
         spaces: Spaces,
         policy: Policy,
-        identity: Identity,
+        counters: WorkerCounters,
         columns: InfoColumns,
         use_masks: bool,
         keep_env_obs: bool,
@@ -61,11 +61,11 @@ class VectorCollector:
         stack = EnvStack(env, self._caller.wants_info)
         self._infos = StepInfos(stack, columns)
         self._stepper = Stepper(stack, observations, connectors_of(policy), self._infos, use_masks)
-        self._identity = identity
+        self._counters = counters
         self._width: int = env.num_envs
         self._episodes: EpisodeCounter | None = None
         self._mode = ActingMode()
-        self._tape: Tape
+        self._rollout: RolloutBuffer
         self._start = 0
         """The tick of the oldest row that has not been handed over."""
         self._now = 0
@@ -89,19 +89,19 @@ class VectorCollector:
         """
         if not self._episodes or self._start == self._now:
             return None
-        if self._tape.buffers["versions"].rows[self._start, 0] >= version:
+        if self._rollout.buffers["versions"].rows[self._start, 0] >= version:
             return None
         batch, finished, _ = self._emit(self._episodes, self._counts, 1)
         return Produced(batch, finished, is_dropped=True)
 
     def abandon(self) -> None:
         if self._episodes:
-            self._identity.next_episode_id = self._episodes.unused_id
+            self._counters.next_episode_id = self._episodes.unused_id
         self._episodes = None
         self._start = self._now = 0
 
     def _reset(self, ticks: int) -> EpisodeCounter:
-        self._stepper.reset(self._identity.next_seed())
+        self._stepper.reset(self._counters.next_seed())
         self._state = self._caller.initial_state(self._width)
         self._is_recurrent = bool(nest.leaves(self._state))
         self._counts = np.zeros(self._width, np.int64)
@@ -111,12 +111,12 @@ class VectorCollector:
         if self._keeps_env_obs:
             examples["raw_obs"] = examples["raw_successors"] = self._stepper.raw_obs
         has_connectors = connectors_of(self._caller.policy) is not None
-        self._tape = Tape(self._stepper, self._infos.columns, examples, ticks, has_connectors)
-        self._tape.buffers["obs"].rows[0] = self._stepper.obs
-        self._tape.buffers["pending"].rows[0] = True
+        self._rollout = RolloutBuffer(self._stepper, self._infos.columns, examples, ticks, has_connectors)
+        self._rollout.buffers["obs"].rows[0] = self._stepper.obs
+        self._rollout.buffers["pending"].rows[0] = True
         if self._keeps_env_obs:
-            self._tape.buffers["raw_obs"].rows[0] = self._stepper.raw_obs
-        return EpisodeCounter(self._identity.next_episode_id, self._width)
+            self._rollout.buffers["raw_obs"].rows[0] = self._stepper.raw_obs
+        return EpisodeCounter(self._counters.next_episode_id, self._width)
 
     def collect(self, order: Order) -> Collected:
         """Steps until there are `steps` rows in whole unrolls (by default one unroll an env), and returns them all."""
@@ -130,8 +130,8 @@ class VectorCollector:
             self._episodes = self._reset(length + 1)
         if mode != self._mode:
             self._mode = mode
-            self._tape.forget_policy()
-        act = acting(self._caller, mode, self._action_space, self._identity.next_seed)
+            self._rollout.forget_policy()
+        act = acting(self._caller, mode, self._action_space, self._counters.next_seed)
         wanted = self._width if steps is None else -(-steps // length)
         kept_ticks = self._now - self._start
         while (missing := wanted - sum((self._counts // length).tolist())) > 0:
@@ -149,7 +149,7 @@ class VectorCollector:
 
     def _check(self, ticks: slice) -> None:
         """Refuses NaN rewards, and fillers that were real steps. No row of these ticks may have been handed over."""
-        buffers = self._tape.buffers
+        buffers = self._rollout.buffers
         rewards = buffers["rewards"].rows[ticks]
         real = buffers["pending"].rows[ticks]
         if np.count_nonzero(np.isnan(rewards) & real):
@@ -159,19 +159,19 @@ class VectorCollector:
             self._stepper.autoreset.check_fillers(~real, ends, rewards)
 
     def _make_room(self, ticks: int) -> None:
-        if self._now + ticks < self._tape.ticks:
+        if self._now + ticks < self._rollout.ticks:
             return
         kept_ticks = self._now + 1 - self._start
-        if kept_ticks + ticks > self._tape.ticks:
-            self._tape.ticks = (kept_ticks + ticks) * (3 if self._stepper.fillers else 1)
-        self._tape.rewind(self._start, self._now + 1)
+        if kept_ticks + ticks > self._rollout.ticks:
+            self._rollout.ticks = (kept_ticks + ticks) * (3 if self._stepper.fillers else 1)
+        self._rollout.rewind(self._start, self._now + 1)
         self._rewound += self._start
         self._start = 0
         self._now = kept_ticks - 1
 
     def _run(self, ticks: int, act: Act, version: int) -> None:
         stepper = self._stepper
-        buffers = self._tape.buffers
+        buffers = self._rollout.buffers
         state = self._state
         explore = self._mode.explore
         obs = buffers["obs"].rows
@@ -185,7 +185,7 @@ class VectorCollector:
         width = self._width
         rewound = self._rewound
         outputs = None
-        identity = self._identity
+        counters = self._counters
         infos = self._infos
         step = stepper.step
         info_rows = [buffers[key.name].rows for key in infos.columns.keys]
@@ -196,14 +196,14 @@ class VectorCollector:
                 buffers["state"].rows[tick] = state
             if (mask := stepper.mask) is not None:
                 buffers["action_mask"].rows[tick] = mask
-            actions, state, extras = act(stepper.obs, state, explore, mask, identity.timestep, stepper.info)
+            actions, state, extras = act(stepper.obs, state, explore, mask, counters.timestep, stepper.info)
             usual = type(actions) is ndarray and actions.dtype is dtype and actions.shape == shape
             actions = actions.copy() if usual else self._conform(actions, shape[:1])
             if outputs is None:
                 if "actions" not in buffers:
-                    self._tape.open_for_policy(actions, extras)
+                    self._rollout.open_for_policy(actions, extras)
                 action_rows = buffers["actions"].rows
-                outputs = {name: t.rows for name, t in self._tape.extras.items()}
+                outputs = {name: t.rows for name, t in self._rollout.extras.items()}
             action_rows[tick] = actions
             if outputs or extras:
                 if extras.keys() != outputs.keys():
@@ -212,7 +212,7 @@ class VectorCollector:
                     rows[tick] = extras[name]
             rewards[tick], terminateds[tick], truncateds[tick], finals = step(actions, rewound + tick)
             obs[tick + 1] = stepper.obs
-            identity.timestep += width
+            counters.timestep += width
             if keeps_env_obs:
                 buffers["raw_obs"].rows[tick + 1] = stepper.raw_obs
                 buffers["raw_successors"].rows[tick] = stepper.raw_successors
@@ -223,7 +223,7 @@ class VectorCollector:
                 ended = terminateds[tick] | truncateds[tick]
                 buffers["finals"].write((tick, ended), finals, int(np.count_nonzero(ended)))
             if mask is not None and stepper.final_masks is not None:
-                self._tape.note_final_masks(tick, stepper)
+                self._rollout.note_final_masks(tick, stepper)
             if is_recurrent:
                 ended = terminateds[tick] | truncateds[tick]
                 restarted = ~pending[tick] if stepper.fillers else ended
@@ -250,7 +250,7 @@ class VectorCollector:
         """Takes each env's oldest pending rows out of the buffers, and returns their cells, env after env."""
         start = self._start
         width = self._width
-        pending = self._tape.buffers["pending"].rows[start : self._now]
+        pending = self._rollout.buffers["pending"].rows[start : self._now]
         left = self._counts - quotas
         places = pending.T.ravel().nonzero()[0]
         # In the transpose each env's pending rows stand together. Skip the newest `left` of each.
@@ -265,16 +265,16 @@ class VectorCollector:
 
     def _emit(self, episodes: EpisodeCounter, quotas: Array, length: int) -> tuple[SampleBatch, Episodes, Array]:
         """Hands over each env's quota of rows, the episodes that end in them, and the env that played each."""
-        buffers = self._tape.buffers
+        buffers = self._rollout.buffers
         width = self._width
         cells = self._choose(quotas)
-        columns, ends = self._tape.columns(cells)
+        columns, ends = self._rollout.columns(cells)
         infos = self._infos
         last_rows = ends.nonzero()[0]
         columns["eps_id"], columns["t"], records = episodes.number(quotas, last_rows, columns["rewards"], length)
         last_cells = cells.take(last_rows)
         if infos.columns.keys:
-            columns[INFO] = self._tape.info(cells)
+            columns[INFO] = self._rollout.info(cells)
         records["terminated"] = columns["terminateds"].take(last_rows)
         numbers = (last_cells + self._rewound * width).tolist()
         ended = Episodes(records, infos.log.take(numbers) if infos.log else {})

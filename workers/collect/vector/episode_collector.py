@@ -19,15 +19,15 @@ from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import Connectors, connectors_of
 from headrace.policies.made_for import Spaces, spaces_for
 from headrace.workers.collect.acting import Act, acting
-from headrace.workers.collect.groups import Groups, check_held
-from headrace.workers.collect.vector.held_rows import HeldRows
-from headrace.workers.collect.vector.lanes import NO_EPISODE, Lanes
+from headrace.workers.collect.counters import WorkerCounters
+from headrace.workers.collect.groups import Groups, check_pending
 from headrace.workers.collect.vector.numbering import EpisodeCounter
-from headrace.workers.collect.vector.tape import Tape
+from headrace.workers.collect.vector.pending_rows import PendingRows
+from headrace.workers.collect.vector.rollout_buffer import RolloutBuffer
+from headrace.workers.collect.vector.schedule import NO_EPISODE, EpisodeSchedule
 from headrace.workers.config import WorkerConfig
 from headrace.workers.envs.info_keys import InfoColumns
 from headrace.workers.envs.vector.layers import Vector
-from headrace.workers.identity import Identity
 
 _IDLE_LENGTH = -(2**40)
 """The length of an idle episode. A game over several lives, of which one was idle, then has a negative length too."""
@@ -64,7 +64,7 @@ class _Connected:
 
 
 class EpisodeCollector:
-    """The step loop only writes to a tape. Its real rows then go to `HeldRows`, which hands over whole groups.
+    """The step loop only writes to a tape. Its real rows then go to `PendingRows`, which hands over whole groups.
 
     The policy is asked about every lane, so that its inputs keep their shape. Its answers for idle ones are not kept.
     """
@@ -74,7 +74,7 @@ class EpisodeCollector:
         env: Vector,
         spaces: Spaces,
         policy: Policy,
-        identity: Identity,
+        counters: WorkerCounters,
         columns: InfoColumns,
         config: WorkerConfig,
         keep_env_obs: bool,
@@ -84,10 +84,10 @@ class EpisodeCollector:
         self._caller = PolicyCaller(policy)
         self._connectors = connectors_of(policy)
         self._keeps_env_obs = keep_env_obs and self._connectors is not None
-        self._identity = identity
-        self._groups = Groups(identity, config.group_size)
-        self._lanes = Lanes(
-            env, observations, self._groups, identity, columns, config.use_action_mask, self._caller.wants_info
+        self._counters = counters
+        self._groups = Groups(counters, config.group_size)
+        self._schedule = EpisodeSchedule(
+            env, observations, self._groups, counters, columns, config.use_action_mask, self._caller.wants_info
         )
         self._width: int = env.num_envs
         self._usual_actions = self._action_space.dtype, (self._width, *(self._action_space.shape or ()))
@@ -101,12 +101,12 @@ class EpisodeCollector:
 
     def abandon(self) -> None:
         self._groups.abandon()
-        self._tape: Tape | None = None
+        self._rollout: RolloutBuffer | None = None
         self._counter = EpisodeCounter(0, self._width)
         """It gives `t`, returns and lengths. The ids are those of `Groups`."""
-        self._steps = HeldRows()
-        self._initial_states = HeldRows()
-        self._final_obs = HeldRows()
+        self._steps = PendingRows()
+        self._initial_states = PendingRows()
+        self._final_obs = PendingRows()
         self._results: list[Episodes] = []
         """Of the episodes that have ended, and are not handed over."""
         self._first_versions: dict[int, int] = {}
@@ -114,7 +114,7 @@ class EpisodeCollector:
         self._whole_groups: list[int] = []
 
     def under_way(self) -> UnderWay:
-        running = zip(self._lanes.ids.tolist(), self._counter.lengths.tolist(), strict=True)
+        running = zip(self._schedule.ids.tolist(), self._counter.lengths.tolist(), strict=True)
         versions = self._first_versions
         return self._groups.under_way((eps_id, steps, versions[eps_id]) for eps_id, steps in running if steps)
 
@@ -122,55 +122,55 @@ class EpisodeCollector:
         if order.mode != self._mode:
             self._change_mode(order.mode)
         self._groups.allow(order.allowance.may_begin)
-        act = acting(self._caller, order.mode, self._action_space, self._identity.next_seed)
+        act = acting(self._caller, order.mode, self._action_space, self._counters.next_seed)
         ticks_left = order.length
         while ticks_left and (self._first_versions or self._groups.can_begin):
-            self._tape = tape = self._tape or self._reset(order.length + 1)
+            self._rollout = tape = self._rollout or self._reset(order.length + 1)
             ticks = self._run(tape, min(ticks_left, tape.ticks - 1), act)
             self._read(tape, ticks, order.version)
             ticks_left -= ticks
         collected = self._hand_over()
         held_bytes = self._steps.nbytes + self._initial_states.nbytes + self._final_obs.nbytes
-        check_held(int(self._counter.lengths.max()), held_bytes)
+        check_pending(int(self._counter.lengths.max()), held_bytes)
         return collected
 
     def _change_mode(self, mode: ActingMode) -> None:
         self._mode = mode
         if self.under_way().num_open:
             self.abandon()
-        elif self._tape:
-            self._tape.forget_policy()
+        elif self._rollout:
+            self._rollout.forget_policy()
 
-    def _reset(self, ticks: int) -> Tape:
-        self._lanes.reset()
-        stepper = self._lanes.stepper
+    def _reset(self, ticks: int) -> RolloutBuffer:
+        self._schedule.reset()
+        stepper = self._schedule.stepper
         obs = stepper.obs
         if self._connectors:
             self._connected = _Connected(self._connectors, obs, self._width)
             obs = self._connected.obs
         self._state = self._caller.initial_state(self._width)
         self._is_recurrent = bool(nest.leaves(self._state))
-        examples = {"obs": obs, "finals": obs, "state": self._state, "eps_id": self._lanes.ids}
+        examples = {"obs": obs, "finals": obs, "state": self._state, "eps_id": self._schedule.ids}
         examples["fillers"] = np.zeros(self._width, bool)
         if self._keeps_env_obs:
             examples["raw_obs"] = examples["raw_successors"] = stepper.obs
-        return Tape(stepper, self._lanes.infos.columns, examples, ticks, self._connectors is not None)
+        return RolloutBuffer(stepper, self._schedule.infos.columns, examples, ticks, self._connectors is not None)
 
     def _begin_episodes(self) -> None:
-        begun = self._lanes.begin()
+        begun = self._schedule.begin()
         if begun and self._connected:
-            self._connected.begin(np.array(begun), self._lanes.stepper.obs, self._mode.learns)
+            self._connected.begin(np.array(begun), self._schedule.stepper.obs, self._mode.learns)
         if begun and self._is_recurrent:
             is_begun = np.zeros(self._width, bool)
             is_begun[begun] = True
             # The initial state may be random, and its row i may be meant for env i. So ask anew, and for all.
             self._state = nest.where(is_begun, self._caller.initial_state(self._width), self._state)
 
-    def _run(self, tape: Tape, most_ticks: int, act: Act) -> int:
+    def _run(self, tape: RolloutBuffer, most_ticks: int, act: Act) -> int:
         """Fills the tape from its start, and returns how many ticks that was: at least one."""
-        lanes = self._lanes
+        lanes = self._schedule
         groups = self._groups
-        identity = self._identity
+        counters = self._counters
         connected = self._connected
         stepper = lanes.stepper
         infos = lanes.infos
@@ -202,8 +202,8 @@ class EpisodeCollector:
                 buffers["action_mask"].rows[tick] = mask
             if self._keeps_env_obs:
                 buffers["raw_obs"].rows[tick] = stepper.obs
-            actions, self._state, extras = act(obs, self._state, explore, mask, identity.timestep, stepper.info)
-            identity.timestep += self._width
+            actions, self._state, extras = act(obs, self._state, explore, mask, counters.timestep, stepper.info)
+            counters.timestep += self._width
             usual = type(actions) is ndarray and actions.dtype is dtype and actions.shape == shape
             actions = actions.copy() if usual else self._conform(actions, shape[:1])
             if outputs is None:
@@ -241,17 +241,17 @@ class EpisodeCollector:
             buffers["state"].rows[tick] = self._state  # So that the first fragment has the dtype of those that follow.
         return tick
 
-    def _read(self, tape: Tape, ticks: int, version: int) -> None:
+    def _read(self, tape: RolloutBuffer, ticks: int, version: int) -> None:
         """Takes the rows of episodes off the tape."""
         buffers = tape.buffers
         width = self._width
         buffers["versions"].rows[:ticks] = version
         is_real = buffers["eps_id"].rows[:ticks] != NO_EPISODE
         all_ends = buffers["terminateds"].rows[:ticks] | buffers["truncateds"].rows[:ticks]
-        if self._lanes.stepper.fillers:
+        if self._schedule.stepper.fillers:
             fillers = buffers["fillers"].rows[:ticks]
             fillers[1:] = all_ends[:-1]
-            self._lanes.stepper.autoreset.check_fillers(fillers, all_ends, buffers["rewards"].rows[:ticks])
+            self._schedule.stepper.autoreset.check_fillers(fillers, all_ends, buffers["rewards"].rows[:ticks])
         lanes, own_ticks = is_real.T.nonzero()
         cells = own_ticks * width + lanes
         columns, ends = tape.columns(cells)
@@ -260,7 +260,7 @@ class EpisodeCollector:
         last_rows = ends.nonzero()[0]
         quotas = np.bincount(lanes, minlength=width)
         _, columns["t"], records = self._counter.number(quotas, last_rows, columns["rewards"], 1)
-        if self._lanes.infos.columns.keys:
+        if self._schedule.infos.columns.keys:
             columns[INFO] = tape.info(cells)
         eps_ids = buffers["eps_id"].take(cells)
         groups = self._groups.groups_of(eps_ids)
@@ -286,7 +286,7 @@ class EpisodeCollector:
 
     def _score(self, records: Array, last_cells: Array, idle_cells: Array) -> None:
         """Takes the last cells of episodes, and of idle ones."""
-        infos = self._lanes.infos
+        infos = self._schedule.infos
         first_cell = self._num_ticks * self._width
         has_idle_games = len(idle_cells) and infos.scores.has_keeper
         if has_idle_games:  # A scorekeeper must be shown all of a lane's ends, in order.

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core.batch.episodes import Episodes
-from headrace.core.interfaces import ActingMode, Evaluation, PartKey
+from headrace.core.interfaces import ActingMode, EvaluationRequest, PartKey
 from headrace.core.nest import Nest
 from headrace.core.process.context import entered
+from headrace.workers.actors.rollout import RemoteRolloutWorker
 from headrace.workers.envs.access import Setting
 from headrace.workers.envs.wrapper_statistics import Statistics, pooled
 from headrace.workers.fleet.evaluation_rounds import plan_rounds, tasks_of
 from headrace.workers.league.policy_mapping import PolicyMapping
 from headrace.workers.policy_set import LeagueChange
-from headrace.workers.remote_worker import RemoteRolloutWorker
 
 _PLAY_S = 0.25
 
@@ -24,7 +24,7 @@ _PLAY_S = 0.25
 class EvaluationInputs(NamedTuple):
     """All that the learner had when it asked for an evaluation."""
 
-    evaluation: Evaluation
+    evaluation: EvaluationRequest
     parts: Mapping[PartKey, Nest]
     mapping: PolicyMapping | None
     settings: Sequence[Setting]
@@ -41,10 +41,10 @@ class EvaluationWorker(RemoteRolloutWorker):
         """Returns whether it needs `use_statistics` before it plays."""
         evaluation = inputs.evaluation
         producer = self.as_producer()
-        producer.begin(self._identity.run, evaluation.timestep)
+        producer.begin(self._counters.run, evaluation.timestep)
         self.apply_league_change(LeagueChange(mapping=inputs.mapping))
         producer.load(inputs.parts, 0)
-        self._identity.timestep = evaluation.timestep
+        self._counters.timestep = evaluation.timestep
         self._mode = ActingMode(evaluation.explore, frozen=True)
         self._settings = inputs.settings
         self._statistics: Mapping[int, Statistics] = {}

@@ -44,7 +44,7 @@ def writable_argument(value: object) -> Pickled:
     return Pickled(partial(dumps, value))
 
 
-def as_of_now(value: object) -> Pickled:
+def pickled_now(value: object) -> Pickled:
     """As `writable_argument`, but later changes to the value do not reach it."""
     try:
         pickled = dumps(value)
@@ -53,7 +53,7 @@ def as_of_now(value: object) -> Pickled:
     return Pickled(lambda: pickled)
 
 
-class Shipped(NamedTuple):
+class LoadedAfterImports(NamedTuple):
     """An actor's argument that is loaded, as `value`, once the import context is in place."""
 
     import_context: ImportContext
@@ -63,11 +63,11 @@ class Shipped(NamedTuple):
         return _arrive, (self.import_context, dumps(self.value))
 
 
-def shipped_config(import_context: ImportContext, config: WorkerConfig) -> Shipped:
+def config_for_actor(import_context: ImportContext, config: WorkerConfig) -> LoadedAfterImports:
     if building.is_instance(policy := config.policy):  # Ray's pickler takes no TorchScript, and no DDP wrapper.
         config = copy.copy(config)
         vars(config)["policy"] = Pickled(partial(copies.pickled, policy))
-    return Shipped(import_context, config)
+    return LoadedAfterImports(import_context, config)
 
 
 def _arrive(import_context: ImportContext, pickled: bytes) -> object:

@@ -15,7 +15,7 @@ from headrace.workers.envs.info_keys import InfoColumns
 from headrace.workers.envs.vector.stepper import Stepper
 
 
-class Tape:
+class RolloutBuffer:
     """A tick is one step of the vector env, and a cell is one env's row of a tick, at `tick * num_envs + env`.
 
     `examples` has one tick of each buffer that only the collector knows: "obs", "state", and any others.

@@ -28,7 +28,7 @@ class _Chunk:
         return [leaf.take(numbers, 0) for leaf in self.leaves]
 
 
-class HeldRows:
+class PendingRows:
     """Stores rows in chunks, so that those of a long episode are not copied again for each fragment."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ def _from_the_top(number: int, bits: int) -> int:
     return int(f"{number % (1 << bits):0{bits}b}"[::-1], 2)
 
 
-class Identity:
+class WorkerCounters:
     """An episode's id holds, from its highest bits down, the run, the worker's number and a count."""
 
     def __init__(self, seed: int | None, serial: int, rank: int = 0) -> None:

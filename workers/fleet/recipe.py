@@ -10,22 +10,20 @@ from headrace.core.interfaces import FleetSpec
 from headrace.core.process.context import WorkerContext, entered
 from headrace.core.process.deadline import run_within
 from headrace.core.redaction import redact_error
-from headrace.workers.assignment import Assignment
-from headrace.workers.config import WorkerConfig
+from headrace.workers.config import WorkerConfig, WorkerInfo
 from headrace.workers.envs import making
 from headrace.workers.envs.env_info import EnvInfo
 from headrace.workers.rollout_worker import RecorderFactory
 from headrace.workers.set_config import SetConfig
-from headrace.workers.sizes import bytes_of_steps
 
 
-class WorkerPlan(NamedTuple):
+class FleetRecipe(NamedTuple):
     num_workers: int
     worker: WorkerConfig
     settings: SetConfig
     env_info: EnvInfo
     recorder: RecorderFactory | None
-    learner_assignment: Assignment
+    learner_info: WorkerInfo
     """Each worker's is made from it."""
     claim_run: Callable[[int], int] = lambda run: run
     """Serves `Fleet.claim_run`. Without a recording, any run's number is free."""
@@ -40,9 +38,9 @@ class WorkerPlan(NamedTuple):
             central_inference=self.settings.inference == "central",
             has_actors=self.num_workers > 0,
             sets_unroll_length=not whole_episodes,
-            rank=self.learner_assignment.rank,
+            rank=self.learner_info.rank,
             whole_episodes=whole_episodes,
-            step_bytes=min(bytes_of_steps(self.env_info), default=0),
+            step_bytes=min(self.env_info.step_bytes(), default=0),
             steps_as_ready=self.worker.env_stepping != "lockstep" or self.env_info.steps_as_ready,
         )
 

@@ -5,6 +5,7 @@ import numpy as np
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.masks import allow_all
 from headrace.core.spaces.values import Space
+from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.groups import Groups
 from headrace.workers.envs.info_keys import InfoColumns
 from headrace.workers.envs.vector.layers import Vector
@@ -12,12 +13,11 @@ from headrace.workers.envs.vector.seeding import check_seeds_single_envs, reset_
 from headrace.workers.envs.vector.stack import EnvStack
 from headrace.workers.envs.vector.step_infos import StepInfos
 from headrace.workers.envs.vector.stepper import Stepper
-from headrace.workers.identity import Identity
 
 NO_EPISODE = -1
 
 
-class Lanes:
+class EpisodeSchedule:
     """A lane is one env of the vector env. It is running while it plays an episode that `Groups` has allowed.
 
     Plain envs wait in between, and are reset when their next episode begins. Other vector envs step all lanes, so a
@@ -30,7 +30,7 @@ class Lanes:
         env: Vector,
         space: Space,
         groups: Groups,
-        identity: Identity,
+        counters: WorkerCounters,
         columns: InfoColumns,
         use_masks: bool,
         wants_info: bool,
@@ -38,7 +38,7 @@ class Lanes:
         self._stack = stack = EnvStack(env, wants_info, may_wait=True)
         self._waits = stack.waits
         self._groups = groups
-        self._identity = identity
+        self._counters = counters
         self._is_seeded = groups.size > 1
         if self._is_seeded and not self._waits:
             check_seeds_single_envs(stack)
@@ -59,7 +59,7 @@ class Lanes:
 
     def reset(self) -> None:
         """Gives up all episodes."""
-        self.stepper.reset(self._identity.next_seed())
+        self.stepper.reset(self._counters.next_seed())
         self.ids[:] = NO_EPISODE
         self.num_running = 0
         self._free_all()
@@ -103,7 +103,7 @@ class Lanes:
 
     def _reset_idlers(self) -> None:
         # EnvPool needs a new seed to be sure of new games. Other envs go on with their own random numbers.
-        self.stepper.seed_pools(self._identity.next_seed() if self._stack.pools else 0)
+        self.stepper.seed_pools(self._counters.next_seed() if self._stack.pools else 0)
         self.stepper.follow_reset(self._stack.top.reset(), list(range(self._width)))
         self._free_all()
 

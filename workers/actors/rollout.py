@@ -12,9 +12,8 @@ from headrace.core.errors import HeadraceError, OptionError, OptionTypeError, St
 from headrace.core.interfaces import Producer
 from headrace.core.process.context import set_for_process
 from headrace.core.process.seeds import seed_global_generators, seed_of_rank
-from headrace.workers import shipping
-from headrace.workers.assignment import Assignment
-from headrace.workers.config import WorkerConfig
+from headrace.workers.actors import arguments
+from headrace.workers.config import WorkerConfig, WorkerInfo
 from headrace.workers.envs.access import EnvRequest, Setting
 from headrace.workers.envs.wrapper_statistics import Statistics
 from headrace.workers.policy_set import LeagueChange
@@ -44,15 +43,15 @@ class EnvAnswer(NamedTuple):
 class RemoteRolloutWorker(RolloutWorker[Any]):
     """It also seeds the global generators, which many envs and policies draw from."""
 
-    def __init__(self, config: WorkerConfig, assignment: Assignment, recorder: RecorderFactory | None) -> None:
+    def __init__(self, config: WorkerConfig, worker_info: WorkerInfo, recorder: RecorderFactory | None) -> None:
         hear_sigterm()
-        seed = seed_of_rank(config.seed, assignment.rank)
-        self._entropy = None if seed is None else (seed, assignment.serial)
+        seed = seed_of_rank(config.seed, worker_info.rank)
+        self._entropy = None if seed is None else (seed, worker_info.launch_number)
         self._seed_process()
-        set_for_process(assignment.context(config.seed, config.num_envs))
+        set_for_process(worker_info.context(config.seed, config.num_envs))
         self._refusal: HeadraceError | None = None
         try:
-            super().__init__(**vars(config), recorder=recorder, assignment=assignment)
+            super().__init__(**vars(config), recorder=recorder, worker_info=worker_info)
         except (OptionError, OptionTypeError) as error:
             self._refusal = error  # Raised now, it would be taken for a death, and tried again and again.
             return
@@ -76,11 +75,11 @@ class RemoteRolloutWorker(RolloutWorker[Any]):
     def answer(self, request: EnvRequest) -> EnvAnswer:
         try:
             self._check_started()
-            return EnvAnswer(shipping.dumps(self.ask_envs(request)))
+            return EnvAnswer(arguments.dumps(self.ask_envs(request)))
         except Exception as error:
             trace = traceback.format_exc()
             try:
-                return EnvAnswer(shipping.dumps(error), trace)
+                return EnvAnswer(arguments.dumps(error), trace)
             except Exception:
                 return EnvAnswer(b"", trace)
 

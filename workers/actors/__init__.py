@@ -1,0 +1,1 @@
+"""What runs in the Ray actors of a WorkerSet, and how their arguments reach them."""

@@ -1,0 +1,1 @@
+"""Hosts and adapts the workers that users write themselves."""
