@@ -9,12 +9,12 @@ from headrace.core.errors import OptionError
 from headrace.core.interfaces import ALL_WEIGHTS, DEFAULT_POLICY_ID, PartKey, Policy
 from headrace.core.nest import Nest
 from headrace.core.spaces.values import Space
-from headrace.policies import building, copies, sending
+from headrace.policies import building, cloning, worker_specs
 from headrace.policies.calling import close_policy, seed_policy
 from headrace.policies.connectors.chain import Connectors, connectors_of
-from headrace.policies.made_for import MadeFor, check_arrays
-from headrace.policies.sending import PackedPolicy
+from headrace.policies.policy_spaces import PolicySpaces, check_arrays
 from headrace.policies.spec import PolicySpec, spec_of
+from headrace.policies.worker_specs import PackedPolicy
 from headrace.workers.config import WorkerConfig
 from headrace.workers.league.policy_mapping import PolicyMapping
 
@@ -117,11 +117,11 @@ class SinglePolicy(PolicySet):
         elif adopt and config.policy_config:
             raise OptionError("policy_config is for a policy class or factory, but policy is an instance.")
         else:
-            self._policy = given if adopt else copies.copy(given, seed)
+            self._policy = given if adopt else cloning.clone(given, seed)
         self._is_instance = spec is None
         self._owned = self._policy is not given
         self.trained = {DEFAULT_POLICY_ID: self._policy}
-        made_for = MadeFor.of(self._policy)
+        made_for = PolicySpaces.of(self._policy)
         self._spaces = made_for.or_else(spaces)
         try:
             building.check_noise(self._policy, spec)
@@ -143,10 +143,10 @@ class SinglePolicy(PolicySet):
 
     def spec(self, policy_id: str) -> PolicySpec:
         if self._is_instance:
-            spec = sending.copying_spec(self._policy, spec_of(self._policy) or PolicySpec(None, *self._spaces))
+            spec = worker_specs.cloning_spec(self._policy, spec_of(self._policy) or PolicySpec(None, *self._spaces))
         else:
-            spec = sending.rebuilding_spec(self._policy, self._spaces)
-        return sending.spec_for_workers(spec, self._policy)
+            spec = worker_specs.rebuilding_spec(self._policy, self._spaces)
+        return worker_specs.spec_for_workers(spec, self._policy)
 
     def get_weights(self) -> Nest:
         return self._policy.get_weights()

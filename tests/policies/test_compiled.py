@@ -12,9 +12,9 @@ import headrace
 from headrace import HeadraceError, PolicyMap, PolicySpec, RandomPolicy, TorchPolicy
 from headrace.connectors import NormalizeObservations, StackFrames
 from headrace.core import nest
-from headrace.policies import sending
-from headrace.policies.onnx_network import import_runtime
-from headrace.policies.torch import compiling
+from headrace.policies import worker_specs
+from headrace.policies.torch.compiling import compiler
+from headrace.policies.torch.compiling.onnx_network import import_runtime
 
 pytestmark = pytest.mark.slow
 
@@ -102,7 +102,7 @@ def eager(module, observation_space=UNIT, action_space=TWO, **config):
 
 
 def compiled(policy):
-    return pickle.loads(pickle.dumps(sending.for_workers(policy, policy)))
+    return pickle.loads(pickle.dumps(worker_specs.for_workers(policy, policy)))
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -219,12 +219,12 @@ def test_compiling_leaves_the_learners_module_and_torchs_generator_alone(tmp_pat
 def test_any_other_policy_travels_as_it_was_given():
     spec = PolicySpec(RandomPolicy)
     for own in (eager(Plain(), compile=False), RandomPolicy(UNIT, UNIT)):
-        assert sending.for_workers(spec, own) is spec and sending.spec_for_workers(spec, own) is spec
+        assert worker_specs.for_workers(spec, own) is spec and worker_specs.spec_for_workers(spec, own) is spec
 
 
 def test_modules_that_differ_only_in_their_weights_share_one_export(monkeypatch):
-    exported, export = [], compiling.export
-    monkeypatch.setattr(compiling, "export", lambda *args: exported.append(args) or export(*args))
+    exported, export = [], compiler.export
+    monkeypatch.setattr(compiler, "export", lambda *args: exported.append(args) or export(*args))
     for scale, count in ((2.0, 1), (2.0, 1), (2.0001, 2)):
         policy = eager(Plain(scale=scale), VECTOR)
         twin = compiled(policy)
@@ -246,11 +246,11 @@ def test_it_swaps_through_a_policy_map_with_its_connectors(form):
     else:
         config |= {"module_class": Plain, "module_kwargs": {"inputs": 6}}
         policy = headrace.create_policy_for_framework("p", TorchPolicy, config, UNIT, Discrete(2))
-    spec = sending.spec_for_workers(sending.rebuilding_spec(policy, (UNIT, Discrete(2))), policy)
+    spec = worker_specs.spec_for_workers(worker_specs.rebuilding_spec(policy, (UNIT, Discrete(2))), policy)
     policy.connectors.observe(np.eye(3), policy.connectors.initial_state(3), learn=True)
     with PolicyMap(capacity=1) as league:
         for policy_id in "ab":
-            league.add_from_state(policy_id, *sending.pack(policy, spec))
+            league.add_from_state(policy_id, *worker_specs.pack(policy, spec))
         assert_alike(policy, league["a"])
         np.testing.assert_equal(league["a"].connectors.get_state(), policy.connectors.get_state())
         assert league.stats()["loads"] == 1
@@ -314,7 +314,7 @@ class Greedy(TorchPolicy):
 
 def made_from_spec(**config):
     policy = eager(Plain())
-    spec = sending.spec_for_workers(PolicySpec(TorchPolicy, UNIT, Discrete(2)), policy)
+    spec = worker_specs.spec_for_workers(PolicySpec(TorchPolicy, UNIT, Discrete(2)), policy)
     return spec.policy_class(UNIT, Discrete(2), config)
 
 

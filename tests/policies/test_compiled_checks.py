@@ -9,7 +9,7 @@ from torch import nn
 
 import headrace
 from headrace import HeadraceError, SampleBatch, TorchPolicy
-from headrace.policies import sending
+from headrace.policies import worker_specs
 from headrace.workers.fleet.compiled_checks import CompiledChecks
 
 pytestmark = pytest.mark.slow
@@ -80,7 +80,7 @@ def compiling(module):
 )
 def test_the_graph_answers_zeros_and_padding_as_the_module_does(make):
     policy = compiling(make())
-    ours, theirs = (each.compute_actions(GRID).extras for each in (policy, sending.for_workers(policy, policy)))
+    ours, theirs = (each.compute_actions(GRID).extras for each in (policy, worker_specs.for_workers(policy, policy)))
     np.testing.assert_allclose(theirs["logits"], ours["logits"], atol=1e-5)
 
 

@@ -7,7 +7,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
 import headrace
-from headrace.policies import copies
+from headrace.policies import cloning
 from tests.policies.test_masks import Masked, Pair, sample
 
 ACTIONS = Discrete(2)
@@ -52,7 +52,7 @@ def test_neither_a_copy_nor_a_broadcast_rewrites_the_users_classes(env):
 def test_a_copy_is_writable_and_its_closures_are_its_own():
     policy = Bare(w=np.frombuffer(bytes(8000)))
     policy.first = lambda: policy.w[0]
-    twin = copies.copy(policy, 0)
+    twin = cloning.clone(policy, 0)
     twin.w[0] = 1
     assert (twin.first(), policy.first()) == (1, 0)
 

@@ -12,20 +12,20 @@ from torch import nn
 import headrace
 from headrace import MLPPolicy, TorchPolicy, env_spaces
 from headrace.core.process import pickling
-from headrace.policies import copies, devices
+from headrace.policies import cloning, devices
 from headrace.policies.torch.copying import ModulePickler
 
 SPACES = env_spaces("CartPole-v1")
 
 
 def in_torch_policy(module):
-    return copies.copy(TorchPolicy(*SPACES, module=module), 0).module
+    return cloning.clone(TorchPolicy(*SPACES, module=module), 0).module
 
 
 def in_another_policy(module):
     policy = MLPPolicy(*SPACES)
     policy.net = module
-    return copies.copy(policy, 0).net
+    return cloning.clone(policy, 0).net
 
 
 def deep_copied(module):

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 
 import headrace
 from headrace import MLPPolicy, RandomPolicy, RolloutWorker, env_spaces
-from headrace.policies import copies
+from headrace.policies import cloning
 from headrace.policies.calling import seed_policy
 
 SPACES = env_spaces("Pendulum-v1")
@@ -104,7 +104,7 @@ def test_copies_of_a_policy_whose_generator_came_from_its_config_part_ways():
 def test_the_users_own_generators_are_left_as_they_were():
     rng = np.random.default_rng(0)
     before, of_process = rng.bit_generator.state, random.getstate()
-    copies.copy(Drawing(rng.random), 1)
+    cloning.clone(Drawing(rng.random), 1)
     for factory, config in [
         (lambda *_: Drawing(rng.random), {}),
         (lambda *given: Drawing(given[2]["rng"].random), {"rng": rng}),

@@ -12,7 +12,7 @@ from torch import nn
 
 import headrace
 from headrace import HeadraceError, MLPPolicy, PolicySpec, RolloutWorker, TorchPolicy
-from headrace.policies import building, copies, sending
+from headrace.policies import building, cloning, worker_specs
 
 SPACES = gym.make("CartPole-v1").observation_space, Discrete(2)
 OBS = np.random.default_rng(0).normal(size=(6, 4)).astype(np.float32)
@@ -128,7 +128,7 @@ def test_a_workers_copy_takes_weights_and_acts_as_the_module_does_in_evaluation_
 @pytest.mark.parametrize("name", ["compiled DDP", "own train()", "closure", "weight norm"])
 def test_compiled_acting_gives_the_same(name):
     policy = TorchPolicy(*SPACES, {"compile": True}, module=MODULES[name]())
-    sent = sending.for_workers(policy, policy)
+    sent = worker_specs.for_workers(policy, policy)
     policy.set_weights(changed(policy.get_weights()))
     sent.set_weights(policy.get_weights())
     ours, theirs = (each.compute_actions(OBS, explore=False).extras["action_logp"] for each in (policy, sent))
@@ -219,7 +219,7 @@ def test_a_half_precision_module_scores_the_very_actions_that_it_took(dtype):
 def test_a_subclass_keeps_its_own_reference_to_the_module_in_a_copy():
     policy = TorchPolicy(*SPACES, module=net())
     policy.net = policy.module
-    twin = copies.copy(policy, 0)
+    twin = cloning.clone(policy, 0)
     assert twin.net is twin.module is not policy.module
 
 
@@ -233,7 +233,7 @@ def test_a_deep_copy_needs_no_pickle_of_the_modules_globals():
 def test_a_policy_of_the_users_may_hold_torchscript():
     policy = MLPPolicy(*SPACES)
     policy.net = MODULES["trace"]()
-    assert torch.equal(copies.copy(policy, 0).net(torch.tensor(OBS)), policy.net(torch.tensor(OBS)))
+    assert torch.equal(cloning.clone(policy, 0).net(torch.tensor(OBS)), policy.net(torch.tensor(OBS)))
 
 
 class TwoHeads(nn.Module):
@@ -289,7 +289,7 @@ def test_a_policy_that_was_cast_comes_back_so(cast, tmp_path):
         for twin in (*twins, league["a"]):
             assert dtypes(twin) == dtypes(policy) != [torch.float32] * 4
             np.testing.assert_equal(twin.get_weights(), policy.get_weights())
-        assert dtypes(building.create("a", sending.rebuilding_spec(policy, SPACES))) == dtypes(policy)
+        assert dtypes(building.create("a", worker_specs.rebuilding_spec(policy, SPACES))) == dtypes(policy)
         league["a"].module.float()
         league["b"]
         assert dtypes(league["a"]) == [torch.float32] * 4

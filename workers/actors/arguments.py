@@ -11,7 +11,7 @@ from ray import cloudpickle  # Ray's own knows object refs, and the serialisers 
 
 from headrace.core.errors import OptionTypeError
 from headrace.core.process.pickling import Pickled, sparing_original, uncompiled
-from headrace.policies import building, copies
+from headrace.policies import building, cloning
 from headrace.workers.config import WorkerConfig
 from headrace.workers.envs import registry
 
@@ -66,7 +66,7 @@ class LoadedAfterImports(NamedTuple):
 def config_for_actor(import_context: ImportContext, config: WorkerConfig) -> LoadedAfterImports:
     if building.is_instance(policy := config.policy):  # Ray's pickler takes no TorchScript, and no DDP wrapper.
         config = copy.copy(config)
-        vars(config)["policy"] = Pickled(partial(copies.pickled, policy))
+        vars(config)["policy"] = Pickled(partial(cloning.pickled, policy))
     return LoadedAfterImports(import_context, config)
 
 

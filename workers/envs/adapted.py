@@ -11,7 +11,7 @@ from headrace.core import nest
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.masks import mask_of_one
 from headrace.core.spaces.rewards import one_reward
-from headrace.policies.made_for import Spaces
+from headrace.policies.policy_spaces import Spaces
 from headrace.workers.envs.env_info import Agent, EnvInfo
 from headrace.workers.envs.interfaces import EnvAdapter, EnvRunner, News, Steps
 from headrace.workers.envs.slot_table import SlotTable

@@ -10,7 +10,7 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.errors import BatchError
 from headrace.core.nest import Nest
-from headrace.policies.made_for import Spaces
+from headrace.policies.policy_spaces import Spaces
 from headrace.workers.envs.env_info import Agent, EnvInfo
 from headrace.workers.envs.game_score import GameScore
 from headrace.workers.envs.global_state import StateReader

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from headrace.core.nest import Array, Nest
-from headrace.policies.made_for import Spaces
+from headrace.policies.policy_spaces import Spaces
 from headrace.workers.envs.env_info import Agent
 from headrace.workers.envs.slot_table import SlotTable
 

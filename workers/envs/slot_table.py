@@ -6,7 +6,7 @@ import numpy as np
 
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array
-from headrace.policies.made_for import Spaces
+from headrace.policies.policy_spaces import Spaces
 from headrace.workers.envs.env_info import Agent, EnvInfo
 
 

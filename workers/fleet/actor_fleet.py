@@ -20,7 +20,7 @@ from headrace.core.errors import OptionTypeError, ResourceError, SampleTimeoutEr
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FaultLimits, FleetListener
 from headrace.core.process import pickling
 from headrace.core.process.interrupts import deferred_signals
-from headrace.policies import building, copies
+from headrace.policies import building, cloning
 from headrace.workers.actors.arguments import ImportContext, config_for_actor, pickled_now, writable_argument
 from headrace.workers.actors.rollout import EnvAnswer, RemoteRolloutWorker
 from headrace.workers.envs.access import Call, EnvRequest, Setting
@@ -69,7 +69,7 @@ class ActorFleet(BaseFleet):
         self._mapping = mapping and self.for_workers(mapping)
         self._known = local.serials()
         if building.is_instance(self._config.policy):
-            copies.copy_of(self._config.policy)  # Raises before Ray starts, and more clearly.
+            cloning.clone_factory(self._config.policy)  # Raises before Ray starts, and more clearly.
         self._import_context = ImportContext.here()
         needs = Needs(settings.num_cpus, settings.num_gpus, settings.resources or {})
         self._launch_numbers = itertools.count(1)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Batch, Policy
-from headrace.policies.copies import as_torch_policy
+from headrace.policies.cloning import as_torch_policy
 
 if TYPE_CHECKING:
-    from headrace.policies.torch.compiling import CompiledCheck
+    from headrace.policies.torch.compiling.compiler import CompiledCheck
 
 _FIRST_BATCHES = 8
 _SHARE_OF_TIME = 0.02

@@ -10,9 +10,9 @@ from headrace.core.errors import ClosedError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Batch, BatchT, PartKey, WeightsOwner
 from headrace.core.nest import Nest
 from headrace.core.process.context import entered
-from headrace.policies import building, copies, devices, sending
-from headrace.policies.live_weights import live_weights
+from headrace.policies import building, cloning, devices, worker_specs
 from headrace.policies.spec import Config, PolicySpec
+from headrace.policies.state import live_weights
 from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.config import WorkerConfig
 from headrace.workers.envs.access import Setting, Undo
@@ -70,7 +70,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
                 config.policy_config = None  # It is part of each policy's spec by now, and may name torch's classes.
             else:
                 self.policy_set = cleanup.enter_context(SinglePolicy(config, info.spaces[None], 0, seed, adopt=True))
-                if (sent := sending.for_workers(config.policy, self.policy)) is not config.policy:
+                if (sent := worker_specs.for_workers(config.policy, self.policy)) is not config.policy:
                     config = replace(config, policy=sent, policy_config=None)
             self._cleanup = cleanup.pop_all()
         self.connector_sync = ConnectorSync(self.policy_set, recipe.learner_info.rank)
@@ -122,13 +122,13 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
             return {policy_id: member.serials for policy_id, member in self.editor.league.members.items()}
 
     def new_policy(
-        self, policy_id: str, pack: Callable[[str], sending.PackedPolicy] | None = None, in_actor: bool = True
+        self, policy_id: str, pack: Callable[[str], worker_specs.PackedPolicy] | None = None, in_actor: bool = True
     ) -> NewPolicy:
         """A league's policy as it is now, on a device that the workers have."""
         assert self.editor
         league = self.editor.league
         spec, state = (pack or league.pack)(policy_id)
-        packed = sending.PackedPolicy(self._spec_on_devices(spec, in_actor), state)
+        packed = worker_specs.PackedPolicy(self._spec_on_devices(spec, in_actor), state)
         return NewPolicy(policy_id, packed, policy_id in league.trained, league.serials(policy_id))
 
     def changes(
@@ -157,7 +157,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         config = self._config_on_devices(in_actor=False)
         if not building.is_instance(given := config.policy):
             spec = given if isinstance(given, PolicySpec) else PolicySpec(given)
-            config = replace(config, policy=copies.unshared(spec, self.policy))
+            config = replace(config, policy=cloning.unshared(spec, self.policy))
         worker_info = self.worker_info._replace(worker_index=worker_index, launch_number=worker_index)
         worker: RolloutWorker[BatchT] = RolloutWorker(**vars(config), recorder=recorder, worker_info=worker_info)
         return worker
@@ -171,7 +171,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
     def _unshared(self, policy_id: str) -> NewPolicy:
         assert self.editor
         new, league = self.new_policy(policy_id, in_actor=False), self.editor.league
-        spec = copies.unshared(new.packed.spec, league.policy_map.peek(policy_id), *league.trained.values())
+        spec = cloning.unshared(new.packed.spec, league.policy_map.peek(policy_id), *league.trained.values())
         return new._replace(packed=new.packed._replace(spec=spec))
 
     def get_weights(self) -> Nest:

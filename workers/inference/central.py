@@ -19,11 +19,11 @@ from headrace.core.errors import ResourceError
 from headrace.core.interfaces import Actor, PartKey
 from headrace.core.nest import Nest
 from headrace.core.process.seeds import seed_of_rank
-from headrace.policies import sending
+from headrace.policies import worker_specs
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.live_weights import live_weights
 from headrace.policies.spec import PolicySpec, for_actor, listed_connectors
+from headrace.policies.state import live_weights
 from headrace.weights.relay import Relay
 from headrace.weights.snapshot import Snapshotter
 from headrace.workers.fleet.recipe import FleetRecipe
@@ -106,19 +106,19 @@ class CentralInference:
             servers: list[Actor] = patiently(asking)
         return servers
 
-    def client(self, policy_id: str) -> sending.PackedPolicy:
+    def client(self, policy_id: str) -> worker_specs.PackedPolicy:
         """What a worker builds in the policy's place. From now on the servers know the policy."""
         if policy_id not in self._clients or self._registered[policy_id][0] != self._policies.serials(policy_id):
             self._register(policy_id)
         spec = self._clients[policy_id]
         assert spec.policy_class is not None
-        return sending.pack(spec.policy_class(None, None, {"policy_id": policy_id, "worker_index": 0}), spec)
+        return worker_specs.pack(spec.policy_class(None, None, {"policy_id": policy_id, "worker_index": 0}), spec)
 
     def _register(self, policy_id: str) -> None:
         policy, spec = self._policies.policy(policy_id), self._policies.spec(policy_id)
-        spec = sending.for_weights_alone(spec, policy)
+        spec = worker_specs.for_weights_alone(spec, policy)
         if self._recipe.settings.inference_device is not None:
-            spec = sending.for_another_device(spec, policy)
+            spec = worker_specs.for_another_device(spec, policy)
         spec = for_actor(spec, self._needs.num_gpus)
         serials = self._policies.serials(policy_id)
         before, name = self._registered.get(policy_id, (serials, policy_id))

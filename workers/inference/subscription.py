@@ -10,7 +10,7 @@ from contextlib import suppress
 from headrace.cluster.channel import ChannelAddress, Connection
 from headrace.core.interfaces import Actor, Part, PartKey, Snapshot
 from headrace.core.nest import Nest
-from headrace.policies.copies import with_arrays
+from headrace.policies.cloning import with_arrays
 from headrace.policies.spec import PolicySpec
 from headrace.policies.strategy import StrategySpec
 from headrace.weights.relay import Inquiry

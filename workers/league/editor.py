@@ -11,7 +11,7 @@ from headrace.core.closing import Closing
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
-from headrace.policies import building, copies
+from headrace.policies import building, cloning
 from headrace.policies.calling import close_policy
 from headrace.policies.spec import PolicyLike, PolicySpec
 from headrace.policies.state import fingerprint, live_state, policy_state, restore_policy_state
@@ -97,13 +97,13 @@ class LeagueEditor(Closing):
             if origin.source is not given:
                 origin.cleanup.callback(close_policy, origin.source)
         elif not building.is_instance(given):
-            if copies.may_share(league.members[policy_id].spec):
+            if cloning.may_share(league.members[policy_id].spec):
                 self._watch.add(policy_id, league.policy(policy_id))
         elif origin.given_map is not None:
             self._watch.add(policy_id, given, partial(origin.given_map.peek, policy_id))
         elif not self._is_source(given):
             self._watch.add(policy_id, given)
-            origin.given = copies.reference(given)
+            origin.given = cloning.reference(given)
 
     def _is_source(self, policy: Policy) -> bool:
         return any(origin.source is policy for origin in self._origins.values())
@@ -148,7 +148,7 @@ class LeagueEditor(Closing):
     def _freeze(self, policy_id: str, weights: Mapping[str, Nest]) -> None:
         league, source = self.league, self.league.trained[policy_id]
         spec = league.present_spec(policy_id, source)
-        league.policy_map.add_from_state(policy_id, copies.unshared(spec, source), self._state(policy_id, weights))
+        league.policy_map.add_from_state(policy_id, cloning.unshared(spec, source), self._state(policy_id, weights))
         league.note_spec(policy_id, spec, train=False)
         self._retire(policy_id, rows=not self._deliver_frozen)
         league.note_change(policy_id, None)
@@ -188,7 +188,7 @@ class LeagueEditor(Closing):
         policy = self.league.trained[policy_id]
         if policy_id not in weights:
             return policy_state(policy)
-        twin = building.create(policy_id, copies.unshared(self.league.present_spec(policy_id, policy), policy))
+        twin = building.create(policy_id, cloning.unshared(self.league.present_spec(policy_id, policy), policy))
         try:
             restore_policy_state(twin, live_state(policy))
             twin.set_weights(weights[policy_id])
@@ -248,7 +248,7 @@ class LeagueEditor(Closing):
     def _warn_of(self, policy_id: str, policy: Policy) -> None:
         self._warned_of = [other for other in self._warned_of if other() is not None]
         if not any(other() is policy for other in self._warned_of):
-            self._warned_of.append(copies.reference(policy))
+            self._warned_of.append(cloning.reference(policy))
             logger.warning(
                 "The frozen policy %r is a copy of an object that has changed since, and plays as it did. To change "
                 "it, call workers.local_worker().set_weights({%r: weights}), or add it to set_policies_to_train().",

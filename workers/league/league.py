@@ -11,14 +11,14 @@ from headrace.core.errors import OptionError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, PartKey, Policy
 from headrace.core.nest import Nest
 from headrace.core.spaces.values import Space
-from headrace.policies import building, copies, sending
+from headrace.policies import building, cloning, worker_specs
 from headrace.policies.calling import PolicyCaller, close_policy, validate_policy_id
-from headrace.policies.compiled import CompiledFactory
-from headrace.policies.made_for import MadeFor, Spaces, check_arrays
-from headrace.policies.sending import PackedPolicy
+from headrace.policies.policy_spaces import PolicySpaces, Spaces, check_arrays
 from headrace.policies.spec import PolicyLike, PolicySpec, merge_configs, spec_of
 from headrace.policies.storage.policy_map import PolicyMap
 from headrace.policies.strategy import StrategySpec
+from headrace.policies.torch.compiling.compiled_policy import CompiledFactory
+from headrace.policies.worker_specs import PackedPolicy
 from headrace.workers.config import Policies, WorkerConfig
 from headrace.workers.envs.env_info import Agent, EnvInfo
 from headrace.workers.league.policy_mapping import PolicyMapping, check_fit, some_of
@@ -36,7 +36,7 @@ class Member:
     """Whether others get a copy of it, rather than build it from `spec`."""
     worker_spec: PolicySpec | None
     """None for a frozen copy. That is as large as the policy, so the PolicyMap keeps it."""
-    made_for: MadeFor
+    made_for: PolicySpaces
     serials: Serials
     is_trained: bool
     is_removed: bool = False
@@ -170,7 +170,7 @@ class League(PolicySet):
         """
         mapping.wait_for(self.mapping.waiting.difference(self.members, coming))
         made_for = {policy_id: member.made_for for policy_id, member in self.members.items()}
-        mapping.check(self._info, dict.fromkeys((*coming, *mapping.waiting), MadeFor()) | made_for, refuse_empty)
+        mapping.check(self._info, dict.fromkeys((*coming, *mapping.waiting), PolicySpaces()) | made_for, refuse_empty)
 
     def check_fit(self, agent: Agent, spaces: Spaces, member: Member) -> None:
         """For a pairing that a mapping makes only in some episodes, which `check` cannot foresee."""
@@ -209,14 +209,18 @@ class League(PolicySet):
     def present_spec(self, policy_id: str, policy: Policy) -> PolicySpec:
         """What makes one like `policy`, the object behind that id, as it is now."""
         member = self.members[policy_id]
-        return sending.copying_spec(policy, member.spec) if member.is_instance else sending.as_cast(member.spec, policy)
+        return (
+            worker_specs.cloning_spec(policy, member.spec)
+            if member.is_instance
+            else worker_specs.with_weight_dtypes(member.spec, policy)
+        )
 
     def note_spec(self, policy_id: str, spec: PolicySpec, train: bool) -> None:
         """Workers get `spec`, from `present_spec`, from now on. A compiled policy keeps its graph."""
         member = self.members[policy_id]
         is_compiled = member.worker_spec and isinstance(member.worker_spec.policy_class, CompiledFactory)
         if member.is_instance and not is_compiled:
-            member.worker_spec = None if isinstance(spec.policy_class, copies.CopyOf) and not train else spec
+            member.worker_spec = None if isinstance(spec.policy_class, cloning.CloneFactory) and not train else spec
 
     def note_change(self, policy_id: str, trained: Policy | None) -> None:
         """Gives it a new serial. From now on it is `trained`, or else frozen and in the map."""
@@ -260,22 +264,26 @@ class League(PolicySet):
         with ExitStack() as on_failure:
             if isinstance(given, PackedPolicy):
                 self.policy_map.add_from_state(policy_id, *given)
-                spec = copies.with_arrays(given.spec, ())
-                if isinstance(spec.policy_class, copies.CopyOf):  # Its spec may hold spaces that were only guessed.
-                    made_for = MadeFor.of(self.policy_map[policy_id])
+                spec = cloning.with_arrays(given.spec, ())
+                if isinstance(
+                    spec.policy_class, cloning.CloneFactory
+                ):  # Its spec may hold spaces that were only guessed.
+                    made_for = PolicySpaces.of(self.policy_map[policy_id])
                 else:
-                    made_for = MadeFor(spec.observation_space, spec.action_space)
+                    made_for = PolicySpaces(spec.observation_space, spec.action_space)
             elif building.is_instance(given):
                 is_instance = True
                 spec = self._spec_of_instance(policy_id, given, mapping)
-                copying = sending.copying_spec(given, spec)
+                copying = worker_specs.cloning_spec(given, spec)
                 made_for, worker_spec = self._admit(policy_id, copying, given, mapping)
-                if isinstance(worker_spec.policy_class, copies.CopyOf) and not (train and self._adopt):
+                if isinstance(worker_spec.policy_class, cloning.CloneFactory) and not (train and self._adopt):
                     worker_spec = None
                 if train and self._adopt:
                     adopted = given
                 else:
-                    self.policy_map.add_from_state(policy_id, *sending.pack(given, copies.unshared(copying, given)))
+                    self.policy_map.add_from_state(
+                        policy_id, *worker_specs.pack(given, cloning.unshared(copying, given))
+                    )
             else:
                 spec = self._whole_spec(policy_id, given if isinstance(given, PolicySpec) else PolicySpec(given))
                 spec = building.spec_for(spec, self._config.policy_config, self._spaces(policy_id, mapping))
@@ -299,19 +307,19 @@ class League(PolicySet):
         if own := spec_of(given):
             return own
         spaces = self._spaces(policy_id, mapping) or next(iter(self._info.spaces.values()))
-        return PolicySpec(None, *MadeFor.of(given).or_else(spaces))
+        return PolicySpec(None, *PolicySpaces.of(given).or_else(spaces))
 
     def _admit(
         self, policy_id: str, spec: PolicySpec, own: Policy, mapping: PolicyMapping
-    ) -> tuple[MadeFor, PolicySpec]:
+    ) -> tuple[PolicySpaces, PolicySpec]:
         """It may not fit, or fail to compile, so this comes before the policy joins the league."""
-        made_for = MadeFor.of(own)
+        made_for = PolicySpaces.of(own)
         check_arrays(own, (spec.observation_space, spec.action_space))
         for agent, spaces in self._info.spaces.items():
             if made_for.misfit(spaces) and policy_id in mapping.candidates(agent):
                 check_fit(agent, policy_id, made_for, spaces)
         building.check_noise(own, spec)
-        return made_for, sending.spec_for_workers(spec, own) if self._adopt else spec
+        return made_for, worker_specs.spec_for_workers(spec, own) if self._adopt else spec
 
     def _whole_spec(self, policy_id: str, spec: PolicySpec) -> PolicySpec:
         """One without a class gets that of `policy`."""
@@ -328,7 +336,7 @@ class League(PolicySet):
     def pack(self, policy_id: str) -> PackedPolicy:
         """As it travels to a worker. No policy enters or leaves memory for it."""
         if policy_id in self.trained:
-            return sending.pack(self.trained[policy_id], self.spec(policy_id))
+            return worker_specs.pack(self.trained[policy_id], self.spec(policy_id))
         return PackedPolicy(self.spec(policy_id), self.policy_map.state_of(policy_id))
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.policies.made_for import MadeFor, Spaces
+from headrace.policies.policy_spaces import PolicySpaces, Spaces
 from headrace.policies.strategy import StrategySpec
 from headrace.workers.envs.env_info import Agent, EnvInfo
 from headrace.workers.league.module_values import MappingValues, values_read_by
@@ -55,14 +55,14 @@ def _with_episode(mapping_fn: MappingFunction) -> Literal["position", "keyword",
     return None
 
 
-def check_fit(agent: Agent, policy_id: str, made_for: MadeFor, spaces: Spaces) -> MadeFor:
+def check_fit(agent: Agent, policy_id: str, made_for: PolicySpaces, spaces: Spaces) -> PolicySpaces:
     """A policy that tells no spaces is held to those of the first agent that plays it. Returns what it is held to."""
     if problem := made_for.misfit(spaces):
         raise OptionError(
             f"Agent {agent!r} plays policy {policy_id!r}, but their spaces differ: {problem}. "
             "Give it a policy of its own, made for its spaces."
         )
-    return MadeFor(*made_for.or_else(spaces), made_for.same_bounds)
+    return PolicySpaces(*made_for.or_else(spaces), made_for.same_bounds)
 
 
 def _without(strategy: StrategySpec, unknown: Collection[str]) -> StrategySpec:
@@ -165,7 +165,7 @@ class PolicyMapping:
             raise OptionError(f"{how} agent {agent!r} the policy {policy_id!r}, but there are only {some_of(known)}.")
         return policy_id
 
-    def check(self, info: EnvInfo, known: Mapping[str, MadeFor], refuse_empty: bool) -> None:
+    def check(self, info: EnvInfo, known: Mapping[str, PolicySpaces], refuse_empty: bool) -> None:
         """Raises unless each agent of a first episode gets one of the `known` policies, which fits its spaces."""
         held_to = dict(known)
         for agent, spaces in info.spaces.items():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from headrace.core.interfaces import Policy
-from headrace.policies.copies import reference
+from headrace.policies.cloning import reference
 from headrace.policies.state import fingerprint
 
 _BYTES_A_LOOK = 1 << 18

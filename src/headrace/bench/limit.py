@@ -10,7 +10,7 @@ from headrace.bench.ready_made import ReadyMadeWorker
 from headrace.core.closing import Closing
 from headrace.core.interfaces import Actor, Policy
 from headrace.core.spaces.values import clipper
-from headrace.policies import copies
+from headrace.policies import cloning
 from headrace.policies.calling import PolicyCaller
 from headrace.workers.envs import making
 from headrace.workers.envs.vector.stack import EnvStack
@@ -20,7 +20,7 @@ class BareLoop(Closing):
     """A policy and an env, and nothing else."""
 
     def __init__(self, env: making.SingleAgentEnvLike, num_envs: int | None, policy: Policy) -> None:
-        self._caller = PolicyCaller(copies.copy(policy, 0))
+        self._caller = PolicyCaller(cloning.clone(policy, 0))
         made = making.make_all(env, num_envs).vector
         assert made is not None
         self._vector = made

@@ -14,7 +14,7 @@ from headrace.core.spaces.masks import mask_of_batch, read_mask
 from headrace.core.spaces.values import Space, clipper, count_rows
 from headrace.policies.calling import PolicyCaller, check_is_policy
 from headrace.policies.connectors.chain import Connectors, connectors_of
-from headrace.policies.made_for import MadeFor
+from headrace.policies.policy_spaces import PolicySpaces
 from headrace.policies.spec import should_explore
 from headrace.policies.state import snapshot
 
@@ -60,12 +60,12 @@ def compute_batch_actions(
         BatchError: If the observations or the actions do not fit the policy's spaces.
     """
     check_is_policy(policy, "policy")
-    caller, connectors, made_for = PolicyCaller(policy), connectors_of(policy), MadeFor.of(policy)
-    seen, rows = _conformed(made_for.observations, obs)
+    caller, connectors, policy_spaces = PolicyCaller(policy), connectors_of(policy), PolicySpaces.of(policy)
+    seen, rows = _conformed(policy_spaces.observations, obs)
     if action_mask is not None:
-        action_mask = read_mask(made_for.actions, action_mask, (rows,))
+        action_mask = read_mask(policy_spaces.actions, action_mask, (rows,))
     elif use_action_mask:
-        action_mask = _mask_in(made_for.actions, obs, info or {}, rows)
+        action_mask = _mask_in(policy_spaces.actions, obs, info or {}, rows)
     starts = None if episode_starts is None else _one_for_each_row("episode_starts", episode_starts, rows).astype(bool)
     last_rewards = None if rewards is None else _one_for_each_row("rewards", rewards, rows).astype(np.float32)
     own, carried = state, None
@@ -77,12 +77,12 @@ def compute_batch_actions(
     explore = should_explore(policy, explore)
     own = _restarted(own, caller.initial_state(rows), starts, rows)
     actions, own, extras = caller.act(seen, own, explore, action_mask, timestep, info or {})
-    if (action_space := connectors.action_space if connectors else made_for.actions) is not None:
+    if (action_space := connectors.action_space if connectors else policy_spaces.actions) is not None:
         actions = conformer(action_space, "actions")(actions, (rows,))
     # A policy may write its next answer into the same arrays.
     state = snapshot({"policy": own, "connectors": carried, "actions": actions} if connectors else own)
     actions = connectors.act(actions) if connectors else actions
-    if clip := clipper(made_for.actions):
+    if clip := clipper(policy_spaces.actions):
         actions = clip(actions)
     return PolicyOutput(snapshot(actions), state, snapshot(dict(extras)))
 

@@ -1,9 +1,9 @@
 """Makes policies from what the user gave: an instance, a class, a factory or a spec."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from headrace.core.checks import whole_number
 from headrace.core.errors import OptionError, OptionTypeError
@@ -11,12 +11,11 @@ from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy, PolicyFactory
 from headrace.core.process.context import entered, worker_context
 from headrace.core.spaces.values import Space
 from headrace.policies.calling import check_is_policy, close_policy, seed_policy, validate_policy_id
+from headrace.policies.cloning import CloneFactory, clone
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.copies import CopyOf, copy
 from headrace.policies.generators import refuse_identical_noise
 from headrace.policies.numpy.random_policy import RandomPolicy
 from headrace.policies.own_connectors import rebuilt_with_own_connectors
-from headrace.policies.session_creator import CloseWithSession, SessionCreator, enter_session
 from headrace.policies.spec import (
     Config,
     PolicyLike,
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
     from typing_extensions import TypeIs
 
 
+SessionCreator: TypeAlias = Callable[[], object]
 _Built = TypeVar("_Built", bound=Policy)
 
 
@@ -117,7 +117,7 @@ def create_policy_for_framework(
             if connectors_of(policy) is not None:
                 raise OptionError(f"Policy {policy_id!r} brings its own connectors, and its config lists more.")
             policy.connectors = connectors
-        if not isinstance(policy_class, CopyOf):  # A copy keeps the spec of its original, if that has one.
+        if not isinstance(policy_class, CloneFactory):  # A copy keeps the spec of its original, if that has one.
             with suppress(AttributeError):  # A policy with __slots__ still works; saving it takes `specs=`.
                 policy.policy_spec = _storable(spec, policy)
         if seed is not None:
@@ -160,6 +160,36 @@ def _storable(spec: PolicySpec, policy: Policy) -> PolicySpec:
 def check_noise(policy: Policy, spec: PolicySpec | None = None) -> None:
     """Refuses a policy whose copies, or the policies built from `spec`, would all hold one JAX key."""
     if spec is None:
-        refuse_identical_noise(policy, lambda index: copy(policy, index))
+        refuse_identical_noise(policy, lambda index: clone(policy, index))
     else:
         refuse_identical_noise(policy, lambda index: create(DEFAULT_POLICY_ID, spec, index, index))
+
+
+def enter_session(session: object, construction: ExitStack, life: ExitStack) -> None:
+    """Enters `session`, and leaves it to one of the two stacks to end it."""
+    if hasattr(session, "close"):
+        life.callback(session.close)
+    # Scopes that set a default for the whole thread must not outlast the construction.
+    if hasattr(session, "as_default"):
+        if hasattr(session, "graph"):
+            construction.enter_context(session.graph.as_default())
+        construction.enter_context(session.as_default())
+    elif isinstance(session, AbstractContextManager):
+        (construction if "device" in type(session).__name__.lower() else life).enter_context(session)
+
+
+class CloseWithSession:
+    """Takes the place of a policy's `close`: closes the policy, and then its session, once."""
+
+    def __init__(self, close: Callable[[], None] | None, session: ExitStack | None = None) -> None:
+        self._close, self._session = close, session or ExitStack()
+
+    def __call__(self) -> None:
+        close, self._close = self._close, None
+        with self._session:
+            if close is not None:
+                close()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # A copy of the policy does not own the session.
+        return CloseWithSession, (self._close,)

@@ -11,7 +11,7 @@ from headrace.core import nest
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
-from headrace.policies import connected
+from headrace.policies.connectors import skip_check
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.generators import seed_own_generators
 
@@ -109,12 +109,12 @@ class PolicyCaller:
             optional: dict[str, object] = {"timestep": timestep} if self.wants_timestep else {}
             if self.wants_info:
                 optional["info"] = info
-            token = connected.running.set(self.connectors)
+            token = skip_check.running.set(self.connectors)
             try:
                 output = compute(obs, state, explore=explore, action_mask=action_mask, **optional)
             finally:
-                connected.running.reset(token)
-                connected.note_output(None)
+                skip_check.running.reset(token)
+                skip_check.note_output(None)
         # Unpacking alone would take three rows of a bare array for the three parts.
         if not isinstance(output, _SEQUENCES) or len(output) != 3:
             found = f"{len(output)} values" if isinstance(output, _SEQUENCES) else type(output).__name__

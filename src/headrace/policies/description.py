@@ -6,7 +6,7 @@ from typing import Any
 from headrace.core.errors import StorageError
 from headrace.core.interfaces import Policy
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.made_for import MadeFor, Spaces, spaces_for
+from headrace.policies.policy_spaces import PolicySpaces, Spaces, spaces_for
 from headrace.policies.storage.config_encoding import decode_config, encode_config
 from headrace.policies.storage.encoding import reading
 from headrace.policies.storage.names import KnownClasses, name_of
@@ -17,11 +17,11 @@ _SPACES = ("observation_space", "action_space", "env_observation_space", "env_ac
 def describe_policy(policy: Policy, agents: Collection[Spaces]) -> dict[str, object]:
     """`agents` are the spaces of each agent of the env. Where those differ, only the policy can say which it plays."""
     first, *others = agents
-    made_for, connectors = MadeFor.of(policy), connectors_of(policy)
+    policy_spaces, connectors = PolicySpaces.of(policy), connectors_of(policy)
     if any(spaces != first for spaces in others):
-        if made_for.observations is None or made_for.actions is None:
+        if policy_spaces.observations is None or policy_spaces.actions is None:
             return {"connectors": []}
-        first = made_for.observations, made_for.actions
+        first = policy_spaces.observations, policy_spaces.actions
     seen = (connectors.observation_space, connectors.action_space) if connectors else spaces_for(policy, first)
     described = {name: _encoded(space, repr(space)) for name, space in zip(_SPACES, (*seen, *first), strict=True)}
     return described | {

@@ -16,8 +16,8 @@ import numpy as np
 from headrace.core.errors import OptionError
 from headrace.core.interfaces import Policy
 from headrace.core.process.code_names import code_names
-from headrace.policies.action_head import ActionHead
 from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.torch.action_head import ActionHead
 
 _MOST_OBJECTS = 50_000
 _MOST_ITEMS = 2_000

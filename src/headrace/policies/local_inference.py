@@ -19,7 +19,7 @@ from headrace.core.spaces.rewards import one_reward
 from headrace.core.spaces.values import clipper
 from headrace.policies.calling import PolicyCaller, check_is_policy
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.made_for import MadeFor
+from headrace.policies.policy_spaces import PolicySpaces
 from headrace.policies.spec import should_explore
 from headrace.policies.state import snapshot
 
@@ -91,7 +91,7 @@ def local_policy_inference(
         A list of one `(action, state, extras)`, none of which has a batch axis.
     """
     memory, caller, connectors = _memory_of(policy), PolicyCaller(policy), connectors_of(policy)
-    made_for, explore = MadeFor.of(policy), should_explore(policy, explore)
+    policy_spaces, explore = PolicySpaces.of(policy), should_explore(policy, explore)
     is_raw = any(type(leaf) is np.ndarray and leaf.shape == _RAW_ATARI_FRAME for leaf in nest.leaves(obs))
     if is_raw and not memory.warned:
         memory.warned = True
@@ -100,11 +100,11 @@ def local_policy_inference(
             "If the policy was trained on preprocessed frames, wrap the environment as in training.",
             stacklevel=2,
         )
-    if made_for.observations is None:
+    if policy_spaces.observations is None:
         batch = _batch_of_one(obs)
     else:
-        batch = conformer(made_for.observations, "obs", single=True)(obs, (1,))
-    if (mask := mask_of_one(made_for.actions, obs, info) if use_action_mask else None) is not None:
+        batch = conformer(policy_spaces.observations, "obs", single=True)(obs, (1,))
+    if (mask := mask_of_one(policy_spaces.actions, obs, info) if use_action_mask else None) is not None:
         mask = nest.stack([mask])
     key = (env_id, agent_id)
     try:
@@ -130,7 +130,7 @@ def local_policy_inference(
             timestep=memory.steps if timestep is None else timestep,
             info=batch_infos([info]) if caller.wants_info else None,
         )
-        if (action_space := connectors.action_space if connectors else made_for.actions) is not None:
+        if (action_space := connectors.action_space if connectors else policy_spaces.actions) is not None:
             actions = conformer(action_space, "actions")(actions, (1,))
         # A policy may write its next answer into the same arrays.
         memory.episodes[key] = _Episode(snapshot(state), carried, snapshot(actions), reward is not None)
@@ -139,7 +139,7 @@ def local_policy_inference(
         if terminated or truncated:
             memory.episodes.pop(key, None)
     actions = connectors.act(actions) if connectors else actions
-    if clip := clipper(made_for.actions):
+    if clip := clipper(policy_spaces.actions):
         actions = clip(actions)
     return [PolicyOutput(_only_row(actions), _only_row(state), _only_row(dict(extras)))]
 

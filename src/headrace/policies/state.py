@@ -14,10 +14,19 @@ from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
 from headrace.core.process import pickling
 from headrace.policies.calling import ATTRIBUTES
+from headrace.policies.cloning import as_torch_policy
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.copies import as_torch_policy
 from headrace.policies.numpy.mlp import MLPPolicy
 from headrace.policies.spec import spec_of
+
+
+def live_weights(policy: Policy) -> Nest:
+    """What another copy's `set_weights` takes. It may share memory with the policy."""
+    if type(policy) is MLPPolicy:
+        return policy.get_weights(copy=False)
+    # Asked of the class: a wrapper that passes attributes on to its policy may have weights of its own besides.
+    own = getattr(type(policy), "live_weights", None)
+    return own(policy) if own else policy.get_weights()
 
 
 def live_state(policy: Policy) -> Nest:

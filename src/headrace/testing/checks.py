@@ -22,7 +22,7 @@ from headrace.core.process.event_loop import EventLoop
 from headrace.core.spaces.conform import batched
 from headrace.core.spaces.values import Space, clipper
 from headrace.core.user_worker import UserProducer
-from headrace.policies import building, copies
+from headrace.policies import building, cloning
 from headrace.policies.calling import PolicyCaller, close_policy, seed_policy
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.spec import Config, PolicyLike, PolicySpec
@@ -86,11 +86,11 @@ def check_policy(
     with ExitStack() as cleanup:
         with _doing("Making a copy of the policy, as each worker does,"):
             if building.is_instance(policy):
-                spec, policy = None, copies.copy(policy, 0)
+                spec, policy = None, cloning.clone(policy, 0)
             else:
                 spec = building.spec_for(policy, config, (observation_space, action_space))
                 policy = building.create(DEFAULT_POLICY_ID, spec, 0, 0)
-            if spec is None or not copies.may_share(spec):
+            if spec is None or not cloning.may_share(spec):
                 cleanup.callback(close_policy, policy)
             building.check_noise(policy, spec)
         _check_built(policy, observation_space, action_space)

@@ -12,7 +12,7 @@ from gymnasium.spaces import Discrete
 
 import headrace
 from headrace import MLPPolicy, OptionError, StrategySpec, TorchPolicy
-from headrace.policies import sending
+from headrace.policies import worker_specs
 from headrace.testing import CountingEnv
 from tests.support import read_until
 from tests.workers.multi_agent.support import SMALL, Comers, actions_by_policy, duel, mlp
@@ -147,7 +147,9 @@ def test_so_has_a_server(ray_cluster, policy):
 def test_a_compiled_policy_is_not_saved_without_the_features_that_only_its_graph_holds(tmp_path):
     policy = TorchPolicy(Discrete(16), Discrete(4), {"module_class": RandomFeatures, "compile": True})
     with headrace.PolicyMap() as served:
-        served.add_from_state("main", *sending.pack(policy, sending.spec_for_workers(policy.policy_spec, policy)))
+        served.add_from_state(
+            "main", *worker_specs.pack(policy, worker_specs.spec_for_workers(policy.policy_spec, policy))
+        )
         with pytest.raises(OptionError, match="Save the learner's own"):
             headrace.save_policies(tmp_path, served)
 

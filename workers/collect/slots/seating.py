@@ -14,7 +14,7 @@ from headrace.core.nest import Array, Nest
 from headrace.core.spaces.conform import batched, conformer
 from headrace.core.spaces.values import clipper
 from headrace.policies.calling import PolicyCaller
-from headrace.policies.made_for import Spaces, spaces_for
+from headrace.policies.policy_spaces import Spaces, spaces_for
 from headrace.workers.collect.slots.columns import EVERY, Selection, by_value, grown
 from headrace.workers.collect.slots.policy_columns import PolicyColumns, PolicyForms, SeatedPolicy
 from headrace.workers.collect.slots.trajectories import Trajectories

@@ -17,7 +17,7 @@ from headrace.core.spaces.conform import conformer
 from headrace.core.spaces.rewards import NAN_REWARD
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import Connectors, connectors_of
-from headrace.policies.made_for import Spaces, spaces_for
+from headrace.policies.policy_spaces import Spaces, spaces_for
 from headrace.workers.collect.acting import Act, acting
 from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.groups import Groups, check_pending

@@ -10,7 +10,7 @@ from headrace.core.errors import OptionError, OptionTypeError, StorageError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.values import Space, structure_of
-from headrace.policies.connected import note_output
+from headrace.policies.connectors.skip_check import note_output
 
 Rewards: TypeAlias = Array | None
 Observed: TypeAlias = tuple[Nest, Nest]

@@ -13,7 +13,7 @@ from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.values import Space, flat_size, flatten_rows
 from headrace.policies.calling import check_weights
-from headrace.policies.connected import refuse_skipping
+from headrace.policies.connectors.skip_check import refuse_skipping
 from headrace.policies.numpy.distributions import (
     FORBIDDEN,
     Choices,

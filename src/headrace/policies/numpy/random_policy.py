@@ -14,7 +14,7 @@ from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Key, Nest
 from headrace.core.spaces.masks import MASKABLE, read_mask
 from headrace.core.spaces.values import Space, count_rows, parts_of
-from headrace.policies.connected import refuse_skipping
+from headrace.policies.connectors.skip_check import refuse_skipping
 from headrace.policies.numpy.distributions import CHOICE_SPACES, HALF_LOG_TWO_PI, Choices, refuse_mask
 from headrace.policies.spec import Config, connectors_for, own_spec
 

@@ -17,9 +17,6 @@ from headrace.core.nest import Nest
 from headrace.policies import devices
 from headrace.policies.building import create
 from headrace.policies.calling import close_policy
-from headrace.policies.compiled import CompiledFactory
-from headrace.policies.handwork import layers_lost, refuse_lost_layers
-from headrace.policies.sending import as_cast
 from headrace.policies.spec import Config, PolicySpec, check_storable, listed_connectors, spec_of, without_device
 from headrace.policies.state import live_state, restore_policy_state
 from headrace.policies.storage import manifest
@@ -28,6 +25,9 @@ from headrace.policies.storage.encoding import reading
 from headrace.policies.storage.names import ClassList, KnownClasses, is_nameable, name_of
 from headrace.policies.storage.policy_map import PolicyMap
 from headrace.policies.storage.state_file import read_state, write_state
+from headrace.policies.torch.changed_layers import layers_lost, refuse_lost_layers
+from headrace.policies.torch.compiling.compiled_policy import CompiledFactory
+from headrace.policies.worker_specs import with_weight_dtypes
 
 _Result = TypeVar("_Result")
 _Parsed = tuple[dict[str, Any], dict[str, PolicySpec], dict[str, Nest]]
@@ -123,9 +123,10 @@ def stored_specs(policies: Mapping[str, Policy], given: Mapping[str, PolicySpec]
     else:
         for policy_id, policy in policies.items():
             check_storable(policy_id, policy, given.get(policy_id))
-        own = {key: (spec := spec_of(policy)) and as_cast(spec, policy) for key, policy in policies.items()}
+        own = {key: (spec := spec_of(policy)) and with_weight_dtypes(spec, policy) for key, policy in policies.items()}
         given = {
-            key: as_cast(spec, policies[key]) if isinstance(spec, PolicySpec) else spec for key, spec in given.items()
+            key: with_weight_dtypes(spec, policies[key]) if isinstance(spec, PolicySpec) else spec
+            for key, spec in given.items()
         }
     return {policy_id: _serialized(policy_id, given.get(policy_id, spec), spec) for policy_id, spec in own.items()}
 

@@ -16,16 +16,15 @@ from headrace.core.errors import ClosedError, OptionError, OptionTypeError, Stor
 from headrace.core.interfaces import Policy, PolicyFactory
 from headrace.core.nest import Nest
 from headrace.core.spaces.values import Space
-from headrace.policies.building import create_policy_for_framework
+from headrace.policies.building import SessionCreator, create_policy_for_framework
 from headrace.policies.calling import close_policy, seed_policy, validate_policy_id
-from headrace.policies.copies import CopyOf, as_torch_policy, copy_of, with_arrays
-from headrace.policies.handwork import has_handwork, layers_lost
-from headrace.policies.sending import as_cast
-from headrace.policies.session_creator import SessionCreator
+from headrace.policies.cloning import CloneFactory, as_torch_policy, clone_factory, with_arrays
 from headrace.policies.spec import Config, PolicySpec, check_storable, merge_configs, spec_of
 from headrace.policies.state import live_state, policy_state, restore_policy_state
 from headrace.policies.storage.holding import is_held
 from headrace.policies.storage.spilling import Block, SpillFile
+from headrace.policies.torch.changed_layers import has_changed_layers, layers_lost
+from headrace.policies.worker_specs import with_weight_dtypes
 
 _NO_DEFAULT = object()
 # A user may hold thousands, so those that were held take turns at being looked at again.
@@ -385,7 +384,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
     def _keep_recipe(self, policy_id: str, entry: _Entry, recipe: PolicySpec) -> None:
         """A copy's arrays go to disk, since they are as large as the policy."""
         arrays = None
-        if isinstance(recipe.policy_class, CopyOf) and recipe.policy_class.arrays:
+        if isinstance(recipe.policy_class, CloneFactory) and recipe.policy_class.arrays:
             arrays = self._file.write(recipe.policy_class.arrays, f"The copy of policy {policy_id!r}")
         self._file.free(entry.arrays)
         entry.recipe = with_arrays(recipe, ())
@@ -393,10 +392,12 @@ class PolicyMap(MutableMapping[str, Any], Closing):
 
     def _copy_now(self, entry: _Entry, policy: Policy) -> PolicySpec | None:
         """A recipe with what the user has done to an instance. None where the entry's own recipe holds."""
-        if not (self.hands_out and (entry.is_instance or (has_handwork(policy) and not hasattr(policy, "close")))):
+        if not (
+            self.hands_out and (entry.is_instance or (has_changed_layers(policy) and not hasattr(policy, "close")))
+        ):
             return None
         with suppress(OptionTypeError):  # It cannot be pickled, so its spec or its last copy gets its state.
-            return replace(entry.recipe, policy_class=copy_of(policy), config=_device_config(policy))
+            return replace(entry.recipe, policy_class=clone_factory(policy), config=_device_config(policy))
         return None
 
     def _make_room(self, for_id: str | None = None) -> None:
@@ -441,7 +442,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
 
     def _new_entry(self, policy_id: str, policy: Policy, recipe: PolicySpec, restores: int) -> _Entry:
         spec = spec_of(policy) or with_arrays(recipe, ())
-        entry = _Entry(recipe, spec, isinstance(recipe.policy_class, CopyOf), restores)
+        entry = _Entry(recipe, spec, isinstance(recipe.policy_class, CloneFactory), restores)
         self._keep_recipe(policy_id, entry, recipe)
         return entry
 
@@ -474,8 +475,8 @@ class PolicyMap(MutableMapping[str, Any], Closing):
 
 
 def _note_dtypes(entry: _Entry, policy: Policy) -> None:
-    entry.recipe = as_cast(entry.recipe, policy)
-    entry.spec = as_cast(entry.spec, policy)
+    entry.recipe = with_weight_dtypes(entry.recipe, policy)
+    entry.spec = with_weight_dtypes(entry.spec, policy)
 
 
 def _device_config(policy: Policy) -> Config | None:

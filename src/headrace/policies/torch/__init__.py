@@ -1,5 +1,1 @@
-"""TorchPolicy and its parts. Nothing else in `policies` imports torch."""
-
-from headrace.core.checks import require
-
-require("torch", "torch")
+"""TorchPolicy and its parts. Importing this package must not import torch, since compiled workers run without it."""

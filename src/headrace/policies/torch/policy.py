@@ -1,28 +1,34 @@
 """TorchPolicy: acts with the user's `nn.Module`, and evaluates batches for the learner that trains it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
 from headrace.core import nest
 from headrace.core.batch.sample_batch import SampleBatch
-from headrace.core.checks import flag, whole_number
+from headrace.core.checks import flag, require, whole_number
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.values import Space, structure_of
-from headrace.policies.action_head import ActionHead
-from headrace.policies.compiled import CompiledFactory
-from headrace.policies.connected import refuse_skipping
+
+# Before the imports below, so that a missing torch is reported with the extra that installs it.
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = require("torch", "torch")
+
+from headrace.policies.connectors.skip_check import refuse_skipping
 from headrace.policies.numpy.distributions import distribution_for
 from headrace.policies.spec import Config, connectors_for, own_spec, without_device
+from headrace.policies.torch.action_head import ActionHead
 from headrace.policies.torch.agreement import AgreementCheck
 from headrace.policies.torch.attributes import plain_values
-from headrace.policies.torch.code import changed_since, code_of
-from headrace.policies.torch.compiling import CompiledCheck, compile_network, random_example
+from headrace.policies.torch.changed_layers import changed_since, code_of
+from headrace.policies.torch.compiling.compiled_policy import CompiledFactory
+from headrace.policies.torch.compiling.compiler import CompiledCheck, compile_network, random_example
 from headrace.policies.torch.evaluation import Evaluation, evaluate, evaluate_in_order
 from headrace.policies.torch.modes import module_mode, refuse_traced_training
 from headrace.policies.torch.network import Network, as_array, map_tensors, to_numpy

@@ -18,7 +18,7 @@ Spaces: TypeAlias = tuple[Space, Space]
 """Of observations, and of actions."""
 
 
-class MadeFor(NamedTuple):
+class PolicySpaces(NamedTuple):
     """The spaces of the env that a policy was made for, each None if it does not tell."""
 
     observations: Space | None = None
@@ -55,7 +55,7 @@ def spaces_for(policy: Policy, env: Spaces) -> Spaces:
 
     The env's dtypes stay, but the order of keys is the policy's.
     """
-    own, connectors = MadeFor.of(policy).or_else(env), connectors_of(policy)
+    own, connectors = PolicySpaces.of(policy).or_else(env), connectors_of(policy)
     actions = connectors.action_space if connectors and connectors.change_actions else _ordered(env[1], own[1])
     return _ordered(env[0], own[0]), actions
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from headrace.core import nest
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
-from headrace.policies.onnx_network import Graph, GraphInput
+from headrace.policies.torch.compiling.onnx_network import Graph, GraphInput
+from headrace.policies.torch.compiling.operators import with_exact_operators
 from headrace.policies.torch.network import Network, map_tensors, to_numpy
-from headrace.policies.torch.operators import with_exact_operators
 
 if TYPE_CHECKING:
     import onnx

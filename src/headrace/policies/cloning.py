@@ -37,7 +37,7 @@ class _Loader(pickle.Unpickler):
         return self._arrays[number]
 
 
-class CopyOf:
+class CloneFactory:
     """A factory that makes copies of an instance as it was.
 
     The instance's large arrays are kept apart from its pickle, so that a PolicyMap can put them on disk.
@@ -62,7 +62,7 @@ class CopyOf:
         return "the copy of an instance that has no spec"
 
 
-def copy_of(policy: Policy) -> CopyOf:
+def clone_factory(policy: Policy) -> CloneFactory:
     arrays: list[Array] = []
     numbers: dict[int, int] = {}
 
@@ -75,16 +75,16 @@ def copy_of(policy: Policy) -> CopyOf:
                 arrays.append(value)
             return numbers[id(value)]
 
-    made = CopyOf(_dumps(policy, ArraysApart), [np.array(array) for array in arrays])
+    made = CloneFactory(_dumps(policy, ArraysApart), [np.array(array) for array in arrays])
     arrays.clear()  # The class above lives until the next garbage collection, and must not keep them that long.
     return made
 
 
 def with_arrays(spec: PolicySpec, arrays: Sequence[Array]) -> PolicySpec:
     """A copy's spec with its arrays put back, or with `()` taken out. Any other spec stays as it is."""
-    if not isinstance(spec.policy_class, CopyOf):
+    if not isinstance(spec.policy_class, CloneFactory):
         return spec
-    return replace(spec, policy_class=CopyOf(spec.policy_class.pickled, arrays))
+    return replace(spec, policy_class=CloneFactory(spec.policy_class.pickled, arrays))
 
 
 def pickled(policy: Policy) -> bytes:
@@ -110,7 +110,7 @@ def _pickler_for(policy: Policy) -> type[pickling.Pickler]:
     return CpuPickler if as_torch_policy(policy) else ModulePickler
 
 
-def copy(policy: Policy, seed: int) -> Policy:
+def clone(policy: Policy, seed: int) -> Policy:
     """What a worker would get of this instance, seeded."""
     twin: Policy = pickle.loads(pickled(policy))
     seed_policy(twin, seed)
@@ -139,7 +139,7 @@ def unshared(spec: PolicySpec, *own: Policy | None) -> PolicySpec:
     def make(observation_space: Space, action_space: Space, config: Config) -> Policy:
         built = factory(observation_space, action_space, config)
         shared = any(getattr(built, "module", built) is other() for other in held)
-        return copy_of(built)(observation_space, action_space, {}) if shared else built
+        return clone_factory(built)(observation_space, action_space, {}) if shared else built
 
     return replace(spec, policy_class=make)
 

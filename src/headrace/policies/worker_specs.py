@@ -14,8 +14,7 @@ from headrace.core.nest import Nest
 from headrace.core.spaces.values import Space
 from headrace.policies.building import create
 from headrace.policies.calling import close_policy
-from headrace.policies.compiled import CompiledFactory, CompiledPolicy
-from headrace.policies.copies import CopyOf, as_torch_policy, copy_of, unshared
+from headrace.policies.cloning import CloneFactory, as_torch_policy, clone_factory, unshared
 from headrace.policies.spec import (
     PolicyLike,
     PolicySpec,
@@ -27,12 +26,13 @@ from headrace.policies.spec import (
 )
 from headrace.policies.state import drawn_values, live_state, module_attributes, policy_state, restore_policy_state
 from headrace.policies.storage.names import name_of
+from headrace.policies.torch.compiling.compiled_policy import CompiledFactory, CompiledPolicy
 
 # Above every seed that a learner's policy is built with.
 _SEED_OF_TWIN = 2**31 - 1
 
 
-def as_cast(spec: PolicySpec, policy: Policy) -> PolicySpec:
+def with_weight_dtypes(spec: PolicySpec, policy: Policy) -> PolicySpec:
     """The spec with the `weight_dtypes` of a TorchPolicy whose module was cast after it was built. Others stay."""
     dtypes = found.weight_dtypes() if (found := as_torch_policy(policy)) else {}
     if dtypes == (spec.config or {}).get("weight_dtypes", {}):
@@ -43,10 +43,10 @@ def as_cast(spec: PolicySpec, policy: Policy) -> PolicySpec:
 def rebuilding_spec(policy: Policy, spaces: tuple[Space, Space]) -> PolicySpec:
     """For a policy that was built from a class or factory: its own spec if that can build it, else one that copies."""
     spec = spec_of(policy) or PolicySpec(None, *spaces)
-    return as_cast(spec, policy) if _builds(spec) else copying_spec(policy, spec)
+    return with_weight_dtypes(spec, policy) if _builds(spec) else cloning_spec(policy, spec)
 
 
-def copying_spec(policy: Policy, own: PolicySpec) -> PolicySpec:
+def cloning_spec(policy: Policy, own: PolicySpec) -> PolicySpec:
     """For an instance: a spec that makes copies of it as it is now. `own` has its spaces, and any class and config.
 
     `own` stands in for a copy that cannot be made, provided that it gives the same policy.
@@ -56,7 +56,7 @@ def copying_spec(policy: Policy, own: PolicySpec) -> PolicySpec:
     if device not in (None, "cpu") and not is_torch and _builds(own):
         return _in_place_of_a_copy(policy, own, f"a copy cannot be moved from device {device!r}")
     try:
-        factory = copy_of(policy)
+        factory = clone_factory(policy)
     except OptionTypeError as error:
         if not _builds(own):
             raise
@@ -67,7 +67,7 @@ def copying_spec(policy: Policy, own: PolicySpec) -> PolicySpec:
 def for_another_device(spec: PolicySpec, policy: Policy) -> PolicySpec:
     """The spec in a form that follows `config["device"]`. Only a TorchPolicy's copy is sure to."""
     own = spec_of(policy)
-    if not isinstance(spec.policy_class, CopyOf) or as_torch_policy(policy) or own is None or not _builds(own):
+    if not isinstance(spec.policy_class, CloneFactory) or as_torch_policy(policy) or own is None or not _builds(own):
         return spec
     return _in_place_of_a_copy(policy, own, "a copy cannot be moved to another device")
 
@@ -78,7 +78,7 @@ def _builds(spec: PolicySpec) -> bool:
 
 def _in_place_of_a_copy(policy: Policy, own: PolicySpec, reason: str) -> PolicySpec:
     """Raises if the policy that `own` builds has other settings than this one, even with its state."""
-    spec = as_cast(own, policy)
+    spec = with_weight_dtypes(own, policy)
     twin = create(DEFAULT_POLICY_ID, unshared(for_actor(spec, num_gpus=0), policy))
     try:
         restore_policy_state(twin, live_state(policy))
@@ -133,7 +133,7 @@ def for_workers(given: PolicyLike, own: Policy) -> PolicyLike:
             return given
         factory_given = given.policy_class if isinstance(given, PolicySpec) else given
         # The spec that a factory's product has of itself may lack what the factory did to it.
-        return _built_with(drawn, spec) if factory_given is spec.policy_class else copying_spec(own, spec)
+        return _built_with(drawn, spec) if factory_given is spec.policy_class else cloning_spec(own, spec)
     compiled = CompiledPolicy(factory.graph, factory.head, factory.connectors)
     compiled.set_weights(own.get_weights())
     return compiled
@@ -141,10 +141,10 @@ def for_workers(given: PolicyLike, own: Policy) -> PolicyLike:
 
 def for_weights_alone(spec: PolicySpec, own: Policy) -> PolicySpec:
     """The spec for a process that gets the weights of `own`, but not its whole state."""
-    if isinstance(spec.policy_class, CopyOf | CompiledFactory) or not module_attributes(own):
+    if isinstance(spec.policy_class, CloneFactory | CompiledFactory) or not module_attributes(own):
         return spec
     if name_of(type(own)) == "headrace.TorchPolicy":
-        return copying_spec(own, spec)
+        return cloning_spec(own, spec)
     drawn = _drawn_by(own, spec)  # A subclass is built all the same, for its own config.
     return _built_with(drawn, spec) if drawn else spec
 
@@ -156,7 +156,9 @@ def _drawn_by(own: Policy, spec: PolicySpec) -> dict[str, object]:
         return {}
     from headrace.policies.torch.attributes import differing_values
 
-    twin = create(DEFAULT_POLICY_ID, unshared(for_actor(as_cast(spec, own), num_gpus=0), own), seed=_SEED_OF_TWIN)
+    twin = create(
+        DEFAULT_POLICY_ID, unshared(for_actor(with_weight_dtypes(spec, own), num_gpus=0), own), seed=_SEED_OF_TWIN
+    )
     try:
         return differing_values(found.module, (as_torch_policy(twin) or found).module, drawn_values(own))
     finally:
@@ -199,7 +201,7 @@ def _serialized_spec(policy: Policy) -> dict[str, object] | None:
     if module_attributes(policy):  # They are inside the graph, so a compiled policy's state lacks them.
         return None
     try:
-        return without_device(as_cast(spec, policy)).serialize()
+        return without_device(with_weight_dtypes(spec, policy)).serialize()
     except StorageError:
         return None
 

@@ -9,10 +9,10 @@ from headrace.core.errors import OptionError
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.values import Space
-from headrace.policies.action_head import ActionHead
-from headrace.policies.connected import refuse_skipping
 from headrace.policies.connectors.chain import Connectors
-from headrace.policies.onnx_network import Graph, OnnxNetwork
+from headrace.policies.connectors.skip_check import refuse_skipping
+from headrace.policies.torch.action_head import ActionHead
+from headrace.policies.torch.compiling.onnx_network import Graph, OnnxNetwork
 
 
 class CompiledPolicy:

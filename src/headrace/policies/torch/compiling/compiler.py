@@ -22,8 +22,8 @@ from headrace.core.errors import OptionError
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.values import Space, parts_of, structure_of
 from headrace.policies.numpy.random_policy import RandomPolicy
-from headrace.policies.onnx_network import Graph, OnnxNetwork, import_runtime
-from headrace.policies.torch.export import export
+from headrace.policies.torch.compiling.export import export
+from headrace.policies.torch.compiling.onnx_network import Graph, OnnxNetwork, import_runtime
 from headrace.policies.torch.network import Network, differing_rows, map_tensors, to_numpy
 
 _EXPORT_ROWS = 3
