@@ -2,12 +2,11 @@
 
 import math
 import random
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from headrace.aggregator.config import AggregatorConfig
-from headrace.aggregator.lottery import Lottery
 from headrace.core.codec.items import Items, fresh_steps
 from headrace.core.codec.layout import Layout
 from headrace.core.errors import OptionError, WorkerError
@@ -60,6 +59,35 @@ class Plan:
         return max((max(piece.oldest[piece.start : piece.stop]) for _, piece in self.fresh), default=0)
 
 
+class SizeFairShuffle:
+    """Gives items of every size the same chance.
+
+    Plain lots would not: a batch is full at a number of steps, and what stands before a large item is on average
+    smaller than what stands before a small one. So a size that has been taken less often than others moves forward.
+    """
+
+    def __init__(self, generator: random.Random) -> None:
+        self._random = generator
+        self._offered: Counter[int] = Counter()
+        self._taken: Counter[int] = Counter()
+
+    def order(self, sizes: Sequence[int]) -> list[int]:
+        """The places of these items, in the order in which to take them. Call `note_taken` for each that is."""
+        self._offered.update(sizes)
+        places = list(range(len(sizes)))
+        self._random.shuffle(places)
+        taken = self._taken.copy()
+        shares = {}
+        for place in places:
+            size = sizes[place]
+            shares[place] = (taken[size] + self._random.random()) / self._offered[size]
+            taken[size] += 1
+        return sorted(places, key=shares.__getitem__)
+
+    def note_taken(self, size: int) -> None:
+        self._taken[size] += 1
+
+
 class Assembler:
     """Fragments in, plans out, in order of arrival.
 
@@ -88,7 +116,7 @@ class Assembler:
         self._proportion = config.replay_proportion
         self._on_drop = on_drop
         self._random = random.Random(config.seed)
-        self._lottery = Lottery(self._random)
+        self._fair_shuffle = SizeFairShuffle(self._random)
         self._has_dropped_stale = False
         self._oldest_allowed = 0
         self._last_serials: dict[str | None, int] = {}
@@ -309,26 +337,26 @@ class Assembler:
         if self.is_ragged:
             room = math.inf if self._ceiling is None else self._ceiling - max(self._largest_lately, default=0)
         if sum(piece.rows for _, piece in urgent) * (1 + self._proportion) > room:
-            self._take_by_lot(urgent, room)
+            self._take_at_random(urgent, room)
         else:
             for arrival, piece in urgent:
                 self._take_urgent(arrival, piece)
 
-    def _take_by_lot(self, urgent: Sequence[tuple[_Arrival, Items]], room: float) -> None:
+    def _take_at_random(self, urgent: Sequence[tuple[_Arrival, Items]], room: float) -> None:
         """Of sequences of any length, it takes none once the plan has more rows than `room`."""
         singles = []
         for arrival, piece in urgent:
             place = _place_of(piece, arrival)
             arrival.waiting[place : place + 1] = items = list(piece.singly())
             singles += [(arrival, item) for item in items]
-        for place in self._lottery.order([item.steps for _, item in singles]):
+        for place in self._fair_shuffle.order([item.steps for _, item in singles]):
             if self.is_ragged and self._open.fresh and self._open.rows > room:
                 self._open.is_at_ceiling = True
                 return
             arrival, item = singles[place]
             self._take_urgent(arrival, item)
             if self._open.items and self._open.items[-1] is item:
-                self._lottery.note_taken(item.steps)
+                self._fair_shuffle.note_taken(item.steps)
 
     def _take_urgent(self, arrival: _Arrival, piece: Items) -> None:
         def has_room() -> bool:

@@ -12,9 +12,10 @@ from headrace.aggregator.assembly import Assembler, Plan
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.ledger import Ledger, LedgerState
 from headrace.aggregator.pacing import Pacer, Schedule
+from headrace.aggregator.sources.source import Demand
 from headrace.core.codec.items import Items, fresh_steps
 from headrace.core.codec.layout import Layout
-from headrace.core.interfaces import Batch, Demand
+from headrace.core.interfaces import Batch
 from headrace.core.report import Report
 from headrace.replay.ring import RingState
 

@@ -9,16 +9,16 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from typing import NamedTuple, TypeVar
 
-from headrace.aggregator.alarm import Alarm
 from headrace.aggregator.batch_queue import BatchQueue, Queued
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.decoding import decode
 from headrace.aggregator.ledger import Ledger, LedgerState
+from headrace.aggregator.sources.source import Demand, Supply
 from headrace.core.batch.episodes import Episodes
 from headrace.core.codec.buffers import BufferPool
 from headrace.core.codec.items import NEVER_STALE, Items
 from headrace.core.errors import ClosedError, SampleTimeoutError
-from headrace.core.interfaces import Demand, FleetSpec, PartKey, Source, WeightsChannel
+from headrace.core.interfaces import FleetSpec, PartKey
 from headrace.core.nest import Nest
 from headrace.core.process.interrupts import deferred_signals
 from headrace.core.report import Report
@@ -29,17 +29,6 @@ T = TypeVar("T")
 # All urgent news wakes the thread that waits for it. The tick serves the rest: signals, time limits, the health of Ray.
 _TICK_S = 0.05
 _JOIN_S = 10.0
-
-
-class Supply(NamedTuple):
-    """Where an engine's fragments come from, and where its weights go. The engine closes all of it."""
-
-    source: Source
-    weights: WeightsChannel
-    alarm: Alarm | None = None
-    """It ends the source's `poll`. With one, the engine works on a thread of its own."""
-    check_health: Callable[[], None] = lambda: None
-    """Raises if what the source runs on is lost."""
 
 
 class Saved(NamedTuple):
@@ -67,14 +56,14 @@ class Engine:
         spec: FleetSpec,
         clock: Callable[[], float],
     ) -> None:
-        self._source, self._weights, self._alarm, self._check_health = supply
+        self._source, self._weights, self._waker, self._check_health = supply
         self._config = config
         self._clock = clock
-        self._works_ahead = supply.alarm is not None and not config.deterministic
+        self._works_ahead = supply.waker is not None and not config.deterministic
         self._memory = BufferPool()
         self._polled_at = 0.0
         self._thread = (
-            threading.Thread(target=self._run, name="headrace-prefetch", daemon=True) if self._alarm else None
+            threading.Thread(target=self._run, name="headrace-prefetch", daemon=True) if self._waker else None
         )
         self._using_source = threading.RLock()
         """Without a thread, callers take turns at the source."""
@@ -179,13 +168,13 @@ class Engine:
     def _note_news(self) -> None:
         """Call it with the lock held, when there may be room for a batch or more may be sampled."""
         self._lock.notify_all()
-        if self._alarm and self._config.max_policy_lag is not None:
-            self._alarm.ring()
+        if self._waker and self._config.max_policy_lag is not None:
+            self._waker.wake()
 
     def _call(self, function: Callable[[], T]) -> T:
         """Runs `function` where it may use the source."""
         self.check_open()
-        if not (self._thread and self._alarm and self._thread.is_alive()):
+        if not (self._thread and self._waker and self._thread.is_alive()):
             with self._using_source:
                 return function()
         future: Future[T] = Future()
@@ -200,7 +189,7 @@ class Engine:
         with self._lock:
             self._calls.append(run)
             self._lock.notify_all()
-        self._alarm.ring()
+        self._waker.wake()
         requests = self._config.max_sample_requests_in_flight_per_worker
         timeout_s = self._config.worker_start_timeout_s + requests * self._config.sample_timeout_s
         deadline = time.monotonic() + timeout_s
@@ -398,9 +387,9 @@ class Engine:
                 self._why_closed = why
                 self._queue.close()
                 self._lock.notify_all()
-            if self._alarm:
-                self._alarm.ring()
-                cleanup.callback(self._alarm.close)
+            if self._waker:
+                self._waker.wake()
+                cleanup.callback(self._waker.close)
             cleanup.callback(self._weights.close)
             cleanup.callback(self._source.close)
             if self._thread and self._thread.is_alive():

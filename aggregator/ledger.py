@@ -8,8 +8,8 @@ from typing import NotRequired, TypedDict
 
 import numpy as np
 
-from headrace.aggregator.backlog import RecordingBacklog
 from headrace.aggregator.episode_history import EpisodeHistory
+from headrace.aggregator.recording_backlog import RecordingBacklog
 from headrace.core.batch.episodes import Episodes
 from headrace.core.codec.items import NEVER_STALE, Items, fresh_steps
 from headrace.core.nest import Array

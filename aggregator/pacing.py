@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import pairwise
 
-from headrace.core.interfaces import Demand
+from headrace.aggregator.sources.source import Demand
 
 _SPANS_REMEMBERED = 8
 _LONGEST_SPAN = 64

@@ -13,15 +13,16 @@ from typing import Any, Generic, Self
 
 from typing_extensions import TypeVar
 
-from headrace.aggregator.adapters import Chosen, check_actors, fleet_of, weights_owner_of
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.demonstrations import Demonstrations
-from headrace.aggregator.engine import Engine, Supply
+from headrace.aggregator.engine import Engine
 from headrace.aggregator.ledger import Ledger
-from headrace.aggregator.resuming import fitted
+from headrace.aggregator.members import ActiveMembers, check_actors, fleet_of, weights_owner_of
+from headrace.aggregator.saving.resuming import resumable_state
+from headrace.aggregator.saving.state import State, load_state, save_state
 from headrace.aggregator.serving.session import Progress
 from headrace.aggregator.sources.inline import InlineSource
-from headrace.aggregator.state import State, load_state, save_state
+from headrace.aggregator.sources.source import Supply
 from headrace.core.batch.episodes import NO_EPISODES, Episode, Episodes
 from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import flag, real_number, whole_number
@@ -85,7 +86,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         self._config = config
         self._fleet = fleet
         self._env_workers = fleet if isinstance(fleet, EnvWorkers) else None
-        self._chosen = Chosen(fleet)
+        self._active = ActiveMembers(fleet)
         self._popped: list[Episode] = []
         """An interrupt at the end of `pop_episodes` leaves them here."""
         self._popped_arrays = NO_EPISODES
@@ -114,7 +115,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         """Gives the ledger and the envs what `resume_from` holds. The state that it returns has this run's number."""
         if self._config.resume_from is None:
             return None
-        saved = fitted(load_state(self._config.resume_from), self._config, self._fleet.spec, self._env_workers)
+        saved = resumable_state(load_state(self._config.resume_from), self._config, self._fleet.spec, self._env_workers)
         ledger.restore(saved.ledger, max(len(self._fleet.members()), 1))
         ledger.history.restore_unpopped(saved.episodes)
         run = saved.run + 1
@@ -127,7 +128,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         from headrace.aggregator.sources.actors import supply_from_actors  # Only now is Ray needed.
 
         spec = self._fleet.spec
-        return supply_from_actors(self._chosen, spec, self._config, progress, num_aggregation_workers, clock)
+        return supply_from_actors(self._active, spec, self._config, progress, num_aggregation_workers, clock)
 
     @property
     def workers(self) -> WorkersT:
@@ -294,7 +295,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         """
         self._lifetime.check_process()
         with deferred_signals:
-            num_workers = len(self._chosen.members()) if self._engine.is_open else 0
+            num_workers = len(self._active.members()) if self._engine.is_open else 0
             return self._engine.stats() | {"num_workers": num_workers}
 
     def pop_episodes(self) -> list[Episode]:
@@ -355,7 +356,7 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         if not self._fleet.spec.has_actors:
             raise OptionError("A stream with num_workers=0 cannot take on remote workers.")
         with deferred_signals:
-            self._engine.change_workers(partial(self._chosen.choose, actors))
+            self._engine.change_workers(partial(self._active.choose, actors))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes all that `resume_from=` needs to one file, and returns once every delivered step is recorded.

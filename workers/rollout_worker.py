@@ -20,21 +20,16 @@ from headrace.core.interfaces import (
     ALL_WEIGHTS,
     DEFAULT_POLICY_ID,
     NO_LEAGUE,
-    ActingMode,
     Allowance,
     Batch,
     BatchT,
     BatchWriter,
-    Collected,
-    Collector,
-    DescribingWriter,
     LeagueFacts,
-    Order,
-    OutageTolerantWriter,
     PartKey,
     Produced,
     Producer,
     ProducerOwner,
+    StreamWriter,
     UnderWay,
 )
 from headrace.core.nest import Nest
@@ -46,6 +41,7 @@ from headrace.policies.description import describe_policy
 from headrace.policies.spec import PolicyLike
 from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.env_obs import with_env_obs
+from headrace.workers.collect.interfaces import ActingMode, Collected, Collector, Order
 from headrace.workers.collect.postprocessing import postprocessed
 from headrace.workers.collect.slots.collector import SlotCollector
 from headrace.workers.collect.vector.collector import VectorCollector
@@ -200,8 +196,8 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             if self._recorder:
                 cleanup.enter_context(closing(FlushOnSigterm(self._recorder.flush)))  # It lasts through the close.
                 cleanup.enter_context(closing(self._recorder))
-            self._tolerant_recorder = self._recorder if isinstance(self._recorder, OutageTolerantWriter) else None
-            self._wants_env_obs = isinstance(self._recorder, DescribingWriter) and self._recorder.wants_env_obs
+            self._tolerant_recorder = self._recorder if isinstance(self._recorder, StreamWriter) else None
+            self._wants_env_obs = isinstance(self._recorder, StreamWriter) and self._recorder.wants_env_obs
             self._collector = self._new_collector(envs, config)
             cleanup.callback(self._collector.abandon)  # It closes the policies that were removed while in play.
             self._works_on = self._collector.under_way() is not None
@@ -233,7 +229,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def _describe_policies(self) -> None:
         policies, agents = self._policies, self._agent_spaces
-        if isinstance(self._recorder, DescribingWriter):
+        if isinstance(self._recorder, StreamWriter):
             self._recorder.describe_policies_with(
                 lambda policy_id: (
                     describe_policy(policies.policy(policy_id), agents) if policy_id in policies.ids else {}

@@ -6,19 +6,18 @@ from contextlib import ExitStack
 
 import ray
 
-from headrace.aggregator.adapters import Chosen
-from headrace.aggregator.alarm import Alarm
 from headrace.aggregator.config import AggregatorConfig
-from headrace.aggregator.engine import Supply
+from headrace.aggregator.members import ActiveMembers
 from headrace.aggregator.serving.session import Progress
 from headrace.aggregator.sources.requests import RequestOptions, Requests
 from headrace.aggregator.sources.roster import Roster
+from headrace.aggregator.sources.source import Demand, Supply, Waker
 from headrace.aggregator.sources.tree import Tree
 from headrace.cluster.health import check_ray, confirm_ray, explained, watching, without_rays_errors
 from headrace.cluster.ray_session import current_session
 from headrace.core.codec.items import NEVER_STALE
 from headrace.core.errors import ResourceError, WorkerError
-from headrace.core.interfaces import Demand, FleetSpec
+from headrace.core.interfaces import FleetSpec
 from headrace.core.report import Report
 from headrace.weights.broadcaster import Broadcaster
 
@@ -28,7 +27,7 @@ _LOOK_FOR_DEAD_S = 0.05
 
 
 def supply_from_actors(
-    chosen: Chosen,
+    active: ActiveMembers,
     spec: FleetSpec,
     config: AggregatorConfig,
     progress: Progress,
@@ -42,22 +41,22 @@ def supply_from_actors(
         cleanup = on_failure.enter_context(ExitStack())
         cleanup.enter_context(watching())
         check_ray()
-        alarm = Alarm()
-        on_failure.callback(alarm.close)
+        waker = Waker()
+        on_failure.callback(waker.close)
         weights = Broadcaster(config.worker_start_timeout_s)
         on_failure.callback(weights.close)
-        roster = Roster(chosen, config, progress, weights)
+        roster = Roster(active, config, progress, weights)
         cleanup.callback(roster.close)
         route: Requests | Tree
         if num_aggregation_workers:
             with current_session():
-                route = Tree(weights, config, options, alarm, num_aggregation_workers)
+                route = Tree(weights, config, options, waker, num_aggregation_workers)
         else:
-            route = Requests(weights, options, alarm, shared=weights.shared)
+            route = Requests(weights, options, waker, shared=weights.shared)
         cleanup.callback(route.close)
         on_failure.pop_all()
     source = ActorSource(roster, route, cleanup)
-    return Supply(source, weights, alarm, source.check_health)
+    return Supply(source, weights, waker, source.check_health)
 
 
 class ActorSource:

@@ -4,12 +4,12 @@ import math
 import time
 
 from headrace.aggregator import wire
-from headrace.aggregator.alarm import Alarm
 from headrace.aggregator.serving.credit import TAKE_BACK, Ask
 from headrace.aggregator.sources.links import Endpoint
 from headrace.aggregator.sources.requests import RequestOptions, Requests
+from headrace.aggregator.sources.source import Demand, Waker
 from headrace.core.codec.items import fresh_steps
-from headrace.core.interfaces import Demand, Snapshot
+from headrace.core.interfaces import Snapshot
 from headrace.core.report import Report
 from headrace.weights.snapshot import MemoryChannel
 
@@ -31,7 +31,7 @@ class AggregationWorker:
         self._in_turn = options.in_turn
         self._steps_per_answer = steps_per_answer
         self._weights = MemoryChannel()
-        self._requests = Requests(self._weights, options, Alarm())
+        self._requests = Requests(self._weights, options, Waker())
         self._report = Report()
         self._credit = 0.0
 

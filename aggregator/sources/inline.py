@@ -3,9 +3,10 @@
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.credit import UNBOUNDED, Ask
 from headrace.aggregator.serving.session import Progress, Session
-from headrace.aggregator.sources.workload import Workload
+from headrace.aggregator.sources.source import Demand
+from headrace.aggregator.sources.worker_pacing import WorkerPacer
 from headrace.core.errors import WorkerError
-from headrace.core.interfaces import Demand, ProducerOwner, WeightsReader
+from headrace.core.interfaces import ProducerOwner, WeightsReader
 from headrace.core.redaction import redact_error
 from headrace.core.report import Report
 
@@ -18,7 +19,7 @@ class InlineSource:
     ) -> None:
         self._session = Session(worker, "the worker in this process", config, progress.start_of(1))
         self._session.weights = weights
-        self._workload = Workload(config.fresh_steps_per_batch, self._session.takes_credit)
+        self._pacer = WorkerPacer(config.fresh_steps_per_batch, self._session.takes_credit)
         self._ask = UNBOUNDED
         self._report = Report()
         """It keeps the fragments that were finished when an interrupt broke into a later one of the request."""
@@ -27,14 +28,14 @@ class InlineSource:
         """Nothing is sampled until `poll`."""
         if demand is None:
             return
-        ask = self._workload.next_ask(demand, (), self._workload.coming(()), 1) if self._session.takes_credit else None
+        ask = self._pacer.next_ask(demand, (), self._pacer.coming(()), 1) if self._session.takes_credit else None
         self._ask = ask or Ask(0, demand.version, demand.oldest_useful(demand.needed))
 
     def poll(self, timeout: float) -> Report:
         report = self._session.serve(self._report, None, self._ask)
         self._report = Report()
         if report.outstanding:
-            self._workload.note_answer(report, 1, has_more=False, now=0)
+            self._pacer.note_answer(report, 1, has_more=False, now=0)
         for failure in report.failures:
             redact_error(self._session.error)
             report.error = WorkerError(f"{failure.name} {failure.reason}")
@@ -42,7 +43,7 @@ class InlineSource:
         return report
 
     def awaited(self) -> dict[str, int]:
-        return {self._session.name: self._workload.oldest(())}
+        return {self._session.name: self._pacer.oldest(())}
 
     def settle(self) -> None:
         """No request is ever in flight."""

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import ray
 
 from headrace.aggregator import wire
-from headrace.aggregator.alarm import Alarm
 from headrace.aggregator.serving import calls
 from headrace.aggregator.serving.credit import Ask
 from headrace.aggregator.serving.lease import TOKEN_BYTES
+from headrace.aggregator.sources.source import Waker
 from headrace.aggregator.task_pool import Ref, ready
 from headrace.cluster.channel import ChannelAddress, Connection
 from headrace.cluster.ray_session import RayShutDownError, current_session
@@ -59,13 +59,13 @@ class Call:
     def is_plain(self) -> bool:
         return not isinstance(self.answer, Future)
 
-    def watch(self, alarm: Alarm) -> Future[bytes]:
-        """Has the alarm ring once it is done."""
+    def watch(self, waker: Waker) -> Future[bytes]:
+        """Has the waker ring once it is done."""
         future: Future[bytes] = self.answer if isinstance(self.answer, Future) else self.answer.future()
         if not self.is_watched:
             self.answer = future
             self.is_watched = True
-            future.add_done_callback(lambda _: alarm.ring())
+            future.add_done_callback(lambda _: waker.wake())
         return future
 
     def done(self) -> bool:

@@ -12,14 +12,14 @@ from functools import partial
 import ray
 
 from headrace.aggregator import wire
-from headrace.aggregator.alarm import Alarm
 from headrace.aggregator.serving.credit import UNBOUNDED, Ask
 from headrace.aggregator.sources.links import Call, Endpoint, LocalLink, Ticket, call_through_ray, wait_for_any
-from headrace.aggregator.sources.workload import Workload, usual_seconds
+from headrace.aggregator.sources.source import Demand, Waker
+from headrace.aggregator.sources.worker_pacing import WorkerPacer, usual_seconds
 from headrace.aggregator.task_pool import TaskPool
 from headrace.cluster.ray_session import current_session
 from headrace.core.codec.items import NEVER_STALE
-from headrace.core.interfaces import Demand, Snapshot, WeightsReader
+from headrace.core.interfaces import Snapshot, WeightsReader
 from headrace.core.report import Failure, Outstanding, Report
 from headrace.weights.shared import SharedWriter
 
@@ -46,7 +46,7 @@ class _Peer:
     """The state of the connection to one actor."""
 
     endpoint: Endpoint
-    workload: Workload
+    pacer: WorkerPacer
     local: LocalLink | None = None
     version_sent: int = -1
     deadline: float = 0.0
@@ -62,20 +62,20 @@ class Requests:
         self,
         weights: WeightsReader,
         options: RequestOptions,
-        alarm: Alarm,
+        waker: Waker,
         submit: Callable[[Endpoint, Snapshot | None, Ask], Call] = call_through_ray,
         shared: SharedWriter | None = None,
     ) -> None:
         self._weights = weights
         self._options = options
-        self._alarm = alarm
+        self._waker = waker
         self._submit = submit
         self._shared = shared
         self._pool: TaskPool[str, Ticket] = TaskPool()
         self._peers: dict[str, _Peer] = {}
         """Under a lag bound, the one that was asked longest ago is first."""
         self._selector = selectors.DefaultSelector()
-        self._selector.register(alarm, selectors.EVENT_READ)
+        self._selector.register(waker, selectors.EVENT_READ)
         self._is_unattended = options.in_turn or shared is None
         """Whether the next `poll` may be long in coming, as it is without the engine's thread working ahead."""
         self._is_paced = False
@@ -96,7 +96,7 @@ class Requests:
 
     def add(self, endpoint: Endpoint) -> None:
         peer = self._peers[endpoint.name] = _Peer(
-            endpoint, Workload(self._options.steps_per_permit, endpoint.takes_credit)
+            endpoint, WorkerPacer(self._options.steps_per_permit, endpoint.takes_credit)
         )
         if endpoint.channel:
             with suppress(OSError):  # Then Ray carries the bytes.
@@ -111,7 +111,7 @@ class Requests:
             for ticket in self._pool.requests_of(name):
                 self._pool.remove(ticket)
                 if ticket.answer and peer.endpoint.answers_later:
-                    ticket.answer.watch(self._alarm).cancel()
+                    ticket.answer.watch(self._waker).cancel()
             self._disconnect(peer)
 
     def _disconnect(self, peer: _Peer) -> None:
@@ -148,28 +148,28 @@ class Requests:
     def _request_within(self, demand: Demand, free: list[_Peer]) -> None:
         self._is_paced = True
         counted = self._counted_on()
-        coming = sum([peer.workload.coming(self._asks(peer)) for peer in counted])
-        num_busy = sum([not peer.workload.rest.is_idle for peer in counted])
+        coming = sum([peer.pacer.coming(self._asks(peer)) for peer in counted])
+        num_busy = sum([not peer.pacer.rest.is_idle for peer in counted])
         free = [peer for peer in free if not self._rest_left(peer)]
         for depth in range(max([peer.endpoint.max_in_flight for peer in free], default=0)):
             for peer in free:
                 asks = self._asks(peer)
                 # A second request waits until the first has shown how large the actor's answers are.
-                is_known = peer in counted and peer.workload.took_s is not None and not peer.workload.rest.is_idle
+                is_known = peer in counted and peer.pacer.took_s is not None and not peer.pacer.rest.is_idle
                 most = peer.endpoint.max_in_flight if is_known else 1
                 if len(asks) != depth or depth >= most:
                     continue
-                if ask := peer.workload.next_ask(demand, asks, coming, max(num_busy, 1)):
+                if ask := peer.pacer.next_ask(demand, asks, coming, max(num_busy, 1)):
                     if peer in counted:
-                        coming += peer.workload.coming([*asks, ask]) - peer.workload.coming(asks)
+                        coming += peer.pacer.coming([*asks, ask]) - peer.pacer.coming(asks)
                     self._send(peer, ask)
-                    peer.workload.note_request(self._options.clock())
+                    peer.pacer.note_request(self._options.clock())
                     if ask.grant and ask.grant > 0:
                         self._peers[peer.endpoint.name] = self._peers.pop(peer.endpoint.name)
 
     def _rest_left(self, peer: _Peer) -> float:
         """The clock must not decide whose turn it is."""
-        return 0.0 if self._options.in_turn else peer.workload.rest.seconds_left(self._options.clock())
+        return 0.0 if self._options.in_turn else peer.pacer.rest.seconds_left(self._options.clock())
 
     def _asks(self, peer: _Peer) -> list[Ask]:
         return [ticket.ask for ticket in self._pool.requests_of(peer.endpoint.name)]
@@ -178,25 +178,25 @@ class Requests:
         """All but the stragglers, in their order."""
         peers = list(self._peers.values())
         if not self._waits_for_all:
-            usual_s = usual_seconds([peer.workload for peer in peers])
+            usual_s = usual_seconds([peer.pacer for peer in peers])
             now = self._options.clock()
-            peers = [peer for peer in peers if not peer.workload.straggles(usual_s, now)]
+            peers = [peer for peer in peers if not peer.pacer.straggles(usual_s, now)]
         return dict.fromkeys(peers)
 
     def outstanding(self) -> Outstanding:
         """What is expected of all the actors together, stragglers apart."""
-        loads = [(peer.workload, self._asks(peer)) for peer in self._counted_on()]
-        sizes = [workload.steps_per_permit for workload, _ in loads] or [self._options.steps_per_permit]
-        oldest = min([workload.oldest(asks) for workload, asks in loads], default=NEVER_STALE)
-        return Outstanding(sum([workload.coming(asks) for workload, asks in loads]), oldest, sum(sizes) / len(sizes))
+        loads = [(peer.pacer, self._asks(peer)) for peer in self._counted_on()]
+        sizes = [pacer.steps_per_permit for pacer, _ in loads] or [self._options.steps_per_permit]
+        oldest = min([pacer.oldest(asks) for pacer, asks in loads], default=NEVER_STALE)
+        return Outstanding(sum([pacer.coming(asks) for pacer, asks in loads]), oldest, sum(sizes) / len(sizes))
 
     def awaited(self) -> dict[str, int]:
         counted = self._counted_on() if self._is_paced else ()
         awaited = {}
         for name, peer in list(self._peers.items()):
             asks = self._asks(peer)
-            if asks or peer.workload.coming(asks):
-                awaited[name] = peer.workload.oldest(asks) if peer in counted else NEVER_STALE
+            if asks or peer.pacer.coming(asks):
+                awaited[name] = peer.pacer.oldest(asks) if peer in counted else NEVER_STALE
         return awaited
 
     def _send(self, peer: _Peer, ask: Ask) -> None:
@@ -216,14 +216,14 @@ class Requests:
     # Reading answers
 
     def _receive(self, timeout: float) -> bool:
-        """Reads what has come over the local channels. Returns whether the alarm is ringing."""
-        is_ringing = False
+        """Reads what has come over the local channels. Returns whether the waker is ringing."""
+        was_woken = False
         for key, _ in self._selector.select(timeout):
             if key.data:
                 key.data.receive()
             else:
-                is_ringing = True
-        return is_ringing
+                was_woken = True
+        return was_woken
 
     def _has_news(self, peer: _Peer) -> bool:
         """For a peer with a request in flight."""
@@ -234,16 +234,16 @@ class Requests:
 
     def _wait_for(self, awaited: list[_Peer], timeout: float) -> None:
         calls = [call for peer in awaited if (call := self._pool.oldest(peer.endpoint.name).answer)]
-        # Without a lag bound, nothing that rings the alarm is urgent.
+        # Without a lag bound, nothing that rings the waker is urgent.
         if calls and not (self._is_paced or self._num_local) and all(call.is_plain for call in calls):
             wait_for_any(calls, timeout)
             return
         for call in calls:
-            call.watch(self._alarm)
+            call.watch(self._waker)
         if self._is_paced:
             timeout = min([timeout, *filter(None, map(self._rest_left, self._peers.values()))])
         if self._receive(0 if any(map(self._has_news, awaited)) else timeout):
-            self._alarm.clear()
+            self._waker.clear()
 
     def poll(self, timeout: float) -> Report:
         """An actor that fails is removed."""
@@ -300,7 +300,7 @@ class Requests:
             return
         peer.deadline = time.monotonic() + self._options.timeout_s
         if self._is_paced:
-            peer.workload.note_answer(answer, num_requests, self._pool.count_of(name) > 0, self._options.clock())
+            peer.pacer.note_answer(answer, num_requests, self._pool.count_of(name) > 0, self._options.clock())
             self._waits_for_all |= not all(fragment.has_unrolls for fragment in answer.fragments)
 
     # Faults
@@ -340,10 +340,10 @@ class Requests:
         while (awaited := [link for link in links if link.awaited]) and time.monotonic() < deadline:
             session.check()
             if self._receive(_CHECK_EVERY_S):
-                self._alarm.clear()
+                self._waker.clear()
             for link in awaited:
                 link.check_lease()
-        answers = [ticket.answer.watch(self._alarm) for ticket in self._pool.requests() if ticket.answer]
+        answers = [ticket.answer.watch(self._waker) for ticket in self._pool.requests() if ticket.answer]
         while wait(answers, _CHECK_EVERY_S).not_done and time.monotonic() < deadline:
             session.check()
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 
 import ray
 
-from headrace.aggregator.adapters import Chosen
 from headrace.aggregator.config import AggregatorConfig
+from headrace.aggregator.members import ActiveMembers
 from headrace.aggregator.serving import calls
 from headrace.aggregator.serving.session import Progress
 from headrace.aggregator.sources.links import Endpoint
@@ -67,10 +67,12 @@ def _restart(member: Member) -> Member | None:
 
 
 class Roster:
-    def __init__(self, chosen: Chosen, config: AggregatorConfig, progress: Progress, weights: Broadcaster) -> None:
+    def __init__(
+        self, active: ActiveMembers, config: AggregatorConfig, progress: Progress, weights: Broadcaster
+    ) -> None:
         self.has_starting = False
         """Whether any worker is yet to reply to its greeting, or to be replaced."""
-        self._chosen = chosen
+        self._active = active
         self._config = replace(config, resume_from=None)
         self._progress = progress
         self._weights = weights
@@ -81,7 +83,7 @@ class Roster:
 
     def follow(self) -> list[str]:
         """Greets the members that have come. Returns the names of those that have left."""
-        members = self._chosen.members()
+        members = self._active.members()
         if members is self._followed:
             return []
         self._followed = members
@@ -205,7 +207,7 @@ class Roster:
     def fail(self, failure: Failure, report: Report) -> None:
         """Replaces the worker, or drops it, or raises WorkerError."""
         contract = self._contracts.get(failure.name)
-        if contract is None or contract.supervisor.stopped or contract.member not in self._chosen.members():
+        if contract is None or contract.supervisor.stopped or contract.member not in self._active.members():
             return  # It has failed before, or has been sent away.
         message = f"{failure.name} {failure.reason.rstrip()}"
         if isinstance(contract.member, OwnMember) and not (failure.fatal or self._config.deterministic):
@@ -237,7 +239,7 @@ class Roster:
 
     def _give_up(self, contract: _Contract) -> None:
         del self._contracts[contract.name]
-        self._chosen.drop(contract.member)
+        self._active.drop(contract.member)
 
     def _dismiss(self, contracts: Iterable[_Contract]) -> None:
         """Waits for nobody: a worker gets this ahead of any later call from this process."""

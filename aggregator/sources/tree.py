@@ -3,19 +3,19 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from headrace.aggregator.alarm import Alarm
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.credit import Ask
 from headrace.aggregator.sources.aggregation_worker import AggregationWorker
 from headrace.aggregator.sources.links import Call, Endpoint
 from headrace.aggregator.sources.requests import RequestOptions, Requests
+from headrace.aggregator.sources.source import Demand, Waker
 from headrace.aggregator.task_pool import Ref, ready
 from headrace.cluster.actors import helper_launcher, kill, silent_among, supervise
 from headrace.cluster.health import check_ray, confirm_ray
 from headrace.cluster.supervisor import Supervisor
 from headrace.core.codec.items import NEVER_STALE
 from headrace.core.errors import ResourceError, WorkerError
-from headrace.core.interfaces import Actor, Demand, Snapshot, WeightsReader
+from headrace.core.interfaces import Actor, Snapshot, WeightsReader
 from headrace.core.report import Failure, Report
 from headrace.weights.remote import for_ray
 
@@ -44,7 +44,7 @@ class Tree:
     """A Source that shares the workers among aggregation actors, and replaces one of those that is lost."""
 
     def __init__(
-        self, weights: WeightsReader, config: AggregatorConfig, options: RequestOptions, alarm: Alarm, num_branches: int
+        self, weights: WeightsReader, config: AggregatorConfig, options: RequestOptions, waker: Waker, num_branches: int
     ) -> None:
         """`options` are for the requests to the workers."""
         self._weights = weights
@@ -52,7 +52,7 @@ class Tree:
         self._timeout_s = max(config.sample_timeout_s, _SHORTEST_TIMEOUT_S)
         if config.deterministic:  # Then an actor answers only once it has a whole batch.
             self._timeout_s *= 1 + config.train_batch_size / config.rollout_fragment_length
-        self._requests = Requests(weights, replace(options, timeout_s=self._timeout_s), alarm, self._submit)
+        self._requests = Requests(weights, replace(options, timeout_s=self._timeout_s), waker, self._submit)
         self.branches: dict[str, Branch] = {}
         launch_any = helper_launcher(AggregationWorker)
         for index in range(num_branches):

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from headrace.core.conversion import MAPPED
 from headrace.core.errors import StorageError
-from headrace.core.interfaces import DescribingWriter, OutageTolerantWriter
+from headrace.core.interfaces import StreamWriter
 from headrace.core.process.context import worker_context
 from headrace.core.report import Outage
 from headrace.replay.recordings.extras import pafs
@@ -20,7 +20,7 @@ from headrace.replay.recordings.recorder import Recorder, run_folder, run_number
 from headrace.replay.recordings.rows import RUN_ID
 
 
-class StreamRecorder(Recorder, OutageTolerantWriter, DescribingWriter):
+class StreamRecorder(Recorder, StreamWriter):
     """It goes on trying to store a file for as long as that takes, and its worker samples nothing meanwhile."""
 
     _patient = True

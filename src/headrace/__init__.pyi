@@ -1,9 +1,9 @@
 from . import connectors as connectors
 from . import testing as testing
-from .aggregator.simple import SimpleAggregator as SimpleAggregator
+from .aggregator.aggregators import SimpleAggregator as SimpleAggregator
+from .aggregator.aggregators import TreeAggregator as TreeAggregator
 from .aggregator.stream import SampleStream as SampleStream
 from .aggregator.task_pool import TaskPool as TaskPool
-from .aggregator.tree import TreeAggregator as TreeAggregator
 from .core.batch.episodes import AgentResult as AgentResult
 from .core.batch.episodes import Episode as Episode
 from .core.batch.multi_agent import MultiAgentBatch as MultiAgentBatch

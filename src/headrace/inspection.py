@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headrace.aggregator import state
 from headrace.aggregator.ledger import Ledger
+from headrace.aggregator.saving import state
 from headrace.core import nest
 from headrace.core.batch.columns import COLUMNS
 from headrace.core.codec import codec

@@ -6,11 +6,10 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast, overload
 
+from headrace.aggregator.aggregators import SimpleAggregator, TreeAggregator
 from headrace.aggregator.config import AggregatorConfig, AggregatorOptions
-from headrace.aggregator.simple import SimpleAggregator
-from headrace.aggregator.state import run_after
+from headrace.aggregator.saving.state import run_after
 from headrace.aggregator.stream import SampleStream
-from headrace.aggregator.tree import TreeAggregator
 from headrace.core import limits
 from headrace.core.batch.multi_agent import MultiAgentBatch
 from headrace.core.batch.sample_batch import SampleBatch

@@ -15,7 +15,7 @@ from headrace.aggregator.ledger import Ledger
 from headrace.aggregator.pacing import Schedule
 from headrace.aggregator.serving.packing import Packer
 from headrace.aggregator.serving.session import Session, Start
-from headrace.aggregator.sources.workload import Workload
+from headrace.aggregator.sources.worker_pacing import WorkerPacer
 from headrace.core.codec.items import NEVER_STALE
 from headrace.core.interfaces import FleetSpec, Produced, ProducerOwner, UnderWay
 from headrace.core.report import Report
@@ -104,7 +104,7 @@ def run(workers, num_batches, slowness=(1, 1.7, 2.9), own_gap=None, **options):
     queue = BatchQueue(config, Ledger(), 0, config.steps_per_version(spec), own_pace)
     weights.publish(weights.prepare({}, 0, None))
     sessions = [Session(worker, str(index), config, Start(index, 0, 0)) for index, worker in enumerate(workers)]
-    loads = {session: Workload(config.steps_per_permit(spec), session.takes_credit) for session in sessions}
+    loads = {session: WorkerPacer(config.steps_per_permit(spec), session.takes_credit) for session in sessions}
     in_flight, turns, now, batches = {}, deque(sessions), 0.0, []
 
     def asks(session):
@@ -192,7 +192,7 @@ def test_no_env_or_worker_loses_more_unrolls_than_another(bound, num_workers, nu
     assert by_worker.sum(axis=1).min() > (0.85 if bound == 0 else 0.3) * by_worker.sum(axis=1).mean()
 
 
-def test_replay_goes_on_where_every_batch_is_chosen_by_lot():
+def test_replay_goes_on_where_every_batch_is_chosen_at_random():
     options = {"replay_proportion": 1, "replay_buffer_num_slots": 9, "broadcast_interval": 1, "train_batch_size": 100}
     batches, _ = run([Unrolling(0, 16)], 20, max_policy_lag=0, **options)
     assert [batch["replayed"].sum() for batch in batches[10:]] == [50] * 10
@@ -216,11 +216,11 @@ def test_the_schedule_learns_a_habit_and_forgets_it():
 
 
 def test_a_worker_straggles_only_while_it_is_far_slower_than_the_others():
-    workload = Workload(100, takes_credit=False)
-    workload.note_request(now=0)
-    assert not workload.straggles(usual_s=1, now=4)
-    assert workload.straggles(usual_s=1, now=5)
-    workload.note_answer(Report(), 1, has_more=True, now=6)
-    assert workload.straggles(usual_s=1, now=6)
-    workload.note_answer(Report(), 1, has_more=False, now=7)
-    assert not workload.straggles(usual_s=1, now=99)
+    pacer = WorkerPacer(100, takes_credit=False)
+    pacer.note_request(now=0)
+    assert not pacer.straggles(usual_s=1, now=4)
+    assert pacer.straggles(usual_s=1, now=5)
+    pacer.note_answer(Report(), 1, has_more=True, now=6)
+    assert pacer.straggles(usual_s=1, now=6)
+    pacer.note_answer(Report(), 1, has_more=False, now=7)
+    assert not pacer.straggles(usual_s=1, now=99)

@@ -12,9 +12,10 @@ from headrace import SampleBatch
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.credit import UNBOUNDED, Ask
 from headrace.aggregator.serving.session import Session, Start
-from headrace.aggregator.sources.workload import Workload
+from headrace.aggregator.sources.source import Demand
+from headrace.aggregator.sources.worker_pacing import WorkerPacer
 from headrace.core.codec.items import NEVER_STALE
-from headrace.core.interfaces import Demand, FleetOwner, FleetSpec, Member, Produced, UnderWay
+from headrace.core.interfaces import FleetOwner, FleetSpec, Member, Produced, UnderWay
 from headrace.core.report import Report
 from tests.aggregator.test_fair_bound import Simulated, run
 from tests.support import Workers, balanced
@@ -77,13 +78,13 @@ def session_of(worker, **options):
 
 
 def test_a_worker_with_work_under_way_gets_no_rest_and_keeps_no_credit_that_it_cannot_use():
-    session, workload = session_of(OwnPace([100]), max_policy_lag=0), Workload(LENGTH, takes_credit=True)
+    session, pacer = session_of(OwnPace([100]), max_policy_lag=0), WorkerPacer(LENGTH, takes_credit=True)
     outstanding = []
     for now in range(5):
-        ask = workload.next_ask(Demand(3 * LENGTH, 0, 0, 1), [], workload.coming([]), 1) or Ask(0)
-        workload.note_answer(session.serve(Report(), None, ask), 1, False, now)
-        assert workload.rest.seconds_left(now) == 0
-        outstanding.append(workload.coming([]))
+        ask = pacer.next_ask(Demand(3 * LENGTH, 0, 0, 1), [], pacer.coming([]), 1) or Ask(0)
+        pacer.note_answer(session.serve(Report(), None, ask), 1, False, now)
+        assert pacer.rest.seconds_left(now) == 0
+        outstanding.append(pacer.coming([]))
     assert outstanding == [3 * LENGTH, *[LENGTH] * 4]
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from headrace import SampleStream, WorkerSet, sample_stream
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.pacing import Pacer
-from headrace.aggregator.sources.workload import Workload
+from headrace.aggregator.sources.worker_pacing import WorkerPacer
 from headrace.core.report import Outstanding, Report
 from headrace.testing import CountingEnv, CountingPolicy
 from tests.support import assert_no_counted_step_repeats, balanced, fresh, kill, read_until
@@ -27,7 +27,7 @@ def test_what_a_waiting_caller_needs_is_admitted_whatever_came_before(bound, exp
         pacer.note_delivery(gap)
         pacer.note_broadcast()
     demand = pacer.demand(len(gaps), held, needed=1)
-    assert Workload(10**6, takes_credit=False).next_ask(demand, [], 0, 1).grant == 10**6
+    assert WorkerPacer(10**6, takes_credit=False).next_ask(demand, [], 0, 1).grant == 10**6
     assert 0 <= demand.oldest_useful(0) <= len(gaps)
 
 
@@ -116,11 +116,11 @@ def test_bound_zero_gives_on_policy_batches_and_exact_episodes_with_next_step_en
 @pytest.mark.parametrize("takes_credit", [False, True])
 def test_a_worker_with_nothing_to_give_rests_between_requests_and_is_then_asked_for_little(takes_credit):
     demand = Pacer(0, 1000).demand(0, 0, needed=1000)
-    workload = Workload(10, takes_credit)
+    pacer = WorkerPacer(10, takes_credit)
     for now in (0.0, 0.4):
-        workload.next_ask(demand, [], 0, 1)
-        workload.note_answer(Report(), 1, has_more=False, now=now)
-    assert workload.rest.seconds_left(0.4) == pytest.approx(0.05)
-    assert workload.next_ask(demand, [], 0, 1).grant == 10
-    workload.note_answer(Report(outstanding=Outstanding(10, 0, 10)), 1, has_more=False, now=0.41)
-    assert workload.rest.seconds_left(0.41) == 0
+        pacer.next_ask(demand, [], 0, 1)
+        pacer.note_answer(Report(), 1, has_more=False, now=now)
+    assert pacer.rest.seconds_left(0.4) == pytest.approx(0.05)
+    assert pacer.next_ask(demand, [], 0, 1).grant == 10
+    pacer.note_answer(Report(outstanding=Outstanding(10, 0, 10)), 1, has_more=False, now=0.41)
+    assert pacer.rest.seconds_left(0.41) == 0

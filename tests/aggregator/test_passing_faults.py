@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from headrace import RolloutWorker, SampleTimeoutError, StorageError, WorkerError, read_recording, sample_stream
+from headrace.aggregator.saving.state import load_state
 from headrace.aggregator.sources import roster
-from headrace.aggregator.state import load_state
 from headrace.testing import CountingEnv, CountingPolicy
 from headrace.workers.fleet import actor_fleet
 from tests.support import aggregation_actors, assert_no_counted_step_repeats, balanced, fresh, kill, read_until

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from headrace import HeadraceError, OptionError, OptionTypeError, SampleStream, WorkerSet, sample_stream
-from headrace.aggregator import state
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.decoding import decode
+from headrace.aggregator.saving import state
 from headrace.core.errors import StorageError
 from headrace.testing import CountingEnv, CountingPolicy
 from tests.support import assert_no_counted_step_repeats, balanced, run_script
@@ -123,7 +123,7 @@ def test_a_save_that_is_killed_leaves_the_previous_one_whole(saved):
     before = saved.read_bytes()
     program = f"""
         import os, signal, headrace
-        from headrace.aggregator import state
+        from headrace.aggregator.saving import state
         with headrace.sample_stream("CartPole-v1", **{OPTIONS}) as stream:
             for _ in range(10):
                 stream.next_batch()

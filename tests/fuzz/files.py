@@ -17,9 +17,9 @@ import pyarrow.parquet as pq
 from gymnasium import spaces
 
 import headrace
-from headrace.aggregator import state
 from headrace.aggregator.decoding import decode
 from headrace.aggregator.ledger import Ledger
+from headrace.aggregator.saving import state
 from headrace.aggregator.serving.packing import Packer
 from headrace.core import nest
 from headrace.core.errors import StorageError

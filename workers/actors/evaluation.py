@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core.batch.episodes import Episodes
-from headrace.core.interfaces import ActingMode, EvaluationRequest, PartKey
+from headrace.core.interfaces import EvaluationRequest, PartKey
 from headrace.core.nest import Nest
 from headrace.core.process.context import entered
 from headrace.workers.actors.rollout import RemoteRolloutWorker
+from headrace.workers.collect.interfaces import ActingMode
 from headrace.workers.envs.access import Setting
 from headrace.workers.envs.wrapper_statistics import Statistics, pooled
 from headrace.workers.fleet.evaluation_rounds import plan_rounds, tasks_of

@@ -7,12 +7,12 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.batch.columns import RESERVED, WEIGHTS_VERSION
 from headrace.core.errors import BatchError
-from headrace.core.interfaces import ActingMode
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.values import Space
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.numpy.random_policy import RandomPolicy
+from headrace.workers.collect.interfaces import ActingMode
 
 Act = Callable[..., tuple[Nest, Nest, Mapping[str, Nest]]]
 

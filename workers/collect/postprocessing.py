@@ -9,8 +9,9 @@ from headrace.core.batch.columns import COLUMNS, GROUP, TEAM, WEIGHTS_VERSION
 from headrace.core.batch.multi_agent import MultiAgentBatch
 from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import BatchError
-from headrace.core.interfaces import DEFAULT_POLICY_ID, Batch, Collected, Policy
+from headrace.core.interfaces import DEFAULT_POLICY_ID, Batch, Policy
 from headrace.workers.collect.env_obs import UNCONNECTED
+from headrace.workers.collect.interfaces import Collected
 from headrace.workers.config import Postprocess
 
 _FIXED = ("eps_id", "t", "agent_id", "valid", WEIGHTS_VERSION)

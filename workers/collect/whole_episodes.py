@@ -8,7 +8,8 @@ from headrace.core import nest
 from headrace.core.batch.episodes import Episodes
 from headrace.core.batch.multi_agent import MultiAgentBatch
 from headrace.core.batch.sample_batch import SampleBatch
-from headrace.core.interfaces import Batch, Collected, LeagueFacts
+from headrace.core.interfaces import Batch, LeagueFacts
+from headrace.workers.collect.interfaces import Collected
 
 
 def joined(pieces: list[Collected]) -> Collected:

@@ -11,10 +11,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
+from headrace.aggregator.aggregators import SimpleAggregator, TreeAggregator
 from headrace.aggregator.config import AggregatorConfig
-from headrace.aggregator.simple import SimpleAggregator
 from headrace.aggregator.stream import SampleStream
-from headrace.aggregator.tree import TreeAggregator
 from headrace.bench import limit, ready_made
 from headrace.bench.measure import diagnose, measure, transport_in_use
 from headrace.core.checks import real_number, whole_number

@@ -12,7 +12,7 @@ from headrace.core.batch.episodes import Episode, Episodes
 from headrace.core.batch.multi_agent import MultiAgentBatch
 from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.nest import Array, Nest
-from headrace.core.report import Outage, Report
+from headrace.core.report import Outage
 
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
@@ -459,98 +459,7 @@ class FleetOwner(Workers[BatchT]):
     def as_fleet(self) -> Fleet: ...
 
 
-# Inside the aggregator, and inside a worker
-
-
-class Demand(NamedTuple):
-    """What a lag bound lets a source sample, in fresh steps, those in flight included."""
-
-    allowed: float
-    """As many can still be delivered in time."""
-    needed: float
-    """The caller is waiting for as many. They are sampled whatever is allowed."""
-    version: int
-    steps_per_version: float
-    slack: int = 0
-    """Rows of so many versions more are useful."""
-
-    def oldest_useful(self, coming: float) -> int:
-        """The oldest version that can still be delivered behind so many steps."""
-        broadcasts_to_spare = int(max(self.allowed - coming, 0) // max(self.steps_per_version, 1))
-        return max(self.version - broadcasts_to_spare - self.slack, 0)
-
-
-class Source(Protocol):
-    """Where fragments come from. One thread at a time calls these, but any may call `awaited`."""
-
-    def request(self, demand: Demand | None) -> None:
-        """Asks for as much as the bounds allow."""
-
-    def poll(self, timeout: float) -> Report:
-        """What has come in, after waiting up to `timeout` for anything."""
-
-    def awaited(self) -> Mapping[str, int]:
-        """By worker that is awaited, the lowest version that it may send; NEVER_STALE if no batch is to wait for it."""
-
-    def settle(self) -> None:
-        """Waits until each request in flight has been served. It takes no answer."""
-
-    def close(self) -> None: ...
-
-
-class ActingMode(NamedTuple):
-    explore: bool = True
-    random_actions: bool = False
-    frozen: bool = False
-
-    @property
-    def learns(self) -> bool:
-        """Whether the connectors' statistics follow what is seen."""
-        return self.explore and not self.frozen
-
-
-class Order(NamedTuple):
-    """What one call of a collector is to do."""
-
-    length: int
-    """The steps in an unroll. For whole episodes, about how often each env is stepped."""
-    mode: ActingMode
-    """If it differs from the last one, the collector first abandons any rows that it holds."""
-    version: int
-    allowance: Allowance = Allowance()
-    steps: int | None = None
-    """For unrolls: asks for at least so many steps, in unrolls of whatever length fits."""
-    may_return_empty: bool = False
-    """Lets it return without rows while its envs are slow or wait, so that its caller can tell that from a hang."""
-
-
-class Collected(NamedTuple):
-    batch: Batch
-    """Whole unrolls, or whole groups of episodes. If no group was finished, it is empty."""
-    episodes: Episodes
-    """Those that ended in its rows."""
-    league: LeagueFacts = NO_LEAGUE
-    expired: Produced | None = None
-    """Leftover rows of unrolls that were older than the allowance's `oldest_useful`."""
-    first_open_id: int = 0
-    """For unrolls: every episode with a lower id has been handed over to its end."""
-    envs: Array | None = None
-    """For unrolls: the env that played each of `episodes`."""
-    lost_ids: Collection[int] = ()
-    """For unrolls: the episodes that were cut short in this call, because their env crashed or hung."""
-
-
-class Collector(Protocol):
-    """Steps envs with policies."""
-
-    def collect(self, order: Order) -> Collected:
-        """About one fragment's worth of work. With nothing under way and nothing allowed, it returns at once."""
-
-    def under_way(self) -> UnderWay | None:
-        """None if each call finishes all that it begins, as with the unrolls of envs that step together."""
-
-    def abandon(self) -> None:
-        """Gives up the episodes under way, and the rows that it holds."""
+# Between a worker and its recorder
 
 
 class BatchWriter(Protocol):
@@ -566,20 +475,16 @@ class BatchWriter(Protocol):
     def close(self) -> None: ...
 
 
-class DescribingWriter(ABC):
-    """A BatchWriter whose files say what each policy saw."""
+class StreamWriter(ABC):
+    """The BatchWriter of `output=`. Its files say what each policy saw, and it outlasts a storage outage."""
 
     wants_env_obs: bool | None = False
-    """Whether its batches are to have the columns `env_obs` and `new_env_obs`. None is only behind connectors."""
+    """Whether its batches are to have the columns `env_obs` and `new_env_obs`. With None, only behind connectors."""
 
     @abstractmethod
     def describe_policies_with(self, describe: Callable[[str], Mapping[str, object]], /) -> None:
         """`describe` gives JSON for a policy's id. It is asked once for each id, until this is called again."""
 
-
-class OutageTolerantWriter(ABC):
-    """A BatchWriter that outlasts a storage outage, if its worker holds back meanwhile."""
-
     @abstractmethod
     def wait_for_storage(self, timeout_s: float, /) -> Outage | None:
-        """As a Producer's."""
+        """Returns None once it can take another fragment. The worker must not sample during an Outage."""

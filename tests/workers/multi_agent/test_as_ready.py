@@ -11,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.core.codec.items import NEVER_STALE
-from headrace.core.interfaces import ActingMode, Allowance, Order
+from headrace.core.interfaces import Allowance
 from headrace.testing import CountingEnv
 from headrace.workers.collect.counters import WorkerCounters
+from headrace.workers.collect.interfaces import ActingMode, Order
 from headrace.workers.collect.slots.collector import SlotCollector
 from headrace.workers.config import WorkerConfig
 from headrace.workers.envs.adapted import AdaptedEnvs

@@ -6,9 +6,10 @@ from collections.abc import Callable, Collection
 import numpy as np
 
 from headrace.core.batch.sample_batch import SampleBatch
-from headrace.core.interfaces import NO_LEAGUE, Batch, Collected, LeagueFacts, Order, Produced, UnderWay
+from headrace.core.interfaces import NO_LEAGUE, Batch, LeagueFacts, Produced, UnderWay
 from headrace.core.nest import Array
 from headrace.workers.collect.counters import WorkerCounters
+from headrace.workers.collect.interfaces import Collected, Order
 from headrace.workers.collect.slots.batches import Batcher
 from headrace.workers.collect.slots.cutter import Cut, Cutter
 from headrace.workers.collect.slots.episode_cutter import EpisodeCutter

@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
-from headrace.core.interfaces import Order, UnderWay
+from headrace.core.interfaces import UnderWay
 from headrace.core.nest import Array
+from headrace.workers.collect.interfaces import Order
 from headrace.workers.collect.slots.loop import Progress
 
 

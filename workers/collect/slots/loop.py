@@ -9,11 +9,11 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.batch.columns import GROUP, INFO, STATE, STATES, TEAM_COLUMNS
 from headrace.core.errors import BatchError
-from headrace.core.interfaces import ActingMode
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.rewards import NAN_REWARD
 from headrace.workers.collect.acting import acting
 from headrace.workers.collect.counters import WorkerCounters
+from headrace.workers.collect.interfaces import ActingMode
 from headrace.workers.collect.slots.columns import EVERY, NO_ROW, Selection, grown, select
 from headrace.workers.collect.slots.scores import Scores
 from headrace.workers.collect.slots.seating import NO_ROLE, Policies, Role, Seating

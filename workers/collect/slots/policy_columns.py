@@ -9,13 +9,13 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.batch.columns import WEIGHTS_VERSION
 from headrace.core.errors import BatchError
-from headrace.core.interfaces import ActingMode
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.infos import batch_infos
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import Connectors
 from headrace.workers.collect.acting import Act, check_extras
 from headrace.workers.collect.column_form import Form
+from headrace.workers.collect.interfaces import ActingMode
 from headrace.workers.collect.slots.columns import Column, Columns, RowPool
 
 

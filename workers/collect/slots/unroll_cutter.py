@@ -6,10 +6,11 @@ import numpy as np
 
 from headrace.core.codec.items import NEVER_STALE
 from headrace.core.errors import OptionError
-from headrace.core.interfaces import ActingMode, Order, UnderWay
+from headrace.core.interfaces import UnderWay
 from headrace.core.nest import Array
 from headrace.core.size_forecast import SizeForecast
 from headrace.workers.collect.counters import WorkerCounters
+from headrace.workers.collect.interfaces import ActingMode, Order
 from headrace.workers.collect.slots.columns import grown
 from headrace.workers.collect.slots.cutter import Cut
 from headrace.workers.collect.slots.delivery import deliverable

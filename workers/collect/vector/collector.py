@@ -16,7 +16,7 @@ from headrace.core.batch.columns import (
 from headrace.core.batch.episodes import Episodes
 from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import BatchError
-from headrace.core.interfaces import NO_LEAGUE, ActingMode, Collected, Order, Policy, Produced
+from headrace.core.interfaces import NO_LEAGUE, Policy, Produced
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.conform import conformer
 from headrace.core.spaces.rewards import NAN_REWARD
@@ -25,6 +25,7 @@ from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.policy_spaces import Spaces, spaces_for
 from headrace.workers.collect.acting import Act, acting
 from headrace.workers.collect.counters import WorkerCounters
+from headrace.workers.collect.interfaces import ActingMode, Collected, Order
 from headrace.workers.collect.vector.numbering import EpisodeCounter
 from headrace.workers.collect.vector.rollout_buffer import RolloutBuffer
 from headrace.workers.envs.info_keys import InfoColumns

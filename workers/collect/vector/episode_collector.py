@@ -11,7 +11,7 @@ from headrace.core.batch.dtypes import with_rows
 from headrace.core.batch.episodes import NO_EPISODES, RECORD, Episodes
 from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import BatchError
-from headrace.core.interfaces import ActingMode, Collected, Order, Policy, UnderWay
+from headrace.core.interfaces import Policy, UnderWay
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.conform import conformer
 from headrace.core.spaces.rewards import NAN_REWARD
@@ -21,6 +21,7 @@ from headrace.policies.policy_spaces import Spaces, spaces_for
 from headrace.workers.collect.acting import Act, acting
 from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.groups import Groups, check_pending
+from headrace.workers.collect.interfaces import ActingMode, Collected, Order
 from headrace.workers.collect.vector.numbering import EpisodeCounter
 from headrace.workers.collect.vector.pending_rows import PendingRows
 from headrace.workers.collect.vector.rollout_buffer import RolloutBuffer

@@ -11,20 +11,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.aggregator import saved_fragments_v1
 from headrace.aggregator.ledger import Ledger, LedgerState
-from headrace.aggregator.saved_episodes import episodes_from_json, episodes_to_json
-from headrace.aggregator.saved_fragments import from_saved, to_saved, whole
-from headrace.core.batch.episodes import NO_EPISODES, Episodes
+from headrace.aggregator.saving import fragments_v1
+from headrace.aggregator.saving.fragments import from_saved, to_saved, whole
+from headrace.core.batch.episodes import NO_EPISODES, RECORD, Episodes
 from headrace.core.checks import fraction
 from headrace.core.codec.items import Items
 from headrace.core.errors import StorageError
 from headrace.core.files import local_path, replacing
+from headrace.policies.storage.plain_data import decode_plain, encode_plain
 from headrace.replay.ring import RingState
 
 FORMAT = "headrace-aggregator-state"
 FORMAT_VERSION = 2
 _FRAGMENT_FILE = re.compile(r"\w+/(fragments|kept)/\d+\.(json|bin)")
+_EPISODE_COLUMNS = ("eps_id", "worker_index", "return", "length", "terminated")
 
 
 class State(NamedTuple):
@@ -45,7 +46,7 @@ class State(NamedTuple):
 
 def save_state(path: str | os.PathLike[str], state: State) -> None:
     target = local_path(path, "an aggregator's state")
-    episodes, episodes_lack = episodes_to_json(state.episodes)
+    episodes, episodes_lack = _episodes_to_json(state.episodes)
     manifest: dict[str, object] = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -127,20 +128,18 @@ def load_state(path: str | os.PathLike[str]) -> State:
     with _opened(path) as (archive, manifest):
         if manifest["format_version"] == 1:
             entries = enumerate(manifest["rings"])
-            rings = [_read_ring(archive, str(number), ring, saved_fragments_v1.from_saved) for number, ring in entries]
+            rings = [_read_ring(archive, str(number), ring, fragments_v1.from_saved) for number, ring in entries]
         else:
             rings = [_read_ring(archive, "ring", manifest["ring"], from_saved)]
         listed = 2 * sum(len(ring.fragments) + len(ring.kept) for ring in rings)
         if listed != (held := sum(bool(_FRAGMENT_FILE.fullmatch(name)) for name in archive.namelist())):
             raise ValueError(f"it holds {held} files of fragments, and its manifest lists {listed}")
-        state = State(
-            manifest["run"], manifest["weights_version"], manifest["ledger"], saved_fragments_v1.merged(rings)
-        )
+        state = State(manifest["run"], manifest["weights_version"], manifest["ledger"], fragments_v1.merged(rings))
         if manifest["format_version"] == 1:
-            return state._replace(replay_max_bytes=saved_fragments_v1.least_byte_limit(state.ring))
+            return state._replace(replay_max_bytes=fragments_v1.least_byte_limit(state.ring))
         limit = manifest["replay_max_bytes"]
         return state._replace(
-            episodes=episodes_from_json(json.loads(_member(archive, "episodes.json"))),
+            episodes=_episodes_from_json(json.loads(_member(archive, "episodes.json"))),
             settings=dict(json.loads(_member(archive, "settings.json"))),
             replay_max_bytes=None if limit is None else whole(limit, "replay_max_bytes"),
             episodes_lack=manifest["episodes_lack"],
@@ -162,3 +161,32 @@ def _read_ring(
     version, words, spare = ring["random_state"]
     random.Random().setstate(state := (version, tuple(words), spare))
     return RingState(fragments, kept, state, share)
+
+
+def _episodes_to_json(episodes: Episodes) -> tuple[dict[str, object], str | None]:
+    """Also returns why some of their details were left out, if any were."""
+    details = []
+    left_out = None
+    for (path, _), (places, values) in episodes.details.items():
+        listed = values.tolist() if values.dtype.kind == "O" else values
+        try:
+            details.append(encode_plain([list(path), places, listed], f"an episode's {'.'.join(map(str, path))}"))
+        except StorageError as error:
+            left_out = str(error)
+    columns = {name: encode_plain(episodes.table[name], name) for name in _EPISODE_COLUMNS}
+    return {"columns": columns, "details": details}, left_out
+
+
+def _episodes_from_json(data: Mapping[str, Any]) -> Episodes:
+    """Raises, with any kind of error, unless the episodes can be handed to the caller."""
+    columns = decode_plain(data["columns"])
+    table = np.zeros(len(columns["eps_id"]), RECORD)
+    for name in _EPISODE_COLUMNS:
+        table[name] = columns[name]
+    details = {}
+    for path, places, listed in decode_plain(data["details"]):
+        values = np.array(listed, object) if isinstance(listed, list) else listed
+        details[tuple(path), values.dtype.kind] = places, values
+    episodes = Episodes(table, details)
+    episodes.as_objects()
+    return episodes

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.aggregator.saved_fragments import whole
+from headrace.aggregator.saving.fragments import whole
 from headrace.aggregator.serving.packing import Packer
 from headrace.core import nest
 from headrace.core.batch.columns import COLUMNS, WEIGHTS_VERSION

@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Collection, Sequence
 
 from headrace.aggregator.serving.credit import TAKE_BACK, Ask
+from headrace.aggregator.sources.source import Demand
 from headrace.core.codec.items import NEVER_STALE
-from headrace.core.interfaces import Demand
 from headrace.core.report import Outstanding, Report
 from headrace.core.user_worker import Rest
 
@@ -20,7 +20,7 @@ _ROUNDING = 1e-6
 _ANSWERS_REMEMBERED = 20
 
 
-class Workload:
+class WorkerPacer:
     """What is known of one actor's work, apart from its requests in flight, whose Asks each method is given.
 
     An ordinary worker answers a request with all that it began for it. One that `takes_credit` works on between
@@ -102,7 +102,7 @@ class Workload:
         return max(busy_s, self.took_s or 0) > limit_s
 
 
-def usual_seconds(workloads: Collection[Workload]) -> float:
+def usual_seconds(pacers: Collection[WorkerPacer]) -> float:
     """How long most requests take."""
-    times = [workload.took_s for workload in workloads if workload.took_s is not None]
+    times = [pacer.took_s for pacer in pacers if pacer.took_s is not None]
     return statistics.median_low(times or [_FIRST_GUESS_S])

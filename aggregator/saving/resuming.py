@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from headrace.aggregator.assembly import make_mixer
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.decoding import decode
+from headrace.aggregator.saving.state import State
 from headrace.aggregator.serving.packing import Packer
-from headrace.aggregator.state import State
 from headrace.core.batch.columns import TEAM
 from headrace.core.batch.next_masks import NEW_ACTION_MASK, with_new_masks
 from headrace.core.batch.sample_batch import SampleBatch
@@ -16,7 +16,7 @@ from headrace.core.interfaces import EnvWorkers, FleetSpec, LeagueFacts
 from headrace.replay.ring import RingState
 
 
-def fitted(saved: State, config: AggregatorConfig, spec: FleetSpec, env_workers: EnvWorkers | None) -> State:
+def resumable_state(saved: State, config: AggregatorConfig, spec: FleetSpec, env_workers: EnvWorkers | None) -> State:
     """The state without what `resume_without` gives up."""
     if saved.episodes_lack and "episodes" not in config.resume_without:
         raise OptionError(
@@ -29,10 +29,12 @@ def fitted(saved: State, config: AggregatorConfig, spec: FleetSpec, env_workers:
             "resume_from holds settings of a WorkerSet's envs, which Headrace cannot give to your own workers. "
             f"To go on without them, pass resume_without={list(settings)}."
         )
-    return saved._replace(ring=_fitted_ring(saved, config, spec, env_workers), settings=settings)
+    return saved._replace(ring=_resumable_ring(saved, config, spec, env_workers), settings=settings)
 
 
-def _fitted_ring(saved: State, config: AggregatorConfig, spec: FleetSpec, env_workers: EnvWorkers | None) -> RingState:
+def _resumable_ring(
+    saved: State, config: AggregatorConfig, spec: FleetSpec, env_workers: EnvWorkers | None
+) -> RingState:
     def give_up(problem: str) -> None:
         """The next save to the same path would make the loss final."""
         if "replay" not in config.resume_without:

@@ -44,7 +44,7 @@ def weights_owner_of(workers: Workers[Batch]) -> WeightsOwner:
     return local if isinstance(local, WeightsOwner) else _UserWeights(local)
 
 
-class Chosen:
+class ActiveMembers:
     """The members that one stream samples from: its fleet's, but for what `reset` and failures have changed."""
 
     def __init__(self, fleet: Fleet) -> None:

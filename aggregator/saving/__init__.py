@@ -1,0 +1,1 @@
+"""Saves a stream's state to a file, and resumes from one."""
