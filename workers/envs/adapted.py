@@ -56,7 +56,7 @@ class AdaptedEnvs:
         self._abandoned: set[int] = set()
         """The envs that are busy with a command whose answer nobody wants."""
         self._owed_resets: dict[int, int | None] = {}
-        """The seed of each of them that has been asked to reset since."""
+        """By abandoned env, the seed of a reset that must wait for the unwanted answer."""
         self._without_actors: set[int] = set()
         """The envs whose last news asked nobody to act, although their episode goes on."""
 
@@ -93,7 +93,7 @@ class AdaptedEnvs:
         return self._joined(answers) if answers else None
 
     def _wanted(self, answers: list[tuple[int, News]]) -> list[tuple[int, News]]:
-        """An abandoned env that is owed a reset gets it now."""
+        """Leaves out the answers of abandoned envs, and gives those envs the resets that they are owed."""
         wanted = []
         for env, news in answers:
             if env not in self._abandoned:
@@ -134,7 +134,8 @@ class AdaptedEnvs:
         joined: Nest = list(chain.from_iterable(obs)) if set(map(type, obs)) != {ndarray} else np.concatenate(obs)
         masks = self._masks(slots, joined, infos) if self._use_masks else None
         if slots != self._slot_list:
-            self._slot_list, self._slot_array = slots, np.array(slots, np.int64)
+            self._slot_list = slots
+            self._slot_array = np.array(slots, np.int64)
         return Steps(self._slot_array, joined, _as_rewards(rewards), *flags, infos, states, events, masks)
 
     def _note_agents(self, env: int, agents: Sequence[Agent], new_spaces: Mapping[Agent, Spaces]) -> None:

@@ -127,7 +127,7 @@ class ParallelAdapter:
     ) -> News:
         acted = dict.fromkeys(self._acting)
         live = dict.fromkeys(self._env.agents)
-        # One that has left may still be paid, which counts toward its return.
+        # An agent that has left may still be paid, which counts toward its return.
         absent = dict.fromkeys(agent for agent in rewards if agent not in acted and agent not in live)
         agents = [*(acted | live), *(agent for agent in absent if rewards[agent])]
         seen: list[Nest] = []
@@ -272,7 +272,7 @@ def _reward_of(reward: Nest, has_acted: bool) -> Nest:
 
 
 def _common_row_shape(env: Any) -> tuple[int, ...] | None:
-    """That of the observations, if all agents see numbers of one shape and dtype."""
+    """The shape of an observation, if all agents see numbers of one shape and dtype."""
     spaces = [env.observation_space(agent) for agent in _possible_agents(env)]
     forms = {(space.shape, space.dtype) for space in spaces}
     shape, dtype = forms.pop() if len(forms) == 1 else (None, None)
@@ -280,7 +280,7 @@ def _common_row_shape(env: Any) -> tuple[int, ...] | None:
 
 
 def _copies(values: Sequence[Nest], row_shape: tuple[int, ...] | None) -> Nest:
-    """As one array if they are numbers of that shape, which is far quicker than a list."""
+    """Copies the values, into one array if they are numbers of `row_shape`. That is far quicker than a list."""
     if row_shape is not None:
         try:
             block = np.array(values)

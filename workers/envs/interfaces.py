@@ -19,7 +19,7 @@ class GameEnd(NamedTuple):
     """What a scorekeeper says when an episode ends."""
 
     score: float | None
-    """Of the game so far. None if it was lost in the reset."""
+    """The game's score so far. None if a reset wiped it before it could be read."""
     is_over: bool
     """False if a wrapper further out ended the episode. The game may then go on, as after a lost life."""
 
@@ -54,7 +54,7 @@ class News(NamedTuple):
     """
 
     agents: Sequence[Agent]
-    """None is named twice."""
+    """No agent is named twice."""
     obs: Sequence[Nest]
     """A list, or one array with a row for each agent. An entry is None if no action of that agent waits for it."""
     rewards: Sequence[Nest]
@@ -110,7 +110,7 @@ class Steps(NamedTuple):
     """A mapping for each slot. It is read only where it is needed, so it may be made on demand."""
     states: Sequence[Nest]
     events: Sequence[tuple[int, Event]]
-    """By env."""
+    """Pairs of an env and what happened to it."""
     masks: Sequence[Nest] | Nest = None
     """Laid out as `obs`, in the form that a policy gets. None, for all or in the list, where the env gave none."""
 
@@ -122,13 +122,16 @@ class AsyncEnvs(Protocol):
     def slots(self) -> SlotTable: ...
 
     def reset(self, env: int, seed: int | None) -> None:
-        """For an env that waits, or that was abandoned."""
+        """Resets an env that waits, or that was abandoned."""
 
     def abandon(self) -> None:
-        """No news that is under way is ever reported, and each env then waits for a reset. It waits for nothing."""
+        """Discards all news that is under way, without waiting for it. Each env then waits for a reset."""
 
     def send(self, slots: Array, actions: Sequence[Nest] | Nest) -> None:
-        """For all the waiting slots of some envs, in the order of their news. `actions` are laid out as `Steps.obs`."""
+        """Steps some envs. `slots` are all their waiting slots, in the order of their news.
+
+        `actions` are laid out as `Steps.obs`.
+        """
 
     def recv(self, timeout_s: float) -> Steps | None:
-        """None if no env was ready in time. Nobody writes to its `slots`. The rest is valid until the next command."""
+        """None if no env was ready in time. `Steps.slots` stays as it is; the rest is valid until the next command."""

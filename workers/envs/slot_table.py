@@ -62,7 +62,7 @@ class SlotTable:
         return slot
 
     def remove(self, slots: Iterable[int]) -> None:
-        """For unlisted slots that nothing refers to any more, so that ever new names take no more room."""
+        """Frees unlisted slots that nothing refers to. Otherwise an env that invents names would grow the table."""
         for slot in slots:
             self.unlisted.remove(slot)
             del self.by_env[self.envs[slot]][self.agents[slot]]

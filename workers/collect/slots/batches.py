@@ -33,13 +33,13 @@ from headrace.workers.envs.env_info import EnvInfo
 
 class _Sequences(NamedTuple):
     rows: Array
-    """In their order."""
+    """Sequence after sequence, each in the order of its steps."""
     starts: Array
     """Where each sequence starts in `rows`."""
     lengths: Array
 
 
-class Batcher:
+class BatchBuilder:
     """A sequence is one slot's rows with one policy in one stretch: up to an unroll of them, or else one life."""
 
     def __init__(self, loop: SlotLoop, cutter: Cutter, info: EnvInfo, in_teams: bool) -> None:
@@ -65,7 +65,7 @@ class Batcher:
         return MultiAgentBatch(batches) if self._is_multi_agent else batches.popitem()[1]
 
     def stale_length(self, rows: Array) -> int:
-        """The shortest unrolls that hold such rows, and their teams' rounds."""
+        """The shortest unroll length that fits these stale rows, each in its own round if there are teams."""
         if self._in_teams:
             return int(self._loop.rows.round[rows].max()) + 1
         return int(np.bincount(self._loop.rows.slot[rows]).max()) if self._is_multi_agent else 1
@@ -75,9 +75,9 @@ class Batcher:
         return np.array(agents, np.int64) if self._is_numbered else np.array(list(map(str, agents)))
 
     def _sequences(self, rows: Array, unroll_length: int | None) -> _Sequences:
-        """They come stretch after stretch, and within one as their first rows were opened."""
+        """Sequences are ordered by stretch, and within a stretch by when their first row was opened."""
         trajectories = self._loop.rows
-        rows = rows[trajectories.serial[rows].argsort()]
+        rows = rows[trajectories.open_order[rows].argsort()]
         keys = [trajectories.policy[rows], trajectories.slot[rows], trajectories.stretch[rows]]
         order = np.lexsort(keys)
         rows = rows[order]
@@ -94,7 +94,7 @@ class Batcher:
             starts = ((np.arange(len(rows)) - run_start_of) % unroll_length == 0).nonzero()[0]
         lengths = np.diff(starts, append=len(rows))
         firsts = rows[run_start_of[starts]]
-        order = np.lexsort([trajectories.serial[firsts], trajectories.stretch[firsts]])
+        order = np.lexsort([trajectories.open_order[firsts], trajectories.stretch[firsts]])
         return _Sequences(rows, starts[order], lengths[order])
 
     def _gather(self, policy: PolicyColumns, sequences: _Sequences, unroll_length: int | None) -> SampleBatch:
@@ -104,7 +104,7 @@ class Batcher:
         offsets = offsets_of(sizes)
         steps = np.arange(offsets[-1]) - offsets[:-1].repeat(sizes)
         last_steps = (lengths - 1).repeat(sizes)
-        # Padding is a copy of its sequence's last row, at first.
+        # Padding starts as a copy of its sequence's last row. Some columns are overwritten below.
         rows = sequences.rows[starts.repeat(sizes) + np.minimum(steps, last_steps)]
         is_padding = steps > last_steps
         own_rows = trajectories.policy_row[rows]
@@ -131,7 +131,7 @@ class Batcher:
         return SampleBatch.from_parts(parts, len(rows), unroll_length, offsets)
 
     def _shared_columns(self, rows: Array, is_padding: Array) -> dict[str, Nest]:
-        """Those whose form is the same for every policy."""
+        """The columns whose dtypes and shapes are the same for every policy."""
         trajectories, info_columns = self._loop.rows, self._loop.info_columns
         columns: dict[str, Nest] = {
             "rewards": _filled(trajectories.reward[rows], is_padding, 0),

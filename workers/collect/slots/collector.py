@@ -10,7 +10,7 @@ from headrace.core.interfaces import NO_LEAGUE, Batch, LeagueFacts, Produced, Un
 from headrace.core.nest import Array
 from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.interfaces import Collected, Order
-from headrace.workers.collect.slots.batches import Batcher
+from headrace.workers.collect.slots.batches import BatchBuilder
 from headrace.workers.collect.slots.cutter import Cut, Cutter
 from headrace.workers.collect.slots.episode_cutter import EpisodeCutter
 from headrace.workers.collect.slots.loop import SlotLoop
@@ -26,11 +26,11 @@ from headrace.workers.league.league import League
 from headrace.workers.policy_set import PolicySet
 
 _CALL_S = 0.25
-"""After so long a call returns, perhaps empty, so that its worker can take new weights and is known to be alive."""
+"""A call returns after this long, even if empty, so that the worker can take new weights and show that it is alive."""
 _CALL_UNDER_BOUND_S = 0.05
-"""Under a lag bound, only a new call brings the permits that idle envs wait for."""
+"""The same under a lag bound. It is shorter because idle envs wait for credit, which only a new call brings."""
 _PATIENCE_S = 2.0
-"""An env that may wait for ever is stalled once it has been silent for so long."""
+"""With `env_timeout_s=None`, an env that has been silent for this long is stalled: no batch waits for it."""
 
 
 class SlotCollector:
@@ -59,7 +59,7 @@ class SlotCollector:
         self._loop = SlotLoop(envs, seated, counters, info_columns, config, keep_env_obs)
         kind = EpisodeCutter if config.whole_episodes else UnrollCutter
         self._cutter: Cutter = kind(self._loop, info, counters, config, lockstep)
-        self._batcher = Batcher(self._loop, self._cutter, info, config.keep_agents_together)
+        self._builder = BatchBuilder(self._loop, self._cutter, info, config.keep_agents_together)
         self._config = config
         self._lockstep = lockstep
         self._clock = clock
@@ -99,8 +99,9 @@ class SlotCollector:
                 loop.waiting, envs = loop.waiting[order], envs[order]
             may_act = self._cutter.may_act(envs)
             loop.act(may_act, version)
-            # An env that had to wait, or that was reset, has lost its place.
-            is_sorted = not self._receive(0) and may_act is None
+            # Rows must repeat from run to run, so envs act in order. One that waited or was reset is out of order.
+            has_ended = self._receive(0)
+            is_sorted = may_act is None and not has_ended
 
     def _play_as_ready(self, order: Order) -> None:
         loop, cutter = self._loop, self._cutter
@@ -139,24 +140,23 @@ class SlotCollector:
 
     def _hand_over(self, cut: Cut, order: Order) -> Collected:
         loop = self._loop
-        batch = self._batcher.batch_of(cut.rows, None if self._config.whole_episodes else order.length)
+        batch = self._builder.batch_of(cut.rows, None if self._config.whole_episodes else order.length)
         expired = None
         if len(cut.stale):
-            expired = Produced(
-                self._batcher.batch_of(cut.stale, self._batcher.stale_length(cut.stale)), is_dropped=True
-            )
+            stale_batch = self._builder.batch_of(cut.stale, self._builder.stale_length(cut.stale))
+            expired = Produced(stale_batch, is_dropped=True)
         loop.free(np.concatenate([cut.rows, cut.stale]))
-        held = loop.rows.with_status(OBSERVED, CUT)
-        held_ids = set(np.unique(loop.rows.eps_id[held]).tolist())
-        results, places = self._in_order(loop.scores.take(held_ids), batch)
-        self._free_unused(held)
-        first_open_id = min([self._cutter.first_open_id(), *held_ids])
+        unsent = loop.rows.with_status(OBSERVED, CUT)
+        unsent_ids = set(np.unique(loop.rows.eps_id[unsent]).tolist())
+        results, places = self._in_order(loop.scores.take(unsent_ids), batch)
+        self._free_unused(unsent)
+        first_open_id = min([self._cutter.first_open_id(), *unsent_ids])
         envs = np.array([result.env for result in results], np.int64)
         league = self._league_facts(batch, cut.num_dropped)
         return Collected(batch, as_episodes(results, places), league, expired, first_open_id, envs, self._lost_ids)
 
     def _in_order(self, results: list[Result], batch: Batch) -> tuple[list[Result], list[int]]:
-        """Results must be in the order of their items. Also returns the sequence in which each ends."""
+        """Sorts the results as the batch's sequences are, and returns the number of the sequence in which each ends."""
         if not results:
             return [], []
         place_of: dict[int, int] = {}
@@ -166,16 +166,17 @@ class SlotCollector:
                 places = batch.offsets.searchsorted(last_rows, "right") - 1
                 place_of = dict(zip(batch["eps_id"][last_rows].tolist(), places.tolist(), strict=True))
             results = sorted(results, key=lambda result: place_of.get(result.eps_id, 0))
-        elif self._config.whole_episodes:  # The packer finds their items. One without rows goes with the last.
+        elif self._config.whole_episodes:
+            # The packer finds each result's item by `eps_id`. An episode without rows goes with the last item.
             with_rows = {eps_id for own in batch.values() for eps_id in np.unique(own["eps_id"]).tolist()}
             results = sorted(results, key=lambda result: (result.eps_id not in with_rows, result.eps_id))
         return results, [place_of.get(result.eps_id, 0) for result in results]
 
-    def _free_unused(self, held: Array) -> None:
+    def _free_unused(self, unsent: Array) -> None:
         loop = self._loop
         loop.seating.forget_idle_policies()
         if loop.table.unlisted:
-            in_use = {*loop.rows.slot[held].tolist(), *loop.seating.role_of.nonzero()[0].tolist()}
+            in_use = {*loop.rows.slot[unsent].tolist(), *loop.seating.role_of.nonzero()[0].tolist()}
             loop.table.remove(loop.table.unlisted - in_use)
 
     def _league_facts(self, batch: Batch, num_dropped: int) -> LeagueFacts:

@@ -10,9 +10,10 @@ from headrace.core.nest import Array, Nest
 from headrace.workers.collect.column_form import Form
 
 NO_ROW = 0
-"""A `RowPool` never hands it out."""
+"""Stands for "no row" in an array of row numbers. A `RowPool` never hands out row 0."""
 EVERY = slice(None)
-Selection = Array | slice
+Places = Array | slice
+"""Some positions in a column. `EVERY` selects all of them without a copy."""
 
 
 class RowPool:
@@ -76,7 +77,7 @@ class Column:
         return nest.unflatten(self._form.spec.structure, [array.take(rows, 0) for array in self._arrays])
 
     def _follow_form(self) -> None:
-        """Another column may share the form, and have widened it."""
+        """Converts the arrays if their dtypes have widened, perhaps through another column with the same form."""
         dtypes = self._form.spec.dtypes
         if tuple([array.dtype for array in self._arrays]) != dtypes:
             self._hold([array.astype(dtype) for array, dtype in zip(self._arrays, dtypes, strict=True)])
@@ -109,7 +110,7 @@ def grown(array: Array, capacity: int) -> Array:
     return longer
 
 
-def by_value(values: Array) -> list[tuple[int, Selection]]:
+def by_value(values: Array) -> list[tuple[int, Places]]:
     """Where each distinct value stands, in order of first appearance."""
     first = values.item(0)
     if not np.count_nonzero(values != first):
@@ -117,10 +118,10 @@ def by_value(values: Array) -> list[tuple[int, Selection]]:
     return [(value, (values == value).nonzero()[0]) for value in dict.fromkeys(values.tolist())]
 
 
-def select(values: Sequence[Nest] | Nest, selection: Selection) -> Nest:
+def select(values: Sequence[Nest] | Nest, places: Places) -> Nest:
     """Some rows of a list or a batch, as `Steps.obs` is laid out. None stays None."""
-    if isinstance(selection, slice):
+    if isinstance(places, slice):
         return values
     if isinstance(values, list):
-        return [values[row] for row in selection.tolist()]
-    return nest.take(values, selection)
+        return [values[row] for row in places.tolist()]
+    return nest.take(values, places)

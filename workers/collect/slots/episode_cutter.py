@@ -12,8 +12,7 @@ from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.groups import Groups, check_pending
 from headrace.workers.collect.interfaces import ActingMode, Order
 from headrace.workers.collect.slots.columns import grown
-from headrace.workers.collect.slots.cutter import Cut
-from headrace.workers.collect.slots.delivery import deliverable
+from headrace.workers.collect.slots.cutter import Cut, deliverable
 from headrace.workers.collect.slots.loop import Progress, SlotLoop
 from headrace.workers.collect.slots.rounds import Rounds
 from headrace.workers.collect.slots.trajectories import ACTED, FINISHED
@@ -41,7 +40,7 @@ class EpisodeCutter:
         self._rounds = Rounds(loop, info.takes_turns) if config.keep_agents_together else None
         self._order = Order(config.rollout_fragment_length, ActingMode(), 0)
         self._work_left = 0
-        """In this call: forward passes in lockstep, and else steps of any env."""
+        """What this call may still do: a number of forward passes in lockstep, and otherwise of env steps."""
         self.abandon()
 
     def abandon(self) -> None:
@@ -52,7 +51,7 @@ class EpisodeCutter:
         self._seeded: set[int] = set()
         self._whole_groups: list[int] = []
         self._first_versions = np.full(len(self._loop.current), NEVER_STALE)
-        """By slot, the oldest among the rows that it has finished in the present episode."""
+        """By slot, the oldest version among the rows that it has finished in the present episode."""
 
     def begin(self, order: Order) -> None:
         self._order = order
@@ -83,7 +82,8 @@ class EpisodeCutter:
         loop = self._loop
         if self._rounds:
             self._rounds.note(progress)
-        if (added := len(loop.current) - len(self._first_versions)) > 0:
+        added = len(loop.current) - len(self._first_versions)
+        if added > 0:
             self._first_versions = grown(self._first_versions, len(loop.current))
             self._first_versions[-added:] = NEVER_STALE
         versions = loop.rows.version[progress.rows]
@@ -108,17 +108,18 @@ class EpisodeCutter:
     def _play_again(self, env: int) -> None:
         """An episode that was lost with its env begins anew, with the same id and group, so that its group is whole."""
         loop = self._loop
-        rows = (loop.rows.status == FINISHED).nonzero()[0]
-        loop.free(rows[loop.rows.eps_id[rows] == loop.eps_ids[env]] if env in self._playing else _NONE)
         self._first_versions[loop.seating.slots_of[env]] = NEVER_STALE
         self._seeded.discard(env)
         if env in self._playing:
+            rows = (loop.rows.status == FINISHED).nonzero()[0]
+            loop.free(rows[loop.rows.eps_id[rows] == loop.eps_ids[env]])
             self._reset(env, loop.eps_ids[env])
 
     def _so_far(self, env: int) -> tuple[int, int, int]:
         """Its episode's id, the steps that it would deliver, and the oldest version that counts toward the lag."""
         loop = self._loop
-        steps, oldest = 0, NEVER_STALE
+        steps = 0
+        oldest = NEVER_STALE
         for slot in loop.seating.slots_of[env]:
             is_trained = loop.seating.member_of(slot).is_trained
             if is_trained or self._deliver_frozen:
@@ -133,7 +134,7 @@ class EpisodeCutter:
         loop = self._loop
         longest = max([sum(map(loop.steps_so_far, loop.seating.slots_of[env])) for env in self._playing], default=0)
         rows, num_dropped = self._take_whole_groups() if self._whole_groups else (_NONE, 0)
-        # The rows that are handed over now are not held any longer.
+        # The limit on memory counts only the rows that stay here after this call.
         held_share = 1 - len(rows) / max(int(np.count_nonzero(loop.rows.status)), 1)
         nbytes = loop.rows.nbytes + sum(policy.nbytes for policy in loop.seating.policies.values())
         check_pending(longest, int(nbytes * held_share))

@@ -14,7 +14,7 @@ from headrace.core.spaces.rewards import NAN_REWARD
 from headrace.workers.collect.acting import acting
 from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.interfaces import ActingMode
-from headrace.workers.collect.slots.columns import EVERY, NO_ROW, Selection, grown, select
+from headrace.workers.collect.slots.columns import EVERY, NO_ROW, Places, grown, select
 from headrace.workers.collect.slots.scores import Scores
 from headrace.workers.collect.slots.seating import NO_ROLE, Policies, Role, Seating
 from headrace.workers.collect.slots.trajectories import CUT, FINISHED, Trajectories
@@ -30,17 +30,19 @@ class Progress(NamedTuple):
     """What one round of news brought."""
 
     rows: Array
-    """Those that it finished."""
+    """The rows that now have their reward and successor."""
     slots: Array
-    """Theirs."""
+    """The slot of each of those rows."""
     ended: Sequence[int]
     """The envs whose episode is over. Each waits for `reset`."""
     lost: Sequence[int]
-    """The same for envs that crashed or hung. The last row that each of their slots finished counts as truncated."""
+    """The envs that crashed or hung. Each waits for `reset`, and its slots' last finished rows count as truncated."""
 
 
 class SlotLoop:
     """The part of a slot collector that runs at every step.
+
+    On arrays this small, `x.item(x.argmax())` is several times quicker than `x.any()` or `x.max()`.
 
     ```python
     loop.reset(env, eps_id, seed)
@@ -64,16 +66,14 @@ class SlotLoop:
         self.info_columns = info_columns
         self.table = envs.slots
         self.num_envs = len(self.table.by_env)
-        taken = (INFO,) * bool(info_columns.keys) + STATES * config.include_state
-        taken += TEAM_COLUMNS * config.keep_agents_together + (GROUP,) * config.whole_episodes
-        self.seating = Seating(policies, self.table, taken, keep_env_obs)
+        self.seating = Seating(policies, self.table, _optional_columns(info_columns, config), keep_env_obs)
         self.scores = Scores(self.table, self.seating)
         self.rows = Trajectories()
         self.mode = ActingMode()
         self.eps_ids = [0] * self.num_envs
-        """By env, that of its present episode."""
+        """By env, the id of its present episode."""
         self.silent_s = np.zeros(self.num_envs)
-        """By env, for how long it has been awaited in vain. Only a collector that minds that keeps count."""
+        """By env, the seconds spent waiting for its news. Counted only where envs may wait for ever."""
         self.waiting: Array = _NONE
         """The slots that wait for an action, longest first."""
         self.current: Array = _NONE
@@ -110,7 +110,7 @@ class SlotLoop:
         self.current[:] = NO_ROW
 
     def free(self, rows: Array) -> None:
-        """For finished rows. Their final observations go with them."""
+        """Frees finished rows, and the final observations of those that end an episode."""
         self.seating.free_rows(self.rows, self.rows.with_finals(rows))
 
     # News
@@ -161,7 +161,7 @@ class SlotLoop:
         self.waiting = np.concatenate([self.waiting, slots]) if len(self.waiting) else slots
         return finished, finished_slots
 
-    def _finish(self, steps: Steps, chosen: Selection, rows: Array) -> None:
+    def _finish(self, steps: Steps, chosen: Places, rows: Array) -> None:
         self.rows.finish(rows, self._observe(steps, chosen, rows), steps.rewards[chosen])
         if self.info_columns.keys:
             self._note_infos(rows, _infos(steps, chosen))
@@ -170,9 +170,10 @@ class SlotLoop:
         self.seating.seat(slots, self.eps_ids)
         self._eps_id_of[slots] = [self.eps_ids[env] for env in self.table.envs[slots].tolist()]
 
-    def _observe(self, steps: Steps, chosen: Selection, previous: Array) -> Array:
+    def _observe(self, steps: Steps, chosen: Places, previous: Array) -> Array:
         """Opens a row for each of the chosen slots. Either all have a `previous` row, or all enter."""
-        rows, slots = self.rows, steps.slots[chosen]
+        rows = self.rows
+        slots = steps.slots[chosen]
         opened = rows.open(slots, previous, self._eps_id_of[slots])
         self.current[slots] = opened
         for number, own in self.seating.by_role(slots):
@@ -213,23 +214,24 @@ class SlotLoop:
         self.current[slots] = NO_ROW
         lengths = self.rows.t[last_rows] + 1
         exits = slots.tolist(), lengths.tolist(), steps.terminateds[places].tolist(), _infos(steps, places)
-        for exit in zip(*exits, strict=True):
-            self.scores.note_exit(*exit)
+        for slot, length, terminated, info in zip(*exits, strict=True):
+            self.scores.note_exit(slot, length, terminated, info)
 
     def steps_so_far(self, slot: int) -> int:
-        """Its finished rows in the present episode."""
+        """The number of rows that the slot has finished in the present episode."""
         row = self.current.item(slot)
         return self.scores.steps_of_past_lives(slot) + (0 if row == NO_ROW else int(self.rows.t.item(row)))
 
     def _cut_short(self, env: int) -> None:
-        """Each action whose outcome will never be known is dropped, and its observation becomes a final one."""
-        rows, slots = self.rows, self.seating.slots_of[env]
+        """Truncates a lost env's episode. Its unanswered actions are dropped, and their observations become final."""
+        rows = self.rows
+        slots = self.seating.slots_of[env]
         unfinished = self.current[slots]
         unfinished = unfinished[unfinished != NO_ROW]
         self.current[slots] = NO_ROW
         self.waiting = self.waiting[self.table.envs[self.waiting] != env]
-        held = rows.with_status(FINISHED, CUT)
-        lasts = held[np.isin(rows.successor[held], unfinished)]
+        finished = rows.with_status(FINISHED, CUT)
+        lasts = finished[np.isin(rows.successor[finished], unfinished)]
         rows.mark_ends(lasts, terminateds=False, truncateds=True)
         self.seating.free_rows(rows, np.setdiff1d(unfinished, rows.successor[lasts]))
 
@@ -237,7 +239,12 @@ class SlotLoop:
 
     def act(self, may_act: Array | None, version: int) -> None:
         """One forward pass for each policy. `may_act` marks the slots of `waiting` that get an action; None is all."""
-        slots, self.waiting = (self.waiting, _NONE) if may_act is None else self._split_waiting(may_act)
+        if may_act is None:
+            slots = self.waiting
+            self.waiting = _NONE
+        else:
+            slots = self.waiting[may_act]
+            self.waiting = self.waiting[~may_act]
         if not len(slots):
             return
         blocks = self.seating.by_policy(slots)
@@ -246,9 +253,6 @@ class SlotLoop:
             return
         parts = [(own, self._decide(number, slots[own], version)) for number, own in blocks]
         self._envs.send(slots, _interleaved(parts, len(slots)))
-
-    def _split_waiting(self, may_act: Array) -> tuple[Array, Array]:
-        return self.waiting[may_act], self.waiting[~may_act]
 
     def _decide(self, policy_number: int, slots: Array, version: int) -> Sequence[Nest] | Nest:
         """Returns the actions for the envs, which may write to them."""
@@ -271,7 +275,21 @@ class SlotLoop:
         return _interleaved(parts, len(slots))
 
 
-def _infos(steps: Steps, places: Selection) -> Sequence[Nest]:
+def _optional_columns(info_columns: InfoColumns, config: WorkerConfig) -> list[str]:
+    """The names of the optional columns that are in use. No extra of a policy may have one of them."""
+    names: list[str] = []
+    if info_columns.keys:
+        names.append(INFO)
+    if config.include_state:
+        names += STATES
+    if config.keep_agents_together:
+        names += TEAM_COLUMNS
+    if config.whole_episodes:
+        names.append(GROUP)
+    return names
+
+
+def _infos(steps: Steps, places: Places) -> Sequence[Nest]:
     return steps.infos if isinstance(places, slice) else [steps.infos[place] for place in places.tolist()]
 
 
@@ -279,7 +297,7 @@ def _clipped(role: Role, actions: Nest) -> Nest:
     return role.clip(actions) if role.clip else actions
 
 
-def _interleaved(parts: Sequence[tuple[Selection, Nest]], count: int) -> list[Nest]:
+def _interleaved(parts: Sequence[tuple[Places, Nest]], count: int) -> list[Nest]:
     """A value for each slot, from lists or batches for some of them."""
     values: list[Nest] = [None] * count
     for places, part in parts:

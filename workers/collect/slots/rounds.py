@@ -39,7 +39,7 @@ class Rounds:
     def _note_turns(self, progress: Progress, envs: Array) -> None:
         loop = self._loop
         # As an episode ends, the env tells its agents in any order.
-        order = loop.rows.serial[progress.rows].argsort(kind="stable")
+        order = loop.rows.open_order[progress.rows].argsort(kind="stable")
         for row, slot, env in zip(
             *[array[order].tolist() for array in (progress.rows, progress.slots, envs)], strict=True
         ):

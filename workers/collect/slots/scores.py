@@ -44,7 +44,7 @@ class Scores:
         self._reported = defaultdict[Hashable, ReportedScores](ReportedScores)
         self._games = _Games()
         self.results: list[Result] = []
-        """Those that have not been handed over, in the order in which they ended."""
+        """The episodes that have ended and are not handed over yet, in the order in which they ended."""
 
     def grow(self, num_slots: int) -> None:
         self._rewards = grown(self._rewards, num_slots)
@@ -104,7 +104,7 @@ class Scores:
         return sum(scores) + (total - exit.rewards)
 
     def clear(self, slots: Sequence[int]) -> None:
-        """For slots whose episode is over, or given up."""
+        """Forgets the episode of these slots, which is over or abandoned."""
         self._rewards[slots] = 0
         for slot in slots:
             self._exits.pop(slot, None)
@@ -113,10 +113,10 @@ class Scores:
         self.results = []
         self._games = _Games()
 
-    def take(self, held_ids: Collection[int]) -> list[Result]:
-        """The results of the episodes of which no row is held any more."""
-        taken = [result for result in self.results if result.eps_id not in held_ids]
-        self.results = [result for result in self.results if result.eps_id in held_ids]
+    def take(self, unsent_ids: Collection[int]) -> list[Result]:
+        """Removes and returns the results, but for those of episodes that still have rows to send."""
+        taken = [result for result in self.results if result.eps_id not in unsent_ids]
+        self.results = [result for result in self.results if result.eps_id in unsent_ids]
         return taken
 
 
@@ -124,12 +124,13 @@ class Scores:
 class _Exit:
     terminated: bool
     numbers: dict[Path, object]
-    """Those in its last info."""
+    """The numbers in the agent's last info."""
     rewards: float
+    """The sum of the agent's rewards in the episode, up to this exit."""
     steps: int
-    """Both are those of the episode up to then."""
+    """The agent's steps in the episode, up to this exit."""
     lives: list[tuple[float, float | None]]
-    """For each, the sum of its rewards and the score that the env reported."""
+    """For each life, the sum of its rewards and the score that the env reported."""
 
 
 class _Games:

@@ -15,7 +15,7 @@ from headrace.core.spaces.conform import batched, conformer
 from headrace.core.spaces.values import clipper
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.policy_spaces import Spaces, spaces_for
-from headrace.workers.collect.slots.columns import EVERY, Selection, by_value, grown
+from headrace.workers.collect.slots.columns import EVERY, Places, by_value, grown
 from headrace.workers.collect.slots.policy_columns import PolicyColumns, PolicyForms, SeatedPolicy
 from headrace.workers.collect.slots.trajectories import Trajectories
 from headrace.workers.envs.env_info import Agent
@@ -51,10 +51,10 @@ class SoloPolicy:
         return self
 
     def check_fit(self, agent: Agent, spaces: Spaces, member: Any) -> None:
-        """That was done when the policy was built."""
+        """A single policy's spaces were checked when it was built."""
 
     def leave(self, member: Any) -> None:
-        """It never leaves memory."""
+        """A single policy stays in memory, so there is nothing to release."""
 
 
 class Role:
@@ -89,13 +89,14 @@ class Seating:
         self._taken = taken
         self._keeps_env_obs = keep_env_obs
         self.policies: dict[int, PolicyColumns] = {}
-        """By number, those that are played or have rows."""
+        """By number, the policies that a slot plays or that still have rows."""
         self.roles: dict[int, Role] = {}
         self.role_of: Array = np.zeros(0, np.int64)
+        """By slot, its key in `roles`."""
         self.policy_of: Array = np.zeros(0, np.int64)
-        """Both are by slot."""
+        """By slot, its key in `policies`."""
         self.slots_of: list[list[int]] = [[] for _ in table.by_env]
-        """By env, those that are seated."""
+        """By env, the slots that are seated."""
         self._shared_draws: list[dict[str, Any]] = [{} for _ in table.by_env]
         self._policy_numbers: dict[SeatedPolicy, int] = {}
         self._role_numbers: dict[tuple[int, int], int] = {}
@@ -131,10 +132,10 @@ class Seating:
         self._role_numbers[policy_number, self._table.space_numbers[slot]] = number
         return number
 
-    def by_role(self, slots: Array) -> list[tuple[int, Selection]]:
+    def by_role(self, slots: Array) -> list[tuple[int, Places]]:
         return [(next(iter(self.roles)), EVERY)] if len(self.roles) == 1 else by_value(self.role_of[slots])
 
-    def by_policy(self, slots: Array) -> list[tuple[int, Selection]]:
+    def by_policy(self, slots: Array) -> list[tuple[int, Places]]:
         return [(next(iter(self.policies)), EVERY)] if len(self.policies) == 1 else by_value(self.policy_of[slots])
 
     def member_of(self, slot: int) -> SeatedPolicy:
@@ -147,7 +148,7 @@ class Seating:
         return policy_numbers == trained[0] if len(trained) == 1 else np.isin(policy_numbers, trained)
 
     def dismiss(self, env: int) -> None:
-        """Lets go of the policies of its episode."""
+        """Unseats the env's slots, so that the league may let go of their policies."""
         slots = self.slots_of[env]
         while slots:
             slot = slots.pop()
@@ -164,7 +165,7 @@ class Seating:
             trajectories.free(rows)
 
     def forget_idle_policies(self) -> None:
-        """So that a large league takes memory only for the policies that are played."""
+        """Frees the columns of policies that nobody plays. Otherwise memory would grow with the league."""
         idle = {number for number, policy in self.policies.items() if not (policy.num_seated or policy.pool.num_used)}
         for number in idle:
             del self._policy_numbers[self.policies.pop(number).member]

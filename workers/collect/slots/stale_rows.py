@@ -6,6 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from headrace.core.nest import Array
+from headrace.workers.collect.slots.columns import NO_ROW
 from headrace.workers.collect.slots.loop import SlotLoop
 from headrace.workers.collect.slots.trajectories import OBSERVED
 from headrace.workers.envs.env_info import Agent
@@ -14,8 +15,8 @@ from headrace.workers.envs.env_info import Agent
 class StaleRows:
     """When an env stops, each agent that waits for its turn has an action whose outcome is not yet known.
 
-    That row comes with the env's next stretch, and may be too old by then. Only the agent whose turn it is has no such
-    row, so this keeps count, and has a stretch end on the turn of the agent that has lost most.
+    Such a row is finished in the env's next stretch, and may be too old by then. Only the agent whose turn it is has
+    none. So this class counts each seat's losses, and lets a stretch end on the turn of the seat that has lost most.
     """
 
     def __init__(self, loop: SlotLoop, takes_turns: bool) -> None:
@@ -27,14 +28,16 @@ class StaleRows:
     def find(self, rows: Array, oldest_useful: Array) -> Array:
         """Marks those of the finished rows that are too old. `oldest_useful` is by row. A frozen policy's never are."""
         trajectories = self._loop.rows
-        slots, serials = trajectories.slot[rows], trajectories.serial[rows]
+        slots = trajectories.slot[rows]
+        open_order = trajectories.open_order[rows]
         has_lag = self._loop.seating.are_trained(trajectories.policy[rows]) & (oldest_useful > 0)
         stale: Array = has_lag & (trajectories.version[rows] < oldest_useful)
         if stale.any():
-            # A replaced inference server may answer with an older version. The rows before go too, or leave a hole.
+            # A replaced inference server may answer with an older version, so a stale row can follow fresh ones.
+            # Drop those too. Otherwise the unroll would have a hole.
             last_stale = np.full(len(self._loop.current), -1)
-            np.maximum.at(last_stale, slots[stale], serials[stale])
-            stale = has_lag & (serials <= last_stale[slots])
+            np.maximum.at(last_stale, slots[stale], open_order[stale])
+            stale = has_lag & (open_order <= last_stale[slots])
         if self._takes_turns:
             self._num_rows.update(map(self._seat_of, slots[has_lag].tolist()))
             self._num_stale.update(map(self._seat_of, slots[stale].tolist()))
@@ -53,8 +56,11 @@ class StaleRows:
         at_risk = {row: trajectories.slot.item(row) for row in left_over}
         to_act: dict[int, int] = {}
         for slot in loop.seating.slots_of[env]:
-            if row := loop.current.item(slot):
-                (to_act if trajectories.status[row] == OBSERVED else at_risk)[row] = slot
+            row = loop.current.item(slot)
+            if trajectories.status[row] == OBSERVED:
+                to_act[row] = slot
+            elif row != NO_ROW:
+                at_risk[row] = slot
         spared = [self._share_lost(row) for row, slot in to_act.items() if slot not in at_risk.values()]
         return bool(at_risk and spared) and max(map(self._share_lost, at_risk)) > max(spared)
 

@@ -22,14 +22,14 @@ class Trajectories:
         self.slot: Array = np.zeros(1, np.int64)
         self.eps_id: Array = np.zeros(1, np.int64)
         self.t: Array = np.zeros(1, np.int64)
-        self.t[NO_ROW] = -1  # So that a row without a predecessor gets 0.
+        self.t[NO_ROW] = -1  # A row's `t` is its predecessor's plus one, so a first row gets 0.
         self.policy: Array = np.zeros(1, np.int64)
-        """The number of its `PolicyColumns`."""
+        """The key of the row's `PolicyColumns` in `Seating.policies`."""
         self.policy_row: Array = np.zeros(1, np.int64)
-        """Its row there."""
+        """The row's number within those `PolicyColumns`."""
         self.version: Array = np.zeros(1, np.int64)
-        self.serial: Array = np.zeros(1, np.int64)
-        """How many rows were opened before it."""
+        self.open_order: Array = np.zeros(1, np.int64)
+        """How many rows were opened before this one. Row numbers are reused, so they say nothing of order."""
         self.successor: Array = np.zeros(1, np.int64)
         self.reward: Array = np.zeros(1, np.float32)
         self.terminated: Array = np.zeros(1, bool)
@@ -37,9 +37,9 @@ class Trajectories:
         self.round: Array = np.zeros(1, np.int64)
         """Only for teams."""
         self.stretch: Array = np.zeros(1, np.int64)
-        """Once it is cut: a number that it shares with the rows of its env that were cut with it."""
+        """Set when the row is cut. A stretch is the rows of one env that are cut together, and this numbers it."""
         self.optional = Columns({})
-        """Those of `info_keys` and `include_state`."""
+        """The columns for `info_keys` and `include_state`."""
         self._num_opened = 0
 
     @property
@@ -48,10 +48,9 @@ class Trajectories:
 
     @property
     def nbytes(self) -> int:
-        """Of the rows in use."""
-        return self._pool.num_used * (
-            sum(array.itemsize for array in self._arrays().values()) + self.optional.row_bytes
-        )
+        """The size of the rows in use."""
+        row_bytes = sum(array.itemsize for array in self._arrays().values()) + self.optional.row_bytes
+        return self._pool.num_used * row_bytes
 
     def _arrays(self) -> dict[str, Array]:
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
@@ -65,7 +64,7 @@ class Trajectories:
         self.slot[rows] = slots
         self.eps_id[rows] = eps_ids
         self.t[rows] = self.t[previous] + 1
-        self.serial[rows] = np.arange(self._num_opened, self._num_opened + len(rows))
+        self.open_order[rows] = np.arange(self._num_opened, self._num_opened + len(rows))
         self._num_opened += len(rows)
         return rows
 
@@ -79,7 +78,7 @@ class Trajectories:
         self.reward[rows] = rewards.astype(np.float32)
 
     def mark_ends(self, rows: Array, terminateds: Array | bool, truncateds: Array | bool) -> None:
-        """For finished rows that are the last of their agent's life."""
+        """Marks finished rows as the last of their agent's life, and their successors as final observations."""
         self.terminated[rows] = terminateds
         self.truncated[rows] = truncateds
         self.status[self.successor[rows]] = FINAL

@@ -12,8 +12,7 @@ from headrace.core.size_forecast import SizeForecast
 from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.interfaces import ActingMode, Order
 from headrace.workers.collect.slots.columns import grown
-from headrace.workers.collect.slots.cutter import Cut
-from headrace.workers.collect.slots.delivery import deliverable
+from headrace.workers.collect.slots.cutter import Cut, deliverable
 from headrace.workers.collect.slots.loop import Progress, SlotLoop
 from headrace.workers.collect.slots.rounds import Rounds
 from headrace.workers.collect.slots.stale_rows import StaleRows
@@ -28,7 +27,10 @@ _NONE = np.zeros(0, np.int64)
 
 
 class UnrollCutter:
-    """A stretch is full once one of its agents has an unroll's rows or, where they are counted, that many rounds.
+    """A stretch is the rows of one env that are cut together.
+
+    It is full once one of the env's agents has an unroll's number of rows. For teams, and for agents that the env does
+    not list, it is full after that number of rounds.
 
     A fragment is about one stretch for each env. In lockstep each env plays just one in a call, and then waits for the
     others. Otherwise it begins its next at once, if the lag bound permits, and that may last into a later call.
@@ -58,16 +60,19 @@ class UnrollCutter:
         if self._has_started:
             self._counters.next_episode_id = max(self._counters.next_episode_id, max(loop.eps_ids) + 1)
         self._has_started = False
-        # Among agents with ever new names, none may live for a whole unroll.
+        # Agents that the env does not list may all be short-lived, and then their rows would never fill a stretch.
         counts_rounds = self._config.keep_agents_together or not self._info.lists_all_agents
         self._rounds = Rounds(loop, self._info.takes_turns) if counts_rounds else None
-        # By slot: its rows in its env's stretch that are to be delivered, and those of frozen policies that are not.
         self._num_rows = np.zeros(len(loop.current), np.int64)
+        """By slot, its rows in the present stretch that will be delivered."""
         self._num_withheld = np.zeros(len(loop.current), np.int64)
-        # By env: whether it has a stretch under way, the oldest version that is of use in it, and its first round.
+        """By slot, its rows in the present stretch that will not be, because their policy is frozen."""
         self._is_open = np.zeros(loop.num_envs, bool)
+        """By env, whether a stretch is under way."""
         self._oldest_useful = np.zeros(loop.num_envs, np.int64)
+        """By env, the oldest version that the lag bound lets through in its stretch."""
         self._first_round = np.zeros(loop.num_envs, np.int64)
+        """By env, the round in which its stretch began."""
         self._overtime: dict[int, int] = {}
         """By env, the turns that it has played beyond a full stretch, to be fair to its seats."""
         self._full: list[int] = []
@@ -162,8 +167,9 @@ class UnrollCutter:
         waiting_envs = set(self._loop.table.envs[self._loop.waiting].tolist()) if self._overtime else set()
         for env in sorted({*full.tolist(), *waiting_envs.intersection(self._overtime)}):
             turns = self._overtime.pop(env, 0)
-            # At most until each agent has had the turn, where they take turns in order.
-            if self._stale_rows.any_lost and turns < len(self._loop.seating.slots_of[env]) - 1 and self._is_unfair(env):
+            # Play on while stopping would be unfair to a seat, but for at most one turn of each other agent.
+            has_turns_left = turns < len(self._loop.seating.slots_of[env]) - 1
+            if self._stale_rows.any_lost and has_turns_left and self._is_unfair(env):
                 self._overtime[env] = turns + 1
             elif env not in self._full:
                 self._is_open[env] = False
@@ -187,7 +193,8 @@ class UnrollCutter:
     def _cut_full_stretches(self) -> None:
         if not self._full:
             return
-        loop, trajectories, length = self._loop, self._loop.rows, self._order.length
+        loop, trajectories = self._loop, self._loop.rows
+        length = self._order.length
         envs = sorted(self._full)
         self._full = []
         rows = self._finished_rows(envs)
@@ -207,7 +214,8 @@ class UnrollCutter:
             is_stale = self._stale_rows.find(rows, self._oldest_useful[env_of])
             trajectories.status[rows[is_stale]] = CUT
             self._stale.append(rows[is_stale])
-            if not self._info.multi_agent:  # Its unrolls are never padded, so it goes on until the rest is one.
+            if not self._info.multi_agent:
+                # A single agent's unrolls are never padded. An env that lost rows plays on until it has a whole unroll.
                 short = np.unique(env_of[is_stale])
                 goes_on = np.isin(env_of, short) & ~is_stale
                 np.add.at(self._num_rows, trajectories.slot[rows[goes_on]], 1)
@@ -223,13 +231,14 @@ class UnrollCutter:
         self._forecast.note((0, size) for size in np.bincount(env_of).tolist() if size)
 
     def cut(self, stalled: Collection[int]) -> Cut:
-        """Fragments keep about one size, since replay slots and broadcasts count them."""
+        """A call that ended early keeps its rows: replay slots and broadcasts count on fragments of one size."""
         self._cut_full_stretches()
         self._is_open[list(stalled)] = False
         more_will_come = self._is_open.any() or (self._permits != 0 and len(self._loop.waiting))
         if more_will_come and self.wants_more() and not self._lockstep:
             return Cut(_NONE, _NONE, 0)
-        rows, stale = np.concatenate([_NONE, *self._cut_rows]), np.concatenate([_NONE, *self._stale])
+        rows = np.concatenate([_NONE, *self._cut_rows])
+        stale = np.concatenate([_NONE, *self._stale])
         self._forget_cuts()
         both = np.concatenate([rows, stale])
         teams = self._loop.rows.stretch[both] if self._config.keep_agents_together else None
