@@ -19,7 +19,7 @@ from headrace.core.checks import fraction
 from headrace.core.codec.items import Items
 from headrace.core.errors import StorageError
 from headrace.core.files import local_path, replacing
-from headrace.policies.storage.plain_data import decode_plain, encode_plain
+from headrace.policies.storage.encoding import decode_plain, encode_plain
 from headrace.replay.ring import RingState
 
 FORMAT = "headrace-aggregator-state"

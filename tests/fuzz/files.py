@@ -24,7 +24,7 @@ from headrace.aggregator.serving.packing import Packer
 from headrace.core import nest
 from headrace.core.errors import StorageError
 from headrace.core.interfaces import LeagueFacts
-from headrace.policies.storage.spilling import SpillFile
+from headrace.policies.storage.spill_file import SpillFile
 from headrace.policies.storage.state_file import read_state, write_state
 from headrace.replay.ring import ReplayRing, RingState
 from tests.fuzz.mutations import damage, flip, garble, mutate

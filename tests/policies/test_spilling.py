@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import headrace
 from headrace import MLPPolicy, PolicyMap, TorchPolicy
-from headrace.policies.storage.spilling import FreeSpace
+from headrace.policies.storage.spill_file import FreeSpace
 from tests.policies.test_policy_map import SPACES, Counting, filled, spill_files
 
 OBS = np.linspace(-1, 1, 6, dtype=np.float32).reshape(3, 2)

@@ -5,8 +5,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from headrace.core.errors import OptionError, StorageError
-from headrace.policies.storage.encoding import reading
-from headrace.policies.storage.plain_data import decode_plain, encode_plain
+from headrace.policies.storage.encoding import decode_plain, encode_plain, reading
 from headrace.workers.envs.access import Setting
 from headrace.workers.envs.wrapper_statistics import SAVED_NAME, Moments, Statistics, is_of_each_env
 

@@ -19,7 +19,7 @@ from headrace.policies import building
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.spec import PolicySpec, connectors_for
 from headrace.policies.storage.checkpoint import save_policies
-from headrace.policies.storage.names import is_nameable, name_of
+from headrace.policies.storage.class_names import is_nameable, name_of
 from headrace.policies.strategy import StrategySpec
 from headrace.workers.envs.env_info import Agent
 from headrace.workers.inference import passes

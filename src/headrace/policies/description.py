@@ -7,9 +7,9 @@ from headrace.core.errors import StorageError
 from headrace.core.interfaces import Policy
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.policy_spaces import PolicySpaces, Spaces, spaces_for
+from headrace.policies.storage.class_names import KnownClasses, name_of
 from headrace.policies.storage.config_encoding import decode_config, encode_config
 from headrace.policies.storage.encoding import reading
-from headrace.policies.storage.names import KnownClasses, name_of
 
 _SPACES = ("observation_space", "action_space", "env_observation_space", "env_action_space")
 

@@ -20,9 +20,9 @@ from headrace.core.spaces.values import Space, clipper, count_rows
 from headrace.policies.connectors.actions import ClipActions, RescaleActions
 from headrace.policies.connectors.chain import ActionConnector, Connector, ObservationConnector, connectors_of
 from headrace.policies.connectors.observations import NormalizeObservations
+from headrace.policies.storage.class_names import KnownClasses, name_of
 from headrace.policies.storage.config_encoding import decode_config, encode_config
 from headrace.policies.storage.encoding import reading
-from headrace.policies.storage.names import KnownClasses, name_of
 
 _SAY_WHICH = (
     "Pass apply_connectors=True if they are the env's own, or apply_connectors=False if they are already the policy's."

@@ -14,9 +14,9 @@ from headrace.core.spaces.values import Space
 from headrace.policies import devices
 from headrace.policies.calling import check_is_policy, validate_policy_id
 from headrace.policies.connectors.chain import Connectors, connectors_of
+from headrace.policies.storage.class_names import ClassList, KnownClasses
 from headrace.policies.storage.config_encoding import decode_config, encode_config
 from headrace.policies.storage.encoding import reading
-from headrace.policies.storage.names import ClassList, KnownClasses
 
 Config: TypeAlias = Mapping[str, object]
 

@@ -25,7 +25,7 @@ from headrace.policies.spec import (
     without_device,
 )
 from headrace.policies.state import drawn_values, live_state, module_attributes, policy_state, restore_policy_state
-from headrace.policies.storage.names import name_of
+from headrace.policies.storage.class_names import name_of
 from headrace.policies.torch.compiling.compiled_policy import CompiledFactory, CompiledPolicy
 
 # Above every seed that a learner's policy is built with.

@@ -12,7 +12,7 @@ from pettingzoo.classic import tictactoe_v3
 import headrace
 from headrace import HeadraceError, MLPPolicy, MultiAgentBatch, PolicySpec, RandomPolicy, RolloutWorker, StrategySpec
 from headrace.connectors import NormalizeObservations, PreviousActionAndReward, StackFrames
-from headrace.policies.storage.spilling import SpillFile
+from headrace.policies.storage.spill_file import SpillFile
 from headrace.testing import CountingPolicy
 from tests.workers.multi_agent.support import (
     SMALL,

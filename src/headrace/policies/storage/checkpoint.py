@@ -20,9 +20,9 @@ from headrace.policies.calling import close_policy
 from headrace.policies.spec import Config, PolicySpec, check_storable, listed_connectors, spec_of, without_device
 from headrace.policies.state import live_state, restore_policy_state
 from headrace.policies.storage import manifest
+from headrace.policies.storage.class_names import ClassList, KnownClasses, is_nameable, name_of
 from headrace.policies.storage.config_encoding import decode_config, encode_config
 from headrace.policies.storage.encoding import reading
-from headrace.policies.storage.names import ClassList, KnownClasses, is_nameable, name_of
 from headrace.policies.storage.policy_map import PolicyMap
 from headrace.policies.storage.state_file import read_state, write_state
 from headrace.policies.torch.changed_layers import layers_lost, refuse_lost_layers

@@ -11,8 +11,8 @@ from headrace.core.errors import StorageError
 from headrace.core.nest import Array
 from headrace.core.spaces.values import is_text
 from headrace.policies.connectors.chain import Connector
+from headrace.policies.storage.class_names import KnownClasses, Unloaded, is_nameable, name_of
 from headrace.policies.storage.encoding import Tagged, decode, encode, plain_dtype
-from headrace.policies.storage.names import KnownClasses, Unloaded, is_nameable, name_of
 
 _LARGEST_BYTES = 512 << 20
 

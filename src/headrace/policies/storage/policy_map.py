@@ -21,8 +21,8 @@ from headrace.policies.calling import close_policy, seed_policy, validate_policy
 from headrace.policies.cloning import CloneFactory, as_torch_policy, clone_factory, with_arrays
 from headrace.policies.spec import Config, PolicySpec, check_storable, merge_configs, spec_of
 from headrace.policies.state import live_state, policy_state, restore_policy_state
-from headrace.policies.storage.holding import is_held
-from headrace.policies.storage.spilling import Block, SpillFile
+from headrace.policies.storage.outside_references import is_held
+from headrace.policies.storage.spill_file import Block, SpillFile
 from headrace.policies.torch.changed_layers import has_changed_layers, layers_lost
 from headrace.policies.worker_specs import with_weight_dtypes
 

@@ -1,9 +1,12 @@
 """One policy's state in one safetensors file. The nest around the arrays is JSON in the file's metadata."""
 
+import itertools
 import json
 import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -12,13 +15,17 @@ from safetensors.numpy import load, save
 from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
 from headrace.policies.state import is_tensor
+from headrace.policies.storage.class_names import name_of
 from headrace.policies.storage.encoding import PLAIN_KINDS, Tagged, decode, encode, plain_dtype, reading
-from headrace.policies.storage.named_tuples import names_in, with_names
 
 _NATIVE = frozenset(map(np.dtype, ("?", "<i1", "<i2", "<i4", "<i8", "<u1", "<u2", "<u4", "<u8", "<f2", "<f4", "<f8")))
 _LARGEST_HEADER = 100_000_000
 _METADATA = "metadata"
 """The tensor that holds a spilled state's metadata, which safetensors can read only from a file of its own."""
+
+_TupleNames: TypeAlias = dict[str, tuple[str, list[str]]]
+"""A class's name and fields, by the tuple's number. Tuples are counted from 0 in the order in which they open."""
+_Tuple: TypeAlias = tuple[object, ...]
 
 
 def write_state(path: Path, state: Nest, where: str) -> None:
@@ -70,7 +77,7 @@ def _encode(state: Nest, where: str) -> tuple[dict[str, Array], dict[str, str]]:
         return {tag: body}
 
     metadata = {"state": json.dumps(encode(state, encode_array, where))}
-    if '"$tuple"' in metadata["state"] and (names := names_in(state)):
+    if '"$tuple"' in metadata["state"] and (names := _tuple_names_in(state)):
         metadata["named_tuples"] = json.dumps(names)
     return arrays, metadata
 
@@ -107,4 +114,63 @@ def _decode(metadata: dict[str, str], arrays: dict[str, Array], quiet: bool) -> 
 
     state = decode(json.loads(metadata["state"]), decode_array)
     names = json.loads(metadata.get("named_tuples", "{}"))
-    return with_names(state, names, quiet) if names else state
+    return _with_named_tuples(state, names, quiet) if names else state
+
+
+def _fields(kind: type) -> list[str] | None:
+    """`n_fields` marks the likes of `os.stat_result`, which are written in C."""
+    return list(kind.__match_args__) if hasattr(kind, "__match_args__") and not hasattr(kind, "n_fields") else None
+
+
+def _map_tuples(value: Nest, numbers: Iterator[int], visit: Callable[[str, type, _Tuple], _Tuple]) -> Nest:
+    if isinstance(value, tuple):
+        return visit(str(next(numbers)), type(value), tuple([_map_tuples(item, numbers, visit) for item in value]))
+    if isinstance(value, list):
+        return [_map_tuples(item, numbers, visit) for item in value]
+    return (
+        {key: _map_tuples(item, numbers, visit) for key, item in value.items()} if isinstance(value, Mapping) else value
+    )
+
+
+def _tuple_names_in(state: Nest) -> _TupleNames:
+    names: _TupleNames = {}
+
+    def note(number: str, kind: type, items: _Tuple) -> _Tuple:
+        if (fields := _fields(kind)) is not None:
+            names[number] = name_of(kind), fields
+        return items
+
+    _map_tuples(state, itertools.count(), note)
+    return names
+
+
+def _with_named_tuples(state: Nest, names: _TupleNames, quiet: bool) -> Nest:
+    """A tuple whose class is not found stays plain."""
+    kinds: list[type[_Tuple]] = [tuple]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    found = {key: _find_tuple_class(kinds, *key) for key in {(name, *fields) for name, fields in names.values()}}
+    if not quiet and (missing := [key[0] for key, kind in found.items() if kind is None]):
+        warnings.warn(
+            f"The state holds the named tuples {missing}, but no class has that name and those fields, so they come "
+            "back as plain tuples. Import their modules before loading.",
+            stacklevel=2,
+        )
+
+    def named(number: str, _: type, items: _Tuple) -> _Tuple:
+        if number not in names:
+            return items
+        name, fields = names[number]
+        if len(fields) != len(items):
+            raise ValueError(f"{name} has {len(fields)} fields, but {len(items)} values")
+        return tuple.__new__(found[name, *fields] or tuple, items)
+
+    return _map_tuples(state, itertools.count(), named)
+
+
+def _find_tuple_class(kinds: list[type[_Tuple]], name: str, *fields: str) -> type[_Tuple] | None:
+    """The newest of that name. One that has moved to another module matches by its last name, if no other does."""
+    last = name.partition(":")[2].rpartition(".")[2]
+    alike = [kind for kind in kinds if kind.__name__ == last and _fields(kind) == list(fields)]
+    exact = [kind for kind in alike if name_of(kind) == name]
+    return exact[-1] if exact else alike[0] if len(alike) == 1 else None
