@@ -27,9 +27,9 @@ from .learn.returns import gae as gae
 from .learn.returns import next_values as next_values
 from .learn.returns import vtrace as vtrace
 from .learn.tensors import to_torch as to_torch
-from .policies.batch_inference import compute_batch_actions as compute_batch_actions
 from .policies.building import create_policy_for_framework as create_policy_for_framework
 from .policies.calling import validate_policy_id as validate_policy_id
+from .policies.local_inference import compute_batch_actions as compute_batch_actions
 from .policies.local_inference import local_policy_inference as local_policy_inference
 from .policies.numpy.mlp import MLPPolicy as MLPPolicy
 from .policies.numpy.random_policy import RandomPolicy as RandomPolicy

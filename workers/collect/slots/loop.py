@@ -267,11 +267,9 @@ class SlotLoop:
         policy.columns.put("actions", policy_rows, actions, policy.pool.capacity)
         self.rows.note_actions(rows, version if versions is None else versions)
         counters.timestep += len(slots)
-        if connectors := policy.connectors:
-            actions = nest.copy(connectors.act(actions))
         if len(roles) == 1:
-            return _clipped(first, actions)
-        parts = [(own, _clipped(self.seating.roles[number], select(actions, own))) for number, own in roles]
+            return _for_env(first, actions)
+        parts = [(own, _for_env(self.seating.roles[number], select(actions, own))) for number, own in roles]
         return _interleaved(parts, len(slots))
 
 
@@ -293,8 +291,8 @@ def _infos(steps: Steps, places: Places) -> Sequence[Nest]:
     return steps.infos if isinstance(places, slice) else [steps.infos[place] for place in places.tolist()]
 
 
-def _clipped(role: Role, actions: Nest) -> Nest:
-    return role.clip(actions) if role.clip else actions
+def _for_env(role: Role, actions: Nest) -> Nest:
+    return role.to_env(actions) if role.to_env else actions
 
 
 def _interleaved(parts: Sequence[tuple[Places, Nest]], count: int) -> list[Nest]:

@@ -92,10 +92,10 @@ class PolicyColumns:
         """As `observe`, for the env's observations of slots that enter, perhaps not for the first time."""
         self._num_slots = num_slots
         self._begin_state(slots, num_slots)
-        if not (connectors := self.connectors):
+        if not self.connectors:
             return self.observe(obs, len(slots))
-        state = connectors.initial_state(len(slots))
-        return self._note_connected(slots, obs, *connectors.observe(obs, state, learn=learn and self.member.is_trained))
+        connected = self.connectors.begin(obs, len(slots), learn=learn and self.member.is_trained)
+        return self._note_connected(slots, obs, *connected)
 
     def connect(self, slots: Array, obs: Nest, last_rows: Array, rewards: Array, learn: bool) -> Array:
         """As `observe`, for the env's observations of slots that go on, if there are connectors."""
@@ -103,7 +103,7 @@ class PolicyColumns:
         state = self._connector_state["connector state"].take(slots)
         actions = self.columns["actions"].take(last_rows)
         learn = learn and self.member.is_trained
-        connected = self.connectors.observe(obs, state, actions, rewards.astype(np.float32), learn=learn)
+        connected = self.connectors.advance(obs, state, actions, rewards, learn=learn)
         return self._note_connected(slots, obs, *connected)
 
     def _note_connected(self, slots: Array, env_obs: Nest, obs: Nest, state: Nest) -> Array:

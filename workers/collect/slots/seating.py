@@ -12,9 +12,9 @@ from headrace.core.errors import BatchError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Policy
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.conform import batched, conformer
-from headrace.core.spaces.values import clipper
 from headrace.policies.calling import PolicyCaller
-from headrace.policies.policy_spaces import Spaces, spaces_for
+from headrace.policies.pipeline import Pipeline
+from headrace.policies.policy_spaces import Spaces
 from headrace.workers.collect.slots.columns import EVERY, Places, by_value, grown
 from headrace.workers.collect.slots.policy_columns import PolicyColumns, PolicyForms, SeatedPolicy
 from headrace.workers.collect.slots.trajectories import Trajectories
@@ -64,10 +64,11 @@ class Role:
         self.policy_number = policy_number
         self.policy = policy
         self.env_action_space = env_spaces[1]
-        self._obs_space, action_space = spaces_for(policy.caller.policy, env_spaces)
+        pipeline = Pipeline(policy.caller.policy, env_spaces)
+        self._obs_space = pipeline.observation_space
         self._conform_obs = conformer(self._obs_space, "obs")
-        self.conform_actions = conformer(action_space, "actions")
-        self.clip = clipper(env_spaces[1])
+        self.conform_actions = pipeline.conform_actions
+        self.to_env = pipeline.to_env
 
     def conform_obs(self, obs: Sequence[Nest] | Nest, slots: Array, agents: Sequence[Agent]) -> Nest:
         """A batch, from what `Steps.obs` has for these slots. `agents` are by slot."""

@@ -18,11 +18,11 @@ from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import BatchError
 from headrace.core.interfaces import NO_LEAGUE, Policy, Produced
 from headrace.core.nest import Array, Nest
-from headrace.core.spaces.conform import conformer
 from headrace.core.spaces.rewards import NAN_REWARD
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.policy_spaces import Spaces, spaces_for
+from headrace.policies.pipeline import Pipeline
+from headrace.policies.policy_spaces import Spaces
 from headrace.workers.collect.acting import Act, acting
 from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.interfaces import ActingMode, Collected, Order
@@ -56,12 +56,13 @@ class VectorCollector:
         use_masks: bool,
         keep_env_obs: bool,
     ) -> None:
-        observations, self._action_space = spaces_for(policy, spaces)
-        self._conform = conformer(self._action_space, "actions")
+        pipeline = Pipeline(policy, spaces)
+        self._action_space = pipeline.action_space
+        self._conform = pipeline.conform_actions
         self._caller = PolicyCaller(policy)
         stack = EnvStack(env, self._caller.wants_info)
         self._infos = StepInfos(stack, columns)
-        self._stepper = Stepper(stack, observations, connectors_of(policy), self._infos, use_masks)
+        self._stepper = Stepper(stack, pipeline, self._infos, use_masks)
         self._counters = counters
         self._width: int = env.num_envs
         self._episodes: EpisodeCounter | None = None

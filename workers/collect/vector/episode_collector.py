@@ -1,23 +1,19 @@
 """Turns the steps of a vector env into whole episodes, and groups of them."""
 
-from functools import partial
-
 import numpy as np
 from numpy import ndarray
 
 from headrace.core import nest
 from headrace.core.batch.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, GROUP, INFO, INITIAL_STATE, WEIGHTS_VERSION
-from headrace.core.batch.dtypes import with_rows
 from headrace.core.batch.episodes import NO_EPISODES, RECORD, Episodes
 from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import BatchError
 from headrace.core.interfaces import Policy, UnderWay
 from headrace.core.nest import Array, Nest
-from headrace.core.spaces.conform import conformer
 from headrace.core.spaces.rewards import NAN_REWARD
 from headrace.policies.calling import PolicyCaller
-from headrace.policies.connectors.chain import Connectors, connectors_of
-from headrace.policies.policy_spaces import Spaces, spaces_for
+from headrace.policies.pipeline import ConnectedEnvs, Pipeline, replace_rows
+from headrace.policies.policy_spaces import Spaces
 from headrace.workers.collect.acting import Act, acting
 from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.groups import Groups, check_pending
@@ -32,36 +28,6 @@ from headrace.workers.envs.vector.layers import Vector
 
 _IDLE_LENGTH = -(2**40)
 """The length of an idle episode. A game over several lives, of which one was idle, then has a negative length too."""
-
-
-def _put(target: Nest, rows: Array, values: Nest) -> Nest:
-    return nest.map_leaves(partial(with_rows, rows), nest.map_leaves(np.array, target), values)
-
-
-class _Connected:
-    """Runs a policy's connectors on the running lanes alone, so that idle ones reach no statistics."""
-
-    def __init__(self, connectors: Connectors, first_obs: Nest, width: int) -> None:
-        self.connectors = connectors
-        self.obs, self._state = connectors.observe(first_obs, connectors.initial_state(width), learn=False)
-
-    def begin(self, lanes: Array, env_obs: Nest, learn: bool) -> None:
-        fresh = self.connectors.initial_state(len(lanes))
-        self._keep(lanes, *self.connectors.observe(nest.take(env_obs, lanes), fresh, learn=learn))
-
-    def step(self, is_running: Array, successors: Nest, actions: Nest, rewards: Array, learn: bool) -> None:
-        rewards = np.array(rewards, float)
-        if np.isnan(rewards[is_running]).any():  # At once, since a connector may show it to the policy.
-            raise BatchError(NAN_REWARD)
-        inputs = successors, self._state, actions, rewards
-        if is_running.all():
-            self.obs, self._state = self.connectors.observe(*inputs, learn=learn)
-        elif is_running.any():
-            self._keep(is_running, *self.connectors.observe(*nest.take(inputs, is_running), learn=learn))
-
-    def _keep(self, lanes: Array, obs: Nest, state: Nest) -> None:
-        self.obs = _put(self.obs, lanes, obs)
-        self._state = _put(self._state, lanes, state)
 
 
 class EpisodeCollector:
@@ -80,20 +46,21 @@ class EpisodeCollector:
         config: WorkerConfig,
         keep_env_obs: bool,
     ) -> None:
-        observations, self._action_space = spaces_for(policy, spaces)
-        self._conform = conformer(self._action_space, "actions")
+        pipeline = Pipeline(policy, spaces)
+        self._action_space = pipeline.action_space
+        self._conform = pipeline.conform_actions
         self._caller = PolicyCaller(policy)
-        self._connectors = connectors_of(policy)
+        self._connectors = pipeline.connectors
         self._keeps_env_obs = keep_env_obs and self._connectors is not None
         self._counters = counters
         self._groups = Groups(counters, config.group_size)
         self._schedule = EpisodeSchedule(
-            env, observations, self._groups, counters, columns, config.use_action_mask, self._caller.wants_info
+            env, pipeline, self._groups, counters, columns, config.use_action_mask, self._caller.wants_info
         )
         self._width: int = env.num_envs
         self._usual_actions = self._action_space.dtype, (self._width, *(self._action_space.shape or ()))
         self._mode = ActingMode()
-        self._connected: _Connected | None = None
+        self._connected: ConnectedEnvs | None = None
         self._state: Nest = ()
         self._is_recurrent = False
         self._num_ticks = 0
@@ -147,7 +114,7 @@ class EpisodeCollector:
         stepper = self._schedule.stepper
         obs = stepper.obs
         if self._connectors:
-            self._connected = _Connected(self._connectors, obs, self._width)
+            self._connected = ConnectedEnvs(self._connectors, obs, self._width, learn=False)
             obs = self._connected.obs
         self._state = self._caller.initial_state(self._width)
         self._is_recurrent = bool(nest.leaves(self._state))
@@ -218,16 +185,15 @@ class EpisodeCollector:
                     raise BatchError(f"The policy's extras changed from {list(outputs)} to {list(extras)}.")
                 for name, rows in outputs.items():
                     rows[tick] = extras[name]
-            sent = nest.copy(connected.connectors.act(actions)) if connected else actions
-            paid, terminateds[tick], truncateds[tick], last_obs = lanes.step(sent, self._num_ticks + tick)
+            paid, terminateds[tick], truncateds[tick], last_obs = lanes.step(actions, self._num_ticks + tick)
             rewards[tick] = paid
             successors = stepper.obs
             if last_obs is not None:  # The env has reset itself already.
-                successors = _put(successors, terminateds[tick] | truncateds[tick], last_obs)
+                successors = replace_rows(successors, terminateds[tick] | truncateds[tick], last_obs)
             if connected:
                 if self._keeps_env_obs:
                     buffers["raw_successors"].rows[tick] = successors
-                connected.step(eps_ids[tick] != NO_EPISODE, successors, actions, paid, self._mode.learns)
+                connected.step_running(eps_ids[tick] != NO_EPISODE, successors, actions, paid, self._mode.learns)
                 successors = connected.obs
             finals[tick] = successors
             if info_rows:

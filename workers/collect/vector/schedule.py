@@ -4,7 +4,7 @@ import numpy as np
 
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.masks import allow_all
-from headrace.core.spaces.values import Space
+from headrace.policies.pipeline import Pipeline
 from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.groups import Groups
 from headrace.workers.envs.info_keys import InfoColumns
@@ -28,7 +28,7 @@ class EpisodeSchedule:
     def __init__(
         self,
         env: Vector,
-        space: Space,
+        pipeline: Pipeline,
         groups: Groups,
         counters: WorkerCounters,
         columns: InfoColumns,
@@ -43,7 +43,7 @@ class EpisodeSchedule:
         if self._is_seeded and not self._waits:
             check_seeds_single_envs(stack)
         self.infos = StepInfos(stack, columns)
-        self.stepper = Stepper(stack, space, None, self.infos, use_masks)
+        self.stepper = Stepper(stack, pipeline, self.infos, use_masks, connects_obs=False)
         self._width: int = env.num_envs
         self.ids = np.full(self._width, NO_EPISODE)
         """The episode that each lane is running."""

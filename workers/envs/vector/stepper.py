@@ -8,15 +8,13 @@ from gymnasium.vector import AutoresetMode
 from numpy import ndarray
 
 from headrace.core import nest
-from headrace.core.batch.dtypes import with_rows
 from headrace.core.batch.next_masks import has_masks
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.conform import conformer
 from headrace.core.spaces.masks import allow_all, mask_of_batch, mask_of_one
-from headrace.core.spaces.rewards import NAN_REWARD, all_rewards, one_each
-from headrace.core.spaces.values import Space, clipper
-from headrace.policies.connectors.chain import Connectors
+from headrace.core.spaces.rewards import all_rewards, one_each
+from headrace.policies.pipeline import ConnectedEnvs, Pipeline, replace_rows
 from headrace.workers.envs.step_results import as_info, checked_result
 from headrace.workers.envs.vector.autoreset import Autoreset
 from headrace.workers.envs.vector.modes import FINAL_KEYS
@@ -25,10 +23,6 @@ from headrace.workers.envs.vector.step_infos import StepInfos
 from headrace.workers.envs.vector.tensors import step_with_tensors, tensor_maker, to_numpy
 
 _FINAL_KEYS = frozenset(FINAL_KEYS)
-
-
-def _put(target: Nest, rows: Array, values: Nest) -> Nest:
-    return nest.map_leaves(partial(with_rows, rows), nest.map_leaves(np.array, target), values)
 
 
 def _merged_info(info: Nest, reset_info: Nest, rows: Array) -> Nest:
@@ -49,17 +43,19 @@ class Stepper:
 
     If the stack `waits`, an env that has ended stays as it is, until its owner resets it and calls `follow_reset`.
 
-    What the env returns is copied, in the form of `space`, before a connector or the policy sees it.
+    What the env returns is copied, in the form of its space, before a connector or the policy sees it.
     """
 
     def __init__(
         self,
         stack: EnvStack,
-        space: Space,
-        connectors: Connectors | None,
+        pipeline: Pipeline,
         infos: StepInfos,
         use_masks: bool,
+        connects_obs: bool = True,
     ) -> None:
+        """With `connects_obs=False`, `obs` stays the env's own, and the owner runs the observation connectors."""
+        space = pipeline.observation_space
         env = stack.env
         self.num_envs: int = env.num_envs
         self.obs: Nest = None
@@ -89,9 +85,9 @@ class Stepper:
         self._is_simple = False
         """Whether a step needs nothing more if it has no info, and under `_bare_loop` no end."""
         self._env_obs: Nest = None
-        self._connectors = connectors
-        self._clip = clipper(env.single_action_space)
-        self._connector_state: Nest = ()
+        self._to_env = pipeline.to_env
+        self._connectors = pipeline.connectors if connects_obs else None
+        self._connected: ConnectedEnvs | None = None
         self.raw_obs: Nest = None
         self.raw_successors: Nest = None
         """With connectors: `obs`, and the last step's true successors, as the env gave them."""
@@ -115,8 +111,8 @@ class Stepper:
             self.knows_final_mask = np.ones(self.num_envs, bool)
         if self._connectors:
             self.raw_obs = self.obs
-            fresh = self._connectors.initial_state(self.num_envs)
-            self.obs, self._connector_state = self._connectors.observe(self.obs, fresh, learn=self.learn)
+            self._connected = ConnectedEnvs(self._connectors, self.obs, self.num_envs, self.learn)
+            self.obs = self._connected.obs
 
     def follow_reset(self, result: Nest, envs: list[int]) -> None:
         """Takes what the vector env's `reset` returned for these envs. It is not for a Stepper with connectors."""
@@ -153,9 +149,8 @@ class Stepper:
         The env may write to `actions`, unless there are connectors, which still need them. `number` is the step's,
         as `StepInfos` logs it.
         """
-        sent = nest.copy(self._connectors.act(actions)) if self._connectors else actions
         before = self._env_obs
-        result = self._step_env(self._clip(sent) if self._clip else sent)
+        result = self._step_env(self._to_env(actions) if self._to_env else actions)
         obs, rewards, terminateds, truncateds, info = result if len(result) == 5 else checked_result(5, "step", result)
         if type(obs) is ndarray and obs.dtype is self._dtype and obs.shape == self._shape and type(info) is dict:
             self.obs = self._env_obs = obs.copy()  # What `_read` does, without the cost of its calls.
@@ -216,8 +211,8 @@ class Stepper:
             self.mask = self._current_mask()
             if has_ends and self.fillers:
                 allow_all(self.mask, ended)  # A final observation may allow nothing, yet the policy must answer.
-        if self._connectors:
-            finals = self._connect(self._connectors, actions, np.array(rewards, float), ended, finals)
+        if self._connected:
+            finals = self._connect(self._connected, actions, rewards, ended, finals)
         self._ended = ended
         return rewards, terminateds, truncateds, finals
 
@@ -256,24 +251,13 @@ class Stepper:
         if self.knows_final_mask is not None:
             self.knows_final_mask[envs] = [mask is not None for mask in masks]
 
-    def _connect(self, connectors: Connectors, actions: Nest, rewards: Array, ended: Array, finals: Nest) -> Nest:
-        state = self._connector_state
-        if self.fillers and self._ended.any():
-            state = nest.where(self._ended, connectors.initial_state(self.num_envs), state)
-            actions = nest.where(self._ended, nest.map_leaves(np.zeros_like, actions), actions)
-            rewards = np.where(self._ended, 0, rewards)
-        if np.isnan(rewards).any():  # Sooner than the collector, since a connector may show it to the policy.
-            raise BatchError(NAN_REWARD)
-        successors = self.obs if finals is None else _put(self.obs, ended, finals)
+    def _connect(self, connected: ConnectedEnvs, actions: Nest, rewards: Array, ended: Array, finals: Nest) -> Nest:
+        """Passes the step through the observation connectors. Returns `finals` as the policy would see them."""
         self.raw_obs = self.obs
-        self.raw_successors = successors
-        seen, state = connectors.observe(successors, state, actions, rewards, learn=self.learn)
+        self.raw_successors = self.obs if finals is None else replace_rows(self.obs, ended, finals)
+        connected.step(self.raw_successors, actions, rewards, self.learn, self._ended if self.fillers else None)
         if finals is not None:
-            finals = nest.take(seen, ended)
-            fresh = connectors.initial_state(int(ended.sum()))
-            first, fresh = connectors.observe(nest.take(self.obs, ended), fresh, learn=self.learn)
-            seen = _put(seen, ended, first)
-            state = _put(state, ended, fresh)
-        self.obs = seen
-        self._connector_state = state
+            finals = nest.take(connected.obs, ended)
+            connected.begin(ended.nonzero()[0], self.raw_obs, self.learn)
+        self.obs = connected.obs
         return finals

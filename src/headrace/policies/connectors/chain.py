@@ -5,10 +5,13 @@ import inspect
 from abc import ABC, abstractmethod
 from typing import TypeAlias
 
+import numpy as np
+
 from headrace.core import nest
-from headrace.core.errors import OptionError, OptionTypeError, StorageError
+from headrace.core.errors import BatchError, OptionError, OptionTypeError, StorageError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Array, Nest
+from headrace.core.spaces.rewards import NAN_REWARD
 from headrace.core.spaces.values import Space, structure_of
 from headrace.policies.connectors.skip_check import note_output
 
@@ -154,6 +157,25 @@ class Connectors:
         obs = nest.in_order(obs, self._structure)
         note_output(obs)
         return obs, tuple(states)
+
+    def begin(self, obs: Nest, n: int, *, learn: bool) -> Observed:
+        """`observe` for the first observations of `n` episodes."""
+        return self.observe(obs, self.initial_state(n), learn=learn)
+
+    def advance(
+        self, obs: Nest, state: Nest, actions: Nest, rewards: Rewards, starts: Array | None = None, *, learn: bool
+    ) -> Observed:
+        """`observe` after a step. Rows flagged in `starts` begin an episode: nothing of the last one reaches them."""
+        if rewards is not None:
+            rewards = np.array(rewards, np.float32)
+        if starts is not None and starts.any():
+            state = nest.where(starts, self.initial_state(len(starts)), state)
+            actions = nest.where(starts, nest.map_leaves(np.zeros_like, actions), actions)
+            if rewards is not None:
+                rewards[starts] = 0
+        if rewards is not None and np.isnan(rewards).any():  # A connector may show the reward to the policy.
+            raise BatchError(NAN_REWARD)
+        return self.observe(obs, state, actions, rewards, learn=learn)
 
     def act(self, actions: Nest) -> Nest:
         for connector in self._after:
