@@ -2,7 +2,7 @@ import copy
 import json
 import pickle
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
@@ -75,6 +75,18 @@ def test_a_device_is_the_default_only_during_construction():
 
     policy = create_policy_for_framework("a", make, {}, *SPACES, session_creator=lambda: torch.device("meta"))
     assert (policy.config["built_on"], torch.zeros(1).device.type) == ("meta", "cpu")
+
+
+def test_a_session_lasts_whatever_its_class_is_called():
+    class DeviceLock(ExitStack):
+        pass
+
+    lock, events = DeviceLock(), []
+    lock.callback(events.append, "released")
+    policy = create_policy_for_framework("a", Sharing, {}, *SPACES, session_creator=lambda: lock)
+    assert not events
+    policy.close()
+    assert events == ["released"]
 
 
 def test_a_snapshot_stays_as_it_was_when_the_live_weights_change_in_place():

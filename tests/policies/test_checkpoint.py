@@ -316,6 +316,8 @@ def test_a_stored_named_tuple_is_never_imported():
 
 def stacking(mix):
     class Stacking(MLPPolicy):
+        adds_connectors = True
+
         def __init__(self, observation_space, action_space, config=None):
             own = [connectors.FlattenObservations(), connectors.NormalizeObservations(), connectors.StackFrames(2)]
             assert isinstance(observation_space, Dict)
@@ -336,6 +338,31 @@ def test_a_subclass_that_adds_connectors_of_its_own_loads(tmp_path, mix, given):
     loaded = load(tmp_path, policy_classes=[kind])["a"]
     assert loaded.observation_space == policy.observation_space
     np.testing.assert_equal(*(headrace.local_policy_inference(p, 0, 0, obs, explore=False) for p in (loaded, policy)))
+
+
+def test_a_subclass_that_adds_connectors_is_built_once_if_it_says_so_and_else_twice(tmp_path):
+    built_for = []
+
+    class Appending(MLPPolicy):
+        def __init__(self, observation_space, action_space, config):
+            built_for.append(observation_space.shape)
+            listed = [*config.get("connectors", ()), connectors.StackFrames(2)]
+            super().__init__(observation_space, action_space, {"connectors": listed})
+
+    save_policies(tmp_path, {"a": Appending(*SPACES, {"connectors": [connectors.StackFrames(3)]})})
+    raw = SPACES[0].shape
+    for Appending.adds_connectors, shapes in ((False, [(2, 3, *raw), raw]), (True, [raw])):
+        built_for.clear()
+        assert load(tmp_path, policy_classes=[Appending])["a"].observation_space.shape == (2, 3, *raw)
+        assert built_for == shapes
+
+
+def test_a_subclass_that_fails_behind_its_own_connectors_is_told_the_cure(tmp_path):
+    kind = stacking(lambda own, given: own)
+    kind.adds_connectors = False
+    save_policies(tmp_path, {"a": kind(Dict(x=SPACES[0]), SPACES[1])})
+    with pytest.raises(Exception, match="adds_connectors = True"):
+        load(tmp_path, policy_classes=[kind])
 
 
 def test_a_config_cannot_ask_a_subclass_for_connectors_that_it_would_drop():

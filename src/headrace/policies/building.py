@@ -1,5 +1,6 @@
 """Makes policies from what the user gave: an instance, a class, a factory or a spec."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
@@ -15,7 +16,6 @@ from headrace.policies.cloning import CloneFactory, clone
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.generators import refuse_identical_noise
 from headrace.policies.numpy.random_policy import RandomPolicy
-from headrace.policies.own_connectors import rebuilt_with_own_connectors
 from headrace.policies.spec import (
     Config,
     PolicyLike,
@@ -23,6 +23,7 @@ from headrace.policies.spec import (
     connectors_for,
     listed_connectors,
     merge_configs,
+    rebuilding,
     spec_of,
 )
 
@@ -35,7 +36,7 @@ _Built = TypeVar("_Built", bound=Policy)
 
 
 def is_instance(given: PolicyLike) -> "TypeIs[Policy]":
-    """False for what has yet to be built. Raises for what is neither that nor a policy."""
+    """True for a policy, and False for a class, factory, spec or None. Raises for anything else."""
     if given is None or isinstance(given, type | PolicySpec):
         return False
     if callable(given) and not hasattr(given, "compute_actions"):
@@ -47,7 +48,7 @@ def is_instance(given: PolicyLike) -> "TypeIs[Policy]":
 def spec_for(
     given: PolicyFactory | PolicySpec | None, config: Config | None, spaces: tuple[Space, Space] | None
 ) -> PolicySpec:
-    """A whole spec for anything but an instance."""
+    """Fills in the class, spaces and config that `given` leaves open."""
     spec = given if isinstance(given, PolicySpec) else PolicySpec(given)
     defaults = spaces or (None, None)
     observation_space = defaults[0] if spec.observation_space is None else spec.observation_space
@@ -84,7 +85,7 @@ def create_policy_for_framework(
         action_space: The env's own too.
         worker_index: The worker that the policy is for. 0 is the learner.
         session_creator: Returns a context, which is entered before the policy is built and ends with `policy.close()`.
-            A device scope such as `torch.device("cuda")`, or a session's `as_default()`, is left once it is built.
+            A `torch.device` or `torch.cuda.device`, or a session's `as_default()`, is left once it is built.
         seed: Takes the place of the config's, and is passed to the policy's `seed` method, if it has one.
 
     Raises:
@@ -99,21 +100,22 @@ def create_policy_for_framework(
     config = merge_configs(spec.config)
     connectors, *seen_spaces = connectors_for(spec)
     config.pop("connectors", None)
-    config["policy_id"], config["worker_index"] = policy_id, whole_number("worker_index", worker_index, 0)
+    config["policy_id"] = policy_id
+    config["worker_index"] = whole_number("worker_index", worker_index, 0)
     config["seed"] = config.get("seed") if seed is None else whole_number("seed", seed, 0)
     with ExitStack() as unless_built:
         with ExitStack() as construction:
             if session_creator is not None:
-                enter_session(session_creator(), construction, unless_built)
-            if seed is not None and (context := worker_context()).seed is not None:
-                construction.enter_context(entered(replace(context, seed=config["seed"])))
-            built, brings_listed = _construct(policy_class, spec, seen_spaces, config)
+                _enter_session(session_creator(), construction, unless_built)
+            if seed is not None and worker_context().seed is not None:
+                construction.enter_context(entered(replace(worker_context(), seed=config["seed"])))
+            built, has_connectors = _construct(policy_class, spec, seen_spaces, config)
         policy: Any = built  # It gains attributes that its class does not declare.
         check_is_policy(policy, f"What {getattr(policy_class, '__name__', 'the factory')} returns")
         if session_creator is not None:
-            policy.close = CloseWithSession(getattr(policy, "close", None), unless_built.pop_all())
+            policy.close = _CloseWithSession(getattr(policy, "close", None), unless_built.pop_all())
         unless_built.callback(close_policy, policy)
-        if connectors is not None and not brings_listed:
+        if connectors is not None and not has_connectors:
             if connectors_of(policy) is not None:
                 raise OptionError(f"Policy {policy_id!r} brings its own connectors, and its config lists more.")
             policy.connectors = connectors
@@ -129,21 +131,38 @@ def create_policy_for_framework(
 def _construct(
     policy_class: Callable[..., _Built], spec: PolicySpec, seen_spaces: list[Space], config: Config
 ) -> tuple[_Built, bool]:
-    """Also says whether the policy has set up the spec's connectors by itself."""
-    try:
-        built = policy_class(*seen_spaces, config)
-    except Exception:  # Its own connectors may not take what the same connectors give.
-        if (again := rebuilt_with_own_connectors(policy_class, spec, config)) is None:
+    """Also returns whether the policy has set up the spec's connectors by itself.
+
+    A subclass that adds connectors in its constructor needs the env's own spaces. It may declare that with
+    `adds_connectors = True`. Otherwise its first instance shows it, by having connectors although it was given none.
+    """
+    listed = list(listed_connectors(spec))
+    if not listed or not isinstance(policy_class, type):
+        return policy_class(*seen_spaces, config), False
+    is_declared = getattr(policy_class, "adds_connectors", False)
+    if not is_declared:
+        try:
+            built = policy_class(*seen_spaces, config)
+        except Exception as error:
+            error.add_note(
+                f"{policy_class.__name__} was given the spaces behind the connectors {listed}. If its constructor adds "
+                "those itself, give the class the attribute adds_connectors = True."
+            )
             raise
-        return again, True
-    if connectors_of(built) is None or (again := rebuilt_with_own_connectors(policy_class, spec, config)) is None:
-        return built, False
-    close_policy(built)
-    return again, True
+        if connectors_of(built) is None:
+            return built, False
+        close_policy(built)
+    with rebuilding(spec):
+        built = policy_class(spec.observation_space, spec.action_space, config | {"connectors": listed})
+    if is_declared and connectors_of(built) is None:
+        close_policy(built)
+        raise OptionError(f"{policy_class.__name__} has adds_connectors = True, but its instance has no connectors.")
+    # Only a shipped constructor notes a spec, and so takes part in `rebuilding`. The caller refuses any other class.
+    return built, bool(listed_connectors(spec_of(built)))
 
 
 def _storable(spec: PolicySpec, policy: Policy) -> PolicySpec:
-    """Prefers what a factory's product knows of itself: a class can be stored, a lambda cannot."""
+    """The spec to note on a new policy. That of a factory's product is preferred, since no lambda can be stored."""
     own = spec_of(policy)
     if own is None or own.policy_class is not type(policy):
         return spec
@@ -165,20 +184,25 @@ def check_noise(policy: Policy, spec: PolicySpec | None = None) -> None:
         refuse_identical_noise(policy, lambda index: create(DEFAULT_POLICY_ID, spec, index, index))
 
 
-def enter_session(session: object, construction: ExitStack, life: ExitStack) -> None:
-    """Enters `session`, and leaves it to one of the two stacks to end it."""
+def _enter_session(session: object, construction: ExitStack, life: ExitStack) -> None:
+    """Enters `session`. It ends with `construction` if it sets a default for the thread, and otherwise with `life`."""
     if hasattr(session, "close"):
         life.callback(session.close)
-    # Scopes that set a default for the whole thread must not outlast the construction.
     if hasattr(session, "as_default"):
         if hasattr(session, "graph"):
             construction.enter_context(session.graph.as_default())
         construction.enter_context(session.as_default())
     elif isinstance(session, AbstractContextManager):
-        (construction if "device" in type(session).__name__.lower() else life).enter_context(session)
+        stack = construction if _is_torch_device_scope(session) else life
+        stack.enter_context(session)
 
 
-class CloseWithSession:
+def _is_torch_device_scope(session: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(session, torch.device | torch.cuda.device)
+
+
+class _CloseWithSession:
     """Takes the place of a policy's `close`: closes the policy, and then its session, once."""
 
     def __init__(self, close: Callable[[], None] | None, session: ExitStack | None = None) -> None:
@@ -192,4 +216,4 @@ class CloseWithSession:
 
     def __reduce__(self) -> tuple[object, ...]:
         # A copy of the policy does not own the session.
-        return CloseWithSession, (self._close,)
+        return _CloseWithSession, (self._close,)

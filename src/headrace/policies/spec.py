@@ -1,14 +1,16 @@
 """PolicySpec: all that it takes to build a policy again."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self, TypeAlias
 
 import gymnasium
 
 from headrace.core.checks import flag
-from headrace.core.errors import OptionError, OptionTypeError
+from headrace.core.errors import OptionError, OptionTypeError, StorageError
 from headrace.core.interfaces import Policy, PolicyFactory
 from headrace.core.spaces.values import Space
 from headrace.policies import devices
@@ -19,6 +21,8 @@ from headrace.policies.storage.config_encoding import decode_config, encode_conf
 from headrace.policies.storage.encoding import reading
 
 Config: TypeAlias = Mapping[str, object]
+
+_rebuilding: ContextVar["PolicySpec | None"] = ContextVar("headrace_rebuilding", default=None)
 
 
 @dataclass
@@ -113,7 +117,42 @@ def own_spec(policy: Policy, observation_space: Space, action_space: Space, conf
     """The spec of a policy whose constructor was given these arguments."""
     if not isinstance(action_space, gymnasium.Space):
         raise OptionTypeError(f"action_space must be a Gymnasium space, not {action_space!r}.")
-    return PolicySpec(type(policy), observation_space, action_space, merge_configs(config))
+    config = merge_configs(config)
+    wanted = _rebuilding.get()
+    if wanted is not None and wanted.policy_class is type(policy):
+        listed = list(listed_connectors(wanted))
+        if _described(config.get("connectors") or ()) != _described(listed):
+            raise OptionError(
+                f"{type(policy).__name__} brings its own connectors, and its config lists others: {listed}. Take them "
+                "out of the config, or add them in the constructor too."
+            )
+        config["connectors"] = listed
+    return PolicySpec(type(policy), observation_space, action_space, config)
+
+
+@contextmanager
+def rebuilding(spec: PolicySpec) -> Iterator[None]:
+    """For a subclass of a shipped policy that adds connectors in its constructor.
+
+    Its spec lists those already. Inside this block the shipped constructor takes the spec's list, so that none is
+    added twice, and refuses a subclass that passes it any other connectors.
+    """
+    token = _rebuilding.set(spec)
+    try:
+        yield
+    finally:
+        _rebuilding.reset(token)
+
+
+def _described(connectors: Sequence[object]) -> set[str]:
+    """Each connector's class and arguments, or its class alone if the arguments cannot be encoded."""
+    described = set()
+    for connector in connectors:
+        try:
+            described.add(repr(encode_config(connector, "A connector")))
+        except StorageError:
+            described.add(repr(type(connector)))
+    return described
 
 
 def without_device(spec: PolicySpec) -> PolicySpec:
