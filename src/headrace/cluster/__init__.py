@@ -1,1 +1,1 @@
-"""The embedded Ray, and starting and restarting actors."""
+"""Headrace's dealings with Ray: starting or joining it, watching it, and starting, calling and restarting actors."""

@@ -13,6 +13,7 @@ import ray
 from headrace.cluster.actors import Actors, Needs, kill, stop
 from headrace.cluster.health import in_background
 from headrace.cluster.ray_session import RayShutDownError
+from headrace.cluster.waiting import wait_for_calls
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import Actor, OwnMember
 
@@ -20,6 +21,8 @@ logger = logging.getLogger("headrace")
 
 
 class GroupMember(OwnMember):
+    """One place in the group. Its `actor` changes with each restart."""
+
     def __init__(self, group: "ActorGroup", index: int) -> None:
         self._group = group
         super().__init__(index, group.launch(index))
@@ -41,7 +44,7 @@ class GroupMember(OwnMember):
         return not self.is_stopped and (not self._lacked_room or self.has_started)
 
     def stop(self, alive: bool) -> None:
-        """One that told of its own failure first closes its envs and finishes its recording, if it still can."""
+        """A worker that reported its own failure is still alive, and first closes its envs and its recording."""
         self.is_stopped = True
         if alive:
             self._group.close_in_background(self.actor)
@@ -58,14 +61,21 @@ class GroupMember(OwnMember):
 
     def shortage(self, late: bool) -> str | None:
         shortage = None if self.has_started else self._group.shortage(late)
-        self._lacked_room |= shortage is not None
+        if shortage:
+            self._lacked_room = True
         return shortage
 
 
 class ActorGroup:
-    """Its actors have a method `close`, for which they get `grace_s`. If that fails, a warning tells of `loss`.
+    """A resizable set of actors that each have a method `close`.
 
-    `start` takes an index, from 1, and the number of actors that had it before. It is called with `lock` held.
+    Args:
+        actors: The Ray that they run on.
+        needs: What each asks Ray for.
+        start: Starts one, from its index (from 1) and the number of actors that had that index before.
+        lock: Is held while the members change, and so while `start` runs.
+        grace_s: How long an actor's `close` may take.
+        loss: What is lost if an actor does not close, for the warning.
     """
 
     def __init__(
@@ -103,19 +113,18 @@ class ActorGroup:
         return {member.index: member.actor for member in started}
 
     def started_among(self, members: Sequence[GroupMember]) -> list[GroupMember]:
-        """None of them, once their Ray has been shut down."""
+        """Those whose constructor has ended. Once their Ray has been shut down, there are none."""
         by_ref = {member.started: member for member in members}
-        started = []
-        if by_ref:
-            with suppress(RayShutDownError), self.session:
-                started = ray.wait(list(by_ref), num_returns=len(by_ref), timeout=0)[0]
-        return [member for ref, member in by_ref.items() if ref in started]
+        with suppress(RayShutDownError), self.session:
+            started = wait_for_calls(by_ref, 0, self.session.check)
+            return [member for ref, member in by_ref.items() if ref in started]
+        return []
 
     def check_room_for(self, count: int) -> None:
         self._actors.check(max(count - len(self.members), 0), self._needs)
 
     def resize(self, count: int) -> Sequence[GroupMember]:
-        """Returns those that have left, for `retire` once `lock` is released."""
+        """Returns the members that were removed. Pass them to `retire` once `lock` is released."""
         with self.lock:
             added = [GroupMember(self, index + 1) for index in range(len(self.members), count)]
             removed = self.members[count:]
@@ -142,12 +151,13 @@ class ActorGroup:
             logger.warning("%s", error)
 
     def _close_and_kill(self, actors: Sequence[Actor]) -> None:
-        if silent := stop(actors, self._grace_s):
+        silent = stop(actors, self._grace_s)
+        if silent:
             names = ", ".join(map(str, silent))
             logger.warning("%s died, or did not close in %g s, so %s.", names, self._grace_s, self._loss)
 
     def wait_for_failed(self) -> bool:
-        """Returns whether all the workers that had failed have closed."""
+        """Waits for the failed workers that are still closing. Returns whether all have closed."""
         return not wait(self._closing, self._grace_s).not_done
 
     def close(self) -> None:

@@ -1,6 +1,5 @@
 """Starts, calls and stops Ray actors."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack, suppress
@@ -22,6 +21,7 @@ from headrace.core.errors import WorkerError
 from headrace.core.interfaces import Actor
 
 _KILL_S = 5.0
+_FETCH_S = 5.0
 
 
 def this_node() -> str:
@@ -29,13 +29,14 @@ def this_node() -> str:
 
 
 def helper_launcher(cls: type, **options: object) -> Callable[..., Actor]:
-    """Starts actors that reserve no CPU, and prefer this process's node without insisting on it."""
-    here = NodeAffinitySchedulingStrategy(this_node(), soft=True)
+    """As `launcher`, for actors that reserve no CPU and run on this process's node."""
+    # Ray ignores a soft affinity for an actor that asks for no resources.
+    here = NodeAffinitySchedulingStrategy(this_node(), soft=False)
     return launcher(cls, num_cpus=0, scheduling_strategy=here, **options)
 
 
 def launcher(cls: type, **options: Any) -> Callable[..., Actor]:
-    """What starts an actor of this class, with these options of Ray's."""
+    """Returns the function that starts an actor of this class, with these options of Ray's."""
     options["enable_task_events"] = False
     decorate: Callable[[type], Any] = ray.remote(**options)
     launch: Callable[..., Actor] = decorate(cls).remote
@@ -43,7 +44,7 @@ def launcher(cls: type, **options: Any) -> Callable[..., Actor]:
 
 
 def kill(actors: Sequence[Actor], *, restart: bool = False) -> None:
-    """It waits only so long for a Ray that may be lost."""
+    """Kills those that belong to the running Ray. `ray.kill` hangs if the GCS is lost, so the wait has a limit."""
 
     def kill_those_of_this_ray() -> None:
         with suppress(RayShutDownError), current_session():
@@ -57,7 +58,7 @@ def kill(actors: Sequence[Actor], *, restart: bool = False) -> None:
 
 
 def supervise(launch: Callable[[], Actor], max_restarts: int, start_timeout_s: float) -> Supervisor[Actor]:
-    """Starts an actor that holds nothing worth closing."""
+    """Starts an actor under a Supervisor, which kills it after a failure without calling its `close`."""
     return Supervisor(launch(), lambda actor, _: kill([actor]), lambda _: launch(), max_restarts, start_timeout_s)
 
 
@@ -75,9 +76,9 @@ class Actors:
 
     def __init__(self, address: str | None, num_cpus: float, wait_for_resources: bool) -> None:
         with ExitStack() as cleanup:
-            self._embedded = cleanup.enter_context(hold_ray(address, max(math.ceil(num_cpus), 1)))
+            self._embedded = cleanup.enter_context(hold_ray(address, num_cpus))
             self.session = current_session()
-            """Use it, and the actors that it makes, inside this."""
+            """Use this object, and its actors, only inside `with session:`."""
             with self.session:
                 self._group = own_group(num_cpus)
             self._cleanup = cleanup.pop_all()
@@ -123,7 +124,7 @@ def silent_among(
     silent = []
     for actor, ref in refs.items():
         try:
-            ray.get(ref, timeout=_KILL_S if ref in ended else 0)
+            ray.get(ref, timeout=_FETCH_S if ref in ended else 0)
         except ray.exceptions.RayTaskError as error:
             raise WorkerError(f"{actor} failed in {method}(): {error}") from error
         except ray.exceptions.RayError:

@@ -26,8 +26,9 @@ def chosen_address(address: str | None) -> str:
 
 
 def same_cluster(address: str, other: str, node_ip: str) -> bool:
-    """As in Ray, localhost stands for this node's own address."""
-    (host, _, port), (other_host, _, other_port) = address.rpartition(":"), other.rpartition(":")
+    """Whether two `host:port` name one head node. As in Ray, localhost stands for this node's own address."""
+    host, _, port = address.rpartition(":")
+    other_host, _, other_port = other.rpartition(":")
     return port == other_port and (host == other_host or bool(_ips(host, node_ip) & _ips(other_host, node_ip)))
 
 

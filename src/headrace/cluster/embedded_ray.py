@@ -1,10 +1,12 @@
 """Starts a Ray that sends nothing off the machine, and that no other user of the machine can reach."""
 
 import atexit
+import importlib
 import logging
 import os
+import signal
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -14,7 +16,6 @@ from headrace.cluster import ray_internals
 from headrace.cluster.environment import actor_environment, setting
 from headrace.cluster.reaper import AgentReaper
 from headrace.cluster.session_folder import SessionFolder
-from headrace.cluster.shield import shielded_from_sigterm
 
 # Nobody can read these without a dashboard, and they cost CPU on every call.
 _QUIET = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
@@ -34,8 +35,38 @@ def loopback_only() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _shielded_from_sigterm() -> Iterator[None]:
+    """Ray processes started in this block inherit a blocked SIGTERM, and so end only when this process ends them.
+
+    A scheduler sends SIGTERM to the whole job. A raylet that got it would kill its workers at once, before they could
+    finish their recordings.
+    """
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
+        # `ray.shutdown()` would send each process SIGTERM, wait a second in vain, and leave the raylet's children.
+        for process in ray_internals.own_processes():
+            process.terminate = partial(_kill_with_descendants, process.pid)
+
+
+def _kill_with_descendants(pid: int) -> None:
+    psutil = importlib.import_module("psutil")  # Ray brings its own.
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        parent.suspend()  # So that it starts no further child.
+        for process in [*parent.children(recursive=True), parent]:
+            with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+                process.kill()
+
+
 class EmbeddedRay:
-    """`ray.shutdown()` ends it, whoever calls that. Its folder goes then, and this process forgets its token.
+    """A Ray that any `ray.shutdown()` ends. Its folder is removed then, and this process forgets its token.
 
     Attributes:
         froze: Set it if Ray has stopped answering, so that its logs are kept.
@@ -46,15 +77,16 @@ class EmbeddedRay:
         self._pid = os.getpid()
 
     def start(self, num_cpus: int, **options: Any) -> None:
-        """Its processes end with the calling thread."""
+        """Ray's processes end with the calling thread."""
         self._folder = SessionFolder()
         # Ray's own exit hook knows nothing of a Ray that is still starting, as it may be after Ctrl-C.
         abandon = atexit.register(partial(self._folder.close, keep_logs=False))
         try:
             with (
-                shielded_from_sigterm(),
+                _shielded_from_sigterm(),
                 loopback_only(),
-                setting(actor_environment()),
+                ray_internals.starting_quickly(),
+                ray_internals.passing_to_processes(actor_environment()),
                 setting(self._auth_variables()),
             ):
                 ray_internals.reread_environment()
@@ -107,5 +139,5 @@ class EmbeddedRay:
 
 
 def start_embedded(num_cpus: int, **options: Any) -> None:
-    """For a program that shuts Ray down itself, or leaves that to its exit."""
+    """Starts the embedded Ray for a test or benchmark, which calls `ray.shutdown()` itself."""
     EmbeddedRay().start(num_cpus, **options)

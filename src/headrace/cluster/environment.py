@@ -18,7 +18,7 @@ def actor_environment(math_threads: int = 1) -> dict[str, str]:
 
 @contextmanager
 def restored(*names: str) -> Iterator[None]:
-    """Unlike `mock.patch.dict`, it keeps what other threads do to other variables meanwhile."""
+    """Restores these variables after the block. `mock.patch.dict` would also undo other threads' changes."""
     before = {name: os.environ.get(name) for name in names}
     try:
         yield
@@ -28,7 +28,7 @@ def restored(*names: str) -> Iterator[None]:
 
 @contextmanager
 def setting(variables: Mapping[str, str | None]) -> Iterator[None]:
-    """None unsets a variable."""
+    """Sets these variables for the length of the block. None unsets a variable."""
     with restored(*variables):
         _set(variables)
         yield
@@ -43,6 +43,6 @@ def _set(variables: Mapping[str, str | None]) -> None:
 
 
 def import_ray() -> None:
-    """Call it before importing a module that needs Ray, which sets a variable as it is imported."""
+    """Imports Ray without keeping the variable that it sets. Call it before importing a module that needs Ray."""
     with restored("RAY_CLIENT_MODE"):
         importlib.import_module("ray")

@@ -1,5 +1,7 @@
 """Notices that Ray itself has died or frozen. Ray says nothing: its calls just wait, or end the process."""
 
+import itertools
+import logging
 import socket
 import threading
 import time
@@ -11,18 +13,22 @@ from typing import TypeVar
 import ray
 
 from headrace.cluster import ray_internals
+from headrace.cluster.nodes import describe_loss, lost_among
 from headrace.cluster.ray_session import RaySession, RayShutDownError, current_session
-from headrace.core.errors import ResourceError
+from headrace.core.errors import OptionError, ResourceError
+
+logger = logging.getLogger("headrace")
 
 T = TypeVar("T")
 
-SILENCE_S = 20.0
+_LONGEST_SILENCE_S = 20.0
 _EVERY_S = 1.0
+_TICKS_BETWEEN_NODE_TABLES = 5
 _TICK_S = 0.1
 
 
 def in_background(function: Callable[[], T]) -> Future[T]:
-    """For a call into Ray that may never return. An executor's thread would then keep the process from exiting."""
+    """Runs a call into Ray that may never return, on a daemon thread. An executor's thread would block the exit."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -36,26 +42,32 @@ def in_background(function: Callable[[], T]) -> Future[T]:
 
 
 class _Watch:
-    """Asks the GCS, and this node's raylet, every second."""
+    """A thread that asks the GCS and this node's raylet every second, and warns of other nodes that die.
+
+    Attributes:
+        lost: Why Ray is of no more use, once that is so.
+        froze: Whether Ray was lost through silence, and not because the raylet's port had closed.
+    """
 
     def __init__(self, session: RaySession) -> None:
-        self.session, self.holders = session, 0
+        self.session = session
+        self.num_users = 0
         self.lost: str | None = None
-        self.silent = False
-        """Whether Ray was lost through silence, while this node's raylet still had its port."""
+        self.froze = False
         self._gcs = ray_internals.gcs_client()
         here = ray.get_runtime_context().get_node_id()
-        node = next(node for node in ray.nodes() if node["NodeID"] == here)  # type: ignore[no-untyped-call]
-        self._raylet_address = node["NodeManagerAddress"], node["NodeManagerPort"]
+        nodes = {node["NodeID"]: node for node in ray.nodes()}  # type: ignore[no-untyped-call]
+        self._raylet_address = nodes[here]["NodeManagerAddress"], nodes[here]["NodeManagerPort"]
+        self._not_to_report = {node_id for node_id, node in nodes.items() if node_id == here or not node["Alive"]}
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="headrace-watch", daemon=True)
         self._thread.start()
 
     def raylet_answers(self) -> bool:
-        """Connects to its port and hangs up. A frozen raylet does not react to that, and a dead one refuses.
+        """Connects to the raylet's port and hangs up. A frozen raylet does not react to that, and a dead one refuses.
 
-        Ray's own calls reach the raylet only about a stored object, and Ray ends a process that owns one when it learns
-        of the raylet's death.
+        A call of Ray's would not do. Those reach the raylet only about a stored object, and Ray ends a process that
+        owns such an object when it learns of the raylet's death.
         """
         try:
             with socket.create_connection(self._raylet_address, _EVERY_S) as connection:
@@ -77,18 +89,33 @@ class _Watch:
             return False
         return True
 
+    def _warn_of_lost_nodes(self) -> None:
+        # A GCS that does not answer is asked again at the next look, and `_gcs_answers` counts its silence.
+        with suppress(RayShutDownError, ray.exceptions.RayError), self.session:
+            lost = lost_among(ray_internals.node_table(self._gcs, _EVERY_S))
+            new = [node for node in lost if node.node_id not in self._not_to_report]
+            if new:
+                self._not_to_report.update(node.node_id for node in new)
+                logger.warning("%s.", describe_loss(new, self._gcs.address))
+
     def _run(self) -> None:
-        silence = {"GCS": 0.0, "raylet on this node": 0.0}
-        last = time.monotonic()
-        while not (self._stopping.wait(_EVERY_S) or self.lost or self.session.is_over):
-            answers = self._gcs_answers(), self.raylet_answers()
+        probes = {"GCS": self._gcs_answers, "raylet on this node": self.raylet_answers}
+        silent_s = dict.fromkeys(probes, 0.0)
+        probed_at = time.monotonic()
+        for tick in itertools.count(1):
+            if self._stopping.wait(_EVERY_S) or self.lost or self.session.is_over:
+                return
+            answered = {name: probe() for name, probe in probes.items()}
             # Time in which this process did not run either, as after Ctrl-Z, is not Ray's silence.
-            elapsed, last = min(time.monotonic() - last, 3 * _EVERY_S), time.monotonic()
-            for name, answered in zip(silence, answers, strict=True):
-                silence[name] = 0.0 if answered else silence[name] + elapsed
-                if silence[name] > SILENCE_S and not self.lost:
-                    self.silent = True
-                    self._lose(f"Ray's {name} has died or frozen: it gave no answer in {SILENCE_S:g} s")
+            elapsed_s = min(time.monotonic() - probed_at, 3 * _EVERY_S)
+            probed_at = time.monotonic()
+            for name in probes:
+                silent_s[name] = 0.0 if answered[name] else silent_s[name] + elapsed_s
+                if silent_s[name] > _LONGEST_SILENCE_S and not self.lost:
+                    self.froze = True
+                    self._lose(f"Ray's {name} has died or frozen: it gave no answer in {_LONGEST_SILENCE_S:g} s")
+            if answered["GCS"] and tick % _TICKS_BETWEEN_NODE_TABLES == 0:
+                self._warn_of_lost_nodes()
 
     def _lose(self, why: str) -> None:
         self.lost = self.lost or f"{why}. Save what you need, close this stream, and open a new one."
@@ -103,37 +130,64 @@ _lock = threading.Lock()
 _watch: _Watch | None = None
 
 
+def refuse_ray_client() -> None:
+    if ray_internals.is_ray_client():
+        raise OptionError(
+            "This process is connected through Ray Client (ray://), but the learner has to run on a node of the "
+            "cluster. Run it there with address='auto', for example through `ray job submit`."
+        )
+
+
 @contextmanager
 def watching() -> Iterator[None]:
-    """During the block, `check_ray` knows how Ray is."""
+    """During the block, `check_ray` knows whether Ray is alive. All blocks on one Ray share one watch."""
     global _watch
+    refuse_ray_client()
     if not ray.is_initialized():
         raise ResourceError("Ray is not running. Start it, and then the actors.")
     with _lock, current_session() as session:
-        mine = _watch = _watch if _watch and _watch.session is session else _Watch(session)
-        mine.holders += 1
+        if _watch is None or _watch.session is not session:
+            _watch = _Watch(session)
+        watch = _watch
+        watch.num_users += 1
     try:
         yield
     finally:
         with _lock:
-            mine.holders -= 1
-            if not mine.holders:
-                _watch = None if _watch is mine else _watch
-                mine.stop()
+            watch.num_users -= 1
+            if not watch.num_users:
+                if _watch is watch:
+                    _watch = None
+                watch.stop()
 
 
 def check_ray() -> None:
-    if (watch := _watch) and watch.lost:
+    """Raises ResourceError if Ray is known to be lost or shut down. It makes no call."""
+    watch = _watch
+    if watch and watch.lost:
         raise ResourceError(watch.lost)
     current_session().check()
 
 
-def fell_silent() -> bool:
-    return _watch is not None and _watch.silent
+def confirm_ray() -> None:
+    """As `check_ray`, but asks the raylet now.
+
+    Call it before passing a large argument. That goes to the object store, and Ray ends a process that uses the store
+    of a dead raylet.
+    """
+    check_ray()
+    while (watch := _watch) and not watch.raylet_answers():
+        check_ray()
+        time.sleep(_TICK_S)
+
+
+def ray_froze() -> bool:
+    watch = _watch
+    return watch is not None and watch.froze
 
 
 def patiently(function: Callable[[], T]) -> T:
-    """Makes a call into Ray that has no deadline, and waits for it until Ray is lost."""
+    """Makes a call into Ray that takes no timeout. The wait for it ends with a ResourceError if Ray is lost."""
     check_ray()
     session = current_session()
 
@@ -147,26 +201,19 @@ def patiently(function: Callable[[], T]) -> T:
     return future.result()
 
 
-def confirm_ray() -> None:
-    """Asks the raylet now. Ray ends a process that uses the object store of a dead one, as any large argument does."""
-    check_ray()
-    while (watch := _watch) and not watch.raylet_answers():
-        check_ray()
-        time.sleep(_TICK_S)
-
-
 def explained(error: Exception) -> ResourceError:
-    """For an error of Ray's. It raises if Ray is lost, since that is then the cause."""
+    """Turns an error of Ray's into Headrace's. If Ray is lost it raises that instead, since that is the cause."""
     confirm_ray()
     return ResourceError(f"A call to Ray failed: {error}")
 
 
 @contextmanager
 def without_rays_errors() -> Iterator[None]:
+    """An error of Ray's leaves the block as a ResourceError."""
     try:
         yield
     except ray.exceptions.RayError as error:
         raise explained(error) from error
-    except OSError:  # It is how Ray tells of a dead raylet, but may be the user's too.
+    except OSError:  # Ray reports a dead raylet with an OSError, but the user's code may raise one too.
         confirm_ray()
         raise

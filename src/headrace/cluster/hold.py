@@ -1,11 +1,15 @@
-"""Uses the Ray that is running, joins a cluster or starts the embedded Ray, and leaves the process as it was."""
+"""Uses the Ray that is running, joins a cluster or starts the embedded Ray, and leaves the process as it was.
+
+Each set of workers takes a *hold* on Ray. The first hold connects, and the last one to end disconnects.
+"""
 
 import faulthandler
 import logging
+import math
 import os
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, contextmanager
 
 import ray
@@ -14,7 +18,7 @@ from headrace.cluster import ray_internals
 from headrace.cluster.addresses import LOCAL, chosen_address, same_cluster
 from headrace.cluster.embedded_ray import EmbeddedRay
 from headrace.cluster.environment import restored
-from headrace.cluster.health import check_ray, fell_silent, watching
+from headrace.cluster.health import check_ray, ray_froze, refuse_ray_client, watching
 from headrace.cluster.ray_session import RaySession, current_session
 from headrace.cluster.sigterm import UnwindOnSigterm
 from headrace.core.errors import HeadraceError, ResourceError
@@ -22,6 +26,7 @@ from headrace.core.errors import HeadraceError, ResourceError
 logger = logging.getLogger("headrace")
 
 _SHUTDOWN_S = 8.0
+_ABANDONED_START_S = 120.0
 
 
 def _not_about_sigterm(record: logging.LogRecord) -> bool:
@@ -29,18 +34,19 @@ def _not_about_sigterm(record: logging.LogRecord) -> bool:
 
 
 class _Connection:
-    """Ray is started, and shut down, on a thread that lasts from the one to the other.
+    """Calls `ray.init()`, and later `ray.shutdown()`, on a thread that lives from the one call to the other.
 
     The raylet and the GCS die with the thread that started them. And off the main thread, Ray sets no signal handler.
     """
 
     def __init__(self, address: str, num_cpus: int) -> None:
         self.embedded = EmbeddedRay() if address == LOCAL else None
-        self.holds = 0
+        self.num_holds = 0
         self.started: Future[None] = Future()
-        self._address, self._num_cpus = address, num_cpus
+        self._address = address
+        self._num_cpus = num_cpus
         self._session: RaySession | None = None
-        self._ending = threading.Event()
+        self._closing = threading.Event()
         self._sigterm = UnwindOnSigterm()
         self.thread = threading.Thread(target=self._run, name="headrace-ray", daemon=True)
         self.thread.start()
@@ -54,17 +60,19 @@ class _Connection:
             self.started.set_exception(error)
             return
         self.started.set_result(None)
-        self._ending.wait()
+        self._closing.wait()
         if self.is_current():
             ray.shutdown()
 
     def is_current(self) -> bool:
-        """False once the user has shut this Ray down, who may then have started another."""
+        """False once the user has shut this Ray down. Another Ray, the user's own, may be running by then."""
         return self._session is not None and not self._session.is_over
 
     def _connect(self) -> None:
-        ships = not self.embedded and os.environ.get("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "").lower() in ("1", "true")
-        with restored("PYTHONBREAKPOINT"), ray_internals.as_a_guest(ships), ExitStack() as undo:
+        wants_uv = os.environ.get("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "").lower() in ("1", "true")
+        with ExitStack() as undo:
+            undo.enter_context(restored("PYTHONBREAKPOINT"))
+            undo.enter_context(ray_internals.without_side_effects(ship_uv_project=wants_uv and not self.embedded))
             if not faulthandler.is_enabled():
                 undo.callback(faulthandler.disable)
             rays_logger = logging.getLogger("ray._private.worker")
@@ -76,24 +84,26 @@ class _Connection:
                 ray.init(address=self._address, logging_level=logging.WARNING)
 
     def wait_until_started(self) -> None:
-        """Ray gives up by itself."""
-        if isinstance(error := self.started.exception(), HeadraceError):
+        """The wait needs no deadline, since `ray.init()` has its own."""
+        error = self.started.exception()
+        if isinstance(error, HeadraceError):
             raise error
         if error:
             what = "start the embedded Ray" if self.embedded else f"join the Ray cluster at address={self._address!r}"
             raise ResourceError(f"Could not {what}: {error}") from error
 
-    def note_silence(self) -> None:
-        if self.embedded and fell_silent():
+    def keep_logs_if_frozen(self) -> None:
+        if self.embedded and ray_froze():
             self.embedded.froze = True
 
     def close(self) -> None:
-        """If it is still starting, its thread shuts it down afterwards."""
+        """If Ray is still starting, this returns at once, and the thread shuts Ray down when it has started."""
         with closing(self._sigterm):
-            self._ending.set()
             if not self.started.done():
+                self._closing.set()
                 return
-            processes = ray_internals.own_processes()
+            processes = ray_internals.own_processes() if self.is_current() else []
+            self._closing.set()
             self.thread.join(_SHUTDOWN_S)
             if self.thread.is_alive():
                 for process in processes:
@@ -105,16 +115,16 @@ class _Connection:
 
 _lock = threading.RLock()
 _connection: _Connection | None = None
-_users = 0
+_num_holds = 0
 """All holds, also those on a Ray that the user started."""
 _forked_from_ray = False
 
 
 def _after_fork() -> None:
     global _forked_from_ray
-    if _users:
+    if _num_holds:
         _forked_from_ray = True
-        ray_internals.disown()
+        ray_internals.detach_forked_child()
 
 
 if hasattr(os, "register_at_fork"):
@@ -122,57 +132,84 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def hold_ray(address: str | None, num_cpus: int) -> Iterator[bool]:
-    """Ray runs during the block. Yields whether it is the embedded one. The last hold stops what the first began."""
+def hold_ray(address: str | None, num_cpus: float) -> Iterator[bool]:
+    """Ray runs during the block. Yields whether it is the embedded Ray."""
+    with _hold(address, num_cpus) as connection, ExitStack() as cleanup:
+        if connection:
+            connection.wait_until_started()
+        cleanup.enter_context(watching())
+        if connection:
+            cleanup.callback(connection.keep_logs_if_frozen)
+        check_ray()
+        yield bool(connection and connection.embedded)
+
+
+@contextmanager
+def starting_ray(address: str | None, num_cpus: float) -> Iterator[None]:
+    """Ray starts in the background, while the block does slow work. A `hold_ray` in the block waits for that start."""
+    with _hold(address, num_cpus) as connection:
+        try:
+            yield
+        except Exception:
+            if connection:  # The caller may handle the error and go on, so no half-started Ray may be left.
+                wait([connection.started], _ABANDONED_START_S)
+            raise
+
+
+@contextmanager
+def _hold(address: str | None, num_cpus: float) -> Iterator[_Connection | None]:
+    """Yields Headrace's own connection, which may still be starting, or None if the user has connected to Ray."""
     if _forked_from_ray:
         raise ResourceError("This process was forked from one that uses Ray, and cannot use it too. Spawn it instead.")
     with ExitStack() as cleanup:
         with _lock:
-            ours = _connected(address, num_cpus)
-            cleanup.callback(_release, ours)
-            _count(ours, 1)
-            if ours:
-                ours.wait_until_started()
-        cleanup.enter_context(watching())
-        if ours:
-            cleanup.callback(ours.note_silence)
-        check_ray()
-        yield bool(ours and ours.embedded)
+            connection = _connection_for(address, num_cpus)
+            cleanup.callback(_release, connection)
+            _count_holds(connection, 1)
+        yield connection
 
 
-def _connected(address: str | None, num_cpus: int) -> _Connection | None:
-    """None if Ray is the user's."""
+def _connection_for(address: str | None, num_cpus: float) -> _Connection | None:
     global _connection
-    if _connection and not _connection.holds:
+    refuse_ray_client()
+    if _connection and _connection.num_holds:
+        _connection.wait_until_started()
+    elif _connection:
         _connection.thread.join(_SHUTDOWN_S)
         if _connection.thread.is_alive():
             raise ResourceError("This process's last connection to Ray has not ended yet. Try again, or restart it.")
         _connection = None
     if not ray.is_initialized():
-        _connection = _Connection(chosen_address(address), num_cpus)
+        _connection = _Connection(chosen_address(address), max(math.ceil(num_cpus), 1))
         return _connection
     if _connection and not _connection.is_current():
         _connection = None
     if address not in (None, "auto"):
-        running = ray.get_runtime_context().gcs_address
-        node_ip = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-        if not (ray_internals.own_processes() if address == LOCAL else same_cluster(str(address), running, node_ip)):
-            raise ResourceError(
-                f"address={address!r}, but this process is connected to the Ray at {running}. "
-                "Shut that down first, or leave address out."
-            )
+        _check_is_running_ray(str(address))
     return _connection
 
 
-def _count(ours: _Connection | None, change: int) -> None:
-    global _users
-    _users += change
-    if ours:
-        ours.holds += change
+def _check_is_running_ray(address: str) -> None:
+    with current_session():
+        running = ray.get_runtime_context().gcs_address
+        node_ip = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    matches = bool(ray_internals.own_processes()) if address == LOCAL else same_cluster(address, running, node_ip)
+    if not matches:
+        raise ResourceError(
+            f"address={address!r}, but this process is connected to the Ray at {running}. "
+            "Shut that down first, or leave address out."
+        )
 
 
-def _release(ours: _Connection | None) -> None:
+def _count_holds(connection: _Connection | None, change: int) -> None:
+    global _num_holds
+    _num_holds += change
+    if connection:
+        connection.num_holds += change
+
+
+def _release(connection: _Connection | None) -> None:
     with _lock:
-        _count(ours, -1)
-        if ours and not ours.holds:
-            ours.close()
+        _count_holds(connection, -1)
+        if connection and not connection.num_holds:
+            connection.close()

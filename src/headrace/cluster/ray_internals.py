@@ -4,9 +4,11 @@ import atexit
 import ctypes
 import gc
 import importlib
+import operator
 import signal
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -14,14 +16,19 @@ from unittest import mock
 
 import ray
 
+from headrace.cluster.nodes import Node
 from headrace.core.errors import ResourceError
 
-OLDEST_RAY, NEWEST_RAY = "2.53", "2.61"
+OLDEST_RAY = "2.53"
+NEWEST_RAY = "2.61"
+
+_RAYLET_START_S = 60.0
+_LOOK_EVERY_S = 0.01
 
 
 def _find(module: str, name: str) -> Any:
     try:
-        return getattr(importlib.import_module(f"ray.{module}"), name)
+        return operator.attrgetter(name)(importlib.import_module(f"ray.{module}"))
     except (ImportError, AttributeError) as error:
         raise ResourceError(
             f"Ray {ray.__version__} has moved its private name ray.{module}.{name}, which Headrace needs. "
@@ -38,7 +45,10 @@ def _replaced(module: str, name: str, value: object) -> Iterator[None]:
 
 @contextmanager
 def without_network() -> Iterator[None]:
-    """Even when told to stay off, the dashboard's process asks cloud metadata addresses who the provider is."""
+    """A Ray that starts in this block binds loopback alone, and has no dashboard process.
+
+    Even when told to stay off, that process asks cloud metadata addresses who the provider is.
+    """
     with (
         _replaced("_private.ray_constants", "ENABLE_RAY_CLUSTER", False),
         _replaced("_private.services", "start_api_server", lambda *args, **kwargs: ("", None)),
@@ -47,11 +57,49 @@ def without_network() -> Iterator[None]:
 
 
 @contextmanager
-def as_a_guest(ship_uv_project: bool) -> Iterator[None]:
-    """Ray read both settings from the environment when it was imported.
+def starting_quickly() -> Iterator[None]:
+    """A Ray that starts in this block has no autoscaler, and is used as soon as its raylet is up.
 
-    Its failure handler aborts the process 3 s after a SIGTERM. Under `uv run` it zips the project, data and all, and
-    builds a second venv.
+    The autoscaler's process has nothing to do on one machine, and its imports slow down the start. And Ray itself looks
+    for the new raylet only once a second.
+    """
+    start_processes = _find("_private.node", "Node.start_ray_processes")
+
+    def start_and_wait(node: Any) -> None:
+        start_processes(node)
+        raylet = node.all_processes["raylet"][0].process
+        deadline = time.monotonic() + _RAYLET_START_S
+        # If the raylet has died or is late, Ray's own wait comes next, and raises the error.
+        while raylet.poll() is None and time.monotonic() < deadline:
+            if node_table(node.get_gcs_client(), _RAYLET_START_S):
+                return
+            time.sleep(_LOOK_EVERY_S)
+
+    with (
+        _replaced("_private.node", "Node.start_monitor", lambda node: None),
+        _replaced("_private.node", "Node.start_ray_processes", start_and_wait),
+    ):
+        yield
+
+
+@contextmanager
+def passing_to_processes(variables: Mapping[str, str]) -> Iterator[None]:
+    """The processes that Ray starts in this block get these environment variables, and this process does not."""
+    start_process = _find("_private.services", "start_ray_process")
+
+    def start(*args: object, env_updates: Mapping[str, str] | None = None, **kwargs: object) -> object:
+        return start_process(*args, env_updates={**variables, **(env_updates or {})}, **kwargs)
+
+    with _replaced("_private.services", "start_ray_process", start):
+        yield
+
+
+@contextmanager
+def without_side_effects(ship_uv_project: bool) -> Iterator[None]:
+    """A `ray.init` in this block installs no failure handler, and ships a uv project only if asked to.
+
+    The failure handler aborts the process 3 s after a SIGTERM. Under `uv run` Ray zips the project, data and all, and
+    builds a second venv. Both have environment variables, but Ray has read those when it was imported.
     """
     with (
         _replaced("_private.ray_constants", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
@@ -67,7 +115,7 @@ def own_processes() -> list[Any]:
 
 
 def raylet_pid() -> int:
-    """Of the Ray that this process has just started."""
+    """The process id of the raylet that this process has just started."""
     pid: int = _find("_private.worker", "_global_node").all_processes["raylet"][0].process.pid
     return pid
 
@@ -115,10 +163,11 @@ def _hide_core_worker() -> None:
     worker = _find("_private.worker", "global_worker")
     if worker.mode == ray.SCRIPT_MODE and hasattr(worker, "core_worker"):
         worker.core_worker = SimpleNamespace(shutdown_driver=worker.core_worker.shutdown_driver)
+        time.sleep(_LOOK_EVERY_S)  # Gives the CPU to a thread that is in the middle of freeing an ObjectRef.
 
 
 def reread_environment() -> None:
-    """Ray keeps its settings and its token for the life of the process, from one `ray.init` to the next."""
+    """Makes Ray read its settings and its token again. Otherwise it keeps them from one `ray.init` to the next."""
     # In this order, since Ray aborts a process whose settings ask for a token that is not there.
     _find("_raylet", "Config").initialize("")
     _find("_raylet", "AuthenticationTokenLoader").instance().reset_cache()
@@ -131,25 +180,46 @@ def is_current(actor: Any) -> bool:
 
 
 def gcs_client() -> Any:
-    """Unlike Ray's public calls, its own take a timeout."""
+    """Ray's client of the GCS. Its calls take a timeout, which Ray's public functions do not."""
     return _find("experimental.internal_kv", "internal_kv_get_gcs_client")()
 
 
+def node_table(gcs: Any, timeout_s: float) -> list[Node]:
+    """Asks the GCS, through the client `gcs`, for all nodes that the cluster has had."""
+    return [
+        Node(
+            row.node_id.hex(),
+            row.node_manager_hostname,
+            row.node_manager_address,
+            started_at=row.start_time_ms / 1000,
+            died_at=row.end_time_ms / 1000 if row.state == row.DEAD else None,
+            was_retired=row.death_info.reason
+            in (row.death_info.EXPECTED_TERMINATION, row.death_info.AUTOSCALER_DRAIN_IDLE),
+        )
+        for row in gcs.get_all_node_info(timeout=timeout_s).values()
+    ]
+
+
+def is_ray_client() -> bool:
+    """Whether this thread's calls go through Ray Client, however that connection was made."""
+    return "ray.util.client" in sys.modules and bool(_find("util.client", "ray").is_connected())
+
+
 def renew_gcs_client() -> None:
-    """The one that `ray.init` makes is older than its `_system_config`, and so has Ray's default patience."""
+    """`ray.init` makes its GCS client before it applies `_system_config`, so that client has the default timeouts."""
     worker = _find("_private.worker", "global_worker")
     worker.gcs_client = _find("_raylet", "GcsClient")(worker.gcs_client.address, worker.gcs_client.cluster_id.hex())
     _find("experimental.internal_kv", "_initialize_internal_kv")(worker.gcs_client)
 
 
 def unhook_exceptions() -> None:
-    """Ray's hook reports an uncaught exception to the GCS before it prints it, and waits for one that is gone."""
+    """Removes Ray's `sys.excepthook`, which reports to the GCS before it prints, and so hangs if the GCS is gone."""
     if sys.excepthook is _find("_private.worker", "custom_excepthook"):
         sys.excepthook = _find("_private.worker", "normal_excepthook")
 
 
-def disown() -> None:
-    """In a forked child. Its exit would else shut down its parent's Ray, and crash on threads that it does not have."""
+def detach_forked_child() -> None:
+    """Otherwise the child's exit would shut down its parent's Ray, and crash on threads that it does not have."""
     atexit.unregister(ray.shutdown)
     unhook_exceptions()
     # Neither the collector, nor the last reference, nor the C library may run the destructors of Ray's objects.

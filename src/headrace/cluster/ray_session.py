@@ -41,7 +41,7 @@ class RaySession:
     def __init__(self, is_over: bool = False) -> None:
         self.is_over = is_over
         self._threads_inside: list[int] = []
-        """One entry for each open block. It has no lock, since signal handlers enter too."""
+        """A thread's id for each open block. The list has no lock, since signal handlers open blocks too."""
 
     def check(self) -> None:
         if self.is_over:
@@ -72,7 +72,7 @@ class RaySession:
         return ray.get(ref, timeout=max(deadline - time.monotonic(), 0))
 
     def end(self) -> None:
-        """Lets no thread enter, and waits for the others to leave. One that waits for a frozen Ray never does."""
+        """Lets no more threads enter, and waits for those inside to leave. A call to a frozen Ray never leaves."""
         self.is_over = True
         deadline = time.monotonic() + _PATIENCE_S
         while set(self._threads_inside) - {threading.get_ident()}:
@@ -88,7 +88,7 @@ _current = _NOT_RUNNING
 
 
 def current_session() -> RaySession:
-    """That of the Ray which runs now. If none does, one that is over."""
+    """The session of the running Ray. If no Ray is running, a session that is over."""
     global _current
     if _current is _NOT_RUNNING:
         with _lock:

@@ -68,7 +68,7 @@ def _short_link(target: Path) -> Path:
 
 
 def _remove(folder: Path) -> None:
-    """It warns instead of raising, since it runs in the middle of Ray's shutdown."""
+    """Warns instead of raising, since it runs in the middle of Ray's shutdown."""
     shutil.rmtree(folder, ignore_errors=True)
     if folder.exists():
         logger.warning("The embedded Ray's folder %s could not be removed.", folder)

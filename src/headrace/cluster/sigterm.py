@@ -7,14 +7,13 @@ import logging
 import math
 import os
 import signal
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
 
 from headrace.core.process.deadline import run_within
-from headrace.core.process.signals import os_handler, swap_python_handler
+from headrace.core.process.signals import on_main_thread, os_handler, swap_python_handler
 
 logger = logging.getLogger("headrace")
 
@@ -27,20 +26,23 @@ _flushers: list["FlushOnSigterm"] = []
 _unwinders: list["UnwindOnSigterm"] = []
 
 
-def _forget_the_parents() -> None:
+def _forget_parents_callbacks() -> None:
     _flushers.clear()
     _unwinders.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_the_parents)
+    os.register_at_fork(after_in_child=_forget_parents_callbacks)
 
 
 class _Handler:
-    """With nothing to flush or unwind it only passes the signal on, so one that is left behind is harmless."""
+    """Installs itself as the SIGTERM handler.
+
+    With nothing to flush or unwind it only passes the signal on, so a handler that cannot be removed is harmless.
+    """
 
     def __init__(self, earlier: Callable[[int, FrameType | None], object] | None) -> None:
-        """None stands for the default action."""
+        """`earlier` is the user's handler, or None for the default action."""
         self._earlier = earlier
         self._raised_at = -math.inf
         if earlier:
@@ -66,7 +68,8 @@ class _Handler:
             return
         if self._earlier:
             swap_python_handler(signal.SIGTERM, self._earlier)
-        elif not _unwinders and os_handler(signal.SIGTERM) == self._os_handler:  # Else C code may chain to it.
+        elif not _unwinders and os_handler(signal.SIGTERM) == self._os_handler:
+            # If C code has installed a handler since, this one must stay, because that handler may call it.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
@@ -87,10 +90,6 @@ def _flush_all() -> None:
         logger.error("A recording could not be finished within %g s of SIGTERM.", _FLUSH_S)
 
 
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
-
-
 def _replace_the_default() -> None:
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and not os_handler(signal.SIGTERM):
         _Handler(None)
@@ -98,7 +97,7 @@ def _replace_the_default() -> None:
 
 def _remove_if_idle() -> None:
     handler = signal.getsignal(signal.SIGTERM)
-    if _on_main_thread() and isinstance(handler, _Handler):
+    if on_main_thread() and isinstance(handler, _Handler):
         handler.remove_if_idle()
 
 
@@ -107,7 +106,7 @@ class UnwindOnSigterm:
 
     def __init__(self) -> None:
         _unwinders.append(self)
-        if _on_main_thread():
+        if on_main_thread():
             _replace_the_default()
 
     def close(self) -> None:
@@ -122,7 +121,7 @@ class FlushOnSigterm:
     def __init__(self, flush: Callable[[], object]) -> None:
         self.flush = flush
         _flushers.append(self)
-        if not _on_main_thread():
+        if not on_main_thread():
             return
         earlier = signal.getsignal(signal.SIGTERM)
         if not callable(earlier):
@@ -137,6 +136,6 @@ class FlushOnSigterm:
 
 
 def hear_sigterm() -> None:
-    """For an actor of the embedded Ray, which has SIGTERM blocked. The processes of its envs would inherit that."""
+    """Unblocks SIGTERM in an actor of the embedded Ray. Otherwise the actor and its envs' processes would ignore it."""
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})

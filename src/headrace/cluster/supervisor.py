@@ -19,17 +19,18 @@ _LONGEST_PAUSE_S = 10.0
 
 @dataclass
 class Supervisor(Generic[Handle]):
-    """Keeps one worker, aggregation actor or inference server running.
+    """Keeps one actor running.
 
-    It allows `max_restarts` in a row, after ever longer pauses. A delivery clears the count, so faults that pass never
-    add up. Its owner calls `note_ready`, `note_delivery` and `fail` as it learns of them, and `restart_if_due` now and
-    then.
+    It allows `max_restarts` in a row, after ever longer pauses. A delivery clears the count, so passing faults never
+    add up. Its owner calls `note_ready`, `note_delivery` and `fail` as it learns of those events, and `restart_if_due`
+    regularly.
     """
 
     actor: Handle
     stop: Callable[[Handle, bool], None]
-    """Is also told whether the actor is still alive."""
+    """Gets the actor, and whether it is still alive."""
     replace: Callable[[Handle], Handle | None]
+    """Gets the stopped actor. Returns a new one, or None if none is wanted any more."""
     max_restarts: int
     start_timeout_s: float = math.inf
     clock: Callable[[], float] = time.monotonic
@@ -37,12 +38,13 @@ class Supervisor(Generic[Handle]):
 
     def __post_init__(self) -> None:
         self.life = 0
-        """It rises with each actor."""
+        """How many actors came before this one."""
         self.ready_at: float | None = None
         self.given_up: WorkerError | None = None
         self._started_at = self.clock()
         self._restart_at: float | None = None
         self.in_a_row = 0
+        """Restarts since the last delivery."""
         self._has_delivered = False
 
     @property
@@ -58,13 +60,16 @@ class Supervisor(Generic[Handle]):
         self.ready_at = self.clock()
 
     def note_delivery(self) -> None:
-        self.in_a_row, self._has_delivered = 0, True
+        self.in_a_row = 0
+        self._has_delivered = True
 
     def fail(self, failure: Failure) -> None:
         """Stops the actor, and sets the time of its restart. Raises WorkerError if there is to be none."""
-        self._restart_at, self.ready_at = math.inf, None
+        self._restart_at = math.inf
+        self.ready_at = None
         self.stop(self.actor, failure.alive)
-        message, limit = f"{failure.name} {failure.reason.rstrip()}", self.max_restarts
+        message = f"{failure.name} {failure.reason.rstrip()}"
+        limit = self.max_restarts
         if failure.fatal or self.in_a_row >= limit:
             used_up = f"\n{failure.name} has used up its {limit} restarts in a row (max_worker_restarts={limit})."
             self.given_up = WorkerError(message if failure.fatal else message + used_up)
@@ -72,17 +77,22 @@ class Supervisor(Generic[Handle]):
         pause = min(_FIRST_PAUSE_S * 2.0 ** min(self.in_a_row, 20), _LONGEST_PAUSE_S)
         self.in_a_row += 1
         self._restart_at = self.clock() + pause
-        if not self._has_delivered and len(lines := message.splitlines()) > 2:
-            # The last error will have the traceback.
+        lines = message.splitlines()
+        if not self._has_delivered and len(lines) > 2:
+            # An actor that never delivered will probably use up its restarts, and that error has the traceback.
             message = f"{lines[0]} {lines[-1].strip()}"
         self._has_delivered = False
         self.warn(f"Restart {self.in_a_row} of {limit} in {pause:.1f} s: {message}")
 
     def restart_if_due(self) -> bool:
-        """Whether the pause has just ended. If `replace` then gave no actor, it stays `stopped` for good."""
+        """Returns whether the pause has just ended. If `replace` gave no actor, `stopped` stays true for good."""
         if self._restart_at is None or self.clock() < self._restart_at:
             return False
         self._restart_at = math.inf
-        if (actor := self.replace(self.actor)) is not None:
-            self.actor, self.life, self._started_at, self._restart_at = actor, self.life + 1, self.clock(), None
+        replacement = self.replace(self.actor)
+        if replacement is not None:
+            self.actor = replacement
+            self.life += 1
+            self._started_at = self.clock()
+            self._restart_at = None
         return True

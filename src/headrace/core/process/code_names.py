@@ -13,5 +13,5 @@ def with_inner(code: CodeType) -> Iterator[CodeType]:
 
 
 def code_names(code: CodeType) -> list[str]:
-    """Its globals and attributes, in the order of the code."""
+    """The global and attribute names that the code uses, in their order."""
     return [name for part in with_inner(code) for name in part.co_names]

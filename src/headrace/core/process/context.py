@@ -55,6 +55,6 @@ def entered(context: WorkerContext) -> Iterator[None]:
 
 
 def set_for_process(context: WorkerContext) -> None:
-    """In a worker's own process, so that it holds in the threads of its envs too."""
+    """Call it in a worker's own process. Unlike `entered`, it also reaches the threads that the envs start."""
     global _of_process
     _of_process = context

@@ -15,14 +15,14 @@ async def _called(function: Callable[[], object]) -> object:
 
 
 class EventLoop:
-    """It starts, on a thread of its own, when it is first needed."""
+    """An asyncio loop on a thread of its own, which starts at the first `submit`."""
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
 
     def submit(self, function: Callable[[], object]) -> Future[object]:
-        """Calls it on the loop, and awaits what it returns if that can be awaited."""
+        """Calls `function` on the loop, and awaits its result if that can be awaited."""
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
             self._thread = threading.Thread(target=_serve, args=(self._loop,), name="headrace-loop", daemon=True)
@@ -30,7 +30,7 @@ class EventLoop:
         return asyncio.run_coroutine_threadsafe(_called(function), self._loop)
 
     def close(self) -> None:
-        """Cancels its tasks, and ends it."""
+        """Cancels the loop's tasks, and ends its thread."""
         if self._loop and self._thread:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join(_CLOSE_S)

@@ -14,14 +14,16 @@ class Lifetime:
     """Calls `close` at exit if nobody has, and never in a forked child, where it would end what the parent is using."""
 
     def __init__(self, name: str, close: Callable[[], object]) -> None:
-        self._name, self._close, self._pid = name, close, os.getpid()
+        self._name = name
+        self._close = close
+        self._pid = os.getpid()
         self._finalizer: weakref.finalize[..., object] | None = None
         atexit.register(self.close)
 
     def watch(self, owner: object, stop: Callable[[], object], *, in_thread: bool) -> None:
         """If `owner` is dropped unclosed, warns and calls `stop`. Neither that nor `close` may refer to `owner`.
 
-        The collector can strike on any thread and under any lock, so what needs a lock must be stopped `in_thread`.
+        The garbage collector runs on any thread and under any lock, so a `stop` that takes a lock needs `in_thread`.
         """
         self._finalizer = weakref.finalize(owner, self._dropped, stop, in_thread)
         self._finalizer.atexit = False

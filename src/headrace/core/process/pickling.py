@@ -32,7 +32,7 @@ def uncompiled(value: object) -> tuple[object, ...] | None:
 
 
 def sparing_original(value: object, reduced: object) -> object:
-    """Takes what cloudpickle made of the value."""
+    """Changes `reduced`, cloudpickle's form of `value`, so that loading a class leaves the original class as it is."""
     if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == _WITH_SETTER:
         _originals.add(value)
         return (*reduced[:-1], partial(_fill_unless_original, reduced[-1]))
@@ -45,8 +45,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def dumps(value: object, pickler: Callable[..., Pickler] = Pickler) -> bytes:
-    """Arrays come back writable, which protocol 5 would not give for one that was read-only."""
-    pickler(file := io.BytesIO(), protocol=4).dump(value)
+    """Uses protocol 4, with which every array is writable once loaded. Protocol 5 keeps read-only arrays so."""
+    file = io.BytesIO()
+    pickler(file, protocol=4).dump(value)
     return file.getvalue()
 
 

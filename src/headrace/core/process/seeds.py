@@ -15,12 +15,13 @@ def seed_of_rank(seed: int | None, rank: int) -> int | None:
 
 
 def seed_global_generators(entropy: Sequence[int] | None, stage: int) -> None:
-    """Those of `random`, NumPy and, if it is imported, torch. Each stage of a process's life gets other seeds.
+    """Seeds `random`, NumPy and, if it is imported, torch. Each stage of a process's life gets other seeds.
 
-    Without entropy it takes fresh, since the user's code may have seeded all workers alike.
+    With no `entropy` the seeds are random, since the user's code may have seeded all workers alike.
     """
     seeds = np.random.SeedSequence(entropy, spawn_key=(stage,)).generate_state(3).tolist()
     random.seed(seeds[0])
     np.random.seed(seeds[1])
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch:
         torch.manual_seed(seeds[2])

@@ -5,6 +5,8 @@ Python does not see a handler from C, such as faulthandler's, MPI's or a JVM's, 
 
 import ctypes
 import os
+import signal
+import threading
 from collections.abc import Callable
 
 # The public wrappers convert to and from enums, which would cost 50 microseconds a batch.
@@ -35,18 +37,35 @@ def swap_python_handler(number: int, handler: object) -> None:
             _sigaction(number, action, None)
 
 
-def borrow(number: int, handler: object) -> Callable[[], None]:
-    """Gives the signal to `handler` alone. Returns the function that gives it back, to Python's handler and to C's."""
-    action = _Action()
-    saved = _sigaction(number, None, action) == 0
-    earlier = _set_python_handler(number, handler)
+def on_main_thread() -> bool:
+    """Only the main thread can set a handler, and only there do handlers run."""
+    return threading.get_ident() == threading.main_thread().ident
 
-    def give_back() -> None:
+
+class Interruption:
+    """After `delay_s`, calls `handler` on the main thread in the middle of whatever runs there, unless it is closed.
+
+    It borrows SIGURG. SIGALRM is often the user's, and a SIGURG that comes too late is ignored by default.
+    """
+
+    is_possible = hasattr(signal, "pthread_kill")
+
+    def __init__(self, delay_s: float, handler: Callable[[], None]) -> None:
+        """Call it on the main thread, and then `start`."""
+        self._timer = threading.Timer(delay_s, signal.pthread_kill, (threading.get_ident(), signal.SIGURG))
+        self._os_action = _Action()
+        self._has_os_action = _sigaction(signal.SIGURG, None, self._os_action) == 0
+        self._python_handler = _set_python_handler(signal.SIGURG, lambda number, frame: handler())
+
+    def start(self) -> None:
+        self._timer.start()
+
+    def close(self) -> None:
+        """Gives SIGURG back, to Python's handler and to C's."""
+        self._timer.cancel()
         try:
             # Python has None for a handler that was there before it started.
-            _set_python_handler(number, SIG_DFL if earlier is None else earlier)
+            _set_python_handler(signal.SIGURG, SIG_DFL if self._python_handler is None else self._python_handler)
         finally:
-            if saved:
-                _sigaction(number, action, None)
-
-    return give_back
+            if self._has_os_action:
+                _sigaction(signal.SIGURG, self._os_action, None)
