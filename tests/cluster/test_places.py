@@ -7,6 +7,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 import headrace
 from headrace.cluster.addresses import chosen_address, same_cluster
 from headrace.cluster.embedded_ray import loopback_only
+from headrace.cluster.nodes import Node, lost_among
 from headrace.testing import CountingEnv
 
 
@@ -43,6 +44,24 @@ def test_ray_client_is_refused_from_the_environment_too(monkeypatch):
 )
 def test_two_addresses_are_one_cluster_only_if_the_hosts_match_too(address, running, same):
     assert same_cluster(address, running, node_ip="10.0.0.5") == same
+
+
+def test_ray_client_is_refused_when_the_user_has_connected_through_it(monkeypatch):
+    monkeypatch.setattr("ray.util.client.ray.is_connected", lambda: True)
+    with pytest.raises(headrace.OptionError, match="Ray Client"):
+        headrace.WorkerSet(CountingEnv, num_workers=1)
+
+
+def test_a_node_is_lost_if_it_died_unasked_and_its_machine_has_not_rejoined():
+    nodes = [
+        Node("alive", "a", "10.0.0.1", started_at=0),
+        Node("scaled down", "b", "10.0.0.2", started_at=0, died_at=10, was_retired=True),
+        Node("came back", "c", "10.0.0.3", started_at=0, died_at=10),
+        Node("its successor", "c", "10.0.0.3", started_at=20),
+        Node("died first", "d", "10.0.0.4", started_at=0, died_at=10),
+        Node("died again", "d", "10.0.0.4", started_at=20, died_at=30),
+    ]
+    assert [node.node_id for node in lost_among(nodes)] == ["died again"]
 
 
 def test_a_private_name_that_has_moved_is_named_with_the_versions_that_work(monkeypatch):

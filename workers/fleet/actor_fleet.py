@@ -16,6 +16,7 @@ from headrace.cluster.actors import Actors, Needs, launcher, silent_among
 from headrace.cluster.health import check_ray, confirm_ray, in_background, without_rays_errors
 from headrace.cluster.ray_session import RayShutDownError
 from headrace.cluster.sigterm import FlushOnSigterm
+from headrace.cluster.waiting import call_result, wait_for_calls
 from headrace.core.errors import OptionTypeError, ResourceError, SampleTimeoutError, StorageError, WorkerError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FaultLimits, FleetListener
 from headrace.core.process import pickling
@@ -55,7 +56,7 @@ def _answer_to_flush(ref: "ray.ObjectRef[str | None]") -> str | None:
     except ray.exceptions.RayTaskError as error:
         return str(error)
     except ray.exceptions.RayError:
-        return None  # It is dead, and the aggregator tells of the steps that went with it.
+        return None  # The worker is dead, and the aggregator reports the steps that went with it.
 
 
 class ActorFleet(BaseFleet):
@@ -64,7 +65,8 @@ class ActorFleet(BaseFleet):
     def __init__(self, recipe: FleetRecipe, local: LocalWorker[Batch]) -> None:
         super().__init__(recipe, local)
         settings, mapping = recipe.settings, local.policy_set.mapping
-        self._config, self._recorder = local.worker_config, recipe.recorder
+        self._config = local.worker_config
+        self._recorder = recipe.recorder
         self._start_timeout_s = settings.worker_start_timeout_s
         self._mapping = mapping and self.for_workers(mapping)
         self._known = local.serials()
@@ -80,10 +82,8 @@ class ActorFleet(BaseFleet):
         self._central: CentralInference | None = None
         self._departures = Departures()
         self._poll = StatisticsPoll()
-        server_cpus = self.spec.central_inference * settings.num_inference_servers * settings.inference_num_cpus
         with ExitStack() as cleanup, without_rays_errors():
-            cpus = recipe.num_workers * settings.num_cpus + server_cpus
-            actors = Actors(settings.address, cpus, settings.wait_for_resources)
+            actors = Actors(settings.address, recipe.num_cpus, settings.wait_for_resources)
             cleanup.callback(actors.close)
             self._session = actors.session
             self._launch = launcher(RemoteRolloutWorker, **actors.options(needs))
@@ -131,7 +131,7 @@ class ActorFleet(BaseFleet):
         return partial(self._tell, self.members(), writable_argument(LeagueChange(policies, mapping, sorted(removed))))
 
     def _tell(self, members: Sequence[GroupMember], change: object, timeout_s: float | None) -> None:
-        """A worker that is slow still gets it, in order; one that is dead, through its replacement."""
+        """A slow worker still gets the change, in order. A dead worker's replacement starts with it."""
         self._before_call()
         with self._session, without_rays_errors():
             refs: dict[GroupMember, ray.ObjectRef[None]]
@@ -163,7 +163,8 @@ class ActorFleet(BaseFleet):
     def _before_call(self) -> None:
         self._session.check()
         confirm_ray()
-        if listener := self._listener:
+        listener = self._listener
+        if listener:
             listener.settle()
 
     def ask_envs(self, request: EnvRequest) -> list[object]:
@@ -173,16 +174,19 @@ class ActorFleet(BaseFleet):
             return self._ask_envs(request)
 
     def _ask_envs(self, request: EnvRequest) -> list[object]:
-        sent, timeout_s = pickled_now(request), self._sample_timeout_s
+        sent = pickled_now(request)
+        timeout_s = self._sample_timeout_s
         refs: dict[Actor, ray.ObjectRef[EnvAnswer]] = {}
         answers: dict[Actor, list[object]] = {}
-        deadline, last_deadline = time.monotonic() + timeout_s, time.monotonic() + timeout_s + self._start_timeout_s
+        deadline = time.monotonic() + timeout_s
+        last_deadline = deadline + self._start_timeout_s
         while True:
             check_ray()
             with self.lock:
                 awaited = {member: member.actor for member in self.members() if member.actor not in answers}
                 late = time.monotonic() > deadline
-                if not isinstance(request, Call) and (late or not awaited):  # A slow worker will still get it.
+                # A setting is kept for later workers even after a timeout, since the slow worker will still get it.
+                if not isinstance(request, Call) and (late or not awaited):
                     self._local.follow(request)
                 if not awaited:
                     return [answer for member in self.members() for answer in answers[member.actor]]
@@ -195,20 +199,23 @@ class ActorFleet(BaseFleet):
                 if actor not in refs:
                     refs[actor] = actor.answer.remote(sent)
             member, actor = next(iter(awaited.items()))
-            if not member.has_started:
+            if not member.has_started:  # Its time to answer begins once it has started.
                 deadline = min(time.monotonic() + timeout_s, last_deadline)
-            if answer := self._answer(member, actor, refs[actor]):
+            answer = self._answer(member, actor, refs[actor])
+            if answer:
                 answers[actor] = answer.values(member.index)
 
     def _answer(self, member: GroupMember, actor: Actor, ref: "ray.ObjectRef[EnvAnswer]") -> EnvAnswer | None:
+        """None if there is no answer yet, or if the worker has died and its replacement must be asked."""
         try:
             if member.is_stopped:  # It may still answer, from envs that are closed.
                 raise ray.exceptions.RayActorError(error_msg="It has failed.")
-            return ray.get(ref, timeout=_TICK_S)
+            return call_result(ref, _TICK_S)
         except ray.exceptions.GetTimeoutError:
             return None
         except ray.exceptions.RayError as error:
-            listener, limits = self._listener, self._limits
+            listener = self._listener
+            limits = self._limits
             will_be_replaced = listener and listener.is_running and limits and limits.replaces_workers
             if isinstance(error, ray.exceptions.RayTaskError) or not will_be_replaced:
                 raise WorkerError(f"worker {member.index} could not be asked: {error}") from error
@@ -219,7 +226,7 @@ class ActorFleet(BaseFleet):
         return None
 
     def _give_resumed(self, settings: Sequence[Setting], statistics: Mapping[int, Statistics]) -> None:
-        """It waits for no worker, since one may be waiting for an autoscaler."""
+        """Waits for no worker, since one may be waiting for an autoscaler."""
         confirm_ray()
         sent = pickled_now(settings)
         with self._session, without_rays_errors():
@@ -229,7 +236,7 @@ class ActorFleet(BaseFleet):
             self._poll = StatisticsPoll(statistics)
 
     def _statistics(self) -> Mapping[int, Statistics]:
-        """For a worker that is dead, silent or out of Ray's reach, those that it last told."""
+        """A worker that is dead, silent or out of Ray's reach is represented by the last statistics that it sent."""
         if self._poll.normalises and not self._is_ray_lost():
             with suppress(RayShutDownError), self._session:
                 self._poll.ask(self._group.running())
@@ -259,24 +266,19 @@ class ActorFleet(BaseFleet):
 
     def _flush_workers(self) -> list[str]:
         """Returns what went wrong."""
-        names = {member: f"worker {index}" for index, member in self._group.running().items()}
+        names = {actor: f"worker {index}" for index, actor in self._group.running().items()}
         names |= dict.fromkeys(self._group.leaving, "a worker that is closing")
-        awaited: dict[ray.ObjectRef[str | None], str]
-        awaited = {member.try_to_flush_recording.remote(): name for member, name in names.items()}
+        calls: dict[ray.ObjectRef[str | None], str]
+        calls = {actor.try_to_flush_recording.remote(): name for actor, name in names.items()}
         timeout_s = self._start_timeout_s + self._sample_timeout_s
-        deadline = time.monotonic() + timeout_s
-        ray_is_lost = False
-        problems = []
-        while awaited and time.monotonic() < deadline and not self._session.is_over:
-            for ref in ray.wait(list(awaited), num_returns=len(awaited), timeout=_TICK_S)[0]:
-                name = awaited.pop(ref)
-                if problem := _answer_to_flush(ref):
-                    problems.append(f"In {name}: {problem}")
-            if not ray_is_lost and self._is_ray_lost():  # Actors outlive the GCS, so they may still answer.
-                ray_is_lost = True
-                deadline = time.monotonic() + _FLUSH_WITHOUT_RAY_S
-        silent = ", ".join(awaited.values())
-        if silent and (ray_is_lost or self._session.is_over):
+        try:
+            ended = wait_for_calls(calls, timeout_s)
+        except ResourceError:  # Ray is lost. Actors outlive the GCS, so they may still answer.
+            ended = wait_for_calls(calls, _FLUSH_WITHOUT_RAY_S, self._session.check)
+        answers = [(name, _answer_to_flush(ref)) for ref, name in calls.items() if ref in ended]
+        problems = [f"In {name}: {problem}" for name, problem in answers if problem]
+        silent = ", ".join(name for ref, name in calls.items() if ref not in ended)
+        if silent and self._is_ray_lost():
             logger.warning("Ray is lost, so the recording lacks what %s had not yet written.", silent)
         elif silent:
             problems.append(f"No answer came from {silent} in {timeout_s:g} s.")
@@ -295,7 +297,8 @@ class ActorFleet(BaseFleet):
         )
         config = config_for_actor(self._import_context, self._config)
         actor = self._launch(config, writable_argument(worker_info), self._recorder)
-        if statistics := self._poll.latest.get(worker_index):
+        statistics = self._poll.latest.get(worker_index)
+        if statistics:
             actor.take_resumed.remote((), statistics)
         for change in self._local.changes({}, self._new_policy):
             actor.apply_league_change.remote(writable_argument(change))

@@ -29,6 +29,13 @@ class FleetRecipe(NamedTuple):
     """Serves `Fleet.claim_run`. Without a recording, any run's number is free."""
 
     @property
+    def num_cpus(self) -> float:
+        """What the workers and the inference servers reserve in all."""
+        settings = self.settings
+        num_servers = settings.num_inference_servers if settings.inference == "central" else 0
+        return self.num_workers * settings.num_cpus + num_servers * settings.inference_num_cpus
+
+    @property
     def spec(self) -> FleetSpec:
         whole_episodes = self.worker.whole_episodes
         return FleetSpec(

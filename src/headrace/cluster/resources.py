@@ -10,19 +10,23 @@ from typing import NamedTuple
 import ray
 from ray.util.placement_group import PlacementGroup
 
+from headrace.cluster import ray_internals
 from headrace.cluster.health import patiently
+from headrace.cluster.nodes import describe_loss, lost_among
 from headrace.core.errors import ResourceError
 
 # Ray's figures trail the actors that have just ended.
 _SETTLE_S = 4.0
+_NODE_TABLE_S = 60.0
 
 
 def own_group(for_cpus: float) -> PlacementGroup | None:
     """The placement group that this process's actors join.
 
-    That is its own, if that takes in its children, as a Tune trial's does, or has those CPUs to spare.
+    They join this process's own group if it captures child tasks, as a Tune trial's does, or has `for_cpus` to spare.
     """
-    context, group = ray.get_runtime_context(), ray.util.get_current_placement_group()
+    context = ray.get_runtime_context()
+    group = ray.util.get_current_placement_group()
     if group is None or context.should_capture_child_tasks_in_placement_group:
         return group
     own = context.get_assigned_resources().get("CPU", 0)  # type: ignore[no-untyped-call]
@@ -38,20 +42,30 @@ class Room(NamedTuple):
     fit: int
     """How many of them the nodes, or the bundles, could hold if empty."""
     in_group: bool
+    loss: str
+    """Names the nodes that have died, if any have."""
 
     @classmethod
     def now(cls, each: Mapping[str, float], group: PlacementGroup | None) -> "Room":
         places, free = patiently(lambda: _places_and_free(group))
         fit = sum(min(int(place.get(name, 0) / amount + 1e-6) for name, amount in each.items()) for place in places)
         suffix = f"_group_{group.id.hex()}" if group else ""
-        return cls(each, {name: free.get(name + suffix, 0.0) for name in each}, fit, group is not None)
+        available = {name: free.get(name + suffix, 0.0) for name in each}
+        return cls(each, available, fit, group is not None, patiently(_describe_lost_nodes))
 
     def has_free(self, count: int) -> bool:
         return all(self.available[name] + 1e-6 >= amount * count for name, amount in self.each.items())
 
     def __str__(self) -> str:
         whole, parts = ("placement group", "bundles") if self.in_group else ("cluster", "nodes")
-        return f"the {whole} has {listed(self.available)} available, and its {parts} could hold {self.fit} if empty"
+        room = f"the {whole} has {listed(self.available)} available, and its {parts} could hold {self.fit} if empty"
+        return f"{room}. {self.loss}" if self.loss else room
+
+
+def _describe_lost_nodes() -> str:
+    gcs = ray_internals.gcs_client()
+    lost = lost_among(ray_internals.node_table(gcs, _NODE_TABLE_S))
+    return describe_loss(lost, gcs.address) if lost else ""
 
 
 def _places_and_free(group: PlacementGroup | None) -> tuple[Sequence[Mapping[str, float]], Mapping[str, float]]:
