@@ -40,6 +40,14 @@ def _as_it_is_now(editor: LeagueEditor, mapping_fn: MappingFunction | None) -> P
     return PolicyMapping(editor.league.mapping.mapping_fn if mapping_fn is None else mapping_fn)
 
 
+def _start_ray_early(recipe: FleetRecipe, until: ExitStack) -> None:
+    if recipe.num_workers:
+        import_ray()
+        from headrace.cluster.hold import starting_ray
+
+        until.enter_context(starting_ray(recipe.settings.address, recipe.num_cpus))
+
+
 class BaseWorkerSet(Closing, FleetOwner[BatchT]):
     """All of `headrace.WorkerSet` but its constructor, which builds a recorder and so lives above this package."""
 
@@ -51,8 +59,9 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         self._closed = False
         self._setting_serials = itertools.count()
         self._fleet: BaseFleet
-        with ExitStack() as cleanup:
-            self._local: LocalWorker[BatchT] = cleanup.enter_context(closing(LocalWorker(recipe)))
+        with ExitStack() as early_start, ExitStack() as cleanup:
+            start_ray = partial(_start_ray_early, recipe, early_start)
+            self._local: LocalWorker[BatchT] = cleanup.enter_context(closing(LocalWorker(recipe, start_ray)))
             workers = cleanup.enter_context(ExitStack())
             if recipe.num_workers:
                 import_ray()  # With num_workers=0, Ray is never imported.

@@ -16,7 +16,7 @@ from pathlib import Path
 
 POLICIES = {
     "numpy": "policy = headrace.MLPPolicy",
-    "torch": """
+    "compiled": """
 import torch
 
 class Net(torch.nn.Module):
@@ -28,7 +28,7 @@ class Net(torch.nn.Module):
         out = self.layers(obs)
         return out[:, :2], out[:, 2]
 
-policy = headrace.TorchPolicy(*headrace.env_spaces("CartPole-v1"), {"module": Net()})
+policy = headrace.TorchPolicy(*headrace.env_spaces("CartPole-v1"), {"compile": True}, module=Net())
 """,
 }
 PROGRAM = """

@@ -251,6 +251,11 @@ class TorchPolicy:
             logits, value, state = network.infer(map_tensors(network.tensor, obs), state, _EXAMPLE_ROWS)
         return [to_numpy(tensor) for tensor in (logits, value) if tensor is not None]
 
+    @property
+    def compiles(self) -> bool:
+        """Internal: whether its config asks for `compile`."""
+        return self._compile
+
     def compiled_factory(self) -> CompiledFactory | None:
         """Exports the module as it is now, and checks the graph against it. None without `compile` in the config.
 
