@@ -56,6 +56,7 @@ class SimpleAggregator(SampleStream[BatchT]):
         transport: Literal["auto", "ray"] = Config.transport,
         resume_without: Collection[str] = Config.resume_without,
         max_train_batch_size: int | None = Config.max_train_batch_size,
+        progress: bool = Config.progress,
     ) -> None:
         config = Config(
             max_sample_requests_in_flight_per_worker,
@@ -78,6 +79,7 @@ class SimpleAggregator(SampleStream[BatchT]):
             transport,
             resume_without,
             max_train_batch_size,
+            progress,
         )
         super().__init__(workers, config)
 

@@ -60,6 +60,7 @@ class AggregatorOptions(TypedDict, total=False):
     transport: Literal["auto", "ray"]
     resume_without: Collection[str]
     max_train_batch_size: int | None
+    progress: bool
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class AggregatorConfig:
     transport: Literal["auto", "ray"] = "auto"
     resume_without: Collection[str] = ()
     max_train_batch_size: int | None = None
+    progress: bool = False
 
     def __post_init__(self) -> None:
         for name, minimum in (_WHOLE_NUMBERS | _OPTIONAL_WHOLE_NUMBERS).items():
@@ -100,6 +102,7 @@ class AggregatorConfig:
         real_number("worker_start_timeout_s", self.worker_start_timeout_s)
         one_of("transport", self.transport, ("auto", "ray"))
         flag("compress", self.compress)
+        flag("progress", self.progress)
         if flag("deterministic", self.deterministic) and self.seed is None:
             raise OptionError("deterministic=True needs a seed.")
         if not isinstance(self.resume_from, str | os.PathLike | None):

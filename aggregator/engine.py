@@ -13,6 +13,8 @@ from headrace.aggregator.batch_queue import BatchQueue, Queued
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.decoding import decode
 from headrace.aggregator.ledger import Ledger, LedgerState
+from headrace.aggregator.profiling.advice import Setup
+from headrace.aggregator.profiling.profile import Profiler
 from headrace.aggregator.sources.source import Demand, Supply
 from headrace.core.batch.episodes import Episodes
 from headrace.core.codec.buffers import BufferPool
@@ -21,6 +23,7 @@ from headrace.core.errors import ClosedError, SampleTimeoutError
 from headrace.core.interfaces import FleetSpec, PartKey
 from headrace.core.nest import Nest
 from headrace.core.process.interrupts import deferred_signals
+from headrace.core.process.stages import BROADCAST, CALLER, DECODING, IDLE, WAITING, Span
 from headrace.core.report import Report
 from headrace.replay.ring import RingState
 
@@ -61,6 +64,7 @@ class Engine:
         self._clock = clock
         self._works_ahead = supply.waker is not None and not config.deterministic
         self._memory = BufferPool()
+        self.profiler = Profiler(Setup.of(spec, config))
         self._polled_at = 0.0
         self._thread = (
             threading.Thread(target=self._run, name="headrace-prefetch", daemon=True) if self._waker else None
@@ -140,9 +144,11 @@ class Engine:
                 queued = self._queue.plan(self._oldest_coming)
             if queued is None:
                 return True
+            self.profiler.decoder.switch(DECODING)
             try:
                 queued.batch = decode(queued.plan.items, self._memory.empty, queued.layouts, queued.is_ragged)
             finally:
+                self.profiler.decoder.switch(IDLE)
                 with self._lock:
                     if queued.batch is None:
                         self._queue.withdraw(queued)
@@ -153,6 +159,8 @@ class Engine:
             if self._why_closed:
                 return
             self._connector_updates += report.connector_updates
+            if report.times:
+                self.profiler.note_workers(report.times)
             self._queue.absorb(report)
         if report.error:
             raise report.error
@@ -226,6 +234,15 @@ class Engine:
 
     def take(self, timeout: float | None) -> Queued:
         """Counts the next batch as delivered. Call `sample_ahead` afterwards, and `give_back` if that fails."""
+        self.profiler.caller.switch(WAITING)
+        try:
+            taken = self._wait_for_batch(timeout)
+        finally:
+            self.profiler.caller.switch(CALLER)
+        self.profiler.note_batch()
+        return taken
+
+    def _wait_for_batch(self, timeout: float | None) -> Queued:
         asked_at = self._clock()
         deadline = None if timeout is None else time.monotonic() + timeout
         has_tried = self._thread is not None
@@ -298,7 +315,7 @@ class Engine:
 
     def broadcast(self, parts_for: Callable[[int, float], Mapping[PartKey, Nest]], timeout_s: float) -> None:
         """`parts_for` gives the weights. It takes the number of the next version, and the timeout."""
-        with self._broadcasting:
+        with self._broadcasting, self.profiler.caller.in_stage(BROADCAST):
             self.check_open()
             version = self.version + 1
             snapshot = self._weights.prepare(parts_for(version, timeout_s), version, timeout_s)
@@ -337,7 +354,11 @@ class Engine:
 
     def stats(self) -> dict[str, float]:
         with self._lock:
-            return self._queue.stats()
+            return self._queue.stats() | self.profiler.stats()
+
+    def worker_spans(self, start: float, end: float) -> Mapping[int, list[Span]]:
+        self.check_open()
+        return self._source.spans(start, end)
 
     def pop_episodes(self) -> Episodes:
         with self._lock:
@@ -386,6 +407,7 @@ class Engine:
                     return
                 self._why_closed = why
                 self._queue.close()
+                self.profiler.close()
                 self._lock.notify_all()
             if self._waker:
                 self._waker.wake()

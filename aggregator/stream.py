@@ -18,6 +18,8 @@ from headrace.aggregator.demonstrations import Demonstrations
 from headrace.aggregator.engine import Engine
 from headrace.aggregator.ledger import Ledger
 from headrace.aggregator.members import ActiveMembers, check_actors, fleet_of, weights_owner_of
+from headrace.aggregator.profiling.profile import Profile
+from headrace.aggregator.profiling.trace import learner_spans, write_trace
 from headrace.aggregator.saving.resuming import resumable_state
 from headrace.aggregator.saving.state import State, load_state, save_state
 from headrace.aggregator.serving.session import Progress
@@ -28,6 +30,7 @@ from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import flag, real_number, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import OptionError
+from headrace.core.files import local_path
 from headrace.core.interfaces import Batch, BatchT, EnvWorkers, EvaluationRequest, FaultLimits, Workers
 from headrace.core.nest import Nest
 from headrace.core.process.interrupts import deferred_signals
@@ -66,8 +69,8 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
     choose the moment of each broadcast yourself, use `iter_train_batches`.
 
     Get one from `sample_stream`, `SimpleAggregator` or `TreeAggregator`, and not by calling this class. After
-    `close()`, `stats()` and `pop_episodes()` still work, and what needs the workers or the replay raises ClosedError,
-    as any use in a forked child does.
+    `close()`, `stats()`, `profile()` and `pop_episodes()` still work, and what needs the workers or the replay raises
+    ClosedError, as any use in a forked child does.
     """
 
     def __init__(
@@ -107,6 +110,10 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
             self._engine.publish_first(weights_owner_of(workers).prepare_broadcast(version, None))
             if saved and config.replay_proportion:
                 self._engine.load_replay(saved.ring, "the saved replay buffer")
+            if config.progress:
+                from headrace.aggregator.profiling.progress import ProgressLine  # Only now is rich needed.
+
+                self.call_on_close(ProgressLine(self._engine.stats, self._engine.profiler.profile).close)
             self._engine.start()
             on_failure.pop_all()
         self._lifetime.watch(self, self._lifetime.close, in_thread=fleet.spec.has_actors)
@@ -262,6 +269,14 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         - `num_steps_replayed`: replayed steps in those batches.
         - `steps_per_s`: fresh steps delivered a second, from this run's first batch until now, or until `close()`.
         - `learner_wait_fraction`: the share of that time in which you waited for a batch.
+        - `learner_broadcast_fraction`: the share in which you copied weights.
+
+        Shares of all the workers' time, which `profile()` has in full:
+
+        - `worker_env_fraction`: stepping and resetting envs, or waiting for them.
+        - `worker_policy_fraction`: choosing actions.
+        - `worker_weights_fraction`: fetching and loading weights.
+        - `worker_idle_fraction`: between two requests.
 
         Episodes:
 
@@ -297,6 +312,42 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         with deferred_signals:
             num_workers = len(self._active.members()) if self._engine.is_open else 0
             return self._engine.stats() | {"num_workers": num_workers}
+
+    def profile(self) -> Profile:
+        """The seconds that each worker and the learner have spent in each stage so far. Print it for advice.
+
+        It asks no worker, so it is cheap and never waits. A resumed stream starts from zero.
+        """
+        self._lifetime.check_process()
+        return self._engine.profiler.profile()
+
+    def trace(self, path: str | os.PathLike[str], seconds: float) -> None:
+        """Writes the stages of the last `seconds`, of every worker and the learner, as a Chrome trace for Perfetto.
+
+        Each process always remembers its latest 65,536 stages: a few seconds of the cheapest envs, and minutes of slow
+        ones. So call this in or after the stretch that you want to see. It returns once each worker has finished its
+        requests and answered. One that gives no answer in `sample_timeout_s` is left out, with a warning.
+
+        Args:
+            path: A local path. Missing folders are made, and an earlier file is replaced.
+            seconds: How far to look back.
+
+        Raises:
+            OptionError: No batch has been taken yet, so there is nothing to look back on.
+            StorageError: The file cannot be written, or `path` is a URL.
+        """
+        self._lifetime.check_process()
+        target = local_path(path, "a trace")
+        end = time.time()
+        start = end - real_number("seconds", seconds)
+        self._engine.check_open()
+        if not self._engine.profiler.has_seen_batch:
+            raise OptionError(
+                f"trace() writes the {seconds:g} s before the call, and no batch has been taken yet. Call it in or "
+                "after your loop."
+            )
+        learner = learner_spans(self._engine.profiler, start, end)
+        write_trace(target, learner, self._engine.worker_spans(start, end))
 
     def pop_episodes(self) -> list[Episode]:
         """The episodes that ended since the last call, each once: those that `stats()["episodes"]` counts.

@@ -27,7 +27,7 @@ def dumps(report: Report) -> bytes:
     fragments = [_plain_items(items) for items in report.fragments]
     usual = report.heard_from, report.counts, report.gauges, report.recording
     rare = report.failures, report.episodes, report.connector_updates, report.timesteps, report.unseen_info_keys
-    return pickle.dumps((fragments, *usual, *rare, report.outstanding), 5)
+    return pickle.dumps((fragments, *usual, *rare, report.times, report.outstanding), 5)
 
 
 def loads(data: bytes | memoryview) -> Report:

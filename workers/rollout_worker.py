@@ -35,6 +35,7 @@ from headrace.core.interfaces import (
 from headrace.core.nest import Nest
 from headrace.core.process.context import entered
 from headrace.core.process.interrupts import deferred_signals
+from headrace.core.process.stages import RECORDING, running_clock
 from headrace.core.report import Outage
 from headrace.core.spaces.infos import MissingKeys
 from headrace.policies.description import describe_policy
@@ -324,7 +325,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
 
     def _record(self, batch: Batch) -> None:
         if self._recorder and batch.count:
-            with with_env_obs(batch, always=bool(self._wants_env_obs)):
+            with running_clock().in_stage(RECORDING), with_env_obs(batch, always=bool(self._wants_env_obs)):
                 self._recorder.write(batch)
 
     def _collect(
@@ -476,7 +477,10 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         self.weights_version = version
 
     def _wait_for_storage(self, timeout_s: float) -> Outage | None:
-        return self._tolerant_recorder.wait_for_storage(timeout_s) if self._tolerant_recorder else None
+        if self._tolerant_recorder is None:
+            return None
+        with running_clock().in_stage(RECORDING):
+            return self._tolerant_recorder.wait_for_storage(timeout_s)
 
     def _produce(self, allowance: Allowance) -> list[Produced]:
         samples: list[Collected] = []

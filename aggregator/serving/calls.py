@@ -17,6 +17,7 @@ from headrace.cluster.actors import this_node
 from headrace.cluster.channel import ChannelAddress
 from headrace.cluster.health import in_background
 from headrace.core.interfaces import Part, PartKey, Serialized, Snapshot, WeightsReader, Worker
+from headrace.core.process.stages import Span
 from headrace.core.report import Failure, Report
 from headrace.core.user_worker import is_async
 from headrace.weights.shared import SharedAddress, SharedReader
@@ -99,6 +100,10 @@ def lease(worker: Worker, token: str, lease_token: bytes) -> None:
     """Without a server, the channel is closed, which the caller sees for itself."""
     if server := _servers.get(token):
         server.lease(lease_token)
+
+
+def spans(worker: Worker, token: str, start: float, end: float) -> list[Span]:
+    return _sessions[token].clock.spans(start, end) if token in _sessions else []
 
 
 class Request(NamedTuple):

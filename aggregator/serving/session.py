@@ -12,6 +12,7 @@ from headrace.aggregator.serving.packing import Packer
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import Allowance, Produced, Producer, ProducerOwner, Snapshot, WeightsReader, Worker
 from headrace.core.process.event_loop import EventLoop
+from headrace.core.process.stages import ENV_STEP, PACKING, WEIGHTS, WorkerClock
 from headrace.core.report import Failure, Report
 from headrace.core.user_worker import UserProducer
 
@@ -49,6 +50,7 @@ class Session:
         self.weights: WeightsReader | None = None
         """Where it looks for newer weights before each fragment. Without one, the requests bring them."""
         self.error: Exception | None = None
+        self.clock = WorkerClock()
         self._index = start.worker_index
         self._loop = EventLoop()
         self._producer: Producer
@@ -77,8 +79,11 @@ class Session:
         if self._credit and ask.grant is not None:
             self._credit.add(ask.grant)
         began_at = time.monotonic()
+        self.clock.begin_request()
         try:
-            for _ in range(self._fragments_per_request):
+            for number in range(self._fragments_per_request):
+                if number:
+                    self.clock.switch(WEIGHTS)
                 self._stage = "recording"
                 if outage := self._producer.wait_for_storage(self._storage_wait_s):
                     report.recording[self.name] = outage
@@ -93,6 +98,9 @@ class Session:
             may_pass = self._stage in ("sample", "fetching the weights") and not isinstance(error, WorkerError)
             reason = f"failed in {self._stage}:\n{traceback.format_exc()}"
             report.failures.append(Failure(self.name, reason, fatal=not (self.is_headraces and may_pass), alive=True))
+        finally:
+            if times := self.clock.end_request():
+                report.times += ((self._index, times),)
         return report
 
     def _load_weights(self, report: Report, brought: Snapshot | None) -> None:
@@ -111,7 +119,9 @@ class Session:
         allowance = _UNBOUNDED
         if ask.grant is not None:
             allowance = Allowance(ask.oldest_useful, self._credit.permits if self._credit else None)
+        self.clock.switch(ENV_STEP)
         all_produced = self._producer.produce(allowance)
+        self.clock.switch(PACKING)
         self._stage = "packing its fragment"
         has_sampled = False
         for produced in all_produced:
@@ -137,6 +147,7 @@ class Session:
             fragment = self._packer.pack(produced.batch, version, episodes, produced.league)
             report.recording[self.name] = produced.recording_buffer_size
         steps = fragment.steps if fragment else 0
+        self.clock.steps += steps + dropped
         report.count("num_steps_sampled", steps + dropped)
         if dropped:
             report.count("num_steps_dropped", dropped)

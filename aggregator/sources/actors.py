@@ -18,6 +18,7 @@ from headrace.cluster.ray_session import current_session
 from headrace.core.codec.items import NEVER_STALE
 from headrace.core.errors import ResourceError, WorkerError
 from headrace.core.interfaces import FleetSpec
+from headrace.core.process.stages import Span
 from headrace.core.report import Report
 from headrace.weights.broadcaster import Broadcaster
 
@@ -131,6 +132,10 @@ class ActorSource:
     def settle(self) -> None:
         with self._session, without_rays_errors():
             self._route.settle()
+
+    def spans(self, start: float, end: float) -> dict[int, list[Span]]:
+        with self._session, without_rays_errors():
+            return self._roster.spans(start, end)
 
     def close(self) -> None:
         self._cleanup.close()

@@ -7,6 +7,7 @@ from headrace.aggregator.sources.source import Demand
 from headrace.aggregator.sources.worker_pacing import WorkerPacer
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import ProducerOwner, WeightsReader
+from headrace.core.process.stages import Span
 from headrace.core.redaction import redact_error
 from headrace.core.report import Report
 
@@ -47,6 +48,9 @@ class InlineSource:
 
     def settle(self) -> None:
         """No request is ever in flight."""
+
+    def spans(self, start: float, end: float) -> dict[int, list[Span]]:
+        return {1: self._session.clock.spans(start, end)}
 
     def close(self) -> None:
         self._session.close()

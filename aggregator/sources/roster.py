@@ -20,8 +20,10 @@ from headrace.cluster.actors import this_node
 from headrace.cluster.ray_internals import is_current
 from headrace.cluster.ray_session import RayShutDownError, current_session
 from headrace.cluster.supervisor import Supervisor
+from headrace.cluster.waiting import call_result
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import Member, OwnMember
+from headrace.core.process.stages import Span
 from headrace.core.report import Failure, Report
 from headrace.weights.broadcaster import Broadcaster
 
@@ -246,6 +248,22 @@ class Roster:
         for contract in contracts:
             if not contract.supervisor.stopped and is_current(contract.member.actor):
                 contract.member.actor.__ray_call__.remote(calls.dismiss, contract.token)
+
+    def spans(self, start: float, end: float) -> dict[int, list[Span]]:
+        """Any thread may call it. A worker answers once it has served the requests that it has."""
+        asked = {
+            contract: contract.member.actor.__ray_call__.remote(calls.spans, contract.token, start, end)
+            for contract in list(self._contracts.values())
+            if contract.is_at_work
+        }
+        deadline = time.monotonic() + self._config.sample_timeout_s
+        spans = {}
+        for contract, call in asked.items():
+            try:
+                spans[contract.member.index] = call_result(call, deadline - time.monotonic(), current_session().check)
+            except ray.exceptions.RayError as error:
+                logger.warning("The trace lacks %s. %s", contract.name, error)
+        return spans
 
     def close(self) -> None:
         with suppress(RayShutDownError), current_session():

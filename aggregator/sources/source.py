@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from headrace.core.interfaces import WeightsChannel
+from headrace.core.process.stages import Span
 from headrace.core.report import Report
 
 
@@ -28,7 +29,7 @@ class Demand(NamedTuple):
 
 
 class Source(Protocol):
-    """Where fragments come from. One thread at a time calls these, but any may call `awaited`."""
+    """Where fragments come from. One thread at a time calls these, but any may call `awaited` and `spans`."""
 
     def request(self, demand: Demand | None) -> None:
         """Asks for as much as the bounds allow."""
@@ -41,6 +42,9 @@ class Source(Protocol):
 
     def settle(self) -> None:
         """Waits until each request in flight has been served. It takes no answer."""
+
+    def spans(self, start: float, end: float) -> Mapping[int, list[Span]]:
+        """By worker index, the stages between two values of `time.time()`. It waits for the workers to answer."""
 
     def close(self) -> None: ...
 

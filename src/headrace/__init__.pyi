@@ -2,6 +2,7 @@ from . import connectors as connectors
 from . import testing as testing
 from .aggregator.aggregators import SimpleAggregator as SimpleAggregator
 from .aggregator.aggregators import TreeAggregator as TreeAggregator
+from .aggregator.profiling.profile import Profile as Profile
 from .aggregator.stream import SampleStream as SampleStream
 from .aggregator.task_pool import TaskPool as TaskPool
 from .core.batch.episodes import AgentResult as AgentResult

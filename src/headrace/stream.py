@@ -251,6 +251,7 @@ def sample_stream(
     - `max_queued_batches=2`: batches assembled ahead. While that many wait, sampling pauses.
     - `compress=True`: LZ4 on the arrays where it pays, in transit and in replay.
     - `transport="auto"`: a Unix socket to workers on the same node, and Ray to the others. "ray" uses only Ray.
+    - `progress=False`: True shows the rate, score, lag and bottleneck on one live line, in a terminal or notebook.
     - `num_aggregation_workers=0`: above 0, that many actors gather the fragments, as in `TreeAggregator`.
 
     The cluster, where a Ray that is already running in this process is used and left running:

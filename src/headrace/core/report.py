@@ -7,6 +7,7 @@ from typing import NamedTuple
 from headrace.core.batch.episodes import Episodes
 from headrace.core.codec.items import Items
 from headrace.core.nest import Nest
+from headrace.core.process.stages import WorkerTimes
 
 
 class Failure(NamedTuple):
@@ -57,6 +58,8 @@ class Report:
     """How far each worker's policies have got, by its index."""
     unseen_info_keys: list[tuple[Collection[str], int, int]] = field(default_factory=list)
     """Each is what `MissingKeys.note` takes."""
+    times: tuple[tuple[int, WorkerTimes], ...] = ()
+    """Now and then: a worker's index, and how it has spent the time since it last told."""
     outstanding: Outstanding | None = None
     """Only in one actor's answer, under a lag bound."""
     error: Exception | None = None
@@ -72,6 +75,7 @@ class Report:
         self.heard_from += other.heard_from
         self.connector_updates += other.connector_updates
         self.unseen_info_keys += other.unseen_info_keys
+        self.times += other.times
         self.timesteps |= other.timesteps
         self.recording |= other.recording
         self.gauges |= other.gauges

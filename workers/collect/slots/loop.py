@@ -10,6 +10,7 @@ from headrace.core import nest
 from headrace.core.batch.columns import GROUP, INFO, STATE, STATES, TEAM_COLUMNS
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
+from headrace.core.process.stages import ENV_RESET, ENV_STEP, PACKING, POLICY, running_clock
 from headrace.core.spaces.rewards import NAN_REWARD
 from headrace.workers.collect.acting import acting
 from headrace.workers.collect.counters import WorkerCounters
@@ -79,6 +80,8 @@ class SlotLoop:
         self.current: Array = _NONE
         """By slot, its row that is not finished yet, or NO_ROW."""
         self._eps_id_of: Array = _NONE
+        self._resetting: set[int] = set()
+        """The envs whose reset has not answered yet."""
         self._grow()
 
     def _grow(self) -> None:
@@ -92,7 +95,11 @@ class SlotLoop:
         self.dismiss(env)
         self.eps_ids[env] = eps_id
         self.silent_s[env] = 0
+        self._resetting.add(env)
+        clock = running_clock()
+        outer_stage = clock.switch(ENV_RESET)
         self._envs.reset(env, seed)
+        clock.switch(outer_stage)
 
     def dismiss(self, env: int) -> None:
         self.scores.clear(self.seating.slots_of[env])
@@ -101,6 +108,7 @@ class SlotLoop:
     def abandon(self) -> None:
         """Forgets every row and episode. Each env must be reset before it is heard again."""
         self._envs.abandon()
+        self._resetting.clear()
         for env in range(self.num_envs):
             self.dismiss(env)
         self.seating.forget_rows()
@@ -116,7 +124,13 @@ class SlotLoop:
     # News
 
     def receive(self, timeout_s: float) -> Progress | None:
+        clock = running_clock()
+        if timeout_s:
+            clock.switch(ENV_STEP)
         steps = self._envs.recv(timeout_s)
+        if timeout_s and self._resetting:  # The wait was for all envs, so resets get their share of it.
+            clock.split(ENV_RESET, len(self._resetting) / self.num_envs)
+        clock.switch(PACKING)
         if steps is None:
             return None
         if len(self.current) < len(self.table.envs):
@@ -125,6 +139,7 @@ class SlotLoop:
         ended = []
         lost = []
         for env, event in steps.events:
+            self._resetting.discard(env)
             if isinstance(event, Began):
                 self.scores.note_reset(env, event.game_goes_on)
             elif isinstance(event, Ended):
@@ -247,12 +262,16 @@ class SlotLoop:
             self.waiting = self.waiting[~may_act]
         if not len(slots):
             return
+        clock = running_clock()
+        clock.switch(POLICY)
         blocks = self.seating.by_policy(slots)
         if len(blocks) == 1:
-            self._envs.send(slots, self._decide(blocks[0][0], slots, version))
-            return
-        parts = [(own, self._decide(number, slots[own], version)) for number, own in blocks]
-        self._envs.send(slots, _interleaved(parts, len(slots)))
+            actions = self._decide(blocks[0][0], slots, version)
+        else:
+            parts = [(own, self._decide(number, slots[own], version)) for number, own in blocks]
+            actions = _interleaved(parts, len(slots))
+        clock.switch(ENV_STEP)
+        self._envs.send(slots, actions)
 
     def _decide(self, policy_number: int, slots: Array, version: int) -> Sequence[Nest] | Nest:
         """Returns the actions for the envs, which may write to them."""

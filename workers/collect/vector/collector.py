@@ -18,6 +18,7 @@ from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import BatchError
 from headrace.core.interfaces import NO_LEAGUE, Policy, Produced
 from headrace.core.nest import Array, Nest
+from headrace.core.process.stages import ENV_STEP, PACKING, POLICY, running_clock
 from headrace.core.spaces.rewards import NAN_REWARD
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import connectors_of
@@ -193,12 +194,15 @@ class VectorCollector:
         info_rows = [buffers[key.name].rows for key in infos.columns.keys]
         dtype, shape = self._usual_actions
         keeps_env_obs = self._keeps_env_obs
+        switch = running_clock().switch
         for tick in range(first, stop):
             if is_recurrent:
                 buffers["state"].rows[tick] = state
             if (mask := stepper.mask) is not None:
                 buffers["action_mask"].rows[tick] = mask
+            switch(POLICY)
             actions, state, extras = act(stepper.obs, state, explore, mask, counters.timestep, stepper.info)
+            switch(ENV_STEP)
             usual = type(actions) is ndarray and actions.dtype is dtype and actions.shape == shape
             actions = actions.copy() if usual else self._conform(actions, shape[:1])
             if outputs is None:
@@ -233,6 +237,7 @@ class VectorCollector:
                 if np.count_nonzero(restarted):
                     # The initial state may be random, and its row i may be meant for env i. So ask anew, and for all.
                     state = nest.where(restarted, self._caller.initial_state(width), state)
+        switch(PACKING)
         counts = self._counts + ticks
         if stepper.fillers:
             pending[first + 1 : stop + 1] = ~(terminateds[first:stop] | truncateds[first:stop])

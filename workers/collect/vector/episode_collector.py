@@ -10,6 +10,7 @@ from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import BatchError
 from headrace.core.interfaces import Policy, UnderWay
 from headrace.core.nest import Array, Nest
+from headrace.core.process.stages import ENV_STEP, PACKING, POLICY, running_clock
 from headrace.core.spaces.rewards import NAN_REWARD
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.pipeline import ConnectedEnvs, Pipeline, replace_rows
@@ -151,6 +152,7 @@ class EpisodeCollector:
         info_rows = [buffers[key.name].rows for key in infos.columns.keys]
         dtype, shape = self._usual_actions
         outputs = None
+        switch = running_clock().switch
         tick = 0
         while tick < most_ticks:
             if groups.can_begin:
@@ -170,7 +172,9 @@ class EpisodeCollector:
                 buffers["action_mask"].rows[tick] = mask
             if self._keeps_env_obs:
                 buffers["raw_obs"].rows[tick] = stepper.obs
+            switch(POLICY)
             actions, self._state, extras = act(obs, self._state, explore, mask, counters.timestep, stepper.info)
+            switch(ENV_STEP)
             counters.timestep += self._width
             usual = type(actions) is ndarray and actions.dtype is dtype and actions.shape == shape
             actions = actions.copy() if usual else self._conform(actions, shape[:1])
@@ -202,6 +206,7 @@ class EpisodeCollector:
             if mask is not None and stepper.final_masks is not None:
                 tape.note_final_masks(tick, stepper)
             tick += 1
+        switch(PACKING)
         if stepper.mask is not None:
             buffers["action_mask"].rows[tick] = stepper.mask
         if self._is_recurrent:

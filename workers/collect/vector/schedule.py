@@ -3,6 +3,7 @@
 import numpy as np
 
 from headrace.core.nest import Array, Nest
+from headrace.core.process.stages import ENV_RESET, running_clock
 from headrace.core.spaces.masks import allow_all
 from headrace.policies.pipeline import Pipeline
 from headrace.workers.collect.counters import WorkerCounters
@@ -104,7 +105,8 @@ class EpisodeSchedule:
     def _reset_idlers(self) -> None:
         # EnvPool needs a new seed to be sure of new games. Other envs go on with their own random numbers.
         self.stepper.seed_pools(self._counters.next_seed() if self._stack.pools else 0)
-        self.stepper.follow_reset(self._stack.top.reset(), list(range(self._width)))
+        with running_clock().in_stage(ENV_RESET):
+            self.stepper.follow_reset(self._stack.top.reset(), list(range(self._width)))
         self._free_all()
 
     def _reset_lanes(self, lanes: list[int]) -> None:

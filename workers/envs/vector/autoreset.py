@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 from headrace.core import nest
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
+from headrace.core.process.stages import ENV_RESET, running_clock
 from headrace.core.spaces.conform import batched, conformer
 from headrace.core.spaces.values import Space, leaf_spaces
 from headrace.workers.envs.vector.modes import AS_SAME_STEP, FINAL_KEYS, final_key
@@ -196,7 +197,8 @@ class Autoreset:
     def reset_some(self, ended: Array) -> Nest:
         """In disabled mode."""
         try:
-            return self._stack.top.reset(options={"reset_mask": ended.copy()})
+            with running_clock().in_stage(ENV_RESET):
+                return self._stack.top.reset(options={"reset_mask": ended.copy()})
         except (TypeError, NotImplementedError) as error:
             raise BatchError(
                 f"{self._said}, so its reset() must take options={{'reset_mask': flags}} and reset only those envs. "

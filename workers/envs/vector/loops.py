@@ -16,6 +16,7 @@ from numpy import ndarray
 from headrace.core import nest
 from headrace.core.errors import BatchError
 from headrace.core.nest import Nest
+from headrace.core.process.stages import ENV_RESET, running_clock
 from headrace.core.spaces.conform import conformer
 from headrace.core.spaces.rewards import one_reward
 from headrace.workers.envs.step_results import as_info, checked_result
@@ -121,7 +122,10 @@ class PlainLoop(Loop):
         return self._obs(), infos
 
     def _reset_one(self, env: int, keywords: Mapping[str, Nest]) -> Nest:
+        clock = running_clock()
+        outer_stage = clock.switch(ENV_RESET)
         obs, info = checked_result(2, "reset", self.envs[env].reset(**keywords))
+        clock.switch(outer_stage)
         dtype, shape, _ = self._usual
         if type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape and type(info) is dict and not info:
             self._rows[env] = obs

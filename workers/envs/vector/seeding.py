@@ -7,6 +7,7 @@ import numpy as np
 from headrace.core import nest
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
+from headrace.core.process.stages import ENV_RESET, running_clock
 from headrace.core.spaces.conform import conformer
 from headrace.workers.envs.vector.atari import emulators_of
 from headrace.workers.envs.vector.autoreset import same_obs
@@ -23,7 +24,8 @@ def reset_some(stack: EnvStack, seeds: Mapping[int, int | None]) -> Nest:
     seed: Nest = [seeds.get(index) for index in range(env.num_envs)]
     if emulators_of(env.unwrapped):  # ALE takes one for each env that is reset.
         seed = np.array([seeds[index] for index in sorted(seeds)])
-    return stack.top.reset(seed=seed, options={"reset_mask": flags})
+    with running_clock().in_stage(ENV_RESET):
+        return stack.top.reset(seed=seed, options={"reset_mask": flags})
 
 
 def check_seeds_single_envs(stack: EnvStack) -> None:

@@ -11,6 +11,7 @@ from headrace.core import nest
 from headrace.core.batch.next_masks import has_masks
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
+from headrace.core.process.stages import ENV_RESET, running_clock
 from headrace.core.spaces.conform import conformer
 from headrace.core.spaces.masks import allow_all, mask_of_batch, mask_of_one
 from headrace.core.spaces.rewards import all_rewards, one_each
@@ -99,7 +100,8 @@ class Stepper:
 
     def reset(self, seed: int) -> None:
         self.seed_pools(seed)
-        result = checked_result(2, "reset", self._stack.top.reset(seed=seed))
+        with running_clock().in_stage(ENV_RESET):
+            result = checked_result(2, "reset", self._stack.top.reset(seed=seed))
         if make_tensor := tensor_maker(result[0]):  # An env that gives tensors gets its actions as such.
             self._step_env = partial(step_with_tensors, self._stack.top.step, make_tensor)
         self._read_reset(result)

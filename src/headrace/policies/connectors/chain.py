@@ -11,6 +11,7 @@ from headrace.core import nest
 from headrace.core.errors import BatchError, OptionError, OptionTypeError, StorageError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Array, Nest
+from headrace.core.process.stages import POLICY, running_clock
 from headrace.core.spaces.rewards import NAN_REWARD
 from headrace.core.spaces.values import Space, structure_of
 from headrace.policies.connectors.skip_check import note_output
@@ -150,12 +151,15 @@ class Connectors:
         self, obs: Nest, state: Nest, prev_actions: Nest = None, prev_rewards: Rewards = None, *, learn: bool
     ) -> Observed:
         """`prev_actions` are the policy's own; None stands for zeros. `learn=False` leaves all statistics alone."""
+        clock = running_clock()
+        outer_stage = clock.switch(POLICY)
         states = []
         for connector, own in zip(self._before, state, strict=True):
             obs, own = connector.observe(obs, own, prev_actions, prev_rewards, learn=learn)
             states.append(own)
         obs = nest.in_order(obs, self._structure)
         note_output(obs)
+        clock.switch(outer_stage)
         return obs, tuple(states)
 
     def begin(self, obs: Nest, n: int, *, learn: bool) -> Observed:
