@@ -10,20 +10,21 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from headrace.core.manifest import MANIFEST, Format
-from headrace.core.nest import Array, Structure
+from headrace.core.nest import Array, RowSpec, Structure
 from headrace.replay.buffer.contents import Contents
 from headrace.replay.buffer.last_masks import encode_masks, masks_in
-from headrace.replay.buffer.loose_ends import LooseEnd, Moment
+from headrace.replay.buffer.linking import AddCounts, UnlinkedStep
 from headrace.replay.buffer.new_steps import OPTIONAL
 from headrace.replay.buffer.options import BufferOptions
-from headrace.replay.buffer.packing import NONE, Forms
-from headrace.replay.buffer.row_form import Leaf, RowForm
+from headrace.replay.buffer.packing import NONE, Codecs
+from headrace.replay.buffer.row_codec import RowCodec
 from headrace.replay.buffer.row_store import RowStore
 from headrace.replay.buffer.step_store import WAITING, StepStore
 from headrace.replay.buffer.table import INDEX
 
 FORMAT = Format("headrace-replay-buffer", 2, "a replay buffer")
 _PIECE_BYTES = 1 << 20
+_UNLINKED = "loose_ends"
 
 
 class SavedBuffer(NamedTuple):
@@ -69,11 +70,14 @@ def _pieces(array: Array) -> list[Array]:
 
 
 def _write_contents(archive: zipfile.ZipFile, contents: Contents) -> _SavedContents:
-    occupancy, loose = contents.occupancy, contents.store.loose_ends
-    _write_array(archive, "oldest_first", occupancy.oldest_first.peek(len(occupancy.oldest_first)))
-    since = [loose.waiting.get(end.slot, (0, 0)) if end.is_tail else (0, 0) for end in loose.ends.values()]
-    ends = [(*end, *moment) for end, moment in zip(loose.ends.values(), since, strict=True)]
-    _write_array(archive, "loose_ends", np.array(ends, INDEX))
+    occupancy = contents.occupancy
+    _write_array(archive, "oldest_first", occupancy.oldest_first.as_array())
+    linker = contents.store.linker
+    unlinked = []
+    for step in linker.unlinked.values():
+        waiting_since = linker.waiting.get(step.slot) if step.is_tail else None
+        unlinked.append((*step, *(waiting_since or (0, 0))))
+    _write_array(archive, _UNLINKED, np.array(unlinked, INDEX))
     masks = contents.store.last_masks.by_slot
     _write_array(archive, "last_masks/slots", np.fromiter(masks, INDEX))
     with archive.open("last_masks/values", "w", force_zip64=True) as member:
@@ -91,12 +95,12 @@ def _write_contents(archive: zipfile.ZipFile, contents: Contents) -> _SavedConte
 def _write_table(archive: zipfile.ZipFile, name: str, table: RowStore) -> _SavedTable:
     for field in table.names:
         _write_array(archive, f"{name}/fields/{field}", table[field][: table.size])
-    _write_array(archive, f"{name}/free", table.free.peek(len(table.free)))
+    _write_array(archive, f"{name}/free", table.free.as_array())
     _write_array(archive, f"{name}/chunk_sizes", np.fromiter(map(len, table.pool.chunks), INDEX))
     with archive.open(f"{name}/chunks", "w", force_zip64=True) as member:
         member.writelines(table.pool.chunks)
-    leaves = [(leaf.dtype.str, leaf.shape, leaf.storage) for leaf in table.form.leaves.values()]
-    return _SavedTable(rows=table.size, structure=table.form.structure, leaves=leaves)
+    leaves = [(leaf.dtype.str, leaf.shape, leaf.storage) for leaf in table.codec.leaves.values()]
+    return _SavedTable(rows=table.size, structure=table.codec.spec.structure, leaves=leaves)
 
 
 def read_buffer(path: str | os.PathLike[str]) -> SavedBuffer:
@@ -119,40 +123,41 @@ def _read_indices(archive: zipfile.ZipFile, name: str) -> Array:
     return np.frombuffer(archive.read(name), INDEX)
 
 
-def _form(saved: _SavedTable) -> RowForm:
-    leaves = [Leaf(np.dtype(code), tuple(shape), storage) for code, shape, storage in saved["leaves"]]
-    _require(all(leaf.dtype.kind in "biufcSU" for leaf in leaves), "it has a dtype that no buffer holds")
-    _require(all(leaf == Leaf.of(leaf.dtype, leaf.shape) for leaf in leaves), "an array is stored in an unknown way")
-    return RowForm(saved["structure"], leaves)
+def _codec(saved: _SavedTable) -> RowCodec:
+    dtypes = tuple(np.dtype(code) for code, _, _ in saved["leaves"])
+    shapes = tuple(tuple(shape) for _, shape, _ in saved["leaves"])
+    codec = RowCodec(RowSpec(saved["structure"], dtypes, shapes))
+    storages = [storage for _, _, storage in saved["leaves"]]
+    _require(storages == [leaf.storage for leaf in codec.leaves.values()], "an array is stored in an unknown way")
+    return codec
 
 
 def _read_contents(
     archive: zipfile.ZipFile, saved: _SavedContents, options: BufferOptions, random: np.random.Generator, version: int
 ) -> Contents:
-    forms = {name: _form(table) for name, table in saved["tables"].items()}
-    contents = Contents(
-        Forms(forms["steps"], forms["observations"], forms.get("states")), options.limits, options.draw, random
-    )
-    store, occupancy = contents.store, contents.occupancy
+    codecs = {name: _codec(table) for name, table in saved["tables"].items()}
+    all_codecs = Codecs(codecs["steps"], codecs["observations"], codecs.get("states"))
+    contents = Contents(all_codecs, options.limits, options.draw, random)
+    store = contents.store
     for name, table in store.tables.items():
         _read_table(archive, name, table, saved["tables"][name]["rows"])
-    occupancy.oldest_first.push(_read_indices(archive, "oldest_first"))
-    occupancy.kept, occupancy.full = Counter(saved["kept"]), saved["full"]
-    for slot, is_tail, episode, t, joint, steps, batches in (
-        _read_indices(archive, "loose_ends").reshape(-1, 7).tolist()
-    ):
-        end = LooseEnd(slot, bool(is_tail), episode, t, joint)
-        store.loose_ends.hold(end, Moment(steps, batches) if batches else None)
-    contents.added = Moment(*saved["added"])
+    contents.occupancy.oldest_first.push(_read_indices(archive, "oldest_first"))
+    contents.occupancy.kept = Counter(saved["kept"])
+    contents.occupancy.full = saved["full"]
+    for slot, is_tail, episode, t, link, steps, batches in _read_indices(archive, _UNLINKED).reshape(-1, 7).tolist():
+        waiting_since = AddCounts(steps, batches) if batches else None
+        store.linker.hold(UnlinkedStep(slot, bool(is_tail), episode, t, link), waiting_since)
+    contents.added = AddCounts(*saved["added"])
     contents.optional = saved["optional"]
-    _check(contents, slots := store.steps.rows_in_use())
+    slots = store.steps.rows_in_use()
+    _check(contents, slots)
     if version == 1:
         _move_masses_past_burn_in(store, slots, options.burn_in)
         _take_last_masks_from_observations(store, slots)
     else:
         _read_last_masks(archive, store, slots)
-    contents.selector.reserve(store.steps.size)
-    contents.review(slots)
+    contents.sum_tree.reserve(store.steps.size)
+    contents.refresh_drawable(slots)
     return contents
 
 
@@ -167,10 +172,10 @@ def _move_masses_past_burn_in(store: StepStore, slots: Array, burn_in: int) -> N
 
 def _take_last_masks_from_observations(store: StepStore, slots: Array) -> None:
     """Version 1 has no `last_masks`."""
-    if not (store.has_masks and store.observations.form.has("obs", "action_mask")):
+    if not (store.has_masks and store.observations.codec.has("obs", "action_mask")):
         return
     lasts = slots[store.are_last(slots)]
-    at_once = _PIECE_BYTES // max(store.observations.form.decoded_bytes, 1) + 1
+    at_once = _PIECE_BYTES // max(store.observations.codec.row_bytes, 1) + 1
     for start in range(0, len(lasts), at_once):
         some = lasts[start : start + at_once]
         new_obs = store.observations.take(store.steps["new_obs"][some])["obs"]
@@ -192,7 +197,7 @@ def _read_last_masks(archive: zipfile.ZipFile, store: StepStore, slots: Array) -
 
 def _read_table(archive: zipfile.ZipFile, name: str, table: RowStore, rows: int) -> None:
     for field in table.names:
-        size = table[field][:1].nbytes * rows
+        size = table.records.dtype[field].itemsize * rows
         _require(archive.getinfo(f"{name}/fields/{field}").file_size == size, f"{name}/{field} is not {size} bytes")
     table.allocate(rows)
     for field in table.names:
@@ -207,9 +212,11 @@ def _read_table(archive: zipfile.ZipFile, name: str, table: RowStore, rows: int)
 
 
 def _check(contents: Contents, slots: Array) -> None:
-    """Checksums find damage. This finds parts that do not belong together."""
-    store, occupancy = contents.store, contents.occupancy
-    steps, num_states = store.steps, 0 if store.states is None else store.states.size
+    """Refuses members that do not agree with one another. Zip's checksums have already ruled out damage within one."""
+    store = contents.store
+    occupancy = contents.occupancy
+    steps = store.steps
+    num_states = 0 if store.states is None else store.states.size
     bounds = {"next": (WAITING, steps.size), "previous": (NONE, steps.size), "state": (NONE, num_states)}
     bounds |= {"mass": (0, 10**281)} | dict.fromkeys(("obs", "new_obs"), (0, store.observations.size))
     for field, (least, stop) in bounds.items():
@@ -220,7 +227,7 @@ def _check(contents: Contents, slots: Array) -> None:
         np.concatenate([steps["obs"][slots], steps["new_obs"][slots]]), minlength=store.observations.size
     )
     _require(np.array_equal(uses, store.observations["uses"][: len(uses)]), "observations/uses is miscounted")
-    queued = occupancy.oldest_first.peek(len(occupancy.oldest_first))
+    queued = occupancy.oldest_first.as_array()
     unkept = len(slots) - occupancy.kept["steps"]
     _require(len(np.intersect1d(queued, slots)) == len(queued) == unkept, "oldest_first does not list its steps")
     _require(set(contents.optional) <= set(OPTIONAL), "it has an unknown optional column")

@@ -18,17 +18,17 @@ class Draw(Protocol):
 
     @property
     def window(self) -> int:
-        """The steps in a whole one."""
+        """The number of steps in a whole window."""
 
     @property
     def burn_in(self) -> int:
-        """How many of them come before the chosen step."""
+        """How many of a window's steps come before the chosen step."""
 
     def may_choose(self, store: StepStore, slots: Array) -> Array:
         """Marks the steps that may be chosen, once the rest of their window has come."""
 
     def gather(self, store: StepStore, slots: Array, optional: list[str]) -> SampleBatch:
-        """A batch with the same number of rows for each slot, and those of the optional columns."""
+        """A batch with the same number of rows for each slot, and the `optional` columns."""
 
 
 class NStepDraw(NamedTuple):
@@ -40,13 +40,20 @@ class NStepDraw(NamedTuple):
         return np.ones(len(slots), bool)
 
     def gather(self, store: StepStore, slots: Array, optional: list[str]) -> SampleBatch:
-        steps, first = store.steps, store.steps.records.take(slots)
-        lasts, last, rewards, discounts = slots, first, first["rewards"], self.gamma
-        if self.window > 1:
+        steps = store.steps
+        first = steps.records.take(slots)
+        if self.window == 1:
+            last_slots = slots
+            last = first
+            rewards = first["rewards"]
+            discounts: Array | float = self.gamma
+        else:
             path, real = store.windows(slots, self.window)
             powers = self.gamma ** np.arange(self.window + 1)
             rewards = powers[:-1] @ np.where(real, steps["rewards"][path], 0)
-            lasts, last, discounts = path[-1], steps.records.take(path[-1]), powers.take(real.sum(axis=0))
+            last_slots = path[-1]
+            last = steps.records.take(last_slots)
+            discounts = powers.take(real.sum(axis=0))
         flags = {name: last[name].copy() for name in END_FLAGS}
         obs, new_obs = _observations(store, first["obs"], last["new_obs"])
         columns = {
@@ -61,7 +68,7 @@ class NStepDraw(NamedTuple):
         columns["discounts"] = np.multiply(~flags["terminateds"], discounts, dtype=np.float32)
         columns |= {name: first[name].copy() for name in optional}
         if "action_mask" in columns:
-            columns["new_action_mask"] = _masks_after(store, lasts)
+            columns["new_action_mask"] = _masks_after(store, last_slots)
         return SampleBatch.from_parts({COLUMNS: columns}, len(slots), None)
 
 
@@ -81,11 +88,13 @@ class SequenceDraw(NamedTuple):
             return np.ones(len(slots), bool)
         steps = store.steps
         earlier, real = store.walk(slots, self.burn_in + 1, "previous")
-        firsts, num_earlier = earlier[-1], real.sum(axis=0) - 1
+        firsts = earlier[-1]
+        num_earlier = real.sum(axis=0) - 1
         # A learner's state starts afresh after padding, which is right only where an episode starts.
         opens_episode = (steps["t"][firsts] == 0) & (num_earlier % self.sequence_length == 0)
         from_state = (steps["state"][firsts] != NONE) & ((num_earlier == self.burn_in) | opens_episode)
-        # Without this spacing, a recording would have far more sequences for its steps than a stream.
+        # Steps without a state, as from a recording, start a sequence only every `sequence_length` steps. Otherwise
+        # they would be drawn far more often than a stream's, which start one only where an unroll does.
         spaced = (np.maximum(steps["t"][slots], 0) % self.sequence_length == 0) | (steps["previous"][slots] == NONE)
         marks: Array = np.where(steps["stateless"][firsts], spaced, from_state)
         return marks
@@ -101,7 +110,7 @@ class SequenceDraw(NamedTuple):
         for name, value in {"rewards": 0, "terminateds": False, "truncateds": False, "eps_id": -1, "t": 0}.items():
             if name in columns:
                 columns[name][~valid] = value
-        # Leading padding ends as an episode does, so that a learner which resets its state at the end flags does so.
+        # Mark the last row of leading padding as terminated, so that a learner resets its state after that row.
         columns["terminateds"][:-1] |= leading[:-1] & valid[1:]
         if "action_mask" in columns:
             columns["new_action_mask"] = _masks_after(store, rows)
@@ -126,24 +135,26 @@ class SequenceDraw(NamedTuple):
 
 def _observations(store: StepStore, *groups: Array) -> list[Nest]:
     """The observations in each group of rows. A frame that several of them have is decoded once."""
-    if not store.observations.form.pooled:
+    if not store.observations.codec.pooled:
         return [store.observations.take(rows)["obs"] for rows in groups]
-    together, stops = store.observations.take(np.concatenate(groups))["obs"], np.cumsum(list(map(len, groups)))
+    together = store.observations.take(np.concatenate(groups))["obs"]
+    stops = np.cumsum(list(map(len, groups)))
     return [nest.take(together, slice(stop - len(rows), stop)) for rows, stop in zip(groups, stops, strict=True)]
 
 
 def _states_before(store: StepStore, slots: Array) -> Nest:
     if store.states is None:
         return ()
-    rows, form = store.steps["state"][slots], store.states.form
-    states = [np.zeros((len(rows), *leaf.shape), leaf.dtype) for leaf in form.leaves.values()]
+    rows = store.steps["state"][slots]
+    spec = store.states.codec.spec
+    states = spec.zeros(len(rows))
     stored = nest.flatten(store.states.take(rows[rows != NONE]), sorted_levels=0)[0]
     states = [with_rows(rows != NONE, zeros, known) for zeros, known in zip(states, stored, strict=True)]
-    return nest.unflatten(form.structure, states)[INITIAL_STATE]
+    return nest.unflatten(spec.structure, states)[INITIAL_STATE]
 
 
 def _masks_after(store: StepStore, slots: Array) -> Nest:
-    """The mask of each step's successor. Where none is known, no target reads it: it is then open."""
+    """The mask of each step's successor. An unknown one allows every action, and no target reads it."""
     are_last = store.are_last(slots)
     masks = store.steps.take(np.where(are_last, slots, store.steps["next"][slots]))["action_mask"]
     rows = np.flatnonzero(are_last)

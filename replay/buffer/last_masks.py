@@ -24,10 +24,12 @@ def encode_masks(masks: Nest) -> list[bytes]:
 
 
 def masks_in(new_obs: Nest, like: Nest) -> Nest:
-    """The masks that the observations hold, in the form of `like`. None if they do not say what every flag is."""
+    """The masks that the observations hold, in the form of `like`. None if they leave a flag unknown."""
     if not has_masks(new_obs):
         return None
-    from_zeros, from_ones = nest.map_leaves(np.zeros_like, like), nest.map_leaves(np.ones_like, like)
+    # A flag that the observations do not give keeps its first value, and so differs between these two.
+    from_zeros = nest.map_leaves(np.zeros_like, like)
+    from_ones = nest.map_leaves(np.ones_like, like)
     for masks in (from_zeros, from_ones):
         write_flags(new_obs["action_mask"], masks, np.arange(len(nest.leaves(like)[0])))
     all_written = all(map(np.array_equal, nest.leaves(from_zeros), nest.leaves(from_ones)))
@@ -35,7 +37,7 @@ def masks_in(new_obs: Nest, like: Nest) -> Nest:
 
 
 class LastMasks:
-    """By slot. Only the last step of each piece of an episode has one, so they are no field of every step."""
+    """The masks by slot. Only a step that came without its next step has one, so a field would waste memory."""
 
     def __init__(self) -> None:
         self.by_slot: dict[int, bytes] = {}

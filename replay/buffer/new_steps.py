@@ -24,8 +24,9 @@ from headrace.core.nest import Array, Nest
 UNKNOWN = -1
 OPTIONAL = (*POSITION, WEIGHTS_VERSION)
 """Some recordings lack these, so a buffer takes batches with and without them."""
-_NOT_AS_THEY_COME = {"obs", "new_obs", "rewards", "valid", REPLAYED, "module_id", *END_FLAGS, *OPTIONAL}
-_NOT_AS_THEY_COME |= {NEW_ACTION_MASK, NEW_MASK_KNOWN}
+_TREATED_APART = {"obs", "new_obs", "rewards", "valid", REPLAYED, "module_id", *END_FLAGS, *OPTIONAL}
+_TREATED_APART |= {NEW_ACTION_MASK, NEW_MASK_KNOWN}
+"""All other columns are stored as they come."""
 _DRAWN_ONLY = ("discounts", "replay_key", "replay_weight")
 
 
@@ -33,7 +34,7 @@ class NewSteps(NamedTuple):
     """Every array has a row for each step."""
 
     places: Array
-    """In the batch."""
+    """Each step's row in the batch."""
     scalars: dict[str, Array]
     """The rewards, the end flags, and the `OPTIONAL` columns, which hold `UNKNOWN` where the batch had none."""
     obs: Nest
@@ -99,7 +100,7 @@ def new_steps(batch: SampleBatch) -> NewSteps:
         new_obs = batch["new_obs"] if "new_obs" in batch else batch.next_obs()
     except BatchError as error:
         raise BatchError(f"The batch has no 'new_obs' column, and {error}") from error
-    others = {name: value for name, value in batch.items() if name not in _NOT_AS_THEY_COME}
+    others = {name: value for name, value in batch.items() if name not in _TREATED_APART}
     steps = NewSteps(np.arange(batch.count), scalars, batch["obs"], new_obs, others)
     if "new_obs" not in batch:
         _check_rows_follow(steps, real, sequence_starts(batch))
@@ -134,7 +135,8 @@ def _whole_numbers(batch: SampleBatch, name: str) -> Array:
 def _check_rows_follow(steps: NewSteps, real: Array, starts: Array) -> None:
     """Each successor was taken from the next row, which must therefore be the next step."""
     rows = np.flatnonzero(real[:-1] & real[1:] & ~steps.ends[:-1] & ~starts[1:])
-    if len(strays := rows[~steps.follow(rows, rows + 1)]):
+    strays = rows[~steps.follow(rows, rows + 1)]
+    if len(strays):
         raise BatchError(
             f"Row {strays[0]} ends no episode, yet by eps_id and t the next row is not its next step, so its "
             "successor is unknown. Give the batch a 'new_obs' column."

@@ -25,8 +25,9 @@ class BufferOptions(NamedTuple):
     max_bytes: int | None
 
     def checked(self) -> Self:
-        """The same as plain numbers. Raises if they could never give a draw."""
-        length, max_bytes = self.sequence_length, self.max_bytes
+        """The options as plain Python numbers. Raises if they could never give a draw."""
+        length = self.sequence_length
+        max_bytes = self.max_bytes
         options = self._replace(
             capacity=whole_number("capacity", self.capacity),
             n_step=whole_number("n_step", self.n_step),
@@ -45,13 +46,14 @@ class BufferOptions(NamedTuple):
                 f"n_step={self.n_step} cannot go with sequence_length: a sequence holds each step's own reward, from "
                 "which the learner makes its returns."
             )
-        if (window := options.draw.window) > self.capacity:
+        window = options.draw.window
+        if window > self.capacity:
             name = "n_step" if length is None else "burn_in + sequence_length"
             raise OptionError(f"capacity={self.capacity} cannot hold the {window} steps of one draw ({name}).")
         return options
 
     def check_sizes(self) -> None:
-        """Raises if a size is absurd. A saved buffer is not asked, so that every file opens."""
+        """Raises if a size is absurd. Loading skips this check, so that every saved buffer opens."""
         if self.max_bytes is None and self.capacity > MAX_CAPACITY:
             raise OptionError(
                 f"capacity must be at most {MAX_CAPACITY:,}, not {self.capacity:,}. To bound the buffer by its memory "

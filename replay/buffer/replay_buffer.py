@@ -1,5 +1,6 @@
 """ReplayBuffer: replay for a learner that draws for itself."""
 
+import math
 import os
 import threading
 from collections.abc import Mapping
@@ -10,15 +11,18 @@ from numpy.typing import ArrayLike
 
 from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import checks_keywords, flag, real_number, whole_number
-from headrace.core.errors import BatchError, OptionError
-from headrace.core.nest import Nest
+from headrace.core.errors import BatchError, OptionError, OptionTypeError
+from headrace.core.nest import Array, Nest
 from headrace.core.process.interrupts import deferred_signals
 from headrace.replay.buffer.buffer_file import SavedBuffer, read_buffer, write_buffer
 from headrace.replay.buffer.contents import Contents
 from headrace.replay.buffer.new_steps import OPTIONAL, NewSteps, as_batch, new_steps
 from headrace.replay.buffer.options import BufferOptions
 from headrace.replay.buffer.packing import PackedSteps, has_state, pack
-from headrace.replay.buffer.priorities import masses_of, numbers
+
+# Between these, a sum of masses cannot overflow, and a fraction of one is never rounded up to all of it.
+_LEAST_MASS = 1e-280
+_GREATEST_MASS = 1e280
 
 
 class ReplayBuffer:
@@ -63,7 +67,7 @@ class ReplayBuffer:
         self._contents: Contents | None = None
         self._lock = threading.Lock()
         self._adding = threading.Lock()
-        """Held for all of an `add`, which needs the other lock only once its steps are compressed."""
+        """Held for all of an `add`. That takes `_lock` only once its steps are compressed, so that draws can go on."""
 
     def __len__(self) -> int:
         """The steps held, whether or not they can be drawn yet."""
@@ -82,7 +86,7 @@ class ReplayBuffer:
     def num_drawable(self) -> int:
         """The steps, or the sequences, that `sample` can draw now."""
         with deferred_signals, self._lock:
-            return self._contents.selector.count if self._contents else 0
+            return self._contents.sum_tree.count if self._contents else 0
 
     @property
     def nbytes(self) -> int:
@@ -109,10 +113,15 @@ class ReplayBuffer:
                 with a recurrent state are so long that no sequence would reach their last steps.
             OptionError: If a priority is negative or not finite, or the limits leave no room beside the kept steps.
         """
-        batch, keep, masses = as_batch(batch), flag("keep", keep), None
+        batch = as_batch(batch)
+        keep = flag("keep", keep)
+        masses = None
         if priorities is not None:
-            masses = masses_of(priorities, (batch.count,), self._options.alpha, "row of the batch")
-        if not batch.count or not len((steps := new_steps(batch)).places):
+            masses = _masses_of(priorities, (batch.count,), self._options.alpha, "row of the batch")
+        if not batch.count:
+            return
+        steps = new_steps(batch)
+        if not len(steps.places):
             return
         if self._options.sequence_length and has_state(batch):
             self._check_sequences_reach_every_step(batch, steps, self._options.sequence_length)
@@ -125,16 +134,20 @@ class ReplayBuffer:
 
     def _pack_to_fit(self, batch: SampleBatch, steps: NewSteps, keep: bool) -> tuple[Contents, NewSteps, PackedSteps]:
         """Of more steps than there is room for, the first are left out, as if they had been evicted."""
-        options, contents, offered = self._options, self._contents, len(steps.places)
+        options = self._options
+        contents = self._contents
+        offered = len(steps.places)
         kept = contents.occupancy.kept["steps"] if contents else 0
-        count, limit = min(offered, options.capacity - kept), f"capacity={options.capacity}"
+        count = min(offered, options.capacity - kept)
+        limit = f"capacity={options.capacity}"
         while count >= (offered if keep else 1):
             newest = steps if count == offered else steps.take(slice(-count, None))
-            packed = pack(batch, newest, contents.store.forms if contents else None, bool(options.sequence_length))
-            contents = contents or Contents(packed.forms, options.limits, options.draw, self._random)
+            packed = pack(batch, newest, contents.store.codecs if contents else None, bool(options.sequence_length))
+            contents = contents or Contents(packed.codecs, options.limits, options.draw, self._random)
             if contents.occupancy.can_ever_fit(packed):
                 return contents, newest, packed
-            count, limit = count * 3 // 4, f"max_bytes={options.max_bytes}"
+            count = count * 3 // 4
+            limit = f"max_bytes={options.max_bytes}"
         wanted = f"{offered} more steps with keep=True" if keep else "one more step"
         raise OptionError(f"{limit} leaves no room for {wanted}, beside the {kept} that are kept. Raise it.")
 
@@ -194,12 +207,13 @@ class ReplayBuffer:
             BatchError: If `num_drawable` is 0.
             OptionError: If the draws would read over 100,000,000 steps, or take over 64 GiB.
         """
-        size, beta = whole_number("size", size), real_number("beta", beta, allow_zero=True)
+        size = whole_number("size", size)
+        beta = real_number("beta", beta, allow_zero=True)
         with deferred_signals, self._lock:
             if self._contents is None:
                 raise BatchError("The buffer is empty: add() some steps before sample().")
             self._options.check_draw(size, self._contents.step_bytes)
-            if not self._contents.selector.count:
+            if not self._contents.sum_tree.count:
                 short = "follow no stored state by burn_in steps, " if self._options.sequence_length else ""
                 raise BatchError(
                     f"None of the buffer's {len(self._contents.store.steps)} steps can be drawn yet: they wait for "
@@ -217,8 +231,8 @@ class ReplayBuffer:
         Raises:
             OptionError: If the shapes differ, a priority is unusable, or a key is not this buffer's.
         """
-        keys = numbers("keys", keys, whole=True)
-        masses = masses_of(priorities, keys.shape, self._options.alpha, "key")
+        keys = _numbers("keys", keys, whole=True)
+        masses = _masses_of(priorities, keys.shape, self._options.alpha, "key")
         with deferred_signals, self._lock:
             if self._contents:
                 self._contents.update(keys.ravel(), masses)
@@ -239,7 +253,39 @@ class ReplayBuffer:
 
         A file that is missing, damaged or of a newer format is a `StorageError`.
         """
-        options, random, contents = read_buffer(path)
+        saved = read_buffer(path)
         buffer = cls(1)
-        buffer._options, buffer._random, buffer._contents = options, random, contents
+        buffer._options = saved.options
+        buffer._random = saved.random
+        buffer._contents = saved.contents
         return buffer
+
+
+def _numbers(name: str, values: ArrayLike, whole: bool = False) -> Array:
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise OptionTypeError(f"{name} cannot be read as an array: {error}") from error
+    if array.size and array.dtype.kind not in ("iu" if whole else "iuf"):
+        raise OptionTypeError(f"{name} must be {'whole ' if whole else ''}numbers, not {array.dtype}.")
+    return array.astype(np.int64 if whole else np.float64, copy=False)
+
+
+def _masses_of(priorities: ArrayLike, shape: tuple[int, ...], alpha: float, one_for: str) -> Array:
+    """Each priority to the power `alpha`, as a flat array. Raises unless they are of that shape and all usable."""
+    values = _numbers("priorities", priorities)
+    if values.shape != shape:
+        raise OptionError(f"priorities has shape {values.shape}, but needs one number for each {one_for}: {shape}.")
+    values = values.ravel()
+    if not values.size:
+        return values
+    # `argmin` takes a third of the time of `min`, and finds NaN too.
+    least = values.item(values.argmin())
+    greatest = values.item(values.argmax())
+    if not (least >= 0 and greatest < math.inf):
+        place = np.flatnonzero(~(np.isfinite(values) & (values >= 0)))[0]
+        raise OptionError(f"priorities must be finite and zero or more, but number {place} is {values[place]}.")
+    if greatest > 1 and alpha * math.log(greatest) > math.log(_GREATEST_MASS):
+        raise OptionError(f"priorities holds {greatest}, which to the power alpha={alpha} is above {_GREATEST_MASS}.")
+    masses = values**alpha
+    return masses if least**alpha >= _LEAST_MASS else np.where(values > 0, np.maximum(masses, _LEAST_MASS), 0.0)

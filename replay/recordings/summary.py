@@ -6,6 +6,7 @@ import numpy as np
 
 from headrace.core import nest
 from headrace.core.batch.columns import END_FLAGS, episode_ends
+from headrace.core.nest import DType, RowSpec
 from headrace.replay.recordings.header import Header
 from headrace.replay.recordings.location import Filesystem
 from headrace.replay.recordings.projection import ADDED_RUN_ID, Projection
@@ -19,7 +20,10 @@ class _Returns:
     """Counts episodes, and sums up the returns of those that end, have rewards and lack no step."""
 
     def __init__(self) -> None:
-        self.begun = self.ended = self.whole = self.lacking = 0
+        self.begun = 0
+        self.ended = 0
+        self.whole = 0
+        self.lacking = 0
         self.total = 0.0
         self.least = np.inf
         self.most = -np.inf
@@ -49,7 +53,8 @@ class _Survey:
     def __init__(self) -> None:
         self.steps = 0
         self.runs = set[str]()
-        self.steps_without_flags = self.steps_without_t = 0
+        self.steps_without_flags = 0
+        self.steps_without_t = 0
         self.leaf_types: dict[str, list[dict[str, object]]] = {}
         self.policies: dict[str, list[dict[str, object]]] = {}
 
@@ -71,11 +76,12 @@ class _Survey:
         if policy:
             _note_once(self.policies, str(rows.get("module_id", ["policy"])[0]), policy)
         for name in (name for name in rows if name not in (ADDED_RUN_ID, LIFE)):
-            leaves, structure = nest.flatten(rows[name])
-            for keys, leaf in zip(nest.paths(structure), leaves, strict=True):
-                dtype = {"U": "str", "S": "bytes"}.get(leaf.dtype.kind, leaf.dtype.name)
-                leaf_type: dict[str, object] = {"dtype": dtype, "shape": list(leaf.shape[1:])}
-                _note_once(self.leaf_types, "/".join(map(str, (name, *keys))), leaf_type)
+            for keys, dtype, shape in RowSpec.of(*nest.flatten(rows[name])).leaves():
+                _note_once(self.leaf_types, "/".join(map(str, (name, *keys))), describe_leaf(dtype, shape))
+
+
+def describe_leaf(dtype: DType, shape: Sequence[int]) -> dict[str, object]:
+    return {"dtype": {"U": "str", "S": "bytes"}.get(dtype.kind, dtype.name), "shape": list(shape)}
 
 
 def _note_once(known: dict[str, list[dict[str, object]]], name: str, value: dict[str, object]) -> None:

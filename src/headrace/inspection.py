@@ -4,12 +4,11 @@ import json
 import os
 import zipfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from headrace.aggregator.ledger import Ledger
 from headrace.aggregator.saving import state
-from headrace.core import nest
 from headrace.core.batch.columns import COLUMNS
 from headrace.core.codec import codec
 from headrace.core.codec.items import Items
@@ -19,7 +18,7 @@ from headrace.policies.description import in_words
 from headrace.policies.storage.checkpoint import describe_checkpoint
 from headrace.policies.storage.manifest import is_checkpoint
 from headrace.replay.buffer import buffer_file
-from headrace.replay.recordings.summary import describe_recording
+from headrace.replay.recordings.summary import describe_leaf, describe_recording
 
 _LARGEST_MANIFEST = 64 << 20
 _STATISTICS = (
@@ -39,7 +38,8 @@ def describe(path: str) -> dict[str, object]:
         return _recording(path)
     if is_checkpoint(path):
         return {"kind": "checkpoint", **describe_checkpoint(path)}
-    if (found := _format_of(path)) == state.FORMAT:
+    found = _format_of(path)
+    if found == state.FORMAT:
         return {"kind": "saved stream", **_saved_stream(path), "bytes": os.path.getsize(path)}
     if found == buffer_file.FORMAT.name:
         return {"kind": "replay buffer", **_saved_buffer(path), "bytes": os.path.getsize(path)}
@@ -69,12 +69,15 @@ def _format_of(path: str) -> object:
 
 def _saved_stream(path: str) -> dict[str, object]:
     try:
-        saved, ledger = state.load_state(path), Ledger()
+        saved = state.load_state(path)
     except StorageError as error:  # It names the option through which a stream reads the file.
         raise StorageError(str(error).removeprefix("resume_from: ")) from error
+    ledger = Ledger()
     ledger.restore(saved.ledger)
-    statistics, ended = ledger.stats(), bool(saved.ledger["episodes"])
-    fragments, kept = list(saved.ring.fragments), list(saved.ring.kept)
+    statistics = ledger.stats()
+    ended = bool(saved.ledger["episodes"])
+    fragments = list(saved.ring.fragments)
+    kept = list(saved.ring.kept)
     return {
         "times_resumed": saved.run,
         "weights_version": saved.weights_version,
@@ -93,7 +96,9 @@ def _steps(fragments: Sequence[Items]) -> int:
 
 def _replayed(fragments: Sequence[Items]) -> dict[str, object]:
     """With several policies, the steps of each, and its id before each column's name."""
-    columns, steps, lengths = {}, Counter[str](), set()
+    columns = {}
+    steps = Counter[str]()
+    lengths = set()
     for policy in (policy for fragment in fragments for policy in fragment.policies):
         packed = policy.packed
         lengths.add(packed.unroll_length or 0)
@@ -103,7 +108,7 @@ def _replayed(fragments: Sequence[Items]) -> dict[str, object]:
             steps[policy.policy_id] += packed.offsets[-1] if valid is None else int(valid.sum())
         for leaf in packed.layout.leaves:
             if leaf.axis == BY_STEP:
-                columns[_name([*prefix, leaf.name])] = _form(leaf.dtype, leaf.shape)
+                columns[_name([*prefix, leaf.name])] = describe_leaf(leaf.dtype, leaf.shape)
     found = {"unroll_length": max(lengths, default=0), "replay_steps_by_policy": dict(steps), "columns": columns}
     return {name: value for name, value in found.items() if value}
 
@@ -112,25 +117,20 @@ def _saved_buffer(path: str) -> dict[str, object]:
     options, _, contents = buffer_file.read_buffer(path)
     if contents is None:
         return {"steps": 0, **options._asdict()}
-    tables = [form for form in contents.store.forms if form is not None]
     return {
         "steps": len(contents.store.steps),
-        "num_drawable": int(contents.selector.count),
+        "num_drawable": int(contents.sum_tree.count),
         "kept_steps": contents.occupancy.kept["steps"],
         "steps_ever_added": contents.added.steps,
         "memory_bytes": int(contents.occupancy.nbytes),
         **options._asdict(),
         "columns": {
-            _name(keys): _form(leaf.dtype, leaf.shape)
-            for form in tables
-            for keys, leaf in zip(nest.paths(form.structure), form.leaves.values(), strict=True)
+            _name(keys): describe_leaf(dtype, shape)
+            for table in contents.store.tables.values()
+            for keys, dtype, shape in table.codec.spec.leaves()
         },
     }
 
 
 def _name(keys: Sequence[object]) -> str:
     return "/".join(map(str, keys))
-
-
-def _form(dtype: nest.DType, shape: Sequence[int]) -> Mapping[str, object]:
-    return {"dtype": {"U": "str", "S": "bytes"}.get(dtype.kind, dtype.name), "shape": list(shape)}

@@ -10,17 +10,19 @@ from headrace.core import nest
 from headrace.core.batch.dtypes import holds
 from headrace.core.codec.chunks import DistinctFrames, as_bytes, compression_pays, decode_into, encoded
 from headrace.core.errors import BatchError
-from headrace.core.nest import Array, DType, Key, Nest, Structure
+from headrace.core.nest import STORABLE_KINDS, Array, DType, Key, Nest, RowSpec
 from headrace.replay.buffer.table import INDEX, Fields
 
 # Under these sizes a chunk's own cost outweighs what it saves. A long vector is seldom worth compressing.
-_SMALLEST_IMAGE, _SMALLEST_FRAME, _SMALLEST_VECTOR = 1024, 256, 8192
+_SMALLEST_IMAGE = 1024
+_SMALLEST_FRAME = 256
+_SMALLEST_VECTOR = 8192
 _MOST_FRAMES = 16
 RAW, TEXT, WHOLE, FRAMES_FIRST, FRAMES_LAST = "raw", "text", "whole", "frames_first", "frames_last"
 
 
-class Leaf(NamedTuple):
-    """One array of the nest. Unless its `storage` is raw, a row holds the numbers of chunks."""
+class LeafCodec(NamedTuple):
+    """How one array of the nest is stored. Unless its `storage` is raw, a row holds the numbers of chunks."""
 
     dtype: DType
     shape: tuple[int, ...]
@@ -34,18 +36,22 @@ class Leaf(NamedTuple):
             return cls(dtype, shape, TEXT)
         if size < (_SMALLEST_IMAGE if len(shape) > 1 else _SMALLEST_VECTOR):
             return cls(dtype, shape, RAW)
-        stacks = [(FRAMES_FIRST, shape[0]), (FRAMES_LAST, shape[-1])][: len(shape) - 1]
-        fitting = (name for name, frames in stacks if 1 < frames <= min(_MOST_FRAMES, size // _SMALLEST_FRAME))
-        return cls(dtype, shape, next(fitting, WHOLE))
+        most_frames = min(_MOST_FRAMES, size // _SMALLEST_FRAME)
+        if len(shape) >= 2 and 1 < shape[0] <= most_frames:
+            return cls(dtype, shape, FRAMES_FIRST)
+        if len(shape) >= 3 and 1 < shape[-1] <= most_frames:
+            return cls(dtype, shape, FRAMES_LAST)
+        return cls(dtype, shape, WHOLE)
 
     @property
     def stored(self) -> tuple[DType, tuple[int, ...]]:
+        """The dtype and shape of the table's field."""
         if self.storage in (RAW, TEXT):
             return self.dtype if self.storage == RAW else INDEX, self.shape
         return INDEX, {WHOLE: (1,), FRAMES_FIRST: self.shape[:1], FRAMES_LAST: self.shape[-1:]}[self.storage]
 
     def encode(self, array: Array, chunks: dict[bytes, int]) -> Array:
-        """What the rows store. It adds their chunks to `chunks`, which gives each its place."""
+        """The values of the table's field. New chunks are added to `chunks`, which maps each to its index."""
         if self.storage == RAW:
             return array
         if self.storage == TEXT:
@@ -63,7 +69,8 @@ class Leaf(NamedTuple):
         if not stored.size:
             return np.empty((len(stored), *self.shape), self.dtype)
         numbers, which = np.unique(stored, return_inverse=True)
-        pieces, which = [chunks[number] for number in numbers.tolist()], which.reshape(stored.shape)
+        which = which.reshape(stored.shape)
+        pieces = [chunks[number] for number in numbers.tolist()]
         if self.storage == TEXT:
             texts = np.array(pieces if self.dtype.kind == "S" else [x.decode("utf-8", "surrogatepass") for x in pieces])
             return texts.astype(np.promote_types(texts.dtype, self.dtype)).take(which)
@@ -85,24 +92,24 @@ def _compress(frames: Array) -> tuple[list[bytes], Array]:
     return [bytes(encoded(np.frombuffer(frame, np.uint8))) for frame in distinct.frames], indices
 
 
-class RowForm:
-    """The nesting, dtypes and row shapes that the first batch had. Its leaves go by the names "0", "1", ..."""
+class RowCodec:
+    """Encodes and decodes rows of one `RowSpec`. In the table, its leaves are the fields "0", "1", ..."""
 
-    def __init__(self, structure: Structure, leaves: Sequence[Leaf]) -> None:
-        self.structure = structure
-        self._paths = nest.paths(structure)
-        self.leaves = {str(place): leaf for place, leaf in enumerate(leaves)}
+    def __init__(self, spec: RowSpec) -> None:
+        for path, dtype, _ in spec.leaves():
+            if dtype.kind not in STORABLE_KINDS:
+                raise BatchError(f"Column {_name(path)} has dtype {dtype}. A buffer holds numbers and strings.")
+        self.spec = spec
+        self._paths = nest.paths(spec.structure)
+        self.leaves = {str(index): leaf for index, leaf in enumerate(map(LeafCodec.of, spec.dtypes, spec.shapes))}
         self.pooled = [name for name, leaf in self.leaves.items() if leaf.storage != RAW]
-        self.decoded_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
-        """Of one row."""
+        self.row_bytes = spec.row_bytes
+        """Decoded. It is kept here since every draw asks for it."""
 
     @classmethod
     def like(cls, columns: dict[str, Nest]) -> Self:
-        arrays, structure = nest.flatten(columns, sorted_levels=0)
-        for path, array in zip(nest.paths(structure), arrays, strict=True):
-            if array.dtype.kind not in "biufcSU":
-                raise BatchError(f"Column {_name(path)} has dtype {array.dtype}. A buffer holds numbers and strings.")
-        return cls(structure, [Leaf.of(array.dtype.newbyteorder("="), array.shape[1:]) for array in arrays])
+        spec = RowSpec.of(*nest.flatten(columns, sorted_levels=0))
+        return cls(spec._replace(dtypes=tuple(dtype.newbyteorder("=") for dtype in spec.dtypes)))
 
     @property
     def fields(self) -> Fields:
@@ -113,7 +120,7 @@ class RowForm:
         return any(path[: len(keys)] == keys for path in self._paths)
 
     def conform(self, columns: dict[str, Nest]) -> list[Array]:
-        """The arrays in this form's order and dtypes. Raises if they are other arrays, or a cast would lose a value."""
+        """The arrays in the spec's order and dtypes. Raises if the columns differ, or a cast would lose values."""
         arrays, structure = nest.flatten(columns)
         given = dict(zip(nest.paths(structure), arrays, strict=True))
         if missing := [path for path in self._paths if path not in given]:
@@ -132,9 +139,9 @@ class RowForm:
         return {name: leaf.encode(x, chunks) for (name, leaf), x in zip(self.leaves.items(), arrays, strict=True)}
 
     def decode(self, records: Array, chunks: Sequence[bytes]) -> dict[str, Nest]:
-        """New arrays, from records with this form's fields."""
+        """New arrays, from records with this codec's fields."""
         arrays = [leaf.decode(records[name], chunks) for name, leaf in self.leaves.items()]
-        columns: dict[str, Nest] = nest.unflatten(self.structure, arrays)
+        columns: dict[str, Nest] = nest.unflatten(self.spec.structure, arrays)
         return columns
 
 
@@ -142,7 +149,7 @@ def _name(path: tuple[Key, ...]) -> str:
     return repr("/".join(map(str, path)))
 
 
-def _cast(path: tuple[Key, ...], array: Array, leaf: Leaf) -> Array:
+def _cast(path: tuple[Key, ...], array: Array, leaf: LeafCodec) -> Array:
     if array.shape[1:] == leaf.shape:
         if array.dtype == leaf.dtype or (leaf.storage == TEXT and array.dtype.kind == leaf.dtype.kind):
             return array
