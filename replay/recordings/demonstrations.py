@@ -17,7 +17,7 @@ from headrace.core.batch.sample_batch import SampleBatch, labels_of
 from headrace.core.conversion import ENV_OBS, OBS, Conversion, StepConverter
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
 from headrace.core.nest import Array, Nest
-from headrace.replay.recordings.episodes.joiner import MOST_OPEN_EPISODES, split_by_episode
+from headrace.replay.recordings.episodes.joiner import MOST_OPEN_EPISODES, episode_spans
 from headrace.replay.recordings.header import Header, Provenance
 from headrace.replay.recordings.projection import ADDED_RUN_ID, EPISODE_COLUMNS, Projection
 from headrace.replay.recordings.reading.files import Locations, StoredFile, find_files, is_location
@@ -96,7 +96,7 @@ def _episodes(
 
 
 def _batches(recording: object, like: SampleBatch) -> tuple[_Batches, bool]:
-    """Also says whether they come from files."""
+    """The recording's batches, and whether they come from files."""
     given = [recording] if is_location(recording) or isinstance(recording, SampleBatch) else recording
     if not isinstance(given, Iterable):
         raise OptionTypeError(f"recording must be a path, a URI, or a list of those or of batches, not {recording!r}.")
@@ -131,13 +131,14 @@ def _unbroken_episodes(batches: Iterable[Rows], like: SampleBatch, may_be_endles
     warned = False
     if _has_groups(like):
         names |= {*_GROUP_NAMES, "eps_id"}
-    ended = unfinished = 0
+    ended = 0
+    unfinished = 0
 
     def keep(rows: Rows) -> Rows:
         return {name: value for name, value in rows.items() if name in names}
 
     for part in gathered(batches, keep, may_be_endless=may_be_endless):
-        _, spans = split_by_episode({name: value for name, value in part.rows.items() if name != "t"}, ())
+        spans = episode_spans({name: value for name, value in part.rows.items() if name != "t"}, ())
         if (part.lacks_steps or len(spans) > 1) and not warned:
             warned = True
             cause = MISSING_STEPS if part.lacks_steps else "Some steps' obs is not the new_obs of the step before."
@@ -276,7 +277,8 @@ def _groups(episodes: Iterable[Rows]) -> Iterator[list[Rows]]:
     """Collects each group's episodes, which may lie anywhere in a sorted file. One without a group comes alone."""
     buffered: dict[Hashable, dict[Hashable, Rows]] = {}
     """By group, oldest first: its episodes by their first steps."""
-    buffered_episodes = buffered_bytes = 0
+    buffered_episodes = 0
+    buffered_bytes = 0
 
     def release(key: Hashable) -> list[Rows]:
         nonlocal buffered_episodes, buffered_bytes
@@ -291,13 +293,11 @@ def _groups(episodes: Iterable[Rows]) -> Iterator[list[Rows]]:
             continue
         key = _first_values(episode, _GROUP_NAMES)
         first_step = _first_values(episode, POSITION) if "eps_id" in episode else number
-        if first_step in buffered.get(
-            key, ()
-        ):  # Batches do not name their run, and another run uses the same ids again.
+        # Batches do not name their run, so an episode that comes again shows that another run has begun.
+        if first_step in buffered.get(key, ()):
             yield release(key)
-        buffered.setdefault(key, {})[first_step] = take(
-            episode, np.arange(count(episode))
-        )  # A view would hold far more.
+        # A copy, since a view would keep all the rows that were read with the episode.
+        buffered.setdefault(key, {})[first_step] = take(episode, np.arange(count(episode)))
         buffered_episodes += 1
         buffered_bytes += nbytes(episode)
         while buffered_episodes > MOST_OPEN_EPISODES or buffered_bytes > _MOST_BUFFERED_BYTES:

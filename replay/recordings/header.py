@@ -2,10 +2,10 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import zip_longest
 from types import MappingProxyType
-from typing import Any, NamedTuple, Self, TypeAlias, TypedDict
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,11 +13,12 @@ from numpy.typing import ArrayLike
 from headrace.core import nest
 from headrace.core.batch.columns import INFO
 from headrace.core.errors import StorageError
-from headrace.core.nest import Array, DType, Nest, Structure
+from headrace.core.nest import Array, DType, Nest, RowSpec, Structure
 from headrace.replay.recordings.null_columns import with_info_gaps
 from headrace.replay.recordings.rows import NULL_ADVICE, Rows, Shape, leaf_at
 
-Description: TypeAlias = dict[str, "ColumnDescription"]
+Description: TypeAlias = dict[str, RowSpec]
+"""By column."""
 Provenance: TypeAlias = Mapping[str, Any]
 """The header's optional members, as JSON: `run_id`, and from a stream the policy's spaces and connectors."""
 
@@ -30,12 +31,6 @@ FEWEST_CELL_VALUES = 1024
 """In Parquet, an array of this many numbers is one binary cell."""
 
 
-class ColumnDescription(TypedDict):
-    nest: Structure
-    dtypes: list[str]
-    shapes: list[Shape]
-
-
 class Header(NamedTuple):
     layout: str
     columns: Description
@@ -43,7 +38,8 @@ class Header(NamedTuple):
     provenance: Provenance = MappingProxyType({})
 
     def to_json(self) -> str:
-        required = {"version": FORMAT_VERSION, "layout": self.layout, "columns": self.columns, "rows": self.rows}
+        columns = {name: _to_json(spec) for name, spec in self.columns.items()}
+        required = {"version": FORMAT_VERSION, "layout": self.layout, "columns": columns, "rows": self.rows}
         return json.dumps(required | dict(self.provenance))
 
     @classmethod
@@ -57,20 +53,38 @@ class Header(NamedTuple):
         if found["version"] < 1 or found["layout"] not in ("steps", "episodes"):
             raise StorageError(f"its header is damaged: it has version {version} and layout {found['layout']!r}")
         provenance = {name: value for name, value in found.items() if name not in (*REQUIRED, CHECKSUM)}
-        return cls(found["layout"], found["columns"], found["rows"], provenance)
+        columns = {name: _from_json(name, column) for name, column in found["columns"].items()}
+        return cls(found["layout"], columns, found["rows"], provenance)
+
+
+def holds_episodes(header: Header | None, columns: Collection[str]) -> bool:
+    """Whether each of a file's rows is an episode in msgpack, and not a step."""
+    if header:
+        return header.layout == "episodes"
+    return "item" in columns and "obs" not in columns
+
+
+def _to_json(spec: RowSpec) -> dict[str, object]:
+    return {"nest": spec.structure, "dtypes": [dtype.str for dtype in spec.dtypes], "shapes": spec.shapes}
+
+
+def _from_json(name: str, column: Mapping[str, Any]) -> RowSpec:
+    try:
+        dtypes = tuple(np.dtype(str(code)) for code in column["dtypes"])
+        return RowSpec(column["nest"], dtypes, tuple(map(tuple, column["shapes"])))
+    except (KeyError, TypeError, ValueError) as error:
+        raise StorageError(f"its header is damaged in column {name!r}: {error!r}") from error
 
 
 def describe(rows: Rows, earlier: Description | None = None) -> Description:
     """The columns of a file that has these rows after the `earlier` ones. Strings get the greater of two widths."""
     described: Description = {}
     for name, value in rows.items():
-        structure = earlier[name]["nest"] if earlier else nest.flatten(value, sorted_levels=0)[1]
-        leaves = [leaf_at(value, path) for path in nest.paths(structure)]
-        dtypes = [leaf.dtype for leaf in leaves]
+        structure = earlier[name].structure if earlier else nest.flatten(value, sorted_levels=0)[1]
+        spec = RowSpec.of([leaf_at(value, path) for path in nest.paths(structure)], structure)
         if earlier:
-            dtypes = list(map(np.promote_types, dtypes, earlier[name]["dtypes"]))
-        shapes = [leaf.shape[1:] for leaf in leaves]
-        described[name] = {"nest": structure, "dtypes": [dtype.str for dtype in dtypes], "shapes": shapes}
+            spec = spec._replace(dtypes=tuple(map(np.promote_types, spec.dtypes, earlier[name].dtypes)))
+        described[name] = spec
     return described
 
 
@@ -79,16 +93,14 @@ def is_large(dtype: DType, shape: Shape) -> bool:
     return dtype.kind in "biuf" and math.prod(shape) >= FEWEST_CELL_VALUES
 
 
-def restore(name: str, described: ColumnDescription, found: Nest) -> Nest:
-    """Builds a column as it was described, from a nest of arrays or a list of JSON cells.
+def restore(name: str, spec: RowSpec, found: Nest) -> Nest:
+    """Builds a column as `spec` describes it, from a nest of arrays or a list of JSON cells.
 
     Strings may be longer than described: a tool that joins files keeps the header of only one.
     """
     leaves = []
-    paths = nest.paths(described["nest"])
-    for path, code, shape in zip(paths, described["dtypes"], described["shapes"], strict=True):
+    for path, dtype, shape in spec.leaves():
         try:
-            dtype = np.dtype(code)
             if isinstance(found, list):
                 values = [leaf_at(cell, path) for cell in found]
                 if name == INFO and dtype.kind == "f":
@@ -97,8 +109,8 @@ def restore(name: str, described: ColumnDescription, found: Nest) -> Nest:
                 values = _from_cells(leaf_at(found, path), dtype, shape)
             leaves.append(_typed(values, dtype.newbyteorder("=")).reshape(len(values), *shape))
         except (OverflowError, TypeError, ValueError) as error:
-            raise StorageError(f"column {name!r} does not hold rows of {code}{list(shape)}: {error}") from error
-    return nest.unflatten(described["nest"], leaves)
+            raise StorageError(f"column {name!r} does not hold rows of {dtype.str}{list(shape)}: {error}") from error
+    return nest.unflatten(spec.structure, leaves)
 
 
 def _from_cells(leaf: Nest, dtype: DType, shape: Shape) -> Nest:
@@ -119,7 +131,8 @@ def _typed(values: ArrayLike, dtype: DType) -> Array:
     if found.size and (dtype.kind in "SU") != (found.dtype.kind in "SU"):
         raise ValueError(f"it holds {found.dtype}")
     if dtype.kind == "S" and found.dtype.kind == "U":
-        values = found = np.char.encode(found, "latin-1")
+        found = np.char.encode(found, "latin-1")
+        values = found
     if dtype.kind == found.dtype.kind in "SU":
         dtype = np.promote_types(dtype, found.dtype)
     typed = np.asarray(values, dtype)
@@ -131,21 +144,21 @@ def _typed(values: ArrayLike, dtype: DType) -> Array:
 def shapes_text(described: Description) -> str | None:
     """The value of the column `SHAPES`. None if every column is a scalar or a short vector, which any tool keeps."""
     needed = {
-        name: [column["nest"], column["shapes"], list(map(_without_width, column["dtypes"]))]
-        for name, column in described.items()
-        if column["shapes"] and not _is_plain(column)
+        name: [spec.structure, spec.shapes, list(map(_code_without_width, spec.dtypes))]
+        for name, spec in described.items()
+        if spec.shapes and not _is_plain(spec)
     }
     return json.dumps(needed, separators=(",", ":")) if needed else None
 
 
-def _without_width(code: str) -> str:
-    """Strings may grow wider, while the text must be the same in all rows."""
-    return np.dtype(code).kind if np.dtype(code).kind in "SU" else code
+def _code_without_width(dtype: DType) -> str:
+    """A column's strings may grow wider within a file, but `SHAPES` must be the same in all its rows."""
+    return dtype.kind if dtype.kind in "SU" else dtype.str
 
 
-def _is_plain(column: ColumnDescription) -> bool:
-    shape = column["shapes"][0]
-    return column["nest"] is None and len(shape) <= 1 and math.prod(shape) < FEWEST_CELL_VALUES
+def _is_plain(spec: RowSpec) -> bool:
+    shape = spec.shapes[0]
+    return spec.structure is None and len(shape) <= 1 and math.prod(shape) < FEWEST_CELL_VALUES
 
 
 def reshaped(rows: Rows, texts: Array) -> Rows:
@@ -157,7 +170,7 @@ def reshaped(rows: Rows, texts: Array) -> Rows:
 
 
 def _reshaped(name: str, value: Nest, structure: Structure, shapes: list[Shape], codes: Sequence[str] = ()) -> Nest:
-    """A column that somebody has given other parts or sizes stays as they made it. Version 1 has no `codes`."""
+    """A column whose parts or sizes were changed after recording stays as it is. Version 1 has no `codes`."""
     paths = nest.paths(structure)
     found = {tuple(map(str, path)) for path in nest.paths(nest.flatten(value)[1])}
     if found != {tuple(map(str, path)) for path in paths}:
@@ -166,6 +179,6 @@ def _reshaped(name: str, value: Nest, structure: Structure, shapes: list[Shape],
     for path, shape, code in zip_longest(paths, shapes, codes):
         leaf = leaf_at(value, path)
         if code and leaf.dtype.kind in "SU" and is_large(np.dtype(code), shape):
-            leaf = restore(name, {"nest": None, "dtypes": [code], "shapes": [shape]}, leaf)
+            leaf = restore(name, RowSpec(None, (np.dtype(code),), (tuple(shape),)), leaf)
         leaves.append(leaf.reshape(len(leaf), *shape) if leaf.shape[1:] == (math.prod(shape),) else leaf)
     return nest.unflatten(structure, leaves)

@@ -22,15 +22,15 @@ _SCHEMES = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "abs": "abs", "az": "abs", "a
 _OBJECT_STORES = ("s3", "gcs", "abfs")
 
 
-class Place(NamedTuple):
+class StoragePath(NamedTuple):
     filesystem: "pafs.FileSystem"
     path: str
 
     def __repr__(self) -> str:
-        return f"Place({self.filesystem.type_name}, {redacted(self.path)!r})"
+        return f"StoragePath({self.filesystem.type_name}, {redacted(self.path)!r})"
 
-    def child(self, name: str) -> "Place":
-        return Place(self.filesystem, f"{self.path.rstrip('/')}/{name}")
+    def child(self, name: str) -> "StoragePath":
+        return StoragePath(self.filesystem, f"{self.path.rstrip('/')}/{name}")
 
     def files(self) -> "list[pafs.FileInfo]":
         """The files below this folder, which need not exist."""
@@ -70,7 +70,7 @@ class Place(NamedTuple):
         self.filesystem.delete_file(probe.path)
 
 
-def locate(name: str, location: object, filesystem: object, kwargs: object) -> Place:
+def locate(name: str, location: object, filesystem: object, kwargs: object) -> StoragePath:
     """Resolves the argument called `name` and the options `filesystem` and `filesystem_kwargs`."""
     if not isinstance(location, str | os.PathLike):
         raise OptionTypeError(f"{name} must be a path or a URI, not {location!r}.")
@@ -90,7 +90,7 @@ def locate(name: str, location: object, filesystem: object, kwargs: object) -> P
         raise OptionError(f"{name}, filesystem and filesystem_kwargs name no usable filesystem: {error}") from error
 
 
-def _locate(text: str, filesystem: object, kwargs: dict[str, object]) -> Place:
+def _locate(text: str, filesystem: object, kwargs: dict[str, object]) -> StoragePath:
     scheme, _, path = text.partition("://") if "://" in text else ("", "", text)
     scheme = scheme.lower()
     if filesystem is not None and not isinstance(filesystem, str):
@@ -98,8 +98,8 @@ def _locate(text: str, filesystem: object, kwargs: dict[str, object]) -> Place:
             raise OptionError("filesystem_kwargs has no effect on a filesystem object. Pass one or the other.")
         wrapped = _as_arrow(filesystem)
         if isinstance(wrapped, pafs.SubTreeFileSystem) and wrapped.base_fs.type_name == "local":
-            return Place(wrapped.base_fs, os.path.abspath(f"{wrapped.base_path}/{path}"))
-        return Place(wrapped, os.path.abspath(path) if wrapped.type_name == "local" else path.rstrip("/"))
+            return StoragePath(wrapped.base_fs, os.path.abspath(f"{wrapped.base_path}/{path}"))
+        return StoragePath(wrapped, os.path.abspath(path) if wrapped.type_name == "local" else path.rstrip("/"))
     backend = _SCHEMES.get(scheme) if filesystem is None else one_of("filesystem", filesystem, _BACKENDS)
     if backend and scheme and _SCHEMES.get(scheme) != backend:
         raise OptionError(f"filesystem={filesystem!r} disagrees with the scheme {scheme}://.")
@@ -109,24 +109,24 @@ def _locate(text: str, filesystem: object, kwargs: dict[str, object]) -> Place:
         if kwargs:
             raise OptionError("filesystem_kwargs needs a URI or a filesystem, but the path is a local one.")
         path = pafs.FileSystem.from_uri(text)[1] if scheme == "file" and path.startswith("/") else path
-        return Place(pafs.LocalFileSystem(), os.path.abspath(os.path.expanduser(path)))
+        return StoragePath(pafs.LocalFileSystem(), os.path.abspath(os.path.expanduser(path)))
     if scheme not in {*fsspec.available_protocols(), *fsspec.registry}:
         raise OptionError(f"The scheme {scheme}:// is unknown. Use s3://, gs://, abfs://, file:// or one of fsspec's.")
     found, path = fsspec.core.url_to_fs(text, **kwargs)
-    return Place(_as_arrow(found), path)
+    return StoragePath(_as_arrow(found), path)
 
 
-def _in_the_cloud(backend: str, scheme: str, path: str, kwargs: dict[str, object]) -> Place:
+def _in_the_cloud(backend: str, scheme: str, path: str, kwargs: dict[str, object]) -> StoragePath:
     if scheme and not kwargs:
         scheme = {"abs": "abfs", "az": "abfs"}.get(scheme, scheme)
-        return Place(*pafs.FileSystem.from_uri(f"{scheme}://{path}"))
+        return StoragePath(*pafs.FileSystem.from_uri(f"{scheme}://{path}"))
     parts = urlsplit(f"//{path}")
     if backend == "abs" and parts.username:  # container@account.dfs.core.windows.net/folder
         kwargs.setdefault("account_name", (parts.hostname or "").partition(".")[0])
         path = parts.username + parts.path
     elif scheme and (parts.query or parts.username):
         raise OptionError("Give the settings either in the URI or in filesystem_kwargs, not in both.")
-    return Place(getattr(pafs, _BACKENDS[backend])(**kwargs), path.strip("/"))
+    return StoragePath(getattr(pafs, _BACKENDS[backend])(**kwargs), path.strip("/"))
 
 
 def _as_arrow(filesystem: object) -> "pafs.FileSystem":

@@ -126,10 +126,11 @@ class Recorder(Closing):
             raise OptionTypeError(f"write_method_kwargs must be a mapping, not {write_method_kwargs!r}.")
         self._to_rows = to_rows
         self._write_remaining_data = flag("write_remaining_data", write_remaining_data)
-        self._compress_columns = compressed = _column_names(compress_columns)
+        self._compress_columns = _column_names(compress_columns)
+        compressed = self._compress_columns
         if flag("write_episodes", write_episodes):
             require("msgpack", "offline")
-            compressed = None if compressed != frozenset() else compressed
+            compressed = compressed if compressed == frozenset() else None  # An episode is a single column.
         elif compressed and "obs" in compressed:
             compressed |= {"new_obs", *ENV_OBS}
         write_tensors = flag("write_tensors", write_tensors)
@@ -163,7 +164,8 @@ class Recorder(Closing):
         self._writer = BackgroundWriter(self._splitter, self._store, self._folder.path, timeout_s, self._patient)
         self._signatures: set[Hashable] = set()
         self._steps_taken = 0
-        self._closing = self._closed = False
+        self._closing = False
+        self._closed = False
         self._lifetime: Lifetime | None = None
         self._on_sigterm: FlushOnSigterm | None = None
 
@@ -259,7 +261,7 @@ class Recorder(Closing):
         self._closed = True
 
     def _check_new_signature(self, parts: list[Rows]) -> None:
-        """Tries to encode rows with a new signature now. On the thread, an error would cost other batches too."""
+        """Tries to encode rows with a new signature now. On the writer's thread, an error would lose other batches."""
         for rows in parts:
             check_end_flag_names(dict.fromkeys(rows))
             if self._settings.write_episodes:

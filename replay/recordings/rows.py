@@ -27,9 +27,9 @@ _Column = TypeVar("_Column")
 RUN_ID = "run_id"
 IDS = ("eps_id", "agent_id", "module_id")
 LIFE = "headrace_life"
-"""A Recorder adds it to the steps of agents: a number that tells one life of an agent from its others."""
+"""A column that a Recorder adds to the steps of agents: a number that tells one life of an agent from its others."""
 AGENT_INDEX = "agent_index"
-"""RLlib's older files tell agents apart by it."""
+"""The column by which RLlib's older files tell agents apart."""
 BOOKKEEPING = (*IDS, "t", *END_FLAGS)
 """The columns of which an episode in msgpack keeps only the last value."""
 _ORDER = ("eps_id", "t", "agent_id", "module_id", "obs", "actions", "rewards", "new_obs", *END_FLAGS, "weights_version")
@@ -63,7 +63,7 @@ def is_flat(rows: Rows, name: str) -> bool:
 
 
 def obs_checksum(rows: Rows, name: str, row: int) -> int | None:
-    """Of one row's `obs` or `new_obs`, if there are both. Equal values in other dtypes, as from JSON, give the same."""
+    """A CRC-32 of one row's `obs` or `new_obs`, or None unless there are both. It ignores dtypes, which JSON loses."""
     if "obs" not in rows or "new_obs" not in rows:
         return None
     crc = 0

@@ -15,16 +15,16 @@ from headrace.core.process.context import worker_context
 from headrace.core.report import Outage
 from headrace.replay.recordings.extras import pafs
 from headrace.replay.recordings.header import Provenance
-from headrace.replay.recordings.location import Location, Place, locate
+from headrace.replay.recordings.location import Location, StoragePath, locate
 from headrace.replay.recordings.recorder import Recorder, run_folder, run_number
 from headrace.replay.recordings.rows import RUN_ID
 
 
 class StreamRecorder(Recorder, StreamWriter):
-    """It goes on trying to store a file for as long as that takes, and its worker samples nothing meanwhile."""
+    """A worker's Recorder. It retries a file for as long as that takes, and the worker samples nothing meanwhile."""
 
     _patient = True
-    _flushes_on_sigterm = False  # Its worker sees to that.
+    _flushes_on_sigterm = False  # The worker flushes it on SIGTERM.
 
     def __init__(self, output: Location, stamp: str, env_obs: bool | None, **options: Any) -> None:
         """The `run_id` in the rows is made from `stamp`. The option `run_id` names only the folder."""
@@ -64,7 +64,7 @@ class StreamRecording:
     stamp: str
     """What the `run_id` in the rows is made from."""
     env_obs: bool | None
-    """Whether the observations from before the connectors are recorded too. None is where there are connectors."""
+    """Whether the observations from before the connectors are recorded too. None: only if there are any."""
     learners_host: str | None = None
     """If given, a worker on any other host must see the run's folder, which the learner has made."""
 
@@ -77,10 +77,10 @@ class StreamRecording:
             )
         return StreamRecorder(self.output, self.stamp, self.env_obs, worker_index=worker_index, **self.options)
 
-    def _root(self) -> Place:
+    def _root(self) -> StoragePath:
         return locate("output", self.output, self.options.get("filesystem"), self.options.get("filesystem_kwargs"))
 
-    def _run_folder(self) -> Place:
+    def _run_folder(self) -> StoragePath:
         return self._root().child(run_folder(self.options["env_name"], self.options[RUN_ID]))
 
     def in_one_folder(self) -> Self:

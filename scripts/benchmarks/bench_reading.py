@@ -1,4 +1,4 @@
-"""Measures how fast recordings are read, beside another checkout, and the memory that a shuffled pass takes.
+"""Measures how fast Pong's steps are written and read, beside another checkout, and the memory of a shuffled pass.
 
 It needs the extras `atari` and `offline`. Each figure comes from a process of its own.
 """
@@ -12,24 +12,36 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench_recording import write
+from bench_recording import folder_bytes, write
 
 import headrace
 
-# It uses only what the first release has, unless it is given options.
+WRITE = """
+import sys, time
+import headrace
+from bench_recording import fragments
+
+batches = list(fragments("Pong", 16_000))
+with headrace.Recorder(sys.argv[1]) as recorder:
+    start = time.process_time()
+    for batch in batches:
+        recorder.write(batch)
+print(sum(batch.count for batch in batches) / (time.process_time() - start))
+"""
 READ = """
 import ast, resource, sys, time, zlib
 import headrace, pyarrow.parquet
 
+next(headrace.read_recording(sys.argv[1]))  # The first call imports.
 read_recording, options = headrace.read_recording, ast.literal_eval(sys.argv[2])
-steps, seconds, checksum, start = 0, 0.0, 0, time.perf_counter()
+steps, seconds, checksum, start = 0, 0.0, 0, time.process_time()
 for batch in read_recording(sys.argv[1], **options):
-    seconds += time.perf_counter() - start
+    seconds += time.process_time() - start
     steps += batch.count
     if not options:
         checksum = sum(zlib.crc32(row) for name in ("obs", "new_obs") for row in batch[name]) + checksum
-    start = time.perf_counter()
-seconds += time.perf_counter() - start
+    start = time.process_time()
+seconds += time.process_time() - start
 try:  # On Linux, getrusage's figure is inherited from the parent process.
     peak = int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) / 1024
 except FileNotFoundError:
@@ -43,7 +55,7 @@ SHUFFLED = {
 
 
 def read(folder: str, source: Path, **options: object) -> tuple[float, float, int]:
-    """Steps a second, peak MiB, and a checksum of the observations. `source` is the folder that holds the package."""
+    """Steps a CPU second, peak MiB, and a checksum of the observations. `source` holds the package."""
     environment = os.environ | {"PYTHONPATH": str(source)}
     command = [sys.executable, "-c", READ, folder, repr(options)]
     printed = subprocess.run(command, env=environment, cwd=folder, stdout=subprocess.PIPE, check=True, timeout=600)
@@ -51,28 +63,49 @@ def read(folder: str, source: Path, **options: object) -> tuple[float, float, in
     return float(rate), float(peak), int(checksum)
 
 
-def speed(sources: dict[str, Path], rounds: int) -> None:
-    """The checkouts take turns on the same files, so that a drift in the machine's speed falls on both alike."""
+def round_trip(source: Path) -> tuple[dict[str, float], int]:
+    """The figures of one checkout, and a checksum of the observations that it read back."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(source), str(Path(__file__).resolve().parent)])}
     with tempfile.TemporaryDirectory() as folder:
-        write(folder, "Pong", 16_000, episodes=False)
-        results = [{name: read(folder, source) for name, source in sources.items()} for _ in range(rounds)]
-    if len({checksum for result in results for _, _, checksum in result.values()}) > 1:
+        command = [sys.executable, "-c", WRITE, folder]
+        printed = subprocess.run(command, env=environment, cwd=folder, stdout=subprocess.PIPE, check=True, timeout=600)
+        read_rate, _, checksum = read(folder, source)
+        figures = {
+            "steps written a CPU second": float(printed.stdout),
+            "steps read a CPU second": read_rate,
+            "bytes a step": folder_bytes(folder) / 16_000,
+        }
+    return figures, checksum
+
+
+def speed(sources: dict[str, Path], rounds: int) -> None:
+    """The checkouts take turns on the same steps, so that a drift in the machine's speed falls on both alike."""
+    results: dict[str, list[dict[str, float]]] = {name: [] for name in sources}
+    checksums = set()
+    for _ in range(rounds):
+        for name, source in sources.items():
+            figures, checksum = round_trip(source)
+            results[name].append(figures)
+            checksums.add(checksum)
+    if len(checksums) > 1:
         sys.exit("The readers gave different observations.")
-    for name in sources:
-        print(f"Pong, step rows, {name}: {statistics.median(result[name][0] for result in results):,.0f} steps/s")
-    if "baseline" in sources:
-        ratios = [result["this"][0] / result["baseline"][0] for result in results]
-        print(f"{statistics.median(ratios):.1f} times as fast ({min(ratios):.1f} to {max(ratios):.1f})")
+    for figure in results["this"][0]:
+        values = {name: [figures[figure] for figures in results[name]] for name in sources}
+        line = ", ".join(f"{name} {statistics.median(found):,.0f}" for name, found in values.items())
+        if "baseline" in sources:
+            ratios = [ours / theirs for ours, theirs in zip(values["this"], values["baseline"], strict=True)]
+            line += f"; {statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"Pong, {figure}: {line}")
 
 
 def memory(name: str, source: Path, rounds: int) -> None:
-    """The largest recording is ten links to each file of the one before, which spares the sampling."""
+    """The largest recording is ten copies of each file of the one before, which spares the sampling."""
     options, fewer = SHUFFLED[name]
     with tempfile.TemporaryDirectory() as root:
         write(f"{root}/1", name, fewer, episodes=False)
         write(f"{root}/10", name, 10 * fewer, episodes=False)
         for copy in range(10):
-            shutil.copytree(f"{root}/10", f"{root}/100/{copy}", copy_function=os.link)
+            shutil.copytree(f"{root}/10", f"{root}/100/{copy}")
         for times in (1, 10, 100):
             peaks = [read(f"{root}/{times}", source, seed=seed, **options)[1] for seed in range(rounds)]
             spread = f"{statistics.median(peaks):.0f} MiB ({min(peaks):.0f} to {max(peaks):.0f})"
@@ -83,7 +116,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["speed", "memory"], help="measure just this")
     parser.add_argument("--env", choices=list(SHUFFLED), help="for memory, just this environment")
-    parser.add_argument("--baseline", type=Path, help="another checkout of Headrace, to read the same files with")
+    parser.add_argument(
+        "--baseline", type=Path, help="another checkout of Headrace, to write and read the same steps with"
+    )
     parser.add_argument("--rounds", type=int, default=5, help="runs for each figure (default: %(default)s)")
     arguments = parser.parse_args()
     sources = {"this": Path(headrace.__file__).parents[1]}

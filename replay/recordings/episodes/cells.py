@@ -118,5 +118,5 @@ def unpack_episode(cell: bytes, described: Description | None) -> Rows:
         check_plain(rows)
         rows = in_file_order(rows)
     else:
-        rows = {name: restore(name, column, rows[name]) for name, column in described.items()}
+        rows = {name: restore(name, spec, rows[name]) for name, spec in described.items()}
     return rows | {ADDED_RUN_ID: np.broadcast_to(str(ours[RUN_ID]), size)} if RUN_ID in ours else rows

@@ -1,4 +1,4 @@
-"""Regroups interleaved rows into episodes."""
+"""Finds the episodes in interleaved rows, for writers and readers alike, and joins them for `write_episodes`."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ _MOST_PIECE_BYTES = 16 << 20
 """msgpack and pyarrow make about seven copies of a piece."""
 _MOST_KEPT_BYTES = 256 << 20
 _ARRAY_OVERHEAD = 256
-_SHORT_RUN_BYTES = 1 << 16
+_SHORT_SPAN_BYTES = 1 << 16
 
 
 class EpisodeSpan(NamedTuple):
@@ -55,30 +55,47 @@ def _rows_differ(ours: Array | Successors, theirs: Array) -> Array:
 def _breaks(before: Rows, after: Rows) -> Array | bool:
     """Marks where a row of `after` cannot be the step after the same row of `before`."""
     marks = after["t"] != before["t"] + 1 if "t" in after else False
-    return marks | _differ(before["new_obs"], after["obs"]) if "new_obs" in before and "obs" in after else marks
+    if "new_obs" in before and "obs" in after:
+        return marks | _differ(before["new_obs"], after["obs"])
+    return marks
+
+
+def episode_spans(rows: Rows, id_names: Sequence[str]) -> list[EpisodeSpan]:
+    """Cuts the rows after each episode's end, where an id changes, and where a row is not the next step."""
+    ids = [rows[name] for name in id_names if name in rows]
+    ended = episode_ends(rows, count(rows))
+    cuts = _id_changes(ids, len(ended)) | ended[:-1] | _breaks(take(rows, slice(-1)), take(rows, slice(1, None)))
+    edges = [0, *(np.flatnonzero(cuts) + 1).tolist(), len(ended)]
+    starts = edges[:-1]
+    keys = list(zip(*[column[starts].tolist() for column in ids], strict=True)) if ids else [()] * len(starts)
+    flags = ended[np.array(edges[1:]) - 1].tolist()
+    return [EpisodeSpan(key, slice(*span), end) for key, span, end in zip(keys, pairwise(edges), flags, strict=True)]
 
 
 def split_by_episode(rows: Rows, id_names: Sequence[str]) -> tuple[Rows, list[EpisodeSpan]]:
-    """The rows, grouped by episode if they are finely interleaved, and the spans that they fall into."""
-    ids = [rows[name] for name in id_names if name in rows]
-    varying = [column for column in ids if column.strides != (0,)]
+    """The rows, grouped by episode if they are finely interleaved, and their `episode_spans`."""
+    ids = [rows[name] for name in id_names if name in rows and not _is_broadcast(rows[name])]
     ended = episode_ends(rows, count(rows))
-    changes = np.zeros(len(ended) - 1, bool)
-    for column in varying:
-        changes |= column[1:] != column[:-1]
+    interruptions = np.count_nonzero(_id_changes(ids, len(ended)) & ~ended[:-1])
     # Sorting copies the rows, which costs less than joining many short spans.
-    many = np.count_nonzero(changes & ~ended[:-1]) > nbytes(rows) // _SHORT_RUN_BYTES
-    if many:
-        order = np.lexsort(varying[::-1])
+    if interruptions > nbytes(rows) // _SHORT_SPAN_BYTES:
+        order = np.lexsort(ids[::-1])
         if (np.diff(order) < 0).any():
-            return split_by_episode(take(rows, order), id_names)
-    changes |= ended[:-1] | _breaks(take(rows, slice(-1)), take(rows, slice(1, None)))
-    edges = [0, *(np.flatnonzero(changes) + 1).tolist(), len(ended)]
-    keys = list(zip(*[column[edges[:-1]].tolist() for column in ids], strict=True)) or [()] * (len(edges) - 1)
-    flags = ended[np.array(edges[1:]) - 1].tolist()
-    return rows, [
-        EpisodeSpan(key, slice(*span), end) for key, span, end in zip(keys, pairwise(edges), flags, strict=True)
-    ]
+            rows = take(rows, order)
+    return rows, episode_spans(rows, id_names)
+
+
+def _is_broadcast(column: Array) -> bool:
+    return column.strides == (0,)
+
+
+def _id_changes(ids: Sequence[Array], num_rows: int) -> Array:
+    """Marks each row but the last, if the next row has other ids."""
+    changes = np.zeros(num_rows - 1, bool)
+    for column in ids:
+        if not _is_broadcast(column):
+            changes |= column[1:] != column[:-1]
+    return changes
 
 
 @dataclass

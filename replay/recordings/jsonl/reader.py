@@ -12,7 +12,7 @@ import numpy as np
 
 from headrace.core.errors import StorageError
 from headrace.replay.recordings.episodes.cells import unpack_episode
-from headrace.replay.recordings.header import CHECKSUM, REQUIRED, Header, restore
+from headrace.replay.recordings.header import CHECKSUM, REQUIRED, Header, holds_episodes, restore
 from headrace.replay.recordings.jsonl.writer import HEADER_KEY, checksum_text, record_checksum
 from headrace.replay.recordings.projection import ADDED_RUN_ID, Projection, has_added_run_id
 from headrace.replay.recordings.rllib.json_records import AS_LINES, Record, RecordReader
@@ -29,7 +29,7 @@ _MOST_BLANK_CHARACTERS = 1 << 20
 
 
 class JsonReader:
-    """Reads one file. The constructor reads it through once, to check it against its header."""
+    """Reads one file. The constructor reads it through, to find its header and check the lines against it."""
 
     num_groups = 1
 
@@ -37,8 +37,8 @@ class JsonReader:
         self._open_file = open_file
         self._projection = projection
         self._undescribed = RecordReader(projection, partial(_records, open_file))
-        self.header = _verified_header(_records(open_file))
-        """That of the rows that came last. Files that were joined end to end have several."""
+        self.header = _verified_header(open_file)
+        """The header of the rows that were read last. Files that were joined end to end have several."""
 
     def read_group(self, index: int) -> Generator[Rows, None, None]:
         """All the steps: a text file can only be read from its start."""
@@ -46,7 +46,7 @@ class JsonReader:
             if HEADER_KEY in records[0]:
                 self.header = Header.checked(records[0].pop(HEADER_KEY))
             header = self.header
-            if header.layout == "episodes" if header else "item" in records[0] and "obs" not in records[0]:
+            if holds_episodes(header, records[0]):
                 cells = (base64.b64decode(record["item"], validate=True) for record in records)
                 yield from (unpack_episode(cell, header.columns if header else None) for cell in cells)
             elif header:
@@ -86,34 +86,34 @@ class JsonReader:
                 size = 0
             batch.append(record)
             size += length
+        if not batch:
+            raise StorageError("it is empty")
         yield batch
 
 
-def _verified_header(records: Iterator[Record]) -> Header | None:
-    """The first header, wherever sorting has moved it. Raises if the lines are not those that the headers speak of."""
+def _verified_header(open_file: Opener) -> Header | None:
+    """The first header, wherever sorting has moved it. Raises if the lines are not those that the headers describe."""
+    if not any(map(_has_header, _records(open_file))):
+        return None
     headers: list[Header] = []
     stated: list[int] = []
-    lines = checksum = 0
+    lines = 0
+    checksum = 0
     is_table = False
-    for lines, record in enumerate(records, 1):
-        if lines == 1 and _is_foreign(record):
-            return None
+    for record in _records(open_file):
         found = record.get(HEADER_KEY)
         if found is not None:
             headers.append(Header.checked(found))
             text = found.pop(CHECKSUM, None)
-            if text is not None and found["version"] > 1:  # That of version 1 depends on the spelling.
+            if text is not None and found["version"] > 1:  # Version 1's checksum depends on the spelling.
                 stated.append(int(text, 16))
         # To pandas, polars and DuckDB the header is a column, which is null in the other rows. They may have changed
         # any value, if only by rounding it.
         is_table |= found is None and HEADER_KEY in record
         if is_table and headers:
             return headers[0]
+        lines += 1
         checksum += record_checksum(record)
-    if not lines:
-        raise StorageError("it is empty")
-    if not headers:
-        return None
     cure = f'If you edited it, take "{CHECKSUM}" out of its header, and see that "rows" there is right'
     rows = sum(header.rows for header in headers)
     if lines < rows:
@@ -123,13 +123,12 @@ def _verified_header(records: Iterator[Record]) -> Header | None:
     return headers[0]
 
 
-def _is_foreign(first: Record) -> bool:
-    """Whether a file's first line shows that it has no header, which spares a pass over it."""
-    if HEADER_KEY in first:
-        return False
-    if any(isinstance(value, dict) and value.keys() >= REQUIRED.keys() for value in first.values()):
+def _has_header(record: Record) -> bool:
+    if record.get(HEADER_KEY) is not None:
+        return True
+    if any(isinstance(value, dict) and value.keys() >= REQUIRED.keys() for value in record.values()):
         raise StorageError(f"it is damaged: its header is not under the key {HEADER_KEY!r}")
-    return first.keys().isdisjoint((RUN_ID, "module_id", "item"))
+    return False
 
 
 def _records(open_file: Opener) -> Iterator[Record]:
@@ -151,8 +150,9 @@ def _parsed_lines(open_file: Opener) -> Iterator[tuple[Record, int]]:
 
 
 def _lines(text: TextIO) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, with their numbers. A small compressed file may unfold to endless text."""
-    number = blanks = 0
+    """The lines that are not blank, with their numbers. The limits stop a small file that expands without end."""
+    number = 0
+    blanks = 0
     while line := text.readline(_MOST_LINE_CHARACTERS):
         number += 1
         if len(line) == _MOST_LINE_CHARACTERS:

@@ -81,7 +81,7 @@ def to_numpy(array: "pa.Array", name: str, stored: "pa.Field | None") -> Nest:
         width = array.type.byte_width
         cells = np.frombuffer(array.buffers()[1], f"S{width}", len(array), array.offset * width)
         return np.require(cells, requirements="W")
-    if pa.types.is_decimal(array.type):  # What DuckDB makes of a literal such as 1.0.
+    if pa.types.is_decimal(array.type):  # DuckDB makes a decimal of a literal such as 1.0.
         array = array.cast(pa.string()).cast(pa.float64())  # A direct cast does not give the nearest float.
     values = array.to_numpy(zero_copy_only=False, writable=True)
     return np.array(values.tolist()) if values.dtype == object else values

@@ -1,12 +1,13 @@
 """The end of a Parquet file: the footer, which only pyarrow parses, and our checksums just before it.
 
-They stand where no other program reads or copies, so a file that a tool saved again has none.
+The checksums stand where no other program reads or copies, so a file that a tool saved again has none.
 """
 
 import struct
 import zlib
 
 from headrace.core.errors import StorageError
+from headrace.core.files import file_checksum
 from headrace.replay.recordings.extras import pa
 
 MAGIC = b"PAR1"
@@ -15,7 +16,6 @@ _CHECKSUMS = struct.Struct("<II8s")
 """The CRC-32 of all the bytes before it, that of the footer, and the mark."""
 _TAIL = struct.Struct("<I4s")
 """The footer's length, and the magic."""
-_READ_BYTES = 4 << 20
 
 
 def with_checksums(file: memoryview) -> bytes:
@@ -53,9 +53,7 @@ def verify_checksums(source: "pa.NativeFile", footer: bytes) -> bool:
     signs = mark == _MARK, footer_crc == zlib.crc32(footer)
     if not any(signs):
         return False
-    crc = 0
-    for start in range(0, size, _READ_BYTES):
-        crc = zlib.crc32(source.read_at(min(_READ_BYTES, size - start), start), crc)
-    if not all(signs) or crc != pages_crc:
+    source.seek(0)
+    if not all(signs) or file_checksum(source.read, size) != pages_crc:
         raise StorageError("it is damaged: its checksum fails")
     return True

@@ -13,7 +13,7 @@ from headrace.core.errors import StorageError
 from headrace.core.nest import Array, Nest
 from headrace.replay.recordings.episodes.cells import unpack_episode
 from headrace.replay.recordings.extras import pa, pq
-from headrace.replay.recordings.header import FEWEST_CELL_VALUES, SHAPES, Header, restore
+from headrace.replay.recordings.header import FEWEST_CELL_VALUES, SHAPES, Header, holds_episodes, restore
 from headrace.replay.recordings.null_columns import NullColumns
 from headrace.replay.recordings.parquet.arrow import to_numpy
 from headrace.replay.recordings.parquet.extension_types import open_without_types, stored_schema
@@ -48,9 +48,10 @@ class ParquetReader:
 
         arrow_schema = stored_schema(metadata, footer)
         self._stored_fields = {field.name: field for field in arrow_schema or ()}
-        self.header = header = _header(self._file, arrow_schema)
+        header = _header(self._file, arrow_schema)
+        self.header = header
         stored = [name for name in self._file.schema_arrow.names if not rllib_columns.is_index(name)]
-        self._episodes = header.layout == "episodes" if header else "item" in stored and "obs" not in stored
+        self._episodes = holds_episodes(header, stored)
         self._run_id_is_added = has_added_run_id(stored, header)
         # A Recorder that adds `run_id` also adds the shapes, if there are any to lose.
         self._may_have_lost_shapes = SHAPES not in stored and not (self._run_id_is_added and RUN_ID in stored)
@@ -62,8 +63,8 @@ class ParquetReader:
             self._names = ["item"]
             projection.check_end_flags(header.columns if header else (), header)
         elif header:
-            # Other tools keep the header when they drop or add columns, so it speaks only for those that it matches.
-            described = [name for name, column in header.columns.items() if name in stored or not column["dtypes"]]
+            # Other tools keep the header when they drop or add columns, so it counts only for those that remain.
+            described = [name for name, spec in header.columns.items() if name in stored or not spec.dtypes]
             added = [name for name in stored if name not in header.columns and name != SHAPES]
             self._names = projection.among([*described, *added], header)
             if self._run_id_is_added and projection.needs_run and (is_verified or RUN_ID not in stored):
@@ -80,12 +81,12 @@ class ParquetReader:
         for count, parts in decoded:
             rows += count
             if rows >= claimed:
-                # Reading to the end also frees the decoder, which would otherwise wait with these rows for their turn.
+                # Read to the end now, which frees pyarrow's decoder. In a shuffled pass these rows may wait long.
                 rows += sum(more for more, _ in decoded)
                 _check_rows("a row group has", rows, claimed)
             yield from parts
         _check_rows("a row group has", rows, claimed)
-        pa.default_memory_pool().release_unused()  # Or else what Arrow keeps creeps up over a long pass.
+        pa.default_memory_pool().release_unused()  # Otherwise Arrow's pool grows throughout a long pass.
 
     def _decoded(self, batch: "pa.RecordBatch") -> tuple[int, Iterable[Rows]]:
         """The number of the file's rows, and their steps."""
@@ -109,7 +110,8 @@ class ParquetReader:
         if self._episodes:
             row_bytes = group.total_byte_size // max(group.num_rows, 1)
         else:
-            self._row_bytes = row_bytes = self._row_bytes or self._first_row_bytes(index)
+            self._row_bytes = self._row_bytes or self._first_row_bytes(index)
+            row_bytes = self._row_bytes
         return min(max(_DECODED_BYTES // max(row_bytes, 1), 1), _MOST_BATCH_ROWS)
 
     def _first_row_bytes(self, index: int) -> int:
@@ -147,7 +149,7 @@ class ParquetReader:
         return rows
 
     def _with_flat_images(self, rows: Rows) -> Rows:
-        """Observations whose shape nothing tells come as rows of bytes, with a warning."""
+        """Observations whose shape was lost come as rows of bytes, with a warning."""
         if SHAPES in rows:
             return rows
         return rows | {name: nest.map_leaves(self._flat_image, rows[name]) for name in (*OBS, *ENV_OBS) if name in rows}

@@ -3,7 +3,6 @@
 import os
 import re
 import zipfile
-import zlib
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -11,23 +10,26 @@ from types import MappingProxyType
 from typing import NamedTuple, TypeAlias, TypeGuard
 
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
+from headrace.core.files import file_checksum
+from headrace.core.manifest import MANIFEST
 from headrace.replay.recordings.extras import pafs
-from headrace.replay.recordings.location import Filesystem, Location, Place, locate
+from headrace.replay.recordings.location import Filesystem, Location, StoragePath, locate
 from headrace.replay.recordings.reading.partitions import Partition, partition_texts, typed_partitions
 
 Locations: TypeAlias = Location | Iterable[Location]
 
+CODECS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": "xz"}
+"""By the suffix of a compressed file."""
 _PLAIN = r".*\.(parquet|pq|json|jsonl|ndjson)"
-_RECORDING = re.compile(_PLAIN + r"(\.gz|\.gzip|\.bz2|\.zst|\.xz|\.zip)?", re.IGNORECASE)
+_RECORDING = re.compile(f"{_PLAIN}({'|'.join(map(re.escape, [*CODECS, '.zip']))})?", re.IGNORECASE)
 _NAMED_PLAIN = re.compile(_PLAIN, re.IGNORECASE)
 _STRAY = re.compile(r"(^|/)([._]|thumbs\.db$|desktop\.ini$)", re.IGNORECASE)
-_ZIP_MAGIC = b"PK"
 # With any other method, zipfile may decompress an unbounded amount in one call.
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 
 
 class StoredFile(NamedTuple):
-    place: Place
+    place: StoragePath
     size: int
     """In bytes, as it is stored."""
     below: str = ""
@@ -75,8 +77,8 @@ def _identity(file: StoredFile) -> Hashable:
         raise StorageError(f"Cannot read {path}: {error}") from error
 
 
-def _listed(root: Place) -> list[StoredFile]:
-    """The files below a folder. A local one that has several names comes under that without a link, if it has one."""
+def _listed(root: StoragePath) -> list[StoredFile]:
+    """The files below a folder. A local file with several names comes once, if possible not as a link."""
     if root.filesystem.type_name == "local":
         sizes = _local_sizes(root.path)
     else:
@@ -84,7 +86,8 @@ def _listed(root: Place) -> list[StoredFile]:
     # Only what is below the folder can be stray: the folder itself may well be hidden.
     prefix = root.path.strip("/")
     return [
-        StoredFile(Place(root.filesystem, x), size, x.lstrip("/").removeprefix(prefix)) for x, size in sizes.items()
+        StoredFile(StoragePath(root.filesystem, x), size, x.lstrip("/").removeprefix(prefix))
+        for x, size in sizes.items()
     ]
 
 
@@ -130,7 +133,7 @@ def _local_files(root: str) -> Iterator[str]:
             waiting.extend(entry.path for entry in kept if entry.is_symlink())
 
 
-def _files_at(root: Place) -> list[StoredFile]:
+def _files_at(root: StoragePath) -> list[StoredFile]:
     try:
         info = root.filesystem.get_file_info(root.path)
         below = [] if info.is_file else _listed(root)
@@ -138,17 +141,17 @@ def _files_at(root: Place) -> list[StoredFile]:
         raise StorageError(f"Cannot list {root.path}: {error}") from error
     if info.is_file:
         file = StoredFile(root, info.size)
-        return [file] if _NAMED_PLAIN.fullmatch(root.path) or not _is_zip(root) else _members(file)
+        return _members(file) if _is_zip(file) else [file]
     if info.type == pafs.FileType.NotFound and not below:
         raise StorageError(f"There is no recording at {root.path}: it does not exist.")
     visible = _visible(below)
     found = _recordings(visible)
-    archives = [x for x in visible if x.name.lower().endswith(".zip") and not _RECORDING.fullmatch(x.name)]
+    archives = [x for x in visible if _is_zip(x) and not _RECORDING.fullmatch(x.name)]
     if visible and not found and not archives:
         raise StorageError(f"{root.path} holds no .parquet, .jsonl or .json files, only such as {visible[0].name}.")
     files = []
     for file in found:
-        files += _members(file) if file.name.lower().endswith(".zip") else [file]
+        files += _members(file) if _is_zip(file) else [file]
     for archive in archives:
         files += _other_recordings(archive, found) if found else _members(archive)
     return files
@@ -157,7 +160,7 @@ def _files_at(root: Place) -> list[StoredFile]:
 def _other_recordings(archive: StoredFile, unpacked: list[StoredFile]) -> list[StoredFile]:
     """The recordings in an archive, less the copies of the `unpacked` files beside it. A saved stream has none."""
     entries = {entry.filename: entry for entry in _entries(archive)}
-    if "manifest.json" in entries or not any(_RECORDING.fullmatch(x) and not _STRAY.search(x) for x in entries):
+    if MANIFEST in entries or not any(_RECORDING.fullmatch(x) and not _STRAY.search(x) for x in entries):
         return []
     sizes = {entry.file_size for entry in entries.values()}
     copies = {(file.size, _crc32(file.place)) for file in unpacked if file.size in sizes}
@@ -165,15 +168,12 @@ def _other_recordings(archive: StoredFile, unpacked: list[StoredFile]) -> list[S
     return [member for member in _members(archive) if member.member in new_names]
 
 
-def _crc32(place: Place) -> int:
-    crc = 0
+def _crc32(place: StoragePath) -> int:
     try:
         with place.filesystem.open_input_stream(place.path, compression=None) as source:
-            while piece := source.read(1 << 20):
-                crc = zlib.crc32(piece, crc)
+            return file_checksum(source.read)
     except Exception as error:
         raise StorageError(f"Cannot read {place.path}: {error}") from error
-    return crc
 
 
 def _visible(files: Iterable[StoredFile]) -> list[StoredFile]:
@@ -195,12 +195,8 @@ def _recordings(files: list[StoredFile]) -> list[StoredFile]:
     ]
 
 
-def _is_zip(place: Place) -> bool:
-    try:
-        with place.filesystem.open_input_stream(place.path, compression=None) as source:
-            return bool(source.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC)
-    except Exception as error:
-        raise StorageError(f"Cannot read {place.path}: {error}") from error
+def _is_zip(file: StoredFile) -> bool:
+    return file.name.lower().endswith(".zip")
 
 
 def _entries(file: StoredFile) -> list[zipfile.ZipInfo]:
@@ -213,7 +209,7 @@ def _entries(file: StoredFile) -> list[zipfile.ZipInfo]:
 
 def _members(file: StoredFile) -> list[StoredFile]:
     entries = _entries(file)
-    if any(entry.filename == "manifest.json" for entry in entries):
+    if any(entry.filename == MANIFEST for entry in entries):
         raise StorageError(f"{file.name} is no recording, but a saved stream, ReplayBuffer or checkpoint.")
     if any(entry.compress_type not in _ZIP_METHODS or entry.flag_bits & 1 for entry in entries):
         raise StorageError(f"{file.name} is encrypted, or packed by another method than deflate. Unzip it first.")

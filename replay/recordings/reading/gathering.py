@@ -39,7 +39,7 @@ class EpisodePart(NamedTuple):
     rows: Rows
     """Consecutive steps."""
     lacks_steps: bool
-    """Whether the episode had steps before these that the recording lacks, or that came out of order for good."""
+    """Whether the episode had steps before these that the recording lacks, or that cannot be put in order."""
     continues: bool = False
     """Whether these follow the part before, which was cut off for its size."""
 
@@ -133,7 +133,7 @@ class _Gatherer:
             yield from self.release(next(iter(self._raw_bytes)))
 
     def release(self, key: str) -> Iterator[EpisodePart]:
-        """All that is held under the key."""
+        """Gives out all the steps that are held under the key."""
         self._raw_bytes.pop(key, None)
         kind, _, ids = key.partition(" ")
         ordering = list(self._kinds)[int(kind)][0]
@@ -149,7 +149,8 @@ class _Gatherer:
             ) from None
 
     def _parts(self, chain: Chain, lacks_steps: bool) -> Iterator[EpisodePart]:
-        first = size = 0
+        first = 0
+        size = 0
         for stop, segment in enumerate(chain, 1):
             size += segment.raw_bytes
             if stop == len(chain) or (size > _MOST_PART_BYTES and not self._whole):

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import NamedTuple
 from urllib.parse import unquote
 
-_FOLDER = re.compile(r"[^=?&]+=[^=]*")  # The query of a URL is none.
+_FOLDER = re.compile(r"[^=?&]+=[^=]*")  # A URL's query is not a partition.
 _NULLS = ("__HIVE_DEFAULT_PARTITION__", "NULL")
 _FLAGS = {"true": True, "false": False}
 _WHOLE = re.compile(r"0|-?[1-9]\d{0,18}")

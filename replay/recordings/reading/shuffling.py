@@ -93,7 +93,8 @@ class _ShuffleBuffer:
         for place, leaf in enumerate(nest.leaves(rows)):
             own = self._leaves[place]
             if leaf.dtype != own.dtype:
-                own = self._leaves[place] = own.astype(np.promote_types(own.dtype, leaf.dtype), copy=False)
+                own = own.astype(np.promote_types(own.dtype, leaf.dtype), copy=False)
+                self._leaves[place] = own
             own[self.size : stop] = leaf
         self.size = stop
 

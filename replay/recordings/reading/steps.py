@@ -57,7 +57,7 @@ def read_file(
     may_use_memory: bool = True,
     note_header: Callable[[Header | None, Rows], None] | None = None,
 ) -> RowStream:
-    """The chosen columns that it has, and perhaps others. Any failure is a StorageError that names the file."""
+    """The chosen columns that the file has, and perhaps others. Any failure is a StorageError that names the file."""
     projection = projection._replace(in_path=frozenset(file.partitions))
     try:
         with ExitStack() as stack:
@@ -108,9 +108,9 @@ def _column(name: str, partition: Partition, header: Header | None, size: int) -
     if name == ADDED_RUN_ID:
         return np.broadcast_to(np.array(partition.text), size)
     if header and name in header.columns:  # The header has the column's recorded dtype.
-        described = header.columns[name]
-        is_text = np.dtype(described["dtypes"][0]).kind in "SU"
-        return restore(name, described, np.full(size, partition.text if is_text else partition.value))
+        spec = header.columns[name]
+        is_text = spec.dtypes[0].kind in "SU"
+        return restore(name, spec, np.full(size, partition.text if is_text else partition.value))
     return np.full(size, partition.text if name == "module_id" else partition.value)
 
 

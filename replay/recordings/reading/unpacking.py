@@ -12,9 +12,8 @@ from typing import BinaryIO
 from headrace.core.errors import StorageError
 from headrace.replay.recordings.extras import pa
 from headrace.replay.recordings.parquet.footer import MAGIC
-from headrace.replay.recordings.reading.files import StoredFile
+from headrace.replay.recordings.reading.files import CODECS, StoredFile
 
-_CODECS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": "xz"}
 _MOST_FETCHED_BYTES = 96 << 20
 _ALWAYS_UNPACKED_BYTES = 256 << 20
 _MOST_GROWTH = 100
@@ -25,7 +24,7 @@ def _suffixes(file: StoredFile) -> list[str]:
 
 
 def _codec(file: StoredFile) -> str | None:
-    return _CODECS.get(_suffixes(file)[-1])
+    return CODECS.get(_suffixes(file)[-1])
 
 
 def is_parquet(file: StoredFile) -> bool:
@@ -57,9 +56,10 @@ def as_stream(file: StoredFile) -> Iterator[BinaryIO]:
 
 @contextmanager
 def as_seekable(file: StoredFile, may_use_memory: bool) -> Iterator["pa.NativeFile"]:
-    """Parquet is read out of order, and twice, first to check it. From a bucket that should not cost two downloads.
+    """Opens a Parquet file, which is read out of order, and twice: once for its checksum and once for its rows.
 
-    So it may be copied: into memory if `may_hold`, and otherwise, or if it is packed, into a temporary file.
+    A compressed or zipped file is unpacked into a temporary file. A small file in a bucket is downloaded once: into
+    memory if `may_use_memory`, and otherwise into a temporary file.
     """
     filesystem, path = file.place
     is_packed = file.member is not None or _codec(file) is not None

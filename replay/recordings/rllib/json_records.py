@@ -50,7 +50,7 @@ class RecordReader:
                 yield rows if module_id is None else rows | {"module_id": np.full(steps or count(rows), module_id)}
 
     def columns(self, records: list[Record], names: Iterable[str]) -> Rows:
-        """Those that are not null, of records that are steps."""
+        """The named columns that are not null. Each record is one step."""
         cells = {name: [record[name] for record in records] for name in names}
         rows = {x: _from_rows(x, cells[x]) for x in cells if not self._nulls.leaves_out(x, _is_null(cells[x]))}
         check_plain(rows)
@@ -83,7 +83,7 @@ class RecordReader:
     def _holds_parts(self, cells: list[Any], path: _Path, steps: int) -> bool:
         """RLlib writes a Tuple's arrays one after another, so `[[0, 1], [2, 3]]` is two steps or two parts."""
         verdict = _is_tuple(cells, steps, path)
-        if verdict is not None or steps == 1:  # Turning one value changes nothing.
+        if verdict is not None or steps == 1:  # With one step, both readings give the same values.
             return bool(verdict)
         if path not in self._is_tuple:
             others = filter(None, (_cells_at(record, path) for record in self._from_the_start()))
@@ -111,7 +111,9 @@ def _is_batch(record: Record) -> bool:
 
 def _steps(batch: Record) -> int | None:
     cells = next((batch[name] for name in _ONE_VALUE_A_STEP if batch.get(name) is not None), None)
-    return len(unpickle(cells)) if is_pickled(cells) else len(cells) if isinstance(cells, list) else None
+    if is_pickled(cells):
+        return len(unpickle(cells))
+    return len(cells) if isinstance(cells, list) else None
 
 
 def _cells_at(record: Record, path: _Path) -> tuple[list[Any], int] | None:
@@ -140,7 +142,7 @@ def _outline(part: object, with_type: bool) -> Hashable:
 
 
 def _is_tuple(cells: list[Any], steps: int, path: _Path) -> bool | None:
-    """None if it could as well be rows."""
+    """Whether the cells are the parts of a Tuple, and not rows. None if they could be either."""
     if not cells or not all(_has_rows(part, steps) for part in cells):
         return False
     if len(cells) != steps or len({_outline(part, path[1] in _ACTIONS) for part in cells}) > 1:  # Rows would be alike.
@@ -182,9 +184,15 @@ def _from_rows(name: str, cells: Any) -> Nest:
     return column
 
 
+def _outer_shape(part: object) -> int | str:
+    if isinstance(part, list):
+        return len(part)
+    return "dict" if isinstance(part, dict) else "scalar"
+
+
 def _are_tuples(cells: list[Any]) -> bool:
     """Whether each cell is a list of as many parts, which no one array could hold."""
     if not isinstance(cells[0], list):
         return False
-    shapes = {len(part) if isinstance(part, list) else isinstance(part, dict) - 2 for part in cells[0]}
+    shapes = {_outer_shape(part) for part in cells[0]}
     return len(shapes) > 1 and all(isinstance(cell, list) and len(cell) == len(cells[0]) for cell in cells)

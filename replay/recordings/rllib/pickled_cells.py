@@ -19,7 +19,7 @@ from headrace.core.nest import Array, Nest
 from headrace.replay.recordings.rows import Shape, flat_array
 
 _LZ4_MAGIC_IN_BASE64 = "BCJNG"
-# Each with NumPy's own name for it. Old releases of Ray wrapped `_frombuffer`.
+# The functions that a pickle may name, each with NumPy's own name for it. Old releases of Ray wrapped `_frombuffer`.
 _NAMES = {("numpy", "dtype"): "dtype", ("numpy", "ndarray"): "ndarray"}
 _NAMES |= {("ray.cloudpickle.cloudpickle_fast", "_numpy_frombuffer"): "_frombuffer"}
 _NAMES |= {

@@ -36,11 +36,13 @@ class BackgroundWriter:
         self._jobs: deque[tuple[Callable[[], None], int]] = deque()
         self._queued_bytes = 0
         self._failure: Exception | None = None
+        """While this is set, the thread rests."""
         self._last_error: Exception | None = None
-        """Why the next file is not stored, until it is."""
+        """Why the latest attempt to store the next file failed."""
         self._stuck_since: float | None = None
         self._reported: Exception | None = None
         self._crash: Exception | None = None
+        """An error in encoding, which ends the thread for good."""
         self._stopping = False
         self._thread: threading.Thread | None = None
         self.steps_stored = 0
@@ -152,12 +154,13 @@ class BackgroundWriter:
             try:
                 self._put(self._ready[0])
             except Exception as error:
-                redact_error(error)  # It becomes a cause on another thread.
+                redact_error(error)  # The caller's thread will raise it as the cause of a StorageError.
                 failure = error
             else:
                 with self._changed:
                     self.steps_stored += self._ready.popleft().steps
-                    self._last_error = self._stuck_since = None
+                    self._last_error = None
+                    self._stuck_since = None
                     self._changed.notify_all()
                 return
         with self._changed:

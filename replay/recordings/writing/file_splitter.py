@@ -38,7 +38,7 @@ class FileSettings(NamedTuple):
 
 
 class _FileSeries:
-    """Fills one file after another with one policy's rows, which all have the same signature and origin."""
+    """Fills one file after another with one policy's rows, which all have the same signature and provenance."""
 
     def __init__(
         self, settings: FileSettings, signature: Hashable, provenance: Provenance, ready: deque[WholeFile]
@@ -50,12 +50,15 @@ class _FileSeries:
         self._joiner = EpisodeJoiner()
         self._described: Description = {}
         self._waiting: list[Rows] = []
-        self._waiting_steps = self._waiting_bytes = 0
+        self._waiting_steps = 0
+        self._waiting_bytes = 0
         self._file: JsonFile | ParquetFile | None = None
-        self._file_rows = self._file_steps = 0
+        self._file_rows = 0
+        self._file_steps = 0
         self._id_prefix = uuid.uuid4().hex
         self._episodes = 0
-        self._waiting_since = self._file_since = 0.0
+        self._waiting_since = 0.0
+        self._file_since = 0.0
 
     def oldest_row_time(self) -> float | None:
         """When the oldest row that the next file will hold was added, by `time.monotonic`. None if there is none."""
@@ -99,7 +102,8 @@ class _FileSeries:
 
     def _add_episodes(self, episodes: Iterable[Rows]) -> None:
         cells: list[bytes] = []
-        steps = size = 0
+        steps = 0
+        size = 0
         for episode in episodes:
             self._episodes += 1
             cells.append(pack_episode(episode, f"{self._id_prefix}-{self._episodes}", self.provenance[RUN_ID]))

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core.batch.columns import episode_ends
-from headrace.core.nest import Array
-from headrace.replay.recordings.rows import AGENT_INDEX, IDS, LIFE, Rows, count, is_flat, obs_checksum
+from headrace.core.batch.columns import END_FLAGS
+from headrace.replay.recordings.episodes.joiner import episode_spans
+from headrace.replay.recordings.rows import AGENT_INDEX, IDS, LIFE, Rows, is_flat, obs_checksum
 
 _MOST_OPEN_LIVES = 1 << 17
 _MOST_LIVES_AT_ONE_T = 64
@@ -40,18 +40,17 @@ class LifeCounter:
         if LIFE in rows or not _may_respawn(rows):
             return rows
         t = rows["t"]
-        ids = [rows[name] for name in IDS if is_flat(rows, name)]
-        ended = episode_ends(rows, count(rows))
-        starts = _starts(ids, t, ended)
-        stops = np.append(starts[1:], len(t))
-        agents = zip(*[column[starts].tolist() for column in ids], strict=True)
-        numbers = []
-        for agent, first, last in zip(agents, starts.tolist(), (stops - 1).tolist(), strict=True):
-            number = self._take((agent, t.item(first)), rows, first)
-            if not ended[last]:
+        id_names = [name for name in IDS if is_flat(rows, name)]
+        # Only ids, `t` and end flags count here, so that a life keeps its number across a break in its observations.
+        marks = {name: rows[name] for name in (*id_names, "t", *END_FLAGS) if name in rows}
+        numbers = np.empty(len(t), np.int64)
+        for agent, span, ended in episode_spans(marks, id_names):
+            number = self._take((agent, t.item(span.start)), rows, span.start)
+            numbers[span] = number
+            if not ended:
+                last = span.stop - 1
                 self._keep((agent, t.item(last) + 1), _OpenLife(number, obs_checksum(rows, "new_obs", last)))
-            numbers.append(number)
-        return rows | {LIFE: np.repeat(numbers, stops - starts)}
+        return rows | {LIFE: numbers}
 
     def _take(self, key: Hashable, rows: Rows, row: int) -> int:
         """The number of the life that goes on with that row, or else a new one."""
@@ -78,11 +77,3 @@ def _may_respawn(rows: Rows) -> bool:
     if AGENT_INDEX in rows:  # RLlib's `t` counts the env's steps, so it never starts again.
         return False
     return all(is_flat(rows, name) for name in ("eps_id", "agent_id", "t")) and rows["t"].dtype.kind in "iuf"
-
-
-def _starts(ids: list[Array], t: Array, ended: Array) -> Array:
-    """The rows that are not the next step of the row before them."""
-    breaks = ended[:-1] | (t[1:] != t[:-1] + 1)
-    for column in ids:
-        breaks |= column[1:] != column[:-1]
-    return np.flatnonzero(np.append(True, breaks))
