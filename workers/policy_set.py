@@ -16,20 +16,24 @@ from headrace.policies.policy_spaces import PolicySpaces, check_arrays
 from headrace.policies.spec import PolicySpec, spec_of
 from headrace.policies.worker_specs import PackedPolicy
 from headrace.workers.config import WorkerConfig
+from headrace.workers.league.packed_mapping import PackedMapping
 from headrace.workers.league.policy_mapping import PolicyMapping
 
 
 class Serials(NamedTuple):
-    """Numbers that a league gives out once each."""
+    """A league numbers the changes to its policies. These are two such numbers of one policy."""
 
     added: int
-    """It tells the policy from others that had its id."""
+    """When the policy was added. This tells it from earlier and later policies with the same id."""
     latest: int
-    """From when it was last added, frozen, unfrozen or changed while frozen."""
+    """When it was last added, frozen, unfrozen or changed while frozen."""
+
+
+NO_SERIALS = Serials(0, 0)
 
 
 class NewPolicy(NamedTuple):
-    """One that the worker lacks, or has in an earlier state."""
+    """A policy that the worker lacks, or has in an earlier state."""
 
     policy_id: str
     packed: PackedPolicy
@@ -41,13 +45,14 @@ class LeagueChange(NamedTuple):
     """What the learner tells a worker of its league."""
 
     policies: Sequence[NewPolicy] = ()
-    mapping: PolicyMapping | None = None
+    mapping: PackedMapping | PolicyMapping | None = None
+    """A worker in the learner's process gets the learner's own mapping."""
     removed: Sequence[str] = ()
 
 
 class PolicySet(Closing):
     trained: dict[str, Policy]
-    """Those whose weights are broadcast."""
+    """The policies whose weights are broadcast."""
     mapping: PolicyMapping | None = None
 
     @property
@@ -75,18 +80,18 @@ class PolicySet(Closing):
     def apply(self, change: LeagueChange) -> None: ...
 
     def serials(self, policy_id: str) -> Serials:
-        return Serials(0, 0)
+        return NO_SERIALS
 
     def in_use(self) -> Collection[int]:
-        """The serials at which a league's policies were added, removed ones too while they are still being played."""
+        """The `added` serial of each of a league's policies, and of each removed one that is still being played."""
         return ()
 
     def stamped(self, policy_id: str, value: Nest) -> Nest:
-        """Marks weights or statistics for their way, so that none reach a policy that has changed meanwhile."""
+        """Adds the policy's serial to weights or statistics, so that they are dropped if it changes meanwhile."""
         return value
 
     def unstamped(self, policy_id: str, stamped: Nest) -> Nest:
-        """The inverse of `stamped`. None if the mark is out of date."""
+        """The inverse of `stamped`. None if the serial is out of date."""
         return stamped
 
     def set_weights(self, weights: Nest) -> None:
@@ -94,7 +99,8 @@ class PolicySet(Closing):
             self.policy(policy_id).set_weights(own)
 
     def connectors(self) -> dict[str, Connectors]:
-        return {policy_id: found for policy_id, policy in self.trained.items() if (found := connectors_of(policy))}
+        found = {policy_id: connectors_of(policy) for policy_id, policy in self.trained.items()}
+        return {policy_id: connectors for policy_id, connectors in found.items() if connectors}
 
     def connector_parts(self) -> dict[PartKey, Nest]:
         return {("connectors", key): self.stamped(key, own.get_state()) for key, own in self.connectors().items()}
@@ -105,12 +111,13 @@ class PolicySet(Closing):
 
 
 class SinglePolicy(PolicySet):
-    """With `adopt`, as on the learner's side, a policy given as an instance is that very instance."""
+    """The policy of a single-agent env. An instance is copied, except with `adopt`, as on the learner's side."""
 
     def __init__(
         self, config: WorkerConfig, spaces: tuple[Space, Space], worker_index: int, seed: int, adopt: bool = False
     ) -> None:
-        given, spec = config.policy, None
+        given = config.policy
+        spec = None
         if not building.is_instance(given):
             spec = building.spec_for(given, config.policy_config, spaces)
             self._policy = building.create(DEFAULT_POLICY_ID, spec, worker_index, seed)

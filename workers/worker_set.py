@@ -24,7 +24,7 @@ from headrace.workers.fleet.fleet import BaseFleet, InlineFleet
 from headrace.workers.fleet.local_worker import LocalWorker
 from headrace.workers.fleet.recipe import FleetRecipe
 from headrace.workers.league.editor import LeagueEditor
-from headrace.workers.league.policy_mapping import MappingFunction, PolicyMapping
+from headrace.workers.league.policy_mapping import MappingFunction
 
 
 def check_total_envs(num_workers: int, envs_per_worker: int) -> None:
@@ -34,10 +34,6 @@ def check_total_envs(num_workers: int, envs_per_worker: int) -> None:
             f"num_workers={num_workers:,} with {envs_per_worker:,} envs each makes {total:,} envs, and the limit is "
             f"{limits.ENVS:,}. Lower num_workers or num_envs_per_worker."
         )
-
-
-def _as_it_is_now(editor: LeagueEditor, mapping_fn: MappingFunction | None) -> PolicyMapping:
-    return PolicyMapping(editor.league.mapping.mapping_fn if mapping_fn is None else mapping_fn)
 
 
 def _start_ray_early(recipe: FleetRecipe, until: ExitStack) -> None:
@@ -222,12 +218,9 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
                 does not fit its agent's spaces.
         """
         validate_policy_id(policy_id)
-        editor, train = self._editor("add_policy"), flag("train", train)
-
-        def checked_mapping() -> PolicyMapping:
-            editor.league.check(mapping := _as_it_is_now(editor, policy_mapping_fn), policy_id)
-            return mapping
-
+        editor = self._editor("add_policy")
+        train = flag("train", train)
+        checked_mapping = partial(editor.resent_mapping, policy_mapping_fn, coming=policy_id)
         self._fleet.change_league(checked_mapping, partial(editor.add, policy_id, policy, train))
 
     def remove_policy(self, policy_id: str, *, policy_mapping_fn: MappingFunction | None = None) -> None:
@@ -244,11 +237,7 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
             OptionError: The env has one agent, there is no such policy, or the mapping still names it.
         """
         editor = self._editor("remove_policy")
-
-        def checked_mapping() -> PolicyMapping:
-            editor.check_removable(policy_id, mapping := _as_it_is_now(editor, policy_mapping_fn))
-            return mapping
-
+        checked_mapping = partial(editor.mapping_without, policy_id, policy_mapping_fn)
         self._fleet.change_league(checked_mapping, lambda mapping: editor.remove(policy_id), [policy_id])
 
     def set_policies_to_train(self, policy_ids: Collection[str]) -> None:
@@ -264,7 +253,7 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         """
         editor = self._editor("set_policies_to_train")
         with self._fleet.lock:
-            changing = editor.changing_sides(policy_ids)
+            changing = editor.to_freeze_or_unfreeze(policy_ids)
         self._fleet.change_league(lambda: None, lambda mapping: editor.set_trained(policy_ids), changing)
 
     def set_policy_mapping_fn(self, policy_mapping_fn: MappingFunction) -> None:
@@ -277,13 +266,8 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
             OptionError: The env has one agent, or the function names a policy that is missing or that does not fit its
                 agent's spaces.
         """
-        editor, mapping = self._editor("set_policy_mapping_fn"), PolicyMapping(policy_mapping_fn)
-
-        def checked_mapping() -> PolicyMapping:
-            editor.league.check(mapping)
-            return mapping
-
-        self._fleet.change_league(checked_mapping)
+        editor = self._editor("set_policy_mapping_fn")
+        self._fleet.change_league(partial(editor.checked_mapping, policy_mapping_fn))
 
     def save_policies(self, path: str | os.PathLike[str], *, specs: Mapping[str, PolicySpec] | None = None) -> None:
         """Writes the whole league as it is now, trained and frozen policies, for `load_policies_from_checkpoint`.

@@ -16,7 +16,7 @@ from headrace.workers.collect.interfaces import ActingMode
 from headrace.workers.envs.access import Setting
 from headrace.workers.envs.wrapper_statistics import Statistics, pooled
 from headrace.workers.fleet.evaluation_rounds import plan_rounds, tasks_of
-from headrace.workers.league.policy_mapping import PolicyMapping
+from headrace.workers.league.packed_mapping import PackedMapping
 from headrace.workers.policy_set import LeagueChange
 
 _PLAY_S = 0.25
@@ -27,7 +27,7 @@ class EvaluationInputs(NamedTuple):
 
     evaluation: EvaluationRequest
     parts: Mapping[PartKey, Nest]
-    mapping: PolicyMapping | None
+    mapping: PackedMapping | None
     settings: Sequence[Setting]
     num_workers: int
 

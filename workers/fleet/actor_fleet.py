@@ -2,12 +2,11 @@
 
 import itertools
 import logging
-import pickle
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from functools import partial
 
 import ray
 
@@ -17,9 +16,8 @@ from headrace.cluster.health import check_ray, confirm_ray, in_background, witho
 from headrace.cluster.ray_session import RayShutDownError
 from headrace.cluster.sigterm import FlushOnSigterm
 from headrace.cluster.waiting import call_result, wait_for_calls
-from headrace.core.errors import OptionTypeError, ResourceError, SampleTimeoutError, StorageError, WorkerError
+from headrace.core.errors import ResourceError, SampleTimeoutError, StorageError, WorkerError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FaultLimits, FleetListener
-from headrace.core.process import pickling
 from headrace.core.process.interrupts import deferred_signals
 from headrace.policies import building, cloning
 from headrace.workers.actors.arguments import ImportContext, config_for_actor, pickled_now, writable_argument
@@ -33,7 +31,7 @@ from headrace.workers.fleet.recipe import FleetRecipe
 from headrace.workers.fleet.statistics_poll import StatisticsPoll
 from headrace.workers.inference.central import CentralInference
 from headrace.workers.inference.departures import Departures
-from headrace.workers.league.policy_mapping import PolicyMapping
+from headrace.workers.league.checked_mapping import CheckedMapping
 from headrace.workers.policy_set import LeagueChange, NewPolicy
 
 logger = logging.getLogger("headrace")
@@ -64,11 +62,14 @@ class ActorFleet(BaseFleet):
 
     def __init__(self, recipe: FleetRecipe, local: LocalWorker[Batch]) -> None:
         super().__init__(recipe, local)
-        settings, mapping = recipe.settings, local.policy_set.mapping
+        settings = recipe.settings
         self._config = local.worker_config
         self._recorder = recipe.recorder
         self._start_timeout_s = settings.worker_start_timeout_s
-        self._mapping = mapping and self.for_workers(mapping)
+        self._mapping = local.editor.mapping.packed if local.editor else None
+        """As it was last sent. A worker that starts later must not get a strategy ahead of its policies."""
+        self._unsent: deque[tuple[list[Actor], object]] = deque()
+        """League changes, each with the actors that lack it. They build on each other, so they are sent in order."""
         self._known = local.serials()
         if building.is_instance(self._config.policy):
             cloning.clone_factory(self._config.policy)  # Raises before Ray starts, and more clearly.
@@ -112,31 +113,35 @@ class ActorFleet(BaseFleet):
             self._central.set_limits(limits.max_restarts, limits.sample_timeout_s)
         return super().subscribe(listener, limits)
 
-    def for_workers(self, mapping: PolicyMapping) -> PolicyMapping:
-        """A copy as it is now. A worker that starts later must not see a strategy ahead of its policies."""
-        try:
-            copy: PolicyMapping = pickle.loads(pickling.dumps(mapping))
-        except Exception as error:
-            raise OptionTypeError(f"policy_mapping_fn cannot be pickled for the workers: {error}") from error
-        return copy
-
-    def announce(self, mapping: PolicyMapping | None) -> Callable[[float | None], object]:
-        """As one change, so that no fragment is sampled with half of it."""
-        changes = list(self._local.changes(known := dict(self._known), self._new_policy))
-        policies, removed = [new for one in changes for new in one.policies], self._known.keys() - known.keys()
+    def announce(self, policy_ids: Collection[str], mapping: CheckedMapping | None) -> Callable[[float | None], object]:
+        """They go as one change, so that no fragment is sampled with half of it."""
+        before = {policy_id: self._known[policy_id] for policy_id in policy_ids if policy_id in self._known}
+        after = dict(before)
+        changes = list(self._local.changes(after, self._new_policy, among=policy_ids))
+        removed = sorted(before.keys() - after.keys())
+        for policy_id in removed:
+            del self._known[policy_id]
+        self._known |= after
         if self._central:
-            before, now = ({serials.added for serials in one.values()} for one in (self._known, known))
-            self._departures.leaving |= before - now
-        self._mapping, self._known = mapping or self._mapping, known
-        return partial(self._tell, self.members(), writable_argument(LeagueChange(policies, mapping, sorted(removed))))
+            self._departures.leaving |= {one.added for one in before.values()} - {one.added for one in after.values()}
+        packed = mapping.packed if mapping else None
+        if packed:
+            self._mapping = packed.completed_from(self._mapping)
+        change = LeagueChange([new for one in changes for new in one.policies], packed, removed)
+        self._unsent.append(([member.actor for member in self.members()], writable_argument(change)))
+        return self._tell
 
-    def _tell(self, members: Sequence[GroupMember], change: object, timeout_s: float | None) -> None:
-        """A slow worker still gets the change, in order. A dead worker's replacement starts with it."""
+    def _tell(self, timeout_s: float | None) -> None:
+        """A slow worker still gets the changes, in order. A dead one's replacement starts with them."""
         self._before_call()
         with self._session, without_rays_errors():
-            refs: dict[GroupMember, ray.ObjectRef[None]]
-            refs = {member: member.actor.apply_league_change.remote(change) for member in members}
-            awaited = {member.actor: ref for member, ref in refs.items() if member.can_answer}
+            refs: dict[Actor, ray.ObjectRef[None]] = {}
+            with self.lock:
+                while self._unsent:
+                    actors, change = self._unsent.popleft()
+                    refs |= {actor: actor.apply_league_change.remote(change) for actor in actors}
+                answering = [member.actor for member in self.members() if member.can_answer]
+            awaited = {actor: refs[actor] for actor in answering if actor in refs}
             timeout_s = self._start_timeout_s if timeout_s is None else timeout_s
             silent_among(awaited, "apply_league_change", timeout_s, _check_while_waiting)
 

@@ -99,7 +99,7 @@ class Evaluator:
             inputs = EvaluationInputs(
                 evaluation,
                 portable(local.current_parts()),
-                local.policy_set.mapping,
+                local.packed_mapping(),
                 local.worker_info.settings,
                 local.worker_info.num_workers,
             )

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from headrace.cluster.environment import import_ray
@@ -28,6 +29,7 @@ from headrace.workers.fleet import saved_settings
 from headrace.workers.fleet.evaluation_rounds import tasks_of
 from headrace.workers.fleet.local_worker import LocalWorker
 from headrace.workers.fleet.recipe import FleetRecipe
+from headrace.workers.league.checked_mapping import CheckedMapping
 from headrace.workers.league.policy_mapping import PolicyMapping
 from headrace.workers.policy_set import Serials
 from headrace.workers.rollout_worker import RolloutWorker
@@ -45,7 +47,6 @@ class BaseFleet(Closing, EnvWorkers):
     def __init__(self, recipe: FleetRecipe, local: LocalWorker[Batch]) -> None:
         self.spec = recipe.spec
         self.lock = local.lock
-        self._announced = local.editor.league.last_serial if local.editor else 0
         self._recipe, self._local = recipe, local
         self._evaluator: Evaluator | None = None
         self._listener: FleetListener | None = None
@@ -141,13 +142,9 @@ class BaseFleet(Closing, EnvWorkers):
             for setting in settings:
                 self._local.follow(setting)
 
-    def for_workers(self, mapping: PolicyMapping) -> PolicyMapping:
-        """Raises if the workers could not be given it."""
-        return mapping
-
     def change_league(
         self,
-        checked_mapping: Callable[[], PolicyMapping | None],
+        checked_mapping: Callable[[], CheckedMapping | None],
         edit: Callable[[PolicyMapping], object] = lambda mapping: None,
         touched: Collection[str] = (),
         timeout_s: float | None = None,
@@ -163,36 +160,31 @@ class BaseFleet(Closing, EnvWorkers):
             with self.lock:
                 editor.notice_changes()
                 mapping = checked_mapping()
-                sent = mapping and self.for_workers(mapping)
                 if self._evaluator:
                     self._evaluator.keep(touched)
-                edit(mapping := mapping or editor.league.mapping)
-                editor.league.mapping = mapping
-                tell_workers = self.announce(sent)
-                retired, editor.retired, self._announced = editor.retired, [], editor.league.last_serial
+                edit(mapping or editor.mapping)
+                tell_workers = self.announce(editor.edits.policy_ids, mapping)
+                edits = editor.commit(mapping)
             try:
-                for policy_id, serial in retired:
+                for policy_id, serial in edits.retired:
                     if listener := self._listener:
                         listener.retire(policy_id, serial)
             finally:
                 tell_workers(timeout_s)
 
     def follow_league(self, timeout_s: float | None) -> None:
-        if (editor := self._local.editor) is None:
+        editor = self._local.editor
+        if editor is None:
             return
-        league = editor.league
-
-        def checked_mapping() -> PolicyMapping | None:
-            if not league.mapping.has_changed():
-                return None
-            league.check(mapping := league.mapping.renewed(league.members), refuse_empty=True)
-            return mapping
-
         with self.lock:
             editor.notice_changes()
-            is_due = league.last_serial != self._announced or league.mapping.has_changed()
-        if is_due:
-            self.change_league(checked_mapping, timeout_s=timeout_s)
+            has_new_mapping = editor.mapping.has_changed()
+            has_new_policies = bool(editor.edits.policy_ids)
+        if has_new_mapping:
+            renewed = partial(editor.resent_mapping, await_missing=True, refuse_empty=True)
+            self.change_league(renewed, timeout_s=timeout_s)
+        elif has_new_policies:
+            self.change_league(lambda: None, timeout_s=timeout_s)
 
     @abstractmethod
     def ask_envs(self, request: EnvRequest) -> list[object]:
@@ -210,8 +202,8 @@ class BaseFleet(Closing, EnvWorkers):
     def resize(self, num_workers: int) -> None: ...
 
     @abstractmethod
-    def announce(self, mapping: PolicyMapping | None) -> Callable[[float | None], object]:
-        """Notes the policies that have changed, and any new mapping. What it returns waits for the workers to hear."""
+    def announce(self, policy_ids: Collection[str], mapping: CheckedMapping | None) -> Callable[[float | None], object]:
+        """Takes the policies that have changed, and any new mapping. What it returns waits for the workers to hear."""
 
 
 class InlineFleet(BaseFleet):
@@ -250,8 +242,9 @@ class InlineFleet(BaseFleet):
     def resize(self, num_workers: int) -> None:
         raise OptionError("A WorkerSet with num_workers=0 cannot be resized.")
 
-    def announce(self, mapping: PolicyMapping | None) -> Callable[[float | None], object]:
-        return lambda timeout_s: self._local.equip(self._worker, self._known, mapping)
+    def announce(self, policy_ids: Collection[str], mapping: CheckedMapping | None) -> Callable[[float | None], object]:
+        self._local.equip(self._worker, self._known, mapping, policy_ids)
+        return lambda timeout_s: None
 
     def close(self) -> None:
         self._worker.close()

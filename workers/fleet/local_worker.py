@@ -1,7 +1,7 @@
 """The learner's side of a WorkerSet: the policies whose weights are broadcast."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack
@@ -23,6 +23,7 @@ from headrace.workers.fleet.connector_sync import ConnectorSync
 from headrace.workers.fleet.recipe import FleetRecipe
 from headrace.workers.league.editor import LeagueEditor
 from headrace.workers.league.league import League
+from headrace.workers.league.packed_mapping import PackedMapping
 from headrace.workers.league.policy_mapping import PolicyMapping
 from headrace.workers.policy_set import LeagueChange, NewPolicy, PolicySet, Serials, SinglePolicy
 from headrace.workers.rollout_worker import RecorderFactory, RolloutWorker
@@ -66,7 +67,9 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         """Its own, with all that was set on the envs so far. Each worker's is made from it."""
         with ExitStack() as cleanup, entered(self.worker_info.context(config.seed, info.num_envs)):
             if info.multi_agent:
-                self.editor = cleanup.enter_context(LeagueEditor(config, info, seed, self._weights_fn))
+                self.editor = cleanup.enter_context(
+                    LeagueEditor(config, info, seed, self._weights_fn, is_remote=recipe.num_workers > 0)
+                )
                 self.policy_set = self.editor.league
                 config = replace(config, policy=None, policies={}, policies_to_train=None, policy_mapping_fn=None)
                 config.policy_config = None  # It is part of each policy's spec by now, and may name torch's classes.
@@ -126,6 +129,10 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
             self.editor.notice_changes()
             return {policy_id: member.serials for policy_id, member in self.editor.league.members.items()}
 
+    def packed_mapping(self) -> PackedMapping | None:
+        """A league's mapping as it is now, for a process that has none yet."""
+        return self.editor.mapping.pack_whole(self.editor.league.members) if self.editor else None
+
     def new_policy(
         self, policy_id: str, pack: Callable[[str], worker_specs.PackedPolicy] | None = None, in_actor: bool = True
     ) -> NewPolicy:
@@ -141,20 +148,23 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         known: dict[str, Serials],
         new_policy: Callable[[str], NewPolicy] | None = None,
         wanted: Mapping[str, Serials] | None = None,
+        among: Collection[str] | None = None,
     ) -> Iterator[LeagueChange]:
         """What takes a worker from the `known` policies to the `wanted` or present ones, one policy at a time.
 
-        `known` follows, as each change is taken.
+        `known` is updated as each change is taken. With `among`, only those ids are compared.
         """
         if wanted is None:
             members = self.editor.league.members if self.editor else {}
-            wanted = {policy_id: member.serials for policy_id, member in members.items()}
-        for policy_id in [policy_id for policy_id in known if policy_id not in wanted]:
-            yield LeagueChange(removed=[policy_id])
-            del known[policy_id]
+            wanted = {key: members[key].serials for key in (members if among is None else among) if key in members}
+        for policy_id in list(known if among is None else among):
+            if policy_id in known and policy_id not in wanted:
+                yield LeagueChange(removed=[policy_id])
+                del known[policy_id]
         for policy_id, serials in wanted.items():
             if known.get(policy_id) != serials:
-                yield LeagueChange([new := (new_policy or self.new_policy)(policy_id)])
+                new = (new_policy or self.new_policy)(policy_id)
+                yield LeagueChange([new])
                 known[policy_id] = new.serials
 
     def new_worker(self, worker_index: int = 0, recorder: RecorderFactory | None = None) -> RolloutWorker[BatchT]:
@@ -167,9 +177,15 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         worker: RolloutWorker[BatchT] = RolloutWorker(**vars(config), recorder=recorder, worker_info=worker_info)
         return worker
 
-    def equip(self, worker: RolloutWorker[BatchT], known: dict[str, Serials], mapping: PolicyMapping | None) -> None:
-        """Brings the league of a worker in this process up to date. It has the `known` policies, and that follows."""
-        for change in self.changes(known, self._unshared):
+    def equip(
+        self,
+        worker: RolloutWorker[BatchT],
+        known: dict[str, Serials],
+        mapping: PolicyMapping | None,
+        among: Collection[str] | None = None,
+    ) -> None:
+        """Brings the league of a worker in this process up to date. `known` and `among` are as for `changes`."""
+        for change in self.changes(known, self._unshared, among=among):
             worker.apply_league_change(change)
         worker.apply_league_change(LeagueChange(mapping=mapping))
 
@@ -196,7 +212,11 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         """Takes what `get_weights` gives. For a multi-agent env it may name any policies, frozen ones too."""
         self.check_open()
         for policy_id, own in self.policy_set.by_id(weights).items():
-            self.get_policy(policy_id).set_weights(own)
+            if self.editor is None:
+                self.policy.set_weights(own)
+            else:
+                with self.lock:
+                    self.editor.set_weights(policy_id, own)
 
     def sample(self, **options: Unpack[SampleOptions]) -> BatchT:
         """`RolloutWorker.sample` in this process, on the current weights. Nothing of it reaches the stream."""

@@ -33,7 +33,7 @@ class ServedPolicies(Mapping[str, Policy]):
     ) -> None:
         self.num_loads = 0
         self._policies = PolicyMap(capacity=capacity, seed=seed)
-        self._policies.hands_out = False
+        self._policies.is_internal = True
         self._reader = reader
         self._spaces = spaces
         self._config = {} if device is None else {"device": device}

@@ -21,37 +21,39 @@ from headrace.policies.torch.compiling.compiled_policy import CompiledFactory
 from headrace.policies.worker_specs import PackedPolicy
 from headrace.workers.config import Policies, WorkerConfig
 from headrace.workers.envs.env_info import Agent, EnvInfo
+from headrace.workers.league.packed_mapping import PackedMapping
 from headrace.workers.league.policy_mapping import PolicyMapping, check_fit, some_of
-from headrace.workers.policy_set import LeagueChange, NewPolicy, PolicySet, Serials
+from headrace.workers.policy_set import NO_SERIALS, LeagueChange, NewPolicy, PolicySet, Serials
 
 
 @dataclass(eq=False)
-class Member:
+class LeagueMember:
     """One policy of a league. After its removal it lives on in the episodes that are under way."""
 
     policy_id: str
     spec: PolicySpec
-    """What it was built from, or what an instance tells of itself."""
+    """The spec that it was built from, or an instance's own `policy_spec`."""
     is_instance: bool
-    """Whether others get a copy of it, rather than build it from `spec`."""
+    """Whether workers get a copy of the object. Otherwise they build the policy from `spec`."""
     worker_spec: PolicySpec | None
-    """None for a frozen copy. That is as large as the policy, so the PolicyMap keeps it."""
+    """What workers build it from. None for a frozen copy, whose spec holds its weights and so is in the PolicyMap."""
     made_for: PolicySpaces
-    serials: Serials
-    is_trained: bool
+    serials: Serials = NO_SERIALS
+    is_trained: bool = False
     is_removed: bool = False
     num_players: int = 0
+    """How many agents play it in episodes that are under way."""
     in_play: PolicyCaller | None = None
     """The policy itself, while it has players."""
 
     @property
     def num_pins(self) -> int:
-        """How often a worker's PolicyMap has it pinned."""
+        """A worker's PolicyMap pins a policy once for being trained, and once for being played."""
         return self.is_trained + bool(self.num_players)
 
 
 def first_policies(config: WorkerConfig) -> tuple[Policies, Collection[str]]:
-    """Those that a league starts with, and the ids of the trained ones."""
+    """The policies that a league starts with, and the ids of the trained ones."""
     given = {DEFAULT_POLICY_ID: config.policy} if config.policies is None else config.policies
     to_train = given if config.policies_to_train is None else config.policies_to_train
     if unknown := [policy_id for policy_id in to_train if policy_id not in given]:
@@ -61,30 +63,38 @@ def first_policies(config: WorkerConfig) -> tuple[Policies, Collection[str]]:
     return given, to_train
 
 
+def _is_clone(spec: PolicySpec) -> bool:
+    return isinstance(spec.policy_class, cloning.CloneFactory)
+
+
 class League(PolicySet):
     """The policies of a multi-agent env, and the mapping of agents to them. It starts empty.
 
     Frozen policies move between memory and disk through a PolicyMap, and those in `trained` stay in memory.
 
-    With `adopt`, as on the learner's side, the trained ones stay outside the map, and are the caller's to close. One
-    that is given as an instance is that very instance.
+    In the learner's league the trained policies stay outside the map, and the caller closes them. A trained policy that
+    is given as an instance is not copied there.
     """
 
-    def __init__(self, config: WorkerConfig, info: EnvInfo, worker_index: int, seed: int, adopt: bool = False) -> None:
-        # Settled now, so that a second policy, added later, does not change who plays.
+    def __init__(
+        self, config: WorkerConfig, info: EnvInfo, worker_index: int, seed: int, is_learners: bool = False
+    ) -> None:
+        # The default is settled now, so that a second policy, added later, does not change who plays.
         ids = list(first_policies(config)[0])
         only = (lambda agent: ids[0]) if len(ids) == 1 else None
         self.mapping: PolicyMapping = PolicyMapping(config.policy_mapping_fn or only)
+        self._packed_mapping: PackedMapping | None = None
+        """The last one that the learner sent. The next leaves out the strategies' members that this one has."""
         self.policy_map = PolicyMap(worker_index, capacity=config.policy_map_capacity, seed=seed)
-        self.policy_map.hands_out = not worker_index
+        self.policy_map.is_internal = worker_index > 0
         self.trained = {}
-        self.members: dict[str, Member] = {}
-        self._leaving: set[Member] = set()
-        self.agents: Collection[Agent] = info.spaces.keys()
-        self.last_serial = 0
-        """It rises with every change to the policies."""
-        self.random = np.random.default_rng(seed)
-        self._config, self._info, self._adopt = config, info, adopt
+        self.members: dict[str, LeagueMember] = {}
+        self._removed_but_in_play: set[LeagueMember] = set()
+        self._last_serial = 0
+        self._random = np.random.default_rng(seed)
+        self._config = config
+        self._info = info
+        self._is_learners = is_learners
 
     @classmethod
     def of_worker(cls, config: WorkerConfig, info: EnvInfo, worker_index: int, seed: int) -> Self:
@@ -94,7 +104,8 @@ class League(PolicySet):
         with ExitStack() as on_failure:
             on_failure.callback(league.close)
             for policy_id in given:
-                league.add(policy_id, given[policy_id] if isinstance(given, Mapping) else None, policy_id in to_train)
+                policy = given[policy_id] if isinstance(given, Mapping) else None
+                league.add(policy_id, policy, policy_id in to_train, league.mapping)
             on_failure.pop_all()
         return league
 
@@ -102,7 +113,7 @@ class League(PolicySet):
     def ids(self) -> list[str]:
         return list(self.members)
 
-    def member(self, policy_id: str) -> Member:
+    def member(self, policy_id: str) -> LeagueMember:
         if not isinstance(policy_id, str) or policy_id not in self.members:
             raise OptionError(f"There is no policy {policy_id!r}, only {some_of(self.members)}.")
         return self.members[policy_id]
@@ -111,7 +122,7 @@ class League(PolicySet):
         return self.member(policy_id).serials
 
     def in_use(self) -> Collection[int]:
-        return {member.serials.added for member in (*self.members.values(), *self._leaving)}
+        return {member.serials.added for member in (*self.members.values(), *self._removed_but_in_play)}
 
     def spec(self, policy_id: str) -> PolicySpec:
         return self.members[policy_id].worker_spec or self.policy_map.recipe_of(policy_id)
@@ -137,43 +148,42 @@ class League(PolicySet):
 
     def reseed(self, next_seed: Callable[[], int]) -> None:
         super().reseed(next_seed)
-        self.random = np.random.default_rng(next_seed())
+        self._random = np.random.default_rng(next_seed())
 
-    def join(self, agent: Agent, eps_id: int, shared_draws: dict[str, Member]) -> Member:
-        """The policy that `agent` plays in this episode. It stays in memory until `leave`."""
+    def join(self, agent: Agent, eps_id: int, shared_draws: dict[str, LeagueMember]) -> LeagueMember:
+        """The policy that `agent` plays in this episode. It stays in memory until `leave`.
+
+        `shared_draws` holds the episode's draws from strategies with `shared=True`, by the strategy's id.
+        """
         chosen = self.mapping.mapped(agent, eps_id)
-        shared = chosen.id if isinstance(chosen, StrategySpec) and chosen.shared else None
-        if shared is None or (member := shared_draws.get(shared)) is None:
-            member = self.members[self.mapping.draw(agent, chosen, self.members, self.random)]
-        if shared is not None:
-            shared_draws[shared] = member
+        if isinstance(chosen, StrategySpec) and chosen.shared:
+            if chosen.id not in shared_draws:
+                shared_draws[chosen.id] = self._draw(agent, chosen)
+            member = shared_draws[chosen.id]
+        else:
+            member = self._draw(agent, chosen)
         if not member.num_players:
             member.in_play = PolicyCaller(self.policy_map.pin(member.policy_id))
         member.num_players += 1
         return member
 
-    def leave(self, member: Member) -> None:
+    def _draw(self, agent: Agent, chosen: str | StrategySpec) -> LeagueMember:
+        return self.members[self.mapping.draw(agent, chosen, self.members, self._random)]
+
+    def leave(self, member: LeagueMember) -> None:
         member.num_players -= 1
-        if not member.num_players and (caller := member.in_play) is not None:
-            member.in_play = None
-            if member.is_removed:
-                self._leaving.remove(member)
-                close_policy(caller.policy)
-            else:
-                self.policy_map.unpin(member.policy_id)
+        caller = member.in_play
+        if member.num_players or caller is None:
+            return
+        member.in_play = None
+        if member.is_removed:
+            self._removed_but_in_play.remove(member)
+            close_policy(caller.policy)
+        else:
+            self.policy_map.unpin(member.policy_id)
 
-    def check(self, mapping: PolicyMapping, *coming: str, refuse_empty: bool = False) -> None:
-        """Raises if `mapping` could not follow the present one, once the `coming` policies are added.
-
-        It takes over the wait for members that are no policies yet. A strategy may be empty, to be filled by
-        `add_policy`, unless `refuse_empty`.
-        """
-        mapping.wait_for(self.mapping.waiting.difference(self.members, coming))
-        made_for = {policy_id: member.made_for for policy_id, member in self.members.items()}
-        mapping.check(self._info, dict.fromkeys((*coming, *mapping.waiting), PolicySpaces()) | made_for, refuse_empty)
-
-    def check_fit(self, agent: Agent, spaces: Spaces, member: Member) -> None:
-        """For a pairing that a mapping makes only in some episodes, which `check` cannot foresee."""
+    def check_fit(self, agent: Agent, spaces: Spaces, member: LeagueMember) -> None:
+        """The learner checks only a first episode's pairings, and a mapping may make others later."""
         member.made_for = check_fit(agent, member.policy_id, member.made_for, spaces)
 
     def apply(self, change: LeagueChange) -> None:
@@ -181,64 +191,67 @@ class League(PolicySet):
             if policy_id in self.members:  # A worker that has just started may never have had it.
                 self.remove(policy_id)
         for new in change.policies:
-            self._take(new)
-        if change.mapping:
-            change.mapping.settle_in(self.random)
+            self._receive(new)
+        if isinstance(change.mapping, PackedMapping):
+            self._packed_mapping = change.mapping.completed_from(self._packed_mapping)
+            self.mapping = self._packed_mapping.unpack(self._random)
+        elif change.mapping:
             self.mapping = change.mapping
 
-    def _take(self, new: NewPolicy) -> None:
-        """A policy that it has already is replaced in the episodes under way too."""
-        policy_id, packed, train, serials = new
-        if (member := self.members.get(policy_id)) and member.serials.added != serials.added:
-            self.remove(policy_id)
-        if (member := self.members.get(policy_id)) is None:
-            self.add(policy_id, packed, train)
-        elif member.serials != serials:
-            self._replace(member, packed, train)
-        self.members[policy_id].serials = serials
+    def _receive(self, new: NewPolicy) -> None:
+        """A new state of a policy also reaches the episodes that are under way. A new policy with its id does not."""
+        member = self.members.get(new.policy_id)
+        if member and member.serials.added != new.serials.added:
+            self.remove(new.policy_id)
+            member = None
+        if member is None:
+            self._enrol(self._unpacked(new.policy_id, new.packed), new.train)
+        elif member.serials != new.serials:
+            self._replace(member, new.packed, new.train)
+        self.members[new.policy_id].serials = new.serials
 
-    def _replace(self, member: Member, packed: PackedPolicy, train: bool) -> None:
-        policy_id, policies = member.policy_id, self.policy_map
-        policies.add_from_state(policy_id, *packed)
-        for _ in range(member.num_pins):  # The last of these closes the old policy.
-            policies.unpin(policy_id)
+    def _replace(self, member: LeagueMember, packed: PackedPolicy, train: bool) -> None:
+        policy_id = member.policy_id
+        self.policy_map.add_from_state(policy_id, packed.spec, packed.state)
+        for _ in range(member.num_pins):  # The last unpin closes the old policy.
+            self.policy_map.unpin(policy_id)
         if member.num_players:
-            member.in_play = PolicyCaller(policies.pin(policy_id))
-        self.note_change(policy_id, policies.pin(policy_id) if train else None)
+            member.in_play = PolicyCaller(self.policy_map.pin(policy_id))
+        self.note_change(policy_id, self.policy_map.pin(policy_id) if train else None)
 
     def present_spec(self, policy_id: str, policy: Policy) -> PolicySpec:
-        """What makes one like `policy`, the object behind that id, as it is now."""
+        """A spec that makes a policy like `policy`, which is the object behind that id, as it is now."""
         member = self.members[policy_id]
-        return (
-            worker_specs.cloning_spec(policy, member.spec)
-            if member.is_instance
-            else worker_specs.with_weight_dtypes(member.spec, policy)
-        )
+        if member.is_instance:
+            return worker_specs.cloning_spec(policy, member.spec)
+        return worker_specs.with_weight_dtypes(member.spec, policy)
 
     def note_spec(self, policy_id: str, spec: PolicySpec, train: bool) -> None:
-        """Workers get `spec`, from `present_spec`, from now on. A compiled policy keeps its graph."""
+        """From now on workers get `spec`, which is from `present_spec`. A compiled policy keeps its graph."""
         member = self.members[policy_id]
         is_compiled = member.worker_spec and isinstance(member.worker_spec.policy_class, CompiledFactory)
         if member.is_instance and not is_compiled:
-            member.worker_spec = None if isinstance(spec.policy_class, cloning.CloneFactory) and not train else spec
+            member.worker_spec = None if _is_clone(spec) and not train else spec
 
     def note_change(self, policy_id: str, trained: Policy | None) -> None:
-        """Gives it a new serial. From now on it is `trained`, or else frozen and in the map."""
-        member, self.last_serial = self.members[policy_id], self.last_serial + 1
-        member.serials, member.is_trained = member.serials._replace(latest=self.last_serial), trained is not None
+        """Gives the policy a new serial. From now on it is the object `trained`, or with None frozen and in the map."""
+        self._last_serial += 1
+        member = self.members[policy_id]
+        member.serials = member.serials._replace(latest=self._last_serial)
+        member.is_trained = trained is not None
         if trained is None:
             self.trained.pop(policy_id, None)
         else:
             self.trained[policy_id] = trained
 
     def remove(self, policy_id: str) -> None:
-        member, self.last_serial = self.members.pop(policy_id), self.last_serial + 1
+        member = self.members.pop(policy_id)
         member.is_removed = True
         self.trained.pop(policy_id, None)
         if policy_id not in self.policy_map:
             return
         if member.num_players:
-            self._leaving.add(member)
+            self._removed_but_in_play.add(member)
             self.policy_map.pop(policy_id)  # `leave` closes it.
         else:
             del self.policy_map[policy_id]
@@ -246,61 +259,70 @@ class League(PolicySet):
             self.policy_map.unpin(policy_id)
 
     def _spaces(self, policy_id: str, mapping: PolicyMapping) -> tuple[Space, Space] | None:
+        """The spaces of all agents if they are alike, else those of the first agent that may play the policy."""
         first, *others = self._info.spaces.values()
         if all(spaces == first for spaces in others):
             return first
         return next((own for agent, own in self._info.spaces.items() if policy_id in mapping.candidates(agent)), None)
 
-    def add(
-        self, policy_id: str, given: PolicyLike | PackedPolicy, train: bool, mapping: PolicyMapping | None = None
-    ) -> None:
+    def add(self, policy_id: str, given: PolicyLike, train: bool, mapping: PolicyMapping) -> None:
         """`mapping` is the one that will hold once the policy is there."""
         validate_policy_id(policy_id)
         if policy_id in self.members:
             raise OptionError(f"There is a policy {policy_id!r} already.")
-        mapping, adopted = mapping or self.mapping, None
-        is_instance = False
-        worker_spec: PolicySpec | None = None
-        with ExitStack() as on_failure:
-            if isinstance(given, PackedPolicy):
-                self.policy_map.add_from_state(policy_id, *given)
-                spec = cloning.with_arrays(given.spec, ())
-                if isinstance(
-                    spec.policy_class, cloning.CloneFactory
-                ):  # Its spec may hold spaces that were only guessed.
-                    made_for = PolicySpaces.of(self.policy_map[policy_id])
-                else:
-                    made_for = PolicySpaces(spec.observation_space, spec.action_space)
-            elif building.is_instance(given):
-                is_instance = True
-                spec = self._spec_of_instance(policy_id, given, mapping)
-                copying = worker_specs.cloning_spec(given, spec)
-                made_for, worker_spec = self._admit(policy_id, copying, given, mapping)
-                if isinstance(worker_spec.policy_class, cloning.CloneFactory) and not (train and self._adopt):
-                    worker_spec = None
-                if train and self._adopt:
-                    adopted = given
-                else:
-                    self.policy_map.add_from_state(
-                        policy_id, *worker_specs.pack(given, cloning.unshared(copying, given))
-                    )
-            else:
-                spec = self._whole_spec(policy_id, given if isinstance(given, PolicySpec) else PolicySpec(given))
-                spec = building.spec_for(spec, self._config.policy_config, self._spaces(policy_id, mapping))
-                own = self.policy_map.create_policy(
-                    policy_id, spec.policy_class, spec.observation_space, spec.action_space, spec.config
-                )
-                on_failure.callback(self.policy_map.__delitem__, policy_id)
-                made_for, worker_spec = self._admit(policy_id, spec, own, mapping)
-            on_failure.pop_all()
-        if train and adopted is None:
-            adopted = self.policy_map.pop(policy_id) if self._adopt else self.policy_map.pin(policy_id)
-        serials = Serials(self.last_serial + 1, 0)
-        self.members[policy_id] = Member(policy_id, spec, is_instance, worker_spec, made_for, serials, train)
-        self.note_change(policy_id, adopted)
+        if building.is_instance(given):
+            self._add_instance(policy_id, given, train, mapping)
+        else:
+            spec = given if isinstance(given, PolicySpec) else PolicySpec(given)
+            self._enrol(self._built(policy_id, spec, mapping), train)
+
+    def _enrol(self, member: LeagueMember, train: bool, source: Policy | None = None) -> None:
+        """The last step of adding a policy, which is in the map unless it is the user's own `source`."""
+        policy_id = member.policy_id
+        if train and source is None:
+            source = self.policy_map.pop(policy_id) if self._is_learners else self.policy_map.pin(policy_id)
+        member.serials = Serials(added=self._last_serial + 1, latest=0)
+        self.members[policy_id] = member
+        self.note_change(policy_id, source)
+
+    def _unpacked(self, policy_id: str, packed: PackedPolicy) -> LeagueMember:
+        self.policy_map.add_from_state(policy_id, packed.spec, packed.state)
+        spec = cloning.with_arrays(packed.spec, ())
+        if _is_clone(spec):  # A copy's spec has the spaces of some agent, if the instance does not tell its own.
+            made_for = PolicySpaces.of(self.policy_map[policy_id])
+        else:
+            made_for = PolicySpaces(spec.observation_space, spec.action_space)
+        return LeagueMember(policy_id, spec, is_instance=False, worker_spec=None, made_for=made_for)
+
+    def _built(self, policy_id: str, spec: PolicySpec, mapping: PolicyMapping) -> LeagueMember:
+        spec = self._with_default_class(policy_id, spec)
+        spec = building.spec_for(spec, self._config.policy_config, self._spaces(policy_id, mapping))
+        policy = self.policy_map.create_policy(
+            policy_id, spec.policy_class, spec.observation_space, spec.action_space, spec.config
+        )
+        try:
+            made_for, worker_spec = self._admit(policy_id, spec, policy, mapping)
+        except BaseException:
+            del self.policy_map[policy_id]
+            raise
+        return LeagueMember(policy_id, spec, is_instance=False, worker_spec=worker_spec, made_for=made_for)
+
+    def _add_instance(self, policy_id: str, given: Policy, train: bool, mapping: PolicyMapping) -> None:
+        spec = self._spec_of_instance(policy_id, given, mapping)
+        cloning_spec = worker_specs.cloning_spec(given, spec)
+        made_for, worker_spec = self._admit(policy_id, cloning_spec, given, mapping)
+        member = LeagueMember(policy_id, spec, is_instance=True, worker_spec=worker_spec, made_for=made_for)
+        if train and self._is_learners:
+            self._enrol(member, train, source=given)
+            return
+        if _is_clone(worker_spec):
+            member.worker_spec = None
+        packed = worker_specs.pack(given, cloning.unshared(cloning_spec, given))
+        self.policy_map.add_from_state(policy_id, packed.spec, packed.state)
+        self._enrol(member, train)
 
     def _spec_of_instance(self, policy_id: str, given: Policy, mapping: PolicyMapping) -> PolicySpec:
-        """A snapshot has the very spec of the policy that it is taken from. That may lack a class."""
+        """A snapshot of a trained policy shares that policy's spec object. The spec may lack a class."""
         for trained_id, policy in self.trained.items():
             if policy is given:
                 return self.members[trained_id].spec
@@ -312,17 +334,17 @@ class League(PolicySet):
     def _admit(
         self, policy_id: str, spec: PolicySpec, own: Policy, mapping: PolicyMapping
     ) -> tuple[PolicySpaces, PolicySpec]:
-        """It may not fit, or fail to compile, so this comes before the policy joins the league."""
+        """Returns the policy's spaces and its spec for workers. Raises if it does not fit, or fails to compile."""
         made_for = PolicySpaces.of(own)
         check_arrays(own, (spec.observation_space, spec.action_space))
         for agent, spaces in self._info.spaces.items():
             if made_for.misfit(spaces) and policy_id in mapping.candidates(agent):
                 check_fit(agent, policy_id, made_for, spaces)
         building.check_noise(own, spec)
-        return made_for, worker_specs.spec_for_workers(spec, own) if self._adopt else spec
+        return made_for, worker_specs.spec_for_workers(spec, own) if self._is_learners else spec
 
-    def _whole_spec(self, policy_id: str, spec: PolicySpec) -> PolicySpec:
-        """One without a class gets that of `policy`."""
+    def _with_default_class(self, policy_id: str, spec: PolicySpec) -> PolicySpec:
+        """A spec without a class gets the class that was given as the option `policy`."""
         default = self._config.policy
         if spec.policy_class is not None:
             return spec
@@ -334,7 +356,7 @@ class League(PolicySet):
         return replace(spec, policy_class=default)
 
     def pack(self, policy_id: str) -> PackedPolicy:
-        """As it travels to a worker. No policy enters or leaves memory for it."""
+        """The policy as it travels to a worker. No policy enters or leaves memory for it."""
         if policy_id in self.trained:
             return worker_specs.pack(self.trained[policy_id], self.spec(policy_id))
         return PackedPolicy(self.spec(policy_id), self.policy_map.state_of(policy_id))

@@ -1,10 +1,9 @@
 """Which policy each agent plays."""
 
 import inspect
-import logging
-import uuid
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -12,26 +11,22 @@ import numpy as np
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.policies.policy_spaces import PolicySpaces, Spaces
 from headrace.policies.strategy import StrategySpec
-from headrace.workers.envs.env_info import Agent, EnvInfo
-from headrace.workers.league.module_values import MappingValues, values_read_by
-from headrace.workers.league.strategies import Found, contents, strategies_in, take_over
-
-logger = logging.getLogger("headrace")
+from headrace.workers.envs.env_info import Agent
 
 MappingFunction: TypeAlias = Callable[..., str | StrategySpec]
 
 _IDS_SHOWN = 10
 _EPISODE_NAMES = ("eps_id", "episode_id", "episode")
-_EPISODES_TRIED = 64
-_THIS_PROCESS = uuid.uuid4().hex
 
 
 def some_of(ids: Collection[str]) -> str:
-    return f"{list(ids)[:_IDS_SHOWN]}" + (f" and {len(ids) - _IDS_SHOWN} more" if len(ids) > _IDS_SHOWN else "")
+    """The first few ids, for an error message."""
+    shown = list(islice(ids, _IDS_SHOWN))
+    return f"{shown} and {len(ids) - len(shown)} more" if len(ids) > len(shown) else f"{shown}"
 
 
 def _with_episode(mapping_fn: MappingFunction) -> Literal["position", "keyword", None]:
-    """How it takes the episode's id, if at all. A parameter that has a default takes it only by one of its names."""
+    """How the function takes the episode's id. A parameter with a default gets it only if it is named for it."""
     try:
         signature = inspect.signature(mapping_fn)
     except (TypeError, ValueError):
@@ -56,7 +51,7 @@ def _with_episode(mapping_fn: MappingFunction) -> Literal["position", "keyword",
 
 
 def check_fit(agent: Agent, policy_id: str, made_for: PolicySpaces, spaces: Spaces) -> PolicySpaces:
-    """A policy that tells no spaces is held to those of the first agent that plays it. Returns what it is held to."""
+    """Raises unless the policy fits the agent. Returns the policy's spaces, with the agent's for any unknown."""
     if problem := made_for.misfit(spaces):
         raise OptionError(
             f"Agent {agent!r} plays policy {policy_id!r}, but their spaces differ: {problem}. "
@@ -65,79 +60,28 @@ def check_fit(agent: Agent, policy_id: str, made_for: PolicySpaces, spaces: Spac
     return PolicySpaces(*made_for.or_else(spaces), made_for.same_bounds)
 
 
-def _without(strategy: StrategySpec, unknown: Collection[str]) -> StrategySpec:
+def without_members(strategy: StrategySpec, missing: Collection[str]) -> StrategySpec:
+    """A copy that leaves out the members that are not policies yet. Raises if it would have nothing to draw."""
     shares = zip(strategy.policy_ids, strategy.probabilities or [1] * len(strategy.policy_ids), strict=True)
-    left = {policy_id: share for policy_id, share in shares if policy_id not in unknown}
-    if not (total := sum(left.values())):
+    left = {policy_id: share for policy_id, share in shares if policy_id not in missing}
+    total = sum(left.values())
+    if not total:
         raise OptionError(
-            f"Strategy {strategy.id!r} can draw only from {sorted(unknown)}, which are no policies. Call add_policy()."
+            f"Strategy {strategy.id!r} can draw only from {sorted(missing)}, which are no policies. Call add_policy()."
         )
     return replace(strategy, policy_ids=list(left), probabilities=[share / total for share in left.values()])
 
 
 class PolicyMapping:
-    """Which policy an agent plays. Without a function, the one that has its name."""
+    """Says which policy an agent plays. Without a function, each agent plays the policy that has its name."""
 
-    def __init__(self, mapping_fn: MappingFunction | None) -> None:
+    def __init__(self, mapping_fn: MappingFunction | None, awaited: frozenset[str] = frozenset()) -> None:
         if mapping_fn is not None and not callable(mapping_fn):
             raise OptionTypeError(f"policy_mapping_fn must be callable, not {mapping_fn!r}.")
         self.mapping_fn = mapping_fn
         self._with_episode = None if mapping_fn is None else _with_episode(mapping_fn)
-        self.waiting: frozenset[str] = frozenset()
-        """Members of its strategies that are no policies yet. They are not drawn."""
-        self._found = strategies_in(mapping_fn)
-        self._strategies = self._found.strategies
-        self._contents = list(map(contents, self._strategies))
-        self._made_in = _THIS_PROCESS
-        self._values: MappingValues | None = None
-        """In a copy, what the function read from its modules when the copy was made."""
-
-    def __getstate__(self) -> dict[str, object]:
-        """The paths to the strategies may lead through anything."""
-        return vars(self) | {"_found": Found([], []), "_values": self._values or values_read_by(self.mapping_fn)}
-
-    def settle_in(self, seeds: np.random.Generator) -> None:
-        """Has the function read in this process what it read in the one that sent it."""
-        if self._made_in == _THIS_PROCESS or self._values is None:
-            return
-        self._values.install(seeds)
-        if self._strategies:
-            take_over(self.mapping_fn, self._strategies)
-
-    def has_changed(self) -> bool:
-        """Whether one of its strategies was changed in place, replaced or moved since this was made."""
-        if not self._found.is_in_place():
-            found = strategies_in(self.mapping_fn)
-            if found.references() != self._found.references():
-                return True
-            self._found = found
-        return list(map(contents, self._strategies)) != self._contents
-
-    def renewed(self, known: Collection[str]) -> "PolicyMapping":
-        """The same function as it is now. Raises if one of its strategies could not draw."""
-        mapping = PolicyMapping(self.mapping_fn)
-        mapping.wait_for({key for strategy in mapping._strategies for key in strategy.policy_ids if key not in known})
-        for strategy in mapping._strategies:
-            if news := [key for key in strategy.policy_ids if key in mapping.waiting and key not in self.waiting]:
-                logger.warning("Strategy %r does not draw %s before add_policy() adds them.", strategy.id, news)
-        return mapping
-
-    def wait_for(self, missing: Collection[str]) -> None:
-        """Has its strategies pass over these members until they are policies. Raises if one of them could not draw."""
-        for strategy in self._strategies:
-            replace(strategy)  # Its attributes may have been set without any check.
-            if unknown := [policy_id for policy_id in strategy.policy_ids if policy_id in missing]:
-                _without(strategy, unknown)
-                self.waiting |= frozenset(unknown)
-
-    def user_of(self, policy_id: str, agents: Collection[Agent]) -> str | None:
-        """Says what names the policy, as far as can be seen."""
-        episodes = range(_EPISODES_TRIED if self._with_episode else 1)
-        chosen = [self.mapped(agent, eps_id) for agent in agents for eps_id in episodes]
-        for one in (*chosen, *self._strategies):
-            if isinstance(one, StrategySpec) and policy_id in one.policy_ids:
-                return f"strategy {one.id!r}"
-        return "the mapping of agents to policies" if policy_id in chosen else None
+        self.awaited = awaited
+        """Members of its strategies that are not policies yet. They are not drawn, and the user has been warned."""
 
     def mapped(self, agent: Agent, eps_id: int) -> str | StrategySpec:
         if self.mapping_fn is None:
@@ -146,30 +90,38 @@ class PolicyMapping:
             return self.mapping_fn(agent, eps_id=eps_id)
         return self.mapping_fn(agent, eps_id) if self._with_episode else self.mapping_fn(agent)
 
-    def candidates(self, agent: Agent) -> list[str]:
-        """What it may play in a first episode."""
+    def candidates(self, agent: Agent) -> Sequence[str]:
+        """The policies that the agent may play in a first episode."""
         chosen = self.mapped(agent, 0)
-        return list(chosen.policy_ids) if isinstance(chosen, StrategySpec) else [chosen]
+        return chosen.policy_ids if isinstance(chosen, StrategySpec) else [chosen]
 
     def draw(
         self, agent: Agent, chosen: str | StrategySpec, known: Collection[str], random: np.random.Generator
     ) -> str:
-        """The policy that `agent` plays, from what it is mapped to."""
-        if self.waiting and isinstance(chosen, StrategySpec):
-            chosen = _without(chosen, self.waiting.difference(known))
-        return self._known(agent, chosen.sample(random) if isinstance(chosen, StrategySpec) else chosen, known)
+        """The policy that the agent plays, given what `mapped` has chosen and the ids of the league's policies."""
+        if not isinstance(chosen, StrategySpec):
+            return self._check_known(agent, chosen, known)
+        policy_id = chosen.sample(random)
+        if policy_id not in known:
+            # A second draw among the remaining members leaves their ratios as they are.
+            policy_id = without_members(chosen, self._members_to_skip(chosen, known)).sample(random)
+        return self._check_known(agent, policy_id, known)
 
-    def _known(self, agent: Agent, policy_id: object, known: Collection[str]) -> str:
+    def _members_to_skip(self, strategy: StrategySpec, known: Collection[str]) -> Collection[str]:
+        """The strategy's members that are not policies. Raises for one that the learner has not announced."""
+        missing = {policy_id for policy_id in strategy.policy_ids if policy_id not in known}
+        if unexpected := missing - self.awaited:
+            raise OptionError(
+                f"policy_mapping_fn gives strategy {strategy.id!r} with the members {sorted(unexpected)}, but there "
+                f"are only the policies {some_of(known)}."
+            )
+        return missing
+
+    def _check_known(self, agent: Agent, policy_id: object, known: Collection[str]) -> str:
         if not isinstance(policy_id, str) or policy_id not in known:
-            how = "policy_mapping_fn gives" if self.mapping_fn else "With no policy_mapping_fn, its name gives"
-            raise OptionError(f"{how} agent {agent!r} the policy {policy_id!r}, but there are only {some_of(known)}.")
+            raise self._no_such_policy(agent, policy_id, known)
         return policy_id
 
-    def check(self, info: EnvInfo, known: Mapping[str, PolicySpaces], refuse_empty: bool) -> None:
-        """Raises unless each agent of a first episode gets one of the `known` policies, which fits its spaces."""
-        held_to = dict(known)
-        for agent, spaces in info.spaces.items():
-            if not (candidates := self.candidates(agent)) and refuse_empty:
-                raise OptionError(f"The strategy of agent {agent!r} has no members to draw from. add() one first.")
-            for policy_id in candidates:
-                held_to[policy_id] = check_fit(agent, policy_id, held_to[self._known(agent, policy_id, known)], spaces)
+    def _no_such_policy(self, agent: Agent, policy_id: object, known: Collection[str]) -> OptionError:
+        how = "policy_mapping_fn gives" if self.mapping_fn else "With no policy_mapping_fn, its name gives"
+        return OptionError(f"{how} agent {agent!r} the policy {policy_id!r}, but there are only {some_of(known)}.")

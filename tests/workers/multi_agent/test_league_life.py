@@ -19,7 +19,6 @@ import headrace
 from headrace import HeadraceError, MLPPolicy, OptionError, PolicySpec, RandomPolicy, StrategySpec
 from headrace.connectors import FlattenObservations, NormalizeObservations
 from headrace.testing import CountingPolicy
-from headrace.workers.league.policy_mapping import PolicyMapping
 from tests.policies.test_policy_map import spill_files
 from tests.support import balanced, read_until
 from tests.workers.multi_agent import pool_in_a_module
@@ -409,33 +408,6 @@ def test_a_switch_between_strategies_that_the_mapping_holds_all_along_reaches_th
         settles_on(stream, {"main": {2}, "rock": {0}})
         levels.current = hard
         settles_on(stream, {"main": {2}, "paper": {1}})
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda state: state.pools.reverse(),
-        lambda state: state.pools.append(both()),
-        lambda state: state.seats["red"].update(pool=state.pools[1]),
-    ],
-    ids=["swapped", "appended", "chosen further down"],
-)
-def test_strategies_that_change_places_count_as_a_change(change):
-    state = SimpleNamespace(pools=(pools := [both(), both()]), seats={"red": {"pool": pools[0]}})
-    mapping = PolicyMapping(lambda agent: state.seats[agent]["pool"] if agent in state.seats else state.pools[-1])
-    assert not mapping.has_changed()
-    change(state)
-    assert mapping.has_changed()
-
-
-def test_a_strategy_is_followed_beside_a_long_history_and_only_when_it_changes():
-    state = SimpleNamespace(history=[[step] for step in range(30_000)], seating=Seating(pool := both()))
-    mapping = PolicyMapping(lambda agent: state.seating.seat(agent))
-    state.history.append([])
-    state.seating = Seating(pool)
-    assert not mapping.has_changed()
-    pool.set_probabilities([1, 0])
-    assert mapping.has_changed()
 
 
 def test_a_member_that_is_no_policy_yet_is_not_drawn_and_gets_one_warning(caplog):

@@ -1,5 +1,6 @@
 """A mapping function reads in a worker what it read in the learner's process, wherever it was defined."""
 
+import importlib
 import pickle
 from functools import partial
 
@@ -7,8 +8,8 @@ import numpy as np
 import pytest
 import ray
 
-from headrace.core.process import pickling
-from headrace.workers.league import policy_mapping
+from headrace.workers.league.function_contents import contents_of
+from headrace.workers.league.packed_mapping import PackedMapping
 from headrace.workers.league.policy_mapping import PolicyMapping
 from tests.support import read_until
 from tests.workers.multi_agent import seating_in_a_module as seating
@@ -37,30 +38,41 @@ def as_imported():
     seating.play_against("rock")
 
 
-def arrived(sent, monkeypatch, seed=0):
+def sent_now(function):
+    return pickle.dumps(PackedMapping.of(PolicyMapping(function), contents_of(function), {}))
+
+
+def arrived(sent, seed=0):
     """This process stands for the worker."""
-    with monkeypatch.context() as patch:
-        patch.setattr(policy_mapping, "_THIS_PROCESS", "a worker")
-        mapping = pickle.loads(sent)
-        mapping.settle_in(np.random.default_rng(seed))
-    return mapping
+    return pickle.loads(sent).unpack(np.random.default_rng(seed))
 
 
 @pytest.mark.parametrize("kind", FUNCTIONS)
-def test_a_copy_of_a_copy_reads_what_the_function_read_when_it_was_sent(kind, monkeypatch):
+def test_a_copy_reads_what_the_function_read_when_it_was_sent(kind):
     seating.play_against("paper")
-    kept = pickle.loads(pickling.dumps(PolicyMapping(FUNCTIONS[kind])))
+    sent = sent_now(FUNCTIONS[kind])
     seating.play_against("rock")
-    sent = pickling.dumps(kept)
     assert FUNCTIONS[kind]("player_1") == "rock"
-    assert arrived(sent, monkeypatch).mapped("player_1", 0) == "paper"
+    assert arrived(sent).mapped("player_1", 0) == "paper"
 
 
 @pytest.mark.parametrize("function", [seating.drawing, partial(lambda rng, agent: rng.random(), seating.DICE)])
-def test_workers_do_not_share_the_draws_of_a_mappings_generator(function, monkeypatch):
-    sent = pickling.dumps(PolicyMapping(function))
-    first, second, again = (arrived(sent, monkeypatch, seed).mapped("player_1", 0) for seed in (1, 2, 1))
+def test_workers_do_not_share_the_draws_of_a_mappings_generator(function):
+    sent = sent_now(function)
+    first, second, again = (arrived(sent, seed).mapped("player_1", 0) for seed in (1, 2, 1))
     assert first == again != second
+
+
+def test_a_strategy_in_an_installed_package_is_sent_along(tmp_path, monkeypatch):
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    (folder / "installed_pools.py").write_text("import headrace\nPOOLS = [headrace.StrategySpec('pool', ['rock'])]\n")
+    monkeypatch.syspath_prepend(folder)
+    module = importlib.import_module("installed_pools")
+    module.POOLS[0].add("paper")
+    sent = sent_now(lambda agent: module.POOLS[0])
+    importlib.reload(module)
+    assert arrived(sent).mapped("player_1", 0).policy_ids == ["rock", "paper"]
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from headrace.core import nest
 from headrace.core.errors import OptionError, OptionTypeError, StorageError
 from headrace.core.files import as_private_as
 from headrace.core.interfaces import Policy
+from headrace.core.manifest import MANIFEST
 from headrace.core.nest import Nest
 from headrace.policies import devices
 from headrace.policies.building import create
@@ -59,8 +60,8 @@ def save_policies(
         return
     write_checkpoint(path, stored, policies.state_of, policies.policy_config)
     check_layers(policies, specs or {})
-    if missing := sorted(policies.added_to_copies - stored.keys()):
-        # Only after the writing, so that the error costs a long run none of the policies that the map does have.
+    if missing := sorted(policies.added_to_league - stored.keys()):
+        # This is raised after the writing, so that a long run does not lose the policies that the map does have.
         raise OptionError(
             f"The checkpoint was written, but lacks {len(missing)} policies, such as {missing[0]!r}: add_policy() adds "
             "to the workers' league, not to the PolicyMap that they started from. Save the league with "
@@ -69,7 +70,7 @@ def save_policies(
 
 
 def check_layers(policies: Mapping[str, Policy], given: Mapping[str, PolicySpec]) -> None:
-    """For policies that have just been written. It brings none of a PolicyMap's into memory."""
+    """Raises if a saved policy has hooks or layers that its spec lacks. It loads none of a PolicyMap's policies."""
     if isinstance(policies, PolicyMap):
         refuse_lost_layers({key: policies.layers_lost(key) for key in policies if key not in given})
     else:
@@ -82,27 +83,28 @@ def write_checkpoint(
     state_of: Callable[[str], Nest],
     base_config: Config | None = None,
 ) -> None:
-    """`specs` are from `stored_specs`. It asks for one state at a time."""
+    """`specs` are from `stored_specs`. Only one state is in memory at a time."""
     folder = manifest.as_folder(path)
     entries = {policy_id: {"spec": spec} for policy_id, spec in specs.items()}
     config = encode_config(devices.as_names(base_config or {}), "policy_config")
     try:
-        if (folder / manifest.NAME).exists() and not manifest.is_checkpoint(folder):
-            raise StorageError(f"{folder} has a {manifest.NAME} that is not a checkpoint's. Choose another folder.")
+        if (folder / MANIFEST).exists() and not manifest.is_checkpoint(folder):
+            raise StorageError(f"{folder} has a {MANIFEST} that is not a checkpoint's. Choose another folder.")
         is_new = not folder.is_dir()
         folder.mkdir(parents=True, exist_ok=True)
-        replaced = [folder / name for name in (manifest.NAME, *manifest.files_named(folder))]
+        replaced = [folder / name for name in (MANIFEST, *manifest.files_named(folder))]
         ours: set[str] = set()
         earlier: set[str] = set()
         try:
             for policy_id, entry in entries.items():
-                ours.add(name := f"policy-{uuid.uuid4().hex}.safetensors")
+                name = f"policy-{uuid.uuid4().hex}.safetensors"
+                ours.add(name)
                 with as_private_as(folder / name, replaced):
                     entry |= _write_policy(folder / name, policy_id, state_of(policy_id))
             earlier = manifest.files_named(folder)
             manifest.write(folder, config, entries)
         finally:
-            # The manifest on the disk decides, so that no interruption can remove the files that it names.
+            # Ask the manifest on disk which files are in use. After an interruption it may be the old or the new.
             for name in (ours | earlier) - manifest.files_named(folder):
                 (folder / name).unlink(missing_ok=True)
             if is_new and not any(folder.iterdir()):
@@ -123,12 +125,14 @@ def stored_specs(policies: Mapping[str, Policy], given: Mapping[str, PolicySpec]
     else:
         for policy_id, policy in policies.items():
             check_storable(policy_id, policy, given.get(policy_id))
-        own = {key: (spec := spec_of(policy)) and with_weight_dtypes(spec, policy) for key, policy in policies.items()}
-        given = {
-            key: with_weight_dtypes(spec, policies[key]) if isinstance(spec, PolicySpec) else spec
-            for key, spec in given.items()
-        }
+        own = {key: _as_cast(spec_of(policy), policy) for key, policy in policies.items()}
+        given = {key: _as_cast(spec, policies[key]) for key, spec in given.items()}
     return {policy_id: _serialized(policy_id, given.get(policy_id, spec), spec) for policy_id, spec in own.items()}
+
+
+def _as_cast(spec: Any, policy: Policy) -> Any:
+    """Adds the dtypes that the policy was cast to. What is not a spec is left for `_serialized` to refuse."""
+    return with_weight_dtypes(spec, policy) if isinstance(spec, PolicySpec) else spec
 
 
 def _serialized(policy_id: str, spec: PolicySpec | None, own: PolicySpec | None) -> object:
@@ -142,7 +146,8 @@ def _serialized(policy_id: str, spec: PolicySpec | None, own: PolicySpec | None)
                 "Save the learner's own policy, with save_policies()."
             )
         return spec.policy_class.stored_spec
-    if not is_nameable(policy_class := spec.policy_class):
+    policy_class = spec.policy_class
+    if not is_nameable(policy_class):
         raise OptionError(f"The spec of policy {policy_id!r} needs a class, not {spec.policy_class!r}. {advice}")
     if connectors := listed_connectors(own):
         spec = replace(spec, config={"connectors": connectors, **(spec.config or {})})
@@ -167,7 +172,7 @@ def _write_policy(file: Path, policy_id: str, state: Nest) -> dict[str, object]:
 
 
 def _read(path: str | os.PathLike[str], read: Callable[[Path, dict[str, Any]], _Result]) -> _Result:
-    """Starts again if a save replaces the checkpoint meanwhile."""
+    """Calls `read` with the folder and its manifest, and again if a save replaces the checkpoint meanwhile."""
     folder = manifest.as_folder(path)
     try:
         for _ in range(_READ_ATTEMPTS):
@@ -199,8 +204,8 @@ def load_policies_from_checkpoint(
     Args:
         path: The folder that `save_policies` wrote.
         policy_ids: Those to load. None loads all.
-        policy_classes: The classes of your own that they need: policies, connectors, and any in a config. Nothing is
-            imported on a checkpoint's word. For a class that has moved, give a dict from its stored name to the class.
+        policy_classes: The classes of your own that they need: policies, connectors, and any in a config. A name in a
+            checkpoint is never imported. For a class that has moved, give a dict from its stored name to the class.
 
     Raises:
         OptionError: If the checkpoint lacks one of `policy_ids`.
@@ -208,7 +213,8 @@ def load_policies_from_checkpoint(
     """
     if isinstance(policy_ids, str):
         raise OptionTypeError(f"policy_ids must be a list of ids, such as [{policy_ids!r}].")
-    known, wanted = KnownClasses(policy_classes), None if policy_ids is None else list(dict.fromkeys(policy_ids))
+    known = KnownClasses(policy_classes)
+    wanted = None if policy_ids is None else list(dict.fromkeys(policy_ids))
 
     def load(folder: Path, contents: dict[str, Any]) -> dict[str, Policy]:
         stored = contents["policies"]
@@ -222,9 +228,10 @@ def load_policies_from_checkpoint(
             for policy_id, spec in specs.items():
                 with reading(folder):
                     file = manifest.checked_file(folder, stored[policy_id])
-                # The checksum shows that the spec is as it was written, so an error is then the policy's own.
+                # Without a checksum, an error may come from a damaged spec. With one, it is the policy's own error.
                 with nullcontext() if contents["verified"] else reading(f"Policy {policy_id!r} in {folder}"):
-                    policies[policy_id] = policy = create(policy_id, spec)
+                    policy = create(policy_id, spec)
+                    policies[policy_id] = policy
                     unless_loaded.callback(close_policy, policy)
                     restore_policy_state(policy, read_state(file), adopt=True)
             unless_loaded.pop_all()
@@ -275,7 +282,7 @@ def describe_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
                 }
                 for policy_id, entry in contents["policies"].items()
             }
-        size = (folder / manifest.NAME).stat().st_size + sum(policy["bytes"] for policy in policies.values())
+        size = (folder / MANIFEST).stat().st_size + sum(policy["bytes"] for policy in policies.values())
         return {"format_version": contents["format_version"], "bytes": size, "policies": policies}
 
     return _read(path, describe)

@@ -13,7 +13,7 @@ Nameable: TypeAlias = Callable[..., object]
 """A class, or a function with a name."""
 ClassList: TypeAlias = Iterable[Nameable] | Mapping[str, Nameable]
 
-# Stored under their public names, which outlast any move between modules.
+# Headrace's own classes are stored under their public names, which stay the same when a class moves to another module.
 _OWN = dict.fromkeys(["MLPPolicy", "RandomPolicy", "TorchPolicy"], "headrace")
 _OWN |= dict.fromkeys(connectors.__all__, "headrace.connectors")
 _SCRIPTS = {"__main__", "__mp_main__"}
@@ -24,7 +24,8 @@ def is_nameable(value: object) -> TypeGuard[Nameable]:
 
 
 def name_of(value: Nameable) -> str:
-    module, name = value.__module__, value.__qualname__
+    module = value.__module__
+    name = value.__qualname__
     return f"{_OWN[name]}.{name}" if name in _OWN and module.startswith("headrace.policies.") else f"{module}:{name}"
 
 
@@ -34,7 +35,7 @@ class Unloaded:
 
     name: str
     arguments: object = None
-    """A connector's; None for a class."""
+    """The arguments of a connector's constructor. None for a class."""
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise _not_given(self.name)
@@ -42,7 +43,7 @@ class Unloaded:
 
 def _not_given(name: str) -> StorageError:
     return StorageError(
-        f"{name!r} is not one of Headrace's own classes, and nothing is imported on a checkpoint's word. "
+        f"{name!r} is not one of Headrace's own classes, and a name in a checkpoint is never imported. "
         "Import it yourself and pass it in policy_classes=[...]."
     )
 
@@ -66,7 +67,7 @@ class KnownClasses:
         package, _, own = name.rpartition(".")
         if _OWN.get(own) == package:
             return getattr(importlib.import_module(package), own)
-        # A script's module is `__main__` only while it is the one being run.
+        # A class from a script is in `__main__` when the script is run, and in another module when it is imported.
         module, _, qualified = name.partition(":")
         alike = {
             given

@@ -18,7 +18,7 @@ _LARGEST_BYTES = 512 << 20
 
 
 def _bound(values: Array) -> object:
-    """One number where it is the same throughout, as for an image."""
+    """A Box's bound as one number if all its elements are equal, as an image's are."""
     first = values.flat[0] if values.size else None
     return first.item() if first is not None and values.dtype != bool and (values == first).all() else values
 
@@ -33,7 +33,7 @@ _SPACES: dict[type, Callable[[Any], object]] = {
     spaces.Dict: lambda s: {"spaces": [[key, part] for key, part in s.spaces.items()]},
     spaces.Tuple: lambda s: {"spaces": list(s.spaces)},
     spaces.OneOf: lambda s: {"spaces": list(s.spaces)},
-    # Its `characters` are sorted, but masks and `character_index` follow the order in which they were given.
+    # A Text's `characters` are sorted, but masks and `character_index` follow the order in which they were given.
     spaces.Text: lambda s: {
         "min_length": s.min_length,
         "max_length": s.max_length,
@@ -49,8 +49,9 @@ def encode_config(value: object, where: str) -> object:
 
 
 def _encode_object(value: object, where: str) -> Tagged | None:
-    if isinstance(bounds := value.low if isinstance(value, spaces.Box) else value, np.ndarray):
-        _check_size(bounds.shape, bounds.dtype)
+    array = value.low if isinstance(value, spaces.Box) else value
+    if isinstance(array, np.ndarray):
+        _check_size(array.shape, array.dtype)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufU":
         body: dict[str, object] = {"dtype": value.dtype.str, "shape": list(value.shape)}
         body["values"] = encode_config(value.ravel().tolist(), where)
@@ -64,7 +65,7 @@ def _encode_object(value: object, where: str) -> Tagged | None:
                 f"{where} is {value!r:.80}, a space that Gymnasium does not define, so it cannot be stored without "
                 "pickle. Give the env a standard space in its place, with a wrapper."
             )
-        # Such as MiniGrid's missions, which a function makes. A policy needs to know only that they are strings.
+        # A custom space of strings, such as MiniGrid's missions. A policy needs to know only that they are strings.
         return {"$space": {"name": "Space", "arguments": {"dtype": "U"}}}
     if isinstance(value, Connector):
         value = Unloaded(name_of(type(value)), value.get_config())
@@ -88,7 +89,8 @@ def decode_config(data: object, known: KnownClasses) -> Any:
         if tag == "$class":
             return known.find(body)
         if tag in ("$array", "$scalar"):
-            values, dtype = decode_config(body["values"], known), plain_dtype(body["dtype"])
+            values = decode_config(body["values"], known)
+            dtype = plain_dtype(body["dtype"])
             _check_size(np.shape(values), dtype)
             array = np.array(values, dtype).reshape(body["shape"])
             return array if tag == "$array" else array[()]

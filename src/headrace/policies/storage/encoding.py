@@ -36,7 +36,8 @@ def encode(value: object, other: Callable[[object, str], Tagged | None], where: 
             return value
         if isinstance(value, bytes):
             return {"$bytes": value.hex()}
-    if (tagged := other(value, where)) is None:
+    tagged = other(value, where)
+    if tagged is None:
         raise StorageError(
             f"{where} cannot be stored without pickle: it is {type(value).__name__} {value!r:.80}. "
             "Use numbers, strings, arrays, and dicts, lists and tuples of them."
@@ -45,12 +46,13 @@ def encode(value: object, other: Callable[[object, str], Tagged | None], where: 
 
 
 def decode(data: object, other: Callable[[str, Any], object]) -> Any:
-    """`other` is given each tag of its own with that tag's body, and raises a KeyError for the rest."""
+    """`other` decodes the body of any tag that this function does not know, or raises a KeyError."""
     if isinstance(data, list):
         return [decode(item, other) for item in data]
     if not isinstance(data, dict):
         return data
-    if len(data) != 1 or not (tag := next(iter(data))).startswith("$"):
+    tag = next(iter(data), "")
+    if len(data) != 1 or not tag.startswith("$"):
         return {key: decode(item, other) for key, item in data.items()}
     match tag:
         case "$dict":

@@ -10,11 +10,10 @@ from typing import Any
 
 from headrace.core.errors import StorageError
 from headrace.core.files import local_path, replacing
+from headrace.core.manifest import MANIFEST, Format
 from headrace.policies.storage.encoding import reading
 
-NAME = "manifest.json"
-FORMAT = "headrace-checkpoint"
-FORMAT_VERSION = 1
+FORMAT = Format("headrace-checkpoint", 1, "a checkpoint")
 _CHECKSUM = "crc32"
 _STATE_FILE = re.compile(r"policy-[0-9a-f]{32}\.safetensors")
 
@@ -29,10 +28,10 @@ def as_folder(path: str | os.PathLike[str]) -> Path:
 def is_checkpoint(path: str | os.PathLike[str]) -> bool:
     """Whether the folder claims to be a checkpoint, of any version. It may still be damaged."""
     folder = Path(path)
-    if not (folder / NAME).is_file():
+    if not (folder / MANIFEST).is_file():
         return False
     try:
-        return bool(_parsed(folder / NAME)["format"] == FORMAT)
+        return bool(_parsed(folder / MANIFEST)["format"] == FORMAT.name)
     except StorageError:
         return bool(_state_files_in(folder))
 
@@ -53,20 +52,20 @@ def _state_files_in(folder: Path) -> set[str]:
 
 
 def _checksum_text(manifest: Mapping[str, object]) -> str:
-    """Of its values, however they are spelled in the file."""
+    """The CRC-32 of the manifest's values, which does not depend on how the file is laid out."""
     values = {key: value for key, value in manifest.items() if key != _CHECKSUM}
     return f"{zlib.crc32(json.dumps(values).encode()):08x}"
 
 
 def write(folder: Path, config: object, policies: Mapping[str, object]) -> None:
-    manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "config": config, "policies": policies}
+    manifest = FORMAT.manifest(config=config, policies=policies)
     text = json.dumps(manifest | {_CHECKSUM: _checksum_text(manifest)}, allow_nan=False).encode() + b"\n"
     if len(text) > _LARGEST:
         raise StorageError(
             f"The specs take {len(text)} bytes, above the limit of {_LARGEST}. "
             "Keep large arrays in a policy's state, not in its config."
         )
-    with replacing(folder / NAME) as partial:
+    with replacing(folder / MANIFEST) as partial:
         partial.write_bytes(text)
     if os.name == "posix":  # The new manifest must outlast a power cut before the files of the old one go.
         descriptor = os.open(folder, os.O_RDONLY)
@@ -78,7 +77,7 @@ def write(folder: Path, config: object, policies: Mapping[str, object]) -> None:
 
 def files_named(folder: Path) -> set[str]:
     """The state files in use. If the manifest is damaged, any in the folder may be."""
-    if not (folder / NAME).is_file():
+    if not (folder / MANIFEST).is_file():
         return set()
     try:
         return {entry["file"] for entry in read(folder)["policies"].values()}
@@ -88,24 +87,17 @@ def files_named(folder: Path) -> set[str]:
 
 def read(folder: Path) -> dict[str, Any]:
     """The manifest. The added key `verified` says whether it has a checksum, which has then passed."""
-    file = folder / NAME
+    file = folder / MANIFEST
     if not file.is_file():
         raise StorageError(_why_no_checkpoint(folder))
     manifest = _parsed(file)
+    with FORMAT.reading(folder):
+        FORMAT.check(manifest)
     with reading(f"The manifest {file}"):
-        if manifest["format"] != FORMAT:
-            raise ValueError(f"its format is {manifest['format']!r}")
-        if (version := manifest["format_version"]) > FORMAT_VERSION:
-            raise StorageError(
-                f"{folder} has format version {version}, newer than the version {FORMAT_VERSION} that this Headrace "
-                "reads. Upgrade Headrace."
-            )
-        if version != FORMAT_VERSION:
-            raise ValueError(f"there is no format version {version!r}")
         for entry in manifest["policies"].values():
             if not _STATE_FILE.fullmatch(entry["file"]):
                 raise ValueError(f"{entry['file']!r} is not the name of a state file")
-        # A checksum whose key is damaged must not pass for none.
+        # Any unknown key counts as a checksum. Otherwise damage to the key "crc32" would switch the check off.
         verified = not manifest.keys() <= {"format", "format_version", "config", "policies"}
         if verified and manifest.get(_CHECKSUM) != _checksum_text(manifest):
             raise StorageError(
@@ -127,7 +119,7 @@ def _why_no_checkpoint(path: Path) -> str:
             f"{path} looks like a pickled checkpoint, such as RLlib's. Headrace loads no pickle, since one can run any "
             "code. Load it with what wrote it, copy the weights into a policy, and call save_policies()."
         )
-    return f"{path} is not a checkpoint: that is a folder with a {NAME}."
+    return f"{path} is not a checkpoint: that is a folder with a {MANIFEST}."
 
 
 def checksum(file: Path) -> int:
@@ -143,7 +135,8 @@ def checked_file(folder: Path, entry: dict[str, Any], *, contents: bool = True) 
     file: Path = folder / entry["file"]
     if not file.is_file():
         raise StorageError(f"The checkpoint is incomplete: {file} is missing.")
-    if (size := file.stat().st_size) != entry["bytes"]:
+    size = file.stat().st_size
+    if size != entry["bytes"]:
         raise StorageError(f"{file} is truncated or damaged: it has {size} bytes, not {entry['bytes']}.")
     if contents and checksum(file) != entry["crc32"]:
         raise StorageError(f"{file} is damaged: its checksum fails.")

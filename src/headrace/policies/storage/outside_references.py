@@ -21,15 +21,15 @@ _NO_PARTS = (type, ModuleType, FrameType)
 
 
 def is_held(table: Mapping[str, Policy], policy_id: str) -> bool:
-    """Whether there is a way to `table[policy_id]`, or to one of its torch parameters, that does not pass `table`.
+    """Whether anything but `table` leads to `table[policy_id]`, or to one of its torch parameters.
 
-    The parameters count because an optimiser trains them without holding the policy. The caller must have the policy
-    in no variable.
+    The parameters count because an optimiser trains them without holding the policy. The caller must not have the
+    policy in a variable, since that would count too.
     """
     parts, links = _parts_of(table, policy_id)
     inside = Counter(target for targets in links.values() for target in targets)
     inside[id(table[policy_id])] += 1
-    # Counting adds references of its own, as many as it finds for an object that only `parts` holds.
+    # `getrefcount` also counts `parts` and its own argument. An object that only `parts` holds gives that baseline.
     parts[0] = object()
     counts = {key: sys.getrefcount(parts[key]) for key in parts}
     reached = [key for key in links if counts[key] - counts[0] > inside[key]]

@@ -27,24 +27,25 @@ from headrace.policies.torch.changed_layers import has_changed_layers, layers_lo
 from headrace.policies.worker_specs import with_weight_dtypes
 
 _NO_DEFAULT = object()
-# A user may hold thousands, so those that were held take turns at being looked at again.
-_HELD_LOOKED_AT_A_SWAP = 4
+# A user may hold thousands of policies, so a swap stops checking them once it has found this many that are still held.
+_HELD_CHECKS_PER_SWAP = 4
 
 
 @dataclass(slots=True)
 class _Entry:
     recipe: PolicySpec
-    """What builds the policy again when it comes back from disk. That of a copy lacks its `arrays`."""
+    """Builds the policy again when it comes back from disk. A recipe that copies has its arrays in `arrays`."""
     spec: PolicySpec
-    """As the policy tells it: that names a class even where the recipe has a lambda."""
+    """The policy's own `policy_spec`, which names a class even where the recipe has a lambda."""
     is_instance: bool
     """Whether it comes back as a copy of itself."""
     restores: int
+    """How often it has been given a stored state. Each time it gets another seed."""
     arrays: Block | None = None
     state: Block | None = None
     """None while the policy is in memory."""
     layers_lost: Sequence[str] = ()
-    """What `handwork.layers_lost` found when it last left memory."""
+    """What `layers_lost` found when the policy last left memory."""
 
 
 class PolicyMap(MutableMapping[str, Any], Closing):
@@ -84,22 +85,24 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         self.num_workers = whole_number("num_workers", num_workers, 0)
         self.capacity = whole_number("capacity", capacity)
         self.policy_config = merge_configs(policy_config)
-        self.added_to_copies: set[str] = set()
-        """The policies that a WorkerSet has added to its own copy of this map."""
-        self.hands_out = True
-        """False where no user's code gets the policies, so that none is held or changed behind the map's back."""
-        self.before_spill: Callable[[str, Policy], None] = lambda policy_id, policy: None
-        """A league's last look at a policy that is about to leave memory."""
+        self.added_to_league: set[str] = set()
+        """The ids that `add_policy` has added to a league which started from this map. The map itself lacks them."""
+        self.is_internal = False
+        """True where no user's code gets the policies. The map then need not ask whether one is held or was altered."""
+        self.before_spill: Callable[[str], None] = lambda policy_id: None
+        """Is called with the id of a policy that is about to leave memory."""
         self._seed = None if seed is None else whole_number("seed", seed, 0)
         self._session_creator = session_creator
         self._lock = threading.RLock()
         self._entries: dict[str, _Entry] = {}
         self._resident: OrderedDict[str, Policy] = OrderedDict()
-        self._held: dict[str, Policy] = {}
-        """Those beyond `capacity` that would be on disk, but were in use when they were last looked at."""
+        """The policies that count toward `capacity`, the least recently used first."""
+        self._held: OrderedDict[str, Policy] = OrderedDict()
+        """The policies beyond `capacity` that would be on disk, but that the user held when they were last checked."""
         self._pins: Counter[str] = Counter()
         self._removed_while_pinned: dict[str, dict[int, Policy]] = {}
-        self._loads = self._spills = 0
+        self._loads = 0
+        self._spills = 0
         self._file = SpillFile(path)
 
     @property
@@ -173,19 +176,19 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         """
         with self._lock:
             entry = self._entry(policy_id)
-            if (policy := self.peek(policy_id)) is not None:
-                return policy_state(policy)
-            return self._read_state(policy_id, entry)
+            policy = self.peek(policy_id)
+            return self._read_state(policy_id, entry) if policy is None else policy_state(policy)
 
     def recipe_of(self, policy_id: str) -> PolicySpec:
         """What `add_from_state` needs beside the state to make the same policy: for an instance, a copy of it."""
         with self._lock:
-            entry, policy = self._entry(policy_id), self.peek(policy_id)
+            entry = self._entry(policy_id)
+            policy = self.peek(policy_id)
             copied = None if policy is None else self._copy_now(entry, policy)
             return copied or self._read_recipe(policy_id, entry)
 
     def layers_lost(self, policy_id: str) -> Sequence[str]:
-        """The layers of a TorchPolicy that were changed by hand, if a checkpoint's policy would differ for that."""
+        """The hooked or replaced layers of a TorchPolicy, if it would act differently when loaded without them."""
         with self._lock:
             policy = self.peek(policy_id)
             return self._entry(policy_id).layers_lost if policy is None else layers_lost(policy)
@@ -225,7 +228,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
                 self[policy_id]  # It counts as a use.
                 return
             self._make_room(policy_id)
-            # A copy would be left with resources that `close()` has ended. Only the constructor can open them again.
+            # A spill closes the policy, and a copy would have closed resources. Only the constructor reopens them.
             is_instance = not hasattr(policy, "close")
             self._put(policy_id, policy, _Entry(spec, spec, is_instance, restores=0))
 
@@ -238,7 +241,8 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         with self._lock:
             if policy_id not in self and default is not _NO_DEFAULT:
                 return default
-            if (entry := self._entry(policy_id)).state is None:
+            entry = self._entry(policy_id)
+            if entry.state is None:
                 return self._take_out(policy_id)
             with self._restoring(policy_id, entry) as policy:
                 self._take_out(policy_id)
@@ -334,14 +338,14 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         return self._entries[policy_id]
 
     def _seed_for(self, policy_id: str, restores: int) -> int | None:
-        """Each policy has its own, and another each time that it is restored."""
+        """Each policy has its own seed, and gets another each time that it is restored."""
         if self._seed is None:
             return None
         occasion = f"{self._seed}/{self.worker_index}/{policy_id}/{restores}"
         return int.from_bytes(hashlib.blake2s(occasion.encode(), digest_size=4).digest())
 
     def _reseed(self, policy_id: str, policy: Policy, recipe: PolicySpec, restores: int) -> None:
-        """For a policy that has just been given a state, which may hold another's generator."""
+        """A restored state may hold the random generator of the policy that it was taken from."""
         seed_policy(policy, self._seed_for(policy_id, restores), built_from=(recipe.policy_class, recipe.config))
 
     @contextmanager
@@ -391,12 +395,12 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         entry.arrays = arrays
 
     def _copy_now(self, entry: _Entry, policy: Policy) -> PolicySpec | None:
-        """A recipe with what the user has done to an instance. None where the entry's own recipe holds."""
-        if not (
-            self.hands_out and (entry.is_instance or (has_changed_layers(policy) and not hasattr(policy, "close")))
-        ):
+        """A recipe that copies the policy as it is now. None where the entry's recipe gives the same policy."""
+        if self.is_internal:
             return None
-        with suppress(OptionTypeError):  # It cannot be pickled, so its spec or its last copy gets its state.
+        if not entry.is_instance and (hasattr(policy, "close") or not has_changed_layers(policy)):
+            return None
+        with suppress(OptionTypeError):  # A policy that cannot be pickled comes back from the entry's recipe.
             return replace(entry.recipe, policy_class=clone_factory(policy), config=_device_config(policy))
         return None
 
@@ -404,33 +408,36 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         """Spills until `for_id` fits. If a write fails, that policy stays where it is."""
         self._check_open()
         self._spill_those_let_go(for_id)
-        excess = len(self._resident) + (for_id is not None and for_id not in self._resident) - self.capacity
+        excess = len(self._resident) - self.capacity
+        if for_id is not None and for_id not in self._resident:
+            excess += 1
         movable = (other for other in self._resident if other != for_id and other not in self._pins)
         for policy_id in list(islice(movable, max(excess, 0))):
-            if self.hands_out and is_held(self._resident, policy_id):
+            if not self.is_internal and is_held(self._resident, policy_id):
                 self._held[policy_id] = self._resident.pop(policy_id)
             else:
                 self._spill(self._resident, policy_id)
 
     def _spill_those_let_go(self, but_id: str | None) -> None:
-        looks_left = _HELD_LOOKED_AT_A_SWAP
-        for policy_id in [other for other in self._held if other != but_id]:
-            if not is_held(self._held, policy_id):
+        still_held = 0
+        while still_held < min(_HELD_CHECKS_PER_SWAP, len(self._held)):
+            policy_id = next(iter(self._held))
+            if policy_id == but_id or is_held(self._held, policy_id):
+                self._held.move_to_end(policy_id)
+                still_held += 1
+            else:
                 self._spill(self._held, policy_id)
-                continue
-            self._held[policy_id] = self._held.pop(policy_id)  # The others' turns come first.
-            looks_left -= 1
-            if not looks_left:
-                return
 
     def _spill(self, table: dict[str, Policy], policy_id: str) -> None:
-        entry, policy = self._entries[policy_id], table[policy_id]
-        self.before_spill(policy_id, policy)
+        entry = self._entries[policy_id]
+        policy = table[policy_id]
+        self.before_spill(policy_id)
         entry.layers_lost = layers_lost(policy)
-        if copied := self._copy_now(entry, policy):
+        copied = self._copy_now(entry, policy)
+        if copied:
             self._keep_recipe(policy_id, entry, copied)
             entry.is_instance = True
-        elif self.hands_out and entry.layers_lost and layers_lost(policy, self._read_recipe(policy_id, entry)):
+        elif not self.is_internal and entry.layers_lost and layers_lost(policy, self._read_recipe(policy_id, entry)):
             raise OptionError(
                 f"Policy {policy_id!r} cannot leave memory: it cannot be copied, and would be built again without the "
                 f"hooks or replaced layers in {entry.layers_lost}. Make that change in its constructor, or pin it."
@@ -480,7 +487,7 @@ def _note_dtypes(entry: _Entry, policy: Policy) -> None:
 
 
 def _device_config(policy: Policy) -> Config | None:
-    """What takes the copy of a TorchPolicy, which is on the CPU, to where the policy is."""
+    """The copy of a TorchPolicy is made on the CPU. This config moves it to the policy's device."""
     found = as_torch_policy(policy)
     devices = {str(weight.device) for weight in found.module.parameters()} if found else set()
     return {"device": devices.pop()} if len(devices) == 1 and devices != {"cpu"} else None

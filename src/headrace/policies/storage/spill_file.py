@@ -74,7 +74,7 @@ class SpillFile:
         return not self.close.alive
 
     def write(self, state: Nest, what: str) -> Block:
-        """No fsync: the file is of no use after a crash."""
+        """It does not fsync, since the file is of no use after a crash."""
         if os.getpid() != self._pid:
             raise ClosedError(
                 f"This PolicyMap's file belongs to process {self._pid}, so a forked child cannot spill to it. Use "

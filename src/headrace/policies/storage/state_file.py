@@ -21,7 +21,7 @@ from headrace.policies.storage.encoding import PLAIN_KINDS, Tagged, decode, enco
 _NATIVE = frozenset(map(np.dtype, ("?", "<i1", "<i2", "<i4", "<i8", "<u1", "<u2", "<u4", "<u8", "<f2", "<f4", "<f8")))
 _LARGEST_HEADER = 100_000_000
 _METADATA = "metadata"
-"""The tensor that holds a spilled state's metadata, which safetensors can read only from a file of its own."""
+"""The tensor that holds a spilled state's metadata. safetensors reads its own metadata only from files, not bytes."""
 
 _TupleNames: TypeAlias = dict[str, tuple[str, list[str]]]
 """A class's name and fields, by the tuple's number. Tuples are counted from 0 in the order in which they open."""
@@ -43,7 +43,7 @@ def write_state(path: Path, state: Nest, where: str) -> None:
 
 
 def encode_state(state: Nest, where: str) -> bytes:
-    """For `decode_state`."""
+    """The state as bytes for a PolicyMap's spill file."""
     arrays, metadata = _encode(state, where)
     arrays[_METADATA] = np.frombuffer(json.dumps(metadata).encode(), np.uint8)
     return save(arrays)
@@ -59,9 +59,11 @@ def _encode(state: Nest, where: str) -> tuple[dict[str, Array], dict[str, str]]:
         if isinstance(value, np.ndarray | np.generic):
             tag = "$array" if isinstance(value, np.ndarray) else "$scalar"
         elif is_tensor(value):
-            tag, value = "$tensor", value.detach().cpu()
+            tag = "$tensor"
+            value = value.detach().cpu()
             if str(value.dtype) == "torch.bfloat16":  # NumPy lacks it; float32 holds it exactly.
-                body["bfloat16"], value = True, value.float()
+                body["bfloat16"] = True
+                value = value.float()
             value = value.numpy()
         elif hasattr(value, "__array__"):
             tag = "$array"
@@ -77,7 +79,8 @@ def _encode(state: Nest, where: str) -> tuple[dict[str, Array], dict[str, str]]:
         return {tag: body}
 
     metadata = {"state": json.dumps(encode(state, encode_array, where))}
-    if '"$tuple"' in metadata["state"] and (names := _tuple_names_in(state)):
+    names = _tuple_names_in(state)
+    if names:
         metadata["named_tuples"] = json.dumps(names)
     return arrays, metadata
 
@@ -95,7 +98,7 @@ def read_state(path: Path, *, quiet: bool = False) -> Nest:
 
 
 def decode_state(data: bytes) -> Nest:
-    """Undoes `encode_state`, for bytes that a checksum vouches for. The arrays are new and writable."""
+    """Undoes `encode_state`, for bytes whose checksum has passed. The arrays are new and writable."""
     arrays = load(data)
     metadata = json.loads(arrays.pop(_METADATA).tobytes())
     return _decode(metadata, arrays, quiet=False)
@@ -118,7 +121,7 @@ def _decode(metadata: dict[str, str], arrays: dict[str, Array], quiet: bool) -> 
 
 
 def _fields(kind: type) -> list[str] | None:
-    """`n_fields` marks the likes of `os.stat_result`, which are written in C."""
+    """A named tuple's fields, else None. Types in C such as `os.stat_result`, which have `n_fields`, do not count."""
     return list(kind.__match_args__) if hasattr(kind, "__match_args__") and not hasattr(kind, "n_fields") else None
 
 
@@ -145,12 +148,13 @@ def _tuple_names_in(state: Nest) -> _TupleNames:
 
 
 def _with_named_tuples(state: Nest, names: _TupleNames, quiet: bool) -> Nest:
-    """A tuple whose class is not found stays plain."""
+    """Looks among the classes that this process has defined, and runs none of their code. Others stay plain tuples."""
     kinds: list[type[_Tuple]] = [tuple]
     for kind in kinds:
         kinds += kind.__subclasses__()
     found = {key: _find_tuple_class(kinds, *key) for key in {(name, *fields) for name, fields in names.values()}}
-    if not quiet and (missing := [key[0] for key, kind in found.items() if kind is None]):
+    missing = [key[0] for key, kind in found.items() if kind is None]
+    if missing and not quiet:
         warnings.warn(
             f"The state holds the named tuples {missing}, but no class has that name and those fields, so they come "
             "back as plain tuples. Import their modules before loading.",
@@ -169,8 +173,10 @@ def _with_named_tuples(state: Nest, names: _TupleNames, quiet: bool) -> Nest:
 
 
 def _find_tuple_class(kinds: list[type[_Tuple]], name: str, *fields: str) -> type[_Tuple] | None:
-    """The newest of that name. One that has moved to another module matches by its last name, if no other does."""
+    """The newest class with that name and those fields. One that has moved matches if it alone has that last name."""
     last = name.partition(":")[2].rpartition(".")[2]
     alike = [kind for kind in kinds if kind.__name__ == last and _fields(kind) == list(fields)]
     exact = [kind for kind in alike if name_of(kind) == name]
-    return exact[-1] if exact else alike[0] if len(alike) == 1 else None
+    if exact:
+        return exact[-1]
+    return alike[0] if len(alike) == 1 else None

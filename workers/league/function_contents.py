@@ -1,7 +1,8 @@
-"""Takes along what a mapping function reads from its modules and classes.
+"""Finds what a mapping function holds and reads: its strategies, its random generators, and values in modules.
 
-A function or class of an importable module is pickled as its name alone, so in a worker it would read what that
-worker's import made. The values that its code names are therefore sent with it, and put in their places there.
+Pickle does the walking. But it writes a function or class of an importable module as its name alone, so in a worker
+that code would read the worker's own import. The values that the code names are therefore sent along, and are put in
+their places in the worker.
 """
 
 import dis
@@ -12,8 +13,7 @@ import io
 import random
 import sys
 import sysconfig
-from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -23,18 +23,22 @@ import numpy as np
 from headrace.core.errors import OptionError
 from headrace.core.process import pickling
 from headrace.core.process.code_names import with_inner
+from headrace.policies.strategy import ReportingList, StrategySpec
 
 _DEEPEST = 6
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 class Item(NamedTuple):
-    """A step on a path that is a key or an index. Any other is the name of an attribute."""
+    """A key or an index in a `ModuleValue.path`. The path's plain strings are names of attributes."""
 
     key: object
 
 
 class ModuleValue(NamedTuple):
+    """A value, and the place where a worker puts it."""
+
     owner: str | type | FunctionType
     """The name of a module, or a class or function that workers import."""
     path: tuple[str | Item, ...]
@@ -59,39 +63,42 @@ class ModuleValue(NamedTuple):
             ) from error
 
 
-class MappingValues(NamedTuple):
-    """Pickle it together with the function, so that what they share stays shared."""
-
-    values: Sequence[ModuleValue]
-    generators: Sequence[np.random.Generator | np.random.RandomState | random.Random]
-
-    def install(self, seeds: np.random.Generator) -> None:
-        """The generators are seeded anew, or else all workers would pair their agents alike."""
-        for value in self.values:
-            value.install()
-        for generator in self.generators:
-            seed = int(seeds.integers(2**32))
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(seed).state
-            else:
-                generator.seed(seed)
+class FunctionContents(NamedTuple):
+    module_values: list[ModuleValue]
+    generators: list[object]
+    strategies: list[StrategySpec]
+    """One entry for each reference to a strategy, in the order of pickling."""
+    nbytes: int
+    """How much was pickled to find all this."""
+    error: str | None
+    """Why the function itself cannot be pickled."""
 
 
-def values_read_by(function: object) -> MappingValues:
-    """As they are now: for the function, its helpers, and the methods of the objects that it leads to."""
-    search = _Search(function)
-    search.run()
-    return MappingValues(search.values, list(search.generators.values()))
+def contents_of(function: object) -> FunctionContents:
+    """Covers the function, the helpers that it calls, and the methods of the objects that it holds."""
+    return _Search(function).run()
 
 
-class _Sighting(pickling.Pickler):
-    """Notes the code and the generators that a pickle holds."""
+class MappingPickler(pickling.Pickler):
+    """Notes the code, generators and strategies that it pickles. It writes a strategy's lists as their tokens."""
 
-    def __init__(self) -> None:
-        super().__init__(io.BytesIO(), protocol=5, buffer_callback=lambda buffer: False)
+    def __init__(self, file: io.BytesIO, **options: object) -> None:
+        super().__init__(file, **options)
         self.code: list[tuple[object, bool]] = []
         """Each function and class, and whether it is written as a name that the reader imports."""
-        self.generators: list[Any] = []
+        self.generators: list[object] = []
+        self.strategies: list[StrategySpec] = []
+        self.lists: dict[int, ReportingList] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        """Unlike `reducer_override`, this is called for every reference to an object."""
+        kind = type(value)  # `isinstance` would run the code of a proxy's `__class__`.
+        if kind is ReportingList:
+            self.lists[value.token] = value
+            return int(value.token)
+        if issubclass(kind, StrategySpec):
+            self.strategies.append(value)
+        return None
 
     def reducer_override(self, value: object) -> object:
         reduced = super().reducer_override(value)
@@ -99,61 +106,72 @@ class _Sighting(pickling.Pickler):
             self.code.append((value, reduced is NotImplemented))
         elif isinstance(value, _GENERATORS):
             self.generators.append(value)
-        elif callable(value) and (wrapped := inspect.getattr_static(value, "__wrapped__", None)):  # As by `cache`.
-            self.code.append((wrapped, True))
+        elif callable(value):
+            wrapped = inspect.getattr_static(value, "__wrapped__", None)  # As `functools.cache` has.
+            if wrapped:
+                self.code.append((wrapped, True))
         return reduced
 
 
 class _Search:
     def __init__(self, function: object) -> None:
-        self.values: list[ModuleValue] = []
-        self.generators: dict[int, Any] = {}
-        self._packages = {_module_of(function).partition(".")[0]} - sys.stdlib_module_names
+        self._function = function
+        self._own_package = _module_of(function).partition(".")[0]
+        self._values: list[ModuleValue] = []
+        self._generators: dict[int, object] = {}
+        self._strategies: list[StrategySpec] = []
+        self._nbytes = 0
         self._names = {"__call__"}
         """Every name in the code that was read so far. Any of them may be an attribute of any of the `_owners`."""
         self._owners: list[ModuleType | type] = []
         self._seen: dict[int, object] = {}
         self._taken: set[tuple[int, str]] = set()
-        self._look_into(function)
 
-    def run(self) -> None:
-        while True:
-            before = len(self._taken)
+    def run(self) -> FunctionContents:
+        error = self._look_into(self._function)
+        num_taken = -1
+        while num_taken != len(self._taken):  # Each value that is taken may lead to more names and owners.
+            num_taken = len(self._taken)
             for owner in self._owners:
                 for name in list(vars(owner)):
-                    is_special_method = isinstance(owner, type) and name.startswith("__") and name.endswith("__")
-                    if name in self._names or is_special_method:
+                    if name in self._names or (isinstance(owner, type) and _is_special(name)):
                         self._take(owner, name)
-            if len(self._taken) == before:
-                return
+        return FunctionContents(self._values, list(self._generators.values()), self._strategies, self._nbytes, error)
 
     def _is_users(self, module_name: str) -> bool:
-        """A library's globals are its own business, unless the function is part of that library."""
+        """Whether the module's globals are sent. An installed package's are only if it has to do with the league."""
         package = module_name.partition(".")[0]
-        if package in self._packages:
-            return True
-        if package == "headrace" or package in sys.stdlib_module_names:
+        if package in sys.stdlib_module_names:
             return False
-        file = Path(getattr(sys.modules.get(module_name), "__file__", None) or "")
-        is_installed = {"site-packages", "dist-packages"}.intersection(file.parts)
-        return not is_installed and not file.is_relative_to(sysconfig.get_path("stdlib"))
+        if package == self._own_package:
+            return True
+        if package == "headrace":
+            return False
+        module = sys.modules.get(module_name)
+        if not _is_installed(getattr(module, "__file__", None) or ""):
+            return True
+        return any(map(_can_give_strategies, list(vars(module).values())))
 
     def _is_new(self, value: object) -> bool:
         is_new = id(value) not in self._seen
         self._seen[id(value)] = value
         return is_new
 
-    def _look_into(self, value: object) -> bool:
-        """Follows the code in a value that is to be sent. False if it cannot be pickled."""
-        pickler = _Sighting()
+    def _look_into(self, value: object) -> str | None:
+        """Notes what a value holds, and follows the code in it. If it cannot be pickled, returns the reason."""
+        file = io.BytesIO()
+        pickler = MappingPickler(file, protocol=5, buffer_callback=lambda buffer: False)  # Arrays are not copied.
         try:
             pickler.dump(value)
-        except Exception:  # Pickling runs the value's own code, which may raise anything.
-            return False
-        self.generators |= {id(generator): generator for generator in pickler.generators}
+        except Exception as error:  # Pickling runs the value's own code, which may raise anything.
+            return repr(error)
+        finally:
+            self._nbytes += file.tell()
+        self._generators |= {id(generator): generator for generator in pickler.generators}
+        self._strategies += pickler.strategies
         for code, is_imported in pickler.code:
             self._follow(code, is_imported)
-        return True
+        return None
 
     def _follow(self, code: object, is_imported: bool) -> None:
         if isinstance(code, FunctionType):
@@ -168,7 +186,7 @@ class _Search:
         if not self._is_new(function):
             return
         enclosed = _enclosed(function)
-        if is_imported:  # A decorator, a library's too, holds the function that it wraps.
+        if is_imported:  # A decorator's wrapper, even from a library, leads to the user's function.
             for inner in enclosed:
                 self._follow(inner, is_imported)
         module_name = function.__globals__.get("__name__", "")
@@ -182,13 +200,14 @@ class _Search:
                 self._follow(module, True)
         module = sys.modules.get(module_name)
         if not is_imported or module is None or module_name == "__main__":
-            return  # Its pickle holds its globals and its defaults.
+            return  # The function is pickled by value, with its globals and defaults.
         for name in sorted(read & vars(module).keys()):
             self._take(module, name)
         if _is_found_by_name(function, module):
             for name in ("__defaults__", "__kwdefaults__"):
-                if (defaults := getattr(function, name)) and self._look_into(defaults):
-                    self.values.append(ModuleValue(function, (name,), defaults))
+                defaults = getattr(function, name)
+                if defaults and self._look_into(defaults) is None:
+                    self._values.append(ModuleValue(function, (name,), defaults))
 
     def _take(self, owner: ModuleType | type, name: str) -> None:
         if (id(owner), name) in self._taken:
@@ -199,15 +218,13 @@ class _Search:
             self._follow(value, True)
         elif isinstance(owner, type) and hasattr(type(value), "__get__"):
             self._follow(_function_of(value), True)
-        elif (name.startswith("__") and name.endswith("__")) or isinstance(owner, enum.EnumMeta):
-            return
-        else:
+        elif not _is_special(name) and not isinstance(owner, enum.EnumMeta):
             self._send(owner if isinstance(owner, type) else owner.__name__, (name,), value)
 
     def _send(self, owner: str | type, path: tuple[str | Item, ...], value: object) -> None:
-        """What cannot be pickled goes part by part. A lock, a file or a library's object stays the worker's own."""
-        if self._look_into(value):
-            self.values.append(ModuleValue(owner, path, value))
+        """A value that cannot be pickled is sent part by part. The worker keeps its own locks and open files."""
+        if self._look_into(value) is None:
+            self._values.append(ModuleValue(owner, path, value))
         elif len(path) < _DEEPEST and self._is_new(value):
             for step, part in self._parts(value):
                 self._send(owner, (*path, step), part)
@@ -222,6 +239,21 @@ class _Search:
             return []
         self._look_into(type(value))
         return list(vars(value).items())
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+@lru_cache(maxsize=1024)
+def _is_installed(file: str) -> bool:
+    path = Path(file)
+    return "site-packages" in path.parts or "dist-packages" in path.parts or path.is_relative_to(_STANDARD_LIBRARY)
+
+
+def _can_give_strategies(value: object) -> bool:
+    """Whether a module's global is Headrace itself, the class StrategySpec, or a strategy."""
+    return value is sys.modules["headrace"] or value is StrategySpec or issubclass(type(value), StrategySpec)
 
 
 def _module_of(function: object) -> str:
@@ -257,8 +289,9 @@ def _is_found_by_name(function: FunctionType, module: ModuleType) -> bool:
     return found is function
 
 
+@lru_cache(maxsize=1024)
 def _names_in(outer: CodeType) -> tuple[set[str], set[str]]:
-    """All its names, with the strings that `getattr` might get, and those of the globals that it reads."""
+    """Returns the code's names and string constants, which may all name attributes, and the globals that it reads."""
     names: set[str] = set()
     read: set[str] = set()
     for code in with_inner(outer):
@@ -268,10 +301,15 @@ def _names_in(outer: CodeType) -> tuple[set[str], set[str]]:
     return names, names if "globals" in read else read
 
 
+@lru_cache(maxsize=1024)
+def _imported_names(outer: CodeType) -> list[str]:
+    steps = [step for code in with_inner(outer) for step in dis.get_instructions(code)]
+    return [step.argval for step in steps if step.opname == "IMPORT_NAME"]
+
+
 def _imports(function: FunctionType) -> list[ModuleType]:
-    """The loaded modules that `import` statements in its body may name, be they absolute or relative."""
-    codes = with_inner(function.__code__)
-    named = [step.argval for code in codes for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
+    """The loaded modules that `import` statements in the function may name, whether absolute or relative."""
+    named = _imported_names(function.__code__)
     package = function.__globals__.get("__package__") or ""
     candidates = [*named, *(f"{package}.{name}".strip(".") for name in named)]
     return [sys.modules[name] for name in candidates if name in sys.modules]

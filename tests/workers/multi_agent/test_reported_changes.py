@@ -1,0 +1,301 @@
+"""How a league learns of changes, and that its work does not grow with its size."""
+
+import copy
+import pickle
+import sys
+import threading
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import ray
+from gymnasium.spaces import Discrete
+
+from headrace import OptionError, StrategySpec
+from headrace.policies.policy_spaces import PolicySpaces
+from headrace.testing import CountingPolicy
+from headrace.workers.league.checked_mapping import CheckedMapping
+from tests.support import read_until
+from tests.workers.multi_agent.support import actions_by_policy, against, constant, mlp
+from tests.workers.multi_agent.test_league_life import both, league, settles_on
+
+
+class Link:
+    """A learner's mapping, and a remote worker that gets each new one."""
+
+    def __init__(self, function, policy_ids=("rock", "paper", "new")):
+        self.function = function
+        self.policies = dict.fromkeys(policy_ids, SimpleNamespace(made_for=PolicySpaces()))
+        self.learners = self.received = None
+        self.send()
+
+    def send(self):
+        """Returns the bytes that it took."""
+        mapping = CheckedMapping(self.function, {"red": (Discrete(4), Discrete(3))}, is_remote=True)
+        mapping.check(self.policies, self.learners)
+        self.learners = mapping
+        message = pickle.dumps(mapping.packed)
+        self.received = pickle.loads(message).completed_from(self.received)
+        self.workers = self.received.unpack(np.random.default_rng(0))
+        return len(message)
+
+
+IN_PLACE = {
+    "add": (lambda pool: pool.add("new"), ["rock", "paper", "new"]),
+    "remove": (lambda pool: pool.remove("rock"), ["paper"]),
+    "assign": (lambda pool: setattr(pool, "policy_ids", ("new",)), ["new"]),
+    "append": (lambda pool: pool.policy_ids.append("new"), ["rock", "paper", "new"]),
+    "extend": (lambda pool: pool.policy_ids.extend(["new"]), ["rock", "paper", "new"]),
+    "+=": (lambda pool: pool.policy_ids.__iadd__(["new"]), ["rock", "paper", "new"]),
+    "insert": (lambda pool: pool.policy_ids.insert(0, "new"), ["new", "rock", "paper"]),
+    "item": (lambda pool: pool.policy_ids.__setitem__(0, "new"), ["new", "paper"]),
+    "del": (lambda pool: (pool.policy_ids.__delitem__(0), pool.add("new")), ["paper", "new"]),
+    "pop": (lambda pool: (pool.policy_ids.pop(), pool.add("new")), ["rock", "new"]),
+    "list's remove": (lambda pool: (pool.policy_ids.remove("rock"), pool.add("new")), ["paper", "new"]),
+    "clear": (lambda pool: (pool.policy_ids.clear(), pool.policy_ids.extend(["new", "rock"])), ["new", "rock"]),
+    "sort": (lambda pool: pool.policy_ids.sort(), ["paper", "rock"]),
+    "reverse": (lambda pool: pool.policy_ids.reverse(), ["paper", "rock"]),
+}
+
+
+@pytest.mark.parametrize("kind", IN_PLACE)
+def test_a_strategy_reports_each_change_to_its_members(kind):
+    change, expected = IN_PLACE[kind]
+    pool = both()
+    link = Link(lambda agent: pool)
+    assert not link.learners.has_changed()
+    change(pool)
+    assert link.learners.has_changed()
+    link.send()
+    assert link.workers.mapped("red", 0).policy_ids == expected
+    assert not link.learners.has_changed()
+
+
+def test_probabilities_that_are_changed_item_by_item_are_drawn_on_both_sides():
+    pool = StrategySpec("pool", ["rock", "paper"], [1, 0])
+    link = Link(lambda agent: pool)
+    assert pool.sample() == "rock"
+    pool.probabilities[:] = [0, 1]
+    assert link.learners.has_changed()
+    link.send()
+    assert pool.sample() == link.workers.mapped("red", 0).sample() == "paper"
+
+
+@pytest.mark.parametrize("make_copy", [copy.copy, copy.deepcopy])
+def test_copies_of_a_strategy_grow_apart(make_copy):
+    pools = {"red": StrategySpec("pool", ["rock"])}
+    pools["blue"] = make_copy(pools["red"])
+    link = Link(pools.get)
+    pools["red"].add("paper")
+    pools["blue"].add("new")
+    link.send()
+    assert [link.workers.mapped(agent, 0).policy_ids for agent in pools] == [["rock", "paper"], ["rock", "new"]]
+
+
+def test_a_strategy_is_followed_however_far_in_it_lies():
+    pool = both()
+    nested = {"pool": pool}
+    for _ in range(20):
+        nested = [nested]
+    entries = [*([number] for number in range(30_000)), nested]
+    link = Link(lambda agent: "rock" if entries else None)
+    entries.append([])
+    assert not link.learners.has_changed()
+    pool.set_probabilities([1, 0])
+    assert link.learners.has_changed()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda state: state.pools.reverse(),
+        lambda state: state.pools.append(both()),
+        lambda state: state.seats["red"].update(pool=state.pools[1]),
+    ],
+    ids=["swapped", "appended", "chosen further down"],
+)
+def test_strategies_that_change_places_count_as_a_change(change):
+    pools = [both(), both()]
+    state = SimpleNamespace(pools=pools, seats={"red": {"pool": pools[0]}})
+    link = Link(lambda agent: state.seats[agent]["pool"] if agent in state.seats else state.pools[-1])
+    assert not link.learners.has_changed()
+    change(state)
+    assert link.learners.has_changed()
+
+
+class Large:
+    """It counts how often it is pickled."""
+
+    num_pickled = 0
+
+    def __init__(self):
+        self.history = bytes(100_000)
+        self.pools = [both(), both()]
+
+    def __getstate__(self):
+        Large.num_pickled += 1
+        return vars(self)
+
+    def __call__(self, agent):
+        return self.pools[0]
+
+
+def test_a_large_function_is_pickled_rarely_but_a_switch_of_its_strategies_is_not_missed():
+    function = Large()
+    link = Link(function)
+    Large.num_pickled = 0
+    assert not any(link.learners.has_changed() for _ in range(100))
+    assert Large.num_pickled <= 5
+    function.pools.reverse()
+    assert any(link.learners.has_changed() for _ in range(30))
+    link.send()
+    function.pools[0] = both()
+    assert link.learners.has_changed()
+
+
+def test_a_function_that_can_no_longer_be_pickled_gets_one_warning_and_a_change_is_refused(caplog):
+    state = SimpleNamespace(pool=both())
+    link = Link(lambda agent: state.pool)
+    state.lock = threading.Lock()
+    assert not any(link.learners.has_changed() for _ in range(5))
+    assert ["can no longer be pickled" in message for message in caplog.messages] == [True]
+    state.pool.add("new")
+    assert link.learners.has_changed()
+    with pytest.raises(TypeError, match="cannot be pickled for the workers"):
+        link.send()
+
+
+def test_a_worker_refuses_a_missing_member_that_the_learner_did_not_announce():
+    link = Link(lambda agent: "rock")
+    with pytest.raises(OptionError, match=r"strategy 'pool' with the members \['typo'\]"):
+        link.workers.draw("red", StrategySpec("pool", ["typo"]), link.policies, np.random.default_rng(0))
+
+
+def test_without_workers_a_new_strategy_is_followed_in_a_function_that_cannot_be_pickled(caplog):
+    state = SimpleNamespace(pool=StrategySpec("pool", ["rock"]), lock=threading.Lock())
+    with league(None, policy_mapping_fn=lambda agent: against(state.pool)(agent)) as stream:
+        assert actions_by_policy(stream) == {"main": {2}, "rock": {0}}
+        state.pool = StrategySpec("another", ["paper", "new"])
+        settles_on(stream, {"main": {2}, "paper": {1}}, batches=20)
+        assert ["does not draw ['new']" in message for message in caplog.messages] == [True]
+        stream.workers.add_policy("new", constant(0))
+        assert "new" in actions_by_policy(stream, 20)
+
+
+def test_members_that_wait_leave_the_ratios_of_the_others_as_they_are():
+    pool = StrategySpec("pool", ["rock", "missing", "paper"], [0.1, 0.6, 0.3])
+    mapping = CheckedMapping(None, {}, is_remote=False)
+    random = np.random.default_rng(0)
+    draws = Counter(mapping.draw("red", pool, {"rock", "paper"}, random) for _ in range(2000))
+    assert draws.keys() == {"rock", "paper"}
+    assert draws["rock"] / 2000 == pytest.approx(0.25, abs=0.03)
+
+
+@pytest.mark.slow
+def test_a_replacement_gets_the_whole_of_a_strategy_that_was_sent_member_by_member(ray_cluster):
+    pool = StrategySpec("pool", ["rock"])
+    with league(pool, num_workers=1) as stream:
+        pool.add("first")
+        stream.workers.add_policy("first", constant(1))
+        ray.kill(stream.workers.remote_workers()[0])
+        read_until(stream, lambda got: stream.stats()["num_worker_restarts"])
+        pool.add("second")
+        stream.workers.add_policy("second", constant(2))
+        settles_on(stream, {"main": {2}, "rock": {0}, "first": {1}, "second": {2}}, batches=20)
+        assert stream.stats()["num_worker_restarts"] == 1
+
+
+class Counted(CountingPolicy):
+    """It counts how often the weights of a frozen one are read."""
+
+    num_reads = 0
+
+    def get_weights(self):
+        Counted.num_reads += 1
+        return super().get_weights()
+
+
+def test_batches_read_no_frozen_policy_that_the_user_has_not_in_hand():
+    with league(both(), policies={"main": constant(2), "rock": Counted, "paper": Counted}) as stream:
+        stream.workers.local_worker().set_weights({"rock": {"action": 1}})
+        settles_on(stream, {"main": {2}, "rock": {1}, "paper": {0}}, batches=10)
+        Counted.num_reads = 0
+        actions_by_policy(stream, 10)
+        assert Counted.num_reads == 0
+
+
+def test_the_original_of_a_frozen_policy_is_read_more_and_more_rarely():
+    original = Counted()
+    with league("rock", policies={"main": constant(2), "rock": original}) as stream:
+        Counted.num_reads = 0
+        actions_by_policy(stream, 60)
+        assert 0 < Counted.num_reads <= 7
+
+
+def test_a_change_through_a_kept_reference_is_not_lost_by_unfreezing_at_once():
+    given = {key: mlp(0) for key in ("main", "rock")}
+    with league("rock", policies=given, broadcast_interval=1) as stream:
+        kept = stream.workers.local_worker().get_policy("rock")
+        stream.workers.set_policies_to_train(["main"])
+        stream.workers.local_worker().get_policy("rock")
+        stream.workers.set_policies_to_train(["main"])
+        kept.set_weights(mlp(1).get_weights())
+        stream.workers.set_policies_to_train(["main", "rock"])
+        assert actions_by_policy(stream)["rock"] == {1}
+
+
+def lines_run(action):
+    """Lines of Python in this thread. Each pass of a loop or comprehension counts."""
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += 1
+        return trace
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        action()
+    finally:
+        sys.settrace(earlier)
+    return count
+
+
+def work_among(size):
+    """The fewest lines of several tries, since the garbage collector and a full buffer add some to a few."""
+    ids = [f"old-{number}" for number in range(size)]
+    pool = StrategySpec("pool", ids)
+    main = constant(2)
+    options = {"policy": CountingPolicy, "policies": {"main": CountingPolicy, **dict.fromkeys(ids)}}
+    with league(pool, policy_map_capacity=1, **options) as stream:
+
+        def add():
+            policy_id = f"new-{len(pool.policy_ids)}"
+            pool.add(policy_id)
+            stream.workers.add_policy(policy_id, main)
+
+        actions = {"add_policy": add, "broadcast": stream.broadcast_new_weights}
+        actions["batches"] = lambda: [stream.next_batch() for _ in range(4)]
+        return {name: min(lines_run(action) for _ in range(4)) for name, action in actions.items()}
+
+
+def test_adding_broadcasting_and_sampling_take_no_more_work_in_a_large_league():
+    small = work_among(50)
+    large = work_among(1000)
+    assert {name: large[name] - small[name] for name in small if large[name] > small[name] + 300} == {}
+
+
+def test_a_new_member_takes_the_same_work_and_bytes_to_send_from_a_large_strategy():
+    def cost_among(size):
+        ids = [f"old-{number}" for number in range(size)]
+        pool = StrategySpec("pool", ids)
+        link = Link(lambda agent: pool, [*ids, "new"])
+        pool.add("new")
+        sizes = []
+        lines = lines_run(lambda: sizes.append(link.send()))
+        assert link.workers.mapped("red", 0).policy_ids == [*ids, "new"]
+        return lines, sizes[0]
+
+    assert cost_among(10_000) == pytest.approx(cost_among(10), abs=50)
