@@ -100,7 +100,7 @@ class WorkerConfig:
         try:
             self.env = making.resolve(self.env)
         except (OptionError, ImportError):
-            if self.declared() is None:  # Else only the workers need to know the id.
+            if self.declared_env_info() is None:  # Else only the workers need to know the id.
                 raise
         InfoColumns(self.info_keys)
         for name in ("use_action_mask", "include_state", "keep_agents_together", "deliver_frozen"):
@@ -145,7 +145,7 @@ class WorkerConfig:
         length = self.rollout_fragment_length
         check_steps(num_envs * length, f"rollout_fragment_length={length:,} with {num_envs:,} envs a worker", info)
 
-    def declared(self) -> EnvInfo | None:
+    def declared_env_info(self) -> EnvInfo | None:
         return declared_info(self.observation_space, self.action_space, self.num_envs)
 
     def check_against(self, info: EnvInfo) -> None:

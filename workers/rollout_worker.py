@@ -172,7 +172,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             in_context.enter_context(entered(self._context))
             self._envs = envs = cleanup.enter_context(closing(open_envs(config)))
             info = envs.info
-            if declared := config.declared():
+            if declared := config.declared_env_info():
                 info = check_declared(declared, info, num_envs_counts=worker_info is not None)
                 if worker_info and info.steps_as_ready and config.env_stepping == "lockstep":
                     raise OptionError(

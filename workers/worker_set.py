@@ -53,7 +53,7 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         self.num_envs_per_worker = recipe.env_info.num_envs
         self.rollout_fragment_length = recipe.worker.rollout_fragment_length
         self._closed = False
-        self._setting_serials = itertools.count()
+        self._setting_ids = itertools.count()
         self._fleet: BaseFleet
         with ExitStack() as early_start, ExitStack() as cleanup:
             start_ray = partial(_start_ray_early, recipe, early_start)
@@ -182,15 +182,15 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         check_name(name)
         fleet = self.as_fleet()
         num_workers = max(len(fleet.members()), 1)
-        serial = next(self._setting_serials)
-        setting = Setting(name, copy.deepcopy(value), num_workers, serial, create=flag("create", create))
+        setting_id = next(self._setting_ids)
+        setting = Setting(name, copy.deepcopy(value), num_workers, setting_id, create=flag("create", create))
         try:
             fleet.ask_envs(setting)
         except SampleTimeoutError:
             raise  # The setting stands, since the slow worker will still get it.
         except Exception as refusal:
             try:
-                fleet.ask_envs(Undo(name, setting.serial))
+                fleet.ask_envs(Undo(name, setting_id))
             except Exception as error:
                 refusal.add_note(f"Some envs may have kept the new {name!r}, since setting it back failed: {error!r}")
             raise

@@ -116,7 +116,7 @@ def plan_workers(
     rank, world_size = settings.place()
     learners = WorkerInfo(num_workers=max(num_workers, 1), rank=rank, run=run)
     timeout_s = settings.worker_start_timeout_s if num_workers else None
-    info = config.declared() or probe(config, learners.context(config.seed, config.num_envs), timeout_s)
+    info = config.declared_env_info() or probe(config, learners.context(config.seed, config.num_envs), timeout_s)
     config.check_against(info)
     recording = _recording(options, config.env, f"-rank-{rank}" if world_size > 1 else "", resumed=run > 0)
     recipe = FleetRecipe(num_workers, config, settings, info, recording, learners)

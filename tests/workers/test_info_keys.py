@@ -1,5 +1,6 @@
 """`info_keys`, and the numbers of an episode's last step, from every kind of env."""
 
+import enum
 import logging
 from functools import partial
 
@@ -103,7 +104,7 @@ def test_a_row_holds_what_its_own_step_returned_and_an_episode_its_last_numbers(
     assert len(episodes) > 20
     for episode in episodes:
         t = episode.length
-        assert episode.info == {"cost": t / 2, "deep": {"t": t}, "won": episode.terminated} | (
+        assert episode.info == {"cost": t / 2, "deep": {"t": t}, "word": "w" * t, "won": episode.terminated} | (
             {"odd": t} if t % 2 else {}
         )
         assert type(episode.info["won"]) is bool
@@ -223,3 +224,32 @@ def test_all_workers_together_give_one_warning_and_none_for_a_key_that_one_of_th
             stream.next_batch()
         assert ["'kost'" in record.getMessage() for record in caplog.records] == [True]
     assert len(caplog.records) == 1
+
+
+class Biome(enum.StrEnum):
+    CAVE = "cave"
+
+
+class Named(CountingEnv):
+    def step(self, action):
+        info = {"level": "é" * 200, "log": "x" * 201, "biome": Biome.CAVE, "map": {"name": np.str_("")}}
+        return *super().step(action)[:4], info | {"episode": {"r": "high"}}
+
+
+@pytest.mark.parametrize(
+    ("env", "env_stepping"),
+    [
+        (Named, "lockstep"),
+        (Named, "threads"),
+        (lambda: gymnasium.wrappers.vector.ClipReward(gymnasium.vector.SyncVectorEnv([Named]), 0, 99), "lockstep"),
+    ],
+)
+def test_an_episode_keeps_the_short_strings_of_its_last_info_through_a_save(env, env_stepping, tmp_path):
+    with sample_stream(env, num_workers=0, env_stepping=env_stepping) as stream:
+        stream.next_batch()
+        stream.save(tmp_path / "state")
+    with sample_stream(env, num_workers=0, env_stepping=env_stepping, resume_from=tmp_path / "state") as stream:
+        episode = stream.pop_episodes()[0]
+    assert episode.info == {"level": "é" * 200, "biome": "cave", "map": {"name": ""}, "episode": {"r": "high"}}
+    assert type(episode.info["biome"]) is str
+    assert episode.episode_return == 15

@@ -170,7 +170,7 @@ class Telling(gymnasium.Wrapper):
 
 @pytest.mark.parametrize("group_size", [1, 2])
 @pytest.mark.parametrize("kind", KINDS)
-def test_masks_and_infos_stay_with_their_steps_while_other_lanes_wait(kind, group_size):
+def test_masks_and_infos_stay_with_their_steps_while_other_envs_wait(kind, group_size):
     with worker_of(of_kind(kind, Telling), None, info_keys={"steps": -1}, group_size=group_size) as worker:
         batch, episodes = produce(worker, SPARING)
     t = batch["t"]
@@ -404,7 +404,7 @@ def test_an_extra_may_not_be_called_group():
 
 
 @given(st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=8), min_size=1), st.sampled_from([1, 40_000]))
-def test_held_rows_come_back_by_episode_and_in_order(fragments, row_bytes):
+def test_pending_rows_come_back_by_episode_and_in_order(fragments, row_bytes):
     held, rows = PendingRows(), []
     for number, ids in enumerate(fragments):
         numbers = number * 10 + np.arange(len(ids))

@@ -18,11 +18,14 @@ Act = Callable[..., tuple[Nest, Nest, Mapping[str, Nest]]]
 
 
 class ServedExtras(dict[str, Nest]):
-    """An inference server's answer. The `weights_version` in it is the server's, and none of the policy's."""
+    """An inference server's answer. Its `weights_version` comes from the server, not from the policy."""
 
 
 def acting(caller: PolicyCaller, mode: ActingMode, action_space: Space, seed: Callable[[], int]) -> Act:
-    """With random actions the policy still runs, so that its state moves on and the batch has the same columns."""
+    """The function that gives a collector its actions.
+
+    With random actions the policy still runs, so that its state moves on and the batch has the same columns.
+    """
     if not mode.random_actions:
         return caller.act
     connectors = connectors_of(caller.policy)
@@ -50,7 +53,10 @@ def check_extras(extras: object, optional: Collection[str] = ()) -> None:
     if not isinstance(extras, Mapping):
         raise BatchError(f"A policy's extras must be a dict of arrays, not {type(extras).__name__}.")
     ours = RESERVED.union(optional) if optional else RESERVED
-    if taken := ours.intersection(extras) - ({WEIGHTS_VERSION} if isinstance(extras, ServedExtras) else set()):
+    taken = ours.intersection(extras)
+    if isinstance(extras, ServedExtras):
+        taken -= {WEIGHTS_VERSION}
+    if taken:
         raise BatchError(f"The policy's extras hold {sorted(taken)}, but those name Headrace's columns. Rename them.")
 
 

@@ -20,7 +20,8 @@ def with_env_obs(batch: Batch, always: bool = True) -> Iterator[None]:
     """
     parts = [batch] if isinstance(batch, SampleBatch) else list(batch.values())
     parts = [part for part in parts if always or UNCONNECTED in part]
-    if taken := sorted({name for part in parts for name in ENV_OBS if name in part}):
+    taken = sorted({name for part in parts for name in ENV_OBS if name in part})
+    if taken:
         raise BatchError(
             f"The policy's extras hold {taken}, but output_env_obs needs those names. Rename them, or set it to False."
         )

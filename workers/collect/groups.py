@@ -18,7 +18,7 @@ _CURE = (
 
 
 class Groups:
-    """Knows nothing of envs. A collector asks it whenever an env is free, and tells it whenever an episode ends.
+    """Keeps track of the groups under way. A collector calls `begin` when an env is free, and `finish` at each end.
 
     A group's episodes have consecutive ids, and the first is its value in the column `group`. They begin one after
     another, on whichever env is free, so a group may be larger than the number of envs.
@@ -35,7 +35,8 @@ class Groups:
     def abandon(self) -> None:
         """Forgets the groups under way."""
         self._first_id: int | None = None
-        self._first_seed = self._seed_stride = 0
+        self._first_seed = 0
+        self._seed_stride = 0
         self._num_waiting = 0
         """The episodes of the newest group that have yet to begin."""
         # For each group under way: its episodes that have not ended, and the steps and oldest version of the others.
@@ -88,16 +89,16 @@ class Groups:
         return group in self._num_unfinished
 
     def seed_of(self, eps_id: int) -> int:
-        """That of its group. An odd stride visits every seed before it repeats one, which random draws would not."""
+        """The seed of the episode's group. An odd stride, unlike random draws, repeats no seed before all are used."""
         assert self._first_id is not None
         number = (eps_id - self._first_id) // self.size
         return (self._first_seed + number * self._seed_stride) % _NUM_SEEDS
 
     def finish(self, eps_id: int, steps: int, oldest: int) -> bool:
-        """Returns whether its group is now whole.
+        """Notes an episode's end, and returns whether its group is now whole.
 
-        `steps` are those that it will deliver, and `oldest` is the lowest version among them that counts toward the
-        policy lag, or NEVER_STALE.
+        `steps` are those that the episode will deliver, and `oldest` is the lowest version among them that counts
+        toward the policy lag, or NEVER_STALE.
         """
         group = self.group_of(eps_id) if self.size > 1 else eps_id
         steps += self._steps.pop(group, 0)
@@ -123,7 +124,8 @@ class Groups:
             ages.pop(self.group_of(eps_id), None)
         oldest = min([version for group, version in self._oldest.items() if group in ages], default=NEVER_STALE)
         for eps_id, steps, version in running:
-            if (group := self.group_of(eps_id)) in ages:
+            group = self.group_of(eps_id)
+            if group in ages:
                 ages[group] += steps
                 oldest = min(oldest, version)
         expected = self._forecast.expected(list(ages.values()))
@@ -134,14 +136,14 @@ class Groups:
         self._sizes_to_note = []
 
 
-def check_pending(longest: int, held_bytes: int) -> None:
+def check_pending(longest: int, pending_bytes: int) -> None:
     """Takes the steps of the longest episode under way, and the bytes of all the rows that wait for their group.
 
     It raises a WorkerError, since a new worker would fare no better.
     """
     if longest > limits.EPISODE_STEPS:
         raise WorkerError(f"An episode has not ended within the limit of {limits.EPISODE_STEPS:,} steps. {_CURE}")
-    if held_bytes > limits.HELD_BYTES:
+    if pending_bytes > limits.HELD_BYTES:
         raise WorkerError(
             f"A worker's unfinished episodes take more than the limit of {limits.HELD_BYTES / 2**30:g} GiB, and the "
             f"longest has {longest:,} steps so far. {_CURE} Or lower num_envs_per_worker or group_size."

@@ -1,4 +1,4 @@
-"""Runs the user's `postprocess` on a fragment, and holds its result to the rows that it was given."""
+"""Runs the user's `postprocess` on a fragment, and checks that its result has the rows that it was given."""
 
 from collections.abc import Callable
 
@@ -36,7 +36,10 @@ def _by_policy(batch: Batch, function: Postprocess, policy_of: Callable[[str], P
 
 def _apply(function: Postprocess, batch: SampleBatch, policy: Policy) -> SampleBatch:
     env_obs = batch.pop(UNCONNECTED, None)
-    count, unroll_length, offsets, ends = batch.count, batch.unroll_length, batch.offsets, batch.episode_ends().copy()
+    count = batch.count
+    unroll_length = batch.unroll_length
+    offsets = batch.offsets
+    ends = batch.episode_ends().copy()
     names = [*_FIXED, TEAM] if unroll_length else [*_FIXED, TEAM, GROUP]
     fixed = {name: nest.copy(batch[name]) for name in names if name in batch}
     parts = dict(batch.parts)

@@ -30,23 +30,24 @@ class Setting(NamedTuple):
     value: object
     """A list or tuple has an entry for each env of `num_workers` workers."""
     num_workers: int
-    serial: int
-    """No other setting of the WorkerSet has it."""
+    setting_id: int
+    """Tells it from the WorkerSet's other settings, for an `Undo`."""
     resumed: bool = False
     """Whether it comes from a saved state, and not from a call of `set_attr`."""
     create: bool = True
-    """Whether an env that lacks the attribute gets it. A later worker's may, until its first reset."""
+    """Whether an env that lacks the attribute gets it. A later worker's env may lack it until its first reset."""
 
     @property
     def values_per_worker(self) -> int:
-        """0 if all envs get the same."""
+        """0 if all envs get the same value."""
         return len(self.value) // self.num_workers if isinstance(self.value, list | tuple) else 0
 
     def share(self, worker_index: int, num_envs: int) -> Sequence[object]:
-        """A worker beyond those gets the share of an earlier one, in turn."""
+        """The values for one worker's envs. Workers beyond `num_workers` take the earlier workers' in turn."""
         if not isinstance(self.value, list | tuple):
             return [self.value] * num_envs
-        if len(self.value) != (total := self.num_workers * num_envs):
+        total = self.num_workers * num_envs
+        if len(self.value) != total:
             raise OptionError(
                 f"set_attr({self.name!r}) takes a list or tuple for one value an env, but got {len(self.value)} for "
                 f"{total} envs. To give each env this one, pass [value] * {total}."
@@ -56,10 +57,10 @@ class Setting(NamedTuple):
 
 
 class Undo(NamedTuple):
-    """Takes back the Setting of this name and serial, from those envs that accepted it."""
+    """Takes back the Setting of this name and id, from those envs that accepted it."""
 
     name: str
-    serial: int
+    setting_id: int
 
 
 EnvRequest: TypeAlias = Call | Setting | Undo
@@ -99,7 +100,7 @@ class EnvAccess:
         self._envs = list(singles) or vector_layers[:1]
         self._vector_wrappers = vector_layers[:-1] if singles or self._async else []
         self._undoing: dict[str, tuple[int, ExitStack]] = {}
-        """For each attribute, the serial of its last setting, and what takes that back."""
+        """For each attribute, the id of its last setting, and what takes that back."""
         self.normalisers = Normalisers(vector_layers, [list(_layers(env)) for env in singles], self._async)
 
     def serve(self, request: EnvRequest, worker_index: int) -> list[object]:
@@ -109,8 +110,8 @@ class EnvAccess:
 
     def _serve(self, request: EnvRequest, worker_index: int) -> list[object]:
         if isinstance(request, Undo):
-            serial, undoing = self._undoing.pop(request.name, (None, ExitStack()))
-            if serial == request.serial:
+            setting_id, undoing = self._undoing.pop(request.name, (None, ExitStack()))
+            if setting_id == request.setting_id:
                 undoing.close()
             return []
         holders = self._vector_wrapper_with(request.name)
@@ -120,12 +121,11 @@ class EnvAccess:
         if isinstance(request, Call):
             return [_call(getattr(holder, request.name), request) for holder in holders]
         if not request.create:
-            lacking = [
-                holder for holder in holders if not (_has(holder, request.name) or hasattr(holder, request.name))
-            ]
-            if lacking:
-                _refuse_missing(request.name, dir(lacking[0]))
-        values, undoing = request.share(worker_index, len(holders)), self._new_undoing(request)
+            for holder in holders:
+                if not (_has(holder, request.name) or hasattr(holder, request.name)):
+                    _refuse_missing(request.name, dir(holder))
+        values = request.share(worker_index, len(holders))
+        undoing = self._new_undoing(request)
         for holder, value in zip(holders, values, strict=True):
             restore = _restorer(holder, request.name)
             setattr(holder, request.name, copy.deepcopy(value))
@@ -133,11 +133,12 @@ class EnvAccess:
         return []
 
     def _new_undoing(self, setting: Setting) -> ExitStack:
-        self._undoing[setting.name] = setting.serial, (undoing := ExitStack())
+        undoing = ExitStack()
+        self._undoing[setting.name] = setting.setting_id, undoing
         return undoing
 
     def _vector_wrapper_with(self, name: str) -> list[object]:
-        """The outermost, and only for what the envs lack: every vector wrapper has `render` and `spec` too."""
+        """The outermost vector wrapper with the attribute, unless the envs have it too, as they do `render`."""
         found = [layer for layer in self._vector_wrappers if _has(layer, name)][:1]
         if found and self._async:
             return [] if any(self._async.call("has_wrapper_attr", name)) else found

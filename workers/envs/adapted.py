@@ -14,6 +14,7 @@ from headrace.core.spaces.rewards import one_reward
 from headrace.policies.policy_spaces import Spaces
 from headrace.workers.envs.env_info import Agent, EnvInfo
 from headrace.workers.envs.interfaces import EnvAdapter, EnvRunner, News, Steps
+from headrace.workers.envs.position import Position, add_position
 from headrace.workers.envs.slot_table import SlotTable
 
 
@@ -23,12 +24,26 @@ class InlineRunner:
     def __init__(self, adapters: Sequence[EnvAdapter]) -> None:
         self._adapters = adapters
         self._answers: dict[int, News] = {}
+        self._positions = list(map(Position, range(len(adapters))))
 
     def reset(self, env: int, seed: int | None) -> None:
-        self._answers[env] = self._adapters[env].reset(seed)
+        position = self._positions[env]
+        position.note_reset(seed)
+        try:
+            position.news = self._answers[env] = self._adapters[env].reset(seed)
+        except Exception as error:
+            add_position(error, position.in_reset())
+            raise
 
     def step(self, env: int, actions: Sequence[Nest]) -> None:
-        self._answers[env] = self._adapters[env].step(actions)
+        position = self._positions[env]
+        try:
+            position.news = self._answers[env] = self._adapters[env].step(actions)
+        except Exception as error:
+            add_position(error, position.in_step(actions))
+            raise
+        if len(actions):
+            position.steps += 1
 
     def ready(self, timeout_s: float) -> list[tuple[int, News]]:
         answers = list(self._answers.items())

@@ -25,7 +25,7 @@ _WAITING, _STEPPING, _RESETTING = range(3)
 
 
 def is_async_pool(vector: Vector) -> bool:
-    """Raises for one that cannot be stepped."""
+    """Whether it is an asynchronous EnvPool. It raises for such a pool that Headrace cannot step."""
     pool: Any = vector.unwrapped
     if not (is_pool(pool) and pool.is_async):
         return False
@@ -53,7 +53,7 @@ class _PoolWithSpares(SeededPool):
 
 
 class AsyncPool:
-    """An `AsyncEnvs`. A pool takes its seed when it is made, so it heeds only the first, and one for all envs."""
+    """An `AsyncEnvs`. A pool is seeded when it is made, so only a first reset, or one of all envs, uses a seed."""
 
     def __init__(self, pool: Any, info: EnvInfo, use_masks: bool) -> None:
         self._use_masks = use_masks
@@ -67,11 +67,11 @@ class AsyncPool:
         some_actions = batch_space(self._action_space, self._width)
         some_actions.seed(0)
         self._idle_actions = some_actions.sample()
-        """For the spare envs, and for the step with which a pool resets an env whose episode has ended."""
+        """The actions for the spare envs, and for the step with which a pool resets an env after its end."""
         self._keeps_score = is_pool(pool, "envpool.atari")
         self._is_seeded = False
         self._seeds: dict[int, int | None] = {}
-        """The resets that were asked for, and have not begun."""
+        """By env, the seed of a reset that was asked for and has not begun."""
         self._forget_games()
 
     def _forget_games(self) -> None:
@@ -120,8 +120,8 @@ class AsyncPool:
     def _begin_resets(self) -> None:
         """An env that is at work begins its reset once its answer has come."""
         seed = next(iter(self._seeds.values()))
-        gives_up_all = len(self._seeds) == self._num_envs and not self._has_ended[: self._num_envs].all()
-        if seed is not None and (gives_up_all or not self._is_seeded):
+        resets_all = len(self._seeds) == self._num_envs
+        if seed is not None and (resets_all or not self._is_seeded):
             self._is_seeded = True
             self._maker.seed(seed)
             self._forget_games()

@@ -11,7 +11,7 @@ from headrace.core.spaces.values import Space, leaf_spaces
 from headrace.workers.envs.env_info import Agent, EnvInfo
 
 DeclaredSpace: TypeAlias = Space | Mapping[Any, Space]
-"""That of one env; for a PettingZoo env, a dict with each agent's."""
+"""The space of one env; for a PettingZoo env, a dict with each agent's."""
 
 
 def _by_agent(option: str, given: DeclaredSpace) -> Mapping[Agent, Space]:
@@ -29,7 +29,8 @@ def declared_info(
         return None
     if observation_space is None or action_space is None:
         raise OptionError("Give both observation_space and action_space, or neither.")
-    observations, actions = _by_agent("observation_space", observation_space), _by_agent("action_space", action_space)
+    observations = _by_agent("observation_space", observation_space)
+    actions = _by_agent("action_space", action_space)
     if observations.keys() != actions.keys():
         raise OptionError(f"observation_space is for {_whom(observations)}, but action_space for {_whom(actions)}.")
     return EnvInfo(num_envs or 1, {agent: (space, actions[agent]) for agent, space in observations.items()})

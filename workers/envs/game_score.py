@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import gymnasium
 
@@ -17,7 +17,7 @@ class Reading(NamedTuple):
     """What a statistics wrapper has counted of its latest game."""
 
     game: float
-    """Tells it from the earlier ones."""
+    """A number that tells this game from the earlier ones."""
     steps: int
     score: float
 
@@ -31,9 +31,9 @@ class _Finished(NamedTuple):
 
     total: int
     scores: Sequence[Nest]
-    """Of the latest ones."""
+    """The scores of the latest games."""
     has_latest: bool
-    """Whether the game of its `Reading` is among them."""
+    """Whether the game of the wrapper's present `Reading` is among them."""
 
 
 class StatisticsKind(NamedTuple):
@@ -55,7 +55,7 @@ def _read_gymnasium(start_time: float, steps: int, score: Nest) -> Reading:
 
 def _finished_in_gymnasium(wrapper: Any) -> _Finished:
     scores = wrapper.return_queue
-    # At a game's end it queues the very object that holds the score, and a reset makes a new one.
+    # At a game's end the wrapper queues the very object that holds the score, and a reset makes a new one.
     return _Finished(wrapper.episode_count, scores, bool(scores) and scores[-1] is wrapper.episode_returns)
 
 
@@ -64,7 +64,7 @@ def _read_monitor(rewards: Sequence[float], total_steps: int) -> Reading:
 
 
 def _finished_in_monitor(wrapper: Any) -> _Finished:
-    scores = getattr(wrapper, "episode_returns", ())  # Its forks do not all have these two.
+    scores = getattr(wrapper, "episode_returns", ())  # Some forks of Monitor lack this attribute and `needs_reset`.
     return _Finished(len(scores), scores, bool(scores) and getattr(wrapper, "needs_reset", False))
 
 
@@ -149,6 +149,61 @@ class GameScore:
             self._finished_before = self._kind.finished(self._wrapper).total
         self._game = self._reading().game
         return goes_on
+
+
+class _Result(Protocol):
+    env: int
+    length: int
+
+
+ResultT = TypeVar("ResultT", bound=_Result)
+
+
+class Games(Generic[ResultT]):
+    """Makes one result of a game whose lives are episodes. Each method returns the results that count from now on.
+
+    A wrapper may end an episode while the game is not over. If the same game goes on after the reset, that was a lost
+    life, and its steps are added to the game's. Otherwise it counts as an episode.
+    """
+
+    def __init__(self) -> None:
+        self.in_doubt: dict[int, ResultT] = {}
+        """By env, an episode that ended before its game did. The env's next reset tells whether it was a life."""
+        self._earlier_steps: dict[int, int] = {}
+        """By env, the steps of the lives that its present game has lost."""
+        self._given_up: set[int] = set()
+        """The envs whose game went on after it was abandoned. Other weights may have begun it, so it does not count."""
+
+    @property
+    def remembers_nothing(self) -> bool:
+        """If so, an episode whose game is over counts as it is."""
+        return not (self.in_doubt or self._earlier_steps or self._given_up)
+
+    def note_end(self, result: ResultT, is_over: bool) -> list[ResultT]:
+        result.length += self._earlier_steps.pop(result.env, 0)
+        if is_over:
+            return self._unless_given_up(result)
+        self.in_doubt[result.env] = result
+        return []
+
+    def note_reset(self, env: int, game_goes_on: bool) -> list[ResultT]:
+        result = self.in_doubt.pop(env, None)
+        if result is None:
+            self._earlier_steps.pop(env, None)
+            self._given_up.discard(env)
+            if game_goes_on:
+                self._given_up.add(env)
+        elif game_goes_on:
+            self._earlier_steps[env] = result.length
+        else:
+            return self._unless_given_up(result)
+        return []
+
+    def _unless_given_up(self, result: ResultT) -> list[ResultT]:
+        if result.env in self._given_up:
+            self._given_up.remove(result.env)
+            return []
+        return [result]
 
 
 class ReportedScores:

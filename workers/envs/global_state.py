@@ -35,7 +35,7 @@ class StateReader:
 
 
 def check_state(env: Any) -> None:
-    """It resets the env, since none has a state before that."""
+    """Raises unless the state can be read. It resets the env, since no env has a state before that."""
     env.reset(seed=0)
     StateReader(env)(env)
 

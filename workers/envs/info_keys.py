@@ -1,4 +1,4 @@
-"""Reads the parts of an env's `info` that reach the learner: the declared keys, and an episode's last numbers."""
+"""Reads the parts of an env's `info` that reach the learner: the `info_keys`, and an episode's last scalars."""
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import TypeAlias
@@ -15,14 +15,17 @@ from headrace.core.spaces.infos import stays_whole
 InfoKeys: TypeAlias = Mapping[str, object] | Collection[str]
 """The value that fills each key's gaps, or just the keys."""
 DEEPEST_INFO = 8
-"""An info may hold itself."""
+"""Nested dicts are read only so deep, since an info may hold itself."""
+_LONGEST_STRING = 200
+"""A longer string stays out of `Episode.info`, since many thousands of episodes may wait to be popped."""
 
 
 class InfoKey:
     """One column under `batch["info"]`."""
 
     def __init__(self, path: tuple[str, ...], fill: object) -> None:
-        self.path, self.name = path, "info" + "".join(f"[{key!r}]" for key in path)
+        self.path = path
+        self.name = "info" + "".join(f"[{key!r}]" for key in path)
         try:
             self.fill = np.array(fill)
         except ValueError:
@@ -31,10 +34,12 @@ class InfoKey:
             raise OptionTypeError(f"info_keys must give {self.name} a number, flag, string or array, not {fill!r}.")
         self.seen = False
         self._safe: set[DType] = set()
+        """The dtypes of which every value fits the column."""
 
     def checked(self, values: Array) -> Array:
-        """`values` has a row for each env that gave one, and may be written to an array of the key's dtype."""
-        dtype, shape = self.fill.dtype, self.fill.shape
+        """Takes a row for each env that gave the key. Raises unless the key's column can hold them exactly."""
+        dtype = self.fill.dtype
+        shape = self.fill.shape
         if values.shape[1:] != shape:
             if values.size != len(values) or self.fill.size != 1:
                 raise self._misfit(f"has shape {values.shape[1:]}")
@@ -72,7 +77,8 @@ class InfoKey:
         column = self.gaps(len(given))
         if len(values):
             values = self.checked(values)
-            column = column.astype(np.promote_types(column.dtype, values.dtype)) if values.dtype.kind == "U" else column
+            if values.dtype.kind == "U":
+                column = column.astype(np.promote_types(column.dtype, values.dtype))
             column[given] = values
         return column
 
@@ -111,7 +117,7 @@ class InfoColumns:
         self.keys = list({key.path: key for key in _keys((), fills)}.values())
 
     def nested(self, columns: Sequence[Nest]) -> dict[str, Nest]:
-        """Takes one for each key."""
+        """Takes a column for each key, and nests them as the keys are nested."""
         info: dict[str, Nest] = {}
         for key, column in zip(self.keys, columns, strict=True):
             holder = info
@@ -140,19 +146,24 @@ def _keys(parents: tuple[str, ...], fills: Collection[tuple[object, object]]) ->
 
 
 def is_plain_key(key: Hashable) -> bool:
-    """Any other might not arrive in the learner's process."""
+    """A key of any other type might fail to unpickle in the learner's process."""
     return type(key) in (str, int)
 
 
-def numbers_in(info: Nest, parents: Path) -> Iterator[tuple[Path, object]]:
-    """The numbers and flags in one env's info, at any depth."""
-    for key, value in info.items() if isinstance(info, Mapping) and len(parents) <= DEEPEST_INFO else ():
-        if not is_plain_key(key):
+def scalars_in(info: Nest, parents: Path) -> Iterator[tuple[Path, object]]:
+    """The numbers, flags and short strings in one env's info, at any depth, as Python's own types."""
+    if not isinstance(info, Mapping) or len(parents) > DEEPEST_INFO:
+        return
+    for key, value in info.items():
+        if not is_plain_key(key) or value is info:
             continue
         if isinstance(value, np.ndarray | np.generic):
-            if value.shape in ((), (1,)) and value.dtype.kind in "biuf":
-                yield (*parents, key), value.item()
-        elif isinstance(value, int | float):
+            if value.shape not in ((), (1,)) or value.dtype.kind not in "biufU":
+                continue
+            value = value.item()
+        if isinstance(value, int | float):
             yield (*parents, key), value if type(value) is bool else value + 0  # An enum's member becomes its value.
-        elif value is not info:
-            yield from numbers_in(value, (*parents, key))
+        elif not isinstance(value, str):
+            yield from scalars_in(value, (*parents, key))
+        elif len(value) <= _LONGEST_STRING:
+            yield (*parents, key), "".join(value)  # The same for an enum of strings.

@@ -25,18 +25,18 @@ from headrace.workers.envs.env_info import EnvInfo, MultiAgentEnv
 from headrace.workers.envs.global_state import check_state
 from headrace.workers.envs.single_from_vector import needs_vector, single_from_vector
 from headrace.workers.envs.vector.atari import keeping_points
-from headrace.workers.envs.vector.layers import Vector, plain_envs_in
+from headrace.workers.envs.vector.layers import Vector, close_all, plain_envs_in
 from headrace.workers.envs.vector.making import (
     as_vector,
-    checked,
+    checked_vector,
     is_native,
     is_vector,
-    native,
-    sparing_metadata,
+    isolating_metadata,
+    make_native,
     vector_of,
 )
 
-_Made = TypeVar("_Made")
+_EnvT = TypeVar("_EnvT")
 _making_native = threading.Lock()
 SingleAgentEnvLike: TypeAlias = str | EnvSpec | Callable[[], gymnasium.Env[Any, Any] | Vector]
 MultiAgentEnvLike: TypeAlias = Callable[[], MultiAgentEnv]
@@ -73,7 +73,7 @@ def name_of(env: EnvLike) -> str:
     return str(env.id if isinstance(env, EnvSpec) else getattr(env, "__name__", "env")).strip("<>")
 
 
-class Made(NamedTuple):
+class MadeEnvs(NamedTuple):
     """A worker's envs, made in the calling thread."""
 
     singles: Sequence[Any]
@@ -87,25 +87,30 @@ class Made(NamedTuple):
         spaces = self.vector.single_observation_space, self.vector.single_action_space
         return EnvInfo(self.vector.num_envs, {None: spaces}, steps_as_ready=is_async_pool(self.vector))
 
-    def claim(self) -> "Claim":
-        return Claim(self.singles if self.singles or self.vector is None else [self.vector])
+    def ownership(self) -> "Ownership":
+        return Ownership(self.singles if self.singles or self.vector is None else [self.vector])
 
     def close(self) -> None:
-        for env in self.singles if self.vector is None else [self.vector]:
-            env.close()
+        close_all(self.singles if self.vector is None else [self.vector])
 
 
-def make_all(given: EnvLike, num_envs: int | None, *, just_one: bool = False, seeds_each: bool = False) -> Made:
-    """`just_one` spares the copies. With `seeds_each`, an id gives envs that can be reset one by one, with a seed."""
+def make_all(
+    given: EnvLike, num_envs: int | None, *, just_one: bool = False, seeds_each: bool = False, any_size: bool = False
+) -> MadeEnvs:
+    """Makes a worker's envs.
+
+    `just_one` spares the copies. With `seeds_each`, an id gives envs that can be reset one by one, with a seed. With
+    `any_size`, a vector env from a callable need not have `num_envs`.
+    """
     count = 1 if just_one else num_envs or 1
     found = resolve(given)
     if isinstance(found, EnvSpec) and is_native(found, seeds_each):
-        return _of_vector(checked(_maybe_vector(0, partial(native, found, count))))
+        return _of_vector(checked_vector(_maybe_vector(0, partial(make_native, found, count))))
     factory = _factory_of(found)
     first = _maybe_vector(0, factory)
     if is_vector(first):
         first = as_vector(first)
-        if num_envs not in (None, first.num_envs):
+        if not any_size and num_envs not in (None, first.num_envs):
             first.close()
             raise OptionError(
                 f"num_envs_per_worker (num_envs) is {num_envs}, but env returns a vector env of {first.num_envs}. "
@@ -115,10 +120,10 @@ def make_all(given: EnvLike, num_envs: int | None, *, just_one: bool = False, se
     _check_single(first)
     copies = [first]
     with ExitStack() as on_failure:
-        on_failure.callback(Made(copies).close)
+        on_failure.callback(MadeEnvs(copies).close)
         for index in range(1, count):
             copies.append(_maybe_vector(index, factory))
-        made = Made(copies, vector_of(copies) if isinstance(first, gymnasium.Env) else None)
+        made = MadeEnvs(copies, vector_of(copies) if isinstance(first, gymnasium.Env) else None)
         on_failure.pop_all()
     return made
 
@@ -142,8 +147,8 @@ def make_single(given: EnvLike, env_index: int, env_stepping: str) -> Any:
     return env
 
 
-def _of_vector(vector: Vector) -> Made:
-    return Made(plain_envs_in(vector), vector)
+def _of_vector(vector: Vector) -> MadeEnvs:
+    return MadeEnvs(plain_envs_in(vector), vector)
 
 
 def _factory_of(found: EnvLike) -> Callable[[], Any]:
@@ -163,43 +168,45 @@ def _as_env(env_index: int) -> AbstractContextManager[None]:
     return entered(replace(context, env_index=env_index, seed=seed))
 
 
-def _maybe_vector(env_index: int, make_one: Callable[[], _Made]) -> _Made:
-    """It changes what Gymnasium and ALE share among all threads, for as long as `make_one` runs."""
+def _maybe_vector(env_index: int, make_one: Callable[[], _EnvT]) -> _EnvT:
+    """Makes an env that may be a vector env. Meanwhile it changes globals of Gymnasium and ALE, for all threads."""
     with _as_env(env_index), keeping_points():
-        return sparing_metadata(make_one)
+        return isolating_metadata(make_one)
 
 
-class Claim:
-    """A worker's hold on its env objects, which ends when it is closed or forgotten."""
+class Ownership:
+    """Marks env objects as one worker's, so that no other steps them. It ends when it is closed or forgotten."""
 
-    _holders: ClassVar["WeakValueDictionary[int, Claim]"] = WeakValueDictionary()
+    _holders: ClassVar["WeakValueDictionary[int, Ownership]"] = WeakValueDictionary()
     _lock = threading.RLock()
 
     def __init__(self, envs: Sequence[object]) -> None:
-        self._envs = {id(core): core for core in [getattr(env, "unwrapped", env) for env in envs]}
+        cores = [getattr(env, "unwrapped", env) for env in envs]
+        self._envs = {id(core): core for core in cores}
         if any(key in self._holders for key in self._envs):
             gc.collect()  # A worker that was dropped without close() may linger in a cycle.
         with self._lock:
             if len(self._envs) < len(envs) or any(key in self._holders for key in self._envs):
                 raise OptionError(
-                    "env returned the same environment object twice, so two series of episodes would step one game. "
+                    "env returned the same environment object twice, so two streams of steps would share its state. "
                     "It must make a new one at each call: write `lambda: MyEnv()`, not `lambda: env`."
                 )
             self._holders.update(dict.fromkeys(self._envs, self))
 
     def close(self) -> None:
         while self._envs:
-            del self._holders[self._envs.popitem()[0]]
+            key, _ = self._envs.popitem()
+            del self._holders[key]
 
 
-def look_at(
+def inspect_env(
     env: EnvLike, num_envs: int | None = None, with_state: bool = False, env_stepping: str = "lockstep"
 ) -> EnvInfo:
     """Makes just one env, and closes it again. `with_state` raises unless a PettingZoo env's state can be read."""
     if env_stepping == "lockstep":
         made = make_all(env, num_envs, just_one=True)
     else:
-        made = Made([make_single(env, 0, env_stepping)])
+        made = MadeEnvs([make_single(env, 0, env_stepping)])
     with closing(made):
         info = made.describe()
         if with_state and info.multi_agent:
@@ -227,6 +234,9 @@ def env_spaces(env: EnvLike) -> tuple[object, object]:
     Returns:
         `(observation_space, action_space)`. For a PettingZoo env, each is a dict by agent.
     """
-    info = look_at(env)
-    observations, actions = ({agent: pair[side] for agent, pair in info.spaces.items()} for side in (0, 1))
-    return (observations, actions) if info.multi_agent else info.spaces[None]
+    info = inspect_env(env)
+    if not info.multi_agent:
+        return info.spaces[None]
+    observations = {agent: space for agent, (space, _) in info.spaces.items()}
+    actions = {agent: space for agent, (_, space) in info.spaces.items()}
+    return observations, actions

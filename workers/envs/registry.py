@@ -14,12 +14,12 @@ from headrace.core.errors import OptionError
 
 
 def pickled_specs(dumps: Callable[[object], bytes]) -> dict[str, bytes]:
-    """Each on its own, since an env that cannot travel matters only to a process that makes it."""
+    """Pickles each spec by itself, since one that cannot be pickled matters only to a process that makes that env."""
     return {name: _pickled_spec(spec, dumps) for name, spec in list(gymnasium.registry.items())}
 
 
 def _pickled_spec(spec: EnvSpec, dumps: Callable[[object], bytes]) -> bytes:
-    """With what its entry points name in the script, since the other process has another `__main__`."""
+    """Includes what the entry points name in `__main__`, since the other process has another `__main__`."""
     points = [spec.entry_point, spec.vector_entry_point, *(each.entry_point for each in spec.additional_wrappers)]
     names = [point.partition(":")[2] for point in points if isinstance(point, str) and point.startswith("__main__:")]
     try:
@@ -87,6 +87,6 @@ def install_lazily(specs: Mapping[str, bytes]) -> None:
 
 
 def load_spec_of(env: object) -> None:
-    """An id comes as its spec, without what that names in the script."""
+    """Loads the lazy spec of an id. The id itself arrives as a spec without the objects that it names in `__main__`."""
     if isinstance(env, EnvSpec) and env.id in gymnasium.registry:
         vars(gymnasium.registry[env.id])

@@ -12,7 +12,7 @@ from gymnasium.wrappers import RecordEpisodeStatistics, TransformReward
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
 from headrace.workers.envs.vector.layers import Vector
-from headrace.workers.envs.vector.making import checked, is_native, native
+from headrace.workers.envs.vector.making import UNCLIPPED_ALE, checked_vector, is_from_ale, is_native, make_native
 from headrace.workers.envs.vector.modes import autoreset_mode
 from headrace.workers.envs.vector.step_infos import info_of_row
 
@@ -23,10 +23,10 @@ def needs_vector(spec: EnvSpec) -> bool:
 
 
 def single_from_vector(spec: EnvSpec) -> gymnasium.Env[Nest, Nest]:
-    if not str(spec.vector_entry_point).startswith("ale_py"):
-        return _OnlyEnvOf(checked(native(spec, 1)))
-    vector = gymnasium.make_vec(spec, 1, vectorization_mode="vector_entry_point", num_threads=1, reward_clipping=False)
-    scored = RecordEpisodeStatistics(_OnlyEnvOf(checked(vector)))
+    if not is_from_ale(spec):
+        return _OnlyEnvOf(checked_vector(make_native(spec, 1)))
+    vector = gymnasium.make_vec(spec, 1, vectorization_mode="vector_entry_point", **UNCLIPPED_ALE)
+    scored = RecordEpisodeStatistics(_OnlyEnvOf(checked_vector(vector)))
     return TransformReward(scored, np.sign) if spec.kwargs.get("reward_clipping", True) else scored
 
 

@@ -17,7 +17,7 @@ from headrace.workers.envs.runners.host import EnvRecipe
 from headrace.workers.envs.runners.processes import ProcessRunner
 from headrace.workers.envs.runners.threads import ThreadRunner
 from headrace.workers.envs.vector.layers import Vector
-from headrace.workers.envs.vector.seeding import refusal
+from headrace.workers.envs.vector.seeding import group_refusal
 from headrace.workers.envs.wrapper_statistics import Statistics
 
 
@@ -29,7 +29,7 @@ class WorkerEnvs(Protocol):
     def for_collector(self, info: EnvInfo, use_masks: bool) -> Vector | AsyncEnvs:
         """A vector env is for the vector collector, and all else for the slot collector. Call it once.
 
-        `info` is its own, or that of declared spaces, whose order of keys counts.
+        `info` is `self.info`, or a copy with the declared spaces, whose order of keys counts.
         """
 
     def serve(self, request: EnvRequest, worker_index: int) -> list[object]:
@@ -45,10 +45,10 @@ class WorkerEnvs(Protocol):
     def close(self) -> None: ...
 
 
-def open_envs(config: WorkerConfig) -> WorkerEnvs:
-    """Makes them in the present `worker_context()`."""
+def open_envs(config: WorkerConfig, any_size: bool = False) -> WorkerEnvs:
+    """Makes the envs in the present `worker_context()`. With `any_size`, a vector env need not have `num_envs`."""
     if config.env_stepping == "lockstep":
-        return _LocalEnvs(config)
+        return _LocalEnvs(config, any_size)
     recipe = EnvRecipe(config.env, config.env_stepping, config.include_state)
     num_envs = config.num_envs or 1
     if config.env_stepping == "threads":
@@ -60,15 +60,16 @@ def open_envs(config: WorkerConfig) -> WorkerEnvs:
 class _LocalEnvs:
     """Envs that are made, stepped and called in the worker's own thread."""
 
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig, any_size: bool) -> None:
         self._include_state = config.include_state
-        self._made = made = making.make_all(config.env, config.num_envs, seeds_each=config.group_size > 1)
+        made = making.make_all(config.env, config.num_envs, seeds_each=config.group_size > 1, any_size=any_size)
+        self._made = made
         with ExitStack() as cleanup:
-            cleanup.enter_context(closing(made.claim()))  # First, so that another worker's envs stay open.
+            cleanup.enter_context(closing(made.ownership()))  # First, so that another worker's envs stay open.
             cleanup.enter_context(closing(made))
             self.info = made.describe()
             if made.vector is not None and self.info.steps_as_ready and config.group_size > 1:
-                raise refusal(made.vector, "EnvPool takes its seeds only when a pool is made")
+                raise group_refusal(made.vector, "EnvPool takes its seeds only when a pool is made")
             self._access = EnvAccess(made.singles, made.vector)
             self.normalises = bool(self._access.normalisers)
             self._cleanup = cleanup.pop_all()
@@ -76,9 +77,8 @@ class _LocalEnvs:
     def for_collector(self, info: EnvInfo, use_masks: bool) -> Vector | AsyncEnvs:
         singles, vector = self._made
         if vector is None:
-            return AdaptedEnvs(
-                InlineRunner([adapter_for(env, self._include_state) for env in singles]), info, use_masks
-            )
+            adapters = [adapter_for(env, self._include_state) for env in singles]
+            return AdaptedEnvs(InlineRunner(adapters), info, use_masks)
         return AsyncPool(vector, info, use_masks) if self.info.steps_as_ready else vector
 
     def serve(self, request: EnvRequest, worker_index: int) -> list[object]:

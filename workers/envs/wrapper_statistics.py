@@ -12,9 +12,9 @@ from headrace.core.errors import OptionError
 from headrace.core.nest import Array
 
 ATTRIBUTES = ("obs_rms", "return_rms")
-"""Those of NormalizeObservation and NormalizeReward, single and vector."""
+"""Where NormalizeObservation and NormalizeReward, single and vector, keep their statistics."""
 SAVED_NAME = "wrapper statistics"
-"""Stands for them in a saved state, and in `resume_without`."""
+"""Stands for the statistics in a saved state, and in `resume_without`."""
 
 
 class Moments(NamedTuple):
@@ -24,11 +24,11 @@ class Moments(NamedTuple):
 
 
 Statistics: TypeAlias = Mapping[str, Sequence[Moments]]
-"""One worker's, by kind of wrapper: the moments of each env that has one, or those of the vector wrapper."""
+"""One worker's statistics, by kind of wrapper: the moments of each env's wrapper, or of the one vector wrapper."""
 
 
 def is_of_each_env(kind: str) -> bool:
-    """False for a vector wrapper's."""
+    """Whether each env has a wrapper of this kind. False for a vector wrapper."""
     return kind.startswith("env ")
 
 
@@ -52,7 +52,7 @@ def _pooled(parts: Sequence[Moments]) -> Moments:
 
 
 class _Frozen(RunningMeanStd):
-    """`update_running_mean` would not do: in an AsyncVectorEnv it reaches only the outermost wrapper that has it."""
+    """Never changes. Setting `update_running_mean` would reach only the outermost wrapper in an AsyncVectorEnv."""
 
     def update_from_moments(self, batch_mean: object, batch_var: object, batch_count: object) -> None:
         return None
@@ -105,9 +105,10 @@ class Normalisers:
         }
 
     def load(self, statistics: Statistics, *, frozen: bool) -> None:
-        """More envs than there are moments take them in turn. A wrapper of another kind keeps its own."""
+        """More envs than there are moments take them in turn. A wrapper whose kind is not given keeps its own."""
         for kind, each_env in self._running().items():
-            if not (given := statistics.get(kind)):
+            given = statistics.get(kind)
+            if not given:
                 continue
             loaded = [_made_like(own, given[place % len(given)], frozen) for place, own in enumerate(each_env)]
             if self._async and kind in self._async_kinds:

@@ -60,7 +60,7 @@ def probe(config: WorkerConfig, context: WorkerContext, timeout_s: float | None)
         try:
             with entered(context):
                 answer.set_result(
-                    making.look_at(config.env, config.num_envs, config.include_state, config.env_stepping)
+                    making.inspect_env(config.env, config.num_envs, config.include_state, config.env_stepping)
                 )
         except Exception as error:
             answer.set_exception(error)

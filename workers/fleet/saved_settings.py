@@ -10,7 +10,7 @@ from headrace.workers.envs.access import Setting
 from headrace.workers.envs.wrapper_statistics import SAVED_NAME, Moments, Statistics, is_of_each_env
 
 _RESUMED = -1
-"""The serial of a resumed setting. No Undo has it."""
+"""The id of a resumed setting. No Undo has it."""
 
 
 def to_json(setting: Setting, num_workers: int, envs_per_worker: int) -> dict[str, object]:

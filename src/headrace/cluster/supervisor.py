@@ -80,7 +80,9 @@ class Supervisor(Generic[Handle]):
         lines = message.splitlines()
         if not self._has_delivered and len(lines) > 2:
             # An actor that never delivered will probably use up its restarts, and that error has the traceback.
-            message = f"{lines[0]} {lines[-1].strip()}"
+            frames = [number for number, line in enumerate(lines) if line.startswith("  ")]
+            error_and_notes = lines[frames[-1] + 1 :] if frames else []
+            message = " ".join([lines[0], *(error_and_notes or [lines[-1].strip()])])
         self._has_delivered = False
         self.warn(f"Restart {self.in_a_row} of {limit} in {pause:.1f} s: {message}")
 

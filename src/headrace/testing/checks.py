@@ -51,7 +51,8 @@ def _doing(what: str) -> Iterator[None]:
 
 
 def _same(one: Nest, other: Nest, equal: Callable[[Nest, Nest], bool] = np.array_equal) -> bool:
-    (ours, structure), (theirs, other_structure) = nest.flatten(one), nest.flatten(other)
+    ours, structure = nest.flatten(one)
+    theirs, other_structure = nest.flatten(other)
     return structure == other_structure and all(map(equal, ours, theirs))
 
 
@@ -98,7 +99,8 @@ def check_policy(
 
 def _check_built(policy: Policy, observation_space: Space, action_space: Space) -> None:
     if connectors := connectors_of(policy):
-        observation_space, action_space = connectors.observation_space, connectors.action_space
+        observation_space = connectors.observation_space
+        action_space = connectors.action_space
     observation_space = copy.deepcopy(observation_space)
     observation_space.seed(0)
     for rows in (1, 7):
@@ -115,7 +117,8 @@ def _check_built(policy: Policy, observation_space: Space, action_space: Space) 
 
 
 def _check_call(caller: PolicyCaller, obs: Nest, rows: int, action_space: Space, explore: bool) -> None:
-    state, given = caller.initial_state(rows), copy.deepcopy(obs)
+    state = caller.initial_state(rows)
+    given = copy.deepcopy(obs)
     check_rows("get_initial_state()", state, rows)
     actions, next_state, extras = caller.act(given, state, explore=explore, info={})
     _expect(_same(given, obs), "compute_actions() writes to obs, which belongs to the env.")

@@ -30,14 +30,17 @@ class CountingEnv(gymnasium.Env[Array, np.int64]):
         self._lengths = [episode_lengths] if isinstance(episode_lengths, int) else list(episode_lengths)
         self._step_seconds = step_seconds
         self._name: int | None = None
-        self._episode = self._t = 0
+        self._episode = 0
+        self._t = 0
 
     def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Array, dict[str, object]]:
         """Begins the next episode. With a seed, it draws a name and begins again at episode 0."""
         super().reset(seed=seed)
         if seed is not None or self._name is None:
-            self._name, self._episode = int(self.np_random.integers(_LARGEST)), -1
-        self._episode, self._t = self._episode + 1, 0
+            self._name = int(self.np_random.integers(_LARGEST))
+            self._episode = -1
+        self._episode += 1
+        self._t = 0
         return np.array([self._name, self._episode, 0, 0], np.int64), {}
 
     def step(self, action: np.int64 | int) -> tuple[Array, float, bool, bool, dict[str, object]]:
@@ -45,7 +48,8 @@ class CountingEnv(gymnasium.Env[Array, np.int64]):
         if self._step_seconds:
             time.sleep(self._step_seconds)
         self._t += 1
-        over, odd = self._t >= self._lengths[self._episode % len(self._lengths)], self._episode % 2 == 1
+        over = self._t >= self._lengths[self._episode % len(self._lengths)]
+        odd = self._episode % 2 == 1
         obs = np.array([self._name, self._episode, self._t, action], np.int64)
         return obs, float(self._t), over and not odd, over and odd, {}
 

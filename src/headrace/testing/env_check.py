@@ -32,7 +32,7 @@ _TELLING_ENDS = 3
 def check_env(env: making.EnvLike, *, timeout_s: float = 30.0) -> None:
     """Plays an env at random, and raises unless it samples rightly, also across the end of an episode.
 
-    It makes the env twice. It plays for 20 episodes or a second, and longer if no episode has ended by then.
+    It makes the env twice, one after the other. It plays for 20 episodes or a second, or until its first end.
 
     Args:
         env: Anything that `sample_stream` takes as `env`.
@@ -103,10 +103,10 @@ class _Seen:
 
 def _check(env: making.EnvLike, timeout_s: float, cleanup: ExitStack) -> None:
     made = making.make_all(env, None)
-    cleanup.enter_context(closing(made.claim()))
-    cleanup.callback(made.close)
-    info = made.describe()
-    seen = _Seen(info.num_envs, doubts_finals=made.vector is not None and _reports_own_finals(made.vector))
+    cleanup.enter_context(closing(made.ownership()))
+    with closing(made):  # Before the worker makes its own, since a simulator may allow only one instance at a time.
+        info = made.describe()
+        seen = _Seen(info.num_envs, doubts_finals=made.vector is not None and _reports_own_finals(made.vector))
     ids = {agent: f"agent {index}" for index, agent in enumerate(info.spaces)}
 
     def policy_of(agent: object) -> str:
@@ -121,7 +121,8 @@ def _check(env: making.EnvLike, timeout_s: float, cleanup: ExitStack) -> None:
             batch = produced.batch
             seen.num_episodes += len(produced.episodes.table) if produced.episodes else 0
             for agent, (space, _) in info.spaces.items():
-                if part := batch if isinstance(batch, SampleBatch) else batch.get(ids[agent]):
+                part = batch if isinstance(batch, SampleBatch) else batch.get(ids[agent])
+                if part:
                     _check_values(space, part.compress()["obs"], "obs" if agent is None else f"{agent}'s obs")
                     seen.note(agent, part)
 
@@ -152,5 +153,6 @@ def _check_values(space: Space, obs: Nest, name: str) -> None:
             raise CheckError(f"{path} holds NaN, from which no network can choose an action.")
         if isinstance(part, CHOICE_SPACES):
             choices = Choices(part)
-            if (outside := (leaf < choices.start) | (leaf >= choices.start + choices.counts)).any():
+            outside = (leaf < choices.start) | (leaf >= choices.start + choices.counts)
+            if outside.any():
                 raise CheckError(f"{path} holds {leaf[outside][0]}, which is not among the choices of {part}.")

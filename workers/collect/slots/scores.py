@@ -10,8 +10,8 @@ from headrace.core.batch.episodes import NO_EPISODES, RECORD, DetailLog, Episode
 from headrace.core.nest import Array, Nest
 from headrace.workers.collect.slots.columns import grown
 from headrace.workers.collect.slots.seating import Seating
-from headrace.workers.envs.game_score import ReportedScores
-from headrace.workers.envs.info_keys import numbers_in
+from headrace.workers.envs.game_score import Games, ReportedScores
+from headrace.workers.envs.info_keys import scalars_in
 from headrace.workers.envs.interfaces import GameEnd
 from headrace.workers.envs.slot_table import SlotTable
 
@@ -42,7 +42,7 @@ class Scores:
         self._exits: dict[int, _Exit] = {}
         """By slot, how it last left the present episode."""
         self._reported = defaultdict[Hashable, ReportedScores](ReportedScores)
-        self._games = _Games()
+        self._games = Games[Result]()
         self.results: list[Result] = []
         """The episodes that have ended and are not handed over yet, in the order in which they ended."""
 
@@ -57,13 +57,13 @@ class Scores:
         earlier = self._exits.get(slot)
         if earlier and not steps:
             return
-        numbers = dict(numbers_in(info, ())) if info else {}
-        reported = numbers.get(_SCORE)
+        scalars = dict(scalars_in(info, ())) if info else {}
+        reported = scalars.get(_SCORE)
         rewards = self._rewards.item(slot)
         lives = earlier.lives if earlier else []
         earned = rewards - (earlier.rewards if earlier else 0.0)
         lives.append((earned, float(reported) if isinstance(reported, int | float) else None))
-        self._exits[slot] = _Exit(terminated, numbers, rewards, steps + (earlier.steps if earlier else 0), lives)
+        self._exits[slot] = _Exit(terminated, scalars, rewards, steps + (earlier.steps if earlier else 0), lives)
 
     def steps_of_past_lives(self, slot: int) -> int:
         return self._exits[slot].steps if slot in self._exits else 0
@@ -90,8 +90,8 @@ class Scores:
                     (("agents", name, "episode_return"), score),
                     (("agents", name, "length"), length),
                 ]
-            if exit.numbers:
-                result.details += [((*info_path, *path), value) for path, value in exit.numbers.items()]
+            if exit.scalars:
+                result.details += [((*info_path, *path), value) for path, value in exit.scalars.items()]
         self.results += self._games.note_end(result, is_over=game is None or game.is_over)
 
     def _score(self, slot: int, exit: "_Exit") -> float:
@@ -111,7 +111,7 @@ class Scores:
 
     def abandon(self) -> None:
         self.results = []
-        self._games = _Games()
+        self._games = Games[Result]()
 
     def take(self, unsent_ids: Collection[int]) -> list[Result]:
         """Removes and returns the results, but for those of episodes that still have rows to send."""
@@ -123,50 +123,14 @@ class Scores:
 @dataclass(slots=True)
 class _Exit:
     terminated: bool
-    numbers: dict[Path, object]
-    """The numbers in the agent's last info."""
+    scalars: dict[Path, object]
+    """The numbers, flags and short strings in the agent's last info."""
     rewards: float
     """The sum of the agent's rewards in the episode, up to this exit."""
     steps: int
     """The agent's steps in the episode, up to this exit."""
     lives: list[tuple[float, float | None]]
     """For each life, the sum of its rewards and the score that the env reported."""
-
-
-class _Games:
-    """Makes one result of a game whose lives are episodes. Only the next reset tells whether an end was a lost life."""
-
-    def __init__(self) -> None:
-        self._in_doubt: dict[int, Result] = {}
-        self._earlier_steps: dict[int, int] = {}
-        self._given_up: set[int] = set()
-        """The envs whose game went on after it was abandoned. Other weights may have begun it, so it does not count."""
-
-    def note_end(self, result: Result, is_over: bool) -> list[Result]:
-        result.length += self._earlier_steps.pop(result.env, 0)
-        if is_over:
-            return self._unless_given_up(result)
-        self._in_doubt[result.env] = result
-        return []
-
-    def note_reset(self, env: int, game_goes_on: bool) -> list[Result]:
-        result = self._in_doubt.pop(env, None)
-        if result is None:
-            self._earlier_steps.pop(env, None)
-            self._given_up.discard(env)
-            if game_goes_on:
-                self._given_up.add(env)
-        elif game_goes_on:
-            self._earlier_steps[env] = result.length
-        else:
-            return self._unless_given_up(result)
-        return []
-
-    def _unless_given_up(self, result: Result) -> list[Result]:
-        if result.env in self._given_up:
-            self._given_up.remove(result.env)
-            return []
-        return [result]
 
 
 def as_episodes(results: Sequence[Result], places: Sequence[int]) -> Episodes:

@@ -1,5 +1,6 @@
 """Turns the steps of a vector env into unrolls of real transitions."""
 
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -44,7 +45,7 @@ def _cells_by_env(ticks: int, width: int) -> Array:
 class VectorCollector:
     """The step loop only writes to buffers. Fillers, episodes and unrolls are worked out once a fragment.
 
-    A filler is a cell of the tape in which an env in next-step mode only reset, and so is no transition.
+    A filler is a cell of the rollout buffer in which an env in next-step mode only reset, and so is no transition.
     """
 
     def __init__(
@@ -127,7 +128,8 @@ class VectorCollector:
         expired = self._release_older_than(allowance.oldest_useful) if allowance.oldest_useful else None
         if mode != self._mode and self._start < self._now:
             self.abandon()
-        length = length if steps is None else -(-steps // self._width)
+        if steps is not None:
+            length = math.ceil(steps / self._width)
         self._stepper.learn = mode.learns
         if self._episodes is None:
             self._episodes = self._reset(length + 1)
@@ -135,7 +137,7 @@ class VectorCollector:
             self._mode = mode
             self._rollout.forget_policy()
         act = acting(self._caller, mode, self._action_space, self._counters.next_seed)
-        wanted = self._width if steps is None else -(-steps // length)
+        wanted = self._width if steps is None else math.ceil(steps / length)
         kept_ticks = self._now - self._start
         while (missing := wanted - sum((self._counts // length).tolist())) > 0:
             # Run the fewest ticks that could complete the missing unrolls. If some are fillers, the loop goes on.
@@ -147,7 +149,8 @@ class VectorCollector:
             if self._now - self._start - kept_ticks > 2 * length + 1:  # An env that only resets would loop for ever.
                 self._check(slice(self._start + kept_ticks, self._now))
         self._check(slice(self._start + kept_ticks, self._now))
-        batch, finished, envs = self._emit(self._episodes, self._counts - self._counts % length, length)
+        whole_unrolls = self._counts - self._counts % length
+        batch, finished, envs = self._emit(self._episodes, whole_unrolls, length)
         return Collected(batch, finished, NO_LEAGUE, expired, self._episodes.first_open_id, envs)
 
     def _check(self, ticks: slice) -> None:
@@ -166,6 +169,7 @@ class VectorCollector:
             return
         kept_ticks = self._now + 1 - self._start
         if kept_ticks + ticks > self._rollout.ticks:
+            # Fillers leave rows over, which each rewind copies. More room makes rewinds rarer.
             self._rollout.ticks = (kept_ticks + ticks) * (3 if self._stepper.fillers else 1)
         self._rollout.rewind(self._start, self._now + 1)
         self._rewound += self._start

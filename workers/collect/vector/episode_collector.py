@@ -32,9 +32,9 @@ _IDLE_LENGTH = -(2**40)
 
 
 class EpisodeCollector:
-    """The step loop only writes to a tape. Its real rows then go to `PendingRows`, which hands over whole groups.
+    """The step loop only writes to a rollout buffer. Its real rows wait in `PendingRows` for their group.
 
-    The policy is asked about every lane, so that its inputs keep their shape. Its answers for idle ones are not kept.
+    The policy is asked about every env, so that its inputs keep their shape. Its answers for idle ones are not kept.
     """
 
     def __init__(
@@ -65,21 +65,21 @@ class EpisodeCollector:
         self._state: Nest = ()
         self._is_recurrent = False
         self._num_ticks = 0
-        """Those before the tape's first. Infos and scores go by the number of their step."""
+        """The ticks before the rollout buffer's first. Infos and scores go by the number of their step."""
         self.abandon()
 
     def abandon(self) -> None:
         self._groups.abandon()
         self._rollout: RolloutBuffer | None = None
         self._counter = EpisodeCounter(0, self._width)
-        """It gives `t`, returns and lengths. The ids are those of `Groups`."""
+        """Gives `t`, returns and lengths. The episode ids come from `Groups` instead."""
         self._steps = PendingRows()
         self._initial_states = PendingRows()
         self._final_obs = PendingRows()
         self._results: list[Episodes] = []
-        """Of the episodes that have ended, and are not handed over."""
+        """The episodes that have ended, and are not handed over yet."""
         self._first_versions: dict[int, int] = {}
-        """Of each running episode."""
+        """By running episode, the weights' version at its first step."""
         self._whole_groups: list[int] = []
 
     def under_way(self) -> UnderWay:
@@ -94,13 +94,15 @@ class EpisodeCollector:
         act = acting(self._caller, order.mode, self._action_space, self._counters.next_seed)
         ticks_left = order.length
         while ticks_left and (self._first_versions or self._groups.can_begin):
-            self._rollout = tape = self._rollout or self._reset(order.length + 1)
-            ticks = self._run(tape, min(ticks_left, tape.ticks - 1), act)
-            self._read(tape, ticks, order.version)
+            if self._rollout is None:
+                self._rollout = self._reset(order.length + 1)
+            rollout = self._rollout
+            ticks = self._run(rollout, min(ticks_left, rollout.ticks - 1), act)
+            self._read(rollout, ticks, order.version)
             ticks_left -= ticks
         collected = self._hand_over()
-        held_bytes = self._steps.nbytes + self._initial_states.nbytes + self._final_obs.nbytes
-        check_pending(int(self._counter.lengths.max()), held_bytes)
+        pending_bytes = self._steps.nbytes + self._initial_states.nbytes + self._final_obs.nbytes
+        check_pending(int(self._counter.lengths.max()), pending_bytes)
         return collected
 
     def _change_mode(self, mode: ActingMode) -> None:
@@ -135,15 +137,15 @@ class EpisodeCollector:
             # The initial state may be random, and its row i may be meant for env i. So ask anew, and for all.
             self._state = nest.where(is_begun, self._caller.initial_state(self._width), self._state)
 
-    def _run(self, tape: RolloutBuffer, most_ticks: int, act: Act) -> int:
-        """Fills the tape from its start, and returns how many ticks that was: at least one."""
-        lanes = self._schedule
+    def _run(self, rollout: RolloutBuffer, most_ticks: int, act: Act) -> int:
+        """Fills the rollout buffer from its start, and returns how many ticks that was: at least one."""
+        schedule = self._schedule
         groups = self._groups
         counters = self._counters
         connected = self._connected
-        stepper = lanes.stepper
-        infos = lanes.infos
-        buffers = tape.buffers
+        stepper = schedule.stepper
+        infos = schedule.infos
+        buffers = rollout.buffers
         explore = self._mode.explore
         observations = buffers["obs"].rows
         finals = buffers["finals"].rows
@@ -156,16 +158,16 @@ class EpisodeCollector:
         tick = 0
         while tick < most_ticks:
             if groups.can_begin:
-                if tick and lanes.would_interrupt:
+                if tick and schedule.would_interrupt:
                     break  # The scores of the episodes before it must be read first.
                 self._begin_episodes()
-            elif not lanes.num_running:
+            elif not schedule.num_running:
                 break
             if not tick:
                 buffers["fillers"].rows[0] = False
-                buffers["fillers"].rows[0, lanes.filling] = True
+                buffers["fillers"].rows[0, schedule.filling] = True
             obs = observations[tick] = connected.obs if connected else stepper.obs
-            eps_ids[tick] = lanes.ids
+            eps_ids[tick] = schedule.ids
             if self._is_recurrent:
                 buffers["state"].rows[tick] = self._state
             if (mask := stepper.mask) is not None:
@@ -180,16 +182,16 @@ class EpisodeCollector:
             actions = actions.copy() if usual else self._conform(actions, shape[:1])
             if outputs is None:
                 if "actions" not in buffers:
-                    tape.open_for_policy(actions, extras, (GROUP,))
+                    rollout.open_for_policy(actions, extras, (GROUP,))
                 action_rows = buffers["actions"].rows
-                outputs = {name: buffer.rows for name, buffer in tape.extras.items()}
+                outputs = {name: buffer.rows for name, buffer in rollout.extras.items()}
             action_rows[tick] = actions
             if outputs or extras:
                 if extras.keys() != outputs.keys():
                     raise BatchError(f"The policy's extras changed from {list(outputs)} to {list(extras)}.")
                 for name, rows in outputs.items():
                     rows[tick] = extras[name]
-            paid, terminateds[tick], truncateds[tick], last_obs = lanes.step(actions, self._num_ticks + tick)
+            paid, terminateds[tick], truncateds[tick], last_obs = schedule.step(actions, self._num_ticks + tick)
             rewards[tick] = paid
             successors = stepper.obs
             if last_obs is not None:  # The env has reset itself already.
@@ -204,7 +206,7 @@ class EpisodeCollector:
                 for rows, values in zip(info_rows, infos.values, strict=True):
                     rows[tick] = values
             if mask is not None and stepper.final_masks is not None:
-                tape.note_final_masks(tick, stepper)
+                rollout.note_final_masks(tick, stepper)
             tick += 1
         switch(PACKING)
         if stepper.mask is not None:
@@ -213,9 +215,9 @@ class EpisodeCollector:
             buffers["state"].rows[tick] = self._state  # So that the first fragment has the dtype of those that follow.
         return tick
 
-    def _read(self, tape: RolloutBuffer, ticks: int, version: int) -> None:
-        """Takes the rows of episodes off the tape."""
-        buffers = tape.buffers
+    def _read(self, rollout: RolloutBuffer, ticks: int, version: int) -> None:
+        """Takes the rows of episodes off the rollout buffer."""
+        buffers = rollout.buffers
         width = self._width
         buffers["versions"].rows[:ticks] = version
         is_real = buffers["eps_id"].rows[:ticks] != NO_EPISODE
@@ -224,16 +226,16 @@ class EpisodeCollector:
             fillers = buffers["fillers"].rows[:ticks]
             fillers[1:] = all_ends[:-1]
             self._schedule.stepper.autoreset.check_fillers(fillers, all_ends, buffers["rewards"].rows[:ticks])
-        lanes, own_ticks = is_real.T.nonzero()
-        cells = own_ticks * width + lanes
-        columns, ends = tape.columns(cells)
+        envs, own_ticks = is_real.T.nonzero()
+        cells = own_ticks * width + envs
+        columns, ends = rollout.columns(cells)
         if np.count_nonzero(np.isnan(columns["rewards"])):
             raise BatchError(NAN_REWARD)
         last_rows = ends.nonzero()[0]
-        quotas = np.bincount(lanes, minlength=width)
+        quotas = np.bincount(envs, minlength=width)
         _, columns["t"], records = self._counter.number(quotas, last_rows, columns["rewards"], 1)
         if self._schedule.infos.columns.keys:
-            columns[INFO] = tape.info(cells)
+            columns[INFO] = rollout.info(cells)
         eps_ids = buffers["eps_id"].take(cells)
         groups = self._groups.groups_of(eps_ids)
         first_rows = (columns["t"] == 0).nonzero()[0]
@@ -250,18 +252,18 @@ class EpisodeCollector:
         self._num_ticks += ticks
 
     def _finish(self, records: Array, groups: Array) -> None:
-        for eps_id, steps, group in zip(
-            *map(ndarray.tolist, (records["eps_id"], records["length"], groups)), strict=True
-        ):
+        eps_ids = records["eps_id"].tolist()
+        lengths = records["length"].tolist()
+        for eps_id, steps, group in zip(eps_ids, lengths, groups.tolist(), strict=True):
             if self._groups.finish(eps_id, steps, self._first_versions.pop(eps_id)):
                 self._whole_groups.append(group)
 
     def _score(self, records: Array, last_cells: Array, idle_cells: Array) -> None:
-        """Takes the last cells of episodes, and of idle ones."""
+        """Adds the ended episodes to `_results`. `idle_cells` are the last cells of the episodes that nobody keeps."""
         infos = self._schedule.infos
         first_cell = self._num_ticks * self._width
         has_idle_games = len(idle_cells) and infos.scores.has_keeper
-        if has_idle_games:  # A scorekeeper must be shown all of a lane's ends, in order.
+        if has_idle_games:  # A scorekeeper must be shown all of an env's ends, in order.
             idle = np.zeros(len(idle_cells), RECORD)
             idle["length"] = _IDLE_LENGTH
             last_cells = np.concatenate([last_cells, idle_cells])
@@ -294,7 +296,7 @@ class EpisodeCollector:
         return Collected(batch, self._results_for(ids_of_sequences))
 
     def _results_for(self, ids_of_sequences: Array) -> Episodes:
-        """Those of the groups that are whole. A score that was known late comes after its rows."""
+        """Takes the results of the groups that are whole. One whose score was known late comes after its rows."""
         if not self._results:
             return NO_EPISODES
         results = Episodes.concatenate(self._results)

@@ -43,15 +43,15 @@ class PendingRows:
         leaves, self._structure = nest.flatten(rows, sorted_levels=0)
         leaves = [eps_ids, groups, *leaves]
         new_groups = set(groups[_starts_of_runs(groups)].tolist())
-        if self._chunks and _held_bytes(self._chunks[-1]) < _SMALL_BYTES:
+        if self._chunks and _pending_bytes(self._chunks[-1]) < _SMALL_BYTES:
             last = self._chunks.pop()
-            self.nbytes -= _held_bytes(last)
+            self.nbytes -= _pending_bytes(last)
             earlier = last.leaves if len(last.remaining) == len(last.leaves[0]) else last.rows(last.remaining)
             leaves = [np.concatenate(pair) for pair in zip(earlier, leaves, strict=True)]
             new_groups |= last.groups
         chunk = _Chunk(leaves, np.arange(len(leaves[0])), new_groups)
         self._chunks.append(chunk)
-        self.nbytes += _held_bytes(chunk)
+        self.nbytes += _pending_bytes(chunk)
 
     def take(self, groups: list[int]) -> tuple[Array, Array, Nest]:
         """The episodes, groups and rows of these groups: by episode, and within one as they were added."""
@@ -76,7 +76,7 @@ class PendingRows:
         return leaves[0], leaves[1], nest.unflatten(self._structure, leaves[2:])
 
     def _release(self, chunk: _Chunk, wanted: Array) -> Array:
-        """The numbers of the chunk's rows that are in the sorted groups `wanted`. It no longer holds them."""
+        """Takes the rows of the sorted groups `wanted` out of the chunk's `remaining`, and returns their numbers."""
         groups = chunk.leaves[1][chunk.remaining]
         is_wanted = wanted.take(wanted.searchsorted(groups), mode="clip") == groups
         released: Array = chunk.remaining[is_wanted]
@@ -85,7 +85,7 @@ class PendingRows:
         return released
 
 
-def _held_bytes(chunk: _Chunk) -> int:
+def _pending_bytes(chunk: _Chunk) -> int:
     return len(chunk.remaining) * chunk.row_bytes
 
 

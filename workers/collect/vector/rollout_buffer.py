@@ -3,16 +3,69 @@
 from collections.abc import Collection, Mapping
 
 import numpy as np
+from numpy import ndarray
 
 from headrace.core import nest
 from headrace.core.batch.columns import INFO, NEW_MASK_KNOWN, TRANSITION, WEIGHTS_VERSION
 from headrace.core.batch.next_masks import NEW_ACTION_MASK
 from headrace.core.nest import Array, Nest
 from headrace.workers.collect.acting import check_extras
+from headrace.workers.collect.column_form import Form
 from headrace.workers.collect.env_obs import UNCONNECTED
-from headrace.workers.collect.vector.step_buffer import StepBuffer
 from headrace.workers.envs.info_keys import InfoColumns
 from headrace.workers.envs.vector.stepper import Stepper
+
+
+class StepBuffer:
+    """One column, as a nest of `[ticks, envs, ...]` arrays. `rows[tick] = value` never cuts or broadcasts a value.
+
+    `fixed` says that all values are known to have the first one's shape and, unless they are strings, its dtype.
+    """
+
+    def __init__(self, name: str, example: Nest, ticks: int, num_envs: int, fixed: bool = False) -> None:
+        self._form = form = Form(name, example, num_envs)
+        self._width = num_envs
+        self._is_plain = fixed and form.spec.structure is None and form.spec.dtypes[0].kind != "U"
+        # Zeros, since widening converts the cells that were never written too.
+        self._hold(form.spec.zeros(ticks, num_envs))
+
+    def _hold(self, arrays: list[Array]) -> None:
+        self._arrays = arrays
+        self._cells = [array.reshape(len(array) * self._width, *array.shape[2:]) for array in arrays]
+        self._usual = (arrays[0].dtype, arrays[0].shape[1:]) if self._form.spec.structure is None else None
+        # For a plain array the write then costs no Python call.
+        self.rows: Nest = arrays[0] if self._is_plain else self
+
+    def __setitem__(self, tick: int, value: Nest) -> None:
+        if type(value) is ndarray and (value.dtype, value.shape) == self._usual:
+            self._arrays[0][tick] = value
+        else:
+            self.write(tick, value, self._width)
+
+    def write(self, index: int | tuple[int, Array], value: Nest, rows: int) -> None:
+        if self._is_plain:
+            self._arrays[0][index] = value
+            return
+        leaves = self._form.admit(value, rows)
+        dtypes = self._form.spec.dtypes
+        if tuple([array.dtype for array in self._arrays]) != dtypes:
+            self._hold([a.astype(dtype, copy=False) for a, dtype in zip(self._arrays, dtypes, strict=True)])
+        for array, leaf in zip(self._arrays, leaves, strict=True):
+            array[index] = leaf
+
+    def take(self, cells: Array) -> Nest:
+        """The rows at `tick * num_envs + env`."""
+        if self._form.spec.structure is None:
+            return self._cells[0].take(cells, 0)
+        return nest.unflatten(self._form.spec.structure, [array.take(cells, 0) for array in self._cells])
+
+    def rewind(self, start: int, stop: int, ticks: int) -> None:
+        """Moves the ticks from `start` to `stop` to the front of a buffer of `ticks`."""
+        olds = self._arrays
+        if olds and len(olds[0]) != ticks:
+            self._hold([np.zeros((ticks, *old.shape[1:]), old.dtype) for old in olds])
+        for old, new in zip(olds, self._arrays, strict=True):
+            new[: stop - start] = old[start:stop]
 
 
 class RolloutBuffer:
@@ -36,22 +89,22 @@ class RolloutBuffer:
             examples["knows_final_mask"] = flags
         for key in info.keys:
             examples[key.name] = key.gaps(self._width)
-        loose = {"state", "action_mask", "final_masks"}
+        changeable = {"state", "action_mask", "final_masks"}
         if has_connectors:  # A connector need not keep to the space that it declares.
-            loose |= {"obs", "finals"}
-        self.buffers = {
-            name: StepBuffer(name, example, ticks, self._width, name not in loose) for name, example in examples.items()
-        }
+            changeable |= {"obs", "finals"}
+        self.buffers: dict[str, StepBuffer] = {}
+        for name, example in examples.items():
+            self.buffers[name] = StepBuffer(name, example, ticks, self._width, fixed=name not in changeable)
         self.extras: dict[str, StepBuffer] = {}
 
     def open_for_policy(self, actions: Nest, extras: Mapping[str, Nest], taken: Collection[str] = ()) -> None:
-        """Its first answer gives the form of these buffers. `taken` names more columns that no extra may have."""
+        """Makes the buffers for the policy's outputs from its first answer. No extra may have a name in `taken`."""
         check_extras(extras, (INFO, *taken) if self._info.keys else taken)
         self.buffers["actions"] = StepBuffer("actions", actions, self.ticks, self._width, fixed=True)
         self.extras = {name: StepBuffer(name, value, self.ticks, self._width) for name, value in extras.items()}
 
     def forget_policy(self) -> None:
-        """For a policy that is about to act in another way, and so may give other extras."""
+        """Drops the buffers of the policy's outputs, since a policy that acts in another mode may give other extras."""
         self.buffers.pop("actions", None)
         self.extras = {}
 
@@ -61,7 +114,7 @@ class RolloutBuffer:
             buffer.rewind(start, stop, self.ticks)
 
     def columns(self, cells: Array) -> tuple[dict[str, Nest], Array]:
-        """All but the info and the rows' positions; and which of the rows end an episode."""
+        """Returns the cells' columns, except `info`, `eps_id` and `t`, and a flag for each that ends an episode."""
         buffers = self.buffers
         columns = {name: buffers[name].take(cells) for name in (*TRANSITION, "action_mask") if name in buffers}
         if "raw_obs" in buffers:
@@ -80,7 +133,7 @@ class RolloutBuffer:
         return self._info.nested([self.buffers[key.name].take(cells) for key in self._info.keys])
 
     def note_final_masks(self, tick: int, stepper: Stepper) -> None:
-        """For a tick that ended episodes."""
+        """Call it after a tick that ended episodes."""
         buffers = self.buffers
         ended = buffers["terminateds"].rows[tick] | buffers["truncateds"].rows[tick]
         buffers["final_masks"].write((tick, ended), stepper.final_masks, int(np.count_nonzero(ended)))

@@ -19,16 +19,16 @@ NO_EPISODE = -1
 
 
 class EpisodeSchedule:
-    """A lane is one env of the vector env. It is running while it plays an episode that `Groups` has allowed.
+    """An env is *running* while it plays an episode that `Groups` has allowed.
 
-    Plain envs wait in between, and are reset when their next episode begins. Other vector envs step all lanes, so a
-    lane with no episode idles: it plays one that nobody keeps. It is free again when that one ends, or when no lane is
-    running and all can be reset. With groups, each episode begins with a reset of its own lane.
+    Plain envs wait in between, and are reset when their next episode begins. Other vector envs step all their envs, so
+    an env with no episode *idles*: it plays one that nobody keeps. It is free again when that episode ends, or when no
+    env is running and all can be reset. With groups, each episode begins with a reset of its own env.
     """
 
     def __init__(
         self,
-        env: Vector,
+        vector: Vector,
         pipeline: Pipeline,
         groups: Groups,
         counters: WorkerCounters,
@@ -36,7 +36,7 @@ class EpisodeSchedule:
         use_masks: bool,
         wants_info: bool,
     ) -> None:
-        self._stack = stack = EnvStack(env, wants_info, may_wait=True)
+        self._stack = stack = EnvStack(vector, wants_info, may_wait=True)
         self._waits = stack.waits
         self._groups = groups
         self._counters = counters
@@ -45,17 +45,17 @@ class EpisodeSchedule:
             check_seeds_single_envs(stack)
         self.infos = StepInfos(stack, columns)
         self.stepper = Stepper(stack, pipeline, self.infos, use_masks, connects_obs=False)
-        self._width: int = env.num_envs
+        self._width: int = vector.num_envs
         self.ids = np.full(self._width, NO_EPISODE)
-        """The episode that each lane is running."""
+        """The episode that each env is running."""
         self.num_running = 0
         self.filling: list[int] = []
-        """In next-step mode, the lanes whose next step only resets them."""
+        """In next-step mode, the envs whose next step only resets them."""
         self._free: list[int] = []
-        """The lanes on which an episode can begin."""
+        """The envs on which an episode can begin."""
         self._idling: set[int] = set()
         self._turns = list(range(-self._width, 0))
-        """For each lane, the number of the latest episode that it began."""
+        """For each env, the number of the latest episode that it began."""
         self._num_begun = 0
 
     def reset(self) -> None:
@@ -72,34 +72,34 @@ class EpisodeSchedule:
 
     @property
     def would_interrupt(self) -> bool:
-        """Whether `begin` would reset a lane whose episode has not just ended."""
+        """Whether `begin` would reset an env whose episode has not just ended."""
         if self._waits:
             return False
         return bool(self._free) if self._is_seeded else bool(self._idling) and not self.num_running
 
     def begin(self) -> list[int]:
-        """Begins as many episodes as it can, if `Groups` allows any. Returns their lanes."""
+        """Begins as many episodes as it can, if `Groups` allows any. Returns their envs."""
         if self._idling and not self.num_running:
             self._reset_idlers()
         free = self._free
         groups = self._groups
         turns = self._turns
         if len(free) > 1:
-            free.sort(key=turns.__getitem__)  # The lane that has waited longest comes first.
+            free.sort(key=turns.__getitem__)  # The env that has waited longest comes first.
         begun = []
-        for lane in free:
+        for env in free:
             if not groups.can_begin:
                 break
-            if self._is_seeded and lane in self.filling:
+            if self._is_seeded and env in self.filling:
                 continue  # Some vector envs would still reset it in their next step.
-            self.ids[lane] = groups.begin()
-            turns[lane] = self._num_begun
+            self.ids[env] = groups.begin()
+            turns[env] = self._num_begun
             self._num_begun += 1
-            begun.append(lane)
+            begun.append(env)
         self.num_running += len(begun)
-        self._free = [] if len(begun) == len(free) else [lane for lane in free if self.ids[lane] == NO_EPISODE]
+        self._free = [] if len(begun) == len(free) else [env for env in free if self.ids[env] == NO_EPISODE]
         if begun and (self._waits or self._is_seeded):
-            self._reset_lanes(begun)
+            self._reset_envs(begun)
         return begun
 
     def _reset_idlers(self) -> None:
@@ -109,19 +109,19 @@ class EpisodeSchedule:
             self.stepper.follow_reset(self._stack.top.reset(), list(range(self._width)))
         self._free_all()
 
-    def _reset_lanes(self, lanes: list[int]) -> None:
-        seeds = {lane: self._groups.seed_of(self.ids.item(lane)) if self._is_seeded else None for lane in lanes}
-        self.stepper.follow_reset(reset_some(self._stack, seeds), lanes)
+    def _reset_envs(self, envs: list[int]) -> None:
+        seeds = {env: self._groups.seed_of(self.ids.item(env)) if self._is_seeded else None for env in envs}
+        self.stepper.follow_reset(reset_some(self._stack, seeds), envs)
 
     def step(self, actions: Nest, number: int) -> tuple[Array, Array, Array, Nest]:
-        """As `Stepper.step`. Afterwards the lanes whose episodes ended are no longer running."""
+        """As `Stepper.step`. Afterwards the envs whose episodes ended are no longer running."""
         result = self.stepper.step(actions, number)
         ended: list[int] = np.logical_or(result[1], result[2]).nonzero()[0].tolist()
         finished = []
-        for lane in ended:
-            if self.ids.item(lane) != NO_EPISODE:
-                self.ids[lane] = NO_EPISODE
-                finished.append(lane)
+        for env in ended:
+            if self.ids.item(env) != NO_EPISODE:
+                self.ids[env] = NO_EPISODE
+                finished.append(env)
         self.num_running -= len(finished)
         if self._waits:
             self._wait(finished)

@@ -40,8 +40,8 @@ def _reduce_scalar(scalar: np.generic) -> tuple[object, ...]:
 _SCALARS = (np.bool_, np.int8, np.int16, np.int32, np.int64, np.uint8, np.float32, np.float64)
 
 
-class Channel:
-    """One end. The arrays that a reader finds in `memory` are valid until the writer's next message that has any.
+class EnvChannel:
+    """One end of the link. Arrays read from `memory` are valid until the writer's next message with arrays.
 
     Only the end with `writes_memory` puts arrays there. The other sends copies, which its reader may keep.
     """
@@ -74,12 +74,12 @@ class Channel:
         return np.ndarray, (array.shape, array.dtype.str, _SHARED, start)
 
     def _map(self) -> None:
-        """The earlier mapping lasts for as long as an array refers to it."""
+        """Maps the whole file anew. The earlier mapping lasts for as long as an array refers to it."""
         assert self._memory
         self._mapping = mmap.mmap(self._memory.fileno(), 0)
 
     def pack(self, message: object) -> bytes:
-        """The quick way. It raises for what only cloudpickle can write."""
+        """Pickles a message quickly. It raises for what only cloudpickle can write."""
         self._used = 0
         self._pickled.seek(0)
         self._pickled.truncate()
@@ -88,11 +88,12 @@ class Channel:
         finally:
             self._pickler.clear_memo()
         pickled = self._pickled.getvalue()
-        return _HEADER.pack(len(pickled), self._used and len(self._mapping)) + pickled
+        shared_size = len(self._mapping) if self._used else 0
+        return _HEADER.pack(len(pickled), shared_size) + pickled
 
     @staticmethod
     def pack_anything(message: object) -> bytes:
-        """Also lambdas, and the classes of a script. It leaves the shared memory as it is."""
+        """Also pickles lambdas and a script's classes. It leaves the shared memory as it is."""
         pickled = pickling.dumps(message)
         return _HEADER.pack(len(pickled), 0) + pickled
 

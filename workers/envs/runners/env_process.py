@@ -18,15 +18,15 @@ from headrace.core.process.context import WorkerContext, set_for_process
 from headrace.core.process.seeds import seed_global_generators
 from headrace.workers.envs import registry
 from headrace.workers.envs.interfaces import News
-from headrace.workers.envs.runners.channel import Channel
-from headrace.workers.envs.runners.host import PLAYING, Answer, Description, EnvHost, EnvRecipe, Reply
+from headrace.workers.envs.runners.channel import EnvChannel
+from headrace.workers.envs.runners.host import STEP_OR_RESET, Answer, Description, EnvHost, EnvRecipe, Reply
 from headrace.workers.envs.runners.launcher import LAST_WORDS_S, kept_from_forks
 
 STATISTICS = -1
-"""The serial of the answers that a normalising env gives unasked, so that its statistics outlive it."""
+"""The id of the answers that a normalising env gives unasked, so that its statistics outlive it."""
 _STATISTICS_EVERY_S = 1.0
 _links: list[socket.socket] = []
-"""They stay open until the process has run its `atexit` functions, since the worker kills it at their end."""
+"""Keeps the sockets open while the `atexit` functions run, since the worker kills the process once they close."""
 
 
 class Start(NamedTuple):
@@ -37,7 +37,7 @@ class Start(NamedTuple):
     """The envs that are registered in the worker."""
     context: WorkerContext
     entropy: Sequence[int] | None
-    """For the global generators."""
+    """Seeds the global generators."""
 
 
 class _Host(EnvHost):
@@ -60,7 +60,7 @@ class _Host(EnvHost):
 
     def make(self, env_index: int) -> Description:
         description = super().make(env_index)
-        seed_global_generators(self._start.entropy, 1)  # The constructor too may have, or have imported torch.
+        seed_global_generators(self._start.entropy, 1)  # The constructor may have seeded them, or imported torch.
         return description
 
     def set_context(self, context: WorkerContext) -> None:
@@ -68,8 +68,8 @@ class _Host(EnvHost):
         set_for_process(context)
 
 
-def _messages(channel: Channel) -> Iterator[Any]:
-    """Until the worker closes its end, or dies."""
+def _messages(channel: EnvChannel) -> Iterator[Any]:
+    """Yields the worker's messages, until the worker closes its end or dies."""
     with suppress(EOFError):
         while True:
             for load in channel.read():
@@ -78,16 +78,16 @@ def _messages(channel: Channel) -> Iterator[Any]:
 
 def _answer(host: EnvHost, command: tuple[str, Any, int]) -> Reply:
     """The arguments of a request come as a pickle of their own, so that a failure to load them has an answer."""
-    name, arguments, serial = command
+    name, arguments, request_id = command
     if isinstance(arguments, bytes):
         try:
             arguments = pickle.loads(arguments)
         except Exception as error:
-            return Answer(serial, error=error)
-    return host.run((name, arguments, serial))
+            return Answer(request_id, error=error)
+    return host.run((name, arguments, request_id))
 
 
-def _packed(channel: Channel, reply: Reply) -> bytes:
+def _packed(channel: EnvChannel, reply: Reply) -> bytes:
     if isinstance(reply, Answer):
         return channel.pack_anything(_portable_answer(reply))
     try:
@@ -98,11 +98,11 @@ def _packed(channel: Channel, reply: Reply) -> bytes:
         return channel.pack_anything(tuple(reply._replace(infos=[_portable_info(info) for info in reply.infos])))
     except Exception as error:
         refusal = OptionError(f"With env_stepping='processes', what an env returns must be picklable: {error!r}")
-        return _packed(channel, Answer(PLAYING, error=refusal))
+        return _packed(channel, Answer(STEP_OR_RESET, error=refusal))
 
 
 def _portable_info(info: object) -> object:
-    """Without the values that cannot be pickled."""
+    """The info with None for each value that cannot be pickled."""
     if isinstance(info, Mapping):
         return {key: _portable_info(value) for key, value in info.items()}
     try:
@@ -113,7 +113,7 @@ def _portable_info(info: object) -> object:
 
 
 def _portable_answer(answer: Answer) -> Answer:
-    """Its value is a pickle, which the worker loads apart. Its error is sure to load, and notes its traceback."""
+    """An answer that is sure to load: the value becomes a pickle of its own, and an error gets its traceback."""
     error = answer.error
     if error is None:
         try:
@@ -127,10 +127,10 @@ def _portable_answer(answer: Answer) -> Answer:
         error.add_note(f"In the env's process:\n{trace}")
     except Exception:
         error = WorkerError(f"In the env's process:\n{trace}")
-    return Answer(answer.serial, error=error)
+    return Answer(answer.request_id, error=error)
 
 
-def _serve_aside(host: EnvHost, channel: Channel) -> None:
+def _serve_aside(host: EnvHost, channel: EnvChannel) -> None:
     with suppress(ConnectionError):
         for command in _messages(channel):
             channel.write(_packed(channel, _answer(host, command)))
@@ -143,12 +143,12 @@ def main(link_fd: int, aside_fd: int, memory_fd: int) -> None:
     for fd in (link_fd, aside_fd, memory_fd):
         os.set_inheritable(fd, False)
     memory = open(memory_fd, "r+b", buffering=0)  # noqa: SIM115
-    channel = Channel(_link(link_fd), memory, writes_memory=True)
+    channel = EnvChannel(_link(link_fd), memory, writes_memory=True)
     messages = _messages(channel)
     if (start := next(messages, None)) is None:
         return
     host = _Host(start)
-    aside = Channel(_link(aside_fd))
+    aside = EnvChannel(_link(aside_fd))
     threading.Thread(target=_serve_aside, args=(host, aside), name="headrace-env-aside", daemon=True).start()
     told_at = -math.inf
     with suppress(ConnectionError):

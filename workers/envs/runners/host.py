@@ -15,15 +15,15 @@ from headrace.workers.envs.interfaces import News
 from headrace.workers.envs.wrapper_statistics import Statistics
 
 Command: TypeAlias = tuple[str, tuple[Any, ...], int]
-"""A method of `EnvHost`, its arguments, and a serial for the answer. It is a plain tuple, which pickles fastest."""
-PLAYING = 0
-"""The serial of every step and reset."""
+"""A method of `EnvHost`, its arguments, and an id for the answer. It is a plain tuple, which pickles fastest."""
+STEP_OR_RESET = 0
+"""The id of every step and reset."""
 
 
 class Answer(NamedTuple):
-    """To any command but a step or reset that went well: their answer is the bare `News`."""
+    """The answer to a command, except that a step or reset that went well is answered with its bare `News`."""
 
-    serial: int
+    request_id: int
     value: Any = None
     error: Exception | None = None
 
@@ -56,23 +56,23 @@ class EnvHost:
 
     def run(self, command: Command) -> Reply:
         """The caller sees to it that `worker_context()` gives `context`."""
-        name, arguments, serial = command
+        name, arguments, request_id = command
         try:
             value = getattr(self, name)(*arguments)
         except Exception as error:
-            return Answer(serial, error=error)
+            return Answer(request_id, error=error)
         except BaseException as error:  # Such as `sys.exit()`. It must not end the worker, nor go unanswered.
             stopped = RuntimeError(f"The env raised {error!r}.")
             stopped.__cause__ = error
-            return Answer(serial, error=stopped)
-        reply: Reply = value if serial == PLAYING else Answer(serial, value)
+            return Answer(request_id, error=stopped)
+        reply: Reply = value if request_id == STEP_OR_RESET else Answer(request_id, value)
         return reply
 
     def make(self, env_index: int) -> Description:
         recipe = self._recipe()
         env = making.make_single(recipe.env, env_index, recipe.env_stepping)
-        # The claim comes first, so that an env which another host has stays open.
-        self._cleanup.enter_context(closing(making.Claim([env])))
+        # Ownership comes first, so that an env which another host has stays open.
+        self._cleanup.enter_context(closing(making.Ownership([env])))
         self._cleanup.callback(env.close)
         self._adapter = adapter_for(env, recipe.include_state)
         self._access = EnvAccess([env])

@@ -63,7 +63,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Launcher:
-    """The worker's end."""
+    """The worker's handle on its launcher process."""
 
     def __init__(self) -> None:
         self._link, theirs = map(kept_from_forks, socket.socketpair())
@@ -100,9 +100,9 @@ class Launcher:
         status = self._ask(pid)
         if status == _UNKNOWN_STATUS:
             return "stopped answering"
-        return (
-            f"exited with status {status}" if status >= 0 else f"died of signal {-status} ({signal.strsignal(-status)})"
-        )
+        if status >= 0:
+            return f"exited with status {status}"
+        return f"died of signal {-status} ({signal.strsignal(-status)})"
 
     def close(self) -> None:
         """Returns once the processes that are left have exited, or have been killed."""
@@ -112,14 +112,14 @@ class Launcher:
 
 
 def serve(link_fd: int) -> list[int]:
-    """The launcher's life. It returns only in each new process, with that one's files."""
+    """Runs the launcher. It returns only in each newly forked process, with that process's files."""
     link = socket.socket(fileno=link_fd)
     link.setblocking(True)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The actors of the embedded Ray block some signals.
     gc.freeze()  # Else each fork's first collection would copy the pages that all could share.
     children: set[int] = set()
-    """None is reaped before it is ended, so that its id cannot come to mean another process."""
+    """No child is reaped before `_end`, so that its id cannot come to mean another process."""
     is_launcher = True
     try:
         while True:

@@ -22,19 +22,19 @@ from headrace.core.process.context import WorkerContext
 from headrace.workers.envs import registry
 from headrace.workers.envs.access import EnvRequest, Setting, Undo
 from headrace.workers.envs.interfaces import Ended, Lost, News
-from headrace.workers.envs.runners.channel import Channel, nameless_file
+from headrace.workers.envs.runners.channel import EnvChannel, nameless_file
 from headrace.workers.envs.runners.env_process import STATISTICS, Start
-from headrace.workers.envs.runners.host import PLAYING, Answer, Command, EnvRecipe
+from headrace.workers.envs.runners.host import STEP_OR_RESET, Answer, Command, EnvRecipe
 from headrace.workers.envs.runners.launcher import Launcher, kept_from_forks
-from headrace.workers.envs.runners.runner import Runner
+from headrace.workers.envs.runners.runner import ConcurrentRunner
 from headrace.workers.envs.wrapper_statistics import Statistics
 
 logger = logging.getLogger("headrace")
 
 MOST_LOSSES = 10
-"""So many envs in a row may be lost in one place, with nothing to show for them. The next one's error is raised."""
+"""How many envs in a row may be lost at one index without progress. At the next loss the first error is raised."""
 _REPEATED = (BatchError, OptionError, OptionTypeError)
-"""A new env would raise these again."""
+"""The errors that a new env would raise again, so that replacing is of no use."""
 _TOO_MANY_FILES = (
     "A worker keeps 4 files open for each of its {} envs' processes, and the system allows fewer. Raise `ulimit -n`, "
     "or use more workers with fewer envs."
@@ -46,21 +46,21 @@ _EXIT_S = 2.0
 
 class _Process(NamedTuple):
     pid: int
-    channel: Channel
-    aside: Channel
+    channel: EnvChannel
+    aside: EnvChannel
 
 
 @dataclass
-class _Place:
-    """What outlasts the envs that take one index in turn."""
+class _History:
+    """What is kept about one env index, across the envs that replace each other there."""
 
     num_started: int = 0
     num_losses: int = 0
-    """Since an env here last ended an episode, or took `steps_of_progress`."""
+    """The envs lost since one last ended an episode, or took `steps_of_progress`."""
     first_error: Exception | None = None
-    """Of those losses."""
+    """The error of the first of those losses."""
     num_steps: int = 0
-    """Of the present env."""
+    """The steps and resets of the present env."""
     statistics: Statistics = field(default_factory=dict)
     is_frozen: bool = False
 
@@ -71,11 +71,11 @@ class _Replacement:
 
     reason: str
     commands: list[tuple[str, tuple[object, ...]]]
-    """Those still to be answered. They close the old env if it lives, make the new one, and make it like the old."""
-    serial: int = PLAYING
-    """Of the first of them."""
+    """The commands still to be answered: close the old env if it lives, make a new one, and give it the old state."""
+    request_id: int = STEP_OR_RESET
+    """The id under which the first of `commands` was sent."""
     deadline: float = math.inf
-    """For the first of them."""
+    """When the first of `commands` must be answered."""
 
     @property
     def is_closing(self) -> bool:
@@ -90,10 +90,10 @@ class _Settings(NamedTuple):
     """What an Undo goes back to."""
 
 
-class ProcessRunner(Runner):
+class ProcessRunner(ConcurrentRunner):
     """An env that crashes, raises or hangs answers with `Lost`, once a new one has been made and given the settings.
 
-    `steps_of_progress` are as many as make an env worth replacing although it ended no episode.
+    An env has made progress once it has ended an episode, or taken `steps_of_progress`. That clears its index's losses.
     """
 
     def __init__(
@@ -110,16 +110,16 @@ class ProcessRunner(Runner):
         self._recipe = _pickled(recipe, "env")
         self._steps_of_progress = steps_of_progress
         self._processes: dict[int, _Process] = {}
-        self._places = [_Place() for _ in self._envs]
+        self._histories = [_History() for _ in self._envs]
         self._replacements: dict[int, _Replacement] = {}
-        self._owing: set[int] = set()
+        self._to_report_lost: set[int] = set()
         """The envs whose step or reset is to be answered with `Lost`."""
         self._hung: set[int] = set()
         self._lost_in_request: set[int] = set()
         self._settings: dict[str, _Settings] = {}
         self._poll = select.poll()
-        self._channels: dict[int, tuple[int, Channel]] = {}
-        """By file descriptor, with the env of each."""
+        self._channels: dict[int, tuple[int, EnvChannel]] = {}
+        """By file descriptor, each channel with its env."""
         self._is_made = False
         self._launcher = Launcher()
         self._let_go = weakref.finalize(self, _let_go, self._processes, self._launcher, os.getpid())
@@ -141,12 +141,13 @@ class ProcessRunner(Runner):
             raise OptionError(_TOO_MANY_FILES.format(len(self._envs))) from error
 
     def _start(self, env: int) -> None:
-        place = self._places[env]
-        place.num_started += 1
-        place.num_steps = 0
+        history = self._histories[env]
+        history.num_started += 1
+        history.num_steps = 0
         with ExitStack() as theirs, ExitStack() as on_failure:
             memory = on_failure.enter_context(nameless_file())
-            links, files = [], []
+            links = []
+            files = []
             for _ in ("main", "aside"):
                 ours, other = map(kept_from_forks, socket.socketpair())
                 ours.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
@@ -154,18 +155,17 @@ class ProcessRunner(Runner):
                 files.append(theirs.enter_context(other).fileno())
             pid = self._launcher.start([*files, memory.fileno()])
             on_failure.pop_all()
-        process = self._processes[env] = _Process(pid, Channel(links[0], memory), Channel(links[1]))
+        process = self._processes[env] = _Process(pid, EnvChannel(links[0], memory), EnvChannel(links[1]))
         for channel in (process.channel, process.aside):
             self._channels[channel.fd] = env, channel
             self._poll.register(channel.fd, select.POLLIN)
         seed = self._context.seed
-        entropy = None if seed is None else (seed, env, place.num_started)
-        self._write(
-            env, process.channel, Channel.pack_anything(Start(self._recipe, self._specs, self._context, entropy))
-        )
+        entropy = None if seed is None else (seed, env, history.num_started)
+        start = Start(self._recipe, self._specs, self._context, entropy)
+        self._write(env, process.channel, EnvChannel.pack_anything(start))
 
     def _end(self, env: int) -> str:
-        """Says how its process ended."""
+        """Ends the env's process, and says how it ended."""
         process = self._processes.pop(env)
         self._hung.discard(env)
         with closing(process.channel), closing(process.aside):
@@ -174,7 +174,7 @@ class ProcessRunner(Runner):
                 self._poll.unregister(channel.fd)
             return self._launcher.end(process.pid)
 
-    def _write(self, env: int, channel: Channel, packed: bytes) -> None:
+    def _write(self, env: int, channel: EnvChannel, packed: bytes) -> None:
         try:
             channel.write(packed, _WRITE_S)
         except ConnectionError:
@@ -186,7 +186,7 @@ class ProcessRunner(Runner):
         if env in self._processes and env not in self._replacements:
             super()._play(env, command)
             return
-        self._owing.add(env)
+        self._to_report_lost.add(env)
         self._fill(env)
         self._report_if_replaced(env)
 
@@ -199,10 +199,10 @@ class ProcessRunner(Runner):
     def _send_aside(self, env: int, command: Command) -> None:
         self._send_on(env, self._processes[env].aside, command)
 
-    def _send_on(self, env: int, channel: Channel, command: Command) -> None:
-        name, arguments, serial = command
-        if serial != PLAYING:
-            command = name, _pickled(arguments, "what call and set_attr are given"), serial  # type: ignore[assignment]
+    def _send_on(self, env: int, channel: EnvChannel, command: Command) -> None:
+        name, arguments, request_id = command
+        if request_id != STEP_OR_RESET:
+            command = name, _pickled(arguments, "what call and set_attr are given"), request_id  # type: ignore[assignment]
         self._write(env, channel, channel.pack(command))
 
     def _receive(self, timeout_s: float) -> bool:
@@ -213,7 +213,7 @@ class ProcessRunner(Runner):
                 break  # The other events may be about files that are closed by now, or are a new process's.
         return bool(events)
 
-    def _read(self, env: int, channel: Channel) -> bool:
+    def _read(self, env: int, channel: EnvChannel) -> bool:
         """Returns whether the process is still the env's."""
         process = self._processes[env]
         try:
@@ -225,7 +225,9 @@ class ProcessRunner(Runner):
             try:
                 message = load()
             except Exception as error:
-                message = Answer(PLAYING, error=OptionError(f"What the env returned cannot be unpickled: {error!r}"))
+                message = Answer(
+                    STEP_OR_RESET, error=OptionError(f"What the env returned cannot be unpickled: {error!r}")
+                )
             if type(message) is not tuple:
                 self._take_answer(env, message)
             elif env in self._playing:  # Else it comes after its time-out.
@@ -235,11 +237,11 @@ class ProcessRunner(Runner):
         return True
 
     def _take_news(self, env: int, news: News) -> None:
-        place = self._places[env]
-        place.num_steps += 1
-        if place.num_losses and (place.num_steps > self._steps_of_progress or isinstance(news.event, Ended)):
-            place.num_losses = 0
-            place.first_error = None
+        history = self._histories[env]
+        history.num_steps += 1
+        if history.num_losses and (history.num_steps > self._steps_of_progress or isinstance(news.event, Ended)):
+            history.num_losses = 0
+            history.first_error = None
         self._take(env, news)
 
     def _take_answer(self, env: int, answer: Answer) -> None:
@@ -247,13 +249,15 @@ class ProcessRunner(Runner):
             try:
                 answer = answer._replace(value=pickle.loads(answer.value))
             except Exception as error:
-                answer = Answer(answer.serial, error=error)
+                answer = Answer(answer.request_id, error=error)
         replacement = self._replacements.get(env)
-        if answer.serial == STATISTICS:
-            self._places[env].statistics = answer.value or {}
-        elif replacement and answer.serial == replacement.serial:
+        if answer.request_id == STATISTICS and answer.error:
+            self._errors.append(answer.error)
+        elif answer.request_id == STATISTICS:
+            self._histories[env].statistics = answer.value
+        elif replacement and answer.request_id == replacement.request_id:
             self._go_on_replacing(env, answer)
-        elif answer.serial != PLAYING or env in self._playing:
+        elif answer.request_id != STEP_OR_RESET or env in self._playing:
             self._take(env, answer)
 
     def _on_fault(self, env: int, error: Exception) -> None:
@@ -283,57 +287,62 @@ class ProcessRunner(Runner):
         """Gives up the env. `error` is None if its process has died."""
         replacement = self._replacements.get(env)
         if replacement and replacement.is_closing and not self._is_closed:
-            self._go_on_replacing(env, Answer(replacement.serial))
+            self._go_on_replacing(env, Answer(replacement.request_id))
             return
-        error = error or WorkerError(f"The process of {self._name(env)} {self._end(env)}.")
+        if error is None:
+            how = self._end(env)
+            error = WorkerError(f"The process of {self._name(env)} {how}.")
         self._replacements.pop(env, None)
         if self._playing.pop(env, None) is not None:
-            self._owing.add(env)
+            self._add_position(env, error)
+            self._to_report_lost.add(env)
         self._fail_request(env, error)
         if self._is_made and not self._is_closed:
             self._replace_or_give_up(env, error)
 
     def _fail_request(self, env: int, error: Exception) -> None:
         """A lost env's successor is asked in its place, but only once: the request may be what kills them."""
-        serial = self._awaited.get(env)
-        if serial is None:
+        request_id = self._awaited.get(env)
+        if request_id is None:
             return
         if self._is_closed:
-            self._take(env, Answer(serial))
+            self._take(env, Answer(request_id))
         elif env in self._lost_in_request or not self._is_made:
-            self._take(env, Answer(serial, error=error))
+            self._take(env, Answer(request_id, error=error))
         else:
             self._lost_in_request.add(env)
             del self._awaited[env]
 
     def _replace_or_give_up(self, env: int, error: Exception) -> None:
-        place = self._places[env]
-        place.num_losses += 1
-        place.first_error = place.first_error or error
+        history = self._histories[env]
+        history.num_losses += 1
+        history.first_error = history.first_error or error
         reason = "".join(traceback.format_exception_only(error)).rstrip()
-        if place.num_losses <= MOST_LOSSES and not isinstance(error, _REPEATED):
+        if history.num_losses <= MOST_LOSSES and not isinstance(error, _REPEATED):
             logger.warning("Replacing %s, whose episode is lost. %s", self._name(env), reason)
             self._replace(env, reason, self._commands_for_new(env))
             return
         if not isinstance(error, _REPEATED):
-            place.first_error.add_note(f"The {MOST_LOSSES} envs that replaced it failed too, the last with {error!r}.")
-            error = place.first_error
-        place.num_losses = 0
-        place.first_error = None
-        self._owing.discard(env)
+            history.first_error.add_note(
+                f"The {MOST_LOSSES} envs that replaced it failed too, the last with {error!r}."
+            )
+            error = history.first_error
+        history.num_losses = 0
+        history.first_error = None
+        self._to_report_lost.discard(env)
         self._errors.append(error)
-        self._answers.setdefault(env, Answer(PLAYING, error=error))  # For a request that waits for the new env.
+        self._answers.setdefault(env, Answer(STEP_OR_RESET, error=error))  # For a request that waits for the new env.
         self._replace(env, reason, [])
 
     def _fill(self, env: int) -> None:
-        """A place that was given up stays empty until it is next needed."""
+        """Makes an env for an index that was given up. Such an index stays empty until it is next needed."""
         if env not in self._processes:
             self._replace(env, "The env before it failed.", self._commands_for_new(env))
 
     def _commands_for_new(self, env: int) -> list[tuple[str, tuple[object, ...]]]:
-        place = self._places[env]
+        history = self._histories[env]
         settings = [("serve", (settings.by_env[env],)) for settings in self._settings.values()]
-        return [("make", (env,)), *settings, ("load_statistics", (place.statistics, place.is_frozen))]
+        return [("make", (env,)), *settings, ("load_statistics", (history.statistics, history.is_frozen))]
 
     def _replace(self, env: int, reason: str, commands: list[tuple[str, tuple[object, ...]]]) -> None:
         """An old env that still lives may first close, to stop what it has started and to free its ports."""
@@ -348,17 +357,17 @@ class ProcessRunner(Runner):
         if not replacement.commands:
             if env not in self._processes:
                 del self._replacements[env]
-            if env in self._owing:
+            if env in self._to_report_lost:
                 self._fill(env)
                 self._report_if_replaced(env)
             return
         if env not in self._processes:
             self._start(env)
-        replacement.serial = next(self._serials)
+        replacement.request_id = next(self._request_ids)
         replacement.deadline = time.monotonic() + (_EXIT_S if replacement.is_closing else self._long_timeout_s)
         is_hung = replacement.is_closing and env in self._hung
         send = self._send_aside if is_hung else self._send
-        send(env, (*replacement.commands[0], replacement.serial))
+        send(env, (*replacement.commands[0], replacement.request_id))
 
     def _go_on_replacing(self, env: int, answer: Answer) -> None:
         replacement = self._replacements[env]
@@ -383,13 +392,13 @@ class ProcessRunner(Runner):
 
     def _report_if_replaced(self, env: int) -> None:
         replacement = self._replacements.get(env)
-        if replacement and not replacement.commands and env in self._owing:
+        if replacement and not replacement.commands and env in self._to_report_lost:
             del self._replacements[env]
-            self._owing.remove(env)
+            self._to_report_lost.remove(env)
             self._news.append((env, News((), [], (), (), (), (), event=Lost(replacement.reason))))
 
     def busy(self) -> Collection[int]:
-        return [*super().busy(), *self._owing]
+        return [*super().busy(), *self._to_report_lost]
 
     def _unfinished(self) -> Collection[int]:
         return {*super()._unfinished(), *(env for env, new in self._replacements.items() if new.commands)}
@@ -418,22 +427,22 @@ class ProcessRunner(Runner):
 
     def _forget(self, undo: Undo) -> None:
         settings = self._settings.get(undo.name)
-        if settings and settings.by_env[0].serial == undo.serial:
+        if settings and settings.by_env[0].setting_id == undo.setting_id:
             del self._settings[undo.name]
             if settings.earlier:
                 self._settings[undo.name] = settings.earlier
 
     def read_statistics(self) -> Statistics:
         statistics = super().read_statistics()
-        for place, own in zip(self._places, self._statistics_by_env(statistics), strict=True):
-            place.statistics = own
+        for history, own in zip(self._histories, self._statistics_by_env(statistics), strict=True):
+            history.statistics = own
         return statistics
 
     def load_statistics(self, statistics: Statistics, frozen: bool) -> None:
         super().load_statistics(statistics, frozen)
-        for place, own in zip(self._places, self._statistics_by_env(statistics), strict=True):
-            place.statistics = {**place.statistics, **own}
-            place.is_frozen = frozen
+        for history, own in zip(self._histories, self._statistics_by_env(statistics), strict=True):
+            history.statistics = {**history.statistics, **own}
+            history.is_frozen = frozen
 
     def _may_close_in_step(self) -> bool:
         """Its process is about to be killed, so this is its only chance to stop what it has started."""
@@ -450,7 +459,7 @@ class ProcessRunner(Runner):
 
 
 def _let_go(processes: dict[int, _Process], launcher: Launcher, owner_pid: int) -> None:
-    """Also for a runner that is dropped without `close()`. Its envs then close as they do when their worker dies."""
+    """Also runs for a runner that is dropped without `close()`. Its envs then close as they do when their worker dies."""
     for process in processes.values():
         process.channel.close()
         process.aside.close()

@@ -17,25 +17,26 @@ from headrace.workers.envs.access import EnvRequest, Setting, explaining_resumed
 from headrace.workers.envs.adapted import AdaptedEnvs
 from headrace.workers.envs.env_info import EnvInfo
 from headrace.workers.envs.interfaces import AsyncEnvs, News
-from headrace.workers.envs.runners.host import PLAYING, Answer, Command, Description, Reply
+from headrace.workers.envs.position import Position, add_position
+from headrace.workers.envs.runners.host import STEP_OR_RESET, Answer, Command, Description, Reply
 from headrace.workers.envs.wrapper_statistics import Moments, Statistics
 
 logger = logging.getLogger("headrace")
 
 POLL_S = 0.05
-"""How often a wait for something else than news looks at the clock."""
+"""How often a wait for the answers to a request looks at the clock."""
 _LONG_TASK_S = 300.0
 """The least time that making an env, or a `call`, is given. `env_timeout_s` may be tuned to far shorter steps."""
 _PATIENCE_S = 30.0
 """A request waits for a step until the step is this old, and is then served beside it."""
 _PATIENCE_WITHOUT_TIMEOUT_S = 1.0
-"""The same where steps may wait for ever."""
+"""Takes the place of `_PATIENCE_S` where steps may wait for ever."""
 _LAST_STEP_S = 2.0
 """How long closing waits for the steps under way."""
 _CLOSE_S = 20.0
 
 
-class Runner(ABC):
+class ConcurrentRunner(ABC):
     """An `EnvRunner`, and the `WorkerEnvs` of a worker whose envs each run at their own pace.
 
     An env gets one command at a time where it lives. A command *aside* runs on another thread of the same process.
@@ -52,12 +53,15 @@ class Runner(ABC):
         self._patience_s = _PATIENCE_WITHOUT_TIMEOUT_S if timeout_s is None else min(timeout_s, _PATIENCE_S)
         self._playing: dict[int, float] = {}
         """When each step or reset under way began, the oldest first."""
+        self._positions = list(map(Position, self._envs))
+        self._actions: list[Sequence[Nest] | None] = [None] * num_envs
+        """By env, the actions of its latest step, or None if its latest command was a reset."""
         self._news: list[tuple[int, News]] = []
         self._errors: deque[Exception] = deque()
-        """For `ready` to raise."""
-        self._serials = itertools.count(PLAYING + 1)
+        """The errors that `ready` has yet to raise."""
+        self._request_ids = itertools.count(STEP_OR_RESET + 1)
         self._awaited: dict[int, int] = {}
-        """For each env that owes an answer to the present request, the serial of that answer."""
+        """For each env that owes an answer to the present request, the id of that request."""
         self._answers: dict[int, Answer] = {}
         self._is_closed = False
 
@@ -80,7 +84,8 @@ class Runner(ABC):
         """A step or reset has passed `env_timeout_s`."""
 
     @abstractmethod
-    def _may_close_in_step(self) -> bool: ...
+    def _may_close_in_step(self) -> bool:
+        """Whether an env whose step does not end is closed aside."""
 
     @abstractmethod
     def _release(self) -> None:
@@ -89,8 +94,14 @@ class Runner(ABC):
     def _name(self, env: int) -> str:
         return f"env {env} of worker {self._context.worker_index}"
 
+    def _add_position(self, env: int, error: Exception) -> None:
+        """For an error that ends the env's present step or reset."""
+        position = self._positions[env]
+        actions = self._actions[env]
+        add_position(error, position.in_reset() if actions is None else position.in_step(actions))
+
     def _make_envs(self) -> None:
-        """All at once, since a simulator may take long to start."""
+        """Makes all envs at the same time, since a simulator may take long to start."""
         made: list[Description] = self._ask_each("make", [(env,) for env in self._envs])
         self.info = replace(made[0].info, num_envs=len(made), steps_as_ready=True)
         self.normalises = any(description.normalises for description in made)
@@ -108,10 +119,13 @@ class Runner(ABC):
         return AdaptedEnvs(self, info, use_masks)
 
     def reset(self, env: int, seed: int | None) -> None:
-        self._play(env, ("reset", (seed,), PLAYING))
+        self._positions[env].note_reset(seed)
+        self._actions[env] = None
+        self._play(env, ("reset", (seed,), STEP_OR_RESET))
 
     def step(self, env: int, actions: Sequence[Nest]) -> None:
-        self._play(env, ("step", (actions,), PLAYING))
+        self._actions[env] = actions
+        self._play(env, ("step", (actions,), STEP_OR_RESET))
 
     def _play(self, env: int, command: Command) -> None:
         self._playing[env] = time.monotonic()
@@ -132,7 +146,8 @@ class Runner(ABC):
             if self._errors:
                 raise self._errors.popleft()
             if self._news or now >= ends_at:
-                news, self._news = self._news, []
+                news = self._news
+                self._news = []
                 return news
 
     def busy(self) -> Collection[int]:
@@ -156,6 +171,7 @@ class Runner(ABC):
                     f"A step or reset of {self._name(env)} took more than env_timeout_s={self._timeout_s:g}. "
                     "For an env that may wait as long as it likes, pass None."
                 )
+                self._add_position(env, error)
                 self._on_hang(env, error)
                 return
 
@@ -163,11 +179,15 @@ class Runner(ABC):
         if isinstance(reply, News):
             del self._playing[env]
             self._news.append((env, reply))
-        elif reply.serial == PLAYING:
+            self._positions[env].news = reply
+            actions = self._actions[env]
+            if actions is not None and len(actions):
+                self._positions[env].steps += 1
+        elif reply.request_id == STEP_OR_RESET:
             assert reply.error
-            reply.error.add_note(f"It was raised by {self._name(env)}.")
+            self._add_position(env, reply.error)
             self._on_fault(env, reply.error)
-        elif self._awaited.get(env) == reply.serial:  # Else its request was given up.
+        elif self._awaited.get(env) == reply.request_id:  # Else its request was given up.
             del self._awaited[env]
             self._answers[env] = reply
 
@@ -180,16 +200,18 @@ class Runner(ABC):
         return True
 
     def _request(self, env: int, method: str, arguments: tuple[object, ...], aside: bool) -> None:
-        self._awaited[env] = serial = next(self._serials)
+        request_id = next(self._request_ids)
+        self._awaited[env] = request_id
         send = self._send_aside if aside else self._send
-        send(env, (method, arguments, serial))
+        send(env, (method, arguments, request_id))
 
     def _can_be_asked(self, env: int, patience_s: float) -> bool:
         return env not in self._playing or time.monotonic() - self._playing[env] >= patience_s
 
     def _ask_each(self, method: str, arguments: Sequence[tuple[object, ...]], patience_s: float = 0) -> list[Any]:
         """Each env's result. An env whose step or reset has lasted `patience_s` is asked aside."""
-        self._awaited, self._answers = {}, {}
+        self._awaited = {}
+        self._answers = {}
         while self._receive(0):
             pass
 
@@ -232,7 +254,7 @@ class Runner(ABC):
         return joined
 
     def _statistics_by_env(self, statistics: Statistics) -> list[Statistics]:
-        """More envs than there are moments take them in turn."""
+        """If there are more envs than moments, the envs take the moments in turn."""
         given = {kind: moments for kind, moments in statistics.items() if moments}
         return [{kind: [moments[env % len(moments)]] for kind, moments in given.items()} for env in self._envs]
 
@@ -268,8 +290,11 @@ class Runner(ABC):
             return not self._unfinished() and all(self._can_be_asked(env, self._patience_s) for env in self._playing)
 
         self._wait_until(are_all_still, _LAST_STEP_S)
-        stuck = {*self._unfinished(), *(() if self._may_close_in_step() else self._playing)}
-        self._awaited, self._answers = {}, {}
+        stuck = set(self._unfinished())
+        if not self._may_close_in_step():
+            stuck.update(self._playing)
+        self._awaited = {}
+        self._answers = {}
         for env in self._envs:
             # A stuck env closes by itself if it ever returns.
             self._request(env, "close", (), aside=env in self._playing and env not in stuck)

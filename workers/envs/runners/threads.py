@@ -8,7 +8,7 @@ from queue import Empty, SimpleQueue
 
 from headrace.core.process.context import WorkerContext, entered
 from headrace.workers.envs.runners.host import Command, EnvHost, EnvRecipe, Reply
-from headrace.workers.envs.runners.runner import Runner
+from headrace.workers.envs.runners.runner import ConcurrentRunner
 
 
 def _live(
@@ -34,7 +34,7 @@ def _stop(queues: list[SimpleQueue[Command | None]]) -> None:
         commands.put(None)
 
 
-class ThreadRunner(Runner):
+class ThreadRunner(ConcurrentRunner):
     """Nothing can end a thread, so an env that raises or hangs costs its worker."""
 
     def __init__(self, recipe: EnvRecipe, num_envs: int, context: WorkerContext, timeout_s: float | None) -> None:

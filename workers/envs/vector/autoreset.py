@@ -1,4 +1,4 @@
-"""Holds a vector env to its autoreset mode, and reads the final observations that it reports."""
+"""Checks a vector env against its autoreset mode, and reads the final observations that it reports."""
 
 import copy
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ class _InnerStep(NamedTuple):
     obs: Nest
     finals: Nest
     final_objects: list[object]
-    """Those that were in the info, of which `finals` is a copy."""
+    """The objects that were in the info. `finals` is a copy of them."""
 
 
 def _objects_of(reported: Nest) -> list[object]:
@@ -45,7 +45,7 @@ def _is_row_by_row(reported: Nest) -> bool:
 
 
 def _generous_bounds(space: Space) -> tuple[Array, Array] | None:
-    """Half their width wider on each side, since many an episode ends just because it left its bounds."""
+    """The bounds, half their width wider on each side, since many episodes end by leaving them."""
     if isinstance(space, spaces.Box):
         low = space.low.astype(float)
         high = space.high.astype(float)
@@ -103,7 +103,7 @@ class Autoreset:
         self._inner = None
 
     def _reported(self, reported: Nest, ended: Array) -> Nest:
-        """There is an entry for each env: row by row, or as a batch."""
+        """The rows that `ended`, or None if one is missing. `reported` is a list by env, or a batch."""
         if _is_row_by_row(reported):
             rows = [row for row, over in zip(reported, ended, strict=False) if over and row is not None]
             whole = len(reported) == len(ended) and len(rows) == np.count_nonzero(ended)
@@ -111,7 +111,7 @@ class Autoreset:
         return None if reported is None else nest.take(self._conform(reported, ended.shape), ended)
 
     def finals(self, info: Mapping[str, Nest], ended: Array, before: Nest, after: Nest) -> Nest:
-        """In same-step mode. `before` and `after` are the observations around the step."""
+        """The final observations in same-step mode. `before` and `after` are those around the step."""
         if self._bare_loop:
             return self.finals_of_loop(before, after)
         finals = self._finals_in(info, ended, before, after)
@@ -120,7 +120,7 @@ class Autoreset:
         return finals
 
     def finals_of_loop(self, before: Nest, after: Nest) -> Nest:
-        """The same, where our own loop has no wrappers."""
+        """As `finals`, for our own loop without wrappers."""
         assert self._bare_loop
         rows = self._bare_loop.final_obs
         is_numbers = type(after) is np.ndarray and after.dtype.kind in "biuf"
@@ -176,8 +176,10 @@ class Autoreset:
                 )
 
     def check_not_yet_reset(self, info: Mapping[str, Nest], ended: Array, obs: Nest) -> None:
-        """In the other two modes, for an info that has one of FINAL_KEYS."""
-        for key in FINAL_KEYS if ended.any() and not self._is_our_loop else ():
+        """Outside same-step mode, raises if one of FINAL_KEYS in the info shows that the env has reset already."""
+        if self._is_our_loop or not ended.any():
+            return
+        for key in FINAL_KEYS:
             try:
                 finals = self._reported(info.get(key), ended)
             except BatchError:
@@ -186,8 +188,9 @@ class Autoreset:
                 raise BatchError(f"{self._said}, but its info[{key!r}] shows that it has reset already. {AS_SAME_STEP}")
 
     def check_fillers(self, fillers: Array, ends: Array, rewards: Array) -> None:
-        """In next-step mode, for any number of steps."""
-        if np.count_nonzero(fillers & (ends | (rewards != 0) if self._resets_give_no_reward else ends)):
+        """In next-step mode, raises if a step that should only have reset gave a reward or an end."""
+        is_real = ends | (rewards != 0) if self._resets_give_no_reward else ends
+        if np.count_nonzero(fillers & is_real):
             raise BatchError(
                 f"{self._said}, where the step after an episode's last only resets, with a reward of 0 and no end "
                 f"flag. But that step {'ended an episode' if (fillers & ends).any() else 'gave a reward'}. "
@@ -195,7 +198,7 @@ class Autoreset:
             )
 
     def reset_some(self, ended: Array) -> Nest:
-        """In disabled mode."""
+        """Resets the envs that ended, in disabled mode."""
         try:
             with running_clock().in_stage(ENV_RESET):
                 return self._stack.top.reset(options={"reset_mask": ended.copy()})

@@ -15,7 +15,7 @@ from headrace.core.nest import Nest
 from headrace.core.spaces.rewards import one_each
 from headrace.core.spaces.values import Space
 from headrace.workers.envs.step_results import as_info, checked_result
-from headrace.workers.envs.vector.layers import Adapter, attribute
+from headrace.workers.envs.vector.layers import VectorAdapter, attribute
 from headrace.workers.envs.vector.modes import FINAL_KEYS, declared_mode
 from headrace.workers.envs.vector.tensors import step_with_tensors, tensor_maker, to_numpy
 
@@ -74,7 +74,7 @@ def adapted(env: Any) -> Any:
             mode = AutoresetMode.SAME_STEP
         elif mode is None or hasattr(env, "single_observation_space"):
             return env
-    return Adapter(env, observations, actions, mode or AutoresetMode.SAME_STEP)
+    return VectorAdapter(env, observations, actions, mode or AutoresetMode.SAME_STEP)
 
 
 def _gives_tensors(env: Any) -> bool:
@@ -82,7 +82,7 @@ def _gives_tensors(env: Any) -> bool:
     return isinstance(result, tuple | list) and tensor_maker(result[0]) is not None
 
 
-class WithoutFinalObs(Adapter):
+class WithoutFinalObs(VectorAdapter):
     """Wraps a batch of envs that resets in the step that ends an episode, and keeps no last observation.
 
     ```python

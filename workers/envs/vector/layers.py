@@ -1,6 +1,7 @@
 """The layers of a vector env: its wrappers, and the env within them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, TypeAlias
 
 import gymnasium
@@ -12,7 +13,14 @@ from headrace.core.spaces.values import Space
 Vector: TypeAlias = VectorEnv[Any, Any, Any]
 
 
-class Copies(VectorEnv[Any, Any, Any]):
+def close_all(envs: Sequence[Any]) -> None:
+    """Closes each env in turn, also if the `close` of another raises."""
+    with ExitStack() as cleanup:
+        for env in reversed(envs):
+            cleanup.callback(env.close)
+
+
+class EnvCopies(VectorEnv[Any, Any, Any]):
     """Holds the plain envs that Headrace has made. It has no `step`, since a `PlainLoop` steps them."""
 
     autoreset_mode = AutoresetMode.SAME_STEP
@@ -24,11 +32,10 @@ class Copies(VectorEnv[Any, Any, Any]):
         self.single_action_space = envs[0].action_space
 
     def close_extras(self, **options: object) -> None:
-        for env in self.envs:
-            env.close()
+        close_all(self.envs)
 
 
-class Adapter(VectorEnv[Any, Any, Any]):
+class VectorAdapter(VectorEnv[Any, Any, Any]):
     """Gives Gymnasium's vector interface to `env`, a batch of envs that has another."""
 
     def __init__(self, env: Any, observation_space: Space, action_space: Space, mode: AutoresetMode) -> None:
@@ -74,23 +81,23 @@ class StandIn:
 def layers(env: object) -> list[Any]:
     """From the outermost wrapper to the env within them all."""
     found = [env]
-    while isinstance(env, VectorWrapper | gymnasium.Wrapper | Adapter | StandIn):
+    while isinstance(env, VectorWrapper | gymnasium.Wrapper | VectorAdapter | StandIn):
         env = env.env
         found.append(env)
     return [layer for layer in found if not isinstance(layer, StandIn)]
 
 
 def attribute(env: object, name: str) -> Any:
-    """That of the outermost layer that has it, or None. A wrapper of a plain env does not pass attributes on."""
+    """The attribute of the outermost layer that has it, or None. A plain env's wrapper passes no attribute on."""
     return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
 
 
 def plain_envs_in(env: Vector) -> list[Any]:
     """The single envs that a vector env steps in this process. Empty if it has none, as a native one."""
     core = env.unwrapped
-    return list(core.envs) if isinstance(core, Copies | SyncVectorEnv) else []
+    return list(core.envs) if isinstance(core, EnvCopies | SyncVectorEnv) else []
 
 
 def users_env(env: Vector) -> Any:
     """The object that the user's callable returned, without any adapter of ours around it."""
-    return env.env if isinstance(env, Adapter) else env
+    return env.env if isinstance(env, VectorAdapter) else env

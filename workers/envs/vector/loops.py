@@ -1,4 +1,4 @@
-"""Steps single envs one by one, and batches what they return without harming it.
+"""Steps single envs one by one, and batches what they return without changing a value.
 
 These loops also run the envs of Gymnasium's SyncVectorEnv and AsyncVectorEnv. Those classes would cut a value to the
 first env's dtype, fail on infos that differ between envs, and keep an env's own array as `final_obs` across its reset.
@@ -19,6 +19,7 @@ from headrace.core.nest import Nest
 from headrace.core.process.stages import ENV_RESET, running_clock
 from headrace.core.spaces.conform import conformer
 from headrace.core.spaces.rewards import one_reward
+from headrace.workers.envs.position import Position, add_position
 from headrace.workers.envs.step_results import as_info, checked_result
 from headrace.workers.envs.vector.layers import Vector, attribute
 from headrace.workers.envs.vector.raw_infos import RawInfos
@@ -38,13 +39,27 @@ class Loop:
         self.final_obs: list[Nest] = []
         """In same-step mode, their last observations."""
         self._width: int = vector.num_envs
-        self._space = space = vector.single_observation_space
+        space = vector.single_observation_space
+        self._space = space
         self._conform = conformer(space, "obs")
         self._action_space = batch_space(vector.single_action_space, self._width)
         self._rows: Nest = [None] * self._width
         """Each env's latest observation. For a space of one array, they are the rows of one array."""
         if space.shape is not None and space.dtype is not None and space.dtype.kind in "biuf":
             self._rows = np.zeros((self._width, *space.shape), space.dtype)
+        self._positions = list(map(Position, range(self._width)))
+        self._num_steps = 0
+        self._first_steps = [0] * self._width
+        """By env, the value of `_num_steps` at its episode's first step. That spares a count for each env."""
+
+    def _note_reset(self, env: int, seed: int | None, steps_ahead: int = 1) -> None:
+        self._positions[env].note_reset(seed)
+        self._first_steps[env] = self._num_steps + steps_ahead
+
+    def _add_position(self, error: Exception, env: int, action: Nest = None) -> None:
+        position = self._positions[env]
+        position.steps = self._num_steps - self._first_steps[env]
+        add_position(error, position.in_reset() if position.steps < 0 else position.in_step(action))
 
     def reset(self, *, seed: int | Sequence[int | None] | None = None, options: Nest = None) -> Nest:
         raise NotImplementedError
@@ -111,6 +126,7 @@ class PlainLoop(Loop):
                 latest[env] = dict(self._reset_one(env, keywords))  # The envs may share one dict.
             else:
                 latest[env] = unplayed
+                self._first_steps[env] = self._num_steps + 1
             self._steps[env] = self.envs[env].step
         if self._waits and not options:
             self._unplayed = dict(enumerate(latest))
@@ -122,9 +138,14 @@ class PlainLoop(Loop):
         return self._obs(), infos
 
     def _reset_one(self, env: int, keywords: Mapping[str, Nest]) -> Nest:
+        self._note_reset(env, keywords.get("seed"))
         clock = running_clock()
         outer_stage = clock.switch(ENV_RESET)
-        obs, info = checked_result(2, "reset", self.envs[env].reset(**keywords))
+        try:
+            obs, info = checked_result(2, "reset", self.envs[env].reset(**keywords))
+        except Exception as error:
+            self._add_position(error, env)
+            raise
         clock.switch(outer_stage)
         dtype, shape, _ = self._usual
         if type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape and type(info) is dict and not info:
@@ -144,7 +165,7 @@ class PlainLoop(Loop):
         return info
 
     def step(self, actions: Nest) -> Nest:
-        """The usual case is inline, since it runs for every step of every env."""
+        """The usual case calls no helper, since it runs for every step of every env."""
         rows = self._rows
         steps = self._steps
         dtype, shape, scalar = self._usual
@@ -152,6 +173,7 @@ class PlainLoop(Loop):
         rewards: list[Nest] = []
         terminateds = self._no_ends.copy()
         truncateds = self._no_ends.copy()
+        self._num_steps += 1
         if self.ended:
             self.ended = []
             self.final_obs = []
@@ -162,17 +184,21 @@ class PlainLoop(Loop):
                 self._pass(env)
                 rewards.append(0.0)
                 continue
-            result = step(each[env])
             try:
-                obs, reward, terminated, truncated, info = result
-            except (TypeError, ValueError):
-                checked_result(5, "step", result)
+                result = step(each[env])
+                try:
+                    obs, reward, terminated, truncated, info = result
+                except (TypeError, ValueError):
+                    checked_result(5, "step", result)
+                    raise
+                if (obs.dtype is dtype and obs.shape == shape) if type(obs) is ndarray else type(obs) is scalar:
+                    rows[env] = obs
+                else:
+                    info = self._keep(env, obs, info)
+                rewards.append(reward if type(reward) is float or isinstance(reward, _NUMBERS) else one_reward(reward))
+            except Exception as error:
+                self._add_position(error, env, each[env])
                 raise
-            if (obs.dtype is dtype and obs.shape == shape) if type(obs) is ndarray else type(obs) is scalar:
-                rows[env] = obs
-            else:
-                info = self._keep(env, obs, info)
-            rewards.append(reward if type(reward) is float or isinstance(reward, _NUMBERS) else one_reward(reward))
             if terminated or truncated:
                 terminateds[env] = bool(terminated)
                 truncateds[env] = bool(truncated)
@@ -212,12 +238,15 @@ class ProcessLoop(Loop):
 
     def reset(self, *, seed: int | Sequence[int | None] | None = None, options: Nest = None) -> Nest:
         resets = self._resets(seed, options)
+        for env, keywords in resets.items():
+            self._note_reset(env, keywords["seed"])
         infos = self.infos.begin()
         for env, result in zip(resets, self._ask("reset", resets), strict=True):
             self.infos.add(env, self._keep(env, *result))
         return self._obs(), infos
 
     def step(self, actions: Nest) -> Nest:
+        self._num_steps += 1
         results = self._ask("step", dict(enumerate(self._each(actions))))
         infos = self.infos.begin()
         self.ended = []
@@ -229,13 +258,16 @@ class ProcessLoop(Loop):
                 self.ended.append(env)
                 if self.mode is AutoresetMode.SAME_STEP:
                     self._take_end(env, info)
+                    self._note_reset(env, None)
+                elif self.mode is AutoresetMode.NEXT_STEP:
+                    self._note_reset(env, None, steps_ahead=2)
             self.infos.add(env, self._keep(env, obs, info))
         terminateds = np.array([bool(result[2]) for result in results])
         truncateds = np.array([bool(result[3]) for result in results])
         return self._obs(), np.array(rewards, np.float64), terminateds, truncateds, infos
 
     def _take_end(self, env: int, info: dict[str, Nest]) -> None:
-        """Leaves the reset's info."""
+        """Takes the last observation and info out of `info`, which leaves the reset's info."""
         obs = info.pop("final_obs")
         final = self._conform(obs, ())
         self.final_obs.append(final)
@@ -262,13 +294,14 @@ class ProcessLoop(Loop):
             raise
         failed = [env for env, (_, succeeded) in zip(arguments, answers, strict=True) if not succeeded]
         if failed:
-            self._raise_error(failed)
+            self._raise_error(failed, arguments)
         return [result for result, _ in answers]
 
-    def _raise_error(self, failed: list[int]) -> NoReturn:
+    def _raise_error(self, failed: list[int], arguments: Mapping[int, Nest]) -> NoReturn:
         for env in failed:
             self._vector.parent_pipes[env].close()  # Its process has ended, so `close` must not wait for an answer.
         errors = [self._vector.error_queue.get(timeout=_ERROR_ARRIVES_WITHIN_S) for _ in failed]
         env, _, error, traceback = errors[0]
         error.add_note(f"In env {env} of the AsyncVectorEnv:\n{traceback}")
+        self._add_position(error, env, arguments[env])
         raise error

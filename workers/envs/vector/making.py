@@ -13,13 +13,15 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics, TransformReward
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
 from headrace.core.spaces.values import is_text, leaf_spaces
-from headrace.workers.envs.vector.atari import emulators_of
+from headrace.workers.envs.vector.atari import ale_interface_of
 from headrace.workers.envs.vector.batched import adapted, single_spaces
-from headrace.workers.envs.vector.layers import Copies, Vector
+from headrace.workers.envs.vector.layers import EnvCopies, Vector
 from headrace.workers.envs.vector.modes import autoreset_mode
 from headrace.workers.envs.vector.supersuit import SuperSuitEnvs, is_supersuit
 
-_Made = TypeVar("_Made")
+_EnvT = TypeVar("_EnvT")
+UNCLIPPED_ALE: dict[str, Any] = {"num_threads": 1, "reward_clipping": False}
+"""The options for an Atari id. By default ALE would start a thread for each env."""
 
 
 def vector_of(copies: list[gymnasium.Env[Nest, Nest]]) -> Vector:
@@ -30,10 +32,10 @@ def vector_of(copies: list[gymnasium.Env[Nest, Nest]]) -> Vector:
                 f"All of a worker's envs need the same spaces, but one has {first.observation_space} and "
                 f"{first.action_space}, and another {env.observation_space} and {env.action_space}."
             )
-    return Copies(copies)
+    return EnvCopies(copies)
 
 
-def sparing_metadata(make_one: Callable[[], _Made]) -> _Made:
+def isolating_metadata(make_one: Callable[[], _EnvT]) -> _EnvT:
     """Makes an env that neither reads another's autoreset mode from `VectorEnv.metadata`, nor leaves its own there.
 
     A vector env without `metadata` of its own, such as ALE's, writes its mode to that dict, which all such envs share.
@@ -51,22 +53,23 @@ def sparing_metadata(make_one: Callable[[], _Made]) -> _Made:
             shared["autoreset_mode"] = anothers_mode
 
 
-def _is_from_ale(spec: EnvSpec) -> bool:
+def is_from_ale(spec: EnvSpec) -> bool:
     return str(spec.vector_entry_point).startswith("ale_py")
 
 
 def is_native(spec: EnvSpec, seeds_each: bool) -> bool:
+    """Whether the id is stepped as its own vector env. With `seeds_each`, only if plain envs would not be the same."""
     if spec.vector_entry_point is None or spec.additional_wrappers:
         return False
-    return not seeds_each or _is_from_ale(spec) or spec.entry_point is None
+    return not seeds_each or is_from_ale(spec) or spec.entry_point is None
 
 
-def native(spec: EnvSpec, num_envs: int) -> Vector:
+def make_native(spec: EnvSpec, num_envs: int) -> Vector:
     make_vec = partial(gymnasium.make_vec, spec, num_envs, vectorization_mode="vector_entry_point")
-    if not _is_from_ale(spec):
+    if not is_from_ale(spec):
         return make_vec()
-    # ALE would start a thread for each env. The wrapper puts the unclipped score into the info, for `info_keys`.
-    scored: Vector = RecordEpisodeStatistics(make_vec(num_threads=1, reward_clipping=False))
+    # The wrapper puts the unclipped score into the info, for `info_keys`.
+    scored: Vector = RecordEpisodeStatistics(make_vec(**UNCLIPPED_ALE))
     return TransformReward(scored, np.sign) if spec.kwargs.get("reward_clipping", True) else scored
 
 
@@ -76,18 +79,18 @@ def is_vector(made: object) -> bool:
 
 
 def as_vector(made: Any) -> Vector:
-    """For what `is_vector` accepts. If it raises, it has closed the env."""
+    """Adapts and checks what `is_vector` accepts. If it raises, it has closed the env."""
     try:
         vector = SuperSuitEnvs(made) if is_supersuit(made) else adapted(made)
     except BaseException:
         made.close()
         raise
-    return checked(vector)
+    return checked_vector(vector)
 
 
-def checked(vector: Vector) -> Vector:
+def checked_vector(vector: Vector) -> Vector:
     try:
-        emulators_of(vector.unwrapped)
+        ale_interface_of(vector.unwrapped)
         autoreset_mode(vector)
         _check_shared_text(vector.unwrapped)
     except OptionError:

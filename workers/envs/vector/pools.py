@@ -8,7 +8,7 @@ from headrace.workers.envs.vector.layers import Vector
 
 
 def is_pool(env: object, package: str = "envpool") -> bool:
-    """Its own class is made at run time, and names no module of EnvPool's."""
+    """Looks at the base classes, since a pool's own class is made at run time and names no module of EnvPool's."""
     modules = [f"{kind.__module__}." for kind in type(env).__mro__]
     return any(module.startswith(f"{package}.") for module in modules) and hasattr(env, "async_reset")
 
@@ -64,6 +64,6 @@ class SeededPool:
 def seeded_pools(env: Vector) -> list[SeededPool]:
     """For the pool inside the wrappers, or those that a vector env of the user's holds as attributes."""
     core = env.unwrapped
-    held = [core] if is_pool(core) else vars(core).values()
-    pools = {id(pool): pool for pool in held if is_pool(pool)}
+    candidates = [core] if is_pool(core) else vars(core).values()
+    pools = {id(pool): pool for pool in candidates if is_pool(pool)}
     return [SeededPool(pool) for pool in pools.values()]

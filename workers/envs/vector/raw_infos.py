@@ -23,7 +23,7 @@ class RawInfos:
         self._blank: list[Nest] = [_NO_INFO] * num_envs
         self.latest = list(self._blank)
         self.finals = list(self._blank)
-        """In same-step mode, those of each env's latest end."""
+        """In same-step mode, the info of each env's latest end."""
         self.is_all = is_all
         self._batches_all = wants_info or not is_all
         self._batch: dict[str, Nest] = {}
@@ -51,14 +51,14 @@ class RawInfos:
 
 
 def _kept(value: Nest, depth: int) -> Nest:
-    """A copy of what the reset might write to, which spares all that might refuse to be copied."""
+    """Copies the dicts, lists and arrays, which the reset might write to. Other objects may refuse to be copied."""
     if isinstance(value, (dict, Mapping)) and depth <= DEEPEST_INFO:
         return {key: _kept(item, depth + 1) for key, item in value.items() if item is not value}
     return value.copy() if type(value) in (np.ndarray, list) else value
 
 
 def _gather(num_envs: int, infos: dict[str, Nest], info: object, index: int, depth: int = 0) -> dict[str, Nest]:
-    """As Gymnasium does it, but a column widens, to objects at last, where a value does not fit."""
+    """Adds one env's info as Gymnasium does, but where a value does not fit, its column widens, at last to objects."""
     for key, value in info.items() if isinstance(info, (dict, Mapping)) else ():
         column = infos.get(key)
         mark = f"_{key}"

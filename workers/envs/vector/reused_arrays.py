@@ -32,7 +32,7 @@ _GYMNASIUM_CURE = (
 _SUPERSUIT_CURE = "Let env return the PettingZoo env itself, and give num_envs_per_worker."
 
 
-class _Habit(Enum):
+class _ResetEffect(Enum):
     """What an env's `reset` does with the observation and info of its last step."""
 
     LEAVES = auto()
@@ -47,20 +47,20 @@ class ReuseCheck:
     `trial` takes an env's index. It may raise.
     """
 
-    def __init__(self, name: str, trial: Callable[[int], _Habit], cure: str) -> None:
+    def __init__(self, name: str, trial: Callable[[int], _ResetEffect], cure: str) -> None:
         self._name = name
         self._trial = trial
         self._cure = cure
-        self._habits: dict[int, _Habit | Exception] = {}
+        self._effects: dict[int, _ResetEffect | Exception] = {}
         self.attempt(0)
 
     def attempt(self, env: int) -> None:
         """Raises if the env overwrites. A trial that fails, as when a copy finds its port taken, decides nothing."""
         try:
-            self._habits[env] = self._trial(env)
+            self._effects[env] = self._trial(env)
         except Exception as error:
-            self._habits[env] = error
-        if self._habits[env] is _Habit.OVERWRITES:
+            self._effects[env] = error
+        if self._effects[env] is _ResetEffect.OVERWRITES:
             raise self._refusal()
 
     def _refusal(self) -> OptionError:
@@ -72,7 +72,7 @@ class ReuseCheck:
     def check(self, ended: list[int], finals: Nest, before: Nest, after: Nest) -> None:
         """`finals` has a row for each env that `ended`. `before` and `after` are the observations around that step."""
         for row, env in enumerate(ended):
-            if self._habits.get(env) is _Habit.LEAVES:
+            if self._effects.get(env) is _ResetEffect.LEAVES:
                 continue
             # A part without axes of its own is a number, which nothing can write to.
             suspects = [
@@ -81,16 +81,16 @@ class ReuseCheck:
                 if final.ndim > 1 and np.array_equal(final[row], first[env])
             ]
             if not suspects:
-                self._habits[env] = _Habit.LEAVES
-            elif env not in self._habits:
+                self._effects[env] = _ResetEffect.LEAVES
+            elif env not in self._effects:
                 self.attempt(env)
-            habit = self._habits[env]
-            if isinstance(habit, Exception):
+            effect = self._effects[env]
+            if isinstance(effect, Exception):
                 raise OptionError(
                     f"In {self._name}, a final observation equals the next episode's first, as it would if reset() "
-                    f"had written to it. A trial could not rule that out: {habit!r}. {self._cure}"
-                ) from habit
-            if habit is _Habit.KEEPS_ARRAY and not all(np.array_equal(*pair) for pair in suspects):
+                    f"had written to it. A trial could not rule that out: {effect!r}. {self._cure}"
+                ) from effect
+            if effect is _ResetEffect.KEEPS_ARRAY and not all(np.array_equal(*pair) for pair in suspects):
                 raise self._refusal()
 
 
@@ -111,7 +111,7 @@ def reuse_check(stack: EnvStack) -> ReuseCheck | None:
     return ReuseCheck(name, partial(_try_copy, core.env_fns), _GYMNASIUM_CURE)
 
 
-def _try_copy(makers: Sequence[Callable[[], gymnasium.Env[Nest, Nest]]], index: int) -> _Habit:
+def _try_copy(makers: Sequence[Callable[[], gymnasium.Env[Nest, Nest]]], index: int) -> _ResetEffect:
     with closing(makers[index]()) as env:
         obs, info = checked_result(2, "reset", env.reset(seed=0))
         env.action_space.seed(0)
@@ -120,10 +120,10 @@ def _try_copy(makers: Sequence[Callable[[], gymnasium.Env[Nest, Nest]]], index: 
             obs, _, terminated, truncated, info = env.step(_random_action(env.action_space, obs, info))
             if terminated or truncated:
                 break
-        return _habit(previous, obs, info, env.reset)
+        return _effect_of_reset(previous, obs, info, env.reset)
 
 
-def _try_game(games: list[Any] | None, tried: dict[int, _Habit], index: int) -> _Habit:
+def _try_game(games: list[Any] | None, tried: dict[int, _ResetEffect], index: int) -> _ResetEffect:
     """All agents of a game share its trial, which `tried` keeps by the game's id."""
     if games is None:
         raise LookupError("the games are in other processes")
@@ -133,7 +133,7 @@ def _try_game(games: list[Any] | None, tried: dict[int, _Habit], index: int) -> 
     return tried[id(game)]
 
 
-def _play_game(game: Any) -> _Habit:
+def _play_game(game: Any) -> _ResetEffect:
     obs, infos = game.reset(seed=0)
     for _ in range(_TRIAL_STEPS):
         actions = {one: _random_action(game.action_space(one), obs[one], infos.get(one)) for one in game.agents}
@@ -141,7 +141,7 @@ def _play_game(game: Any) -> _Habit:
         obs, *_, infos = game.step(actions)
         if not game.agents:
             break
-    return _habit(previous, dict(obs), {agent: dict(info) for agent, info in infos.items()}, game.reset)
+    return _effect_of_reset(previous, dict(obs), {agent: dict(info) for agent, info in infos.items()}, game.reset)
 
 
 def _random_action(space: Space, obs: Nest, info: Nest) -> Nest:
@@ -151,16 +151,16 @@ def _random_action(space: Space, obs: Nest, info: Nest) -> Nest:
     return space.sample()
 
 
-def _habit(previous: Nest, obs: Nest, info: Nest, reset: Callable[[], Nest]) -> _Habit:
+def _effect_of_reset(previous: Nest, obs: Nest, info: Nest, reset: Callable[[], Nest]) -> _ResetEffect:
     """`obs` and `info` are those of the last step, and `previous` is the observation before."""
     before = [(path, np.array(value)) for path, value in _values((obs, info), ())]
     reset()
     after = dict(_values((obs, info), ()))
     if len(after) != len(before) or any(not _same(value, after.get(path)) for path, value in before):
-        return _Habit.OVERWRITES
+        return _ResetEffect.OVERWRITES
     earlier = dict(_values(previous, ()))
     is_kept = any(_is_shared(value, earlier.get(path)) for path, value in _values(obs, ()))
-    return _Habit.KEEPS_ARRAY if is_kept else _Habit.LEAVES
+    return _ResetEffect.KEEPS_ARRAY if is_kept else _ResetEffect.LEAVES
 
 
 def _values(value: Nest, path: tuple[object, ...]) -> Iterator[tuple[tuple[object, ...], Nest]]:

@@ -14,7 +14,7 @@ from headrace.core.nest import Array, Nest
 from headrace.core.spaces.rewards import one_reward
 from headrace.workers.envs.game_score import STATISTICS_KINDS, GameScore, Reading, StatisticsKind
 from headrace.workers.envs.interfaces import GameEnd
-from headrace.workers.envs.vector.atari import emulators_of
+from headrace.workers.envs.vector.atari import ale_interface_of
 from headrace.workers.envs.vector.layers import plain_envs_in
 from headrace.workers.envs.vector.loops import PlainLoop
 from headrace.workers.envs.vector.pools import is_pool
@@ -33,7 +33,7 @@ class Scorekeeper(Protocol):
 
 
 def scorekeeper_of(stack: EnvStack) -> Scorekeeper | None:
-    """The innermost one, since no wrapper has changed its rewards yet. None if there is none."""
+    """The innermost scorekeeper, whose rewards the fewest wrappers have changed. None if there is none."""
     core = stack.env.unwrapped
     if envs := plain_envs_in(stack.env):
         scores = [score for score in map(GameScore.of, envs) if score]
@@ -43,7 +43,7 @@ def scorekeeper_of(stack: EnvStack) -> Scorekeeper | None:
         for kind in STATISTICS_KINDS:
             if all(all(core.call("has_wrapper_attr", name)) for name in kind.marks):
                 return _RemoteStatistics(core, kind)
-    elif emulators := emulators_of(core):
+    elif emulators := ale_interface_of(core):
         return _Points(stack, stack.core, lambda rewards, terminateds, info: (emulators.points, terminateds))
     elif is_pool(core, "envpool.atari"):
         return _Points(stack, stack.core, lambda rewards, terminateds, info: (info["reward"], info["terminated"]))
@@ -62,7 +62,7 @@ class _Points:
         self._read = read
         self._totals = np.zeros(stack.env.num_envs)
         self._is_over = np.zeros(stack.env.num_envs, bool)
-        """As of the last step."""
+        """By env, whether the last step ended its game."""
         self._to_restart: set[int] = set()
         """The envs whose game has ended or been reset, so that their total starts again at `restarted`."""
         stack.watch(layer, self._see_step, self._see_reset)

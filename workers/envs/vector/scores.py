@@ -1,13 +1,14 @@
 """Counts episodes as a paper does: by the game's own score, and over all of its lives."""
 
 from collections import defaultdict, deque
+from dataclasses import dataclass
 
 import numpy as np
 
 from headrace.core.batch.episodes import Episodes
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array
-from headrace.workers.envs.game_score import ReportedScores
+from headrace.workers.envs.game_score import Games, ReportedScores
 from headrace.workers.envs.interfaces import GameEnd
 from headrace.workers.envs.vector.scorekeepers import scorekeeper_of
 from headrace.workers.envs.vector.stack import EnvStack
@@ -15,41 +16,45 @@ from headrace.workers.envs.vector.stack import EnvStack
 SCORE = ("info", "episode", "r")
 
 
-class Scores:
+@dataclass(slots=True)
+class _Ending:
+    env: int
+    length: int
+    episode: Episodes
+    end: GameEnd
+
+
+class VectorScores:
     """Gives each episode its scorekeeper's score, or without one `info["episode"]["r"]`, or the sum of its rewards.
 
-    A wrapper may end an episode while the game is not over. If the same game goes on after the reset, that was a lost
-    life, and its steps are added to the game's. Otherwise it counts as an episode.
+    It learns of ends and resets at each step, but of an episode's length only when the rows are handed over. So it
+    keeps what it has learnt until `whole_games`, and tells `Games` then.
     """
 
     def __init__(self, stack: EnvStack) -> None:
         self._keeper = scorekeeper_of(stack)
         self.has_keeper = self._keeper is not None
+        self._reported = ReportedScores()
+        self._forget_games()
+
+    def _forget_games(self) -> None:
+        self._games = Games[_Ending]()
         self.restarting: list[int] = []
         """The envs whose episode has ended, until `note_resets` has seen their reset."""
-        self._in_doubt: set[int] = set()
-        """Those of them whose game was not over."""
+        self._ended_early: set[int] = set()
+        """The restarting envs whose game was not over."""
         self._ends: dict[int, GameEnd] = {}
         """By cell, `step * num_envs + env`, until that row is handed over."""
-        self._was_a_life: defaultdict[int, deque[bool]] = defaultdict(deque)
-        """For each env's ends before its game was over, in order: whether the game went on."""
-        self._waiting: defaultdict[int, deque[tuple[Episodes, GameEnd]]] = defaultdict(deque)
-        """Each env's episodes that were handed over before the reset showed whether they were lost lives."""
-        self._earlier_steps: dict[int, int] = {}
-        """The steps of the lives that each env's present game has lost."""
-        self._given_up: set[int] = set()
-        """The envs whose game went on through `reset`. Other weights may have begun it, so it does not count."""
-        self._reported = ReportedScores()
+        self._went_on: defaultdict[int, deque[bool]] = defaultdict(deque)
+        """By env, for each early end that is not handed over yet: whether the game went on after the reset."""
+        self._counted: list[_Ending] = []
+        """The games that the next `whole_games` returns."""
 
     def reset(self) -> None:
         """Call it once all envs have been reset."""
-        self._given_up = self._keeper.begin() if self._keeper else set()
-        self.restarting = []
-        self._ends = {}
-        self._earlier_steps = {}
-        self._in_doubt.clear()
-        self._was_a_life.clear()
-        self._waiting.clear()
+        self._forget_games()
+        for env in self._keeper.begin() if self._keeper else ():
+            self._games.note_reset(env, game_goes_on=True)
 
     def note(self, first_cell: int, ended: list[int], reported: list[float | None]) -> None:
         """Call it after a step that ended episodes, if there is a keeper."""
@@ -58,7 +63,7 @@ class Scores:
         for env, end in zip(ended, self._keeper.ends(ended, reported), strict=True):
             self._ends[first_cell + env] = end
             if not end.is_over:
-                self._in_doubt.add(env)
+                self._ended_early.add(env)
 
     def note_resets(self, envs: list[int] | None = None) -> None:
         """Call it once these envs have been reset, by default those that were `restarting`.
@@ -66,71 +71,56 @@ class Scores:
         An env that was not restarting loses the game that it was playing. `whole_games` must have seen all its ends.
         """
         assert self._keeper
-        going_on = self._keeper.restarted(self.restarting if envs is None else envs)
-        for env in self.restarting if envs is None else envs:
-            if env in self._in_doubt:
-                self._in_doubt.remove(env)
-                self._was_a_life[env].append(env in going_on)
+        restarting = set(self.restarting)
         if envs is None:
-            self.restarting = []
-            return
-        for env in set(envs).difference(self.restarting):
-            self._earlier_steps.pop(env, None)
-            self._given_up.discard(env)
-            if env in going_on:
-                self._given_up.add(env)
-        self.restarting = sorted(set(self.restarting).difference(envs))
+            envs = self.restarting
+        going_on = self._keeper.restarted(envs)
+        for env in envs:
+            if env in self._games.in_doubt or env not in restarting:  # `Games` has seen all of this env's ends.
+                self._counted += self._games.note_reset(env, env in going_on)
+            elif env in self._ended_early:
+                self._went_on[env].append(env in going_on)
+        self._ended_early.difference_update(envs)
+        self.restarting = sorted(restarting.difference(envs))
 
     def whole_games(self, episodes: Episodes, cells: list[int], envs: Array) -> tuple[Episodes, Array]:
         """Takes the ends that the rows show, each with its cell and env. Returns whole games, and the env of each.
 
-        It may hold some back for a later call.
+        An episode that may have been a lost life is kept for a later call.
         """
         if not self._keeper:
             self._use_reported(episodes)
             return episodes, envs
         ends = [self._ends.pop(cell) for cell in cells]
-        if not (self._waiting or self._earlier_steps or self._given_up) and all(end.is_over for end in ends):
+        if self._games.remembers_nothing and not self._counted and all(end.is_over for end in ends):
             episodes.table["return"] = [_score_of(end) for end in ends]
             return episodes, envs
-        for waiting in self._waiting.values():
-            for episode, _ in waiting:
-                episode.table["place"] = 0  # Its own sequence left with an earlier fragment.
-        for place, env in enumerate(envs.tolist()):
-            self._waiting[env].append((episodes.between(place, place + 1), ends[place]))
-        games = [(game, env) for env in list(self._waiting) for game in self._games(env)]
-        games.sort(key=lambda pair: pair[0].table["place"].item())
-        return Episodes.concatenate([game for game, _ in games]), np.array([env for _, env in games], np.int64)
-
-    def _games(self, env: int) -> list[Episodes]:
-        """Joins the env's waiting episodes into games, as far as it is known which were lost lives."""
-        games = []
-        waiting = self._waiting[env]
-        was_a_life = self._was_a_life[env]
-        while waiting and (was_a_life or waiting[0][1].is_over):
-            episode, end = waiting.popleft()
-            episode.table["length"] += self._earlier_steps.pop(env, 0)
-            if not end.is_over and was_a_life.popleft():
-                self._earlier_steps[env] = episode.table["length"].item()
-            elif env in self._given_up:
-                self._given_up.remove(env)
-            else:
-                episode.table["return"] = _score_of(end)
-                games.append(episode)
-        if not waiting:
-            del self._waiting[env]
-        return games
+        counted = self._counted
+        self._counted = []
+        for place, (env, end) in enumerate(zip(envs.tolist(), ends, strict=True)):
+            episode = episodes.between(place, place + 1)
+            counted += self._games.note_end(_Ending(env, episode.table["length"].item(), episode, end), end.is_over)
+            if not end.is_over and self._went_on[env]:
+                counted += self._games.note_reset(env, self._went_on[env].popleft())
+        for ending in self._games.in_doubt.values():
+            ending.episode.table["place"] = 0  # Its own sequence leaves now, so it goes with a later fragment's first.
+        for ending in counted:
+            ending.episode.table["length"] = ending.length
+            ending.episode.table["return"] = _score_of(ending.end)
+        counted.sort(key=lambda ending: ending.episode.table["place"].item())
+        games = Episodes.concatenate([ending.episode for ending in counted])
+        return games, np.array([ending.env for ending in counted], np.int64)
 
     def _use_reported(self, episodes: Episodes) -> None:
         """For an env that gives scores by means of its own."""
         returns = episodes.table["return"]
         num_scored = 0
-        for (path, _), (places, scores) in episodes.details.items():
-            if path == SCORE:
+        for (path, kind), (places, scores) in episodes.details.items():
+            if path == SCORE and kind != "U":
                 returns[places] = list(map(self._reported.choose, returns[places].tolist(), scores.tolist()))
                 num_scored += len(places)
         if num_scored < len(returns):
-            self._reported.choose(0.0, None)  # Once will do for all that keep the sum of their rewards.
+            self._reported.choose(0.0, None)  # One call stands for all episodes that reported no score.
 
 
 def _score_of(end: GameEnd) -> float:

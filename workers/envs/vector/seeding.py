@@ -9,7 +9,7 @@ from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
 from headrace.core.process.stages import ENV_RESET, running_clock
 from headrace.core.spaces.conform import conformer
-from headrace.workers.envs.vector.atari import emulators_of
+from headrace.workers.envs.vector.atari import ale_interface_of
 from headrace.workers.envs.vector.autoreset import same_obs
 from headrace.workers.envs.vector.layers import Vector, layers
 from headrace.workers.envs.vector.pools import is_pool
@@ -22,34 +22,34 @@ def reset_some(stack: EnvStack, seeds: Mapping[int, int | None]) -> Nest:
     flags = np.zeros(env.num_envs, bool)
     flags[list(seeds)] = True
     seed: Nest = [seeds.get(index) for index in range(env.num_envs)]
-    if emulators_of(env.unwrapped):  # ALE takes one for each env that is reset.
+    if ale_interface_of(env.unwrapped):  # ALE takes one for each env that is reset.
         seed = np.array([seeds[index] for index in sorted(seeds)])
     with running_clock().in_stage(ENV_RESET):
         return stack.top.reset(seed=seed, options={"reset_mask": flags})
 
 
 def check_seeds_single_envs(stack: EnvStack) -> None:
-    """It resets the envs, since no vector env says whether it can."""
+    """Raises unless single envs can be reset with a seed. It tries, since no vector env says whether they can."""
     env = stack.env
     if is_pool(env.unwrapped):
-        raise refusal(env, "EnvPool takes its seeds only when a pool is made")
+        raise group_refusal(env, "EnvPool takes its seeds only when a pool is made")
     conform = conformer(env.single_observation_space, "obs")
     last = env.num_envs - 1
     try:
         results = [stack.top.reset(seed=0), reset_some(stack, {0: 1}), reset_some(stack, {last: 1})]
         before, between, after = (conform(obs, (env.num_envs,)) for obs, _ in results)
     except Exception as error:
-        raise refusal(env, f"it raised {error!r}") from error
+        raise group_refusal(env, f"it raised {error!r}") from error
     if stack.loop:
         return  # It passes each seed on, and the rest is up to the single env.
     others = np.arange(1, env.num_envs)
     if not same_obs(nest.take(before, others), nest.take(between, others)):
-        raise refusal(env, "it changed the other envs too")
+        raise group_refusal(env, "it changed the other envs too")
     if not same_obs(nest.take(between, np.array([0])), nest.take(after, np.array([last]))):
-        raise refusal(env, "one seed gave two different observations")
+        raise group_refusal(env, "one seed gave two different observations")
 
 
-def refusal(env: Vector, reason: str) -> OptionError:
+def group_refusal(env: Vector, reason: str) -> OptionError:
     name = " around ".join(type(layer).__name__ for layer in layers(env))
     return OptionError(
         "group_size resets single envs, by reset(seed=[a seed or None for each], options={'reset_mask': flags}). The "

@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from headrace.core.nest import Nest
-from headrace.workers.envs.vector.layers import Adapter, Copies, StandIn, Vector, layers
+from headrace.workers.envs.vector.layers import EnvCopies, StandIn, Vector, VectorAdapter, layers
 from headrace.workers.envs.vector.loops import Loop, PlainLoop, ProcessLoop
 from headrace.workers.envs.vector.modes import autoreset_mode
 from headrace.workers.envs.vector.pools import seeded_pools
@@ -35,7 +35,7 @@ class EnvStack:
             outer.env = inner  # An earlier worker may have left its stand-ins.
         self.wrappers = found[:-1]
         self.core = found[-1]
-        self.is_wrapped = any(not isinstance(layer, Adapter) for layer in self.wrappers)
+        self.is_wrapped = any(not isinstance(layer, VectorAdapter) for layer in self.wrappers)
         """Whether a wrapper of the user's may change what the core returns."""
         self.pools = seeded_pools(env)
         self.mode = autoreset_mode(env)
@@ -43,7 +43,7 @@ class EnvStack:
         self.loop: Loop | None = None
         """What steps the single envs in the core's place. None if the core has a `step` of its own."""
         infos = RawInfos(env.num_envs, not self.wrappers, wants_info)
-        if isinstance(self.core, Copies) or _steps_as(SyncVectorEnv, self.core):
+        if isinstance(self.core, EnvCopies) or _steps_as(SyncVectorEnv, self.core):
             self.waits = may_wait and not self.wrappers
             self.loop = PlainLoop(self.core, self.core.envs, self.core.autoreset_mode, infos, self.waits)
         elif _steps_as(AsyncVectorEnv, self.core):
@@ -57,7 +57,7 @@ class EnvStack:
                 self.watch(inner, partial(_count_first_steps, wrapper))
 
     def _holder_of(self, layer: object) -> Any:
-        """The wrapper around it, or None for the outermost."""
+        """The wrapper around the layer, or None for the outermost layer."""
         found = [*self.wrappers, self.core]
         return next((outer for outer, inner in pairwise(found) if inner is layer), None)
 

@@ -7,9 +7,9 @@ from gymnasium.vector import AutoresetMode
 
 from headrace.core.batch.episodes import DetailLog, Path
 from headrace.core.nest import Array, Nest
-from headrace.workers.envs.info_keys import DEEPEST_INFO, InfoColumns, InfoKey, is_plain_key, numbers_in
+from headrace.workers.envs.info_keys import DEEPEST_INFO, InfoColumns, InfoKey, is_plain_key, scalars_in
 from headrace.workers.envs.vector.modes import FINAL_KEYS, final_key
-from headrace.workers.envs.vector.scores import SCORE, Scores
+from headrace.workers.envs.vector.scores import SCORE, VectorScores
 from headrace.workers.envs.vector.stack import EnvStack
 
 _OF_THE_END = (*FINAL_KEYS, "final_info")
@@ -18,13 +18,13 @@ _OF_THE_END = (*FINAL_KEYS, "final_info")
 class StepInfos:
     """After `note`, `values` has each declared key's values of that step.
 
-    `log` gains the numbers of each episode's last step, under `step * num_envs + env`.
+    `log` gains the scalars of each episode's last step, under `step * num_envs + env`.
     """
 
     def __init__(self, stack: EnvStack, columns: InfoColumns) -> None:
         raw = stack.loop.infos if stack.loop else None
         self.columns = columns
-        self.scores = Scores(stack)
+        self.scores = VectorScores(stack)
         self.values: list[Array] = []
         self.log = DetailLog()
         self.by_env = raw is not None and raw.is_all
@@ -36,7 +36,7 @@ class StepInfos:
         self._has_fillers = stack.mode is AutoresetMode.NEXT_STEP
         self._fillers: list[int] = []
         self._inner_keys: Collection[str] = ()
-        """In same-step mode, those of the last info beneath all wrappers. At an end, the reset gave them."""
+        """In same-step mode, the keys of the last info beneath all wrappers. At an end, they come from the reset."""
         if self._same_step and self._is_wrapped and raw is None:
             stack.watch(stack.core, self._see_inner_step)
 
@@ -66,7 +66,8 @@ class StepInfos:
         # The infos of the envs for which `info` holds a reset's, and not this step's. A filler has none.
         own_infos: dict[int, Nest] = {env: {} for env in self._fillers} if self.columns.keys else {}
         if self._raw and self.by_env:
-            own_infos |= {env: (self._raw.finals if self._same_step else self._raw.latest)[env] for env in ended}
+            last_infos = self._raw.finals if self._same_step else self._raw.latest
+            own_infos |= {env: last_infos[env] for env in ended}
             rows = [own_infos.get(env, row) for env, row in enumerate(self._raw.latest)] if self.columns.keys else []
             self.values = [key.read(rows) for key in self.columns.keys]
         else:
@@ -76,21 +77,25 @@ class StepInfos:
                 self._note_columns(info, ("info",), first_cell, ended)
             self.values = [self._read(key, info, own_infos) for key in self.columns.keys]
         for env in ended:
-            self._note_numbers(first_cell + env, own_infos.get(env))
+            self._note_scalars(first_cell + env, own_infos.get(env))
         if ended and self.scores.has_keeper:
-            self.scores.note(first_cell, ended, [self.log.get(SCORE, first_cell + env) for env in ended])
+            self.scores.note(first_cell, ended, [self._reported_score(first_cell + env) for env in ended])
         if self._has_fillers:
             self._fillers = ended
+
+    def _reported_score(self, cell: int) -> float | None:
+        score = self.log.get(SCORE, cell)
+        return score if isinstance(score, int | float) else None
 
     def note_ends(self, step: int, ended: list[int]) -> None:
         """A quicker `note`, for when `by_env` is true and there is neither a declared key nor a scorekeeper."""
         assert self._raw
         rows = self._raw.finals if self._same_step else self._raw.latest
         for env in ended:
-            self._note_numbers(step * self._width + env, rows[env])
+            self._note_scalars(step * self._width + env, rows[env])
 
-    def _note_numbers(self, cell: int, info: Nest) -> None:
-        for path, value in numbers_in(info, ("info",)) if info else ():
+    def _note_scalars(self, cell: int, info: Nest) -> None:
+        for path, value in scalars_in(info, ("info",)) if info else ():
             self.log.note(path, [(cell, value)])
 
     def _last_info(self, info: Mapping[str, Nest], env: int) -> Mapping[str, Nest]:
@@ -127,7 +132,7 @@ class StepInfos:
                     self._note_columns(column, (*parents, key), first_cell, givers)
             else:
                 for env in givers:
-                    for path, value in numbers_in({key: _cell(column, env, self._width)}, parents):
+                    for path, value in scalars_in({key: _cell(column, env, self._width)}, parents):
                         self.log.note(path, [(first_cell + env, value)])
 
     def _read(self, key: InfoKey, info: Mapping[str, Nest], own_infos: Mapping[int, Nest]) -> Array:
@@ -159,7 +164,7 @@ def _marks(key: object, info: Mapping[str, Nest], width: int) -> Array | None:
 
 
 def _cell(column: Nest, env: int, width: int) -> object:
-    """A value that is no column holds for every env."""
+    """One env's entry in a column of the info. A value that has no row for each env holds for all of them."""
     if isinstance(column, list | tuple):
         return column[env] if len(column) == width else column
     if tuple(getattr(column, "shape", ()))[:1] != (width,):
@@ -172,7 +177,8 @@ def info_of_row(info: Mapping[str, Nest], env: int, width: int, depth: int = 0) 
     """One env's part of a vector env's info."""
     row: dict[str, Nest] = {}
     for key, column in info.items():
-        if _is_mark(key, info) or ((marks := _marks(key, info, width)) is not None and not marks[env]):
+        marks = _marks(key, info, width)
+        if _is_mark(key, info) or (marks is not None and not marks[env]):
             continue
         if not isinstance(column, Mapping):
             row[key] = _cell(column, env, width)

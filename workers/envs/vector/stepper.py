@@ -16,6 +16,7 @@ from headrace.core.spaces.conform import conformer
 from headrace.core.spaces.masks import allow_all, mask_of_batch, mask_of_one
 from headrace.core.spaces.rewards import all_rewards, one_each
 from headrace.policies.pipeline import ConnectedEnvs, Pipeline, replace_rows
+from headrace.workers.envs.position import add_position, in_vector_reset, in_vector_step
 from headrace.workers.envs.step_results import as_info, checked_result
 from headrace.workers.envs.vector.autoreset import Autoreset
 from headrace.workers.envs.vector.modes import FINAL_KEYS
@@ -62,7 +63,7 @@ class Stepper:
         self.obs: Nest = None
         self.mask: Nest = None
         self.final_masks: Nest = None
-        """With masks: those of the final observations of the last step, or None if it ended no episode."""
+        """The masks of the last step's final observations. None without masks, or if it ended no episode."""
         self.knows_final_mask: Array | None = None
         """For each env, whether its latest end came with a mask. None for a vector env that cannot withhold one."""
         self.info: Nest = None
@@ -93,6 +94,9 @@ class Stepper:
         self.raw_successors: Nest = None
         """With connectors: `obs`, and the last step's true successors, as the env gave them."""
         self._ended = np.zeros(self.num_envs, bool)
+        self._seed = 0
+        self._num_steps = 0
+        """The steps since the reset with `_seed`, for an error's note."""
 
     def seed_pools(self, seed: int) -> None:
         for place, pool in enumerate(self._stack.pools):
@@ -100,8 +104,14 @@ class Stepper:
 
     def reset(self, seed: int) -> None:
         self.seed_pools(seed)
-        with running_clock().in_stage(ENV_RESET):
-            result = checked_result(2, "reset", self._stack.top.reset(seed=seed))
+        self._seed = seed
+        self._num_steps = 0
+        try:
+            with running_clock().in_stage(ENV_RESET):
+                result = checked_result(2, "reset", self._stack.top.reset(seed=seed))
+        except Exception as error:
+            add_position(error, in_vector_reset(seed))
+            raise
         if make_tensor := tensor_maker(result[0]):  # An env that gives tensors gets its actions as such.
             self._step_env = partial(step_with_tensors, self._stack.top.step, make_tensor)
         self._read_reset(result)
@@ -122,9 +132,8 @@ class Stepper:
         info = self.info
         self._read_reset(result)
         # An env that waits is restarting if it has played an episode. Otherwise it has no game to lose.
-        self._infos.restarted(
-            [env for env in envs if env in self._infos.scores.restarting] if self._stack.waits else envs
-        )
+        restarted = [env for env in envs if env in self._infos.scores.restarting] if self._stack.waits else envs
+        self._infos.restarted(restarted)
         if self._stack.waits and self.mask is None:
             return
         is_reset = np.zeros(self.num_envs, bool)
@@ -152,7 +161,13 @@ class Stepper:
         as `StepInfos` logs it.
         """
         before = self._env_obs
-        result = self._step_env(self._to_env(actions) if self._to_env else actions)
+        sent = self._to_env(actions) if self._to_env else actions
+        try:
+            result = self._step_env(sent)
+        except Exception as error:
+            add_position(error, in_vector_step(self._seed, self._num_steps, sent))
+            raise
+        self._num_steps += 1
         obs, rewards, terminateds, truncateds, info = result if len(result) == 5 else checked_result(5, "step", result)
         if type(obs) is ndarray and obs.dtype is self._dtype and obs.shape == self._shape and type(info) is dict:
             self.obs = self._env_obs = obs.copy()  # What `_read` does, without the cost of its calls.
@@ -202,9 +217,10 @@ class Stepper:
             rewards = np.array(rewards)
             terminateds = np.array(terminateds)
             truncateds = np.array(truncateds)
-            finals = (
-                self.autoreset.finals(self.info, ended, before, self.obs) if self._same_step else self._restart(ended)
-            )
+            if self._same_step:
+                finals = self.autoreset.finals(self.info, ended, before, self.obs)
+            else:
+                finals = self._restart(ended)
             if self._infos.scores.restarting:
                 self._infos.scores.note_resets()
             if self.mask is not None and self._same_step:
@@ -226,7 +242,7 @@ class Stepper:
         return nest.take(stepped, ended)
 
     def _keep_others(self, is_reset: Array, obs: Nest, info: Nest) -> None:
-        """After a reset of some envs. `obs` and `info` are those from before it."""
+        """After a reset of some envs, restores the other envs' rows from the `obs` and `info` before that reset."""
         self.autoreset.check_others_go_on(is_reset, obs, self.obs)
         self.obs = nest.where(is_reset, self.obs, obs)
         self.info = _merged_info(info, self.info, is_reset)

@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 
 from headrace.core.nest import Nest
 from headrace.core.spaces.infos import batch_infos
-from headrace.workers.envs.vector.layers import Adapter
+from headrace.workers.envs.vector.layers import VectorAdapter
 
 _FINAL_KEY = "terminal_observation"
 
@@ -27,7 +27,7 @@ def games_in(env: Any) -> list[Any] | None:
     return [game for part in parts for game in part or ()] if parts and all(parts) else None
 
 
-class SuperSuitEnvs(Adapter):
+class SuperSuitEnvs(VectorAdapter):
     """They follow Stable-Baselines3: their spaces are one env's, and their list of infos has the final obs."""
 
     def __init__(self, env: Any) -> None:

@@ -51,7 +51,8 @@ class Episode:
             With several agents, the sum of their returns.
         length: The number of steps. With several agents, the sum of theirs.
         terminated: False if it was only cut short. With several agents, whether all of them terminated.
-        info: The numbers and flags in the last step's info, nested as they were. With several agents, by agent.
+        info: The numbers, flags and strings of up to 200 characters in the last step's info, nested as they were.
+            With several agents, by agent.
         agents: Each agent's AgentResult, by its `agent_id`. It is empty unless the env is a PettingZoo env.
     """
 
