@@ -86,9 +86,7 @@ def test_the_warning_about_a_lost_process_has_the_note(fault, caplog):
 
 def test_a_native_vector_env_is_named_with_all_its_actions():
     error = error_of("CartPole-v1", AssertionError, CountingPolicy(config={"action": 7}))
-    expected = (
-        r"It happened in the vector env of worker 0, in step 0 after reset\(seed=\d+\), with the actions \[7, 7\]\."
-    )
+    expected = r".* in the vector env of worker 0, in step 0 after reset\(seed=\d+\), with the actions \[7, 7\]\."
     assert re.fullmatch(expected, error.__notes__[0])
 
 

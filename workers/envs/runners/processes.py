@@ -459,7 +459,7 @@ class ProcessRunner(ConcurrentRunner):
 
 
 def _let_go(processes: dict[int, _Process], launcher: Launcher, owner_pid: int) -> None:
-    """Also runs for a runner that is dropped without `close()`. Its envs then close as they do when their worker dies."""
+    """Also runs for a runner that is dropped without `close()`. Its envs then close as if their worker had died."""
     for process in processes.values():
         process.channel.close()
         process.aside.close()
