@@ -1,14 +1,11 @@
-"""SimpleAggregator: batches are assembled in the learner's process."""
+"""The two aggregators. They are one SampleStream, and differ in who gathers the fragments."""
 
-import os
-from collections.abc import Collection
-from typing import Literal, Unpack
+from typing import Unpack
 
-from headrace.aggregator.config import AggregatorConfig, AggregatorOptions
-from headrace.aggregator.config import AggregatorConfig as Config
+from headrace.aggregator.config import AggregatorConfig, AggregatorKeywords, AggregatorOptions
 from headrace.aggregator.stream import SampleStream
 from headrace.core import limits
-from headrace.core.checks import checks_keywords, refuse_unknown, whole_number
+from headrace.core.checks import refuse_unknown, whole_number
 from headrace.core.interfaces import BatchT, Workers
 
 
@@ -23,7 +20,9 @@ class SimpleAggregator(SampleStream[BatchT]):
             `remote_workers()`, which lists Ray actors that are each a `Worker`. Such actors are never replaced.
         rollout_fragment_length: The unrolls into which plain rows from your own actors are cut. A WorkerSet
             has a length of its own, and one that differs from it is refused.
-        seed: For the draws from replay. `deterministic=True` needs it, and a WorkerSet then needs its own too.
+        **options: The other keywords that `sample_stream` lists for batches, replay, throughput and faults, apart from
+            those of the workers. `seed` is for the draws from replay. `deterministic=True` needs it, and a WorkerSet
+            then needs its own too.
 
     Raises:
         OptionError: An option has a value that cannot work with these workers, or there are none.
@@ -31,55 +30,26 @@ class SimpleAggregator(SampleStream[BatchT]):
         StorageError: `resume_from` cannot be read.
     """
 
-    @checks_keywords
     def __init__(
         self,
         workers: Workers[BatchT],
-        max_sample_requests_in_flight_per_worker: int = Config.max_sample_requests_in_flight_per_worker,
-        replay_proportion: float = Config.replay_proportion,
-        replay_buffer_num_slots: int = Config.replay_buffer_num_slots,
-        train_batch_size: int = Config.train_batch_size,
-        rollout_fragment_length: int = Config.rollout_fragment_length,
-        broadcast_interval: int = Config.broadcast_interval,
-        *,
-        fragments_per_request: int = Config.fragments_per_request,
-        max_policy_lag: int | None = Config.max_policy_lag,
-        deterministic: bool = Config.deterministic,
-        seed: int | None = Config.seed,
-        max_queued_batches: int = Config.max_queued_batches,
-        sample_timeout_s: float = Config.sample_timeout_s,
-        worker_start_timeout_s: float = Config.worker_start_timeout_s,
-        max_worker_restarts: int = Config.max_worker_restarts,
-        replay_buffer_max_bytes: int | None = Config.replay_buffer_max_bytes,
-        compress: bool = Config.compress,
-        resume_from: str | os.PathLike[str] | None = Config.resume_from,
-        transport: Literal["auto", "ray"] = Config.transport,
-        resume_without: Collection[str] = Config.resume_without,
-        max_train_batch_size: int | None = Config.max_train_batch_size,
-        progress: bool = Config.progress,
+        max_sample_requests_in_flight_per_worker: int = AggregatorConfig.max_sample_requests_in_flight_per_worker,
+        replay_proportion: float = AggregatorConfig.replay_proportion,
+        replay_buffer_num_slots: int = AggregatorConfig.replay_buffer_num_slots,
+        train_batch_size: int = AggregatorConfig.train_batch_size,
+        rollout_fragment_length: int = AggregatorConfig.rollout_fragment_length,
+        broadcast_interval: int = AggregatorConfig.broadcast_interval,
+        **options: Unpack[AggregatorKeywords],
     ) -> None:
-        config = Config(
+        refuse_unknown("SimpleAggregator", options, [*AggregatorOptions.__annotations__, "workers"])
+        config = AggregatorConfig(
             max_sample_requests_in_flight_per_worker,
             replay_proportion,
             replay_buffer_num_slots,
             train_batch_size,
             rollout_fragment_length,
             broadcast_interval,
-            fragments_per_request,
-            max_policy_lag,
-            deterministic,
-            seed,
-            max_queued_batches,
-            sample_timeout_s,
-            worker_start_timeout_s,
-            max_worker_restarts,
-            replay_buffer_max_bytes,
-            compress,
-            resume_from,
-            transport,
-            resume_without,
-            max_train_batch_size,
-            progress,
+            **options,
         )
         super().__init__(workers, config)
 

@@ -38,16 +38,18 @@ class Plan:
     """The items of one train batch, and all that it takes to undo their choice."""
 
     owed_before: float
+    """The replayed steps that the mixer owed when this plan began."""
     items: list[Items] = field(default_factory=list)
     steps: int = 0
     rows: int = 0
-    """Padding included. They are counted only under `max_train_batch_size`."""
+    """Padding included. They are counted only under `max_train_batch_size`, the *ceiling*."""
     is_at_ceiling: bool = False
     num_fragments: int = 0
     """The fresh fragments of which this is the first batch to hold any."""
     usual_fresh_steps: int = 0
-    """Those that it held when it was first full, before a lag bound had it grow."""
+    """The fresh steps that it held when it was first full, before a lag bound made it grow."""
     fresh: list[tuple[_Arrival, Items]] = field(default_factory=list)
+    """Its fresh pieces, each with the arrival that it came from."""
     used_up: list[tuple[_Arrival, Items | None, list[Items]]] = field(default_factory=list)
     """Each arrival that was used up during the plan, with what entered the ring and what that pushed out."""
 
@@ -60,10 +62,10 @@ class Plan:
 
 
 class SizeFairShuffle:
-    """Gives items of every size the same chance.
+    """Orders the items that compete for the last batch that may hold them, so that every size has the same chance.
 
-    Plain lots would not: a batch is full at a number of steps, and what stands before a large item is on average
-    smaller than what stands before a small one. So a size that has been taken less often than others moves forward.
+    A plain shuffle would favour large items: a batch is full at a number of steps, and what stands before a large item
+    is on average smaller than what stands before a small one. So a size that was taken less often moves forward.
     """
 
     def __init__(self, generator: random.Random) -> None:
@@ -72,7 +74,7 @@ class SizeFairShuffle:
         self._taken: Counter[int] = Counter()
 
     def order(self, sizes: Sequence[int]) -> list[int]:
-        """The places of these items, in the order in which to take them. Call `note_taken` for each that is."""
+        """The indices of these items, in the order in which to take them. Call `note_taken` for each one taken."""
         self._offered.update(sizes)
         places = list(range(len(sizes)))
         self._random.shuffle(places)
@@ -89,7 +91,7 @@ class SizeFairShuffle:
 
 
 class Assembler:
-    """Fragments in, plans out, in order of arrival.
+    """Plans batches from fragments, in order of arrival. A *piece* is a run of one fragment's items.
 
     An item is planned or dropped whole. A fragment enters the ring once none of it is waiting, without its dropped
     items. Plans are delivered in order or undone newest first, ring included, so nothing is replayed before it was
@@ -100,7 +102,7 @@ class Assembler:
 
     def __init__(self, config: AggregatorConfig, on_drop: Callable[[Items, bool], None]) -> None:
         self.layouts: dict[str | None, Layout] = {}
-        """Each policy's first fresh one. All batches get its order of keys, which a stored fragment may lack."""
+        """Each policy's first fresh layout. All batches get its order of keys, which a stored fragment may lack."""
         self.is_ragged = False
         """Whether sequences of any length have come, so that none is cut into unrolls."""
         self.waiting_steps = 0
@@ -119,20 +121,22 @@ class Assembler:
         self._fair_shuffle = SizeFairShuffle(self._random)
         self._has_dropped_stale = False
         self._oldest_allowed = 0
-        self._last_serials: dict[str | None, int] = {}
-        """By policy, the last serial whose rows are no longer wanted."""
+        self._retired_serials: dict[str | None, int] = {}
+        """By policy, the highest serial whose rows are no longer wanted. `LeagueFacts` explains serials."""
         self._first_layouts: dict[str | None, tuple[Layout, str]] = {}
+        """By policy, the layout that all others must match, and where it came from."""
         self._arrivals: deque[_Arrival] = deque()
         self._open = Plan(0.0)
+        """The plan that is being filled."""
 
     @property
     def fresh_steps(self) -> int:
-        """Those that it holds: waiting, or in the open plan."""
+        """The fresh steps that are waiting, or in the open plan."""
         return self.waiting_steps + fresh_steps(self._open.items)
 
     @property
     def fresh_steps_needed(self) -> int:
-        """About as many as the open plan lacks."""
+        """About how many fresh steps the open plan lacks."""
         return 0 if self._is_full() else math.ceil((self._size - self._open.steps) / (1 + self._proportion))
 
     @property
@@ -142,7 +146,7 @@ class Assembler:
     # Admission
 
     def would_become_ragged(self, fragment: Items) -> bool:
-        """If so, call `stop_cutting` before `add`."""
+        """Whether this is the first fragment without the stream's unrolls. If so, call `stop_cutting` before `add`."""
         if self.is_ragged:
             return False
         for policy in fragment.policies:
@@ -155,12 +159,15 @@ class Assembler:
         self._check_columns(fragment, is_stored=False)
         if self.is_ragged and fragment.was_cut:
             fragment = fragment.uncut()
-        self._check_size(fragment)
-        if self.is_ragged and self._ceiling is not None and self._config.max_policy_lag is not None:
-            self._leave_room_for(fragment, self._ceiling)
-        self._arrivals.append(arrival := _Arrival(fragment, [fragment]))
+        if self._ceiling is not None:
+            self._check_size(fragment)
+            if self.is_ragged and self._config.max_policy_lag is not None:
+                self._leave_room_for(fragment, self._ceiling)
+        arrival = _Arrival(fragment, [fragment])
+        self._arrivals.append(arrival)
         self.waiting_steps += fragment.steps
-        self._drop_unwanted(arrival)
+        if self._retired_serials or self._oldest_allowed > 0:
+            self._drop_unwanted(arrival)
 
     def _check_columns(self, fragment: Items, is_stored: bool, source: str | None = None) -> None:
         """Refuses a fragment whose columns differ from those seen before."""
@@ -168,7 +175,9 @@ class Assembler:
         for policy in fragment.policies:
             layout = policy.packed.layout
             first = self._first_layouts.get(policy.policy_id)
-            if (first and layout is first[0]) or policy.serial <= self._last_serials.get(policy.policy_id, -1):
+            if first and layout is first[0]:
+                continue
+            if policy.serial <= self._retired_serials.get(policy.policy_id, -1):  # These rows will be dropped.
                 continue
             if self._first_layouts and (policy.policy_id is None) != (None in self._first_layouts):
                 raise WorkerError(f"{source} mixes single-agent and multi-agent fragments into one stream.")
@@ -189,7 +198,7 @@ class Assembler:
             )
 
     def _leave_room_for(self, fragment: Items, ceiling: int) -> None:
-        """Has a plan end while the largest item would still fit.
+        """Makes a plan end while the largest recent item would still fit under the ceiling.
 
         What a plan leaves over may be dropped, and ending only at an item that does not fit would leave over long
         items more often than short ones.
@@ -198,8 +207,8 @@ class Assembler:
         self._size = min(self._config.train_batch_size, ceiling - max(self._largest_lately) + 1)
 
     def _drop_unwanted(self, arrival: _Arrival) -> None:
-        if self._last_serials:
-            self._drop_marked(arrival, lambda piece: piece.retired(self._last_serials), for_age=False)
+        if self._retired_serials:
+            self._drop_marked(arrival, lambda piece: piece.retired(self._retired_serials), for_age=False)
         if self._oldest_allowed > 0:
             self._drop_marked(arrival, lambda piece: piece.older_than(self._oldest_allowed), for_age=True)
 
@@ -216,7 +225,7 @@ class Assembler:
     def fill(self) -> Plan | None:
         """The open plan once it is full, or None until more has arrived. It stays open until `finish`."""
         while not self._is_full():
-            if self._replay_if_owed():
+            if self._mixer and self._replay_if_owed():
                 continue
             self._store_used_up()
             if not self._arrivals:
@@ -236,27 +245,36 @@ class Assembler:
         return self._open.steps >= self._size or self._open.is_at_ceiling
 
     def _store_used_up(self) -> None:
-        """Moves the oldest arrivals into the ring, up to the first of which any is waiting."""
+        """Moves the oldest arrivals into the ring, up to the first that still has a piece waiting."""
         while self._arrivals and not self._arrivals[0].waiting:
             arrival = self._arrivals.popleft()
-            stored = arrival.fragment.for_replay(arrival.dropped) if self._mixer else None
-            if stored and self.is_ragged:
-                stored = self._uncut_if_it_fits(stored)
-            pushed_out = self._mixer.ring.add(stored) if self._mixer and stored else []
-            # One that was dropped whole is not kept, since a plan may see any number of those go by.
+            stored = None
+            pushed_out = []
+            if self._mixer:
+                stored = arrival.fragment.for_replay(arrival.dropped)
+                if stored and self.is_ragged:
+                    stored = self._uncut_if_it_fits(stored)
+                if stored:
+                    pushed_out = self._mixer.ring.add(stored)
+            # An arrival that was dropped whole is forgotten, or a plan could collect any number of them.
             if arrival.num_planned:
                 self._open.used_up.append((arrival, stored, pushed_out))
 
     def _begin_anywhere(self, arrival: _Arrival) -> None:
-        """The items that come last in a fragment are the likeliest to grow too old, so no env may always be last."""
+        """Starts a fragment at a random item. Its last items are the likeliest to grow too old, and must not always
+        be those of the same envs.
+        """
         piece = arrival.waiting[0]
         start = self._random.randrange(piece.start, piece.stop)
         if start > piece.start:
             arrival.waiting[:1] = [piece.between(start, piece.stop), piece.between(piece.start, start)]
 
     def _replay_if_owed(self) -> bool:
-        item = self._mixer and self._mixer.item_owed()
-        if not (self._mixer and item):
+        """Plans one replayed item if the mixer owes one, or ends the plan if that would pass the ceiling."""
+        if self._mixer is None:
+            return False
+        item = self._mixer.item_owed()
+        if item is None:
             return False
         if self._ceiling is not None and self._open.rows + item.rows > self._ceiling:
             self._open.is_at_ceiling = True
@@ -274,14 +292,15 @@ class Assembler:
             stop = min(stop, stop_that_fits)
             if stop == piece.start:
                 return
-        place = _place_of(piece, arrival)
+        place = 0 if piece is arrival.waiting[0] else _place_of(piece, arrival)
         if stop == piece.stop:
             del arrival.waiting[place]
         else:
             arrival.waiting[place] = piece.between(stop, piece.stop)
             piece = piece.between(piece.start, stop)
         plan.fresh.append((arrival, piece))
-        plan.num_fragments += not arrival.num_planned
+        if not arrival.num_planned:
+            plan.num_fragments += 1
         arrival.num_planned += 1
         steps = self._append(piece)
         self.waiting_steps -= steps
@@ -289,7 +308,7 @@ class Assembler:
             self._mixer.note_fresh(steps)
 
     def _append(self, piece: Items) -> int:
-        """Returns its steps."""
+        """Adds the piece to the open plan, and returns its steps."""
         steps = piece.steps
         self._open.items.append(piece)
         self._open.steps += steps
@@ -298,10 +317,10 @@ class Assembler:
         return steps
 
     def make_room_for_older_than(self, version: int) -> None:
-        """Plans the full, open batch again with these items first, since the next batch will be too late for them.
+        """Plans the full, open batch again with the items from before `version` first. The next is too late for them.
 
         A batch of unrolls keeps its size. Any other grows to hold them all, up to the ceiling. If they cannot all
-        fit, lots are drawn, so that neither an item's place nor its length decides.
+        fit, they are taken in random order, so that neither an item's place nor its length decides.
         """
         if self._has_waiting_older_than(version):
             self._empty_open_plan()
@@ -313,7 +332,8 @@ class Assembler:
         if self._has_waiting_older_than(self._open.newest_version()):
             self._empty_open_plan()
             pieces = [piece for arrival in self._arrivals for piece in arrival.waiting]
-            for version in sorted({oldest for piece in pieces for oldest in piece.oldest[piece.start : piece.stop]}):
+            versions = {oldest for piece in pieces for oldest in piece.oldest[piece.start : piece.stop]}
+            for version in sorted(versions):
                 if not self._is_full():
                     self._take_older_than(version + 1)
         return self.fill()
@@ -343,11 +363,12 @@ class Assembler:
                 self._take_urgent(arrival, piece)
 
     def _take_at_random(self, urgent: Sequence[tuple[_Arrival, Items]], room: float) -> None:
-        """Of sequences of any length, it takes none once the plan has more rows than `room`."""
+        """Takes single items until the plan is full or, for sequences of any length, has more rows than `room`."""
         singles = []
         for arrival, piece in urgent:
             place = _place_of(piece, arrival)
-            arrival.waiting[place : place + 1] = items = list(piece.singly())
+            items = list(piece.singly())
+            arrival.waiting[place : place + 1] = items
             singles += [(arrival, item) for item in items]
         for place in self._fair_shuffle.order([item.steps for _, item in singles]):
             if self.is_ragged and self._open.fresh and self._open.rows > room:
@@ -374,7 +395,7 @@ class Assembler:
         self._open = Plan(self._mixer.owed if self._mixer else 0.0)
         return plan
 
-    # Changes. Each needs the finished plans that it concerns undone first.
+    # Changes. The caller must first undo the finished plans that a change concerns.
 
     def undo(self, plans: Iterable[Plan], drop_first: bool = False) -> None:
         """Undoes the open plan and the newest finished ones, given oldest first.
@@ -415,19 +436,19 @@ class Assembler:
 
     def retire(self, policy_id: str, serial: int) -> None:
         """From now on no item, fresh or replayed, has rows of the policy up to that serial."""
-        self._last_serials[policy_id] = serial
+        self._retired_serials[policy_id] = serial
         self.undo([])
         # The next policy of that id may have other columns.
         self._first_layouts.pop(policy_id, None)
         self.layouts.pop(policy_id, None)
         for arrival in self._arrivals:  # Their delivered items must stay out of the ring too.
-            for is_retired, piece in arrival.fragment.runs(arrival.fragment.retired(self._last_serials) or ()):
+            for is_retired, piece in arrival.fragment.runs(arrival.fragment.retired(self._retired_serials) or ()):
                 if is_retired:
                     arrival.mark_dropped(piece)
         if self._mixer:
             self._mixer.pause()
-            if any(fragment.retired(self._last_serials) for fragment in self._mixer.ring.state().fragments):
-                self._mixer.ring.rewrite(lambda stored: stored.for_replay(stored.retired(self._last_serials) or ()))
+            if any(fragment.retired(self._retired_serials) for fragment in self._mixer.ring.state().fragments):
+                self._mixer.ring.rewrite(lambda stored: stored.for_replay(stored.retired(self._retired_serials) or ()))
 
     def stop_cutting(self) -> None:
         """Makes one item again of each fragment that was cut into unrolls, unless a part of it has gone already."""
@@ -435,7 +456,8 @@ class Assembler:
         self.is_ragged = True
         for arrival in self._arrivals:
             if arrival.fragment.was_cut and not (arrival.num_planned or arrival.dropped):
-                self._check_size(whole := arrival.fragment.uncut())
+                whole = arrival.fragment.uncut()
+                self._check_size(whole)
                 arrival.fragment = whole
                 arrival.waiting = [whole]
         if self._mixer and any(fragment.was_cut for fragment in self._mixer.ring.state().fragments):
@@ -464,16 +486,17 @@ class Assembler:
             return None
         plans = [*undelivered, self._open]
         on_their_way = {arrival for plan in plans for arrival, _ in plan.fresh}
-        early = set()
+        stored_early = set()
         fragments: list[Items] = []
         for plan in plans:
             for arrival, stored, pushed_out in plan.used_up:
-                fragments += pushed_out
+                fragments += pushed_out  # They fill the slots of the fragments that are left out.
                 if arrival in on_their_way:
-                    early.add(id(stored))
+                    stored_early.add(id(stored))
         state = self._mixer.ring.state()
-        fragments = [fragment for fragment in (*fragments, *state.fragments) if id(fragment) not in early]
-        return state._replace(fragments=fragments[max(len(fragments) - len(state.fragments), 0) :])
+        fragments = [fragment for fragment in (*fragments, *state.fragments) if id(fragment) not in stored_early]
+        surplus = max(len(fragments) - len(state.fragments), 0)
+        return state._replace(fragments=fragments[surplus:])
 
 
 def _place_of(piece: Items, arrival: _Arrival) -> int:

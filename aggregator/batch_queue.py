@@ -22,11 +22,11 @@ from headrace.replay.ring import RingState
 
 @dataclass(eq=False)
 class Queued:
-    """It keeps its plan, because a broadcast may make its rows too old before it is delivered."""
+    """A batch in the queue. It keeps its plan, because a broadcast may make its rows too old before delivery."""
 
     plan: Plan
     layouts: dict[str | None, Layout]
-    """Those whose order of keys it is to have."""
+    """By policy, the layout whose order of keys the batch gets."""
     is_ragged: bool
     """Whether it is to have sequences of any length, even if these happen to be equal unrolls."""
     expected_version: int
@@ -35,7 +35,7 @@ class Queued:
     """None while it is being decoded."""
 
     def counts_undone(self, instead: str) -> dict[str, int]:
-        """What to add to the ledger if it was counted as delivered, and was not."""
+        """What to add to the ledger to take back the batch's delivery. Its fresh steps move to the count `instead`."""
         fresh = fresh_steps(self.plan.items)
         replayed = self.plan.steps - fresh
         return {"num_steps_delivered": -fresh, instead: fresh, "num_steps_replayed": -replayed, "num_batches": -1}
@@ -45,13 +45,18 @@ class BatchQueue:
     """Under a lag bound, the last batch before a broadcast waits for the items that this would make too old."""
 
     def __init__(
-        self, config: AggregatorConfig, ledger: Ledger, version: int, steps_per_version: int, own_pace: bool = False
+        self,
+        config: AggregatorConfig,
+        ledger: Ledger,
+        version: int,
+        steps_per_version: int,
+        steps_as_ready: bool = False,
     ) -> None:
         """`steps_per_version` is a first guess at the fresh steps that the caller takes between two broadcasts.
 
-        `own_pace` is for unrolls of envs that are stepped as they are ready. A fragment may then hold any number of
-        them, so a broadcast is due after `steps_per_version` steps. Counted in fragments, it would come by chance, and
-        a lag bound could not foretell how much it leaves time for.
+        `steps_as_ready` is for unrolls of envs that are stepped as they are ready. A fragment may then hold any number
+        of unrolls, so a broadcast is due after `steps_per_version` steps. Counted in fragments it would come at random,
+        and a lag bound could not predict how many steps there is time for.
         """
         self.version = version
         self.example: Items | None = None
@@ -60,15 +65,16 @@ class BatchQueue:
         self._config = config
         self._ledger = ledger
         self._assembler = Assembler(config, self._note_drop)
-        self._own_pace = own_pace
-        self._schedule = Schedule(steps_per_version if own_pace else config.broadcast_interval)
+        self._steps_as_ready = steps_as_ready
+        self._schedule = Schedule(steps_per_version if steps_as_ready else config.broadcast_interval)
         self._bound = config.max_policy_lag
-        least_per_version = config.fresh_steps_per_batch if own_pace else None
+        least_per_version = config.fresh_steps_per_batch if steps_as_ready else None
         self._pacer = None if self._bound is None else Pacer(self._bound, steps_per_version, least_per_version)
         self._queued: deque[Queued] = deque()
-        self._unclaimed: Queued | None = None
-        """One that was counted as delivered, when an interrupt kept it from the caller."""
+        self._given_back: Queued | None = None
+        """A batch that was counted as delivered, but that an interrupt kept from the caller."""
         self._awaits_current_version = False
+        """Whether the next batch is held open even for items of the current version."""
         if self._bound is not None:
             self._assembler.drop_older_than(version - self._bound)
 
@@ -77,15 +83,15 @@ class BatchQueue:
 
     @property
     def has_batch(self) -> bool:
-        return bool(self._queued or self._unclaimed)
+        return bool(self._queued or self._given_back)
 
     @property
     def is_broadcast_due(self) -> bool:
-        return self._schedule.is_due and self._unclaimed is None
+        return self._schedule.is_due and self._given_back is None
 
     def _progress(self, plan: Plan) -> int:
-        """How much nearer its delivery brings the next broadcast."""
-        return fresh_steps(plan.items) if self._own_pace else plan.num_fragments
+        """How much nearer the plan's delivery brings the next broadcast."""
+        return fresh_steps(plan.items) if self._steps_as_ready else plan.num_fragments
 
     def _note_drop(self, items: Items, for_age: bool) -> None:
         if for_age:
@@ -119,14 +125,14 @@ class BatchQueue:
             return None
         expected_version = self.version
         if self._bound is not None:
-            if self._own_pace:
+            if self._steps_as_ready:
                 # Unrolls go in the order of their versions. If quick ones could overtake, the slow ones would all be
                 # left for the last batch that may hold them, which cannot grow.
                 plan = self._assembler.put_oldest_first()
                 if plan is None or oldest_coming() < min(plan.newest_version(), self.version):
                     return None
             plans = [*(queued.plan for queued in self._queued), plan]
-            broadcasts, is_last_of_version = self._schedule.foretell(map(self._progress, plans))
+            broadcasts, is_last_of_version = self._schedule.predict(map(self._progress, plans))
             expected_version += broadcasts
             oldest_allowed_next = expected_version + 1 - self._bound
             if is_last_of_version and oldest_allowed_next > 0:
@@ -149,14 +155,15 @@ class BatchQueue:
         """What may be sampled now. None without a lag bound."""
         if self._pacer is None or self._bound is None:
             return None
-        if self._awaits_current_version:  # The batch would have to wait for whatever began now too, and so on for ever.
+        if self._awaits_current_version:
+            # Nothing may begin now. The open batch would have to wait for that too, and so on for ever.
             return Demand(0, 0, self.version, math.inf)
         needed = self._assembler.fresh_steps_needed if caller_waits and not self._queued else 0
         demand = self._pacer.demand(self.version, self._buffered_steps(), needed)
         if not self._assembler.is_ragged:
             return demand
         # These batches vary in size, so steps may seem to be left when no batch is left that could take them in time.
-        broadcasts, one_may_follow = self._schedule.foretell(queued.plan.num_fragments for queued in self._queued)
+        broadcasts, one_may_follow = self._schedule.predict(queued.plan.num_fragments for queued in self._queued)
         return demand._replace(allowed=0) if broadcasts + one_may_follow > self._bound else demand
 
     def _buffered_steps(self) -> int:
@@ -164,9 +171,10 @@ class BatchQueue:
 
     def deliver(self, waited_s: float) -> Queued | None:
         """Counts the next batch as delivered, if it is decoded."""
-        if unclaimed := self._unclaimed:
-            self._unclaimed = None
-            return unclaimed
+        given_back = self._given_back
+        if given_back:
+            self._given_back = None
+            return given_back
         if not self._queued or self._queued[0].batch is None:
             return None
         plan = self._queued[0].plan
@@ -179,10 +187,10 @@ class BatchQueue:
 
     def give_back(self, delivered: Queued) -> None:
         """For the batch from `deliver` if it never reached the caller. It is the next to be delivered."""
-        self._unclaimed = delivered
+        self._given_back = delivered
 
     def advance(self, version: int) -> None:
-        """Call it once that version is published."""
+        """Call it once that version is published. It undoes the queued batches that this makes too old."""
         self.version = version
         self._schedule.note_broadcast()
         if self._pacer is None or self._bound is None:
@@ -190,8 +198,8 @@ class BatchQueue:
         self._pacer.note_broadcast()
         self._awaits_current_version = False
         oldest_allowed = version - self._bound
-        if self._unclaimed and self._unclaimed.plan.has_older_than(oldest_allowed):
-            self._drop_unclaimed()
+        if self._given_back and self._given_back.plan.has_older_than(oldest_allowed):
+            self._drop_given_back()
         if any(one.expected_version < version or one.plan.has_older_than(oldest_allowed) for one in self._queued):
             self._undo_queued()
         self._assembler.drop_older_than(oldest_allowed)
@@ -201,23 +209,23 @@ class BatchQueue:
         self._queued.clear()
 
     def _prepare_change_of_ring(self) -> None:
-        """What a plan has put into the ring can be taken out again only while nothing else has changed there."""
+        """Takes the undelivered plans out of the ring. Once the ring has changed, they could no longer be undone."""
         self._undo_queued()
-        if self._unclaimed:
-            self._assembler.take_out_of_ring(self._unclaimed.plan)
+        if self._given_back:
+            self._assembler.take_out_of_ring(self._given_back.plan)
 
-    def _drop_unclaimed(self) -> None:
-        """Its episodes have been counted, so its items cannot wait again."""
-        assert self._unclaimed
-        self._ledger.note(Report(counts=self._unclaimed.counts_undone("num_steps_dropped")))
+    def _drop_given_back(self) -> None:
+        """The batch's episodes have been counted, so its items are dropped instead of being planned again."""
+        assert self._given_back
+        self._ledger.note(Report(counts=self._given_back.counts_undone("num_steps_dropped")))
         self._undo_queued()
-        self._assembler.undo([self._unclaimed.plan], drop_first=True)
-        self._unclaimed = None
+        self._assembler.undo([self._given_back.plan], drop_first=True)
+        self._given_back = None
 
     def retire(self, policy_id: str, serial: int) -> None:
         """From now on no batch holds rows of the policy up to that serial."""
-        if self._unclaimed and any(piece.retired({policy_id: serial}) for piece in self._unclaimed.plan.items):
-            self._drop_unclaimed()
+        if self._given_back and any(piece.retired({policy_id: serial}) for piece in self._given_back.plan.items):
+            self._drop_given_back()
         self._prepare_change_of_ring()
         self._assembler.retire(policy_id, serial)
 
@@ -226,8 +234,8 @@ class BatchQueue:
         self._assembler.load_replay(state, source)
 
     def replay_state(self) -> RingState | None:
-        """Of the steps that have been delivered."""
-        undelivered = [self._unclaimed, *self._queued]
+        """The ring, with only the steps that have been delivered."""
+        undelivered = [self._given_back, *self._queued]
         return self._assembler.replay_state([queued.plan for queued in undelivered if queued])
 
     def stats(self) -> dict[str, float]:
@@ -235,8 +243,8 @@ class BatchQueue:
         stats["num_steps_buffered"] = self._buffered_steps()
         stats["replay_bytes"] = self._assembler.replay_bytes
         stats["weights_version"] = self.version
-        if self._unclaimed:
-            for name, amount in self._unclaimed.counts_undone("num_steps_buffered").items():
+        if self._given_back:
+            for name, amount in self._given_back.counts_undone("num_steps_buffered").items():
                 stats[name] += amount
         return stats
 
@@ -249,9 +257,9 @@ class BatchQueue:
         return state
 
     def close(self) -> None:
-        """Drops what it holds."""
+        """Counts all buffered steps as dropped, and frees them."""
         self._ledger.close(self.ledger_state()["counts"])
         self._assembler = Assembler(self._config, self._note_drop)
         self._queued.clear()
-        self._unclaimed = None
+        self._given_back = None
         self.example = None

@@ -43,7 +43,7 @@ class Demonstrations(NamedTuple):
             fraction("share", self.share)
 
     def to_load(self, example: Items, unrolls_per_slot: int, config: AggregatorConfig, ring: RingState) -> RingState:
-        """As many fragments as fit beside those that the ring keeps already. `example` is a fresh one."""
+        """As many fragments as fit beside those that the ring has pinned already. `example` is a fresh fragment."""
         share = ring.share if self.share is None else float(self.share)
         # Below a share of 1, the ring needs room for a fresh fragment to draw the rest from.
         spare = int(self.keep and share is not None and share < 1)
@@ -51,7 +51,8 @@ class Demonstrations(NamedTuple):
         room = (config.replay_buffer_max_bytes or math.inf) - sum(map(footprint, ring.kept))
         fragments: list[Items] = []
         for fragment in self._fragments(example, unrolls_per_slot, config, ring):
-            room -= (size := footprint(fragment))
+            size = footprint(fragment)
+            room -= size
             if len(fragments) >= slots or room < spare * size:
                 logger.warning("The replay buffer is full: the rest of the recording was not loaded.")
                 break
@@ -111,7 +112,7 @@ def _in_slots(items: Iterable[SampleBatch], slot_steps: int, ceiling: int | None
 
 
 def _ids_in(ring: RingState) -> dict[str, set[Hashable]]:
-    """The values of `eps_id` and `group` that are in use. With one of them, new episodes would pass for old ones."""
+    """The values of `eps_id` and `group` that are in use. New episodes must not reuse them."""
     ids: dict[str, set[Hashable]] = {"eps_id": set(), GROUP: set()}
     for fragment in (*ring.kept, *ring.fragments):
         columns = codec.unpack([fragment.policies[0].packed.whole], only=list(ids))[COLUMNS]

@@ -29,7 +29,7 @@ from headrace.replay.ring import RingState
 
 T = TypeVar("T")
 
-# All urgent news wakes the thread that waits for it. The tick serves the rest: signals, time limits, the health of Ray.
+# A waiting thread is woken for urgent news. The tick is for the rest: signals, time limits and the health of Ray.
 _TICK_S = 0.05
 _JOIN_S = 10.0
 
@@ -59,16 +59,19 @@ class Engine:
         spec: FleetSpec,
         clock: Callable[[], float],
     ) -> None:
-        self._source, self._weights, self._waker, self._check_health = supply
+        self._source = supply.source
+        self._weights = supply.weights
+        self._waker = supply.waker
+        self._check_health = supply.check_health
         self._config = config
         self._clock = clock
         self._works_ahead = supply.waker is not None and not config.deterministic
         self._memory = BufferPool()
         self.profiler = Profiler(Setup.of(spec, config))
         self._polled_at = 0.0
-        self._thread = (
-            threading.Thread(target=self._run, name="headrace-prefetch", daemon=True) if self._waker else None
-        )
+        self._thread: threading.Thread | None = None
+        if self._waker:
+            self._thread = threading.Thread(target=self._run, name="headrace-prefetch", daemon=True)
         self._using_source = threading.RLock()
         """Without a thread, callers take turns at the source."""
         self._broadcasting = threading.Lock()
@@ -76,10 +79,11 @@ class Engine:
         self._lock = threading.Condition()
         """It guards all that follows. Decoding, and calls to the source, happen outside it."""
         self._ledger = ledger
-        own_pace = spec.steps_as_ready and not spec.whole_episodes
-        self._queue = BatchQueue(config, ledger, version, config.steps_per_version(spec), own_pace)
+        unrolls_as_ready = spec.steps_as_ready and not spec.whole_episodes
+        self._queue = BatchQueue(config, ledger, version, config.steps_per_version(spec), unrolls_as_ready)
         self._connector_updates: list[Mapping[str, Nest]] = []
         self._calls: deque[Callable[[], None]] = deque()
+        """What other threads have asked the engine's thread to run."""
         self._caller_waits = False
         """Whether the caller has asked for a batch that it has not yet got."""
         self._error: BaseException | None = None
@@ -109,7 +113,10 @@ class Engine:
         return self._config.max_queued_batches if self._works_ahead else int(self._caller_waits)
 
     def _step(self, least_depth: int = 0) -> bool:
-        """Queues what can be queued, then fetches. Returns whether there is more to do at once."""
+        """Queues what can be queued, then fetches. Returns whether there is more to do at once.
+
+        With `least_depth`, it works toward so many batches even if nobody waits for one.
+        """
         try:
             needs_more = self._assemble(least_depth)
             if self._error:
@@ -132,7 +139,7 @@ class Engine:
             return self._queue.demand(is_needed or self._caller_waits)
 
     def _oldest_coming(self) -> int:
-        """Once the stream has failed, nothing more comes."""
+        """The lowest version that may still arrive. Once the stream has failed, nothing does."""
         return NEVER_STALE if self._error else min(self._source.awaited().values(), default=NEVER_STALE)
 
     def _assemble(self, least_depth: int = 0) -> bool:
@@ -166,21 +173,21 @@ class Engine:
             raise report.error
 
     def _fail(self, error: BaseException) -> bool:
-        """The first call allows one more step, for what came before the error. Returns whether this was the first."""
+        """Notes the error. Returns True the first time, so that one more step makes batches of what came before."""
         with self._lock:
             self._is_exhausted = self._error is not None
             self._error = self._error or error
             self._lock.notify_all()
             return not self._is_exhausted
 
-    def _note_news(self) -> None:
-        """Call it with the lock held, when there may be room for a batch or more may be sampled."""
+    def _wake(self) -> None:
+        """Wakes the thread, because there may be room for a batch or for more samples. Hold the lock."""
         self._lock.notify_all()
         if self._waker and self._config.max_policy_lag is not None:
             self._waker.wake()
 
     def _call(self, function: Callable[[], T]) -> T:
-        """Runs `function` where it may use the source."""
+        """Runs `function` on the engine's thread, or without one under `_using_source`, so it may use the source."""
         self.check_open()
         if not (self._thread and self._waker and self._thread.is_alive()):
             with self._using_source:
@@ -209,7 +216,8 @@ class Engine:
         return future.result()
 
     def _awaited(self) -> str:
-        if outages := list(self._ledger.backlog.outages.values()):
+        outages = list(self._ledger.backlog.outages.values())
+        if outages:
             return f"Waiting for storage. {outages[0].reason}"
         return f"Waiting for {'; '.join(self._source.awaited()) or 'no worker'}."
 
@@ -245,20 +253,21 @@ class Engine:
     def _wait_for_batch(self, timeout: float | None) -> Queued:
         asked_at = self._clock()
         deadline = None if timeout is None else time.monotonic() + timeout
-        has_tried = self._thread is not None
+        has_tried = self._thread is not None  # Without a thread, even a timeout of 0 allows one step.
         while True:
             deferred_signals.deliver()
             with self._lock:
                 self.check_open()
                 self._check_health()
                 self._ledger.backlog.raise_if_overdue()
-                if taken := self._queue.deliver(self._clock() - asked_at):
+                taken = self._queue.deliver(self._clock() - asked_at)
+                if taken:
                     self._caller_waits = False
-                    self._note_news()
+                    self._wake()
                     return taken
                 if not self._caller_waits:
                     self._caller_waits = True
-                    self._note_news()
+                    self._wake()
                 if self._error and self._is_exhausted and not self._queue.has_batch:
                     # A copy, since the caller's frames in its traceback would keep the stream from being collected.
                     raise copy.copy(self._error).with_traceback(self._error.__traceback__) from self._error.__cause__
@@ -280,7 +289,7 @@ class Engine:
                 self._queue.give_back(taken)
 
     def sample_ahead(self) -> None:
-        """So that the workers sample while the caller learns."""
+        """In a deterministic run, sends the next requests, so that the workers sample while the caller learns."""
         if self._thread and not self._works_ahead and self._error is None:
             self._call(lambda: self._source.request(self._demand()))
 
@@ -324,7 +333,7 @@ class Engine:
                 self._weights.publish(snapshot)
                 self._queue.advance(version)
                 if self._config.max_policy_lag is not None:
-                    self._note_news()
+                    self._wake()
 
     # Changes of workers and policies
 
@@ -348,7 +357,7 @@ class Engine:
     def retire(self, policy_id: str, serial: int) -> None:
         with self._lock:
             self._queue.retire(policy_id, serial)
-            self._note_news()
+            self._wake()
 
     # Statistics, replay and saving
 
@@ -365,7 +374,7 @@ class Engine:
             return self._ledger.history.pop()
 
     def timestep(self) -> int:
-        """That of the worker which has got furthest."""
+        """The highest timestep of any worker."""
         with self._lock:
             self.check_open()
             return max(self._ledger.timesteps.values(), default=0)
@@ -385,10 +394,11 @@ class Engine:
         return example
 
     def load_replay(self, state: RingState, source: str) -> None:
+        """`source` names the state's origin in errors."""
         with self._lock:
             self.check_open()
             self._queue.load_replay(state, source)
-            self._note_news()
+            self._wake()
 
     def note_recording_flushed(self) -> None:
         with self._lock:

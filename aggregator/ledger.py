@@ -40,6 +40,8 @@ _EPISODES_WITHOUT_STEPS_TO_WARN = 1000
 
 
 class LedgerState(TypedDict):
+    """As docs/state-format.md describes it."""
+
     counts: dict[str, int]
     lag: list[int]
     episodes: list[tuple[float, int]]
@@ -47,7 +49,7 @@ class LedgerState(TypedDict):
 
 
 class Ledger:
-    """Not thread-safe: its owner holds the lock."""
+    """Counts what was sampled, delivered and dropped. It is not thread-safe: the engine holds its lock."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -56,11 +58,12 @@ class Ledger:
         self.history = EpisodeHistory()
         self.timesteps: dict[int, int] = {}
         self._missing_keys = MissingKeys()
-        self._gauges: dict[str, dict[str, int]] = {}
+        self._gauges: dict[str, int] = {}
         self.backlog = RecordingBacklog()
         self._stale_at: dict[str, list[int]] = {}
         """By worker, the versions that were current when its items were dropped, since any was last delivered."""
         self._warned: set[str] = set()
+        """The workers that were named as always too old."""
         self._episodes_without_steps = 0
         # Rates leave out start-up: they count from the first batch on.
         self._first_batch_at: float | None = None
@@ -72,8 +75,9 @@ class Ledger:
         for name, amount in report.counts.items():
             self.counts[name] += amount
         for fragment in report.fragments:
-            self.counts["num_bytes_received"] += fragment.nbytes
-            self.counts["num_bytes_decoded"] += fragment.raw_bytes
+            for policy in fragment.policies:
+                self.counts["num_bytes_received"] += len(policy.packed.payload)
+                self.counts["num_bytes_decoded"] += policy.packed.raw_bytes
         for episodes in report.episodes:
             self._note_episodes(episodes)
         if report.counts.get("num_steps_sampled"):
@@ -83,11 +87,13 @@ class Ledger:
         for news in report.unseen_info_keys:
             self._missing_keys.note(*news)
         self.timesteps.update(report.timesteps)
-        self._gauges |= report.gauges
+        if report.gauges:
+            self._gauges = report.gauges
         self.backlog.note(report)
 
     def _note_no_steps(self, episodes: int) -> None:
-        before, self._episodes_without_steps = self._episodes_without_steps, self._episodes_without_steps + episodes
+        before = self._episodes_without_steps
+        self._episodes_without_steps += episodes
         if before < _EPISODES_WITHOUT_STEPS_TO_WARN <= self._episodes_without_steps:
             logger.warning(
                 "The last %d episodes gave no step to deliver. With deliver_frozen=False, policy_mapping_fn must "
@@ -96,18 +102,18 @@ class Ledger:
             )
 
     def deliver(self, items: Sequence[Items], version: int, waited: float) -> None:
-        stamps = []
+        versions = []
         for piece in items:
             if piece.replayed:
                 self.counts["num_steps_replayed"] += piece.steps
                 continue
             self.counts["num_steps_delivered"] += piece.steps
             self._note_episodes(piece.ended_episodes())
-            stamps += piece.versions_with_lag()
+            versions += piece.versions_with_lag()
             if self._stale_at and piece.oldest_version() != NEVER_STALE:
                 self._stale_at.pop(piece.source, None)
-        if stamps:
-            self._note_lags(np.concatenate(stamps), version)
+        if versions:
+            self._note_lags(np.concatenate(versions), version)
         self.counts["num_batches"] += 1
         self.note_wait(waited)
         if self._first_batch_at is None:
@@ -149,7 +155,8 @@ class Ledger:
             )
 
     def _note_episodes(self, episodes: Episodes) -> None:
-        if count := len(episodes.table):
+        count = len(episodes.table)
+        if count:
             self.counts["episodes"] += count
             self.history.add(episodes)
 
@@ -160,8 +167,9 @@ class Ledger:
         self._missing_keys.close()
 
     def stats(self) -> dict[str, float]:
-        """Without what the queue of batches holds."""
-        counts, (returns, lengths) = self.counts, self.history.recent()
+        """The BatchQueue adds the statistics of what it holds."""
+        counts = self.counts
+        returns, lengths = self.history.recent()
         now = self._clock() if self._closed_at is None else self._closed_at
         elapsed = math.inf if self._first_batch_at is None else (now - self._first_batch_at) or math.inf
         steps_per_s = (counts["num_steps_delivered"] - self._delivered_at_first) / elapsed
@@ -175,13 +183,14 @@ class Ledger:
             "compression_ratio": max(counts["num_bytes_decoded"], 1) / max(counts["num_bytes_received"], 1),
             "learner_wait_fraction": min(self._waited / elapsed, 1.0),
             "recording_buffer_size": self.backlog.steps,
-            **{name: sum([gauges.get(name, 0) for gauges in self._gauges.values()]) for name in _GAUGES},
+            **{name: self._gauges.get(name, 0) for name in _GAUGES},
         }
 
     def state(self) -> LedgerState:
         returns, lengths = self.history.recent()
         episodes = list(zip(returns.tolist(), lengths.tolist(), strict=True))
-        lag, timesteps = [self._lag_sum, self._lag_rows], list(self.timesteps.items())
+        lag = [self._lag_sum, self._lag_rows]
+        timesteps = list(self.timesteps.items())
         return {"counts": dict(self.counts), "lag": lag, "episodes": episodes, "timesteps": timesteps}
 
     def restore(self, state: LedgerState, num_workers: int = 1) -> None:
@@ -189,6 +198,6 @@ class Ledger:
         self._lag_sum, self._lag_rows = map(int, state["lag"])
         returns, lengths = np.array(state["episodes"], np.float64).reshape(len(state["episodes"]), 2).T
         self.history.restore(returns, lengths)
-        # States of format version 1 may lack them.
+        # A state of format 1 may lack the timesteps.
         timesteps = state.get("timesteps", [(1, self.counts["num_steps_sampled"] // num_workers)])
         self.timesteps.update({int(index): int(timestep) for index, timestep in timesteps})

@@ -1,4 +1,4 @@
-"""Makes a user's own actors look like Headrace's workers, in the learner's process."""
+"""The workers that a stream samples from, and the adapters that make a user's own actors look like Headrace's."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -53,8 +53,9 @@ class ActiveMembers:
         self._left_out: set[Member] = set()
         self._added: list[Member] = []
         self._indices: dict[Actor, int] = {}
-        """Of the actors that have been added, so that one which comes back has its old index."""
+        """The indices of the actors that `choose` has added, so that an actor which comes back gets its old one."""
         self._of_fleet = fleet.members()
+        """The fleet's members when `_members` was last worked out."""
         self._members = self._of_fleet
 
     def members(self) -> tuple[Member, ...]:
@@ -71,6 +72,7 @@ class ActiveMembers:
         self._of_fleet = of_fleet
 
     def choose(self, actors: Sequence[Actor]) -> None:
+        """Makes exactly these actors active. They need not belong to the fleet."""
         with self._lock:
             of_fleet = self._fleet.members()
             known = {member.actor: member for member in (*of_fleet, *self._added)}
@@ -79,7 +81,8 @@ class ActiveMembers:
             for actor in dict.fromkeys(actors):
                 if actor not in known:
                     taken = [*(member.index for member in of_fleet), *self._indices.values()]
-                    self._added.append(Member(self._indices.setdefault(actor, max(taken, default=0) + 1), actor))
+                    index = self._indices.setdefault(actor, max(taken, default=0) + 1)
+                    self._added.append(Member(index, actor))
             self._update()
 
     def drop(self, member: Member) -> None:
@@ -90,7 +93,7 @@ class ActiveMembers:
 
 
 class _UserFleet:
-    """Its actors are the user's: none is ever stopped or replaced."""
+    """A fleet of the user's own actors: none is ever stopped or replaced."""
 
     def __init__(self, workers: Workers[Batch]) -> None:
         for method in ("local_worker", "remote_workers"):
@@ -98,7 +101,8 @@ class _UserFleet:
                 raise OptionTypeError(f"workers needs a {method}() method, and {type(workers).__name__} has none.")
         actors = check_actors("workers.remote_workers()", list(workers.remote_workers()))
         self._members = tuple(Member(index, actor) for index, actor in enumerate(dict.fromkeys(actors), 1))
-        num_envs, length = (getattr(workers, name, None) for name in ("num_envs_per_worker", "rollout_fragment_length"))
+        num_envs = getattr(workers, "num_envs_per_worker", None)
+        length = getattr(workers, "rollout_fragment_length", None)
         self.spec = FleetSpec(num_envs if isinstance(num_envs, int) else 1, length if isinstance(length, int) else None)
 
     def members(self) -> tuple[Member, ...]:

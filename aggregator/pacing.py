@@ -12,30 +12,32 @@ _LONGEST_SPAN = 64
 
 
 class Pacer:
-    """A step that is sampled now must be delivered within `bound` more broadcasts.
+    """Says how many steps may be sampled now, given that each must be delivered within `bound` more broadcasts.
 
-    The caller decides when those come, so this goes by how many fresh steps it took between the last few. A wrong
+    The caller decides when to broadcast, so this goes by the fresh steps that it took between the last few. A wrong
     guess costs dropped steps or a wait, but never a stall: what a waiting caller needs may always be sampled.
     """
 
     def __init__(self, bound: int, expected_per_version: int, least_per_version: int | None = None) -> None:
-        """With `least_per_version`, it counts on no more than that until the caller has made a broadcast."""
+        """Until the first broadcast, it assumes `least_per_version` steps a version, or else `expected_per_version`."""
         self._span = bound + 1
+        """For how many versions a row may be delivered."""
         self._delivered = 0
-        self._marks = deque([0], maxlen=min(self._span, _LONGEST_SPAN) + _SPANS_REMEMBERED)
+        self._delivered_at = deque([0], maxlen=min(self._span, _LONGEST_SPAN) + _SPANS_REMEMBERED)
         """The steps that had been delivered at each broadcast."""
         self._per_version: float = expected_per_version
         self._longest = expected_per_version
+        """The most steps between two recent broadcasts."""
         self._horizon: float = self._span * (least_per_version or expected_per_version)
         """The steps that a version's rows have time for, from its broadcast on."""
 
     def note_delivery(self, steps: int) -> None:
-        """Give the steps that the batch would have held had it not grown, or each growth would allow the next."""
+        """Give a batch's steps from before a lag bound made it grow. Else each growth would allow a larger one."""
         self._delivered += steps
 
     def note_broadcast(self) -> None:
-        self._marks.append(self._delivered)
-        marks = list(self._marks)
+        self._delivered_at.append(self._delivered)
+        marks = list(self._delivered_at)
         self._per_version = (marks[-1] - marks[0]) / (len(marks) - 1)
         self._longest = max(later - earlier for earlier, later in pairwise(marks))
         spans = [later - earlier for earlier, later in zip(marks, marks[self._span :], strict=False)]
@@ -43,7 +45,7 @@ class Pacer:
 
     def demand(self, version: int, buffered: int, needed: int) -> Demand:
         """`buffered` steps are on their way to the caller, who waits for `needed` more."""
-        taken = self._delivered - self._marks[-1]
+        taken = self._delivered - self._delivered_at[-1]
         # A caller that is overdue with its broadcast is expected to go on for as long again.
         allowance = max(self._horizon - taken, taken - self._longest)
         return Demand(allowance - buffered, needed, version, self._per_version)
@@ -63,6 +65,7 @@ class Schedule:
         self._fragments = 0
         """Both are counted from the last broadcast."""
         self._is_overdue = False
+        """Whether the caller has taken a batch although a broadcast was due."""
         self._gaps: deque[tuple[int, bool]] = deque(maxlen=_SPANS_REMEMBERED)
         """The batches before each of the last broadcasts, and whether it came just when it was due."""
         self._shortest_gap = math.inf
@@ -86,20 +89,25 @@ class Schedule:
         self._fragments = 0
         self._is_overdue = False
 
-    def foretell(self, fragments_by_batch: Iterable[int]) -> tuple[int, bool]:
+    def predict(self, fragments_by_batch: Iterable[int]) -> tuple[int, bool]:
         """How many broadcasts will come before the last of these next batches, and whether one may follow it."""
         # A caller that has let a due broadcast pass, and has shown no habit yet, may never broadcast.
-        gap = (math.inf if self._is_overdue else None) if self._is_punctual else self._shortest_gap
+        gap: float | None = math.inf if self._is_overdue else None
+        if not self._is_punctual:
+            gap = self._shortest_gap
 
         def broadcasts_after(batches: int, fragments: int) -> bool:
             return fragments >= self._interval if gap is None else batches >= gap
 
-        batches, fragments, broadcasts = self._batches, self._fragments, 0
+        batches = self._batches
+        fragments = self._fragments
+        broadcasts = 0
         for num_fragments in fragments_by_batch:
             if broadcasts_after(batches, fragments):
-                batches, fragments = 0, 0
+                batches = fragments = 0
                 broadcasts += 1
             batches += 1
             fragments += num_fragments
         # A caller that broadcasts after every batch looks punctual for as long as each batch makes a broadcast due.
-        return broadcasts, broadcasts_after(batches, fragments) or (gap is None and batches >= self._shortest_gap)
+        may_come_early = gap is None and batches >= self._shortest_gap
+        return broadcasts, broadcasts_after(batches, fragments) or may_come_early

@@ -14,13 +14,16 @@ _WARN_AT_MOST_EVERY_S = 10.0
 
 
 class RecordingBacklog:
-    """Not thread-safe: its owner holds the lock."""
+    """Not thread-safe: the engine holds its lock."""
 
     def __init__(self) -> None:
         self._steps: dict[str, int] = {}
+        """By worker, the steps that it has not yet written."""
         self.outages: dict[str, Outage] = {}
         self._raised_after_s = 0.0
-        self._warned, self._warned_at = False, -math.inf
+        """How long the present outage had lasted when it was last raised."""
+        self._warned = False
+        self._warned_at = -math.inf
 
     @property
     def steps(self) -> int:
@@ -29,32 +32,37 @@ class RecordingBacklog:
     def note(self, report: Report) -> None:
         for name, news in report.recording.items():
             if isinstance(news, Outage):
-                self._steps[name], self.outages[name] = news.steps, news
+                self._steps[name] = news.steps
+                self.outages[name] = news
                 self._warn_of(news)
             else:
                 self._steps[name] = news
-                self._forget(name)
+                if self.outages:
+                    self._end_outage(name)
         for failure in report.failures:
-            self._forget(failure.name)
-            if (steps := self._steps.pop(failure.name, 0)) and not failure.alive:
+            self._end_outage(failure.name)
+            steps = self._steps.pop(failure.name, 0)
+            if steps and not failure.alive:
                 logger.warning("The recording lacks about %d steps that %s had not yet written.", steps, failure.name)
 
     def note_flushed(self) -> None:
-        """All that the workers had told of is written."""
+        """All the steps that the workers have reported are now written."""
         self._steps.clear()
 
     def _warn_of(self, outage: Outage) -> None:
         now = time.monotonic()
         if not self._warned and outage.seconds >= _WARN_AFTER_S and now - self._warned_at > _WARN_AT_MOST_EVERY_S:
-            self._warned, self._warned_at = True, now
+            self._warned = True
+            self._warned_at = now
             logger.warning("%s The rows are kept, and sampling waits until they can be stored.", outage.reason)
 
-    def _forget(self, name: str) -> None:
+    def _end_outage(self, name: str) -> None:
         if self.outages.pop(name, None) and not self.outages:
-            self._raised_after_s, self._warned = 0.0, False
+            self._raised_after_s = 0.0
+            self._warned = False
 
     def raise_if_overdue(self) -> None:
-        """Once for each `write_timeout_s` that an outage lasts."""
+        """Raises a StorageError once for each `write_timeout_s` that an outage lasts."""
         for outage in self.outages.values():
             if outage.seconds - self._raised_after_s >= outage.timeout_s:
                 self._raised_after_s = max(other.seconds for other in self.outages.values())

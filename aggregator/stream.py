@@ -22,7 +22,7 @@ from headrace.aggregator.profiling.profile import Profile
 from headrace.aggregator.profiling.trace import learner_spans, write_trace
 from headrace.aggregator.saving.resuming import resumable_state
 from headrace.aggregator.saving.state import State, load_state, save_state
-from headrace.aggregator.serving.session import Progress
+from headrace.aggregator.serving.session import StreamPosition
 from headrace.aggregator.sources.inline import InlineSource
 from headrace.aggregator.sources.source import Supply
 from headrace.core.batch.episodes import NO_EPISODES, Episode, Episodes
@@ -44,7 +44,7 @@ WorkersT = TypeVar("WorkersT", bound=Workers[Batch], default=Any, covariant=True
 
 logger = logging.getLogger("headrace")
 
-# A worker that is stuck must not hold up the batches of the others. It still hears of the change, in order.
+# How long a batch waits for the workers to hear of a league's change. A stuck worker still gets it later, in order.
 _LEAGUE_CHANGE_WAIT_S = 2.0
 
 
@@ -54,7 +54,7 @@ def _close(engine: Engine, cleanup: ExitStack) -> None:
 
 
 def _left_of(timeout: float | None, began_at: float) -> float | None:
-    """Rounded, since an error may state it."""
+    """What is left of a timeout. It is rounded, since an error may state it."""
     return timeout and max(timeout - round(time.monotonic() - began_at, 2), 0)
 
 
@@ -91,14 +91,14 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         self._env_workers = fleet if isinstance(fleet, EnvWorkers) else None
         self._active = ActiveMembers(fleet)
         self._popped: list[Episode] = []
-        """An interrupt at the end of `pop_episodes` leaves them here."""
+        """The episodes that `pop_episodes` is about to return. If an interrupt comes first, the next call does."""
         self._popped_arrays = NO_EPISODES
         """The same episodes, for a signal handler that saves the stream just then."""
 
         ledger = Ledger(clock)
         saved = self._resume(ledger)
         self._run = saved.run if saved else 0
-        supply = self._make_supply(Progress(self._run, ledger.timesteps), num_aggregation_workers, clock)
+        supply = self._make_supply(StreamPosition(self._run, ledger.timesteps), num_aggregation_workers, clock)
         version = saved.weights_version if saved else 0
         self._engine = Engine(supply, config, ledger, version, fleet.spec, clock)
         self._cleanup = ExitStack()
@@ -126,16 +126,21 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         ledger.restore(saved.ledger, max(len(self._fleet.members()), 1))
         ledger.history.restore_unpopped(saved.episodes)
         run = saved.run + 1
-        return saved._replace(run=self._env_workers.resume(run, saved.settings) if self._env_workers else run)
+        if self._env_workers:
+            run = self._env_workers.resume(run, saved.settings)
+        return saved._replace(run=run)
 
-    def _make_supply(self, progress: Progress, num_aggregation_workers: int, clock: Callable[[], float]) -> Supply:
-        if inline := self._fleet.inline_worker():
+    def _make_supply(
+        self, position: StreamPosition, num_aggregation_workers: int, clock: Callable[[], float]
+    ) -> Supply:
+        inline = self._fleet.inline_worker()
+        if inline:
             weights = LearnersChannel()
-            return Supply(InlineSource(inline, self._config, progress, weights), weights)
+            return Supply(InlineSource(inline, self._config, position, weights), weights)
         from headrace.aggregator.sources.actors import supply_from_actors  # Only now is Ray needed.
 
         spec = self._fleet.spec
-        return supply_from_actors(self._active, spec, self._config, progress, num_aggregation_workers, clock)
+        return supply_from_actors(self._active, spec, self._config, position, num_aggregation_workers, clock)
 
     @property
     def workers(self) -> WorkersT:
@@ -153,7 +158,8 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
                 taken = engine.take(timeout)
                 engine.sample_ahead()
                 owner = weights_owner_of(self._workers)
-                if updates := engine.pop_connector_updates():
+                updates = engine.pop_connector_updates()
+                if updates:
                     owner.merge_connector_updates(updates)
                 assert taken.batch is not None
                 owner.check_acting(taken.batch)
@@ -384,7 +390,8 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
             ResourceError: 32 evaluations are waiting already.
         """
         self._lifetime.check_process()
-        count, timeout = whole_number("num_episodes", num_episodes), real_number("timeout", timeout)
+        count = whole_number("num_episodes", num_episodes)
+        timeout = real_number("timeout", timeout)
         with deferred_signals:
             evaluation = EvaluationRequest(count, flag("explore", explore), self._engine.timestep(), timeout)
             if self._env_workers is None:

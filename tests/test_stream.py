@@ -6,6 +6,7 @@ import os
 import re
 import threading
 import time
+from dataclasses import fields
 from functools import partial
 from inspect import signature
 from itertools import islice
@@ -377,10 +378,7 @@ def test_the_typed_keywords_are_those_that_are_taken():
     def names(kind):
         return set(kind.__annotations__)
 
-    assert (
-        names(AggregatorOptions) == names(AggregatorConfig) == set(signature(SimpleAggregator).parameters) - {"workers"}
-    )
-    assert list(AggregatorConfig.__annotations__) == list(signature(SimpleAggregator).parameters)[1:]
+    assert names(AggregatorOptions) == {option.name for option in fields(AggregatorConfig)}
     assert names(SetOptions) == names(SetConfig)
     recorder = {f"output_{name}" for name in signature(headrace.Recorder).parameters}
     assert names(OutputOptions) == recorder - {"output_output", "output_worker_index"} | {"output", "output_env_obs"}

@@ -38,7 +38,7 @@ def to_saved(fragment: Items) -> tuple[dict[str, object], bytes]:
     return index, b"".join(pieces)
 
 
-def whole(value: object, what: str, least: int = 0, most: int = NEVER_STALE) -> int:
+def stored_int(value: object, what: str, least: int = 0, most: int = NEVER_STALE) -> int:
     """A whole number from a state file. Raises ValueError unless it is one, within the bounds."""
     if type(value) is not int or not least <= value <= most:
         raise ValueError(f"{what} is {value!r:.40}, not a whole number from {least} to {most}")
@@ -68,7 +68,7 @@ def from_saved(index: Mapping[str, Any], data: bytes) -> Items:
 
 def _offsets(saved: Sequence[int], what: str, least_step: int) -> Sequence[int]:
     """Running totals from 0. Those that rise evenly become a `range`, as they are in a fresh fragment."""
-    offsets = [whole(value, f"a number in {what}") for value in saved]
+    offsets = [stored_int(value, f"a number in {what}") for value in saved]
     steps = {end - first for first, end in pairwise(offsets)}
     if not steps or offsets[0] or min(steps) < least_step:
         raise ValueError(f"{what} do not rise from 0")
@@ -77,7 +77,8 @@ def _offsets(saved: Sequence[int], what: str, least_step: int) -> Sequence[int]:
 
 def _policy(entry: Mapping[str, Any], num_items: int, data: memoryview) -> tuple[PolicyRows, memoryview]:
     """Also returns the rest of the data."""
-    if not isinstance(policy_id := entry["policy_id"], str | None):
+    policy_id = entry["policy_id"]
+    if not isinstance(policy_id, str | None):
         raise ValueError(f"a policy_id is {policy_id!r:.40}")
     offsets = _offsets(entry["offsets"], "offsets", least_step=1)
     if entry["unroll_length"] is None:
@@ -87,7 +88,7 @@ def _policy(entry: Mapping[str, Any], num_items: int, data: memoryview) -> tuple
     item_offsets = _offsets(entry["item_offsets"], "item_offsets", least_step=0)
     if (len(item_offsets) - 1, item_offsets[-1]) != (num_items, len(offsets) - 1):
         raise ValueError("item_offsets do not match the items and the sequences")
-    payload_size = whole(entry["payload_size"], "payload_size")
+    payload_size = stored_int(entry["payload_size"], "payload_size")
     end = payload_size + offsets[-1] * _VERSION.itemsize
     if end > len(data):
         raise ValueError(f"a policy's rows take {end} bytes, and {len(data)} are left")
@@ -120,9 +121,10 @@ def _place(packed: Packed, leaf: LeafLayout, saved: Any) -> Place:
     _, start, stop = packed.whole
     if not isinstance(saved, list):
         rows = packed.row_ranges(start, stop)[leaf.axis][1]
-        return whole(saved, f"the place of {leaf.name!r}", 0, len(packed.payload) - rows * leaf.row_bytes)
+        return stored_int(saved, f"the place of {leaf.name!r}", 0, len(packed.payload) - rows * leaf.row_bytes)
     spans = [
-        (whole(first, "a chunk's start"), whole(end, "a chunk's end", 0, len(packed.payload))) for first, end in saved
+        (stored_int(first, "a chunk's start"), stored_int(end, "a chunk's end", 0, len(packed.payload)))
+        for first, end in saved
     ]
     sizes = packed.chunks_of(leaf, start, stop)[1]
     for (first, end), size in set(zip(spans, sizes, strict=True)):

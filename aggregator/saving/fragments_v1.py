@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.aggregator.saving.fragments import whole
+from headrace.aggregator.saving.fragments import stored_int
 from headrace.aggregator.serving.packing import Packer
 from headrace.core import nest
 from headrace.core.batch.columns import COLUMNS, WEIGHTS_VERSION
@@ -23,15 +23,15 @@ from headrace.replay.ring import RingState
 _LARGE_BYTES = 4096
 """An unroll's smaller arrays stand side by side in one record, and each larger one in chunks."""
 _LEAST_OVERHEAD = 1350
-"""The bytes that were counted for each fragment's objects, at the least."""
+"""The least that the writer of format 1 added to each fragment's bytes, for its Python objects."""
 
 
 def from_saved(index: Mapping[str, Any], data: bytes) -> Items:
-    """It raises, with any kind of error, unless each unroll can be decoded."""
+    """Raises, with any kind of error, unless each unroll can be decoded."""
     chunks = _Chunks(index["chunk_sizes"], data)
     by_policy: dict[Any, list[SampleBatch]] = {}
     for saved in index["unrolls"]:
-        text = index["layouts"][whole(saved["layout"], "a layout")]
+        text = index["layouts"][stored_int(saved["layout"], "a layout")]
         by_policy.setdefault(saved["policy_id"], []).append(_unroll(text, saved, chunks))
     if not by_policy:
         raise ValueError("a fragment has no unrolls")
@@ -50,12 +50,12 @@ def from_saved(index: Mapping[str, Any], data: bytes) -> Items:
 class _Chunks:
     def __init__(self, sizes: list[int], data: bytes) -> None:
         self._data = data
-        self._edges = list(accumulate((whole(size, "a chunk's size") for size in sizes), initial=0))
+        self._edges = list(accumulate((stored_int(size, "a chunk's size") for size in sizes), initial=0))
         if self._edges[-1] != len(data):
             raise ValueError(f"a fragment's chunks take {len(data)} bytes, not {self._edges[-1]}")
 
     def _span(self, number: int) -> tuple[int, int]:
-        return self._edges[whole(number, "a chunk", 0, len(self._edges) - 2)], self._edges[number + 1]
+        return self._edges[stored_int(number, "a chunk", 0, len(self._edges) - 2)], self._edges[number + 1]
 
     def exactly(self, number: int, size: int) -> bytes:
         start, stop = self._span(number)
@@ -77,10 +77,11 @@ class _Chunks:
 def _unroll(text: str, saved: Mapping[str, Any], chunks: _Chunks) -> SampleBatch:
     length, *rest = json.loads(text)
     layout = layout_from_text(json.dumps(rest))
-    whole(saved["steps"], "an unroll's steps", 1, whole(length, "an unroll's length", 1))
+    stored_int(length, "an unroll's length", 1)
+    stored_int(saved["steps"], "an unroll's steps", 1, length)
     versions = np.frombuffer(chunks.exactly(saved["versions"], 8 * length), "<i8")
-    whole(int(versions.min()), "a weights version")
-    num_finals = whole(saved["num_finals"], "num_finals", 0, length)
+    stored_int(int(versions.min()), "a weights version")
+    num_finals = stored_int(saved["num_finals"], "num_finals", 0, length)
     rows = [length if leaf.axis == BY_STEP else 1 for leaf in layout.leaves]
     sizes = {position: rows[position] * leaf.row_bytes for position, leaf in enumerate(layout.leaves)}
     of_finals = {position: size for position, size in sizes.items() if layout.leaves[position].axis == BY_ENDING}
@@ -124,14 +125,14 @@ def _array(raw: bytes, leaf: LeafLayout, rows: int) -> Array:
 
 
 def merged(rings: Sequence[RingState]) -> RingState:
-    """One ring for those of a tree, where each aggregation actor had its own."""
+    """Merges the rings of a tree, where each aggregation actor had its own."""
     if len(rings) < 2:
         return rings[0] if rings else RingState()
     newest_first = zip_longest(*[reversed(ring.fragments) for ring in rings])
     fragments = [fragment for row in newest_first for fragment in row if fragment][::-1]
     kept = [fragment for ring in rings for fragment in ring.kept]
     if rings[0].share and all(len(ring.kept) == 1 for ring in rings):
-        # Too few demonstrations to go round were repeated, so that each ring had one.
+        # Where there were fewer demonstrations than rings, format 1 repeated them so that each ring had one.
         kept = list({fragment.policies[0].packed.payload: fragment for fragment in kept}.values())
     return RingState(fragments, kept, rings[0].random_state, rings[0].share)
 

@@ -36,7 +36,7 @@ def _resumable_ring(
     saved: State, config: AggregatorConfig, spec: FleetSpec, env_workers: EnvWorkers | None
 ) -> RingState:
     def give_up(problem: str) -> None:
-        """The next save to the same path would make the loss final."""
+        """Raises unless the caller accepts the loss, which the next save to the same path would make final."""
         if "replay" not in config.resume_without:
             raise OptionError(
                 f"{problem} Resume with the options of the saved run, or pass resume_without=['replay'] to go on "
@@ -51,32 +51,38 @@ def _resumable_ring(
     # Sequences of another kind would change the shape of every batch.
     lengths = {policy.packed.unroll_length for policy in _policies(ring)}
     length = None if spec.whole_episodes else spec.unroll_length
-    if (spec.whole_episodes or spec.sets_unroll_length) and (others := lengths - {length}):
+    others = lengths - {length}
+    if others and (spec.whole_episodes or spec.sets_unroll_length):
         wanted = "batch_mode is 'episodes'" if length is None else f"rollout_fragment_length is {length}"
         other = others.pop()
-        give_up(f"{wanted}, but resume_from holds replay in {f'unrolls of {other}' if other else 'whole episodes'}.")
+        found = f"unrolls of {other}" if other else "whole episodes"
+        give_up(f"{wanted}, but resume_from holds replay in {found}.")
         return RingState()
 
     if env_workers:
         policy_ids = {policy.policy_id for policy in _policies(ring) if policy.policy_id is not None}
-        if gone := sorted(policy_id for policy_id in policy_ids if not env_workers.delivers(policy_id)):
+        gone = sorted(policy_id for policy_id in policy_ids if not env_workers.delivers(policy_id))
+        if gone:
             give_up(
                 f"resume_from holds replay of the policies {gone}, which are not among `policies`, or are frozen "
                 "while deliver_frozen=False."
             )
-            last_serials: dict[str | None, int] = dict.fromkeys(gone, 0)
-            ring = _changed(ring, lambda fragment: fragment.for_replay(fragment.retired(last_serials) or ()))
+            retired_serials: dict[str | None, int] = dict.fromkeys(gone, 0)
+            ring = _changed(ring, lambda fragment: fragment.for_replay(fragment.retired(retired_serials) or ()))
         ring = _changed(ring, _with_new_masks)
 
-    if (ceiling := config.max_train_batch_size) is not None and (largest := _largest_item(ring)) > ceiling:
+    ceiling = config.max_train_batch_size
+    if ceiling is not None and _largest_item(ring) > ceiling:
+        largest = _largest_item(ring)
         give_up(f"resume_from holds {largest} rows that must stay together, but max_train_batch_size is {ceiling}.")
         ring = _changed(ring, lambda fragment: fragment.for_replay([item.rows > ceiling for item in fragment.singly()]))
 
     count = _count(ring)
-    if count > (slots := config.replay_buffer_num_slots):
+    slots = config.replay_buffer_num_slots
+    if count > slots:
         give_up(f"resume_from holds {count} fragments of replay, but replay_buffer_num_slots is {slots}.")
 
-    # Under the limit that the ring was filled under, a fragment that goes now was the next to go anyway.
+    # Only a tighter limit counts as a loss. Under the same one, a fragment that goes now was the next to go anyway.
     limit = config.replay_buffer_max_bytes
     is_tighter = limit is not None and (saved.replay_max_bytes is None or limit < saved.replay_max_bytes)
     if count and is_tighter and _count(_as_loaded(ring, config)) < count:
@@ -85,7 +91,7 @@ def _resumable_ring(
 
 
 def _count(ring: RingState) -> int:
-    """A ring's kept fragments take slots too."""
+    """The slots that the ring's fragments take, pinned ones included."""
     return len(ring.fragments) + len(ring.kept)
 
 
@@ -99,12 +105,14 @@ def _largest_item(ring: RingState) -> int:
 
 
 def _changed(ring: RingState, change: Callable[[Items], Items | None]) -> RingState:
-    fragments, kept = ([new for old in own if (new := change(old))] for own in (ring.fragments, ring.kept))
+    """Without the fragments for which `change` gives None."""
+    fragments = list(filter(None, map(change, ring.fragments)))
+    kept = list(filter(None, map(change, ring.kept)))
     return ring._replace(fragments=fragments, kept=kept)
 
 
 def _with_new_masks(fragment: Items) -> Items | None:
-    """A state of format version 1 lacks the column `new_action_mask`, which a rollout worker's fragments have."""
+    """A state of format 1 lacks the column `new_action_mask`, which a rollout worker's fragments have."""
     names = [policy.packed.layout.column_names for policy in fragment.policies]
     if not any("action_mask" in own and NEW_ACTION_MASK not in own for own in names):
         return fragment
@@ -116,7 +124,7 @@ def _with_new_masks(fragment: Items) -> Items | None:
 
 
 def _as_loaded(ring: RingState, config: AggregatorConfig) -> RingState:
-    """What the stream's ring would hold of it."""
+    """What a ring with the stream's limits would keep of this one."""
     mixer = make_mixer(config)
     assert mixer
     mixer.ring.load(ring)

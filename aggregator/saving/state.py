@@ -5,25 +5,23 @@ import os
 import random
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.aggregator.ledger import Ledger, LedgerState
 from headrace.aggregator.saving import fragments_v1
-from headrace.aggregator.saving.fragments import from_saved, to_saved, whole
+from headrace.aggregator.saving.fragments import from_saved, stored_int, to_saved
 from headrace.core.batch.episodes import NO_EPISODES, RECORD, Episodes
 from headrace.core.checks import fraction
 from headrace.core.codec.items import Items
 from headrace.core.errors import StorageError
-from headrace.core.files import local_path, replacing
+from headrace.core.manifest import MANIFEST, Format
 from headrace.policies.storage.encoding import decode_plain, encode_plain
 from headrace.replay.ring import RingState
 
-FORMAT = "headrace-aggregator-state"
-FORMAT_VERSION = 2
+FORMAT = Format("headrace-aggregator-state", 2, "an aggregator's state")
 _FRAGMENT_FILE = re.compile(r"\w+/(fragments|kept)/\d+\.(json|bin)")
 _EPISODE_COLUMNS = ("eps_id", "worker_index", "return", "length", "terminated")
 
@@ -35,39 +33,33 @@ class State(NamedTuple):
     ledger: LedgerState
     ring: RingState
     episodes: Episodes = NO_EPISODES
-    """Those that were not yet popped."""
+    """The episodes that were not yet popped."""
     settings: Mapping[str, object] = {}
     """As `EnvWorkers.saved_settings` gives them."""
     replay_max_bytes: int | None = None
-    """The limit under which the ring was filled."""
+    """The `replay_buffer_max_bytes` under which the ring was filled."""
     episodes_lack: str | None = None
     """Why the file lacks some of the episodes' details. Only `load_state` sets it."""
 
 
 def save_state(path: str | os.PathLike[str], state: State) -> None:
-    target = local_path(path, "an aggregator's state")
-    episodes, episodes_lack = _episodes_to_json(state.episodes)
-    manifest: dict[str, object] = {
-        "format": FORMAT,
-        "format_version": FORMAT_VERSION,
-        "run": state.run,
-        "weights_version": state.weights_version,
-        "ledger": state.ledger,
-        "replay_max_bytes": state.replay_max_bytes,
-        "episodes_lack": episodes_lack,
-    }
     ring = state.ring
-    manifest["ring"] = ring._asdict() | {"fragments": len(ring.fragments), "kept": len(ring.kept)}
-    try:
-        with replacing(target) as partial, zipfile.ZipFile(partial, "w") as archive:
-            archive.writestr("manifest.json", json.dumps(manifest))
-            archive.writestr("episodes.json", json.dumps(episodes))
-            archive.writestr("settings.json", json.dumps(state.settings))
-            for kind, fragments in (("fragments", ring.fragments), ("kept", ring.kept)):
-                for index, fragment in enumerate(fragments):
-                    _write_fragment(archive, f"ring/{kind}/{index}", fragment)
-    except OSError as error:
-        raise StorageError(f"The aggregator's state could not be written to {path}: {error}") from error
+    episodes, episodes_lack = _episodes_to_json(state.episodes)
+    manifest = FORMAT.manifest(
+        run=state.run,
+        weights_version=state.weights_version,
+        ledger=state.ledger,
+        replay_max_bytes=state.replay_max_bytes,
+        episodes_lack=episodes_lack,
+        ring=ring._asdict() | {"fragments": len(ring.fragments), "kept": len(ring.kept)},
+    )
+    with FORMAT.writing_zip(path) as archive:
+        archive.writestr(MANIFEST, json.dumps(manifest))
+        archive.writestr("episodes.json", json.dumps(episodes))
+        archive.writestr("settings.json", json.dumps(state.settings))
+        for kind, fragments in (("fragments", ring.fragments), ("kept", ring.kept)):
+            for index, fragment in enumerate(fragments):
+                _write_fragment(archive, f"ring/{kind}/{index}", fragment)
 
 
 def _write_fragment(archive: zipfile.ZipFile, name: str, fragment: Items) -> None:
@@ -76,72 +68,47 @@ def _write_fragment(archive: zipfile.ZipFile, name: str, fragment: Items) -> Non
     archive.writestr(f"{name}.bin", data)
 
 
-@contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            manifest = json.loads(_member(archive, "manifest.json"))
-            if manifest["format"] != FORMAT:
-                raise ValueError(f"its format is {manifest['format']!r}")
-            if whole(manifest["format_version"], "format_version", 1) > FORMAT_VERSION:
-                raise ValueError(
-                    f"it has format version {manifest['format_version']}, and this Headrace reads up to "
-                    f"{FORMAT_VERSION}. Upgrade Headrace"
-                )
-            _check_numbers(manifest)
-            yield archive, manifest
-    except Exception as error:  # Damaged bytes can make zipfile and NumPy raise nearly anything.
-        reason = f"it lacks {error}" if type(error) is KeyError else str(error).rstrip(".") or type(error).__name__
-        raise StorageError(f"resume_from: {path} cannot be read as an aggregator's state: {reason}.") from error
-
-
-def _member(archive: zipfile.ZipFile, name: str) -> bytes:
-    """zipfile checks it against its CRC-32."""
-    try:
-        info = archive.getinfo(name)
-    except KeyError:
-        raise KeyError(name) from None
-    # Deflate is what a zip program would use to pack the file again. Other methods can unfold without bound.
-    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.compress_size > archive.start_dir:
-        raise ValueError(f"the entry of {name} is damaged")
-    return archive.read(info)
-
-
 def _check_numbers(manifest: dict[str, Any]) -> None:
     ledger = manifest["ledger"]
-    for name, value in (ledger["counts"] | {key: manifest[key] for key in ("run", "weights_version")}).items():
-        whole(value, name)
-    for number in (number for pair in ledger.get("timesteps", ()) for number in pair):
-        whole(number, "a number in timesteps")
+    for name in ("run", "weights_version"):
+        stored_int(manifest[name], name)
+    for name, count in ledger["counts"].items():
+        stored_int(count, name)
+    for worker_index, timestep in ledger.get("timesteps", ()):
+        stored_int(worker_index, "a number in timesteps")
+        stored_int(timestep, "a number in timesteps")
     with np.errstate(invalid="raise"):
         Ledger().restore(ledger)
 
 
 def run_after(path: str | os.PathLike[str]) -> int:
     """The number of the run that resumes from the file. Raises unless this release reads its manifest."""
-    with _opened(path) as (_, manifest):
+    with FORMAT.reading_zip(path) as (_, manifest):
+        _check_numbers(manifest)
         return int(manifest["run"]) + 1
 
 
 def load_state(path: str | os.PathLike[str]) -> State:
     """Raises a StorageError unless the file is whole, and every item in it can be decoded."""
-    with _opened(path) as (archive, manifest):
+    with FORMAT.reading_zip(path) as (archive, manifest):
+        _check_numbers(manifest)
         if manifest["format_version"] == 1:
             entries = enumerate(manifest["rings"])
             rings = [_read_ring(archive, str(number), ring, fragments_v1.from_saved) for number, ring in entries]
         else:
             rings = [_read_ring(archive, "ring", manifest["ring"], from_saved)]
         listed = 2 * sum(len(ring.fragments) + len(ring.kept) for ring in rings)
-        if listed != (held := sum(bool(_FRAGMENT_FILE.fullmatch(name)) for name in archive.namelist())):
+        held = sum(bool(_FRAGMENT_FILE.fullmatch(name)) for name in archive.namelist())
+        if listed != held:
             raise ValueError(f"it holds {held} files of fragments, and its manifest lists {listed}")
         state = State(manifest["run"], manifest["weights_version"], manifest["ledger"], fragments_v1.merged(rings))
         if manifest["format_version"] == 1:
             return state._replace(replay_max_bytes=fragments_v1.least_byte_limit(state.ring))
         limit = manifest["replay_max_bytes"]
         return state._replace(
-            episodes=_episodes_from_json(json.loads(_member(archive, "episodes.json"))),
-            settings=dict(json.loads(_member(archive, "settings.json"))),
-            replay_max_bytes=None if limit is None else whole(limit, "replay_max_bytes"),
+            episodes=_episodes_from_json(json.loads(archive.read("episodes.json"))),
+            settings=dict(json.loads(archive.read("settings.json"))),
+            replay_max_bytes=None if limit is None else stored_int(limit, "replay_max_bytes"),
             episodes_lack=manifest["episodes_lack"],
         )
 
@@ -149,17 +116,18 @@ def load_state(path: str | os.PathLike[str]) -> State:
 def _read_ring(
     archive: zipfile.ZipFile, folder: str, ring: dict[str, Any], parse: Callable[[Any, bytes], Items]
 ) -> RingState:
-    def read(name: str) -> Items:
-        return parse(json.loads(_member(archive, f"{name}.json")), _member(archive, f"{name}.bin"))
+    def read(kind: str) -> list[Items]:
+        names = (f"{folder}/{kind}/{index}" for index in range(stored_int(ring[kind], kind)))
+        return [parse(json.loads(archive.read(f"{name}.json")), archive.read(f"{name}.bin")) for name in names]
 
-    fragments, kept = (
-        [read(f"{folder}/{kind}/{index}") for index in range(whole(ring[kind], kind))] for kind in ("fragments", "kept")
-    )
+    fragments = read("fragments")
+    kept = read("kept")
     share = None if ring.get("share") is None else fraction("share", ring["share"])
     if ring["random_state"] is None:
         return RingState(fragments, kept, None, share)
     version, words, spare = ring["random_state"]
-    random.Random().setstate(state := (version, tuple(words), spare))
+    state = version, tuple(words), spare
+    random.Random().setstate(state)  # It raises for a damaged state.
     return RingState(fragments, kept, state, share)
 
 
@@ -188,5 +156,5 @@ def _episodes_from_json(data: Mapping[str, Any]) -> Episodes:
         values = np.array(listed, object) if isinstance(listed, list) else listed
         details[tuple(path), values.dtype.kind] = places, values
     episodes = Episodes(table, details)
-    episodes.as_objects()
+    episodes.as_objects()  # It raises for damaged details.
     return episodes

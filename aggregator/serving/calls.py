@@ -11,7 +11,7 @@ from headrace.aggregator import wire
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.credit import UNBOUNDED, Ask
 from headrace.aggregator.serving.lease import LeaseServer
-from headrace.aggregator.serving.session import Session, Start
+from headrace.aggregator.serving.session import WorkerSession, WorkerStart
 from headrace.cluster.actor_caller import ActorCaller
 from headrace.cluster.actors import this_node
 from headrace.cluster.channel import ChannelAddress
@@ -23,23 +23,27 @@ from headrace.core.user_worker import is_async
 from headrace.weights.shared import SharedAddress, SharedReader
 
 # An actor has a process to itself, and serves one aggregator at a time, so this holds one session at most.
-_sessions: dict[str, Session] = {}
+_sessions: dict[str, WorkerSession] = {}
 _servers: dict[str, LeaseServer] = {}
 _answers: dict[str, Future[bytes]] = {}
 """In an async actor, the answer to the request that is being served."""
 
 
 class Greeting(NamedTuple):
+    """An aggregator's first message to a worker, which opens a session."""
+
     name: str
     token: str
     """Names the session."""
     config: AggregatorConfig
-    start: Start
+    start: WorkerStart
     learner_node: str
     shared_weights: SharedAddress
 
 
 class Reply(NamedTuple):
+    """The worker's answer to a Greeting: how it is to be asked."""
+
     fetches_weights: bool
     needs_remote_weights: bool
     runs_calls_in_order: bool
@@ -53,21 +57,24 @@ class Reply(NamedTuple):
 def greet(worker: Worker, greeting: Greeting) -> Reply:
     for token in list(_sessions):
         dismiss(worker, token)
-    config, token = greeting.config, greeting.token
+    config = greeting.config
+    token = greeting.token
     answers_later = _is_async_actor(worker)
     if answers_later:
         # Its coroutines must run on the actor's own event loop, and only a call through Ray gets them there.
         worker = ActorCaller(ray.get_runtime_context().current_actor, config.sample_timeout_s)
-    session = _sessions[token] = Session(worker, greeting.name, config, greeting.start)
+    session = WorkerSession(worker, greeting.name, config, greeting.start)
+    _sessions[token] = session
     # A lease would block the other calls of an actor that runs them side by side.
-    in_order, shared = threading.current_thread() is threading.main_thread(), None
+    in_order = threading.current_thread() is threading.main_thread()
+    shared = None
     if greeting.learner_node == this_node():
         with suppress(OSError):  # Then the weights, or the fragments, go through Ray.
             shared = SharedReader(greeting.shared_weights)
             if config.transport == "auto" and in_order:
                 _servers[token] = LeaseServer(session, shared, config.deterministic)
     server = _servers.get(token)
-    fetches = (session.is_headraces or server is not None) and not config.deterministic
+    fetches = (session.made_by_headrace or server is not None) and not config.deterministic
     if fetches:
         session.weights = shared
     elif shared and not server:
@@ -88,7 +95,7 @@ def use_remote_weights(worker: Worker, token: str, weights: WeightsReader, reply
 
 
 def dismiss(worker: Worker, token: str) -> None:
-    """Requests from an aggregation actor may still be on their way, and must not sample once their stream is over."""
+    """Ends a session. Requests from an aggregation actor may still be on their way, and are then refused."""
     if session := _sessions.pop(token, None):
         session.close()
     if server := _servers.pop(token, None):
@@ -107,17 +114,18 @@ def spans(worker: Worker, token: str, start: float, end: float) -> list[Span]:
 
 
 class Request(NamedTuple):
-    """One argument in all, since Ray charges about a tenth of a millisecond for each, on either side."""
+    """A request through Ray. It is a single argument, since Ray takes about 0.1 ms for each, at both ends."""
 
     name: str
     token: str
     weights: Snapshot | None = None
     fetched: tuple[PartKey, ...] = ()
-    """Its other parts, which are large. They follow as arguments, so that Ray fetches them ahead."""
+    """The large parts of the weights. They follow as arguments, so that Ray fetches them ahead."""
     ask: Ask = UNBOUNDED
 
     def __call__(self, worker: Worker, *contents: Serialized) -> bytes:
-        session, weights = _sessions.get(self.token), self.weights
+        session = _sessions.get(self.token)
+        weights = self.weights
         if session is None:  # From an earlier aggregator, or from before the worker was added again.
             return _refusal(self.name)
         if weights and contents:

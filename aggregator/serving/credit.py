@@ -3,9 +3,16 @@
 The aggregator grants it credit, in steps. The worker begins as many episodes as that is expected to pay for, and tells
 with each answer what it still owes. So nothing is begun that could not be delivered, and nothing begun is cut short.
 
-Outward, the engine's `Demand` is shared into an `Ask` for each request, whose grant adds to the worker's `Credit`. That
-pays for permits, which the producer gets in its `Allowance`. Back come the producer's `UnderWay`, and from that and the
-unspent credit, the answer's `Outstanding`.
+From the learner to the worker:
+
+1. The engine's `Demand` is shared out as one `Ask` for each request.
+2. The Ask's grant is added to the worker's `Credit`.
+3. The credit pays for permits. Each lets the producer begin one episode, group or call; its `Allowance` has the number.
+
+And back:
+
+4. The producer tells what it has `UnderWay`.
+5. The answer's `Outstanding` is that work plus the unspent credit.
 """
 
 import math
@@ -22,10 +29,11 @@ class Ask(NamedTuple):
     """What one request asks for, under a lag bound."""
 
     grant: float | None = None
-    """The steps that it adds. With 0, the worker only goes on with what it has. None is for no bound."""
+    """The steps of credit that it adds. With 0, the worker only goes on with what it has. None is for no bound."""
     version: int = 0
-    """The current one when it was sent. What it begins will be no older."""
+    """The version that was current when the request was sent. What the worker begins for it will be no older."""
     oldest_useful: int = 0
+    """Rows from before this version can no longer be delivered."""
 
 
 UNBOUNDED = Ask()
@@ -48,14 +56,17 @@ class Credit:
         return max(round(self._steps / self._mean_steps), 1) if self._steps else 0
 
     def settle(self, now: UnderWay, has_finished_any: bool) -> Outstanding:
-        """Call it after each piece of work. One that began and finished nothing hands the unspent credit back.
+        """Call it after each `produce`. If that began and finished nothing, the unspent credit is handed back.
 
         The worker's envs are then all busy or waiting, maybe for minutes, and another worker could use the credit.
         """
         begun = now.num_begun - self._num_begun
         self._num_begun = now.num_begun
         is_stuck = not (begun or has_finished_any)
-        self._steps = 0.0 if is_stuck or begun >= self.permits else self._steps - begun * self._mean_steps
+        if is_stuck or begun >= self.permits:
+            self._steps = 0.0
+        else:
+            self._steps -= begun * self._mean_steps
         self._mean_steps = now.mean_steps or self._mean_steps
         expected = now.expected_steps if now.mean_steps else now.num_open * self._mean_steps
         return Outstanding(self._steps + expected, now.oldest, self._mean_steps)

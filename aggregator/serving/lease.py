@@ -9,7 +9,7 @@ from collections import deque
 
 from headrace.aggregator import wire
 from headrace.aggregator.serving.credit import UNBOUNDED, Ask
-from headrace.aggregator.serving.session import Session
+from headrace.aggregator.serving.session import WorkerSession
 from headrace.cluster.channel import Connection, Listener
 from headrace.core.interfaces import Snapshot
 from headrace.core.report import Report
@@ -30,7 +30,7 @@ class LeaseServer:
     so far. So whoever sends a request and then reads either has it served, or learns that it takes another lease.
     """
 
-    def __init__(self, session: Session, shared: SharedReader, deterministic: bool) -> None:
+    def __init__(self, session: WorkerSession, shared: SharedReader, deterministic: bool) -> None:
         self._gather_s = 0.0 if deterministic else _GATHER_S
         self.listener = Listener()
         self._session, self._shared = session, shared

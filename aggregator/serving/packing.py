@@ -19,7 +19,7 @@ from headrace.core.nest import Array
 
 
 class _Sequences(NamedTuple):
-    """One policy's, in the order of their items."""
+    """One policy's sequences, in the order of their items."""
 
     policy_id: str | None
     batch: SampleBatch
@@ -40,14 +40,14 @@ class Packer:
         self._compress = compress
         self._tally = EpisodeTally(worker_index)
         self._plain_counts: set[int] = set()
-        """The first two numbers of rows that its fragments of plain rows have had."""
+        """Up to two different row counts of the worker's plain fragments. With two, none is cut any more."""
 
     def pack(
         self, batch: Batch, version: int, episodes: Episodes | None = None, league: LeagueFacts = NO_LEAGUE
     ) -> Items | None:
-        """None if it has no steps. `version` is for rows without a `weights_version`.
+        """Returns None if the batch has no steps. `version` is for rows without a `weights_version`.
 
-        Without `episodes`, a single agent's are added up from the rows.
+        If `episodes` is None, a single agent's episodes are added up from the rows.
         """
         count = batch.count
         if not count:
@@ -64,7 +64,7 @@ class Packer:
         return self._pack_single(batch, version, episodes)
 
     def _cut_length(self, rows: int, rows_of_fragment: int) -> int | None:
-        """The unrolls into which plain rows are cut, if any. Fragments that differ in length may each be one game."""
+        """The length of the unrolls to cut plain rows into. None once fragments differ, as each may be one game."""
         if len(self._plain_counts) < 2:
             self._plain_counts.add(rows_of_fragment)
         return None if len(self._plain_counts) > 1 or rows % self._unroll_length else self._unroll_length
@@ -82,7 +82,7 @@ class Packer:
         count = len(offsets) - 1
         if WEIGHTS_VERSION not in batch:
             oldest = [version] * count
-        elif has_lag is None and versions.argmin() == versions.argmax():
+        elif has_lag is None and versions.argmin() == versions.argmax():  # All are equal. This test is the quickest.
             oldest = [versions.item(0)] * count
         else:
             oldest = _oldest_by_sequence(versions, has_lag, np.array(offsets)).tolist()
@@ -166,18 +166,17 @@ def _with_items(episodes: Episodes, policies: list[_Sequences], items_by_policy:
         return episodes
     item_of: dict[int, int] = {}
     for own, items in zip(policies, items_by_policy, strict=True):
-        if (
-            own.labels is not None
-            and (ids := labels_of(own.batch, "eps_id")) is not None
-            and not own.batch.unroll_length
-        ):
+        if own.labels is None or own.batch.unroll_length:
+            continue
+        ids = labels_of(own.batch, "eps_id")
+        if ids is not None:
             item_of.update(zip(ids.tolist(), items.tolist(), strict=True))
     found = [item_of.get(eps_id, count - 1) for eps_id in episodes.table["eps_id"].tolist()]
     return episodes.placed_at(np.maximum.accumulate(found))  # The table must stay sorted by item.
 
 
 def _versions_of(batch: SampleBatch, version: int) -> tuple[Array, Array | None]:
-    """Each row's version; and, unless that is all of them, the rows that a negative one does not exempt."""
+    """Each row's version, and a mask of the rows to which the lag bound applies. None stands for all rows."""
     if WEIGHTS_VERSION not in batch:
         return _all_of_one_version(version, batch.count), None
     given = batch[WEIGHTS_VERSION]
@@ -197,7 +196,7 @@ def _oldest_by_sequence(versions: Array, has_lag: Array | None, offsets: Array) 
 
 
 def _without_stamps(batch: SampleBatch) -> SampleBatch:
-    """The aggregator writes these columns when it decodes a batch."""
+    """Without `weights_version` and `replayed`, which the aggregator writes when it decodes a batch."""
     if not (WEIGHTS_VERSION in batch or REPLAYED in batch):
         return batch
     columns = {name: value for name, value in batch.parts[COLUMNS].items() if name not in STAMPS}

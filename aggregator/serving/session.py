@@ -21,7 +21,7 @@ _LONGEST_EMPTY_WAIT_S = 0.2
 _UNBOUNDED = Allowance()
 
 
-class Start(NamedTuple):
+class WorkerStart(NamedTuple):
     """Where a worker takes up its work."""
 
     worker_index: int
@@ -29,27 +29,30 @@ class Start(NamedTuple):
     timestep: int
 
 
-class Progress(NamedTuple):
+class StreamPosition(NamedTuple):
     """How far a stream has come: how often it was resumed, and its workers' timesteps."""
 
     run: int
     timesteps: Mapping[int, int]
-    """By worker index. It follows the stream."""
+    """By worker index. It is the ledger's own dict, so it stays current."""
 
-    def start_of(self, worker_index: int) -> Start:
-        """A worker without a predecessor goes on from the furthest."""
+    def start_of(self, worker_index: int) -> WorkerStart:
+        """A replacement goes on from its predecessor's timestep, and any other new worker from the highest."""
         timestep = self.timesteps.get(worker_index) or max(self.timesteps.values(), default=0)
-        return Start(worker_index, self.run, timestep)
+        return WorkerStart(worker_index, self.run, timestep)
 
 
-class Session:
-    def __init__(self, worker: Worker | ProducerOwner, name: str, config: AggregatorConfig, start: Start) -> None:
+class WorkerSession:
+    """Answers requests in the worker's process, whichever way they have come."""
+
+    def __init__(self, worker: Worker | ProducerOwner, name: str, config: AggregatorConfig, start: WorkerStart) -> None:
         self.name = name
-        self.is_headraces = isinstance(worker, ProducerOwner)
-        """Whether Headrace made the worker. Else it is an actor of the user's."""
+        self.made_by_headrace = isinstance(worker, ProducerOwner)
+        """False for an actor that the user started."""
         self.weights: WeightsReader | None = None
         """Where it looks for newer weights before each fragment. Without one, the requests bring them."""
         self.error: Exception | None = None
+        """The cause of the last failure."""
         self.clock = WorkerClock()
         self._index = start.worker_index
         self._loop = EventLoop()
@@ -60,6 +63,7 @@ class Session:
             self._producer = UserProducer(worker, self._loop, config.sample_timeout_s)
         self._version = -1
         self._stage = ""
+        """What it is doing, for the message of a failure."""
         self._fragments_per_request = config.fragments_per_request
         # An answer without a fragment would change the order of a deterministic run.
         self._storage_wait_s = config.sample_timeout_s / 2 if config.deterministic else _STORAGE_TICK_S
@@ -68,13 +72,13 @@ class Session:
         self._producer.begin(start.run, start.timestep)
         under_way = self._producer.under_way()
         self.takes_credit = under_way is not None
-        """Whether it goes on with episodes or calls from one request to the next."""
+        """Whether the worker goes on with episodes or calls from one request to the next."""
         self._credit = None
         if under_way and config.max_policy_lag is not None:
             self._credit = Credit(config.fresh_steps_per_batch, under_way)
 
     def serve(self, report: Report, brought: Snapshot | None, ask: Ask) -> Report:
-        """Adds the answer to one request to `report`, and returns that."""
+        """Adds the answer to one request to `report`, and returns that. `brought` are the request's weights."""
         report.heard_from.append(self.name)
         if self._credit and ask.grant is not None:
             self._credit.add(ask.grant)
@@ -90,14 +94,16 @@ class Session:
                     self._settle_credit(report, has_sampled=False)
                     break
                 self._load_weights(report, brought)
+                has_sampled = self._sample(report, ask)
                 # The waits of a worker whose envs are slow must not add up to `sample_timeout_s`.
-                if not self._sample(report, ask) and time.monotonic() - began_at > self._longest_empty_wait_s:
+                if not has_sampled and time.monotonic() - began_at > self._longest_empty_wait_s:
                     break
         except Exception as error:
             self.error = error
-            may_pass = self._stage in ("sample", "fetching the weights") and not isinstance(error, WorkerError)
+            restart_may_help = self._stage in ("sample", "fetching the weights") and not isinstance(error, WorkerError)
             reason = f"failed in {self._stage}:\n{traceback.format_exc()}"
-            report.failures.append(Failure(self.name, reason, fatal=not (self.is_headraces and may_pass), alive=True))
+            fatal = not (self.made_by_headrace and restart_may_help)
+            report.failures.append(Failure(self.name, reason, fatal, alive=True))
         finally:
             if times := self.clock.end_request():
                 report.times += ((self._index, times),)
@@ -107,14 +113,14 @@ class Session:
         self._stage = "fetching the weights"
         newer = self.weights.newer_than(self._version) if self.weights else brought
         if newer and newer.version > self._version:
-            parts = {key: part.content.load(writable=self.is_headraces) for key, part in newer.parts.items()}
+            parts = {key: part.content.load(writable=self.made_by_headrace) for key, part in newer.parts.items()}
             self._stage = "set_weights"
             self._producer.load(parts, newer.version)
             self._version = newer.version
             report.count("num_weight_syncs", bool(parts))
 
     def _sample(self, report: Report, ask: Ask) -> bool:
-        """Returns whether any step came of it."""
+        """Returns whether the worker gave any step."""
         self._stage = "sample"
         allowance = _UNBOUNDED
         if ask.grant is not None:
@@ -153,7 +159,7 @@ class Session:
             report.count("num_steps_dropped", dropped)
         if fragment:
             report.fragments.append(fragment)
-        elif episodes is not None:  # No item carries them.
+        elif episodes is not None:  # There is no fragment to carry the episodes.
             report.episodes.append(episodes)
         if produced.timestep:
             report.timesteps[self._index] = produced.timestep

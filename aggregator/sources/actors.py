@@ -8,7 +8,7 @@ import ray
 
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.members import ActiveMembers
-from headrace.aggregator.serving.session import Progress
+from headrace.aggregator.serving.session import StreamPosition
 from headrace.aggregator.sources.requests import RequestOptions, Requests
 from headrace.aggregator.sources.roster import Roster
 from headrace.aggregator.sources.source import Demand, Supply, Waker
@@ -22,7 +22,8 @@ from headrace.core.process.stages import Span
 from headrace.core.report import Report
 from headrace.weights.broadcaster import Broadcaster
 
-# Asking Ray about a worker that is starting costs as much as a small fragment, and it may wait for resources for good.
+# Asking Ray about a starting worker costs as much as a small fragment, and the start may take for ever. So it is not
+# asked at each poll.
 _LOOK_WHILE_STARTING_S = 0.01
 _LOOK_FOR_DEAD_S = 0.05
 
@@ -31,7 +32,7 @@ def supply_from_actors(
     active: ActiveMembers,
     spec: FleetSpec,
     config: AggregatorConfig,
-    progress: Progress,
+    position: StreamPosition,
     num_aggregation_workers: int,
     clock: Callable[[], float],
 ) -> Supply:
@@ -46,7 +47,7 @@ def supply_from_actors(
         on_failure.callback(waker.close)
         weights = Broadcaster(config.worker_start_timeout_s)
         on_failure.callback(weights.close)
-        roster = Roster(active, config, progress, weights)
+        roster = Roster(active, config, position, weights)
         cleanup.callback(roster.close)
         route: Requests | Tree
         if num_aggregation_workers:
@@ -61,15 +62,15 @@ def supply_from_actors(
 
 
 class ActorSource:
-    """Samples from the roster's workers: straight, or through a tree of aggregation actors."""
+    """Samples from the roster's workers: directly, or through a tree of aggregation actors."""
 
     def __init__(self, roster: Roster, route: Requests | Tree, cleanup: ExitStack) -> None:
         self._roster = roster
         self._route = route
         self._cleanup = cleanup
         self._session = current_session()
-        self._unsent = Report()
-        """What `request` has to tell, for the next `poll`."""
+        self._unsent: Report | None = None
+        """The news of workers that have left, which the next `poll` passes on."""
         self._advanced_at = 0.0
         self._looked_for_dead_at = 0.0
 
@@ -81,15 +82,16 @@ class ActorSource:
         check_ray()
         try:
             with self._session:
-                self._follow_roster(self._unsent)
+                self._follow_roster()
                 self._route.request(demand)
         except (OSError, ray.exceptions.RayError) as error:
             raise explained(error) from error
 
-    def _follow_roster(self, report: Report) -> None:
+    def _follow_roster(self) -> None:
         for name in self._roster.follow():
-            self._route.remove(name, report)
-            report.recording[name] = 0
+            self._unsent = self._unsent or Report()
+            self._route.remove(name, self._unsent)
+            self._unsent.recording[name] = 0
 
     def poll(self, timeout: float) -> Report:
         check_ray()
@@ -101,11 +103,11 @@ class ActorSource:
 
     def _poll(self, timeout: float) -> Report:
         roster = self._roster
-        self._follow_roster(self._unsent)
+        self._follow_roster()
         report = self._route.poll(min(timeout, _LOOK_WHILE_STARTING_S) if roster.has_starting else timeout)
-        if self._unsent.recording:
+        if self._unsent:
             report.extend(self._unsent)
-            self._unsent = Report()
+            self._unsent = None
         now = time.monotonic()
         if roster.has_starting and now - self._advanced_at >= _LOOK_WHILE_STARTING_S:
             self._advanced_at = now
@@ -118,11 +120,11 @@ class ActorSource:
         for failure in report.failures:
             self._route.remove(failure.name, report)
             try:
-                confirm_ray()  # Workers die with Ray, and are then not to blame.
+                confirm_ray()  # If Ray itself is lost, that is the error to raise.
                 roster.fail(failure, report)
             except (WorkerError, ResourceError) as error:
                 report.error = report.error or error
-        report.gauges["the learner"] = self._route.gauges()
+        report.gauges = self._route.gauges()
         return report
 
     def awaited(self) -> dict[str, int]:

@@ -14,20 +14,20 @@ from headrace.core.report import Report
 from headrace.weights.snapshot import MemoryChannel
 
 _PATIENCE_S = 0.25
+"""How long it gathers before it answers with less than a batch."""
 # Under a lag bound a batch may be waiting for the very fragment that this actor holds.
 _PACED_PATIENCE_S = 0.02
 _TICK_S = 0.02
 
 
 class AggregationWorker:
-    """It keeps no step between two answers, so losing it loses none that was counted.
+    """Holds no step between two answers, so its death loses no step that was counted.
 
     The fragments stay compressed: decoding into place costs the learner no more than copying them would. Under a lag
-    bound it takes credit as a worker does, and shares that among its own.
+    bound it takes credit as a worker does, and shares that credit among its workers.
     """
 
-    def __init__(self, name: str, options: RequestOptions, steps_per_answer: int) -> None:
-        self._name = name
+    def __init__(self, options: RequestOptions, steps_per_answer: int) -> None:
         self._in_turn = options.in_turn
         self._steps_per_answer = steps_per_answer
         self._weights = MemoryChannel()
@@ -58,31 +58,34 @@ class AggregationWorker:
         if ask.grant is not None:
             has_sampled = bool(report.fragments)
             if not (report.heard_from or self._requests.outstanding().steps):
-                # All its workers straggle. They are still heard, but not waited for.
+                # All the workers are stragglers. Take what they have sent, but don't wait for more.
                 report.extend(self._requests.poll(_TICK_S if ask.grant > 0 and not self._in_turn else 0))
-            if not has_sampled:  # Its workers are all slow or waiting, and another actor's may not be.
+            if not has_sampled:  # Hand the credit back: another actor's workers may be able to use it.
                 self._credit = 0.0
             outstanding = self._requests.outstanding()
             report.outstanding = outstanding._replace(steps=outstanding.steps + self._credit)
         report.heard_from = list(set(report.heard_from))
-        report.gauges[self._name] = self._requests.gauges()
+        report.gauges = self._requests.gauges()
         return wire.dumps(report)
 
     def _is_enough(self, report: Report, ask: Ask, waited_s: float) -> bool:
         if report.failures or fresh_steps(report.fragments) >= self._steps_per_answer:
             return True
-        if self._in_turn:  # When the answer comes must not decide what a deterministic run holds.
+        if self._in_turn:  # Timing must not decide what an answer holds in a deterministic run.
             return False
-        return waited_s > (_PACED_PATIENCE_S if report.fragments and ask.grant is not None else _PATIENCE_S)
+        is_urgent = report.fragments and ask.grant is not None
+        return waited_s > (_PACED_PATIENCE_S if is_urgent else _PATIENCE_S)
 
     def _request(self, ask: Ask) -> bool:
-        """Returns whether anything is expected of its workers."""
+        """Asks the workers for what the credit pays for. Returns whether any answer is expected."""
         if ask.grant is None:
             self._requests.request()
             return bool(self._requests.names)
         before = self._requests.outstanding().steps
         wanted = 0 if ask.grant == TAKE_BACK else before + self._credit
-        self._requests.request(Demand(wanted, wanted, ask.version, math.inf, ask.version - ask.oldest_useful))
+        slack = ask.version - ask.oldest_useful
+        self._requests.request(Demand(wanted, wanted, ask.version, math.inf, slack))
         after = self._requests.outstanding().steps
-        self._credit = max(self._credit - max(after - before, 0.0), 0.0)
+        spent = max(after - before, 0.0)
+        self._credit = max(self._credit - spent, 0.0)
         return after > 0

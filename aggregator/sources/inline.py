@@ -2,7 +2,7 @@
 
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.credit import UNBOUNDED, Ask
-from headrace.aggregator.serving.session import Progress, Session
+from headrace.aggregator.serving.session import StreamPosition, WorkerSession
 from headrace.aggregator.sources.source import Demand
 from headrace.aggregator.sources.worker_pacing import WorkerPacer
 from headrace.core.errors import WorkerError
@@ -16,14 +16,14 @@ class InlineSource:
     """Samples in the caller's thread, through the same session as a remote worker, without Ray."""
 
     def __init__(
-        self, worker: ProducerOwner, config: AggregatorConfig, progress: Progress, weights: WeightsReader
+        self, worker: ProducerOwner, config: AggregatorConfig, position: StreamPosition, weights: WeightsReader
     ) -> None:
-        self._session = Session(worker, "the worker in this process", config, progress.start_of(1))
+        self._session = WorkerSession(worker, "the worker in this process", config, position.start_of(1))
         self._session.weights = weights
         self._pacer = WorkerPacer(config.fresh_steps_per_batch, self._session.takes_credit)
         self._ask = UNBOUNDED
         self._report = Report()
-        """It keeps the fragments that were finished when an interrupt broke into a later one of the request."""
+        """The answer so far. If an interrupt breaks into a request, the fragments that were finished stay here."""
 
     def request(self, demand: Demand | None) -> None:
         """Nothing is sampled until `poll`."""

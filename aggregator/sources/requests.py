@@ -1,12 +1,11 @@
-"""Keeps requests in flight to a set of actors, reads the answers in order, and notices who is lost."""
+"""Keeps requests in flight to a set of actors, reads the answers in order, and notices lost actors."""
 
 import logging
 import selectors
 import time
-from collections.abc import Callable, Collection
-from concurrent.futures import wait
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import ray
@@ -32,11 +31,11 @@ _CHECK_EVERY_S = 0.05
 class RequestOptions:
     timeout_s: float
     steps_per_permit: float
-    """A first guess at the size of what an actor begins as one."""
+    """A first guess at the steps in one episode, group, call or request: whatever an actor begins as a unit."""
     in_turn: bool
     """Whether answers are read one at a time in the order of the requests, whichever is ready first."""
     clock: Callable[[], float]
-    """Tells who straggles."""
+    """Times the answers, to find stragglers."""
     waits_for_all: bool = False
     """Whether slow answers are to be expected, so that nobody counts as a straggler."""
 
@@ -52,11 +51,16 @@ class _Peer:
     deadline: float = 0.0
     """For its oldest request."""
     broken_channel: tuple[str, int] | None = None
-    """Why its channel broke, and how many requests were on it, until Ray says whether it is dead."""
+    """Why its channel broke, and how many requests were on it, until Ray says whether the actor is dead."""
+    gauges: Mapping[str, int] = field(default_factory=dict)
+    """From its last answer. Only an aggregation actor sends any, about its own workers."""
 
 
 class Requests:
-    """A Source whose actors come and go. One that does not fetch its weights gets those it lacks with a request."""
+    """Samples from actors that come and go: workers, or the aggregation actors of a tree.
+
+    An actor that does not fetch the weights itself gets them with a request.
+    """
 
     def __init__(
         self,
@@ -73,12 +77,13 @@ class Requests:
         self._shared = shared
         self._pool: TaskPool[str, Ticket] = TaskPool()
         self._peers: dict[str, _Peer] = {}
-        """Under a lag bound, the one that was asked longest ago is first."""
+        """By name. Under a lag bound, the peer that was granted steps longest ago is first."""
         self._selector = selectors.DefaultSelector()
         self._selector.register(waker, selectors.EVENT_READ)
         self._is_unattended = options.in_turn or shared is None
         """Whether the next `poll` may be long in coming, as it is without the engine's thread working ahead."""
         self._is_paced = False
+        """Whether there is a lag bound."""
         self._waits_for_all = options.in_turn or options.waits_for_all
         """Whether nobody counts as a straggler. Where sequences differ in length, a slow answer may be a long one."""
         self._num_local = 0
@@ -94,10 +99,13 @@ class Requests:
     def gauges(self) -> dict[str, int]:
         return {"num_requests_in_flight": self._pool.count, "num_local_channels": self._num_local}
 
+    def gauges_of(self, name: str) -> Mapping[str, int]:
+        """What an aggregation actor last reported about its workers. It is empty once the actor is removed."""
+        return self._peers[name].gauges if name in self._peers else {}
+
     def add(self, endpoint: Endpoint) -> None:
-        peer = self._peers[endpoint.name] = _Peer(
-            endpoint, WorkerPacer(self._options.steps_per_permit, endpoint.takes_credit)
-        )
+        peer = _Peer(endpoint, WorkerPacer(self._options.steps_per_permit, endpoint.takes_credit))
+        self._peers[endpoint.name] = peer
         if endpoint.channel:
             with suppress(OSError):  # Then Ray carries the bytes.
                 peer.local = LocalLink(endpoint, self._shared, partial(self._pool.count_of, endpoint.name))
@@ -105,9 +113,9 @@ class Requests:
                 self._num_local += 1
 
     def remove(self, name: str, report: Report) -> None:
-        """Counts the requests that are given up."""
+        """Counts the requests to the actor as lost, and those from it to its own workers."""
         if peer := self._peers.pop(name, None):
-            report.count("num_requests_lost", self._pool.count_of(name))
+            report.count("num_requests_lost", self._pool.count_of(name) + peer.gauges.get("num_requests_in_flight", 0))
             for ticket in self._pool.requests_of(name):
                 self._pool.remove(ticket)
                 if ticket.answer and peer.endpoint.answers_later:
@@ -156,8 +164,8 @@ class Requests:
                 asks = self._asks(peer)
                 # A second request waits until the first has shown how large the actor's answers are.
                 is_known = peer in counted and peer.pacer.took_s is not None and not peer.pacer.rest.is_idle
-                most = peer.endpoint.max_in_flight if is_known else 1
-                if len(asks) != depth or depth >= most:
+                max_in_flight = peer.endpoint.max_in_flight if is_known else 1
+                if len(asks) != depth or depth >= max_in_flight:
                     continue
                 if ask := peer.pacer.next_ask(demand, asks, coming, max(num_busy, 1)):
                     if peer in counted:
@@ -168,14 +176,14 @@ class Requests:
                         self._peers[peer.endpoint.name] = self._peers.pop(peer.endpoint.name)
 
     def _rest_left(self, peer: _Peer) -> float:
-        """The clock must not decide whose turn it is."""
+        """The seconds until an idle actor may be asked again. In a deterministic run the clock must not decide."""
         return 0.0 if self._options.in_turn else peer.pacer.rest.seconds_left(self._options.clock())
 
     def _asks(self, peer: _Peer) -> list[Ask]:
         return [ticket.ask for ticket in self._pool.requests_of(peer.endpoint.name)]
 
     def _counted_on(self) -> Collection[_Peer]:
-        """All but the stragglers, in their order."""
+        """The peers that are not stragglers, in order."""
         peers = list(self._peers.values())
         if not self._waits_for_all:
             usual_s = usual_seconds([peer.pacer for peer in peers])
@@ -187,8 +195,9 @@ class Requests:
         """What is expected of all the actors together, stragglers apart."""
         loads = [(peer.pacer, self._asks(peer)) for peer in self._counted_on()]
         sizes = [pacer.steps_per_permit for pacer, _ in loads] or [self._options.steps_per_permit]
+        steps = sum([pacer.coming(asks) for pacer, asks in loads])
         oldest = min([pacer.oldest(asks) for pacer, asks in loads], default=NEVER_STALE)
-        return Outstanding(sum([pacer.coming(asks) for pacer, asks in loads]), oldest, sum(sizes) / len(sizes))
+        return Outstanding(steps, oldest, sum(sizes) / len(sizes))
 
     def awaited(self) -> dict[str, int]:
         counted = self._counted_on() if self._is_paced else ()
@@ -216,7 +225,7 @@ class Requests:
     # Reading answers
 
     def _receive(self, timeout: float) -> bool:
-        """Reads what has come over the local channels. Returns whether the waker is ringing."""
+        """Reads what has come over the local channels. Returns whether the waker is set."""
         was_woken = False
         for key, _ in self._selector.select(timeout):
             if key.data:
@@ -226,15 +235,15 @@ class Requests:
         return was_woken
 
     def _has_news(self, peer: _Peer) -> bool:
-        """For a peer with a request in flight."""
+        """Whether the peer's oldest request has an answer, or has failed. The peer must have a request in flight."""
         if peer.local:
             return bool(peer.local.answers or peer.local.broken)
         answer = self._pool.oldest(peer.endpoint.name).answer
         return answer is not None and answer.done()
 
     def _wait_for(self, awaited: list[_Peer], timeout: float) -> None:
-        calls = [call for peer in awaited if (call := self._pool.oldest(peer.endpoint.name).answer)]
-        # Without a lag bound, nothing that rings the waker is urgent.
+        calls = [call for peer in awaited if not peer.local and (call := self._pool.oldest(peer.endpoint.name).answer)]
+        # `ray.wait` is cheaper than watching each call, but deaf to the waker. Only a lag bound makes a wake urgent.
         if calls and not (self._is_paced or self._num_local) and all(call.is_plain for call in calls):
             wait_for_any(calls, timeout)
             return
@@ -246,7 +255,7 @@ class Requests:
             self._waker.clear()
 
     def poll(self, timeout: float) -> Report:
-        """An actor that fails is removed."""
+        """Takes the answers that have come. An actor that fails is removed, and named in the report's failures."""
         report = Report()
         in_turn = self._options.in_turn
         awaited = [self._peers[name] for name in self._pool.workers()[: 1 if in_turn else None]]
@@ -258,14 +267,15 @@ class Requests:
         for peer in list(self._peers.values()):
             if peer.local and peer.local.broken and not peer.local.answers:
                 self._fall_back(peer, peer.local.broken)
-        if (now := time.monotonic()) - self._checked_at > _CHECK_EVERY_S:
+        now = time.monotonic()
+        if now - self._checked_at > _CHECK_EVERY_S:
             self._checked_at = now
             for peer in awaited:
                 self._check(peer, now, report)
         return report
 
     def _take_next(self, peer: _Peer, report: Report) -> bool:
-        """Returns whether it had an answer."""
+        """Takes the peer's next answer, and returns whether there was one."""
         name = peer.endpoint.name
         if peer.local:
             if not peer.local.answers:
@@ -292,8 +302,10 @@ class Requests:
     def _take(self, peer: _Peer, answer: Report, num_requests: int, report: Report) -> None:
         name = peer.endpoint.name
         report.extend(answer)
+        peer.gauges = answer.gauges
         failed = bool(answer.failures) and any(failure.name == name for failure in answer.failures)
-        for _ in range(num_requests - failed):
+        num_answered = num_requests - 1 if failed else num_requests  # The one that failed counts as lost.
+        for _ in range(num_answered):
             self._pool.remove(self._pool.oldest(name))
         if failed:
             self.remove(name, report)
@@ -306,7 +318,7 @@ class Requests:
     # Faults
 
     def _fall_back(self, peer: _Peer, why: str) -> None:
-        """Its requests go again through Ray, which tells whether it has died, and why."""
+        """Sends the peer's requests again through Ray, which tells whether the actor has died, and why."""
         self._disconnect(peer)
         tickets = self._pool.requests_of(peer.endpoint.name)
         peer.broken_channel = why, len(tickets)
@@ -321,9 +333,10 @@ class Requests:
         timeout_s = self._options.timeout_s
         if not self._pool.count_of(name):
             return
-        if peer.local and now > peer.deadline - timeout_s + _CHECK_EVERY_S:
+        waiting_since = peer.deadline - timeout_s
+        if peer.local and now - waiting_since > _CHECK_EVERY_S:
             peer.local.check_lease()
-        # The answer may be there unread, because nobody asked for it.
+        # The answer may have come in time and be unread, because nobody has polled since.
         if now > peer.deadline and not (peer.local.answering if peer.local else self._has_news(peer)):
             self._fail(Failure(name, f"gave no answer in {timeout_s:g} s (sample_timeout_s)."), report)
 
@@ -332,20 +345,21 @@ class Requests:
         self.remove(failure.name, report)
 
     def settle(self) -> None:
-        """It waits until each request has been served or is overdue."""
+        """Waits until each request has been served or is overdue."""
         longest_queue = max([self._pool.count_of(name) for name in self._peers], default=0)
         deadline = time.monotonic() + self._options.timeout_s * longest_queue
         links = [peer.local for peer in self._peers.values() if peer.local]
+        answers = [ticket.answer.watch(self._waker) for ticket in self._pool.requests() if ticket.answer]
         session = current_session()
-        while (awaited := [link for link in links if link.awaited]) and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
+            awaited = [link for link in links if link.awaited]
+            if not awaited and all(answer.done() for answer in answers):
+                return
             session.check()
             if self._receive(_CHECK_EVERY_S):
                 self._waker.clear()
             for link in awaited:
                 link.check_lease()
-        answers = [ticket.answer.watch(self._waker) for ticket in self._pool.requests() if ticket.answer]
-        while wait(answers, _CHECK_EVERY_S).not_done and time.monotonic() < deadline:
-            session.check()
 
     def close(self) -> None:
         for name in list(self._peers):

@@ -14,16 +14,18 @@ class Demand(NamedTuple):
     """What a lag bound lets a source sample, in fresh steps, those in flight included."""
 
     allowed: float
-    """As many can still be delivered in time."""
+    """The steps that can still be delivered in time."""
     needed: float
-    """The caller is waiting for as many. They are sampled whatever is allowed."""
+    """The steps that the caller is waiting for. They are sampled even if fewer are allowed."""
     version: int
+    """The current weights version."""
     steps_per_version: float
+    """The steps that the caller usually takes between two broadcasts."""
     slack: int = 0
-    """Rows of so many versions more are useful."""
+    """How many versions older than `allowed` implies a row may be. An aggregation actor gets it from the learner."""
 
     def oldest_useful(self, coming: float) -> int:
-        """The oldest version that can still be delivered behind so many steps."""
+        """The oldest version that can still be delivered, if `coming` steps are ahead of it."""
         broadcasts_to_spare = int(max(self.allowed - coming, 0) // max(self.steps_per_version, 1))
         return max(self.version - broadcasts_to_spare - self.slack, 0)
 
@@ -32,16 +34,19 @@ class Source(Protocol):
     """Where fragments come from. One thread at a time calls these, but any may call `awaited` and `spans`."""
 
     def request(self, demand: Demand | None) -> None:
-        """Asks for as much as the bounds allow."""
+        """Sends as many requests as the bounds allow. `demand` is None without a lag bound."""
 
     def poll(self, timeout: float) -> Report:
         """What has come in, after waiting up to `timeout` for anything."""
 
     def awaited(self) -> Mapping[str, int]:
-        """By worker that is awaited, the lowest version that it may send; NEVER_STALE if no batch is to wait for it."""
+        """The workers that owe an answer, each with the lowest version that it may send.
+
+        That is NEVER_STALE for a worker that no batch should wait for.
+        """
 
     def settle(self) -> None:
-        """Waits until each request in flight has been served. It takes no answer."""
+        """Waits until each request in flight has been served. The answers stay for `poll`."""
 
     def spans(self, start: float, end: float) -> Mapping[int, list[Span]]:
         """By worker index, the stages between two values of `time.time()`. It waits for the workers to answer."""
@@ -50,7 +55,7 @@ class Source(Protocol):
 
 
 class Waker:
-    """Register it with a selector. Any thread may `wake`, and it is then ready for reading until `clear`."""
+    """Wakes a thread that waits in a selector. Any thread may `wake`, and it is then readable until `clear`."""
 
     def __init__(self) -> None:
         self._reader, self._writer = socket.socketpair()
@@ -68,7 +73,7 @@ class Waker:
                 self._writer.send(b"!")
 
     def clear(self) -> None:
-        """Look for the news after this call, since a `wake` during it may be lost."""
+        """Check for work after this call and not before, since a `wake` during the call may be lost."""
         with suppress(BlockingIOError):
             self._reader.recv(4096)
         self._is_set = False

@@ -1,5 +1,6 @@
 """Fragments through aggregation actors, as the learner's process sees them."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -9,10 +10,11 @@ from headrace.aggregator.sources.aggregation_worker import AggregationWorker
 from headrace.aggregator.sources.links import Call, Endpoint
 from headrace.aggregator.sources.requests import RequestOptions, Requests
 from headrace.aggregator.sources.source import Demand, Waker
-from headrace.aggregator.task_pool import Ref, ready
+from headrace.aggregator.task_pool import Ref
 from headrace.cluster.actors import helper_launcher, kill, silent_among, supervise
 from headrace.cluster.health import check_ray, confirm_ray
 from headrace.cluster.supervisor import Supervisor
+from headrace.cluster.waiting import wait_for_calls
 from headrace.core.codec.items import NEVER_STALE
 from headrace.core.errors import ResourceError, WorkerError
 from headrace.core.interfaces import Actor, Snapshot, WeightsReader
@@ -29,19 +31,14 @@ class Branch:
 
     supervisor: Supervisor[Actor]
     started: Ref
+    """A call that returns once the actor has started."""
     workers: dict[str, Endpoint] = field(default_factory=dict)
-    num_requests_in_flight: int = 0
-    """To its workers, as it last told."""
+    """By name. A new actor is given these again."""
     version_sent: int = -1
-
-    @property
-    def idle(self) -> bool:
-        """One without workers is asked only until it has told of the requests that it gave up."""
-        return not (self.workers or self.num_requests_in_flight)
 
 
 class Tree:
-    """A Source that shares the workers among aggregation actors, and replaces one of those that is lost."""
+    """Shares the workers among aggregation actors, samples from those actors, and replaces any that is lost."""
 
     def __init__(
         self, weights: WeightsReader, config: AggregatorConfig, options: RequestOptions, waker: Waker, num_branches: int
@@ -57,12 +54,12 @@ class Tree:
         launch_any = helper_launcher(AggregationWorker)
         for index in range(num_branches):
             name = f"aggregation actor {index}"
-            launch = partial(launch_any, name, options, config.fresh_steps_per_batch)
+            launch = partial(launch_any, options, config.fresh_steps_per_batch)
             supervisor = supervise(launch, config.max_worker_restarts, config.worker_start_timeout_s)
             self.branches[name] = Branch(supervisor, supervisor.actor.__ray_ready__.remote())
 
     def _submit(self, endpoint: Endpoint, _: Snapshot | None, ask: Ask) -> Call:
-        """The weights go along only while one of its workers cannot fetch them."""
+        """The weights go along only while one of the branch's workers cannot fetch them."""
         branch = self.branches[endpoint.name]
         arguments: list[object] = [ask]
         is_needed = not all(worker.fetches_weights for worker in branch.workers.values())
@@ -83,11 +80,19 @@ class Tree:
                 branch.supervisor.actor.remove.remote(name)
 
     def gauges(self) -> dict[str, int]:
-        """Its actors tell their own."""
-        return {}
+        """The totals of what the aggregation actors last reported."""
+        totals = Counter(num_requests_in_flight=0)
+        for name in self.branches:
+            totals.update(self._requests.gauges_of(name))
+        return totals
+
+    def _is_idle(self, name: str) -> bool:
+        """A branch without workers is still asked until it has reported the requests that it gave up."""
+        return not (self.branches[name].workers or self._requests.gauges_of(name).get("num_requests_in_flight"))
 
     def request(self, demand: Demand | None) -> None:
-        # Not before it has started, or `sample_timeout_s` would run. To be read in turn, all must have.
+        # An actor is not asked before it has started, or its start would count against `sample_timeout_s`.
+        # A deterministic run waits for all of them, so that their order is fixed.
         started = [name for name, branch in self.branches.items() if branch.supervisor.ready_at is not None]
         if self._config.deterministic and len(started) < len(self.branches):
             return
@@ -98,22 +103,21 @@ class Tree:
                 self._requests.add(
                     Endpoint(name, actor, fetches_weights=True, max_in_flight=_ANSWERS_IN_FLIGHT, takes_credit=True)
                 )
-            elif branch.idle and not self._requests.count_of(name):
+            elif self._is_idle(name) and not self._requests.count_of(name):
                 self._requests.remove(name, Report())
-        self._requests.request(demand, skip=[name for name in started if self.branches[name].idle])
+        self._requests.request(demand, skip=[name for name in started if self._is_idle(name)])
 
     def poll(self, timeout: float) -> Report:
         report = self._requests.poll(timeout)
+        delivered = {fragment.source for fragment in report.fragments}
         for name, branch in self.branches.items():
             supervisor = branch.supervisor
-            if name in report.gauges:
-                branch.num_requests_in_flight = report.gauges[name]["num_requests_in_flight"]
-                if report.fragments:  # It answers without any too.
-                    supervisor.note_delivery()
+            if not delivered.isdisjoint(branch.workers):
+                supervisor.note_delivery()
             if supervisor.stopped:
                 self._restart_if_due(branch)
             elif supervisor.ready_at is None:
-                if ready([branch.started]):  # If it died instead, the first request says so.
+                if wait_for_calls([branch.started], 0):  # If it died instead, the first request says so.
                     supervisor.note_ready()
                 elif late := supervisor.late_start(name):
                     report.failures.append(late)
@@ -132,9 +136,6 @@ class Tree:
 
     def _fail(self, failure: Failure, report: Report) -> None:
         branch = self.branches[failure.name]
-        report.count("num_requests_lost", branch.num_requests_in_flight)
-        report.gauges[failure.name] = {}
-        branch.num_requests_in_flight = 0
         try:
             confirm_ray()
             branch.supervisor.fail(failure._replace(fatal=failure.fatal or self._config.deterministic))
@@ -151,7 +152,7 @@ class Tree:
         }
 
     def settle(self) -> None:
-        """An actor gets this call behind the requests in flight to it."""
+        """Each actor runs its `settle` after the requests that are in flight to it."""
         actors = [branch.supervisor.actor for branch in self.branches.values() if not branch.supervisor.stopped]
         timeout_s = self._timeout_s + self._config.worker_start_timeout_s
         silent_among({actor: actor.settle.remote() for actor in actors}, "settle", timeout_s, check_ray)

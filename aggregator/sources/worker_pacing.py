@@ -14,24 +14,26 @@ from headrace.core.user_worker import Rest
 _STRAGGLER_FACTOR = 4
 _STRAGGLER_MARGIN_S = 0.02
 _FIRST_GUESS_S = 0.25
-# One that works on may wait for news before it answers, which says nothing of its health.
-_SHORTEST_STRAGGLE_WORKING_ON_S = 1.0
+# A healthy worker that takes credit may wait for an episode or call to end before it answers.
+_SHORTEST_STRAGGLE_WITH_CREDIT_S = 1.0
 _ROUNDING = 1e-6
 _ANSWERS_REMEMBERED = 20
 
 
 class WorkerPacer:
-    """What is known of one actor's work, apart from its requests in flight, whose Asks each method is given.
+    """Forecasts the steps that one actor will send, and decides what its next request asks for.
 
-    An ordinary worker answers a request with all that it began for it. One that `takes_credit` works on between
-    requests, and must be asked again for as long as any of its credit is outstanding.
+    An ordinary worker answers a request with all that it began for it. One that `takes_credit` keeps sampling between
+    requests, and must be asked again for as long as any of its credit is outstanding. serving/credit.py explains that.
+
+    The TaskPool holds the requests in flight, so the methods are given their `asks`.
     """
 
     def __init__(self, steps_per_permit: float, takes_credit: bool) -> None:
         self.took_s: float | None = None
-        """For its last answer."""
+        """How long the actor's last answer took."""
         self.rest = Rest()
-        """An idle one pauses between requests, since a pause within one would hold up the batch that waits for it."""
+        """An idle actor pauses between requests. A pause within a request would hold up the batch that awaits it."""
         self._takes_credit = takes_credit
         self._was_granted = False
         self._outstanding = Outstanding(0.0, NEVER_STALE, steps_per_permit)
@@ -41,27 +43,27 @@ class WorkerPacer:
 
     @property
     def steps_per_permit(self) -> float:
-        """The usual size of what it begins as one."""
+        """The usual steps in one episode, group, call or request: whatever the actor begins as a unit."""
         return self._outstanding.steps_per_permit if self._takes_credit else self._steps_per_request
 
     def coming(self, asks: Sequence[Ask]) -> float:
-        """The steps that it is expected to send."""
+        """The steps that the actor is expected to send."""
         if not self._takes_credit:
             return len(asks) * self._steps_per_request
         return self._outstanding.steps + sum([max(ask.grant or 0, 0) for ask in asks])
 
     def oldest(self, asks: Sequence[Ask]) -> int:
-        """The lowest version that it may send."""
+        """The lowest version that the actor may send."""
         return min([self._outstanding.oldest, *[ask.version for ask in asks]])
 
     def next_ask(self, demand: Demand, asks: Sequence[Ask], coming: float, num_actors: int) -> Ask | None:
-        """`coming` counts the steps that are expected from all `num_actors`. None if it is not to be asked now."""
+        """`coming` counts the steps expected from all `num_actors`. None if this actor is not to be asked now."""
         size = self.steps_per_permit
         affordable = math.floor((demand.allowed - coming + _ROUNDING) / size)
-        permits = max(affordable, math.ceil((demand.needed - coming - _ROUNDING) / size), 0)
-        if (
-            self._takes_credit and not self.rest.is_idle
-        ):  # A slow one must not gather the credit that the others could use.
+        needed = math.ceil((demand.needed - coming - _ROUNDING) / size)
+        permits = max(affordable, needed, 0)
+        if self._takes_credit and not self.rest.is_idle:
+            # A slow actor must not gather credit that the others could use.
             share = max(demand.allowed, demand.needed) / num_actors
             permits = min(permits, math.ceil((share - self.coming(asks) - _ROUNDING) / size))
         else:
@@ -79,9 +81,11 @@ class WorkerPacer:
             self._busy_since = now
 
     def note_answer(self, answer: Report, num_requests: int, has_more: bool, now: float) -> None:
+        """The answer is to `num_requests` requests. `has_more` says whether others are still in flight."""
         if answer.outstanding:
             self._outstanding = answer.outstanding
-        if steps := sum([fragment.steps for fragment in answer.fragments]):
+        steps = sum([fragment.steps for fragment in answer.fragments])
+        if steps:
             self._num_answers = min(self._num_answers, _ANSWERS_REMEMBERED) + num_requests
             self._steps_per_request += (steps - num_requests * self._steps_per_request) / self._num_answers
         if steps or self._outstanding.steps:
@@ -94,11 +98,11 @@ class WorkerPacer:
         self._busy_since = now if has_more else None
 
     def straggles(self, usual_s: float, now: float) -> bool:
-        """Whether it is, or last was, far slower than usual. Its steps are then not counted on, nor waited for."""
+        """Whether the actor is, or last was, far slower than usual. No batch then counts on or waits for its steps."""
         limit_s = _STRAGGLER_FACTOR * usual_s + _STRAGGLER_MARGIN_S
         busy_s = 0 if self._busy_since is None else now - self._busy_since
         if self._takes_credit:
-            return busy_s > max(limit_s, _SHORTEST_STRAGGLE_WORKING_ON_S)
+            return busy_s > max(limit_s, _SHORTEST_STRAGGLE_WITH_CREDIT_S)
         return max(busy_s, self.took_s or 0) > limit_s
 
 

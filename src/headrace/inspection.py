@@ -39,7 +39,7 @@ def describe(path: str) -> dict[str, object]:
     if is_checkpoint(path):
         return {"kind": "checkpoint", **describe_checkpoint(path)}
     found = _format_of(path)
-    if found == state.FORMAT:
+    if found == state.FORMAT.name:
         return {"kind": "saved stream", **_saved_stream(path), "bytes": os.path.getsize(path)}
     if found == buffer_file.FORMAT.name:
         return {"kind": "replay buffer", **_saved_buffer(path), "bytes": os.path.getsize(path)}

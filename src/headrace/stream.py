@@ -69,13 +69,15 @@ _FOR_OWN_WORKERS = {
 }
 
 
-def _among(options: Mapping[str, object], kind: type) -> dict[str, Any]:
+def _options_for(options: Mapping[str, object], kind: type) -> dict[str, Any]:
+    """The options for which a dataclass or TypedDict has a field."""
     return {name: value for name, value in options.items() if name in kind.__annotations__}
 
 
 def _recording(options: Mapping[str, object], env: EnvLike, suffix: str, resumed: bool) -> "StreamRecording | None":
-    given = {name.removeprefix("output_"): value for name, value in _among(options, OutputOptions).items()}
-    if (output := given.pop("output", None)) is None:
+    given = {name.removeprefix("output_"): value for name, value in _options_for(options, OutputOptions).items()}
+    output = given.pop("output", None)
+    if output is None:
         if given:
             raise OptionError(f"output_{next(iter(given))} is given, but output is not.")
         return None
@@ -89,12 +91,14 @@ def _recording(options: Mapping[str, object], env: EnvLike, suffix: str, resumed
     Recorder(output, **given).close()  # A bad option or place fails here, before anything starts.
     is_plain_path = "://" not in os.fspath(output) and not given.get("filesystem")
     if is_plain_path:
-        output = os.path.abspath(os.path.expanduser(output))  # The workers may stand in another folder.
+        output = os.path.abspath(os.path.expanduser(output))  # The workers may have another working directory.
     run_id = (given.get("run_id") or new_run_id()) + suffix
     recording = StreamRecording(output, given | {"run_id": run_id}, stamp=run_id, env_obs=env_obs)
     if is_plain_path:
         recording = recording.in_one_folder()
-    return recording.apart_from_earlier_runs() if given.get("run_id") and not resumed else recording
+    if given.get("run_id") and not resumed:
+        recording = recording.apart_from_earlier_runs()
+    return recording
 
 
 def plan_workers(
@@ -105,21 +109,21 @@ def plan_workers(
     options: Mapping[str, object],
     run: int = 0,
 ) -> FleetRecipe:
-    """Checks those of the options that are a WorkerSet's, and makes one env unless its spaces are declared."""
+    """Checks a WorkerSet's options, and makes one env unless its spaces are declared."""
     num_workers = whole_number("num_workers", num_workers, 0, limits.ACTORS)
     if num_envs is not None:
         whole_number("num_envs_per_worker", num_envs, maximum=limits.ENVS_PER_WORKER)
-    settings = SetConfig(**_among(options, SetConfig))
+    settings = SetConfig(**_options_for(options, SetConfig))
     if not num_workers and settings.inference == "central":
         raise OptionError("inference='central' needs remote workers, but num_workers is 0.")
-    config = WorkerConfig(env, policy, num_envs, **_among(options, WorkerConfig))
+    config = WorkerConfig(env, policy, num_envs, **_options_for(options, WorkerConfig))
     rank, world_size = settings.place()
-    learners = WorkerInfo(num_workers=max(num_workers, 1), rank=rank, run=run)
+    learner_info = WorkerInfo(num_workers=max(num_workers, 1), rank=rank, run=run)
     timeout_s = settings.worker_start_timeout_s if num_workers else None
-    info = config.declared_env_info() or probe(config, learners.context(config.seed, config.num_envs), timeout_s)
+    info = config.declared_env_info() or probe(config, learner_info.context(config.seed, config.num_envs), timeout_s)
     config.check_against(info)
     recording = _recording(options, config.env, f"-rank-{rank}" if world_size > 1 else "", resumed=run > 0)
-    recipe = FleetRecipe(num_workers, config, settings, info, recording, learners)
+    recipe = FleetRecipe(num_workers, config, settings, info, recording, learner_info)
     return recipe._replace(claim_run=partial(recording.claim_run, rank)) if recording else recipe
 
 
@@ -336,7 +340,7 @@ def sample_stream(
         raise OptionTypeError("sample_stream needs env: a Gymnasium id, or a callable that makes an environment.")
     num_branches = whole_number("num_aggregation_workers", options.get("num_aggregation_workers", 0), 0, limits.ACTORS)
     num_workers = whole_number("num_workers", options.get("num_workers", 2), 0, limits.ACTORS)
-    config = AggregatorConfig(**_among(options, AggregatorConfig))
+    config = AggregatorConfig(**_options_for(options, AggregatorConfig))
     run = 0 if config.resume_from is None else run_after(config.resume_from)
     with ExitStack() as on_failure:
         workers: WorkerSet[Batch] | OwnWorkers
@@ -347,7 +351,7 @@ def sample_stream(
         else:
             host = _host_config(worker, config, {"env": env, "policy": policy, **options})
             config.check_fleet(FleetSpec(has_actors=num_workers > 0), num_branches)
-            settings = SetConfig(**_among(options, SetConfig))
+            settings = SetConfig(**_options_for(options, SetConfig))
             workers = on_failure.enter_context(OwnWorkers(host, num_workers, settings, config.seed, run))
         stream: SampleStream[Batch]
         if num_branches:

@@ -1,5 +1,6 @@
 """The promises that SimpleAggregator and TreeAggregator both make on either transport, with a user's own actors."""
 
+import asyncio
 import gc
 import inspect
 import logging
@@ -22,6 +23,7 @@ from headrace import (
     TreeAggregator,
     WorkerError,
 )
+from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving import calls
 from headrace.aggregator.serving.calls import Request
 from headrace.core.interfaces import ALL_WEIGHTS
@@ -74,8 +76,28 @@ def heard_from(count):
 
 
 def test_the_defaults_are_those_of_the_contract():
-    defaults = [parameter.default for parameter in inspect.signature(SimpleAggregator).parameters.values()]
-    assert defaults[1:14] == [2, 0.0, 0, 500, 50, 5, 1, None, False, None, 2, 180.0, 300.0]
+    by_position = {
+        "max_sample_requests_in_flight_per_worker": 2,
+        "replay_proportion": 0.0,
+        "replay_buffer_num_slots": 0,
+        "train_batch_size": 500,
+        "rollout_fragment_length": 50,
+        "broadcast_interval": 5,
+    }
+    by_keyword = {
+        "fragments_per_request": 1,
+        "max_policy_lag": None,
+        "deterministic": False,
+        "seed": None,
+        "max_queued_batches": 2,
+        "sample_timeout_s": 180,
+        "worker_start_timeout_s": 300,
+        "max_worker_restarts": 5,
+    }
+    parameters = list(inspect.signature(SimpleAggregator).parameters.values())
+    assert [(one.name, one.default) for one in parameters[1:7]] == list(by_position.items())
+    assert list(vars(AggregatorConfig()).items())[:6] == list(by_position.items()), "TreeAggregator's order"
+    assert {name: getattr(AggregatorConfig(), name) for name in by_keyword} == by_keyword
 
 
 def test_leaving_the_loop_early_repeats_no_step_and_leaks_no_slot(either):
@@ -147,19 +169,28 @@ def test_a_failed_set_weights_raises(either):
         read_until(stream, lambda _: False)
 
 
-def test_sampling_stops_with_the_reader_and_kept_batches_stay_and_pin_nothing(either, actors):
+def test_sampling_stops_with_the_reader(either, actors):
+    stream = either({}, train_batch_size=100)
+    list(islice(stream, 5))
+    eventually(lambda: stream.stats()["num_steps_buffered"] >= 200)
+    for _ in range(20):  # In each round the stream's thread gets a turn, and the actor serves all that it was asked.
+        stream.reset(actors[:1])
+        sampled, _ = ray.get(actors[0].report.remote())
+    # Two queued batches, two on their way from an aggregation actor, and two fragments in flight.
+    assert sampled <= 500 + 200 + 200 + 100
+
+
+def test_kept_batches_stay_as_they_are_and_pin_nothing_in_ray(either, actors):
     stream = either({"width": 8000}, train_batch_size=100)
     kept = list(islice(stream, 5))
     copies = [batch.copy() for batch in kept]
-    time.sleep(1)
-    # Two queued batches, two on their way from an aggregation actor, and two fragments in flight.
-    assert ray.get(actors[0].report.remote())[0] <= 500 + 200 + 200 + 100
     assert_in_order_without_gaps(kept + list(islice(stream, 40)))
     stream.close()
     for batch, copy in zip(kept, copies, strict=True):
         assert_same(dict(batch), dict(copy))
         assert all(column.flags.writeable for column in batch.values())
     gc.collect()
+    # Without its dashboard, Ray has no public count of the objects that a process holds.
     refs = ray._private.worker.global_worker.core_worker.get_all_reference_counts
     eventually(lambda: len(refs()) < len(kept) + len(actors))
 
@@ -189,18 +220,32 @@ def test_no_fresh_row_older_than_the_bound_is_delivered(either, bound):
     options = {"replay_proportion": 1, "replay_buffer_num_slots": 20, "broadcast_interval": 1}
     stream = either({}, {"sleep": 0.005}, max_policy_lag=bound, train_batch_size=200, **options)
     batches = []
-    for step in range(40):
+
+    def take(timeout):
         stream.workers.weight = stream.stats()["weights_version"] + 1
-        batches.append(stream.next_batch(timeout=60))
+        batches.append(stream.next_batch(timeout=timeout))
         assert batches[-1].count == 200
         assert (fresh(batches[-1:], "actions") >= stream.stats()["weights_version"] - bound).all()
-        if step % 5 == 0:  # Lets the queue fill, and then makes it old sooner than pacing could expect.
-            time.sleep(0.02)
-            for _ in range(3):
-                stream.workers.weight += 1
-                stream.broadcast_new_weights()
+
+    def buffered():
+        return stream.stats()["num_steps_buffered"]
+
+    for step in range(40):
+        take(60)
+        if step % 5:
+            continue
+        # Has steps on their way, and then makes them old sooner than pacing could expect.
+        while not buffered():
+            try:
+                take(0)
+            except SampleTimeoutError:  # The stream goes on with the batch that was asked for.
+                eventually(buffered)
+        before = stream.stats()
+        for _ in range(3):
+            stream.workers.weight = stream.stats()["weights_version"] + 1
+            stream.broadcast_new_weights()
+        assert stream.stats()["num_steps_dropped"] >= before["num_steps_dropped"] + before["num_steps_buffered"]
     stats = balanced(stream)
-    assert stats["num_steps_dropped"] > 0
     assert stats["policy_lag_max"] <= bound
     assert np.mean([batch["replayed"] for batch in batches[10:]]) == pytest.approx(0.5, abs=0.1)
     assert len(set(zip(fresh(batches, "name"), fresh(batches, "n"), strict=True))) == stats["num_steps_delivered"]
@@ -345,7 +390,9 @@ def test_a_users_dead_actor_is_dropped_and_losing_the_last_raises(ray_cluster, t
 
 class Asynchronous(Numbering):
     async def sample(self):
-        return Numbering.sample(self)
+        columns = Numbering.sample(self)
+        await asyncio.sleep(0.01 * (self.sampled // self.rows % 2))  # A second call at once would overtake it.
+        return columns
 
 
 @pytest.mark.parametrize("cls", [Numbering, Asynchronous])

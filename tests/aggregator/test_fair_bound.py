@@ -14,7 +14,7 @@ from headrace.aggregator.decoding import decode
 from headrace.aggregator.ledger import Ledger
 from headrace.aggregator.pacing import Schedule
 from headrace.aggregator.serving.packing import Packer
-from headrace.aggregator.serving.session import Session, Start
+from headrace.aggregator.serving.session import WorkerSession, WorkerStart
 from headrace.aggregator.sources.worker_pacing import WorkerPacer
 from headrace.core.codec.items import NEVER_STALE
 from headrace.core.interfaces import FleetSpec, Produced, ProducerOwner, UnderWay
@@ -103,7 +103,9 @@ def run(workers, num_batches, slowness=(1, 1.7, 2.9), own_gap=None, **options):
     spec = FleetSpec(len(getattr(workers[0], "envs", [0])), 10, whole_episodes=whole_episodes, steps_as_ready=own_pace)
     queue = BatchQueue(config, Ledger(), 0, config.steps_per_version(spec), own_pace)
     weights.publish(weights.prepare({}, 0, None))
-    sessions = [Session(worker, str(index), config, Start(index, 0, 0)) for index, worker in enumerate(workers)]
+    sessions = [
+        WorkerSession(worker, str(index), config, WorkerStart(index, 0, 0)) for index, worker in enumerate(workers)
+    ]
     loads = {session: WorkerPacer(config.steps_per_permit(spec), session.takes_credit) for session in sessions}
     in_flight, turns, now, batches = {}, deque(sessions), 0.0, []
 
@@ -200,19 +202,19 @@ def test_replay_goes_on_where_every_batch_is_chosen_at_random():
 
 def test_the_schedule_learns_a_habit_and_forgets_it():
     schedule = Schedule(broadcast_interval=4)
-    assert schedule.foretell([2]) == (0, False)
-    assert schedule.foretell([2, 2, 1]) == (1, False)
-    assert schedule.foretell([2, 2]) == (0, True)
+    assert schedule.predict([2]) == (0, False)
+    assert schedule.predict([2, 2, 1]) == (1, False)
+    assert schedule.predict([2, 2]) == (0, True)
     for _ in range(3):
         schedule.note_delivery(2)
-    assert schedule.foretell([2]) == (0, False), "a caller that lets a broadcast pass may never make one"
+    assert schedule.predict([2]) == (0, False), "a caller that lets a broadcast pass may never make one"
     schedule.note_broadcast()
-    assert schedule.foretell([2, 2]) == (0, False)
-    assert schedule.foretell([2, 2, 2]) == (0, True)
+    assert schedule.predict([2, 2]) == (0, False)
+    assert schedule.predict([2, 2, 2]) == (0, True)
     for _ in range(8):
         schedule.note_delivery(4)
         schedule.note_broadcast()
-    assert schedule.foretell([4]) == (0, True)
+    assert schedule.predict([4]) == (0, True)
 
 
 def test_a_worker_straggles_only_while_it_is_far_slower_than_the_others():

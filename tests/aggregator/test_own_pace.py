@@ -11,7 +11,7 @@ import headrace
 from headrace import SampleBatch
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.credit import UNBOUNDED, Ask
-from headrace.aggregator.serving.session import Session, Start
+from headrace.aggregator.serving.session import WorkerSession, WorkerStart
 from headrace.aggregator.sources.source import Demand
 from headrace.aggregator.sources.worker_pacing import WorkerPacer
 from headrace.core.codec.items import NEVER_STALE
@@ -74,7 +74,7 @@ def test_batches_keep_their_size_and_no_unroll_is_dropped_however_slow_its_env(b
 
 
 def session_of(worker, **options):
-    return Session(worker, "worker", AggregatorConfig(**options), Start(1, 0, 0))
+    return WorkerSession(worker, "worker", AggregatorConfig(**options), WorkerStart(1, 0, 0))
 
 
 def test_a_worker_with_work_under_way_gets_no_rest_and_keeps_no_credit_that_it_cannot_use():

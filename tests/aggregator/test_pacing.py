@@ -2,22 +2,34 @@
 
 import signal
 import time
+from contextlib import suppress
 from functools import partial
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import ray
 from gymnasium.vector import SyncVectorEnv
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace import SampleStream, WorkerSet, sample_stream
+from headrace import SampleStream, SampleTimeoutError, WorkerSet, sample_stream
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.pacing import Pacer
 from headrace.aggregator.sources.worker_pacing import WorkerPacer
 from headrace.core.report import Outstanding, Report
 from headrace.testing import CountingEnv, CountingPolicy
-from tests.support import assert_no_counted_step_repeats, balanced, fresh, kill, read_until
+from tests.support import (
+    Numbering,
+    Workers,
+    assert_no_counted_step_repeats,
+    balanced,
+    eventually,
+    fresh,
+    kill,
+    read_until,
+)
 
 
 @given(st.integers(0, 5), st.integers(1, 999), st.lists(st.integers(0, 999), max_size=30), st.integers(0, 9999))
@@ -80,6 +92,40 @@ def test_no_habit_of_broadcasting_stalls_the_stream(paced, bound):
             batches += [stream.next_batch(timeout=60) for _ in range(gap)]
         assert balanced(stream)["policy_lag_max"] <= bound
     assert_no_counted_step_repeats(batches)
+
+
+def test_a_batch_waits_for_a_slow_worker_until_the_clock_makes_it_a_straggler(ray_cluster, tmp_path):
+    def hang(columns):
+        (tmp_path / "hanging").touch()
+        time.sleep(600)
+
+    make = ray.remote(num_cpus=0)(Numbering).remote
+    actors = [make(1), make(2, spoil=hang)]
+    clock = SimpleNamespace(now=0.0)
+    config = AggregatorConfig(train_batch_size=100, broadcast_interval=1, max_policy_lag=0)
+    batches = []
+
+    def try_to_take():
+        with suppress(SampleTimeoutError):
+            batches.append(stream.next_batch(timeout=0.1))
+
+    def passes_time_until_batches_come():
+        clock.now = 10 * clock.now + 1
+        try_to_take()
+        return len(batches) >= 3
+
+    try:
+        with SampleStream(Workers(actors), config, clock=lambda: clock.now) as stream:
+            eventually(lambda: try_to_take() or (tmp_path / "hanging").exists())
+            batches.clear()
+            for _ in range(5):
+                try_to_take()
+            assert len(batches) <= 1, "only a batch that was ready before the worker was asked"
+            eventually(passes_time_until_batches_come)
+            assert set(fresh(batches, "name")) == {1}
+    finally:
+        for actor in actors:
+            ray.kill(actor)
 
 
 @pytest.mark.parametrize("tree", [0, 1], ids=["simple", "tree"])

@@ -183,7 +183,7 @@ def test_a_worker_that_the_cluster_has_no_room_for_leaves_the_others_sampling(mo
         stream.next_batch()
         stream.workers.resize(2)
         read_until(stream, lambda _: "needs 10 CPU" in caplog.text)
-        (starting,) = [one for one in stream._engine._source._roster._contracts.values() if not one.is_at_work]
+        (starting,) = [one for one in stream._engine._source._roster._workers.values() if not one.is_sampling]
         starting.supervisor.start_timeout_s = 0.3
         read_until(stream, lambda _: stream.stats()["num_worker_restarts"] >= 3)
     assert "did not close" not in caplog.text

@@ -139,7 +139,7 @@ def test_a_save_that_is_killed_leaves_the_previous_one_whole(saved):
 def test_a_damaged_or_newer_state_is_refused_by_name(saved, tmp_path):
     (tmp_path / "cut").write_bytes(saved.read_bytes()[:-200])
     with zipfile.ZipFile(tmp_path / "newer", "w") as archive:
-        archive.writestr("manifest.json", json.dumps({"format": state.FORMAT, "format_version": 3}))
+        archive.writestr("manifest.json", json.dumps({"format": state.FORMAT.name, "format_version": 3}))
     for name, message in [("cut", "cut cannot be read"), ("newer", "format version 3"), ("absent", "No such file")]:
         with pytest.raises(HeadraceError, match=message):
             counting(resume_from=tmp_path / name)

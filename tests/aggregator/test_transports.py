@@ -1,8 +1,8 @@
 """What is particular to the local channel. The contract and the faults are tested on both transports."""
 
 import os
-import time
 from itertools import islice
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -89,7 +89,7 @@ def test_other_calls_to_a_busy_actor_get_their_turn(workers):
         read_until(stream, lambda _: ray.wait([asked], timeout=0)[0])
 
 
-def test_an_idle_stream_holds_no_lease_and_has_neither_port_nor_file(workers):
+def test_the_channel_has_neither_port_nor_file(workers):
     def inet_sockets():
         return {(process.pid, c.laddr) for process in processes for c in process.net_connections() if not c.raddr}
 
@@ -100,11 +100,21 @@ def test_an_idle_stream_holds_no_lease_and_has_neither_port_nor_file(workers):
         (address,) = ray.get(
             workers.actors[0].__ray_call__.remote(lambda _: [s.listener.address for s in calls._servers.values()])
         )
-        assert address.name.startswith("\0") and inet_sockets() == before
-        links = [peer.local for peer in route_of(stream)._peers.values()]
+        assert address.name.startswith("\0")
+        assert inet_sockets() == before
+
+
+def test_an_idle_stream_takes_no_new_lease(workers):
+    with SimpleAggregator(workers) as stream:
+        read_until(stream, from_both)
+        eventually(lambda: stream.stats()["num_steps_buffered"] >= 2 * 500)
+        route = route_of(stream)
+        links = [peer.local for peer in route._peers.values()]
         eventually(lambda: not any(link.awaited or link._lease for link in links))
-        time.sleep(0.3)
-        assert not any(link._lease for link in links)
+        last_leases = [link._token for link in links]
+        with patch.object(route, "poll", wraps=route.poll) as poll:
+            eventually(lambda: poll.call_count >= 5)
+        assert [link._token for link in links] == last_leases
 
 
 class Editing(CountingPolicy):

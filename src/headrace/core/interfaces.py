@@ -1,4 +1,7 @@
-"""Every seam: first the protocols that users meet, then those through which Headrace's packages meet."""
+"""The protocols that users implement or call, and then those through which two of Headrace's packages meet.
+
+A seam within one package stands in that package, as `Source` and `Collector` do.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -230,13 +233,16 @@ class LeagueFacts(NamedTuple):
     """What a multi-agent worker knows of a batch, beyond its rows."""
 
     serials: Mapping[str, int] = {}
-    """By policy. A policy gets a new one whenever it is added, frozen, unfrozen or changed while frozen."""
+    """Each policy's *serial*: it rises whenever the policy is added, frozen, unfrozen or changed while frozen.
+
+    It tells a retired policy's rows from those of a later policy with the same id.
+    """
     frozen: Collection[str] = ()
     """The batch's policies that are not being trained."""
     in_teams: bool = False
     """Whether the unrolls that share a `team` must stay together."""
     num_dropped: int = 0
-    """The steps that it left out, because a policy was removed."""
+    """The steps that the worker left out, because a policy was removed."""
 
 
 NO_LEAGUE = LeagueFacts()
@@ -247,15 +253,15 @@ class Produced(NamedTuple):
 
     batch: Batch
     episodes: Episodes | None = None
-    """Those that ended; None if they must be added up from the rows."""
+    """The episodes that ended; None if they must be added up from the rows."""
     league: LeagueFacts = NO_LEAGUE
     connector_updates: Mapping[str, Nest] | None = None
     recording_buffer_size: int = 0
     timestep: int = 0
     unseen_info_keys: Collection[str] | None = None
-    """None if there is no news of them."""
+    """The `info_keys` that no env has given yet. None if there is no news of them."""
     version: int | None = None
-    """For rows without a `weights_version`, if it is older than the one that was last loaded."""
+    """The version of rows without a `weights_version`. None stands for the version that was last loaded."""
     is_dropped: bool = False
     """Whether these are rows that were too old to be sent. They are only counted."""
 
@@ -264,22 +270,22 @@ class Allowance(NamedTuple):
     """What a lag bound lets a worker do in one call. The defaults are for a stream without one."""
 
     oldest_useful: int = 0
-    """Rows that are left over from before this version are to be dropped, so that they spoil no unroll."""
+    """Leftover rows from before this version are to be dropped. Else the unroll that they begin would be too old."""
     may_begin: int | None = None
-    """How many episodes, groups or calls it may begin. It goes on with those that it has begun."""
+    """How many episodes, groups or calls the worker may begin. It goes on with those that it has begun."""
 
 
 class UnderWay(NamedTuple):
     """The episodes, groups or calls of a worker that goes on with them from one request to the next."""
 
     num_begun: int
-    """A running total."""
+    """How many were ever begun."""
     num_open: int
     """How many are under way now."""
     expected_steps: float
-    """That these will have in all, as a `SizeForecast` gives it."""
+    """The steps that the open ones are expected to have in all, as a `SizeForecast` gives them."""
     mean_steps: float | None
-    """Of those that finished lately. None until one has, and then `expected_steps` means nothing either."""
+    """The mean of those that finished lately. None until one has, and then `expected_steps` means nothing either."""
     oldest: int
     """The lowest version in them that counts toward the policy lag, or NEVER_STALE."""
 
@@ -293,17 +299,17 @@ class Producer(Protocol):
     def load(self, parts: Mapping[PartKey, Nest], version: int, /) -> None: ...
 
     def produce(self, allowance: Allowance, /) -> Sequence[Produced]:
-        """About one fragment's worth of work. It may finish nothing."""
+        """Does about one fragment's worth of work, and returns what that has finished, which may be nothing."""
 
     def under_way(self) -> UnderWay | None:
         """None if each call of `produce` finishes all that it begins."""
 
     def wait_for_storage(self, timeout_s: float, /) -> Outage | None:
-        """None once its recording, if it has one, can take another fragment."""
+        """Returns None once the worker's recording, if it has one, can take another fragment."""
 
 
 class ProducerOwner(ABC):
-    """A worker that Headrace has made, so that a new one may succeed where it raised."""
+    """A worker that Headrace has made. If it raises, Headrace can make a new one."""
 
     @abstractmethod
     def as_producer(self) -> Producer: ...
@@ -328,6 +334,8 @@ class WeightsOwner(ABC):
 
 
 class FleetSpec(NamedTuple):
+    """What an aggregator knows of its workers before any fragment has come."""
+
     num_envs: int = 1
     unroll_length: int | None = None
     """None if only the fragments will tell."""
@@ -352,7 +360,7 @@ class Member:
     index: int
     actor: Actor
     found_dead: str | None = None
-    """Why, if a call of the user's found it so. An idle worker's death would else show only at its next request."""
+    """Why it died, if a call of the user's found it dead. Else an idle actor's death shows at its next request."""
 
 
 class OwnMember(Member, ABC):
@@ -360,7 +368,7 @@ class OwnMember(Member, ABC):
 
     @abstractmethod
     def stop(self, alive: bool) -> None:
-        """Waits for nothing."""
+        """Stops the actor without waiting. If it is still `alive`, it may close its envs first."""
 
     @abstractmethod
     def restart(self) -> bool:
@@ -368,7 +376,7 @@ class OwnMember(Member, ABC):
 
     @abstractmethod
     def shortage(self, late: bool) -> str | None:
-        """The resources for lack of which it cannot start. If it is `late`, those that others are using count too."""
+        """The resources that the actor lacks to start, if any. If it is `late`, those in use count as lacking too."""
 
 
 class FleetListener(Protocol):
@@ -376,7 +384,7 @@ class FleetListener(Protocol):
 
     @property
     def is_running(self) -> bool:
-        """Whether it will see to it that a member which is `found_dead` is replaced, or else fail."""
+        """Whether the aggregator still runs. If so, it replaces a member that is `found_dead`, or raises."""
 
     def settle(self) -> None:
         """In a deterministic run, waits until a call to the members can overtake no request."""
@@ -388,7 +396,7 @@ class FleetListener(Protocol):
 
 
 class FaultLimits(NamedTuple):
-    """An aggregator's, which its fleet keeps to as well."""
+    """An aggregator's limits on faults, which its fleet keeps to as well."""
 
     max_restarts: int
     sample_timeout_s: float
@@ -427,14 +435,14 @@ class EnvWorkers(ABC):
 
     @abstractmethod
     def follow_league(self, timeout_s: float | None) -> None:
-        """Tells the members of strategies and frozen policies that were changed in place.
+        """Sends the workers the strategies and frozen policies that were changed in place.
 
-        It waits `timeout_s` at most for them to have heard, or with None as long as they have for starting.
+        It waits at most `timeout_s` for the workers to have them; with None, `worker_start_timeout_s`.
         """
 
     @abstractmethod
     def delivers(self, policy_id: str) -> bool:
-        """False if the policy's steps are to stay out of the batches: there is none, or `deliver_frozen` forbids."""
+        """Whether the policy exists, and `deliver_frozen` lets its steps into the batches."""
 
     @abstractmethod
     def saved_settings(self) -> dict[str, object]:

@@ -46,8 +46,8 @@ class Report:
     heard_from: list[str] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
     """To be added to the statistics of the same names."""
-    gauges: dict[str, dict[str, int]] = field(default_factory=dict)
-    """By who tells it, the present share of such statistics as `num_requests_in_flight`."""
+    gauges: dict[str, int] = field(default_factory=dict)
+    """The sender's present totals of statistics such as `num_requests_in_flight`. `extend` does not take them over."""
     recording: dict[str, int | Outage] = field(default_factory=dict)
     """By worker: its rows not yet written, as of a fragment that it has sampled; or why it could not sample."""
     failures: list[Failure] = field(default_factory=list)
@@ -78,6 +78,5 @@ class Report:
         self.times += other.times
         self.timesteps |= other.timesteps
         self.recording |= other.recording
-        self.gauges |= other.gauges
         for name, amount in other.counts.items():
             self.count(name, amount)
