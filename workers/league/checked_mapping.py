@@ -6,7 +6,14 @@ from typing import NamedTuple, Protocol
 
 from headrace.core.errors import OptionError
 from headrace.policies.policy_spaces import PolicySpaces, Spaces
-from headrace.policies.strategy import StrategySpec, check_strategy, last_report, members_of, revision_of
+from headrace.policies.strategy import (
+    StrategySpec,
+    check_strategy,
+    last_report,
+    members_of,
+    num_strategies,
+    revision_of,
+)
 from headrace.workers.envs.env_info import Agent
 from headrace.workers.league.function_contents import contents_of
 from headrace.workers.league.packed_mapping import PackedMapping
@@ -166,9 +173,9 @@ class CheckedMapping(PolicyMapping):
         """No object can report an assignment such as `pool = other`, so the function is pickled to see what it holds.
 
         That is done at once if a strategy has been made. A switch between existing strategies comes without any
-        report, so the function is also pickled regularly, the more rarely the larger it is.
+        report, so while there are several the function is also pickled regularly, the more rarely the larger it is.
         """
-        if not self._contents or not self._contents.strategies:
+        if not self._contents or not self._contents.strategies or num_strategies() == 1:
             return False
         self._batches_since_pickled += 1
         if not has_news and self._batches_since_pickled * _PICKLED_BYTES_PER_BATCH < self._pickled_bytes:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, cast
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -19,6 +20,7 @@ Revision: TypeAlias = tuple[object, ...]
 
 _report_numbers = itertools.count(1)
 _last_report = 0
+_alive: "WeakValueDictionary[int, StrategySpec]" = WeakValueDictionary()
 
 
 def _report() -> int:
@@ -31,6 +33,11 @@ def _report() -> int:
 def last_report() -> int:
     """A number that changes whenever any strategy of this process is made or changed."""
     return _last_report
+
+
+def num_strategies() -> int:
+    """How many there are in this process."""
+    return len(_alive)
 
 
 def _reporting(method: Callable[..., Any], *, only_appends: bool = False) -> Any:
@@ -118,6 +125,7 @@ class StrategySpec:
                 raise OptionTypeError(f"{name} must be a list of {items}, not {value!r}.")
             value = ReportingList(value)
         super().__setattr__(name, value)
+        _alive[id(self)] = self
         _report()
 
     def __getstate__(self) -> dict[str, object]:
@@ -171,7 +179,8 @@ class StrategySpec:
         rng = np.random.default_rng(rng)
         if self.probabilities is None:
             return self.policy_ids[rng.choice(len(self.policy_ids))]
-        return self.policy_ids[self._cumulative_probabilities().searchsorted(rng.random(), side="right")]
+        index = self._cumulative_probabilities().searchsorted(rng.random(), side="right")
+        return self.policy_ids[int(index)]
 
     def _cumulative_probabilities(self) -> Array:
         revision = revision_of(self)

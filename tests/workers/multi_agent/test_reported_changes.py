@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import Counter
 from types import SimpleNamespace
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import ray
 from gymnasium.spaces import Discrete
 
 from headrace import OptionError, StrategySpec
+from headrace.policies import strategy
 from headrace.policies.policy_spaces import PolicySpaces
 from headrace.testing import CountingPolicy
 from headrace.workers.league.checked_mapping import CheckedMapping
@@ -154,8 +156,20 @@ def test_a_large_function_is_pickled_rarely_but_a_switch_of_its_strategies_is_no
     assert link.learners.has_changed()
 
 
+def test_a_function_is_not_pickled_again_while_there_is_no_other_strategy_to_switch_to(monkeypatch):
+    monkeypatch.setattr(strategy, "_alive", WeakValueDictionary())
+    function = Large()
+    function.pools.pop()
+    link = Link(function)
+    Large.num_pickled = 0
+    assert not any(link.learners.has_changed() for _ in range(100))
+    assert Large.num_pickled == 0
+    function.pools[0] = both()
+    assert link.learners.has_changed()
+
+
 def test_a_function_that_can_no_longer_be_pickled_gets_one_warning_and_a_change_is_refused(caplog):
-    state = SimpleNamespace(pool=both())
+    state = SimpleNamespace(pool=both(), spare=both())
     link = Link(lambda agent: state.pool)
     state.lock = threading.Lock()
     assert not any(link.learners.has_changed() for _ in range(5))
