@@ -1,8 +1,11 @@
 """Turns items into a train batch."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,17 +14,89 @@ from headrace.core.batch.columns import COLUMNS, GROUP, REPLAYED, WEIGHTS_VERSIO
 from headrace.core.batch.multi_agent import MultiAgentBatch
 from headrace.core.batch.sample_batch import SampleBatch, offsets_of
 from headrace.core.codec import codec
+from headrace.core.codec.buffers import BufferPool
+from headrace.core.codec.chunks import ChunkJob, decode_chunks
 from headrace.core.codec.items import Items
 from headrace.core.codec.layout import Layout
 from headrace.core.interfaces import Batch
-from headrace.core.nest import Array
+from headrace.core.nest import Array, Nest
+
+_MOST_THREADS = 4
+# For less than this, waking another thread takes longer than its share of the work.
+_LEAST_BYTES_A_THREAD = 2 << 20
+# With smaller chunks, threads would spend their time handing the GIL to one another.
+_LEAST_BYTES_A_CHUNK = 1 << 17
 
 _origins = itertools.count(1)
-"""It runs on from batch to batch, so that groups stay apart in `concat_samples` too."""
+"""Numbers the items of all batches, so that groups from different fragments stay apart in `concat_samples` too."""
+
+_Unpack: TypeAlias = Callable[[Sequence[codec.Stretch]], dict[str, Nest]]
 
 
-class _Pieces(NamedTuple):
-    """One policy's share of a batch. Each list has an entry for each piece."""
+class Unpacker:
+    """Unpacks a stream's batches into reused memory, and large compressed arrays on several threads.
+
+    Its threads start with the first such array. The calling thread decodes too, and never waits for one to start.
+    """
+
+    def __init__(self, num_threads: int | None = None) -> None:
+        self._num_threads = num_threads or min(_usable_cores(), _MOST_THREADS)
+        self._memory = BufferPool()
+        self._executor = ThreadPoolExecutor(max(self._num_threads - 1, 1), "headrace-decoder")
+
+    def unpack(self, stretches: Sequence[codec.Stretch]) -> dict[str, Nest]:
+        return codec.unpack(stretches, self._memory.empty, decode=self._decode)
+
+    def _decode(self, jobs: list[ChunkJob]) -> None:
+        nbytes = sum([len(target) for _, target in jobs])
+        num_threads = min(self._num_threads, len(jobs), nbytes // _LEAST_BYTES_A_THREAD)
+        if num_threads < 2 or nbytes < _LEAST_BYTES_A_CHUNK * len(jobs):
+            decode_chunks(jobs)
+            return
+        waiting = deque(jobs)
+        helpers = self._start_helpers(num_threads - 1, waiting)
+        try:
+            # The helpers take jobs from the other end, so that threads seldom write to the same pages.
+            decode_chunks(_until_empty(waiting.popleft))
+        finally:
+            waiting.clear()
+            started = [helper for helper in helpers if not helper.cancel()]
+            wait(started)
+        for helper in started:
+            helper.result()
+
+    def _start_helpers(self, count: int, waiting: deque[ChunkJob]) -> list[Future[None]]:
+        helpers = []
+        for _ in range(count):
+            try:
+                helpers.append(self._executor.submit(decode_chunks, _until_empty(waiting.pop)))
+            except RuntimeError:
+                # The main thread has ended, or the system has no thread to spare. The calling thread does the work.
+                # The failed call may still be queued, and nobody would wait for it, so it must never run.
+                self._executor.shutdown(cancel_futures=True)
+                break
+        return helpers
+
+    def close(self) -> None:
+        self._executor.shutdown()
+        self._memory.clear()
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _until_empty(pop: Callable[[], ChunkJob]) -> Iterator[ChunkJob]:
+    """Other threads pop from the same deque, so its length cannot be checked first."""
+    while True:
+        try:
+            yield pop()
+        except IndexError:
+            return
+
+
+class _PolicyShare(NamedTuple):
+    """One policy's share of a batch. Each list has an entry for each `Items` that has rows of the policy."""
 
     stretches: list[codec.Stretch]
     versions: list[Array]
@@ -31,45 +106,46 @@ class _Pieces(NamedTuple):
 
 def decode(
     items: Sequence[Items],
-    empty: codec.Allocator = np.empty,
     like: Mapping[str | None, Layout] | None = None,
     is_ragged: bool = False,
+    unpack: _Unpack = codec.unpack,
 ) -> Batch:
-    """Each policy's part gets the order of keys of its layout in `like`. With `is_ragged` none has unrolls."""
+    """Each policy's part gets the order of keys of its layout in `like`. With `is_ragged`, no part has unrolls."""
     like = like or {}
-    by_policy: dict[str | None, _Pieces] = {}
-    for piece, origin in zip(items, _origins, strict=False):
-        for policy in piece.policies:
-            packed, start, stop = stretch = policy.stretch(piece.start, piece.stop)
+    by_policy: dict[str | None, _PolicyShare] = {}
+    for some, origin in zip(items, _origins, strict=False):
+        for policy in some.policies:
+            stretch = policy.stretch(some.start, some.stop)
+            packed, start, stop = stretch
             if start == stop:
                 continue
             if policy.policy_id not in by_policy:
-                by_policy[policy.policy_id] = _Pieces([], [], [], [])
-            pieces = by_policy[policy.policy_id]
-            pieces.stretches.append(stretch)
-            pieces.versions.append(policy.versions[packed.offsets[start] : packed.offsets[stop]])
-            pieces.replayed.append(piece.replayed)
-            pieces.origins.append(origin)
+                by_policy[policy.policy_id] = _PolicyShare([], [], [], [])
+            share = by_policy[policy.policy_id]
+            share.stretches.append(stretch)
+            share.versions.append(policy.versions[packed.offsets[start] : packed.offsets[stop]])
+            share.replayed.append(some.replayed)
+            share.origins.append(origin)
     if None in by_policy:
-        return _decode_one(by_policy[None], empty, like.get(None), is_ragged)
+        return _decode_one(by_policy[None], like.get(None), is_ragged, unpack)
     return MultiAgentBatch(
-        {str(key): _decode_one(pieces, empty, like.get(key), is_ragged) for key, pieces in by_policy.items()}
+        {str(key): _decode_one(share, like.get(key), is_ragged, unpack) for key, share in by_policy.items()}
     )
 
 
-def _decode_one(pieces: _Pieces, empty: codec.Allocator, like: Layout | None, is_ragged: bool) -> SampleBatch:
-    stretches = pieces.stretches
-    parts = codec.unpack(stretches, empty)
+def _decode_one(share: _PolicyShare, like: Layout | None, is_ragged: bool, unpack: _Unpack) -> SampleBatch:
+    stretches = share.stretches
+    parts = unpack(stretches)
     if like and like is not stretches[0][0].layout:
         parts = nest.in_order(parts, like.structure)
-    rows = list(map(len, pieces.versions))
-    parts[COLUMNS][WEIGHTS_VERSION] = np.concatenate(pieces.versions, dtype=np.int64)
-    parts[COLUMNS][REPLAYED] = np.array(pieces.replayed).repeat(rows)
+    rows = list(map(len, share.versions))
+    parts[COLUMNS][WEIGHTS_VERSION] = np.concatenate(share.versions, dtype=np.int64)
+    parts[COLUMNS][REPLAYED] = np.array(share.replayed).repeat(rows)
     unroll_lengths = {packed.unroll_length for packed, _, _ in stretches}
     if len(unroll_lengths) == 1 and None not in unroll_lengths and not is_ragged:
         return SampleBatch.from_parts(parts, sum(rows), unroll_lengths.pop())
     lengths = np.concatenate([np.diff(packed.offsets[start : stop + 1]) for packed, start, stop in stretches])
     batch = SampleBatch.from_parts(parts, sum(rows), None, offsets_of(lengths))
     if GROUP in batch:
-        batch.origins = np.array(pieces.origins).repeat([stop - start for _, start, stop in stretches])
+        batch.origins = np.array(share.origins).repeat([stop - start for _, start, stop in stretches])
     return batch

@@ -11,13 +11,12 @@ from typing import NamedTuple, TypeVar
 
 from headrace.aggregator.batch_queue import BatchQueue, Queued
 from headrace.aggregator.config import AggregatorConfig
-from headrace.aggregator.decoding import decode
+from headrace.aggregator.decoding import Unpacker, decode
 from headrace.aggregator.ledger import Ledger, LedgerState
 from headrace.aggregator.profiling.advice import Setup
 from headrace.aggregator.profiling.profile import Profiler
 from headrace.aggregator.sources.source import Demand, Supply
 from headrace.core.batch.episodes import Episodes
-from headrace.core.codec.buffers import BufferPool
 from headrace.core.codec.items import NEVER_STALE, Items
 from headrace.core.errors import ClosedError, SampleTimeoutError
 from headrace.core.interfaces import FleetSpec, PartKey
@@ -66,7 +65,7 @@ class Engine:
         self._config = config
         self._clock = clock
         self._works_ahead = supply.waker is not None and not config.deterministic
-        self._memory = BufferPool()
+        self._unpacker = Unpacker()
         self.profiler = Profiler(Setup.of(spec, config))
         self._polled_at = 0.0
         self._thread: threading.Thread | None = None
@@ -153,7 +152,7 @@ class Engine:
                 return True
             self.profiler.decoder.switch(DECODING)
             try:
-                queued.batch = decode(queued.plan.items, self._memory.empty, queued.layouts, queued.is_ragged)
+                queued.batch = decode(queued.plan.items, queued.layouts, queued.is_ragged, self._unpacker.unpack)
             finally:
                 self.profiler.decoder.switch(IDLE)
                 with self._lock:
@@ -426,4 +425,4 @@ class Engine:
             cleanup.callback(self._source.close)
             if self._thread and self._thread.is_alive():
                 self._thread.join(_JOIN_S)
-            self._memory.clear()
+            self._unpacker.close()

@@ -22,7 +22,7 @@ class ReplayMixer:
         self._drawn: Items | None = None
 
     def fresh_steps_until_owed(self) -> int:
-        """How many may pass before it must be asked again."""
+        """How many fresh steps may pass before `item_owed` must be asked again."""
         return int((_ROUNDING - self.owed) / self.proportion) + 1 if self._warm else 1
 
     def note_fresh(self, steps: int) -> None:
@@ -39,7 +39,7 @@ class ReplayMixer:
         if self._drawn is None and self.owed > _ROUNDING:
             self._drawn = self.ring.draw()
             if self._drawn is None:
-                self.owed = 0.0  # Or all of the debt would be paid from the first fragment that comes.
+                self.owed = 0.0  # Otherwise the whole debt would be paid from the first fragment that comes.
         return self._drawn
 
     def note_replayed(self, steps: int) -> None:
@@ -62,7 +62,8 @@ def batch_steps(train_batch_size: int, unroll_length: int) -> int:
 
 
 def check_ring_can_start(num_slots: int, num_envs: int, unroll_length: int, train_batch_size: int) -> None:
-    slot, needed = num_envs * unroll_length, batch_steps(train_batch_size, unroll_length)
+    slot = num_envs * unroll_length
+    needed = batch_steps(train_batch_size, unroll_length)
     if num_slots * slot <= needed:
         raise OptionError(
             f"replay_buffer_num_slots={num_slots} holds {num_slots * slot} steps, but replay starts only above "

@@ -119,7 +119,7 @@ class ReplayRing:
         self._random = random.Random(seed)
         self._recent = _Fragments()
         self._kept = _Fragments()
-        """Those that newer ones never push out."""
+        """The fragments that newer ones never push out."""
         self._share: float | None = None
         self._kept_owed = 0.0
         """The steps by which the draws from `_kept` are behind their share, in units of `_unit`."""
@@ -135,7 +135,7 @@ class ReplayRing:
         return self._recent.nbytes + self._kept.nbytes
 
     def add(self, fragment: Items) -> list[Items]:
-        """Returns those that it pushed out."""
+        """Returns the fragments that this one pushed out."""
         self._recent.add_newest(fragment)
         return self._evict()
 
@@ -145,21 +145,25 @@ class ReplayRing:
             self._recent.add_oldest(fragment)
         self._recent.pop_newest()
 
+    def _slots_used(self) -> int:
+        return len(self._recent) + len(self._kept)
+
     def _evict(self) -> list[Items]:
         pushed_out = []
-        while self._recent and (slots := len(self._recent) + len(self._kept)) > 1:
-            if slots <= self._num_slots and (self._max_bytes is None or self.nbytes <= self._max_bytes):
+        while self._recent and self._slots_used() > 1:
+            if self._slots_used() <= self._num_slots and (self._max_bytes is None or self.nbytes <= self._max_bytes):
                 break
             self.full = True
             if len(self._recent) == 1 and self._share is not None and self._share < 1:
-                break  # The draws that are not from kept fragments need one, however large it is.
+                break  # Draws outside the kept share need one recent fragment, however large it is.
             pushed_out.append(self._recent.pop_oldest())
-        self.full |= len(self._recent) + len(self._kept) >= self._num_slots
+        self.full |= self._slots_used() >= self._num_slots
         return pushed_out
 
     def draw(self) -> Items | None:
         """One item, or None if there is none that may be drawn."""
-        kept, recent = self._kept, self._recent
+        kept = self._kept
+        recent = self._recent
         if not (recent or (kept and self._share != 0)):
             return None
         if self._share is None:
@@ -171,7 +175,7 @@ class ReplayRing:
         return self._draw_by_share(self._share)
 
     def _draw_by_share(self, share: float) -> Items:
-        """It carries the remainder, so that the steps of any run of draws are within about an item of the share."""
+        """Carries the remainder, so that the kept steps in any run of draws are within about one item of the share."""
         is_turn_of_kept = self._kept_owed + share >= 0.5
         chosen = self._kept if is_turn_of_kept else self._recent
         item = chosen.item(self._random.randrange(chosen.num_items))
@@ -182,7 +186,8 @@ class ReplayRing:
     def rewrite(self, change: Callable[[Items], Items | None]) -> None:
         """Puts what `change` makes of each fragment in its place. No earlier `add` can be undone after this."""
         state = self.state()
-        kept, fragments = ([new for old in own if (new := change(old))] for own in (state.kept, state.fragments))
+        kept = list(filter(None, map(change, state.kept)))
+        fragments = list(filter(None, map(change, state.fragments)))
         self._recent = _Fragments()
         self._kept = _Fragments()
         self.full = False

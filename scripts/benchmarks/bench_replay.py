@@ -1,4 +1,4 @@
-"""ReplayBuffer: prioritised draws of vector steps beside cpprb, and the memory and draws of Atari steps."""
+"""ReplayBuffer: prioritised draws of vector steps beside cpprb, Atari steps, and the longest `add`."""
 
 import argparse
 import itertools
@@ -67,6 +67,23 @@ def vectors(args: argparse.Namespace) -> None:
     print(f"  Headrace holds {ours[1].nbytes / args.steps:.0f} bytes a step")
 
 
+def growth(args: argparse.Namespace) -> None:
+    """Fills a buffer with vector steps, an episode at a time, and goes on for a fifth more."""
+    buffer = headrace.ReplayBuffer(args.steps, alpha=ALPHA, seed=0)
+    t = np.arange(EPISODE_LENGTH)
+    obs = np.random.default_rng(0).random((len(t) + 1, OBS_SIZE), np.float32)
+    columns = {"obs": obs[:-1], "new_obs": obs[1:], "actions": obs[:-1, :ACTION_SIZE], "rewards": obs[:-1, 0]}
+    milliseconds = []
+    for episode in range(args.steps * 6 // 5 // EPISODE_LENGTH):
+        began = time.thread_time()
+        buffer.add(columns | {"terminateds": t == t[-1], "eps_id": np.full(len(t), episode), "t": t})
+        milliseconds.append((time.thread_time() - began) * 1e3)
+    print(f"CPU time of one add of {EPISODE_LENGTH:,} steps, after the first")
+    for number, times in enumerate(np.array_split(milliseconds[1:], 6), 1):
+        label = f"up to {number * args.steps // 5:,} steps" if number < 6 else "full"
+        print(f"  {label}: median {np.median(times):.2f} ms, longest {times.max():.1f} ms")
+
+
 def random_play(game: str, steps: int) -> Iterator[headrace.SampleBatch]:
     options = {"num_workers": 0, "num_envs_per_worker": 8, "train_batch_size": ATARI_BATCH, "seed": 0}
     with headrace.sample_stream(f"ALE/{game}-v5", **options) as stream:
@@ -106,7 +123,7 @@ def atari(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["vectors", "atari"])
+    parser.add_argument("part", choices=["vectors", "atari", "growth"])
     parser.add_argument("--steps", type=int, default=1_000_000, help="a multiple of 1,000")
     parser.add_argument("--game", default="Pong")
     parser.add_argument("--played", type=int, metavar="STEPS", help="play only this many Atari steps, and repeat them")
@@ -115,7 +132,7 @@ def main() -> None:
         parser.error("--steps must be a positive multiple of 1,000")
     if args.part == "vectors" and not find_spec("cpprb"):
         parser.error("vectors needs cpprb: pip install cpprb")
-    (vectors if args.part == "vectors" else atari)(args)
+    {"vectors": vectors, "atari": atari, "growth": growth}[args.part](args)
 
 
 if __name__ == "__main__":

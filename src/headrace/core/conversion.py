@@ -1,4 +1,4 @@
-"""How recorded steps become what a policy sees and chooses, as the code that reads recordings knows it."""
+"""The interface through which `fill_replay` turns recorded steps into what a policy sees and chooses."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Protocol

@@ -13,7 +13,7 @@ class HeadraceError(Exception):
 
     def __init__(self, *args: object) -> None:
         super().__init__(*[redacted(arg) if isinstance(arg, str) else arg for arg in args])
-        redact_error(sys.exception())  # That is about to become this error's cause or context.
+        redact_error(sys.exception())  # The error being handled will be this one's cause or context.
 
 
 class OptionError(HeadraceError, ValueError):

@@ -15,7 +15,7 @@ QUEUED_BATCHES = 10_000
 STEPS = 100_000_000
 """In a fragment, a request, a train batch or a draw from a replay buffer."""
 BYTES = 64 * 2**30
-"""Of the same, uncompressed."""
+"""In any of those, uncompressed."""
 EPISODE_STEPS = 1_000_000
 """In one episode that is delivered whole, over all its agents."""
 HELD_BYTES = 4 * 2**30

@@ -6,7 +6,7 @@ import numpy as np
 import ray
 
 from headrace.cluster.health import confirm_ray
-from headrace.core.codec.blobs import SMALL_BYTES, Blob, Contents
+from headrace.core.codec.blobs import SMALL_BYTES, Blob, BlobIndex
 from headrace.core.interfaces import Part, Serialized, Snapshot
 from headrace.core.nest import Nest
 
@@ -15,7 +15,7 @@ _DEADLINE_S = 60.0
 
 class SmallBlob(NamedTuple):
     memory: bytes
-    contents: Contents
+    contents: BlobIndex
 
     def load(self, writable: bool = True) -> Nest:
         return Blob(np.frombuffer(self.memory, np.uint8), self.contents).load(writable)

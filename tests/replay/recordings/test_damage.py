@@ -61,6 +61,15 @@ def test_the_checksum_of_json_lines_is_of_their_values_in_any_order_and_spelling
         read_all(path)
 
 
+def test_a_header_is_found_behind_lines_that_have_none_of_our_columns(tmp_path, read_all):
+    rewards = np.array([0.5, 1.5, 2.5], np.float32)
+    with Recorder(tmp_path, write_method="json", to_rows=lambda rows: {"rewards": rows["rewards"]}) as recorder:
+        recorder.write({"rewards": rewards})
+    (path,) = tmp_path.rglob("*.jsonl")
+    path.write_text("\n".join(path.read_text().splitlines()[::-1]))
+    np.testing.assert_array_equal(read_all(path)["rewards"], rewards[::-1], strict=True)
+
+
 def test_json_lines_that_lack_rows_are_refused_with_a_cure_that_works(tmp_path, read_all):
     records = list(map(json.loads, (FIXTURES / "recording_v2/steps.jsonl").read_text().splitlines()[:5]))
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))

@@ -84,6 +84,7 @@ def test_a_later_version_is_refused(tmp_path):
         ("a.jsonl", lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.JSON", lambda text: ("\n" + text.replace("\n", "\n \n").rstrip()).encode()),
         ("a.jsonl.gz", lambda text: gzip.compress(text.encode())),
+        ("a.jsonl.lz4", lambda text: lz4.frame.compress(text.encode())),
     ],
 )
 def test_how_text_was_saved_and_stray_files_change_nothing(tmp_path, read_all, assert_same, name, change):

@@ -8,21 +8,31 @@ import numpy as np
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 
-COLUMNS, BOOTSTRAP_OBS, INITIAL_STATE, FINAL_OBS = PARTS = ("columns", "bootstrap_obs", "initial_state", "final_obs")
+COLUMNS = "columns"
+BOOTSTRAP_OBS = "bootstrap_obs"
+INITIAL_STATE = "initial_state"
+FINAL_OBS = "final_obs"
+PARTS = (COLUMNS, BOOTSTRAP_OBS, INITIAL_STATE, FINAL_OBS)
 
 END_FLAGS = ("terminateds", "truncateds")
 TRANSITION = ("obs", "actions", "rewards", *END_FLAGS)
 POSITION = ("eps_id", "t")
 """A row's episode, and its place in it."""
-WEIGHTS_VERSION, REPLAYED = STAMPS = ("weights_version", "replayed")
+WEIGHTS_VERSION = "weights_version"
+REPLAYED = "replayed"
+STAMPS = (WEIGHTS_VERSION, REPLAYED)
 """The aggregator writes these."""
 INFO = "info"
 """Only with `info_keys`."""
-STATE, NEW_STATE = STATES = ("state", "new_state")
+STATE = "state"
+NEW_STATE = "new_state"
+STATES = (STATE, NEW_STATE)
 """Only with `include_state`."""
 NEW_MASK_KNOWN = "new_action_mask_known"
-"""Only from an env that may withhold an episode's last action mask. Where it is false, `new_action_mask` is no fact."""
-TEAM, TEAM_STEP = TEAM_COLUMNS = ("team", "team_step")
+"""Only from an env that may withhold an episode's last action mask. Where false, `new_action_mask` is only a filler."""
+TEAM = "team"
+TEAM_STEP = "team_step"
+TEAM_COLUMNS = (TEAM, TEAM_STEP)
 """Only with `keep_agents_together`."""
 GROUP = "group"
 """Only with `batch_mode="episodes"`, or from a worker of the user's own."""
@@ -65,8 +75,8 @@ def episode_ends(columns: Mapping[str, Nest], count: int) -> Array:
 def check_end_flag_names(columns: Mapping[str, Nest], holder: str = "The batch") -> None:
     """Refuses a column such as `done` or `timeouts` that stands in the place of `terminateds` or `truncateds`.
 
-    Taken for an ordinary column, it would let returns run on past an episode's end. Beside the flags that it stands
-    for, it is one. `holder` starts the message.
+    Taken for an ordinary column, it would let returns run on past an episode's end. It is allowed if the flags that
+    it stands for are there too. `holder` starts the message.
     """
     if all(flag in columns for flag in END_FLAGS):
         return

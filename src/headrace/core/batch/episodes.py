@@ -66,10 +66,10 @@ class Episode:
 
 
 class Episodes(NamedTuple):
-    """In the order of the unrolls in which they ended."""
+    """Finished episodes as arrays, in the order of the sequences in which they ended."""
 
     table: Array
-    """Of RECORDs."""
+    """A `RECORD` for each episode."""
     details: Details
 
     @classmethod
@@ -80,7 +80,7 @@ class Episodes(NamedTuple):
             for key, (places, values) in details.items():
                 found.setdefault(key, []).append((places + start, values))
             start += len(table)
-        # NumPy would compare the dtypes field by field, for each piece.
+        # Joining bytes is faster than `np.concatenate`, which compares the dtypes field by field for each piece.
         table = np.frombuffer(bytearray().join([piece.table.tobytes() for piece in pieces]), RECORD)
         return cls(table, {key: _joined(parts) for key, parts in found.items()})
 
@@ -120,7 +120,7 @@ def _joined(parts: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
 
 
 def _by_kind(places: Array, values: list[Any]) -> dict[str, tuple[Array, Array]]:
-    """One array for values of several kinds would turn flags into numbers, and round large whole numbers."""
+    """Groups values by kind of dtype. A single array would turn flags into numbers, and round large integers."""
     array = np.array(values)
     types = set(map(type, values))
     if types in ({float}, {bool}, {str}) or (types == {int} and array.dtype.kind == "i"):

@@ -30,7 +30,7 @@ def has_masks(obs: Nest) -> bool:
 
 
 def masks_of_successors(masks: Nest, new_obs: Nest, is_last: Array) -> Nest:
-    """The next row's mask. A row that `is_last` has no next one, so it gets that in `new_obs`, or else an open one."""
+    """The next row's mask. A row that `is_last` gets the mask in its `new_obs`, or else one that allows everything."""
     following = nest.map_leaves(lambda leaf: np.roll(leaf, -1, axis=0), masks)
     for leaf in nest.leaves(following):
         leaf[is_last] = True

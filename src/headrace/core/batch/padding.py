@@ -11,7 +11,7 @@ from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 
 GAPS = {"eps_id": -1, "action_mask": True, "new_action_mask": True}
-"""What stands where there is no step, in the columns in which that is not zero."""
+"""The padding value of each column in which it is not zero."""
 
 
 def _with_successors(parts: Mapping[str, Nest], offsets: Array, ends: Array) -> dict[str, Nest]:

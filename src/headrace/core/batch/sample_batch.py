@@ -119,7 +119,7 @@ class SampleBatch(MutableMapping[str, Nest]):
         if unroll_length and lengths is not None:
             raise BatchError("Give unroll_length or lengths, not both.")
         self._offsets = None if lengths is None else _offsets_from(lengths, self._count)
-        """Only for sequences of any length. Those of unrolls follow from `unroll_length`."""
+        """Set only for sequences of any length. The offsets of unrolls follow from `unroll_length`."""
         self._packed: codec.Packed | None = None
         self._unpacked: dict[str, Nest] = {COLUMNS: arrays}
         for name, value in ((BOOTSTRAP_OBS, bootstrap_obs), (INITIAL_STATE, initial_state), (FINAL_OBS, final_obs)):
@@ -393,7 +393,8 @@ class SampleBatch(MutableMapping[str, Nest]):
         With a `length`, which must divide `count`, it is packed as unrolls. Else a flat batch is one sequence.
         """
         offsets: Sequence[int]
-        if length := length or self._unroll_length:
+        length = length or self._unroll_length
+        if length:
             offsets = range(0, self._count + 1, length)
         else:
             offsets = [0, self._count] if self._offsets is None else self._offsets.tolist()
@@ -488,20 +489,20 @@ def labels_of(batch: SampleBatch, name: str) -> Array | None:
 
 
 def _origins_of(batch: SampleBatch) -> Array:
-    """Sequences that no stream has numbered all get 0."""
+    """The batch's `origins`, or zeros if it does not come from a stream."""
     offsets = batch.offsets
     assert offsets is not None
     return np.zeros(len(offsets) - 1, np.int64) if batch.origins is None else batch.origins
 
 
 def _all_labels(batches: Sequence[SampleBatch], name: str) -> list[Array] | None:
-    """None unless each of the batches has them."""
+    """Each batch's `labels_of`, or None if any batch has none."""
     found = [labels for batch in batches if (labels := labels_of(batch, name)) is not None]
     return found if len(found) == len(batches) else None
 
 
 def _groups_of(batches: Sequence[SampleBatch]) -> list[Array] | None:
-    """For each batch, a label for each sequence that is equal just where both `group` and origin are."""
+    """For each batch, a label for each sequence. Two are equal only if both their `group` and their origin are."""
     labels = _all_labels(batches, GROUP)
     if labels is None or any(batch.origins is None for batch in batches):
         return labels
@@ -514,12 +515,12 @@ def _groups_of(batches: Sequence[SampleBatch]) -> list[Array] | None:
 
 
 def take_sequences(batch: SampleBatch, chosen: Array) -> SampleBatch:
-    """Exactly these, whatever their groups."""
+    """Exactly the chosen sequences. Unlike `select`, it does not add the rest of their groups."""
     return _taken(batch, batch.offsets, [chosen])[0]
 
 
 def _taken(batch: SampleBatch, offsets: Array | None, choices: Sequence[Array]) -> list[SampleBatch]:
-    """Of whole sequences or, without `offsets`, of single rows."""
+    """A batch for each choice, of whole sequences or, without `offsets`, of single rows."""
     batches = []
     for parts, chosen in zip(selection.take(batch.parts, batch.count, offsets, choices), choices, strict=True):
         if offsets is None:
@@ -542,7 +543,7 @@ def _units(batch: SampleBatch, offsets: Array | None) -> Array:
 def split(
     batches: Sequence[SampleBatch], num_minibatches: int, rng: selection.Randomness, flat: bool
 ) -> list[list[SampleBatch]]:
-    """The minibatches of each batch. Some may be empty, but never those of all batches in one place."""
+    """The minibatches of each batch. Some may be empty, but every position has rows from at least one batch."""
     all_offsets = [None if flag("flat", flat) else batch.offsets for batch in batches]
     pairs = list(zip(batches, all_offsets, strict=True))
     units = [_units(batch, offsets) for batch, offsets in pairs]

@@ -17,7 +17,7 @@ Randomness: TypeAlias = np.random.Generator | int | None
 
 
 def positions(indices: Indices, size: int, unit: str) -> Array:
-    """What whole numbers, one flag for each unit or a slice choose of `size` units, as numbers from 0."""
+    """Turns whole numbers, flags or a slice into positions from 0, among `size` sequences or rows."""
     try:
         chosen = np.arange(size)[indices] if isinstance(indices, slice) else np.asarray(indices)
     except (TypeError, ValueError) as error:
@@ -59,14 +59,16 @@ def take(
     parts: Mapping[str, Nest], count: int, offsets: Array | None, choices: Sequence[Array]
 ) -> list[dict[str, Nest]]:
     """For each choice, copies of a batch's parts for those sequences or, without `offsets`, for those single rows."""
-    columns, final_obs = parts[COLUMNS], parts.get(FINAL_OBS)
+    columns = parts[COLUMNS]
+    final_obs = parts.get(FINAL_OBS)
     if offsets is None and not all(name in columns for name in POSITION):
         final_obs = None  # With it, `next_obs()` would take each row's new neighbour for its successor.
     if final_obs is not None:
         ends = episode_ends(columns, count)
         final_rows = ends.cumsum() - 1
-        if (held := {len(leaf) for leaf in nest.leaves(final_obs)}) - {int(ends.sum())}:
-            raise BatchError(f"final_obs has {held.pop()} rows, but {ends.sum()} episodes end in this batch.")
+        wrong_lengths = {len(leaf) for leaf in nest.leaves(final_obs)} - {int(ends.sum())}
+        if wrong_lengths:
+            raise BatchError(f"final_obs has {wrong_lengths.pop()} rows, but {ends.sum()} episodes end in this batch.")
     taken = []
     for chosen in choices:
         rows = chosen if offsets is None else rows_of(offsets, chosen)
@@ -92,13 +94,15 @@ def deal(
     except (TypeError, ValueError) as error:
         raise OptionTypeError(f"rng must be a NumPy Generator, a seed of 0 or more, or None, not {rng!r}.") from error
     names = np.unique(np.concatenate(labels)) if labels else None
-    if (total := sum(map(len, units)) if names is None else len(names)) < hands:
+    total = sum(map(len, units)) if names is None else len(names)
+    if total < hands:
         raise OptionError(f"num_minibatches={hands}, but the batch has only {total} {unit}.")
     if labels and names is not None:
         hand_of_label = generator.permutation(total) % hands
         held_by = [hand_of_label[names.searchsorted(own)] for own in labels]
         return [[own[by == hand] for hand in range(hands)] for own, by in zip(units, held_by, strict=True)]
-    dealt, first = [], 0
+    dealt = []
+    first = 0
     for own in units:  # Each batch goes on where the last stopped, so that small ones leave no minibatch empty.
         shuffled = generator.permutation(own)
         dealt.append([shuffled[(hand - first) % hands :: hands] for hand in range(hands)])

@@ -34,12 +34,14 @@ def line_up(batches: Mapping[str, SampleBatch], agents: Sequence[Hashable] | Non
     names = _agent_names(batches, first_rows, agents)
     teams, numbers = _number_teams(batches, first_rows)
     place_of = {name: place for place, name in enumerate(names.tolist())}
-    steps, starts = [], []
+    steps = []
+    starts = []
     for policy_id, batch in batches.items():
         firsts = first_rows[policy_id]
         sequence = np.arange(len(firsts)).repeat(np.diff(offsets[policy_id]))
         agent = np.array([place_of.get(name, -1) for name in batch["agent_id"][firsts].tolist()])[sequence]
-        if len(rows := np.flatnonzero(batch["valid"] & (agent >= 0))):
+        rows = np.flatnonzero(batch["valid"] & (agent >= 0))
+        if len(rows):
             columns = {**batch, "new_obs": batch.next_obs(), "policy_id": np.broadcast_to(policy_id, batch.count)}
             places = batch[TEAM_STEP][rows], teams[policy_id][sequence[rows]], agent[rows]
             steps.append(_Placed(policy_id, columns, rows, places))
@@ -96,7 +98,8 @@ def _number_teams(
     """
     keys: dict[str, list[tuple[int, int]]] = {}
     for policy_id, batch in batches.items():
-        seen, keys[policy_id] = Counter[tuple[int, object, int]](), []
+        seen = Counter[tuple[int, object, int]]()
+        keys[policy_id] = []
         firsts = first_rows[policy_id]
         starts = [batch[name][firsts].tolist() for name in (TEAM, "agent_id", TEAM_STEP)]
         for team, agent, step in zip(*starts, strict=True):
@@ -130,9 +133,11 @@ def _filled(placed: Sequence[_Placed], shape: tuple[int, ...], gap: int | None, 
 
 def _initial_state(starts: Sequence[_Placed], valid: Array) -> Nest:
     """An agent that changed its policy has several unrolls, and the state is that of its first."""
-    if any((state := one.columns[INITIAL_STATE]) is None or not nest.leaves(state) for one in starts):
+    states = [one.columns[INITIAL_STATE] for one in starts]
+    if any(state is None or not nest.leaves(state) for state in states):
         return ()
-    first_step, firsts = valid.argmax(axis=0), []
+    first_step = valid.argmax(axis=0)
+    firsts = []
     for one in starts:
         step, team, agent = one.places
         is_first = step == first_step[team, agent]

@@ -20,7 +20,7 @@ _WIDEST_ELEMENT = 16
 _COMPARED_AT_ONCE = 1 << 18
 
 
-class Contents(NamedTuple):
+class BlobIndex(NamedTuple):
     """What lies where in a Blob."""
 
     places: list[tuple[int, int]]
@@ -29,10 +29,11 @@ class Contents(NamedTuple):
 
 
 class Blob:
-    def __init__(self, memory: Array, contents: Contents) -> None:
-        self.memory, self.contents = memory, contents
+    def __init__(self, memory: Array, contents: BlobIndex) -> None:
+        self.memory = memory
+        self.contents = contents
         self.for_ray: Serialized | None = None
-        """The form in which it goes through Ray, once it has."""
+        """The Blob as it was serialised for Ray, kept so that this is done only once."""
 
     def load(self, writable: bool = True) -> Nest:
         """Its large arrays and its tensors are views of `memory`, or of one copy of it."""
@@ -80,7 +81,7 @@ class _Buffers:
         self.of_tensors: dict[pickle.PickleBuffer, _Source] = {}
 
     def stand_in(self, source: _Source) -> pickle.PickleBuffer:
-        """An empty buffer that takes a tensor's turn, since pickle can refer to no memory on a GPU."""
+        """An empty buffer that holds a tensor's place in the pickle, which cannot refer to memory on a GPU."""
         buffer = pickle.PickleBuffer(bytearray())
         self.of_tensors[buffer] = source
         return buffer
@@ -108,9 +109,9 @@ class _BlobPickler(Pickler):
 
         if not tensors.is_only_bytes(value):
             return NotImplemented
-        form, data = tensors.take_apart(value)
+        spec, data = tensors.take_apart(value)
         source = _HostBytes(tensors.as_array(data)) if data.is_cpu else tensors.DeviceBytes(data)
-        return tensors.put_together, (form, self._buffers.stand_in(source), vars(value))
+        return tensors.put_together, (spec, self._buffers.stand_in(source), vars(value))
 
 
 def _is_dict_of_small_arrays(value: Nest) -> bool:
@@ -173,9 +174,10 @@ class Draft:
             pickled = _HostBytes(np.frombuffer(pickle.dumps(_SmallArrays(value), 5), np.uint8))
             self._copies = [_Copy(pickled, 0, 0)]
             self.nbytes = pickled.size
-            self._contents = Contents([(0, pickled.size)], has_tensors=False)
+            self._contents = BlobIndex([(0, pickled.size)], has_tensors=False)
             return
-        file, buffers = io.BytesIO(), _Buffers()
+        file = io.BytesIO()
+        buffers = _Buffers()
         _BlobPickler(file, buffers).dump(value)
         sources = [_HostBytes(np.frombuffer(file.getvalue(), np.uint8)), *buffers.sources]
         self._copies = []
@@ -183,7 +185,7 @@ class Draft:
         places = [(0, 0)] * len(sources)
         for group in _overlapping(sources):
             first = sources[group[0]].address
-            # Each keeps its alignment, also a float that lies in a buffer of bytes.
+            # Keep each source's alignment, even that of floats which lie inside a buffer of bytes.
             base = self.nbytes + -self.nbytes % _ALIGNMENT + (first % _WIDEST_ELEMENT if len(group) > 1 else 0)
             self.nbytes = base
             for index in group:
@@ -193,7 +195,7 @@ class Draft:
                 if offset + source.size > self.nbytes:
                     self._copies.append(_Copy(source, self.nbytes - offset, self.nbytes))
                     self.nbytes = offset + source.size
-        self._contents = Contents(places, bool(buffers.of_tensors))
+        self._contents = BlobIndex(places, bool(buffers.of_tensors))
 
     def matches(self, blob: Blob) -> bool:
         return blob.contents == self._contents and all(copy.is_in(blob.memory) for copy in self._copies)
@@ -211,12 +213,14 @@ def _overlapping(sources: list[_Source]) -> list[list[int]]:
     The groups are in the order of the pickle, so that equal values give equal Blobs wherever they lie.
     """
     groups: list[list[int]] = []
-    device, end = "", 0
+    device = ""
+    end = 0
     for index in sorted(range(len(sources)), key=lambda index: (sources[index].device, sources[index].address)):
         source = sources[index]
         if source.device != device or source.address >= end:
             groups.append([])
-            device, end = source.device, 0
+            device = source.device
+            end = 0
         groups[-1].append(index)
         end = max(end, source.address + source.size)
     return sorted(groups, key=min)

@@ -5,8 +5,9 @@ tells them apart by the length. Chunks lie end to end in one payload, and a span
 """
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
+from typing import TypeAlias
 
 import cramjam
 import lz4.block
@@ -25,6 +26,9 @@ _MOST_FRAMES_STACKED = 16
 _MOST_COMPARISONS = 8
 _SAMPLED_BYTES = 256
 
+ChunkJob: TypeAlias = tuple[memoryview, memoryview]
+"""A chunk, and the memory that it decodes into."""
+
 
 def as_bytes(array: Array) -> Array:
     """A flat uint8 view, or a copy if the array is not contiguous."""
@@ -39,12 +43,22 @@ def compression_pays(raw: Array) -> bool:
 
 def decode_into(payload: bytes, spans: Array, sizes: Iterable[int], out: memoryview) -> None:
     """Fills `out` from chunks that have these sizes when they are raw."""
+    decode_chunks(chunk_jobs(payload, spans, sizes, out))
+
+
+def chunk_jobs(payload: bytes, spans: Array, sizes: Iterable[int], out: memoryview) -> Iterator[ChunkJob]:
+    """Pairs each chunk with its part of `out`."""
     source = memoryview(payload)
     filled = 0
     for (start, stop), size in zip(spans.tolist(), sizes, strict=True):
-        chunk = source[start:stop]
-        target = out[filled : filled + size]
+        yield source[start:stop], out[filled : filled + size]
         filled += size
+
+
+def decode_chunks(jobs: Iterable[ChunkJob]) -> None:
+    """LZ4 releases the GIL, so several threads can decode at once."""
+    for chunk, target in jobs:
+        size = len(target)
         if len(chunk) == size:
             target[:] = chunk
             continue
@@ -90,7 +104,7 @@ class DistinctFrames:
 
 
 class PayloadWriter:
-    """Builds a payload. It stores equal frames once, and so a chunk that is copied twice."""
+    """Builds a payload. Equal frames are stored once, and so is a chunk that is copied twice."""
 
     def __init__(self) -> None:
         self._pieces: list[bytes | memoryview] = []

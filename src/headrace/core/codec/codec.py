@@ -12,7 +12,7 @@ import numpy as np
 
 from headrace.core import nest
 from headrace.core.batch.columns import COLUMNS
-from headrace.core.codec.chunks import PayloadWriter, as_bytes, compression_pays, decode_into
+from headrace.core.codec.chunks import ChunkJob, PayloadWriter, as_bytes, chunk_jobs, compression_pays, decode_chunks
 from headrace.core.codec.layout import BY_STEP, Layout, LeafLayout, layout_of
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, DType, Nest, RowSpec
@@ -92,7 +92,7 @@ def pack(
     smallest_large = _LARGE_BYTES * (len(offsets) - 1)
     by_step, by_sequence, by_ending = layout.row_bytes
     if by_step * offsets[-1] < smallest_large and by_sequence + by_ending < _LARGE_BYTES:
-        # Not even all its arrays together are large. For such a fragment, the bookkeeping below is most of the cost.
+        # A fast path for a fragment that is small as a whole, where the bookkeeping below would be most of the cost.
         pieces = [array.tobytes() for array in arrays]
         starts: list[Place] = [*accumulate(map(len, pieces), initial=0)]
         return Packed(layout, offsets, final_offsets, starts[:-1], b"".join(pieces))
@@ -122,11 +122,14 @@ def _write_large(writer: PayloadWriter, leaf: LeafLayout, raw: Array, offsets: S
 
 
 def unpack(
-    stretches: Sequence[Stretch], empty: Allocator = np.empty, only: Collection[str] | None = None
+    stretches: Sequence[Stretch],
+    empty: Allocator = np.empty,
+    only: Collection[str] | None = None,
+    decode: Callable[[list[ChunkJob]], None] = decode_chunks,
 ) -> dict[str, Nest]:
     """Joins sequences, whose layouts have no `difference`, into one batch's parts. Keys get the first one's order.
 
-    If `only` names some columns, the other leaves are None.
+    If `only` names some columns, the other leaves are None. `decode` is called for each large array.
     """
     layout = stretches[0][0].layout
     if any(packed.layout.text != layout.text for packed, _, _ in stretches):
@@ -158,7 +161,9 @@ def unpack(
                 _check_size(len(joined), size * shape[0])
                 arrays.append(np.ndarray(shape, leaf.dtype, joined))
                 continue
-        arrays.append(_decode(stretches, position, leaf, empty(shape, leaf.dtype)))
+        array = empty(shape, leaf.dtype)
+        decode(_jobs(stretches, position, leaf, array))
+        arrays.append(array)
     parts: dict[str, Nest] = nest.unflatten(layout.structure, arrays)
     return parts
 
@@ -173,8 +178,9 @@ def _unpack_mixed(stretches: Sequence[Stretch], only: Collection[str] | None) ->
     return dict(nest.map_leaves(lambda *pieces: None if pieces[0] is None else np.concatenate(pieces), *unpacked))
 
 
-def _decode(stretches: Sequence[Stretch], position: int, leaf: LeafLayout, array: Array) -> Array:
-    """Fills the array, and returns it."""
+def _jobs(stretches: Sequence[Stretch], position: int, leaf: LeafLayout, array: Array) -> list[ChunkJob]:
+    """Copies the leaf's raw rows into the array, and returns the chunks that must be decoded to fill the rest."""
+    jobs: list[ChunkJob] = []
     unfilled = as_bytes(array).data
     for packed, start, stop in stretches:
         first, end = packed.row_ranges(start, stop)[leaf.axis]
@@ -184,9 +190,9 @@ def _decode(stretches: Sequence[Stretch], position: int, leaf: LeafLayout, array
             unfilled[:size] = _raw_rows(packed, place, leaf, first, end)
         else:
             chunks, sizes = packed.chunks_of(leaf, start, stop)
-            decode_into(packed.payload, place[chunks], sizes, unfilled[:size])
+            jobs += chunk_jobs(packed.payload, place[chunks], sizes, unfilled[:size])
         unfilled = unfilled[size:]
-    return array
+    return jobs
 
 
 def _raw_rows(packed: Packed, place: int, leaf: LeafLayout, first: int, end: int) -> memoryview:

@@ -32,7 +32,7 @@ class PolicyRows(NamedTuple):
     policy_id: str | None = None
     """None unless multi-agent."""
     serial: int = 0
-    """The policy's, in its league. It tells these rows from those of a later policy with the same id."""
+    """The policy's number in its league, which tells these rows from those of a later policy with the same id."""
 
     def stretch(self, start: int, stop: int) -> codec.Stretch:
         """The sequences of these items."""
@@ -66,7 +66,7 @@ class Items(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """Padding included."""
+        """The rows of these items, padding included."""
         return self._rows_up_to(self.stop)
 
     def _rows_up_to(self, stop: int) -> int:
@@ -80,7 +80,7 @@ class Items(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Of the whole fragment, as it was sent."""
+        """The size of the whole fragment, as it was sent."""
         return sum([policy.packed.nbytes for policy in self.policies])
 
     @property
@@ -118,7 +118,7 @@ class Items(NamedTuple):
         return [any(offsets[item] < offsets[item + 1] for offsets in gone) for item in range(self.start, self.stop)]
 
     def runs(self, marks: Iterable[bool]) -> list[tuple[bool, "Items"]]:
-        """Cuts it wherever the marks change, and gives each piece with its mark."""
+        """Cuts the items wherever the marks change, and gives each run with its mark."""
         runs = []
         start = self.start
         for mark, run in groupby(marks):
@@ -145,7 +145,7 @@ class Items(NamedTuple):
     def for_replay(self, left_out: Iterable[bool] = ()) -> "Items | None":
         """A whole fragment as a ring keeps it, without the marked items; None if that leaves nothing.
 
-        It has no episodes or ages, which replay never reads, and no bytes of the items that are left out.
+        It has no `episodes` or `oldest`, which replay never reads, and no bytes of the items that are left out.
         """
         policies = [rows if rows.has_lag is None else rows._replace(has_lag=None) for rows in self.policies]
         step_offsets = self.step_offsets
@@ -189,7 +189,7 @@ def _rows_of_items(policy: PolicyRows, ranges: Sequence[tuple[int, int]]) -> Pol
 
 
 def narrowed(versions: Array) -> Array:
-    """In the smallest dtype that holds them. They must not be negative."""
+    """The versions in the smallest dtype that holds them. They must not be negative."""
     return versions.astype(np.min_scalar_type(versions.item(versions.argmax())))  # Quicker than max().
 
 

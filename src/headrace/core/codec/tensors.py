@@ -13,7 +13,7 @@ from torch import Tensor
 from headrace.core.nest import Array
 
 
-class Form(NamedTuple):
+class TensorSpec(NamedTuple):
     """All of a tensor but its bytes."""
 
     kind: type[Tensor]
@@ -28,7 +28,9 @@ class DeviceBytes:
 
     def __init__(self, data: Tensor) -> None:
         self._data = data
-        self.device, self.address, self.size = str(data.device), data.data_ptr(), len(data)
+        self.device = str(data.device)
+        self.address = data.data_ptr()
+        self.size = len(data)
 
     def read(self, start: int, stop: int) -> Array:
         return self._data[start:stop].cpu().numpy()
@@ -38,26 +40,27 @@ class DeviceBytes:
 
 
 def is_only_bytes(tensor: Tensor) -> bool:
-    """Whether a Form and bytes say all. A Parameter or a sparse tensor pickles itself as tensors of which they do."""
+    """Whether a TensorSpec and bytes describe it fully. A Parameter or a sparse tensor pickles as such tensors."""
     kind = type(tensor)
     if kind.__reduce_ex__ is not Tensor.__reduce_ex__ or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return False
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
 
 
-def take_apart(tensor: Tensor) -> tuple[Form, Tensor]:
-    """The second is its bytes, as uint8: a view of the tensor's own memory, unless that has gaps."""
+def take_apart(tensor: Tensor) -> tuple[TensorSpec, Tensor]:
+    """The tensor's spec, and its bytes as uint8. Those are a view of its own memory, unless that has gaps."""
     plain = tensor.detach().as_subclass(Tensor).resolve_conj().resolve_neg()
     if not (plain.is_cpu or plain.is_cuda):  # Other devices' tensors need not have an address.
         plain = plain.cpu()
     if _span(plain) > plain.numel():
         plain = plain.contiguous()
-    form = Form(type(tensor), plain.dtype, tuple(plain.shape), plain.stride(), tensor.requires_grad and tensor.is_leaf)
+    requires_grad = tensor.requires_grad and tensor.is_leaf
+    spec = TensorSpec(type(tensor), plain.dtype, tuple(plain.shape), plain.stride(), requires_grad)
     data = torch.empty(0, dtype=torch.uint8, device=plain.device)
     if plain.numel():
         width = plain.element_size()
         data = data.set_(plain.untyped_storage()).narrow(0, int(plain.storage_offset()) * width, _span(plain) * width)
-    return form, data
+    return spec, data
 
 
 def _span(tensor: Tensor) -> int:
@@ -72,14 +75,14 @@ def as_array(data: Tensor) -> Array:
     return np.from_dlpack(data) if len(data) else np.empty(0, np.uint8)
 
 
-def put_together(form: Form, data: Array, attributes: dict[str, object]) -> Tensor:
+def put_together(spec: TensorSpec, data: Array, attributes: dict[str, object]) -> Tensor:
     """The tensor is a view of `data`, which must be writable."""
     if len(data):
         storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
-        tensor = torch.empty(0, dtype=form.dtype, device="cpu").set_(storage, 0, form.shape, form.strides)
+        tensor = torch.empty(0, dtype=spec.dtype, device="cpu").set_(storage, 0, spec.shape, spec.strides)
     else:
-        tensor = torch.empty(form.shape, dtype=form.dtype, device="cpu")
-    if form.kind is not Tensor:
-        tensor = tensor.as_subclass(form.kind)
+        tensor = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
+    if spec.kind is not Tensor:
+        tensor = tensor.as_subclass(spec.kind)
     vars(tensor).update(attributes)
-    return tensor.requires_grad_(form.requires_grad)
+    return tensor.requires_grad_(spec.requires_grad)

@@ -21,7 +21,7 @@ _WIDEST_PADDING = 256
 
 
 def conformer(space: Space, name: str, *, single: bool = False) -> Conform:
-    """It raises rather than change a value. With `single` it takes one value without a batch axis, for one row."""
+    """A `Conform` that raises rather than change a value. With `single` it takes one value without a batch axis."""
     if (parts := parts_of(space)) is not None:
         conformers = {key: conformer(part, f"{name}[{key!r}]", single=single) for key, part in parts}
         return partial(_parts, name, conformers, isinstance(space, spaces.Dict))
@@ -116,7 +116,7 @@ def _text(name: str, width: int, value: Nest, lead: Lead) -> Nest:
 
 
 def _objects(single: bool, value: Nest, lead: Lead) -> Nest:
-    """Only a connector can read these. An array of objects keeps a tuple of rows from being taken for a nest."""
+    """Copies values that only a connector can read, as an array of objects: a tuple of rows would pass for a nest."""
     value = copy.deepcopy(value)
     if not lead or not (single or isinstance(value, tuple | list)):
         return value

@@ -27,7 +27,7 @@ def parts_of(space: Space) -> list[tuple[Key, Space]] | None:
 
 
 def structure_of(space: Space) -> Structure:
-    """That of its values, with the keys in the space's order."""
+    """The structure of the space's values, with the keys in the space's order."""
     if (parts := parts_of(space)) is None:
         return None
     children = tuple(structure_of(part) for _, part in parts)
@@ -95,7 +95,7 @@ def flatten_rows(space: Space, batch: Nest) -> Array:
 
 
 def clipper(space: Space | None) -> Clip | None:
-    """What clips every Box in a batch of actions to its bounds. None without a Box, so that a step pays nothing."""
+    """A function that clips every Box in a batch of actions to its bounds. None if there is no Box."""
     if isinstance(space, spaces.Box):
         return partial(_clip_box, space.low, space.high)
     clips = {key: clipper(part) for key, part in (parts_of(space) if space is not None else None) or ()}
