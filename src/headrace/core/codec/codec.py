@@ -135,13 +135,12 @@ def unpack(
     if any(packed.layout.text != layout.text for packed, _, _ in stretches):
         return _unpack_mixed(stretches, only)
     # By axis: for each stretch, its payload, its places and its range of rows.
-    pieces: list[list[tuple[memoryview, Sequence[Place], int, int]]] = [[], [], []]
+    pieces: list[list[tuple[bytes, Sequence[Place], int, int]]] = [[], [], []]
     totals = [0, 0, 0]
     for packed, start, stop in stretches:
-        payload = memoryview(packed.payload)
         for axis, (first, end) in enumerate(packed.row_ranges(start, stop)):
             if first < end:
-                pieces[axis].append((payload, packed.places, first, end))
+                pieces[axis].append((packed.payload, packed.places, first, end))
                 totals[axis] += end - first
     arrays: list[Array | None] = []
     for position, leaf in enumerate(layout.leaves):
