@@ -1,13 +1,15 @@
-"""Runs two streams on two nodes under Ctrl-C, while one fault after another strikes a process, a node or the disk.
+"""Reads four streams on two hosts under Ctrl-C, while one fault after another strikes a process, a link or the disk.
 
-One stream has the local channel, a tree, demonstrations and a recording; the other has Ray calls and central inference.
-Exits with 1 if a fault is not survived, a step repeats, a ledger is ever off, or memory grows.
+The hosts are network namespaces on this machine. It exits with 1 if a fault is not survived, a step repeats, an episode
+or group is not whole, a ledger is ever off, or memory grows.
 """
 
 import argparse
 import json
 import logging
+import os
 import random
+import re
 import signal
 import statistics
 import sys
@@ -22,67 +24,113 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from ray.cluster_utils import Cluster
-from soaking import faults
+from soaking import faults, network
 from soaking.checks import Reader
+from soaking.env import EPISODE, NAME, WAYS_TO_BREAK, BreakableEnv, T
 
 import headrace
 from headrace.cluster.embedded_ray import loopback_only
-from headrace.testing import CountingEnv, CountingPolicy
+from headrace.testing import CountingPolicy
 
-LONGEST_RECOVERY_S = 180
+LONGEST_RECOVERY_S = 400
 MOST_GROWTH = 1.1
-PROBLEMS = ("not_recovered", "repeated_steps", "ledger_off", "wrong_weights", "recorded_twice", "memory_grew")
+STEP_SECONDS = 0.02
+PROBLEMS = (
+    "not_recovered",
+    "repeated_steps",
+    "ledger_off",
+    "wrong_weights",
+    "too_old",
+    "broken_episodes",
+    "broken_groups",
+    "recorded_twice",
+    "memory_grew",
+)
+COMMON = {
+    "num_workers": 2,
+    "num_cpus": 0,
+    "train_batch_size": 100,
+    "rollout_fragment_length": 25,
+    "sample_timeout_s": 15,
+    "replay_proportion": 1,
+    "replay_buffer_num_slots": 200,
+}
+STREAMS = {
+    "tree": {"num_aggregation_workers": 2, "output_max_rows_per_file": 500, "output_write_timeout_s": 6},
+    "central": {
+        "inference": "central",
+        "inference_num_cpus": 0,
+        "inference_timeout_s": 10,
+        "transport": "ray",
+        "env_stepping": "threads",
+        "env_timeout_s": 10,
+        "num_envs_per_worker": 2,
+    },
+    "episodes": {
+        "batch_mode": "episodes",
+        "max_policy_lag": 4,
+        "env_stepping": "processes",
+        "env_timeout_s": 10,
+        "num_envs_per_worker": 2,
+    },
+    "groups": {"batch_mode": "episodes", "group_size": 2, "num_envs_per_worker": 2},
+}
+# Each host has one of each, so every stream has one worker beside the learner and one across the link.
+RESOURCES = dict.fromkeys(STREAMS, 1)
+
+Catalogue = list[tuple[str, Callable[[], faults.Fault]]]
 
 
-def open_streams(stack: ExitStack, address: str, folder: Path, seed: int, counts: Counter) -> list[Reader]:
+def open_streams(stack: ExitStack, folder: Path, seed: int, counts: Counter) -> dict[str, Reader]:
+    """The stream "tree" also records, and replays demonstrations."""
     (folder / "volume").mkdir()
     (folder / "disk").symlink_to(folder / "volume")
-    common = {"address": address, "num_cpus": 0, "train_batch_size": 200, "sample_timeout_s": 12, "seed": seed}
-    common |= {"replay_proportion": 1, "replay_buffer_num_slots": 200}
-    local = {"num_workers": 3, "resources": {"local": 1}, "num_aggregation_workers": 2}
-    local |= {"output": folder / "disk/out", "output_max_rows_per_file": 500, "output_write_timeout_s": 6}
-    central = {"num_workers": 2, "resources": {"central": 1}, "transport": "ray", "inference": "central"}
-    central |= {"inference_num_cpus": 0, "inference_timeout_s": 8, "rollout_fragment_length": 20}
-    readers = []
-    for options, step_seconds in ((local, 0.002), (central, 0.01)):
-        env, policy = partial(faults.BreakableEnv, folder, step_seconds), CountingPolicy()
-        stream = stack.enter_context(headrace.sample_stream(env, policy, **common, **options))
-        readers.append(Reader(stream, policy, options["num_workers"], counts))
-    with headrace.RolloutWorker(CountingEnv, CountingPolicy, num_envs=20) as expert:
-        readers[0].stream.fill_replay([expert.sample()], {"action_logp": 0.0, "state_in": 0})
+    readers = {}
+    for name, own in STREAMS.items():
+        options = {**COMMON, **own, "address": network.ADDRESS, "resources": {name: 1}, "seed": seed}
+        if name == "tree":
+            options["output"] = folder / "disk/out"
+        env = partial(BreakableEnv, folder / f"{name}-fuse", STEP_SECONDS)
+        policy = CountingPolicy()
+        stream = stack.enter_context(headrace.sample_stream(env, policy, **options))
+        readers[name] = Reader(stream, policy, options, counts)
+    expert_env = partial(BreakableEnv, folder / "no-fuse", 0)
+    with headrace.RolloutWorker(expert_env, CountingPolicy, num_envs=20) as expert:
+        readers["tree"].stream.fill_replay([expert.sample()], {"action_logp": 0.0, "state_in": 0})
     return readers
 
 
-def catalogue(readers: list[Reader], node: faults.SecondNode, folder: Path) -> list[tuple[str, Callable]]:
-    local, central = (reader.stream for reader in readers)
-    victims = [("worker", stream.workers.remote_workers) for stream in (local, central)]
-    found = [
-        (f"env {how}", partial(faults.broken, workers, folder, how))
-        for _, workers in victims
-        for how in ("raised", "gave NaN", "gave a wrong shape", "raised, and its close() hung")
-    ]
-    victims += [
-        (
-            "aggregation actor",
-            lambda: [branch.supervisor.actor for branch in local._engine._source._route.branches.values()],
-        ),
-        ("weights actor", lambda: [local._engine._weights.relay.actor]),
-        ("inference server", central.workers.inference_servers),
-        ("parameter server", lambda: [central.workers.local_worker().central_inference._relay.actor]),
-    ]
-    for name, actors in victims:
-        found += [(f"{name} {how}", partial(faults.signalled, actors, how == "frozen")) for how in ("killed", "frozen")]
-    found += [
-        (f"storage away for {seconds} s", partial(faults.outage, folder / "disk", seconds)) for seconds in (4, 12)
-    ]
-    return [*found, ("second node away for 15 s", partial(node.lost, 15))]
+def catalogue(readers: dict[str, Reader], host: network.Host, folder: Path) -> Catalogue:
+    """Each fault as "victim: what happens"."""
+    found: Catalogue = []
+    victims = {
+        "aggregation actor": partial(faults.pids_of_class, "AggregationWorker"),
+        "weights actor": partial(faults.pids_of_class, "RelayEnd"),
+        "inference server": partial(faults.pids_of, readers["central"].stream.workers.inference_servers),
+    }
+    for name, reader in readers.items():
+        victims[f"worker of {name}"] = partial(faults.pids_of, reader.stream.workers.remote_workers)
+        for how in WAYS_TO_BREAK:
+            found.append((f"env of {name}: {how}", partial(faults.broken_env, folder / f"{name}-fuse", how)))
+    for name, find_pids in victims.items():
+        found.append((f"{name}: killed", partial(faults.signalled, find_pids, signal.SIGKILL)))
+        found.append((f"{name}: frozen", partial(faults.signalled, find_pids, signal.SIGSTOP)))
+    for seconds in (4, 12):
+        found.append((f"storage: away for {seconds} s", partial(faults.outage, folder / "disk", seconds)))
+    for seconds in (5, 25):
+        found.append((f"host: cut off for {seconds} s", partial(faults.partition, host, seconds)))
+    found.append(("host: cut off until declared dead", partial(faults.partition, host, None)))
+    found.append(("host: loses power", partial(faults.power_cut, host)))
+    return found
 
 
 def recovery(readers: list[Reader]) -> faults.Fault:
-    """Until every worker has acted on weights from after the fault, and demonstrations are still replayed."""
-    versions, began = [reader.version for reader in readers], time.monotonic()
-    while not all(map(Reader.all_deliver_after, readers, versions)) or readers[0].demonstrated_at < began:
+    """Lasts until every env has acted on weights from after the fault, and demonstrations are still replayed."""
+    versions = [reader.version for reader in readers]
+    began = time.monotonic()
+    while not all(map(Reader.all_deliver_after, readers, versions)):
+        yield
+    while all(reader.demonstrated_at < began for reader in readers):
         yield
 
 
@@ -103,70 +151,91 @@ def press_ctrl_c(stopping: threading.Event) -> None:
 
 
 def interrupt(*_: object) -> None:
-    if Reader.exposed:
+    if Reader.interruptible:
         raise KeyboardInterrupt
 
 
 def memory_mb() -> dict[str, int]:
-    learner, total = psutil.Process(), 0
-    for process in [learner, *learner.children(recursive=True)]:
+    total = 0
+    for process in psutil.process_iter():  # In these namespaces there are only the soak's own.
         with suppress(psutil.NoSuchProcess):
             total += process.memory_full_info().pss
-    return {"learner": learner.memory_info().rss >> 20, "all": total >> 20}
+    return {"learner": psutil.Process().memory_info().rss >> 20, "all": total >> 20}
 
 
-def soak(readers: list[Reader], found: list[tuple[str, Callable]], minutes: float, counts: Counter) -> dict:
-    recoveries, memory, coming = defaultdict(list), [], []
+def soak(readers: list[Reader], found: Catalogue, minutes: float, counts: Counter) -> dict:
+    """Goes through the faults in a random order, again and again."""
+    recoveries = defaultdict(list)
+    memory = []
+    coming: Catalogue = []
     counts["not_recovered"] += not survives(readers, partial(recovery, readers))
     began = time.monotonic()
-    while (now := time.monotonic()) < began + 60 * minutes and not counts["not_recovered"]:
+    while time.monotonic() < began + 60 * minutes and not counts["not_recovered"]:
         coming = coming or random.sample(found, len(found))
         name, fault = coming.pop()
+        struck_at = time.monotonic()
         survived = survives(readers, fault, partial(recovery, readers))
         counts["not_recovered"] += not survived
-        recoveries[name].append(time.monotonic() - now)
+        recoveries[name].append(time.monotonic() - struck_at)
         survives(readers, partial(faults.pause, 1))
         memory.append(memory_mb())
-        print(
-            f"{now - began:5.0f} s  {name}: {recoveries[name][-1]:.1f} s, {survived=}, MB {memory[-1]}", file=sys.stderr
-        )
-    # The first quarter is for warming up.
+        problems = {problem: counts[problem] for problem in PROBLEMS if counts[problem]}
+        outcome = f"{recoveries[name][-1]:.1f} s, MB {memory[-1]}, problems {problems}"
+        print(f"{struck_at - began:5.0f} s  {name}: {outcome}", file=sys.stderr)
     quarters = {
         name: [int(np.median(part)) for part in np.array_split([sample[name] for sample in memory], 4) if len(part)]
         for name in ("learner", "all")
     }
-    counts["memory_grew"] = sum(mb[-1] > MOST_GROWTH * mb[min(1, len(mb) - 1)] for mb in quarters.values() if mb)
+    # The first quarter is for warming up.
+    counts["memory_grew"] = sum(mb[-1] > MOST_GROWTH * mb[1] for mb in quarters.values() if len(mb) > 1)
     summary = {
         name: {"count": len(times), "median_s": round(statistics.median(times), 1), "max_s": round(max(times), 1)}
         for name, times in sorted(recoveries.items())
     }
-    return {"faults": summary, "median_mb_by_quarter": quarters}
+    not_reached = [name for name, _ in found if name not in recoveries]
+    return {"faults": summary, "not_reached": not_reached, "median_mb_by_quarter": quarters}
+
+
+def check_recording(volume: Path, counts: Counter) -> None:
+    steps = np.concatenate([batch["obs"][:, [NAME, EPISODE, T]] for batch in headrace.read_recording(volume)])
+    counts.update(recorded=len(steps), recorded_twice=len(steps) - len(np.unique(steps, axis=0)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--faults", default="", help="a regular expression: only the faults whose names match it")
     parser.add_argument("--verbose", action="store_true", help="show the streams' warnings")
     args = parser.parse_args()
+    if not network.is_isolated():
+        reason = network.why_unavailable()
+        if reason:
+            sys.exit(reason)
+        command = network.isolated(sys.executable, *sys.argv)
+        os.execvp(command[0], command)
     random.seed(args.seed)
     logging.getLogger("headrace").setLevel(logging.WARNING if args.verbose else logging.ERROR)
     counts = Counter(dict.fromkeys(PROBLEMS, 0))
-    with tempfile.TemporaryDirectory() as name, loopback_only():
+    # Ray's processes are still writing their logs when the folder is removed.
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as name, loopback_only():
+        folder = Path(name)
+        host = network.Head(folder, RESOURCES).add_host(0, RESOURCES)
         with ExitStack() as stack:
-            head = {"num_cpus": 0, "resources": {"local": 2, "central": 1}, "include_dashboard": False}
-            stack.callback((cluster := Cluster(initialize_head=True, head_node_args=head)).shutdown)
-            node = faults.SecondNode(cluster, {"local": 1, "central": 1})
-            readers = open_streams(stack, cluster.address, Path(name), args.seed, counts)
+            readers = open_streams(stack, folder, args.seed, counts)
+            found = [entry for entry in catalogue(readers, host, folder) if re.search(args.faults, entry[0])]
+            if not found:
+                parser.error(f"No fault matches {args.faults!r}.")
             signal.signal(signal.SIGINT, interrupt)
-            stack.callback((stopping := threading.Event()).set)
+            stopping = threading.Event()
+            stack.callback(stopping.set)
             threading.Thread(target=press_ctrl_c, args=[stopping]).start()
-            report = soak(readers, catalogue(readers, node, Path(name)), args.minutes, counts)
-        recording = headrace.read_recording(Path(name, "volume"))
-        steps = np.concatenate([np.stack([batch["eps_id"], batch["t"]], 1) for batch in recording])
-        counts.update(recorded=len(steps), recorded_twice=len(steps) - len(np.unique(steps, axis=0)))
-    stats = [reader.stream.stats() for reader in readers]
-    ledgers = [{name: value for name, value in own.items() if name.startswith("num_") and value} for own in stats]
+            report = soak(list(readers.values()), found, args.minutes, counts)
+        check_recording(folder / "volume", counts)
+    ledgers = {
+        name: {key: value for key, value in reader.stream.stats().items() if key.startswith("num_") and value}
+        for name, reader in readers.items()
+    }
     print(json.dumps({**report, **counts, "ledgers": ledgers}, indent=1, default=int))
     sys.exit(any(counts[name] for name in PROBLEMS))
 

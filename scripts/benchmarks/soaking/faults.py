@@ -7,36 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 import ray
 
-from headrace.testing import CountingEnv
+from soaking.network import Host
 
 Fault = Iterator[None]
-
-
-class BreakableEnv(CountingEnv):
-    """Goes wrong as a file named after its process says."""
-
-    def __init__(self, folder: Path, step_seconds: float) -> None:
-        super().__init__((20, 3, 70), step_seconds)
-        self._fuse, self._how = folder / str(os.getpid()), ""
-
-    def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = super().step(action)
-        if terminated and self._fuse.exists():
-            self._how = self._fuse.read_text()
-            self._fuse.unlink()
-            if self._how.startswith("raised"):
-                raise RuntimeError("the soak broke this env")
-            obs, reward = (obs, float("nan")) if self._how == "gave NaN" else (obs[:2], reward)
-        return obs, reward, terminated, truncated, info
-
-    def close(self) -> None:
-        if self._how.endswith("hung"):
-            time.sleep(3600)
 
 
 def pause(seconds: float) -> Fault:
@@ -45,27 +22,45 @@ def pause(seconds: float) -> Fault:
         yield
 
 
-def harm(actors: Callable[[], list], act: Callable[[psutil.Process], None]) -> Fault:
-    """Lasts until the victim's process is gone."""
-    ref = random.choice(actors()).__ray_call__.remote(lambda _: os.getpid())
-    while not ray.wait([ref], timeout=0)[0]:
-        yield
-    act(process := psutil.Process(ray.get(ref)))
+def _until_gone(pid: int) -> Fault:
     with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
         while process.status() != psutil.STATUS_ZOMBIE:
             yield
 
 
-def signalled(actors: Callable[[], list], frozen: bool) -> Fault:
-    return harm(actors, lambda process: process.send_signal(signal.SIGSTOP if frozen else signal.SIGKILL))
+def _living_actors() -> dict[str, dict]:
+    return {actor_id: row for actor_id, row in ray._private.state.actors().items() if row["State"] == "ALIVE"}
 
 
-def broken(workers: Callable[[], list], folder: Path, how: str) -> Fault:
-    def light(process: psutil.Process) -> None:
-        (folder / "fuse").write_text(how)
-        os.rename(folder / "fuse", folder / str(process.pid))
+def pids_of(actors: Callable[[], list]) -> list[int]:
+    ids = {actor._actor_id.hex() for actor in actors()}
+    return [row["Pid"] for actor_id, row in _living_actors().items() if actor_id in ids]
 
-    return harm(workers, light)
+
+def pids_of_class(name: str) -> list[int]:
+    return [row["Pid"] for row in _living_actors().values() if row["ActorClassName"] == name]
+
+
+def signalled(find_pids: Callable[[], list[int]], number: signal.Signals) -> Fault:
+    """Signals one of the processes, and lasts until it is gone."""
+    while not (pids := find_pids()):
+        yield from pause(1)
+    victim = random.choice(pids)
+    os.kill(victim, number)
+    yield from _until_gone(victim)
+
+
+def broken_env(fuse: Path, how: str) -> Fault:
+    """Lasts until the process of the env that broke is gone."""
+    draft = fuse.with_name("draft")
+    draft.write_text(how)
+    draft.rename(fuse)
+    while fuse.exists():
+        yield
+    (claimed,) = fuse.parent.glob(f"{fuse.name}.*")
+    yield from _until_gone(int(claimed.suffix[1:]))
+    claimed.unlink()
 
 
 def outage(disk: Path, seconds: float) -> Fault:
@@ -79,20 +74,29 @@ def outage(disk: Path, seconds: float) -> Fault:
     os.replace(aside, disk)
 
 
-class SecondNode:
-    def __init__(self, cluster: Any, resources: dict[str, int]) -> None:
-        self._cluster, self._resources = cluster, resources
-        self._add()
+def _is_alive(host: Host) -> bool:
+    return any(node["Alive"] for node in ray.nodes() if node["NodeManagerAddress"] == host.ip)
 
-    def _add(self) -> None:
-        self._node = self._cluster.add_node(num_cpus=0, resources=self._resources)
 
-    def lost(self, seconds: float) -> Fault:
-        raylet = psutil.Process(self._node.all_processes["raylet"][0].process.pid)
-        on_it = raylet.children(recursive=True)
-        self._cluster.remove_node(self._node, allow_graceful=False)
-        for process in on_it:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        yield from pause(seconds)
-        self._add()
+def _until_declared_dead(host: Host) -> Fault:
+    while _is_alive(host):
+        yield from pause(1)
+
+
+def partition(host: Host, seconds: float | None) -> Fault:
+    """Cuts the host off for so long, or with None until Ray declares it dead. A dead node is then started again."""
+    host.cut()
+    yield from _until_declared_dead(host) if seconds is None else pause(seconds)
+    host.heal()
+    # TCP retries ever more slowly, so Ray may give the node up even after its link is back.
+    probe = ray.remote(num_cpus=0, resources={f"node:{host.ip}": 0.001}, max_calls=1)(lambda: None).remote()
+    while _is_alive(host) and not ray.wait([probe], timeout=0)[0]:
+        yield from pause(1)
+    if not _is_alive(host):
+        host.start_ray()
+
+
+def power_cut(host: Host) -> Fault:
+    host.power_off()
+    yield from _until_declared_dead(host)
+    host.start_ray()
