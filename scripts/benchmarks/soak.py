@@ -220,7 +220,8 @@ def main() -> None:
     # Ray's processes are still writing their logs when the folder is removed.
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as name, loopback_only():
         folder = Path(name)
-        host = network.Head(folder, RESOURCES).add_host(0, RESOURCES)
+        # At Ray's default niceness of 15, other jobs on the machine would starve the actors.
+        host = network.Head(folder, RESOURCES, worker_niceness=0).add_host(0, RESOURCES)
         with ExitStack() as stack:
             readers = open_streams(stack, folder, args.seed, counts)
             found = [entry for entry in catalogue(readers, host, folder) if re.search(args.faults, entry[0])]

@@ -21,7 +21,7 @@ from soaking.network import ADDRESS, Head
 
 # By default Ray takes a minute to declare a silent node dead.
 checks = dict(health_check_period_ms=1000, health_check_timeout_ms=4000, health_check_failure_threshold=3)
-head = Head(Path.cwd(), {{}}, **checks)
+head = Head(Path.cwd(), {{}}, worker_niceness=0, **checks)
 hosts = [head.add_host(1, {{}}) for _ in range(2)]
 
 import ray, headrace
