@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Self
 
+from gymnasium.envs.registration import EnvSpec
 from typing_extensions import TypeVar
 
 from headrace.aggregator.config import AggregatorConfig
@@ -369,7 +370,16 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         episodes, self._popped = self._popped, []
         return episodes
 
-    def evaluate(self, num_episodes: int, explore: bool = False, *, timeout: float = 3600.0) -> Future[list[Episode]]:
+    def evaluate(
+        self,
+        num_episodes: int,
+        explore: bool = False,
+        *,
+        env: str | EnvSpec | Callable[[], object] | None = None,
+        seed: int | None = None,
+        render: bool = False,
+        timeout: float = 3600.0,
+    ) -> Future[list[Episode]]:
         """Plays whole episodes in another process, on the weights and the connectors' statistics as they are now.
 
         Nothing of it reaches the batches, the statistics or a recording. Evaluations take turns in one more actor,
@@ -380,10 +390,16 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         Args:
             num_episodes: How many episodes to play.
             explore: Whether the policy explores, as it does while sampling.
+            env: Another env with the same spaces, such as one of held-out levels, given as for `sample_stream`. It
+                gets nothing that `set_attr` has set.
+            seed: Makes the episodes start alike in each evaluation: episode i begins with `reset(seed=seed + i)`.
+            render: Whether each episode gets `frames`. An id is made with `render_mode="rgb_array"`, and a callable
+                must make one plain or PettingZoo env in that mode.
             timeout: The seconds of play after which the future fails with SampleTimeoutError.
 
         Returns:
-            At once, a future of the list of `Episode`. It can be cancelled until it is done.
+            At once, a future of the list of `Episode`. It can be cancelled until it is done. It fails with
+            OptionError if `env` has other spaces, or cannot be rendered.
 
         Raises:
             OptionError: The workers are your own, and not a WorkerSet.
@@ -391,9 +407,11 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         """
         self._lifetime.check_process()
         count = whole_number("num_episodes", num_episodes)
+        explore = flag("explore", explore)
+        render = flag("render", render)
         timeout = real_number("timeout", timeout)
         with deferred_signals:
-            evaluation = EvaluationRequest(count, flag("explore", explore), self._engine.timestep(), timeout)
+            evaluation = EvaluationRequest(count, explore, self._engine.timestep(), timeout, env, seed, render)
             if self._env_workers is None:
                 raise OptionError(
                     "evaluate() needs a WorkerSet, since Headrace cannot play episodes on your own workers."

@@ -133,8 +133,7 @@ class WorkerConfig:
         return self.batch_mode == "episodes"
 
     def _check_delivery(self) -> None:
-        if not isinstance(self.batch_mode, str) or self.batch_mode not in ("unrolls", "episodes"):
-            raise OptionError(f"batch_mode must be 'unrolls' or 'episodes', not {self.batch_mode!r}.")
+        one_of("batch_mode", self.batch_mode, get_args(BatchMode))
         self.group_size = whole_number("group_size", self.group_size, maximum=limits.GROUP_SIZE)
         if self.group_size > 1 and not self.whole_episodes:
             raise OptionError(f"group_size={self.group_size} groups whole episodes, so it needs batch_mode='episodes'.")

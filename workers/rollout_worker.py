@@ -52,6 +52,7 @@ from headrace.workers.config import PolicyOptions, WorkerConfig, WorkerInfo, che
 from headrace.workers.envs import making
 from headrace.workers.envs.access import EnvRequest
 from headrace.workers.envs.declared_spaces import check_declared
+from headrace.workers.envs.env_info import EnvInfo
 from headrace.workers.envs.info_keys import InfoColumns
 from headrace.workers.envs.worker_envs import WorkerEnvs, open_envs
 from headrace.workers.envs.wrapper_statistics import Statistics
@@ -153,8 +154,9 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         self.weights_version = 0
         worker_index = whole_number("worker_index", worker_index, 0)
         place = worker_info or WorkerInfo(worker_index, launch_number=worker_index)
-        worker_index, self._context = place.worker_index, place.context(config.seed, config.num_envs)
-        self._counters = counters = WorkerCounters(config.seed, place.launch_number, place.rank)
+        worker_index = place.worker_index
+        self._context = place.context(config.seed, config.num_envs)
+        self._counters = WorkerCounters(config.seed, place.launch_number, place.rank)
         self._info_columns = InfoColumns(config.info_keys)
         self._missing_keys = MissingKeys()
         self._mode = ActingMode()
@@ -164,51 +166,64 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         self._group_size = config.group_size
         self._postprocess = config.postprocess
         self._allowance = _UNBOUNDED
-        """That of the request that it is serving."""
+        """The allowance of the request that the worker is serving."""
         self._samples: list[Collected] | None = None
         """While it serves a request: what `sample` has returned, which a subclass may yet alter."""
         self._policies: PolicySet
         with ExitStack() as cleanup, ExitStack() as in_context:
             in_context.enter_context(entered(self._context))
-            self._envs = envs = cleanup.enter_context(closing(open_envs(config)))
-            info = envs.info
-            if declared := config.declared_env_info():
-                info = check_declared(declared, info, num_envs_counts=worker_info is not None)
-                if worker_info and info.steps_as_ready and config.env_stepping == "lockstep":
-                    raise OptionError(
-                        "env returns an EnvPool whose batch_size is below its num_envs. The learner must know that, "
-                        "and learns it by making one, so leave out observation_space and action_space."
-                    )
+            self._envs = cleanup.enter_context(closing(self._open_envs(config)))
+            info = self._checked_info(config, in_set=worker_info is not None)
             config.check_against(info)
             self._env_info = info
-            self.num_envs, self._context = info.num_envs, replace(self._context, num_envs=info.num_envs)
+            self.num_envs = info.num_envs
+            self._context = replace(self._context, num_envs=info.num_envs)
             in_context.enter_context(entered(self._context))
-            envs.set_context(self._context)
+            self._envs.set_context(self._context)
             for setting in place.settings:
-                envs.serve(setting, worker_index)
-            if info.multi_agent:
-                self._policies = cleanup.enter_context(
-                    League.of_worker(config, info, worker_index, counters.next_seed())
-                )
-            else:
-                only = SinglePolicy(config, info.spaces[None], worker_index, counters.next_seed())
-                self._policies = cleanup.enter_context(only)
+                self._envs.serve(setting, worker_index)
+            self._policies = cleanup.enter_context(self._new_policies(config))
             self._recorder = recorder(worker_index=worker_index) if recorder else None
             if self._recorder:
-                cleanup.enter_context(closing(FlushOnSigterm(self._recorder.flush)))  # It lasts through the close.
+                # Entered first, so that a SIGTERM during the recorder's close still flushes.
+                cleanup.enter_context(closing(FlushOnSigterm(self._recorder.flush)))
                 cleanup.enter_context(closing(self._recorder))
-            self._tolerant_recorder = self._recorder if isinstance(self._recorder, StreamWriter) else None
-            self._wants_env_obs = isinstance(self._recorder, StreamWriter) and self._recorder.wants_env_obs
-            self._collector = self._new_collector(envs, config)
-            cleanup.callback(self._collector.abandon)  # It closes the policies that were removed while in play.
-            self._works_on = self._collector.under_way() is not None
+            self._stream_writer = self._recorder if isinstance(self._recorder, StreamWriter) else None
+            self._wants_env_obs = self._stream_writer.wants_env_obs if self._stream_writer else False
+            self._collector = self._new_collector(self._envs, config)
+            cleanup.callback(self._collector.abandon)  # That closes the policies which were removed while in play.
+            self._spans_requests = self._collector.under_way() is not None
             """Whether its episodes or unrolls may last from one request to the next."""
-            self._agent_spaces = list(info.spaces.values())
             self._describe_policies()
             self._cleanup = cleanup.pop_all()
 
+    def _open_envs(self, config: WorkerConfig) -> WorkerEnvs:
+        return open_envs(config)
+
+    def _checked_info(self, config: WorkerConfig, in_set: bool) -> EnvInfo:
+        """Raises unless the envs have the declared spaces. `in_set` says that a WorkerSet relies on the declaration."""
+        declared = config.declared_env_info()
+        if declared is None:
+            return self._envs.info
+        info = check_declared(declared, self._envs.info, num_envs_counts=in_set)
+        if in_set and info.steps_as_ready and config.env_stepping == "lockstep":
+            raise OptionError(
+                "env returns an EnvPool whose batch_size is below its num_envs. The learner must know that, "
+                "and learns it by making one, so leave out observation_space and action_space."
+            )
+        return info
+
+    def _new_policies(self, config: WorkerConfig) -> PolicySet:
+        worker_index = self._context.worker_index
+        seed = self._counters.next_seed()
+        if self._env_info.multi_agent:
+            return League.of_worker(config, self._env_info, worker_index, seed)
+        return SinglePolicy(config, self._env_info.spaces[None], worker_index, seed)
+
     def _new_collector(self, envs: WorkerEnvs, config: WorkerConfig) -> Collector:
-        info, counters, columns = self._env_info, self._counters, self._info_columns
+        info = self._env_info
+        counters = self._counters
+        columns = self._info_columns
         keep_env_obs = self._wants_env_obs is not False
         stepped = envs.for_collector(info, config.use_action_mask)
         if not isinstance(stepped, VectorEnv):
@@ -229,13 +244,14 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         return VectorCollector(stepped, spaces, self.policy, counters, columns, config.use_action_mask, keep_env_obs)
 
     def _describe_policies(self) -> None:
-        policies, agents = self._policies, self._agent_spaces
-        if isinstance(self._recorder, StreamWriter):
-            self._recorder.describe_policies_with(
-                lambda policy_id: (
-                    describe_policy(policies.policy(policy_id), agents) if policy_id in policies.ids else {}
-                )
-            )
+        policies = self._policies
+        agent_spaces = list(self._env_info.spaces.values())
+
+        def describe(policy_id: str) -> Mapping[str, object]:
+            return describe_policy(policies.policy(policy_id), agent_spaces) if policy_id in policies.ids else {}
+
+        if self._stream_writer:
+            self._stream_writer.describe_policies_with(describe)
 
     @property
     def policy(self) -> Any:
@@ -339,7 +355,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         return collected
 
     def _collect_episodes(self, count: int) -> Collected:
-        """Picks so many out of unrolls."""
+        """Collects unrolls until `count` new episodes have ended, and picks out their rows."""
         first_id = self._counters.next_episode_id
         wanted = list(range(first_id, first_id + count))
         fragments: list[Collected] = []
@@ -353,15 +369,16 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         return fragments[-1]._replace(batch=whole_episodes([fragment.batch for fragment in fragments], wanted))
 
     def _collect_groups(self, steps: int, num_episodes: int | None) -> Collected:
-        """Goes on until it has `steps`, or else `num_episodes`, or until all that it may begin has ended."""
+        """Collects until it has `num_episodes` if that is given, or else `steps`, or until all allowed groups end."""
         may_begin = num_episodes // self._group_size if num_episodes else self._allowance.may_begin
         begun_before = self._groups_under_way().num_begun
-        left, count = may_begin, 0
+        left = may_begin
+        count = 0
         pieces = []
         while True:
             collected = self._collect(Allowance(may_begin=left))
             count += collected.batch.count
-            # A long episode may take many calls, which must not pile up.
+            # A long episode takes many calls, whose empty results must not pile up.
             if collected.batch.count or len(collected.episodes.table) or collected.league.num_dropped:
                 pieces.append(collected)
             under_way = self._groups_under_way()
@@ -419,12 +436,12 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         return self._envs.normalises
 
     def wrapper_statistics(self) -> Statistics:
-        """Internal: a copy of what those wrappers have learnt."""
+        """Internal: a copy of the normalising wrappers' statistics."""
         self._check_open()
         return self._envs.read_statistics()
 
     def load_wrapper_statistics(self, statistics: Statistics, frozen: bool = False) -> None:
-        """Internal: gives those wrappers another worker's statistics."""
+        """Internal: gives the normalising wrappers another worker's statistics."""
         self._check_open()
         self._envs.load_statistics(statistics, frozen)
 
@@ -477,18 +494,20 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         self.weights_version = version
 
     def _wait_for_storage(self, timeout_s: float) -> Outage | None:
-        if self._tolerant_recorder is None:
+        if self._stream_writer is None:
             return None
         with running_clock().in_stage(RECORDING):
-            return self._tolerant_recorder.wait_for_storage(timeout_s)
+            return self._stream_writer.wait_for_storage(timeout_s)
 
     def _produce(self, allowance: Allowance) -> list[Produced]:
         samples: list[Collected] = []
-        self._allowance, self._samples = allowance, samples
+        self._allowance = allowance
+        self._samples = samples
         try:
             batch = self._sample_for_request()
         finally:
-            self._allowance, self._samples = _UNBOUNDED, None
+            self._allowance = _UNBOUNDED
+            self._samples = None
         last = samples[-1] if samples else Collected(batch, NO_EPISODES, NO_LEAGUE)
         is_altered = not samples or last.batch is not batch  # By a subclass.
         episodes = None if is_altered and isinstance(batch, SampleBatch) else last.episodes
@@ -496,8 +515,8 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         return [*expired, self._with_news(batch, episodes, last.league)]
 
     def _sample_for_request(self) -> Batch:
-        """A subclass's own `sample` has the last word, and is never shown an empty batch."""
-        if not self._works_on:
+        """Calls a subclass's own `sample` whenever there is work, but never shows it an empty batch."""
+        if not self._spans_requests:
             return self.sample()
         has_work = self._allowance.may_begin != 0 or self._groups_under_way().num_open
         # An actor's class is Ray's subclass of the one that was given, with a wrapper around each method.

@@ -81,7 +81,8 @@ class SetConfig:
 
     def place(self) -> tuple[int, int]:
         """The learner's rank, and how many learners there are."""
-        found_rank, found_size = _place_in_torch() or (_from_environment("RANK"), _from_environment("WORLD_SIZE"))
+        in_environment = _from_environment("RANK"), _from_environment("WORLD_SIZE")
+        found_rank, found_size = _place_in_torch() or in_environment
         rank = (found_rank or 0) if self.rank is None else whole_number("rank", self.rank, 0)
         if self.world_size is None:
             return rank, max(found_size or 1, rank + 1)
@@ -98,7 +99,7 @@ class SetConfig:
 
 
 class RankCheck:
-    """Make it as a stream opens. It notices a process group that is made later, and shows the stream's rank wrong."""
+    """Notices a torch process group that is made after the stream opened, and that gives this process another rank."""
 
     def __init__(self, settings: SetConfig) -> None:
         self._is_given = settings.rank is not None or settings.world_size == 1
@@ -119,7 +120,7 @@ class RankCheck:
 
 
 def _place_in_torch() -> tuple[int, int] | None:
-    """None without a process group of several ranks. A program that has one has imported torch already."""
+    """The rank and world size of a process group of several ranks, or None. It does not import torch."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
         return distributed.get_rank(), distributed.get_world_size()

@@ -6,15 +6,25 @@ import time
 from concurrent.futures import wait
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 from pettingzoo.classic import rps_v2
 
 import headrace
-from headrace import ClosedError, HeadraceError, ResourceError, SampleTimeoutError, WorkerError, sample_stream
+from headrace import (
+    ClosedError,
+    HeadraceError,
+    OptionError,
+    ResourceError,
+    SampleTimeoutError,
+    WorkerError,
+    sample_stream,
+)
 from headrace.connectors import NormalizeObservations
 from headrace.testing import CountingEnv, CountingPolicy
 from tests.support import eventually, run_script
+from tests.workers.stepping.envs import taken
 from tests.workers.test_episodes import Lives, clipped
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -106,7 +116,7 @@ def test_it_starts_again_if_its_process_dies(tmp_path, caplog):
         gate.unlink()
         assert [episode.length for episode in future.result(60)] == [5, 1, 12]
         assert stream.stats()["num_worker_restarts"] == 0
-    assert "An evaluation starts again" in caplog.text
+    assert "The evaluation's worker was lost" in caplog.text
 
 
 class Tasks(CountingEnv):
@@ -178,3 +188,114 @@ def test_without_workers_it_starts_a_ray_of_its_own_and_a_seeded_run_repeats(tmp
     first, second = printed.splitlines()[-2:]
     assert first == second
     assert len(set(first.split("|"))) == 2
+
+
+class Level(CountingEnv):
+    """Tells its level and the seed of its episode. A frame shows the episode's name and step."""
+
+    def __init__(self, level="train", faults=None):
+        super().__init__((4, 2))
+        self.level = level
+        self.faults = faults
+        self.frame = np.zeros((1, 2), np.int64)
+
+    def reset(self, *, seed=None, options=None):
+        self.seeded_with = -1 if seed is None else seed
+        self.obs, info = super().reset(seed=seed)
+        return self.obs, info
+
+    def step(self, action):
+        self.obs, *rest, _ = super().step(action)
+        if self.faults and self.obs[2] == 3 and taken(self.faults / "exit"):
+            os._exit(7)
+        return self.obs, *rest, {"level": self.level, "seed": self.seeded_with, "name": self.obs[0]}
+
+    def render(self):
+        self.frame[0] = self.obs[[0, 2]]
+        return self.frame
+
+
+def assert_frames_are_the_episodes(episodes):
+    for episode in episodes:
+        assert episode.frames.tolist() == [[[episode.info["name"], t]] for t in range(episode.length + 1)]
+
+
+def test_another_env_is_played_without_the_settings_from_the_same_seeds_and_with_frames():
+    with sample_stream(Level, num_envs_per_worker=2, **SMALL | {"num_workers": 0}) as stream:
+        stream.workers.set_attr("level", "set")
+        held_out = partial(Level, "held out")
+        first, second = (stream.evaluate(5, env=held_out, seed=100).result(60) for _ in range(2))
+        filmed = stream.evaluate(3, render=True).result(60)
+        unseeded = [stream.evaluate(2, env=held_out).result(60) for _ in range(2)]
+        three = stream.evaluate(4, env=lambda: gymnasium.vector.SyncVectorEnv([Level] * 3), seed=0).result(60)
+        with pytest.raises(OptionError, match="must have the stream's spaces, but its observation_space is Box"):
+            stream.evaluate(1, env="CartPole-v1").result(60)
+        with pytest.raises(OptionError, match="but that is not implemented"):
+            stream.evaluate(1, env=CountingEnv, render=True).result(60)
+        with pytest.raises(OptionError, match="cannot film the vector env SyncVectorEnv"):
+            stream.evaluate(1, env=lambda: gymnasium.vector.SyncVectorEnv([Level]), render=True).result(60)
+        with pytest.raises(OptionError, match="not a known Gymnasium id"):
+            stream.evaluate(1, env="Nothing-v0")
+        with pytest.raises(OptionError, match="seed"):
+            stream.evaluate(1, seed=-1)
+        assert stream.evaluate(1).result(60)[0].frames is None
+    assert [(one.info["level"], one.info["seed"]) for one in first] == [("held out", 100 + i) for i in range(5)]
+    assert [one.info for one in second] == [one.info for one in first]
+    assert [one.info["seed"] for one in three] == [0, 1, 2, 3]
+    assert [one.info["level"] for one in filmed] == ["set"] * 3
+    assert_frames_are_the_episodes(filmed)
+    everything = [*first, *filmed, *unseeded[0], *unseeded[1]]
+    assert len({one.info["name"] for one in everything}) == len({one.eps_id for one in everything}) == 12
+
+
+@pytest.mark.slow
+def test_an_env_that_is_lost_costs_no_episode_and_changes_no_seed_or_film(tmp_path):
+    options = SMALL | {"num_workers": 0, "num_envs_per_worker": 2, "env_stepping": "processes"}
+    with sample_stream(Level, **options) as stream:
+        env = partial(Level, faults=tmp_path)
+        (tmp_path / "exit").touch()
+        plain = stream.evaluate(4, env=env).result(120)
+        assert not (tmp_path / "exit").exists()
+        (tmp_path / "exit").touch()
+        seeded = stream.evaluate(3, env=env, seed=7, render=True).result(120)
+    assert not (tmp_path / "exit").exists()
+    assert sorted(one.length for one in plain) == [2, 2, 4, 4]
+    assert [(one.info["seed"], one.length) for one in seeded] == [(7, 4), (8, 4), (9, 4)]
+    assert_frames_are_the_episodes(seeded)
+
+
+@pytest.mark.slow
+def test_another_env_gets_the_streams_normalisation_or_is_refused():
+    def normalised():
+        return gymnasium.wrappers.NormalizeObservation(gymnasium.make("CartPole-v1"))
+
+    class Counted(gymnasium.Wrapper):
+        def step(self, action):
+            return *super().step(action)[:4], {"count": self.env.obs_rms.count}
+
+    def bare():
+        return gymnasium.wrappers.TransformObservation(gymnasium.make("CartPole-v1"), np.copy, spaces)
+
+    spaces = normalised().observation_space
+    with sample_stream(normalised, **SMALL | {"num_workers": 0}) as stream:
+        stream.next_batch()
+        (running,) = stream.workers.get_attr("obs_rms")
+        assert stream.evaluate(1, env=lambda: Counted(normalised())).result(60)[0].info["count"] == running.count
+        with pytest.raises(OptionError, match="NormalizeObservation"):
+            stream.evaluate(1, env=bare).result(60)
+
+
+@pytest.mark.slow
+def test_a_film_spans_all_lives_of_a_game_and_all_turns_of_a_pettingzoo_env():
+    class Drawn(gymnasium.Wrapper):
+        def render(self):
+            return np.zeros(1)
+
+    with sample_stream(lambda: Drawn(clipped(Lives)), **SMALL | {"num_workers": 0}) as stream:
+        episodes = stream.evaluate(3, render=True).result(60)
+    assert [len(one.frames) for one in episodes] == [one.length + 1 for one in episodes]
+    for make, frames in [(rps_v2.env, 5), (rps_v2.parallel_env, 3)]:
+        with sample_stream(make, **SMALL | {"num_workers": 0}) as stream:
+            env = partial(make, max_cycles=2, render_mode="rgb_array", screen_height=100)
+            (episode,) = stream.evaluate(1, env=env, render=True).result(60)
+        assert (episode.length, len(episode.frames), episode.frames.shape[-1]) == (4, frames, 3)

@@ -1,4 +1,4 @@
-"""Gives a worker's process what the user's code finds in the learner's: its import path and its registered envs."""
+"""Pickles an actor's arguments, and gives its process the learner's import path and registered envs."""
 
 import copy
 import io
@@ -7,7 +7,7 @@ import sys
 from functools import partial
 from typing import NamedTuple
 
-from ray import cloudpickle  # Ray's own knows object refs, and the serialisers that the user registered.
+from ray import cloudpickle  # Ray's pickler knows object refs, and the serialisers that the user registered.
 
 from headrace.core.errors import OptionTypeError
 from headrace.core.process.pickling import Pickled, sparing_original, uncompiled
@@ -35,7 +35,8 @@ class _Pickler(cloudpickle.CloudPickler):
 
 
 def dumps(value: object) -> bytes:
-    _Pickler(file := io.BytesIO()).dump(value)  # type: ignore[no-untyped-call]
+    file = io.BytesIO()
+    _Pickler(file).dump(value)  # type: ignore[no-untyped-call]
     return file.getvalue()
 
 
@@ -44,12 +45,16 @@ def writable_argument(value: object) -> Pickled:
     return Pickled(partial(dumps, value))
 
 
-def pickled_now(value: object) -> Pickled:
-    """As `writable_argument`, but later changes to the value do not reach it."""
+def dumps_or_refuse(value: object) -> bytes:
     try:
-        pickled = dumps(value)
+        return dumps(value)
     except (pickle.PicklingError, TypeError) as error:
         raise OptionTypeError(f"Another process needs a copy of this, but it cannot be pickled: {error}") from error
+
+
+def pickled_now(value: object) -> Pickled:
+    """As `writable_argument`, but later changes to the value do not reach it."""
+    pickled = dumps_or_refuse(value)
     return Pickled(lambda: pickled)
 
 
@@ -64,7 +69,8 @@ class LoadedAfterImports(NamedTuple):
 
 
 def config_for_actor(import_context: ImportContext, config: WorkerConfig) -> LoadedAfterImports:
-    if building.is_instance(policy := config.policy):  # Ray's pickler takes no TorchScript, and no DDP wrapper.
+    policy = config.policy
+    if building.is_instance(policy):  # Ray's pickler takes no TorchScript, and no DDP wrapper.
         config = copy.copy(config)
         vars(config)["policy"] = Pickled(partial(cloning.pickled, policy))
     return LoadedAfterImports(import_context, config)

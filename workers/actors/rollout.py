@@ -21,11 +21,11 @@ from headrace.workers.rollout_worker import RecorderFactory, RolloutWorker
 
 
 class EnvAnswer(NamedTuple):
-    """Pickled apart, since an exception that can be written may still refuse to be read."""
+    """The envs' results or exception. It is a pickle of its own, since an exception may pickle and yet fail to load."""
 
     pickled: bytes
     traceback: str = ""
-    """If there is one, `pickled` is the exception."""
+    """If it is not empty, `pickled` is the exception."""
 
     def values(self, worker_index: int) -> list[object]:
         if not self.traceback:
@@ -41,7 +41,7 @@ class EnvAnswer(NamedTuple):
 
 
 class RemoteRolloutWorker(RolloutWorker[Any]):
-    """It also seeds the global generators, which many envs and policies draw from."""
+    """A RolloutWorker as a Ray actor. It also seeds the global generators, which many envs and policies draw from."""
 
     def __init__(self, config: WorkerConfig, worker_info: WorkerInfo, recorder: RecorderFactory | None) -> None:
         hear_sigterm()
@@ -53,28 +53,29 @@ class RemoteRolloutWorker(RolloutWorker[Any]):
         try:
             super().__init__(**vars(config), recorder=recorder, worker_info=worker_info)
         except (OptionError, OptionTypeError) as error:
-            self._refusal = error  # Raised now, it would be taken for a death, and tried again and again.
+            self._refusal = error  # From a constructor, the error would count as a death and cause restarts.
             return
         except Exception:
             logging.disable()  # Ray gives the caller this traceback, and would print it too.
             raise
         set_for_process(self._context)
 
-    def _check_started(self) -> None:
+    def check_started(self) -> None:
+        """Raises the error with which the constructor refused its options, if it did."""
         if self._refusal:
             raise self._refusal
 
     def as_producer(self) -> Producer:
-        self._check_started()
+        self.check_started()
         return super().as_producer()
 
     def apply_league_change(self, change: LeagueChange) -> None:
-        self._check_started()
+        self.check_started()
         super().apply_league_change(change)
 
     def answer(self, request: EnvRequest) -> EnvAnswer:
         try:
-            self._check_started()
+            self.check_started()
             return EnvAnswer(arguments.dumps(self.ask_envs(request)))
         except Exception as error:
             trace = traceback.format_exc()
@@ -84,8 +85,8 @@ class RemoteRolloutWorker(RolloutWorker[Any]):
                 return EnvAnswer(b"", trace)
 
     def take_resumed(self, settings: Sequence[Setting], statistics: Statistics) -> None:
-        """Nobody waits for this call, so a refusal is raised when an aggregator begins."""
-        self._check_started()
+        """Takes a saved state's settings. Nobody waits for this call, so an error is kept until sampling begins."""
+        self.check_started()
         try:
             for setting in settings:
                 self.ask_envs(setting)
@@ -106,7 +107,7 @@ class RemoteRolloutWorker(RolloutWorker[Any]):
         return None
 
     def note_num_workers(self, num_workers: int) -> None:
-        self._check_started()
+        self.check_started()
         self._context = replace(self._context, num_workers=num_workers)
         set_for_process(self._context)
         self._envs.set_context(self._context)

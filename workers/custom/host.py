@@ -21,7 +21,7 @@ class HostConfig(NamedTuple):
     timeout_s: float
     start_timeout_s: float
     max_calls: int
-    """Of an `async def sample`, at once."""
+    """How many calls of an `async def sample` may run at once."""
 
 
 def _is_made_on_loop(factory: Callable[[], object]) -> bool:
@@ -35,7 +35,7 @@ def _is_made_on_loop(factory: Callable[[], object]) -> bool:
 
 
 class WorkerHost(ProducerOwner):
-    """It is its own Producer, so that each call to the worker runs in its `worker_context()`."""
+    """Makes and closes the worker. It is its own Producer, so that each call runs in the `worker_context()`."""
 
     def __init__(self, config: HostConfig, context: WorkerContext) -> None:
         self._context = context
@@ -47,7 +47,8 @@ class WorkerHost(ProducerOwner):
             else:
                 self.worker = config.factory()
             one_by_one = UserProducer(self.worker, loop, config.timeout_s)
-            if callable(close := getattr(self.worker, "close", None)):
+            close = getattr(self.worker, "close", None)
+            if callable(close):
                 cleanup.callback(one_by_one.call, close)
             self._producer: UserProducer | ConcurrentProducer = one_by_one
             if config.max_calls > 1 and samples_async(self.worker):
@@ -86,7 +87,7 @@ class WorkerHost(ProducerOwner):
 
 
 class RemoteWorkerHost(WorkerHost):
-    """It has a process to itself. It also seeds the global generators."""
+    """A WorkerHost as a Ray actor. It also seeds the global generators."""
 
     def __init__(self, config: HostConfig, context: WorkerContext) -> None:
         set_for_process(context)

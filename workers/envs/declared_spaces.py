@@ -1,6 +1,6 @@
-"""Spaces that the user declares, so that the learner's process need make no env."""
+"""Spaces that the user declares, so that the learner's process need make no env; and checks of an env's spaces."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -48,13 +48,33 @@ def check_declared(declared: EnvInfo, found: EnvInfo, num_envs_counts: bool) -> 
             f"{_whom(found.spaces)}. A PettingZoo env takes a dict with each agent's space."
         )
     for agent, spaces in declared.spaces.items():
-        for option, said, own in zip(("observation_space", "action_space"), spaces, found.spaces[agent], strict=True):
-            name = option if agent is None else f"{option}[{agent!r}]"
-            if leaf_spaces(said, name) != leaf_spaces(own, name):
-                raise OptionError(f"{name} is declared as {said}, but the env's is {own}.")
+        for name, said, own in _differences(agent, spaces, found.spaces[agent]):
+            raise OptionError(f"{name} is declared as {said}, but the env's is {own}.")
     if num_envs_counts and declared.num_envs != found.num_envs:
         raise OptionError(
             f"env returns a vector env of {found.num_envs}. With declared spaces the learner's process cannot see "
             f"that, so give num_envs_per_worker={found.num_envs}."
         )
     return replace(found, spaces=declared.spaces)
+
+
+def check_same_spaces(stream: EnvInfo, found: EnvInfo) -> EnvInfo:
+    """Raises unless an env for `evaluate` has the stream's spaces. Returns those, since their order of keys counts.
+
+    A PettingZoo env may have other agents. The league checks that each fits its policy.
+    """
+    if stream.multi_agent != found.multi_agent:
+        raise OptionError(f"evaluate's env has {_whom(found.spaces)}, but the stream's has {_whom(stream.spaces)}.")
+    spaces = {agent: stream.spaces.get(agent, own) for agent, own in found.spaces.items()}
+    for agent in spaces:
+        for name, wanted, own in _differences(agent, spaces[agent], found.spaces[agent]):
+            raise OptionError(f"evaluate's env must have the stream's spaces, but its {name} is {own}, not {wanted}.")
+    return replace(found, spaces=spaces)
+
+
+def _differences(agent: Agent, wanted: Sequence[Space], found: Sequence[Space]) -> Iterator[tuple[str, Space, Space]]:
+    """The name and both versions of each of an agent's two spaces that differs by more than its order of keys."""
+    for option, said, own in zip(("observation_space", "action_space"), wanted, found, strict=True):
+        name = option if agent is None else f"{option}[{agent!r}]"
+        if leaf_spaces(said, name) != leaf_spaces(own, name):
+            yield name, said, own

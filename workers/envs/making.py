@@ -117,7 +117,7 @@ def make_all(
                 "Leave the option out, or make them agree."
             )
         return _of_vector(first)
-    _check_single(first)
+    check_single(first)
     copies = [first]
     with ExitStack() as on_failure:
         on_failure.callback(MadeEnvs(copies).close)
@@ -143,7 +143,7 @@ def make_single(given: EnvLike, env_index: int, env_stepping: str) -> Any:
             f"{type(env).__name__}, whose envs step together. Let env make one plain env and give "
             "num_envs_per_worker, or leave env_stepping out."
         )
-    _check_single(env)
+    check_single(env)
     return env
 
 
@@ -155,7 +155,7 @@ def _factory_of(found: EnvLike) -> Callable[[], Any]:
     return partial(gymnasium.make, found) if isinstance(found, str | EnvSpec) else found
 
 
-def _check_single(env: object) -> None:
+def check_single(env: object) -> None:
     pettingzoo = sys.modules.get("pettingzoo")
     is_game = pettingzoo and isinstance(env, pettingzoo.AECEnv | pettingzoo.ParallelEnv)
     if not (is_game or isinstance(env, gymnasium.Env)):

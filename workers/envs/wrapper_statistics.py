@@ -32,6 +32,11 @@ def is_of_each_env(kind: str) -> bool:
     return kind.startswith("env ")
 
 
+def observation_kinds(statistics: Statistics) -> set[str]:
+    """The kinds that normalise observations, and not rewards."""
+    return {kind for kind in statistics if "obs_rms" in kind}
+
+
 def pooled(workers: Sequence[Statistics]) -> Statistics:
     """For each env, the moments of all that the envs in its place have seen, over these workers."""
     found: dict[str, dict[int, list[Moments]]] = {}

@@ -1,4 +1,4 @@
-"""Holds compiled acting to the learner's module, on the observations of the batches that are delivered."""
+"""Checks that a compiled policy acts as the learner's module does, on the observations of the delivered batches."""
 
 import time
 from collections.abc import Callable, Mapping

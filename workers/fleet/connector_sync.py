@@ -23,7 +23,7 @@ class _Unshared:
     def __init__(self) -> None:
         self._combined: Nest | None = None
         self._pickled: list[bytes] = []
-        """The earlier ones of connectors that cannot combine theirs."""
+        """The earlier updates of connectors that cannot combine updates."""
         self._nbytes = 0
 
     @property
@@ -57,7 +57,8 @@ class ConnectorSync:
     """Rank 0 offers its statistics, and each other rank the updates that it took in since the last time."""
 
     def __init__(self, policies: PolicySet, rank: int) -> None:
-        self._policies, self._rank = policies, rank
+        self._policies = policies
+        self._rank = rank
         self._unshared: dict[str, tuple[int, _Unshared]] = {}
         """By policy id, with the serial that tells the policy from an earlier one of that id."""
 
@@ -85,8 +86,9 @@ class ConnectorSync:
 
     def adopt(self, offers: Sequence[_Offer]) -> None:
         """Every rank sees the same offers, so either all of them raise or none does."""
-        first, *others = offers = sorted(offers, key=lambda offer: offer.rank)
+        offers = sorted(offers, key=lambda offer: offer.rank)
         _check(offers)
+        first, *others = offers
         for policy_id, connectors in self._policies.connectors().items():
             connectors.set_state(first.states[policy_id])
             for offer in others:
@@ -96,7 +98,8 @@ class ConnectorSync:
 
 
 def _check(offers: Sequence[_Offer]) -> None:
-    if (ranks := [offer.rank for offer in offers]) != list(range(len(offers))):
+    ranks = [offer.rank for offer in offers]
+    if ranks != list(range(len(offers))):
         raise OptionError(
             f"The streams have the ranks {ranks}, but each learner's needs its own, from 0 on. "
             "Open the stream after torch.distributed.init_process_group(), or pass rank and world_size."

@@ -14,7 +14,7 @@ class Round(NamedTuple):
 
     worker_indices: list[int]
     episodes: list[int]
-    """How many each env plays."""
+    """How many episodes each env plays."""
 
 
 def tasks_of(settings: Sequence[Setting], num_workers: int, num_envs: int) -> dict[int, tuple[Hashable, ...]]:
@@ -29,7 +29,10 @@ def tasks_of(settings: Sequence[Setting], num_workers: int, num_envs: int) -> di
 
 
 def _key(value: object) -> Hashable:
-    """`==` would not do for arrays. Equal values that get different keys only cost a round more."""
+    """Stands for the value in comparisons, since `==` would not do for arrays.
+
+    Equal values that get different keys only cost one more round.
+    """
     try:
         return pickle.dumps(value)
     except Exception:  # Such as a lambda, which only Ray's pickler takes.
@@ -61,3 +64,12 @@ def plan_rounds(tasks: dict[int, tuple[Hashable, ...]], num_episodes: int, num_p
     for _, alike, env in islice(cycle(places), num_episodes):
         alike.episodes[env] += 1
     return [one for one in rounds.values() if any(one.episodes)]
+
+
+def one_episode_each(rounds: Sequence[Round]) -> list[Round]:
+    """Splits the rounds, so that no env plays more than one episode in any."""
+    return [
+        Round(worker_indices, [int(count > turn) for count in episodes])
+        for worker_indices, episodes in rounds
+        for turn in range(max(episodes))
+    ]

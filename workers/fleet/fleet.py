@@ -3,10 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from headrace.cluster.environment import import_ray
+from headrace.cluster.supervisor import DEFAULT_MAX_RESTARTS
 from headrace.core import limits
 from headrace.core.batch.episodes import Episode
 from headrace.core.checks import whole_number
@@ -22,8 +24,10 @@ from headrace.core.interfaces import (
     Member,
 )
 from headrace.core.process.interrupts import deferred_signals
+from headrace.workers.collect.counters import NUM_SEEDS
 from headrace.workers.envs import wrapper_statistics
 from headrace.workers.envs.access import Call, EnvRequest, Setting
+from headrace.workers.envs.making import EnvLike
 from headrace.workers.envs.wrapper_statistics import Statistics
 from headrace.workers.fleet import saved_settings
 from headrace.workers.fleet.evaluation_rounds import tasks_of
@@ -47,7 +51,8 @@ class BaseFleet(Closing, EnvWorkers):
     def __init__(self, recipe: FleetRecipe, local: LocalWorker[Batch]) -> None:
         self.spec = recipe.spec
         self.lock = local.lock
-        self._recipe, self._local = recipe, local
+        self._recipe = recipe
+        self._local = local
         self._evaluator: Evaluator | None = None
         self._listener: FleetListener | None = None
         self._limits: FaultLimits | None = None
@@ -79,23 +84,28 @@ class BaseFleet(Closing, EnvWorkers):
 
     def evaluate(self, evaluation: EvaluationRequest) -> Future[list[Episode]]:
         whole_number("num_episodes", evaluation.num_episodes, maximum=limits.EPISODES)
+        if evaluation.seed is not None:
+            evaluation = evaluation._replace(seed=whole_number("seed", evaluation.seed, 0, NUM_SEEDS))
+        if evaluation.env is not None:  # The config checks it as it does the stream's env.
+            evaluation = evaluation._replace(env=replace(self._recipe.worker, env=cast(EnvLike, evaluation.env)).env)
         with self.lock:
             self._local.check_open()
             if self._evaluator is None:
                 import_ray()
                 from headrace.workers.fleet.evaluator import Evaluator
 
-                self._evaluator = Evaluator(self._recipe, self._local, self.lock)
-        return self._evaluator.submit(evaluation, self._sample_timeout_s, self._statistics_to_come())
+                self._evaluator = Evaluator(self._recipe, self._local)
+        fault_limits = self._limits or FaultLimits(DEFAULT_MAX_RESTARTS, DEFAULT_SAMPLE_TIMEOUT_S, False)
+        return self._evaluator.submit(evaluation, fault_limits, self._statistics_to_come())
 
     def _statistics_to_come(self) -> "StatisticsToCome":
-        """For an evaluation, which must not wait for them."""
+        """The workers' statistics for an evaluation. It asks for them, but does not wait."""
         from headrace.workers.fleet.evaluator import StatisticsToCome
 
         return StatisticsToCome(self._statistics(), {})
 
     def _statistics_of_first_workers(self) -> Statistics:
-        """Pooled over the workers whose settings are the first one's, as those of the learner's own envs are."""
+        """The statistics for the learner's own envs: pooled over the workers with the first worker's settings."""
         worker_info = self._local.worker_info
         tasks = tasks_of(worker_info.settings, worker_info.num_workers, self.spec.num_envs)
         return wrapper_statistics.pooled([own for index, own in self._statistics().items() if tasks[index] == tasks[1]])
@@ -112,9 +122,11 @@ class BaseFleet(Closing, EnvWorkers):
 
     def saved_settings(self) -> dict[str, object]:
         worker_info = self._local.worker_info
-        sizes = worker_info.num_workers, self.spec.num_envs
-        saved: dict[str, object] = {one.name: saved_settings.to_json(one, *sizes) for one in worker_info.settings}
-        if statistics := self._statistics():
+        saved: dict[str, object] = {}
+        for setting in worker_info.settings:
+            saved[setting.name] = saved_settings.to_json(setting, worker_info.num_workers, self.spec.num_envs)
+        statistics = self._statistics()
+        if statistics:
             # A RunningMeanStd that `set_attr` gave is among the statistics, as it is by now.
             saved = {name: entry for name, entry in saved.items() if name not in wrapper_statistics.ATTRIBUTES}
             saved[wrapper_statistics.SAVED_NAME] = saved_settings.statistics_to_json(statistics)
@@ -125,17 +137,16 @@ class BaseFleet(Closing, EnvWorkers):
         return self._recipe.claim_run(run)
 
     def _resume_settings(self, saved: Mapping[str, Any]) -> None:
-        """What `set_attr` has set on this WorkerSet itself stays."""
+        """Gives the workers a saved state's settings, except those that `set_attr` has set on this WorkerSet."""
         with self.lock:
             worker_info = self._local.worker_info
             sizes = worker_info.num_workers, self.spec.num_envs
             own = {setting.name for setting in worker_info.settings if not setting.resumed}
             entries = {name: entry for name, entry in saved.items() if name not in own}
             statistics: dict[int, Statistics] = {}
-            if (entry := entries.pop(wrapper_statistics.SAVED_NAME, None)) and own.isdisjoint(
-                wrapper_statistics.ATTRIBUTES
-            ):
-                statistics = saved_settings.statistics_from_json(entry, *sizes)
+            saved_statistics = entries.pop(wrapper_statistics.SAVED_NAME, None)
+            if saved_statistics and own.isdisjoint(wrapper_statistics.ATTRIBUTES):
+                statistics = saved_settings.statistics_from_json(saved_statistics, *sizes)
             settings = [saved_settings.from_json(name, entry, *sizes) for name, entry in entries.items()]
             if settings or statistics:
                 self._give_resumed(settings, statistics)
@@ -196,7 +207,7 @@ class BaseFleet(Closing, EnvWorkers):
 
     @abstractmethod
     def _statistics(self) -> Mapping[int, Statistics]:
-        """By worker index, those of its normalising wrappers. It is empty if the envs have none."""
+        """By worker index, the statistics of its normalising wrappers. It is empty if the envs have none."""
 
     @abstractmethod
     def resize(self, num_workers: int) -> None: ...

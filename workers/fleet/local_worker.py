@@ -46,25 +46,26 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
 
     def __init__(self, recipe: FleetRecipe, before_export: Callable[[], None] = lambda: None) -> None:
         """`before_export` is called if the policy is about to be compiled, which takes seconds."""
-        config, info = recipe.worker, recipe.env_info
+        config = recipe.worker
+        info = recipe.env_info
         seed = WorkerCounters(config.seed, 0).next_seed()  # The same on all ranks, whose weights must start out alike.
         self.central_inference: CentralInference | None = None
         """If there is one, the weights go to it instead of to the workers."""
         self.policy_set: PolicySet
         self.editor: LeagueEditor | None = None
-        """For a multi-agent env."""
+        """None unless the env has several agents."""
         self.lock = threading.RLock()
         """Held while the league changes, or a worker is equipped from it."""
         self._serials_broadcast: dict[PartKey, int] = {}
         self._weights_fn = recipe.settings.weights_fn
         self._sampler: RolloutWorker[BatchT] | None = None
-        """Made at the first `sample()`."""
+        """The worker behind `sample()`. The first call makes it."""
         self._known_to_sampler: dict[str, Serials] = {}
         self.statistics_of_workers: Callable[[], Statistics] = dict
-        """The fleet sets it. It gives those of the workers' normalising wrappers, for `sample()`."""
+        """Gives `sample()` the statistics of the workers' normalising wrappers. The fleet sets it."""
         self._closed = False
         self.worker_info = recipe.learner_info
-        """Its own, with all that was set on the envs so far. Each worker's is made from it."""
+        """The learner's WorkerInfo, with all that `set_attr` has set so far. Each worker's is made from it."""
         with ExitStack() as cleanup, entered(self.worker_info.context(config.seed, info.num_envs)):
             if info.multi_agent:
                 self.editor = cleanup.enter_context(
@@ -78,7 +79,8 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
                 torch_policy = as_torch_policy(self.policy)
                 if torch_policy and torch_policy.compiles:
                     before_export()
-                if (sent := worker_specs.for_workers(config.policy, self.policy)) is not config.policy:
+                sent = worker_specs.for_workers(config.policy, self.policy)
+                if sent is not config.policy:
                     config = replace(config, policy=sent, policy_config=None)
             self._cleanup = cleanup.pop_all()
         self.connector_sync = ConnectorSync(self.policy_set, recipe.learner_info.rank)
@@ -90,7 +92,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         """What an actor is made from. A league's policies follow one by one, and then its mapping."""
 
     def _on_devices(self, config: Config | None, in_actor: bool) -> Config | None:
-        """With device names that are right in a worker. One in this process sees the learner's GPUs."""
+        """The config with device names that are right in a worker. An inline worker sees the learner's GPUs."""
         if not config or (self._num_gpus and not in_actor):
             return config
         return devices.for_actor(config, self._num_gpus)
@@ -168,9 +170,10 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
                 known[policy_id] = new.serials
 
     def new_worker(self, worker_index: int = 0, recorder: RecorderFactory | None = None) -> RolloutWorker[BatchT]:
-        """One in this process, which shares no weights with the learner. A league's policies come by `equip`."""
+        """A worker in this process, which shares no weights with the learner. `equip` gives it a league's policies."""
         config = self._config_on_devices(in_actor=False)
-        if not building.is_instance(given := config.policy):
+        given = config.policy
+        if not building.is_instance(given):
             spec = given if isinstance(given, PolicySpec) else PolicySpec(given)
             config = replace(config, policy=cloning.unshared(spec, self.policy))
         worker_info = self.worker_info._replace(worker_index=worker_index, launch_number=worker_index)
@@ -191,7 +194,8 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
 
     def _unshared(self, policy_id: str) -> NewPolicy:
         assert self.editor
-        new, league = self.new_policy(policy_id, in_actor=False), self.editor.league
+        league = self.editor.league
+        new = self.new_policy(policy_id, in_actor=False)
         spec = cloning.unshared(new.packed.spec, league.policy_map.peek(policy_id), *league.trained.values())
         return new._replace(packed=new.packed._replace(spec=spec))
 
@@ -233,7 +237,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         return self._sampler.sample(**options)
 
     def current_parts(self) -> dict[PartKey, Nest]:
-        """What a worker that acts for itself loads."""
+        """The weights and connector states that a worker loads, unless a server acts for it."""
         return self.policy_set.weight_parts(self._live_weights()) | self.policy_set.connector_parts()
 
     def follow(self, change: Setting | Undo) -> None:
@@ -251,13 +255,15 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         if self.central_inference is None:
             parts = self.current_parts()
         else:
-            weights, connectors = self.policy_set.by_id(self._live_weights()), self.policy_set.connector_parts()
+            weights = self.policy_set.by_id(self._live_weights())
+            connectors = self.policy_set.connector_parts()
             parts = {**self.central_inference.publish(weights, connectors, version, timeout_s), **connectors}
         return self._with_outdated_emptied(parts, self.editor.league) if self.editor else parts
 
     def _with_outdated_emptied(self, parts: dict[PartKey, Nest], league: League) -> dict[PartKey, Nest]:
         """A channel keeps a part until it is replaced, so None frees the weights of a frozen or removed policy."""
-        sent, members = self._serials_broadcast, league.members
+        sent = self._serials_broadcast
+        members = league.members
         outdated = [key for key in sent if key[1] not in members or members[key[1]].serials.latest != sent[key]]
         for key in outdated:
             del sent[key]

@@ -24,7 +24,7 @@ class FleetRecipe(NamedTuple):
     env_info: EnvInfo
     recorder: RecorderFactory | None
     learner_info: WorkerInfo
-    """Each worker's is made from it."""
+    """Each worker's WorkerInfo is made from this one."""
     claim_run: Callable[[int], int] = lambda run: run
     """Serves `Fleet.claim_run`. Without a recording, any run's number is free."""
 
@@ -71,7 +71,8 @@ def probe(config: WorkerConfig, context: WorkerContext, timeout_s: float | None)
         run_within(look, timeout_s)
     if not answer.done():
         raise WorkerError(f"The local worker's env was not made in {timeout_s:g} s (worker_start_timeout_s).")
-    if (error := answer.exception()) and not isinstance(error, HeadraceError):
+    error = answer.exception()
+    if error and not isinstance(error, HeadraceError):
         redact_error(error)
         trace = "".join(traceback.format_exception(error))
         raise WorkerError(f"The local worker could not make its env:\n{trace}") from error

@@ -14,7 +14,7 @@ _RESUMED = -1
 
 
 def to_json(setting: Setting, num_workers: int, envs_per_worker: int) -> dict[str, object]:
-    """A value that cannot be stored must not cost the rest of the save. Its entry says why, and the resume refuses."""
+    """For a value that cannot be stored, the entry says why. So the save succeeds, and a resume from it refuses."""
     try:
         if not isinstance(setting.value, list | tuple):
             return {"value": encode_plain(setting.value, "Its value")}

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import ray
 
+from headrace.cluster.waiting import call_result, wait_for_calls
 from headrace.core.interfaces import Actor
 from headrace.workers.envs.wrapper_statistics import Statistics
 
@@ -15,19 +16,19 @@ _EVERY_S = 10.0
 
 
 class StatisticsPoll:
-    """It asks now and then, so that a worker's statistics outlive it: for its replacement, and for a save."""
+    """Asks the workers now and then, so that a dead worker's statistics are there for its replacement or a save."""
 
     def __init__(self, resumed: Mapping[int, Statistics] | None = None) -> None:
         self.latest = dict(resumed or {})
         """By worker index. It is replaced and never changed, so that any thread may read it."""
         self.normalises = True
-        """Until a worker has said that its envs do not."""
+        """True until a worker has answered that its envs have no normalising wrapper."""
         self._awaited: dict[int, ray.ObjectRef[Statistics]] = {}
         self._polled_at = -math.inf
         self._lock = threading.RLock()
 
     def ask(self, members: Mapping[int, Actor]) -> "dict[int, ray.ObjectRef[Statistics]]":
-        """Each member answers behind its requests."""
+        """Asks each member, which answers after the sample requests that it has."""
         with self._lock:
             self.collect(0)
             refs: dict[int, ray.ObjectRef[Statistics]]
@@ -40,7 +41,7 @@ class StatisticsPoll:
         return self.normalises and time.monotonic() - self._polled_at > _EVERY_S
 
     def poll(self, members: Mapping[int, Actor]) -> None:
-        """Asks those members that owe no answer. A slow one's would else be given up for a newer one each time."""
+        """Asks the members that owe no answer. Asking a slow member again would discard its earlier answer."""
         with self._lock:
             self._polled_at = time.monotonic()
             self.collect(0)
@@ -54,12 +55,11 @@ class StatisticsPoll:
     def collect(self, timeout_s: float) -> None:
         """Takes in the answers that have come. A worker that has died keeps its last one."""
         with self._lock:
-            refs = list(self._awaited.values())
-            ready = set(ray.wait(refs, num_returns=len(refs), timeout=timeout_s)[0])
+            ready = wait_for_calls(self._awaited.values(), timeout_s, check=lambda: None)  # The caller watches Ray.
             answers = {}
             for index in [index for index, ref in self._awaited.items() if ref in ready]:
                 with suppress(ray.exceptions.RayError):  # The aggregator tells of a worker's fault.
-                    answers[index] = ray.get(self._awaited.pop(index), timeout=_EVERY_S)
+                    answers[index] = call_result(self._awaited.pop(index), 0, check=lambda: None)
             self.latest = self.latest | {index: answer for index, answer in answers.items() if answer}
             if answers and not self.latest:
                 self.normalises = False

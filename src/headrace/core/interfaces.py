@@ -424,6 +424,10 @@ class EvaluationRequest(NamedTuple):
     explore: bool
     timestep: int
     timeout_s: float
+    env: object = None
+    """What `sample_stream` takes as `env`, or None for the stream's own."""
+    seed: int | None = None
+    render: bool = False
 
 
 class EnvWorkers(ABC):

@@ -1,7 +1,7 @@
 """Finished episodes: as arrays while they travel, and as objects once someone asks for them."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -54,6 +54,8 @@ class Episode:
         info: The numbers, flags and strings of up to 200 characters in the last step's info, nested as they were.
             With several agents, by agent.
         agents: Each agent's AgentResult, by its `agent_id`. It is empty unless the env is a PettingZoo env.
+        frames: From `evaluate(render=True)`, what the env rendered after its reset and after each step, stacked into
+            one array. Otherwise it is None.
     """
 
     eps_id: int
@@ -63,6 +65,7 @@ class Episode:
     terminated: bool
     info: dict[Any, Any]
     agents: dict[Any, AgentResult]
+    frames: Array | None = field(default=None, repr=False, compare=False)
 
 
 class Episodes(NamedTuple):
