@@ -3,7 +3,6 @@
 import ipaddress
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -14,7 +13,6 @@ import psutil
 import pytest
 
 from headrace import MLPPolicy, Recorder, RolloutWorker, save_policies
-from headrace.bench.measure import diagnose
 from headrace.cli import main
 from tests.support import eventually, is_gone, run_script
 
@@ -163,49 +161,6 @@ def test_workers_on_a_second_node_outlive_the_loss_of_that_node(tmp_path):
                 cluster.shutdown()
     """
     assert "restarts True" in run_script(tmp_path, program)
-
-
-@pytest.mark.slow
-def test_bench_prints_one_json_object_and_nothing_else(tmp_path):
-    flags = "bench --fragments atari --game Pong --num-workers 1 --num-aggregation-workers 1 --seconds 0.3 --json"
-    done = subprocess.run([sys.executable, "-m", "headrace", *flags.split()], cwd=tmp_path, capture_output=True)
-    result = json.loads(done.stdout)
-    assert result["steps_per_s"] > 0
-    assert result["compression_ratio"] > 10
-    assert result["mb_per_s"] == pytest.approx(result["sent_mb_per_s"] * result["compression_ratio"], rel=0.01)
-
-
-def test_bench_reports_for_people(capfd):
-    assert main(["bench", "--num-workers", "0", "--seconds", "0.2"]) == 0
-    report = capfd.readouterr().out
-    assert all(word in report for word in ("steps/s", "MB/s", "Compression", "Policy lag", "limit", "Bottleneck: "))
-
-
-@pytest.mark.parametrize(
-    ("wait", "share", "bottleneck"),
-    [(0.05, 0.1, "learner"), (0.9, 0.85, "workers"), (0.9, 0.6, "transport"), (0.9, 0.2, "transport")],
-)
-def test_the_bottleneck_follows_from_who_waits(wait, share, bottleneck):
-    result = {"learner_wait_fraction": wait, "share_of_limit": share, "steps_per_s": 1, "dropped_steps_per_s": 0}
-    verdict, advice = diagnose(result | {"num_workers": 2, "num_local_channels": 2})
-    assert (verdict, "near their limit" in advice) == (bottleneck, bottleneck == "workers")
-
-
-@pytest.mark.parametrize(("transport", "shown"), [("auto", "local channel"), ("ray", "Ray calls")])
-def test_bench_shows_the_transport_in_use(ray_cluster, capfd, transport, shown):
-    assert main(["bench", "--num-workers", "1", "--seconds", "0.2", "--transport", transport]) == 0
-    assert re.search(f"Transport +{shown}", capfd.readouterr().out)
-
-
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [("--seconds nan", "--seconds"), ("--env Nope-v0", "Nope-v0"), ("--train-batch-size 0", "train_batch_size")],
-)
-def test_bench_names_a_bad_flag_without_a_traceback(capfd, flags, cause):
-    assert main(["bench", *flags.split()]) == 2
-    output = capfd.readouterr()
-    assert cause in output.err
-    assert not output.out
 
 
 def test_inspect_summarises_a_recording_and_a_checkpoint(tmp_path, capfd):

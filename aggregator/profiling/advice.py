@@ -53,6 +53,9 @@ class Verdict(NamedTuple):
     advice: str
 
 
+_TOO_EARLY = Verdict("unknown", "It is too early to tell. Take a few more batches.")
+
+
 def summed(workers: Iterable[WorkerTimes]) -> WorkerTimes:
     return reduce(WorkerTimes.plus, workers, WorkerTimes())
 
@@ -78,14 +81,16 @@ def seconds_a_step(times: WorkerTimes) -> float:
 
 def diagnose(workers: Mapping[int, WorkerTimes], learner_s: Mapping[str, float], setup: Setup) -> Verdict:
     """The learner and the workers wait for each other. The side that waits less is the bottleneck."""
-    if not (workers and learner_s["waiting"]):
-        return Verdict("unknown", "It is too early to tell. Take a few more batches.")
+    if not learner_s["waiting"]:
+        return _TOO_EARLY
     total = summed(workers.values())
     shares = worker_shares(total)
     learner = learner_shares(learner_s)
     # If both sides wait for most of the time, neither is to blame, but what lies between them.
     if learner["waiting"] < _HARDLY_WAITS or learner["waiting"] < min(shares["idle"], 0.5):
         return _of_learner(learner, shares, setup)
+    if not workers:
+        return _TOO_EARLY
     verdict = _of_workers(total, learner, setup)
     slow_worker = _slow_worker(workers)
     if slow_worker is None:
@@ -194,7 +199,7 @@ def _env_cure(total: WorkerTimes, envs_wait: bool, setup: Setup) -> str:
         return "The workers wait for them. Raise num_envs_per_worker, for as long as the envs get no slower."
     if setup.steps_as_ready:
         return f"They compute rather than wait, so try env_stepping='lockstep'. {_on_cores(total)}"
-    return f"Make them cheaper, or use a native vector env. {_on_cores(total)}"
+    return f"They compute: make them cheaper, or raise num_envs_per_worker of a vector env. {_on_cores(total)}"
 
 
 def _of_idleness(share: str, learner: Mapping[str, float], setup: Setup) -> Verdict:

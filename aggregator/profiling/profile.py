@@ -45,7 +45,7 @@ class Profile:
     - `caller`: your own code.
 
     Attributes:
-        workers: By worker index, the seconds of each stage up to that worker's latest answer, less 50 ms at most. A
+        workers: By worker index, the seconds of each stage up to that worker's latest answer, less 0.1 s at most. A
             replacement adds to its predecessor's.
         learner: The seconds of each of the learner's stages.
         bottleneck: "learner", "env_step", "env_reset", "policy", "weights", "packing", "recording", "slow_worker",

@@ -50,7 +50,7 @@ def costs(workers: Any, tree: int, seconds: float, **options: Any) -> dict[str, 
         }
         measure(stream, 2)
         before, steps = {name: cpu_of(group) for name, group in groups.items()}, stream.stats()["num_steps_sampled"]
-        result = measure(stream, seconds)
+        result = measure(stream, seconds).numbers
         used = {name: cpu_of(group) - before[name] for name, group in groups.items()}
         steps = stream.stats()["num_steps_sampled"] - steps
         memory = psutil.Process().memory_full_info().uss / 1e6

@@ -43,7 +43,7 @@ class DuelingNetwork(nn.Module):
 
 
 class EpsilonGreedy(headrace.TorchPolicy):
-    """Takes the action of the highest value, and now and then a random one: the first worker most often."""
+    """Epsilon-greedy. Each worker has its own epsilon, and the first has the largest."""
 
     def seed(self, seed: int | None) -> None:
         self.random = np.random.default_rng(seed)
@@ -74,7 +74,7 @@ def td_errors(network: nn.Module, target: nn.Module, steps: dict, first_action: 
 
 
 def evaluate(stream: headrace.SampleStream, target_return: float, point: dict) -> float:
-    """The greedy policy's mean return. A good one may be luck, so 100 new episodes then give the score."""
+    """The greedy policy's mean return. A good result may be luck, so it is measured again on 100 new episodes."""
     for num_episodes in (16, 100):
         score = float(np.mean([episode.episode_return for episode in stream.evaluate(num_episodes).result()]))
         if score < target_return:
@@ -96,7 +96,7 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
     target = copy.deepcopy(network)
     optimiser = torch.optim.Adam(network.parameters(), lr=LEARNING_RATE, fused=True)
     buffer = headrace.ReplayBuffer(CAPACITY, n_step=N_STEP, gamma=GAMMA, alpha=ALPHA, seed=args.seed)
-    progress.score = "evaluation_return"  # The stream's own returns are those of workers that explore.
+    progress.score = "evaluation_return"  # The stream's own returns are lower, since its workers explore.
     updates, next_evaluation = 0, STEPS_PER_EVALUATION
     with headrace.sample_stream(
         env=args.env,

@@ -17,7 +17,7 @@ from torch import nn
 import headrace
 
 NUM_DIGITS = 10
-END = NUM_DIGITS  # It ends an answer, and fills the start of a short prompt.
+END = NUM_DIGITS  # This token ends an answer, and pads a short prompt on the left.
 PROMPT_LENGTH = 4
 LONGEST_ANSWER = PROMPT_LENGTH + 1
 WIDTH = 32
@@ -56,7 +56,7 @@ class Rollouts:
 
     def __init__(self) -> None:
         torch.set_num_threads(1)
-        self.rng = np.random.default_rng(headrace.worker_context().seed)  # Each worker has its own.
+        self.rng = np.random.default_rng(headrace.worker_context().seed)  # Each worker has its own seed.
         self.model = Transformer().requires_grad_(False)
 
     def set_weights(self, weights: dict[str, np.ndarray]) -> None:
@@ -95,8 +95,8 @@ class Rollouts:
             "actions": answers[is_said],
             "action_logp": np.column_stack(logps)[is_said],
             "rewards": rewards,
-            "terminateds": np.isin(np.arange(count), last_rows),  # From these two, the stream keeps the score.
-            "group": np.full(count, self.rng.integers(2**63)),  # Sequences that share it are delivered together.
+            "terminateds": np.isin(np.arange(count), last_rows),  # With the rewards, this gives the stream's score.
+            "group": np.full(count, self.rng.integers(2**63)),  # A group's sequences are delivered together.
         }
         return headrace.SampleBatch(columns, lengths=lengths)
 
@@ -131,7 +131,7 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
         worker=Rollouts,
         weights_fn=lambda: {name: tensor.numpy() for name, tensor in model.state_dict().items()},
         num_workers=args.num_workers,
-        max_sample_requests_in_flight_per_worker=8,  # So many groups are under way in each worker.
+        max_sample_requests_in_flight_per_worker=8,  # The groups under way in each worker.
         train_batch_size=512,
         broadcast_interval=1,
         max_policy_lag=args.max_policy_lag,

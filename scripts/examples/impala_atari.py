@@ -55,7 +55,7 @@ class ShallowNetwork(nn.Module):
 
 
 class SmallNetwork(nn.Module):
-    """For frames of 42 x 42. It sees them less their running mean, so that what moves stands out from the start."""
+    """For frames of 42 x 42. It subtracts their running mean, so that moving objects stand out from the start."""
 
     def __init__(self, actions: int) -> None:
         super().__init__()
@@ -144,7 +144,7 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
         sys.exit(f"error: there is no game {args.game!r}. The games are: {', '.join(roms.get_all_rom_ids())}")
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
-    torch.set_flush_denormal(True)  # The optimiser's averages for idle units decay into them, and they are slow.
+    torch.set_flush_denormal(True)  # The optimiser's averages decay into denormal floats, which are slow.
     recipe = SMALL if args.small else PAPER
     env = make_env(args.game, recipe.frame_size, 1)
     network = recipe.network(env.single_action_space.n)

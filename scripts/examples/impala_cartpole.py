@@ -6,7 +6,7 @@ This file stands alone: copy it, and put in your own environment and network. It
 # ruff: noqa: E402
 import time
 
-STARTED = time.monotonic()  # Before the imports, which are part of the wait.
+STARTED = time.monotonic()  # The reported seconds include the imports.
 
 import argparse
 import json

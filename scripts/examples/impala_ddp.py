@@ -34,7 +34,7 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
     network, config = ActorCritic(**sizes), {"connectors": [NormalizeObservations()]}
     policy = headrace.TorchPolicy(observations, actions, config, module=DistributedDataParallel(network))
     optimiser = make_optimiser(network)
-    with headrace.sample_stream(  # It takes its rank from torchrun's variables.
+    with headrace.sample_stream(  # The stream reads its rank from torchrun's variables.
         env=ENV,
         policy=policy,
         num_workers=args.num_workers,

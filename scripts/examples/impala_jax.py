@@ -102,11 +102,11 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
         rollout_fragment_length=20,
         train_batch_size=640,
         broadcast_interval=1,
-        use_action_mask=False,  # The loss knows no masks.
+        use_action_mask=False,  # This loss does not apply masks.
         deterministic=args.deterministic,
         seed=args.seed,
     ) as stream:
-        # JAX starts threads with its first array, and starting Ray forks, so the stream goes first.
+        # JAX starts threads with its first array, and forking after that is unsafe. So Ray starts first.
         critic = make_critic(jax.random.key(args.seed), policy.observation_space.shape[0])
         params = {"actor": jax.device_put(policy.get_weights()), "critic": critic}
         moments = OPTIMISER.init(params)

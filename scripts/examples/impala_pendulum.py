@@ -31,7 +31,7 @@ class GaussianActorCritic(nn.Module):
         super().__init__()
         self.actor, self.critic = mlp(3, 1), mlp(3, 1)
         self.log_std = nn.Parameter(torch.zeros(1))
-        self.register_buffer("obs_scale", torch.tensor([1.0, 1.0, 0.25]))  # The speed reaches 8.
+        self.register_buffer("obs_scale", torch.tensor([1.0, 1.0, 0.25]))  # The angular speed reaches 8.
         for parameter in self.actor[-1].parameters():
             parameter.data *= 0.01
 

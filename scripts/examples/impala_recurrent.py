@@ -49,7 +49,7 @@ class Recurrent(nn.Module):
         super().__init__()
         self.core = nn.LSTMCell(CUES + 1, HIDDEN)
         self.logits, self.value = nn.Linear(HIDDEN, CUES), nn.Linear(HIDDEN, 1)
-        # With the forget gates open, the cue lasts long enough to be found useful.
+        # With the forget gates open, the LSTM keeps the cue long enough to learn that it matters.
         nn.init.constant_(self.core.bias_hh[HIDDEN : 2 * HIDDEN], 2.0)
 
     def initial_state(self, batch_size: int) -> tuple:

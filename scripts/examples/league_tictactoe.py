@@ -47,7 +47,7 @@ class Board(nn.Module):
 def seating(
     learner: str, opponent: headrace.StrategySpec | str, agent: str, eps_id: int
 ) -> headrace.StrategySpec | str:
-    """The learner opens every other game."""
+    """The main policy moves first in every other game."""
     return learner if (agent == "player_1") == (eps_id % 2 == 0) else opponent
 
 
@@ -70,7 +70,7 @@ class Opponents:
         self.strategy.set_probabilities(hardness / hardness.sum())
 
     def add(self, workers: headrace.WorkerSet, name: str, policy: headrace.TorchPolicy, most: int) -> None:
-        """Those that are easiest to beat make room."""
+        """Adds a snapshot. To make room, it removes those that are easiest to beat."""
         hardest_first = sorted(self.win_rates, key=self.win_rates.get)
         self.win_rates[name] = 0.5
         self.strategy.add(name)
@@ -109,7 +109,7 @@ def against_random(policy: headrace.TorchPolicy, games: int, seed: int) -> dict[
 
 
 def log(writer: Any, stream: headrace.SampleStream, episodes: list[headrace.Episode]) -> None:
-    """For TensorBoard. An episode's own return is always 0, so this takes the main policy's."""
+    """For TensorBoard. The two players' returns sum to 0, so this logs the main policy's."""
     stats = stream.stats()
     steps = stats["num_steps_delivered"]
     for name, value in stats.items():
@@ -120,7 +120,7 @@ def log(writer: Any, stream: headrace.SampleStream, episodes: list[headrace.Epis
 
 
 def saves_in(checkpoint: Path) -> list[Path]:
-    """Oldest first. It makes the folder, so that a bad path shows before any training."""
+    """The finished saves, oldest first. It creates the folder, so that a bad path fails before any training."""
     try:
         checkpoint.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -129,7 +129,7 @@ def saves_in(checkpoint: Path) -> list[Path]:
 
 
 def save(checkpoint: Path, generation: int, stream: headrace.SampleStream, opponents: Opponents) -> None:
-    """A save gets its name only once it is whole, so a run that is killed here resumes from the one before."""
+    """Writes under a temporary name and then renames, so a run that is killed here resumes from the last save."""
     unfinished = checkpoint / "unfinished"
     stream.workers.save_policies(unfinished)
     stream.save(unfinished / "stream.zip")
@@ -163,7 +163,7 @@ def train(args: argparse.Namespace, writer: Any = None) -> list[dict]:
     }
 
     def learn(name: str, opponent: headrace.StrategySpec | str) -> None:
-        """All the others are frozen, so each batch holds this policy's steps alone."""
+        """The other policies are frozen, so each batch holds only the main policy's steps."""
         stream.workers.set_policies_to_train([name])
         stream.workers.set_policy_mapping_fn(partial(seating, name, opponent))
         enough = stream.stats()["num_steps_delivered"] + args.steps_per_generation // 2
@@ -171,7 +171,8 @@ def train(args: argparse.Namespace, writer: Any = None) -> list[dict]:
             optimisers[name].zero_grad()
             impala_loss(policies[name], headrace.to_torch(stream.next_batch()[name].time_major())).backward()
             optimisers[name].step()
-            opponents.note(episodes := stream.pop_episodes())
+            episodes = stream.pop_episodes()
+            opponents.note(episodes)
             if writer:
                 log(writer, stream, episodes)
 

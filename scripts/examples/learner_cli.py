@@ -16,7 +16,7 @@ import headrace
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
-STARTED = time.monotonic()  # Before torch and Ray load, which is part of the wait.
+STARTED = time.monotonic()  # The reported seconds include the imports of torch and Ray.
 
 
 def make_parser(description: str, max_steps: int) -> argparse.ArgumentParser:
@@ -39,7 +39,7 @@ class Progress:
         self._writer = writer
         self.curve: list[dict] = []
         self.score = "episode_return_mean"
-        """What --csv and --plot show. They leave out the points of the curve that lack it."""
+        """The statistic that --csv and --plot show. They skip the points of the curve that lack it."""
         self._max_steps = max_steps
         self._next_line = 0.0
 
@@ -73,7 +73,8 @@ def run(parser: argparse.ArgumentParser, train: Callable[[argparse.Namespace, Pr
         from torch.utils.tensorboard import SummaryWriter
     try:
         with SummaryWriter(args.logdir) if args.logdir else nullcontext() as writer:
-            train(args, progress := Progress(args.max_steps, writer))
+            progress = Progress(args.max_steps, writer)
+            train(args, progress)
     except headrace.HeadraceError as error:
         sys.exit(f"error: {error}")
 

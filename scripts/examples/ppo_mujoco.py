@@ -115,7 +115,7 @@ def ppo_loss(policy: headrace.TorchPolicy, rows: dict) -> torch.Tensor:
 
 
 def saves_in(checkpoint: Path) -> list[Path]:
-    """Oldest first. It makes the folder, so that a bad path shows before any training."""
+    """The finished saves, oldest first. It creates the folder, so that a bad path fails before any training."""
     try:
         checkpoint.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -124,7 +124,7 @@ def saves_in(checkpoint: Path) -> list[Path]:
 
 
 def save(checkpoint: Path, policy: headrace.TorchPolicy, adam: torch.optim.Adam, stream: headrace.SampleStream) -> None:
-    """A save gets its name only once it is whole, so a run that is killed here resumes from the one before."""
+    """Writes under a temporary name and then renames, so a run that is killed here resumes from the last save."""
     partial = checkpoint / "step-partial"
     headrace.save_policies(partial, {"main": policy})
     stream.save(partial / "stream.zip")

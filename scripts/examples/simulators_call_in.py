@@ -37,7 +37,8 @@ class Line:
         self._connection.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self) -> object:
-        if not (line := self._reader.readline()).endswith("\n"):
+        line = self._reader.readline()
+        if not line.endswith("\n"):
             raise ConnectionError("The other end hung up.")
         return json.loads(line)
 
@@ -69,7 +70,7 @@ class CalledEnv(gym.Env):
             try:
                 self._client.send({"reset": seed})
                 return np.array(self._client.receive(), np.float32), {}
-            except ConnectionError:  # It left between two episodes, so nothing is lost. Wait for the next.
+            except ConnectionError:  # The client left between episodes, so nothing is lost. Wait for another.
                 self._client.close()
                 self._client = None
 
@@ -87,7 +88,7 @@ class CalledEnv(gym.Env):
 
 
 def visit(port: int, steps: int, says_goodbye: bool) -> None:
-    """Plays until the first episode that ends after so many steps, or without a goodbye hangs up at once."""
+    """Plays `steps` steps. With `says_goodbye` it then finishes the episode; otherwise it hangs up at once."""
     line = Line(socket.create_connection(("127.0.0.1", port)))
     with gym.make(ENV) as game:
         try:
@@ -129,7 +130,7 @@ def train(args: argparse.Namespace, progress: learner_cli.Progress) -> None:
             num_workers=args.num_workers,
             num_envs_per_worker=args.clients,
             env_stepping="processes",
-            env_timeout_s=None,  # No client for hours is no fault.
+            env_timeout_s=None,  # An env may wait hours for a client.
             rollout_fragment_length=20,
             train_batch_size=640,
             broadcast_interval=1,

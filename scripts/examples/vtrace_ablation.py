@@ -43,7 +43,8 @@ def learning_curve(seed: int, corrected: bool, max_steps: int, options: dict) ->
             optimiser.zero_grad()
             learner.impala_loss(policy, batch).backward()
             optimiser.step()
-            if (stats := stream.stats())["episodes"]:
+            stats = stream.stats()
+            if stats["episodes"]:
                 curve.append(stats["episode_return_mean"])
     return curve
 

@@ -18,27 +18,32 @@ _CLOSED_PIPE = 141
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        super().error(redacted(message))  # It quotes the arguments that it could not use.
+        super().error(redacted(message))  # The message quotes the arguments, which may hold a URI's secrets.
 
 
 def _print_nested(summary: Mapping[str, object], indent: str = "") -> None:
     width = max(map(len, summary), default=0)
     for name, value in summary.items():
-        if isinstance(value, Mapping) and (
-            "connectors" in value or any(isinstance(x, Mapping) for x in value.values())
-        ):
-            print(f"{indent}{name}")
-            _print_nested(value, indent + "  ")
-        elif isinstance(value, Mapping):
+        if not isinstance(value, Mapping):
+            print(f"{indent}{name:{width}}  {_shown(value)}")
+        elif _fits_one_line(value):
             print(f"{indent}{name:{width}}  {', '.join(f'{key} {_shown(item)}' for key, item in value.items())}")
         else:
-            print(f"{indent}{name:{width}}  {_shown(value)}")
+            print(f"{indent}{name}")
+            _print_nested(value, indent + "  ")
+
+
+def _fits_one_line(part: Mapping[str, object]) -> bool:
+    """A policy's description, which names its connectors, is too long for that."""
+    return "connectors" not in part and not any(isinstance(value, Mapping) for value in part.values())
 
 
 def _shown(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.6g}"
-    return f"{value:,}" if type(value) is int else "none" if value is None else str(value)
+    if type(value) is int:
+        return f"{value:,}"
+    return "none" if value is None else str(value)
 
 
 def _inspect(args: argparse.Namespace) -> int:
@@ -62,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="headrace", description="Feeds a reinforcement-learning learner.")
     parser.add_argument("--version", action="version", version=f"headrace {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    benching = commands.add_parser("bench", help="measure throughput, and name the bottleneck")
+    benching = commands.add_parser("bench", help="measure throughput, and show where the time goes")
     bench.add_arguments(benching)
     benching.set_defaults(run=bench.run)
     inspecting = commands.add_parser("inspect", help="summarise a recording, checkpoint, saved stream or buffer")

@@ -49,9 +49,25 @@ def test_a_clock_adds_up_every_stay_and_remembers_the_latest(stays, kept):
         assert clock.spans(999.25 + now, 999.5 + now) == [(stays[-1][0], 999.25 + now, 999.5 + now)]
 
 
+def test_quick_requests_are_reported_both_in_a_rush_and_far_apart(monkeypatch):
+    now = 1.0
+    monkeypatch.setattr(stages, "perf_counter", lambda: now)
+    clock = stages.WorkerClock()
+    reports = []
+    for pause in [0] * 120 + [1, 1]:
+        now += pause
+        clock.begin_request()
+        now += 0.001
+        reports.append(clock.end_request())
+    sent = list(filter(None, reports))
+    assert (len(sent), all(reports[-2:])) == (4, True)
+    assert sum(times.work_s for times in sent) == pytest.approx(0.122)
+    assert sum(times.seconds[stages.IDLE] for times in sent) == pytest.approx(2)
+
+
 def test_time_without_a_core_is_not_taken_for_sleep():
-    assert CpuReading(10, 2, 7).asleep_and_starved_since(CpuReading(0, 0, 0)) == (1, 7)
-    assert CpuReading(10, 30, 1).asleep_and_starved_since(CpuReading(0, 0, 0)) == (0, 0)  # It computed on 3 threads.
+    assert CpuReading(8, 2, 5).shares_off_core(CpuReading(0, 0, 0)) == (1 / 8, 5 / 8)
+    assert CpuReading(8, 24, 1).shares_off_core(CpuReading(0, 0, 0)) == (0, 0)  # It computed on 3 threads.
 
 
 # The advice, on made-up profiles
@@ -74,6 +90,7 @@ AS_READY = {"steps_as_ready": True}
 CASES = [
     (made_up([]), "unknown", "too early"),
     (made_up([USUAL], caller=1), "unknown", "too early"),
+    (made_up([], caller=99, waiting=1), "learner", "99%"),
     (made_up([USUAL, USUAL]), "env_step", "Raise num_workers"),
     (made_up([USUAL], waiting=30, caller=70), "env_step", "60%"),  # A faster learner would only wait more.
     (made_up([USUAL._replace(starved_s=60)]), "env_step", "lack a free core"),

@@ -47,10 +47,10 @@ def random_weights(sizes: Mapping[str, int]) -> dict[str, Array]:
 
 
 class ReadyMadeWorker:
-    """A user's own actor, to the aggregator. Each fragment is compressed anew, and weights are copied in."""
+    """The aggregator takes it for a user's own actor. Each fragment is compressed anew, and weights are copied in."""
 
     def __init__(self, fragments: Sequence[Mapping[str, Array]], length: int, weights: Mapping[str, Array]) -> None:
-        self._fragments = cycle([{name: np.array(column) for name, column in x.items()} for x in fragments])
+        self._fragments = cycle([{name: np.array(column) for name, column in one.items()} for one in fragments])
         self._length = length
         self._weights = {name: np.array(array) for name, array in weights.items()}
 
@@ -81,8 +81,9 @@ class ReadyMadeWorkers(Closing):
         self.num_envs_per_worker = len(fragments[0]["obs"]) // length
         self._local = ReadyMadeWorker(fragments, length, weights)
         with ExitStack() as cleanup:
-            actors, needs = Actors(address, num_workers, wait_for_resources=False), Needs(1, 0, {})
+            actors = Actors(address, num_workers, wait_for_resources=False)
             cleanup.callback(actors.close)
+            needs = Needs(1, 0, {})
             actors.check(num_workers, needs)
             launch = launcher(ReadyMadeWorker, **actors.options(needs))
             self._remote = [launch(fragments, length, weights) for _ in range(num_workers)]

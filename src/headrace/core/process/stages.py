@@ -10,6 +10,7 @@ A thread is always in exactly one stage, so a change of stage costs one reading 
         ...
 """
 
+import math
 import os
 import time
 from array import array
@@ -26,8 +27,8 @@ STAGES = WORKER_STAGES + LEARNER_STAGES
 ENV_STEP, ENV_RESET, POLICY, WEIGHTS, PACKING, RECORDING, IDLE, DECODING, BROADCAST, WAITING, CALLER = range(11)
 
 KEPT_SPANS = 65_536
-_REPORT_EVERY_S = 0.05
-_READ_CPU_EVERY_S = 0.01
+_REPORT_EVERY_S = 0.1
+_LONG_IDLE_S = 0.02
 
 
 class Span(NamedTuple):
@@ -47,8 +48,8 @@ class StageClock:
         self._seconds = [0.0] * len(STAGES)
         self._stage = stage
         self._since = perf_counter()
-        # The log is a ring of the time and the new stage of each switch.
-        self._log_times = array("d", [self._since]) * kept_spans
+        # The log is a ring of the time and the new stage of each switch. A view is quicker to write than its array.
+        self._log_times = memoryview(array("d", [self._since]) * kept_spans)
         self._log_stages = [stage] * kept_spans
         self._log_place = 0
 
@@ -92,7 +93,7 @@ class StageClock:
     def spans(self, start: float, end: float) -> list[Span]:
         """What the log still holds of the time between two values of `time.time()`, the oldest first."""
         place = self._log_place
-        times = self._log_times[place:] + self._log_times[:place]
+        times = [*self._log_times[place:], *self._log_times[:place]]
         stages = self._log_stages[place:] + self._log_stages[:place]
         offset = time.time() - perf_counter()
         spans = []
@@ -147,10 +148,12 @@ class CpuReading(NamedTuple):
     def now(cls) -> "CpuReading":
         return cls(perf_counter(), time.process_time(), _starved_s())
 
-    def asleep_and_starved_since(self, earlier: "CpuReading") -> tuple[float, float]:
-        off_core_s = max(self.wall_s - earlier.wall_s - (self.cpu_s - earlier.cpu_s), 0.0)
-        starved_s = min(max(self.starved_s - earlier.starved_s, 0.0), off_core_s)
-        return off_core_s - starved_s, starved_s
+    def shares_off_core(self, earlier: "CpuReading") -> tuple[float, float]:
+        """The shares of the time since `earlier` in which the thread slept, and in which it waited for a core."""
+        wall_s = (self.wall_s - earlier.wall_s) or math.inf
+        off_core = max(1 - (self.cpu_s - earlier.cpu_s) / wall_s, 0.0)
+        starved = min(max(self.starved_s - earlier.starved_s, 0.0) / wall_s, off_core)
+        return off_core - starved, starved
 
 
 def _starved_s() -> float:
@@ -167,45 +170,34 @@ def _starved_s() -> float:
 class WorkerClock(StageClock):
     """The clock of one worker in one stream. It is the `running_clock()` while the worker serves a request."""
 
-    __slots__ = ("_asleep_s", "_cpu", "_read_cpu_at", "_report_at", "_reported", "_starved_s", "_token", "steps")
+    __slots__ = ("_cpu", "_report_at", "_reported", "_token", "steps")
 
     def __init__(self) -> None:
         super().__init__(IDLE)
         self.steps = 0
         """Those sampled so far. The clock's owner counts them."""
-        self._asleep_s = 0.0
-        self._starved_s = 0.0
         self._cpu = CpuReading.now()
-        self._read_cpu_at = 0.0
         self._reported = WorkerTimes()
         self._report_at = 0.0
 
     def begin_request(self) -> None:
         self._token = _running.set(self)
+        idle_since = self._since
         self.switch(WEIGHTS)
-        if self._since >= self._read_cpu_at:
-            self._read_cpu()
+        if self._since - idle_since > _LONG_IDLE_S:
+            self._cpu = CpuReading.now()  # What the process did while idle says nothing about the work.
 
     def end_request(self) -> WorkerTimes | None:
         """Now and then, returns the times since it last did. To send them with every small fragment would slow it."""
         _running.reset(self._token)
         self.switch(IDLE)
-        if self._since < self._read_cpu_at:
-            return None
-        earlier = self._cpu
-        self._read_cpu()
-        asleep_s, starved_s = self._cpu.asleep_and_starved_since(earlier)
-        self._asleep_s += asleep_s
-        self._starved_s += starved_s
         if self._since < self._report_at:
             return None
         self._report_at = self._since + _REPORT_EVERY_S
-        totals = WorkerTimes(tuple(self._seconds[: len(WORKER_STAGES)]), self.steps, self._asleep_s, self._starved_s)
+        totals = WorkerTimes(tuple(self._seconds[: len(WORKER_STAGES)]), self.steps)
         news = totals.plus(self._reported, -1)
         self._reported = totals
-        return news
-
-    def _read_cpu(self) -> None:
-        """A reading is too slow for every request. The time between two counts as work if a request ends it."""
+        earlier = self._cpu
         self._cpu = CpuReading.now()
-        self._read_cpu_at = self._since + _READ_CPU_EVERY_S
+        asleep, starved = self._cpu.shares_off_core(earlier)
+        return news._replace(asleep_s=asleep * news.work_s, starved_s=starved * news.work_s)
