@@ -246,7 +246,8 @@ class Engine:
             taken = self._wait_for_batch(timeout)
         finally:
             self.profiler.caller.switch(CALLER)
-        self.profiler.note_batch()
+        if not self.profiler.has_seen_batch:
+            self.profiler.note_first_batch()
         return taken
 
     def _wait_for_batch(self, timeout: float | None) -> Queued:

@@ -103,6 +103,7 @@ class Profiler:
     def __init__(self, setup: Setup) -> None:
         self.caller = StageClock(CALLER)
         self.decoder = StageClock(IDLE)
+        self.has_seen_batch = False
         self._setup = setup
         self._workers: dict[int, WorkerTimes] = {}
         self._total = WorkerTimes()
@@ -114,14 +115,10 @@ class Profiler:
             self._workers[index] = times.plus(self._workers.get(index, WorkerTimes()))
             self._total = times.plus(self._total)
 
-    def note_batch(self) -> None:
+    def note_first_batch(self) -> None:
         """The learner's time counts from the first batch, so that the wait for Ray's start does not sway the advice."""
-        if self._at_first_batch is None:
-            self._at_first_batch = self._read_clocks()
-
-    @property
-    def has_seen_batch(self) -> bool:
-        return self._at_first_batch is not None
+        self._at_first_batch = self._read_clocks()
+        self.has_seen_batch = True
 
     def close(self) -> None:
         self._at_close = self._read_clocks()

@@ -1,9 +1,9 @@
 """One worker's service to one aggregator: it loads weights, samples and packs."""
 
 import math
-import time
 import traceback
 from collections.abc import Mapping
+from time import perf_counter
 from typing import NamedTuple
 
 from headrace.aggregator.config import AggregatorConfig
@@ -12,7 +12,7 @@ from headrace.aggregator.serving.packing import Packer
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import Allowance, Produced, Producer, ProducerOwner, Snapshot, WeightsReader, Worker
 from headrace.core.process.event_loop import EventLoop
-from headrace.core.process.stages import ENV_STEP, PACKING, WEIGHTS, WorkerClock
+from headrace.core.process.stages import ENV_STEP, IDLE, LONG_IDLE_S, PACKING, RUNNING_CLOCK, WEIGHTS, WorkerClock
 from headrace.core.report import Failure, Report
 from headrace.core.user_worker import UserProducer
 
@@ -82,8 +82,13 @@ class WorkerSession:
         report.heard_from.append(self.name)
         if self._credit and ask.grant is not None:
             self._credit.add(ask.grant)
-        began_at = time.monotonic()
-        self.clock.begin_request()
+        # The timing is inline, since each call here would cost small fragments half a percent.
+        stage_log = self.clock.log
+        began_at = perf_counter()
+        if began_at - stage_log[-1] > LONG_IDLE_S:
+            self.clock.note_long_idle()
+        stage_log.extend((WEIGHTS, began_at))
+        clock_token = self.made_by_headrace and RUNNING_CLOCK.set(self.clock)
         try:
             for number in range(self._fragments_per_request):
                 if number:
@@ -96,7 +101,7 @@ class WorkerSession:
                 self._load_weights(report, brought)
                 has_sampled = self._sample(report, ask)
                 # The waits of a worker whose envs are slow must not add up to `sample_timeout_s`.
-                if not has_sampled and time.monotonic() - began_at > self._longest_empty_wait_s:
+                if not has_sampled and perf_counter() - began_at > self._longest_empty_wait_s:
                     break
         except Exception as error:
             self.error = error
@@ -105,8 +110,11 @@ class WorkerSession:
             fatal = not (self.made_by_headrace and restart_may_help)
             report.failures.append(Failure(self.name, reason, fatal, alive=True))
         finally:
-            if times := self.clock.end_request():
-                report.times += ((self._index, times),)
+            stage_log.extend((IDLE, perf_counter()))
+            if clock_token:
+                RUNNING_CLOCK.reset(clock_token)
+        if stage_log[-1] >= self.clock.report_at:
+            report.times += ((self._index, self.clock.report()),)
         return report
 
     def _load_weights(self, report: Report, brought: Snapshot | None) -> None:
@@ -125,9 +133,9 @@ class WorkerSession:
         allowance = _UNBOUNDED
         if ask.grant is not None:
             allowance = Allowance(ask.oldest_useful, self._credit.permits if self._credit else None)
-        self.clock.switch(ENV_STEP)
+        self.clock.log.extend((ENV_STEP, perf_counter()))
         all_produced = self._producer.produce(allowance)
-        self.clock.switch(PACKING)
+        self.clock.log.extend((PACKING, perf_counter()))
         self._stage = "packing its fragment"
         has_sampled = False
         for produced in all_produced:

@@ -49,20 +49,28 @@ def test_a_clock_adds_up_every_stay_and_remembers_the_latest(stays, kept):
         assert clock.spans(999.25 + now, 999.5 + now) == [(stays[-1][0], 999.25 + now, 999.5 + now)]
 
 
-def test_quick_requests_are_reported_both_in_a_rush_and_far_apart(monkeypatch):
+def test_no_clock_grows_without_bound():
+    clock = StageClock(stages.IDLE, kept_spans=10)
+    with headrace.RolloutWorker("CartPole-v1") as alone:
+        alone.sample()
+    for _ in range(10_000):
+        clock.switch(stages.POLICY)
+    assert len(stages.running_clock().log) == 2
+    assert len(clock.log) + len(clock._history) < 5000
+
+
+def test_a_worker_reports_each_second_once(monkeypatch):
     now = 1.0
     monkeypatch.setattr(stages, "perf_counter", lambda: now)
     clock = stages.WorkerClock()
     reports = []
-    for pause in [0] * 120 + [1, 1]:
-        now += pause
-        clock.begin_request()
-        now += 0.001
-        reports.append(clock.end_request())
-    sent = list(filter(None, reports))
-    assert (len(sent), all(reports[-2:])) == (4, True)
-    assert sum(times.work_s for times in sent) == pytest.approx(0.122)
-    assert sum(times.seconds[stages.IDLE] for times in sent) == pytest.approx(2)
+    for seconds in (3, 5):
+        clock.switch(stages.POLICY)
+        clock.steps += 10
+        now += seconds
+        clock.split(stages.ENV_RESET, 0.25)
+        reports.append(clock.report())
+    assert [(times.seconds[:3], times.steps) for times in reports] == [((0, 0.75, 2.25), 10), ((0, 1.25, 3.75), 10)]
 
 
 def test_time_without_a_core_is_not_taken_for_sleep():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -126,11 +127,11 @@ class SlotLoop:
     def receive(self, timeout_s: float) -> Progress | None:
         clock = running_clock()
         if timeout_s:
-            clock.switch(ENV_STEP)
+            clock.log.extend((ENV_STEP, perf_counter()))
         steps = self._envs.recv(timeout_s)
         if timeout_s and self._resetting:  # The wait was for all envs, so resets get their share of it.
             clock.split(ENV_RESET, len(self._resetting) / self.num_envs)
-        clock.switch(PACKING)
+        clock.log.extend((PACKING, perf_counter()))
         if steps is None:
             return None
         if len(self.current) < len(self.table.envs):
@@ -262,15 +263,15 @@ class SlotLoop:
             self.waiting = self.waiting[~may_act]
         if not len(slots):
             return
-        clock = running_clock()
-        clock.switch(POLICY)
+        stage_log = running_clock().log
+        stage_log.extend((POLICY, perf_counter()))
         blocks = self.seating.by_policy(slots)
         if len(blocks) == 1:
             actions = self._decide(blocks[0][0], slots, version)
         else:
             parts = [(own, self._decide(number, slots[own], version)) for number, own in blocks]
             actions = _interleaved(parts, len(slots))
-        clock.switch(ENV_STEP)
+        stage_log.extend((ENV_STEP, perf_counter()))
         self._envs.send(slots, actions)
 
     def _decide(self, policy_number: int, slots: Array, version: int) -> Sequence[Nest] | Nest:

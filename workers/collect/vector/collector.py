@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from time import perf_counter
 
 import numpy as np
 from numpy import ndarray
@@ -198,15 +199,15 @@ class VectorCollector:
         info_rows = [buffers[key.name].rows for key in infos.columns.keys]
         dtype, shape = self._usual_actions
         keeps_env_obs = self._keeps_env_obs
-        switch = running_clock().switch
+        stage_log = running_clock().log
         for tick in range(first, stop):
             if is_recurrent:
                 buffers["state"].rows[tick] = state
             if (mask := stepper.mask) is not None:
                 buffers["action_mask"].rows[tick] = mask
-            switch(POLICY)
+            stage_log.extend((POLICY, perf_counter()))
             actions, state, extras = act(stepper.obs, state, explore, mask, counters.timestep, stepper.info)
-            switch(ENV_STEP)
+            stage_log.extend((ENV_STEP, perf_counter()))
             usual = type(actions) is ndarray and actions.dtype is dtype and actions.shape == shape
             actions = actions.copy() if usual else self._conform(actions, shape[:1])
             if outputs is None:
@@ -241,7 +242,7 @@ class VectorCollector:
                 if np.count_nonzero(restarted):
                     # The initial state may be random, and its row i may be meant for env i. So ask anew, and for all.
                     state = nest.where(restarted, self._caller.initial_state(width), state)
-        switch(PACKING)
+        stage_log.extend((PACKING, perf_counter()))
         counts = self._counts + ticks
         if stepper.fillers:
             pending[first + 1 : stop + 1] = ~(terminateds[first:stop] | truncateds[first:stop])

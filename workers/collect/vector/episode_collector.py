@@ -1,5 +1,7 @@
 """Turns the steps of a vector env into whole episodes, and groups of them."""
 
+from time import perf_counter
+
 import numpy as np
 from numpy import ndarray
 
@@ -154,7 +156,7 @@ class EpisodeCollector:
         info_rows = [buffers[key.name].rows for key in infos.columns.keys]
         dtype, shape = self._usual_actions
         outputs = None
-        switch = running_clock().switch
+        stage_log = running_clock().log
         tick = 0
         while tick < most_ticks:
             if groups.can_begin:
@@ -174,9 +176,9 @@ class EpisodeCollector:
                 buffers["action_mask"].rows[tick] = mask
             if self._keeps_env_obs:
                 buffers["raw_obs"].rows[tick] = stepper.obs
-            switch(POLICY)
+            stage_log.extend((POLICY, perf_counter()))
             actions, self._state, extras = act(obs, self._state, explore, mask, counters.timestep, stepper.info)
-            switch(ENV_STEP)
+            stage_log.extend((ENV_STEP, perf_counter()))
             counters.timestep += self._width
             usual = type(actions) is ndarray and actions.dtype is dtype and actions.shape == shape
             actions = actions.copy() if usual else self._conform(actions, shape[:1])
@@ -208,7 +210,7 @@ class EpisodeCollector:
             if mask is not None and stepper.final_masks is not None:
                 rollout.note_final_masks(tick, stepper)
             tick += 1
-        switch(PACKING)
+        stage_log.extend((PACKING, perf_counter()))
         if stepper.mask is not None:
             buffers["action_mask"].rows[tick] = stepper.mask
         if self._is_recurrent:

@@ -5,6 +5,7 @@ first env's dtype, fail on infos that differ between envs, and keep an env's own
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from time import perf_counter
 from typing import Any, NoReturn
 
 import gymnasium
@@ -139,14 +140,15 @@ class PlainLoop(Loop):
 
     def _reset_one(self, env: int, keywords: Mapping[str, Nest]) -> Nest:
         self._note_reset(env, keywords.get("seed"))
-        clock = running_clock()
-        outer_stage = clock.switch(ENV_RESET)
+        stage_log = running_clock().log
+        outer_stage = stage_log[-2]
+        stage_log.extend((ENV_RESET, perf_counter()))
         try:
             obs, info = checked_result(2, "reset", self.envs[env].reset(**keywords))
         except Exception as error:
             self._add_position(error, env)
             raise
-        clock.switch(outer_stage)
+        stage_log.extend((outer_stage, perf_counter()))
         dtype, shape, _ = self._usual
         if type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape and type(info) is dict and not info:
             self._rows[env] = obs

@@ -1,24 +1,27 @@
 """Times the stages of a thread's work, for the profile and the trace.
 
-A thread is always in exactly one stage, so a change of stage costs one reading of the clock:
+A thread is always in exactly one stage, so a change of stage is one reading of the clock, noted in a log. The log is
+added up later, in bulk. Step loops write to it themselves, since even a call of `switch` would cost 1% on CartPole:
 
-    clock = running_clock()
+    log = running_clock().log
     for _ in range(ticks):
-        clock.switch(POLICY)
+        log.extend((POLICY, perf_counter()))
         ...
-        clock.switch(ENV_STEP)
+        log.extend((ENV_STEP, perf_counter()))
         ...
 """
 
 import math
 import os
+import threading
 import time
 from array import array
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, MutableSequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 WORKER_STAGES = ("env_step", "env_reset", "policy", "weights", "packing", "recording", "idle")
 LEARNER_STAGES = ("decoding", "broadcast", "waiting", "caller")
@@ -27,8 +30,9 @@ STAGES = WORKER_STAGES + LEARNER_STAGES
 ENV_STEP, ENV_RESET, POLICY, WEIGHTS, PACKING, RECORDING, IDLE, DECODING, BROADCAST, WAITING, CALLER = range(11)
 
 KEPT_SPANS = 65_536
+LONG_IDLE_S = 0.02
+_LONGEST_LOG = 4096
 _REPORT_EVERY_S = 0.1
-_LONG_IDLE_S = 0.02
 
 
 class Span(NamedTuple):
@@ -40,37 +44,28 @@ class Span(NamedTuple):
 
 
 class StageClock:
-    """Adds up the seconds of each stage, and remembers the latest switches."""
-
-    __slots__ = ("_log_place", "_log_stages", "_log_times", "_seconds", "_since", "_stage")
+    """Adds up the seconds of each stage, and remembers the latest spans. One thread switches, and any may read."""
 
     def __init__(self, stage: int, kept_spans: int = KEPT_SPANS) -> None:
+        self.log: MutableSequence[Any] = [stage, perf_counter()]
+        """The new stage and the time of each switch, in turn. It holds at least the present stage."""
         self._seconds = [0.0] * len(STAGES)
-        self._stage = stage
-        self._since = perf_counter()
-        # The log is a ring of the time and the new stage of each switch. A view is quicker to write than its array.
-        self._log_times = memoryview(array("d", [self._since]) * kept_spans)
-        self._log_stages = [stage] * kept_spans
-        self._log_place = 0
+        self._history = array("d")
+        """What has been moved out of the log, in the same form."""
+        self._kept_entries = 2 * kept_spans
+        self._adding_up = threading.RLock()  # A signal handler may read the clock too.
 
-    def switch(self, stage: int, at: float = 0.0) -> int:
-        """Begins `stage`, now or `at` an earlier `perf_counter()`. Returns the stage that ends."""
-        now = at or perf_counter()
-        ended = self._stage
-        self._seconds[ended] += now - self._since
-        self._stage = stage
-        self._since = now
-        place = self._log_place - 1  # It runs backwards, since 0 is the cheapest end to test for.
-        if place < 0:
-            place = len(self._log_stages) - 1
-        self._log_place = place
-        self._log_times[place] = now
-        self._log_stages[place] = stage
+    def switch(self, stage: int) -> int:
+        """Begins `stage`, and returns the stage that ends."""
+        log = self.log
+        ended: int = log[-2]
+        log.extend((stage, perf_counter()))
+        if len(log) > _LONGEST_LOG:
+            self._add_up()
         return ended
 
     @contextmanager
     def in_stage(self, stage: int) -> Iterator[None]:
-        """For code outside the step loops, where a context manager's microsecond does not matter."""
         outer = self.switch(stage)
         try:
             yield
@@ -80,35 +75,46 @@ class StageClock:
     def split(self, stage: int, share: float) -> None:
         """Counts the last `share` of the time since the latest switch as `stage`, which then goes on."""
         now = perf_counter()
-        self.switch(stage, now - share * (now - self._since))
+        self.log.extend((stage, now - share * (now - self.log[-1])))
+
+    def _add_up(self) -> tuple[int, float]:
+        """Moves the finished spans out of the log. Returns the present stage, and when it began."""
+        with self._adding_up:
+            entries = list(self.log)
+            del self.log[: len(entries) - 2]
+            seconds = self._seconds
+            for stage, began, ended in zip(entries[::2], entries[1::2], entries[3::2], strict=False):
+                seconds[stage] += ended - began
+            present = entries[-2], entries[-1]
+            self._history.fromlist(entries[:-2])
+            if len(self._history) > 2 * self._kept_entries:
+                del self._history[: -self._kept_entries]
+            return present
 
     def seconds(self) -> list[float]:
-        """By stage, up to now. Any thread may call it."""
-        seconds = self._seconds[:]
-        stage = self._stage
-        since = self._since
-        seconds[stage] += perf_counter() - since
+        """By stage, up to now."""
+        with self._adding_up:
+            stage, began = self._add_up()
+            seconds = self._seconds.copy()
+        seconds[stage] += perf_counter() - began
         return seconds
 
     def spans(self, start: float, end: float) -> list[Span]:
-        """What the log still holds of the time between two values of `time.time()`, the oldest first."""
-        place = self._log_place
-        times = [*self._log_times[place:], *self._log_times[:place]]
-        stages = self._log_stages[place:] + self._log_stages[:place]
+        """What it remembers of the time between two values of `time.time()`, the oldest first."""
+        with self._adding_up:
+            entries = [*self._history, *self.log][-self._kept_entries :]
         offset = time.time() - perf_counter()
-        spans = []
-        for switched_at, stage in zip(times, stages, strict=True):
-            began = max(switched_at + offset, start)
-            if began < end:
-                spans.append(Span(stage, began, end))
-                end = began
-        return spans[::-1]
+        edges = [min(max(switched_at + offset, start), end) for switched_at in entries[1::2]]
+        spans = map(Span, map(int, entries[::2]), edges, [*edges[1:], end])
+        return [span for span in spans if span.start < span.end]
 
 
-# A worker that samples outside any stream has nobody to report to, and gets a clock that is never read.
-_running = ContextVar("headrace_stage_clock", default=StageClock(IDLE, kept_spans=1))  # noqa: B039
-running_clock = _running.get
-"""Gives the clock of the request that this thread is serving."""
+# A worker that samples outside any stream has nobody to report to. It gets this clock, which forgets at once.
+_unread = StageClock(IDLE)
+_unread.log = deque(_unread.log, maxlen=2)
+RUNNING_CLOCK = ContextVar("headrace_stage_clock", default=_unread)
+"""The clock of the request that this thread is serving."""
+running_clock = RUNNING_CLOCK.get
 
 
 class WorkerTimes(NamedTuple):
@@ -168,36 +174,27 @@ def _starved_s() -> float:
 
 
 class WorkerClock(StageClock):
-    """The clock of one worker in one stream. It is the `running_clock()` while the worker serves a request."""
-
-    __slots__ = ("_cpu", "_report_at", "_reported", "_token", "steps")
+    """The clock of one worker in one stream. Its owner counts `steps`, and calls `report` once `report_at` has come."""
 
     def __init__(self) -> None:
         super().__init__(IDLE)
         self.steps = 0
-        """Those sampled so far. The clock's owner counts them."""
+        self.report_at = 0.0
+        """To send the times with every small fragment would slow it."""
         self._cpu = CpuReading.now()
         self._reported = WorkerTimes()
-        self._report_at = 0.0
 
-    def begin_request(self) -> None:
-        self._token = _running.set(self)
-        idle_since = self._since
-        self.switch(WEIGHTS)
-        if self._since - idle_since > _LONG_IDLE_S:
-            self._cpu = CpuReading.now()  # What the process did while idle says nothing about the work.
+    def note_long_idle(self) -> None:
+        """Call it after LONG_IDLE_S or more. How the process used its core meanwhile says nothing about its work."""
+        self._cpu = CpuReading.now()
 
-    def end_request(self) -> WorkerTimes | None:
-        """Now and then, returns the times since it last did. To send them with every small fragment would slow it."""
-        _running.reset(self._token)
-        self.switch(IDLE)
-        if self._since < self._report_at:
-            return None
-        self._report_at = self._since + _REPORT_EVERY_S
-        totals = WorkerTimes(tuple(self._seconds[: len(WORKER_STAGES)]), self.steps)
+    def report(self) -> WorkerTimes:
+        """The times since the last report."""
+        totals = WorkerTimes(tuple(self.seconds()[: len(WORKER_STAGES)]), self.steps)
         news = totals.plus(self._reported, -1)
         self._reported = totals
         earlier = self._cpu
         self._cpu = CpuReading.now()
+        self.report_at = self._cpu.wall_s + _REPORT_EVERY_S
         asleep, starved = self._cpu.shares_off_core(earlier)
         return news._replace(asleep_s=asleep * news.work_s, starved_s=starved * news.work_s)
