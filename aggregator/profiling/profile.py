@@ -90,8 +90,9 @@ def _percentages(shares: Mapping[str, float]) -> dict[str, str]:
 
 
 def _row(name: str, seconds: str, cells: Mapping[str, str]) -> str:
-    """Each cell is as wide as the name of its stage."""
-    return "  ".join([f"{name:10}", f"{seconds:>7}", *(cell.rjust(len(stage)) for stage, cell in cells.items())])
+    """Each cell is as wide as the name of its stage, and a worker's row fits 80 columns."""
+    head = f"{name} {seconds.rjust(15 - len(name))}"
+    return "  ".join([head, *(cell.rjust(len(stage)) for stage, cell in cells.items())])
 
 
 class Profiler:

@@ -256,7 +256,7 @@ class Roster:
 
     def spans(self, start: float, end: float) -> dict[int, list[Span]]:
         """Any thread may call it. A worker answers once it has served the requests that it has."""
-        asked = {
+        asked: dict[_Worker, ray.ObjectRef[list[Span]]] = {
             worker: worker.member.actor.__ray_call__.remote(calls.spans, worker.token, start, end)
             for worker in list(self._workers.values())
             if worker.is_sampling

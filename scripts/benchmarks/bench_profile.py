@@ -26,7 +26,7 @@ from comparison.policies import LeanPolicy
 
 import headrace
 from headrace.aggregator.engine import Engine
-from headrace.aggregator.serving.session import Session
+from headrace.aggregator.serving.session import WorkerSession
 from headrace.bench import ready_made
 from headrace.workers.collect.slots.loop import SlotLoop
 from headrace.workers.collect.vector.collector import VectorCollector
@@ -34,7 +34,7 @@ from headrace.workers.envs.vector.loops import PlainLoop
 
 _ROUNDS = 15
 _BATCHES_A_TURN = 3
-_TIMED_CLASSES = (Engine, Session, SlotLoop, VectorCollector, PlainLoop)
+_TIMED_CLASSES = (Engine, WorkerSession, SlotLoop, VectorCollector, PlainLoop)
 _TIMING = re.compile(r"\b(clock|clock_token|stage_log|profiler|_resetting)\b")
 
 

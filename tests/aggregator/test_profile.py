@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pettingzoo import ParallelEnv
 
 import headrace
 from headrace import ClosedError, OptionError, Profile, RandomPolicy, StorageError, sample_stream
@@ -176,6 +177,30 @@ class Napping(gym.Env):
         return np.zeros(1, np.float32), 1.0, self.t == 2, False, {}
 
 
+class NappingGame(ParallelEnv):
+    """`Napping`, for one named agent."""
+
+    possible_agents = ("player",)
+
+    def __init__(self, **naps):
+        self.env = Napping(**naps)
+
+    def observation_space(self, agent):
+        return self.env.observation_space
+
+    def action_space(self, agent):
+        return self.env.action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = ["player"]
+        return tuple({"player": part} for part in self.env.reset())
+
+    def step(self, actions):
+        result = self.env.step(actions["player"])
+        self.agents = [] if result[2] else self.agents
+        return tuple({"player": part} for part in result)
+
+
 class NappingPolicy(RandomPolicy):
     def compute_actions(self, obs, state=(), **options):
         time.sleep(self.config.get("act", 0))
@@ -230,6 +255,8 @@ def until_told(stream, batches=3, learn_s=0.0, workers=1):
         (SLOW_RESETS, "env_reset", "env_stepping='threads'"),
         (SLOW_RESETS | EPISODES, "env_reset", "env_stepping='threads'"),
         (SLOW_RESETS | THREADS, "env_reset", "num_envs_per_worker"),
+        ({"env": partial(NappingGame, reset=NAP)}, "env_reset", "env_stepping='threads'"),
+        ({"env": partial(NappingGame, steps=(0, NAP))}, "env_step", "uneven env"),
         (UNEVEN, "env_step", "uneven env"),
         (UNEVEN | THREADS, "env_step", "num_envs_per_worker"),
         pytest.param(UNEVEN | {"env_stepping": "processes"}, "env_step", "num_envs_per_worker", marks=pytest.mark.slow),

@@ -213,7 +213,8 @@ def _transport_in_use(numbers: Mapping[str, float]) -> str:
 
 
 def _benchmark(args: argparse.Namespace) -> tuple[dict[str, object], Profile]:
-    options = _given(args, AggregatorConfig.__annotations__) | {"progress": not args.json}
+    options = _given(args, AggregatorConfig.__annotations__)
+    options["progress"] = not args.json
     config = AggregatorConfig(**options)
     env = _env_of(args.env)
     num_envs = _num_envs(args, env)

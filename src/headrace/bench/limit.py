@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from headrace.policies.pipeline import Pipeline
 from headrace.workers.config import WorkerConfig
 from headrace.workers.envs import making
 from headrace.workers.envs.info_keys import InfoColumns
-from headrace.workers.envs.vector.layers import Copies
+from headrace.workers.envs.vector.layers import EnvCopies
 from headrace.workers.envs.vector.stack import EnvStack
 from headrace.workers.envs.vector.step_infos import StepInfos
 from headrace.workers.envs.vector.stepper import Stepper
@@ -51,7 +51,7 @@ def _repeat(work: Callable[[], int], seconds: float) -> _Run:
     return _Run(steps / (ended.wall_s - began.wall_s), asleep > _SLEEPS)
 
 
-def _bare_loop(made: making.Made, config: WorkerConfig, seconds: float) -> _Run:
+def _bare_loop(made: making.MadeEnvs, config: WorkerConfig, seconds: float) -> _Run:
     """The policy and a vector env, storing nothing."""
     assert made.vector is not None
     spaces = made.describe().spaces[None]
@@ -86,8 +86,8 @@ def makes_vector_env(env: making.EnvLike) -> bool:
         return _is_vector_env(made)
 
 
-def _is_vector_env(made: making.Made) -> bool:
-    return made.vector is not None and not isinstance(made.vector, Copies)
+def _is_vector_env(made: making.MadeEnvs) -> bool:
+    return made.vector is not None and not isinstance(made.vector, EnvCopies)
 
 
 def of_live_envs(_worker: object, seconds: float, config: WorkerConfig) -> Limit:
@@ -118,6 +118,6 @@ def measure_limit(actors: Sequence[Actor], function: Callable[..., Limit], secon
 
     # An actor that ran alone, before the others had started, would have more than its share of the cores.
     wait_for_calls([actor.__ray_ready__.remote() for actor in actors], _PATIENCE_S)
-    calls = [actor.__ray_call__.remote(function, seconds) for actor in actors]
+    calls: list[Any] = [actor.__ray_call__.remote(function, seconds) for actor in actors]
     limits: list[Limit] = [call_result(call, _PATIENCE_S) for call in calls]
     return Limit(sum(limit.steps_per_s for limit in limits), max(limits).method)
