@@ -151,7 +151,7 @@ def test_workers_on_a_second_node_outlive_the_loss_of_that_node(tmp_path):
                     node = cluster.add_node(num_cpus=2)
                     batches += on_version(stream, policy, 2)
                     assert nodes() == {{node.node_id}}
-                    ray.kill(stream._engine._weights.relay.actor, no_restart=False)
+                    ray.kill(stream._engine._weights.relay.actors()[0])
                     batches += on_version(stream, policy, 3)
                     assert (fresh(batches, "actions") == fresh(batches, "weights_version")).all()
                     assert_no_counted_step_repeats(batches)

@@ -14,7 +14,7 @@ from headrace.aggregator.serving.lease import LeaseServer
 from headrace.aggregator.serving.session import WorkerSession, WorkerStart
 from headrace.cluster.actor_caller import ActorCaller
 from headrace.cluster.actors import this_node
-from headrace.cluster.channel import ChannelAddress
+from headrace.cluster.channel import ChannelAddress, listen
 from headrace.cluster.health import in_background
 from headrace.core.interfaces import Part, PartKey, Serialized, Snapshot, WeightsReader, Worker
 from headrace.core.process.stages import Span
@@ -69,10 +69,10 @@ def greet(worker: Worker, greeting: Greeting) -> Reply:
     in_order = threading.current_thread() is threading.main_thread()
     shared = None
     if greeting.learner_node == this_node():
-        with suppress(OSError):  # Then the weights, or the fragments, go through Ray.
+        with suppress(OSError):  # Then the weights and the fragments go through Ray.
             shared = SharedReader(greeting.shared_weights)
-            if config.transport == "auto" and in_order:
-                _servers[token] = LeaseServer(session, shared, config.deterministic)
+    if shared and config.transport == "auto" and in_order and (listener := listen()):
+        _servers[token] = LeaseServer(listener, session, shared, config.deterministic)
     server = _servers.get(token)
     fetches = (session.made_by_headrace or server is not None) and not config.deterministic
     if fetches:

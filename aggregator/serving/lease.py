@@ -30,11 +30,13 @@ class LeaseServer:
     so far. So whoever sends a request and then reads either has it served, or learns that it takes another lease.
     """
 
-    def __init__(self, session: WorkerSession, shared: SharedReader, deterministic: bool) -> None:
+    def __init__(self, listener: Listener, session: WorkerSession, shared: SharedReader, deterministic: bool) -> None:
         self._gather_s = 0.0 if deterministic else _GATHER_S
-        self.listener = Listener()
-        self._session, self._shared = session, shared
+        self.listener = listener
+        self._session = session
+        self._shared = shared
         self._in_demand = False
+        """Whether the last request came within `_AWAKE_S`."""
         self._waiting: deque[tuple[Connection, memoryview]] = deque()
 
     def lease(self, token: bytes) -> None:
@@ -55,14 +57,18 @@ class LeaseServer:
         if self._waiting:
             return True
         began = time.monotonic()
-        while not self._waiting and (waited := time.monotonic() - began) < _IDLE_S:
-            self._waiting += self.listener.poll(0 if self._in_demand and waited < _AWAKE_S else _IDLE_S - waited)
-        self._in_demand = time.monotonic() - began < _AWAKE_S
+        waited = 0.0
+        while not self._waiting and waited < _IDLE_S:
+            stays_awake = self._in_demand and waited < _AWAKE_S
+            self._waiting += self.listener.poll(0 if stays_awake else _IDLE_S - waited)
+            waited = time.monotonic() - began
+        self._in_demand = waited < _AWAKE_S
         return bool(self._waiting)
 
     def _serve_next(self) -> None:
         """Answers that take less time than waking their reader does go out together."""
-        connection, report = self._waiting[0][0], Report()
+        connection, _ = self._waiting[0]
+        report = Report()
         send_by = time.monotonic() + self._gather_s
         while self._waiting and self._waiting[0][0] is connection:
             request = self._waiting.popleft()[1]

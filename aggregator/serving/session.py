@@ -98,7 +98,7 @@ class WorkerSession:
                     report.recording[self.name] = outage
                     self._settle_credit(report, has_sampled=False)
                     break
-                self._load_weights(report, brought)
+                self._load_weights(report, brought, ask)
                 has_sampled = self._sample(report, ask)
                 # The waits of a worker whose envs are slow must not add up to `sample_timeout_s`.
                 if not has_sampled and perf_counter() - began_at > self._longest_empty_wait_s:
@@ -117,9 +117,9 @@ class WorkerSession:
             report.times += ((self._index, self.clock.report()),)
         return report
 
-    def _load_weights(self, report: Report, brought: Snapshot | None) -> None:
+    def _load_weights(self, report: Report, brought: Snapshot | None, ask: Ask) -> None:
         self._stage = "fetching the weights"
-        newer = self.weights.newer_than(self._version) if self.weights else brought
+        newer = self.weights.newer_than(self._version, ask.oldest_useful) if self.weights else brought
         if newer and newer.version > self._version:
             parts = {key: part.content.load(writable=self.made_by_headrace) for key, part in newer.parts.items()}
             self._stage = "set_weights"

@@ -60,7 +60,7 @@ class Call:
         return not isinstance(self.answer, Future)
 
     def watch(self, waker: Waker) -> Future[bytes]:
-        """Has the waker ring once it is done."""
+        """Wakes the waker's thread once the call is done."""
         future: Future[bytes] = self.answer if isinstance(self.answer, Future) else self.answer.future()
         if not self.is_watched:
             self.answer = future
@@ -72,7 +72,7 @@ class Call:
         return self.answer.done() if isinstance(self.answer, Future) else self.is_ready
 
     def result(self) -> bytes:
-        """Of one that is done."""
+        """Only for a call that is done."""
         return self.answer.result() if isinstance(self.answer, Future) else ray.get(self.answer, timeout=_FETCH_S)
 
 
@@ -88,7 +88,7 @@ class Ticket:
 
     ask: Ask
     weights: Snapshot | None
-    """Those that went with it. Their shared memory is not used again while this refers to them."""
+    """The weights that went with the request. Their shared memory is not used again while this refers to them."""
     answer: Call | None = None
     """None on the local channel, where answers come in order."""
 
@@ -137,10 +137,11 @@ def _pass_on(done: Future[bytes], answer: Future[bytes]) -> None:
 class LocalLink:
     """Keeps a lease on the actor while requests are unanswered. serving/lease.py describes the messages."""
 
-    def __init__(self, worker: Endpoint, shared: SharedWriter | None, count_in_flight: Callable[[], int]) -> None:
-        """Raises OSError if the worker is out of reach. A request is in flight until its answer leaves `answers`."""
-        assert worker.channel
-        self.connection = Connection.to(worker.channel)
+    def __init__(
+        self, worker: Endpoint, connection: Connection, shared: SharedWriter | None, count_in_flight: Callable[[], int]
+    ) -> None:
+        """A request is in flight until its answer leaves `answers`."""
+        self.connection = connection
         self.answers: deque[Report] = deque()
         self.broken: str | None = None
         """Why no more answers will come."""

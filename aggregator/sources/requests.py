@@ -4,7 +4,6 @@ import logging
 import selectors
 import time
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,6 +15,7 @@ from headrace.aggregator.sources.links import Call, Endpoint, LocalLink, Ticket,
 from headrace.aggregator.sources.source import Demand, Waker
 from headrace.aggregator.sources.worker_pacing import WorkerPacer, usual_seconds
 from headrace.aggregator.task_pool import TaskPool
+from headrace.cluster.channel import connect
 from headrace.cluster.ray_session import current_session
 from headrace.core.codec.items import NEVER_STALE
 from headrace.core.interfaces import Snapshot, WeightsReader
@@ -106,11 +106,10 @@ class Requests:
     def add(self, endpoint: Endpoint) -> None:
         peer = _Peer(endpoint, WorkerPacer(self._options.steps_per_permit, endpoint.takes_credit))
         self._peers[endpoint.name] = peer
-        if endpoint.channel:
-            with suppress(OSError):  # Then Ray carries the bytes.
-                peer.local = LocalLink(endpoint, self._shared, partial(self._pool.count_of, endpoint.name))
-                self._selector.register(peer.local.connection, selectors.EVENT_READ, peer.local)
-                self._num_local += 1
+        if connection := connect(endpoint.channel):
+            peer.local = LocalLink(endpoint, connection, self._shared, partial(self._pool.count_of, endpoint.name))
+            self._selector.register(connection, selectors.EVENT_READ, peer.local)
+            self._num_local += 1
 
     def remove(self, name: str, report: Report) -> None:
         """Counts the requests to the actor as lost, and those from it to its own workers."""

@@ -167,7 +167,8 @@ class Roster:
             report.failures.append(Failure(worker.name, f"could not start: {error}", fatal))
             return None
         if reply.needs_remote_weights:
-            weights = self._weights.remote()
+            # A request's waits for weights must not add up to `sample_timeout_s`.
+            weights = self._weights.remote(self._config.sample_timeout_s / 2 / self._config.fragments_per_request)
             worker.reply = actor.__ray_call__.remote(calls.use_remote_weights, worker.token, weights, reply)
             return None
         worker.reply = None

@@ -110,7 +110,7 @@ def test_workers_go_on_without_a_node_and_through_a_frozen_weights_actor(tmp_pat
             with headrace.sample_stream(CountingEnv, policy, address=cluster.address, **options) as stream:
                 names = lambda batches: set(fresh(batches, "obs")[:, 0].tolist())
                 known = names(read_until(stream, lambda got: len(names(got[-20:])) == 2))
-                kill(stream._engine._weights.relay.actor, signal.SIGSTOP)
+                kill(stream._engine._weights.relay.actors()[0], signal.SIGSTOP)
                 policy.action = 1
                 stream.broadcast_new_weights()
                 read_until(stream, lambda got: len(got) > 20)
@@ -125,3 +125,25 @@ def test_workers_go_on_without_a_node_and_through_a_frozen_weights_actor(tmp_pat
                 read_until(stream, lambda got: names(got[-1:]) - known)
     """
     assert "passed" in run_script(tmp_path, CLUSTER + program, timeout=170)
+
+
+def test_workers_and_inference_servers_are_counted_together_also_after_the_loss_of_a_node(tmp_path):
+    program = """
+        @on_cluster
+        def test(cluster):
+            servers_node = cluster.add_node(num_cpus=1)
+            options = dict(inference="central", address=cluster.address, train_batch_size=50)
+            with pytest.raises(headrace.ResourceError, match="beside 1 inference servers"):
+                headrace.sample_stream(CountingEnv, num_workers=1, **options)
+
+            options |= dict(resources={"env": 1}, wait_for_resources=True)
+            with headrace.sample_stream(CountingEnv, CountingPolicy, num_workers=2, **options) as stream:
+                ray.get(stream.workers.inference_servers()[0].stats.remote(), timeout=120)
+                cluster.add_node(num_cpus=2, resources={"env": 2})
+                read_until(stream, lambda got: len(set(fresh(got[-20:], "obs")[:, 0].tolist())) == 2)
+                cluster.remove_node(servers_node, allow_graceful=False)
+                read_until(stream, lambda _: any("gave up its place" in warning for warning in warnings))
+                read_until(stream, lambda got: len(got) > 50)
+                assert stream.stats()["num_worker_restarts"] == 1
+    """
+    assert "passed" in run_script(tmp_path, CLUSTER + program)

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 
 import ray
 
@@ -30,7 +31,6 @@ from headrace.workers.fleet.local_worker import LocalWorker
 from headrace.workers.fleet.recipe import FleetRecipe
 from headrace.workers.fleet.statistics_poll import StatisticsPoll
 from headrace.workers.inference.central import CentralInference
-from headrace.workers.inference.departures import Departures
 from headrace.workers.league.checked_mapping import CheckedMapping
 from headrace.workers.policy_set import LeagueChange, NewPolicy
 
@@ -81,7 +81,6 @@ class ActorFleet(BaseFleet):
         if self._recorder:
             loss += ", and the rows that were not yet written are lost"
         self._central: CentralInference | None = None
-        self._departures = Departures()
         self._poll = StatisticsPoll()
         with ExitStack() as cleanup, without_rays_errors():
             actors = Actors(settings.address, recipe.num_cpus, settings.wait_for_resources)
@@ -90,9 +89,11 @@ class ActorFleet(BaseFleet):
             self._launch = launcher(RemoteRolloutWorker, **actors.options(needs))
             self._group = ActorGroup(actors, needs, self._start, self.lock, self._grace_s, loss)
             if self.spec.central_inference:
-                self._central = local.central_inference = CentralInference(actors, recipe, local.policy_set)
+                make_room = partial(self._make_room_for_servers, actors, needs)
+                self._central = CentralInference(actors, recipe, local.policy_set, needs, make_room)
+                local.central_inference = self._central
                 cleanup.callback(self._central.close)
-                self._central.start_servers()
+                self._central.register_policies()
                 if not recipe.env_info.multi_agent:
                     client = self._central.client(DEFAULT_POLICY_ID)
                     self._config = replace(self._config, policy=client.spec, policy_config=None)
@@ -123,7 +124,7 @@ class ActorFleet(BaseFleet):
             del self._known[policy_id]
         self._known |= after
         if self._central:
-            self._departures.leaving |= {one.added for one in before.values()} - {one.added for one in after.values()}
+            self._central.note_removed({one.added for one in before.values()} - {one.added for one in after.values()})
         packed = mapping.packed if mapping else None
         if packed:
             self._mapping = packed.completed_from(self._mapping)
@@ -150,12 +151,27 @@ class ActorFleet(BaseFleet):
         if self._poll.is_due and not self._is_ray_lost():
             with suppress(RayShutDownError), self._session, without_rays_errors():
                 self._poll.poll(self._group.running())
-        if self._central and self._departures.leaving:
+        if self._central and self._central.has_removed:
             confirm_ray()
             with self.lock, self._session, without_rays_errors():
-                workers = [member.actor for member in self.members() if member.can_answer]
-                for serial in self._departures.pop_unused(workers):
-                    self._central.release(serial)
+                self._central.release_unused([member.actor for member in self.members() if member.can_answer])
+
+    def _make_room_for_servers(self, actors: Actors, needs: Needs) -> str | None:
+        """Has the newest workers replaced if they leave the inference servers no room, since none samples without them.
+
+        Returns what is missing if no worker can give up its place: the last one, or one that would lose recorded steps.
+        """
+        running = self._group.started_among([member for member in self.members() if not member.is_stopped])
+        capacity = actors.capacity(needs)
+        if len(running) <= capacity:
+            return None
+        shortage = actors.shortage(len(running), needs, free=False)
+        listener = self._listener
+        if capacity < 1 or self._recorder or not (listener and listener.is_running):
+            return f"the workers leave it no room. For a worker, {shortage}"
+        for member in running[int(capacity) :]:
+            member.found_dead = f"It gave up its place to an inference server: {shortage}."
+        return None
 
     def _is_ray_lost(self) -> bool:
         try:

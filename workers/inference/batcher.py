@@ -12,7 +12,9 @@ from headrace.core.errors import ClosedError, ResourceError
 
 T = TypeVar("T")
 
-_SHORTEST_WAIT_S, _LONGEST_WAIT_S = 0.005, 0.05
+_SHORTEST_WAIT_S = 0.0003
+"""A batch that takes less than this is cheaper than putting the thread to sleep and waking it."""
+_LONGEST_WAIT_S = 0.05
 _IDLE_S = 1.0
 
 
@@ -22,6 +24,8 @@ class Job(Generic[T]):
     request: T
     answer: Callable[[Exception | None], None]
     """Is called once, with the error if the job's whole batch failed. It must not wait."""
+    away_s: float = 0.0
+    """How long its caller took from its last answer to this job, if that is known."""
     queued_at: float = field(default_factory=time.monotonic)
 
 
@@ -37,12 +41,13 @@ class Inbox(Protocol[T]):
 
 
 class Batcher(Generic[T]):
-    """Calls `run(jobs)` once there are `max_rows` rows or `num_callers` jobs, or after waiting `max_wait_s` for them.
+    """Calls `run(jobs)` once there are `max_rows` rows or all expected callers have come, or after `max_wait_s`.
 
-    A job is never split, so one above `max_rows` runs alone. Callers that stayed away during the last batch are not
-    waited for, so that an idle one costs the others one wait, and not one a step.
+    A job is never split, so one above `max_rows` runs alone. The expected callers are those that were seen during the
+    last batch, so that an idle caller costs the others one wait, and not one at each step.
 
-    With `max_wait_s=None` it waits as long as the last batch took, which is about what a latecomer's own would cost.
+    With `max_wait_s=None` it waits only while that can pay. A latecomer would cost one more batch, so it waits at most
+    as long as the last batch took, and only for callers that last came back within that time.
     """
 
     def __init__(
@@ -53,29 +58,38 @@ class Batcher(Generic[T]):
         max_wait_s: float | None,
         max_queued: int,
         inbox: Inbox[T] | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._run, self._inbox = run, inbox
-        self._max_rows, self._max_wait_s, self._max_queued = max_rows, max_wait_s, max_queued
+        self.closed = False
+        self.busy_since: float | None = None
+        """When the batch that is running now began."""
+        self._run = run
+        self._inbox = inbox
+        self._clock = clock
+        self._max_rows = max_rows
+        self._max_wait_s = max_wait_s
+        self._max_queued = max_queued
         self._num_callers = num_callers
         self._expected = num_callers or max_queued
+        self._wait_s = max_wait_s or 0.0
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._queue: deque[Job[T]] = deque()
         self._running: list[Job[T]] = []
-        self._polling = self.closed = False
+        self._polling = False
         self._thread = threading.Thread(target=self._serve, name="headrace-inference", daemon=True)
         self._thread.start()
 
-    def submit(self, rows: int, request: T, timeout_s: float) -> None:
+    def submit(self, rows: int, request: T, timeout_s: float, away_s: float = 0.0) -> None:
+        """Returns once the request's batch has run."""
         outcome: SimpleQueue[Exception | None] = SimpleQueue()
-        job = Job(rows, request, outcome.put)
+        job = Job(rows, request, outcome.put, away_s)
         with self._lock:
             if not self._changed.wait_for(lambda: self.closed or len(self._queue) < self._max_queued, timeout_s):
                 raise ResourceError(f"The server's queue stayed at max_queued_requests for {timeout_s:g} s.")
-            if self.closed:
-                raise ClosedError("The inference server is shut down.")
+            self.check_open()
             self._queue.append(job)
-            if len(self._queue) == 1 or self._full():
+            if len(self._queue) == 1 or self._is_full():
                 self._wake()
         try:
             error = outcome.get(timeout=timeout_s)
@@ -83,6 +97,10 @@ class Batcher(Generic[T]):
             raise ResourceError(f"The inference server gave no answer in timeout_s={timeout_s:g}.") from None
         if error:
             raise error
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise ClosedError("The inference server is shut down.")
 
     def _wake(self) -> None:
         self._changed.notify_all()
@@ -104,59 +122,69 @@ class Batcher(Generic[T]):
         self._polling = False
         self._queue += jobs
 
-    def _full(self) -> bool:
+    def _is_full(self) -> bool:
         if self.closed or len(self._queue) >= min(self._expected, self._max_queued):
             return True
         return sum([job.rows for job in self._queue]) >= self._max_rows
 
-    def _gather(self, wait_s: float) -> list[Job[T]]:
+    def _gather(self) -> list[Job[T]]:
         """The next batch. It is empty once closed."""
         while not (self._queue or self.closed):
             self._wait(_IDLE_S)
-        deadline = time.monotonic() + wait_s
-        while not self._full() and (left := deadline - time.monotonic()) > 0:
-            self._wait(left)
+        if self._wait_s:
+            deadline = time.monotonic() + self._wait_s
+            while not self._is_full() and time.monotonic() < deadline:
+                self._wait(max(deadline - time.monotonic(), 0))
         if self.closed:
             return []
-        jobs = self._running = [self._queue.popleft()]
+        jobs = [self._queue.popleft()]
         rows = jobs[0].rows
-        while self._queue and (rows := rows + self._queue[0].rows) <= self._max_rows:
+        while self._queue and rows + self._queue[0].rows <= self._max_rows:
             jobs.append(self._queue.popleft())
+            rows += jobs[-1].rows
+        self._running = jobs
         self._changed.notify_all()
         return jobs
 
-    def _finish(self) -> list[Job[T]]:
-        """The jobs to answer: none if the shutdown has failed them."""
-        # Before any answer leaves, or a caller that is quick to come back would count twice.
+    def _plan_next_wait(self, took_s: float) -> None:
+        """Call it before any answer leaves. Otherwise a caller that comes back quickly would count twice."""
+        returning = self._running
+        if self._max_wait_s is None:
+            self._wait_s = 0.0 if took_s < _SHORTEST_WAIT_S else min(took_s, _LONGEST_WAIT_S)
+            if not self._wait_s:
+                return
+            returning = [job for job in returning if job.away_s < self._wait_s]
+        elif self._num_callers is None:
+            return
         if self._inbox and not self.closed and len(self._running) + len(self._queue) != self._num_callers:
             self._wait(0)
-        jobs, self._running = self._running, []
-        if self._num_callers:
-            self._expected = min(len(jobs) + len(self._queue), self._num_callers)
-        return jobs
+        self._expected = min(len(returning) + len(self._queue), self._num_callers or self._max_queued)
 
     def _serve(self) -> None:
-        took_s = 0.0
         while True:
-            adapted = min(max(took_s, _SHORTEST_WAIT_S), _LONGEST_WAIT_S)
             with self._lock:
-                if not (jobs := self._gather(adapted if self._max_wait_s is None else self._max_wait_s)):
-                    return
-            began, failure = time.monotonic(), None
+                jobs = self._gather()
+            if not jobs:
+                return
+            began_at = self.busy_since = self._clock()
+            failure = None
             try:
                 self._run(jobs)
             except Exception as error:
                 failure = error
-            took_s = time.monotonic() - began
+            self.busy_since = None
             with self._lock:
-                jobs = self._finish()
+                self._plan_next_wait(self._clock() - began_at)
+                jobs = self._running  # It is empty if `close` has answered them meanwhile.
+                self._running = []
             for job in jobs:
                 job.answer(failure)
 
     def close(self, timeout_s: float = 5.0) -> None:
         with self._lock:
             self.closed = True
-            jobs, self._running = [*self._running, *self._queue], []
+            jobs = [*self._running, *self._queue]
+            self._running = []
             self._queue.clear()
             self._wake()
         for job in jobs:

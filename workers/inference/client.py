@@ -2,43 +2,52 @@
 
 import copy
 import pickle
+import time
 from collections import deque
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 from headrace.core import nest
+from headrace.core.batch.columns import WEIGHTS_VERSION
 from headrace.core.interfaces import PolicyOutput
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.values import Space
 from headrace.policies.connectors.chain import Connectors
 from headrace.workers.collect.acting import ServedExtras
-from headrace.workers.inference.link import ServerNames, link_to
+from headrace.workers.inference import messages
+from headrace.workers.inference.link import ServerAddress, link_to
 
+SNAPSHOT = "server snapshot"
+"""In a client's config and in its "weights", the key of the snapshot that its server must have."""
+SERVED_AS = "served as"
+"""In a client's config, the key of the policy's name on the servers."""
 _MOST_STATES_AHEAD = 256
+
+
+class ClientSettings(NamedTuple):
+    servers: Sequence[ServerAddress]
+    is_recurrent: bool
+    connectors: Connectors | None
 
 
 class InferenceClient:
     """Workers share the servers by their index. The last three arguments are those that every policy gets."""
 
     def __init__(
-        self,
-        names: ServerNames,
-        is_recurrent: bool,
-        connectors: Connectors | None,
-        observation_space: Space,
-        action_space: Space,
-        config: Mapping[str, Any],
+        self, settings: ClientSettings, observation_space: Space, action_space: Space, config: Mapping[str, Any]
     ) -> None:
-        self.connectors = copy.deepcopy(connectors)
-        self._policy_id, self._worker_index = config.get("served_as", config["policy_id"]), config["worker_index"]
-        self._names = names
-        self._server = names.servers[config["worker_index"] % len(names.servers)]
-        self._is_recurrent = is_recurrent
+        self.connectors = copy.deepcopy(settings.connectors)
+        self._name = config[SERVED_AS]
+        self._needed = config[SNAPSHOT]
+        self._worker_index = config["worker_index"]
+        self._server = settings.servers[self._worker_index % len(settings.servers)]
+        self._is_recurrent = settings.is_recurrent
         self._initial_states: deque[Nest] = deque()
         """One row for each coming episode. They are fetched ahead, to spare most episodes a Ray call."""
-        self._num_ahead = 0
         self._num_used = 0
-        """Since the weights last changed."""
+        """The initial states that were used since the weights last changed."""
+        self._num_used_before = 0
+        """The same for the weights before those. It is the guess at how many to fetch."""
 
     def __getattr__(self, name: str) -> NoReturn:
         """A user meets this class as the `policy` of `postprocess`."""
@@ -49,38 +58,48 @@ class InferenceClient:
         )
 
     def get_initial_state(self, batch_size: int) -> Nest:
-        """The policy is asked for each row, since it may draw them."""
+        """The server asks the policy for each row anew, since an initial state may be random."""
         if not self._is_recurrent:
             return ()
         self._num_used += batch_size
-        if (lacking := batch_size - len(self._initial_states)) > 0:
-            ahead = min(max(self._num_ahead, self._num_used), _MOST_STATES_AHEAD)
-            link = link_to(self._names, self._server)
-            self._initial_states += link.initial_states(self._policy_id, lacking + ahead)
+        lacking = batch_size - len(self._initial_states)
+        if lacking > 0:
+            ahead = min(max(self._num_used_before, self._num_used), _MOST_STATES_AHEAD)
+            pickled = link_to(self._server).call("initial_states", self._name, lacking + ahead, self._needed)
+            self._initial_states += pickle.loads(pickled)
         return nest.concatenate([self._initial_states.popleft() for _ in range(batch_size)])
 
     def compute_actions(
         self, obs: Nest, state: Nest, *, explore: bool = True, action_mask: Array | None = None, timestep: int = 0
     ) -> PolicyOutput:
-        return self._ask({"obs": obs, "state": state, "action_mask": action_mask}, explore, timestep)
+        return self._ask(obs, state, explore, action_mask, None, timestep)
 
-    def _ask(self, data: Mapping[str, Nest], explore: bool, timestep: int) -> PolicyOutput:
-        request = pickle.dumps((self._policy_id, data, {"evaluate": not explore}, self._worker_index, timestep), 5)
-        extras = ServedExtras(link_to(self._names, self._server).send(request))
-        return PolicyOutput(extras.pop("actions"), extras.pop("state"), extras)
+    def _ask(self, obs: Nest, state: Nest, explore: bool, mask: Nest, info: Nest, timestep: int) -> PolicyOutput:
+        link = link_to(self._server)
+        inputs = (obs, state) if mask is None else (obs, state, mask)
+        away_s = time.monotonic() - link.answered_at
+        request = messages.Request(
+            self._name, bool(explore), inputs, info, self._worker_index, timestep, self._needed, away_s
+        )
+        versions, (actions, state, extras) = messages.read_answer(link.send(messages.write_request(request)), link.role)
+        extras = ServedExtras(extras)
+        extras[WEIGHTS_VERSION] = versions
+        return PolicyOutput(actions, state, extras)
 
     def get_weights(self) -> Nest:
         return {}
 
     def set_weights(self, weights: Nest) -> None:
-        """This is only word that there are new ones. The server takes them from the parameter server."""
-        self._initial_states.clear()  # They may be learned.
-        self._num_ahead = self._num_used
+        """A client gets only the number of the snapshot in which the learner sent the weights to the servers."""
+        if isinstance(weights, Mapping):
+            self._needed = max(self._needed, weights.get(SNAPSHOT, 0))
+        self._initial_states.clear()  # They may be learned, and so depend on the weights.
+        self._num_used_before = self._num_used
         self._num_used = 0
 
 
 class InfoClient(InferenceClient):
-    """Stands for a policy that asks for `info`. Workers gather it for no other."""
+    """Stands for a policy that asks for `info`. Workers gather `info` only for such a policy."""
 
     def compute_actions(
         self,
@@ -92,4 +111,4 @@ class InfoClient(InferenceClient):
         info: Nest = None,
         timestep: int = 0,
     ) -> PolicyOutput:
-        return self._ask({"obs": obs, "state": state, "action_mask": action_mask, "info": info}, explore, timestep)
+        return self._ask(obs, state, explore, action_mask, info, timestep)

@@ -1,4 +1,4 @@
-"""The requests and answers of central inference."""
+"""The requests and answers of a RayInferenceWorkerSet: checks a frame, and splits it by the member of each row."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,11 @@ from headrace.core.spaces.conform import conformer
 from headrace.core.spaces.infos import split_infos
 from headrace.core.spaces.masks import read_mask
 from headrace.core.spaces.values import Space, structure_of
+from headrace.policies.numpy.distributions import FORBIDDEN
+from headrace.policies.strategy import StrategySpec
 from headrace.workers.envs.env_info import Agent
+from headrace.workers.inference.forward_pass import Query
+from headrace.workers.inference.served_policies import MemberId
 
 _FLAGS = (*END_FLAGS, "dones")
 _INPUTS = ("obs", *_FLAGS, "action_mask", "state", "policy_id", "info")
@@ -54,6 +58,8 @@ class DataFrame:
 
 @dataclass
 class Inputs:
+    """The data of a frame, once it is checked."""
+
     count: int
     obs: Nest
     restarted: Array
@@ -104,13 +110,15 @@ def read_frame(frame: DataFrame, reader: ObsReader, action_space: Space) -> Inpu
 
     restarted = np.zeros(count, bool)
     for name in _FLAGS:
-        if (flags := rows(name, 1, bool)) is not None:
+        flags = rows(name, 1, bool)
+        if flags is not None:
             restarted |= flags
     state = frame.data.get("state")
     state_leaves = [] if state is None else nest.leaves(state)
     if any(not isinstance(leaf, np.ndarray) or leaf.shape[:1] != (count,) for leaf in state_leaves):
         raise BatchError(f"{who} needs a 'state' of arrays with one row for each of its {count} envs.")
-    mask, members = frame.data.get("action_mask"), rows("policy_id", 1, str)
+    members = rows("policy_id", 1, str)
+    mask = frame.data.get("action_mask")
     try:
         mask = None if mask is None else read_mask(action_space, mask, (count,))
     except (TypeError, ValueError) as error:
@@ -122,3 +130,79 @@ def read_frame(frame: DataFrame, reader: ObsReader, action_space: Space) -> Inpu
     except (AttributeError, TypeError, ValueError) as error:
         raise BatchError(f"{who} needs an 'info' that is a dict with {count} rows a key: {error}") from error
     return Inputs(count, obs, restarted, mask, state if state_leaves else None, members, infos)
+
+
+class SplitFrame:
+    """A frame as one query for each member that plays some of its rows."""
+
+    def __init__(self, inputs: Inputs, strategy: StrategySpec, explore: bool, random: np.random.Generator) -> None:
+        self._mask = inputs.mask
+        self._rows = _rows_by_member(inputs, strategy, random)
+        self.queries = [
+            _query(inputs, MemberId(strategy.id, policy_id), explore, rows) for policy_id, rows in self._rows.items()
+        ]
+
+    def answer(self) -> Mapping[str, Nest]:
+        """The frame's answer, in the order of its rows. Raises the error that any of its queries met."""
+        answers = [_answer(query) for query in self.queries]
+        answer = answers[0]
+        if len(answers) > 1:
+            order = np.concatenate(list(self._rows.values())).argsort()
+            answer = nest.take(nest.concatenate(answers), order)
+        return _with_probabilities(answer, self._mask)
+
+
+def _rows_by_member(inputs: Inputs, strategy: StrategySpec, random: np.random.Generator) -> dict[str, Array]:
+    """A row keeps the member that it came with until its episode ends."""
+    if inputs.members is None and len(strategy.policy_ids) == 1:
+        return {strategy.policy_ids[0]: np.arange(inputs.count)}
+    members = [""] * inputs.count if inputs.members is None else inputs.members.tolist()
+    rows: dict[str, list[int]] = {}
+    for row, member in enumerate(members):
+        if inputs.restarted[row] or not member:
+            member = strategy.sample(random)
+        elif member not in strategy.policy_ids:
+            raise BatchError(f"'policy_id' names {member!r}, which is no member of strategy {strategy.id!r}.")
+        rows.setdefault(member, []).append(row)
+    return {member: np.array(own) for member, own in rows.items()}
+
+
+def _query(inputs: Inputs, member: MemberId, explore: bool, rows: Array) -> Query:
+    index = slice(None) if len(rows) == inputs.count else rows
+    return Query(
+        member,
+        explore,
+        row_type=inputs.mask is None,
+        count=len(rows),
+        obs=nest.take(inputs.obs, index),
+        state=nest.take(inputs.state, index),
+        mask=nest.take(inputs.mask, index),
+        infos=None if inputs.infos is None else [inputs.infos[row] for row in rows],
+        restarted=inputs.restarted[index],
+    )
+
+
+def _answer(query: Query) -> dict[str, Nest]:
+    output = query.output()
+    actions, state, extras = nest.unflatten(output.structure, output.leaves)
+    return {
+        "actions": actions,
+        "state": state,
+        "policy_id": np.full(query.count, query.member.policy_id),
+        "weights_version": np.full(query.count, output.version, np.int64),
+        **extras,
+    }
+
+
+def _with_probabilities(answer: Mapping[str, Nest], mask: Nest) -> Mapping[str, Nest]:
+    """Where `logits` are those of one choice, masks them, and adds their softmax as `action_probs`."""
+    actions = answer["actions"]
+    logits = answer.get("logits")
+    if "action_probs" in answer or not (isinstance(logits, np.ndarray) and isinstance(actions, np.ndarray)):
+        return answer
+    if logits.ndim != 2 or actions.ndim != 1 or actions.dtype.kind not in "iu":
+        return answer
+    if isinstance(mask, np.ndarray) and mask.shape == logits.shape:
+        logits = np.where(mask | ~mask.any(axis=1, keepdims=True), logits, FORBIDDEN)
+    scaled = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return {**answer, "logits": logits, "action_probs": scaled / scaled.sum(axis=1, keepdims=True)}

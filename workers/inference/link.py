@@ -1,130 +1,124 @@
 """A worker's connection to its inference server, through that server's restarts."""
 
-import pickle
 import threading
 import time
-from contextlib import suppress
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ray
 
 from headrace.cluster.actors import this_node
+from headrace.cluster.channel import Connection, connect
+from headrace.cluster.waiting import call_result
 from headrace.core.errors import ResourceError, WorkerError
-from headrace.core.nest import Nest
-from headrace.workers.inference.local import LocalCaller, Refusal
-from headrace.workers.inference.manager import MANAGER, Server, ask_manager
-from headrace.workers.inference.parameters import ask
+from headrace.core.interfaces import Actor
+from headrace.weights.relay import ActorName
+from headrace.workers.inference.messages import Message
+
+_LOOK_EVERY_S = 2.0
+_RETRY_S = 0.1
 
 
-class ServerNames(NamedTuple):
-    """The names of a stream's actors, and how long to wait for them."""
-
-    namespace: str
-    servers: tuple[str, ...]
+class ServerAddress(NamedTuple):
+    name: ActorName
     timeout_s: float
-    start_timeout_s: float
+    """How long a worker waits for one life of the server. The learner replaces a silent server well before that."""
 
 
 class Link:
-    """Ray carries the first request to each life of the server, and so sees it start, or fail to.
+    """Ray carries the first request to each life of the server. Later ones take the local channel, if there is one.
 
-    Later ones take the local channel if there is one. When that breaks, Ray carries the request again, and so tells
-    whether the server is dead, and why.
+    It only waits and sends again. Whether a server has failed is for the learner to decide.
     """
 
-    def __init__(self, names: ServerNames, name: str) -> None:
-        self._names, self._name = names, name
+    def __init__(self, address: ServerAddress) -> None:
+        self.role = address.name.role
+        self._name = address.name
+        self._timeout_s = address.timeout_s
+        self._server: Actor | None = None
+        self._using_channel = threading.Lock()
+        self._channel: Connection | None = None
+        self._channel_server: Actor | None = None
+        """The life that was last asked for its channel."""
+        self.answered_at = time.monotonic()
+
+    def send(self, request: bytes) -> Message:
+        if not self._using_channel.acquire(blocking=False):  # Another thread is using the channel.
+            return bytes(self.call("answer", request))
         try:
-            self._manager = ray.get_actor(MANAGER, names.namespace)
-        except ValueError as error:
-            raise WorkerError("The stream's parameter server is gone, and its inference servers with it.") from error
-        self._server = self._ask_manager("current")
-        longest_wait_s = ask_manager(self._manager, "longest_wait_s", timeout_s=names.start_timeout_s)
-        self._names = names._replace(timeout_s=min(names.timeout_s, longest_wait_s))
-        self._calling = threading.Lock()
-        self._local: LocalCaller | None = None
-        self._life_tried = self._life_heard = -1
-
-    def _ask_manager(self, method: str, *args: object) -> Server:
-        """Waits out the pause before a restart, which is bounded."""
-        timeout_s = self._names.start_timeout_s + self._names.timeout_s
-        server: Server = ask_manager(self._manager, method, self._name, *args, timeout_s=timeout_s)
-        return server
-
-    def _report(self, fault: str, life: int, detail: float | str) -> None:
-        self._server = self._ask_manager(fault, life, detail, life == self._life_heard)
-
-    def send(self, request: bytes) -> Nest:
-        """A request holds all that there is to know, so a new server can answer it."""
-        if not self._calling.acquire(blocking=False):  # The channel is another thread's for now.
-            return pickle.loads(self._through_ray("answer", request))
-        try:
-            message: bytes | memoryview | None = self._through_channel(self._local, request) if self._local else None
-            if message is None:
-                message = self._through_ray("answer", request)
+            answer: Message | None = self._through_channel(self._channel, request) if self._channel else None
+            if answer is None:
+                answer = bytes(self.call("answer", request))
                 self._connect()
         finally:
-            self._calling.release()
-        if isinstance(answer := pickle.loads(message), Refusal):
-            raise WorkerError(f"Inference {self._name} failed: {answer.traceback}")
+            self._using_channel.release()
+        self.answered_at = time.monotonic()
         return answer
 
-    def initial_states(self, policy_id: str, count: int) -> list[Nest]:
-        """Each has one row, and is on the newest weights."""
-        states: list[Nest] = pickle.loads(self._through_ray("initial_states", policy_id, count))
-        return states
-
     def _connect(self) -> None:
-        if self._life_tried != (life := self._server.life):
-            self._life_tried, timeout_s = life, self._names.start_timeout_s
-            # Out of reach, as from another container or while the manager is replaced, Ray goes on carrying requests.
-            with suppress(OSError, ResourceError):
-                if address := ask(self._manager, "channel", self._name, life, this_node(), timeout_s=timeout_s):
-                    self._local = LocalCaller(address)
+        if self._channel_server is not self._server:
+            address = self.call("channel_address", this_node())
+            self._channel_server = self._server
+            self._channel = connect(address)
 
-    def _through_channel(self, local: LocalCaller, request: bytes) -> memoryview | None:
+    def _through_channel(self, channel: Connection, request: bytes) -> memoryview | None:
         """None if Ray must take over."""
-        life = self._life_tried
+        answer = None
         try:
-            return local.call(request, self._names.timeout_s)
-        except BaseException as error:
-            # Or a late answer would be taken for that of the next request.
-            self._local, self._life_tried = None, -1
-            local.close()
-            if isinstance(error, TimeoutError):
-                self._report("silent", life, self._names.timeout_s)
-            elif not isinstance(error, EOFError):
-                raise
-            return None
+            channel.send(request)
+            answer = self._wait_for_answer(channel)
+        finally:
+            # Also after an interrupt. Otherwise a late answer would be taken for that of the next request.
+            if answer is None:
+                self._channel = None
+                self._channel_server = None
+                channel.close()
+        return answer
 
-    def _through_ray(self, method: str, *request: object) -> bytes:
-        """The restarts' budget ends this."""
-        names, life = self._names, -1
+    def _wait_for_answer(self, channel: Connection) -> memoryview | None:
+        sent_at = looked_at = time.monotonic()
         while True:
-            if self._server.life != life:  # This server has not been sent the request.
-                life, actor = self._server
-                deadline = time.monotonic() + names.start_timeout_s + 2 * names.timeout_s
-                ref: ray.ObjectRef[bytes] = getattr(actor, method).remote(*request)
             try:
-                answer: bytes = ray.get(ref, timeout=names.timeout_s)
-                if method == "answer":
-                    self._life_heard = life
-                return answer
-            except ray.exceptions.GetTimeoutError:
-                self._report("silent", life, names.timeout_s)
-                if self._server.life == life and time.monotonic() > deadline:
-                    raise WorkerError(
-                        f"Inference {self._name} did not start in {names.start_timeout_s:g} s (worker_start_timeout_s)."
-                    ) from None
-            except ray.exceptions.RayError as error:
-                # A new server would raise just the same.
-                if isinstance(error, ray.exceptions.RayTaskError) or getattr(error, "actor_init_failed", False):
-                    raise WorkerError(f"Inference {self._name} failed: {error}") from error
-                self._report("died", life, str(error).strip().splitlines()[-1].rstrip("."))
+                if answers := channel.receive(_LOOK_EVERY_S):
+                    return answers[0]
+            except EOFError:
+                return None
+            now = time.monotonic()
+            if now - sent_at > self._timeout_s:
+                raise self._out_of_reach()
+            # The socket of a dead server stays open if a child of that process holds it too.
+            if now - looked_at >= _LOOK_EVERY_S:
+                looked_at = now
+                if self._name.find() != self._channel_server:
+                    return None
+
+    def call(self, method: str, *arguments: object) -> Any:
+        """Calls the server through Ray, and each new life of it again. The learner's budget of restarts bounds that."""
+        server = self._server
+        last_tried = None
+        deadline = time.monotonic() + self._timeout_s
+        while time.monotonic() < deadline:
+            if server is None:
+                server = self._name.find()
+            if server is not None:
+                if server != last_tried:
+                    last_tried = server
+                    deadline = time.monotonic() + self._timeout_s
+                self._server = server
+                try:
+                    return call_result(getattr(server, method).remote(*arguments), deadline - time.monotonic())
+                except ray.exceptions.RayTaskError as error:
+                    raise WorkerError(f"{self.role} failed: {error}") from error
+                except (ray.exceptions.RayActorError, ray.exceptions.GetTimeoutError):
+                    server = None
+            time.sleep(_RETRY_S)
+        raise self._out_of_reach()
+
+    def _out_of_reach(self) -> ResourceError:
+        return ResourceError(f"This worker could not reach {self.role} for {self._timeout_s:g} s.")
 
 
 @lru_cache(maxsize=16)
-def link_to(names: ServerNames, name: str) -> Link:
+def link_to(address: ServerAddress) -> Link:
     """All clients of a process share one: a league builds a client each time that a policy comes back into memory."""
-    return Link(names, name)
+    return Link(address)

@@ -2,18 +2,15 @@
 
 import copy
 import threading
-from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from headrace.core.checks import whole_number
-from headrace.core.errors import HeadraceError, OptionError, OptionTypeError, ResourceError
+from headrace.core.errors import OptionError, ResourceError
+from headrace.core.interfaces import Part, Snapshot
 from headrace.core.nest import Nest
-from headrace.policies.spec import PolicySpec
-from headrace.policies.strategy import StrategySpec
-
-
-class NoWeightsError(HeadraceError, LookupError):
-    """No weights were published for a policy."""
+from headrace.workers.inference.served_policies import CONNECTORS, VERSION, WEIGHTS, MemberId, NoWeightsError
 
 
 class VersionedWeights(NamedTuple):
@@ -46,7 +43,7 @@ class ParameterServer:
                 only so that a server's `save` can store them with the policy.
 
         Raises:
-            OptionError: `version` is not above the one that is held.
+            OptionError: `version` is not above the newest.
         """
         snapshot = copy.deepcopy(weights)
         with self._lock:
@@ -66,67 +63,63 @@ class ParameterServer:
         Raises:
             LookupError: No weights were ever set for this policy. It is a `HeadraceError` too.
         """
-        held = self._weights.get((spec_id, policy_id))
-        if held is None:
+        newest = self._weights.get((spec_id, policy_id))
+        if newest is None:
             raise NoWeightsError(f"No weights are published for policy {policy_id!r} of spec {spec_id!r}.")
-        return held if newer_than is None or held.version > newer_than else None
+        return newest if newer_than is None or newest.version > newer_than else None
 
     def get_connector_state(self, spec_id: str, policy_id: str) -> Nest:
         """The `connector_state` that came with the policy's newest weights, or None."""
         return self._connector_states.get((spec_id, policy_id))
 
 
-def ask(server: object, method: str, *args: object, timeout_s: float) -> Any:
-    """Calls a method of a ParameterServer or of a stream's ServerManager, in this process or as an actor."""
-    target = getattr(server, method)
-    if not hasattr(target, "remote"):
-        return target(*args)
-    import ray
+class _Lazy(NamedTuple):
+    """The content of a part that has never been serialized."""
 
-    from headrace.cluster.ray_session import current_session
+    get: Callable[[], Nest]
 
-    try:
-        with current_session() as session:
-            return session.get(target.remote(*args), timeout_s)
-    except ray.exceptions.RayTaskError as error:
-        raise error.cause from None
-    except ray.exceptions.RayError as error:
-        raise ResourceError(f"The parameter server is dead or does not answer: {error}") from error
+    def load(self, writable: bool = True) -> Nest:
+        return self.get()
 
 
-class Update(NamedTuple):
-    version: int
-    tag: int
-    """It differs whenever the weights do."""
-    weights: Nest
-    """None if the reader has them already."""
+class ParameterReader:
+    """A WeightsReader for one policy of a ParameterServer, which is in this process or is an actor."""
 
-
-class Reader(ABC):
-    """Where an inference server gets its policies' weights."""
-
-    def policy_spec(self, strategy: StrategySpec) -> PolicySpec | None:
-        """What the strategy's members are built from."""
-        return strategy.policy_spec
-
-    @abstractmethod
-    def update(self, spec_id: str, policy_id: str, tag: int | None) -> Update: ...
-
-    @abstractmethod
-    def connector_state(self, spec_id: str, policy_id: str) -> Nest: ...
-
-
-class ParameterReader(Reader):
-    def __init__(self, server: object, timeout_s: float) -> None:
-        if not hasattr(server, "get_weights"):
-            raise OptionTypeError(f"parameter_server must be a ParameterServer or its actor, not {server!r}.")
+    def __init__(self, server: object, member: MemberId, timeout_s: float) -> None:
         self._server = server
+        self._member = member
         self._timeout_s = timeout_s
 
-    def update(self, spec_id: str, policy_id: str, tag: int | None) -> Update:
-        newer = ask(self._server, "get_weights", spec_id, policy_id, tag, timeout_s=self._timeout_s)
-        version, weights = newer or VersionedWeights(tag or 0, None)
-        return Update(version, version, weights)
+    def newer_than(self, version: int, needed: int = 0) -> Snapshot | None:
+        newer = self._call("get_weights", None if version < 0 else version)
+        if newer is None:
+            return None
+        newest, weights = newer
+        getters = {
+            WEIGHTS: lambda: weights,
+            VERSION: lambda: newest,
+            CONNECTORS: partial(self._call, "get_connector_state"),
+        }
+        policy_id = self._member.policy_id
+        return Snapshot(newest, {(kind, policy_id): Part(newest, _Lazy(get)) for kind, get in getters.items()})
 
-    def connector_state(self, spec_id: str, policy_id: str) -> Nest:
-        return ask(self._server, "get_connector_state", spec_id, policy_id, timeout_s=self._timeout_s)
+    def _call(self, method: str, *arguments: object) -> Any:
+        target = getattr(self._server, method)
+        if not hasattr(target, "remote"):
+            return target(*self._member, *arguments)
+        # A server in this process must work without importing Ray.
+        import ray
+
+        from headrace.cluster.ray_session import current_session
+        from headrace.cluster.waiting import call_result
+
+        try:
+            with current_session() as session:
+                return call_result(target.remote(*self._member, *arguments), self._timeout_s, session.check)
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+        except ray.exceptions.RayError as error:
+            raise ResourceError(f"The parameter server is dead or does not answer: {error}") from error
+
+    def close(self) -> None:
+        """The parameter server is its user's to close."""

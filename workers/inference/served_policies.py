@@ -1,100 +1,164 @@
 """The policies that an inference server holds, each on its newest weights."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
+from typing import NamedTuple
 
-from headrace.core.interfaces import Policy
-from headrace.core.spaces.values import Space
-from headrace.policies import building
-from headrace.policies.calling import seed_policy
+from headrace.core.errors import HeadraceError
+from headrace.core.interfaces import Policy, Serialized, Snapshot, WeightsReader
+from headrace.policies.calling import PolicyCaller, seed_policy
 from headrace.policies.connectors.chain import connectors_of
+from headrace.policies.spec import PolicySpec
 from headrace.policies.storage.policy_map import PolicyMap
-from headrace.policies.strategy import StrategySpec
-from headrace.workers.inference.parameters import NoWeightsError, Reader
+
+# The kinds of a served policy's parts.
+WEIGHTS = "weights"
+VERSION = "version"
+"""The `weights_version` of its answers. It rises with each broadcast, also when the weights are as before."""
+CONNECTORS = "connectors"
 
 
-@dataclass
-class _Served:
+class NoWeightsError(HeadraceError, LookupError):
+    """No weights were published for a policy."""
+
+
+class MemberId(NamedTuple):
+    strategy_id: str
+    policy_id: str
+
+
+class PolicySource(NamedTuple):
+    """Where a policy comes from. It is built only when it first plays."""
+
+    spec: Callable[[], PolicySpec]
+    weights: WeightsReader
+
+
+@dataclass(eq=False)
+class _Built:
     key: str
     """In the PolicyMap, and so in a checkpoint."""
-    strategy: StrategySpec
-    policy_id: str
-    tag: int | None = None
-    """Of the weights that it has."""
+    source: PolicySource
+    snapshot_version: int = -1
+    weights_version: int = -1
+    connector_state: Serialized | None = None
 
 
 class ServedPolicies(Mapping[str, Policy]):
-    """Only one thread at a time may use it, so weights never change during a forward pass."""
+    """Any thread may set `sources` or call `remove`. For all else threads take turns, so no weights change in a pass.
 
-    def __init__(
-        self, reader: Reader, spaces: tuple[Space, Space] | None, device: str | None, capacity: int, seed: int
-    ) -> None:
+    As a mapping it gives the policies that are built, as they are to be saved.
+    """
+
+    def __init__(self, device: str | None, capacity: int, seed: int) -> None:
         self.num_loads = 0
+        self.sources: dict[MemberId, PolicySource] = {}
+        """A policy whose source is replaced is built anew."""
+        self._removed: deque[MemberId] = deque()
+        """Removed policies whose memory is yet to be freed."""
         self._policies = PolicyMap(capacity=capacity, seed=seed)
         self._policies.is_internal = True
-        self._reader = reader
-        self._spaces = spaces
         self._config = {} if device is None else {"device": device}
-        self._seeds = count(seed)
-        self._by_ids: dict[tuple[str, str], _Served] = {}
-        self._by_key: dict[str, _Served] = {}
+        self._seeds = itertools.count(seed)
+        self._built: dict[MemberId, _Built] = {}
+        self._ids_by_key: dict[str, MemberId] = {}
+        self._active: tuple[_Built, PolicyCaller] | None = None
+        """The policy of the last pass. It stays pinned in memory, so that the next pass need not look it up."""
 
-    @contextmanager
-    def using(self, strategy: StrategySpec, policy_id: str) -> Iterator[tuple[Policy, int]]:
-        """Yields the policy and its version. One without published weights is never built."""
-        member = self._by_ids.get((strategy.id, policy_id))
-        update = self._reader.update(strategy.id, policy_id, member.tag if member else None)
-        member = member or self._build(strategy, policy_id)
-        with self._policies.pinned(member.key) as policy:
-            if update.tag != member.tag:
-                member.tag = None  # If the load fails halfway, these are nobody's weights.
-                policy.set_weights(update.weights)
-                member.tag = update.tag
-                self.num_loads += 1
-            yield policy, update.version
+    def remove(self, member: MemberId) -> None:
+        if self.sources.pop(member, None):
+            self._removed.append(member)
 
-    def _build(self, strategy: StrategySpec, policy_id: str) -> _Served:
-        key = policy_id
-        while key in self._by_key:
-            key = f"{strategy.id}.{key}"
-        spec = building.spec_for(self._reader.policy_spec(strategy), None, self._spaces)
+    def activate(self, member: MemberId) -> tuple[PolicyCaller, int]:
+        """The policy on its newest weights, and their version. It stays in memory until another is activated."""
+        self._free_removed()
+        source = self.sources.get(member)
+        if source is None:
+            raise NoWeightsError(f"No weights are published for policy {member.policy_id!r}.")
+        built = self._built.get(member)
+        if built and built.source is not source:
+            self._free(member)
+            built = None
+        # Read the weights first, so that a policy without any is never built.
+        newer = source.weights.newer_than(built.snapshot_version if built else -1)
+        built = built or self._build(member, source)
+        if self._active is None or self._active[0] is not built:
+            self._deactivate()
+            self._active = built, PolicyCaller(self._policies.pin(built.key))
+        caller = self._active[1]
+        if newer:
+            self._load(built, caller.policy, newer)
+        return caller, built.weights_version
+
+    def _deactivate(self) -> None:
+        if active := self._active:
+            self._active = None
+            self._policies.unpin(active[0].key)
+
+    def _build(self, member: MemberId, source: PolicySource) -> _Built:
+        self._deactivate()
+        key = member.policy_id
+        while key in self._ids_by_key:
+            key = f"{member.strategy_id}.{key}"
+        spec = source.spec()
         config = {**(spec.config or {}), **self._config}
         policy = self._policies.create_policy(key, spec.policy_class, spec.observation_space, spec.action_space, config)
         # With the config's own seed, all members of all servers would draw the same numbers.
         seed_policy(policy, next(self._seeds) % 2**32)
-        member = self._by_ids[strategy.id, policy_id] = self._by_key[key] = _Served(key, strategy, policy_id)
-        return member
+        self._built[member] = _Built(key, source)
+        self._ids_by_key[key] = member
+        return self._built[member]
 
-    def forget(self, strategy_id: str, policy_id: str) -> None:
+    def _load(self, built: _Built, policy: Policy, newer: Snapshot) -> None:
+        parts = {kind: part.content for (kind, _), part in newer.parts.items()}
+        built.snapshot_version = -1  # If the load fails halfway, the next one starts from scratch.
+        if WEIGHTS in parts:
+            policy.set_weights(parts[WEIGHTS].load())
+            self.num_loads += 1
+        if VERSION in parts:
+            built.weights_version = parts[VERSION].load()
+        built.connector_state = parts.get(CONNECTORS, built.connector_state)
+        built.snapshot_version = newer.version
+
+    def _free_removed(self) -> None:
+        while self._removed:
+            self._free(self._removed.popleft())
+
+    def _free(self, member: MemberId) -> None:
         """Frees its memory and its room on disk, if it was ever built."""
-        if member := self._by_ids.pop((strategy_id, policy_id), None):
-            del self._by_key[member.key], self._policies[member.key]
+        if built := self._built.pop(member, None):
+            self._deactivate()
+            del self._ids_by_key[built.key]
+            del self._policies[built.key]
 
-    def include(self, strategies: Iterable[StrategySpec]) -> None:
-        """Takes in the members that have weights, but have not played yet."""
-        for strategy in strategies:
-            for policy_id in strategy.policy_ids:
-                if (strategy.id, policy_id) not in self._by_ids:
-                    with suppress(NoWeightsError), self.using(strategy, policy_id):
-                        pass
+    def build_all(self) -> None:
+        """Also builds the policies that have weights, but have not played yet."""
+        self._free_removed()
+        for member, source in list(self.sources.items()):
+            if member not in self._built or self._built[member].source is not source:
+                with suppress(NoWeightsError):
+                    self.activate(member)
 
     def __getitem__(self, key: str) -> Policy:
-        """A member as it is to be saved: on the newest weights and connector statistics."""
-        member = self._by_key[key]
-        with self.using(member.strategy, member.policy_id) as (policy, _):
-            if connectors := connectors_of(policy):
-                state = self._reader.connector_state(member.strategy.id, member.policy_id)
-                if state is not None:
-                    connectors.set_state(state)
-            return policy
+        """A policy on its newest weights and connector statistics."""
+        member = self._ids_by_key[key]
+        caller, _ = self.activate(member)
+        connectors = connectors_of(caller.policy)
+        serialized = self._built[member].connector_state
+        state = serialized.load() if connectors and serialized else None
+        if connectors and state is not None:
+            connectors.set_state(state)
+        return caller.policy
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._by_key)
+        return iter(list(self._ids_by_key))
 
     def __len__(self) -> int:
-        return len(self._by_key)
+        return len(self._ids_by_key)
 
     def close(self) -> None:
+        self._active = None
         self._policies.close()

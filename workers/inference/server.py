@@ -2,35 +2,35 @@
 
 import os
 import secrets
-import threading
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.core.checks import real_number, whole_number
 from headrace.core.closing import Closing
-from headrace.core.errors import BatchError, ClosedError, HeadraceError, OptionError, OptionTypeError
-from headrace.core.nest import Nest
+from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.spaces.values import Space
 from headrace.policies import building
-from headrace.policies.calling import PolicyCaller
 from headrace.policies.spec import PolicySpec, connectors_for
-from headrace.policies.storage.checkpoint import save_policies
 from headrace.policies.storage.class_names import is_nameable, name_of
 from headrace.policies.strategy import StrategySpec
 from headrace.workers.envs.env_info import Agent
-from headrace.workers.inference import passes
-from headrace.workers.inference.batcher import Batcher, Inbox, Job
-from headrace.workers.inference.frames import DataFrame, Inputs, ObsReader, UnknownStrategyError, read_frame
-from headrace.workers.inference.parameters import ParameterReader, Reader
-from headrace.workers.inference.passes import Piece
-from headrace.workers.inference.served_policies import ServedPolicies
+from headrace.workers.inference.batcher import Batcher
+from headrace.workers.inference.forward_pass import ForwardPasses
+from headrace.workers.inference.frames import DataFrame, ObsReader, SplitFrame, UnknownStrategyError, read_frame
+from headrace.workers.inference.parameters import ParameterReader
+from headrace.workers.inference.served_policies import MemberId, PolicySource, ServedPolicies
 
-_COUNTS = ("num_requests", "num_rows", "num_forward_passes", "num_errors", "batch_size_max")
-_PHASES = ("check_s", "queue_s", "weights_s", "forward_s")
+
+class _KnownStrategy(NamedTuple):
+    """What follows from the `policy_spec` with which a strategy first came."""
+
+    given_spec: PolicySpec
+    spec: PolicySpec
+    """With both spaces. The strategy's members are built from it."""
+    obs_reader: ObsReader
 
 
 def _differ(first: PolicySpec, second: PolicySpec) -> bool:
@@ -65,19 +65,14 @@ class RayInferenceWorkerSet(Closing):
         governed_agents: The agents that it serves, or None for any.
         device: The policies' `config["device"]`, such as `"cuda"`.
         max_batch_size: The most rows in a pass. A call is never split, so a larger one runs alone.
-        max_wait_s: How long a pass waits for more calls. By default it is as long as the last pass took, within 5 to
-            50 ms.
-        num_callers: A pass starts as soon as this many calls have come. Give 1 for a lone caller, who otherwise waits
-            at each call.
+        max_wait_s: How long a pass waits for more calls. By default it waits only for the callers that it saw during
+            the last pass, and as long as that pass took, up to 50 ms.
+        num_callers: A pass starts as soon as this many calls have come.
         max_queued_requests: How many calls may be queued. Further ones wait for room.
         capacity: How many members stay in memory. The others go to disk, as in a `PolicyMap`.
         timeout_s: The longest wait for room in the queue, for an answer, and for the parameter server.
         seed: For drawing members and actions.
     """
-
-    _inbox: Inbox[list[Piece]] | None = None
-    _rows_before = 0
-    """Where its policies' `timestep` starts."""
 
     def __init__(
         self,
@@ -97,9 +92,8 @@ class RayInferenceWorkerSet(Closing):
         seed: int | None = None,
     ) -> None:
         self._timeout_s = real_number("timeout_s", timeout_s)
-        reader = (
-            parameter_server if isinstance(parameter_server, Reader) else ParameterReader(parameter_server, timeout_s)
-        )
+        if not hasattr(parameter_server, "get_weights"):
+            raise OptionTypeError(f"parameter_server must be a ParameterServer or its actor, not {parameter_server!r}.")
         if isinstance(governed_agents, str) or not isinstance(governed_agents, Collection | None):
             raise OptionTypeError(f"governed_agents must be a list of agents, not {governed_agents!r}.")
         max_queued = whole_number("max_queued_requests", max_queued_requests)
@@ -113,15 +107,12 @@ class RayInferenceWorkerSet(Closing):
         self._spaces = None if observation_space is None or action_space is None else (observation_space, action_space)
         self._random = np.random.default_rng(seed)
         self._strategies: dict[Agent, StrategySpec] = {}
-        self._frame_checks: dict[str, tuple[ObsReader, Space]] = {}
-        self._specs: dict[str, PolicySpec] = {}
-        """The first of each strategy that a caller gave. Its members are built from that."""
-        self._stats: dict[str, float] = dict.fromkeys(_COUNTS + _PHASES, 0)
-        self._counting = threading.Lock()
-        self._computing = threading.Lock()
-        self._caller: PolicyCaller | None = None
-        self._policies = ServedPolicies(reader, self._spaces, device, capacity, seed)
-        self._batcher = Batcher(self._run, max_rows, callers, max_wait_s, max_queued, self._inbox)
+        self._known: dict[str, _KnownStrategy] = {}
+        """By the strategy's id."""
+        self._parameter_server = parameter_server
+        self._policies = ServedPolicies(device, capacity, seed)
+        self._passes = ForwardPasses(self._policies)
+        self._batcher = Batcher(self._passes.run, max_rows, callers, max_wait_s, max_queued)
 
     @classmethod
     def as_remote(cls, **actor_options: object) -> Any:
@@ -161,22 +152,18 @@ class RayInferenceWorkerSet(Closing):
         given = runtime_config.get("strategy_specs", {}) if isinstance(runtime_config, Mapping) else runtime_config
         if not isinstance(given, Mapping | None):
             raise OptionTypeError("runtime_config must be a dict whose 'strategy_specs' maps agents to StrategySpecs.")
-        return [
-            DataFrame(frame.identifier, passes.with_probabilities(answer, inputs.mask), frame.meta_data)
-            for frame, (answer, inputs) in zip(dataframes, self._compute(dataframes, given or {}), strict=True)
-        ]
+        with self._passes.counting_errors():
+            splits = [self._split(frame, given or {}) for frame in dataframes]
+            queries = [query for split in splits for query in split.queries]
+            self._batcher.submit(sum(query.count for query in queries), queries, self._timeout_s)
+            return [
+                DataFrame(frame.identifier, split.answer(), frame.meta_data)
+                for frame, split in zip(dataframes, splits, strict=True)
+            ]
 
-    def _compute(
-        self, frames: Sequence[DataFrame], given: Mapping[Agent, StrategySpec]
-    ) -> list[tuple[Mapping[str, Nest], Inputs]]:
-        with self._counting_errors():
-            by_frame = [self._split(frame, given) for frame in frames]
-            pieces = [piece for own in by_frame for piece in own]
-            self._batcher.submit(sum(piece.count for piece in pieces), pieces, self._timeout_s)
-            return [(passes.join(own), own[0].inputs) for own in by_frame]
-
-    def _split(self, frame: DataFrame, given: Mapping[Agent, StrategySpec]) -> list[Piece]:
-        agent, began = frame.identifier, time.monotonic()
+    def _split(self, frame: DataFrame, given: Mapping[Agent, StrategySpec]) -> SplitFrame:
+        began_at = time.monotonic()
+        agent = frame.identifier
         if self.governed_agents is not None and agent not in self.governed_agents:
             raise OptionError(f"Server {self.agent_id!r} governs {self.governed_agents}, not agent {agent!r}.")
         strategy = given.get(agent, self._strategies.get(agent))
@@ -184,74 +171,37 @@ class RayInferenceWorkerSet(Closing):
             raise UnknownStrategyError(f"runtime_config['strategy_specs'] has no strategy for agent {agent!r}.")
         if not isinstance(strategy, StrategySpec) or not (strategy.policy_spec and strategy.policy_spec.policy_class):
             raise OptionTypeError(f"Agent {agent!r} needs a StrategySpec whose policy_spec has a class: {strategy!r}.")
-        if strategy.id not in self._frame_checks:
-            own = strategy.policy_spec
-            if self._spaces is None and (own.observation_space is None or own.action_space is None):
-                raise OptionError(
-                    f"The policy_spec of strategy {strategy.id!r} lacks a space. Give it both, or give the server both "
-                    "observation_space and action_space."
-                )
-            spec = building.spec_for(own, None, self._spaces)
-            # Connectors run with the caller, so what comes is what they give.
-            seen = connectors_for(spec)[1]
-            self._frame_checks[strategy.id] = ObsReader(seen), spec.action_space
-        if agent in given and _differ(self._specs.setdefault(strategy.id, strategy.policy_spec), strategy.policy_spec):
+        known = self._known.get(strategy.id) or self._learn(strategy.id, strategy.policy_spec)
+        if agent in given and _differ(known.given_spec, strategy.policy_spec):
             raise OptionError(
                 f"Strategy {strategy.id!r} came with another policy_spec before, and its members are built from that. "
                 "Give the new one another id."
             )
-        inputs = read_frame(frame, *self._frame_checks[strategy.id])
-        pieces = passes.split(inputs, strategy, not frame.meta_data.get("evaluate", False), self._random)
+        inputs = read_frame(frame, known.obs_reader, known.spec.action_space)
+        split = SplitFrame(inputs, strategy, not frame.meta_data.get("evaluate", False), self._random)
+        for query in split.queries:
+            self._add(query.member)
         self._strategies[agent] = strategy
-        self._count(check_s=time.monotonic() - began)
-        return pieces
+        self._passes.count("check_s", time.monotonic() - began_at)
+        return split
 
-    def _run(self, jobs: list[Job[list[Piece]]]) -> None:
-        now = time.monotonic()
-        self._count(num_requests=len(jobs), queue_s=sum(now - job.queued_at for job in jobs))
-        groups: dict[object, list[Piece]] = {}
-        for job in jobs:
-            for piece in job.request:
-                groups.setdefault(piece.group, []).append(piece)
-        with self._computing:
-            for pieces in groups.values():
-                self._pass(pieces)
+    def _learn(self, strategy_id: str, given_spec: PolicySpec) -> _KnownStrategy:
+        if self._spaces is None and (given_spec.observation_space is None or given_spec.action_space is None):
+            raise OptionError(
+                f"The policy_spec of strategy {strategy_id!r} lacks a space. Give it both, or give the server both "
+                "observation_space and action_space."
+            )
+        spec = building.spec_for(given_spec, None, self._spaces)
+        # Connectors run with the caller, so the observations that come are those that they give.
+        _, observation_space, _ = connectors_for(spec)
+        return self._known.setdefault(strategy_id, _KnownStrategy(given_spec, spec, ObsReader(observation_space)))
 
-    def _pass(self, pieces: list[Piece]) -> None:
-        rows, began = sum(piece.count for piece in pieces), time.monotonic()
-        try:
-            with self._policies.using(pieces[0].strategy, pieces[0].policy_id) as (policy, version):
-                loaded = time.monotonic()
-                self._count(weights_s=loaded - began)
-                if self._caller is None or self._caller.policy is not policy:
-                    self._caller = PolicyCaller(policy)
-                passes.forward(pieces, self._caller, version, self._rows_before + int(self._stats["num_rows"]))
-                forward_s = time.monotonic() - loaded
-        except Exception as error:
-            if len(pieces) > 1:  # Each goes alone, so that only the one at fault fails.
-                for piece in pieces:
-                    self._pass([piece])
-            elif isinstance(error, HeadraceError):
-                pieces[0].result = error
-            else:
-                pieces[0].result = BatchError(f"Policy {pieces[0].policy_id!r} failed on this request: {error!r}")
-                pieces[0].result.__cause__ = error
-            return
-        growth = max(rows - self._stats["batch_size_max"], 0)
-        self._count(num_forward_passes=1, num_rows=rows, batch_size_max=growth, forward_s=forward_s)
-
-    def _count(self, **amounts: float) -> None:
-        with self._counting:
-            for name, amount in amounts.items():
-                self._stats[name] += amount
-
-    @contextmanager
-    def _counting_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            self._count(num_errors=1)
-            raise
+    def _add(self, member: MemberId) -> None:
+        if member not in self._policies.sources:
+            spec = self._known[member.strategy_id].spec
+            reader = ParameterReader(self._parameter_server, member, self._timeout_s)
+            # Of two threads that get here at once, the second must not have the member built again.
+            self._policies.sources.setdefault(member, PolicySource(lambda: spec, reader))
 
     def stats(self) -> dict[str, float]:
         """Totals since the server started.
@@ -263,9 +213,7 @@ class RayInferenceWorkerSet(Closing):
         - `check_s`, `queue_s`, `weights_s` and `forward_s` are the seconds spent on checking frames, in the queue
           (added up over the calls), on fetching and loading weights, and in passes.
         """
-        with self._counting:
-            mean = self._stats["num_rows"] / max(self._stats["num_forward_passes"], 1)
-            return {**self._stats, "batch_size_mean": mean, "num_weight_loads": self._policies.num_loads}
+        return self._passes.stats()
 
     def save(self, model_dir: str | os.PathLike[str]) -> None:
         """Writes the members, on their newest weights, to the folder `model_dir` for `load_policies_from_checkpoint`.
@@ -277,20 +225,16 @@ class RayInferenceWorkerSet(Closing):
         Raises:
             ClosedError: The server is shut down.
         """
-        with self._computing:
-            if self._batcher.closed:
-                raise ClosedError("The inference server is shut down.")
-            self._policies.include(self._all_strategies())
-            save_policies(model_dir, self._policies)
-
-    def _all_strategies(self) -> list[StrategySpec]:
-        return list(self._strategies.values())
+        self._batcher.check_open()
+        for strategy in list(self._strategies.values()):
+            for policy_id in strategy.policy_ids:
+                self._add(MemberId(strategy.id, policy_id))
+        self._passes.save(model_dir)
 
     def shutdown(self) -> None:
         """Closes the policies, and fails waiting and later calls with `ClosedError`. It may be called again."""
         self._batcher.close()
         self._policies.close()
-        self._caller = None
 
     def close(self) -> None:
         """The same as `shutdown`. Leaving a `with` block calls it."""

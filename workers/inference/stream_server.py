@@ -1,40 +1,47 @@
-"""The inference server of a stream."""
+"""The inference server of a stream: a threaded Ray actor, to which the learner's relay pushes the weights."""
 
 import os
 import pickle
 import sys
 import threading
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import NamedTuple
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import ray
 
-from headrace.cluster.actors import launcher, this_node
+from headrace.cluster.actors import this_node
+from headrace.cluster.channel import ChannelAddress, Connection, Listener, listen
+from headrace.cluster.health import in_background
 from headrace.core import nest
-from headrace.core.errors import ClosedError
-from headrace.core.interfaces import Actor
+from headrace.core.errors import ResourceError, WorkerError
+from headrace.core.interfaces import Part, PartKey, Serialized, Snapshot
 from headrace.core.process.context import WorkerContext, set_for_process
 from headrace.core.process.seeds import seed_global_generators
-from headrace.policies.calling import PolicyCaller
-from headrace.policies.strategy import StrategySpec
-from headrace.workers.inference import passes
-from headrace.workers.inference.frames import DataFrame
-from headrace.workers.inference.local import LocalInbox
-from headrace.workers.inference.manager import MANAGER
-from headrace.workers.inference.parameters import ask
-from headrace.workers.inference.passes import Piece
-from headrace.workers.inference.server import RayInferenceWorkerSet
-from headrace.workers.inference.subscription import Subscription
+from headrace.core.spaces.infos import split_infos
+from headrace.core.spaces.masks import read_mask
+from headrace.core.spaces.values import Space
+from headrace.policies.spec import connectors_for
+from headrace.weights.relay import Health
+from headrace.weights.snapshot import MemoryChannel
+from headrace.workers.inference import messages
+from headrace.workers.inference.batcher import Batcher, Job
+from headrace.workers.inference.forward_pass import ForwardPasses, Query
+from headrace.workers.inference.frames import ObsReader
+from headrace.workers.inference.served_policies import MemberId, NoWeightsError, PolicySource, ServedPolicies
 from headrace.workers.set_config import SetConfig
 
-_ASK_EVERY_S = 0.01
+CONTROL = "control"
+"""The concurrency group of the relay's calls. They must not queue behind requests, which may be waiting for them."""
+_MAX_QUEUED = 1024
 
 
 class ServerSettings(NamedTuple):
     config: SetConfig
-    namespace: str
     entropy: int
     num_callers: int
     capacity: int
@@ -42,115 +49,241 @@ class ServerSettings(NamedTuple):
     context: WorkerContext
 
 
-class StreamServer(RayInferenceWorkerSet):
-    """One life of the server `name`. It holds no episode, and is on the current weights from its first pass."""
+class _Registered:
+    """A policy as the learner has described it."""
 
-    def __init__(self, name: str, life: int, settings: ServerSettings) -> None:
+    def __init__(self, name: str, spec: Serialized) -> None:
+        self.member = MemberId(name, name)
+        self.weights = MemoryChannel()
+        self._spec = spec
+        self._spaces: tuple[ObsReader, Space] | None = None
+
+    def source(self) -> PolicySource:
+        return PolicySource(self._spec.load, self.weights)
+
+    def spaces(self) -> tuple[ObsReader, Space]:
+        """To check requests with. Connectors run in the workers, so the observations are those that they give."""
+        if self._spaces is None:
+            spec = self._spec.load()
+            _, observation_space, _ = connectors_for(spec)
+            self._spaces = ObsReader(observation_space), spec.action_space
+        return self._spaces
+
+
+class ChannelInbox:
+    """The requests on the local channel. A worker has at most one unanswered, which bounds what either end holds."""
+
+    def __init__(
+        self, listener: Listener, read: Callable[[memoryview], tuple[Query, float]], count_error: Callable[[], None]
+    ) -> None:
+        """`read` checks a request, and gives its query and how long its worker was away."""
+        self.address = listener.address
+        self.num_requests = 0
+        self._listener = listener
+        self._read = read
+        self._count_error = count_error
+
+    def poll(self, timeout_s: float) -> list[Job[list[Query]]]:
+        jobs = []
+        for connection, message in self._listener.poll(timeout_s):
+            try:
+                query, away_s = self._read(message)
+            except Exception as error:
+                self._refuse(connection, error)
+            else:
+                jobs.append(Job(query.count, [query], partial(self._answer, connection, query), away_s))
+        return jobs
+
+    def _answer(self, connection: Connection, query: Query, failure: Exception | None) -> None:
+        self.num_requests += 1
+        try:
+            if failure:
+                raise failure
+            connection.send(messages.write_answer(*query.output()))
+        except Exception as error:
+            self._refuse(connection, error)
+
+    def _refuse(self, connection: Connection, error: Exception) -> None:
+        self._count_error()
+        connection.send(messages.write_failure("".join(traceback.format_exception(error))))
+
+    def wake(self) -> None:
+        self._listener.wake()
+
+    def close(self) -> None:
+        self._listener.close()
+
+
+class StreamServer:
+    """One life of a server. It holds nothing of an episode, so a new life can answer any request."""
+
+    def __init__(self, index: int, life: int, settings: ServerSettings) -> None:
         sys.path += [path for path in settings.import_paths if path not in sys.path]
-        config, manager = settings.config, ray.get_actor(MANAGER, settings.namespace)
-        # Longer than the callers wait, since only they can have a stuck server restarted.
-        timeout_s = 2 * config.inference_timeout_s + config.worker_start_timeout_s
-        self._subscription = Subscription(manager, timeout_s, use_channel=config.transport == "auto")
-        self._strategies_lock = threading.Lock()
+        set_for_process(settings.context)
+        config = settings.config
+        self._seed = int(np.random.SeedSequence([settings.entropy, life, index]).generate_state(1)[0])
+        # Longer than the learner waits, so that a stuck server is replaced before it fails a request.
+        self._timeout_s = 2 * config.inference_timeout_s + config.worker_start_timeout_s
         self._num_callers = settings.num_callers
         self._first_timesteps: dict[int, int] = {}
-        set_for_process(settings.context)
-        self._local: LocalInbox[list[Piece]] | None = None
-        if config.transport == "auto":
-            with suppress(OSError):  # Then all requests come through Ray.
-                self._inbox = self._local = LocalInbox(self._read, _write)
-        seed = int(np.random.SeedSequence([settings.entropy, life, *name.encode()]).generate_state(1)[0])
-        super().__init__(
-            name,
-            None,
-            None,
-            self._subscription,
-            None,
-            device=config.inference_device,
-            max_batch_size=config.inference_max_batch_size,
-            max_wait_s=config.inference_max_wait_s,
-            num_callers=settings.num_callers,
-            capacity=settings.capacity,
-            timeout_s=timeout_s,
-            seed=seed,
+        self._registered: dict[str, _Registered] = {}
+        self._version = -1
+        """Of the last snapshot that the learner sent."""
+        self._updated = threading.Condition()
+        self._warm_up: Future[None] | None = None
+        self._is_ready = False
+        self._drawing_states_since: float | None = None
+        self._policies = ServedPolicies(config.inference_device, settings.capacity, self._seed)
+        self._passes = ForwardPasses(self._policies)
+        listener = listen() if config.transport == "auto" else None
+        self._inbox = listener and ChannelInbox(listener, self._read, partial(self._passes.count, "num_errors"))
+        self._batcher = Batcher(
+            self._passes.run,
+            config.inference_max_batch_size,
+            settings.num_callers,
+            config.inference_max_wait_s,
+            _MAX_QUEUED,
+            self._inbox,
         )
-        # The first policy may import a framework, which must not count against a caller's deadline.
-        for policy_id in self._subscription.policy_ids()[:1]:
-            with self._policies.using(self._strategy_of(policy_id), policy_id):
-                pass
-        seed_global_generators([seed], 0)  # Only now, since the policy's constructor may seed all servers alike.
-        ask(manager, "ready", name, life, this_node(), self._local and self._local.address, timeout_s=timeout_s)
 
-    def _strategy_of(self, policy_id: str) -> StrategySpec:
-        with self._strategies_lock:
-            if policy_id not in self._strategies:
-                self._strategies[policy_id] = self._subscription.strategy(policy_id)
-            return self._strategies[policy_id]
+    # The learner's calls
 
-    def _all_strategies(self) -> list[StrategySpec]:
-        return [self._strategy_of(policy_id) for policy_id in self._subscription.policy_ids()]
+    @ray.method(concurrency_group=CONTROL)
+    def update(self, snapshot: Snapshot | None, specs: Mapping[str, Serialized | None]) -> Health:
+        """Takes new weights, and the specs of the policies that came with them, or None for those that were removed.
 
-    def _forget_outdated(self) -> None:
-        with self._computing:
-            while self._subscription.outdated:
-                policy_id = self._subscription.outdated.popleft()
-                self._strategies.pop(policy_id, None)
-                self._frame_checks.pop(policy_id, None)
-                self._policies.forget(policy_id, policy_id)
-            self._caller = None
+        It waits for no pass, since its reply is how the learner tells that a pass hangs.
+        """
+        if snapshot:
+            self._take(snapshot, specs)
+            with self._updated:
+                self._warm_up = self._warm_up or in_background(self._build_first_policy)
+                self._version = snapshot.version
+                self._updated.notify_all()
+        if self._warm_up and self._warm_up.done():
+            self._warm_up.result()
+        busy_since = self._drawing_states_since or self._batcher.busy_since
+        return Health(self._is_ready, self._passes.stats()["num_forward_passes"] > 0, busy_since)
 
-    def save(self, model_dir: str | os.PathLike[str]) -> None:
-        self._subscription.refresh()
-        self._forget_outdated()
-        super().save(model_dir)
+    def _take(self, snapshot: Snapshot, specs: Mapping[str, Serialized | None]) -> None:
+        added = {}
+        for name, spec in specs.items():
+            if spec is not None:
+                added[name] = _Registered(name, spec)
+            elif removed := self._registered.pop(name, None):
+                self._policies.remove(removed.member)
+        parts_by_policy: dict[str, dict[PartKey, Part]] = {}
+        for (kind, name), part in snapshot.parts.items():
+            parts_by_policy.setdefault(name, {})[kind, name] = part
+        for name, parts in parts_by_policy.items():
+            if policy := added.get(name) or self._registered.get(name):
+                policy.weights.publish(Snapshot(snapshot.version, parts))
+        # Only now that they have their weights may a pass find the new policies.
+        for name, policy in added.items():
+            self._policies.sources[policy.member] = policy.source()
+            self._registered[name] = policy
 
-    def _read(self, request: bytes | memoryview) -> tuple[int, list[Piece]]:
-        *parts, worker_index, timestep = pickle.loads(request)
-        frame, firsts = DataFrame(*parts), self._first_timesteps
-        if worker_index not in firsts and len(firsts) < self._num_callers:
-            # The policies' timestep goes on from all callers' earlier rows. One yet to call counts as their average.
-            firsts[worker_index] = timestep
-            self._rows_before = max(self._rows_before, sum(list(firsts.values())) * self._num_callers // len(firsts))
-        # As each request comes, so that it overlaps with the wait for the other callers.
-        self._subscription.refresh(unless_within_s=_ASK_EVERY_S)
-        if self._subscription.outdated:
-            self._forget_outdated()
-        self._strategy_of(str(frame.identifier))  # `_split` finds it among the remembered ones.
-        pieces = self._split(frame, {})
-        return pieces[0].inputs.count, pieces
+    def _build_first_policy(self) -> None:
+        """The first policy may import a framework, which counts as starting, and not as a pass that hangs."""
+        with self._passes.lock:
+            for policy in list(self._registered.values())[:1]:
+                self._policies.activate(policy.member)
+        seed_global_generators([self._seed], 0)  # Only now, since the policy's constructor may seed all servers alike.
+        self._is_ready = True
+
+    # The workers' calls
+
+    def _wait_until_ready(self, needed: int) -> None:
+        """A worker may hear of a broadcast or of a new policy before this server does."""
+        if self._is_ready and self._version >= needed:
+            return
+        with self._updated:
+            has_arrived = self._updated.wait_for(lambda: self._version >= needed, self._timeout_s)
+        if not (has_arrived and self._warm_up and wait([self._warm_up], self._timeout_s).done):
+            raise ResourceError(f"The server did not get the learner's policies in {self._timeout_s:g} s.")
+        self._warm_up.result()
+
+    def _policy(self, name: str) -> _Registered:
+        policy = self._registered.get(name)
+        if policy is None:
+            raise NoWeightsError(f"No weights are published for policy {name!r}.")
+        return policy
+
+    def _read(self, message: messages.Message) -> tuple[Query, float]:
+        """Checks a request, so that a bad one never reaches a shared pass."""
+        began_at = time.monotonic()
+        request, row_type = messages.read_request(message)
+        self._wait_until_ready(request.needed)
+        if request.worker_index not in self._first_timesteps:
+            self._note_first_timestep(request.worker_index, request.timestep)
+        policy = self._policy(request.policy_name)
+        reader, action_space = policy.spaces()
+        obs, state, *masks = request.inputs
+        count = reader.count(obs)
+        obs = reader.conform(obs, (count,))
+        mask = read_mask(action_space, masks[0], (count,)) if masks else None
+        infos = None if request.info is None else split_infos(request.info, count)
+        self._passes.count("check_s", time.monotonic() - began_at)
+        return Query(policy.member, request.explore, row_type, count, obs, state, mask, infos), request.away_s
+
+    def _note_first_timestep(self, worker_index: int, timestep: int) -> None:
+        """The policies' timestep goes on from all workers' earlier rows. A worker yet to call counts as the average."""
+        if len(self._first_timesteps) < self._num_callers:
+            self._first_timesteps[worker_index] = timestep
+            known = list(self._first_timesteps.values())
+            estimate = sum(known) * self._num_callers // len(known)
+            self._passes.first_timestep = max(self._passes.first_timestep, estimate)
 
     def answer(self, request: bytes) -> bytes:
-        """One frame, through Ray, which passes bytes on much faster than small arrays."""
-        with self._counting_errors():
-            rows, pieces = self._read(request)
-            self._batcher.submit(rows, pieces, self._timeout_s)
-            return _write(pieces)
+        """One request, through Ray."""
+        with self._passes.counting_errors():
+            query, away_s = self._read(request)
+            self._batcher.submit(query.count, [query], self._timeout_s, away_s)
+            return messages.write_answer(*query.output())
 
-    def initial_states(self, policy_id: str, count: int) -> bytes:
-        self._subscription.refresh()
-        self._forget_outdated()
-        with self._counting_errors(), self._computing:
-            if self._batcher.closed:
-                raise ClosedError("The inference server is shut down.")
-            with self._policies.using(self._strategy_of(policy_id), policy_id) as (policy, _):
-                caller = PolicyCaller(policy)
+    def channel_address(self, node: str) -> ChannelAddress | None:
+        """Where a worker on that node can reach the server other than through Ray."""
+        return self._inbox.address if self._inbox and node == this_node() else None
+
+    def initial_states(self, name: str, count: int, needed: int) -> bytes:
+        """The pickle of a list of states, of one row each."""
+        self._wait_until_ready(needed)
+        with self._passes.counting_errors(), self._passes.lock:
+            self._batcher.check_open()
+            self._drawing_states_since = time.monotonic()
+            try:
+                caller, _ = self._policies.activate(self._policy(name).member)
                 return pickle.dumps([nest.copy(caller.initial_state(1)) for _ in range(count)], 5)
+            finally:
+                self._drawing_states_since = None
+
+    # The user's calls
 
     def stats(self) -> dict[str, float]:
-        """`num_local_requests` are those of `num_requests` that came over the local channel."""
-        requests, errors = (self._local.num_requests, self._local.num_errors) if self._local else (0, 0)
-        stats = super().stats()
-        return stats | {"num_local_requests": requests, "num_errors": stats["num_errors"] + errors}
+        """Those of a RayInferenceWorkerSet, and `num_local_requests` for the requests on the local channel."""
+        return self._passes.stats() | {"num_local_requests": self._inbox.num_requests if self._inbox else 0}
 
-    def shutdown(self) -> None:
-        super().shutdown()
-        self._subscription.close()
+    def save(self, model_dir: str | os.PathLike[str]) -> None:
+        """Writes all policies, on their newest weights, for `load_policies_from_checkpoint`."""
+        self._wait_until_ready(0)
+        self._batcher.check_open()
+        self._passes.save(model_dir)
+
+    def close(self) -> None:
+        self._batcher.close()
+        self._policies.close()
+
+    shutdown = close
 
 
-def _write(pieces: list[Piece]) -> bytes:
-    """The actions, state and version, and the policy's own extras."""
-    return pickle.dumps({name: value for name, value in passes.join(pieces).items() if name != "policy_id"}, 5)
+class FailedServer:
+    """Takes the name of a server that will not be replaced, so that its waiting workers learn why."""
 
+    def __init__(self, message: str) -> None:
+        self._message = message
 
-def launch(actor_options: Mapping[str, object], settings: ServerSettings, name: str, life: int) -> Actor:
-    return launcher(StreamServer, **actor_options)(name, life, settings)
+    def answer(self, *_: object) -> NoReturn:
+        raise WorkerError(self._message)
+
+    channel_address = answer
+    initial_states = answer

@@ -1,5 +1,6 @@
 """Starts, calls and stops Ray actors."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack, suppress
@@ -14,7 +15,7 @@ from headrace.cluster.health import in_background
 from headrace.cluster.hold import hold_ray
 from headrace.cluster.ray_internals import is_current
 from headrace.cluster.ray_session import RayShutDownError, current_session
-from headrace.cluster.resources import Room, check_resources, listed, own_group
+from headrace.cluster.resources import Reserved, Room, check_resources, listed, own_group
 from headrace.cluster.supervisor import Supervisor
 from headrace.cluster.waiting import wait_for_calls
 from headrace.core.errors import WorkerError
@@ -43,13 +44,13 @@ def launcher(cls: type, **options: Any) -> Callable[..., Actor]:
     return launch
 
 
-def kill(actors: Sequence[Actor], *, restart: bool = False) -> None:
+def kill(actors: Sequence[Actor]) -> None:
     """Kills those that belong to the running Ray. `ray.kill` hangs if the GCS is lost, so the wait has a limit."""
 
     def kill_those_of_this_ray() -> None:
         with suppress(RayShutDownError), current_session():
             for actor in filter(is_current, actors):
-                ray.kill(actor, no_restart=not restart)
+                ray.kill(actor)
 
     if actors:
         killing = in_background(kill_those_of_this_ray)
@@ -83,6 +84,7 @@ class Actors:
                 self._group = own_group(num_cpus)
             self._cleanup = cleanup.pop_all()
         self._wait = wait_for_resources
+        self._reserved: Reserved | None = None
 
     def _amounts(self, needs: Needs) -> dict[str, float]:
         # The embedded Ray's CPUs were counted at its start, and must not hold back a later resize or a second stream.
@@ -93,13 +95,27 @@ class Actors:
         if not self._wait:
             check_resources(count, self._amounts(needs), role, self._group)
 
-    def shortage(self, count: int, needs: Needs, free: bool) -> str | None:
+    def reserve(self, count: int, needs: Needs, role: str, num_workers: int, worker_needs: Needs) -> None:
+        """Checks that these actors and the workers fit together. Later checks count only the room beside them."""
+        self.check(count, needs, role)
+        if each := self._amounts(needs):
+            reserved = Reserved(count, each, role, are_launched=False)
+            if not self._wait:
+                check_resources(num_workers, self._amounts(worker_needs), "workers", self._group, reserved)
+            self._reserved = reserved._replace(are_launched=True)
+
+    def shortage(self, count: int, needs: Needs, free: bool, *, is_reserved: bool = False) -> str | None:
         """What is missing, if `count` such actors could never fit, or if with `free` not one more fits now."""
         if not (each := self._amounts(needs)):
             return None
-        room = Room.now(each, self._group)
+        room = Room.now(each, self._group, None if is_reserved else self._reserved)
         short = room.fit < count or (free and not room.has_free(1))
         return f"it needs {listed(each)}, as each of the {count} does, but {room}" if short else None
+
+    def capacity(self, needs: Needs) -> float:
+        """How many such actors the cluster could hold beside the reserved ones."""
+        each = self._amounts(needs)
+        return Room.now(each, self._group, self._reserved).fit if each else math.inf
 
     def options(self, needs: Needs, math_threads: int = 1) -> dict[str, object]:
         """Ray's options for an actor with these needs."""

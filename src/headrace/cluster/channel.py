@@ -2,12 +2,17 @@
 
 Its sockets have abstract names, so there is no port and no file. Each end checks that the other runs as the same
 user. The one that connects also checks the listener's process id, and proves that it was given the address.
+
+The channel is only ever a shortcut beside Ray calls, and all its users follow one rule. If `listen` or `connect` gives
+None, Ray carries the requests. If `receive` raises EOFError, the unanswered requests go again through Ray, which tells
+whether the peer has died, and why.
 """
 
 import hmac
 import math
 import os
 import secrets
+import select
 import selectors
 import socket
 import struct
@@ -28,6 +33,7 @@ _SEND_BUFFER_BYTES = 4 << 20
 _MOST_STRANGERS = 256
 _MOST_PIECES = 512
 _LONGEST_MESSAGE_BYTES = 1 << 36
+_LONGEST_POLL_S = 3600.0  # The system call refuses a timeout of more than some weeks.
 _SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) if sys.platform == "linux" else 0
 
 
@@ -64,8 +70,12 @@ class Connection:
         self._backlog: deque[memoryview] = deque()
         self._sending = threading.Lock()
         self._memory = BufferPool(max_buffers=2)
+        self._readable = select.poll()
+        self._readable.register(connected, select.POLLIN)
         self._head = b""
+        """The start of a message's length, if the last read ended within one."""
         self._body: memoryview | None = None
+        """The buffer of a message that has arrived only in part."""
         self._filled = 0
         self.heard_at = -math.inf
         """When a long message last grew."""
@@ -86,22 +96,24 @@ class Connection:
         return self._socket.fileno()
 
     def send(self, *messages: bytes) -> None:
-        """What the socket cannot take at once is left to a thread. That the peer is gone shows in `receive`."""
+        """What the socket cannot take at once is left to a thread. A lost peer shows only in `receive`."""
         pieces = [piece for message in messages for piece in (_LENGTH.pack(len(message)), message)]
         with self._sending:
-            sent, busy = 0, bool(self._backlog)
+            has_thread = bool(self._backlog)
             try:
-                sent = 0 if busy else self._socket.sendmsg(pieces[:_MOST_PIECES], (), _SEND_FLAGS)
+                sent = 0 if has_thread else self._socket.sendmsg(pieces[:_MOST_PIECES], (), _SEND_FLAGS)
             except BlockingIOError:
-                pass
+                sent = 0
             except OSError:
                 self._hang_up()
+                return
+            if sent == sum(map(len, pieces)):
                 return
             for piece in pieces:
                 if sent < len(piece):
                     self._backlog.append(memoryview(piece)[sent:])
                 sent = max(sent - len(piece), 0)
-            if self._backlog and not busy:
+            if not has_thread:
                 threading.Thread(target=self._send_backlog, name="headrace-channel", daemon=True).start()
 
     def _send_backlog(self) -> None:
@@ -115,9 +127,14 @@ class Connection:
                 if not self._backlog:
                     return
 
-    def receive(self) -> list[memoryview]:
-        """The messages that are now whole. Raises EOFError once the peer is gone and there are no more."""
+    def receive(self, timeout_s: float = 0) -> list[memoryview]:
+        """The messages that are now whole, after waiting up to `timeout_s` for any bytes.
+
+        Raises EOFError once the peer is gone and there are no more.
+        """
         messages: list[memoryview] = []
+        if timeout_s:
+            self._readable.poll(1000 * min(timeout_s, _LONGEST_POLL_S))
         try:
             while self._read(messages):
                 pass
@@ -130,26 +147,32 @@ class Connection:
 
     def _read(self, messages: list[memoryview]) -> bool:
         """Returns whether more may be waiting."""
-        if (body := self._body) is not None:
-            if not (count := self._socket.recv_into(body[self._filled :], 0, socket.MSG_DONTWAIT)):
+        body = self._body
+        if body is not None:
+            count = self._socket.recv_into(body[self._filled :], 0, socket.MSG_DONTWAIT)
+            if not count:
                 raise EOFError
-            self._filled, self.heard_at = self._filled + count, time.monotonic()
+            self._filled += count
+            self.heard_at = time.monotonic()
             if self._filled == len(body):
                 messages.append(body)
                 self._body = None
             return True
-        if not (received := self._socket.recv(_READ_BYTES, socket.MSG_DONTWAIT)):
+        received = self._socket.recv(_READ_BYTES, socket.MSG_DONTWAIT)
+        if not received:
             raise EOFError
         data = memoryview(self._head + received)
         while len(data) >= _LENGTH.size:
-            (size,), data = _LENGTH.unpack_from(data), data[_LENGTH.size :]
+            (size,) = _LENGTH.unpack_from(data)
+            data = data[_LENGTH.size :]
             if size <= len(data):
                 messages.append(data[:size])
             elif size > _LONGEST_MESSAGE_BYTES:  # No later byte can be trusted to start a message.
                 self._hang_up()
                 raise OSError(f"The peer announced a message of {size} bytes.")
             else:
-                self._body, self._filled = self._memory.take(size).data, len(data)
+                self._body = self._memory.take(size).data
+                self._filled = len(data)
                 self._body[: len(data)] = data
             data = data[size:]
         self._head = bytes(data)
@@ -174,19 +197,23 @@ class Listener:
         self.address = ChannelAddress(f"\0headrace-{secrets.token_hex(16)}", os.getpid(), os.urandom(_SECRET_BYTES))
         self.connections: list[Connection] = []
         self._strangers: list[socket.socket] = []
+        """Those that have connected, but have not yet sent the secret."""
         with ExitStack() as on_failure:
             self._socket = on_failure.enter_context(_new_socket())
             self._socket.bind(self.address.name)
             self._socket.listen(socket.SOMAXCONN)
+            self._wake_sender, self._wake_receiver = map(on_failure.enter_context, socket.socketpair())
             self._selector = selectors.DefaultSelector()
+            self._selector.register(self._wake_receiver, selectors.EVENT_READ)
             self._selector.register(self._socket, selectors.EVENT_READ)
             on_failure.pop_all()
 
     def poll(self, timeout: float) -> list[tuple[Connection, memoryview]]:
         """The messages that have come. It waits up to `timeout`, but returns early for a connection made or lost."""
         messages: list[tuple[Connection, memoryview]] = []
-        for key, _ in self._selector.select(timeout):
-            if isinstance(peer := key.fileobj, Connection):
+        for key, _ in self._selector.select(min(timeout, _LONGEST_POLL_S)):
+            peer = key.fileobj
+            if isinstance(peer, Connection):
                 try:
                     messages += [(peer, message) for message in peer.receive()]
                 except EOFError:
@@ -195,9 +222,16 @@ class Listener:
                     peer.close()
             elif peer is self._socket:
                 self._accept()
+            elif peer is self._wake_receiver:
+                self._wake_receiver.recv(_READ_BYTES)
             elif isinstance(peer, socket.socket) and peer in self._strangers:
                 self._admit(peer)
         return messages
+
+    def wake(self) -> None:
+        """Ends the present `poll`, or else the next. Any thread may call it."""
+        with suppress(BlockingIOError):  # Then earlier calls have left enough to end it.
+            self._wake_sender.send(b"x", _SEND_FLAGS)
 
     def _accept(self) -> None:
         stranger, _ = self._socket.accept()
@@ -229,8 +263,29 @@ class Listener:
     def close(self) -> None:
         self._selector.close()
         self._socket.close()
+        self._wake_sender.close()
+        self._wake_receiver.close()
         for connection in self.connections:
             connection.close()
         for stranger in self._strangers:
             stranger.close()
-        self.connections, self._strangers = [], []
+        self.connections = []
+        self._strangers = []
+
+
+def listen() -> Listener | None:
+    """None where there can be no channel, as off Linux."""
+    try:
+        return Listener()
+    except OSError:
+        return None
+
+
+def connect(address: ChannelAddress | None) -> Connection | None:
+    """None if there is no address, or its listener is out of reach, as it is from another container."""
+    if address is None:
+        return None
+    try:
+        return Connection.to(address)
+    except OSError:
+        return None

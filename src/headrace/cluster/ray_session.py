@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import ray
 
@@ -20,11 +19,8 @@ from headrace.core.errors import ResourceError
 
 logger = logging.getLogger("headrace")
 
-T = TypeVar("T")
-
 _PATIENCE_S = 5.0
 _LOOK_EVERY_S = 0.002
-_TICK_S = 0.1
 
 
 class RayShutDownError(ResourceError):
@@ -60,16 +56,6 @@ class RaySession:
 
     def __exit__(self, *_: object) -> None:
         self._threads_inside.remove(threading.get_ident())
-
-    def get(self, ref: "ray.ObjectRef[T]", timeout_s: float) -> T:
-        """A `ray.get` for use inside the block, which gives way to a shutdown."""
-        deadline = time.monotonic() + timeout_s
-        while deadline - time.monotonic() > _TICK_S:
-            try:
-                return ray.get(ref, timeout=_TICK_S)
-            except ray.exceptions.GetTimeoutError:
-                self.check()
-        return ray.get(ref, timeout=max(deadline - time.monotonic(), 0))
 
     def end(self) -> None:
         """Lets no more threads enter, and waits for those inside to leave. A call to a frozen Ray never leaves."""

@@ -34,6 +34,16 @@ def own_group(for_cpus: float) -> PlacementGroup | None:
     return group if spare >= for_cpus > 0 else None
 
 
+class Reserved(NamedTuple):
+    """Actors that come first, so that others must fit beside them."""
+
+    num_actors: int
+    each: Mapping[str, float]
+    role: str
+    are_launched: bool
+    """Whether Ray has already taken their share out of the available resources."""
+
+
 class Room(NamedTuple):
     """What there is for actors that need `each`."""
 
@@ -44,14 +54,19 @@ class Room(NamedTuple):
     in_group: bool
     loss: str
     """Names the nodes that have died, if any have."""
+    reserved: Reserved | None = None
 
     @classmethod
-    def now(cls, each: Mapping[str, float], group: PlacementGroup | None) -> "Room":
+    def now(cls, each: Mapping[str, float], group: PlacementGroup | None, reserved: Reserved | None = None) -> "Room":
         places, free = patiently(lambda: _places_and_free(group))
-        fit = sum(min(int(place.get(name, 0) / amount + 1e-6) for name, amount in each.items()) for place in places)
+        if reserved:
+            places = _left_beside(reserved, places, each)
+        fit = sum(_fit(each, place) for place in places)
         suffix = f"_group_{group.id.hex()}" if group else ""
         available = {name: free.get(name + suffix, 0.0) for name in each}
-        return cls(each, available, fit, group is not None, patiently(_describe_lost_nodes))
+        if reserved and not reserved.are_launched:
+            available = _minus(available, reserved.each, reserved.num_actors)
+        return cls(each, available, fit, group is not None, patiently(_describe_lost_nodes), reserved)
 
     def has_free(self, count: int) -> bool:
         return all(self.available[name] + 1e-6 >= amount * count for name, amount in self.each.items())
@@ -59,6 +74,8 @@ class Room(NamedTuple):
     def __str__(self) -> str:
         whole, parts = ("placement group", "bundles") if self.in_group else ("cluster", "nodes")
         room = f"the {whole} has {listed(self.available)} available, and its {parts} could hold {self.fit} if empty"
+        if reserved := self.reserved:
+            room = f"beside {reserved.num_actors} {reserved.role} ({listed(reserved.each)} each) {room}"
         return f"{room}. {self.loss}" if self.loss else room
 
 
@@ -68,6 +85,30 @@ def _describe_lost_nodes() -> str:
     return describe_loss(lost, gcs.address) if lost else ""
 
 
+def _fit(each: Mapping[str, float], place: Mapping[str, float]) -> int:
+    return min(int(place.get(name, 0) / amount + 1e-6) for name, amount in each.items())
+
+
+def _minus(place: Mapping[str, float], each: Mapping[str, float], count: int = 1) -> dict[str, float]:
+    return {name: max(amount - count * each.get(name, 0), 0) for name, amount in place.items()}
+
+
+def _left_beside(
+    reserved: Reserved, places: Sequence[Mapping[str, float]], each: Mapping[str, float]
+) -> list[Mapping[str, float]]:
+    """What the places have left, once each reserved actor stands where it displaces the fewest that need `each`."""
+    left = list(places)
+
+    def displaced(place: Mapping[str, float]) -> int:
+        return _fit(each, place) - _fit(each, _minus(place, reserved.each))
+
+    for _ in range(reserved.num_actors):
+        if possible := [place for place in left if _fit(reserved.each, place)]:
+            best = min(possible, key=displaced)
+            left[left.index(best)] = _minus(best, reserved.each)
+    return left
+
+
 def _places_and_free(group: PlacementGroup | None) -> tuple[Sequence[Mapping[str, float]], Mapping[str, float]]:
     if group:
         return group.bundle_specs, ray.available_resources()
@@ -75,9 +116,14 @@ def _places_and_free(group: PlacementGroup | None) -> tuple[Sequence[Mapping[str
     return nodes, ray.available_resources()
 
 
-def check_resources(count: int, each: Mapping[str, float], role: str, group: PlacementGroup | None) -> None:
+def check_resources(
+    count: int, each: Mapping[str, float], role: str, group: PlacementGroup | None, reserved: Reserved | None = None
+) -> None:
     deadline = time.monotonic() + _SETTLE_S
-    while each and count and ((room := Room.now(each, group)).fit < count or not room.has_free(count)):
+    while each and count:
+        room = Room.now(each, group, reserved)
+        if room.fit >= count and room.has_free(count):
+            return
         if room.fit < count or time.monotonic() > deadline:
             advice = (
                 "or reserve a bundle for each: in Tune, with tune.PlacementGroupFactory"

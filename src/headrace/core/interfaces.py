@@ -213,8 +213,13 @@ class Snapshot(NamedTuple):
 
 
 class WeightsReader(Protocol):
-    def newer_than(self, version: int) -> Snapshot | None:
-        """The parts that a holder of `version` lacks, or None if that is the newest."""
+    """The one way in which workers, aggregation actors and inference servers get weights."""
+
+    def newer_than(self, version: int, needed: int = 0) -> Snapshot | None:
+        """The parts that a holder of `version` lacks, or None if there are none yet.
+
+        A reader on another node may lag behind the learner. It waits for the weights only to reach version `needed`.
+        """
 
     def close(self) -> None: ...
 

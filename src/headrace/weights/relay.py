@@ -1,160 +1,315 @@
-"""Keeps the weights in an actor, through that actor's deaths and freezes, without holding up the learner."""
+"""Pushes the weights from a thread of the learner to actors that keep a copy, and replaces those that fail.
+
+The actors are the inference servers, and the weights actor from which workers on other nodes read. Only the relay
+decides that one has failed. A worker that cannot reach an actor may itself be the one that is cut off.
+"""
 
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import ray
 
-from headrace.cluster.actors import helper_launcher, kill
-from headrace.cluster.health import check_ray
+from headrace.cluster.actors import kill
+from headrace.cluster.health import check_ray, confirm_ray
 from headrace.cluster.ray_session import current_session
-from headrace.core.errors import HeadraceError, ResourceError
-from headrace.core.interfaces import Snapshot
+from headrace.cluster.supervisor import DEFAULT_MAX_RESTARTS, Supervisor
+from headrace.cluster.waiting import wait_for_calls
+from headrace.core.errors import HeadraceError, ResourceError, WorkerError
+from headrace.core.interfaces import Actor, Snapshot
 from headrace.core.redaction import redact_error
+from headrace.core.report import Failure
 from headrace.weights.remote import for_ray
 from headrace.weights.snapshot import MemoryChannel
 
 logger = logging.getLogger("headrace")
 
-T = TypeVar("T")
-
 _PATIENCE_S = 2.0
-"""After so long, whoever is waiting for the actor goes on without it."""
-_CHECK_EVERY_S = 1.0
-_TICK_S = 0.1
+"""How long a broadcast waits for an actor that does not answer."""
+_HEARTBEAT_S = 0.5
+_TICK_S = 0.05
+_FETCH_S = 5.0
+_LONGEST_TICK_S = 2.0
+_LOOK_FOR_ROOM_S = 3.0
+_SLOW_START_S = 30.0
 
 
-class RelayEnd(MemoryChannel):
-    """The actor."""
+class ActorName(NamedTuple):
+    """How other processes find an actor through its restarts. Each of its lives is a named actor in Ray."""
 
-    def update(self, base: int, snapshot: Snapshot | None, set_up: Callable[[Any], None] | None) -> list[str] | None:
-        """Returns its warnings; or None if it lacks version `base`, as it does once Ray has restarted it."""
-        if self.version < base:
+    namespace: str
+    role: str
+
+    def options(self, life: int) -> dict[str, object]:
+        """Ray's options that give one life its name."""
+        return {"name": f"{self.role}/{life}", "namespace": self.namespace}
+
+    def find(self) -> Actor | None:
+        """The newest life, or None between two lives."""
+        lives = []
+        for entry in ray.util.list_named_actors(all_namespaces=True):
+            role, _, life = entry["name"].rpartition("/")  # type: ignore[index]
+            if entry["namespace"] == self.namespace and role == self.role:  # type: ignore[index]
+                lives.append(int(life))
+        if not lives:
             return None
-        if snapshot:
-            self.publish(snapshot)
-        if set_up:
-            set_up(self)
-        return self.pop_warnings()
+        try:
+            actor: Actor = ray.get_actor(f"{self.role}/{max(lives)}", self.namespace)
+        except ValueError:  # It has just died.
+            return None
+        return actor
 
-    def pop_warnings(self) -> list[str]:
-        return []
+
+class Health(NamedTuple):
+    """An actor's reply to each update."""
+
+    is_ready: bool = True
+    has_served: bool = True
+    """Whether this life has done useful work, which clears its count of restarts."""
+    busy_since: float | None = None
+    """When the work that it is doing now began, by its own clock. A value that never changes means that it hangs."""
+
+
+class Recipient(NamedTuple):
+    """One actor that the relay keeps running and up to date."""
+
+    name: ActorName
+    launch: Callable[[int], Actor]
+    """Starts the life with that number, under its name."""
+    update: "Callable[[Actor, Snapshot | None, int], ray.ObjectRef[Health]]"
+    """Sends the parts that the actor lacks, or None as a heartbeat. It is also told the version that the actor has."""
+    find_room: Callable[[bool], str | None] = lambda is_slow: None
+    """Is called while the actor does not start. It returns the resources that are missing, if any."""
+    give_up: Callable[[int, WorkerError], None] = lambda life, error: None
+    """Tells the actor's callers that there will be no further life."""
+
+
+@dataclass
+class Limits:
+    """They may be changed while the relay runs."""
+
+    silence_s: float
+    start_s: float
+    max_restarts: int = DEFAULT_MAX_RESTARTS
+    shortage_s: float = math.inf
+    """How long an actor may lack resources. With infinity it waits for them, and is started again after `start_s`."""
+    silence_option: str = ""
+    """The option that sets `silence_s`, for messages."""
+
+
+class Keeper:
+    """Updates and supervises one recipient. It never waits, and its owner gives it the clock and the replies."""
+
+    def __init__(
+        self, recipient: Recipient, limits: Limits, clock: Callable[[], float], stop: Callable[[Actor], None]
+    ) -> None:
+        self._recipient = recipient
+        self._role = recipient.name.role
+        self._limits = limits
+        self._clock = clock
+        self.supervisor: Supervisor[Actor] = Supervisor(
+            recipient.launch(0),
+            lambda actor, alive: stop(actor),
+            lambda _: recipient.launch(self.supervisor.life + 1),
+            limits.max_restarts,
+            limits.start_s,
+            clock,
+        )
+        self._begin_life()
+
+    def _begin_life(self) -> None:
+        now = self._clock()
+        self.call: ray.ObjectRef[Health] | None = None
+        """The update that has no reply yet."""
+        self.version = -1
+        """The version that the actor has confirmed."""
+        self._version_sent = -1
+        self._health: Health | None = None
+        self._shortage: str | None = None
+        self._launched_at = now
+        self._sent_at = -math.inf
+        self._progress_at = now
+        self._looked_for_room_at = now
+
+    @property
+    def is_responsive(self) -> bool:
+        """Whether a broadcast should wait for its confirmation."""
+        if self._health is None or self.supervisor.stopped:
+            return False
+        return self.call is None or self._clock() - self._sent_at < _PATIENCE_S
+
+    def send(self, weights: MemoryChannel) -> None:
+        """Restarts the actor if that is due, and sends it an update if it needs one."""
+        if self.supervisor.restart_if_due():
+            self._begin_life()
+        if self.supervisor.stopped or self.call is not None:
+            return
+        # The first call carries no weights, since they would be out of date by the time that the process has started.
+        lacking = None if self._health is None else weights.newer_than(self.version)
+        if lacking or self._clock() - self._sent_at >= _HEARTBEAT_S:
+            self.call = self._recipient.update(self.supervisor.actor, lacking, self.version)
+            self._version_sent = lacking.version if lacking else self.version
+            self._sent_at = self._clock()
+
+    def note_reply(self, health: Health) -> None:
+        last_busy_since = self._health.busy_since if self._health else None
+        if health.busy_since is None or health.busy_since != last_busy_since:
+            self._progress_at = self._clock()
+        if health.is_ready and self.supervisor.ready_at is None:
+            self.supervisor.note_ready()
+        if health.has_served:
+            self.supervisor.note_delivery()
+        self._health = health
+        self._shortage = None
+        self.version = self._version_sent
+        self.call = None
+
+    def note_error(self, error: ray.exceptions.RayError) -> None:
+        # A new life would raise the same error.
+        if isinstance(error, ray.exceptions.RayTaskError) or getattr(error, "actor_init_failed", False):
+            self._fail(Failure(self._role, f"failed: {error}", fatal=True))
+        else:
+            cause = str(error).strip().splitlines()[-1].rstrip(".")
+            self._fail(Failure(self._role, f"died ({cause})."))
+
+    def check_deadlines(self) -> None:
+        if self.supervisor.stopped:
+            return
+        limits = self._limits
+        if self.supervisor.ready_at is None:
+            self._check_start()
+        elif self._clock() - self._progress_at > limits.silence_s + _HEARTBEAT_S:
+            option = f" ({limits.silence_option})" if limits.silence_option else ""
+            self._fail(Failure(self._role, f"gave no answer in {limits.silence_s:g} s{option}."))
+
+    def _check_start(self) -> None:
+        now = self._clock()
+        waited_s = now - self._launched_at
+        if self._health is None and now - self._looked_for_room_at >= _LOOK_FOR_ROOM_S:
+            self._looked_for_room_at = now
+            shortage = self._recipient.find_room(waited_s > _SLOW_START_S)
+            if shortage and not self._shortage:
+                logger.warning("%s cannot start: %s.", self._role, shortage)
+            self._shortage = shortage
+        if self._shortage and waited_s > self._limits.shortage_s:
+            advice = "Add a node, or pass wait_for_resources=True to wait for an autoscaler."
+            self._fail(Failure(self._role, f"cannot start: {self._shortage}. {advice}", fatal=True))
+        elif late := self.supervisor.late_start(self._role):
+            reason = f"{late.reason} Resources are short: {self._shortage}." if self._shortage else late.reason
+            self._fail(Failure(self._role, reason, fatal=not self._shortage))
+
+    def _fail(self, failure: Failure) -> None:
+        """Raises WorkerError if the actor is not to be replaced."""
+        self.call = None
+        self.supervisor.max_restarts = self._limits.max_restarts
+        try:
+            self.supervisor.fail(failure)
+        except WorkerError as error:
+            redact_error(error)
+            self._recipient.give_up(self.supervisor.life + 1, error)
+            raise
 
 
 class Relay:
-    """The learner's end. Ray restarts the actor under the same handle, so its readers need no word of that.
+    """The thread that runs a Keeper for each recipient."""
 
-    `set_up(life)` gives what each life of the actor runs once it has the weights.
-    """
-
-    def __init__(
-        self,
-        role: str,
-        kind: type[RelayEnd],
-        timeout_s: float,
-        start_timeout_s: float,
-        set_up: Callable[[int], Callable[[Any], None] | None] = lambda life: None,
-        **options: object,
-    ) -> None:
-        self.session = current_session()
-        with self.session:
-            self.actor = helper_launcher(kind, max_restarts=-1, **options)()
-        self._role, self._timeout_s, self._start_timeout_s, self._set_up = role, timeout_s, start_timeout_s, set_up
+    def __init__(self, recipients: Sequence[Recipient], limits: Limits) -> None:
+        self.limits = limits
+        self._session = current_session()
         self._changed = threading.Condition()
-        self._unsent, self._sent = MemoryChannel(), MemoryChannel()
-        self._published = self._confirmed = -1
-        self._life = 0
-        self._unanswered_since = math.inf
+        self._unstored = MemoryChannel()
+        """What has been published, but is not yet in the form in which Ray carries it."""
+        self._stored = MemoryChannel()
+        self._published = -1
+        self._seconds_run = 0.0
+        """The keepers' clock. It leaves out time in which this process did not run, as after Ctrl-Z."""
         self._error: Exception | None = None
         self._closed = False
+        with self._session:
+            self._keepers = [Keeper(one, limits, lambda: self._seconds_run, _stop) for one in recipients]
         self._thread = threading.Thread(target=self._run, name="headrace-relay", daemon=True)
         self._thread.start()
+
+    def actors(self) -> list[Actor]:
+        return [keeper.supervisor.actor for keeper in self._keepers]
+
+    def started_actors(self) -> list[Actor]:
+        return [keeper.supervisor.actor for keeper in self._keepers if keeper.is_responsive]
 
     def publish(self, snapshot: Snapshot) -> None:
         with self._changed:
             self._raise_error()
             if snapshot.version > self._published:
-                self._unsent.publish(snapshot)
+                self._unstored.publish(snapshot)
                 self._published = snapshot.version
                 self._changed.notify_all()
 
     def wait(self, timeout_s: float | None) -> None:
-        """Until the actor has all that was published. With a timeout, it gives up early on an actor that is late."""
-        deadline = time.monotonic() + (self._timeout_s + self._start_timeout_s if timeout_s is None else timeout_s)
+        """Waits until the actors have all that was published, except those that are starting or do not answer."""
+        deadline = time.monotonic() + (self.limits.start_s if timeout_s is None else timeout_s)
         with self._changed:
-            while self._confirmed < self._published:
+            while self._is_behind() and time.monotonic() < deadline:
                 self._raise_error()
                 check_ray()
-                late_at = math.inf if timeout_s is None else self._unanswered_since + _PATIENCE_S
-                if (left := min(deadline, late_at) - time.monotonic()) <= 0:
-                    if timeout_s is None:
-                        raise ResourceError(f"The {self._role} does not answer.")
-                    return
-                self._changed.wait(min(left, _TICK_S))
+                self._changed.wait(_TICK_S)
+
+    def _is_behind(self) -> bool:
+        versions = [keeper.version for keeper in self._keepers if keeper.is_responsive]
+        return min([self._stored.version, *versions]) < self._published
 
     def _raise_error(self) -> None:
+        if isinstance(self._error, WorkerError):
+            raise WorkerError(str(self._error))
         if self._error:
-            redact_error(self._error)
-            raise ResourceError(f"The {self._role} failed for good: {self._error}") from self._error
+            raise ResourceError(f"The weights can no longer be sent to other processes: {self._error}") from self._error
 
     def _run(self) -> None:
+        ticked_at = time.monotonic()
         try:
-            while True:
+            while not self._closed:
+                now = time.monotonic()
+                self._seconds_run += min(now - ticked_at, _LONGEST_TICK_S)
+                ticked_at = now
+                with self._session:
+                    self._store()
+                    self._update_actors()
                 with self._changed:
-                    self._changed.wait_for(lambda: self._closed or self._confirmed < self._published, _CHECK_EVERY_S)
-                    if self._closed:
-                        return
-                    self._unanswered_since = min(self._unanswered_since, time.monotonic())
-                    unsent, self._unsent = self._unsent.newer_than(-1), MemoryChannel()
-                with self.session:
-                    if unsent:
-                        self._sent.publish(for_ray(unsent))
-                        del unsent  # Its memory is the learner's to use again.
-                    if self._sent.version >= 0:
-                        self._update()
+                    self._changed.notify_all()
+                    if not (self._closed or self._is_behind() or any(keeper.call for keeper in self._keepers)):
+                        self._changed.wait(2 * _TICK_S)
         except (HeadraceError, OSError, ray.exceptions.RayError) as error:
+            redact_error(error)
             with self._changed:
                 self._error = error
                 self._changed.notify_all()
 
-    def _update(self) -> None:
-        check_ray()
-        starting, began = self._confirmed < 0, time.monotonic()
-        set_up = self._set_up(self._life) if starting else None
-        lacking = self._sent.newer_than(self._confirmed)
-        ref: ray.ObjectRef[list[str] | None] = self.actor.update.remote(self._confirmed, lacking, set_up)
-        timeout_s = self._start_timeout_s if starting else self._timeout_s
-        while not (self._closed or ray.wait([ref], timeout=_TICK_S)[0]):
-            check_ray()
-            if time.monotonic() - began > timeout_s:
-                kill([self.actor], restart=True)
-                return self._start_over(f"gave no answer in {timeout_s:g} s")
-        try:
-            warnings = [] if self._closed else ray.get(ref)
-        except ray.exceptions.RayActorError:
-            if time.monotonic() - self._unanswered_since > self._timeout_s + self._start_timeout_s:
-                raise
-            time.sleep(_TICK_S)
-            return None if starting else self._start_over("died")
-        if warnings is None:
-            return self._start_over("died")
-        for warning in warnings:
-            logger.warning("%s", warning)
+    def _store(self) -> None:
+        """Afterwards the learner may use the snapshots' memory again."""
         with self._changed:
-            self._confirmed, self._unanswered_since = self._sent.version, math.inf
-            self._changed.notify_all()
-        return None
+            unstored = self._unstored.newer_than(-1)
+            self._unstored.close()
+        if unstored:
+            self._stored.publish(for_ray(unstored))
 
-    def _start_over(self, why: str) -> None:
-        logger.warning("The %s %s, and is replaced.", self._role, why)
-        self._confirmed, self._life = -1, self._life + 1
+    def _update_actors(self) -> None:
+        check_ray()
+        for keeper in self._keepers:
+            keeper.send(self._stored)
+        ended = wait_for_calls([keeper.call for keeper in self._keepers if keeper.call], _TICK_S)
+        for keeper in self._keepers:
+            if keeper.call and keeper.call in ended:
+                try:
+                    keeper.note_reply(ray.get(keeper.call, timeout=_FETCH_S))
+                except ray.exceptions.RayError as error:
+                    keeper.note_error(error)
+            keeper.check_deadlines()
 
     def stop(self) -> None:
-        """The actor lives on, until `close`."""
+        """Ends the thread. The actors live on until `close`."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
@@ -162,24 +317,11 @@ class Relay:
 
     def close(self) -> None:
         self.stop()
-        kill([self.actor])
-        self._unsent, self._sent = MemoryChannel(), MemoryChannel()
+        kill(self.actors())
+        self._unstored.close()
+        self._stored.close()
 
 
-class Inquiry(Generic[T]):
-    """A reader's calls to the actor, one at a time. While one is late, the reader goes on with what it has."""
-
-    def __init__(self) -> None:
-        self._unanswered: ray.ObjectRef[T] | None = None
-
-    def answer(self, call: "Callable[[], ray.ObjectRef[T]]") -> T | None:
-        """None if there is none yet. A later call gives the answer to this one."""
-        timeout_s = 0 if self._unanswered else _PATIENCE_S
-        ref, self._unanswered = self._unanswered or call(), None
-        try:
-            return ray.get(ref, timeout=timeout_s)
-        except ray.exceptions.GetTimeoutError:
-            self._unanswered = ref
-        except ray.exceptions.RayActorError:
-            pass  # The relay sees that too, warns, and gives the next life the weights.
-        return None
+def _stop(actor: Actor) -> None:
+    confirm_ray()  # Actors die with Ray, and are then not to blame.
+    kill([actor])

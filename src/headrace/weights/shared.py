@@ -1,8 +1,8 @@
 """Weights for workers on the learner's node, through an anonymous file that both sides map.
 
 The file starts with the index of the newest snapshot, whose parts lie further on. A reader takes no lock, so a
-frozen one cannot hold up the learner. It checks instead that the index is whole, and that the parts were still
-protected when it had copied them.
+frozen one cannot hold up the learner. It checks instead that the index is whole, and that the learner cannot have
+reused the parts' memory before the copy was finished.
 """
 
 import mmap
@@ -46,7 +46,7 @@ class SharedWriter:
         self._end = _INDEX_BYTES
         self._offsets: dict[int, int] = {}
         self._pool = BufferPool(max_buffers=1 << 30, allocate=self._grow)
-        # The pool reuses no memory that these refer to.
+        # The newest snapshots. The pool reuses no memory that is still referred to, so readers can finish with them.
         self._protected: deque[Snapshot] = deque(maxlen=_PROTECTED_VERSIONS)
         self._reserved = False
         self.publish(Snapshot(-1, {}))
@@ -57,7 +57,7 @@ class SharedWriter:
     def _grow(self, size: int) -> Array:
         size += size // 8  # So that weights which grow a little do not need new memory each time.
         size += -size % mmap.ALLOCATIONGRANULARITY
-        # Written, since with a hole in the file a full disk would be a SIGBUS instead of an OSError.
+        # Write the zeros out. With a hole in the file, a full disk would be a SIGBUS instead of an OSError.
         self._file.seek(self._end)
         self._file.write(bytes(size))
         self._file.flush()
@@ -80,7 +80,7 @@ class SharedWriter:
         header = _HEADER.pack(self.address.token, snapshot.version, len(index), zlib.crc32(index))
         os.pwrite(self._file.fileno(), header + index, 0)
         self._protected.append(snapshot)
-        # Only for a lone policy: some of a league's may never change.
+        # Reserve memory only for a lone policy. Some of a league's policies may never change.
         if not self._reserved and ALL_WEIGHTS in snapshot.parts:
             self._reserve_for(snapshot.parts[ALL_WEIGHTS].content)
 
@@ -88,7 +88,7 @@ class SharedWriter:
         """Gets the memory that broadcasts will take turns with. New memory costs ten times a copy into it."""
         assert isinstance(first, Blob)
         self._reserved = True
-        # All at once, or the pool would hand out the same buffer again.
+        # Hold all the buffers at once. Otherwise the pool would hand out the same one again.
         spares = [self.allocate(len(first.memory)) for _ in range(_PROTECTED_VERSIONS)]
         spares.clear()
 
@@ -110,25 +110,28 @@ class SharedReader:
             self.close()
             raise FileNotFoundError("The path leads to another process's file.")
 
-    def newer_than(self, version: int) -> Snapshot | None:
+    def newer_than(self, version: int, needed: int = 0) -> Snapshot | None:
         deadline = time.monotonic() + _DEADLINE_S
-        while (header := self._header())[1] > version:
-            index = os.pread(self._file.fileno(), min(header[2], _INDEX_BYTES), _HEADER.size)
-            if zlib.crc32(index) == header[3]:
+        while True:
+            _, published, index_size, index_crc = self._header()
+            if published <= version:
+                return None
+            index = os.pread(self._file.fileno(), min(index_size, _INDEX_BYTES), _HEADER.size)
+            if zlib.crc32(index) == index_crc:
                 newest = self.read(index, version)
-                if newest.version <= self._header()[1] < newest.version + _PROTECTED_VERSIONS:
+                _, published, _, _ = self._header()
+                if newest.version <= published < newest.version + _PROTECTED_VERSIONS:
                     return newest
             if time.monotonic() > deadline:
                 raise TimeoutError(f"For {_DEADLINE_S:.0f} s the weights were replaced faster than they could be read.")
-        return None
 
-    def read(self, index: bytes, held: int = -1) -> Snapshot:
-        """Copies the parts that have changed since version `held`."""
+    def read(self, index: bytes, newer_than: int = -1) -> Snapshot:
+        """Copies the parts that have changed since that version."""
         version, entries = pickle.loads(index)
         parts = {
             key: Part(changed_at, Blob(self._copy(offset, size), contents))
             for key, changed_at, offset, size, contents in entries
-            if changed_at > held
+            if changed_at > newer_than
         }
         return Snapshot(version, parts)
 

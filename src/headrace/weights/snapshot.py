@@ -1,6 +1,7 @@
 """Takes snapshots of the weights, and holds the newest."""
 
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
 
 from headrace.core.codec.blobs import Blob, Draft
 from headrace.core.codec.buffers import BufferPool
@@ -20,6 +21,11 @@ class Snapshotter:
         self._last |= taken
         return Snapshot(version, {key: Part(*part) for key, part in taken.items()})
 
+    def forget(self, keys: Iterable[PartKey]) -> None:
+        """Frees the last copies of these parts, which then count as changed when they are next taken."""
+        for key in keys:
+            self._last.pop(key, None)
+
     def _take(self, key: PartKey, draft: Draft, version: int) -> tuple[int, Blob]:
         last = self._last.get(key)
         # A lone policy's weights nearly always differ, so they are not worth comparing.
@@ -29,27 +35,43 @@ class Snapshotter:
 
 
 class MemoryChannel:
-    """Holds the newest snapshot within one process. Parts that a snapshot does not mention stay as they were."""
+    """Holds the newest snapshot within one process. Parts that a snapshot does not mention stay as they were.
+
+    A call costs time only for the parts that it writes or may return, however many frozen policies it holds.
+    """
 
     def __init__(self) -> None:
-        self._newest = Snapshot(-1, {})
-
-    @property
-    def version(self) -> int:
-        return self._newest.version
+        self.version = -1
+        self._parts: dict[PartKey, tuple[int, Part]] = {}
+        """Each part with the version that last mentioned it, in the order of those versions."""
+        self._lock = threading.RLock()
 
     def publish(self, snapshot: Snapshot) -> None:
-        if snapshot.version > self._newest.version:
-            self._newest = Snapshot(snapshot.version, {**self._newest.parts, **snapshot.parts})
+        with self._lock:
+            if snapshot.version <= self.version:
+                return
+            for key, part in snapshot.parts.items():
+                self._parts.pop(key, None)
+                self._parts[key] = snapshot.version, part
+            self.version = snapshot.version
 
-    def newer_than(self, version: int) -> Snapshot | None:
-        newest = self._newest
-        if newest.version <= version:
+    def newer_than(self, version: int, needed: int = 0) -> Snapshot | None:
+        if self.version <= version:
             return None
-        return Snapshot(newest.version, {key: part for key, part in newest.parts.items() if part.changed_at > version})
+        changed = []
+        with self._lock:
+            for key, (mentioned_at, part) in reversed(self._parts.items()):
+                if mentioned_at <= version:
+                    break
+                if part.changed_at > version:
+                    changed.append((key, part))
+            return Snapshot(self.version, dict(reversed(changed)))
 
     def close(self) -> None:
-        self._newest = Snapshot(-1, {})
+        """Empties it."""
+        with self._lock:
+            self.version = -1
+            self._parts = {}
 
 
 class LearnersChannel(MemoryChannel):

@@ -15,8 +15,11 @@ from gymnasium.spaces import Box, Discrete
 from pettingzoo.classic import rps_v2
 
 import headrace
+from headrace import ResourceError
 from headrace.connectors import NormalizeObservations
 from headrace.testing import CountingEnv, CountingPolicy
+from headrace.weights.relay import Relay
+from headrace.workers.inference.link import link_to
 from tests.support import assert_no_counted_step_repeats, assert_same, eventually, is_gone, kill, pid_of, read_until
 
 pytestmark = pytest.mark.slow
@@ -36,6 +39,10 @@ def small(transport):
 
 def server_stats(workers):
     return ray.get(workers.inference_servers()[0].stats.remote(), timeout=60)
+
+
+def supervisor_of(stream):
+    return stream.workers.local_worker().central_inference._relay._keepers[0].supervisor
 
 
 def on(worker, function):
@@ -88,6 +95,7 @@ def test_the_stream_outlives_its_server_on_current_weights_and_loses_nothing(sma
             batches += read_until(stream, lambda _, old=server: stream.workers.inference_servers() != [old])
             batches += read_until(stream, lambda new, now=version: (new[-1]["weights_version"] == now).all())
             eventually(partial(is_gone, pid))
+            eventually(lambda: not supervisor_of(stream).in_a_row)  # The server tells of its answers with a heartbeat.
         assert (server_stats(stream.workers)["num_local_requests"] > 0) == (small["transport"] == "auto")
         stats, pid = stream.stats(), pid_of(stream.workers.inference_servers()[0])
     eventually(partial(is_gone, pid))
@@ -285,26 +293,62 @@ def test_a_closed_set_has_no_servers(ray_cluster):
     assert workers.inference_servers() == workers.remote_workers() == []
 
 
-def parameter_server(stream):
-    return stream.workers.local_worker().central_inference._relay.actor
+def test_a_worker_that_cannot_reach_a_healthy_server_fails_alone(ray_cluster, caplog):
+    def act_while_cut_off(own):
+        link = link_to(own.policy._server)
+        link._timeout_s = 0.5
+        with mock.patch("headrace.cluster.channel.Connection.send"), pytest.raises(ResourceError, match="not reach"):
+            own.policy.compute_actions(np.ones((1, 4)), np.zeros(1, int))
+
+    with headrace.WorkerSet(CountingEnv, Fussy, 1, inference="central") as workers:
+        (worker,) = workers.remote_workers()
+        assert ray.get(act(worker, 1), timeout=120) == (1, 1)
+        pid = pid_of(workers.inference_servers()[0])
+        ray.get(on(worker, act_while_cut_off), timeout=60)
+        assert ray.get(act(worker, 2), timeout=60) == (2, 1)
+        assert pid_of(workers.inference_servers()[0]) == pid
+    assert not caplog.messages
 
 
-@pytest.mark.parametrize(("how", "transport"), [(signal.SIGKILL, "auto"), (signal.SIGSTOP, "ray")])
-def test_the_parameter_server_is_replaced_and_holds_up_nobody_meanwhile(ray_cluster, how, transport, caplog):
-    policy, options = CountingPolicy(), SMALL | {"transport": transport, "inference_timeout_s": 10}
-    with headrace.sample_stream(CountingEnv, policy, num_workers=1, broadcast_interval=10**9, **options) as stream:
-        batches = [stream.next_batch(timeout=60)]
-        pid = kill(parameter_server(stream), how)
-        policy.action = 1
-        stream.broadcast_new_weights()
-        if how == signal.SIGSTOP:
-            batches += read_until(stream, lambda got: len(got) > 20)
-            assert "parameter server" not in caplog.text
-        batches += read_until(stream, lambda got: (got[-1]["weights_version"] == 1).all())
-        assert "parameter server" in caplog.text
-        assert is_gone(pid) and stream.stats()["num_worker_restarts"] == 0
-    assert_no_counted_step_repeats(batches)
-    assert all((batch["actions"] == batch["weights_version"]).all() for batch in batches)
+def test_a_fragment_begun_after_a_broadcast_has_no_row_on_older_weights(small):
+    policy = CountingPolicy()
+    with headrace.sample_stream(
+        CountingEnv, policy, num_workers=1, max_policy_lag=0, broadcast_interval=10**9, **small
+    ) as stream:
+        for policy.action in (1, 2, 3):
+            with mock.patch.object(Relay, "wait"):  # So the workers may hear of the weights before the server does.
+                stream.broadcast_new_weights()
+            batch = stream.next_batch(timeout=60)
+            assert set(batch["actions"]) == set(batch["weights_version"]) == {policy.action}
+
+
+def test_envs_on_threads_step_while_the_request_of_others_is_under_way(ray_cluster, tmp_path):
+    class Env(CountingEnv):
+        """Env 0 ends a step only once a pass is waiting for it."""
+
+        def __init__(self):
+            super().__init__()
+            self.is_slow = headrace.worker_context().env_index == 0
+
+        def step(self, action):
+            if self.is_slow:
+                (tmp_path / "stepping").touch()
+                eventually((tmp_path / "in pass").exists)
+                (tmp_path / "stepped").touch()
+            return super().step(action)
+
+    class Waiting(CountingPolicy):
+        def compute_actions(self, obs, state, **options):
+            if (tmp_path / "stepping").exists():
+                (tmp_path / "in pass").touch()
+                eventually((tmp_path / "stepped").exists)
+            return super().compute_actions(obs, state, **options)
+
+    options = {"num_workers": 1, "num_envs_per_worker": 2, "env_stepping": "threads", **SMALL}
+    with headrace.sample_stream(Env, Waiting, **options) as stream:
+        read_until(stream, lambda _: (tmp_path / "stepped").exists())
+        stream.next_batch(timeout=60)
+        assert stream.stats()["num_worker_restarts"] == 0
 
 
 def test_a_frozen_server_is_replaced_before_its_workers_are_given_up(ray_cluster, caplog):

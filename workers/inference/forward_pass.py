@@ -1,0 +1,197 @@
+"""What both kinds of inference server do with a batch of requests: one forward pass for each policy."""
+
+import os
+import threading
+import time
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from headrace.core import nest
+from headrace.core.batch.dtypes import holds
+from headrace.core.errors import BatchError, HeadraceError
+from headrace.core.nest import Array, Nest, Structure
+from headrace.core.spaces.infos import batch_infos
+from headrace.policies.calling import PolicyCaller
+from headrace.policies.storage.checkpoint import save_policies
+from headrace.workers.collect.acting import check_rows
+from headrace.workers.inference.batcher import Job
+from headrace.workers.inference.served_policies import MemberId, ServedPolicies
+
+_COUNTS = ("num_requests", "num_rows", "num_forward_passes", "num_errors", "batch_size_max")
+_PHASES = ("check_s", "queue_s", "weights_s", "forward_s")
+_SERVERS_NAMES = frozenset({"actions", "state", "policy_id", "weights_version"})
+
+
+class Output(NamedTuple):
+    """One query's rows of the policy's `(actions, state, extras)`, flattened."""
+
+    version: int
+    num_rows: int
+    structure: Structure
+    leaves: list[Array]
+
+
+@dataclass(eq=False, slots=True)
+class Query:
+    """The rows of one request that one policy plays."""
+
+    member: MemberId
+    explore: bool
+    row_type: Hashable
+    """Only queries with the same policy, `explore` and row type share a pass."""
+    count: int
+    obs: Nest
+    state: Nest
+    mask: Nest
+    infos: Sequence[Mapping[str, Nest]] | None
+    restarted: Array | None = None
+    """The rows that get the initial state in the place of theirs. With None, the state is passed on as it is."""
+    result: Output | Exception | None = None
+
+    def output(self) -> Output:
+        """Raises the error that the query met in its pass."""
+        if isinstance(self.result, Exception):
+            raise self.result
+        assert self.result is not None
+        return self.result
+
+
+class ForwardPasses:
+    """Runs the batches of a Batcher on the served policies, and keeps the server's statistics."""
+
+    def __init__(self, policies: ServedPolicies) -> None:
+        self.policies = policies
+        self.lock = threading.Lock()
+        """Hold it to use `policies`."""
+        self.first_timestep = 0
+        self._stats: dict[str, float] = dict.fromkeys(_COUNTS + _PHASES, 0)
+        self._counting = threading.Lock()
+        """It guards the statistics that callers' threads add to. The batcher's thread alone writes the others."""
+
+    def run(self, jobs: list[Job[list[Query]]]) -> None:
+        now = time.monotonic()
+        self._stats["num_requests"] += len(jobs)
+        groups: dict[Hashable, list[Query]] = {}
+        for job in jobs:
+            self._stats["queue_s"] += now - job.queued_at
+            for query in job.request:
+                groups.setdefault((query.member, query.explore, query.row_type), []).append(query)
+        with self.lock:
+            for queries in groups.values():
+                self._run_or_isolate(queries)
+
+    def _run_or_isolate(self, queries: list[Query]) -> None:
+        """If their pass fails, each query gets a pass of its own, so that only the one at fault fails."""
+        try:
+            self._run_pass(queries)
+        except Exception as error:
+            query = queries[0]
+            if len(queries) > 1:
+                for query in queries:
+                    self._run_or_isolate([query])
+            elif isinstance(error, HeadraceError):
+                query.result = error
+            else:
+                query.result = BatchError(f"Policy {query.member.policy_id!r} failed on this request: {error!r}")
+                query.result.__cause__ = error
+
+    def _run_pass(self, queries: list[Query]) -> None:
+        stats = self._stats
+        began_at = time.monotonic()
+        caller, version = self.policies.activate(queries[0].member)
+        loaded_at = time.monotonic()
+        stats["weights_s"] += loaded_at - began_at
+        rows = _forward(queries, caller, version, self.first_timestep + int(stats["num_rows"]))
+        stats["forward_s"] += time.monotonic() - loaded_at
+        stats["num_forward_passes"] += 1
+        stats["num_rows"] += rows
+        stats["batch_size_max"] = max(stats["batch_size_max"], rows)
+
+    def count(self, name: str, amount: float = 1) -> None:
+        with self._counting:
+            self._stats[name] += amount
+
+    @contextmanager
+    def counting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self.count("num_errors")
+            raise
+
+    def stats(self) -> dict[str, float]:
+        stats = self._stats.copy()
+        stats["batch_size_mean"] = stats["num_rows"] / max(stats["num_forward_passes"], 1)
+        stats["num_weight_loads"] = self.policies.num_loads
+        return stats
+
+    def save(self, model_dir: str | os.PathLike[str]) -> None:
+        with self.lock:
+            self.policies.build_all()
+            save_policies(model_dir, self.policies)
+
+
+def _forward(queries: Sequence[Query], caller: PolicyCaller, version: int, timestep: int) -> int:
+    """Gives each query its result, and returns the number of rows."""
+    first = queries[0]
+    total = sum([query.count for query in queries])
+    if first.restarted is None:
+        states = [query.state for query in queries]
+    else:
+        example = caller.initial_state(1)
+        states = [_checked_state(query, caller, example) for query in queries]
+    info = None
+    if caller.wants_info:
+        info = batch_infos([row for query in queries for row in query.infos or [{}] * query.count])
+    obs = _joined([query.obs for query in queries])
+    mask = None if first.mask is None else _joined([query.mask for query in queries])
+    actions, state, extras = caller.act(obs, _joined(states), first.explore, mask, timestep, info)
+    if not _SERVERS_NAMES.isdisjoint(extras.keys()):
+        taken = sorted(_SERVERS_NAMES.intersection(extras))
+        raise BatchError(f"The policy's extras hold {taken}, but the server writes those. Rename them.")
+    leaves, structure = nest.flatten((actions, state, extras), sorted_levels=0)
+    for leaf in leaves:
+        if type(leaf) is not ndarray or leaf.shape[:1] != (total,) or leaf.dtype.hasobject:
+            leaves = check_rows("the policy's output", leaves, total)
+            break
+    start = 0
+    for query in queries:
+        stop = start + query.count
+        # Copies, since the policy may write to its arrays again in the next pass.
+        query.result = Output(version, query.count, structure, [leaf[start:stop].copy() for leaf in leaves])
+        start = stop
+    return total
+
+
+def _joined(values: list[Nest]) -> Nest:
+    first = values[0]
+    if len(values) == 1 or (type(first) is tuple and not first):
+        return first
+    return nest.concatenate(values)
+
+
+def _checked_state(query: Query, caller: PolicyCaller, example: Nest) -> Nest:
+    """A frame's state, nested and typed as `example`, which is one row of initial state."""
+    if query.state is None:
+        return caller.initial_state(query.count)
+    leaves = nest.leaves(query.state)
+    example_leaves, structure = nest.flatten(example)
+    shapes = [leaf.shape[1:] for leaf in leaves]
+    wanted = [np.shape(leaf)[1:] for leaf in example_leaves]
+    if shapes != wanted:
+        raise BatchError(f"'state' has rows of shapes {shapes}, but policy {query.member.policy_id!r} keeps {wanted}.")
+    state = nest.map_leaves(_with_dtype_of, example, nest.unflatten(structure, leaves))
+    if query.restarted is not None and query.restarted.any():
+        return nest.where(query.restarted, caller.initial_state(query.count), state)
+    return state
+
+
+def _with_dtype_of(example: Array, leaf: Array) -> Array:
+    """A copy. One caller's wider dtype must not change the precision of the others, unless its values need it."""
+    dtype = np.asarray(example).dtype
+    return leaf.astype(dtype if holds(dtype, leaf) else leaf.dtype)

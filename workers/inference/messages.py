@@ -1,0 +1,142 @@
+"""The requests and answers between a stream's workers and its inference servers, as raw arrays behind a layout.
+
+A message is a header, the pickle of its layout, the bytes of each array, and a pickle of any other leaves. Layouts
+repeat from step to step, so both ends cache them, and a usual step pickles nothing. Each message is complete in itself,
+so that it can go over either transport, and to a new server.
+"""
+
+import math
+import pickle
+import struct
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from headrace.core import nest
+from headrace.core.errors import WorkerError
+from headrace.core.nest import Array, DType, Nest, Structure
+
+Message = bytes | memoryview
+
+_REQUEST = struct.Struct("<qqqd")
+_ANSWER = struct.Struct("<qq")
+_LAYOUT_SIZE = struct.Struct("<I")
+_FAILED = -1
+"""In the place of an answer's version, it says that the rest is the text of an error."""
+_RAW_KINDS = "biufcU"
+_LAYOUTS_CACHED = 4096
+
+
+class Request(NamedTuple):
+    policy_name: str
+    explore: bool
+    inputs: Nest
+    """The observations and the recurrent state, and then the action mask if there is one."""
+    info: Nest
+    worker_index: int
+    timestep: int
+    needed: int
+    """The snapshot that the server must have before it answers."""
+    away_s: float
+    """How long ago the worker got its last answer."""
+
+
+class _Layout(NamedTuple):
+    label: Any
+    structure: Structure
+    places: Sequence[tuple[tuple[int, ...], DType, int] | None]
+    """The shape, dtype and offset of each leaf, or None for a leaf that is pickled."""
+    raw_size: int
+    row_type: str
+    """It is equal for messages whose rows can be joined without changing a dtype."""
+
+
+@lru_cache(_LAYOUTS_CACHED)
+def _dump_layout(label: Hashable, structure: Structure, *arrays: tuple[DType, tuple[int, ...]] | None) -> bytes:
+    pickled = pickle.dumps((label, structure, arrays), 5)
+    return _LAYOUT_SIZE.pack(len(pickled)) + pickled
+
+
+@lru_cache(_LAYOUTS_CACHED)
+def _load_layout(pickled: bytes) -> _Layout:
+    label, structure, arrays = pickle.loads(pickled)
+    places: list[tuple[tuple[int, ...], DType, int] | None] = []
+    offset = 0
+    for array in arrays:
+        if array is None:
+            places.append(None)
+            continue
+        dtype, shape = array
+        dtype = np.dtype(dtype.str)  # NumPy's own instance, which callers compare by identity.
+        places.append((shape, dtype, offset))
+        offset += dtype.itemsize * math.prod(shape)
+    rows = [place and (place[0][1:], place[1]) for place in places]
+    return _Layout(label, structure, places, offset, repr((structure, rows)))
+
+
+def _encode(header: bytes, label: Hashable, structure: Structure, leaves: Sequence[Nest], attachment: object) -> bytes:
+    arrays: list[tuple[DType, tuple[int, ...]] | None] = []
+    pieces = []
+    others = []
+    for leaf in leaves:
+        if type(leaf) is ndarray and leaf.dtype.kind in _RAW_KINDS:
+            arrays.append((leaf.dtype, leaf.shape))
+            pieces.append(leaf.tobytes())
+        else:
+            arrays.append(None)
+            others.append(leaf)
+    if others or attachment is not None:
+        pieces.append(pickle.dumps((others, attachment), 5))
+    return b"".join([header, _dump_layout(label, structure, *arrays), *pieces])
+
+
+def _decode(message: Message, start: int) -> tuple[_Layout, Nest, Nest]:
+    """Returns the layout, the value and the attachment. The arrays are copies, and so writable and aligned."""
+    (layout_size,) = _LAYOUT_SIZE.unpack_from(message, start)
+    start += _LAYOUT_SIZE.size
+    layout = _load_layout(bytes(message[start : start + layout_size]))
+    start += layout_size
+    others: list[Nest] = []
+    attachment = None
+    if len(message) > start + layout.raw_size:
+        others, attachment = pickle.loads(message[start + layout.raw_size :])
+        others.reverse()
+    leaves = [
+        ndarray(place[0], place[1], message, start + place[2]).copy() if place else others.pop()
+        for place in layout.places
+    ]
+    return layout, nest.unflatten(layout.structure, leaves), attachment
+
+
+def write_request(request: Request) -> bytes:
+    header = _REQUEST.pack(request.worker_index, request.timestep, request.needed, request.away_s)
+    leaves, structure = nest.flatten(request.inputs, sorted_levels=0)
+    return _encode(header, (request.policy_name, request.explore), structure, leaves, request.info)
+
+
+def read_request(message: Message) -> tuple[Request, str]:
+    """Also returns a key that is equal for requests whose rows can share a forward pass."""
+    layout, inputs, info = _decode(message, _REQUEST.size)
+    return Request(*layout.label, inputs, info, *_REQUEST.unpack_from(message)), layout.row_type
+
+
+def write_answer(version: int, count: int, structure: Structure, leaves: Sequence[Nest]) -> bytes:
+    return _encode(_ANSWER.pack(version, count), None, structure, leaves, None)
+
+
+def write_failure(text: str) -> bytes:
+    return _ANSWER.pack(_FAILED, 0) + text.encode(errors="replace")
+
+
+def read_answer(message: Message, server: str) -> tuple[Array, Nest]:
+    """Each row's weights version, and the policy's output. Raises WorkerError if the server reports a failure."""
+    version, count = _ANSWER.unpack_from(message)
+    if version == _FAILED:
+        raise WorkerError(f"{server} failed: {bytes(message[_ANSWER.size :]).decode()}")
+    _, output, _ = _decode(message, _ANSWER.size)
+    versions = np.empty(count, np.int64)
+    versions.fill(version)  # A third of the time of `np.full`.
+    return versions, output
