@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple, NoReturn
 
@@ -156,12 +156,15 @@ class StreamServer:
         """
         if snapshot:
             self._take(snapshot, specs)
-            with self._updated:
-                self._warm_up = self._warm_up or in_background(self._build_first_policy)
+            self._warm_up = self._warm_up or in_background(self._build_first_policy)
+        with self._updated:
+            if snapshot:
                 self._version = snapshot.version
-                self._updated.notify_all()
-        if self._warm_up and self._warm_up.done():
-            self._warm_up.result()
+            # It serves only once the learner knows that it is ready, since only from then on is silence a fault.
+            if self._warm_up and self._warm_up.done():
+                self._warm_up.result()
+                self._is_ready = True
+            self._updated.notify_all()
         busy_since = self._drawing_states_since or self._batcher.busy_since
         return Health(self._is_ready, self._passes.stats()["num_forward_passes"] > 0, busy_since)
 
@@ -189,7 +192,6 @@ class StreamServer:
             for policy in list(self._registered.values())[:1]:
                 self._policies.activate(policy.member)
         seed_global_generators([self._seed], 0)  # Only now, since the policy's constructor may seed all servers alike.
-        self._is_ready = True
 
     # The workers' calls
 
@@ -198,10 +200,8 @@ class StreamServer:
         if self._is_ready and self._version >= needed:
             return
         with self._updated:
-            has_arrived = self._updated.wait_for(lambda: self._version >= needed, self._timeout_s)
-        if not (has_arrived and self._warm_up and wait([self._warm_up], self._timeout_s).done):
-            raise ResourceError(f"The server did not get the learner's policies in {self._timeout_s:g} s.")
-        self._warm_up.result()
+            if not self._updated.wait_for(lambda: self._is_ready and self._version >= needed, self._timeout_s):
+                raise ResourceError(f"The server did not get the learner's policies in {self._timeout_s:g} s.")
 
     def _policy(self, name: str) -> _Registered:
         policy = self._registered.get(name)

@@ -150,7 +150,8 @@ class Keeper:
             return
         # The first call carries no weights, since they would be out of date by the time that the process has started.
         lacking = None if self._health is None else weights.newer_than(self.version)
-        if lacking or self._clock() - self._sent_at >= _HEARTBEAT_S:
+        heartbeat_s = _TICK_S if self.supervisor.ready_at is None else _HEARTBEAT_S
+        if lacking or self._clock() - self._sent_at >= heartbeat_s:
             self.call = self._recipient.update(self.supervisor.actor, lacking, self.version)
             self._version_sent = lacking.version if lacking else self.version
             self._sent_at = self._clock()
@@ -280,7 +281,7 @@ class Relay:
                 with self._changed:
                     self._changed.notify_all()
                     if not (self._closed or self._is_behind() or any(keeper.call for keeper in self._keepers)):
-                        self._changed.wait(2 * _TICK_S)
+                        self._changed.wait(_TICK_S)
         except (HeadraceError, OSError, ray.exceptions.RayError) as error:
             redact_error(error)
             with self._changed:
