@@ -105,7 +105,7 @@ def catalogue(readers: dict[str, Reader], host: network.Host, folder: Path) -> C
     found: Catalogue = []
     victims = {
         "aggregation actor": partial(faults.pids_of_class, "AggregationWorker"),
-        "weights actor": partial(faults.pids_of_class, "RelayEnd"),
+        "weights actor": partial(faults.pids_of_class, "RelayedWeights"),
         "inference server": partial(faults.pids_of, readers["central"].stream.workers.inference_servers),
     }
     for name, reader in readers.items():

@@ -293,8 +293,8 @@ def sample_stream(
     - `inference_num_gpus=0`: the GPUs that each server reserves.
     - `inference_device=None`: the device of the servers' policies, such as "cuda".
     - `inference_max_batch_size=1024`: rows in a forward pass. A larger request runs alone.
-    - `inference_max_wait_s=None`: how long a pass waits for other workers. None is the last pass's time, 5 to 50 ms.
-    - `inference_timeout_s=60`: a server that leaves a request unanswered for this long is replaced.
+    - `inference_max_wait_s=None`: how long a pass waits for other workers. None is up to the last pass's time.
+    - `inference_timeout_s=60`: a server that is silent for this long, or stuck in one pass, is replaced.
 
     Recording, which needs the extra `offline`:
 

@@ -120,7 +120,8 @@ def write_request(request: Request) -> bytes:
 def read_request(message: Message) -> tuple[Request, str]:
     """Also returns a key that is equal for requests whose rows can share a forward pass."""
     layout, inputs, info = _decode(message, _REQUEST.size)
-    return Request(*layout.label, inputs, info, *_REQUEST.unpack_from(message)), layout.row_type
+    policy_name, explore = layout.label
+    return Request(policy_name, explore, inputs, info, *_REQUEST.unpack_from(message)), layout.row_type
 
 
 def write_answer(version: int, count: int, structure: Structure, leaves: Sequence[Nest]) -> bytes:

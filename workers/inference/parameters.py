@@ -95,7 +95,7 @@ class ParameterReader:
         if newer is None:
             return None
         newest, weights = newer
-        getters = {
+        getters: dict[str, Callable[[], Nest]] = {
             WEIGHTS: lambda: weights,
             VERSION: lambda: newest,
             CONNECTORS: partial(self._call, "get_connector_state"),

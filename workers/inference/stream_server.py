@@ -136,7 +136,8 @@ class StreamServer:
         self._policies = ServedPolicies(config.inference_device, settings.capacity, self._seed)
         self._passes = ForwardPasses(self._policies)
         listener = listen() if config.transport == "auto" else None
-        self._inbox = listener and ChannelInbox(listener, self._read, partial(self._passes.count, "num_errors"))
+        count_error = partial(self._passes.count, "num_errors")
+        self._inbox = ChannelInbox(listener, self._read, count_error) if listener else None
         self._batcher = Batcher(
             self._passes.run,
             config.inference_max_batch_size,

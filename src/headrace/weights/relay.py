@@ -52,8 +52,8 @@ class ActorName(NamedTuple):
         """The newest life, or None between two lives."""
         lives = []
         for entry in ray.util.list_named_actors(all_namespaces=True):
-            role, _, life = entry["name"].rpartition("/")  # type: ignore[index]
-            if entry["namespace"] == self.namespace and role == self.role:  # type: ignore[index]
+            role, _, life = entry["name"].rpartition("/")
+            if entry["namespace"] == self.namespace and role == self.role:
                 lives.append(int(life))
         if not lives:
             return None

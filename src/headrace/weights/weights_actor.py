@@ -25,7 +25,9 @@ _PATIENCE_S = 0.5
 """How long a worker waits for new weights before it samples on those that it has."""
 
 
-class WeightsActor:
+class RelayedWeights:
+    """The weights actor."""
+
     def __init__(self) -> None:
         self._weights = MemoryChannel()
         self._changed = asyncio.Condition()
@@ -52,7 +54,7 @@ def weights_actor() -> Recipient:
     name = ActorName(f"headrace-{uuid.uuid4().hex}", "weights actor")
     return Recipient(
         name,
-        lambda life: helper_launcher(WeightsActor, max_concurrency=_MOST_READERS, **name.options(life))(),
+        lambda life: helper_launcher(RelayedWeights, max_concurrency=_MOST_READERS, **name.options(life))(),
         lambda actor, snapshot, _: actor.update.remote(snapshot),
     )
 
