@@ -15,11 +15,11 @@ from headrace.aggregator.decoding import Unpacker, decode
 from headrace.aggregator.ledger import Ledger, LedgerState
 from headrace.aggregator.profiling.advice import Setup
 from headrace.aggregator.profiling.profile import Profiler
-from headrace.aggregator.sources.source import Demand, Supply
+from headrace.aggregator.sources.source import Demand, RemoteSource, Source
 from headrace.core.batch.episodes import Episodes
 from headrace.core.codec.items import NEVER_STALE, Items
 from headrace.core.errors import ClosedError, SampleTimeoutError
-from headrace.core.interfaces import FleetSpec, PartKey
+from headrace.core.interfaces import FleetSpec, PartKey, WeightsChannel
 from headrace.core.nest import Nest
 from headrace.core.process.interrupts import deferred_signals
 from headrace.core.process.stages import BROADCAST, CALLER, DECODING, IDLE, WAITING, Span
@@ -51,25 +51,26 @@ class Engine:
 
     def __init__(
         self,
-        supply: Supply,
+        source: Source,
+        weights: WeightsChannel,
         config: AggregatorConfig,
         ledger: Ledger,
         version: int,
         spec: FleetSpec,
         clock: Callable[[], float],
     ) -> None:
-        self._source = supply.source
-        self._weights = supply.weights
-        self._waker = supply.waker
-        self._check_health = supply.check_health
+        """The engine closes `source` and `weights`."""
+        self._source = source
+        self._remote = source if isinstance(source, RemoteSource) else None
+        self._weights = weights
         self._config = config
         self._clock = clock
-        self._works_ahead = supply.waker is not None and not config.deterministic
+        self._works_ahead = self._remote is not None and not config.deterministic
         self._unpacker = Unpacker()
         self.profiler = Profiler(Setup.of(spec, config))
         self._polled_at = 0.0
         self._thread: threading.Thread | None = None
-        if self._waker:
+        if self._remote:
             self._thread = threading.Thread(target=self._run, name="headrace-prefetch", daemon=True)
         self._using_source = threading.RLock()
         """Without a thread, callers take turns at the source."""
@@ -182,13 +183,13 @@ class Engine:
     def _wake(self) -> None:
         """Wakes the thread, because there may be room for a batch or for more samples. Hold the lock."""
         self._lock.notify_all()
-        if self._waker and self._config.max_policy_lag is not None:
-            self._waker.wake()
+        if self._remote and self._config.max_policy_lag is not None:
+            self._remote.wake()
 
     def _call(self, function: Callable[[], T]) -> T:
         """Runs `function` on the engine's thread, or without one under `_using_source`, so it may use the source."""
         self.check_open()
-        if not (self._thread and self._waker and self._thread.is_alive()):
+        if not (self._thread and self._remote and self._thread.is_alive()):
             with self._using_source:
                 return function()
         future: Future[T] = Future()
@@ -203,7 +204,7 @@ class Engine:
         with self._lock:
             self._calls.append(run)
             self._lock.notify_all()
-        self._waker.wake()
+        self._remote.wake()
         requests = self._config.max_sample_requests_in_flight_per_worker
         timeout_s = self._config.worker_start_timeout_s + requests * self._config.sample_timeout_s
         deadline = time.monotonic() + timeout_s
@@ -213,6 +214,10 @@ class Engine:
             if time.monotonic() > deadline:
                 raise SampleTimeoutError(f"The stream's own thread was busy for {timeout_s:g} s. {self._awaited()}")
         return future.result()
+
+    def _check_health(self) -> None:
+        if self._remote:
+            self._remote.check_health()
 
     def _awaited(self) -> str:
         outages = list(self._ledger.backlog.outages.values())
@@ -339,9 +344,9 @@ class Engine:
 
     def settle(self) -> None:
         """In a deterministic run, waits until a call to the workers can overtake no request."""
-        if self._thread and self._config.deterministic and not self._why_closed:
+        if self._remote and self._config.deterministic and not self._why_closed:
             with deferred_signals:
-                self._call(self._source.settle)
+                self._call(self._remote.settle)
 
     def change_workers(self, choose: Callable[[], None]) -> None:
         """Calls `choose` between two uses of the source, and forgets that the stream has failed."""
@@ -419,9 +424,8 @@ class Engine:
                 self._queue.close()
                 self.profiler.close()
                 self._lock.notify_all()
-            if self._waker:
-                self._waker.wake()
-                cleanup.callback(self._waker.close)
+            if self._remote:
+                self._remote.wake()
             cleanup.callback(self._weights.close)
             cleanup.callback(self._source.close)
             if self._thread and self._thread.is_alive():

@@ -25,14 +25,14 @@ from headrace.aggregator.saving.resuming import resumable_state
 from headrace.aggregator.saving.state import State, load_state, save_state
 from headrace.aggregator.serving.session import StreamPosition
 from headrace.aggregator.sources.inline import InlineSource
-from headrace.aggregator.sources.source import Supply
+from headrace.aggregator.sources.source import Source
 from headrace.core.batch.episodes import NO_EPISODES, Episode, Episodes
 from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import flag, real_number, whole_number
 from headrace.core.closing import Closing
 from headrace.core.errors import OptionError
 from headrace.core.files import local_path
-from headrace.core.interfaces import Batch, BatchT, EnvWorkers, EvaluationRequest, FaultLimits, Workers
+from headrace.core.interfaces import Batch, BatchT, EnvWorkers, EvaluationRequest, FaultLimits, WeightsChannel, Workers
 from headrace.core.nest import Nest
 from headrace.core.process.interrupts import deferred_signals
 from headrace.core.process.lifetime import Lifetime
@@ -99,9 +99,10 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
         ledger = Ledger(clock)
         saved = self._resume(ledger)
         self._run = saved.run if saved else 0
-        supply = self._make_supply(StreamPosition(self._run, ledger.timesteps), num_aggregation_workers, clock)
+        position = StreamPosition(self._run, ledger.timesteps)
+        source, weights = self._open_source(position, num_aggregation_workers, clock)
         version = saved.weights_version if saved else 0
-        self._engine = Engine(supply, config, ledger, version, fleet.spec, clock)
+        self._engine = Engine(source, weights, config, ledger, version, fleet.spec, clock)
         self._cleanup = ExitStack()
         self._lifetime = Lifetime("stream", partial(_close, self._engine, self._cleanup))
         with ExitStack() as on_failure:
@@ -131,17 +132,17 @@ class SampleStream(Closing, Generic[BatchT, WorkersT]):
             run = self._env_workers.resume(run, saved.settings)
         return saved._replace(run=run)
 
-    def _make_supply(
+    def _open_source(
         self, position: StreamPosition, num_aggregation_workers: int, clock: Callable[[], float]
-    ) -> Supply:
+    ) -> tuple[Source, WeightsChannel]:
         inline = self._fleet.inline_worker()
         if inline:
             weights = LearnersChannel()
-            return Supply(InlineSource(inline, self._config, position, weights), weights)
-        from headrace.aggregator.sources.actors import supply_from_actors  # Only now is Ray needed.
+            return InlineSource(inline, self._config, position, weights), weights
+        from headrace.aggregator.sources.actors import open_actor_source  # Only now is Ray needed.
 
         spec = self._fleet.spec
-        return supply_from_actors(self._active, spec, self._config, position, num_aggregation_workers, clock)
+        return open_actor_source(self._active, spec, self._config, position, num_aggregation_workers, clock)
 
     @property
     def workers(self) -> WorkersT:

@@ -11,13 +11,13 @@ from headrace.aggregator.members import ActiveMembers
 from headrace.aggregator.serving.session import StreamPosition
 from headrace.aggregator.sources.requests import RequestOptions, Requests
 from headrace.aggregator.sources.roster import Roster
-from headrace.aggregator.sources.source import Demand, Supply, Waker
+from headrace.aggregator.sources.source import Demand, RemoteSource, Waker
 from headrace.aggregator.sources.tree import Tree
 from headrace.cluster.health import check_ray, confirm_ray, explained, watching, without_rays_errors
 from headrace.cluster.ray_session import current_session
 from headrace.core.codec.items import NEVER_STALE
 from headrace.core.errors import ResourceError, WorkerError
-from headrace.core.interfaces import FleetSpec
+from headrace.core.interfaces import FleetSpec, WeightsChannel
 from headrace.core.process.stages import Span
 from headrace.core.report import Report
 from headrace.weights.broadcaster import Broadcaster
@@ -25,17 +25,18 @@ from headrace.weights.broadcaster import Broadcaster
 # Asking Ray about a starting worker costs as much as a small fragment, and the start may take for ever. So it is not
 # asked at each poll.
 _LOOK_WHILE_STARTING_S = 0.01
-_LOOK_FOR_DEAD_S = 0.05
+_LOOK_AT_MEMBERS_S = 0.05
 
 
-def supply_from_actors(
+def open_actor_source(
     active: ActiveMembers,
     spec: FleetSpec,
     config: AggregatorConfig,
     position: StreamPosition,
     num_aggregation_workers: int,
     clock: Callable[[], float],
-) -> Supply:
+) -> tuple[RemoteSource, WeightsChannel]:
+    """The source, and the channel from which its workers get their weights. The caller closes both."""
     options = RequestOptions(
         config.sample_timeout_s, config.steps_per_permit(spec), config.deterministic, clock, spec.steps_as_ready
     )
@@ -44,7 +45,7 @@ def supply_from_actors(
         cleanup.enter_context(watching())
         check_ray()
         waker = Waker()
-        on_failure.callback(waker.close)
+        cleanup.callback(waker.close)
         weights = Broadcaster(config.worker_start_timeout_s)
         on_failure.callback(weights.close)
         roster = Roster(active, config, position, weights)
@@ -57,22 +58,25 @@ def supply_from_actors(
             route = Requests(weights, options, waker, shared=weights.shared)
         cleanup.callback(route.close)
         on_failure.pop_all()
-    source = ActorSource(roster, route, cleanup)
-    return Supply(source, weights, waker, source.check_health)
+    return ActorSource(roster, route, waker, cleanup), weights
 
 
-class ActorSource:
+class ActorSource(RemoteSource):
     """Samples from the roster's workers: directly, or through a tree of aggregation actors."""
 
-    def __init__(self, roster: Roster, route: Requests | Tree, cleanup: ExitStack) -> None:
+    def __init__(self, roster: Roster, route: Requests | Tree, waker: Waker, cleanup: ExitStack) -> None:
         self._roster = roster
         self._route = route
+        self._waker = waker
         self._cleanup = cleanup
         self._session = current_session()
         self._unsent: Report | None = None
         """The news of workers that have left, which the next `poll` passes on."""
         self._advanced_at = 0.0
-        self._looked_for_dead_at = 0.0
+        self._looked_at_members_at = 0.0
+
+    def wake(self) -> None:
+        self._waker.wake()
 
     def check_health(self) -> None:
         self._session.check()
@@ -103,19 +107,19 @@ class ActorSource:
 
     def _poll(self, timeout: float) -> Report:
         roster = self._roster
-        self._follow_roster()
         report = self._route.poll(min(timeout, _LOOK_WHILE_STARTING_S) if roster.has_starting else timeout)
-        if self._unsent:
-            report.extend(self._unsent)
-            self._unsent = None
         now = time.monotonic()
         if roster.has_starting and now - self._advanced_at >= _LOOK_WHILE_STARTING_S:
             self._advanced_at = now
             for endpoint in roster.advance(report):
                 self._route.add(endpoint)
-        if now - self._looked_for_dead_at >= _LOOK_FOR_DEAD_S:
-            self._looked_for_dead_at = now
+        if now - self._looked_at_members_at >= _LOOK_AT_MEMBERS_S:
+            self._looked_at_members_at = now
+            self._follow_roster()  # `request` does too, but is not called while the queue is full.
             report.failures += roster.found_dead()
+        if self._unsent:
+            report.extend(self._unsent)
+            self._unsent = None
         roster.note_deliveries(report)
         for failure in report.failures:
             self._route.remove(failure.name, report)

@@ -46,9 +46,6 @@ class InlineSource:
     def awaited(self) -> dict[str, int]:
         return {self._session.name: self._pacer.oldest(())}
 
-    def settle(self) -> None:
-        """No request is ever in flight."""
-
     def spans(self, start: float, end: float) -> dict[int, list[Span]]:
         return {1: self._session.clock.spans(start, end)}
 

@@ -1,11 +1,11 @@
 """What the engine needs of a source of fragments."""
 
 import socket
-from collections.abc import Callable, Mapping
+from abc import abstractmethod
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
-from headrace.core.interfaces import WeightsChannel
 from headrace.core.process.stages import Span
 from headrace.core.report import Report
 
@@ -45,13 +45,26 @@ class Source(Protocol):
         That is NEVER_STALE for a worker that no batch should wait for.
         """
 
-    def settle(self) -> None:
-        """Waits until each request in flight has been served. The answers stay for `poll`."""
-
     def spans(self, start: float, end: float) -> Mapping[int, list[Span]]:
         """By worker index, the stages between two values of `time.time()`. It waits for the workers to answer."""
 
     def close(self) -> None: ...
+
+
+class RemoteSource(Source):
+    """A source whose workers are Ray actors. The engine uses it from a thread of its own."""
+
+    @abstractmethod
+    def wake(self) -> None:
+        """Ends the wait of a `poll`. Any thread may call it."""
+
+    @abstractmethod
+    def check_health(self) -> None:
+        """Raises if Ray is lost. Any thread may call it."""
+
+    @abstractmethod
+    def settle(self) -> None:
+        """Waits until each request in flight has been served. The answers stay for `poll`."""
 
 
 class Waker:
@@ -81,14 +94,3 @@ class Waker:
     def close(self) -> None:
         self._writer.close()
         self._reader.close()
-
-
-class Supply(NamedTuple):
-    """Where an engine's fragments come from, and where its weights go. The engine closes all of it."""
-
-    source: Source
-    weights: WeightsChannel
-    waker: Waker | None = None
-    """It ends the source's `poll`. With one, the engine works on a thread of its own."""
-    check_health: Callable[[], None] = lambda: None
-    """Raises if what the source runs on is lost."""
