@@ -40,6 +40,7 @@ from .policies.storage.checkpoint import parse_policy_specs_from_checkpoint as p
 from .policies.storage.checkpoint import save_policies as save_policies
 from .policies.storage.policy_map import PolicyMap as PolicyMap
 from .policies.strategy import StrategySpec as StrategySpec
+from .policies.torch.compiling.deployment import export_onnx as export_onnx
 from .policies.torch.policy import TorchPolicy as TorchPolicy
 from .replay.buffer import ReplayBuffer as ReplayBuffer
 from .replay.recordings.reader import read_recording as read_recording

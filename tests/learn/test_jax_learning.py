@@ -37,6 +37,7 @@ SCRIPT = """
                 estimator(**jax.device_put(given)),
                 jax.jit(estimator)(**given),
                 jax.jit(lambda gamma: estimator(**given | {"gamma": gamma}))(0.9),
+                jax.jit(lambda gamma: estimator(**given | {"gamma": gamma}))(np.full(given["values"].shape, 0.9)),
                 jax.vmap(lambda rewards: estimator(**given | {"rewards": rewards}))(given["rewards"][None]),
             ]
             expected = np.ravel(estimator(**given))
@@ -91,7 +92,7 @@ def estimator(found, request):
 
 def test_jax_gives_numpys_results_eagerly_and_under_jit_and_vmap(estimator):
     np.testing.assert_array_less(estimator["gaps"], 1e-5)
-    assert estimator["kinds"] == [[True, "float32"]] * 16
+    assert estimator["kinds"] == [[True, "float32"]] * 20
 
 
 def test_nan_in_padding_or_in_the_next_episode_changes_no_target(estimator):

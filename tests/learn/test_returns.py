@@ -37,14 +37,15 @@ def the_papers_sum(rollout, gamma, rho_bar, c_bar, pg_rho_bar, lambda_):
     ratios = np.exp(rollout["target_logp"] - rollout["behaviour_logp"])
     rewards, values = rollout["rewards"], rollout["values"]
     vs, advantages = values.copy(), np.zeros_like(values)
+    gammas = np.broadcast_to(gamma, values.shape)
     for s, b in np.ndindex(values.shape):
         for t in range(s, last_row(rollout, s, b) + 1):
             trace = math.prod(lambda_ * min(c_bar, ratios[i, b]) for i in range(s, t))
-            delta = min(rho_bar, ratios[t, b]) * (rewards[t, b] + gamma * successor_value(rollout, t, b) - values[t, b])
-            vs[s, b] += gamma ** (t - s) * trace * delta
+            error = rewards[t, b] + gammas[t, b] * successor_value(rollout, t, b) - values[t, b]
+            vs[s, b] += gammas[s:t, b].prod() * trace * min(rho_bar, ratios[t, b]) * error
     for s, b in np.ndindex(values.shape):
         following = successor_value(rollout, s, b) if s == last_row(rollout, s, b) else vs[s + 1, b]
-        advantages[s, b] = min(pg_rho_bar, ratios[s, b]) * (rewards[s, b] + gamma * following - values[s, b])
+        advantages[s, b] = min(pg_rho_bar, ratios[s, b]) * (rewards[s, b] + gammas[s, b] * following - values[s, b])
     return vs, advantages
 
 
@@ -62,6 +63,20 @@ bars = st.floats(0, 3) | st.just(math.inf)
 def test_vtrace_equals_the_papers_sum(rollout, options, convert):
     expected = the_papers_sum(rollout, **options)
     np.testing.assert_allclose([np.asarray(x) for x in vtrace(**convert(rollout), **options)], expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("convert", [dict, to_torch])
+def test_each_row_may_have_its_own_gamma(convert):
+    for seed in range(10):
+        rollout = random_rollout(seed)
+        rollout["valid"] = np.arange(7)[:, None] < [7, 7, 4]
+        valid = rollout["valid"]
+        gamma = np.where(valid, np.random.default_rng(seed).random((7, 3)), np.nan)
+        given = convert(rollout | {"gamma": gamma})
+        expected = the_papers_sum(rollout, gamma, 1, 1, 1, 1)
+        np.testing.assert_allclose(np.stack(vtrace(**given))[:, valid], np.stack(expected)[:, valid], atol=1e-8)
+        on_policy, _ = the_papers_sum(rollout | {"target_logp": rollout["behaviour_logp"]}, gamma, 1, 1, 1, 0.95)
+        np.testing.assert_allclose(np.asarray(gae(**without_logps(given)).returns)[valid], on_policy[valid], atol=1e-8)
 
 
 def without_logps(rollout):
@@ -236,6 +251,8 @@ def test_vtrace_on_arrays_loads_neither_torch_nor_jax():
         ({"values": np.zeros((7, 3, 1))}, r"values must have shape \[T, B\]"),
         ({"truncateds": "no"}, "truncateds must be an array"),
         ({"gamma": 1.5}, "gamma"),
+        ({"gamma": np.full((7, 3), 1.5)}, "gamma must be between 0 and 1 in every row"),
+        ({"gamma": np.ones(3)}, r"gamma has shape \[3\]"),
         ({"lambda_": -0.1}, "lambda_"),
         ({"c_bar": math.nan}, "c_bar"),
         ({"rho_bar": None}, "rho_bar"),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
+import headrace
 from headrace import HeadraceError, MLPPolicy, RandomPolicy, connectors, create_policy_for_framework
 from headrace.core import nest
 from headrace.policies.connectors.chain import Connectors
@@ -106,3 +107,61 @@ def test_the_constructor_and_the_factory_build_the_same_pipeline(kind):
 def test_a_pipeline_that_cannot_work_is_refused(make, cause):
     with pytest.raises(HeadraceError, match=cause):
         MLPPolicy(Discrete(3), PAIR, {"connectors": make()})
+
+
+GOAL = Dict(
+    [
+        ("x", PAIR),
+        ("image", Box(0, 255, (2, 1), np.uint8)),
+        ("action_mask", Box(0, 1, (2,))),
+        ("in", Dict(y=Box(0, 9, ()))),
+    ]
+)
+
+
+@pytest.mark.parametrize(("keys", "changed"), [(None, {"x", "in"}), (["image", "in"], {"image", "in"})])
+def test_only_the_chosen_parts_of_a_dict_are_standardised(keys, changed):
+    learner, worker = (Connectors([connectors.NormalizeObservations(keys=keys)], GOAL, Discrete(2)) for _ in range(2))
+    obs = RandomPolicy(GOAL, GOAL, {"seed": 0}).compute_actions(np.zeros(20)).actions
+    worker.begin(obs, 20, learn=True)
+    learner.merge_updates(worker.drain_updates())
+    seen, _ = learner.begin(obs, 20, learn=False)
+    assert list(seen) == list(learner.observation_space) == list(GOAL)
+    assert learner.observation_space.contains(nest.map_leaves(lambda leaf: np.asarray(leaf[0]), seen))
+    for key in GOAL:
+        [raw], [found] = nest.leaves(obs[key]), nest.leaves(seen[key])
+        np.testing.assert_allclose(found, (raw - raw.mean(0)) / raw.std(0) if key in changed else raw, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"), [(["z"], "the key 'z'"), (["n"], "needs a Box"), (None, "no Box of floats"), ("n", "list")]
+)
+def test_parts_that_cannot_be_standardised_are_named(keys, message):
+    with pytest.raises(HeadraceError, match=message):
+        Connectors([connectors.NormalizeObservations(keys=keys)], Dict(n=Discrete(2)), Discrete(2))
+
+
+def test_a_frozen_normaliser_keeps_the_statistics_that_it_is_given():
+    trained, frozen = normaliser(), Connectors([connectors.NormalizeObservations(frozen=True)], PAIR, Discrete(2))
+    observe(trained, np.eye(2))
+    frozen.set_state(trained.get_state())
+    np.testing.assert_allclose(observe(frozen, np.full((3, 2), 2.0)), 3, rtol=1e-5)
+    assert frozen.drain_updates() is None
+
+
+def test_freezing_reaches_the_workers_and_a_checkpoint(tmp_path):
+    policy = MLPPolicy(*headrace.env_spaces("CartPole-v1"), {"connectors": [connectors.NormalizeObservations()]})
+    with headrace.sample_stream("CartPole-v1", policy, num_workers=0, broadcast_interval=1) as stream:
+        stream.next_batch()
+        policy.connectors.freeze()
+        frozen = policy.connectors.get_state()
+        for _ in range(3):
+            stream.next_batch()
+        for each in (policy, stream.workers.as_fleet().inline_worker().policy):
+            np.testing.assert_equal(each.connectors.get_state(), frozen)
+        headrace.save_policies(tmp_path, {"p": policy})
+        policy.connectors.freeze(False)
+        for _ in range(3):
+            stream.next_batch()
+        assert policy.connectors.get_state()[0]["count"] > frozen[0]["count"] > 0
+    assert headrace.load_policies_from_checkpoint(tmp_path)["p"].connectors.listed[0].is_frozen

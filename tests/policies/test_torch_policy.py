@@ -5,7 +5,7 @@ import cloudpickle
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Text
 from torch import nn
 from torch.distributions import Categorical, Normal
 
@@ -275,7 +275,7 @@ def no_state(rows):
     [
         (nn.Linear(3, 5), r"Linear's logits must be a tensor of shape \[8, 2\].*\[8, 5\]"),
         (Lambda(lambda obs: {"logits": obs}), "logits must be a tensor.*not a dict"),
-        (Lambda(lambda obs: (obs[:, :2], obs)), r"value must be a tensor of shape \[8\]"),
+        (Lambda(lambda obs: (obs[:, :2], obs[None])), r"value must be a tensor of shape \[8\]"),
         (Lambda(lambda obs: (obs[:, :2], None, obs)), "needs a method initial_state"),
         (Lambda(lambda obs, state: (obs[:, :2], state), no_state), r"must return \(logits, value, state\)"),
         (Lambda(lambda obs, state: (obs[:, :2], None, state[None]), no_state), "first axis is the batch of 8"),
@@ -296,7 +296,7 @@ def test_a_module_that_breaks_the_contract_is_told_how(module, message):
         (lambda: TorchPolicy(OBS_SPACE, Discrete(2)), "exactly one of"),
         (lambda: TorchPolicy(OBS_SPACE, Discrete(2), Net()), "module="),
         (lambda: TorchPolicy(OBS_SPACE, Discrete(2), module=Net), "an instance"),
-        (lambda: TorchPolicy(OBS_SPACE, MultiBinary(2), module=Net()), "action_space"),
+        (lambda: TorchPolicy(OBS_SPACE, Dict(a=Text(2)), module=Net()), "action_space"),
         (lambda: built(module_class=dict), "module_class"),
         (lambda: built(module_kwargs={"depth": 2}), "module_kwargs.*depth"),
         (lambda: built(device="cuda:99"), "cuda:99"),

@@ -1,6 +1,6 @@
 """NumPy, torch and JAX behind the array API, and the few things that they need and the standard lacks.
 
-Whoever holds a tensor or a JAX array has imported its library, and nobody else should have to.
+Neither torch nor JAX is imported here: a caller who passes one of their arrays has imported it already.
 """
 
 import sys
@@ -34,10 +34,11 @@ def is_traced(value: object) -> bool:
 class Arrays:
     """Brings inputs to one library, device and precision, without gradients.
 
-    They are those of `values`, unless another input is a tensor or is traced, since NumPy could not hold it.
+    `values` decides all three, unless another input is a tensor or is traced: NumPy could not hold that input.
     """
 
-    def __init__(self, values: Numbers, *others: object) -> None:
+    def __init__(self, values: Numbers, *others: object, several: bool = False) -> None:
+        """With `several`, `values` may have a third axis."""
         leaders = (x for x in (values, *others) if is_torch_array(x) or is_traced(x))
         self._leader: Native = next(leaders, values if is_jax_array(values) else np.empty(0))
         self._jax = sys.modules["jax"] if is_jax_array(self._leader) else None
@@ -46,7 +47,7 @@ class Arrays:
         wide = "64" in str(getattr(values, "dtype", "float64"))
         self._float = self.xp.result_type(self.xp.float64 if wide else self.xp.float32)
         self.values = self.floats("values", values)
-        if self.values.ndim != 2 or not len(self.values):
+        if self.values.ndim not in ((2, 3) if several else (2,)) or not len(self.values):
             raise BatchError(f"values must have shape [T, B] with T of 1 or more, not {list(self.values.shape)}.")
 
     def floats(self, name: str, value: Native) -> Native:
@@ -75,7 +76,8 @@ class Arrays:
 
         A decay of 0 lets nothing through, not even NaN or infinity.
         """
-        xp, zeros = self.xp, self.xp.zeros_like(terms[-1])
+        xp = self.xp
+        zeros = xp.zeros_like(terms[-1])
 
         def add_later(later: Native, row: tuple[Native, ...]) -> tuple[Native, Native]:
             """In the form that `jax.lax.scan` takes: it gives what is carried on, and what is kept."""

@@ -28,7 +28,7 @@ class GAEReturns(NamedTuple, Generic[Values]):
 
 
 def _option(arrays: Arrays, name: str, value: Native, at_most: float = math.inf) -> Native:
-    """A number from 0 to `at_most`. Of one that is traced, only the shape is known."""
+    """A number from 0 to `at_most`. A traced number has no value yet, so only its shape is checked."""
     if is_traced(value):
         return arrays.shaped(name, value, (), "one number")
     if is_jax_array(value) and not value.ndim:
@@ -51,22 +51,35 @@ class _Steps:
         next_values: Numbers,
         terminateds: Numbers,
         truncateds: Numbers,
-        gamma: SupportsFloat,
+        gamma: SupportsFloat | Numbers,
         lambda_: SupportsFloat,
         valid: Numbers | None,
     ) -> None:
-        self._arrays, self._xp = arrays, arrays.xp
-        self._gamma, self._lambda = _option(arrays, "gamma", gamma, 1), _option(arrays, "lambda_", lambda_, 1)
+        self._arrays = arrays
+        self._xp = arrays.xp
         self._valid = None if valid is None else arrays.rows("valid", valid) != 0
+        self._gamma = self._discounts(gamma)
+        self._lambda = _option(arrays, "lambda_", lambda_, 1)
         self._values = self._unpadded(arrays.values)
         self._rewards = self.rows("rewards", rewards)
         terminated = arrays.rows("terminateds", terminateds) != 0
         self.successors = self._xp.where(terminated, 0.0, self.rows("next_values", next_values))
         self.is_last = terminated | (arrays.rows("truncateds", truncateds) != 0)
-        """Marks the rows that must take nothing from the row below: it is another episode's, or either is padding."""
+        """Marks the rows at which the sum stops: the next row is another episode's, or one of the two is padding."""
         if self._valid is not None:
             next_valid = self._xp.concat([self._valid[1:], self._valid[-1:]])
             self.is_last = self.is_last | ~(self._valid & next_valid)
+
+    def _discounts(self, gamma: Native) -> Native:
+        """One number, or one for each row."""
+        if not isinstance(gamma, list | tuple) and not getattr(gamma, "ndim", 0):
+            return _option(self._arrays, "gamma", gamma, 1)
+        discounts = self.rows("gamma", gamma)
+        is_in_range = self._xp.all((discounts >= 0) & (discounts <= 1))
+        if not is_traced(is_in_range) and not is_in_range:
+            extremes = float(self._xp.min(discounts)), float(self._xp.max(discounts))
+            raise OptionError(f"gamma must be between 0 and 1 in every row, but its extremes are {extremes}.")
+        return discounts
 
     def rows(self, name: str, value: Numbers) -> Native:
         """An input with zeros in place of its padding, which may hold anything."""
@@ -92,7 +105,7 @@ def vtrace(
     next_values: Numbers,
     terminateds: Numbers,
     truncateds: Numbers,
-    gamma: SupportsFloat = 0.99,
+    gamma: SupportsFloat | Numbers = 0.99,
     rho_bar: SupportsFloat = 1.0,
     c_bar: SupportsFloat = 1.0,
     pg_rho_bar: SupportsFloat = 1.0,
@@ -112,7 +125,7 @@ def vtrace(
         next_values: The value of each row's true successor, as the function `next_values` gives it.
         terminateds: Marks the rows that bootstrap from zero, and cut the trace.
         truncateds: Marks those that cut the trace, but bootstrap from `next_values`.
-        gamma: The discount, from 0 to 1.
+        gamma: The discount, from 0 to 1. As `[T, B]`, each row has its own, which discounts what follows that row.
         rho_bar: Clips the importance ratio in the temporal differences. `math.inf` clips nothing.
         c_bar: Clips it in the trace.
         pg_rho_bar: Clips it in the advantages.
@@ -158,7 +171,7 @@ def gae(
     next_values: Numbers,
     terminateds: Numbers,
     truncateds: Numbers,
-    gamma: SupportsFloat = 0.99,
+    gamma: SupportsFloat | Numbers = 0.99,
     lambda_: SupportsFloat = 0.95,
     valid: Numbers | None = None,
 ) -> GAEReturns[Values]:
@@ -204,7 +217,8 @@ def next_values(
         next_values(values, value_fn(view["bootstrap_obs"]), value_fn(view["final_obs"]), view["final_index"])
 
     Args:
-        values: Those of `obs`, `[T, B]`, of NumPy, torch or JAX.
+        values: Those of `obs`, `[T, B]`, of NumPy, torch or JAX. For several values, all three kinds and the result
+            have one more axis.
         bootstrap_values: Those of `bootstrap_obs`, `[B]`.
         final_values: Those of `final_obs`, `[K]`.
         final_index: The pair of `[K]` arrays from `time_major()` or `padded()`. Where `jax.jit` traces it, entries
@@ -218,12 +232,15 @@ def next_values(
     if not isinstance(final_index, tuple) or len(final_index) != 2:
         raise BatchError('final_index must be the pair of arrays in batch.time_major()["final_index"].')
     index: tuple[Native, ...] = final_index
-    arrays = Arrays(values, bootstrap_values, final_values, valid, *filter(is_traced, index))
-    last = arrays.shaped("bootstrap_values", bootstrap_values, (arrays.values.shape[1],), "one value a sequence")
-    finals = arrays.shaped("final_values", final_values, (len(index[0]),), "one value an ended episode")
+    arrays = Arrays(values, bootstrap_values, final_values, valid, *filter(is_traced, index), several=True)
+    width, *heads = arrays.values.shape[1:]
+    last = arrays.shaped("bootstrap_values", bootstrap_values, (width, *heads), "one value a sequence")
+    finals = arrays.shaped("final_values", final_values, (len(index[0]), *heads), "one value an ended episode")
     successors: Values = arrays.xp.concat([arrays.values[1:], last[None]])
     if valid is not None:
-        is_real = arrays.rows("valid", valid) != 0
+        is_real = arrays.shaped("valid", valid, tuple(arrays.values.shape[:2]), "the shape of values") != 0
+        if heads:
+            is_real = is_real[..., None]
         next_is_real = arrays.xp.concat([is_real[1:], is_real[-1:]])
         successors = arrays.xp.where(is_real & ~next_is_real, last[None], successors)
     if len(finals):

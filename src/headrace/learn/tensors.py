@@ -62,7 +62,8 @@ def _share(array: Array) -> torch.Tensor:
 
 def _to_cuda(batch: Mapping[str, Nest], device: torch.device) -> dict[str, Nest]:
     """Copies on a stream of its own, so that the copies overlap the kernels that are already queued."""
-    computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
+    computing = torch.cuda.current_stream(device)
+    copying = _copy_stream(device)
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.device.type != "cpu":

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Mapping
 
 import numpy as np
-from numpy import ndarray  # As an attribute of the module, it is slow enough to show in a step.
+from numpy import ndarray  # Looking up `np.ndarray` at each step is slow enough to measure.
 
 from headrace.core import nest
 from headrace.core.errors import OptionError, OptionTypeError
@@ -53,7 +53,8 @@ def check_weights(owner: str, weights: object, shapes: Mapping[str, tuple[int, .
     if not isinstance(weights, Mapping):
         raise OptionTypeError(f"{owner}'s weights must be a dict of arrays, not {type(weights).__name__}.")
     if weights.keys() != shapes.keys():
-        missing, unknown = [k for k in shapes if k not in weights], [k for k in weights if k not in shapes]
+        missing = [name for name in shapes if name not in weights]
+        unknown = [name for name in weights if name not in shapes]
         raise OptionError(f"The weights do not fit {owner}: {missing} are missing and {unknown} are unknown.")
     for name, shape in shapes.items():
         try:
@@ -65,9 +66,9 @@ def check_weights(owner: str, weights: object, shapes: Mapping[str, tuple[int, .
 
 
 def seed_policy(policy: Policy, seed: int | None, built_from: object = None) -> None:
-    """None means fresh entropy, so that copies of one policy part ways.
+    """Seeds all of a policy's noise. None means fresh entropy, so that copies of one policy differ.
 
-    `built_from` holds the factory and the config of a policy that was just built, whose generators are the user's.
+    `built_from` holds the factory and the config of a new policy. Generators in those are the user's, and stay.
     """
     if seed is None:
         seed = secrets.randbits(32)  # That is the most that every framework's seeding accepts.
@@ -77,13 +78,13 @@ def seed_policy(policy: Policy, seed: int | None, built_from: object = None) -> 
 
 
 def close_policy(policy: Policy) -> None:
-    """Closes the policy, and then its session: the builder makes that part of `close`."""
+    """Calls the policy's `close`, if it has one. The builder has made that end the policy's session too."""
     if callable(close := getattr(policy, "close", None)):
         close()
 
 
 class PolicyCaller:
-    """Reads a policy's signature once, so that each step pays for the call alone."""
+    """Calls a policy. It reads the signature once, so that each step pays for the call alone."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
@@ -115,7 +116,7 @@ class PolicyCaller:
             finally:
                 skip_check.running.reset(token)
                 skip_check.note_output(None)
-        # Unpacking alone would take three rows of a bare array for the three parts.
+        # Without this check, a bare array of three rows would unpack as the three parts.
         if not isinstance(output, _SEQUENCES) or len(output) != 3:
             found = f"{len(output)} values" if isinstance(output, _SEQUENCES) else type(output).__name__
             raise OptionTypeError(

@@ -1,4 +1,4 @@
-"""Copies of policy instances, so that no two owners share one."""
+"""Clones policy instances through a pickle, so that no two owners share one."""
 
 import io
 import pickle
@@ -23,9 +23,10 @@ from headrace.policies.spec import Config, PolicySpec
 if TYPE_CHECKING:
     from headrace.policies.torch.policy import TorchPolicy
 
-_Held = TypeVar("_Held")
+_Value = TypeVar("_Value")
 
 _SMALLEST_APART_BYTES = 1024
+"""Smaller arrays stay inside the pickle."""
 
 
 class _Loader(pickle.Unpickler):
@@ -38,7 +39,7 @@ class _Loader(pickle.Unpickler):
 
 
 class CloneFactory:
-    """A factory that makes copies of an instance as it was.
+    """A policy factory that makes clones of an instance as it was when the factory was made.
 
     The instance's large arrays are kept apart from its pickle, so that a PolicyMap can put them on disk.
     """
@@ -49,7 +50,8 @@ class CloneFactory:
 
     def __call__(self, observation_space: Space, action_space: Space, config: Config) -> Policy:
         policy: Policy = _Loader(self.pickled, self.arrays).load()
-        if (device := config.get("device")) is not None:
+        device = config.get("device")
+        if device is not None:
             if not (hasattr(policy, "module") and hasattr(policy.module, "to")):
                 raise OptionError(
                     f"A copy of this {type(policy).__name__} cannot be moved to device {device!r}. "
@@ -81,7 +83,7 @@ def clone_factory(policy: Policy) -> CloneFactory:
 
 
 def with_arrays(spec: PolicySpec, arrays: Sequence[Array]) -> PolicySpec:
-    """A copy's spec with its arrays put back, or with `()` taken out. Any other spec stays as it is."""
+    """A cloning spec with these arrays in the place of its own; `()` removes them. Any other spec stays as it is."""
     if not isinstance(spec.policy_class, CloneFactory):
         return spec
     return replace(spec, policy_class=CloneFactory(spec.policy_class.pickled, arrays))
@@ -106,7 +108,7 @@ def _pickler_for(policy: Policy) -> type[pickling.Pickler]:
         return pickling.Pickler
     from headrace.policies.torch.copying import CpuPickler, ModulePickler
 
-    # A policy of the user's may note elsewhere which device its tensors are on.
+    # Only a TorchPolicy is moved to the CPU. A policy of the user's may keep its device's name in an attribute.
     return CpuPickler if as_torch_policy(policy) else ModulePickler
 
 
@@ -122,8 +124,8 @@ def may_share(spec: PolicySpec) -> bool:
     return isinstance(spec.policy_class, FunctionType | partial)
 
 
-def reference(value: _Held) -> Callable[[], _Held | None]:
-    """A weak one if its class allows that, so that a league's snapshots do not all stay in memory."""
+def reference(value: _Value) -> Callable[[], _Value | None]:
+    """A weak reference if the value's class allows one, so that a league's snapshots do not all stay in memory."""
     try:
         return weakref.ref(value)
     except TypeError:
@@ -131,14 +133,15 @@ def reference(value: _Held) -> Callable[[], _Held | None]:
 
 
 def unshared(spec: PolicySpec, *own: Policy | None) -> PolicySpec:
-    """A spec whose factory gives a copy wherever it would return one of the `own` policies, or wrap its module."""
-    held = [reference(getattr(policy, "module", policy)) for policy in own if policy is not None]
-    if not held or not may_share(spec) or (factory := spec.policy_class) is None:
+    """A spec whose factory clones its result if that is one of the `own` policies, or wraps the same module."""
+    owned = [reference(getattr(policy, "module", policy)) for policy in own if policy is not None]
+    factory = spec.policy_class
+    if not owned or factory is None or not may_share(spec):
         return spec
 
     def make(observation_space: Space, action_space: Space, config: Config) -> Policy:
         built = factory(observation_space, action_space, config)
-        shared = any(getattr(built, "module", built) is other() for other in held)
+        shared = any(getattr(built, "module", built) is other() for other in owned)
         return clone_factory(built)(observation_space, action_space, {}) if shared else built
 
     return replace(spec, policy_class=make)

@@ -17,7 +17,8 @@ _SPACES = ("observation_space", "action_space", "env_observation_space", "env_ac
 def describe_policy(policy: Policy, agents: Collection[Spaces]) -> dict[str, object]:
     """`agents` are the spaces of each agent of the env. Where those differ, only the policy can say which it plays."""
     first, *others = agents
-    policy_spaces, connectors = PolicySpaces.of(policy), connectors_of(policy)
+    policy_spaces = PolicySpaces.of(policy)
+    connectors = connectors_of(policy)
     if any(spaces != first for spaces in others):
         if policy_spaces.observations is None or policy_spaces.actions is None:
             return {"connectors": []}
@@ -30,7 +31,7 @@ def describe_policy(policy: Policy, agents: Collection[Spaces]) -> dict[str, obj
 
 
 def _encoded(value: object, otherwise: str) -> object:
-    """What no checkpoint could hold must not stop a recording, so it stands as text."""
+    """A value that cannot be encoded must not stop a recording, so the text `otherwise` stands for it."""
     try:
         return encode_config(value, otherwise)
     except StorageError:
@@ -38,7 +39,7 @@ def _encoded(value: object, otherwise: str) -> object:
 
 
 def in_words(described: Mapping[str, Any]) -> dict[str, object]:
-    """For a person to read. No connector is built."""
+    """A header's description for a person to read, without the env's spaces if they are the same. It builds nothing."""
     with reading("The header"):
         known = KnownClasses(strict=False)
         words = {name: str(decode_config(described[name], known)) for name in _SPACES if name in described}

@@ -21,26 +21,27 @@ from headrace.policies.torch.action_head import ActionHead
 
 _MOST_OBJECTS = 50_000
 _MOST_ITEMS = 2_000
-"""Of one container. A longer one is data, such as a replay buffer."""
+"""How many items of one container are searched. A longer container is data, such as a replay buffer."""
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None), np.ndarray})
 _CONTAINERS = frozenset({dict, OrderedDict, set, list, tuple})
-# A head is seeded by the policy that it belongs to.
+# These are not searched. An ActionHead is seeded by the policy that owns it.
 _OPAQUE = (type, ModuleType, CodeType, ActionHead, logging.Logger, random.SystemRandom, *weakref.ProxyTypes)
-# Their code holds no generator of the user's, and leads to most of the process.
+# The code of these libraries holds no generator of the user's, and searching it would reach most of the process.
 _LIBRARIES = sys.stdlib_module_names | {"headrace", "gymnasium", "numpy", "torch", "jax", "flax", "optax", "ray"}
 
-# By the id of a policy, the ids of what it shares with the user. Kept beside it, since a copy shares none of them.
+# For each policy's id, the ids of the generators that it shares with the user, which are never seeded. This is not an
+# attribute of the policy, because a copy shares none of them.
 _spared: dict[int, set[int]] = {}
 
 
 def seed_own_generators(policy: Policy, seed: int, built_from: object = None) -> None:
     """Seeds, in place, the generators and the inner policies that the policy holds or that its code reads.
 
-    What it got from its class, a global or `built_from`, its factory and config, is left alone outside a Ray actor.
-    There it is the user's own object, and policies that share it in one process draw different numbers from it anyway.
+    Outside a Ray actor, a generator that came from a class, a global or `built_from` (the factory and config) is left
+    alone. It is the user's own object, and policies that share it in one process draw different numbers from it anyway.
     """
     if _runs_only_our_code(policy):
-        return  # A PolicyMap restores these at a high rate, and their `seed` does all.
+        return  # Its `seed` method is enough, and a search would slow a PolicyMap's swaps.
     samples_spaces = "sample" in _names_in_class(type(policy))
     in_actor = _in_actor()
     search = _Search(samples_spaces, policy, shared=in_actor)
@@ -78,18 +79,20 @@ def refuse_identical_noise(policy: Policy, make_copy: Callable[[int], Policy]) -
 class _Search:
     """Walks from some objects to the sources of noise that they hold, in the same order for every copy.
 
-    With `shared`, it also goes where all instances lead alike: to classes, and to the globals that their code names.
+    With `shared`, it also searches what all instances share: classes, and the globals that their code names.
     """
 
     def __init__(self, samples_spaces: bool, policy: Policy, shared: bool = False) -> None:
-        # Many a policy holds a space and never samples it.
+        # A space has a generator, but seeding it is wasted unless the policy samples the space.
         self._skipped = _OPAQUE if samples_spaces else (*_OPAQUE, gymnasium.Space)
-        self._policy, self._shared = policy, shared
+        self._policy = policy
+        self._shared = shared
         self._classes: set[type] = set()
         self.seen: dict[int, object] = {}
 
     def run(self, roots: Iterable[object], wanted: Callable[[object], bool] | None = None) -> list[Any]:
-        queue, found = self._unseen(roots), []
+        queue = self._unseen(roots)
+        found = []
         for item in queue:
             if item is not self._policy and (wanted or _can_be_seeded)(item):
                 found.append(item)
@@ -138,7 +141,7 @@ def _spared_of(policy: Policy) -> set[int]:
 def _shared_with_user(
     policy: Policy, holdings: Collection[object], built_from: object, samples_spaces: bool
 ) -> dict[int, object]:
-    """By id, what the policy may have among its `holdings` without being the only owner."""
+    """By id, the objects that the user's code can reach without the policy. `holdings` are all that the policy holds."""
     roots: list[object] = [np.random.random, random.random]  # These lead to the process's own generators.
     if torch := sys.modules.get("torch"):
         roots.append(torch.default_generator)

@@ -1,4 +1,4 @@
-"""Whether a policy that was made for one pair of spaces can play in another."""
+"""The spaces that a policy was made for, and whether it can play in an env's."""
 
 from typing import NamedTuple, Self, TypeAlias
 
@@ -15,7 +15,7 @@ from headrace.policies.numpy.distributions import CHOICE_SPACES, Choices
 from headrace.policies.spec import spec_of
 
 Spaces: TypeAlias = tuple[Space, Space]
-"""Of observations, and of actions."""
+"""The observation space and the action space."""
 
 
 class PolicySpaces(NamedTuple):
@@ -24,13 +24,14 @@ class PolicySpaces(NamedTuple):
     observations: Space | None = None
     actions: Space | None = None
     same_bounds: bool = False
-    """Otherwise the bounds of a Box of actions may differ, since each env's actions are clipped to its own."""
+    """Whether a Box of actions must have the same bounds, as action connectors need. Else clipping makes it fit."""
 
     @classmethod
     def of(cls, policy: Policy) -> Self:
         connectors = connectors_of(policy)
         found: tuple[object, object]
-        if spec := spec_of(policy):
+        spec = spec_of(policy)
+        if spec:
             found = spec.observation_space, spec.action_space
         elif connectors:
             found = connectors.env_spaces
@@ -55,13 +56,16 @@ def spaces_for(policy: Policy, env: Spaces) -> Spaces:
 
     The env's dtypes stay, but the order of keys is the policy's.
     """
-    own, connectors = PolicySpaces.of(policy).or_else(env), connectors_of(policy)
+    own = PolicySpaces.of(policy).or_else(env)
+    connectors = connectors_of(policy)
     actions = connectors.action_space if connectors and connectors.change_actions else _ordered(env[1], own[1])
     return _ordered(env[0], own[0]), actions
 
 
 def _ordered(space: Space, like: Space) -> Space:
-    own, likes = dict(parts_of(space) or ()), dict(parts_of(like) or ())
+    """`space`, with its keys in the order that they have in `like`."""
+    own = dict(parts_of(space) or ())
+    likes = dict(parts_of(like) or ())
     if not own or own.keys() != likes.keys():
         return space
     parts: list[tuple[Nest, Space]] = [(key, _ordered(own[key], part)) for key, part in likes.items()]
@@ -81,9 +85,11 @@ def check_arrays(policy: Policy, env: Spaces) -> None:
 
 
 def _misfit(name: str, own: Space, given: Space, same_bounds: bool) -> str | None:
-    ours, theirs = dict(parts_of(own) or ()), dict(parts_of(given) or ())
+    ours = dict(parts_of(own) or ())
+    theirs = dict(parts_of(given) or ())
     if ours and ours.keys() == theirs.keys() and isinstance(own, spaces.Dict) == isinstance(given, spaces.Dict):
-        return next(filter(None, (_misfit(f"{name}[{k!r}]", ours[k], theirs[k], same_bounds) for k in ours)), None)
+        problems = (_misfit(f"{name}[{key!r}]", ours[key], theirs[key], same_bounds) for key in ours)
+        return next(filter(None, problems), None)
     if own is given:
         return None
     fits = _observations_fit(own, given) if name.startswith("obs") else _actions_fit(own, given, same_bounds)

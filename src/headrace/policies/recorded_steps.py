@@ -1,4 +1,4 @@
-"""Takes recorded steps to a policy's side of its connectors, for `fill_replay`."""
+"""Converts recorded steps into what a policy would have seen and chosen behind its connectors, for `fill_replay`."""
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
@@ -52,28 +52,33 @@ class RecordedSteps:
         self._connectors = copy.deepcopy(connectors_of(policy))
         listed = self._connectors.listed if self._connectors else []
         self._observers = [x for x in listed if isinstance(x, ObservationConnector)]
-        # Every stream clips actions, so that connector tells no two streams apart.
+        # ClipActions is ignored when connectors are compared, since every stream clips its actions anyway.
         self._actors = [x for x in listed if isinstance(x, ActionConnector) and type(x) is not ClipActions]
         self._learners = [x for x in self._observers if type(x).drain_updates is not ObservationConnector.drain_updates]
-        self._known: tuple[Mapping[str, Any], frozenset[str], Conversion] | None = None
+        self._last_header: Mapping[str, Any] | None = None
+        self._last_columns: frozenset[str] = frozenset()
+        self._last_conversion = Conversion()
 
     def conversion(self, header: Mapping[str, Any], columns: Collection[str]) -> Conversion:
         if self._apply is False:
             return Conversion()
-        if not (self._known and self._known[0] is header and self._known[1] == frozenset(columns)):
-            with reading("The recording's header"):
-                observers, actors = self._recorded_connectors(header)
-            if header.get(MAPPED):
-                observers = None
-            if self._are_its_own(observers, actors):
-                conversion = Conversion()
-            else:
-                conversion = self._with_actions(self._for_observations(observers, columns), header, actors)
-            self._known = header, frozenset(columns), conversion
-        return self._known[2]
+        if header is not self._last_header or frozenset(columns) != self._last_columns:
+            self._last_conversion = self._new_conversion(header, columns)
+            self._last_header = header
+            self._last_columns = frozenset(columns)
+        return self._last_conversion
+
+    def _new_conversion(self, header: Mapping[str, Any], columns: Collection[str]) -> Conversion:
+        with reading("The recording's header"):
+            observers, actors = self._recorded_connectors(header)
+        if header.get(MAPPED):
+            observers = None
+        if self._are_its_own(observers, actors):
+            return Conversion()
+        return self._with_actions(self._for_observations(observers, columns), header, actors)
 
     def _are_its_own(self, observers: list[Any] | None, actors: list[Any] | None) -> bool:
-        """Whether the recording's connectors gave just what the policy's give."""
+        """Whether the recording was made with the policy's own connectors, and those have no statistics."""
         if observers is None or actors is None or self._learners:
             return False
         return _same(observers, self._observers) and _same(actors, self._actors)
@@ -114,11 +119,12 @@ class RecordedSteps:
         return Conversion(source, batched(space, [space.sample()]))
 
     def _check_statistics(self) -> None:
-        if self._learners and not self._apply:
+        changing = [x for x in self._learners if not (isinstance(x, NormalizeObservations) and x.is_frozen)]
+        if changing and not self._apply:
             raise BatchError(
-                f"The statistics of {_names(self._learners)} go on changing, but demonstrations pass through "
+                f"The statistics of {_names(changing)} go on changing, but demonstrations pass through "
                 "connectors only once, so they would drift away from the fresh steps. Take batches until the "
-                "statistics have settled, and then pass apply_connectors=True."
+                "statistics have settled, and then call policy.connectors.freeze() or pass apply_connectors=True."
             )
         if any(isinstance(x, NormalizeObservations) and x.get_state()["count"] < 2 for x in self._learners):
             raise BatchError("NormalizeObservations has no statistics yet. Take some batches before fill_replay.")
@@ -158,7 +164,7 @@ class RecordedSteps:
         env_space = self._connectors.env_spaces[1]
         env_actions = columns["actions"]
         columns = _between_boxes(columns, env_space, self._connectors.action_space)
-        # Action connectors run one way only, so the way back is proved by going forward again.
+        # Action connectors have no inverse. So check that they turn the converted actions back into the env's.
         clip = clipper(env_space) or (lambda actions: actions)
         if not _close(clip(self._connectors.act(columns["actions"])), clip(env_actions)):
             raise BatchError(
@@ -229,7 +235,8 @@ def _between_boxes(columns: dict[str, Nest], source: Space, target: Space) -> di
 
 def _close(ours: Nest, theirs: Nest) -> bool:
     """Equal, but for the rounding of float32."""
-    first, second = nest.leaves(ours), nest.leaves(theirs)
+    first = nest.leaves(ours)
+    second = nest.leaves(theirs)
     if [np.shape(leaf) for leaf in first] != [np.shape(leaf) for leaf in second]:
         return False
     return all(

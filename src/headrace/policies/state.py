@@ -21,10 +21,10 @@ from headrace.policies.spec import spec_of
 
 
 def live_weights(policy: Policy) -> Nest:
-    """What another copy's `set_weights` takes. It may share memory with the policy."""
+    """The weights for a broadcast, which copies them at once. So they may share memory with the policy."""
     if type(policy) is MLPPolicy:
         return policy.get_weights(copy=False)
-    # Asked of the class: a wrapper that passes attributes on to its policy may have weights of its own besides.
+    # Looked up on the class: a wrapper that forwards attributes to an inner policy may have more weights than it.
     own = getattr(type(policy), "live_weights", None)
     return own(policy) if own else policy.get_weights()
 
@@ -46,7 +46,8 @@ def live_state(policy: Policy) -> Nest:
 
 def module_attributes(policy: Policy) -> dict[str, object]:
     """What a TorchPolicy's module has that neither its class nor its weights would give it again."""
-    if (found := as_torch_policy(policy)) is None:
+    found = as_torch_policy(policy)
+    if found is None:
         return {}
     from headrace.policies.torch.attributes import get_attributes
 
@@ -101,14 +102,15 @@ class Fingerprint(NamedTuple):
 
 
 def fingerprint(policy: Policy) -> Fingerprint:
-    """Of its state, to tell later whether that has changed."""
+    """A checksum of the policy's state, to tell later whether the state has changed."""
     checksum = nbytes = 0
     for leaf in nest.leaves(live_state(policy)):
         if is_tensor(leaf):  # The pickle of a tensor holds its address.
             leaf = (leaf.float() if leaf.is_floating_point() and leaf.itemsize < 4 else leaf).numpy(force=True)
         array = np.asarray(leaf) if hasattr(leaf, "__array__") and not isinstance(leaf, type) else None
         data = pickling.dumps(leaf) if array is None or array.dtype.hasobject else as_bytes(array).data
-        checksum, nbytes = zlib.crc32(data, checksum), nbytes + len(data)
+        checksum = zlib.crc32(data, checksum)
+        nbytes += len(data)
     return Fingerprint(checksum, nbytes)
 
 
@@ -117,6 +119,7 @@ def is_tensor(value: object) -> bool:
 
 
 def snapshot(value: Nest) -> Nest:
+    """A deep copy."""
     if isinstance(value, Mapping):
         return {key: snapshot(item) for key, item in value.items()}
     if type(value) in (list, tuple):

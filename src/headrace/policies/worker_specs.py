@@ -1,4 +1,4 @@
-"""What stands for a policy on its way to a worker, an inference server or a file."""
+"""Chooses the spec, clone or compiled form from which a worker or an inference server builds its policy."""
 
 import copy
 from dataclasses import replace
@@ -28,28 +28,32 @@ from headrace.policies.state import drawn_values, live_state, module_attributes,
 from headrace.policies.storage.class_names import name_of
 from headrace.policies.torch.compiling.compiled_policy import CompiledFactory, CompiledPolicy
 
-# Above every seed that a learner's policy is built with.
+# For a second build that is compared with the learner's policy, which is never built with this seed.
 _SEED_OF_TWIN = 2**31 - 1
 
 
 def with_weight_dtypes(spec: PolicySpec, policy: Policy) -> PolicySpec:
-    """The spec with the `weight_dtypes` of a TorchPolicy whose module was cast after it was built. Others stay."""
-    dtypes = found.weight_dtypes() if (found := as_torch_policy(policy)) else {}
-    if dtypes == (spec.config or {}).get("weight_dtypes", {}):
+    """Adds `weight_dtypes` to the spec of a TorchPolicy whose module was cast after it was built."""
+    torch_policy = as_torch_policy(policy)
+    if torch_policy is None:
         return spec
-    return replace(spec, config={**(spec.config or {}), "weight_dtypes": dtypes}) if found else spec
+    dtypes = torch_policy.weight_dtypes()
+    config = spec.config or {}
+    if dtypes == config.get("weight_dtypes", {}):
+        return spec
+    return replace(spec, config={**config, "weight_dtypes": dtypes})
 
 
 def rebuilding_spec(policy: Policy, spaces: tuple[Space, Space]) -> PolicySpec:
-    """For a policy that was built from a class or factory: its own spec if that can build it, else one that copies."""
+    """For a policy that was built from a class or factory: its own spec if that can build it, else one that clones."""
     spec = spec_of(policy) or PolicySpec(None, *spaces)
     return with_weight_dtypes(spec, policy) if _builds(spec) else cloning_spec(policy, spec)
 
 
 def cloning_spec(policy: Policy, own: PolicySpec) -> PolicySpec:
-    """For an instance: a spec that makes copies of it as it is now. `own` has its spaces, and any class and config.
+    """For an instance: a spec that makes clones of it as it is now. `own` has its spaces, and any class and config.
 
-    `own` stands in for a copy that cannot be made, provided that it gives the same policy.
+    If the instance cannot be cloned, the result is `own`, provided that `own` builds the same policy.
     """
     device = (own.config or {}).get("device")
     is_torch = as_torch_policy(policy) is not None
@@ -65,7 +69,7 @@ def cloning_spec(policy: Policy, own: PolicySpec) -> PolicySpec:
 
 
 def for_another_device(spec: PolicySpec, policy: Policy) -> PolicySpec:
-    """The spec in a form that follows `config["device"]`. Only a TorchPolicy's copy is sure to."""
+    """A spec whose policy follows `config["device"]`. Of clones, only a TorchPolicy's does, so others are rebuilt."""
     own = spec_of(policy)
     if not isinstance(spec.policy_class, CloneFactory) or as_torch_policy(policy) or own is None or not _builds(own):
         return spec
@@ -77,7 +81,7 @@ def _builds(spec: PolicySpec) -> bool:
 
 
 def _in_place_of_a_copy(policy: Policy, own: PolicySpec, reason: str) -> PolicySpec:
-    """Raises if the policy that `own` builds has other settings than this one, even with its state."""
+    """Returns `own`, after checking that it builds a policy with the same settings once that has `policy`'s state."""
     spec = with_weight_dtypes(own, policy)
     twin = create(DEFAULT_POLICY_ID, unshared(for_actor(spec, num_gpus=0), policy))
     try:
@@ -95,7 +99,7 @@ def _in_place_of_a_copy(policy: Policy, own: PolicySpec, reason: str) -> PolicyS
 
 
 def _settings(policy: Policy) -> dict[str, bytes]:
-    """Its public floats, flags and arrays. Whole numbers and strings differ anyway, as a seed or an id does."""
+    """Its public floats, flags and arrays. Integers and strings are left out: seeds and ids differ between copies."""
     attributes = vars(policy) if hasattr(policy, "__dict__") else {}
     return {
         name: np.asarray(value).tobytes()
@@ -121,22 +125,25 @@ def pack(policy: Policy, spec: PolicySpec) -> PackedPolicy:
 def for_workers(given: PolicyLike, own: Policy) -> PolicyLike:
     """What a worker gets as `policy=`, where the learner made `own` from `given`.
 
-    That is `given`, unless `own` is to be compiled. Then it is an instance, and `policy_config`, which may name torch's
-    classes, must stay behind. Compiling is slow, so keep the answer for later workers. Where a worker would build
-    another policy than `own`, it is a spec that gives the same one, which needs no `policy_config` either.
+    That is `given`, with two exceptions. In both, the worker must not get `policy_config`.
+
+    - If `own` is to be compiled, it is a `CompiledPolicy`. Compiling is slow, so keep the result for later workers.
+    - If the module's constructor draws values at random, it is a spec that builds a module with the learner's values.
     """
-    if (factory := _compiled_factory(own)) is None:
-        spec = spec_of(own)
-        if spec is None or given is own:
-            return given
-        if not (drawn := _drawn_by(own, spec)):
-            return given
-        factory_given = given.policy_class if isinstance(given, PolicySpec) else given
-        # The spec that a factory's product has of itself may lack what the factory did to it.
-        return _built_with(drawn, spec) if factory_given is spec.policy_class else cloning_spec(own, spec)
-    compiled = CompiledPolicy(factory.graph, factory.head, factory.connectors)
-    compiled.set_weights(own.get_weights())
-    return compiled
+    factory = _compiled_factory(own)
+    if factory is not None:
+        compiled = CompiledPolicy(factory.graph, factory.head, factory.connectors)
+        compiled.set_weights(own.get_weights())
+        return compiled
+    spec = spec_of(own)
+    if spec is None or given is own:
+        return given
+    drawn = _drawn_by(own, spec)
+    if not drawn:
+        return given
+    factory_given = given.policy_class if isinstance(given, PolicySpec) else given
+    # A factory may have changed the policy after building it, and the policy's own spec would not repeat that.
+    return _built_with(drawn, spec) if factory_given is spec.policy_class else cloning_spec(own, spec)
 
 
 def for_weights_alone(spec: PolicySpec, own: Policy) -> PolicySpec:
@@ -145,12 +152,12 @@ def for_weights_alone(spec: PolicySpec, own: Policy) -> PolicySpec:
         return spec
     if name_of(type(own)) == "headrace.TorchPolicy":
         return cloning_spec(own, spec)
-    drawn = _drawn_by(own, spec)  # A subclass is built all the same, for its own config.
+    drawn = _drawn_by(own, spec)  # A subclass is not cloned, since its constructor may read the config.
     return _built_with(drawn, spec) if drawn else spec
 
 
 def _drawn_by(own: Policy, spec: PolicySpec) -> dict[str, object]:
-    """What a TorchPolicy's module has outside its weights, and would have otherwise if built with another seed."""
+    """The values outside the weights of a TorchPolicy's module that differ when it is built with another seed."""
     found = as_torch_policy(own)
     if found is None or not _builds(spec) or not module_attributes(own):
         return {}
@@ -166,7 +173,7 @@ def _drawn_by(own: Policy, spec: PolicySpec) -> dict[str, object]:
 
 
 def _built_with(attributes: dict[str, object], spec: PolicySpec) -> PolicySpec:
-    """Unlike a copy, such a policy can still set itself up by `config["worker_index"]`."""
+    """A spec that builds the policy and then sets these attributes. Unlike a clone, it sees its `worker_index`."""
     assert spec.policy_class is not None
     return replace(spec, policy_class=partial(_build_with, spec.policy_class, attributes))
 
@@ -181,10 +188,12 @@ def _build_with(factory: PolicyFactory, attributes: dict[str, object], *argument
 
 
 def spec_for_workers(spec: PolicySpec, own: Policy) -> PolicySpec:
-    """As `for_workers`, for a league's worker or an inference server, which gets the state or weights apart."""
-    if (factory := _compiled_factory(own)) is None:
+    """As `for_workers`, for a league's worker or an inference server, which gets the state or weights separately."""
+    factory = _compiled_factory(own)
+    if factory is None:
         noted = spec_of(own)
-        if noted and noted.policy_class is spec.policy_class and (listed := listed_connectors(noted)):
+        listed = listed_connectors(noted)
+        if noted and noted.policy_class is spec.policy_class and listed:
             return replace(spec, config={**(spec.config or {}), "connectors": listed})
         return spec
     config = {key: value for key, value in (spec.config or {}).items() if key in ("connectors", "seed")}
@@ -194,7 +203,7 @@ def spec_for_workers(spec: PolicySpec, own: Policy) -> PolicySpec:
 
 
 def _serialized_spec(policy: Policy) -> dict[str, object] | None:
-    """None where no checkpoint could hold it. That is an error only once someone saves."""
+    """The policy's spec as a checkpoint holds it, or None if none could. That is an error only when someone saves."""
     spec = spec_of(policy)
     if spec is None or not (isinstance(spec.policy_class, type) and can_build(spec.policy_class)):
         return None
@@ -207,4 +216,5 @@ def _serialized_spec(policy: Policy) -> dict[str, object] | None:
 
 
 def _compiled_factory(policy: Policy) -> CompiledFactory | None:
-    return found.compiled_factory() if (found := as_torch_policy(policy)) else None
+    torch_policy = as_torch_policy(policy)
+    return torch_policy.compiled_factory() if torch_policy else None

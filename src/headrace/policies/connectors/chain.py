@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from headrace.core import nest
+from headrace.core.checks import flag
 from headrace.core.errors import BatchError, OptionError, OptionTypeError, StorageError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Array, Nest
@@ -45,7 +46,7 @@ class ObservationConnector(Connector, ABC):
 
     @property
     def uses_rewards(self) -> bool:
-        """Whether `observe` reads `prev_rewards`, so that a caller who has none must be warned."""
+        """Whether `observe` reads `prev_rewards`, so that a caller who gives none is refused."""
         return False
 
     def build(self, observation_space: Space, action_space: Space) -> Space:
@@ -91,6 +92,11 @@ class ObservationConnector(Connector, ABC):
         """
         return None
 
+    def freeze(self, frozen: bool) -> None:
+        """Stops or resumes learning. A connector that learns and defines this must keep the setting in its state."""
+        if type(self).drain_updates is not ObservationConnector.drain_updates:
+            raise OptionTypeError(f"{type(self).__name__} learns, but cannot be frozen: it defines no freeze().")
+
 
 class ActionConnector(Connector, ABC):
     """Changes a batch of actions on its way to the env. A subclass needs only `act`.
@@ -127,12 +133,14 @@ class Connectors:
                 )
         self._before = [copy.deepcopy(item) for item in connectors if isinstance(item, ObservationConnector)]
         self._after = [copy.deepcopy(item) for item in connectors if isinstance(item, ActionConnector)]
-        self.env_spaces, self.change_actions = (observation_space, action_space), bool(self._after)
+        self.env_spaces = (observation_space, action_space)
+        self.change_actions = bool(self._after)
         for after in reversed(self._after):
             action_space = _built(after, after.build(action_space))
         for before in self._before:
             observation_space = _built(before, before.build(observation_space, action_space))
-        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space = observation_space
+        self.action_space = action_space
         self._structure = structure_of(observation_space)
 
     @property
@@ -195,6 +203,11 @@ class Connectors:
         for connector, own in zip(self._before, state, strict=True):
             connector.set_state(own)
 
+    def freeze(self, frozen: bool = True) -> None:
+        """Keeps the statistics as they are now, or with False lets them learn again. Workers follow a broadcast."""
+        for connector in self._before:
+            connector.freeze(flag("frozen", frozen))
+
     def drain_updates(self) -> Nest | None:
         drained = {str(index): connector.drain_updates() for index, connector in enumerate(self._before)}
         return {index: updates for index, updates in drained.items() if updates is not None} or None
@@ -204,11 +217,12 @@ class Connectors:
             self._before[int(index)].merge_updates(own)
 
     def combine_updates(self, earlier: Nest | None, later: Nest | None) -> tuple[Nest, Nest]:
-        """Returns `earlier` with `later` added, and those of `earlier` whose connectors could not add to them.
+        """Returns the combined updates, and the earlier updates of the connectors that cannot combine theirs.
 
-        Merging the second and then the first has the effect of `earlier` and then `later`.
+        Merging the second result and then the first has the effect of merging `earlier` and then `later`.
         """
-        combined, displaced = dict(earlier or {}), {}
+        combined = dict(earlier or {})
+        displaced = {}
         for index, own in (later or {}).items():
             both = self._before[int(index)].combine_updates(combined[index], own) if index in combined else own
             if both is None:

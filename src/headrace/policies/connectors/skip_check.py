@@ -20,7 +20,7 @@ _last_output: Nest = None
 
 
 def note_output(obs: Nest) -> None:
-    """Connectors tell what they have just given, so that whoever ran them by hand may pass it to the policy."""
+    """Notes what connectors have just returned, so that a user who ran them by hand may pass it to the policy."""
     global _last_output
     _last_output = obs
 

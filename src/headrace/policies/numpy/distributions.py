@@ -1,15 +1,17 @@
 """Turns a network's outputs into actions and their log-probabilities, for every shipped policy."""
 
 import math
+from collections.abc import Mapping
 from itertools import accumulate, pairwise
+from typing import TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
 from headrace.core.errors import OptionError
-from headrace.core.nest import Array, Nest
+from headrace.core.nest import Array, Key, Nest
 from headrace.core.spaces.masks import read_mask
-from headrace.core.spaces.values import Space
+from headrace.core.spaces.values import Space, parts_of
 
 CHOICE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -32,7 +34,8 @@ class Choices:
         else:
             self.counts = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.int64)
         self.start: Array = np.asarray(getattr(space, "start", 0), np.int64)
-        self.space, self.dtype = space, space.dtype
+        self.space = space
+        self.dtype = space.dtype
         self.width = int(self.counts.sum())
         self.spans = [slice(a, b) for a, b in pairwise(accumulate(self.counts.ravel().tolist(), initial=0))]
         self._is_index = space.shape == () and not self.start and space.dtype == np.intp
@@ -79,13 +82,18 @@ class Gaussian:
     meaning = "the means, then the logs of the standard deviations"
 
     def __init__(self, space: spaces.Box) -> None:
-        self.space, self.size = space, math.prod(space.shape)
+        self.space = space
+        self.size = math.prod(space.shape)
         self.width = 2 * self.size
+
+    def flags(self, mask: Nest, rows: int) -> None:
+        refuse_mask(mask, self.space)
 
     def choose(self, logits: Array, mask: Nest, rng: np.random.Generator | None) -> tuple[Array, Array]:
         """As `Choices.choose`. It scores the action as rounded to the space's dtype, which is what a learner sees."""
         refuse_mask(mask, self.space)
-        mean, log_std = logits[:, : self.size], logits[:, self.size :]
+        mean = logits[:, : self.size]
+        log_std = logits[:, self.size :]
         actions = draw_normal(mean, log_std, rng)[0].astype(self.space.dtype, copy=False)
         logp = normal_logp((actions - mean) / np.exp(log_std), log_std)
         return actions.reshape(len(logits), *self.space.shape), logp
@@ -97,6 +105,64 @@ def distribution_for(space: Space, owner: str) -> Choices | Gaussian:
     if isinstance(space, spaces.Box) and space.low.dtype.kind == "f":
         return Gaussian(space)
     raise OptionError(f"{owner} acts in a space of choices or a Box of floats, but action_space is {space}.")
+
+
+class Composite:
+    """Independent distributions for the parts of a Dict or Tuple action."""
+
+    meaning = "those of each part of the action, side by side in the order of the space"
+
+    def __init__(self, space: Space, parts: "Mapping[Key, ActionDistribution]") -> None:
+        self.space = space
+        self.parts = parts
+        self.width: int = sum(part.width for part in parts.values())
+
+    def split(self, logits: Nest) -> dict[Key, Nest]:
+        """Each part's columns of an array or tensor."""
+        bounds = pairwise(accumulate((part.width for part in self.parts.values()), initial=0))
+        return {key: logits[:, start:stop] for key, (start, stop) in zip(self.parts, bounds, strict=True)}
+
+    def nested(self, by_key: Mapping[Key, Nest]) -> Nest:
+        """A dict or a tuple, as the space's values are."""
+        return dict(by_key) if isinstance(self.space, spaces.Dict) else tuple(by_key.values())
+
+    def masks_by_key(self, mask: Nest, rows: int) -> dict[Key, Nest]:
+        """A batch's mask for each part. It is None for a Box, whose one flag in a nested mask is always true."""
+        if mask is None:
+            return dict.fromkeys(self.parts)
+        flags = read_mask(self.space, mask, (rows,))
+        if isinstance(flags, np.ndarray):
+            raise OptionError(f"action_mask must be nested like the actions, {self.space}, not one array.")
+        return {
+            key: None if isinstance(part, Gaussian) and flags[key].all() else flags[key]
+            for key, part in self.parts.items()
+        }
+
+    def flags(self, mask: Nest, rows: int) -> Nest:
+        masks = self.masks_by_key(mask, rows)
+        return self.nested({key: part.flags(masks[key], rows) for key, part in self.parts.items()})
+
+    def choose(self, logits: Array, mask: Nest, rng: np.random.Generator | None) -> tuple[Nest, Array]:
+        """As `Choices.choose`."""
+        masks = self.masks_by_key(mask, len(logits))
+        own_logits = self.split(logits)
+        return self.joined({key: part.choose(own_logits[key], masks[key], rng) for key, part in self.parts.items()})
+
+    def joined(self, chosen: Mapping[Key, tuple[Nest, Array]]) -> tuple[Nest, Array]:
+        """The whole action and its log-probability, from those of each part."""
+        actions = self.nested({key: action for key, (action, _) in chosen.items()})
+        return actions, np.sum([logp for _, logp in chosen.values()], axis=0, dtype=np.float32)
+
+
+ActionDistribution: TypeAlias = Choices | Gaussian | Composite
+
+
+def nested_distribution_for(space: Space, owner: str) -> ActionDistribution:
+    """As `distribution_for`, and for Dicts and Tuples of those spaces too."""
+    parts = parts_of(space)
+    if not parts:
+        return distribution_for(space, owner)
+    return Composite(space, {key: nested_distribution_for(part, owner) for key, part in parts})
 
 
 def draw_normal(mean: Array, log_std: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:

@@ -143,7 +143,7 @@ class MLPPolicy:
         return PolicyOutput(actions, (), extras)
 
     def _check_finite(self) -> None:
-        """Once for each set of weights, and only if they act: a learner may still store them to see what went wrong."""
+        """Runs once for each set of weights, when they first act. Until then a learner may store them to debug."""
         for name, array in self._weights.items():
             # A last bias of -inf rules a choice out.
             values = array[array != -np.inf] if self._choices and name == self._layers[-1][1] else array

@@ -93,7 +93,8 @@ class _BoxSampler:
         low, high = space.low.astype(np.float64), space.high.astype(np.float64)
         below, above = np.isfinite(low), np.isfinite(high)
         self._whole = space.low.dtype.kind != "f"
-        self._one_sided, self._free = below ^ above, ~(below | above)
+        self._one_sided = below ^ above
+        self._free = ~(below | above)
         self._all_bounded = bool((below & above).all())
         self._origin = np.where(below, low, np.where(above, high, 0))
         self._direction = np.where(below, 1, -1)
@@ -104,13 +105,15 @@ class _BoxSampler:
     def draw(self, rng: Generator, rows: int, mask: Nest) -> tuple[Nest, Array]:
         space = self._space
         refuse_mask(mask, space)
-        shape, logp = (rows, *space.shape), np.full(rows, self._logp)
+        shape = (rows, *space.shape)
+        logp = np.full(rows, self._logp)
         if self._whole:
             return rng.integers(space.low, space.high, shape, space.low.dtype, endpoint=True), logp
         half_offset = rng.random(shape) * self._half_width
         actions = self._origin + half_offset + half_offset
         if not self._all_bounded:
-            tail, bell = rng.exponential(size=shape) * self._one_sided, rng.normal(size=shape) * self._free
+            tail = rng.exponential(size=shape) * self._one_sided
+            bell = rng.normal(size=shape) * self._free
             actions += tail * self._direction + bell
             logp -= (tail + bell**2 / 2 + HALF_LOG_TWO_PI * self._free).sum(axis=tuple(range(1, len(shape))))
         return actions.astype(space.dtype), logp
@@ -131,8 +134,9 @@ def _draw_parts(space: Space, parts: Mapping[Key, _Draw], rng: Generator, rows: 
 
 
 def _draw_text(space: spaces.Text, rng: Generator, rows: int, mask: Nest) -> tuple[Nest, Array]:
-    """The space tells no probability, so none counts."""
-    lengths, characters = np.arange(space.max_length + 1), np.array(space.character_list)
+    """The space states no probabilities, so the log-probability is 0."""
+    lengths = np.arange(space.max_length + 1)
+    characters = np.array(space.character_list)
     words = []
     for fits, allowed in zip(*read_mask(space, mask, (rows,)), strict=True):
         # As in Gymnasium, where no character is allowed only the empty text is, if the space holds it.
@@ -142,7 +146,7 @@ def _draw_text(space: spaces.Text, rng: Generator, rows: int, mask: Nest) -> tup
 
 
 def _draw_rows(space: Space, rng: Generator, rows: int, mask: Nest) -> tuple[Nest, Array]:
-    """For spaces that only their own `sample()` understands. It tells no probability, so none counts."""
+    """For spaces that only their own `sample()` understands. It states no probability, so the log is 0."""
     refuse_mask(mask, space)
     space.seed(int(rng.integers(2**32)))
     samples = [space.sample() for _ in range(rows)]

@@ -91,7 +91,7 @@ def drawn_names(module: nn.Module, kwargs: Mapping[str, Any], as_built: Mapping[
 
 
 def _build_unnoticed(module_class: type, kwargs: Mapping[str, Any]) -> nn.Module:
-    """The global generators are the user's, so they are left as they were."""
+    """Builds the module, and leaves the global generators, which are the user's, as they were."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     try:
@@ -115,7 +115,7 @@ def get_attributes(module: nn.Module, as_built: Mapping[str, object], drawn: Col
 
 
 def differing_values(module: nn.Module, twin: nn.Module, drawn: Collection[str]) -> dict[str, object]:
-    """CPU copies of the module's `drawn` values, and of its tensors and arrays that its twin has otherwise."""
+    """CPU copies of the module's `drawn` values, and of those of its tensors and arrays that differ in `twin`."""
     theirs = dict(_attributes(twin))
     differing: dict[str, object] = {}
     for name, value in _attributes(module):
@@ -176,7 +176,7 @@ class ChangedFloats:
         self._changed: dict[str, object] = {}
 
     def now(self) -> dict[str, object]:
-        """One that is back at its first value stays among them, since a worker may still have the other."""
+        """The changed floats. One that is back at its first value is still listed, since a worker may have another."""
         for name, part, attribute, first in self._first:
             value = vars(part).get(attribute)
             if name in self._changed or (value is not first and isinstance(value, float | np.floating)):

@@ -1,4 +1,4 @@
-"""Finds code that was put into a TorchPolicy's module by hand, and that its spec would not build again."""
+"""Finds hooks and layers that were put into a TorchPolicy's module after it was built, which no checkpoint holds."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -41,18 +41,19 @@ def changed_since(module: "nn.Module", earlier: Mapping[str, str]) -> list[str]:
 
 
 def has_changed_layers(policy: Policy) -> bool:
-    """Whether it has any, even a hook that only watches."""
+    """True even for a hook that does not change the outputs."""
     found = as_torch_policy(policy)
     return found is not None and bool(found.changed_layers())
 
 
 def layers_lost(policy: Policy, given: PolicySpec | None = None) -> list[str]:
-    """The changed layers, if the policy that its spec and state give would act otherwise for lack of them."""
+    """The changed layers, if the policy would act differently when rebuilt from its spec and state. Else none."""
     found = as_torch_policy(policy)
     spec = given or spec_of(policy)
     if found is None or spec is None or spec.policy_class is None or not can_build(spec.policy_class):
         return []
-    if not (changed := found.changed_layers()):
+    changed = found.changed_layers()
+    if not changed:
         return []
     # With a seed, building it leaves torch's global generator alone.
     twin = create(DEFAULT_POLICY_ID, unshared(with_weight_dtypes(spec, policy), policy), seed=0)
@@ -67,13 +68,13 @@ def layers_lost(policy: Policy, given: PolicySpec | None = None) -> list[str]:
 
 
 def _are_alike(ours: list[Array], theirs: list[Array]) -> bool:
-    from headrace.policies.torch.network import differing_rows
+    from headrace.policies.torch.tensors import differing_rows
 
     return len(ours) == len(theirs) and not differing_rows(ours, theirs, _TOLERANCE).any()
 
 
 def refuse_lost_layers(lost: Mapping[str, Sequence[str]]) -> None:
-    """By policy. Call it after the writing, so that the error costs a long run none of its weights."""
+    """`lost` is by policy id. Call this after the checkpoint is written, so that the error loses no weights."""
     for policy_id, layers in lost.items():
         if layers:
             raise OptionError(

@@ -73,7 +73,7 @@ def with_prefix_of(names: Collection[str], weights: Mapping[str, Nest]) -> Mappi
 
 
 class ModulePickler(Pickler):
-    """A copy has no process group and no compiler, so it runs the modules inside such wrappers.
+    """Pickles modules without their DDP or torch.compile wrappers: a copy has no process group and no compiler.
 
     Tensors come back without gradients, on their device or else on one that the loading process has. Those that shared
     memory still do, with each other and with NumPy's arrays.
@@ -95,7 +95,8 @@ class ModulePickler(Pickler):
 
     def reducer_override(self, value: object) -> object:
         if isinstance(value, torch.jit.ScriptModule):
-            torch.jit.save(value, file := io.BytesIO())
+            file = io.BytesIO()
+            torch.jit.save(value, file)
             device = next((weight.device for weight in value.state_dict().values()), torch.device("cpu"))
             return _load_script, (np.frombuffer(file.getvalue(), np.uint8), self.name_of(device))
         if isinstance(value, nn.Module) and is_wrapper(value):
@@ -164,7 +165,7 @@ def _load_other(pickled: bytes, device: str, is_parameter: bool, requires_grad: 
 
 
 class Portable(ABC):
-    """Is copied as a CpuPickler would, whoever copies it."""
+    """An object that `pickle` and `copy.deepcopy` both copy through a CpuPickler."""
 
     @abstractmethod
     def contents(self) -> tuple[object, ...]:
@@ -211,6 +212,7 @@ def _clone(value: _Value) -> _Value:
         def persistent_load(self, index: int) -> object:
             return shared[index]
 
-    Sharing(file := io.BytesIO(), 4).dump(value)
+    file = io.BytesIO()
+    Sharing(file, 4).dump(value)
     twin: _Value = Loader(io.BytesIO(file.getvalue())).load()
     return twin

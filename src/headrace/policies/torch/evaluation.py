@@ -1,10 +1,10 @@
 """The learner's pass over a time-major view, or over a batch's rows."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,26 +13,23 @@ from torch import Tensor
 from headrace.core import nest
 from headrace.core.errors import BatchError, OptionError
 from headrace.core.nest import Array, Nest
-from headrace.policies.numpy import distributions
-from headrace.policies.numpy.distributions import FORBIDDEN, HALF_LOG_TWO_PI, LEAST_ALLOWED, Choices, Gaussian
-from headrace.policies.torch.agreement import AgreementCheck
-from headrace.policies.torch.network import Network, Step, map_tensors, to_numpy
+from headrace.core.spaces.values import leaf_spaces
+from headrace.policies.torch.agreement import AgreementCheck, Trial
+from headrace.policies.torch.distributions import full_precision, score
+from headrace.policies.torch.network import Network, Step
+from headrace.policies.torch.sequence_layout import SequenceLayout
+from headrace.policies.torch.tensors import map_tensors, where_rows
 
 # What a mode does to a recurrent state shows only in the steps that follow.
 _TRIAL_STEPS = 3
 
 
-class Evaluation(NamedTuple):
-    """What the module makes of a batch now. The three kinds of values are None if it gives no value.
-
-    Of a batch without unrolls, `[N]` stands for `[T, B]`, and there are no `bootstrap_values` or `final_values`.
-    """
-
+class _Fields(NamedTuple):
     logp: Tensor
     """Of the batch's actions, `[T, B]`."""
     entropy: Tensor
-    logits: Tensor
-    """`[T, B, width]`, before any mask."""
+    logits: Tensor | Any
+    """`[T, B, width]`, before any mask. None if the module returns a distribution that has none."""
     values: Tensor | Any
     bootstrap_values: Tensor | Any
     """Of `bootstrap_obs`, `[B]`, without a gradient."""
@@ -40,136 +37,331 @@ class Evaluation(NamedTuple):
     """Of `final_obs`, `[K]`, without a gradient."""
 
 
-def evaluate(
-    network: Network,
-    distribution: Choices | Gaussian,
-    view: Mapping[str, Nest],
-    burn_in: int,
-    agreement: AgreementCheck | None,
-) -> Evaluation:
-    """`view` is time-major if it has a `final_index`, and else flat."""
-    if "final_index" in view:
-        return _evaluate_sequences(network, distribution, view, burn_in, agreement, with_successors=True)
-    if network.recurrent or burn_in:
-        raise BatchError(
-            f"{'The module is recurrent' if network.recurrent else f'burn_in={burn_in}'}, so evaluate() needs unrolls "
-            "or other sequences, but this batch is flat. Pass a SampleBatch with an unroll_length or lengths, or the "
-            "whole dict from its time_major() or padded()."
-        )
-    actions, obs = _read(view, "actions", network.exact_tensor), _read(view, "obs", network.tensor)
-    if not actions.ndim or actions.shape[1:].numel() != math.prod(distribution.space.shape or ()):
-        raise BatchError(
-            f"actions has shape {list(actions.shape)}, which is not one action of {distribution.space} a row. Pass a "
-            "flat batch, or the whole dict from time_major() or padded()."
-        )
-    mask = _read(view, "action_mask", network.tensor) if "action_mask" in view else None
-    if (valid := _real_rows(network, view)) is not None:
-        obs, actions, mask = (_filled(column, valid) for column in (obs, actions, mask))
-    logits, values, _ = _step_once(network, obs, len(actions), agreement)
-    scores = _score(distribution, logits, mask, actions)
-    return Evaluation(*scores, None if values is None else values.reshape(-1), None, None)
+class Evaluation(_Fields):
+    """What the module makes of a batch now. The three kinds of values are None if it gives no value.
+
+    Of a batch without unrolls, `[N]` stands for `[T, B]`, and there are no `bootstrap_values` or `final_values`.
+    """
+
+    extras: Mapping[str, Nest] = MappingProxyType({})
+    """The module's own, `[T, B, ...]`. It is read by name, and is not one of the six values that unpacking gives."""
 
 
-def evaluate_in_order(
-    network: Network,
-    distribution: Choices | Gaussian,
-    view: Mapping[str, Nest],
-    offsets: Array,
-    burn_in: int,
-    agreement: AgreementCheck | None,
-) -> Evaluation:
-    """Takes the padded view of a batch with these `offsets`, and gives the results in the order of its rows."""
-    padded = _evaluate_sequences(network, distribution, view, burn_in, agreement, with_successors=False)
-    sequences = np.arange(len(offsets) - 1).repeat(np.diff(offsets))
-    places = np.arange(offsets[-1]) - offsets[sequences], sequences
-    values = None if padded.values is None else padded.values[places]
-    return Evaluation(padded.logp[places], padded.entropy[places], padded.logits[places], values, None, None)
+class _Scores(NamedTuple):
+    """The results for some rows, with time and batch merged. A field that the module does not give is None."""
+
+    logp: Tensor
+    entropy: Tensor
+    logits: Tensor | None
+    values: Tensor | None
+    extras: Mapping[str, Nest]
+
+    def map(self, function: Callable[..., Tensor], *others: Self) -> "_Scores":
+        fields = zip(self, *others, strict=True)
+        return _Scores(*(None if field[0] is None else map_tensors(function, *field) for field in fields))
+
+    def as_evaluation(self, bootstrap_values: Tensor | None = None, final_values: Tensor | None = None) -> Evaluation:
+        evaluation = Evaluation(self.logp, self.entropy, self.logits, self.values, bootstrap_values, final_values)
+        evaluation.extras = self.extras
+        return evaluation
 
 
-def _evaluate_sequences(
-    network: Network,
-    distribution: Choices | Gaussian,
-    view: Mapping[str, Nest],
-    burn_in: int,
-    agreement: AgreementCheck | None,
-    with_successors: bool,
-) -> Evaluation:
-    read = partial(_read, view, convert=network.tensor)
-    # In a half-precision module's dtype they would no longer be the actions that were taken.
-    actions = read("actions", convert=network.exact_tensor)
-    steps, unrolls = actions.shape[:2]
-    if burn_in >= steps:
-        raise OptionError(f"burn_in={burn_in} leaves nothing to learn from in unrolls of {steps} rows.")
-    actions, obs, ends = _merge(actions), map_tensors(_merge, read("obs")), tuple(read("final_index"))
-    mask = map_tensors(_merge, read("action_mask")) if "action_mask" in view else None
-    unknown = None
-    if (valid := _real_rows(network, view)) is not None:
-        successors = _successors(valid, ends).flatten()
-        unknown = successors & ~_finite_rows(obs, valid.flatten())
-        obs = _filled(obs, valid.flatten() | (successors & ~unknown))
-        actions, mask = _filled(actions, valid.flatten()), _filled(mask, valid.flatten())
+class _Rows(NamedTuple):
+    """The module's inputs, with time and batch merged."""
 
-    if network.recurrent:
-        starts = read("t") == 0
+    obs: Nest
+    actions: Nest
+    mask: Nest
+
+    def take(self, index: slice | Array) -> "_Rows":
+        return _Rows(*(nest.take(column, index) for column in self))
+
+
+class _Sequences(NamedTuple):
+    """A time-major view, as tensors."""
+
+    rows: _Rows
+    """Copies of real rows stand in for padding."""
+    steps: int
+    width: int
+    valid: Tensor | None
+    """`[T, B]`, or None without padding."""
+    ends: tuple[Tensor, ...]
+    """The `final_index`."""
+    successor_obs: Nest
+    """`bootstrap_obs` and then `final_obs`. None if their values are not wanted, or the batch lacks them."""
+
+    def at(self, step: int) -> _Rows:
+        return self.rows.take(slice(step * self.width, (step + 1) * self.width))
+
+
+class Evaluator:
+    """Runs a module over batches, with gradients."""
+
+    def __init__(self, network: Network, agreement: AgreementCheck | None) -> None:
+        self._network = network
+        self._agreement = agreement
+
+    def evaluate(self, view: Mapping[str, Nest], burn_in: int) -> Evaluation:
+        """`view` is time-major if it has a `final_index`, and else flat."""
+        if "final_index" in view:
+            scores, successors = self._sequences(view, burn_in, with_successors=True)
+            width = scores.logp.shape[1]
+            if successors is None:
+                return scores.as_evaluation()
+            return scores.as_evaluation(successors[:width], successors[width:])
+        recurrent = self._network.recurrent
+        if recurrent or burn_in:
+            raise BatchError(
+                f"{'The module is recurrent' if recurrent else f'burn_in={burn_in}'}, so evaluate() needs unrolls "
+                "or other sequences, but this batch is flat. Pass a SampleBatch with an unroll_length or lengths, or "
+                "the whole dict from its time_major() or padded()."
+            )
+        rows = self._read_rows(view)
+        self._check_flat(rows.actions)
+        valid = self._real_rows(view)
+        if valid is not None:
+            rows = _Rows(*(_filled(column, valid) for column in rows))
+        return self._feed_forward(rows).as_evaluation()
+
+    def evaluate_in_order(self, view: Mapping[str, Nest], offsets: Array, burn_in: int) -> Evaluation:
+        """Takes the padded view of a batch with these `offsets`, and gives the results in the order of its rows."""
+        scores, _ = self._sequences(view, burn_in, with_successors=False)
+        sequences = np.arange(len(offsets) - 1).repeat(np.diff(offsets))
+        steps = np.arange(offsets[-1]) - offsets[sequences]
+        return scores.map(lambda tensor: tensor[steps, sequences]).as_evaluation()
+
+    # Reading a view
+
+    def _read_rows(self, view: Mapping[str, Nest]) -> _Rows:
+        network = self._network
+        # In a half-precision module's dtype, actions would no longer be those that were taken.
+        actions = _read(view, "actions", network.exact_tensor)
+        mask = _read(view, "action_mask", network.tensor) if "action_mask" in view else None
+        return _Rows(_read(view, "obs", network.tensor), actions, mask)
+
+    def _check_flat(self, actions: Nest) -> None:
+        space = self._network.distribution.space
+        leaves = nest.leaves(actions)
+        wanted = sum(math.prod(part.shape or ()) for part in leaf_spaces(space, "actions").values())
+        if not all(leaf.ndim for leaf in leaves) or sum(leaf.shape[1:].numel() for leaf in leaves) != wanted:
+            raise BatchError(
+                f"actions has shape {list(leaves[0].shape)}, which is not one action of {space} a row. Pass a "
+                "flat batch, or the whole dict from time_major() or padded()."
+            )
+
+    def _real_rows(self, view: Mapping[str, Nest]) -> Tensor | None:
+        """The column `valid`, or None if there is no padding."""
+        if view.get("valid") is None:
+            return None
+        valid = self._network.exact_tensor(view["valid"]).bool()
+        return None if valid.all() else valid
+
+    def _successor_obs(self, view: Mapping[str, Nest]) -> Nest:
+        obs = _read(view, "bootstrap_obs", self._network.tensor)
+        if len(view["final_index"][0]):
+            obs = map_tensors(_join, obs, _read(view, "final_obs", self._network.tensor))
+        return obs
+
+    def _first_state(self, view: Mapping[str, Nest], starts: Tensor) -> Nest:
         if view.get("initial_state") is None and starts[0].all():  # Whole episodes need none, and a recording has none.
-            state = network.initial_state(unrolls)
-        elif not nest.leaves(state := read("initial_state")):
+            return self._network.initial_state(starts.shape[1])
+        state = _read(view, "initial_state", self._network.tensor)
+        if not nest.leaves(state):
             raise BatchError("The module is recurrent, but this batch's initial_state is empty.")
-        by_step = [nest.take(obs, slice(t * unrolls, (t + 1) * unrolls)) for t in range(steps)]
-        logits, values, states = _unroll(network, by_step, state, starts, valid, burn_in, agreement)
-    else:
-        logits, values, states = _step_once(network, obs, steps * unrolls, agreement)
-        if burn_in_rows := burn_in * unrolls:
-            logits = _detached(logits, burn_in_rows)
-            values = None if values is None else _detached(values, burn_in_rows)
-    logp, entropy, logits = _score(distribution, logits, mask, actions)
-    scores = logp.reshape(steps, unrolls), entropy.reshape(steps, unrolls), logits.reshape(steps, unrolls, -1)
-    if values is None:
-        return Evaluation(*scores, None, None, None)
-    if unknown is not None:  # A stand-in's value must not pass for the successor's.
-        values = values.reshape(-1).masked_fill(unknown, math.nan)
-    if not with_successors:
-        return Evaluation(*scores, values.reshape(steps, unrolls), None, None)
+        return state
 
-    with torch.no_grad():
-        later_obs = read("bootstrap_obs")
-        if len(ends[0]):
-            later_obs = map_tensors(_join, later_obs, read("final_obs"))
+    # Sequences
+
+    def _sequences(
+        self, view: Mapping[str, Nest], burn_in: int, with_successors: bool
+    ) -> tuple[_Scores, Tensor | None]:
+        """Returns `[T, B, ...]` results, and the values of `bootstrap_obs` and then `final_obs`."""
+        network = self._network
+        rows = self._read_rows(view)
+        steps, width = nest.leaves(rows.actions)[0].shape[:2]
+        if burn_in >= steps:
+            raise OptionError(f"burn_in={burn_in} leaves nothing to learn from in unrolls of {steps} rows.")
+        rows = _Rows(*(None if column is None else map_tensors(_merge, column) for column in rows))
+        ends = tuple(_read(view, "final_index", network.tensor))
+        valid = self._real_rows(view)
+        unknown = None
+        if valid is not None:
+            rows, unknown = _without_padding(rows, valid, ends)
+        needed = ("bootstrap_obs", "final_obs") if len(ends[0]) else ("bootstrap_obs",)
+        missing = [name for name in needed if view.get(name) is None]  # That is an error only if there are values.
+        has_successors = with_successors and not missing
+        sequences = _Sequences(rows, steps, width, valid, ends, self._successor_obs(view) if has_successors else None)
+
+        if network.recurrent:
+            starts = _read(view, "t", network.tensor) == 0
+            run = self._in_one_pass if network.has_forward_sequence else self._step_by_step
+            scores, successors = run(sequences, self._first_state(view, starts), starts, burn_in)
+        else:
+            scores = self._feed_forward(rows)
+            successors = None if scores.values is None else self._values(sequences.successor_obs, ())
+        if scores.values is not None and with_successors and missing:
+            raise BatchError(f"evaluate() needs {missing[0]!r}, which this batch lacks.")
+
+        if burn_in:
+            cut = burn_in * width
+            scores = scores.map(lambda tensor: torch.cat([tensor[:cut].detach(), tensor[cut:]]))
+        if unknown is not None and scores.values is not None:  # A stand-in's value must not pass for the successor's.
+            scores = scores._replace(values=_nan_in(unknown, scores.values))
+        return scores.map(lambda tensor: tensor.reshape(steps, width, *tensor.shape[1:])), successors
+
+    def _values(self, obs: Nest, state: Nest) -> Tensor | None:
+        """As a worker would compute them, without a gradient."""
+        if obs is None:
+            return None
+        network = self._network
+        return network.infer(network.step_inner, obs, state, len(nest.leaves(obs)[0])).value
+
+    def _score(self, step: Step, rows: _Rows) -> _Scores:
+        logits = full_precision(step.policy) if isinstance(step.policy, Tensor) else None
+        policy = step.policy if logits is None else logits
+        logp, entropy = score(self._network.distribution, policy, rows.mask, rows.actions)
+        return _Scores(logp, entropy, logits, step.value, step.extras)
+
+    def _feed_forward(self, rows: _Rows) -> _Scores:
+        count = len(nest.leaves(rows.actions)[0])
+        trial = Trial([rows.obs], [rows.actions], (), count)
+        with self._agreement.around(self._network, trial) if self._agreement else nullcontext():
+            step = self._network.step(rows.obs, (), count)
+        return self._score(step, rows)
+
+    def _step_by_step(
+        self, sequences: _Sequences, state: Nest, starts: Tensor, burn_in: int
+    ) -> tuple[_Scores, Tensor | None]:
+        scores, states = self._unroll(sequences, sequences.steps, state, starts, burn_in)
+        if scores.values is None:
+            return scores, None
         # A successor is seen with the state that its row left, before any reset.
-        left = map_tensors(lambda state: network.tensor(torch.cat([state[-1], state[ends]])), states)
-        _, later, _ = network.infer(later_obs, left, unrolls + len(ends[0]))
-    assert later is not None
-    later = later.reshape(-1)
-    return Evaluation(*scores, values.reshape(steps, unrolls), later[:unrolls], later[unrolls:])
+        left = map_tensors(lambda leaf: torch.cat([leaf[-1], leaf[sequences.ends]]).detach(), states)
+        return scores, self._values(sequences.successor_obs, left)
+
+    def _unroll(
+        self, sequences: _Sequences, steps: int, state: Nest, starts: Tensor, burn_in: int
+    ) -> tuple[_Scores, Nest]:
+        """Calls `forward` for each of the first `steps` steps. Also returns the state after each, `[T, B, ...]`.
+
+        The state passes a padding row unchanged, so a successor there is valued with the state that its real row left.
+        """
+        network = self._network
+        width = sequences.width
+        valid = sequences.valid
+        fresh = network.initial_state(width)
+        state = map_tensors(lambda _, leaf: leaf, fresh, state)  # A batch holds a named tuple as a plain one.
+        has_padding = [False] * steps
+        if valid is not None:
+            starts = starts & valid
+            has_padding = (~valid).any(1).tolist()
+            # The stored state counts only where the first real row goes on from it.
+            first_real = valid & (valid.cumsum(0) == 1)
+            starts[0] |= ~(first_real & ~starts).any(0)
+        inputs = [sequences.at(t) for t in range(steps)]
+        first = inputs[:_TRIAL_STEPS]
+        trial = Trial([rows.obs for rows in first], [rows.actions for rows in first], state, width)
+        outputs: list[Step] = []
+        with self._agreement.around(network, trial) if self._agreement else nullcontext():
+            for t, any_start in enumerate(starts[:steps].any(1).tolist()):
+                with torch.no_grad() if t < burn_in else nullcontext():
+                    if any_start:
+                        state = where_rows(starts[t], fresh, state)
+                    given = map_tensors(torch.clone, state) if has_padding[t] else state  # A module may work in place.
+                    step = network.step(inputs[t].obs, given, width)
+                    after = map_tensors(network.tensor, step.state)  # In the precision in which a worker passes it on.
+                    state = where_rows(valid[t], after, state) if valid is not None and has_padding[t] else after
+                    outputs.append(step._replace(state=state))
+                if t + 1 == burn_in:
+                    torch.clear_autocast_cache()  # Older torch would reuse the weights that it cast without a gradient.
+        states = map_tensors(lambda *parts: torch.stack(parts), *(step.state for step in outputs))
+        if not all(isinstance(step.policy, Tensor) for step in outputs):  # Distributions cannot be joined.
+            return _joined([self._score(step, rows) for step, rows in zip(outputs, inputs, strict=True)]), states
+        policies, values, _, extras = zip(*outputs, strict=True)
+        value = None if values[0] is None else torch.cat(values)
+        joined = Step(torch.cat(policies), value, (), map_tensors(_join, *extras))
+        return self._score(joined, sequences.rows.take(slice(steps * width))), states
+
+    def _in_one_pass(
+        self, sequences: _Sequences, state: Nest, starts: Tensor, burn_in: int
+    ) -> tuple[_Scores, Tensor | None]:
+        """Calls `forward_sequence` once. Burn-in goes step by step before it, so that no gradient reaches it."""
+        if not burn_in:
+            return self._forward_sequence(sequences, 0, state, starts)
+        early, states = self._unroll(sequences, burn_in, state, starts, burn_in)
+        late, successors = self._forward_sequence(sequences, burn_in, nest.take(states, -1), starts)
+        ends_early = (sequences.ends[0] < burn_in).numpy(force=True).nonzero()[0]
+        if successors is not None and len(ends_early):
+            places = sequences.width + ends_early
+            left = map_tensors(lambda leaf: leaf[nest.take(sequences.ends, ends_early)], states)
+            values = self._values(nest.take(sequences.successor_obs, places), left)
+            assert values is not None
+            successors[places] = values.to(successors.dtype)
+        return _joined([early, late]), successors
+
+    def _forward_sequence(
+        self, sequences: _Sequences, first_step: int, state: Nest, starts: Tensor
+    ) -> tuple[_Scores, Tensor | None]:
+        """Evaluates the steps from `first_step` on, and the successors of those steps."""
+        network = self._network
+        width = sequences.width
+        valid = np.ones(starts.shape, bool) if sequences.valid is None else sequences.valid.numpy(force=True)
+        obs = sequences.rows.obs
+        is_usable = None
+        if sequences.successor_obs is not None:
+            # One NaN in the sequence would reach other rows through attention, so such a successor is left out.
+            is_usable = _finite_rows(sequences.successor_obs).numpy(force=True)
+            is_usable[:width] &= valid.any(0)
+            obs = map_tensors(_join, obs, sequences.successor_obs)
+        ends = tuple(axis.numpy(force=True) for axis in sequences.ends)
+        layout = SequenceLayout(valid, starts.numpy(force=True), ends, is_usable, first_step)
+        actions = nest.take(sequences.rows.actions, layout.row_sources)
+        mask = nest.take(sequences.rows.mask, layout.row_sources)
+        rows = _Rows(nest.take(obs, layout.obs_sources), actions, mask)
+        firsts = network.exact_tensor(layout.firsts)
+        fresh = network.initial_state(width)
+        state = where_rows(firsts[0], fresh, state)
+
+        by_time = map_tensors(lambda leaf: leaf.reshape(*firsts.shape, *leaf.shape[1:]), rows.obs)
+        if self._agreement:
+            step = self._agreement.checked_sequence(network, by_time, state, firsts, rows.actions)
+        else:
+            step = network.sequence(by_time, state, firsts)
+        scores = self._score(step, rows).map(lambda tensor: tensor[layout.row_places])
+        if step.value is None or is_usable is None:
+            return scores, None
+        return scores, _nan_in(network.exact_tensor(~is_usable), step.value.detach()[layout.successor_places])
 
 
-def _step_once(network: Network, obs: Nest, rows: int, agreement: AgreementCheck | None) -> Step:
-    with agreement.around(network, [obs], (), rows) if agreement else nullcontext():
-        return network.step(obs, (), rows)
+def _read(view: Mapping[str, Nest], name: str, convert: Callable[[Nest], Tensor]) -> Nest:
+    if view.get(name) is None:
+        raise BatchError(f"evaluate() needs {name!r}, which this batch lacks.")
+    return map_tensors(convert, view[name])
 
 
-def _real_rows(network: Network, view: Mapping[str, Nest]) -> Tensor | None:
-    """The column `valid`, or None if there is no padding."""
-    if view.get("valid") is None:
-        return None
-    valid = network.exact_tensor(view["valid"]).bool()
-    return None if valid.all() else valid
+def _without_padding(rows: _Rows, valid: Tensor, ends: tuple[Tensor, ...]) -> tuple[_Rows, Tensor]:
+    """Fills the padding with real rows, but keeps the observations that show a real row's successor.
 
-
-def _successors(valid: Tensor, ends: tuple[Tensor, ...]) -> Tensor:
-    """Flags the padding rows that show the successor of the real row before them, whose episode goes on."""
+    Also flags the successors that had to be replaced too, because they are not finite.
+    """
     goes_on = valid.clone()
     goes_on[ends] = False
-    successors = torch.zeros_like(valid)
-    successors[1:] = goes_on[:-1] & ~valid[1:]
-    return successors
+    shows_successor = torch.zeros_like(valid)
+    shows_successor[1:] = goes_on[:-1] & ~valid[1:]
+    shows_successor = shows_successor.flatten()
+    is_real = valid.flatten()
+    unknown = shows_successor & ~_finite_rows(rows.obs).to(valid.device)
+    obs = _filled(rows.obs, is_real | (shows_successor & ~unknown))
+    return _Rows(obs, _filled(rows.actions, is_real), _filled(rows.mask, is_real)), unknown
 
 
-def _finite_rows(obs: Nest, like: Tensor) -> Tensor:
-    finite = torch.ones_like(like)
-    for leaf in nest.leaves(obs):
+def _finite_rows(obs: Nest) -> Tensor:
+    leaves = nest.leaves(obs)
+    finite = torch.ones(len(leaves[0]), dtype=torch.bool)
+    for leaf in leaves:
         if isinstance(leaf, Tensor) and leaf.is_floating_point():
-            finite &= leaf.isfinite().reshape(len(leaf), -1).all(1)
+            finite &= leaf.isfinite().reshape(len(leaf), -1).all(1).cpu()
     return finite
 
 
@@ -186,48 +378,8 @@ def _filled(column: Nest, kept: Tensor) -> Nest:
     return nest.take(column, rows)
 
 
-def _read(view: Mapping[str, Nest], name: str, convert: Callable[[Nest], Tensor]) -> Nest:
-    if view.get(name) is None:
-        raise BatchError(f"evaluate() needs {name!r}, which this batch lacks.")
-    return map_tensors(convert, view[name])
-
-
-def _detached(tensor: Tensor, rows: int) -> Tensor:
-    return torch.cat([tensor[:rows].detach(), tensor[rows:]])
-
-
-def _score(
-    distribution: Choices | Gaussian, logits: Tensor, mask: Nest, actions: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's log-probability and entropy, and the logits in at least single precision."""
-    logits = logits if logits.dtype is torch.float64 else logits.float()
-    if isinstance(distribution, Choices):
-        return *_score_choices(distribution, logits, mask, actions), logits
-    distributions.refuse_mask(mask, distribution.space)
-    return *_score_normal(logits, actions), logits
-
-
-def _score_choices(choices: Choices, logits: Tensor, mask: Nest, actions: Tensor) -> tuple[Tensor, Tensor]:
-    """The actions' log-probabilities as `Choices.choose` gives them, and the entropy."""
-    if mask is None:
-        logits = logits.clamp(min=torch.finfo(logits.dtype).min)  # Padding rows may be -inf throughout.
-    else:
-        if not (isinstance(mask, Tensor) and mask.dtype is torch.bool and mask.shape == logits.shape):
-            mask = torch.from_numpy(choices.flags(map_tensors(to_numpy, mask), len(logits))).to(logits.device)
-        logits = logits.clamp(min=float(LEAST_ALLOWED)).masked_fill(~mask, float(FORBIDDEN))
-    actions = actions.reshape(len(logits), len(choices.spans)).long()
-    logp = entropy = logits.new_zeros(len(logits))
-    for column, (span, start) in enumerate(zip(choices.spans, choices.start.ravel().tolist(), strict=True)):
-        all_logp = logits[:, span].log_softmax(1).clamp(min=float(FORBIDDEN))
-        logp = logp + all_logp.gather(1, actions[:, column, None] - start)[:, 0]
-        entropy = entropy - (all_logp.exp() * all_logp).sum(1)
-    return logp, entropy
-
-
-def _score_normal(logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-    mean, log_std = logits.chunk(2, dim=1)
-    noise = (actions.reshape(mean.shape).to(mean.dtype) - mean) / log_std.exp()
-    return (-0.5 * noise.square() - log_std - HALF_LOG_TWO_PI).sum(1), (log_std + 0.5 + HALF_LOG_TWO_PI).sum(1)
+def _nan_in(rows: Tensor, values: Tensor) -> Tensor:
+    return values.masked_fill(rows.reshape(-1, *[1] * (values.ndim - 1)), math.nan)
 
 
 def _merge(leaf: Nest) -> Nest:
@@ -239,46 +391,5 @@ def _join(*leaves: Nest) -> Nest:
     return torch.cat(leaves) if isinstance(leaves[0], Tensor) else np.concatenate(leaves)
 
 
-def _unroll(
-    network: Network,
-    by_step: list[Nest],
-    state: Nest,
-    starts: Tensor,
-    valid: Tensor | None,
-    burn_in: int,
-    agreement: AgreementCheck | None,
-) -> Step:
-    """Returns logits and values with time and batch merged, and the state after each row, `[T, B, ...]`.
-
-    The state passes a padding row unchanged, so a successor there is valued with the state that its real row left.
-    """
-    unrolls = starts.shape[1]
-    fresh = network.initial_state(unrolls)
-    state = map_tensors(lambda _, leaf: leaf, fresh, state)  # A batch holds a named tuple as a plain one.
-    padded = [False] * len(by_step)
-    if valid is not None:
-        starts = starts & valid
-        padded = (~valid).any(1).tolist()
-        # The stored state counts only where the first real row goes on from it.
-        first_real = valid & (valid.cumsum(0) == 1)
-        starts[0] |= ~(first_real & ~starts).any(0)
-    outputs: list[Step] = []
-    with agreement.around(network, by_step[:_TRIAL_STEPS], state, unrolls) if agreement else nullcontext():
-        for t, any_start in enumerate(starts.any(1).tolist()):
-            with torch.no_grad() if t < burn_in else nullcontext():
-                if any_start:
-                    state = _where(starts[t], fresh, state)
-                given = map_tensors(torch.clone, state) if padded[t] else state  # A module may work in place.
-                logits, value, after = network.step(by_step[t], given, unrolls)
-                after = map_tensors(network.tensor, after)  # In the precision in which a worker passes it on.
-                state = _where(valid[t], after, state) if valid is not None and padded[t] else after
-                outputs.append((logits, value, state))
-            if t + 1 == burn_in:
-                torch.clear_autocast_cache()  # Older torch would reuse the weights that it cast without a gradient.
-    all_logits, values, states = zip(*outputs, strict=True)
-    stacked = map_tensors(lambda *parts: torch.stack(parts), *states)
-    return torch.cat(all_logits), None if values[0] is None else torch.cat(values), stacked
-
-
-def _where(rows: Tensor, chosen: Nest, otherwise: Nest) -> Nest:
-    return map_tensors(lambda a, b: torch.where(rows.reshape(-1, *[1] * (b.ndim - 1)), a, b), chosen, otherwise)
+def _joined(parts: Sequence[_Scores]) -> _Scores:
+    return parts[0].map(_join, *parts[1:])

@@ -19,7 +19,9 @@ class Modes:
 
     def __init__(self, module: nn.Module) -> None:
         self._flagged: list[nn.Module] = []
+        """The layers whose mode is only their `training` flag."""
         self._switched: list[nn.Module] = []
+        """The outermost layers that have a `train` or `eval` of their own."""
         self._outermost = unwrap(module)
         self._sort(module)
         # A frozen TorchScript module has no mode.
@@ -82,7 +84,7 @@ class Modes:
                 if type(layer) in (nn.LSTM, nn.GRU, nn.RNN) and not layer.dropout:
                     layer.training = True
         elif mode == "train" and not getattr(self._outermost, "training", True):
-            self.stay_in_training()  # Otherwise the layers that the user froze stay so.
+            self.stay_in_training()  # If the module is in training mode already, layers that the user froze stay so.
 
 
 def module_mode(given: object) -> ModuleMode | None:
@@ -93,7 +95,7 @@ def module_mode(given: object) -> ModuleMode | None:
 
 
 def _has_own_switch(layer: nn.Module) -> bool:
-    """Many an agent has a `train(batch)` that takes a learning step, and must not be called."""
+    """Whether it overrides `train(mode)` or `eval()`. A `train(batch)` that takes a learning step does not count."""
     if type(layer).train is nn.Module.train and type(layer).eval is nn.Module.eval:
         return False
     train = inspect.signature(layer.train)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium import spaces
 
 from headrace.core import nest
 from headrace.core.batch.sample_batch import SampleBatch
@@ -21,7 +20,7 @@ else:
     torch = require("torch", "torch")
 
 from headrace.policies.connectors.skip_check import refuse_skipping
-from headrace.policies.numpy.distributions import distribution_for
+from headrace.policies.numpy.distributions import nested_distribution_for
 from headrace.policies.spec import Config, connectors_for, own_spec, without_device
 from headrace.policies.torch.action_head import ActionHead
 from headrace.policies.torch.agreement import AgreementCheck
@@ -29,11 +28,13 @@ from headrace.policies.torch.attributes import plain_values
 from headrace.policies.torch.changed_layers import changed_since, code_of
 from headrace.policies.torch.compiling.compiled_policy import CompiledFactory
 from headrace.policies.torch.compiling.compiler import CompiledCheck, compile_network, random_example
-from headrace.policies.torch.evaluation import Evaluation, evaluate, evaluate_in_order
+from headrace.policies.torch.distributions import choose, own_names
+from headrace.policies.torch.evaluation import Evaluation, Evaluator
 from headrace.policies.torch.modes import module_mode, refuse_traced_training
-from headrace.policies.torch.network import Network, as_array, map_tensors, to_numpy
+from headrace.policies.torch.network import Network
+from headrace.policies.torch.tensors import as_array, map_tensors, to_numpy
 
-# A compiled policy could not run a subclass's own.
+# A subclass that overrides one of these cannot be exported, since only the module is.
 _ACTING_METHODS = ("compute_actions", "get_initial_state", "get_weights", "set_weights", "get_state", "set_state")
 _EXAMPLE_ROWS = 64
 
@@ -44,8 +45,11 @@ class TorchPolicy:
     A feed-forward module has `forward(obs) -> logits` or `-> (logits, value)`. A recurrent one has
     `initial_state(batch_size) -> state` and, for one step, `forward(obs, state) -> (logits, value, state)`.
     Every tensor has the batch as its first axis. A row of `logits` holds n numbers for `Discrete(n)`, `sum(nvec)`
-    for `MultiDiscrete`, and for a `Box` the means followed by the logs of the standard deviations. `value` is `[N]`
-    or `[N, 1]`. A copy of the policy, such as a worker gets, is on the CPU.
+    for `MultiDiscrete`, and for a `Box` the means followed by the logs of the standard deviations. `MultiBinary(n)`
+    takes n log-odds, and a `Dict` or `Tuple` a dict or tuple with the logits of each part. In the place of logits the
+    module may return a `torch.distributions.Distribution`. `value` is `[N]`, `[N, k]` or None. A dict of extras may
+    come last, and its tensors become columns. A recurrent module may also have `forward_sequence(obs, state, firsts)`,
+    which `evaluate` then calls once for all steps. A copy of the policy, such as a worker gets, is on the CPU.
 
     | Key of `config` | Meaning |
     |---|---|
@@ -62,7 +66,8 @@ class TorchPolicy:
 
     Args:
         observation_space: The env's own.
-        action_space: The env's own. Behind the connectors it must be Discrete, MultiDiscrete or a Box of floats.
+        action_space: The env's own. Behind the connectors it must be Discrete, MultiDiscrete, MultiBinary, a Box of
+            floats, or Dicts and Tuples of them.
         config: The keys above. Others are ignored.
         module: A module to wrap, in the place of `module_class`. It is not copied, so your optimiser trains it.
 
@@ -85,11 +90,9 @@ class TorchPolicy:
             raise OptionError('TorchPolicy needs exactly one of module= and config["module_class"].')
         spec = without_device(own_spec(self, observation_space, action_space, config))
         self.policy_spec = spec if module is None else None
-        self.default_explore = config.get("explore", True)  # A wrapped module has no spec that could tell.
+        self.default_explore = config.get("explore", True)  # A policy that wraps a module has no spec to hold this.
         self.connectors, self.observation_space, self.action_space = connectors_for(spec)
-        distribution = distribution_for(self.action_space, "TorchPolicy")
-        if isinstance(self.action_space, spaces.MultiBinary):
-            raise OptionError("TorchPolicy's action_space cannot be MultiBinary. Use MultiDiscrete([2, 2, ...]).")
+        distribution = nested_distribution_for(self.action_space, "TorchPolicy")
         emit_logits = flag("emit_logits", config.get("emit_logits", False))
         self._compile = flag("compile", config.get("compile", False))
         self._mode = module_mode(config.get("module_mode"))
@@ -100,17 +103,18 @@ class TorchPolicy:
             module = _build(config["module_class"], config.get("module_kwargs") or {}, seed)
         if not isinstance(module, torch.nn.Module):
             raise OptionTypeError(f"module must be an instance of torch.nn.Module, not {module!r}.")
-        if (device := config.get("device")) is not None:
+        device = config.get("device")
+        if device is not None:
             try:
                 module.to(torch.empty(0, device=device).device)
             except (RuntimeError, AssertionError, TypeError, ImportError) as error:
                 raise OptionError(f"device={device!r} cannot be used: {error}") from error
         refuse_traced_training(module)
         self._dtypes_as_built = _dtypes(module)
-        self.values_as_built = plain_values(module)  # A state holds those that have changed since.
+        self.values_as_built = plain_values(module)  # A saved state holds the values that have changed since.
         self._code_as_built = code_of(module)
         _cast(module, config.get("weight_dtypes") or {})
-        self._network = Network(module, distribution.width, distribution.meaning)
+        self._network = Network(module, distribution)
         self._head = ActionHead(self._network.name, distribution, emit_logits, seed)
         self._agreement = AgreementCheck() if self._mode in (None, "eval") else None
 
@@ -138,14 +142,14 @@ class TorchPolicy:
             obs: The observations. Connectors do not run here: with any, use `compute_batch_actions`.
             state: For a recurrent module, what `get_initial_state` or the last call returned.
             explore: True samples, and False takes the likeliest action.
-            action_mask: Booleans shaped as the logits, true where a choice is allowed.
+            action_mask: Booleans, true where a choice is allowed, and nested as the actions are.
             preprocessed: True says that `obs` has been through the policy's connectors, as a batch's has. A call that
                 might skip them is refused without it.
 
         Returns:
             `(actions, state, extras)` as NumPy arrays. A Box's actions are not clipped. The extras are float32:
-                `action_logp`, `[N]`; `vf_preds`, `[N]`, if the module gives a value; and `logits`, before any mask,
-                with `emit_logits`.
+                `action_logp`, `[N]`; `vf_preds`, `[N]` or `[N, k]`, if the module gives a value; and `logits`, before
+                any mask, with `emit_logits`. The module's own extras follow, in their own dtypes.
 
         Raises:
             OptionError: If the module's outputs have the wrong shape, or hold NaN.
@@ -162,14 +166,39 @@ class TorchPolicy:
             state = map_tensors(network.tensor, state)
         obs = map_tensors(network.tensor, obs)
         if self._mode == "train" and explore:
-            output, value, state = network.infer_in_training(obs, state, rows, self._head.draw_seed())
-        else:
-            output, value, state = network.infer(obs, state, rows)
-        plain = output.dtype is torch.float32 and output.is_cpu and not output.requires_grad
-        logits = output.numpy() if plain else to_numpy(output)
+            return network.infer_in_training(self._head.draw_seed(), self._act, obs, state, rows, explore, action_mask)
+        return network.infer(self._act, obs, state, rows, explore, action_mask)
+
+    def _act(self, obs: Nest, state: Nest, rows: int, explore: bool, mask: Nest) -> PolicyOutput:
+        """It runs in the module's acting mode, since a distribution may call layers as it draws."""
+        network = self._network
+        policy, value, state, extras = network.step(obs, state, rows, network.inner)
         values = None if value is None else to_numpy(value)
         state = map_tensors(to_numpy, state) if network.recurrent else ()
-        return self._head.act(logits, values, state, explore, action_mask)
+        if extras:
+            extras = map_tensors(to_numpy, extras)
+        if not isinstance(policy, torch.Tensor):
+            actions, logp = self._choose_from_own(policy, explore, mask)
+            return PolicyOutput(actions, state, self._head.extras(logp, values, extras))
+        is_plain = policy.dtype is torch.float32 and policy.is_cpu and not policy.requires_grad
+        return self._head.act(policy.numpy() if is_plain else to_numpy(policy), values, state, extras, explore, mask)
+
+    def _choose_from_own(self, policy: Nest, explore: bool, mask: Nest) -> tuple[Nest, Array]:
+        head = self._head
+        if head.emit_logits:
+            raise OptionError(
+                f"{head.module_name} returns {own_names(policy)}, which have no logits for emit_logits. Return the "
+                "parameters that you need among the module's extras."
+            )
+        actions, logp = choose(head.distribution, policy, mask, head.rng if explore else None)
+        # A density may be infinite at its mode, as a Beta's can be.
+        is_wrong = ~np.isfinite(logp) if explore else np.isnan(logp)
+        if is_wrong.any():
+            raise OptionError(
+                f"{head.module_name}'s {own_names(policy)} gave an action a log-probability of {logp[is_wrong][0]}. "
+                "Has training diverged, or does log_prob fail at the bounds of the actions?"
+            )
+        return actions, logp
 
     def evaluate(self, batch: Mapping[str, Nest], *, burn_in: int = 0) -> Evaluation:
         """Runs the module over a batch, with gradients, in the mode that it is in or that `module_mode` names.
@@ -188,7 +217,8 @@ class TorchPolicy:
                 before any mask, is `[T, B, width]`. `bootstrap_values`, `[B]`, and `final_values`, `[K]`, have no
                 gradient, and are what `next_values` takes. Of a batch without unrolls, such as one of whole episodes,
                 `[N]` stands for `[T, B]`, and the last two are None; its `padded()` gives all of them. If the module
-                gives no value, all three kinds of values are None.
+                gives no value, all three kinds of values are None; if it gives k, they have a last axis of k. The
+                attribute `extras` holds the module's own.
 
         Raises:
             BatchError: If the batch lacks a column, or is flat where sequences are needed.
@@ -210,9 +240,10 @@ class TorchPolicy:
         order = structure_of(self.observation_space)
         seen = {name: nest.in_order(batch.get(name), order) for name in ("obs", "bootstrap_obs", "final_obs")}
         view = {**batch, **seen}
+        evaluator = Evaluator(self._network, self._agreement)
         if offsets is not None:
-            return evaluate_in_order(self._network, self._head.distribution, view, offsets, burn_in, self._agreement)
-        return evaluate(self._network, self._head.distribution, view, burn_in, self._agreement)
+            return evaluator.evaluate_in_order(view, offsets, burn_in)
+        return evaluator.evaluate(view, burn_in)
 
     def get_weights(self) -> dict[str, Array]:
         """The module's `state_dict()` as new NumPy arrays, which optimiser steps leave alone. bfloat16 is float32."""
@@ -243,13 +274,12 @@ class TorchPolicy:
         return changed_since(self.module, self._code_as_built)
 
     def example_outputs(self) -> list[Array]:
-        """The module's logits, and any value, after two steps on random observations that are always the same."""
+        """The module's outputs, but for its state, after two steps on random observations that are always the same."""
         network = self._network
-        obs, _ = random_example(network, self.observation_space, _EXAMPLE_ROWS, np.random.default_rng(0))
-        state = network.initial_state(_EXAMPLE_ROWS)
+        obs, state = random_example(network, self.observation_space, _EXAMPLE_ROWS, np.random.default_rng(0))
         for _ in range(2):
-            logits, value, state = network.infer(map_tensors(network.tensor, obs), state, _EXAMPLE_ROWS)
-        return [to_numpy(tensor) for tensor in (logits, value) if tensor is not None]
+            policy, value, state, extras = network.infer(network.step_on_arrays, obs, state)
+        return [array for array in nest.leaves((policy, value, extras)) if array is not None]
 
     @property
     def compiles(self) -> bool:
@@ -263,13 +293,18 @@ class TorchPolicy:
         """
         if not self._compile:
             return None
+        network = self.exportable_network("compiled")
+        return CompiledFactory(compile_network(network, self.observation_space), self._head, self.connectors)
+
+    def exportable_network(self, verb: str) -> Network:
+        """For compiling and `export_onnx`. `verb` says which, in the refusal of a subclass with its own acting."""
         for name in _ACTING_METHODS:
             if self._overrides(name):
                 raise OptionError(
-                    f"{type(self).__name__} cannot be compiled: it has its own {name}(), and only the module is "
-                    'exported. Move that code into the module, or drop "compile" from the config.'
+                    f"{type(self).__name__} cannot be {verb}: it has its own {name}(), and only the module is "
+                    "exported. Move that code into the module."
                 )
-        return CompiledFactory(compile_network(self._network, self.observation_space), self._head, self.connectors)
+        return self._network
 
     def compiled_check(self) -> CompiledCheck | None:
         """What a stream uses to hold compiled acting to the module on real observations. None without `compile`."""
@@ -290,7 +325,8 @@ def _dtypes(module: torch.nn.Module) -> dict[str, str]:
 def _cast(module: torch.nn.Module, dtypes: Mapping[str, str]) -> None:
     tensors = _tensors(module)
     for name, wanted in dtypes.items():
-        if name not in tensors or not isinstance(dtype := vars(torch).get(wanted), torch.dtype):
+        dtype = vars(torch).get(wanted)
+        if name not in tensors or not isinstance(dtype, torch.dtype):
             raise OptionError(f"weight_dtypes maps {name!r} to {wanted!r}, but needs a weight's name and a dtype's.")
         tensors[name].data = tensors[name].data.to(dtype)
 

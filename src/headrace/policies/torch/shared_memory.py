@@ -24,7 +24,7 @@ class _Block:
     has_tensor: bool = False
 
     def offset_of(self, address: int) -> int:
-        """Each member stays as aligned as it was."""
+        """Where an address is in the copy. Each member keeps its alignment."""
         return address - self.start + self.start % _ALIGNMENT
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -39,7 +39,9 @@ class _Storage:
     """Loads as a tensor of bytes over a whole storage."""
 
     def __init__(self, data: Tensor, device: str, block: _Block | None) -> None:
-        self._data, self._device, self._block = data, device, block
+        self._data = data
+        self._device = device
+        self._block = block
 
     def __reduce__(self) -> tuple[object, ...]:
         if self._block is None:
@@ -56,9 +58,10 @@ class SharedMemory:
         self._starts = [block.start for block in self._blocks]
 
     def storage_of(self, tensor: Tensor, device: str) -> _Storage:
-        """It keeps the storage alive, so that no other gets its address."""
+        """The result keeps the storage alive, so that no other storage can get its address."""
         data = _bytes_under(tensor)
-        start, size = data.data_ptr(), len(data)
+        start = data.data_ptr()
+        size = len(data)
         key = tensor.device, start, size
         if key not in self._storages:
             block = self._block_around(start, start + size) if tensor.is_cpu else None
@@ -66,7 +69,7 @@ class SharedMemory:
         return self._storages[key]
 
     def reduce_array(self, array: Array) -> tuple[object, ...] | None:
-        """None for one that shares no memory with a tensor."""
+        """How to pickle an array that shares memory with a tensor. None for any other."""
         block = self._block_around(*_bounds(array)) if self._blocks and array.size else None
         if block is None:
             return None

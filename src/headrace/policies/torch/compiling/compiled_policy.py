@@ -34,7 +34,8 @@ class CompiledPolicy:
     ) -> PolicyOutput:
         if self.connectors is not None and not preprocessed:
             refuse_skipping(self, self.connectors, obs)
-        return self._head.act(*self._network.step(obs, state), explore, action_mask)
+        logits, value, state, extras = self._network.step(obs, state)
+        return self._head.act(logits, value, state, extras, explore, action_mask)
 
     def get_weights(self) -> dict[str, Array]:
         return self._network.get_weights()

@@ -8,6 +8,7 @@ import textwrap
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FunctionType
 
 import cloudpickle
@@ -24,16 +25,18 @@ from headrace.core.spaces.values import Space, parts_of, structure_of
 from headrace.policies.numpy.random_policy import RandomPolicy
 from headrace.policies.torch.compiling.export import export
 from headrace.policies.torch.compiling.onnx_network import Graph, OnnxNetwork, import_runtime
-from headrace.policies.torch.network import Network, differing_rows, map_tensors, to_numpy
+from headrace.policies.torch.distributions import own_names
+from headrace.policies.torch.network import Network
+from headrace.policies.torch.tensors import differing_rows, map_tensors, to_numpy
 
 _EXPORT_ROWS = 3
-# The exporter takes a batch for at least two rows, so code that treats one apart shows only here.
+# The exporter assumes at least two rows, so only a check with one row finds code that treats that size apart.
 _CHECK_ROWS = (1, 2, 7)
 _TOLERANCE = 1e-3
 _LARGEST_EXAMPLE = 1e4
 _GRAPHS_KEPT = 16
 _EDGE_ROWS = 64
-# A change of the weights by this share moves a module's sums about as far as another order of adding them does.
+# Scaling the weights by this fraction changes a module's outputs about as much as rounding does.
 _ROUNDING = 1e-5
 _ROUNDING_TRIALS = 12
 _USUAL_CAUSE = "The usual cause is a tie in topk or sort, which a small multiple of each entry's index breaks."
@@ -45,23 +48,33 @@ _lock = threading.Lock()
 
 
 def compile_network(original: Network, observation_space: Space) -> Graph:
-    """Works on a copy, and leaves torch's global generator as it was."""
+    with exporting(original, "compiled", _CURE) as network:
+        return _checked_graph(network, observation_space)
+
+
+@contextmanager
+def exporting(original: Network, verb: str, cure: str = "") -> Iterator[Network]:
+    """Yields a copy on the CPU, in evaluation mode. Any error in the block becomes a refusal that names the module.
+
+    torch's global generator is left as it was.
+    """
     import_runtime()
     require("onnxscript", "onnx")
     with _lock, torch.no_grad(), torch.random.fork_rng(devices=[]):
         try:
             network = copy.deepcopy(original)
             network.modes.stay_in_evaluation()
-            return _checked_graph(network, observation_space)
+            yield network
         except Exception as error:
-            raise OptionError(f"{original.name} cannot be compiled: {_reason(error)}\n{_CURE}") from error
+            raise OptionError(f"{original.name} cannot be {verb}: {_reason(error)}\n{cure}".strip()) from error
 
 
 class CompiledCheck:
     """Runs the graph and the module on a batch's observations, both with the module's present weights."""
 
     def __init__(self, original: Network, observation_space: Space) -> None:
-        self._original, self._structure = original, structure_of(observation_space)
+        self._original = original
+        self._structure = structure_of(observation_space)
         self._compiled = OnnxNetwork(compile_network(original, observation_space))
         # A copy on the CPU, since a GPU rounds otherwise, and the learner's layers must keep their modes.
         self._network = copy.deepcopy(original)
@@ -84,7 +97,8 @@ class CompiledCheck:
 
     def _inputs(self, batch: SampleBatch) -> Iterator[tuple[Nest, Nest]]:
         """The real rows, each with the state that the module gives it: all at once, or else one step at a time."""
-        network, obs = self._network, nest.in_order(batch["obs"], self._structure)
+        network = self._network
+        obs = nest.in_order(batch["obs"], self._structure)
         valid = np.asarray(batch["valid"], bool) if "valid" in batch else np.ones(batch.count, bool)
         if not network.recurrent:
             if valid.any():
@@ -106,13 +120,19 @@ class CompiledCheck:
             real = np.flatnonzero(valid[rows])
             if len(real):
                 yield nest.take(obs, rows[real]), nest.take(state, real)
-            state = _eager(network, nest.take(obs, rows), state)[2]
+            state = network.step_on_arrays(nest.take(obs, rows), state)[2]
 
 
 def _checked_graph(network: Network, space: Space) -> Graph:
     obs, state = random_example(network, space, _EXPORT_ROWS, np.random.default_rng(0))
     key = _fingerprint(network, nest.map_leaves(lambda leaf: (leaf.shape, leaf.dtype.str), obs))
-    _check_is_a_function(network, obs, state)
+    check_is_a_function(network, obs, state)
+    step = network.step(map_tensors(network.tensor, obs), map_tensors(network.tensor, state), _EXPORT_ROWS)
+    if names := own_names(step.policy):
+        raise OptionError(
+            f"it returns the distribution {names[0]}, which only torch can draw from. Logits, Categorical, Bernoulli "
+            "and Normal can be compiled."
+        )
     graph = _graphs.pop(key, None) if key else None
     if graph is None or _difference(network, graph, space):
         graph = export(network, obs, state)
@@ -133,7 +153,7 @@ def random_example(network: Network, space: Space, rows: int, rng: np.random.Gen
             raise OptionError(f"its observations must be arrays of numbers, not from {space}.")
         if leaf.dtype.kind != "f":
             return leaf
-        # Many a Box has the limits of its dtype for bounds.
+        # Many Boxes have their dtype's limits for bounds, and such values would overflow.
         return np.where(abs(leaf) < _LARGEST_EXAMPLE, leaf, rng.normal(size=leaf.shape)).astype(leaf.dtype)
 
     sampler = RandomPolicy(space, space, {"seed": int(rng.integers(2**32))})
@@ -143,7 +163,7 @@ def random_example(network: Network, space: Space, rows: int, rng: np.random.Gen
 
 def _edge_example(network: Network, space: Space, rng: np.random.Generator) -> Nest:
     """Observations from the space with what random numbers lack: zeros, equal values, and padding at the end."""
-    # Each row keeps so large a share of its entries. The first is all padding.
+    # The fraction of each row's entries that are not padding. It is zero in the first row.
     kept = np.where(np.arange(_EDGE_ROWS) % 2, 1, np.linspace(0, 1, _EDGE_ROWS))
 
     def with_edges(part: Space, leaf: Nest) -> Nest:
@@ -160,20 +180,15 @@ def _edge_example(network: Network, space: Space, rng: np.random.Generator) -> N
     return with_edges(space, random_example(network, space, _EDGE_ROWS, rng)[0])
 
 
-def _eager(network: Network, obs: Nest, state: Nest) -> Nest:
-    obs, state = map_tensors(network.tensor, (obs, state))
-    outputs = network.step(obs, state, len(nest.leaves(obs)[0]))
-    return map_tensors(lambda tensor: None if tensor is None else to_numpy(tensor), outputs)
-
-
-def _check_is_a_function(network: Network, obs: Nest, state: Nest) -> None:
-    """A graph has no memory, and no generator that a seed could reach."""
+def check_is_a_function(network: Network, obs: Nest, state: Nest) -> None:
+    """Refuses a module that remembers or draws anything: a graph has no memory, and no seed could reach its noise."""
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in network.module.modules()):
         raise OptionError("it holds TorchScript, which torch.export does not take. Pass the module unscripted.")
     if any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in network.module.parameters()):
         raise OptionError("its parameters must be float32 or float64, not of half precision.")
-    weights, generator = network.get_weights(), torch.get_rng_state()
-    first, second = (_eager(network, obs, state) for _ in range(2))
+    weights = network.get_weights()
+    generator = torch.get_rng_state()
+    first, second = (network.step_on_arrays(obs, state) for _ in range(2))
     if not torch.equal(generator, torch.get_rng_state()):
         raise OptionError("it draws random numbers in evaluation mode.")
     for name, array in network.get_weights().items():
@@ -184,15 +199,19 @@ def _check_is_a_function(network: Network, obs: Nest, state: Nest) -> None:
 
 
 def _difference(network: Network, graph: Graph, space: Space) -> str | None:
-    """Says where the graph and the module part ways, if they do."""
-    rng, compiled = np.random.default_rng(1), OnnxNetwork(graph)
-    compiled.set_weights(weights := network.get_weights())
+    """Describes how the graph's outputs differ from the module's. None if they agree."""
+    rng = np.random.default_rng(1)
+    weights = network.get_weights()
+    compiled = OnnxNetwork(graph)
+    compiled.set_weights(weights)
     for rows in _CHECK_ROWS:
         if not _act_alike(network, compiled, space, rows, rng):
             return f"its graph gives other outputs or another initial state for a batch of {rows}."
-    if (edge := _differing_edge(network, compiled, space, rng)) is not None:
+    edge = _differing_edge(network, compiled, space, rng)
+    if edge is not None:
         return f"its graph gives other outputs for observations with zeros or ties, such as {edge}. {_USUAL_CAUSE}"
-    changed, twin = {name: _perturbed(array, rng) for name, array in weights.items()}, copy.deepcopy(network)
+    changed = {name: _perturbed(array, rng) for name, array in weights.items()}
+    twin = copy.deepcopy(network)
     twin.set_weights(changed)
     compiled.set_weights(changed)
     if not _act_alike(twin, compiled, space, _CHECK_ROWS[-1], rng):
@@ -203,11 +222,13 @@ def _difference(network: Network, graph: Graph, space: Space) -> str | None:
 def _act_alike(network: Network, compiled: OnnxNetwork, space: Space, rows: int, rng: np.random.Generator) -> bool:
     """Takes two steps, so that the second starts from a state that is not the initial one."""
     obs, state = random_example(network, space, rows, rng)
-    expected, found = [state], [compiled.initial_state(rows)]
+    expected = [state]
+    found = [compiled.initial_state(rows)]
     for _ in range(2):
-        expected.append(_eager(network, obs, state))
+        expected.append(network.step_on_arrays(obs, state))
         found.append(compiled.step(obs, state))
-        obs, state = random_example(network, space, rows, rng)[0], expected[-1][2]
+        obs, _ = random_example(network, space, rows, rng)
+        state = expected[-1][2]
     return _agree(expected, found)
 
 
@@ -216,7 +237,7 @@ def _differing_edge(network: Network, compiled: OnnxNetwork, space: Space, rng: 
     obs = _edge_example(network, space, rng)
     state = map_tensors(to_numpy, network.initial_state(_EDGE_ROWS))
     try:
-        logits = _eager(network, obs, state)[0]
+        logits = network.step_on_arrays(obs, state)[0]
     except (RuntimeError, IndexError):  # A module need not take all of its space, such as a negative index.
         return None
     answered = ~np.isnan(logits).any(1)
@@ -226,14 +247,16 @@ def _differing_edge(network: Network, compiled: OnnxNetwork, space: Space, rng: 
 
 def _differing_rows(network: Network, compiled: OnnxNetwork, obs: Nest, state: Nest) -> Array:
     """The rows on which the two differ by more than rounding explains."""
-    expected = _eager(network, obs, state)
+    expected = network.step_on_arrays(obs, state)
     differs = differing_rows(expected, compiled.step(obs, state), _TOLERANCE)
     if differs.any():
         # At a near tie, rounding decides. There the module also differs from itself, on another machine or batch.
-        rng, weights, twin = np.random.default_rng(2), network.get_weights(), copy.deepcopy(network)
+        rng = np.random.default_rng(2)
+        weights = network.get_weights()
+        twin = copy.deepcopy(network)
         for _ in range(_ROUNDING_TRIALS):
             twin.set_weights({name: _jittered(array, rng) for name, array in weights.items()})
-            differs &= ~differing_rows(expected, _eager(twin, obs, state), _TOLERANCE)
+            differs &= ~differing_rows(expected, twin.step_on_arrays(obs, state), _TOLERANCE)
     return np.flatnonzero(differs)
 
 
@@ -249,14 +272,14 @@ def _shown(obs: Nest, row: int) -> str:
 
 
 def _jittered(array: Array, rng: np.random.Generator) -> Array:
-    """One factor for all its entries, so that exact ties remain."""
+    """Scales a weight by about 1. All entries get the same factor, so that exact ties remain."""
     if array.dtype.kind != "f":
         return array
     return np.asarray(array * rng.uniform(1 - _ROUNDING, 1 + _ROUNDING), array.dtype)
 
 
 def _perturbed(array: Array, rng: np.random.Generator) -> Array:
-    """Keeps signs, as a variance needs. Whole numbers may be indices, so they stay."""
+    """Changes a weight a lot. Signs stay, as a variance needs, and so do whole numbers, which may be indices."""
     if array.dtype.kind != "f":
         return array
     factors = rng.uniform(0.5, 1.5, array.shape)
@@ -278,16 +301,17 @@ class _WithoutWeights(pickle.Pickler):
 
 def _fingerprint(network: Network, observations: object) -> bytes | None:
     """Covers all of a module but the values of its weights. One that cannot be pickled has none."""
-    pickler = _WithoutWeights(written := io.BytesIO(), network.module)
+    written = io.BytesIO()
+    pickler = _WithoutWeights(written, network.module)
     try:
-        pickler.dump((network.module, observations))
+        pickler.dump((network.module, observations, repr(network.distribution.space)))
     except Exception:
         return None
     return hashlib.blake2s(written.getvalue()).digest()
 
 
 def _reason(error: BaseException) -> str:
-    """The exporter's own messages run to pages, and stay in the traceback."""
+    """The first line of the root cause. The exporter's own messages run to pages, and stay in the traceback."""
     if isinstance(error, OptionError):
         return str(error)
     while error.__cause__ is not None:

@@ -1,4 +1,4 @@
-"""Exports a module as an ONNX graph. Its weights are inputs meanwhile, so no optimiser can fold one away."""
+"""Exports a module as an ONNX graph. Its weights are traced as inputs, so that the exporter cannot fold them in."""
 
 import logging
 import os
@@ -16,7 +16,8 @@ from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
 from headrace.policies.torch.compiling.onnx_network import Graph, GraphInput
 from headrace.policies.torch.compiling.operators import with_exact_operators
-from headrace.policies.torch.network import Network, map_tensors, to_numpy
+from headrace.policies.torch.network import Network
+from headrace.policies.torch.tensors import map_tensors, to_numpy
 
 if TYPE_CHECKING:
     import onnx
@@ -24,35 +25,43 @@ if TYPE_CHECKING:
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 # ONNX Runtime is much faster at these, and at large products, if their weights are constants that it can lay out.
 _PREPARED_OPS = {"Conv", "ConvTranspose", "LSTM", "GRU", "RNN"}
-# Below this, constants gain less in a fragment than the new session costs that each broadcast then needs.
+# Constant weights need a new session at each broadcast. Below this size that costs more than the constants gain.
 _LARGE_BYTES = 1 << 18
 
 
 class _Flat(torch.nn.Module):
-    """From the leaves of `(obs, state)` to the logits, the value, the next state's leaves and the initial state's."""
+    """From the leaves of `(obs, state)` to those of the logits, value, next state, extras and initial state."""
 
     def __init__(self, network: Network, example: Nest) -> None:
         super().__init__()
-        self.module, self.network = network.module, network
+        self.module = network.module
+        self.network = network
         self.initial_state = getattr(network.inner, "initial_state", None)
-        # `nest.unflatten` would sort a dict's keys and make a named tuple plain, and a module may rely on both.
-        positions = {id(leaf): position for position, leaf in enumerate(nest.leaves(example))}
-        self.positions = nest.map_leaves(lambda leaf: positions[id(leaf)], example)
+        self.positions = leaf_positions(example)
 
     def forward(self, leaves: list[Tensor]) -> list[Tensor]:
-        obs, state = _fill(self.positions, leaves)
-        logits, value, state = self.network.step(obs, state, leaves[0].shape[0])
+        obs, state = fill(self.positions, leaves)
+        logits, value, state, extras = self.network.step(obs, state, leaves[0].shape[0])
         initial = self.initial_state(1) if self.initial_state else ()
-        return [logits, *([] if value is None else [value]), *nest.leaves((state, initial))]
+        return [logits, *([] if value is None else [value]), *nest.leaves((state, extras, initial))]
 
 
-def _fill(positions: Nest, leaves: list[Tensor]) -> Nest:
+def leaf_positions(example: Nest) -> Nest:
+    """The nest with each leaf's number in `nest.leaves` in its place, for `fill`.
+
+    `nest.unflatten` would sort a dict's keys and make a named tuple plain, and a module may rely on both.
+    """
+    positions = {id(leaf): position for position, leaf in enumerate(nest.leaves(example))}
+    return nest.map_leaves(lambda leaf: positions[id(leaf)], example)
+
+
+def fill(positions: Nest, leaves: list[Tensor]) -> Nest:
     """As `nest.map_leaves`, in Python that the tracer can follow. It clones, since a module may work in place."""
     if isinstance(positions, int):
         return leaves[positions].clone()
     if isinstance(positions, dict):
-        return {key: _fill(part, leaves) for key, part in positions.items()}
-    parts = [_fill(part, leaves) for part in positions]
+        return {key: fill(part, leaves) for key, part in positions.items()}
+    parts = [fill(part, leaves) for part in positions]
     return type(positions)(parts) if type(positions) in (list, tuple) else type(positions)(*parts)
 
 
@@ -61,7 +70,8 @@ class _Pure(torch.nn.Module):
 
     def __init__(self, flat: _Flat, names: list[str]) -> None:
         super().__init__()
-        self.flat, self.names = flat, names
+        self.flat = flat
+        self.names = names
 
     def forward(self, leaves: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
         given = dict(zip(self.names, weights, strict=True))
@@ -85,24 +95,17 @@ def export(network: Network, obs: Nest, state: Nest) -> Graph:
     aliases = {f"weight {name}": name for name in names.values()}
 
     rows = len(leaves[0])
-    has_value = network.step(map_tensors(network.tensor, obs), map_tensors(network.tensor, state), rows)[1] is not None
+    step = network.step(map_tensors(network.tensor, obs), map_tensors(network.tensor, state), rows)
+    has_value = step.value is not None
+    extra_leaves, extras_structure = nest.flatten(step.extras)
     state_leaves, state_structure = nest.flatten(state)
     step_outputs = ["logits", *(["value"] if has_value else []), *(f"next {i}" for i in range(len(state_leaves)))]
+    step_outputs += [f"extra {i}" for i in range(len(extra_leaves))]
     initial_outputs = [f"initial {i}" for i in range(len(state_leaves))]
-    with _quietly():
-        program = _trace(_Pure(flat, list(names)), leaves, [weights[name].detach().clone() for name in names.values()])
-        _refuse_frozen_weights(program, weights)
-        converted = torch.onnx.export(
-            with_exact_operators(program),
-            input_names=[*(each.name for each in inputs), *aliases],
-            output_names=step_outputs + initial_outputs,
-            dynamo=True,
-            verbose=False,
-        )
-    assert converted is not None
-    model = converted.model_proto
-    for node in model.graph.node:
-        node.ClearField("metadata_props")  # Stack traces, which are most of the model's size.
+    pure = _Pure(flat, list(names))
+    program = trace(pure, leaves, [weights[name].detach().clone() for name in names.values()])
+    _refuse_frozen_weights(program, weights)
+    model = to_onnx(program, [*(each.name for each in inputs), *aliases], step_outputs + initial_outputs)
     is_large = sum(weights[name].nbytes for name in names.values()) >= _LARGE_BYTES
     prepared = is_large or any(node.op_type in _PREPARED_OPS for node in model.graph.node)
     built_in = _build_in(model.graph, set(aliases)) if prepared else []
@@ -117,6 +120,7 @@ def export(network: Network, obs: Nest, state: Nest) -> Graph:
         has_value=has_value,
         initial_outputs=initial_outputs,
         state_structure=state_structure,
+        extras_structure=extras_structure,
     )
 
 
@@ -124,22 +128,50 @@ def _input_name(position: nest.Key, *keys: nest.Key) -> str:
     return ("state" if position else "obs") + "".join(f"[{key!r}]" for key in keys)
 
 
-def _trace(pure: _Pure, leaves: list[Tensor], weights: list[Tensor]) -> torch.export.ExportedProgram:
-    """`torch.export` raises where the code branches on a tensor's values or on the batch's size."""
+def trace(module: torch.nn.Module, leaves: list[Tensor], weights: list[Tensor]) -> torch.export.ExportedProgram:
+    """Traces `module(leaves, weights)` for any number of rows in the leaves.
+
+    `torch.export` raises where the code branches on a tensor's values or on the batch's size.
+    """
     rows = torch.export.Dim("rows")
     shapes = ([{0: rows}] * len(leaves), [None] * len(weights))
+    with _quietly(), _without_validation():
+        try:
+            return torch.export.export(module, (leaves, weights), dynamic_shapes=shapes, strict=False)
+        except Exception as error:
+            # torch keeps the classes of these errors in modules that are private or experimental.
+            if "data-dependent" in str(error):
+                raise OptionError(f"it branches on the values of a tensor{_place(error)}. Use torch.where.") from error
+            if "Constraints violated" not in str(error):
+                raise
+        try:  # `len(tensor)` fixes the batch's size, unless the tracer reads the bytecode.
+            return torch.export.export(module, (leaves, weights), dynamic_shapes=shapes, strict=True)
+        except Exception as error:
+            raise OptionError("it depends on the size of the batch. For len(x), write x.shape[0].") from error
+
+
+def to_onnx(program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str]) -> "onnx.ModelProto":
+    with _quietly():
+        converted = torch.onnx.export(
+            with_exact_operators(program), input_names=inputs, output_names=outputs, dynamo=True, verbose=False
+        )
+    assert converted is not None
+    model = converted.model_proto
+    for node in model.graph.node:
+        node.ClearField("metadata_props")  # Stack traces, which are most of the model's size.
+    return model
+
+
+@contextmanager
+def _without_validation() -> Iterator[None]:
+    """By default a distribution checks its arguments, which is a branch on a tensor's values."""
+    base = torch.distributions.Distribution
+    saved = base._validate_args  # noqa: SLF001 (torch has no public way to ask)
+    base.set_default_validate_args(False)
     try:
-        return torch.export.export(pure, (leaves, weights), dynamic_shapes=shapes, strict=False)
-    except Exception as error:
-        # torch keeps the classes of these errors in modules that are private or experimental.
-        if "data-dependent" in str(error):
-            raise OptionError(f"it branches on the values of a tensor{_place(error)}. Use torch.where.") from error
-        if "Constraints violated" not in str(error):
-            raise
-    try:  # `len(tensor)` fixes the batch's size, unless the tracer reads the bytecode.
-        return torch.export.export(pure, (leaves, weights), dynamic_shapes=shapes, strict=True)
-    except Exception as error:
-        raise OptionError("it depends on the size of the batch. For len(x), write x.shape[0].") from error
+        yield
+    finally:
+        base.set_default_validate_args(saved)
 
 
 def _place(error: Exception) -> str:

@@ -27,22 +27,23 @@ class GraphInput(NamedTuple):
 
 @dataclass(frozen=True)
 class Graph:
-    """An ONNX model that holds no weight, and how to call it. The two dicts map its names to the weights'."""
+    """An ONNX model that holds no weight, and how to call it. `fed` and `built_in` map its names to the weights'."""
 
     module_name: str
     model: bytes
     inputs: list[GraphInput]
     weight_types: Mapping[str, tuple[tuple[int, ...], np.dtype[np.generic]]]
     fed: Mapping[str, str]
-    """Inputs of every call, so new ones cost nothing."""
+    """The weights that are inputs of every call. Replacing them costs nothing."""
     built_in: Mapping[str, str]
-    """Constants of a session, which can prepare them. New ones need a new session."""
+    """The weights that are constants, which ONNX Runtime can lay out. Replacing them needs a new session."""
     step_outputs: list[str]
-    """The logits, the value if there is one, and the leaves of the next state."""
+    """The logits, the value if there is one, and the leaves of the next state and of the extras."""
     has_value: bool
     initial_outputs: list[str]
     """The leaves of one row of initial state."""
     state_structure: Structure
+    extras_structure: Structure
 
 
 class _BoundCall:
@@ -51,9 +52,11 @@ class _BoundCall:
     def __init__(
         self, session: Any, graph: Graph, fed: Mapping[str, Array], inputs: list[Array], outputs: list[Array]
     ) -> None:
-        """`fed` is shared, so a later call sees what is written to it. The other two are examples."""
-        self._session, self._binding = session, session.io_binding()
-        self._inputs, self._outputs = [array.copy() for array in inputs], [array.copy() for array in outputs]
+        """The arrays of `fed` are bound as they are, so new weights are written into them. The rest are copied."""
+        self._session = session
+        self._binding = session.io_binding()
+        self._inputs = [array.copy() for array in inputs]
+        self._outputs = [array.copy() for array in outputs]
         share = import_runtime().OrtValue.ortvalue_from_numpy
         for name, array in (*fed.items(), *zip([each.name for each in graph.inputs], self._inputs, strict=True)):
             self._binding.bind_ortvalue_input(name, share(array))
@@ -107,7 +110,7 @@ class OnnxNetwork:
         self._weights = copies
 
     def initial_state(self, rows: int) -> Nest:
-        """It is computed, since a module may learn it."""
+        """The graph computes it, since it may depend on the weights."""
         graph = self._graph
         if not graph.initial_outputs:
             return ()
@@ -115,11 +118,13 @@ class OnnxNetwork:
             self._initial_row = self._run(graph.initial_outputs, [each.example for each in graph.inputs])
         return nest.unflatten(graph.state_structure, [leaf.repeat(rows, axis=0) for leaf in self._initial_row])
 
-    def step(self, obs: Nest, state: Nest) -> tuple[Array, Array | None, Nest]:
-        """Returns logits, values or None, and the next state."""
+    def step(self, obs: Nest, state: Nest) -> tuple[Array, Array | None, Nest, Nest]:
+        """Returns logits, values or None, the next state, and the module's extras."""
         graph = self._graph
         inputs = [self._read(each, obs, state) for each in graph.inputs]
-        if bound := self._bound.get(rows := tuple(map(len, inputs))):
+        rows = tuple(map(len, inputs))
+        bound = self._bound.get(rows)
+        if bound:
             outputs = bound(inputs)
         else:
             outputs = self._run(graph.step_outputs, inputs)
@@ -127,7 +132,10 @@ class OnnxNetwork:
                 self._bound[rows] = _BoundCall(self._session, graph, self._fed(), inputs, outputs)
         logits, *rest = outputs
         value = rest.pop(0) if graph.has_value else None
-        return logits, value, nest.unflatten(graph.state_structure, rest) if rest else ()
+        if not rest:
+            return logits, value, (), {}
+        state = nest.unflatten(graph.state_structure, rest)
+        return logits, value, state, nest.unflatten(graph.extras_structure, rest[len(graph.initial_outputs) :])
 
     def _read(self, wanted: GraphInput, obs: Nest, state: Nest) -> Array:
         value: Nest = (obs, state)
