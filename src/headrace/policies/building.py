@@ -153,7 +153,7 @@ def _construct(
             return built, False
         close_policy(built)
     with rebuilding(spec):
-        built = policy_class(spec.observation_space, spec.action_space, config | {"connectors": listed})
+        built = policy_class(spec.observation_space, spec.action_space, {**config, "connectors": listed})
     if is_declared and connectors_of(built) is None:
         close_policy(built)
         raise OptionError(f"{policy_class.__name__} has adds_connectors = True, but its instance has no connectors.")

@@ -141,7 +141,7 @@ def _spared_of(policy: Policy) -> set[int]:
 def _shared_with_user(
     policy: Policy, holdings: Collection[object], built_from: object, samples_spaces: bool
 ) -> dict[int, object]:
-    """By id, the objects that the user's code can reach without the policy. `holdings` are all that the policy holds."""
+    """By id, what the user's code can reach without the policy. `holdings` are all that the policy holds."""
     roots: list[object] = [np.random.random, random.random]  # These lead to the process's own generators.
     if torch := sys.modules.get("torch"):
         roots.append(torch.default_generator)

@@ -82,7 +82,7 @@ def _replaced(value: Nest, path: Path, part: Nest) -> Nest:
     if not path:
         return part
     key = path[0]
-    parts = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
+    parts: dict[Nest, Nest] = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
     parts[key] = _replaced(parts[key], path[1:], part)
     if isinstance(value, spaces.Space):
         return spaces.Dict(list(parts.items())) if isinstance(value, spaces.Dict) else spaces.Tuple(parts.values())
@@ -145,15 +145,16 @@ class NormalizeObservations(ObservationConnector):
 
     def _chosen_boxes(self, space: Space) -> dict[Path, spaces.Box]:
         parts = dict(parts_of(space) or ())
+        boxes: dict[Path, spaces.Box] = {}
         if self.keys is None:
             boxes = _float_boxes(space, ()) if parts else {(): _box(self, space)}
         else:
-            boxes = {}
             for key in self.keys:
                 if key not in parts:
                     raise OptionError(f"NormalizeObservations has the key {key!r}, but observations are {space}.")
                 part = parts[key]
-                found = {(key,): part} if isinstance(part, spaces.Box) else _float_boxes(part, (key,))
+                path: Path = (key,)
+                found = {path: part} if isinstance(part, spaces.Box) else _float_boxes(part, path)
                 if not found:
                     raise OptionError(f"NormalizeObservations needs a Box, but the part {key!r} is {part}.")
                 boxes |= found

@@ -151,7 +151,8 @@ class Composite:
     def joined(self, chosen: Mapping[Key, tuple[Nest, Array]]) -> tuple[Nest, Array]:
         """The whole action and its log-probability, from those of each part."""
         actions = self.nested({key: action for key, (action, _) in chosen.items()})
-        return actions, np.sum([logp for _, logp in chosen.values()], axis=0, dtype=np.float32)
+        logps = np.array([logp for _, logp in chosen.values()], np.float32)
+        return actions, logps.sum(axis=0)
 
 
 ActionDistribution: TypeAlias = Choices | Gaussian | Composite

@@ -46,8 +46,9 @@ class ActionHead:
         """TorchPolicy's columns, and then the module's `own`."""
         columns = {"action_logp": logp}
         if value is not None:
-            columns["vf_preds"] = value.astype(np.float32, copy=False)
-            if math.isnan(sum(value.ravel().tolist())):
+            flat = value.astype(np.float32, copy=False).ravel()
+            columns["vf_preds"] = flat if len(flat) == len(logp) else flat.reshape(value.shape)
+            if math.isnan(sum(flat.tolist())):
                 raise OptionError(f"{self.module_name}'s values hold NaN. Has training diverged?")
         if self.emit_logits and logits is not None:
             columns["logits"] = logits.copy()

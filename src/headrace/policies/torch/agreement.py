@@ -102,7 +102,7 @@ def _refuse_sequence_difference(
         acted = nest.concatenate(network.infer(_outputs, network, trial, firsts)[1:])
         differs = differing_rows(acted, learnt, _tolerance(network.inner))
         if differs.any():  # The learner's pass may have run under autocast, which acting does not.
-            again = network.sequence(*map_tensors(_copied, (obs, state)), firsts, through_ddp=False)
+            again = network.sequence(map_tensors(_copied, obs), map_tensors(_copied, state), firsts, through_ddp=False)
             differs = differing_rows(acted, _compared(again, actions), _tolerance(network.inner))
     if not differs.any():
         return
@@ -172,7 +172,7 @@ def _outputs(network: Network, trial: Trial, firsts: Tensor | None = None) -> li
 
 def _compared(step: Step, actions: Nest) -> list[Array]:
     """Extras are left out, since they need not be the same in learning and acting."""
-    values = [] if step.value is None else [step.value]
+    values = [] if step.values is None else [step.values]
     return [to_numpy(tensor) for tensor in (*comparable(step.policy, actions), *values)]
 
 

@@ -58,7 +58,7 @@ class _Scores(NamedTuple):
 
     def map(self, function: Callable[..., Tensor], *others: Self) -> "_Scores":
         fields = zip(self, *others, strict=True)
-        return _Scores(*(None if field[0] is None else map_tensors(function, *field) for field in fields))
+        return self._make(None if field[0] is None else map_tensors(function, *field) for field in fields)
 
     def as_evaluation(self, bootstrap_values: Tensor | None = None, final_values: Tensor | None = None) -> Evaluation:
         evaluation = Evaluation(self.logp, self.entropy, self.logits, self.values, bootstrap_values, final_values)
@@ -215,13 +215,13 @@ class Evaluator:
         if obs is None:
             return None
         network = self._network
-        return network.infer(network.step_inner, obs, state, len(nest.leaves(obs)[0])).value
+        return network.infer(network.step_inner, obs, state, len(nest.leaves(obs)[0])).values
 
     def _score(self, step: Step, rows: _Rows) -> _Scores:
         logits = full_precision(step.policy) if isinstance(step.policy, Tensor) else None
         policy = step.policy if logits is None else logits
         logp, entropy = score(self._network.distribution, policy, rows.mask, rows.actions)
-        return _Scores(logp, entropy, logits, step.value, step.extras)
+        return _Scores(logp, entropy, logits, step.values, step.extras)
 
     def _feed_forward(self, rows: _Rows) -> _Scores:
         count = len(nest.leaves(rows.actions)[0])
@@ -329,9 +329,9 @@ class Evaluator:
         else:
             step = network.sequence(by_time, state, firsts)
         scores = self._score(step, rows).map(lambda tensor: tensor[layout.row_places])
-        if step.value is None or is_usable is None:
+        if step.values is None or is_usable is None:
             return scores, None
-        return scores, _nan_in(network.exact_tensor(~is_usable), step.value.detach()[layout.successor_places])
+        return scores, _nan_in(network.exact_tensor(~is_usable), step.values.detach()[layout.successor_places])
 
 
 def _read(view: Mapping[str, Nest], name: str, convert: Callable[[Nest], Tensor]) -> Nest:

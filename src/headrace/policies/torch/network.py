@@ -28,9 +28,14 @@ class Step(NamedTuple):
     policy: Nest
     """What `read_policy` returns: usually logits."""
     value: Tensor | None
-    """`[rows]`, or `[rows, k]` for several."""
+    """`[rows]` or `[rows, k]`, as the module gave it. Acting drops an axis of one in NumPy, which is faster."""
     state: Nest
     extras: Mapping[str, Nest]
+
+    @property
+    def values(self) -> Tensor | None:
+        """`value`, without a last axis of one."""
+        return self.value.squeeze(1) if self.value is not None and self.value.shape[1:] == (1,) else self.value
 
 
 class Network(Portable):
@@ -82,6 +87,11 @@ class Network(Portable):
             self._checked_state("forward", state, rows)
         else:
             policy, value, extras = self._feed_forward_parts(module(obs))
+        # The usual outputs take no further call, since each would show in a small network's step.
+        has_logits = type(policy) is Tensor and policy.shape == (rows, self._width)
+        has_one_value = type(value) is Tensor and value.shape in ((rows, 1), (rows,))
+        if has_logits and (has_one_value or value is None) and type(extras) is dict and not extras:
+            return Step(policy, value, state, extras)
         return self._checked(policy, value, state, extras, (rows,))
 
     def step_inner(self, obs: Nest, state: Nest, rows: int) -> Step:
@@ -124,14 +134,10 @@ class Network(Portable):
         )
 
     def _checked(self, policy: Nest, value: Nest, state: Nest, extras: Nest, lead: Lead) -> Step:
-        is_usual = isinstance(policy, Tensor) and len(lead) == 1 and policy.shape == (lead[0], self._width)
-        if not is_usual:
-            policy = read_policy(self.distribution, policy, lead, self._anchor, f"{self.name}'s logits")
+        policy = read_policy(self.distribution, policy, lead, self._anchor, f"{self.name}'s logits")
         if value is not None:
             value = self._checked_value(value, lead)
-        if type(extras) is not dict or extras:
-            extras = self._checked_extras(extras, lead)
-        return Step(policy, value, state, extras)
+        return Step(policy, value, state, self._checked_extras(extras, lead))
 
     def _checked_value(self, value: Nest, lead: Lead) -> Tensor:
         axes = len(lead)
@@ -140,9 +146,8 @@ class Network(Portable):
                 f"{self.name}'s value must be a tensor of shape {list(lead)}, or with one more axis for several "
                 f"values, not {describe(value)}."
             )
-        if axes > 1:
-            value = value.flatten(0, 1)
-        return value[:, 0] if value.shape[1:] == (1,) else value
+        merged: Tensor = value.flatten(0, 1) if axes > 1 else value
+        return merged
 
     def _checked_extras(self, extras: Nest, lead: Lead) -> dict[str, Nest]:
         if not isinstance(extras, Mapping) or not all(isinstance(name, str) for name in extras):

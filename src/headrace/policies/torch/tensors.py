@@ -12,8 +12,15 @@ _LARGEST_TYPICAL = 1e4
 
 
 def map_tensors(function: Callable[..., Nest], value: Nest, *others: Nest) -> Nest:
-    """As `nest.map_leaves`, with a short cut for a lone tensor."""
-    return function(value, *others) if type(value) is torch.Tensor else nest.map_leaves(function, value, *others)
+    """As `nest.map_leaves`, with short cuts around dm-tree for a tensor, a plain tuple and an empty dict."""
+    kind = type(value)
+    if kind is torch.Tensor:
+        return function(value, *others)
+    if kind is tuple and all(type(other) is tuple for other in others):
+        return tuple([map_tensors(function, *parts) for parts in zip(value, *others, strict=True)])
+    if kind is dict and not value and not any(others):
+        return {}
+    return nest.map_leaves(function, value, *others)
 
 
 def as_array(tensor: torch.Tensor) -> Array:

@@ -59,8 +59,8 @@ def _translator(connector: Connector, known: dict[type, Any]) -> Any:
     return known[type(connector)]
 
 
-def torch_dtype(dtype: object) -> torch.dtype:
-    return torch.from_numpy(np.empty(0, dtype)).dtype  # type: ignore[call-overload]
+def torch_dtype(dtype: Any) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
 
 
 def by_part(space: Space, converters: dict[Any, Convert]) -> Convert:
