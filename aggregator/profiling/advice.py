@@ -11,7 +11,8 @@ from headrace.core.process.stages import ENV_RESET, ENV_STEP, IDLE, WORKER_STAGE
 
 # A learner that waits for less than this share of its time could not use more data.
 _HARDLY_WAITS = 0.1
-_SLOW_WORKER_FACTOR = 2.0
+# Workers on the same uneven envs can differ by a factor of 2 for a while, just by chance.
+_SLOW_WORKER_FACTOR = 3.0
 # Among more workers, a slow one costs too little to be the bottleneck, unless the others wait for it.
 _FEW_WORKERS = 8
 _SHORT_OF_CORES = 0.3

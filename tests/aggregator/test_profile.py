@@ -118,6 +118,7 @@ CASES = [
     (made_up([worker(env_step=30, packing=70)]), "packing", "postprocess"),
     (made_up([worker(env_step=30, recording=70)]), "recording", "storage"),
     (made_up([USUAL, SLOW, USUAL]), "slow_worker", "worker 2 10.0 times as long as the others, most of it in policy"),
+    (made_up([WAITS, WAITS._replace(steps=400)]), "env_step", "env_stepping='threads'"),
     (made_up([*[USUAL] * 20, SLOW]), "env_step", "worker 21"),
     (made_up([*[IDLES] * 20, SLOW]), "slow_worker", "worker 21"),
     (made_up([IDLES, SLOW], caller=99, waiting=1), "learner", "99%"),
