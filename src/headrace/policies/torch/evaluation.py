@@ -58,7 +58,8 @@ class _Scores(NamedTuple):
 
     def map(self, function: Callable[..., Tensor], *others: Self) -> "_Scores":
         fields = zip(self, *others, strict=True)
-        return self._make(None if field[0] is None else map_tensors(function, *field) for field in fields)
+        mapped: list[Nest] = [None if field[0] is None else map_tensors(function, *field) for field in fields]
+        return _Scores(*mapped)
 
     def as_evaluation(self, bootstrap_values: Tensor | None = None, final_values: Tensor | None = None) -> Evaluation:
         evaluation = Evaluation(self.logp, self.entropy, self.logits, self.values, bootstrap_values, final_values)
