@@ -47,7 +47,7 @@ from headrace.workers.collect.postprocessing import postprocessed
 from headrace.workers.collect.slots.collector import SlotCollector
 from headrace.workers.collect.vector.collector import VectorCollector
 from headrace.workers.collect.vector.episode_collector import EpisodeCollector
-from headrace.workers.collect.whole_episodes import joined, whole_episodes
+from headrace.workers.collect.whole_episodes import episode_ids, joined, whole_episodes
 from headrace.workers.config import PolicyOptions, WorkerConfig, WorkerInfo, check_steps
 from headrace.workers.envs import making
 from headrace.workers.envs.access import EnvRequest
@@ -357,16 +357,24 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
     def _collect_episodes(self, count: int) -> Collected:
         """Collects unrolls until `count` new episodes have ended, and picks out their rows."""
         first_id = self._counters.next_episode_id
-        wanted = list(range(first_id, first_id + count))
-        fragments: list[Collected] = []
-        lost: set[int] = set()
-        while not fragments or fragments[-1].first_open_id <= wanted[-1]:
-            fragments.append(self._collect())
-            if fragments[-1].lost_ids:  # Later episodes take the place of those that were lost with their env.
-                lost.update(fragments[-1].lost_ids)
-                wanted = sorted(set(range(first_id, first_id + count + len(lost))) - lost)[:count]
+        num_kept = count + self.num_envs  # The spare episodes take the place of any that are lost with their env.
+        kept = list(range(first_id, first_id + num_kept))
+        batches: list[Batch] = []
+        incomplete: set[int] = set()
+        while True:
+            collected = self._collect()
+            if collected.lost_ids:
+                incomplete.update(collected.lost_ids)
+                kept = sorted(set(range(first_id, first_id + num_kept + len(incomplete))) - incomplete)[:num_kept]
+            eps_ids = episode_ids(collected.batch)
+            if batches and eps_ids.isdisjoint(kept):
+                incomplete |= eps_ids  # Quick envs play on while a slow one is awaited. Their rows must not pile up.
+            else:
+                batches.append(collected.batch)
+            if collected.first_open_id > kept[count - 1]:
+                break
         self._collector.abandon()
-        return fragments[-1]._replace(batch=whole_episodes([fragment.batch for fragment in fragments], wanted))
+        return collected._replace(batch=whole_episodes(batches, kept[:count]))
 
     def _collect_groups(self, steps: int, num_episodes: int | None) -> Collected:
         """Collects until it has `num_episodes` if that is given, or else `steps`, or until all allowed groups end."""

@@ -14,7 +14,7 @@ from pettingzoo.classic import rps_v2
 import headrace
 from headrace import HeadraceError, SampleTimeoutError, WorkerError, WorkerSet, sample_stream
 from headrace.testing import CountingEnv
-from tests.support import assert_no_counted_step_repeats, fresh, kill, read_until, run_script
+from tests.support import assert_no_counted_step_repeats, eventually, fresh, kill, read_until, run_script
 
 SMALL = {"rollout_fragment_length": 10, "train_batch_size": 40, "num_envs_per_worker": 2, "info_keys": {"level": 0}}
 
@@ -214,7 +214,8 @@ def test_a_curriculum_survives_a_killed_worker_and_reaches_new_ones(tree, transp
         workers.set_attr("level", 1)
         workers.set_attr("level", [5, 6, 7, 8])
         known = set(fresh(read_until(stream, lambda got: len(set(fresh(got, "obs")[:, 0])) == 4), "obs")[:, 0])
-        time.sleep(0.5)  # The queue fills, so that no request is in flight to show the death.
+        # Once the queue is full, no request is in flight to show the death.
+        eventually(lambda: not stream.stats()["num_requests_in_flight"])
         kill(workers.remote_workers()[1])
         assert workers.get_attr("level") == [5, 6, 7, 8]
         batches = read_until(stream, lambda got: len(set(fresh(got, "obs")[:, 0]) - known) == 2)

@@ -195,7 +195,7 @@ class EvaluationWorker(RemoteRolloutWorker):
             self._replay_round()
             return []
         assert collected.envs is not None
-        taken = []
+        taken: list[tuple[int, Episode]] = []
         for env, episode in zip(collected.envs.tolist(), collected.episodes.as_objects(), strict=True):
             if not self._owed[env]:
                 continue

@@ -29,7 +29,9 @@ class Form:
         leaves, structure = ([value], None) if spec.structure is None else nest.flatten(value, sorted_levels=0)
         if structure != spec.structure:
             leaves, structure = nest.flatten(nest.in_order(value, spec.structure), sorted_levels=0)
-            if (now := nest.paths(structure)) != (before := nest.paths(spec.structure)):
+            now = nest.paths(structure)
+            before = nest.paths(spec.structure)
+            if now != before:
                 raise BatchError(f"{self._name!r} must keep its nesting, but has the parts {now} after {before}.")
         leaves = [np.asarray(leaf) for leaf in leaves]
         for index, (leaf, dtype, shape) in enumerate(zip(leaves, spec.dtypes, spec.shapes, strict=True)):

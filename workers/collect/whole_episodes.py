@@ -32,6 +32,11 @@ def joined(pieces: list[Collected]) -> Collected:
     return Collected(_concatenated([piece.batch for piece in pieces]), Episodes.concatenate(episodes), league)
 
 
+def episode_ids(batch: Batch) -> set[int]:
+    parts = [batch] if isinstance(batch, SampleBatch) else batch.values()
+    return {eps_id for part in parts if part.count for eps_id in np.unique(part["eps_id"]).tolist()}
+
+
 def whole_episodes(fragments: list[Batch], wanted: Sequence[int]) -> Batch:
     """The rows of the wanted episodes as a flat batch: episode after episode, and within one, agent after agent."""
     rows = _concatenated(fragments)
@@ -48,7 +53,8 @@ def _concatenated(fragments: list[Batch]) -> Batch:
 
 
 def _select(batch: SampleBatch, wanted: Sequence[int]) -> SampleBatch:
-    ids, ends = batch["eps_id"], batch.episode_ends()
+    ids = batch["eps_id"]
+    ends = batch.episode_ends()
     # The sort is stable. `t` is no key, since it starts again when an agent comes back into an episode.
     order = np.lexsort([batch[name] for name in ("agent_id", "eps_id") if name in batch])
     rows = order[np.isin(ids[order], wanted)]

@@ -29,7 +29,7 @@ def is_async_pool(vector: Vector) -> bool:
     pool: Any = vector.unwrapped
     if not (is_pool(pool) and pool.is_async):
         return False
-    if pool is not vector:
+    if vector is not vector.unwrapped:
         raise OptionError(
             f"The vector wrapper {type(vector).__name__} takes each step for one of all envs, but an EnvPool whose "
             "batch_size is below its num_envs gives other envs each time. Leave out batch_size, or use connectors in "
@@ -44,7 +44,8 @@ class _PoolWithSpares(SeededPool):
     def __init__(self, pool: Any, num_spares: int) -> None:
         super().__init__(pool)
         config = self._spec.config
-        seeds = {"env_seed": []} if "env_seed" in config._fields else {}  # It has an entry for each env.
+        # `env_seed` has an entry for each env, and so would be too short.
+        seeds: dict[str, list[int]] = {"env_seed": []} if "env_seed" in config._fields else {}
         self._spec = type(self._spec)(config._replace(num_envs=config.num_envs + num_spares, **seeds))
 
     def begin_resets(self, envs: Array) -> None:

@@ -5,7 +5,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from headrace.core import nest
 from headrace.core.batch.dtypes import holds
 from headrace.core.batch.episodes import Path
 from headrace.core.errors import BatchError, OptionError, OptionTypeError
@@ -125,11 +124,6 @@ class InfoColumns:
                 holder = holder.setdefault(parent, {})
             holder[key.path[-1]] = column
         return info
-
-    def row(self, info: Nest) -> dict[str, Nest]:
-        """One step's values, each in its key's dtype."""
-        columns = [(key.read([info]), key.fill.dtype) for key in self.keys]
-        return self.nested([nest.copy((x if dtype.kind == "U" else x.astype(dtype))[0]) for x, dtype in columns])
 
     def unseen(self) -> list[str]:
         return [key.name for key in self.keys if not key.seen]

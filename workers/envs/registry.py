@@ -41,8 +41,8 @@ def _refuse(message: str, **kwargs: object) -> NoReturn:
 
 
 def _loaded(pickled: bytes) -> EnvSpec:
-    spec: EnvSpec
-    spec, of_script = pickle.loads(pickled)
+    loaded: tuple[EnvSpec, dict[str, object]] = pickle.loads(pickled)
+    spec, of_script = loaded
     vars(sys.modules["__main__"]).update(of_script)
     return spec
 

@@ -22,12 +22,16 @@ def needs_vector(spec: EnvSpec) -> bool:
     return is_native(spec, seeds_each=False) and not str(spec.vector_entry_point).startswith("gymnasium.")
 
 
+def _sign(reward: Nest) -> Nest:
+    return np.sign(reward)
+
+
 def single_from_vector(spec: EnvSpec) -> gymnasium.Env[Nest, Nest]:
     if not is_from_ale(spec):
         return _OnlyEnvOf(checked_vector(make_native(spec, 1)))
     vector = gymnasium.make_vec(spec, 1, vectorization_mode="vector_entry_point", **UNCLIPPED_ALE)
     scored = RecordEpisodeStatistics(_OnlyEnvOf(checked_vector(vector)))
-    return TransformReward(scored, np.sign) if spec.kwargs.get("reward_clipping", True) else scored
+    return TransformReward(scored, _sign) if spec.kwargs.get("reward_clipping", True) else scored
 
 
 class _OnlyEnvOf(gymnasium.Wrapper[Nest, Nest, Nest, Nest]):
@@ -49,7 +53,8 @@ class _OnlyEnvOf(gymnasium.Wrapper[Nest, Nest, Nest, Nest]):
         return self._only(obs), info_of_row(info, 0, 1)
 
     def step(self, action: Nest) -> tuple[Nest, Nest, bool, bool, dict[str, Any]]:
-        actions = concatenate(self.action_space, [action], create_empty_array(self.action_space, 1))
+        empty: Nest = create_empty_array(self.action_space, 1)
+        actions = concatenate(self.action_space, [action], empty)
         batch, rewards, terminateds, truncateds, infos = self.env.step(actions)
         obs = self._only(batch)
         info = info_of_row(infos, 0, 1)

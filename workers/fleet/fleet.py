@@ -111,7 +111,8 @@ class BaseFleet(Closing, EnvWorkers):
         return wrapper_statistics.pooled([own for index, own in self._statistics().items() if tasks[index] == tasks[1]])
 
     def stop_evaluating(self) -> None:
-        evaluator, self._evaluator = self._evaluator, None
+        evaluator = self._evaluator
+        self._evaluator = None
         if evaluator:
             evaluator.close()
 

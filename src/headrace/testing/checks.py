@@ -79,7 +79,8 @@ def check_policy(
         action_space: Likewise.
         config: For a policy that has to be built.
     """
-    if isinstance(spec := getattr(policy, "policy_spec", None), PolicySpec):
+    spec = getattr(policy, "policy_spec", None)
+    if isinstance(spec, PolicySpec):
         observation_space = spec.observation_space if observation_space is None else observation_space
         action_space = spec.action_space if action_space is None else action_space
     if observation_space is None or action_space is None:
@@ -87,7 +88,8 @@ def check_policy(
     with ExitStack() as cleanup:
         with _doing("Making a copy of the policy, as each worker does,"):
             if building.is_instance(policy):
-                spec, policy = None, cloning.clone(policy, 0)
+                spec = None
+                policy = cloning.clone(policy, 0)
             else:
                 spec = building.spec_for(policy, config, (observation_space, action_space))
                 policy = building.create(DEFAULT_POLICY_ID, spec, 0, 0)

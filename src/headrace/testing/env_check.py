@@ -79,7 +79,8 @@ class _Seen:
 
     def _compare_finals(self, batch: SampleBatch) -> None:
         """A vector env's env i of n plays the episodes i, i + n, i + 2n and so on."""
-        obs, ids = batch["obs"], batch["eps_id"].tolist()
+        obs = batch["obs"]
+        ids = batch["eps_id"].tolist()
         for place, row in enumerate(batch.episode_ends().nonzero()[0].tolist()):
             final = nest.take(batch.final_obs, [place])
             if same_obs(final, nest.take(obs, [row])):

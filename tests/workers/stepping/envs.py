@@ -134,6 +134,7 @@ class Odd(gymnasium.Env):
 
     def __init__(self, has_lock):
         self._info = {"lock": threading.Lock()} if has_lock else {}
+        self._info["itself"] = self._info
         self._t = 0
 
     def _obs(self):

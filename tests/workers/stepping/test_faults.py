@@ -6,11 +6,13 @@ import subprocess
 import sys
 import textwrap
 import threading
+import tracemalloc
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import gymnasium
+import numpy as np
 import psutil
 import pytest
 
@@ -22,6 +24,7 @@ from headrace import (
     SampleTimeoutError,
     WorkerError,
     sample_stream,
+    worker_context,
 )
 from headrace.testing import CountingPolicy
 from headrace.workers.envs.runners.processes import MOST_LOSSES
@@ -141,6 +144,38 @@ def test_an_episode_that_was_lost_is_not_among_those_that_were_asked_for(batch_m
         batch = worker.sample(num_episodes=2)
     assert not (tmp_path / "exit").exists()
     assert batch["t"].tolist() == [0, 1, 2, 3, 4] * 2 and batch["terminateds"].sum() == 2
+
+
+def test_a_quick_envs_rows_do_not_pile_up_while_a_slow_envs_episode_is_awaited():
+    has_played_long = threading.Event()
+
+    class Large(gymnasium.Env):
+        observation_space = gymnasium.spaces.Box(0, 1, (100_000,), np.uint8)
+        action_space = gymnasium.spaces.Discrete(2)
+
+        def __init__(self):
+            self.is_slow = worker_context().env_index == 0
+            self.num_steps = 0
+
+        def reset(self, **options):
+            assert not self.is_slow or has_played_long.wait(120)
+            return np.zeros(100_000, np.uint8), {}
+
+        def step(self, action):
+            self.num_steps += 1
+            if self.num_steps == 500:
+                has_played_long.set()
+            return np.zeros(100_000, np.uint8), 0.0, self.num_steps % 2 == 0, False, {}
+
+    with RolloutWorker(Large, None, 2, 2, env_stepping="threads") as worker:
+        tracemalloc.start()
+        try:
+            batch = worker.sample(num_episodes=2)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert batch["t"].tolist() == [0, 1, 0, 1]
+    assert peak < 250 * 100_000
 
 
 def test_a_call_reaches_the_successor_of_an_env_that_was_killed_with_its_settings_and_statistics():

@@ -203,7 +203,8 @@ class VectorCollector:
         for tick in range(first, stop):
             if is_recurrent:
                 buffers["state"].rows[tick] = state
-            if (mask := stepper.mask) is not None:
+            mask = stepper.mask
+            if mask is not None:
                 buffers["action_mask"].rows[tick] = mask
             stage_log.extend((POLICY, perf_counter()))
             actions, state, extras = act(stepper.obs, state, explore, mask, counters.timestep, stepper.info)

@@ -168,11 +168,13 @@ class EpisodeCollector:
             if not tick:
                 buffers["fillers"].rows[0] = False
                 buffers["fillers"].rows[0, schedule.filling] = True
-            obs = observations[tick] = connected.obs if connected else stepper.obs
+            obs = connected.obs if connected else stepper.obs
+            observations[tick] = obs
             eps_ids[tick] = schedule.ids
             if self._is_recurrent:
                 buffers["state"].rows[tick] = self._state
-            if (mask := stepper.mask) is not None:
+            mask = stepper.mask
+            if mask is not None:
                 buffers["action_mask"].rows[tick] = mask
             if self._keeps_env_obs:
                 buffers["raw_obs"].rows[tick] = stepper.obs

@@ -23,7 +23,8 @@ class StepBuffer:
     """
 
     def __init__(self, name: str, example: Nest, ticks: int, num_envs: int, fixed: bool = False) -> None:
-        self._form = form = Form(name, example, num_envs)
+        form = Form(name, example, num_envs)
+        self._form = form
         self._width = num_envs
         self._is_plain = fixed and form.spec.structure is None and form.spec.dtypes[0].kind != "U"
         # Zeros, since widening converts the cells that were never written too.

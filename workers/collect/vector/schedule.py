@@ -36,7 +36,8 @@ class EpisodeSchedule:
         use_masks: bool,
         wants_info: bool,
     ) -> None:
-        self._stack = stack = EnvStack(vector, wants_info, may_wait=True)
+        stack = EnvStack(vector, wants_info, may_wait=True)
+        self._stack = stack
         self._waits = stack.waits
         self._groups = groups
         self._counters = counters

@@ -17,6 +17,7 @@ from headrace.core.process import pickling
 from headrace.core.process.context import WorkerContext, set_for_process
 from headrace.core.process.seeds import seed_global_generators
 from headrace.workers.envs import registry
+from headrace.workers.envs.info_keys import DEEPEST_INFO
 from headrace.workers.envs.interfaces import News
 from headrace.workers.envs.runners.channel import EnvChannel
 from headrace.workers.envs.runners.host import STEP_OR_RESET, Answer, Description, EnvHost, EnvRecipe, Reply
@@ -101,10 +102,11 @@ def _packed(channel: EnvChannel, reply: Reply) -> bytes:
         return _packed(channel, Answer(STEP_OR_RESET, error=refusal))
 
 
-def _portable_info(info: object) -> object:
+def _portable_info(info: object, depth: int = 0) -> object:
     """The info with None for each value that cannot be pickled."""
     if isinstance(info, Mapping):
-        return {key: _portable_info(value) for key, value in info.items()}
+        items = info.items() if depth <= DEEPEST_INFO else ()
+        return {key: _portable_info(value, depth + 1) for key, value in items if value is not info}
     try:
         pickling.dumps(info)
     except Exception:
@@ -145,7 +147,8 @@ def main(link_fd: int, aside_fd: int, memory_fd: int) -> None:
     memory = open(memory_fd, "r+b", buffering=0)  # noqa: SIM115
     channel = EnvChannel(_link(link_fd), memory, writes_memory=True)
     messages = _messages(channel)
-    if (start := next(messages, None)) is None:
+    start = next(messages, None)
+    if start is None:
         return
     host = _Host(start)
     aside = EnvChannel(_link(aside_fd))

@@ -155,7 +155,8 @@ class ProcessRunner(ConcurrentRunner):
                 files.append(theirs.enter_context(other).fileno())
             pid = self._launcher.start([*files, memory.fileno()])
             on_failure.pop_all()
-        process = self._processes[env] = _Process(pid, EnvChannel(links[0], memory), EnvChannel(links[1]))
+        process = _Process(pid, EnvChannel(links[0], memory), EnvChannel(links[1]))
+        self._processes[env] = process
         for channel in (process.channel, process.aside):
             self._channels[channel.fd] = env, channel
             self._poll.register(channel.fd, select.POLLIN)

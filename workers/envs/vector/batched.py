@@ -41,7 +41,8 @@ def single_spaces(env: Any) -> tuple[Space, Space] | None:
 def _row_space(space: object, num_envs: int) -> Space | None:
     """Undoes Gymnasium's `batch_space`. None unless the space has that many rows, all alike."""
     if isinstance(space, spaces.Dict):
-        parts = {key: row for key, part in space.items() if (row := _row_space(part, num_envs)) is not None}
+        rows = {key: _row_space(part, num_envs) for key, part in space.items()}
+        parts = {key: row for key, row in rows.items() if row is not None}
         return spaces.Dict(list(parts.items())) if len(parts) == len(space) else None
     if isinstance(space, spaces.Box) and len(space.shape) > 1 and space.shape[0] == num_envs:
         is_alike = (space.low == space.low[0]).all() and (space.high == space.high[0]).all()
