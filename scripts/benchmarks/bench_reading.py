@@ -5,6 +5,7 @@ It needs the extras `atari` and `offline`. Each figure comes from a process of i
 
 import argparse
 import os
+import pickle
 import shutil
 import statistics
 import subprocess
@@ -12,21 +13,28 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench_recording import folder_bytes, write
+from bench_recording import LENGTH, folder_bytes, fragments, write
 
 import headrace
 
+STEPS = 8000
+# It writes a worker's fragments, and then the same steps as flat batches with a column `new_obs`.
 WRITE = """
-import sys, time
+import pickle, sys, tempfile, time
 import headrace
-from bench_recording import fragments
 
-batches = list(fragments("Pong", 16_000))
-with headrace.Recorder(sys.argv[1]) as recorder:
-    start = time.process_time()
-    for batch in batches:
-        recorder.write(batch)
-print(sum(batch.count for batch in batches) / (time.process_time() - start))
+def rate(batches, folder):
+    with headrace.Recorder(folder) as recorder:
+        start = time.process_time()
+        for batch in batches:
+            recorder.write(batch)
+    return sum(batch.count for batch in batches) / (time.process_time() - start)
+
+batches = [headrace.SampleBatch(**arguments) for arguments in pickle.load(sys.stdin.buffer)]
+with tempfile.TemporaryDirectory() as scratch:
+    rate(batches, scratch)  # The first pass pays for fresh memory.
+    print(rate(batches, sys.argv[1]))
+    print(rate([headrace.SampleBatch(dict(batch, new_obs=batch.next_obs())) for batch in batches], scratch))
 """
 READ = """
 import ast, resource, sys, time, zlib
@@ -63,17 +71,31 @@ def read(folder: str, source: Path, **options: object) -> tuple[float, float, in
     return float(rate), float(peak), int(checksum)
 
 
-def round_trip(source: Path) -> tuple[dict[str, float], int]:
+def sampled() -> tuple[bytes, int]:
+    """The arguments of each fragment's SampleBatch, as a pickle that any checkout reads; and the number of steps."""
+    batches = list(fragments("Pong", STEPS))
+    arguments = [
+        {"columns": dict(x), "unroll_length": LENGTH, "bootstrap_obs": x.bootstrap_obs, "final_obs": x.final_obs}
+        for x in batches
+    ]
+    return pickle.dumps(arguments, 5), sum(batch.count for batch in batches)
+
+
+def round_trip(source: Path, batches: bytes, steps: int) -> tuple[dict[str, float], int]:
     """The figures of one checkout, and a checksum of the observations that it read back."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(source), str(Path(__file__).resolve().parent)])}
+    environment = os.environ | {"PYTHONPATH": str(source)}
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-c", WRITE, folder]
-        printed = subprocess.run(command, env=environment, cwd=folder, stdout=subprocess.PIPE, check=True, timeout=600)
+        printed = subprocess.run(
+            command, input=batches, env=environment, cwd=folder, stdout=subprocess.PIPE, check=True, timeout=600
+        )
         read_rate, _, checksum = read(folder, source)
+        from_fragments, from_flat = map(float, printed.stdout.split())
         figures = {
-            "steps written a CPU second": float(printed.stdout),
+            "steps of fragments written a CPU second": from_fragments,
+            "steps with new_obs written a CPU second": from_flat,
             "steps read a CPU second": read_rate,
-            "bytes a step": folder_bytes(folder) / 16_000,
+            "bytes a step": folder_bytes(folder) / steps,
         }
     return figures, checksum
 
@@ -82,9 +104,10 @@ def speed(sources: dict[str, Path], rounds: int) -> None:
     """The checkouts take turns on the same steps, so that a drift in the machine's speed falls on both alike."""
     results: dict[str, list[dict[str, float]]] = {name: [] for name in sources}
     checksums = set()
+    batches, steps = sampled()
     for _ in range(rounds):
         for name, source in sources.items():
-            figures, checksum = round_trip(source)
+            figures, checksum = round_trip(source, batches, steps)
             results[name].append(figures)
             checksums.add(checksum)
     if len(checksums) > 1:
