@@ -1,6 +1,7 @@
 """Measures how fast a stream turns ready-compressed fragments into train batches, beside another checkout.
 
-The batches are replayed, so nothing is sampled meanwhile and every core is free. It needs the extra `atari`.
+The batches are replayed, so nothing is sampled meanwhile. Run it on an idle machine: where the other cores are
+busy, the scheduler may put all decoding threads on one. It needs the extra `atari`.
 """
 
 import argparse
