@@ -22,8 +22,6 @@ from headrace.workers.league.policy_mapping import MappingFunction, PolicyMappin
 logger = logging.getLogger("headrace")
 
 _EPISODES_TRIED = 64
-_PICKLED_BYTES_PER_BATCH = 4096
-"""The average cost that `has_changed` may have. A plain function and its strategy take about a quarter of this."""
 
 
 class _HasSpaces(Protocol):
@@ -59,8 +57,10 @@ class CheckedMapping(PolicyMapping):
         self._strategies = list({id(one): one for one in found if isinstance(one, StrategySpec)}.values())
         self._revisions = [revision_of(strategy) for strategy in self._strategies]
         self.progress = _Progress({}, {}, {})
-        self._pickled_bytes = self._contents.nbytes if self._contents else 0
-        self._batches_since_pickled = 0
+        self._bulky = self._contents.bulky if self._contents else []
+        """As the last search found them."""
+        self._plain: dict[int, object] = {}
+        """By `id`, those of `_bulky` that are known to hold no strategy."""
         self._has_warned_of_pickling = False
         self.packed: PackedMapping | None = None
         """For remote workers that have the previous mapping. `check` sets it."""
@@ -172,15 +172,17 @@ class CheckedMapping(PolicyMapping):
     def _holds_other_strategies(self, has_news: bool) -> bool:
         """No object can report an assignment such as `pool = other`, so the function is pickled to see what it holds.
 
-        That is done at once if a strategy has been made. A switch between existing strategies comes without any
-        report, so while there are several the function is also pickled regularly, the more rarely the larger it is.
+        A switch between strategies that exist already comes without any report, so this is done for every batch. Unless
+        a strategy has been made or changed, it leaves out the bulky values that held none.
         """
         if not self._contents or not self._contents.strategies or num_strategies() == 1:
             return False
-        self._batches_since_pickled += 1
-        if not has_news and self._batches_since_pickled * _PICKLED_BYTES_PER_BATCH < self._pickled_bytes:
-            return False
-        contents = contents_of(self.mapping_fn)
+        if has_news:
+            contents = contents_of(self.mapping_fn)
+        else:
+            self._plain = {id(one): one for one in self._bulky if id(one) in self._plain or _is_plain(one)}
+            contents = contents_of(self.mapping_fn, skipped=self._plain)
+        self._bulky = contents.bulky
         if contents.error is None and list(map(id, contents.strategies)) != list(map(id, self._contents.strategies)):
             return True
         if contents.error is not None and not self._has_warned_of_pickling:
@@ -190,6 +192,9 @@ class CheckedMapping(PolicyMapping):
                 "assign in the place of another does not reach them. Give the function only the state that it needs.",
                 contents.error,
             )
-        self._pickled_bytes = contents.nbytes
-        self._batches_since_pickled = 0
         return False
+
+
+def _is_plain(value: object) -> bool:
+    contents = contents_of(value)
+    return contents.error is None and not contents.strategies

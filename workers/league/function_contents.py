@@ -13,6 +13,8 @@ import io
 import random
 import sys
 import sysconfig
+from collections import deque
+from collections.abc import Container
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
@@ -26,6 +28,8 @@ from headrace.core.process.code_names import with_inner
 from headrace.policies.strategy import ReportingList, StrategySpec
 
 _DEEPEST = 6
+_CONTAINERS = (list, tuple, dict, set, frozenset, deque)
+_MOST_ITEMS_OF_SMALL = 64
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
@@ -68,22 +72,27 @@ class FunctionContents(NamedTuple):
     generators: list[object]
     strategies: list[StrategySpec]
     """One entry for each reference to a strategy, in the order of pickling."""
-    nbytes: int
-    """How much was pickled to find all this."""
+    bulky: list[object]
+    """Its arrays and long containers, which take most of the time of a search."""
     error: str | None
     """Why the function itself cannot be pickled."""
 
 
-def contents_of(function: object) -> FunctionContents:
-    """Covers the function, the helpers that it calls, and the methods of the objects that it holds."""
-    return _Search(function).run()
+def contents_of(function: object, skipped: Container[int] = ()) -> FunctionContents:
+    """Covers the function, the helpers that it calls, and the methods of the objects that it holds.
+
+    It does not look into the bulky values whose `id` is in `skipped`.
+    """
+    return _Search(function, skipped).run()
 
 
 class MappingPickler(pickling.Pickler):
     """Notes the code, generators and strategies that it pickles. It writes a strategy's lists as their tokens."""
 
-    def __init__(self, file: io.BytesIO, **options: object) -> None:
+    def __init__(self, file: io.BytesIO, skipped: Container[int] = (), **options: object) -> None:
         super().__init__(file, **options)
+        self._skipped = skipped
+        self.bulky: list[object] = []
         self.code: list[tuple[object, bool]] = []
         """Each function and class, and whether it is written as a name that the reader imports."""
         self.generators: list[object] = []
@@ -98,6 +107,11 @@ class MappingPickler(pickling.Pickler):
             return int(value.token)
         if issubclass(kind, StrategySpec):
             self.strategies.append(value)
+        elif id(value) in self._skipped:
+            self.bulky.append(value)
+            return 0
+        elif issubclass(kind, _CONTAINERS) and len(value) > _MOST_ITEMS_OF_SMALL:
+            self.bulky.append(value)
         return None
 
     def reducer_override(self, value: object) -> object:
@@ -106,6 +120,8 @@ class MappingPickler(pickling.Pickler):
             self.code.append((value, reduced is NotImplemented))
         elif isinstance(value, _GENERATORS):
             self.generators.append(value)
+        elif hasattr(type(value), "__dlpack__"):  # An array of any library.
+            self.bulky.append(value)
         elif callable(value):
             wrapped = inspect.getattr_static(value, "__wrapped__", None)  # As `functools.cache` has.
             if wrapped:
@@ -114,13 +130,14 @@ class MappingPickler(pickling.Pickler):
 
 
 class _Search:
-    def __init__(self, function: object) -> None:
+    def __init__(self, function: object, skipped: Container[int]) -> None:
         self._function = function
+        self._skipped = skipped
         self._own_package = _module_of(function).partition(".")[0]
         self._values: list[ModuleValue] = []
         self._generators: dict[int, object] = {}
         self._strategies: list[StrategySpec] = []
-        self._nbytes = 0
+        self._bulky: list[object] = []
         self._names = {"__call__"}
         """Every name in the code that was read so far. Any of them may be an attribute of any of the `_owners`."""
         self._owners: list[ModuleType | type] = []
@@ -136,7 +153,7 @@ class _Search:
                 for name in list(vars(owner)):
                     if name in self._names or (isinstance(owner, type) and _is_special(name)):
                         self._take(owner, name)
-        return FunctionContents(self._values, list(self._generators.values()), self._strategies, self._nbytes, error)
+        return FunctionContents(self._values, list(self._generators.values()), self._strategies, self._bulky, error)
 
     def _is_users(self, module_name: str) -> bool:
         """Whether the module's globals are sent. An installed package's are only if it has to do with the league."""
@@ -159,14 +176,13 @@ class _Search:
 
     def _look_into(self, value: object) -> str | None:
         """Notes what a value holds, and follows the code in it. If it cannot be pickled, returns the reason."""
-        file = io.BytesIO()
-        pickler = MappingPickler(file, protocol=5, buffer_callback=lambda buffer: False)  # Arrays are not copied.
+        # With a `buffer_callback`, NumPy's arrays are not copied.
+        pickler = MappingPickler(io.BytesIO(), self._skipped, protocol=5, buffer_callback=lambda buffer: False)
         try:
             pickler.dump(value)
         except Exception as error:  # Pickling runs the value's own code, which may raise anything.
             return repr(error)
-        finally:
-            self._nbytes += file.tell()
+        self._bulky += pickler.bulky
         self._generators |= {id(generator): generator for generator in pickler.generators}
         self._strategies += pickler.strategies
         for code, is_imported in pickler.code:

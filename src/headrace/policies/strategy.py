@@ -42,10 +42,12 @@ def num_strategies() -> int:
 
 def _reporting(method: Callable[..., Any], *, only_appends: bool = False) -> Any:
     def mutate(self: "ReportingList", *args: object, **kwargs: object) -> object:
-        number = _report()
-        if not only_appends:
-            self.token = number
-        return method(self, *args, **kwargs)
+        try:
+            return method(self, *args, **kwargs)
+        finally:  # Only now, or another thread could take the report before the change is there.
+            if not only_appends:
+                self.token = next(_report_numbers)
+            _report()
 
     return mutate
 

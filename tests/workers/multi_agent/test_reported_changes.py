@@ -143,16 +143,49 @@ class Large:
         return self.pools[0]
 
 
-def test_a_large_function_is_pickled_rarely_but_a_switch_of_its_strategies_is_not_missed():
+def test_a_switch_of_strategies_counts_at_once_in_a_large_function():
     function = Large()
     link = Link(function)
-    Large.num_pickled = 0
-    assert not any(link.learners.has_changed() for _ in range(100))
-    assert Large.num_pickled <= 5
+    assert not any(link.learners.has_changed() for _ in range(3))
     function.pools.reverse()
-    assert any(link.learners.has_changed() for _ in range(30))
+    assert link.learners.has_changed()
     link.send()
     function.pools[0] = both()
+    assert link.learners.has_changed()
+
+
+def test_a_switch_of_strategies_counts_at_once_inside_a_long_list():
+    pools = [both(), both()]
+    seats = [*range(5000), {"pool": pools[0]}]
+    link = Link(lambda agent: seats[-1]["pool"])
+    assert not any(link.learners.has_changed() for _ in range(3))
+    seats[-1]["pool"] = pools[1]
+    assert link.learners.has_changed()
+
+
+def test_a_long_history_is_not_read_again_to_look_for_a_switch():
+    def lines_with(size):
+        state = SimpleNamespace(pool=both(), spare=both(), history=[[number] for number in range(size)])
+        link = Link(lambda agent: state.pool)
+        assert not any(link.learners.has_changed() for _ in range(3))
+        state.history.append([])
+        lines = lines_run(link.learners.has_changed)
+        state.history.append(both())
+        assert link.learners.has_changed()
+        return lines
+
+    assert lines_with(10_000) < lines_with(1000) + 1000
+
+
+def test_a_change_is_not_lost_if_another_thread_looks_while_it_is_made():
+    pool = both()
+    link = Link(lambda agent: pool)
+
+    def new_members():
+        link.learners.has_changed()
+        yield "new"
+
+    pool.policy_ids.extend(new_members())
     assert link.learners.has_changed()
 
 
