@@ -316,8 +316,6 @@ def test_a_stored_named_tuple_is_never_imported():
 
 def stacking(mix):
     class Stacking(MLPPolicy):
-        adds_connectors = True
-
         def __init__(self, observation_space, action_space, config=None):
             own = [connectors.FlattenObservations(), connectors.NormalizeObservations(), connectors.StackFrames(2)]
             assert isinstance(observation_space, Dict)
@@ -357,12 +355,14 @@ def test_a_subclass_that_adds_connectors_is_built_once_if_it_says_so_and_else_tw
         assert built_for == shapes
 
 
-def test_a_subclass_that_fails_behind_its_own_connectors_is_told_the_cure(tmp_path):
-    kind = stacking(lambda own, given: own)
-    kind.adds_connectors = False
-    save_policies(tmp_path, {"a": kind(Dict(x=SPACES[0]), SPACES[1])})
-    with pytest.raises(Exception, match="adds_connectors = True"):
-        load(tmp_path, policy_classes=[kind])
+def test_a_constructor_that_fails_behind_connectors_which_it_does_not_add_raises_its_own_error():
+    class Raw(MLPPolicy):
+        def __init__(self, observation_space, action_space, config):
+            super().__init__(observation_space["x"], action_space, config)
+
+    config = {"connectors": [connectors.FlattenObservations()]}
+    with pytest.raises(TypeError, match="not subscriptable"):
+        headrace.create_policy_for_framework("a", Raw, config, Dict(x=SPACES[0]), SPACES[1])
 
 
 def test_a_config_cannot_ask_a_subclass_for_connectors_that_it_would_drop():

@@ -134,7 +134,7 @@ def _construct(
     """Also returns whether the policy has set up the spec's connectors by itself.
 
     A subclass that adds connectors in its constructor needs the env's own spaces. It may declare that with
-    `adds_connectors = True`. Otherwise its first instance shows it, by having connectors although it was given none.
+    `adds_connectors = True`. Otherwise an instance shows it, by having connectors although it was given none.
     """
     listed = list(listed_connectors(spec))
     if not listed or not isinstance(policy_class, type):
@@ -143,15 +143,13 @@ def _construct(
     if not is_declared:
         try:
             built = policy_class(*seen_spaces, config)
-        except Exception as error:
-            error.add_note(
-                f"{policy_class.__name__} was given the spaces behind the connectors {listed}. If its constructor adds "
-                "those itself, give the class the attribute adds_connectors = True."
-            )
-            raise
-        if connectors_of(built) is None:
-            return built, False
-        close_policy(built)
+        except Exception:  # Its own connectors may not fit the spaces behind them.
+            if not _adds_connectors(policy_class, spec, config):
+                raise
+        else:
+            if connectors_of(built) is None:
+                return built, False
+            close_policy(built)
     with rebuilding(spec):
         built = policy_class(spec.observation_space, spec.action_space, {**config, "connectors": listed})
     if is_declared and connectors_of(built) is None:
@@ -159,6 +157,17 @@ def _construct(
         raise OptionError(f"{policy_class.__name__} has adds_connectors = True, but its instance has no connectors.")
     # Only a shipped constructor notes a spec, and so takes part in `rebuilding`. The caller refuses any other class.
     return built, bool(listed_connectors(spec_of(built)))
+
+
+def _adds_connectors(policy_class: Callable[..., Policy], spec: PolicySpec, config: Config) -> bool:
+    """Whether an instance for the env's own spaces has connectors, although it was given none."""
+    try:
+        built = policy_class(spec.observation_space, spec.action_space, config)
+    except Exception:  # The class works for neither pair of spaces. The caller raises its first error.
+        return False
+    has_connectors = connectors_of(built) is not None
+    close_policy(built)
+    return has_connectors
 
 
 def _storable(spec: PolicySpec, policy: Policy) -> PolicySpec:
