@@ -118,8 +118,15 @@ def test_a_mask_applies_to_each_categorical_part(name):
     assert set(map(tuple, actions["a"][1].tolist())) == {(1, 0), (1, 1)}
 
 
-def test_a_categorical_never_gives_a_choice_that_has_no_probability():
-    policy = policy_for(Discrete(2), Headed(lambda x: td.Categorical(probs=x.new_tensor([1, 0]).expand(len(x), 2))))
+@pytest.mark.parametrize("use_first", [False, True])
+def test_a_categorical_never_gives_a_choice_that_has_no_probability(use_first):
+    def head(x):
+        distribution = td.Categorical(probs=x.new_tensor([1, 0]).expand(len(x), 2))
+        if use_first:
+            distribution.entropy()
+        return distribution
+
+    policy = policy_for(Discrete(2), Headed(head))
     assert policy.evaluate({"obs": OBS[:1], "actions": np.ones(1, int)}).logp < -1e8
 
 

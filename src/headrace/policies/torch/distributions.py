@@ -106,7 +106,8 @@ def _is_plain(distribution: object, kind: Any) -> bool:
 
 
 def _categorical_logits(distribution: Any) -> Tensor:
-    was_given_probs = "logits" not in vars(distribution)
+    # torch caches either parameter once it is computed from the other, so the one that was given is the earlier.
+    was_given_probs = [name for name in vars(distribution) if name in ("probs", "logits")][:1] == ["probs"]
     logits: Tensor = distribution.logits
     # torch turns a probability of zero into a finite logit, which could then be drawn.
     return logits.masked_fill(distribution.probs == 0, -math.inf) if was_given_probs else logits
