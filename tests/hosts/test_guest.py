@@ -151,11 +151,13 @@ def test_a_pre_emption_handler_may_save_the_stream_and_exit(tmp_path):
 
 def test_a_stream_outlives_the_thread_that_opened_it(tmp_path):
     program = """
-        import time, psutil, headrace
+        import os, threading, time, psutil, headrace
         from concurrent.futures import ThreadPoolExecutor
-        with ThreadPoolExecutor() as pool:
+        with ThreadPoolExecutor(1) as pool:
+            opener = pool.submit(threading.get_native_id).result()
             stream = pool.submit(headrace.sample_stream, "CartPole-v1", num_workers=1).result()
-        time.sleep(2)
+        while os.path.exists(f"/proc/self/task/{opener}"):  # As it ends, the kernel kills the children tied to it.
+            time.sleep(0.01)
         with stream:
             stream.workers.resize(2)
             print(len(stream.workers.get_attr("num_envs")), stream.next_batch().count)
