@@ -9,6 +9,7 @@ import pytest
 import headrace
 from headrace import connectors, testing
 from headrace.stream import StreamOptions
+from headrace.workers.config import WorkerOptions
 
 PUBLIC = {f"{module.__name__}.{name}": module for module in (headrace, connectors, testing) for name in module.__all__}
 
@@ -38,5 +39,6 @@ def test_the_api_page_has_every_public_name():
 
 def test_help_names_every_option_and_statistic():
     assert [name for name in StreamOptions.__annotations__ if name not in headrace.sample_stream.__doc__] == []
+    assert [name for name in WorkerOptions.__annotations__ if f"`{name}`" not in headrace.RolloutWorker.__doc__] == []
     with headrace.sample_stream("CartPole-v1", num_workers=0) as stream:
         assert [name for name in stream.stats() if name not in stream.stats.__doc__] == []

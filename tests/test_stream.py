@@ -26,7 +26,7 @@ from headrace.core import nest
 from headrace.core.codec import codec
 from headrace.stream import OutputOptions, StreamOptions
 from headrace.testing import CountingEnv, CountingPolicy
-from headrace.workers.config import WorkerConfig
+from headrace.workers.config import WorkerConfig, WorkerOptions
 from headrace.workers.set_config import SetConfig, SetOptions
 from tests.support import (
     Workers,
@@ -380,6 +380,8 @@ def test_the_typed_keywords_are_those_that_are_taken():
 
     assert names(AggregatorOptions) == {option.name for option in fields(AggregatorConfig)}
     assert names(SetOptions) == names(SetConfig)
+    by_position = {"env", "policy", "num_envs", "rollout_fragment_length", "seed"}
+    assert names(WorkerOptions) == names(WorkerConfig) - by_position
     recorder = {f"output_{name}" for name in signature(headrace.Recorder).parameters}
     assert names(OutputOptions) == recorder - {"output_output", "output_worker_index"} | {"output", "output_env_obs"}
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, get_args
 import numpy as np
 
 from headrace.core import limits
+from headrace.core.batch.columns import GROUP, INFO, STATES, TEAM_COLUMNS
 from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import flag, one_of, real_number, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
@@ -27,8 +28,8 @@ EnvStepping: TypeAlias = Literal["lockstep", "threads", "processes"]
 Postprocess: TypeAlias = Callable[[SampleBatch, Any], SampleBatch]
 
 
-class PolicyOptions(TypedDict, total=False):
-    """The keywords that RolloutWorker and WorkerSet share, for a type checker."""
+class WorkerOptions(TypedDict, total=False):
+    """The keywords of WorkerConfig, which RolloutWorker and WorkerSet both take, for a type checker."""
 
     policy_config: Config | None
     policies: Policies | None
@@ -131,6 +132,19 @@ class WorkerConfig:
     @property
     def whole_episodes(self) -> bool:
         return self.batch_mode == "episodes"
+
+    def optional_columns(self) -> list[str]:
+        """The names of the columns that these options add to a batch. No extra of a policy may have one of them."""
+        names: list[str] = []
+        if InfoColumns(self.info_keys).keys:
+            names.append(INFO)
+        if self.include_state:
+            names += STATES
+        if self.keep_agents_together:
+            names += TEAM_COLUMNS
+        if self.whole_episodes:
+            names.append(GROUP)
+        return names
 
     def _check_delivery(self) -> None:
         one_of("batch_mode", self.batch_mode, get_args(BatchMode))

@@ -48,7 +48,7 @@ from headrace.workers.collect.slots.collector import SlotCollector
 from headrace.workers.collect.vector.collector import VectorCollector
 from headrace.workers.collect.vector.episode_collector import EpisodeCollector
 from headrace.workers.collect.whole_episodes import episode_ids, joined, whole_episodes
-from headrace.workers.config import PolicyOptions, WorkerConfig, WorkerInfo, check_steps
+from headrace.workers.config import WorkerConfig, WorkerInfo, WorkerOptions, check_steps
 from headrace.workers.envs import making
 from headrace.workers.envs.access import EnvRequest
 from headrace.workers.envs.declared_spaces import check_declared
@@ -67,7 +67,7 @@ class RecorderFactory(Protocol):
     def __call__(self, *, worker_index: int) -> BatchWriter: ...
 
 
-class _Options(PolicyOptions, total=False):
+class _Options(WorkerOptions, total=False):
     worker_index: int
     recorder: RecorderFactory | None
     worker_info: WorkerInfo | None
@@ -146,7 +146,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         worker_index: int = 0,
         recorder: RecorderFactory | None = None,
         worker_info: WorkerInfo | None = None,
-        **options: Unpack[PolicyOptions],
+        **options: Unpack[WorkerOptions],
     ) -> None:
         refuse_unknown("RolloutWorker", options, [*WorkerConfig.__annotations__, *_Options.__annotations__])
         config = WorkerConfig(env, policy, num_envs, rollout_fragment_length, seed, **options)
@@ -238,10 +238,8 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
                 lockstep=not info.steps_as_ready,
                 may_wait_for_ever=config.env_timeout_s is None,
             )
-        spaces = info.spaces[None]
-        if config.whole_episodes:
-            return EpisodeCollector(stepped, spaces, self.policy, counters, columns, config, keep_env_obs)
-        return VectorCollector(stepped, spaces, self.policy, counters, columns, config.use_action_mask, keep_env_obs)
+        kind = EpisodeCollector if config.whole_episodes else VectorCollector
+        return kind(stepped, info.spaces[None], self.policy, counters, columns, config, keep_env_obs)
 
     def _describe_policies(self) -> None:
         policies = self._policies

@@ -18,7 +18,7 @@ from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Batch, BatchT, FleetSpec, Worker
 from headrace.policies.spec import PolicyLike
 from headrace.replay.recordings.rows import RowMapping
-from headrace.workers.config import PolicyOptions, WorkerConfig, WorkerInfo
+from headrace.workers.config import WorkerConfig, WorkerInfo, WorkerOptions
 from headrace.workers.custom.host import HostConfig
 from headrace.workers.envs.making import EnvLike, MultiAgentEnvLike, SingleAgentEnvLike, name_of
 from headrace.workers.fleet.own_workers import OwnWorkers
@@ -51,7 +51,7 @@ class OutputOptions(TypedDict, total=False):
     output_env_obs: bool | None
 
 
-class WorkerSetOptions(PolicyOptions, SetOptions, OutputOptions, total=False):
+class WorkerSetOptions(WorkerOptions, SetOptions, OutputOptions, total=False):
     rollout_fragment_length: int
     seed: int | None
 

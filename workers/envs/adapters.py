@@ -1,5 +1,6 @@
 """One adapter for each kind of env that is stepped by itself: Gymnasium's, and PettingZoo's two."""
 
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
@@ -8,7 +9,7 @@ import gymnasium
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.errors import BatchError
+from headrace.core.errors import BatchError, OptionTypeError
 from headrace.core.nest import Nest
 from headrace.policies.policy_spaces import Spaces
 from headrace.workers.envs.env_info import Agent, EnvInfo
@@ -22,31 +23,32 @@ _NO_INFO: Mapping[str, Nest] = {}
 _NOBODY_ACTS = "The env has no agent that can act after reset()."
 
 
-def adapter_for(env: Any, include_state: bool = False) -> EnvAdapter:
+def adapter_class(env: object) -> type[EnvAdapter]:
+    """Tells the kinds of env apart, and refuses any other object."""
     if isinstance(env, gymnasium.Env):
-        return SingleAdapter(env)
-    kind = TurnBasedAdapter if _takes_turns(env) else ParallelAdapter
-    return kind(env, StateReader(env) if include_state else None)
+        return SingleAdapter
+    pettingzoo = sys.modules.get("pettingzoo")
+    if pettingzoo and isinstance(env, pettingzoo.AECEnv | pettingzoo.ParallelEnv):
+        return TurnBasedAdapter if hasattr(env, "agent_iter") else ParallelAdapter
+    raise OptionTypeError(f"env must return a Gymnasium Env or VectorEnv, or a PettingZoo env, not {env!r}.")
 
 
-def describe_env(env: Any, num_envs: int) -> EnvInfo:
-    """For `num_envs` like this one. A PettingZoo env without `possible_agents` is reset, to see its first agents."""
-    if isinstance(env, gymnasium.Env):
-        return EnvInfo(num_envs, {None: (env.observation_space, env.action_space)})
-    agents = _possible_agents(env)
-    lists_all = bool(agents)
-    if not lists_all:
-        env.reset(seed=0)
-        agents = env.agents
-    if not agents:
-        raise BatchError(_NOBODY_ACTS)
-    return EnvInfo(num_envs, {agent: _spaces_of(env, agent) for agent in agents}, _takes_turns(env), lists_all)
+def adapter_for(env: object, include_state: bool = False) -> EnvAdapter:
+    return adapter_class(env)(env, StateReader(env) if include_state else None)
+
+
+def describe_env(env: object, num_envs: int) -> EnvInfo:
+    return adapter_class(env).describe(env, num_envs)
 
 
 class SingleAdapter:
-    def __init__(self, env: gymnasium.Env[Nest, Nest]) -> None:
+    def __init__(self, env: gymnasium.Env[Nest, Nest], read_state: StateReader | None) -> None:
         self._env = env
         self._score = GameScore.of(env)
+
+    @staticmethod
+    def describe(env: gymnasium.Env[Nest, Nest], num_envs: int) -> EnvInfo:
+        return EnvInfo(num_envs, {None: (env.observation_space, env.action_space)})
 
     def reset(self, seed: int | None) -> News:
         obs, info = checked_result(2, "reset", self._env.reset(seed=seed))
@@ -87,6 +89,10 @@ class ParallelAdapter:
         self._row_shape = _common_row_shape(env)
         self._last: News | None = None
         self._set_acting([])
+
+    @staticmethod
+    def describe(env: Any, num_envs: int) -> EnvInfo:
+        return _describe_agents(env, num_envs, takes_turns=False)
 
     def _set_acting(self, agents: list[Agent]) -> None:
         """What a step needs for as long as no agent comes or goes is made here, once."""
@@ -185,6 +191,10 @@ class TurnBasedAdapter:
         self._moved: dict[Agent, None] = {}
         """The agents whose last action has had no news yet, in order."""
 
+    @staticmethod
+    def describe(env: Any, num_envs: int) -> EnvInfo:
+        return _describe_agents(env, num_envs, takes_turns=True)
+
     def reset(self, seed: int | None) -> News:
         self._env.reset(seed=seed)
         self._moved = {}
@@ -238,8 +248,16 @@ class TurnBasedAdapter:
             ) from error
 
 
-def _takes_turns(env: object) -> bool:
-    return hasattr(env, "agent_iter")
+def _describe_agents(env: Any, num_envs: int, takes_turns: bool) -> EnvInfo:
+    """A PettingZoo env without `possible_agents` is reset, to see its first agents."""
+    agents = _possible_agents(env)
+    lists_all = bool(agents)
+    if not lists_all:
+        env.reset(seed=0)
+        agents = env.agents
+    if not agents:
+        raise BatchError(_NOBODY_ACTS)
+    return EnvInfo(num_envs, {agent: _spaces_of(env, agent) for agent in agents}, takes_turns, lists_all)
 
 
 def _possible_agents(env: object) -> Collection[Agent]:

@@ -7,11 +7,12 @@ joins the news of the envs that are ready into columns. EnvPool gives columns it
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from headrace.core.nest import Array, Nest
 from headrace.policies.policy_spaces import Spaces
-from headrace.workers.envs.env_info import Agent
+from headrace.workers.envs.env_info import Agent, EnvInfo
+from headrace.workers.envs.global_state import StateReader
 from headrace.workers.envs.slot_table import SlotTable
 
 
@@ -48,29 +49,39 @@ Event = Began | Ended | Lost
 
 
 class News(NamedTuple):
-    """What one env says after a reset or a step. Each sequence has an entry for each of `agents`.
+    """What one env says after a reset or a step. Each field that is a sequence has an entry for each of `agents`.
 
-    Every agent here that is neither terminated nor truncated must act next. The env can no longer write to any of it.
+    Every agent here that is neither terminated nor truncated must act next. The values must be copies, since an env may
+    write to its own arrays and dicts again.
     """
 
     agents: Sequence[Agent]
     """No agent is named twice."""
     obs: Sequence[Nest]
-    """A list, or one array with a row for each agent. An entry is None if no action of that agent waits for it."""
+    """A list, or one array with a row for each agent. An entry may be None for an agent that ends without having acted
+    since its last news."""
     rewards: Sequence[Nest]
-    """Since each agent's last news."""
+    """What each agent has earned since its last news; 0.0 after a reset."""
     terminateds: Sequence[Nest]
     truncateds: Sequence[Nest]
     infos: Sequence[Nest]
     states: Sequence[Nest] = ()
     """With `include_state`: the env's global state at the moment of each observation."""
     event: Event | None = None
+    """`Began` after a reset, `Ended` after the step that ends the episode for all agents, and else None."""
     new_spaces: Mapping[Agent, Spaces] | None = None
     """For an env without `possible_agents`: the spaces of the agents that are new in this episode."""
 
 
 class EnvAdapter(Protocol):
-    """One env. A single-agent env has the one agent None."""
+    """Resets and steps one env. A single-agent env has the one agent None. The env's maker calls its `close()`."""
+
+    def __init__(self, env: Any, read_state: StateReader | None) -> None:
+        """With `include_state`, `read_state(env)` gives the value for `News.states`. Only multi-agent envs need it."""
+
+    @staticmethod
+    def describe(env: Any, num_envs: int) -> EnvInfo:
+        """The agents and their Gymnasium spaces, for a worker with `num_envs` envs like this one."""
 
     def reset(self, seed: int | None) -> News: ...
 

@@ -3,7 +3,6 @@
 import gc
 import importlib
 import importlib.util
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
@@ -19,7 +18,7 @@ from headrace.core.checks import require
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.process.context import entered, worker_context
 from headrace.core.spaces.values import Space
-from headrace.workers.envs.adapters import describe_env
+from headrace.workers.envs.adapters import adapter_class, describe_env
 from headrace.workers.envs.async_pool import is_async_pool
 from headrace.workers.envs.env_info import EnvInfo, MultiAgentEnv
 from headrace.workers.envs.global_state import check_state
@@ -156,10 +155,8 @@ def _factory_of(found: EnvLike) -> Callable[[], Any]:
 
 
 def check_single(env: object) -> None:
-    pettingzoo = sys.modules.get("pettingzoo")
-    is_game = pettingzoo and isinstance(env, pettingzoo.AECEnv | pettingzoo.ParallelEnv)
-    if not (is_game or isinstance(env, gymnasium.Env)):
-        raise OptionTypeError(f"env must return a Gymnasium Env or VectorEnv, or a PettingZoo env, not {env!r}.")
+    """Raises unless there is an adapter for the env."""
+    adapter_class(env)
 
 
 def _as_env(env_index: int) -> AbstractContextManager[None]:

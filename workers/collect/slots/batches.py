@@ -28,6 +28,7 @@ from headrace.workers.collect.slots.columns import by_value
 from headrace.workers.collect.slots.cutter import Cutter
 from headrace.workers.collect.slots.loop import SlotLoop
 from headrace.workers.collect.slots.policy_columns import PolicyColumns
+from headrace.workers.config import WorkerConfig
 from headrace.workers.envs.env_info import EnvInfo
 
 
@@ -42,11 +43,11 @@ class _Sequences(NamedTuple):
 class BatchBuilder:
     """A sequence is one slot's rows with one policy in one stretch: up to an unroll of them, or else one life."""
 
-    def __init__(self, loop: SlotLoop, cutter: Cutter, info: EnvInfo, in_teams: bool) -> None:
+    def __init__(self, loop: SlotLoop, cutter: Cutter, info: EnvInfo, config: WorkerConfig) -> None:
         self._loop = loop
         self._cutter = cutter
         self._is_multi_agent = info.multi_agent
-        self._in_teams = in_teams
+        self._in_teams = config.keep_agents_together
         self._is_numbered = all(isinstance(agent, int | np.integer) for agent in info.spaces)
         self._agent_ids = self._name_agents()
 

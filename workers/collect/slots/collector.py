@@ -59,7 +59,7 @@ class SlotCollector:
         self._loop = SlotLoop(envs, seated, counters, info_columns, config, keep_env_obs)
         kind = EpisodeCutter if config.whole_episodes else UnrollCutter
         self._cutter: Cutter = kind(self._loop, info, counters, config, lockstep)
-        self._builder = BatchBuilder(self._loop, self._cutter, info, config.keep_agents_together)
+        self._builder = BatchBuilder(self._loop, self._cutter, info, config)
         self._config = config
         self._lockstep = lockstep
         self._clock = clock

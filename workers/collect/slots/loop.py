@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core import nest
-from headrace.core.batch.columns import GROUP, INFO, STATE, STATES, TEAM_COLUMNS
+from headrace.core.batch.columns import STATE
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 from headrace.core.process.stages import ENV_RESET, ENV_STEP, PACKING, POLICY, running_clock
@@ -68,7 +68,7 @@ class SlotLoop:
         self.info_columns = info_columns
         self.table = envs.slots
         self.num_envs = len(self.table.by_env)
-        self.seating = Seating(policies, self.table, _optional_columns(info_columns, config), keep_env_obs)
+        self.seating = Seating(policies, self.table, config.optional_columns(), keep_env_obs)
         self.scores = Scores(self.table, self.seating)
         self.rows = Trajectories()
         self.mode = ActingMode()
@@ -291,20 +291,6 @@ class SlotLoop:
             return _for_env(first, actions)
         parts = [(own, _for_env(self.seating.roles[number], select(actions, own))) for number, own in roles]
         return _interleaved(parts, len(slots))
-
-
-def _optional_columns(info_columns: InfoColumns, config: WorkerConfig) -> list[str]:
-    """The names of the optional columns that are in use. No extra of a policy may have one of them."""
-    names: list[str] = []
-    if info_columns.keys:
-        names.append(INFO)
-    if config.include_state:
-        names += STATES
-    if config.keep_agents_together:
-        names += TEAM_COLUMNS
-    if config.whole_episodes:
-        names.append(GROUP)
-    return names
 
 
 def _infos(steps: Steps, places: Places) -> Sequence[Nest]:

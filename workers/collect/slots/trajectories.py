@@ -39,7 +39,7 @@ class Trajectories:
         self.stretch: Array = np.zeros(1, np.int64)
         """Set when the row is cut. A stretch is the rows of one env that are cut together, and this numbers it."""
         self.optional = Columns({})
-        """The columns for `info_keys` and `include_state`."""
+        """The columns that an option asks for, such as `info_keys` and `include_state`."""
         self._num_opened = 0
 
     @property

@@ -31,6 +31,7 @@ from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.interfaces import ActingMode, Collected, Order
 from headrace.workers.collect.vector.numbering import EpisodeCounter
 from headrace.workers.collect.vector.rollout_buffer import RolloutBuffer
+from headrace.workers.config import WorkerConfig
 from headrace.workers.envs.info_keys import InfoColumns
 from headrace.workers.envs.vector.layers import Vector
 from headrace.workers.envs.vector.stack import EnvStack
@@ -56,7 +57,7 @@ class VectorCollector:
         policy: Policy,
         counters: WorkerCounters,
         columns: InfoColumns,
-        use_masks: bool,
+        config: WorkerConfig,
         keep_env_obs: bool,
     ) -> None:
         pipeline = Pipeline(policy, spaces)
@@ -65,7 +66,8 @@ class VectorCollector:
         self._caller = PolicyCaller(policy)
         stack = EnvStack(env, self._caller.wants_info)
         self._infos = StepInfos(stack, columns)
-        self._stepper = Stepper(stack, pipeline, self._infos, use_masks)
+        self._stepper = Stepper(stack, pipeline, self._infos, config.use_action_mask)
+        self._config = config
         self._counters = counters
         self._width: int = env.num_envs
         self._episodes: EpisodeCounter | None = None
@@ -116,7 +118,7 @@ class VectorCollector:
         if self._keeps_env_obs:
             examples["raw_obs"] = examples["raw_successors"] = self._stepper.raw_obs
         has_connectors = connectors_of(self._caller.policy) is not None
-        self._rollout = RolloutBuffer(self._stepper, self._infos.columns, examples, ticks, has_connectors)
+        self._rollout = RolloutBuffer(self._stepper, self._config, self._infos.columns, examples, ticks, has_connectors)
         self._rollout.buffers["obs"].rows[0] = self._stepper.obs
         self._rollout.buffers["pending"].rows[0] = True
         if self._keeps_env_obs:

@@ -55,6 +55,7 @@ class EpisodeCollector:
         self._caller = PolicyCaller(policy)
         self._connectors = pipeline.connectors
         self._keeps_env_obs = keep_env_obs and self._connectors is not None
+        self._config = config
         self._counters = counters
         self._groups = Groups(counters, config.group_size)
         self._schedule = EpisodeSchedule(
@@ -127,7 +128,8 @@ class EpisodeCollector:
         examples["fillers"] = np.zeros(self._width, bool)
         if self._keeps_env_obs:
             examples["raw_obs"] = examples["raw_successors"] = stepper.obs
-        return RolloutBuffer(stepper, self._schedule.infos.columns, examples, ticks, self._connectors is not None)
+        has_connectors = self._connectors is not None
+        return RolloutBuffer(stepper, self._config, self._schedule.infos.columns, examples, ticks, has_connectors)
 
     def _begin_episodes(self) -> None:
         begun = self._schedule.begin()
@@ -186,7 +188,7 @@ class EpisodeCollector:
             actions = actions.copy() if usual else self._conform(actions, shape[:1])
             if outputs is None:
                 if "actions" not in buffers:
-                    rollout.open_for_policy(actions, extras, (GROUP,))
+                    rollout.open_for_policy(actions, extras)
                 action_rows = buffers["actions"].rows
                 outputs = {name: buffer.rows for name, buffer in rollout.extras.items()}
             action_rows[tick] = actions

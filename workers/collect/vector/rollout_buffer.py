@@ -1,17 +1,18 @@
 """The buffers in which a collector writes down a vector env's steps, and the columns that are read from them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 from numpy import ndarray
 
 from headrace.core import nest
-from headrace.core.batch.columns import INFO, NEW_MASK_KNOWN, TRANSITION, WEIGHTS_VERSION
+from headrace.core.batch.columns import NEW_MASK_KNOWN, TRANSITION, WEIGHTS_VERSION
 from headrace.core.batch.next_masks import NEW_ACTION_MASK
 from headrace.core.nest import Array, Nest
 from headrace.workers.collect.acting import check_extras
 from headrace.workers.collect.column_form import Form
 from headrace.workers.collect.env_obs import UNCONNECTED
+from headrace.workers.config import WorkerConfig
 from headrace.workers.envs.info_keys import InfoColumns
 from headrace.workers.envs.vector.stepper import Stepper
 
@@ -72,14 +73,22 @@ class StepBuffer:
 class RolloutBuffer:
     """A tick is one step of the vector env, and a cell is one env's row of a tick, at `tick * num_envs + env`.
 
-    `examples` has one tick of each buffer that only the collector knows: "obs", "state", and any others.
+    It makes a `StepBuffer` from each example, which is one tick's value. The collector gives the `examples` that only
+    it knows, such as "obs" and "state", and writes to the buffers in its step loop.
     """
 
     def __init__(
-        self, stepper: Stepper, info: InfoColumns, examples: Mapping[str, Nest], ticks: int, has_connectors: bool
+        self,
+        stepper: Stepper,
+        config: WorkerConfig,
+        info: InfoColumns,
+        examples: Mapping[str, Nest],
+        ticks: int,
+        has_connectors: bool,
     ) -> None:
         self.ticks = ticks
         self._width = stepper.num_envs
+        self._config = config
         self._info = info
         flags = np.zeros(self._width, bool)
         examples = dict(examples, rewards=flags.astype(np.float32), versions=flags.astype(np.int64))
@@ -98,9 +107,9 @@ class RolloutBuffer:
             self.buffers[name] = StepBuffer(name, example, ticks, self._width, fixed=name not in changeable)
         self.extras: dict[str, StepBuffer] = {}
 
-    def open_for_policy(self, actions: Nest, extras: Mapping[str, Nest], taken: Collection[str] = ()) -> None:
-        """Makes the buffers for the policy's outputs from its first answer. No extra may have a name in `taken`."""
-        check_extras(extras, (INFO, *taken) if self._info.keys else taken)
+    def open_for_policy(self, actions: Nest, extras: Mapping[str, Nest]) -> None:
+        """Makes the buffers for the policy's outputs from its first answer."""
+        check_extras(extras, self._config.optional_columns())
         self.buffers["actions"] = StepBuffer("actions", actions, self.ticks, self._width, fixed=True)
         self.extras = {name: StepBuffer(name, value, self.ticks, self._width) for name, value in extras.items()}
 
@@ -115,7 +124,7 @@ class RolloutBuffer:
             buffer.rewind(start, stop, self.ticks)
 
     def columns(self, cells: Array) -> tuple[dict[str, Nest], Array]:
-        """Returns the cells' columns, except `info`, `eps_id` and `t`, and a flag for each that ends an episode."""
+        """Returns the cells' columns, except `info`, `eps_id` and `t`, and whether each cell ends an episode."""
         buffers = self.buffers
         columns = {name: buffers[name].take(cells) for name in (*TRANSITION, "action_mask") if name in buffers}
         if "raw_obs" in buffers:
