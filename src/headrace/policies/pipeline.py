@@ -1,4 +1,4 @@
-"""What stands between an env and its policy. Both collectors and local inference use it, so that all act alike.
+"""What stands between an env and its policy. The collectors and local inference use it, so that all act alike.
 
 env's obs -> observation connectors -> policy -> conform to the action space -> action connectors -> clip -> env
 """

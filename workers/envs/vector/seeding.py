@@ -17,7 +17,10 @@ from headrace.workers.envs.vector.stack import EnvStack
 
 
 def reset_some(stack: EnvStack, seeds: Mapping[int, int | None]) -> Nest:
-    """Resets the envs that `seeds` names, and returns what `reset` does."""
+    """Resets the envs that `seeds` names, and returns what the vector env's `reset` returns.
+
+    If the stack `waits`, an env that has not played since all were reset is reset again only if it is given a seed.
+    """
     env = stack.env
     flags = np.zeros(env.num_envs, bool)
     flags[list(seeds)] = True

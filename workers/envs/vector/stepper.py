@@ -127,7 +127,10 @@ class Stepper:
             self.obs = self._connected.obs
 
     def follow_reset(self, result: Nest, envs: list[int]) -> None:
-        """Takes what the vector env's `reset` returned for these envs. It is not for a Stepper with connectors."""
+        """Takes what the vector env's `reset` returned for these envs. It is not for a Stepper with connectors.
+
+        An episode begins on each, but one that has not played yet may have had no new reset: see `reset_some`.
+        """
         obs = self.obs
         info = self.info
         self._read_reset(result)
