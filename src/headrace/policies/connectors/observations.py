@@ -128,6 +128,7 @@ class NormalizeObservations(ObservationConnector):
 
     @property
     def is_frozen(self) -> bool:
+        """Whether the statistics stand still: what `freeze` last set, or else `frozen`."""
         return self.frozen if self._freeze_setting is None else self._freeze_setting
 
     def freeze(self, frozen: bool) -> None:
