@@ -130,6 +130,13 @@ def test_a_categorical_never_gives_a_choice_that_has_no_probability(use_first):
     assert policy.evaluate({"obs": OBS[:1], "actions": np.ones(1, int)}).logp < -1e8
 
 
+def test_a_bernoulli_never_gives_a_choice_that_has_no_probability():
+    policy = policy_for(MultiBinary(2), Headed(lambda x: td.Bernoulli(probs=x.new_tensor([0, 1]).expand(len(x), 2))))
+    logp = policy.evaluate({"obs": OBS[:3], "actions": np.int8([[0, 1], [1, 1], [0, 0]])}).logp
+    assert logp[0] == 0
+    assert (logp[1:] < -1e8).all()
+
+
 def test_a_squashed_gaussian_has_the_density_of_its_formula():
     policy = policy_for(TORQUE, Squashed(spread=-1.0))
     actions, now = act_and_evaluate(policy)

@@ -86,7 +86,7 @@ def _logits_of(form: ActionDistribution, distribution: td.Distribution, lead: Le
             raise OptionError(f"A Categorical of {logits.shape[-1]} choices does not fit the actions, {form.space}.")
         return logits.flatten(last) if logits.ndim > last else logits
     if isinstance(form, Choices) and _is_plain(plain, td.Bernoulli) and (form.counts == 2).all():
-        return _in_pairs(_as_rows(plain.logits, last))
+        return _bernoulli_logits(plain, last)
     if isinstance(form, Gaussian) and _is_plain(plain, td.Normal):
         return torch.cat([_as_rows(plain.loc, last), _as_rows(plain.scale, last).log()], -1)
     return None
@@ -105,12 +105,24 @@ def _is_plain(distribution: object, kind: Any) -> bool:
     return issubclass(own, kind) and own.sample is kind.sample and own.log_prob is kind.log_prob
 
 
+def _was_given_probs(distribution: Any) -> bool:
+    """torch caches either parameter once it has computed it from the other, so the given one is the earlier."""
+    return [name for name in vars(distribution) if name in ("probs", "logits")][:1] == ["probs"]
+
+
 def _categorical_logits(distribution: Any) -> Tensor:
-    # torch caches either parameter once it is computed from the other, so the one that was given is the earlier.
-    was_given_probs = [name for name in vars(distribution) if name in ("probs", "logits")][:1] == ["probs"]
     logits: Tensor = distribution.logits
     # torch turns a probability of zero into a finite logit, which could then be drawn.
-    return logits.masked_fill(distribution.probs == 0, -math.inf) if was_given_probs else logits
+    return logits.masked_fill(distribution.probs == 0, -math.inf) if _was_given_probs(distribution) else logits
+
+
+def _bernoulli_logits(distribution: Any, lead_axes: int) -> Tensor:
+    """As `_categorical_logits`, for the two choices of each entry."""
+    logits = _in_pairs(_as_rows(distribution.logits, lead_axes))
+    if not _was_given_probs(distribution):
+        return logits
+    probs = _as_rows(distribution.probs, lead_axes)
+    return logits.masked_fill(torch.stack([1 - probs, probs], -1).flatten(-2) == 0, -math.inf)
 
 
 def _as_rows(tensor: Tensor, lead_axes: int) -> Tensor:
