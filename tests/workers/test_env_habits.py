@@ -476,6 +476,19 @@ def test_minigrids_ids_work_as_they_are(name):
     assert last_words and last_words <= {"square", "ball", "box", "key"}
 
 
+@pytest.mark.parametrize("env_stepping", ["lockstep", "threads"])
+def test_a_worker_plays_minigrid_tasks_whose_missions_differ(env_stepping):
+    def task():
+        name = ["Empty-5x5", "LavaGapS5"][headrace.worker_context().env_index]
+        return gymnasium.make(f"minigrid:MiniGrid-{name}-v0", max_steps=5)
+
+    observations, actions = headrace.env_spaces("MiniGrid-Fetch-5x5-N2-v0")
+    options = {"observation_space": observations, "action_space": actions, "env_stepping": env_stepping}
+    with RolloutWorker(task, num_envs=2, **options) as worker:
+        missions = set(worker.sample(num_episodes=2)["obs"]["mission"])
+    assert missions == {"get to the green goal square", "avoid the lava and get to the green goal square"}
+
+
 def test_central_inference_keeps_order_text_and_state_and_asks_for_no_info(ray_cluster):
     def answer(obs, state, rows, **_):
         order = np.full(rows, " ".join(obs))

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import gymnasium
 
 from headrace.core.errors import OptionError, OptionTypeError
-from headrace.core.spaces.values import Space, leaf_spaces
+from headrace.core.spaces.values import Space, same_space
 from headrace.workers.envs.env_info import Agent, EnvInfo
 
 DeclaredSpace: TypeAlias = Space | Mapping[Any, Space]
@@ -73,8 +73,8 @@ def check_same_spaces(stream: EnvInfo, found: EnvInfo) -> EnvInfo:
 
 
 def _differences(agent: Agent, wanted: Sequence[Space], found: Sequence[Space]) -> Iterator[tuple[str, Space, Space]]:
-    """The name and both versions of each of an agent's two spaces that differs by more than its order of keys."""
+    """The name and both versions of each of an agent's two spaces that differs."""
     for option, said, own in zip(("observation_space", "action_space"), wanted, found, strict=True):
         name = option if agent is None else f"{option}[{agent!r}]"
-        if leaf_spaces(said, name) != leaf_spaces(own, name):
+        if not same_space(said, own):
             yield name, said, own

@@ -13,6 +13,7 @@ from typing import Any
 from headrace.core.errors import OptionError, WorkerError
 from headrace.core.nest import Nest
 from headrace.core.process.context import WorkerContext
+from headrace.core.spaces.values import same_space
 from headrace.workers.envs.access import EnvRequest, Setting, explaining_resumed
 from headrace.workers.envs.adapted import AdaptedEnvs
 from headrace.workers.envs.env_info import EnvInfo
@@ -109,7 +110,9 @@ class ConcurrentRunner(ABC):
             self._check_spaces(env, description.info)
 
     def _check_spaces(self, env: int, info: EnvInfo) -> None:
-        if not self.info.multi_agent and info.spaces != self.info.spaces:
+        if self.info.multi_agent:
+            return
+        if info.multi_agent or not all(map(same_space, info.spaces[None], self.info.spaces[None])):
             raise OptionError(
                 f"All of a worker's envs must have the same spaces, but its first has {self.info.spaces[None]}, and "
                 f"{self._name(env)} has {info.spaces.get(None)}."

@@ -12,7 +12,7 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics, TransformReward
 
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
-from headrace.core.spaces.values import is_text, leaf_spaces
+from headrace.core.spaces.values import is_text, leaf_spaces, same_space
 from headrace.workers.envs.vector.atari import ale_interface_of
 from headrace.workers.envs.vector.batched import adapted, single_spaces
 from headrace.workers.envs.vector.layers import EnvCopies, Vector
@@ -27,7 +27,8 @@ UNCLIPPED_ALE: dict[str, Any] = {"num_threads": 1, "reward_clipping": False}
 def vector_of(copies: list[gymnasium.Env[Nest, Nest]]) -> Vector:
     first = copies[0]
     for env in copies[1:]:
-        if (env.observation_space, env.action_space) != (first.observation_space, first.action_space):
+        observes_alike = same_space(env.observation_space, first.observation_space)
+        if not observes_alike or not same_space(env.action_space, first.action_space):
             raise OptionError(
                 f"All of a worker's envs need the same spaces, but one has {first.observation_space} and "
                 f"{first.action_space}, and another {env.observation_space} and {env.action_space}."

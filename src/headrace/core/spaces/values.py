@@ -46,6 +46,21 @@ def is_text(space: Space) -> bool:
     return isinstance(space, gymnasium.Space) and space.dtype is not None and space.dtype.kind == "U"
 
 
+def same_space(first: Space, second: Space) -> bool:
+    """Whether the spaces are equal but for their order of keys, and for which strings a custom space of text holds.
+
+    Each MiniGrid task has missions of its own, and Headrace reads nothing of such a space but that it holds strings.
+    """
+    ours = leaf_spaces(first, "")
+    theirs = leaf_spaces(second, "")
+    return ours.keys() == theirs.keys() and all(_same_leaf(ours[name], theirs[name]) for name in ours)
+
+
+def _same_leaf(first: Space, second: Space) -> bool:
+    are_custom_text = all(is_text(space) and not isinstance(space, spaces.Text) for space in (first, second))
+    return are_custom_text or first == second
+
+
 def count_rows(batch: Nest) -> int:
     while isinstance(batch, (tuple, Mapping)):
         batch = batch[0] if isinstance(batch, tuple) else next(iter(batch.values()))
