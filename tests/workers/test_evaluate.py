@@ -4,6 +4,8 @@ import os
 import signal
 import time
 from concurrent.futures import wait
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import gymnasium
@@ -23,6 +25,8 @@ from headrace import (
 )
 from headrace.connectors import NormalizeObservations
 from headrace.testing import CountingEnv, CountingPolicy
+from headrace.workers.envs.filming import make_filmed
+from headrace.workers.envs.making import resolve
 from tests.support import eventually, run_script
 from tests.workers.stepping.envs import taken
 from tests.workers.test_episodes import Lives, clipped
@@ -299,3 +303,31 @@ def test_a_film_spans_all_lives_of_a_game_and_all_turns_of_a_pettingzoo_env():
             env = partial(make, max_cycles=2, render_mode="rgb_array", screen_height=100)
             (episode,) = stream.evaluate(1, env=env, render=True).result(60)
         assert (episode.length, len(episode.frames), episode.frames.shape[-1]) == (4, frames, 3)
+
+
+def short_pong(**options):
+    spec = resolve("ALE/Pong-v5")
+    return replace(spec, kwargs=spec.kwargs | {"max_num_frames_per_episode": 600} | options)
+
+
+def test_an_atari_film_shows_the_game_that_the_policy_saw():
+    with closing(make_filmed(short_pong(img_height=210, img_width=160))) as env:
+        env.begin_film([None])  # Outside a worker, an env has no index.
+        env.reset(seed=3)
+        seen = np.stack([env.step(action)[0][-1] for action in np.random.default_rng(0).integers(6, size=140)])
+        frames = env.take_film(None)
+    assert frames.shape == (141, 210, 160, 3)
+    is_paddle = (frames[1:] == (92, 186, 92)).all(axis=-1)
+    # In grey, the court is 87 and the player's paddle 147. One step earlier the paddle was elsewhere.
+    assert seen[is_paddle].min() > 140 > seen[:-1][is_paddle[1:]].min()
+
+
+@pytest.mark.slow
+def test_filming_an_atari_id_changes_no_game():
+    with sample_stream(short_pong(), num_envs_per_worker=2, **SMALL | {"num_workers": 0}) as stream:
+        plain = stream.evaluate(2, seed=5).result(120)
+        filmed = stream.evaluate(2, seed=5, render=True).result(120)
+        filmed += stream.evaluate(1, render=True).result(120)
+    scores = [(one.episode_return, one.length) for one in plain + filmed]
+    assert scores[:2] == scores[2:4]
+    assert [one.frames.shape for one in filmed] == [(one.length + 1, 210, 160, 3) for one in filmed]

@@ -131,8 +131,8 @@ def make_single(given: EnvLike, env_index: int, env_stepping: str) -> Any:
     """One plain or PettingZoo env, for a thread or process of its own. Several threads may call it at once."""
     found = resolve(given)
     if isinstance(found, EnvSpec) and needs_vector(found):
-        with _making_native:
-            return _maybe_vector(env_index, partial(single_from_vector, found))
+        with _as_env(env_index):
+            return make_single_native(found)
     with _as_env(env_index):
         env = _factory_of(found)()
     if is_vector(env):
@@ -144,6 +144,12 @@ def make_single(given: EnvLike, env_index: int, env_stepping: str) -> Any:
         )
     check_single(env)
     return env
+
+
+def make_single_native(spec: EnvSpec) -> gymnasium.Env[Any, Any]:
+    """One plain env, made from the id's native vector env. Several threads may call it at once."""
+    with _making_native, keeping_points():
+        return isolating_metadata(partial(single_from_vector, spec))
 
 
 def _of_vector(vector: Vector) -> MadeEnvs:
