@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 from torch import distributions as td
 from torch import nn
 
@@ -140,3 +140,29 @@ def test_a_distribution_that_cannot_be_compiled_is_named():
     policy = TorchPolicy(VECTOR, Box(-2, 2, (1,)), {"compile": True}, module=Squashed())
     with pytest.raises(HeadraceError, match=r"Squashed cannot be compiled: .* TransformedDistribution"):
         policy.compiled_factory()
+
+
+class Reader(nn.Module):
+    def __init__(self, reads_text):
+        super().__init__()
+        self.layer = nn.Linear(3, 4)
+        self.reads_text = reads_text
+
+    def forward(self, obs):
+        return self.layer(obs["place"]) * (len(obs["mission"][0]) if self.reads_text else 1)
+
+
+@pytest.mark.filterwarnings("ignore:Flattening leaves out the text")
+def test_text_that_the_policy_does_not_read_is_no_input(tmp_path):
+    observations = Dict(mission=Text(5), place=Box(-9, 9, (3,)))
+    actions = Discrete(4)
+    obs = {"mission": np.array(["go"] * 50), "place": np.random.default_rng(0).normal(size=(50, 3)).astype("f")}
+    config = {"connectors": [connectors.NormalizeObservations()], "seed": 0}
+    module_config = config | {"module_class": Reader, "module_kwargs": {"reads_text": False}}
+    path = tmp_path / "policy.onnx"
+    for policy in (MLPPolicy(observations, actions, config), TorchPolicy(observations, actions, module_config)):
+        headrace.export_onnx(policy, path)
+        (found,) = import_runtime().InferenceSession(path).run(None, {"obs.place": obs["place"]})
+        assert found.tolist() == headrace.compute_batch_actions(policy, obs, explore=False)[0].tolist()
+    with pytest.raises(headrace.OptionError, match=r"must not read \['mission'\]"):
+        headrace.export_onnx(TorchPolicy(observations, actions, module=Reader(True)), path)

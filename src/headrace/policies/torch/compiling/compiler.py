@@ -150,7 +150,10 @@ def random_example(network: Network, space: Space, rows: int, rng: np.random.Gen
 
     def of_moderate_size(leaf: Array) -> Array:
         if leaf.dtype.kind not in "biuf":
-            raise OptionError(f"its observations must be arrays of numbers, not from {space}.")
+            raise OptionError(
+                f"its observations must be arrays of numbers, not from {space}. Encode or remove the other parts in a "
+                "wrapper of the env, such as Gymnasium's FilterObservation."
+            )
         if leaf.dtype.kind != "f":
             return leaf
         # Many Boxes have their dtype's limits for bounds, and such values would overflow.

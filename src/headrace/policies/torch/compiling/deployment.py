@@ -16,7 +16,7 @@ from headrace.core.errors import OptionError, OptionTypeError, StorageError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.masks import read_mask
-from headrace.core.spaces.values import Space, flat_size, parts_of
+from headrace.core.spaces.values import Space, flat_size, is_text, parts_of
 from headrace.policies.connectors.chain import Connectors
 from headrace.policies.connectors.observations import PreviousActionAndReward
 from headrace.policies.local_inference import compute_batch_actions
@@ -42,6 +42,7 @@ _EXPORT_ROWS = 3
 _CHECK_ROWS = (1, 64)
 _CHECK_STEPS = 3
 _TOLERANCE = 1e-3
+_TEXT_NOTE = "The file has no input for text, so the module must not read {keys}."
 
 
 def export_onnx(
@@ -50,7 +51,8 @@ def export_onnx(
     """Writes a policy as one ONNX file that gives what `compute_batch_actions(explore=False)` gives.
 
     The file holds the present weights, the connectors with their statistics, and the clipping. It runs without
-    Headrace or torch, on any number of rows. It is compared with the policy before it is written.
+    Headrace or torch, on any number of rows. It is compared with the policy before it is written. The text parts of a
+    Dict, such as MiniGrid's mission, are left out.
 
     | Name | Is |
     |---|---|
@@ -80,8 +82,10 @@ def export_onnx(
     assert isinstance(policy, TorchPolicy | MLPPolicy)
     original = policy.exportable_network("exported") if isinstance(policy, TorchPolicy) else _as_network(policy)
     connectors = policy.connectors or Connectors([], policy.observation_space, policy.action_space)
-    with exporting(original, "exported") as network:
-        check_is_a_function(network, *random_example(network, connectors.observation_space, _EXPORT_ROWS, _rng()))
+    text = _text_parts(connectors.observation_space)
+    with exporting(original, "exported", _TEXT_NOTE.format(keys=list(text)) if text else "") as network:
+        seen_space = _without_text(connectors.observation_space)
+        check_is_a_function(network, *random_example(network, seen_space, _EXPORT_ROWS, _rng()))
         graph = _WholePolicy(network, connectors, use_action_mask, mask_input)
         model = graph.export()
         _check(graph, model, copy.deepcopy(policy), use_action_mask)  # A copy is on the CPU. A GPU rounds otherwise.
@@ -95,6 +99,18 @@ def _rng() -> np.random.Generator:
     return np.random.default_rng(0)
 
 
+def _text_parts(space: Space) -> dict[str, Space]:
+    return {key: part for key, part in space.items() if is_text(part)} if isinstance(space, spaces.Dict) else {}
+
+
+def _without_text(space: Space) -> Space:
+    """A Dict that has only text stays as it is, and is refused later."""
+    text = _text_parts(space)
+    if not isinstance(space, spaces.Dict) or len(text) == len(space):
+        return space
+    return spaces.Dict([(key, part) for key, part in space.items() if key not in text])
+
+
 class _MLPNetwork(torch.nn.Module):
     """An MLPPolicy's network."""
 
@@ -104,7 +120,7 @@ class _MLPNetwork(torch.nn.Module):
         count = sum(name.startswith("b") for name in weights)
         self.weights = torch.nn.ParameterList(torch.tensor(weights[f"w{index}"]) for index in range(count))
         self.biases = torch.nn.ParameterList(torch.tensor(weights[f"b{index}"]) for index in range(count))
-        self.flatten = traced_connectors.flattener(policy.observation_space)
+        self.flatten = traced_connectors.flattener(_without_text(policy.observation_space))
         self.is_gaussian = "log_std" in weights
 
     def forward(self, obs: Nest) -> torch.Tensor:
@@ -162,9 +178,11 @@ class _WholePolicy(torch.nn.Module):
         super().__init__()
         self.module = network.module
         self.network = network
-        self.observation_space, self.action_space = connectors.env_spaces
+        env_observations, self.action_space = connectors.env_spaces
+        self.observation_space = _without_text(env_observations)
+        self.text_spaces = copy.deepcopy(_text_parts(env_observations))
         self.uses_rewards = connectors.uses_rewards
-        self.observers = traced_connectors.observation_steps(connectors)
+        self.observers = traced_connectors.observation_steps(connectors, self.observation_space)
         self.actors = [*traced_connectors.action_steps(connectors), traced_connectors.clipper(self.action_space)]
         self.likeliest = _chooser(network.distribution)
         self.float_dtype = network.tensor(np.zeros(1)).dtype
@@ -328,9 +346,10 @@ def _check(graph: _WholePolicy, model: bytes, policy: Policy, use_action_mask: b
             if graph.mask_input:
                 given = _boxes_as_none(graph.network.distribution, inputs["action_mask"])
                 mask = read_mask(graph.network.distribution.space, given, (rows,))
+            text = {key: np.array([part.sample() for _ in range(rows)]) for key, part in graph.text_spaces.items()}
             actions, state, _ = compute_batch_actions(
                 policy,
-                inputs["obs"],
+                inputs["obs"] | text if text else inputs["obs"],
                 state,
                 explore=False,
                 action_mask=mask,

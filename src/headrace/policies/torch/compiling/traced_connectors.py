@@ -30,8 +30,8 @@ Observe: TypeAlias = Callable[[Nest, Nest, Any, Any], tuple[Nest, Nest]]
 """From the observations, the connector's state, the last actions flattened, and the last rewards, as `observe`."""
 
 
-def observation_steps(connectors: Connectors) -> list[Observe]:
-    space = connectors.env_spaces[0]
+def observation_steps(connectors: Connectors, space: Space) -> list[Observe]:
+    """`space` is that of the graph's observations."""
     steps = []
     for connector in connectors.listed:
         if isinstance(connector, ObservationConnector):
