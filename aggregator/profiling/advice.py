@@ -174,8 +174,9 @@ def _on_cores(total: WorkerTimes) -> str:
 def _of_envs(total: WorkerTimes, setup: Setup) -> Verdict:
     shares = worker_shares(total)
     env_s = total.seconds[ENV_STEP] + total.seconds[ENV_RESET]
-    # The sleep must be a large part of the envs' time, and more than all other work could account for.
-    envs_wait = total.asleep_s > max(env_s / 2, total.work_s - env_s)
+    # The sleep must be a large part of the envs' time, and more than all other work could account for. Time without a
+    # free core is left out: on a busy machine, an env that has slept waits for a core too.
+    envs_wait = total.asleep_s > max((env_s - total.starved_s) / 2, total.work_s - env_s)
     if setup.has_own_workers:
         cure = _on_cores(total)
         if envs_wait:

@@ -104,6 +104,8 @@ CASES = [
     (made_up([USUAL], waiting=30, caller=70), "env_step", "60%"),  # A faster learner would only wait more.
     (made_up([USUAL._replace(starved_s=60)]), "env_step", "lack a free core"),
     (made_up([WAITS]), "env_step", "env_stepping='threads'"),
+    (made_up([worker(env_step=98, policy=2, asleep=34, starved=64)]), "env_step", "env_stepping='threads'"),
+    (made_up([worker(env_step=55, policy=45, asleep=45, starved=45)]), "env_step", "cheaper"),
     (made_up([WAITS], AS_READY), "env_step", "Raise num_envs_per_worker"),
     (made_up([WAITS], AS_READY | {"has_lag_bound": True}), "env_step", "max_policy_lag"),
     (made_up([USUAL], AS_READY), "env_step", "env_stepping='lockstep'"),
