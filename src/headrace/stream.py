@@ -364,12 +364,16 @@ def sample_stream(
 
 def _host_config(worker: object, config: AggregatorConfig, given: Mapping[str, object]) -> HostConfig:
     if not callable(worker):
-        raise OptionTypeError(f"worker must be a class or callable that makes a worker, not {worker!r}.")
+        raise OptionTypeError(
+            f"worker must be a class or callable that makes a worker, not {worker!r}. Each process needs its own, so "
+            "pass something like `lambda: MyWorker()`."
+        )
     for name, value in given.items():
         if name not in _FOR_OWN_WORKERS and value is not None:
             raise OptionError(
                 f"{name} is for Headrace's own workers, and cannot go with worker=. Yours makes its own batches: for "
-                "whole episodes or groups, return a SampleBatch with `lengths`."
+                "whole episodes or groups, return a SampleBatch with `lengths`. Its weights come from weights_fn, and "
+                "a Recorder can record the batches that you get."
             )
     # Calls that run at once finish in an order that depends on timing.
     max_calls = 1 if config.deterministic else config.max_sample_requests_in_flight_per_worker
