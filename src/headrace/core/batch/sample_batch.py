@@ -323,9 +323,15 @@ class SampleBatch(MutableMapping[str, Nest]):
         if self._unroll_length is None:
             self._check_successors_follow(ends)
         if self.final_obs is None and ends.any():
-            raise BatchError("next_obs() needs final_obs, since episodes end in this batch.")
+            raise BatchError(
+                "next_obs() needs final_obs, since episodes end in this batch. Make the batch with "
+                "SampleBatch(..., final_obs=...), with the observation after each episode's last step."
+            )
         if self.bootstrap_obs is None and not ends[last_rows].all():
-            raise BatchError("next_obs() needs bootstrap_obs, since a sequence stops in the middle of an episode.")
+            raise BatchError(
+                "next_obs() needs bootstrap_obs, since a sequence stops in the middle of an episode. Make the batch "
+                "with SampleBatch(..., bootstrap_obs=...), with the observation after each sequence's last step."
+            )
         successors = nest.map_leaves(lambda leaf: np.roll(leaf, -1, axis=0), self["obs"])
         for rows, known in ((last_rows, self.bootstrap_obs), (ends, self.final_obs)):
             if known is not None:
