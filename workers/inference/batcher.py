@@ -61,6 +61,8 @@ class Batcher(Generic[T]):
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.closed = False
+        self.failure: Exception | None = None
+        """What ended the thread, if the inbox has raised."""
         self.busy_since: float | None = None
         """When the batch that is running now began."""
         self._run = run
@@ -161,6 +163,12 @@ class Batcher(Generic[T]):
         self._expected = min(len(returning) + len(self._queue), self._num_callers or self._max_queued)
 
     def _serve(self) -> None:
+        try:
+            self._run_batches()
+        except Exception as error:
+            self.failure = error
+
+    def _run_batches(self) -> None:
         while True:
             with self._lock:
                 jobs = self._gather()

@@ -20,6 +20,7 @@ from headrace.policies.calling import PolicyCaller
 from headrace.policies.storage.checkpoint import save_policies
 from headrace.workers.collect.acting import check_rows
 from headrace.workers.inference.batcher import Job
+from headrace.workers.inference.messages import flatten_parts
 from headrace.workers.inference.served_policies import MemberId, ServedPolicies
 
 _COUNTS = ("num_requests", "num_rows", "num_forward_passes", "num_errors", "batch_size_max")
@@ -154,7 +155,7 @@ def _forward(queries: Sequence[Query], caller: PolicyCaller, version: int, times
     if not _SERVERS_NAMES.isdisjoint(extras.keys()):
         taken = sorted(_SERVERS_NAMES.intersection(extras))
         raise BatchError(f"The policy's extras hold {taken}, but the server writes those. Rename them.")
-    leaves, structure = nest.flatten((actions, state, extras), sorted_levels=0)
+    leaves, structure = flatten_parts((actions, state, extras))
     for leaf in leaves:
         if type(leaf) is not ndarray or leaf.shape[:1] != (total,) or leaf.dtype.hasobject:
             leaves = check_rows("the policy's output", leaves, total)

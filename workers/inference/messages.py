@@ -28,6 +28,8 @@ _FAILED = -1
 """In the place of an answer's version, it says that the rest is the text of an error."""
 _RAW_KINDS = "biufcU"
 _LAYOUTS_CACHED = 4096
+_EMPTY_TUPLE = nest.flatten(())[1]
+_EMPTY_DICT = nest.flatten({})[1]
 
 
 class Request(NamedTuple):
@@ -111,9 +113,26 @@ def _decode(message: Message, start: int) -> tuple[_Layout, Nest, Nest]:
     return layout, nest.unflatten(layout.structure, leaves), attachment
 
 
+def flatten_parts(parts: Sequence[Nest]) -> tuple[list[Nest], Structure]:
+    """As `nest.flatten` of a tuple, with keys in their order. It is quick for the usual parts: arrays, and `()`."""
+    leaves: list[Nest] = []
+    children: list[Structure] = []
+    for part in parts:
+        if type(part) is ndarray:
+            leaves.append(part)
+            children.append(None)
+        elif type(part) is tuple and not part:
+            children.append(_EMPTY_TUPLE)
+        elif type(part) is dict and not part:
+            children.append(_EMPTY_DICT)
+        else:
+            children.append(nest.walk(part, leaves, 0))
+    return leaves, ("tuple", (), tuple(children))
+
+
 def write_request(request: Request) -> bytes:
     header = _REQUEST.pack(request.worker_index, request.timestep, request.needed, request.away_s)
-    leaves, structure = nest.flatten(request.inputs, sorted_levels=0)
+    leaves, structure = flatten_parts(request.inputs)
     return _encode(header, (request.policy_name, request.explore), structure, leaves, request.info)
 
 

@@ -155,6 +155,8 @@ class StreamServer:
 
         It waits for no pass, since its reply is how the learner tells that a pass hangs.
         """
+        if self._batcher.failure:
+            raise self._batcher.failure
         if snapshot:
             self._take(snapshot, specs)
             self._warm_up = self._warm_up or in_background(self._build_first_policy)

@@ -97,7 +97,11 @@ class Connection:
 
     def send(self, *messages: bytes) -> None:
         """What the socket cannot take at once is left to a thread. A lost peer shows only in `receive`."""
-        pieces = [piece for message in messages for piece in (_LENGTH.pack(len(message)), message)]
+        pieces: list[bytes] = []
+        size = 0
+        for message in messages:
+            pieces += _LENGTH.pack(len(message)), message
+            size += _LENGTH.size + len(message)
         with self._sending:
             has_thread = bool(self._backlog)
             try:
@@ -107,7 +111,7 @@ class Connection:
             except OSError:
                 self._hang_up()
                 return
-            if sent == sum(map(len, pieces)):
+            if sent == size:
                 return
             for piece in pieces:
                 if sent < len(piece):

@@ -19,7 +19,7 @@ from headrace.cluster.health import check_ray, confirm_ray
 from headrace.cluster.ray_session import current_session
 from headrace.cluster.supervisor import DEFAULT_MAX_RESTARTS, Supervisor
 from headrace.cluster.waiting import wait_for_calls
-from headrace.core.errors import HeadraceError, ResourceError, WorkerError
+from headrace.core.errors import ResourceError, WorkerError
 from headrace.core.interfaces import Actor, Snapshot
 from headrace.core.redaction import redact_error
 from headrace.core.report import Failure
@@ -174,7 +174,7 @@ class Keeper:
         if isinstance(error, ray.exceptions.RayTaskError) or getattr(error, "actor_init_failed", False):
             self._fail(Failure(self._role, f"failed: {error}", fatal=True))
         else:
-            cause = str(error).strip().splitlines()[-1].rstrip(".")
+            cause = str(error).strip().rpartition("\n")[2].rstrip(".")
             self._fail(Failure(self._role, f"died ({cause})."))
 
     def check_deadlines(self) -> None:
@@ -282,7 +282,7 @@ class Relay:
                     self._changed.notify_all()
                     if not (self._closed or self._is_behind() or any(keeper.call for keeper in self._keepers)):
                         self._changed.wait(_TICK_S)
-        except (HeadraceError, OSError, ray.exceptions.RayError) as error:
+        except Exception as error:  # The next broadcast raises it.
             redact_error(error)
             with self._changed:
                 self._error = error

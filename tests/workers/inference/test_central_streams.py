@@ -310,6 +310,17 @@ def test_a_worker_that_cannot_reach_a_healthy_server_fails_alone(ray_cluster, ca
     assert not caplog.messages
 
 
+def test_a_server_whose_channel_fails_says_why(ray_cluster):
+    def break_channel(server):
+        server._inbox.poll = mock.Mock(side_effect=OSError("Too many open files"))
+
+    with headrace.sample_stream(CountingEnv, CountingPolicy, num_workers=1, **SMALL) as stream:
+        stream.next_batch(timeout=60)
+        ray.get(on(stream.workers.inference_servers()[0], break_channel), timeout=60)
+        with pytest.raises(headrace.WorkerError, match="Too many open files"):
+            read_until(stream, lambda _: False)
+
+
 def test_a_fragment_begun_after_a_broadcast_has_no_row_on_older_weights(small):
     policy = CountingPolicy()
     with headrace.sample_stream(
