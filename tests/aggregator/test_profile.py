@@ -25,6 +25,7 @@ from headrace.aggregator.profiling.advice import Setup
 from headrace.aggregator.profiling.progress import Reading, describe
 from headrace.core.process import stages
 from headrace.core.process.stages import LEARNER_STAGES, WORKER_STAGES, CpuReading, StageClock, WorkerTimes
+from headrace.testing import CountingEnv, CountingPolicy
 from tests.support import eventually, read_until
 
 NAP = 0.1
@@ -217,6 +218,12 @@ class NappingPolicy(RandomPolicy):
         time.sleep(self.config.get("set", 0))
 
 
+class SlowToBegin(CountingPolicy):
+    def get_initial_state(self, batch_size):
+        time.sleep(NAP)
+        return super().get_initial_state(batch_size)
+
+
 class NappingWorker:
     def sample(self):
         time.sleep(NAP)
@@ -235,6 +242,7 @@ SMALL = {"num_workers": 0, "rollout_fragment_length": 2, "train_batch_size": 2, 
 SLOW_RESETS = {"env": partial(Napping, reset=NAP)}
 UNEVEN = {"env": partial(Napping, steps=(0, NAP))}
 SLOW_POLICY = {"policy_config": {"act": NAP / 2}}
+SLOW_INITIAL_STATE = {"env": partial(CountingEnv, (2,)), "policy": SlowToBegin}
 THREADS = {"env_stepping": "threads"}
 EPISODES = {"batch_mode": "episodes"}
 
@@ -266,6 +274,8 @@ def until_told(stream, batches=3, learn_s=0.0, workers=1):
         (SLOW_POLICY, "policy", "compile"),
         (SLOW_POLICY | EPISODES, "policy", "compile"),
         (SLOW_POLICY | THREADS, "policy", "compile"),
+        (SLOW_INITIAL_STATE, "policy", "each call"),
+        (SLOW_INITIAL_STATE | THREADS, "policy", "each call"),
         ({"policy_config": {"get": NAP}}, "weights", "broadcast_interval"),
         ({"policy_config": {"set": NAP}}, "weights", "broadcast_interval"),
         ({"postprocess": nap_in_postprocess}, "packing", "postprocess"),

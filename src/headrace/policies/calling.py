@@ -11,6 +11,7 @@ from headrace.core import nest
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Nest
+from headrace.core.process.stages import POLICY, running_clock
 from headrace.policies.connectors import skip_check
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.generators import seed_own_generators
@@ -96,7 +97,10 @@ class PolicyCaller:
 
     def initial_state(self, batch_size: int) -> Nest:
         make = getattr(self.policy, "get_initial_state", None)
-        state = None if make is None else make(batch_size)
+        if make is None:
+            return ()
+        with running_clock().in_stage(POLICY):
+            state = make(batch_size)
         return () if state is None else as_numpy(state)
 
     def act(
