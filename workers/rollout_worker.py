@@ -1,5 +1,6 @@
 """RolloutWorker: steps environments with a policy, and returns fragments."""
 
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -71,6 +72,15 @@ class _Options(WorkerOptions, total=False):
     worker_index: int
     recorder: RecorderFactory | None
     worker_info: WorkerInfo | None
+
+
+def _given_class(cls: type) -> Any:
+    """The class as its author wrote it, also in a Ray actor. With `num_workers=0`, Ray must not be imported."""
+    if "ray" not in sys.modules:
+        return cls
+    from headrace.cluster.ray_internals import class_behind_actor
+
+    return class_behind_actor(cls)
 
 
 class _Producer(NamedTuple):
@@ -194,6 +204,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             cleanup.callback(self._collector.abandon)  # That closes the policies which were removed while in play.
             self._spans_requests = self._collector.under_way() is not None
             """Whether its episodes or unrolls may last from one request to the next."""
+            self._given_class = _given_class(type(self))
             self._describe_policies()
             self._cleanup = cleanup.pop_all()
 
@@ -525,9 +536,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
         if not self._spans_requests:
             return self.sample()
         has_work = self._allowance.may_begin != 0 or self._groups_under_way().num_open
-        # An actor's class is Ray's subclass of the one that was given, with a wrapper around each method.
-        given_class = getattr(type(self), "__ray_actor_class__", type(self))
-        if has_work and given_class.sample is not RolloutWorker.sample:
+        if has_work and self._given_class.sample is not RolloutWorker.sample:
             return self.sample()
         self._check_open()
         self._mode = ActingMode()

@@ -26,13 +26,13 @@ _last_line_of_terminal = threading.Lock()
 """Held by the one stream that draws there."""
 
 
-class Reading(NamedTuple):
+class StatsReading(NamedTuple):
     at: float
     stats: Mapping[str, float]
     profile: Profile
 
 
-def describe(now: Reading, earlier: Reading) -> str:
+def describe(now: StatsReading, earlier: StatsReading) -> str:
     """The rate and the bottleneck are those of the time between the two readings."""
     stats = now.stats
     if not stats["steps_per_s"]:
@@ -67,8 +67,8 @@ class ProgressLine:
         self._thread = threading.Thread(target=self._run, name="headrace-progress", daemon=True)
         self._thread.start()
 
-    def _read(self) -> Reading:
-        return Reading(time.perf_counter(), self._stats(), self._profile())
+    def _read(self) -> StatsReading:
+        return StatsReading(time.perf_counter(), self._stats(), self._profile())
 
     def _run(self) -> None:
         try:

@@ -113,7 +113,7 @@ def spans(worker: Worker, token: str, start: float, end: float) -> list[Span]:
     return _sessions[token].clock.spans(start, end) if token in _sessions else []
 
 
-class Request(NamedTuple):
+class SampleRequest(NamedTuple):
     """A request through Ray. It is a single argument, since Ray takes about 0.1 ms for each, at both ends."""
 
     name: str

@@ -18,7 +18,7 @@ from headrace.core.interfaces import NO_LEAGUE, Batch, LeagueFacts
 from headrace.core.nest import Array
 
 
-class _Sequences(NamedTuple):
+class _PolicySequences(NamedTuple):
     """One policy's sequences, in the order of their items."""
 
     policy_id: str | None
@@ -91,7 +91,7 @@ class Packer:
 
     def _in_order(
         self, policy_id: str | None, batch: SampleBatch, rows_of_fragment: int, league: LeagueFacts
-    ) -> _Sequences | None:
+    ) -> _PolicySequences | None:
         """Sorts the sequences by group or team, and leaves out those that are all padding."""
         if batch.offsets is None:
             cut_length = self._cut_length(batch.count, rows_of_fragment)
@@ -107,7 +107,7 @@ class Packer:
         return _described(policy_id, take_sequences(batch, chosen), league)
 
     def _pack_joined(
-        self, policies: list[_Sequences], version: int, episodes: Episodes | None, league: LeagueFacts
+        self, policies: list[_PolicySequences], version: int, episodes: Episodes | None, league: LeagueFacts
     ) -> Items:
         """For several policies, or items of several sequences. Only a single agent's `episodes` may be None."""
         items_by_policy = _number_items(policies)
@@ -139,7 +139,7 @@ class Packer:
         return Items(0, count, all_rows, offsets_of(steps).tolist(), oldest.tolist(), episodes, self._source)
 
 
-def _described(policy_id: str | None, batch: SampleBatch, league: LeagueFacts) -> _Sequences:
+def _described(policy_id: str | None, batch: SampleBatch, league: LeagueFacts) -> _PolicySequences:
     offsets = batch.offsets
     assert offsets is not None
     labels = labels_of(batch, GROUP)
@@ -147,10 +147,10 @@ def _described(policy_id: str | None, batch: SampleBatch, league: LeagueFacts) -
         labels = labels_of(batch, TEAM)
     is_padded = policy_id is not None and "valid" in batch
     is_step = batch["valid"].astype(bool) if is_padded else np.ones(batch.count, bool)
-    return _Sequences(policy_id, batch, offsets, is_step, labels)
+    return _PolicySequences(policy_id, batch, offsets, is_step, labels)
 
 
-def _number_items(policies: list[_Sequences]) -> list[Array]:
+def _number_items(policies: list[_PolicySequences]) -> list[Array]:
     """By policy, each sequence's item."""
     labels = [own.labels for own in policies if own.labels is not None]
     if len(labels) == len(policies):
@@ -160,7 +160,9 @@ def _number_items(policies: list[_Sequences]) -> list[Array]:
     return [np.arange(first, end) for first, end in pairwise(firsts)]
 
 
-def _with_items(episodes: Episodes, policies: list[_Sequences], items_by_policy: list[Array], count: int) -> Episodes:
+def _with_items(
+    episodes: Episodes, policies: list[_PolicySequences], items_by_policy: list[Array], count: int
+) -> Episodes:
     """Says with which item each episode counts: the one that holds it whole, or else the fragment's last."""
     if not len(episodes.table):
         return episodes

@@ -45,7 +45,7 @@ class Endpoint(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class RayCall:
     """A Ray call. It becomes `done` only through `wait_for_any` or `watch`.
 
     Watching lets the thread wait for other news too, but costs small requests an eighth of their throughput.
@@ -76,7 +76,7 @@ class Call:
         return self.answer.result() if isinstance(self.answer, Future) else ray.get(self.answer, timeout=_FETCH_S)
 
 
-def wait_for_any(plain: Collection[Call], timeout: float) -> None:
+def wait_for_any(plain: Collection[RayCall], timeout: float) -> None:
     by_ref = {call.answer: call for call in plain}
     for ref in ready(by_ref, timeout):
         by_ref[ref].is_ready = True
@@ -89,17 +89,17 @@ class Ticket:
     ask: Ask
     weights: Snapshot | None
     """The weights that went with the request. Their shared memory is not used again while this refers to them."""
-    answer: Call | None = None
+    answer: RayCall | None = None
     """None on the local channel, where answers come in order."""
 
 
-def call_through_ray(worker: Endpoint, weights: Snapshot | None, ask: Ask) -> Call:
+def call_through_ray(worker: Endpoint, weights: Snapshot | None, ask: Ask) -> RayCall:
     parts = for_ray(weights).parts if weights else {}
     large = {key: part.content.ref for key, part in parts.items() if isinstance(part.content, StoredBlob)}
     small = weights and Snapshot(weights.version, {key: part for key, part in parts.items() if key not in large})
-    request = calls.Request(worker.name, worker.token, small, tuple(large), ask)
+    request = calls.SampleRequest(worker.name, worker.token, small, tuple(large), ask)
     ref: Ref = worker.actor.__ray_call__.remote(request, *large.values())
-    return Call(_collected_later(worker, ref.future()) if worker.answers_later else ref)
+    return RayCall(_collected_later(worker, ref.future()) if worker.answers_later else ref)
 
 
 def _collected_later(worker: Endpoint, begun: Future[bytes]) -> Future[bytes]:

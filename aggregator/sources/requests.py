@@ -11,7 +11,7 @@ import ray
 
 from headrace.aggregator import wire
 from headrace.aggregator.serving.credit import UNBOUNDED, Ask
-from headrace.aggregator.sources.links import Call, Endpoint, LocalLink, Ticket, call_through_ray, wait_for_any
+from headrace.aggregator.sources.links import Endpoint, LocalLink, RayCall, Ticket, call_through_ray, wait_for_any
 from headrace.aggregator.sources.source import Demand, Waker
 from headrace.aggregator.sources.worker_pacing import WorkerPacer, usual_seconds
 from headrace.aggregator.task_pool import TaskPool
@@ -67,7 +67,7 @@ class Requests:
         weights: WeightsReader,
         options: RequestOptions,
         waker: Waker,
-        submit: Callable[[Endpoint, Snapshot | None, Ask], Call] = call_through_ray,
+        submit: Callable[[Endpoint, Snapshot | None, Ask], RayCall] = call_through_ray,
         shared: SharedWriter | None = None,
     ) -> None:
         self._weights = weights

@@ -7,7 +7,7 @@ from functools import partial
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.credit import Ask
 from headrace.aggregator.sources.aggregation_worker import AggregationWorker
-from headrace.aggregator.sources.links import Call, Endpoint
+from headrace.aggregator.sources.links import Endpoint, RayCall
 from headrace.aggregator.sources.requests import RequestOptions, Requests
 from headrace.aggregator.sources.source import Demand, Waker
 from headrace.aggregator.task_pool import Ref
@@ -58,7 +58,7 @@ class Tree:
             supervisor = supervise(launch, config.max_worker_restarts, config.worker_start_timeout_s)
             self.branches[name] = Branch(supervisor, supervisor.actor.__ray_ready__.remote())
 
-    def _submit(self, endpoint: Endpoint, _: Snapshot | None, ask: Ask) -> Call:
+    def _submit(self, endpoint: Endpoint, _: Snapshot | None, ask: Ask) -> RayCall:
         """The weights go along only while one of the branch's workers cannot fetch them."""
         branch = self.branches[endpoint.name]
         arguments: list[object] = [ask]
@@ -66,7 +66,7 @@ class Tree:
         if is_needed and (newer := self._weights.newer_than(branch.version_sent)):
             branch.version_sent = newer.version
             arguments.append(for_ray(newer))
-        return Call(endpoint.actor.gather.remote(*arguments))
+        return RayCall(endpoint.actor.gather.remote(*arguments))
 
     def add(self, worker: Endpoint) -> None:
         branch = min(self.branches.values(), key=lambda branch: len(branch.workers))

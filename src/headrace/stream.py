@@ -101,7 +101,7 @@ def _recording(options: Mapping[str, object], env: EnvLike, suffix: str, resumed
     return recording
 
 
-def plan_workers(
+def fleet_recipe(
     env: EnvLike,
     policy: PolicyLike,
     num_workers: int,
@@ -174,7 +174,7 @@ class WorkerSet(BaseWorkerSet[BatchT]):
         **options: Unpack[WorkerSetOptions],
     ) -> None:
         refuse_unknown("WorkerSet", options, [*WorkerSetOptions.__annotations__, "num_workers", "num_envs_per_worker"])
-        super().__init__(plan_workers(env, policy, num_workers, num_envs_per_worker, options))
+        super().__init__(fleet_recipe(env, policy, num_workers, num_envs_per_worker, options))
 
 
 @overload
@@ -345,7 +345,7 @@ def sample_stream(
     with ExitStack() as on_failure:
         workers: WorkerSet[Batch] | OwnWorkers
         if env is not None and worker is None:
-            recipe = plan_workers(env, policy, num_workers, options.get("num_envs_per_worker"), options, run)
+            recipe = fleet_recipe(env, policy, num_workers, options.get("num_envs_per_worker"), options, run)
             config.check_fleet(recipe.spec, num_branches)
             workers = on_failure.enter_context(WorkerSet.from_recipe(recipe))
         else:

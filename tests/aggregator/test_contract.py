@@ -25,7 +25,7 @@ from headrace import (
 )
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving import calls
-from headrace.aggregator.serving.calls import Request
+from headrace.aggregator.serving.calls import SampleRequest
 from headrace.core.interfaces import ALL_WEIGHTS
 from headrace.testing import CountingEnv, CountingPolicy
 from headrace.weights.snapshot import Snapshotter
@@ -354,7 +354,7 @@ def test_a_request_that_outlives_its_aggregator_samples_nothing(simple, actors):
     with simple({}) as stream:
         stream.next_batch()
         (token,) = ray.get(actors[0].__ray_call__.remote(lambda _: list(calls._sessions)))
-    late = Request("worker 0", token, Snapshotter().take({ALL_WEIGHTS: {"action": 99}}, 99))
+    late = SampleRequest("worker 0", token, Snapshotter().take({ALL_WEIGHTS: {"action": 99}}, 99))
     before = ray.get(actors[0].report.remote())
     ray.get(actors[0].__ray_call__.remote(late))
     assert ray.get(actors[0].report.remote()) == before

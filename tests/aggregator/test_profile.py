@@ -22,7 +22,7 @@ from pettingzoo import ParallelEnv
 import headrace
 from headrace import ClosedError, OptionError, Profile, RandomPolicy, StorageError, sample_stream
 from headrace.aggregator.profiling.advice import Setup
-from headrace.aggregator.profiling.progress import Reading, describe
+from headrace.aggregator.profiling.progress import StatsReading, describe
 from headrace.core.process import stages
 from headrace.core.process.stages import LEARNER_STAGES, WORKER_STAGES, CpuReading, StageClock, WorkerTimes
 from headrace.testing import CountingEnv, CountingPolicy
@@ -397,8 +397,8 @@ def test_a_trace_that_cannot_be_written_is_refused(tmp_path):
 
 def test_the_line_has_the_recent_rate_and_bottleneck():
     stats = {"steps_per_s": 1, "num_steps_delivered": 1000, "episode_return_mean": 21.5, "policy_lag_mean": 1.25}
-    earlier = Reading(10, stats, made_up([SLOW], waiting=100))
-    now = Reading(12, stats | {"num_steps_delivered": 5000}, made_up([SLOW.plus(USUAL)], waiting=200))
+    earlier = StatsReading(10, stats, made_up([SLOW], waiting=100))
+    now = StatsReading(12, stats | {"num_steps_delivered": 5000}, made_up([SLOW.plus(USUAL)], waiting=200))
     assert describe(now, earlier) == "5,000 steps | 2,000/s | score 21.50 | lag 1.2 | bottleneck: env_step"
 
 

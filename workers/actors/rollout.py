@@ -1,16 +1,15 @@
 """A rollout worker that has a process to itself."""
 
 import logging
-import pickle
-import traceback
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from headrace.cluster.sigterm import hear_sigterm
-from headrace.core.errors import HeadraceError, OptionError, OptionTypeError, StorageError, WorkerError
+from headrace.core.errors import HeadraceError, OptionError, OptionTypeError, StorageError
 from headrace.core.interfaces import Producer
 from headrace.core.process.context import set_for_process
+from headrace.core.process.pickling import PickledError
 from headrace.core.process.seeds import seed_global_generators, seed_of_rank
 from headrace.workers.actors import arguments
 from headrace.workers.config import WorkerConfig, WorkerInfo
@@ -19,25 +18,8 @@ from headrace.workers.envs.wrapper_statistics import Statistics
 from headrace.workers.policy_set import LeagueChange
 from headrace.workers.rollout_worker import RecorderFactory, RolloutWorker
 
-
-class EnvAnswer(NamedTuple):
-    """The envs' results or exception. It is a pickle of its own, since an exception may pickle and yet fail to load."""
-
-    pickled: bytes
-    traceback: str = ""
-    """If it is not empty, `pickled` is the exception."""
-
-    def values(self, worker_index: int) -> list[object]:
-        if not self.traceback:
-            values: list[object] = pickle.loads(self.pickled)
-            return values
-        trace = f"In worker {worker_index}:\n{self.traceback.rstrip()}"
-        try:
-            error: Exception = pickle.loads(self.pickled)
-        except Exception:
-            raise WorkerError(trace) from None
-        error.add_note(trace)
-        raise error
+EnvAnswer: TypeAlias = bytes | PickledError
+"""The pickled list of the envs' results, or their exception."""
 
 
 class RemoteRolloutWorker(RolloutWorker[Any]):
@@ -76,13 +58,9 @@ class RemoteRolloutWorker(RolloutWorker[Any]):
     def answer(self, request: EnvRequest) -> EnvAnswer:
         try:
             self.check_started()
-            return EnvAnswer(arguments.dumps(self.ask_envs(request)))
+            return arguments.dumps(self.ask_envs(request))
         except Exception as error:
-            trace = traceback.format_exc()
-            try:
-                return EnvAnswer(arguments.dumps(error), trace)
-            except Exception:
-                return EnvAnswer(b"", trace)
+            return PickledError.of(error, arguments.dumps)
 
     def take_resumed(self, settings: Sequence[Setting], statistics: Statistics) -> None:
         """Takes a saved state's settings. Nobody waits for this call, so an error is kept until sampling begins."""

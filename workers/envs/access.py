@@ -94,14 +94,14 @@ class EnvAccess:
     """
 
     def __init__(self, singles: Sequence[object], vector: Vector | None = None) -> None:
-        vector_layers = [] if vector is None else list(_layers(users_env(vector)))
+        vector_layers = [] if vector is None else list(_all_layers(users_env(vector)))
         core = vector_layers[-1] if vector_layers else None
         self._async = core if isinstance(core, AsyncVectorEnv) else None
         self._envs = list(singles) or vector_layers[:1]
         self._vector_wrappers = vector_layers[:-1] if singles or self._async else []
         self._undoing: dict[str, tuple[int, ExitStack]] = {}
         """For each attribute, the id of its last setting, and what takes that back."""
-        self.normalisers = Normalisers(vector_layers, [list(_layers(env)) for env in singles], self._async)
+        self.normalisers = Normalisers(vector_layers, [list(_all_layers(env)) for env in singles], self._async)
 
     def serve(self, request: EnvRequest, worker_index: int) -> list[object]:
         """What each env answers to a call. A setting gives the values of `worker_index`."""
@@ -189,7 +189,8 @@ def _has(layer: object, name: str) -> bool:
     return inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT
 
 
-def _layers(env: object) -> Iterator[object]:
+def _all_layers(env: object) -> Iterator[object]:
+    """From the outermost wrapper to `env.unwrapped`, through wrappers of any library, such as PettingZoo's."""
     core = getattr(env, "unwrapped", env)
     while env is not None and env is not core:
         yield env
@@ -200,5 +201,5 @@ def _layers(env: object) -> Iterator[object]:
 
 def _holder(env: object, name: str) -> object:
     """The outermost layer that has the attribute itself, else the env within them all."""
-    *wrappers, core = _layers(env)
+    *wrappers, core = _all_layers(env)
     return next((layer for layer in wrappers if _has(layer, name)), core)

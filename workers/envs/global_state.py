@@ -10,16 +10,16 @@ from headrace.core import nest
 from headrace.core.errors import OptionError
 from headrace.core.nest import Nest
 from headrace.core.spaces.conform import conformer
-from headrace.workers.collect.column_form import Form
+from headrace.workers.collect.column_type import ColumnType
 
 
 class StateReader:
-    """A state follows the env's `state_space`. Without one, it keeps the form of its first value."""
+    """A state follows the env's `state_space`. Without one, it keeps the nesting and shape of its first value."""
 
     def __init__(self, env: object) -> None:
         space = getattr(env, "state_space", None)  # PettingZoo makes it optional.
         self._conform = conformer(space, "state") if isinstance(space, gymnasium.Space) else None
-        self._form: Form | None = None
+        self._column_type: ColumnType | None = None
 
     def __call__(self, env: Any) -> Nest:
         """A copy of the state as it is now."""
@@ -30,8 +30,8 @@ class StateReader:
         if self._conform:
             return self._conform(state, ())
         state = _one_row(state)
-        self._form = self._form or Form("state", state, 1)
-        return nest.take(self._form.conform(state, 1), 0)
+        self._column_type = self._column_type or ColumnType("state", state, 1)
+        return nest.take(self._column_type.conform(state, 1), 0)
 
 
 def check_state(env: Any) -> None:

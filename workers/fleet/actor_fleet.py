@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -20,6 +21,7 @@ from headrace.cluster.waiting import call_result, wait_for_calls
 from headrace.core.errors import ResourceError, SampleTimeoutError, StorageError, WorkerError
 from headrace.core.interfaces import DEFAULT_POLICY_ID, Actor, Batch, FaultLimits, FleetListener
 from headrace.core.process.interrupts import deferred_signals
+from headrace.core.process.pickling import PickledError
 from headrace.policies import building, cloning
 from headrace.workers.actors.arguments import ImportContext, config_for_actor, pickled_now, writable_argument
 from headrace.workers.actors.rollout import EnvAnswer, RemoteRolloutWorker
@@ -223,8 +225,10 @@ class ActorFleet(BaseFleet):
             if not member.has_started:  # Its time to answer begins once it has started.
                 deadline = min(time.monotonic() + timeout_s, last_deadline)
             answer = self._answer(member, actor, refs[actor])
+            if isinstance(answer, PickledError):
+                raise answer.load(f"worker {member.index}")
             if answer:
-                answers[actor] = answer.values(member.index)
+                answers[actor] = pickle.loads(answer)
 
     def _answer(self, member: GroupMember, actor: Actor, ref: "ray.ObjectRef[EnvAnswer]") -> EnvAnswer | None:
         """None if there is no answer yet, or if the worker has died and its replacement must be asked."""
@@ -329,16 +333,11 @@ class ActorFleet(BaseFleet):
 
     def resize(self, num_workers: int) -> None:
         self._before_call()
-        with self._session:
-            self._group.check_room_for(num_workers)
-        with deferred_signals, self._session, without_rays_errors():
-            with self.lock:
-                self._local.worker_info = self._local.worker_info._replace(num_workers=num_workers)
-                for member in self.members()[:num_workers]:
-                    member.actor.note_num_workers.remote(num_workers)
-                removed = self._group.resize(num_workers)
-                self._poll.keep_only(num_workers)
-            self._group.retire(removed)
+        self._group.resize(num_workers, self._note_num_workers)
+
+    def _note_num_workers(self, num_workers: int) -> None:
+        self._local.worker_info = self._local.worker_info._replace(num_workers=num_workers)
+        self._poll.keep_only(num_workers)
 
     def close(self) -> None:
         self._cleanup.close()

@@ -18,7 +18,7 @@ _SHARE_OF_TIME = 0.02
 
 
 @dataclass
-class _Watched:
+class _CheckedPolicy:
     policy: Policy
     check: "CompiledCheck | None"
     batches: int = 0
@@ -30,7 +30,7 @@ class CompiledChecks:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._watched: dict[str, _Watched] = {}
+        self._watched: dict[str, _CheckedPolicy] = {}
         self._refusal: OptionError | None = None
 
     def check(self, policies: Mapping[str, Policy], batch: Batch) -> None:
@@ -53,9 +53,9 @@ class CompiledChecks:
             watched.batches += 1
             watched.due_at = began + (self._clock() - began) / _SHARE_OF_TIME
 
-    def _watching(self, policy_id: str, policy: Policy) -> _Watched:
+    def _watching(self, policy_id: str, policy: Policy) -> _CheckedPolicy:
         known = self._watched.get(policy_id)
         if known is not None and known.policy is policy:
             return known
         torch_policy = as_torch_policy(policy)
-        return _Watched(policy, torch_policy.compiled_check() if torch_policy else None)
+        return _CheckedPolicy(policy, torch_policy.compiled_check() if torch_policy else None)

@@ -25,7 +25,6 @@ from headrace.core.interfaces import (
     WeightsOwner,
 )
 from headrace.core.nest import Nest
-from headrace.core.process.interrupts import deferred_signals
 from headrace.core.redaction import redact_error
 from headrace.workers.config import WorkerInfo
 from headrace.workers.custom.host import HostConfig, RemoteWorkerHost, WorkerHost
@@ -130,20 +129,15 @@ class OwnWorkers(Closing, FleetOwner[Batch]):
         self.as_fleet()
         if self._group is None:
             raise OptionError("A stream with num_workers=0 cannot be resized.")
-        from headrace.cluster.health import confirm_ray, without_rays_errors
+        from headrace.cluster.health import confirm_ray
 
         confirm_ray()
         if self._listener:
             self._listener.settle()
-        with self._group.session:
-            self._group.check_room_for(num_workers)
-        with deferred_signals, self._group.session, without_rays_errors():
-            with self._group.lock:
-                self._worker_info = self._worker_info._replace(num_workers=num_workers)
-                for member in self._group.members[:num_workers]:
-                    member.actor.note_num_workers.remote(num_workers)
-                removed = self._group.resize(num_workers)
-            self._group.retire(removed)
+        self._group.resize(num_workers, self._note_num_workers)
+
+    def _note_num_workers(self, num_workers: int) -> None:
+        self._worker_info = self._worker_info._replace(num_workers=num_workers)
 
     def close(self) -> None:
         """Calls each worker's `close()`, if it has one, and stops Ray if this started it. It may be called again."""

@@ -17,7 +17,7 @@ from headrace.policies.strategy import (
 from headrace.workers.envs.env_info import Agent
 from headrace.workers.league.function_contents import contents_of
 from headrace.workers.league.packed_mapping import PackedMapping
-from headrace.workers.league.policy_mapping import MappingFunction, PolicyMapping, check_fit, without_members
+from headrace.workers.league.policy_mapping import MappingFunction, PolicyMapping, check_agent_spaces, without_members
 
 logger = logging.getLogger("headrace")
 
@@ -133,7 +133,7 @@ class CheckedMapping(PolicyMapping):
                     raise self._no_such_policy(agent, policy_id, policies)
                 if policy_id not in made_for:
                     made_for[policy_id] = policies[policy_id].made_for if policy_id in policies else PolicySpaces()
-                made_for[policy_id] = check_fit(agent, policy_id, made_for[policy_id], self._spaces[agent])
+                made_for[policy_id] = check_agent_spaces(agent, policy_id, made_for[policy_id], self._spaces[agent])
 
     def _members_to_skip(self, strategy: StrategySpec, known: Collection[str]) -> Collection[str]:
         """A worker in this process may meet a strategy, or a member, that `check` has not seen."""

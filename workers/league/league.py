@@ -22,7 +22,7 @@ from headrace.policies.worker_specs import PackedPolicy
 from headrace.workers.config import Policies, WorkerConfig
 from headrace.workers.envs.env_info import Agent, EnvInfo
 from headrace.workers.league.packed_mapping import PackedMapping
-from headrace.workers.league.policy_mapping import PolicyMapping, check_fit, some_of
+from headrace.workers.league.policy_mapping import PolicyMapping, check_agent_spaces, some_of
 from headrace.workers.policy_set import NO_SERIALS, LeagueChange, NewPolicy, PolicySet, Serials
 
 
@@ -182,9 +182,9 @@ class League(PolicySet):
         else:
             self.policy_map.unpin(member.policy_id)
 
-    def check_fit(self, agent: Agent, spaces: Spaces, member: LeagueMember) -> None:
+    def check_agent_spaces(self, agent: Agent, spaces: Spaces, member: LeagueMember) -> None:
         """The learner checks only a first episode's pairings, and a mapping may make others later."""
-        member.made_for = check_fit(agent, member.policy_id, member.made_for, spaces)
+        member.made_for = check_agent_spaces(agent, member.policy_id, member.made_for, spaces)
 
     def apply(self, change: LeagueChange) -> None:
         for policy_id in change.removed:
@@ -339,7 +339,7 @@ class League(PolicySet):
         check_arrays(own, (spec.observation_space, spec.action_space))
         for agent, spaces in self._info.spaces.items():
             if made_for.misfit(spaces) and policy_id in mapping.candidates(agent):
-                check_fit(agent, policy_id, made_for, spaces)
+                check_agent_spaces(agent, policy_id, made_for, spaces)
         building.check_noise(own, spec)
         return made_for, worker_specs.spec_for_workers(spec, own) if self._is_learners else spec
 

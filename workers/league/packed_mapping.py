@@ -65,7 +65,7 @@ class PackedMapping(NamedTuple):
     def unpack(self, seeds: np.random.Generator) -> PolicyMapping:
         """Needs whole lists. It overwrites globals of this process's modules, so call it only in a worker's process."""
         lists = {token: ReportingList(tail.items) for token, tail in self.lists.items()}
-        mapping_fn, module_values, generators = _Unpickler(self.pickled, lists).load()
+        mapping_fn, module_values, generators = _MappingUnpickler(self.pickled, lists).load()
         for module_value in module_values:
             module_value.install()
         for generator in generators:  # With the learner's seed, all workers would pair their agents alike.
@@ -77,7 +77,7 @@ class PackedMapping(NamedTuple):
         return PolicyMapping(mapping_fn, self.awaited)
 
 
-class _Unpickler(pickle.Unpickler):
+class _MappingUnpickler(pickle.Unpickler):
     def __init__(self, pickled: bytes, lists: Mapping[int, ReportingList]) -> None:
         super().__init__(io.BytesIO(pickled))
         self._lists = lists

@@ -50,7 +50,7 @@ def _with_episode(mapping_fn: MappingFunction) -> Literal["position", "keyword",
     return None
 
 
-def check_fit(agent: Agent, policy_id: str, made_for: PolicySpaces, spaces: Spaces) -> PolicySpaces:
+def check_agent_spaces(agent: Agent, policy_id: str, made_for: PolicySpaces, spaces: Spaces) -> PolicySpaces:
     """Raises unless the policy fits the agent. Returns the policy's spaces, with the agent's for any unknown."""
     if problem := made_for.misfit(spaces):
         raise OptionError(

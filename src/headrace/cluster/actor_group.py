@@ -11,11 +11,12 @@ from functools import partial
 import ray
 
 from headrace.cluster.actors import Actors, Needs, kill, stop
-from headrace.cluster.health import in_background
+from headrace.cluster.health import in_background, without_rays_errors
 from headrace.cluster.ray_session import RayShutDownError
 from headrace.cluster.waiting import wait_for_calls
 from headrace.core.errors import WorkerError
 from headrace.core.interfaces import Actor, OwnMember
+from headrace.core.process.interrupts import deferred_signals
 
 logger = logging.getLogger("headrace")
 
@@ -67,7 +68,7 @@ class GroupMember(OwnMember):
 
 
 class ActorGroup:
-    """A resizable set of actors that each have a method `close`.
+    """A resizable set of actors that each have the methods `close` and `note_num_workers`.
 
     Args:
         actors: The Ray that they run on.
@@ -120,18 +121,30 @@ class ActorGroup:
             return [member for ref, member in by_ref.items() if ref in started]
         return []
 
-    def check_room_for(self, count: int) -> None:
-        self._actors.check(max(count - len(self.members), 0), self._needs)
+    def resize(self, count: int, note_count: Callable[[int], None]) -> None:
+        """Starts more actors, or closes those with the highest indices. Those that stay are told the new count.
 
-    def resize(self, count: int) -> Sequence[GroupMember]:
-        """Returns the members that were removed. Pass them to `retire` once `lock` is released."""
+        `note_count` is called under `lock`, once the cluster is known to have room and before any actor starts.
+        """
+        with self.session:
+            self._actors.check(max(count - len(self.members), 0), self._needs)
+        with deferred_signals, self.session, without_rays_errors():
+            with self.lock:
+                note_count(count)
+                for member in self.members[:count]:
+                    member.actor.note_num_workers.remote(count)
+                removed = self._set_count(count)
+            self._retire(removed)
+
+    def _set_count(self, count: int) -> Sequence[GroupMember]:
+        """Returns the members that were removed. Pass them to `_retire` once `lock` is released."""
         with self.lock:
             added = [GroupMember(self, index + 1) for index in range(len(self.members), count)]
             removed = self.members[count:]
             self.members = (*self.members[:count], *added)
             return removed
 
-    def retire(self, members: Sequence[GroupMember]) -> None:
+    def _retire(self, members: Sequence[GroupMember]) -> None:
         answering = [member for member in members if member.can_answer]
         kill([member.actor for member in members if not member.is_stopped and member not in answering])
         self.leaving = [member.actor for member in answering]
@@ -162,6 +175,6 @@ class ActorGroup:
 
     def close(self) -> None:
         try:
-            self.retire(self.resize(0))
+            self._retire(self._set_count(0))
         finally:
             self.wait_for_failed()

@@ -43,6 +43,11 @@ def _replaced(module: str, name: str, value: object) -> Iterator[None]:
         yield
 
 
+def class_behind_actor(cls: type) -> type:
+    """The class that was given to `ray.remote`. An actor's own is a subclass of it, which wraps each method."""
+    return getattr(cls, "__ray_actor_class__", cls)
+
+
 @contextmanager
 def without_network() -> Iterator[None]:
     """A Ray that starts in this block binds loopback alone, and has no dashboard process.

@@ -44,7 +44,7 @@ def seed_own_generators(policy: Policy, seed: int, built_from: object = None) ->
         return  # Its `seed` method is enough, and a search would slow a PolicyMap's swaps.
     samples_spaces = "sample" in _names_in_class(type(policy))
     in_actor = _in_actor()
-    search = _Search(samples_spaces, policy, shared=in_actor)
+    search = _GeneratorSearch(samples_spaces, policy, shared=in_actor)
     found = search.run([policy])
     if found and not in_actor:
         shared = _shared_with_user(policy, search.seen.values(), built_from, samples_spaces)
@@ -76,7 +76,7 @@ def refuse_identical_noise(policy: Policy, make_copy: Callable[[int], Policy]) -
         )
 
 
-class _Search:
+class _GeneratorSearch:
     """Walks from some objects to the sources of noise that they hold, in the same order for every copy.
 
     With `shared`, it also searches what all instances share: classes, and the globals that their code names.
@@ -151,7 +151,7 @@ def _shared_with_user(
     for item in holdings:
         if type(item) is FunctionType and _has_globals_of_a_module(item):
             roots += _globals_named_by(item)
-    shared = _Search(samples_spaces, policy, shared=True)
+    shared = _GeneratorSearch(samples_spaces, policy, shared=True)
     shared.seen[id(policy)] = policy  # A script's global may be the policy itself.
     shared.run(roots)
     return shared.seen
@@ -230,4 +230,4 @@ def _jax_keys(policy: Policy) -> set[str]:
 
     acting = getattr(policy.compute_actions, "__func__", None)
     roots = [policy, *(_globals_named_by(acting) if type(acting) is FunctionType else ())]
-    return {repr(key) for key in _Search(False, policy).run(roots, is_key)}
+    return {repr(key) for key in _GeneratorSearch(False, policy).run(roots, is_key)}

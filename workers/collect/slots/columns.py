@@ -7,7 +7,7 @@ from numpy import ndarray
 
 from headrace.core import nest
 from headrace.core.nest import Array, Nest
-from headrace.workers.collect.column_form import Form
+from headrace.workers.collect.column_type import ColumnType
 
 NO_ROW = 0
 """Stands for "no row" in an array of row numbers. A `RowPool` never hands out row 0."""
@@ -41,16 +41,16 @@ class RowPool:
 
 
 class Column:
-    """A nest of arrays. It never cuts or broadcasts a value: its `Form` widens for one, or refuses it."""
+    """A nest of arrays. It never cuts or broadcasts a value: its `ColumnType` widens for one, or refuses it."""
 
-    def __init__(self, form: Form) -> None:
-        self._form = form
-        self._hold(form.spec.zeros(0))
+    def __init__(self, column_type: ColumnType) -> None:
+        self._column_type = column_type
+        self._hold(column_type.spec.zeros(0))
 
     def _hold(self, arrays: list[Array]) -> None:
         self._arrays = arrays
         self._capacity = len(arrays[0]) if arrays else 0
-        is_plain = self._form.spec.structure is None
+        is_plain = self._column_type.spec.structure is None
         self._usual = (arrays[0].dtype, arrays[0].shape[1:]) if is_plain else None
 
     @property
@@ -64,38 +64,38 @@ class Column:
         if type(value) is ndarray and (value.dtype, value.shape[1:]) == self._usual and value.shape[:1] == rows.shape:
             self._arrays[0][rows] = value
             return
-        leaves = self._form.admit(value, len(rows))
+        leaves = self._column_type.admit(value, len(rows))
         self._follow_form()
         for array, leaf in zip(self._arrays, leaves, strict=True):
             array[rows] = leaf
 
     def take(self, rows: Array) -> Nest:
         """A copy."""
-        if self._usual and self._usual[0] is self._form.spec.dtypes[0]:
+        if self._usual and self._usual[0] is self._column_type.spec.dtypes[0]:
             return self._arrays[0].take(rows, 0)
         self._follow_form()
-        return nest.unflatten(self._form.spec.structure, [array.take(rows, 0) for array in self._arrays])
+        return nest.unflatten(self._column_type.spec.structure, [array.take(rows, 0) for array in self._arrays])
 
     def _follow_form(self) -> None:
-        """Converts the arrays if their dtypes have widened, perhaps through another column with the same form."""
-        dtypes = self._form.spec.dtypes
+        """Converts the arrays if their dtypes have widened, perhaps through another column of the same type."""
+        dtypes = self._column_type.spec.dtypes
         if tuple([array.dtype for array in self._arrays]) != dtypes:
             self._hold([array.astype(dtype) for array, dtype in zip(self._arrays, dtypes, strict=True)])
 
 
 class Columns(dict[str, Column]):
-    """Columns by name, each made when it is first written. `forms` may outlive them, so that their dtypes stay."""
+    """Columns by name, each made when it is first written. Their types may outlive them, so that the dtypes stay."""
 
-    def __init__(self, forms: dict[str, Form]) -> None:
+    def __init__(self, column_types: dict[str, ColumnType]) -> None:
         super().__init__()
-        self._forms = forms
+        self._column_types = column_types
 
     def put(self, name: str, rows: Array, value: Nest, capacity: int) -> None:
         column = self.get(name)
         if column is None:
-            if name not in self._forms:
-                self._forms[name] = Form(name, value, len(rows))
-            column = self[name] = Column(self._forms[name])
+            if name not in self._column_types:
+                self._column_types[name] = ColumnType(name, value, len(rows))
+            column = self[name] = Column(self._column_types[name])
         column.put(rows, value, capacity)
 
     @property

@@ -205,7 +205,7 @@ class SlotLoop:
                 policy_rows = policy.connect(own_slots, obs, last_rows, steps.rewards[places], self.mode.learns)
             else:
                 policy_rows = policy.observe(obs, len(own_slots))
-            if steps.masks is not None or policy.forms.open_mask is not None:
+            if steps.masks is not None or policy.column_types.open_mask is not None:
                 policy.note_masks(policy_rows, select(steps.masks, places))
             if policy.caller.wants_info:
                 policy.note_infos(own_slots, _infos(steps, places))

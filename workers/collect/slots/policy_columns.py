@@ -14,7 +14,7 @@ from headrace.core.spaces.infos import batch_infos
 from headrace.policies.calling import PolicyCaller
 from headrace.policies.connectors.chain import Connectors
 from headrace.workers.collect.acting import Act, check_extras
-from headrace.workers.collect.column_form import Form
+from headrace.workers.collect.column_type import ColumnType
 from headrace.workers.collect.interfaces import ActingMode
 from headrace.workers.collect.slots.columns import Column, Columns, RowPool
 
@@ -30,11 +30,11 @@ class SeatedPolicy(Protocol):
 
 
 @dataclass
-class PolicyForms:
-    """The forms of a policy's columns. They outlast its rows, so that all its batches have the same dtypes."""
+class PolicyColumnTypes:
+    """The types of a policy's columns. They outlast its rows, so that all its batches have the same dtypes."""
 
-    columns: dict[str, Form] = field(default_factory=dict)
-    extras: dict[str, Form] = field(default_factory=dict)
+    columns: dict[str, ColumnType] = field(default_factory=dict)
+    extras: dict[str, ColumnType] = field(default_factory=dict)
     open_mask: Nest = None
     """A row that allows everything. Once a policy has been given a mask it always gets one."""
 
@@ -45,12 +45,14 @@ class PolicyColumns:
     `taken` are the names of the optional columns that are in use, which no extra may have.
     """
 
-    def __init__(self, member: SeatedPolicy, forms: PolicyForms, taken: Collection[str], keep_env_obs: bool) -> None:
+    def __init__(
+        self, member: SeatedPolicy, column_types: PolicyColumnTypes, taken: Collection[str], keep_env_obs: bool
+    ) -> None:
         self.member = member
-        self.forms = forms
+        self.column_types = column_types
         self.pool = RowPool()
-        self.columns = Columns(forms.columns)
-        self.extras = Columns(forms.extras)
+        self.columns = Columns(column_types.columns)
+        self.extras = Columns(column_types.extras)
         self.num_seated = 0
         self.empty_state: Nest = ()
         """What a policy without a recurrent state gives in its place."""
@@ -122,30 +124,30 @@ class PolicyColumns:
             self.empty_state = state
             return
         if self._state is None:
-            if "initial_state" not in self.forms.columns:
-                self.forms.columns["initial_state"] = Form("initial_state", state, len(slots))
-            self._state = Column(self.forms.columns["initial_state"])
+            if "initial_state" not in self.column_types.columns:
+                self.column_types.columns["initial_state"] = ColumnType("initial_state", state, len(slots))
+            self._state = Column(self.column_types.columns["initial_state"])
         self._state.put(slots, state, num_slots)
 
     def note_masks(self, rows: Array, masks: Sequence[Nest] | Nest) -> None:
-        if self.forms.open_mask is None:
+        if self.column_types.open_mask is None:
             given = [mask for mask in masks if mask is not None] if isinstance(masks, list) else [nest.take(masks, 0)]
             if not given:
                 return
-            self.forms.open_mask = nest.map_leaves(np.ones_like, given[0])
+            self.column_types.open_mask = nest.map_leaves(np.ones_like, given[0])
         if "action_mask" not in self.columns:  # The rows that it has already get a mask too.
             every_row = np.arange(self.pool.capacity)
             self.columns.put("action_mask", every_row, self.open_masks(len(every_row)), self.pool.capacity)
         if masks is None:
             masks = self.open_masks(len(rows))
         elif isinstance(masks, list):
-            anything = self.forms.open_mask
+            anything = self.column_types.open_mask
             masks = [anything if mask is None else mask for mask in masks]
             masks = np.array(masks) if type(anything) is np.ndarray else nest.stack(masks)
         self.columns.put("action_mask", rows, masks, self.pool.capacity)
 
     def open_masks(self, count: int) -> Nest:
-        return nest.map_leaves(lambda leaf: np.ones((count, *leaf.shape), bool), self.forms.open_mask)
+        return nest.map_leaves(lambda leaf: np.ones((count, *leaf.shape), bool), self.column_types.open_mask)
 
     def ask(self, act: Act, slots: Array, rows: Array, mode: ActingMode, timestep: int) -> tuple[Nest, Array | None]:
         """One forward pass. Returns the actions as the policy gave them, and their versions if a server tells them."""

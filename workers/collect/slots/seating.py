@@ -16,7 +16,7 @@ from headrace.policies.calling import PolicyCaller
 from headrace.policies.pipeline import Pipeline
 from headrace.policies.policy_spaces import Spaces
 from headrace.workers.collect.slots.columns import EVERY, Places, by_value, grown
-from headrace.workers.collect.slots.policy_columns import PolicyColumns, PolicyForms, SeatedPolicy
+from headrace.workers.collect.slots.policy_columns import PolicyColumns, PolicyColumnTypes, SeatedPolicy
 from headrace.workers.collect.slots.trajectories import Trajectories
 from headrace.workers.envs.env_info import Agent
 from headrace.workers.envs.slot_table import SlotTable
@@ -29,7 +29,7 @@ class Policies(Protocol):
 
     def join(self, agent: Agent, eps_id: int, shared_draws: dict[str, Any]) -> SeatedPolicy: ...
 
-    def check_fit(self, agent: Agent, spaces: Spaces, member: Any) -> None: ...
+    def check_agent_spaces(self, agent: Agent, spaces: Spaces, member: Any) -> None: ...
 
     def leave(self, member: Any) -> None: ...
 
@@ -50,7 +50,7 @@ class SoloPolicy:
     def join(self, agent: Agent, eps_id: int, shared_draws: dict[str, Any]) -> SeatedPolicy:
         return self
 
-    def check_fit(self, agent: Agent, spaces: Spaces, member: Any) -> None:
+    def check_agent_spaces(self, agent: Agent, spaces: Spaces, member: Any) -> None:
         """A single policy's spaces were checked when it was built."""
 
     def leave(self, member: Any) -> None:
@@ -102,7 +102,7 @@ class Seating:
         self._policy_numbers: dict[SeatedPolicy, int] = {}
         self._role_numbers: dict[tuple[int, int], int] = {}
         self._numbers = count(NO_ROLE + 1)
-        self._forms = WeakKeyDictionary[SeatedPolicy, PolicyForms]()
+        self._column_types = WeakKeyDictionary[SeatedPolicy, PolicyColumnTypes]()
 
     def grow(self, num_slots: int) -> None:
         self.role_of = grown(self.role_of, num_slots)
@@ -121,13 +121,13 @@ class Seating:
 
     def _add_policy(self, member: SeatedPolicy) -> int:
         number = self._policy_numbers[member] = next(self._numbers)
-        forms = self._forms.setdefault(member, PolicyForms())
-        self.policies[number] = PolicyColumns(member, forms, self._taken, self._keeps_env_obs)
+        column_types = self._column_types.setdefault(member, PolicyColumnTypes())
+        self.policies[number] = PolicyColumns(member, column_types, self._taken, self._keeps_env_obs)
         return number
 
     def _add_role(self, policy_number: int, slot: int) -> int:
         policy, spaces = self.policies[policy_number], self._table.spaces[slot]
-        self._league.check_fit(self._table.agents[slot], spaces, policy.member)
+        self._league.check_agent_spaces(self._table.agents[slot], spaces, policy.member)
         number = next(self._numbers)
         self.roles[number] = Role(policy_number, policy, spaces)
         self._role_numbers[policy_number, self._table.space_numbers[slot]] = number
@@ -181,7 +181,7 @@ class Seating:
         self._role_numbers = {}
 
     def forget_extras(self) -> None:
-        for forms in self._forms.values():
-            forms.extras.clear()
+        for column_types in self._column_types.values():
+            column_types.extras.clear()
         for policy in self.policies.values():
             policy.forget_extras()

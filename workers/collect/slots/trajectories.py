@@ -13,7 +13,7 @@ a fragment. A FINAL row holds only an agent's last observation, and goes with th
 class Trajectories:
     """Each attribute that is an array has an entry for each row. A slot's rows are linked by `successor`.
 
-    What has a different form for each policy, such as observations and actions, is in its `PolicyColumns`.
+    What has a different shape or dtype for each policy, such as observations and actions, is in its `PolicyColumns`.
     """
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from headrace.core.batch.columns import NEW_MASK_KNOWN, TRANSITION, WEIGHTS_VERS
 from headrace.core.batch.next_masks import NEW_ACTION_MASK
 from headrace.core.nest import Array, Nest
 from headrace.workers.collect.acting import check_extras
-from headrace.workers.collect.column_form import Form
+from headrace.workers.collect.column_type import ColumnType
 from headrace.workers.collect.env_obs import UNCONNECTED
 from headrace.workers.config import WorkerConfig
 from headrace.workers.envs.info_keys import InfoColumns
@@ -24,17 +24,17 @@ class StepBuffer:
     """
 
     def __init__(self, name: str, example: Nest, ticks: int, num_envs: int, fixed: bool = False) -> None:
-        form = Form(name, example, num_envs)
-        self._form = form
+        column_type = ColumnType(name, example, num_envs)
+        self._column_type = column_type
         self._width = num_envs
-        self._is_plain = fixed and form.spec.structure is None and form.spec.dtypes[0].kind != "U"
+        self._is_plain = fixed and column_type.spec.structure is None and column_type.spec.dtypes[0].kind != "U"
         # Zeros, since widening converts the cells that were never written too.
-        self._hold(form.spec.zeros(ticks, num_envs))
+        self._hold(column_type.spec.zeros(ticks, num_envs))
 
     def _hold(self, arrays: list[Array]) -> None:
         self._arrays = arrays
         self._cells = [array.reshape(len(array) * self._width, *array.shape[2:]) for array in arrays]
-        self._usual = (arrays[0].dtype, arrays[0].shape[1:]) if self._form.spec.structure is None else None
+        self._usual = (arrays[0].dtype, arrays[0].shape[1:]) if self._column_type.spec.structure is None else None
         # For a plain array the write then costs no Python call.
         self.rows: Nest = arrays[0] if self._is_plain else self
 
@@ -48,8 +48,8 @@ class StepBuffer:
         if self._is_plain:
             self._arrays[0][index] = value
             return
-        leaves = self._form.admit(value, rows)
-        dtypes = self._form.spec.dtypes
+        leaves = self._column_type.admit(value, rows)
+        dtypes = self._column_type.spec.dtypes
         if tuple([array.dtype for array in self._arrays]) != dtypes:
             self._hold([a.astype(dtype, copy=False) for a, dtype in zip(self._arrays, dtypes, strict=True)])
         for array, leaf in zip(self._arrays, leaves, strict=True):
@@ -57,9 +57,9 @@ class StepBuffer:
 
     def take(self, cells: Array) -> Nest:
         """The rows at `tick * num_envs + env`."""
-        if self._form.spec.structure is None:
+        if self._column_type.spec.structure is None:
             return self._cells[0].take(cells, 0)
-        return nest.unflatten(self._form.spec.structure, [array.take(cells, 0) for array in self._cells])
+        return nest.unflatten(self._column_type.spec.structure, [array.take(cells, 0) for array in self._cells])
 
     def rewind(self, start: int, stop: int, ticks: int) -> None:
         """Moves the ticks from `start` to `stop` to the front of a buffer of `ticks`."""

@@ -7,12 +7,11 @@ import signal
 import socket
 import threading
 import time
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from headrace.core.errors import OptionError, WorkerError
+from headrace.core.errors import OptionError
 from headrace.core.process import pickling
 from headrace.core.process.context import WorkerContext, set_for_process
 from headrace.core.process.seeds import seed_global_generators
@@ -122,14 +121,7 @@ def _portable_answer(answer: Answer) -> Answer:
             return answer._replace(value=pickling.dumps(answer.value))
         except Exception as failure:
             error = failure
-    trace = "".join(traceback.format_exception(error)).rstrip()
-    try:
-        error = pickle.loads(pickling.dumps(error))
-        assert isinstance(error, Exception)
-        error.add_note(f"In the env's process:\n{trace}")
-    except Exception:
-        error = WorkerError(f"In the env's process:\n{trace}")
-    return Answer(answer.request_id, error=error)
+    return Answer(answer.request_id, error=pickling.PickledError.of(error).load("the env's process"))
 
 
 def _serve_aside(host: EnvHost, channel: EnvChannel) -> None:

@@ -79,7 +79,7 @@ class StandIn:
 
 
 def layers(env: object) -> list[Any]:
-    """From the outermost wrapper to the env within them all."""
+    """From the outermost wrapper inward. It stops at the first layer that is no wrapper of Gymnasium's or ours."""
     found = [env]
     while isinstance(env, VectorWrapper | gymnasium.Wrapper | VectorAdapter | StandIn):
         env = env.env

@@ -8,12 +8,16 @@ import inspect
 import io
 import operator
 import pickle
+import traceback
 import weakref
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType
+from typing import NamedTuple
 
 import cloudpickle
+
+from headrace.core.errors import WorkerError
 
 _originals: weakref.WeakSet[type] = weakref.WeakSet()
 _WITH_SETTER = 6  # The length of a `__reduce__` value that ends in a function to set the state.
@@ -59,3 +63,31 @@ class Pickled:
 
     def __reduce__(self) -> tuple[object, ...]:
         return pickle.loads, (self._dump(),)
+
+
+class PickledError(NamedTuple):
+    """An exception for another process. It is a pickle of its own, since an exception may pickle and yet not load."""
+
+    pickled: bytes
+    """Empty if the exception cannot be pickled."""
+    traceback: str
+
+    @classmethod
+    def of(cls, error: Exception, dumps: Callable[[object], bytes] = dumps) -> "PickledError":
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        try:
+            return cls(dumps(error), trace)
+        except Exception:
+            return cls(b"", trace)
+
+    def load(self, place: str) -> Exception:
+        """The exception with its traceback in `place` as a note, or else a WorkerError that quotes that traceback."""
+        trace = f"In {place}:\n{self.traceback}"
+        try:
+            error = pickle.loads(self.pickled)
+        except Exception:
+            return WorkerError(trace)
+        if not isinstance(error, Exception):
+            return WorkerError(trace)
+        error.add_note(trace)
+        return error

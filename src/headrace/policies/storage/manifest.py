@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.core.errors import StorageError
-from headrace.core.files import local_path, replacing
+from headrace.core.files import file_checksum, local_path, replacing
 from headrace.core.manifest import MANIFEST, Format
 from headrace.policies.storage.encoding import reading
 
@@ -123,11 +123,8 @@ def _why_no_checkpoint(path: Path) -> str:
 
 
 def checksum(file: Path) -> int:
-    crc = 0
     with file.open("rb") as opened:
-        while block := opened.read(1 << 20):
-            crc = zlib.crc32(block, crc)
-    return crc
+        return file_checksum(opened.read)
 
 
 def checked_file(folder: Path, entry: dict[str, Any], *, contents: bool = True) -> Path:

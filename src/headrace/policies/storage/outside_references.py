@@ -20,7 +20,7 @@ _MOST_PARTS = 200_000
 _NO_PARTS = (type, ModuleType, FrameType)
 
 
-def is_held(table: Mapping[str, Policy], policy_id: str) -> bool:
+def has_outside_references(table: Mapping[str, Policy], policy_id: str) -> bool:
     """Whether anything but `table` leads to `table[policy_id]`, or to one of its torch parameters.
 
     The parameters count because an optimiser trains them without holding the policy. The caller must not have the

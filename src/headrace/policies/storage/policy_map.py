@@ -21,14 +21,14 @@ from headrace.policies.calling import close_policy, seed_policy, validate_policy
 from headrace.policies.cloning import CloneFactory, as_torch_policy, clone_factory, with_arrays
 from headrace.policies.spec import Config, PolicySpec, check_storable, merge_configs, spec_of
 from headrace.policies.state import live_state, policy_state, restore_policy_state
-from headrace.policies.storage.outside_references import is_held
+from headrace.policies.storage.outside_references import has_outside_references
 from headrace.policies.storage.spill_file import Block, SpillFile
 from headrace.policies.torch.changed_layers import has_changed_layers, layers_lost
 from headrace.policies.worker_specs import with_weight_dtypes
 
 _NO_DEFAULT = object()
 # A user may hold thousands of policies, so a swap stops checking them once it has found this many that are still held.
-_HELD_CHECKS_PER_SWAP = 4
+_REFERENCE_CHECKS_PER_SWAP = 4
 
 
 @dataclass(slots=True)
@@ -97,7 +97,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         self._entries: dict[str, _Entry] = {}
         self._resident: OrderedDict[str, Policy] = OrderedDict()
         """The policies that count toward `capacity`, the least recently used first."""
-        self._held: OrderedDict[str, Policy] = OrderedDict()
+        self._referenced: OrderedDict[str, Policy] = OrderedDict()
         """The policies beyond `capacity` that would be on disk, but that the user held when they were last checked."""
         self._pins: Counter[str] = Counter()
         self._removed_while_pinned: dict[str, dict[int, Policy]] = {}
@@ -109,7 +109,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
     def policy_specs(self) -> dict[str, PolicySpec]:
         """A new dict with the spec of every policy, each with its merged config. It reads no file."""
         with self._lock:
-            for policy_id, policy in (*self._resident.items(), *self._held.items()):
+            for policy_id, policy in (*self._resident.items(), *self._referenced.items()):
                 _note_dtypes(self._entries[policy_id], policy)
             return {policy_id: entry.spec for policy_id, entry in self._entries.items()}
 
@@ -196,7 +196,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
     def peek(self, policy_id: str) -> Policy | None:
         """The policy if it is in memory, else None. That does not count as using it."""
         with self._lock:
-            return self._resident.get(policy_id, self._held.get(policy_id))
+            return self._resident.get(policy_id, self._referenced.get(policy_id))
 
     def __getitem__(self, policy_id: str) -> Any:
         with self._lock:
@@ -204,9 +204,9 @@ class PolicyMap(MutableMapping[str, Any], Closing):
                 self._resident.move_to_end(policy_id)
                 return self._resident[policy_id]
             entry = self._entry(policy_id)
-            if policy_id in self._held:
+            if policy_id in self._referenced:
                 self._make_room(policy_id)
-                policy = self._held.pop(policy_id)
+                policy = self._referenced.pop(policy_id)
             else:
                 with self._restoring(policy_id, entry) as policy:
                     self._make_room(policy_id)
@@ -323,10 +323,14 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         """
         with self._lock, ExitStack() as steps:
             steps.callback(self._file.close)
-            tables: list[Mapping[Any, Policy]] = [self._resident, self._held, *self._removed_while_pinned.values()]
+            tables: list[Mapping[Any, Policy]] = [
+                self._resident,
+                self._referenced,
+                *self._removed_while_pinned.values(),
+            ]
             for policy in {id(policy): policy for table in tables for policy in table.values()}.values():
                 steps.callback(close_policy, policy)
-            for table in (self._entries, self._resident, self._held, self._pins, self._removed_while_pinned):
+            for table in (self._entries, self._resident, self._referenced, self._pins, self._removed_while_pinned):
                 table.clear()
 
     def _check_open(self) -> None:
@@ -413,20 +417,20 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             excess += 1
         movable = (other for other in self._resident if other != for_id and other not in self._pins)
         for policy_id in list(islice(movable, max(excess, 0))):
-            if not self.is_internal and is_held(self._resident, policy_id):
-                self._held[policy_id] = self._resident.pop(policy_id)
+            if not self.is_internal and has_outside_references(self._resident, policy_id):
+                self._referenced[policy_id] = self._resident.pop(policy_id)
             else:
                 self._spill(self._resident, policy_id)
 
     def _spill_those_let_go(self, but_id: str | None) -> None:
-        still_held = 0
-        while still_held < min(_HELD_CHECKS_PER_SWAP, len(self._held)):
-            policy_id = next(iter(self._held))
-            if policy_id == but_id or is_held(self._held, policy_id):
-                self._held.move_to_end(policy_id)
-                still_held += 1
+        still_referenced = 0
+        while still_referenced < min(_REFERENCE_CHECKS_PER_SWAP, len(self._referenced)):
+            policy_id = next(iter(self._referenced))
+            if policy_id == but_id or has_outside_references(self._referenced, policy_id):
+                self._referenced.move_to_end(policy_id)
+                still_referenced += 1
             else:
-                self._spill(self._held, policy_id)
+                self._spill(self._referenced, policy_id)
 
     def _spill(self, table: dict[str, Policy], policy_id: str) -> None:
         entry = self._entries[policy_id]
@@ -469,7 +473,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
         entry = self._entry(policy_id)
         self._file.free(entry.state)
         self._file.free(entry.arrays)
-        return self._resident.pop(policy_id, self._held.pop(policy_id, None))
+        return self._resident.pop(policy_id, self._referenced.pop(policy_id, None))
 
     def _release(self, policy_id: str, policy: Policy | None) -> None:
         """Closes a policy that has left the map, once nothing here uses it."""
@@ -477,7 +481,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             return
         if policy_id in self._pins:
             self._removed_while_pinned.setdefault(policy_id, {})[id(policy)] = policy
-        elif not any(policy is other for other in (*self._resident.values(), *self._held.values())):
+        elif not any(policy is other for other in (*self._resident.values(), *self._referenced.values())):
             close_policy(policy)
 
 

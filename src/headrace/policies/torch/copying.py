@@ -84,7 +84,7 @@ class ModulePickler(Pickler):
         self._memory = SharedMemory([])
 
     def dump(self, value: object) -> None:
-        survey = _Survey(io.BytesIO(), 4)
+        survey = _TensorLister(io.BytesIO(), 4)
         Pickler.dump(survey, value)
         self._memory = SharedMemory(survey.found)
         super().dump(value)
@@ -133,7 +133,7 @@ class CpuPickler(ModulePickler):
         return value.contents() if isinstance(value, Portable) else super().reducer_override(value)
 
 
-class _Survey(CpuPickler):
+class _TensorLister(CpuPickler):
     """Lists the tensors and arrays that a pickle would hold, and writes none of them."""
 
     def __init__(self, file: "SupportsWrite[bytes]", protocol: int) -> None:

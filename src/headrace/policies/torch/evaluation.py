@@ -78,7 +78,7 @@ class _Rows(NamedTuple):
         return _Rows(*(nest.take(column, index) for column in self))
 
 
-class _Sequences(NamedTuple):
+class _TimeMajor(NamedTuple):
     """A time-major view, as tensors."""
 
     rows: _Rows
@@ -96,7 +96,7 @@ class _Sequences(NamedTuple):
         return self.rows.take(slice(step * self.width, (step + 1) * self.width))
 
 
-class Evaluator:
+class BatchEvaluator:
     """Runs a module over batches, with gradients."""
 
     def __init__(self, network: Network, agreement: AgreementCheck | None) -> None:
@@ -192,7 +192,7 @@ class Evaluator:
         needed = ("bootstrap_obs", "final_obs") if len(ends[0]) else ("bootstrap_obs",)
         missing = [name for name in needed if view.get(name) is None]  # That is an error only if there are values.
         has_successors = with_successors and not missing
-        sequences = _Sequences(rows, steps, width, valid, ends, self._successor_obs(view) if has_successors else None)
+        sequences = _TimeMajor(rows, steps, width, valid, ends, self._successor_obs(view) if has_successors else None)
 
         if network.recurrent:
             starts = _read(view, "t", network.tensor) == 0
@@ -232,7 +232,7 @@ class Evaluator:
         return self._score(step, rows)
 
     def _step_by_step(
-        self, sequences: _Sequences, state: Nest, starts: Tensor, burn_in: int
+        self, sequences: _TimeMajor, state: Nest, starts: Tensor, burn_in: int
     ) -> tuple[_Scores, Tensor | None]:
         scores, states = self._unroll(sequences, sequences.steps, state, starts, burn_in)
         if scores.values is None:
@@ -242,7 +242,7 @@ class Evaluator:
         return scores, self._values(sequences.successor_obs, left)
 
     def _unroll(
-        self, sequences: _Sequences, steps: int, state: Nest, starts: Tensor, burn_in: int
+        self, sequences: _TimeMajor, steps: int, state: Nest, starts: Tensor, burn_in: int
     ) -> tuple[_Scores, Nest]:
         """Calls `forward` for each of the first `steps` steps. Also returns the state after each, `[T, B, ...]`.
 
@@ -285,7 +285,7 @@ class Evaluator:
         return self._score(joined, sequences.rows.take(slice(steps * width))), states
 
     def _in_one_pass(
-        self, sequences: _Sequences, state: Nest, starts: Tensor, burn_in: int
+        self, sequences: _TimeMajor, state: Nest, starts: Tensor, burn_in: int
     ) -> tuple[_Scores, Tensor | None]:
         """Calls `forward_sequence` once. Burn-in goes step by step before it, so that no gradient reaches it."""
         if not burn_in:
@@ -302,7 +302,7 @@ class Evaluator:
         return _joined([early, late]), successors
 
     def _forward_sequence(
-        self, sequences: _Sequences, first_step: int, state: Nest, starts: Tensor
+        self, sequences: _TimeMajor, first_step: int, state: Nest, starts: Tensor
     ) -> tuple[_Scores, Tensor | None]:
         """Evaluates the steps from `first_step` on, and the successors of those steps."""
         network = self._network

@@ -29,7 +29,7 @@ from headrace.policies.torch.changed_layers import changed_since, code_of
 from headrace.policies.torch.compiling.compiled_policy import CompiledFactory
 from headrace.policies.torch.compiling.compiler import CompiledCheck, compile_network, random_example
 from headrace.policies.torch.distributions import choose, own_names
-from headrace.policies.torch.evaluation import Evaluation, Evaluator
+from headrace.policies.torch.evaluation import BatchEvaluator, Evaluation
 from headrace.policies.torch.modes import module_mode, refuse_traced_training
 from headrace.policies.torch.network import Network
 from headrace.policies.torch.tensors import as_array, map_tensors, to_numpy
@@ -240,7 +240,7 @@ class TorchPolicy:
         order = structure_of(self.observation_space)
         seen = {name: nest.in_order(batch.get(name), order) for name in ("obs", "bootstrap_obs", "final_obs")}
         view = {**batch, **seen}
-        evaluator = Evaluator(self._network, self._agreement)
+        evaluator = BatchEvaluator(self._network, self._agreement)
         if offsets is not None:
             return evaluator.evaluate_in_order(view, offsets, burn_in)
         return evaluator.evaluate(view, burn_in)

@@ -1,4 +1,4 @@
-"""The form of a column that has no space to follow, such as an extra or the recurrent state."""
+"""The nesting, shapes and dtypes of a column that has no space to follow, such as an extra or the recurrent state."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ def _stays(dtype: DType, values: Array) -> bool:
     return (dtype.kind == "f" or values.dtype.kind != "f") and holds(dtype, values)
 
 
-class Form:
+class ColumnType:
     """The first value fixes the nesting and the shape of a row. A dtype widens when a later value needs it."""
 
     def __init__(self, name: str, example: Nest, rows: int) -> None:
@@ -49,6 +49,6 @@ class Form:
         return leaves
 
     def conform(self, value: Nest, rows: int) -> Nest:
-        """A copy in this form."""
+        """A copy of the value, in the column's dtypes."""
         leaves = self.admit(value, rows)
         return nest.unflatten(self.spec.structure, list(map(np.array, leaves, self.spec.dtypes)))
