@@ -441,7 +441,7 @@ class Assembler:
         # The next policy of that id may have other columns.
         self._first_layouts.pop(policy_id, None)
         self.layouts.pop(policy_id, None)
-        for arrival in self._arrivals:  # Their delivered items must stay out of the ring too.
+        for arrival in self._arrivals:  # The policy's items that were already delivered must stay out of the ring too.
             for is_retired, piece in arrival.fragment.runs(arrival.fragment.retired(self._retired_serials) or ()):
                 if is_retired:
                     arrival.mark_dropped(piece)
@@ -490,7 +490,7 @@ class Assembler:
         fragments: list[Items] = []
         for plan in plans:
             for arrival, stored, pushed_out in plan.used_up:
-                fragments += pushed_out  # They fill the slots of the fragments that are left out.
+                fragments += pushed_out  # Fragments that the plan pushed out take the slots of those that are left out.
                 if arrival in on_their_way:
                     stored_early.add(id(stored))
         state = self._mixer.ring.state()

@@ -156,7 +156,7 @@ class BatchQueue:
         if self._pacer is None or self._bound is None:
             return None
         if self._awaits_current_version:
-            # Nothing may begin now. The open batch would have to wait for that too, and so on for ever.
+            # No episode may begin now. The open batch would have to wait for it too, and then for the next, for ever.
             return Demand(0, 0, self.version, math.inf)
         needed = self._assembler.fresh_steps_needed if caller_waits and not self._queued else 0
         demand = self._pacer.demand(self.version, self._buffered_steps(), needed)
@@ -186,7 +186,7 @@ class BatchQueue:
         return self._queued.popleft()
 
     def give_back(self, delivered: Queued) -> None:
-        """For the batch from `deliver` if it never reached the caller. It is the next to be delivered."""
+        """Takes back the batch from `deliver` if it never reached the caller. It is the next to be delivered."""
         self._given_back = delivered
 
     def advance(self, version: int) -> None:

@@ -69,7 +69,8 @@ class Demonstrations(NamedTuple):
     def _fragments(
         self, example: Items, unrolls_per_slot: int, config: AggregatorConfig, ring: RingState
     ) -> Iterator[Items]:
-        from headrace.replay.recordings.demonstrations import as_groups, as_unrolls  # It needs the extra `offline`.
+        # Imported late, since it needs the extra `offline`.
+        from headrace.replay.recordings.demonstrations import as_groups, as_unrolls
 
         policy = example.policies[0]
         if policy.policy_id is not None:

@@ -123,7 +123,7 @@ class _UserWeights(WeightsOwner):
         return {ALL_WEIGHTS: self._local.get_weights()}
 
     def merge_connector_updates(self, updates: Sequence[Mapping[str, Nest]]) -> None:
-        """It has no connectors that Headrace knows of."""
+        """Does nothing: Headrace knows of no connectors in a user's own worker."""
 
     def check_acting(self, batch: Batch) -> None:
-        """It has no compiled policy that Headrace knows of."""
+        """Does nothing: Headrace knows of no compiled policy in a user's own worker."""

@@ -48,7 +48,7 @@ def _offsets(plain: _PlainOffsets) -> Sequence[int]:
 
 
 def _plain_items(items: Items) -> tuple[object, ...]:
-    """Of a whole, fresh fragment."""
+    """The plain form of a whole, fresh fragment."""
     policies = [_plain_rows(policy) for policy in items.policies]
     episodes = items.episodes.table.tobytes(), items.episodes.details
     return policies, _plain_offsets(items.step_offsets), items.oldest, *episodes, items.source, items.was_cut

@@ -101,7 +101,7 @@ class WorkerConfig:
         try:
             self.env = making.resolve(self.env)
         except (OptionError, ImportError):
-            if self.declared_env_info() is None:  # Else only the workers need to know the id.
+            if self.declared_env_info() is None:  # With declared spaces, only the workers need to know the env's id.
                 raise
         InfoColumns(self.info_keys)
         for name in ("use_action_mask", "include_state", "keep_agents_together", "deliver_frozen"):

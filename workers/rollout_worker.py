@@ -201,7 +201,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             self._stream_writer = self._recorder if isinstance(self._recorder, StreamWriter) else None
             self._wants_env_obs = self._stream_writer.wants_env_obs if self._stream_writer else False
             self._collector = self._new_collector(self._envs, config)
-            cleanup.callback(self._collector.abandon)  # That closes the policies which were removed while in play.
+            cleanup.callback(self._collector.abandon)  # `abandon` closes the policies that were removed while in play.
             self._spans_requests = self._collector.under_way() is not None
             """Whether its episodes or unrolls may last from one request to the next."""
             self._given_class = _given_class(type(self))
@@ -326,7 +326,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             collected = self._sample(partial(self._collect_episodes, episodes))
         else:
             collected = self._sample(partial(self._collect, self._allowance, steps))
-        return cast(BatchT, collected.batch)  # The env decides which kind it is.
+        return cast(BatchT, collected.batch)  # The env decides which kind of batch it is.
 
     def _sample(self, collect: Callable[[], Collected]) -> Collected:
         try:
@@ -526,7 +526,7 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
             self._allowance = _UNBOUNDED
             self._samples = None
         last = samples[-1] if samples else Collected(batch, NO_EPISODES, NO_LEAGUE)
-        is_altered = not samples or last.batch is not batch  # By a subclass.
+        is_altered = not samples or last.batch is not batch  # A subclass's `sample` may alter the batch.
         episodes = None if is_altered and isinstance(batch, SampleBatch) else last.episodes
         expired = [sample.expired for sample in samples if sample.expired]
         return [*expired, self._with_news(batch, episodes, last.league)]

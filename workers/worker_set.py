@@ -105,7 +105,7 @@ class BaseWorkerSet(Closing, FleetOwner[BatchT]):
         call, a set that is dropped without `close()` keeps its actors until the program ends.
         """
         self._lifetime.check_process()
-        self._lifetime.stop_watching()  # From now on they may be in use without this object.
+        self._lifetime.stop_watching()  # From now on the actors may be in use without this WorkerSet.
         return [member.actor for member in self._fleet.members()]
 
     def inference_servers(self) -> list[Actor]:

@@ -138,7 +138,8 @@ def _of_workers(total: WorkerTimes, learner: Mapping[str, float], setup: Setup) 
     # Steps and resets compete with the other stages as one, since they often have one cause.
     shares["env_step"] += shares["env_reset"]
     if not setup.has_actors:
-        del shares["idle"]  # It is the learner's turn, and the learner is not the bottleneck.
+        # An inline worker is idle only while the learner runs, and the learner is not the bottleneck.
+        del shares["idle"]
     stage = max(shares, key=shares.__getitem__)
     share = f"{shares[stage]:.0%}"
     if stage == "env_step":

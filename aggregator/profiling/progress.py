@@ -113,7 +113,7 @@ def _in_terminal(console: Console) -> Iterator[_Show]:
     """rich puts what the program prints above the line. Output that goes to a file or a pipe must still go there."""
     try:
         with Live(console=console, auto_refresh=False, redirect_stdout=sys.stdout.isatty()) as live:
-            console.show_cursor()  # rich hides it, and a killed process would leave it so.
+            console.show_cursor()  # rich hides the cursor, and a killed process would leave it hidden.
             yield lambda line: live.update(Text(line, no_wrap=True, overflow="ellipsis"), refresh=True)
     finally:
         _last_line_of_terminal.release()

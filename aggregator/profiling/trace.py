@@ -39,7 +39,7 @@ def _events(processes: Mapping[int, _Threads], origin: float) -> Iterator[dict[s
         name = f"worker {index}" if index else "learner"
         yield {"ph": "M", "name": "process_name", "pid": index, "args": {"name": name}}
         for thread, spans in threads.items():
-            thread_id += 1  # Perfetto takes them for the system's own, which no two threads or processes share.
+            thread_id += 1  # Perfetto reads these ids as the system's, so no two threads or processes may share one.
             ids = {"pid": index, "tid": thread_id}
             yield {"ph": "M", "name": "thread_name", **ids, "args": {"name": thread}}
             for span in spans:

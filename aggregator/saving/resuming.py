@@ -82,7 +82,8 @@ def _resumable_ring(
     if count > slots:
         give_up(f"resume_from holds {count} fragments of replay, but replay_buffer_num_slots is {slots}.")
 
-    # Only a tighter limit counts as a loss. Under the same one, a fragment that goes now was the next to go anyway.
+    # Only a tighter byte limit counts as a loss. Under the same limit, a fragment that is evicted now would have been
+    # the next to be evicted anyway.
     limit = config.replay_buffer_max_bytes
     is_tighter = limit is not None and (saved.replay_max_bytes is None or limit < saved.replay_max_bytes)
     if count and is_tighter and _count(_as_loaded(ring, config)) < count:

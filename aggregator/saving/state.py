@@ -127,7 +127,7 @@ def _read_ring(
         return RingState(fragments, kept, None, share)
     version, words, spare = ring["random_state"]
     state = version, tuple(words), spare
-    random.Random().setstate(state)  # It raises for a damaged state.
+    random.Random().setstate(state)  # Only a check: `setstate` raises for a damaged state.
     return RingState(fragments, kept, state, share)
 
 
@@ -156,5 +156,5 @@ def _episodes_from_json(data: Mapping[str, Any]) -> Episodes:
         values = np.array(listed, object) if isinstance(listed, list) else listed
         details[tuple(path), values.dtype.kind] = places, values
     episodes = Episodes(table, details)
-    episodes.as_objects()  # It raises for damaged details.
+    episodes.as_objects()  # Only a check: `as_objects` raises for damaged details.
     return episodes

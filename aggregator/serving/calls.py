@@ -61,7 +61,7 @@ def greet(worker: Worker, greeting: Greeting) -> Reply:
     token = greeting.token
     answers_later = _is_async_actor(worker)
     if answers_later:
-        # Its coroutines must run on the actor's own event loop, and only a call through Ray gets them there.
+        # An async worker's coroutines must run on the actor's event loop, and only a call through Ray gets them there.
         worker = ActorCaller(ray.get_runtime_context().current_actor, config.sample_timeout_s)
     session = WorkerSession(worker, greeting.name, config, greeting.start)
     _sessions[token] = session
@@ -69,7 +69,7 @@ def greet(worker: Worker, greeting: Greeting) -> Reply:
     in_order = threading.current_thread() is threading.main_thread()
     shared = None
     if greeting.learner_node == this_node():
-        with suppress(OSError):  # Then the weights and the fragments go through Ray.
+        with suppress(OSError):  # Without shared memory, the weights and the fragments go through Ray.
             shared = SharedReader(greeting.shared_weights)
     if shared and config.transport == "auto" and in_order and (listener := listen()):
         _servers[token] = LeaseServer(listener, session, shared, config.deterministic)
@@ -126,7 +126,7 @@ class SampleRequest(NamedTuple):
     def __call__(self, worker: Worker, *contents: Serialized) -> bytes:
         session = _sessions.get(self.token)
         weights = self.weights
-        if session is None:  # From an earlier aggregator, or from before the worker was added again.
+        if session is None:  # The request is from an earlier aggregator, or from before the worker was added again.
             return _refusal(self.name)
         if weights and contents:
             large = {key: Part(weights.version, content) for key, content in zip(self.fetched, contents, strict=True)}

@@ -115,7 +115,7 @@ class ActorSource(RemoteSource):
                 self._route.add(endpoint)
         if now - self._looked_at_members_at >= _LOOK_AT_MEMBERS_S:
             self._looked_at_members_at = now
-            self._follow_roster()  # `request` does too, but is not called while the queue is full.
+            self._follow_roster()  # `request` follows the roster too, but is not called while the queue is full.
             report.failures += roster.found_dead()
         if self._unsent:
             report.extend(self._unsent)

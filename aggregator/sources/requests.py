@@ -49,7 +49,7 @@ class _Peer:
     local: LocalLink | None = None
     version_sent: int = -1
     deadline: float = 0.0
-    """For its oldest request."""
+    """When its oldest request times out."""
     broken_channel: tuple[str, int] | None = None
     """Why its channel broke, and how many requests were on it, until Ray says whether the actor is dead."""
     gauges: Mapping[str, int] = field(default_factory=dict)
@@ -303,7 +303,7 @@ class Requests:
         report.extend(answer)
         peer.gauges = answer.gauges
         failed = bool(answer.failures) and any(failure.name == name for failure in answer.failures)
-        num_answered = num_requests - 1 if failed else num_requests  # The one that failed counts as lost.
+        num_answered = num_requests - 1 if failed else num_requests  # The request that failed counts as lost.
         for _ in range(num_answered):
             self._pool.remove(self._pool.oldest(name))
         if failed:

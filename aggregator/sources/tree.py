@@ -47,7 +47,7 @@ class Tree:
         self._weights = weights
         self._config = config
         self._timeout_s = max(config.sample_timeout_s, _SHORTEST_TIMEOUT_S)
-        if config.deterministic:  # Then an actor answers only once it has a whole batch.
+        if config.deterministic:  # In a deterministic run, an actor answers only once it has a whole batch.
             self._timeout_s *= 1 + config.train_batch_size / config.rollout_fragment_length
         self._requests = Requests(weights, replace(options, timeout_s=self._timeout_s), waker, self._submit)
         self.branches: dict[str, Branch] = {}
@@ -117,7 +117,8 @@ class Tree:
             if supervisor.stopped:
                 self._restart_if_due(branch)
             elif supervisor.ready_at is None:
-                if wait_for_calls([branch.started], 0):  # If it died instead, the first request says so.
+                # If the actor died while starting, its first request reports that.
+                if wait_for_calls([branch.started], 0):
                     supervisor.note_ready()
                 elif late := supervisor.late_start(name):
                     report.failures.append(late)

@@ -79,7 +79,7 @@ class WorkerHost(ProducerOwner):
         return self._producer.under_way()
 
     def wait_for_storage(self, timeout_s: float) -> None:
-        """It has no recording."""
+        """Does nothing: a user's own worker has no recording."""
 
     def close(self) -> None:
         with entered(self._context):

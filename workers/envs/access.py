@@ -154,7 +154,7 @@ class EnvAccess:
             self._new_undoing(request).callback(_cannot_restore, "they are in an AsyncVectorEnv")
             vector.set_attr(request.name, values)
             return []
-        if not all(had):  # Asking would end the env's process.
+        if not all(had):  # Asking for a missing attribute would end the env's process.
             raise AttributeError(f"The env has no attribute {request.name!r}.")
         return list(vector.call(request.name, *request.args, **request.kwargs))
 

@@ -171,7 +171,8 @@ class AsyncPool:
             return Began(self._game_goes_on.item(env))
         if not self._keeps_score:
             return Ended()
-        is_over = bool(info["terminated"][row] or is_truncated)  # Else a life was lost, with `episodic_life`.
+        # With `episodic_life`, an end that has neither flag is only a lost life.
+        is_over = bool(info["terminated"][row] or is_truncated)
         self._game_goes_on[env] = not is_over
         return Ended(GameEnd(self._scores.item(env), is_over))
 

@@ -93,7 +93,7 @@ class GameScore:
     ```python
     env.reset()
     score.restarted()
-    ...  # Steps, until one ends the episode.
+    ...  # Step the env until the episode ends.
     end = score.end()
     ```
     """

@@ -124,7 +124,7 @@ class Normalisers:
 
 
 def _all_have(vector: AsyncVectorEnv, name: str) -> bool:
-    if not all(vector.call("has_wrapper_attr", name)):  # Asking for it would end the env's process.
+    if not all(vector.call("has_wrapper_attr", name)):  # Asking for a missing attribute would end the env's process.
         return False
     return all(isinstance(one, RunningMeanStd) for one in vector.get_attr(name))
 

@@ -69,12 +69,12 @@ class ActorFleet(BaseFleet):
         self._recorder = recipe.recorder
         self._start_timeout_s = settings.worker_start_timeout_s
         self._mapping = local.editor.mapping.packed if local.editor else None
-        """As it was last sent. A worker that starts later must not get a strategy ahead of its policies."""
+        """The mapping as last sent. A worker that starts later must not get a strategy ahead of its policies."""
         self._unsent: deque[tuple[list[Actor], object]] = deque()
         """League changes, each with the actors that lack it. They build on each other, so they are sent in order."""
         self._known = local.serials()
         if building.is_instance(self._config.policy):
-            cloning.clone_factory(self._config.policy)  # Raises before Ray starts, and more clearly.
+            cloning.clone_factory(self._config.policy)  # Only a check: it raises before Ray starts, and more clearly.
         self._import_context = ImportContext.here()
         needs = Needs(settings.num_cpus, settings.num_gpus, settings.resources or {})
         self._launch_numbers = itertools.count(1)
@@ -117,7 +117,7 @@ class ActorFleet(BaseFleet):
         return super().subscribe(listener, limits)
 
     def announce(self, policy_ids: Collection[str], mapping: CheckedMapping | None) -> Callable[[float | None], object]:
-        """They go as one change, so that no fragment is sampled with half of it."""
+        """Sends the policies and the mapping as one change, so that no fragment is sampled with half of it."""
         before = {policy_id: self._known[policy_id] for policy_id in policy_ids if policy_id in self._known}
         after = dict(before)
         changes = list(self._local.changes(after, self._new_policy, among=policy_ids))
@@ -222,7 +222,7 @@ class ActorFleet(BaseFleet):
                 if actor not in refs:
                     refs[actor] = actor.answer.remote(sent)
             member, actor = next(iter(awaited.items()))
-            if not member.has_started:  # Its time to answer begins once it has started.
+            if not member.has_started:  # A worker's time to answer counts from when it has started.
                 deadline = min(time.monotonic() + timeout_s, last_deadline)
             answer = self._answer(member, actor, refs[actor])
             if isinstance(answer, PickledError):
@@ -233,7 +233,7 @@ class ActorFleet(BaseFleet):
     def _answer(self, member: GroupMember, actor: Actor, ref: "ray.ObjectRef[EnvAnswer]") -> EnvAnswer | None:
         """None if there is no answer yet, or if the worker has died and its replacement must be asked."""
         try:
-            if member.is_stopped:  # It may still answer, from envs that are closed.
+            if member.is_stopped:  # A failed worker could still answer, but its envs are closed.
                 raise ray.exceptions.RayActorError(error_msg="It has failed.")
             return call_result(ref, _TICK_S)
         except ray.exceptions.GetTimeoutError:

@@ -124,7 +124,8 @@ class Evaluator:
                 request,
                 portable(local.current_parts()),
                 local.packed_mapping(),
-                local.worker_info.settings if is_own_env else (),  # They would replace a held-out env's own values.
+                # The settings of `set_attr` would replace a held-out env's own values.
+                local.worker_info.settings if is_own_env else (),
                 local.worker_info.num_workers,
             )
             job = _Job(request, envs, arguments.pickled_now(inputs), statistics, limits, Future(), league, {})
@@ -189,7 +190,7 @@ class Evaluator:
         confirm_ray()
         actor = self._actor_for(job)
         with self._local.lock:
-            if job.future.done():  # Then `keep` has kept nothing for it.
+            if job.future.done():  # The job was cancelled, so `keep` has kept nothing for it.
                 raise CancelledError
 
             def policy_as_asked_for(policy_id: str) -> NewPolicy:
@@ -243,7 +244,7 @@ class Evaluator:
         statistics = dict(job.statistics.known)
         deadline = time.monotonic() + job.limits.sample_timeout_s
         for index, ref in job.statistics.asked.items():
-            with suppress(ray.exceptions.RayError):  # The aggregator tells of a worker's fault.
+            with suppress(ray.exceptions.RayError):  # The aggregator reports a worker's fault.
                 statistics[index] = self._get(ref, job, deadline - time.monotonic())
         if job.statistics.asked and not statistics:
             raise WorkerError("No worker gave the statistics of its normalising wrappers, which the evaluation needs.")

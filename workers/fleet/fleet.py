@@ -86,7 +86,7 @@ class BaseFleet(Closing, EnvWorkers):
         whole_number("num_episodes", evaluation.num_episodes, maximum=limits.EPISODES)
         if evaluation.seed is not None:
             evaluation = evaluation._replace(seed=whole_number("seed", evaluation.seed, 0, NUM_SEEDS))
-        if evaluation.env is not None:  # The config checks it as it does the stream's env.
+        if evaluation.env is not None:  # Building a WorkerConfig checks this env as it checks the stream's.
             evaluation = evaluation._replace(env=replace(self._recipe.worker, env=cast(EnvLike, evaluation.env)).env)
         with self.lock:
             self._local.check_open()
@@ -128,7 +128,7 @@ class BaseFleet(Closing, EnvWorkers):
             saved[setting.name] = saved_settings.to_json(setting, worker_info.num_workers, self.spec.num_envs)
         statistics = self._statistics()
         if statistics:
-            # A RunningMeanStd that `set_attr` gave is among the statistics, as it is by now.
+            # A RunningMeanStd that `set_attr` gave is saved with the statistics, which hold its present values.
             saved = {name: entry for name, entry in saved.items() if name not in wrapper_statistics.ATTRIBUTES}
             saved[wrapper_statistics.SAVED_NAME] = saved_settings.statistics_to_json(statistics)
         return saved

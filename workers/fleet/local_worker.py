@@ -73,7 +73,8 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
                 )
                 self.policy_set = self.editor.league
                 config = replace(config, policy=None, policies={}, policies_to_train=None, policy_mapping_fn=None)
-                config.policy_config = None  # It is part of each policy's spec by now, and may name torch's classes.
+                # `policy_config` is part of each policy's spec by now, and may name torch's classes.
+                config.policy_config = None
             else:
                 self.policy_set = cleanup.enter_context(SinglePolicy(config, info.spaces[None], 0, seed, adopt=True))
                 torch_policy = as_torch_policy(self.policy)
@@ -124,7 +125,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
             return self.editor.lend(policy_id)
 
     def serials(self) -> dict[str, Serials]:
-        """Those of each policy of a league, after a look for frozen ones that were changed in place."""
+        """Each league policy's serials, after a check for frozen policies that were changed in place."""
         if self.editor is None:
             return {}
         with self.lock:

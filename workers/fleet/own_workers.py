@@ -51,7 +51,7 @@ class _Weights(WeightsOwner):
         return {ALL_WEIGHTS: self._weights_fn()} if self._weights_fn else {}
 
     def merge_connector_updates(self, updates: Sequence[Mapping[str, Nest]]) -> None:
-        """It has no connectors that Headrace knows of."""
+        """Does nothing: Headrace knows of no connectors in a user's own worker."""
 
     def check_acting(self, batch: Batch) -> None:
         self._rank.check()

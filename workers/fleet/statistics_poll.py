@@ -58,7 +58,7 @@ class StatisticsPoll:
             ready = wait_for_calls(self._awaited.values(), timeout_s, check=lambda: None)  # The caller watches Ray.
             answers = {}
             for index in [index for index, ref in self._awaited.items() if ref in ready]:
-                with suppress(ray.exceptions.RayError):  # The aggregator tells of a worker's fault.
+                with suppress(ray.exceptions.RayError):  # The aggregator reports a worker's fault.
                     answers[index] = call_result(self._awaited.pop(index), 0, check=lambda: None)
             self.latest = self.latest | {index: answer for index, answer in answers.items() if answer}
             if answers and not self.latest:

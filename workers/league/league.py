@@ -188,7 +188,7 @@ class League(PolicySet):
 
     def apply(self, change: LeagueChange) -> None:
         for policy_id in change.removed:
-            if policy_id in self.members:  # A worker that has just started may never have had it.
+            if policy_id in self.members:  # A worker that has just started may never have had the policy.
                 self.remove(policy_id)
         for new in change.policies:
             self._receive(new)
@@ -252,7 +252,7 @@ class League(PolicySet):
             return
         if member.num_players:
             self._removed_but_in_play.add(member)
-            self.policy_map.pop(policy_id)  # `leave` closes it.
+            self.policy_map.pop(policy_id)  # `leave` closes the policy once its last player has left.
         else:
             del self.policy_map[policy_id]
         for _ in range(member.num_pins):

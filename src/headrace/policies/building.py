@@ -110,7 +110,7 @@ def create_policy_for_framework(
             if seed is not None and worker_context().seed is not None:
                 construction.enter_context(entered(replace(worker_context(), seed=config["seed"])))
             built, has_connectors = _construct(policy_class, spec, seen_spaces, config)
-        policy: Any = built  # It gains attributes that its class does not declare.
+        policy: Any = built  # The policy gains attributes that its class does not declare.
         check_is_policy(policy, f"What {getattr(policy_class, '__name__', 'the factory')} returns")
         if session_creator is not None:
             policy.close = _CloseWithSession(getattr(policy, "close", None), unless_built.pop_all())

@@ -72,7 +72,7 @@ def seed_policy(policy: Policy, seed: int | None, built_from: object = None) -> 
     `built_from` holds the factory and the config of a new policy. Generators in those are the user's, and stay.
     """
     if seed is None:
-        seed = secrets.randbits(32)  # That is the most that every framework's seeding accepts.
+        seed = secrets.randbits(32)  # 32 bits are the most that every framework's seeding accepts.
     seed_own_generators(policy, seed, built_from)  # First, so that the policy's own method has the last word.
     if callable(reseed := getattr(policy, "seed", None)):
         reseed(seed)

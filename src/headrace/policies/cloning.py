@@ -78,7 +78,8 @@ def clone_factory(policy: Policy) -> CloneFactory:
             return numbers[id(value)]
 
     made = CloneFactory(_dumps(policy, ArraysApart), [np.array(array) for array in arrays])
-    arrays.clear()  # The class above lives until the next garbage collection, and must not keep them that long.
+    # The pickler's class lives until the next garbage collection, and must not keep the arrays alive that long.
+    arrays.clear()
     return made
 
 

@@ -41,7 +41,7 @@ def seed_own_generators(policy: Policy, seed: int, built_from: object = None) ->
     alone. It is the user's own object, and policies that share it in one process draw different numbers from it anyway.
     """
     if _runs_only_our_code(policy):
-        return  # Its `seed` method is enough, and a search would slow a PolicyMap's swaps.
+        return  # The policy's `seed` method is enough, and a search would slow a PolicyMap's swaps.
     samples_spaces = "sample" in _names_in_class(type(policy))
     in_actor = _in_actor()
     search = _GeneratorSearch(samples_spaces, policy, shared=in_actor)
@@ -104,7 +104,7 @@ class _GeneratorSearch:
         unseen = []
         for item in items:
             kind = type(item)
-            if kind in _PLAIN or (kind in _CONTAINERS and not item):  # Each torch layer has a dozen empty ones.
+            if kind in _PLAIN or (kind in _CONTAINERS and not item):  # Each torch layer has a dozen empty containers.
                 continue
             if id(item) not in self.seen and not issubclass(kind, self._skipped):
                 self.seen[id(item)] = item
@@ -203,7 +203,7 @@ def _can_be_seeded(item: object) -> bool:
 
 def _seed(item: Any, seed: int) -> None:
     if isinstance(item, np.random.Generator):
-        # Unlike a new state, this also gives it new children to `spawn`.
+        # Unlike assigning a state, this also renews the seed sequence that `spawn` uses.
         type(item.bit_generator).__init__(item.bit_generator, seed)
     elif isinstance(item, np.random.RandomState):
         name = item.get_state(legacy=False)["bit_generator"]

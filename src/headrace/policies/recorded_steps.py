@@ -94,7 +94,7 @@ class RecordedSteps:
         actors = [entry for entry in entries[split:] if _name(entry) != _CLIP]
         known_actors = {_RESCALE} | {name_of(type(x)) for x in self._actors}
         if actors and _name(actors[0]) not in known_actors:
-            return entries, actors  # It may be of either kind.
+            return entries, actors  # An unknown connector may be for observations or for actions.
         return entries[:split], actors
 
     def _for_observations(self, recorded: list[Any] | None, columns: Collection[str]) -> Conversion:

@@ -90,7 +90,7 @@ def restore_policy_state(policy: Policy, state: Nest, *, adopt: bool = False) ->
         policy.set_state(state)
     else:
         policy.set_weights(state)
-    if attributes and (found := as_torch_policy(policy)):  # A compiled policy has them in its graph.
+    if attributes and (found := as_torch_policy(policy)):  # A compiled policy has the attributes in its graph.
         from headrace.policies.torch.attributes import set_attributes
 
         set_attributes(found.module, attributes)

@@ -197,7 +197,7 @@ def spec_for_workers(spec: PolicySpec, own: Policy) -> PolicySpec:
             return replace(spec, config={**(spec.config or {}), "connectors": listed})
         return spec
     config = {key: value for key, value in (spec.config or {}).items() if key in ("connectors", "seed")}
-    if config.get("connectors"):  # Then the builder adds them.
+    if config.get("connectors"):  # The builder adds the config's connectors, so the factory must not.
         factory = replace(factory, connectors=None)
     return replace(spec, policy_class=replace(factory, stored_spec=_serialized_spec(own)), config=config)
 
@@ -207,7 +207,7 @@ def _serialized_spec(policy: Policy) -> dict[str, object] | None:
     spec = spec_of(policy)
     if spec is None or not (isinstance(spec.policy_class, type) and can_build(spec.policy_class)):
         return None
-    if module_attributes(policy):  # They are inside the graph, so a compiled policy's state lacks them.
+    if module_attributes(policy):  # The attributes are inside the graph, so a compiled policy's state lacks them.
         return None
     try:
         return without_device(with_weight_dtypes(spec, policy)).serialize()

@@ -26,7 +26,7 @@ _SECONDS = 1.0
 _EPISODES = 20
 _FRAGMENT_LENGTH = 8
 _TELLING_ENDS = 3
-"""So many final observations that all equal the next episode's first are no coincidence."""
+"""If this many final observations all equal the next episode's first, it is no coincidence."""
 
 
 def check_env(env: making.EnvLike, *, timeout_s: float = 30.0) -> None:
@@ -111,7 +111,7 @@ def _check(env: making.EnvLike, timeout_s: float, cleanup: ExitStack) -> None:
     ids = {agent: f"agent {index}" for index, agent in enumerate(info.spaces)}
 
     def policy_of(agent: object) -> str:
-        return ids.get(agent, "agent 0")  # An env without `possible_agents` may bring new ones.
+        return ids.get(agent, "agent 0")  # An env without `possible_agents` may bring new agents.
 
     league = {"policies": list(ids.values()), "policy_mapping_fn": policy_of} if info.multi_agent else {}
     make_worker: Callable[..., RolloutWorker[Batch]] = RolloutWorker
@@ -136,7 +136,7 @@ def _check(env: making.EnvLike, timeout_s: float, cleanup: ExitStack) -> None:
                 "check_env a longer timeout_s, or the env a shorter time limit."
             )
         play()
-    play()  # A vector env may belie its mode only in the step after an end.
+    play()  # A vector env's wrong autoreset mode may show only in the step after an end.
     while seen.num_episodes < _EPISODES and time.monotonic() - began < _SECONDS:
         play()
 

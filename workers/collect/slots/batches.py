@@ -91,7 +91,8 @@ class BatchBuilder:
         run_starts = is_first.nonzero()[0]
         run_start_of = run_starts[is_first.cumsum() - 1]
         starts = run_starts
-        if unroll_length is not None:  # The turns that were played on for fairness may have given more than an unroll.
+        # A run may exceed an unroll, since a turn-based env plays extra turns to be fair to its seats.
+        if unroll_length is not None:
             starts = ((np.arange(len(rows)) - run_start_of) % unroll_length == 0).nonzero()[0]
         lengths = np.diff(starts, append=len(rows))
         firsts = rows[run_start_of[starts]]

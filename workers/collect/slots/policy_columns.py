@@ -26,7 +26,7 @@ class SeatedPolicy(Protocol):
     is_trained: bool
     is_removed: bool
     in_play: PolicyCaller | None
-    """It is there for as long as any slot plays it."""
+    """The policy's caller, which is set for as long as any slot plays the policy."""
 
 
 @dataclass
@@ -135,7 +135,7 @@ class PolicyColumns:
             if not given:
                 return
             self.column_types.open_mask = nest.map_leaves(np.ones_like, given[0])
-        if "action_mask" not in self.columns:  # The rows that it has already get a mask too.
+        if "action_mask" not in self.columns:  # The policy's earlier rows get a mask too.
             every_row = np.arange(self.pool.capacity)
             self.columns.put("action_mask", every_row, self.open_masks(len(every_row)), self.pool.capacity)
         if masks is None:

@@ -243,7 +243,8 @@ class VectorCollector:
                 restarted = ~pending[tick] if stepper.fillers else ended
                 pending[tick + 1] = ~ended
                 if np.count_nonzero(restarted):
-                    # The initial state may be random, and its row i may be meant for env i. So ask anew, and for all.
+                    # The initial state may be random, and its row i may be meant for env i. So get a new one for all
+                    # envs.
                     state = nest.where(restarted, self._caller.initial_state(width), state)
         stage_log.extend((PACKING, perf_counter()))
         counts = self._counts + ticks

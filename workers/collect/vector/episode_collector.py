@@ -138,7 +138,7 @@ class EpisodeCollector:
         if begun and self._is_recurrent:
             is_begun = np.zeros(self._width, bool)
             is_begun[begun] = True
-            # The initial state may be random, and its row i may be meant for env i. So ask anew, and for all.
+            # The initial state may be random, and its row i may be meant for env i. So get a new one for all envs.
             self._state = nest.where(is_begun, self._caller.initial_state(self._width), self._state)
 
     def _run(self, rollout: RolloutBuffer, most_ticks: int, act: Act) -> int:
@@ -163,7 +163,9 @@ class EpisodeCollector:
         while tick < most_ticks:
             if groups.can_begin:
                 if tick and schedule.would_interrupt:
-                    break  # The scores of the episodes before it must be read first.
+                    # Beginning now would reset an env in mid-episode. The scores of its earlier episodes must be read
+                    # first.
+                    break
                 self._begin_episodes()
             elif not schedule.num_running:
                 break

@@ -27,8 +27,8 @@ _SHARED = pickle.PickleBuffer(bytearray())
 
 
 def nameless_file() -> IO[bytes]:
-    """It has no name, so nothing is left of it once its processes are gone, however they ended."""
-    if hasattr(os, "memfd_create"):  # conda-forge's Pythons and macOS lack it.
+    """A file without a name. Nothing is left of it once its processes are gone, however they ended."""
+    if hasattr(os, "memfd_create"):  # conda-forge's Pythons and macOS lack `memfd_create`.
         return open(os.memfd_create("headrace-env"), "r+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)
 
@@ -138,7 +138,7 @@ class EnvChannel:
     def close(self) -> None:
         self._link.close()
         self._mapping = bytearray()
-        self._pickler.dispatch_table = {}  # It refers back to this object.
+        self._pickler.dispatch_table = {}  # The table refers back to this channel, which would make a cycle.
         if self._memory:
             self._memory.close()
 

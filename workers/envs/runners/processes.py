@@ -181,7 +181,8 @@ class ProcessRunner(ConcurrentRunner):
         except ConnectionError:
             pass  # The process has died, and `_receive` will find that.
         except TimeoutError:
-            os.kill(self._processes[env].pid, signal.SIGKILL)  # It has been stopped, and holds half a message.
+            # The process has been stopped and has read half a message, so its channel cannot be used again.
+            os.kill(self._processes[env].pid, signal.SIGKILL)
 
     def _play(self, env: int, command: Command) -> None:
         if env in self._processes and env not in self._replacements:
@@ -231,7 +232,7 @@ class ProcessRunner(ConcurrentRunner):
                 )
             if type(message) is not tuple:
                 self._take_answer(env, message)
-            elif env in self._playing:  # Else it comes after its time-out.
+            elif env in self._playing:  # News that comes after its time-out is ignored.
                 self._take_news(env, News(*message))
             if self._processes.get(env) is not process:
                 return False

@@ -190,7 +190,7 @@ class ConcurrentRunner(ABC):
             assert reply.error
             self._add_position(env, reply.error)
             self._on_fault(env, reply.error)
-        elif self._awaited.get(env) == reply.request_id:  # Else its request was given up.
+        elif self._awaited.get(env) == reply.request_id:  # An answer to an abandoned request is ignored.
             del self._awaited[env]
             self._answers[env] = reply
 
@@ -248,7 +248,7 @@ class ConcurrentRunner(ABC):
         return [value for answer in answers for value in answer]
 
     def read_statistics(self) -> Statistics:
-        """It waits for no step, since the wrappers' numbers are bound to no thread."""
+        """Does not wait for a step to end, since any thread may read the wrappers' statistics."""
         joined: dict[str, list[Moments]] = {}
         if self.normalises:
             for statistics in self._ask_each("read_statistics", [()] * len(self._envs)):

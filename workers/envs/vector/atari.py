@@ -56,7 +56,8 @@ def keeping_points() -> Iterator[None]:
 
     def step_in(ale_py: ModuleType) -> None:
         original = vars(ale_py).get("ALEVectorInterface")
-        if isinstance(original, type):  # Else ALE was built without it, or another thread has stepped in.
+        # It is no class if ALE was built without it, or if another thread has replaced it.
+        if isinstance(original, type):
             originals.append((ale_py, original))
             vars(ale_py)["ALEVectorInterface"] = partial(UnclippedInterface, original)
 

@@ -75,7 +75,8 @@ class Autoreset:
         self._resets_give_no_reward = not stack.is_wrapped  # A wrapper may shift every reward.
         self._bounds = {name: _generous_bounds(part) for name, part in leaf_spaces(space, "info['final_obs']").items()}
         if self._is_our_loop and stack.env.single_observation_space == stack.core.single_observation_space:
-            self._bounds = {}  # These come from a single env's step(), as any other observation does.
+            # The final observations come straight from an env's step(), so their bounds are not checked.
+            self._bounds = {}
         self._doubts_wrappers = stack.is_wrapped and self.mode is AutoresetMode.SAME_STEP
         """Whether a wrapper may yet turn out to change the observations, and not the final ones."""
         self._inner: _InnerStep | None = None
@@ -154,7 +155,7 @@ class Autoreset:
             return
         try:
             is_changed = not same_obs(nest.take(self._conform(inner.obs, ended.shape), ended), nest.take(after, ended))
-        except BatchError:  # They no longer even have the same form.
+        except BatchError:  # The wrappers have changed even the observations' nesting or shape.
             is_changed = True
         if is_changed:
             raise BatchError(
@@ -183,7 +184,7 @@ class Autoreset:
             try:
                 finals = self._reported(info.get(key), ended)
             except BatchError:
-                continue  # It holds no observations, so it tells nothing of the mode.
+                continue  # This key holds no observations, so it tells nothing of the mode.
             if finals is not None and not same_obs(finals, nest.take(obs, ended)):
                 raise BatchError(f"{self._said}, but its info[{key!r}] shows that it has reset already. {AS_SAME_STEP}")
 

@@ -34,7 +34,7 @@ def single_spaces(env: Any) -> tuple[Space, Space] | None:
         observations = _row_space(attribute(env, "observation_space"), num_envs)
         actions = _row_space(attribute(env, "action_space"), num_envs)
     elif num_envs == 1 and not isinstance(env, VectorEnv) and attribute(env, "action_space") == actions:
-        return None  # It takes one action without a batch axis, as ManiSkill's does with one env.
+        return None  # The env takes one action without a batch axis, as ManiSkill's does with one env.
     return None if observations is None or actions is None else (observations, actions)
 
 

@@ -162,7 +162,7 @@ class PlainLoop(Loop):
                 f"{error} The env has num_envs: if it is a batch of envs, give it single_observation_space and "
                 "single_action_space too, and it is stepped as a vector env."
             ) from None
-        if self._resets_at_once and "final_obs" in info:  # It would replace the true one.
+        if self._resets_at_once and "final_obs" in info:  # The env's own "final_obs" would replace the true one.
             return {key: value for key, value in info.items() if key != "final_obs"}
         return info
 

@@ -39,7 +39,7 @@ class SeededPool:
     def _pool(self) -> Any:
         if self._playing is None:
             config = self._spec.config._replace(seed=self._seed)
-            if "env_seed" in config._fields:  # It would take the place of `seed`.
+            if "env_seed" in config._fields:  # An `env_seed` would override `seed`.
                 config = config._replace(env_seed=[])
             self._playing = self._kind(type(self._spec)(config))
             vars(self._playing).update(self._settings)

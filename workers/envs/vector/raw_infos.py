@@ -63,7 +63,7 @@ def _gather(num_envs: int, infos: dict[str, Nest], info: object, index: int, dep
         column = infos.get(key)
         mark = f"_{key}"
         if isinstance(key, str) and key.startswith("_") and key[1:] in infos:
-            continue  # The name is taken, by another key's marks.
+            continue  # Gymnasium uses "_key" to flag the envs that gave "key", so this name is taken.
         if column is None or mark not in infos:
             infos[mark] = np.zeros(num_envs, bool)
         if key == "final_obs" or depth == DEEPEST_INFO:

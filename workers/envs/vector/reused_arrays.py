@@ -101,7 +101,7 @@ def reuse_check(stack: EnvStack) -> ReuseCheck | None:
         games = games_in(core)
         check = ReuseCheck("SuperSuit's vector env", partial(_try_game, games, {}), _SUPERSUIT_CURE)
         for env in range(1, len(games or ())):
-            check.attempt(env)  # Now, since a trial plays on the vector env's own game.
+            check.attempt(env)  # Tried before sampling begins, since a trial plays on the vector env's own game.
         return check
     if not isinstance(core, SyncVectorEnv | AsyncVectorEnv) or isinstance(stack.loop, PlainLoop):
         return None

@@ -103,7 +103,8 @@ class VectorScores:
             if not end.is_over and self._went_on[env]:
                 counted += self._games.note_reset(env, self._went_on[env].popleft())
         for ending in self._games.in_doubt.values():
-            ending.episode.table["place"] = 0  # Its own sequence leaves now, so it goes with a later fragment's first.
+            # The episode's own sequence leaves now, so its result will go with the first sequence of a later fragment.
+            ending.episode.table["place"] = 0
         for ending in counted:
             ending.episode.table["length"] = ending.length
             ending.episode.table["return"] = _score_of(ending.end)

@@ -25,7 +25,7 @@ def reset_some(stack: EnvStack, seeds: Mapping[int, int | None]) -> Nest:
     flags = np.zeros(env.num_envs, bool)
     flags[list(seeds)] = True
     seed: Nest = [seeds.get(index) for index in range(env.num_envs)]
-    if ale_interface_of(env.unwrapped):  # ALE takes one for each env that is reset.
+    if ale_interface_of(env.unwrapped):  # ALE takes a seed only for each env that is reset.
         seed = np.array([seeds[index] for index in sorted(seeds)])
     with running_clock().in_stage(ENV_RESET):
         return stack.top.reset(seed=seed, options={"reset_mask": flags})
@@ -44,7 +44,7 @@ def check_seeds_single_envs(stack: EnvStack) -> None:
     except Exception as error:
         raise group_refusal(env, f"it raised {error!r}") from error
     if stack.loop:
-        return  # It passes each seed on, and the rest is up to the single env.
+        return  # Our loop passes each seed on, and the rest is up to the single env.
     others = np.arange(1, env.num_envs)
     if not same_obs(nest.take(before, others), nest.take(between, others)):
         raise group_refusal(env, "it changed the other envs too")

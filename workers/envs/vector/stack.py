@@ -80,7 +80,7 @@ class EnvStack:
 
         def step(*args: object, **kwargs: object) -> Nest:
             result = watched.step(*args, **kwargs)
-            if len(result) == 5:  # Anything else is refused further out.
+            if len(result) == 5:  # `checked_result` refuses any other length later.
                 see_step(*result)
             return result
 

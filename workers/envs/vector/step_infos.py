@@ -115,7 +115,8 @@ class StepInfos:
     def final_parts(self, info: Mapping[str, Nest], env: int) -> tuple[Nest, Nest]:
         """In same-step mode: the last observation and info of an env that has just ended, as reported, or None."""
         if self._raw and self.by_env:
-            return None, self._raw.finals[env]  # It has any mask that the observation held beyond its space.
+            # This info includes any mask that the observation held beyond its space.
+            return None, self._raw.finals[env]
         outer = info_of_row(info, env, self._width)
         return outer.get(final_key(outer)), outer.get("final_info")
 
@@ -170,7 +171,8 @@ def _cell(column: Nest, env: int, width: int) -> object:
     if tuple(getattr(column, "shape", ()))[:1] != (width,):
         return column
     cell = column[env]
-    return cell if isinstance(column, np.ndarray) or not hasattr(cell, "tolist") else cell.tolist()  # From a GPU too.
+    # `tolist` also reads a tensor that is on a GPU.
+    return cell if isinstance(column, np.ndarray) or not hasattr(cell, "tolist") else cell.tolist()
 
 
 def info_of_row(info: Mapping[str, Nest], env: int, width: int, depth: int = 0) -> dict[str, Nest]:

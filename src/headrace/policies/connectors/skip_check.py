@@ -30,7 +30,7 @@ def refuse_skipping(policy: object, connectors: "Connectors", obs: Nest) -> None
     around = running.get()
     if around is connectors or obs is _last_output:
         return
-    if around is not None and _kinds(around) == _kinds(connectors):  # A wrapper's copy of them has run.
+    if around is not None and _kinds(around) == _kinds(connectors):  # A wrapper has run its copy of these connectors.
         return
     if _has_form_of(connectors.observation_space, obs) and not _has_form_of(connectors.env_spaces[0], obs):
         return

@@ -225,7 +225,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
             )
         with self._lock:
             if self.peek(policy_id) is policy:
-                self[policy_id]  # It counts as a use.
+                self[policy_id]  # Assigning the same policy again counts as a use.
                 return
             self._make_room(policy_id)
             # A spill closes the policy, and a copy would have closed resources. Only the constructor reopens them.
@@ -376,7 +376,7 @@ class PolicyMap(MutableMapping[str, Any], Closing):
                 restore_policy_state(policy, self._read_state(policy_id, entry), adopt=True)
                 self._reseed(policy_id, policy, entry.recipe, entry.restores)
                 yield policy
-        except KeyError as error:  # `get()` would take it to mean that there is no such policy.
+        except KeyError as error:  # `get()` would read a KeyError as "no such policy".
             raise StorageError(f"Policy {policy_id!r} could not be brought into memory: {error!r}.") from error
 
     def _read_state(self, policy_id: str, entry: _Entry) -> Nest:

@@ -61,7 +61,7 @@ def layers_lost(policy: Policy, given: PolicySpec | None = None) -> list[str]:
         restore_policy_state(twin, live_state(policy))
         rebuilt = as_torch_policy(twin)
         return [] if rebuilt and _are_alike(found.example_outputs(), rebuilt.example_outputs()) else changed
-    except OptionError:  # Even its weights differ, in their names or shapes.
+    except OptionError:  # The rebuilt policy's weights have other names or shapes.
         return changed
     finally:
         close_policy(twin)

@@ -52,7 +52,8 @@ class Unwrapped(nn.Module):
 def is_wrapper(module: object) -> bool:
     """Whether it changes only how its one child is run. A subclass with its own `forward` does more."""
     kind = type(module)
-    if kind.__name__ == "OptimizedModule" and kind.__module__.startswith("torch."):  # torch does not export it.
+    # The class is known by its name, since torch does not export it.
+    if kind.__name__ == "OptimizedModule" and kind.__module__.startswith("torch."):
         return True
     wrappers = (Unwrapped, nn.DataParallel, nn.parallel.DistributedDataParallel)
     return any(issubclass(kind, each) and kind.forward is each.forward for each in wrappers)

@@ -165,7 +165,8 @@ class BatchEvaluator:
         return obs
 
     def _first_state(self, view: Mapping[str, Nest], starts: Tensor) -> Nest:
-        if view.get("initial_state") is None and starts[0].all():  # Whole episodes need none, and a recording has none.
+        # Whole episodes need no initial state, and a recording has none.
+        if view.get("initial_state") is None and starts[0].all():
             return self._network.initial_state(starts.shape[1])
         state = _read(view, "initial_state", self._network.tensor)
         if not nest.leaves(state):
@@ -190,7 +191,8 @@ class BatchEvaluator:
         if valid is not None:
             rows, unknown = _without_padding(rows, valid, ends)
         needed = ("bootstrap_obs", "final_obs") if len(ends[0]) else ("bootstrap_obs",)
-        missing = [name for name in needed if view.get(name) is None]  # That is an error only if there are values.
+        # A missing column is an error only if the module gives values.
+        missing = [name for name in needed if view.get(name) is None]
         has_successors = with_successors and not missing
         sequences = _TimeMajor(rows, steps, width, valid, ends, self._successor_obs(view) if has_successors else None)
 

@@ -123,7 +123,7 @@ class Network(Portable):
         if len(output) == 2 and isinstance(output[1], Tensor):
             return output[0], output[1], {}
         if all(map(_holds_distributions, output)):
-            return output, None, {}  # It has a distribution for each part of the action.
+            return output, None, {}  # The tuple has a distribution for each part of the action.
         if len(output) == 2:
             return (output[0], None, output[1]) if isinstance(output[1], Mapping) else (output[0], output[1], {})
         if len(output) == 3 and isinstance(output[2], Mapping):
