@@ -30,7 +30,7 @@ _LEAST_BYTES_A_CHUNK = 1 << 17
 _origins = itertools.count(1)
 """Numbers the items of all batches, so that groups from different fragments stay apart in `concat_samples` too."""
 
-_Unpack: TypeAlias = Callable[[Sequence[codec.Stretch]], dict[str, Nest]]
+_Unpack: TypeAlias = Callable[[Sequence[codec.PackedRange]], dict[str, Nest]]
 
 
 class Unpacker:
@@ -44,8 +44,8 @@ class Unpacker:
         self._memory = BufferPool()
         self._executor = ThreadPoolExecutor(max(self._num_threads - 1, 1), "headrace-decoder")
 
-    def unpack(self, stretches: Sequence[codec.Stretch]) -> dict[str, Nest]:
-        return codec.unpack(stretches, self._memory.empty, decode=self._decode)
+    def unpack(self, packed_ranges: Sequence[codec.PackedRange]) -> dict[str, Nest]:
+        return codec.unpack(packed_ranges, self._memory.empty, decode=self._decode)
 
     def _decode(self, jobs: list[ChunkJob]) -> None:
         nbytes = sum([len(target) for _, target in jobs])
@@ -98,7 +98,7 @@ def _until_empty(pop: Callable[[], ChunkJob]) -> Iterator[ChunkJob]:
 class _PolicyShare(NamedTuple):
     """One policy's share of a batch. Each list has an entry for each `Items` that has rows of the policy."""
 
-    stretches: list[codec.Stretch]
+    packed_ranges: list[codec.PackedRange]
     versions: list[Array]
     replayed: list[bool]
     origins: list[int]
@@ -115,14 +115,14 @@ def decode(
     by_policy: dict[str | None, _PolicyShare] = {}
     for some, origin in zip(items, _origins, strict=False):
         for policy in some.policies:
-            stretch = policy.stretch(some.start, some.stop)
-            packed, start, stop = stretch
+            packed_range = policy.packed_range(some.start, some.stop)
+            packed, start, stop = packed_range
             if start == stop:
                 continue
             if policy.policy_id not in by_policy:
                 by_policy[policy.policy_id] = _PolicyShare([], [], [], [])
             share = by_policy[policy.policy_id]
-            share.stretches.append(stretch)
+            share.packed_ranges.append(packed_range)
             share.versions.append(policy.versions[packed.offsets[start] : packed.offsets[stop]])
             share.replayed.append(some.replayed)
             share.origins.append(origin)
@@ -134,18 +134,18 @@ def decode(
 
 
 def _decode_one(share: _PolicyShare, like: Layout | None, is_ragged: bool, unpack: _Unpack) -> SampleBatch:
-    stretches = share.stretches
-    parts = unpack(stretches)
-    if like and like is not stretches[0][0].layout:
+    packed_ranges = share.packed_ranges
+    parts = unpack(packed_ranges)
+    if like and like is not packed_ranges[0][0].layout:
         parts = nest.in_order(parts, like.structure)
     rows = list(map(len, share.versions))
     parts[COLUMNS][WEIGHTS_VERSION] = np.concatenate(share.versions, dtype=np.int64)
     parts[COLUMNS][REPLAYED] = np.array(share.replayed).repeat(rows)
-    unroll_lengths = {packed.unroll_length for packed, _, _ in stretches}
+    unroll_lengths = {packed.unroll_length for packed, _, _ in packed_ranges}
     if len(unroll_lengths) == 1 and None not in unroll_lengths and not is_ragged:
         return SampleBatch.from_parts(parts, sum(rows), unroll_lengths.pop())
-    lengths = np.concatenate([np.diff(packed.offsets[start : stop + 1]) for packed, start, stop in stretches])
+    lengths = np.concatenate([np.diff(packed.offsets[start : stop + 1]) for packed, start, stop in packed_ranges])
     batch = SampleBatch.from_parts(parts, sum(rows), None, offsets_of(lengths))
     if GROUP in batch:
-        batch.origins = np.array(share.origins).repeat([stop - start for _, start, stop in stretches])
+        batch.origins = np.array(share.origins).repeat([stop - start for _, start, stop in packed_ranges])
     return batch

@@ -13,7 +13,7 @@ from headrace.replay.buffer.last_masks import bytes_of_masks
 from headrace.replay.buffer.linking import UNLINKED_BYTES, AddCounts
 from headrace.replay.buffer.packing import Codecs, PackedSteps
 from headrace.replay.buffer.row_store import bytes_to_hold
-from headrace.replay.buffer.step_store import WAITING, Limits, StepStore
+from headrace.replay.buffer.step_store import WAITING, StepStore, StoreLimits
 from headrace.replay.buffer.sum_tree import SumTree
 from headrace.replay.buffer.table import QUEUE_BYTES, IndexQueue
 
@@ -41,7 +41,7 @@ def demand(packed: PackedSteps) -> Counter[str]:
 class Occupancy:
     """Knows which steps go first, and whether there is room for more."""
 
-    def __init__(self, store: StepStore, limits: Limits) -> None:
+    def __init__(self, store: StepStore, limits: StoreLimits) -> None:
         self._store = store
         self._limits = limits
         self.oldest_first = IndexQueue()
@@ -50,7 +50,7 @@ class Occupancy:
         """The `demand` of the kept steps."""
         self.full = False
 
-    def _held(self) -> Counter[str]:
+    def _in_use(self) -> Counter[str]:
         tables = self._store.tables
         varying = sum(table.pool.nbytes for table in tables.values())
         varying += UNLINKED_BYTES * len(self._store.linker.unlinked)
@@ -71,8 +71,8 @@ class Occupancy:
 
     @property
     def nbytes(self) -> int:
-        held = self._held()
-        return self._table_bytes(held) + held[_VARYING]
+        in_use = self._in_use()
+        return self._table_bytes(in_use) + in_use[_VARYING]
 
     @property
     def room(self) -> int:
@@ -89,7 +89,7 @@ class Occupancy:
 
     def excess(self, wanted: Counter[str]) -> int:
         """How many of the oldest steps to evict next. Ask again until it is 0."""
-        total = self._held() + wanted
+        total = self._in_use() + wanted
         if self._fits(total):
             return 0
         count = total["steps"] - self._limits.capacity
@@ -103,7 +103,7 @@ class Occupancy:
 class Contents:
     """Keeps the store, its occupancy and the sum tree consistent. `ReplayBuffer` checks options and holds the lock."""
 
-    def __init__(self, codecs: Codecs, limits: Limits, draw: Draw, generator: np.random.Generator) -> None:
+    def __init__(self, codecs: Codecs, limits: StoreLimits, draw: Draw, generator: np.random.Generator) -> None:
         self.store = StepStore(codecs, limits)
         self.occupancy = Occupancy(self.store, limits)
         self.sum_tree = SumTree(generator)

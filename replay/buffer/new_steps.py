@@ -74,7 +74,8 @@ def as_batch(batch: object) -> SampleBatch:
             f"A buffer holds the steps of one policy, so add batch[policy_id]. This batch has {sorted(batch)}."
         )
     if isinstance(batch, SampleBatch):
-        return batch.copy() if batch.is_compressed else batch  # Reading it would decompress it in place.
+        # Reading the caller's batch would decompress it in place.
+        return batch.copy() if batch.is_compressed else batch
     if not isinstance(batch, Mapping):
         raise OptionTypeError(f"add() takes a SampleBatch or a mapping of columns, not a {type(batch).__name__}.")
     return SampleBatch(batch)

@@ -6,7 +6,7 @@ from headrace.core.checks import real_number, whole_number
 from headrace.core.errors import OptionError
 from headrace.core.limits import BYTES, STEPS
 from headrace.replay.buffer.draws import Draw, NStepDraw, SequenceDraw
-from headrace.replay.buffer.step_store import Limits
+from headrace.replay.buffer.step_store import StoreLimits
 
 # As with those in core/limits.py, each is far above real use, and turns a slip into an error.
 MAX_CAPACITY = 10_000_000_000
@@ -78,8 +78,8 @@ class BufferOptions(NamedTuple):
             )
 
     @property
-    def limits(self) -> Limits:
-        return Limits(self.capacity, self.max_bytes)
+    def limits(self) -> StoreLimits:
+        return StoreLimits(self.capacity, self.max_bytes)
 
     @property
     def draw(self) -> Draw:

@@ -28,7 +28,7 @@ _DTYPES: dict[str, DType] = {
 _STEP_FIELDS: Fields = {name: (dtype, ()) for name, dtype in _DTYPES.items()}
 
 
-class Limits(NamedTuple):
+class StoreLimits(NamedTuple):
     capacity: int
     max_bytes: int | None
 
@@ -40,7 +40,7 @@ class StepStore:
     so any step can be evicted without harming another.
     """
 
-    def __init__(self, codecs: Codecs, limits: Limits) -> None:
+    def __init__(self, codecs: Codecs, limits: StoreLimits) -> None:
         self._huge_pages = limits.max_bytes is None
         self.key_stride = min(limits.capacity, _MOST_SLOTS)
         """The first step in a slot has the slot's number as its key. Each later step's key is this much higher."""

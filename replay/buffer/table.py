@@ -53,7 +53,7 @@ class GrowingZeros:
             size += -size % _HUGE_PAGE_BYTES  # Linux then aligns the mapping, and can move huge pages whole.
         try:
             self._pages.resize(size)
-        except (BufferError, SystemError, AttributeError):  # The last two mean that the system has no mremap.
+        except (BufferError, SystemError, AttributeError):  # The last two errors mean that the system has no mremap.
             old = self._pages
             self._pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
             self._pages[: len(old)] = old

@@ -203,7 +203,7 @@ def _conformed(batch: SampleBatch, like: SampleBatch, fill_values: Mapping[str, 
             rows[name] = model
     if NEW_ACTION_MASK in like:
         rows[_LACKS_NEW_MASK] = np.full(batch.count, lacks_new_mask)
-        rows.setdefault(NEW_ACTION_MASK, rows["action_mask"])  # `_with_new_masks` replaces it.
+        rows.setdefault(NEW_ACTION_MASK, rows["action_mask"])  # `_with_new_masks` replaces this value.
     return rows
 
 
@@ -219,7 +219,8 @@ def _cast(name: str, value: Nest, model: Nest) -> Nest:
 
 
 def _cast_leaf(name: str, leaf: Array, model: Array) -> Array:
-    if leaf.ndim == 2 and model.ndim > 2 and leaf.shape[1] == math.prod(model.shape[1:]):  # A tool has flattened it.
+    # Another tool has flattened this column.
+    if leaf.ndim == 2 and model.ndim > 2 and leaf.shape[1] == math.prod(model.shape[1:]):
         leaf = leaf.reshape(len(leaf), *model.shape[1:])
     if leaf.shape[1:] == model.shape[1:] and (leaf.dtype.kind in "SU") == (model.dtype.kind in "SU"):
         if leaf.dtype.kind == model.dtype.kind in "SU" and leaf.itemsize > model.itemsize:

@@ -24,7 +24,7 @@ class StreamRecorder(Recorder, StreamWriter):
     """A worker's Recorder. It retries a file for as long as that takes, and the worker samples nothing meanwhile."""
 
     _patient = True
-    _flushes_on_sigterm = False  # The worker flushes it on SIGTERM.
+    _flushes_on_sigterm = False  # The worker flushes this recorder on SIGTERM.
 
     def __init__(self, output: Location, stamp: str, env_obs: bool | None, **options: Any) -> None:
         """The `run_id` in the rows is made from `stamp`. The option `run_id` names only the folder."""

@@ -59,9 +59,9 @@ def test_any_choice_of_sequences_decodes_to_the_same_arrays(obs, state, lengths,
     packed = pickle.loads(pickle.dumps(batch.pack(compress=compress)))
     chosen = random.integers(unrolls, size=5)
     rows = np.concatenate([np.arange(starts[index], starts[index + 1]) for index in chosen])
-    stretches = [(packed, index, index + 1) for index in chosen.tolist()]
-    decoded = codec.unpack(stretches)
-    assert_same(codec.unpack([codec.take(packed, [stretch[1:] for stretch in stretches]).whole]), decoded)
+    packed_ranges = [(packed, index, index + 1) for index in chosen.tolist()]
+    decoded = codec.unpack(packed_ranges)
+    assert_same(codec.unpack([codec.take(packed, [packed_range[1:] for packed_range in packed_ranges]).whole]), decoded)
     assert_same(decoded["columns"], nest.take(dict(batch), rows))
     assert_same(decoded["bootstrap_obs"], nest.take(batch.bootstrap_obs, chosen))
     assert_same(decoded["initial_state"], nest.take(batch.initial_state, chosen))

@@ -19,7 +19,7 @@ _encode_canonical = json.JSONEncoder(**_CANONICAL).encode
 
 
 def record_checksum(record: Mapping[str, object]) -> int:
-    """Of a line's values, however they are spelled. A file's is the sum of its lines', in whatever order."""
+    """A line's checksum covers its values, not their spelling. A file's checksum is the sum of its lines'."""
     return zlib.crc32(_encode_canonical(record).encode())
 
 

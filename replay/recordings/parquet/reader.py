@@ -129,7 +129,8 @@ class ParquetReader:
             stored = self._stored_fields.get(name)
             if self.header and name in self.header.columns:
                 rows[name] = to_numpy(array, name, stored)
-            elif name == RUN_ID and self._run_id_is_added:  # It is null in rows that were joined from an older file.
+            elif name == RUN_ID and self._run_id_is_added:
+                # The column is null in rows that were joined from an older file.
                 rows[name] = to_numpy(array.cast(pa.string()).fill_null(""), name, stored)
             elif name == rllib_columns.INFOS and not self.header:
                 rows[name] = _time_limits(array)

@@ -60,7 +60,7 @@ class ParquetFile:
             "use_dictionary": [leaf.path for leaf in scalars if leaf.physical_type == "BYTE_ARRAY"],
             "write_statistics": [leaf.path for leaf in scalars if leaf.path != SHAPES],
             "write_page_checksum": True,
-            "store_schema": False,  # `finish` stores it, with the header.
+            "store_schema": False,  # `finish` stores the schema, with the header.
         }
         if any(map(_is_binary_cell, leaves)):
             # pyarrow ends a page only after a batch, and its 1,024 images would make pages of tens of megabytes.

@@ -98,7 +98,7 @@ def _local_sizes(folder: str) -> dict[str, int]:
         if not _RECORDING.fullmatch(path):
             if os.path.isfile(path):
                 sizes[path] = os.path.getsize(path)
-        elif _inode(path) not in recordings:  # It raises for a link that leads nowhere: steps are missing.
+        elif _inode(path) not in recordings:  # This raises for a broken link, which means that steps are missing.
             recordings.add(_inode(path))
             sizes[path] = os.path.getsize(path)
     return sizes
@@ -107,7 +107,7 @@ def _local_sizes(folder: str) -> dict[str, int]:
 def _inode(path: str) -> Hashable:
     """The same for all the names of one file or folder, hard links included."""
     status = os.stat(path)
-    # Some filesystems number no files.
+    # Some filesystems have no inode numbers.
     return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
 
 

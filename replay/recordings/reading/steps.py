@@ -76,7 +76,7 @@ def read_file(
             for rows in interleaved(groups, interleaving) if interleaving else chain.from_iterable(groups):
                 if projection.required:
                     _check_columns(file, projection, [*rows, *from_path])
-                batch = SampleBatch(rows)  # It checks that the columns are equally long.
+                batch = SampleBatch(rows)  # SampleBatch checks that the columns are equally long.
                 if not batch.count:
                     continue
                 rows = dict(batch)

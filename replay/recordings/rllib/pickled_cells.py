@@ -29,7 +29,7 @@ _NAMES |= {
 }
 
 
-class _Call:
+class _PickledCall:
     def __init__(self, name: str, arguments: tuple[Any, ...]) -> None:
         self.name = name
         self.arguments = arguments
@@ -43,7 +43,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> object:
         if (module, name) not in _NAMES:
             raise StorageError(f"a compressed cell asks for {module}.{name}, but only NumPy arrays are admitted")
-        return lambda *arguments: _Call(_NAMES[module, name], arguments)
+        return lambda *arguments: _PickledCall(_NAMES[module, name], arguments)
 
 
 def is_pickled(cell: object) -> TypeGuard[str]:
@@ -71,14 +71,16 @@ def _build(value: object, seen: set[int]) -> Nest:
         return {key: _build(item, seen) for key, item in value.items()}
     if isinstance(value, tuple):
         return tuple(_build(item, seen) for item in value)
-    if isinstance(value, _Call) and value.name == "_frombuffer":
+    if isinstance(value, _PickledCall) and value.name == "_frombuffer":
         return _array(*value.arguments)
-    if isinstance(value, _Call) and value.name == "_reconstruct":
+    if isinstance(value, _PickledCall) and value.name == "_reconstruct":
         _, shape, dtype, fortran, data = value.state
         return _array(data, dtype, shape, "F" if fortran else "C")
     raise StorageError(f"a compressed cell holds a {type(value).__name__}, but only NumPy arrays are admitted")
 
 
-def _array(data: bytes, dtype: _Call, shape: Shape, order: Literal["C", "F"], axes: Shape | None = None) -> Array:
+def _array(
+    data: bytes, dtype: _PickledCall, shape: Shape, order: Literal["C", "F"], axes: Shape | None = None
+) -> Array:
     flat = flat_array(data, f"{dtype.state[1]}{dtype.arguments[0]}", shape)
     return np.array(flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes))

@@ -109,13 +109,13 @@ class Actors:
         if not (each := self._amounts(needs)):
             return None
         room = Room.now(each, self._group, None if is_reserved else self._reserved)
-        short = room.fit < count or (free and not room.has_free(1))
+        short = room.capacity < count or (free and not room.has_free(1))
         return f"it needs {listed(each)}, as each of the {count} does, but {room}" if short else None
 
     def capacity(self, needs: Needs) -> float:
         """How many such actors the cluster could hold beside the reserved ones."""
         each = self._amounts(needs)
-        return Room.now(each, self._group, self._reserved).fit if each else math.inf
+        return Room.now(each, self._group, self._reserved).capacity if each else math.inf
 
     def options(self, needs: Needs, math_threads: int = 1) -> dict[str, object]:
         """Ray's options for an actor with these needs."""

@@ -49,7 +49,7 @@ class Room(NamedTuple):
 
     each: Mapping[str, float]
     available: Mapping[str, float]
-    fit: int
+    capacity: int
     """How many of them the nodes, or the bundles, could hold if empty."""
     in_group: bool
     loss: str
@@ -61,19 +61,20 @@ class Room(NamedTuple):
         places, free = patiently(lambda: _places_and_free(group))
         if reserved:
             places = _left_beside(reserved, places, each)
-        fit = sum(_fit(each, place) for place in places)
+        capacity = sum(_capacity_of(each, place) for place in places)
         suffix = f"_group_{group.id.hex()}" if group else ""
         available = {name: free.get(name + suffix, 0.0) for name in each}
         if reserved and not reserved.are_launched:
             available = _minus(available, reserved.each, reserved.num_actors)
-        return cls(each, available, fit, group is not None, patiently(_describe_lost_nodes), reserved)
+        return cls(each, available, capacity, group is not None, patiently(_describe_lost_nodes), reserved)
 
     def has_free(self, count: int) -> bool:
         return all(self.available[name] + 1e-6 >= amount * count for name, amount in self.each.items())
 
     def __str__(self) -> str:
         whole, parts = ("placement group", "bundles") if self.in_group else ("cluster", "nodes")
-        room = f"the {whole} has {listed(self.available)} available, and its {parts} could hold {self.fit} if empty"
+        available = listed(self.available)
+        room = f"the {whole} has {available} available, and its {parts} could hold {self.capacity} if empty"
         if reserved := self.reserved:
             room = f"beside {reserved.num_actors} {reserved.role} ({listed(reserved.each)} each) {room}"
         return f"{room}. {self.loss}" if self.loss else room
@@ -85,7 +86,7 @@ def _describe_lost_nodes() -> str:
     return describe_loss(lost, gcs.address) if lost else ""
 
 
-def _fit(each: Mapping[str, float], place: Mapping[str, float]) -> int:
+def _capacity_of(each: Mapping[str, float], place: Mapping[str, float]) -> int:
     return min(int(place.get(name, 0) / amount + 1e-6) for name, amount in each.items())
 
 
@@ -100,10 +101,10 @@ def _left_beside(
     left = list(places)
 
     def displaced(place: Mapping[str, float]) -> int:
-        return _fit(each, place) - _fit(each, _minus(place, reserved.each))
+        return _capacity_of(each, place) - _capacity_of(each, _minus(place, reserved.each))
 
     for _ in range(reserved.num_actors):
-        if possible := [place for place in left if _fit(reserved.each, place)]:
+        if possible := [place for place in left if _capacity_of(reserved.each, place)]:
             best = min(possible, key=displaced)
             left[left.index(best)] = _minus(best, reserved.each)
     return left
@@ -122,9 +123,9 @@ def check_resources(
     deadline = time.monotonic() + _SETTLE_S
     while each and count:
         room = Room.now(each, group, reserved)
-        if room.fit >= count and room.has_free(count):
+        if room.capacity >= count and room.has_free(count):
             return
-        if room.fit < count or time.monotonic() > deadline:
+        if room.capacity < count or time.monotonic() > deadline:
             advice = (
                 "or reserve a bundle for each: in Tune, with tune.PlacementGroupFactory"
                 if group

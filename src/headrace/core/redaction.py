@@ -37,7 +37,7 @@ def note_secrets(uri: str, settings: Mapping[str, object] | None = None) -> None
 
 
 def _secrets_in_uri(uri: str) -> Iterator[str]:
-    for part in uri.split("::"):  # fsspec chains URIs so.
+    for part in uri.split("::"):  # fsspec chains URIs with "::".
         found = _USERINFO.match(part)
         if found and not _names_a_container(found):
             user, _, password = found["userinfo"].partition(":")

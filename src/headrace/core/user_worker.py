@@ -102,7 +102,7 @@ class UserProducer:
             future.cancel()
 
     def begin(self, run: int, timestep: int) -> None:
-        """It goes on from where it is."""
+        """Does nothing: a user's own worker goes on from where it is."""
 
     def load(self, parts: Mapping[PartKey, Nest], version: int) -> None:
         if ALL_WEIGHTS not in parts:

@@ -38,7 +38,7 @@ class SharedWriter:
     """The learner's end. Its snapshots must be taken into memory from `allocate`, with consecutive versions."""
 
     def __init__(self) -> None:
-        if hasattr(os, "memfd_create"):  # conda-forge's Pythons and macOS lack it.
+        if hasattr(os, "memfd_create"):  # conda-forge's Pythons and macOS lack `memfd_create`.
             self._file = open(os.memfd_create("headrace-weights"), "r+b")  # noqa: SIM115
         else:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115

@@ -86,4 +86,4 @@ class LearnersChannel(MemoryChannel):
 
     def close(self) -> None:
         super().close()
-        self._snapshotter = Snapshotter()  # The old one holds the weights.
+        self._snapshotter = Snapshotter()  # The old Snapshotter would keep the weights in memory.

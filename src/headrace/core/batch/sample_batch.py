@@ -107,7 +107,7 @@ class SampleBatch(MutableMapping[str, Nest]):
         arrays = dict(columns)
         counts = {len(value) if type(value) is np.ndarray and value.ndim else -1 for value in arrays.values()}
         self._count: int = counts.pop() if len(counts) == 1 else -1
-        if self._count < 0:  # They are not all plain arrays of one length.
+        if self._count < 0:  # The columns are not all plain arrays of one length.
             arrays = {name: _as_arrays(name, value) for name, value in arrays.items()}
             firsts = ((name, len(leaf)) for name, value in arrays.items() for leaf in nest.leaves(value))
             first_name, self._count = next(firsts, ("", 0))
@@ -558,7 +558,7 @@ def split(
         unit = "steps"
     else:
         unit = "unrolls" if all(batch.unroll_length for batch in batches) else "sequences"
-        if labels := _groups_of(batches):  # A group holds whole teams, so it wins.
+        if labels := _groups_of(batches):  # A group holds whole teams, so groups take precedence.
             unit = "groups"
         elif labels := _all_labels(batches, TEAM):
             unit = "teams"

@@ -62,7 +62,7 @@ def take(
     columns = parts[COLUMNS]
     final_obs = parts.get(FINAL_OBS)
     if offsets is None and not all(name in columns for name in POSITION):
-        final_obs = None  # With it, `next_obs()` would take each row's new neighbour for its successor.
+        final_obs = None  # With this part, `next_obs()` would take each row's new neighbour for its successor.
     if final_obs is not None:
         ends = episode_ends(columns, count)
         final_rows = ends.cumsum() - 1

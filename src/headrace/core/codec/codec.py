@@ -1,4 +1,4 @@
-"""Packs a batch so that any stretch of its sequences can be decoded into place, or copied out, by itself.
+"""Packs a batch so that any range of its sequences can be decoded into place, or copied out, by itself.
 
 Each array stands in the payload either raw or, if it is large and that pays, as compressed chunks. A chunk is a frame,
 if the rows are large stacks of frames; else a sequence's rows of a column, or one row of any other part.
@@ -42,7 +42,7 @@ class Packed(NamedTuple):
         return self.offsets.step if isinstance(self.offsets, range) else None
 
     @property
-    def whole(self) -> "Stretch":
+    def whole(self) -> "PackedRange":
         return self, 0, len(self.offsets) - 1
 
     @property
@@ -72,7 +72,7 @@ class Packed(NamedTuple):
         return slice(first_row * per_row, end_row * per_row), repeat(size, (end_row - first_row) * per_row)
 
 
-Stretch: TypeAlias = tuple[Packed, int, int]
+PackedRange: TypeAlias = tuple[Packed, int, int]
 """The sequences from a start up to a stop."""
 
 
@@ -122,7 +122,7 @@ def _write_large(writer: PayloadWriter, leaf: LeafLayout, raw: Array, offsets: S
 
 
 def unpack(
-    stretches: Sequence[Stretch],
+    packed_ranges: Sequence[PackedRange],
     empty: Allocator = np.empty,
     only: Collection[str] | None = None,
     decode: Callable[[list[ChunkJob]], None] = decode_chunks,
@@ -131,13 +131,13 @@ def unpack(
 
     If `only` names some columns, the other leaves are None. `decode` is called for each large array.
     """
-    layout = stretches[0][0].layout
-    if any(packed.layout.text != layout.text for packed, _, _ in stretches):
-        return _unpack_mixed(stretches, only)
-    # By axis: for each stretch, its payload, its places and its range of rows.
+    layout = packed_ranges[0][0].layout
+    if any(packed.layout.text != layout.text for packed, _, _ in packed_ranges):
+        return _unpack_mixed(packed_ranges, only)
+    # By axis: for each PackedRange, its payload, its places and its rows.
     pieces: list[list[tuple[bytes, Sequence[Place], int, int]]] = [[], [], []]
     totals = [0, 0, 0]
-    for packed, start, stop in stretches:
+    for packed, start, stop in packed_ranges:
         for axis, (first, end) in enumerate(packed.row_ranges(start, stop)):
             if first < end:
                 pieces[axis].append((packed.payload, packed.places, first, end))
@@ -161,15 +161,15 @@ def unpack(
                 arrays.append(np.ndarray(shape, leaf.dtype, joined))
                 continue
         array = empty(shape, leaf.dtype)
-        decode(_jobs(stretches, position, leaf, array))
+        decode(_jobs(packed_ranges, position, leaf, array))
         arrays.append(array)
     parts: dict[str, Nest] = nest.unflatten(layout.structure, arrays)
     return parts
 
 
-def _unpack_mixed(stretches: Sequence[Stretch], only: Collection[str] | None) -> dict[str, Nest]:
+def _unpack_mixed(packed_ranges: Sequence[PackedRange], only: Collection[str] | None) -> dict[str, Nest]:
     """For layouts that differ in the order of keys or the width of strings."""
-    runs = [list(run) for _, run in groupby(stretches, lambda stretch: stretch[0].layout.text)]
+    runs = [list(run) for _, run in groupby(packed_ranges, lambda packed_range: packed_range[0].layout.text)]
     for earlier, later in pairwise(runs):
         if problem := later[0][0].layout.difference(earlier[0][0].layout):
             raise BatchError(f"Sequences cannot be joined: {problem}.")
@@ -177,11 +177,11 @@ def _unpack_mixed(stretches: Sequence[Stretch], only: Collection[str] | None) ->
     return dict(nest.map_leaves(lambda *pieces: None if pieces[0] is None else np.concatenate(pieces), *unpacked))
 
 
-def _jobs(stretches: Sequence[Stretch], position: int, leaf: LeafLayout, array: Array) -> list[ChunkJob]:
+def _jobs(packed_ranges: Sequence[PackedRange], position: int, leaf: LeafLayout, array: Array) -> list[ChunkJob]:
     """Copies the leaf's raw rows into the array, and returns the chunks that must be decoded to fill the rest."""
     jobs: list[ChunkJob] = []
     unfilled = as_bytes(array).data
-    for packed, start, stop in stretches:
+    for packed, start, stop in packed_ranges:
         first, end = packed.row_ranges(start, stop)[leaf.axis]
         size = (end - first) * leaf.row_bytes
         place = packed.places[position]

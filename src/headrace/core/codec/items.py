@@ -34,7 +34,7 @@ class PolicyRows(NamedTuple):
     serial: int = 0
     """The policy's number in its league, which tells these rows from those of a later policy with the same id."""
 
-    def stretch(self, start: int, stop: int) -> codec.Stretch:
+    def packed_range(self, start: int, stop: int) -> codec.PackedRange:
         """The sequences of these items."""
         return self.packed, self.item_offsets[start], self.item_offsets[stop]
 
@@ -178,7 +178,7 @@ class Items(NamedTuple):
 
 
 def _rows_of_items(policy: PolicyRows, ranges: Sequence[tuple[int, int]]) -> PolicyRows | None:
-    sequences = [policy.stretch(start, stop)[1:] for start, stop in ranges]
+    sequences = [policy.packed_range(start, stop)[1:] for start, stop in ranges]
     if all(first == end for first, end in sequences):
         return None
     return policy._replace(
