@@ -215,7 +215,10 @@ def test_a_curriculum_survives_a_killed_worker_and_reaches_new_ones(tree, transp
         workers.set_attr("level", [5, 6, 7, 8])
         known = set(fresh(read_until(stream, lambda got: len(set(fresh(got, "obs")[:, 0])) == 4), "obs")[:, 0])
         # Once the queue is full, no request is in flight to show the death.
-        eventually(lambda: not stream.stats()["num_requests_in_flight"])
+        if tree:  # A tree's `num_requests_in_flight` is its actors' last report, and so stays above 0.
+            eventually(lambda: stream.stats()["num_steps_buffered"] >= 2 * SMALL["train_batch_size"])
+        else:
+            eventually(lambda: not stream.stats()["num_requests_in_flight"])
         kill(workers.remote_workers()[1])
         assert workers.get_attr("level") == [5, 6, 7, 8]
         batches = read_until(stream, lambda got: len(set(fresh(got, "obs")[:, 0]) - known) == 2)
