@@ -139,13 +139,14 @@ class Batcher(Generic[T]):
                 self._wait(max(deadline - time.monotonic(), 0))
         if self.closed:
             return []
-        jobs = [self._queue.popleft()]
+        queue = self._queue
+        if len(queue) >= self._max_queued:  # Callers may be waiting for room.
+            self._changed.notify_all()
+        jobs = self._running = [queue.popleft()]
         rows = jobs[0].rows
-        while self._queue and rows + self._queue[0].rows <= self._max_rows:
-            jobs.append(self._queue.popleft())
-            rows += jobs[-1].rows
-        self._running = jobs
-        self._changed.notify_all()
+        while queue and rows + queue[0].rows <= self._max_rows:
+            rows += queue[0].rows
+            jobs.append(queue.popleft())
         return jobs
 
     def _plan_next_wait(self, took_s: float) -> None:

@@ -5,8 +5,7 @@ import threading
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy import ndarray
@@ -28,7 +27,8 @@ _PHASES = ("check_s", "queue_s", "weights_s", "forward_s")
 _SERVERS_NAMES = frozenset({"actions", "state", "policy_id", "weights_version"})
 
 
-class Output(NamedTuple):
+@dataclass(slots=True)
+class Output:
     """One query's rows of the policy's `(actions, state, extras)`, flattened."""
 
     version: int
@@ -139,19 +139,15 @@ class ForwardPasses:
 
 def _forward(queries: Sequence[Query], caller: PolicyCaller, version: int, timestep: int) -> int:
     """Gives each query its result, and returns the number of rows."""
-    first = queries[0]
-    total = sum([query.count for query in queries])
-    if first.restarted is None:
-        states = [query.state for query in queries]
-    else:
+    if queries[0].restarted is not None:
         example = caller.initial_state(1)
-        states = [_checked_state(query, caller, example) for query in queries]
-    info = None
-    if caller.wants_info:
-        info = batch_infos([row for query in queries for row in query.infos or [{}] * query.count])
-    obs = _joined([query.obs for query in queries])
-    mask = None if first.mask is None else _joined([query.mask for query in queries])
-    actions, state, extras = caller.act(obs, _joined(states), first.explore, mask, timestep, info)
+        queries_as_played = [replace(query, state=_checked_state(query, caller, example)) for query in queries]
+        joined = _joined(queries_as_played)
+    else:
+        joined = _joined(queries)
+    total = joined.count
+    info = batch_infos(joined.infos or [{}] * total) if caller.wants_info else None
+    actions, state, extras = caller.act(joined.obs, joined.state, joined.explore, joined.mask, timestep, info)
     if not _SERVERS_NAMES.isdisjoint(extras.keys()):
         taken = sorted(_SERVERS_NAMES.intersection(extras))
         raise BatchError(f"The policy's extras hold {taken}, but the server writes those. Rename them.")
@@ -169,11 +165,20 @@ def _forward(queries: Sequence[Query], caller: PolicyCaller, version: int, times
     return total
 
 
-def _joined(values: list[Nest]) -> Nest:
-    first = values[0]
-    if len(values) == 1 or (type(first) is tuple and not first):
+def _joined(queries: Sequence[Query]) -> Query:
+    """One query with the rows of all."""
+    first = queries[0]
+    if len(queries) == 1:
         return first
-    return nest.concatenate(values)
+    count = sum([query.count for query in queries])
+    obs = nest.concatenate([query.obs for query in queries])
+    is_stateless = type(first.state) is tuple and not first.state
+    state = () if is_stateless else nest.concatenate([query.state for query in queries])
+    mask = None if first.mask is None else nest.concatenate([query.mask for query in queries])
+    infos = None
+    if any(query.infos for query in queries):
+        infos = [row for query in queries for row in query.infos or [{}] * query.count]
+    return Query(first.member, first.explore, first.row_type, count, obs, state, mask, infos)
 
 
 def _checked_state(query: Query, caller: PolicyCaller, example: Nest) -> Nest:

@@ -8,9 +8,10 @@ so that it can go over either transport, and to a new server.
 import math
 import pickle
 import struct
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -32,7 +33,8 @@ _EMPTY_TUPLE = nest.flatten(())[1]
 _EMPTY_DICT = nest.flatten({})[1]
 
 
-class Request(NamedTuple):
+@dataclass(slots=True)
+class Request:
     policy_name: str
     explore: bool
     inputs: Nest
@@ -46,11 +48,14 @@ class Request(NamedTuple):
     """How long ago the worker got its last answer."""
 
 
-class _Layout(NamedTuple):
+_Reader = Callable[[Message, int, list[Nest]], Nest]
+"""Builds a value from a message, the start of its arrays there, and its pickled leaves in reverse order."""
+
+
+@dataclass(slots=True)
+class _Layout:
     label: Any
-    structure: Structure
-    places: Sequence[tuple[tuple[int, ...], DType, int] | None]
-    """The shape, dtype and offset of each leaf, or None for a leaf that is pickled."""
+    read: _Reader
     raw_size: int
     row_type: str
     """It is equal for messages whose rows can be joined without changing a dtype."""
@@ -65,18 +70,37 @@ def _dump_layout(label: Hashable, structure: Structure, *arrays: tuple[DType, tu
 @lru_cache(_LAYOUTS_CACHED)
 def _load_layout(pickled: bytes) -> _Layout:
     label, structure, arrays = pickle.loads(pickled)
-    places: list[tuple[tuple[int, ...], DType, int] | None] = []
+    readers: list[_Reader] = []
     offset = 0
     for array in arrays:
         if array is None:
-            places.append(None)
+            readers.append(lambda message, start, pickled: pickled.pop())
             continue
         dtype, shape = array
-        dtype = np.dtype(dtype.str)  # NumPy's own instance, which callers compare by identity.
-        places.append((shape, dtype, offset))
+        readers.append(_array_reader(np.dtype(dtype.str), shape, offset))  # NumPy's own instance of the dtype.
         offset += dtype.itemsize * math.prod(shape)
-    rows = [place and (place[0][1:], place[1]) for place in places]
-    return _Layout(label, structure, places, offset, repr((structure, rows)))
+    rows = [array and (array[0], array[1][1:]) for array in arrays]
+    return _Layout(label, _nest_reader(structure, iter(readers)), offset, repr((structure, rows)))
+
+
+def _array_reader(dtype: DType, shape: tuple[int, ...], offset: int) -> _Reader:
+    """It gives copies, which are writable and aligned."""
+    return lambda message, start, pickled: ndarray(shape, dtype, message, start + offset).copy()
+
+
+def _nest_reader(structure: Structure, leaves: Iterator[_Reader]) -> _Reader:
+    """As `nest.unflatten`, but it walks the structure once for all the messages that have it."""
+    if structure is None:
+        return next(leaves)
+    kind, keys, children = structure
+    container = {"dict": dict, "list": list, "tuple": tuple}[kind]
+    readers = [_nest_reader(child, leaves) for child in children]
+    if not readers:
+        return lambda message, start, pickled: container()
+    if kind == "dict":
+        items = list(zip(keys, readers, strict=True))
+        return lambda message, start, pickled: {key: read(message, start, pickled) for key, read in items}
+    return lambda message, start, pickled: container([read(message, start, pickled) for read in readers])
 
 
 def _encode(header: bytes, label: Hashable, structure: Structure, leaves: Sequence[Nest], attachment: object) -> bytes:
@@ -96,7 +120,7 @@ def _encode(header: bytes, label: Hashable, structure: Structure, leaves: Sequen
 
 
 def _decode(message: Message, start: int) -> tuple[_Layout, Nest, Nest]:
-    """Returns the layout, the value and the attachment. The arrays are copies, and so writable and aligned."""
+    """Returns the layout, the value and the attachment."""
     (layout_size,) = _LAYOUT_SIZE.unpack_from(message, start)
     start += _LAYOUT_SIZE.size
     layout = _load_layout(bytes(message[start : start + layout_size]))
@@ -106,11 +130,7 @@ def _decode(message: Message, start: int) -> tuple[_Layout, Nest, Nest]:
     if len(message) > start + layout.raw_size:
         others, attachment = pickle.loads(message[start + layout.raw_size :])
         others.reverse()
-    leaves = [
-        ndarray(place[0], place[1], message, start + place[2]).copy() if place else others.pop()
-        for place in layout.places
-    ]
-    return layout, nest.unflatten(layout.structure, leaves), attachment
+    return layout, layout.read(message, start, others), attachment
 
 
 def flatten_parts(parts: Sequence[Nest]) -> tuple[list[Nest], Structure]:

@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -56,18 +56,41 @@ class _Registered:
         self.member = MemberId(name, name)
         self.weights = MemoryChannel()
         self._spec = spec
-        self._spaces: tuple[ObsReader, Space] | None = None
+        self._plain_row_type: str | None = None
+        """That of a request whose observations were one array, just as the space has it. Others like it are too."""
 
     def source(self) -> PolicySource:
         return PolicySource(self._spec.load, self.weights)
 
-    def spaces(self) -> tuple[ObsReader, Space]:
-        """To check requests with. Connectors run in the workers, so the observations are those that they give."""
-        if self._spaces is None:
-            spec = self._spec.load()
-            _, observation_space, _ = connectors_for(spec)
-            self._spaces = ObsReader(observation_space), spec.action_space
-        return self._spaces
+    @cached_property
+    def _spaces(self) -> tuple[Space, ObsReader, Space]:
+        """Connectors run in the workers, so the observation space is the one that they give."""
+        spec = self._spec.load()
+        _, observation_space, _ = connectors_for(spec)
+        return observation_space, ObsReader(observation_space), spec.action_space
+
+    def query(self, request: messages.Request, row_type: str) -> Query:
+        """Checks the request against the spaces, so that a bad one never reaches a shared pass."""
+        obs, state, *masks = request.inputs
+        if row_type == self._plain_row_type:
+            count = len(obs)
+        else:
+            space, reader, _ = self._spaces
+            count = reader.count(obs)
+            if type(obs) is np.ndarray and obs.dtype == space.dtype and obs.shape[1:] == space.shape and obs.ndim:
+                self._plain_row_type = row_type
+            obs = reader.conform(obs, (count,))
+        mask = None
+        if masks:
+            *_, action_space = self._spaces
+            mask = read_mask(action_space, masks[0], (count,))
+        infos = None if request.info is None else split_infos(request.info, count)
+        return Query(self.member, request.explore, row_type, count, obs, state, mask, infos)
+
+
+def _answer_to(query: Query) -> bytes:
+    output = query.output()
+    return messages.write_answer(output.version, output.num_rows, output.structure, output.leaves)
 
 
 class ChannelInbox:
@@ -99,7 +122,7 @@ class ChannelInbox:
         try:
             if failure:
                 raise failure
-            connection.send(messages.write_answer(*query.output()))
+            connection.send(_answer_to(query))
         except Exception as error:
             self._refuse(connection, error)
 
@@ -213,21 +236,15 @@ class StreamServer:
         return policy
 
     def _read(self, message: messages.Message) -> tuple[Query, float]:
-        """Checks a request, so that a bad one never reaches a shared pass."""
+        """Returns the request's query, and how long its worker was away."""
         began_at = time.monotonic()
         request, row_type = messages.read_request(message)
         self._wait_until_ready(request.needed)
         if request.worker_index not in self._first_timesteps:
             self._note_first_timestep(request.worker_index, request.timestep)
-        policy = self._policy(request.policy_name)
-        reader, action_space = policy.spaces()
-        obs, state, *masks = request.inputs
-        count = reader.count(obs)
-        obs = reader.conform(obs, (count,))
-        mask = read_mask(action_space, masks[0], (count,)) if masks else None
-        infos = None if request.info is None else split_infos(request.info, count)
+        query = self._policy(request.policy_name).query(request, row_type)
         self._passes.count("check_s", time.monotonic() - began_at)
-        return Query(policy.member, request.explore, row_type, count, obs, state, mask, infos), request.away_s
+        return query, request.away_s
 
     def _note_first_timestep(self, worker_index: int, timestep: int) -> None:
         """The policies' timestep goes on from all workers' earlier rows. A worker yet to call counts as the average."""
@@ -242,7 +259,7 @@ class StreamServer:
         with self._passes.counting_errors():
             query, away_s = self._read(request)
             self._batcher.submit(query.count, [query], self._timeout_s, away_s)
-            return messages.write_answer(*query.output())
+            return _answer_to(query)
 
     def channel_address(self, node: str) -> ChannelAddress | None:
         """Where a worker on that node can reach the server other than through Ray."""

@@ -13,7 +13,6 @@ import math
 import os
 import secrets
 import select
-import selectors
 import socket
 import struct
 import sys
@@ -166,6 +165,10 @@ class Connection:
         if not received:
             raise EOFError
         data = memoryview(self._head + received)
+        self._head = b""
+        if _LENGTH.size <= len(data) < _READ_BYTES and _LENGTH.unpack_from(data)[0] == len(data) - _LENGTH.size:
+            messages.append(data[_LENGTH.size :])  # A fast path for the usual read, of exactly one small message.
+            return False
         while len(data) >= _LENGTH.size:
             (size,) = _LENGTH.unpack_from(data)
             data = data[_LENGTH.size :]
@@ -207,21 +210,31 @@ class Listener:
             self._socket.bind(self.address.name)
             self._socket.listen(socket.SOMAXCONN)
             self._wake_sender, self._wake_receiver = map(on_failure.enter_context, socket.socketpair())
-            self._selector = selectors.DefaultSelector()
-            self._selector.register(self._wake_receiver, selectors.EVENT_READ)
-            self._selector.register(self._socket, selectors.EVENT_READ)
+            self._readable = select.poll()
+            self._watched: dict[int, Connection | socket.socket] = {}
+            self._watch(self._wake_receiver)
+            self._watch(self._socket)
             on_failure.pop_all()
+
+    def _watch(self, peer: Connection | socket.socket) -> None:
+        self._watched[peer.fileno()] = peer
+        self._readable.register(peer, select.POLLIN)
+
+    def _unwatch(self, peer: Connection | socket.socket) -> None:
+        del self._watched[peer.fileno()]
+        self._readable.unregister(peer)
 
     def poll(self, timeout: float) -> list[tuple[Connection, memoryview]]:
         """The messages that have come. It waits up to `timeout`, but returns early for a connection made or lost."""
         messages: list[tuple[Connection, memoryview]] = []
-        for key, _ in self._selector.select(min(timeout, _LONGEST_POLL_S)):
-            peer = key.fileobj
+        for descriptor, _ in self._readable.poll(1000 * min(timeout, _LONGEST_POLL_S)):
+            peer = self._watched.get(descriptor)
             if isinstance(peer, Connection):
                 try:
-                    messages += [(peer, message) for message in peer.receive()]
+                    for message in peer.receive():
+                        messages.append((peer, message))
                 except EOFError:
-                    self._selector.unregister(peer)
+                    self._unwatch(peer)
                     self.connections.remove(peer)
                     peer.close()
             elif peer is self._socket:
@@ -245,13 +258,13 @@ class Listener:
             stranger.close()
             return
         self._strangers.append(stranger)
-        self._selector.register(stranger, selectors.EVENT_READ)
+        self._watch(stranger)
         if len(self._strangers) > _MOST_STRANGERS:
             self._release(self._strangers[0]).close()
 
     def _release(self, stranger: socket.socket) -> socket.socket:
         self._strangers.remove(stranger)
-        self._selector.unregister(stranger)
+        self._unwatch(stranger)
         return stranger
 
     def _admit(self, stranger: socket.socket) -> None:
@@ -260,12 +273,11 @@ class Listener:
         with suppress(OSError):  # It hung up, and so proved nothing.
             if hmac.compare_digest(stranger.recv(_SECRET_BYTES, socket.MSG_DONTWAIT), self.address.secret):
                 self.connections.append(Connection(stranger))
-                self._selector.register(self.connections[-1], selectors.EVENT_READ)
+                self._watch(self.connections[-1])
                 return
         stranger.close()
 
     def close(self) -> None:
-        self._selector.close()
         self._socket.close()
         self._wake_sender.close()
         self._wake_receiver.close()

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -31,7 +33,7 @@ def test_an_array_arrives_as_it_was_and_may_be_written_to(obs):
     assert arrived.flags.writeable
     assert arrived.flags.aligned
     assert (numbers, request.info["key"].tolist()) == ([1, 2], [1, 2])
-    assert request._replace(inputs=None, info=None) == ("p", True, None, None, 3, 2**40, 7, 0.5)
+    assert replace(request, inputs=None, info=None) == Request("p", True, None, None, 3, 2**40, 7, 0.5)
 
 
 def test_only_rows_of_one_nesting_and_dtype_share_a_pass():
