@@ -3,6 +3,7 @@
 import os
 import signal
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from unittest import mock
 
@@ -321,16 +322,23 @@ def test_a_server_whose_channel_fails_says_why(ray_cluster):
             read_until(stream, lambda _: False)
 
 
-def test_a_fragment_begun_after_a_broadcast_has_no_row_on_older_weights(small):
+def test_a_request_waits_for_the_weights_that_its_worker_has_heard_of(small):
     policy = CountingPolicy()
-    with headrace.sample_stream(
-        CountingEnv, policy, num_workers=1, max_policy_lag=0, broadcast_interval=10**9, **small
-    ) as stream:
-        for policy.action in (1, 2, 3):
-            with mock.patch.object(Relay, "wait"):  # So the workers may hear of the weights before the server does.
-                stream.broadcast_new_weights()
-            batch = stream.next_batch(timeout=60)
-            assert set(batch["actions"]) == set(batch["weights_version"]) == {policy.action}
+    with headrace.sample_stream(CountingEnv, policy, num_workers=1, broadcast_interval=10**9, **small) as stream:
+        stream.next_batch(timeout=60)
+        (server,) = stream.workers.inference_servers()
+        policy.action = 1
+
+        def is_waiting():
+            with suppress(headrace.SampleTimeoutError):
+                stream.next_batch(timeout=0)
+            return ray.get(on(server, lambda own: len(own._updated._waiters)), timeout=60)
+
+        with mock.patch.object(Relay, "wait"), mock.patch.object(Relay, "_store"):  # The server hears nothing yet.
+            stream.broadcast_new_weights()
+            eventually(is_waiting)
+        last = read_until(stream, lambda batches: batches[-1]["weights_version"].min() == 1)[-1]
+    assert set(last["actions"]) == {1}
 
 
 def test_envs_on_threads_step_while_the_request_of_others_is_under_way(ray_cluster, tmp_path):
