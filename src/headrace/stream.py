@@ -378,4 +378,5 @@ def _host_config(worker: object, config: AggregatorConfig, given: Mapping[str, o
     # Calls that run at once finish in an order that depends on timing.
     max_calls = 1 if config.deterministic else config.max_sample_requests_in_flight_per_worker
     factory = cast(Callable[[], Worker], worker)
-    return HostConfig(factory, config.sample_timeout_s, config.worker_start_timeout_s, max_calls)
+    has_weights = given.get("weights_fn") is not None
+    return HostConfig(factory, config.sample_timeout_s, config.worker_start_timeout_s, max_calls, has_weights)

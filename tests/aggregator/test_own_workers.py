@@ -152,6 +152,14 @@ def test_one_call_that_hangs_among_others_meets_the_time_limit():
         read_until(stream, lambda _: False)
 
 
+class Weighted:
+    def sample(self):
+        return {"x": np.zeros(50)}
+
+    def set_weights(self, weights):
+        self.weights = weights
+
+
 class Waiting:
     def sample(self):
         return None
@@ -227,6 +235,7 @@ def test_a_seed_makes_own_workers_repeat_and_differ_from_each_other(ray_cluster)
         ({"worker": Waiting, "env": "CartPole-v1"}, OptionError, "env is for Headrace's own workers"),
         ({"worker": Waiting, "output": "somewhere"}, OptionError, "output is for"),
         ({"worker": Waiting()}, OptionTypeError, "class or callable"),
+        ({"worker": Weighted}, OptionError, "without weights_fn it would never get any"),
         ({"worker": object}, WorkerError, r"needs a sample\(\) method"),
         ({"worker": lambda: 1 / 0}, WorkerError, "ZeroDivisionError"),
     ],

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
 
+from headrace.core.errors import OptionError
 from headrace.core.interfaces import Allowance, PartKey, Produced, ProducerOwner, UnderWay, Worker
 from headrace.core.nest import Nest
 from headrace.core.process.context import WorkerContext, entered, set_for_process
@@ -22,6 +23,8 @@ class HostConfig(NamedTuple):
     start_timeout_s: float
     max_calls: int
     """How many calls of an `async def sample` may run at once."""
+    has_weights: bool
+    """Whether the stream has a `weights_fn`."""
 
 
 def _is_made_on_loop(factory: Callable[[], object]) -> bool:
@@ -50,6 +53,12 @@ class WorkerHost(ProducerOwner):
             close = getattr(self.worker, "close", None)
             if callable(close):
                 cleanup.callback(one_by_one.call, close)
+            if hasattr(self.worker, "set_weights") and not config.has_weights:
+                raise OptionError(
+                    f"{type(self.worker).__name__} has set_weights(), but without weights_fn it would never get any. "
+                    "Pass weights_fn=, a callable that returns the learner's weights. If the worker needs none, remove "
+                    "its set_weights() or pass weights_fn=lambda: None."
+                )
             self._producer: UserProducer | ConcurrentProducer = one_by_one
             if config.max_calls > 1 and samples_async(self.worker):
                 self._producer = ConcurrentProducer(self.worker, loop, config.timeout_s, config.max_calls)
