@@ -9,7 +9,7 @@ from typing import NamedTuple
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.credit import Ask, Credit
 from headrace.aggregator.serving.packing import Packer
-from headrace.core.errors import WorkerError
+from headrace.core.errors import EnvFaultError, WorkerError
 from headrace.core.interfaces import Allowance, Produced, Producer, ProducerOwner, Snapshot, WeightsReader, Worker
 from headrace.core.process.event_loop import EventLoop
 from headrace.core.process.stages import ENV_STEP, IDLE, LONG_IDLE_S, PACKING, RUNNING_CLOCK, WEIGHTS, WorkerClock
@@ -105,7 +105,8 @@ class WorkerSession:
                     break
         except Exception as error:
             self.error = error
-            restart_may_help = self._stage in ("sample", "fetching the weights") and not isinstance(error, WorkerError)
+            is_final = isinstance(error, WorkerError) and not isinstance(error, EnvFaultError)
+            restart_may_help = self._stage in ("sample", "fetching the weights") and not is_final
             reason = f"failed in {self._stage}:\n{traceback.format_exc()}"
             fatal = not (self.made_by_headrace and restart_may_help)
             report.failures.append(Failure(self.name, reason, fatal, alive=True))

@@ -48,5 +48,9 @@ class WorkerError(HeadraceError, RuntimeError):
     """A worker failed for good. The message names it and holds its traceback."""
 
 
+class EnvFaultError(WorkerError):
+    """An env hung, or its process was lost. Unlike after other WorkerErrors, a new worker may well succeed."""
+
+
 class SampleTimeoutError(HeadraceError, TimeoutError):
     """No train batch was ready in time. The stream is unharmed: ask again."""

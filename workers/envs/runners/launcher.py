@@ -20,7 +20,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 
-from headrace.core.errors import WorkerError
+from headrace.core.errors import EnvFaultError
 
 _PROGRAM = """
 import json, os, signal, sys
@@ -88,7 +88,7 @@ class Launcher:
                 answer: int = _NUMBER.unpack(self._link.recv(_NUMBER.size))[0]
                 self._num_unanswered -= 1
         except (OSError, struct.error) as error:
-            raise WorkerError("The process that starts this worker's envs is gone, or does not answer.") from error
+            raise EnvFaultError("The process that starts this worker's envs is gone, or does not answer.") from error
         return answer
 
     def start(self, files: Sequence[int]) -> int:

@@ -16,7 +16,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from headrace.core.errors import BatchError, OptionError, OptionTypeError, WorkerError
+from headrace.core.errors import BatchError, EnvFaultError, OptionError, OptionTypeError
 from headrace.core.process import pickling
 from headrace.core.process.context import WorkerContext
 from headrace.workers.envs import registry
@@ -280,7 +280,9 @@ class ProcessRunner(ConcurrentRunner):
                 pass
             for env, replacement in list(self._replacements.items()):
                 if now >= replacement.deadline:
-                    self._lose(env, WorkerError(f"A new {self._name(env)} was not made in {self._long_timeout_s:g} s."))
+                    self._lose(
+                        env, EnvFaultError(f"A new {self._name(env)} was not made in {self._long_timeout_s:g} s.")
+                    )
 
     def _next_look(self) -> float:
         return min([super()._next_look(), *(replacement.deadline for replacement in self._replacements.values())])
@@ -293,7 +295,7 @@ class ProcessRunner(ConcurrentRunner):
             return
         if error is None:
             how = self._end(env)
-            error = WorkerError(f"The process of {self._name(env)} {how}.")
+            error = EnvFaultError(f"The process of {self._name(env)} {how}.")
         self._replacements.pop(env, None)
         if self._playing.pop(env, None) is not None:
             self._add_position(env, error)

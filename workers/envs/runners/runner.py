@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from headrace.core.errors import OptionError, WorkerError
+from headrace.core.errors import EnvFaultError, OptionError
 from headrace.core.nest import Nest
 from headrace.core.process.context import WorkerContext
 from headrace.core.spaces.values import same_space
@@ -170,7 +170,7 @@ class ConcurrentRunner(ABC):
             # The answer may have lain unread while the worker had nothing to do.
             if not self._receive(0):
                 env = next(iter(self._playing))
-                error = WorkerError(
+                error = EnvFaultError(
                     f"A step or reset of {self._name(env)} took more than env_timeout_s={self._timeout_s:g}. "
                     "For an env that may wait as long as it likes, pass None."
                 )
@@ -228,7 +228,7 @@ class ConcurrentRunner(ABC):
         timeout_s = patience_s + self._long_timeout_s
         if not self._wait_until(ask_the_rest, timeout_s):
             late = next(env for env in self._envs if env not in self._answers)
-            raise WorkerError(f"The {method} of {self._name(late)} took more than {timeout_s:g} s.")
+            raise EnvFaultError(f"The {method} of {self._name(late)} took more than {timeout_s:g} s.")
         for env in self._envs:
             if error := self._answers[env].error:
                 error.add_note(f"It was raised by {self._name(env)}.")
