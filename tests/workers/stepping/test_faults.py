@@ -26,7 +26,7 @@ from headrace import (
     sample_stream,
     worker_context,
 )
-from headrace.testing import CountingPolicy
+from headrace.testing import CountingEnv, CountingPolicy
 from headrace.workers.envs.runners.processes import MOST_LOSSES
 from tests.support import assert_no_counted_step_repeats, eventually, is_gone, read_until, run_script
 from tests.workers.stepping.envs import LENGTHS, AlwaysFails, Odd, OldGym, Uneven, Waiting, assert_rows_are_right
@@ -305,6 +305,20 @@ def test_clients_that_call_in_leave_and_come_back():
     *_, visits, result = done.stdout.splitlines()
     assert int(visits.split()[-2]) > 6 and '"env_steps": 6400' in result
     assert "Replacing env" in done.stderr and "Traceback" not in done.stdout
+
+
+@pytest.mark.slow
+def test_on_threads_an_env_that_hangs_costs_its_worker_and_not_the_stream(ray_cluster):
+    class HangsInTheFirstWorker(CountingEnv):
+        def step(self, action):
+            if not worker_context().num_restarts:
+                threading.Event().wait()
+            return super().step(action)
+
+    options = {"num_workers": 1, "env_stepping": "threads", "env_timeout_s": 3, "train_batch_size": 50}
+    with sample_stream(HangsInTheFirstWorker, CountingPolicy, **options) as stream:
+        assert stream.next_batch(timeout=120).count == 50
+        assert stream.stats()["num_worker_restarts"] >= 1
 
 
 @pytest.mark.slow
