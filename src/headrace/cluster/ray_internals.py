@@ -6,6 +6,7 @@ import gc
 import importlib
 import operator
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -63,28 +64,56 @@ def without_network() -> Iterator[None]:
 
 @contextmanager
 def starting_quickly() -> Iterator[None]:
-    """A Ray that starts in this block has no autoscaler, and is used as soon as its raylet is up.
+    """A Ray that starts in this block has no autoscaler and no dashboard agent, and is used as soon as it is up.
 
-    The autoscaler's process has nothing to do on one machine, and its imports slow down the start. And Ray itself looks
-    for the new raylet only once a second.
+    Those two processes have nothing to do on one machine without a dashboard, and their imports slow down the start.
+    And Ray itself looks for the new raylet only once a second.
     """
-    start_processes = _find("_private.node", "Node.start_ray_processes")
+    start_process = _find("_private.services", "start_ray_process")
+    get_node = _find("_private.services", "get_node")
+    raylets = []
 
-    def start_and_wait(node: Any) -> None:
-        start_processes(node)
-        raylet = node.all_processes["raylet"][0].process
+    def start(command: list[str], process_type: str, **options: object) -> object:
+        if process_type != "raylet":
+            return start_process(command, process_type, **options)
+        started = start_process(_without_dashboard_agent(command), process_type, **options)
+        raylets.append(started.process)
+        return started
+
+    def get_node_once_up(gcs_address: str, node_id: str) -> object:
+        gcs = _find("_raylet", "GcsClient")(gcs_address)
         deadline = time.monotonic() + _RAYLET_START_S
         # If the raylet has died or is late, Ray's own wait comes next, and raises the error.
-        while raylet.poll() is None and time.monotonic() < deadline:
-            if node_table(node.get_gcs_client(), _RAYLET_START_S):
-                return
+        while any(raylet.poll() is None for raylet in raylets) and time.monotonic() < deadline:
+            if node_table(gcs, _RAYLET_START_S):
+                break
             time.sleep(_LOOK_EVERY_S)
+        return get_node(gcs_address, node_id)
 
     with (
         _replaced("_private.node", "Node.start_monitor", lambda node: None),
-        _replaced("_private.node", "Node.start_ray_processes", start_and_wait),
+        _replaced("_private.services", "start_ray_process", start),
+        _replaced("_private.services", "get_node", get_node_once_up),
     ):
         yield
+
+
+def _without_dashboard_agent(raylet_command: list[str]) -> list[str]:
+    """Puts an idle process in the agent's place, and reports its ports as unused, as Ray's minimal agent does.
+
+    The raylet waits for those ports, and ends with its agent. What it waits for differs between Ray's versions, so any
+    version but the one that this is tested with keeps its agent.
+    """
+    if not ray.__version__.startswith(f"{NEWEST_RAY}."):
+        return raylet_command
+    flags = dict(word.split("=", 1) for word in raylet_command if "=" in word)
+    for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
+        name = _find("_raylet", f"{port}_PORT_NAME")
+        _find("_raylet", "persist_port")(flags["--session_dir"], flags["--node_id"], name, -1)
+    # An agent's stdin is a pipe that closes when the raylet ends.
+    idle = subprocess.list2cmdline([sys.executable, "-I", "-S", "-c", "import sys; sys.stdin.read()"])
+    flag = "--dashboard_agent_command="
+    return [flag + idle if word.startswith(flag) else word for word in raylet_command]
 
 
 @contextmanager
