@@ -21,6 +21,8 @@ from headrace.cluster.session_folder import SessionFolder
 _QUIET = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
 # Above Ray's 100 KiB a result goes through the object store, which costs more than copying a fragment does.
 _INLINE_RESULTS = {"max_direct_call_object_size": 2 << 20}
+# A raylet that is quicker than its own object store would sleep for a second. This keeps the default 10 s in all.
+_RETRY_SOON = {"raylet_client_connect_timeout_milliseconds": 20, "raylet_client_num_connect_attempts": 500}
 # By default Ray ends this process, with no exception, a minute after the GCS.
 _OUTLIVE_THE_GCS = {"gcs_rpc_server_reconnect_timeout_s": 7 * 24 * 3600}
 
@@ -96,7 +98,7 @@ class EmbeddedRay:
                     include_dashboard=False,
                     logging_level=logging.WARNING,
                     _temp_dir=str(self._folder.ray_root),
-                    _system_config=_QUIET | _INLINE_RESULTS | _OUTLIVE_THE_GCS,
+                    _system_config=_QUIET | _INLINE_RESULTS | _RETRY_SOON | _OUTLIVE_THE_GCS,
                     **options,
                 )
                 ray_internals.renew_gcs_client()
