@@ -114,7 +114,7 @@ def test_a_users_own_workers_are_numbered_from_one_and_their_episodes_added_up()
 def test_the_history_keeps_the_newest_within_its_bound_and_the_last_hundred_for_the_means(moves):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(episode_history, "KEPT", 400)
-        patch.setattr(episode_history, "_LOOSE_PIECES", 3)
+        patch.setattr(episode_history, "_PIECES_TO_JOIN", 3)
         history, count, popped = episode_history.EpisodeHistory(), 0, 0
         for move in [*moves, "mean", "pop"]:
             if move == "mean":
