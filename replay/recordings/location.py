@@ -37,11 +37,11 @@ class StoragePath(NamedTuple):
         found = self.filesystem.get_file_info(pafs.FileSelector(self.path, recursive=True, allow_not_found=True))
         return [info for info in found if info.is_file]
 
-    def put(self, data: bytes) -> None:
-        """Makes this a file that holds `data`. Until that is whole, it has a hidden name."""
+    def put(self, *parts: bytes | memoryview) -> None:
+        """Makes this a file that holds the parts, end to end. Until that is whole, it has a hidden name."""
         if self.filesystem.type_name == "local":
-            with replacing(Path(self.path)) as partial:
-                partial.write_bytes(data)
+            with replacing(Path(self.path)) as partial, partial.open("wb") as file:
+                file.writelines(parts)
             return
         folder = self.path.rpartition("/")[0]
         hidden = f"{folder}/.{uuid.uuid4().hex}.partial"
@@ -49,7 +49,8 @@ class StoragePath(NamedTuple):
             self.filesystem.create_dir(folder, recursive=True)
         try:
             with self.filesystem.open_output_stream(hidden, compression=None) as stream:
-                stream.write(data)
+                for part in parts:
+                    stream.write(part)
             self._rename(hidden)
         except Exception:
             # The first error is the one to report, and readers pass over what this leaves.

@@ -286,5 +286,5 @@ class Recorder(Closing):
         if self._counter is None:
             self._counter = self._first_free_number()
         # A retry uses the same name, so a write that only seemed to fail leaves no duplicate.
-        self._folder.child(f"{self._counter:08d}-{self._token}{self._suffix}").put(file.data)
+        self._folder.child(f"{self._counter:08d}-{self._token}{self._suffix}").put(*file.parts)
         self._counter += 1

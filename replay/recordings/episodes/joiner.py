@@ -14,7 +14,7 @@ from headrace.replay.recordings.rows import IDS, LIFE, Rows, as_arrays, concaten
 from headrace.replay.recordings.successors import Successors
 
 MOST_OPEN_EPISODES = 1 << 14
-_MOST_PIECE_BYTES = 16 << 20
+_MOST_PIECE_BYTES = 8 << 20
 """msgpack and pyarrow make about seven copies of a piece."""
 _MOST_KEPT_BYTES = 256 << 20
 _ARRAY_OVERHEAD = 256

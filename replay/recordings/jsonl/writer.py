@@ -63,11 +63,11 @@ class JsonFile:
             self._lines.append(line)
             self.nbytes += len(line) + 1
 
-    def finish(self, header: Header) -> bytes:
+    def finish(self, header: Header) -> list[bytes]:
         # On a line of its own, the header would be a row to every other reader.
         first = json.loads(self._lines[0])
         first[HEADER_KEY] = json.loads(header.to_json())
         total = self._checksum + record_checksum(first)
         first[HEADER_KEY][CHECKSUM] = checksum_text(total)
         first_line = json.dumps(first, separators=(",", ":"))  # Not sorted: the header has the columns' order.
-        return b"\n".join([first_line.encode(), *self._lines[1:], b""])
+        return [b"\n".join([first_line.encode(), *self._lines[1:], b""])]

@@ -18,14 +18,14 @@ _TAIL = struct.Struct("<I4s")
 """The footer's length, and the magic."""
 
 
-def with_checksums(file: memoryview) -> bytes:
-    """Takes a whole file as pyarrow wrote it."""
+def with_checksums(file: memoryview) -> list[bytes | memoryview]:
+    """Takes a whole file as pyarrow wrote it. The result is in parts, since joining them would double the memory."""
     footer_length, _ = _TAIL.unpack(file[-_TAIL.size :])
     footer_start = len(file) - _TAIL.size - footer_length
     pages = file[:footer_start]
     footer = file[footer_start : -_TAIL.size]
     checksums = _CHECKSUMS.pack(zlib.crc32(pages), zlib.crc32(footer), _MARK)
-    return b"".join([pages, checksums, file[footer_start:]])
+    return [pages, checksums, file[footer_start:]]
 
 
 def without_pages(footer: bytes) -> "pa.NativeFile":

@@ -1,7 +1,7 @@
 """Builds one Parquet file in memory, a row group at a time."""
 
 import base64
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from headrace.core.checks import whole_number
@@ -78,7 +78,7 @@ class ParquetFile:
             return True
         return any(path == name or path.startswith(f"{name}.") for name in self._compress_columns)
 
-    def finish(self, header: Header) -> bytes:
+    def finish(self, header: Header) -> Sequence[bytes | memoryview]:
         assert self._writer, "A file is finished only after rows were added."
         # pyarrow gives a table the metadata of the Arrow schema, and other tools show that of Parquet.
         metadata = {HEADER_KEY: header.to_json()}

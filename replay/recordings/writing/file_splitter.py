@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ _MOST_OPEN_FILES = 64
 
 
 class WholeFile(NamedTuple):
-    data: bytes
+    parts: Sequence[bytes | memoryview]
     steps: int
 
 
