@@ -1,10 +1,7 @@
 """Turns items into a train batch."""
 
 import itertools
-import os
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,8 +17,8 @@ from headrace.core.codec.items import Items
 from headrace.core.codec.layout import Layout
 from headrace.core.interfaces import Batch
 from headrace.core.nest import Array, Nest
+from headrace.core.process.helper_threads import HelperThreads
 
-_MOST_THREADS = 4
 # For less than this, waking another thread takes longer than its share of the work.
 _LEAST_BYTES_A_THREAD = 2 << 20
 # With smaller chunks, threads would spend their time handing the GIL to one another.
@@ -34,65 +31,26 @@ _Unpack: TypeAlias = Callable[[Sequence[codec.PackedRange]], dict[str, Nest]]
 
 
 class Unpacker:
-    """Unpacks a stream's batches into reused memory, and large compressed arrays on several threads.
-
-    Its threads start with the first such array. The calling thread decodes too, and never waits for one to start.
-    """
+    """Unpacks a stream's batches into reused memory, and large compressed arrays on several threads."""
 
     def __init__(self, num_threads: int | None = None) -> None:
-        self._num_threads = num_threads or min(_usable_cores(), _MOST_THREADS)
         self._memory = BufferPool()
-        self._executor = ThreadPoolExecutor(max(self._num_threads - 1, 1), "headrace-decoder")
+        self._threads = HelperThreads("headrace-decoder", num_threads)
 
     def unpack(self, packed_ranges: Sequence[codec.PackedRange]) -> dict[str, Nest]:
         return codec.unpack(packed_ranges, self._memory.empty, decode=self._decode)
 
     def _decode(self, jobs: list[ChunkJob]) -> None:
         nbytes = sum([len(target) for _, target in jobs])
-        num_threads = min(self._num_threads, len(jobs), nbytes // _LEAST_BYTES_A_THREAD)
+        num_threads = min(self._threads.num_threads, len(jobs), nbytes // _LEAST_BYTES_A_THREAD)
         if num_threads < 2 or nbytes < _LEAST_BYTES_A_CHUNK * len(jobs):
             decode_chunks(jobs)
             return
-        waiting = deque(jobs)
-        helpers = self._start_helpers(num_threads - 1, waiting)
-        try:
-            # The helpers take jobs from the other end, so that threads seldom write to the same pages.
-            decode_chunks(_until_empty(waiting.popleft))
-        finally:
-            waiting.clear()
-            started = [helper for helper in helpers if not helper.cancel()]
-            wait(started)
-        for helper in started:
-            helper.result()
-
-    def _start_helpers(self, count: int, waiting: deque[ChunkJob]) -> list[Future[None]]:
-        helpers = []
-        for _ in range(count):
-            try:
-                helpers.append(self._executor.submit(decode_chunks, _until_empty(waiting.pop)))
-            except RuntimeError:
-                # The main thread has ended, or the system has no thread to spare. The calling thread does the work.
-                # The failed call may still be queued, and nobody would wait for it, so it must never run.
-                self._executor.shutdown(cancel_futures=True)
-                break
-        return helpers
+        self._threads.share(decode_chunks, jobs, num_threads)
 
     def close(self) -> None:
-        self._executor.shutdown()
+        self._threads.close()
         self._memory.clear()
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _until_empty(pop: Callable[[], ChunkJob]) -> Iterator[ChunkJob]:
-    """Other threads pop from the same deque, so its length cannot be checked first."""
-    while True:
-        try:
-            yield pop()
-        except IndexError:
-            return
 
 
 class _PolicyShare(NamedTuple):

@@ -6,18 +6,24 @@ Memory that several of them share is written once. A tensor keeps its dtype, and
 import io
 import pickle
 import sys
+from collections.abc import Iterable
+from contextlib import closing
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from headrace.core.interfaces import Serialized
 from headrace.core.nest import Array, Nest
+from headrace.core.process.helper_threads import HelperThreads
 from headrace.core.process.pickling import Pickler
 
 SMALL_BYTES = 1 << 16
 _ALIGNMENT = 64
 _WIDEST_ELEMENT = 16
 _COMPARED_AT_ONCE = 1 << 18
+_LEAST_BYTES_FOR_THREADS = 64 << 20
+"""Tensor by tensor, one thread copies only half as fast as it does one large block, whose writes bypass the cache."""
 
 
 class BlobIndex(NamedTuple):
@@ -202,9 +208,18 @@ class Draft:
 
     def write(self, memory: Array) -> Blob:
         """`memory` holds `nbytes`."""
-        for copy in self._copies:
-            copy.source.copy_to(copy.target(memory), copy.start)
+        # A GPU's copies stay on this thread, since each thread has its own current CUDA stream.
+        if self.nbytes >= _LEAST_BYTES_FOR_THREADS and all(copy.source.device == "cpu" for copy in self._copies):
+            with closing(HelperThreads("headrace-copier")) as threads:
+                threads.share(partial(_copy_all, memory), self._copies, threads.num_threads)
+        else:
+            _copy_all(memory, self._copies)
         return Blob(memory, self._contents)
+
+
+def _copy_all(memory: Array, copies: Iterable[_Copy]) -> None:
+    for copy in copies:
+        copy.source.copy_to(copy.target(memory), copy.start)
 
 
 def _overlapping(sources: list[_Source]) -> list[list[int]]:
