@@ -2,7 +2,7 @@
 
 It needs Linux or macOS, Headrace's extras `torch`, `onnx`, `atari` and `plot`, psutil and mpe2. The first run installs
 each peer in a virtual environment of its own; after that nothing leaves the machine. The contestants of a workload take
-turns, and those that wait are frozen. Keep the machine otherwise idle for the 30 minutes or so that it takes.
+turns, and those that wait are frozen. Keep the machine otherwise idle for the 20 minutes or so that it takes.
 The compiled peers need a C++ compiler.
 """
 
