@@ -83,7 +83,8 @@ class EnvAdapter(Protocol):
     def describe(env: Any, num_envs: int) -> EnvInfo:
         """The agents and their Gymnasium spaces, for a worker with `num_envs` envs like this one."""
 
-    def reset(self, seed: int | None) -> News: ...
+    def reset(self, seed: int | None) -> News:
+        """Equal seeds must give equal starts, as a group's episodes need. With None, the env's random numbers go on."""
 
     def step(self, actions: Sequence[Nest]) -> News:
         """Takes an action for each agent that the last news asked to act, in that order. The env may write to them."""
