@@ -190,6 +190,7 @@ class BaseFleet(Closing, EnvWorkers):
             return
         with self.lock:
             editor.notice_changes()
+            editor.lent.await_next_use()
             has_new_mapping = editor.mapping.has_changed()
             has_new_policies = bool(editor.edits.policy_ids)
         if has_new_mapping:

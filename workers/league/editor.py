@@ -1,12 +1,10 @@
 """Adds, removes, freezes, unfreezes and saves the policies of the learner's league."""
 
-import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from headrace.core.closing import Closing
@@ -16,19 +14,15 @@ from headrace.core.nest import Nest
 from headrace.policies import building, cloning
 from headrace.policies.calling import close_policy
 from headrace.policies.spec import PolicyLike, PolicySpec
-from headrace.policies.state import fingerprint, live_state, policy_state, restore_policy_state
+from headrace.policies.state import live_state, policy_state, restore_policy_state, state_checksum
 from headrace.policies.storage.checkpoint import check_layers, stored_specs, write_checkpoint
 from headrace.policies.storage.policy_map import PolicyMap
 from headrace.workers.config import WorkerConfig, check_some_are_delivered
 from headrace.workers.envs.env_info import EnvInfo
-from headrace.workers.league.change_watch import ChangeWatch
 from headrace.workers.league.checked_mapping import CheckedMapping
 from headrace.workers.league.league import League, first_policies
+from headrace.workers.league.lent_policies import LentPolicies
 from headrace.workers.league.policy_mapping import MappingFunction, PolicyMapping
-
-logger = logging.getLogger("headrace")
-
-_BATCHES_BETWEEN_WARNING_CHECKS = 64
 
 
 @dataclass(eq=False)
@@ -86,15 +80,7 @@ class LeagueEditor(Closing):
         """By the `id` of an object, how many origins have it as their `source`."""
         self._withdrawn: set[str] = set()
         """The frozen and removed policies that `weights_fn` may still name."""
-        self._copies = ChangeWatch(longest_interval=1)
-        """The league's own frozen policies that the user may have a reference to, while they are in memory."""
-        self._just_lent: set[str] = set()
-        """Those of `_copies` that `lend` has handed out since the last `notice_changes`."""
-        self._changed_before_spill: set[str] = set()
-        self._originals = ChangeWatch(_BATCHES_BETWEEN_WARNING_CHECKS)
-        """The user's objects that frozen policies were copied from. A change to one only gets a warning."""
-        self._warned_of: list[Callable[[], Policy | None]] = []
-        self.league.policy_map.before_spill = self._before_spill
+        self.lent = LentPolicies(self.league.policy_map)
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             for policy_id in given:
@@ -167,11 +153,8 @@ class LeagueEditor(Closing):
             self._set_source(origin, source, close=source is not given)
         elif not building.is_instance(given):
             if cloning.may_share(league.members[policy_id].spec):  # The factory may have returned the user's object.
-                self._copies.add(policy_id, league.policy(policy_id))
-        elif origin.given_map is not None:
-            self._originals.add(policy_id, given, partial(origin.given_map.peek, policy_id))
-        elif id(given) not in self._source_counts:
-            self._originals.add(policy_id, given)
+                self.lent.lend(policy_id)
+        elif origin.given_map is None and id(given) not in self._source_counts:
             origin.given = cloning.reference(given)
 
     def _set_source(self, origin: _Origin, source: Policy, close: bool) -> None:
@@ -189,7 +172,7 @@ class LeagueEditor(Closing):
 
     def remove(self, policy_id: str) -> None:
         self._retire(policy_id, drop_rows=True)
-        self._stop_watching(policy_id)
+        self.lent.forget(policy_id)
         self.edits.policy_ids.append(policy_id)
         if self._given_map is not None:
             self._given_map.added_to_league.discard(policy_id)
@@ -202,11 +185,6 @@ class LeagueEditor(Closing):
             self.edits.retired.append((policy_id, self.league.serials(policy_id).latest))
         if self._weights_fn:
             self._withdrawn.add(policy_id)
-
-    def _stop_watching(self, policy_id: str) -> None:
-        self._copies.forget(policy_id)
-        self._originals.forget(policy_id)
-        self._changed_before_spill.discard(policy_id)
 
     def _note_change(self, policy_id: str, trained: Policy | None) -> None:
         self.league.note_change(policy_id, trained)
@@ -236,13 +214,13 @@ class LeagueEditor(Closing):
         league.note_spec(policy_id, spec, train=False)
         self._retire(policy_id, drop_rows=not self._deliver_frozen)
         self._note_change(policy_id, None)
-        self._originals.add(policy_id, source)
 
     def _unfreeze(self, policy_id: str) -> None:
         league = self.league
         origin = self._origins[policy_id]
-        if self._copies.has_changed(policy_id) or policy_id in self._changed_before_spill:
+        if self.lent.take_change(policy_id):
             self._note_frozen_change(policy_id)
+        self.lent.forget(policy_id)
         source = origin.source
         if source is None:
             source = self._own_instance(policy_id, origin)
@@ -255,12 +233,11 @@ class LeagueEditor(Closing):
                 self._set_source(origin, source, close=False)
             spec = league.present_spec(policy_id, source)
             checksum = origin.checksum_when_overtaken
-            if checksum is not None and checksum == fingerprint(source).checksum:
+            if checksum is not None and checksum == state_checksum(source):
                 restore_policy_state(source, league.policy_map.state_of(policy_id))
             del league.policy_map[policy_id]
         league.note_spec(policy_id, spec, train=True)
         origin.checksum_when_overtaken = None
-        self._stop_watching(policy_id)
         self._withdrawn.discard(policy_id)
         self._note_change(policy_id, source)
 
@@ -297,55 +274,26 @@ class LeagueEditor(Closing):
     def set_weights(self, policy_id: str, weights: Nest) -> None:
         self.league.policy(policy_id).set_weights(weights)
         if policy_id not in self.league.trained:
-            self._copies.has_changed(policy_id)  # Renews its checksum, so that this change is not counted twice.
+            self.lent.take_change(policy_id)  # So that this change is not counted twice.
             self._note_frozen_change(policy_id)
 
     def lend(self, policy_id: str) -> Policy:
         """Gives the user a policy. The next `notice_changes` sees whether a frozen one has been changed."""
-        policy = self.league.policy(policy_id)
-        if policy_id not in self.league.trained:
-            self._just_lent.add(policy_id)
-            if policy_id not in self._copies:
-                self._copies.add(policy_id, policy)
-        return policy
-
-    def _before_spill(self, policy_id: str) -> None:
-        """A spill may come in the middle of another edit, so a change is only remembered here."""
-        if self._copies.has_changed(policy_id):
-            self._changed_before_spill.add(policy_id)
-        self._copies.forget(policy_id)
+        member = self.league.member(policy_id)
+        return self.league.trained[policy_id] if member.is_trained else self.lent.lend(policy_id)
 
     def notice_changes(self) -> None:
-        """Notes the changes that the user has made to frozen policies in place, and warns of those to originals."""
-        changed = {policy_id for policy_id in self._just_lent if self._copies.has_changed(policy_id)}
-        changed.update(policy_id for policy_id, _ in self._copies.next_round())
-        changed.update(self._changed_before_spill)
-        self._just_lent.clear()
-        self._changed_before_spill.clear()
-        for policy_id in sorted(changed):
-            self._note_frozen_change(policy_id)
-        for policy_id, original in self._originals.next_round():
-            if not any(original is trained for trained in self.league.trained.values()):
-                self._warn_of(policy_id, original)
+        """Notes the changes that the user has made to frozen policies in place."""
+        for policy_id in self.lent.may_have_changed():
+            if self.lent.take_change(policy_id):
+                self._note_frozen_change(policy_id)
 
     def _note_frozen_change(self, policy_id: str) -> None:
         origin = self._origins[policy_id]
         instance = origin.instance(policy_id)
         if instance is not None:
-            origin.checksum_when_overtaken = fingerprint(instance).checksum
+            origin.checksum_when_overtaken = state_checksum(instance)
         self._note_change(policy_id, None)
-
-    def _warn_of(self, policy_id: str, policy: Policy) -> None:
-        """Warns once for each object, however many policies were copied from it."""
-        self._warned_of = [other for other in self._warned_of if other() is not None]
-        if not any(other() is policy for other in self._warned_of):
-            self._warned_of.append(cloning.reference(policy))
-            logger.warning(
-                "The frozen policy %r is a copy of an object that has changed since, and plays as it did. To change "
-                "it, call workers.local_worker().set_weights({%r: weights}), or add it to set_policies_to_train().",
-                policy_id,
-                policy_id,
-            )
 
     def save(self, path: str | os.PathLike[str], specs: Mapping[str, PolicySpec]) -> None:
         league = self.league
@@ -372,5 +320,6 @@ class LeagueEditor(Closing):
     def close(self) -> None:
         with ExitStack() as steps:
             steps.callback(self.league.close)
+            steps.callback(self.lent.close)
             while self._origins:
                 steps.enter_context(self._origins.popitem()[1].cleanup)

@@ -3,7 +3,6 @@
 import copy
 import zlib
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
 
 import numpy as np
 
@@ -96,22 +95,16 @@ def restore_policy_state(policy: Policy, state: Nest, *, adopt: bool = False) ->
         set_attributes(found.module, attributes)
 
 
-class Fingerprint(NamedTuple):
-    checksum: int
-    nbytes: int
-
-
-def fingerprint(policy: Policy) -> Fingerprint:
+def state_checksum(policy: Policy) -> int:
     """A checksum of the policy's state, to tell later whether the state has changed."""
-    checksum = nbytes = 0
+    checksum = 0
     for leaf in nest.leaves(live_state(policy)):
         if is_tensor(leaf):  # The pickle of a tensor holds its address.
             leaf = (leaf.float() if leaf.is_floating_point() and leaf.itemsize < 4 else leaf).numpy(force=True)
         array = np.asarray(leaf) if hasattr(leaf, "__array__") and not isinstance(leaf, type) else None
         data = pickling.dumps(leaf) if array is None or array.dtype.hasobject else as_bytes(array).data
         checksum = zlib.crc32(data, checksum)
-        nbytes += len(data)
-    return Fingerprint(checksum, nbytes)
+    return checksum
 
 
 def is_tensor(value: object) -> bool:

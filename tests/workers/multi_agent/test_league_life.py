@@ -257,9 +257,8 @@ def check_freezing_and_unfreezing(**options):
         assert stream.workers.local_worker().get_policy("main") is main
 
 
-def test_a_policy_is_frozen_as_it_is_now_and_unfrozen_as_the_callers_own_object(caplog):
+def test_a_policy_is_frozen_as_it_is_now_and_unfrozen_as_the_callers_own_object():
     check_freezing_and_unfreezing()
-    assert ["'main' is a copy" in text or "'rock' is a copy" in text for text in caplog.messages] == [True, True]
 
 
 @pytest.mark.parametrize("way", ["workers", "central"])
@@ -443,19 +442,14 @@ def test_a_strategy_that_cannot_draw_is_refused_before_it_reaches_a_worker():
 
 
 @pytest.mark.parametrize("in_a_map", [False, True])
-def test_a_change_to_the_object_that_a_frozen_policy_was_copied_from_gets_one_warning(caplog, in_a_map):
+def test_a_change_to_the_object_that_a_frozen_policy_was_copied_from_leaves_it_as_it_is(in_a_map):
     with headrace.PolicyMap() as given:
         policies = given if in_a_map else {}
         policies["main"], policies["rock"] = mlp(2), mlp(0)
         with league("rock", policies=policies) as stream:
-            stream.workers.add_policy("snapshot", policies["main"])
-            policies["main"].set_weights(mlp(1).get_weights())
-            actions_by_policy(stream)
-            assert not caplog.messages
             for action in (1, 2):
                 policies["rock"].set_weights(mlp(action).get_weights())
                 assert actions_by_policy(stream)["rock"] == {0}
-    assert len(caplog.messages) == 1 and "'rock' is a copy of an object that has changed" in caplog.text
 
 
 def test_changes_to_more_frozen_policies_than_fit_in_memory_all_count():

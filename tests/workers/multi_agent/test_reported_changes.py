@@ -11,9 +11,11 @@ from weakref import WeakValueDictionary
 import numpy as np
 import pytest
 import ray
+import torch
 from gymnasium.spaces import Discrete
 
-from headrace import OptionError, StrategySpec
+import headrace
+from headrace import OptionError, StrategySpec, TorchPolicy
 from headrace.policies import strategy
 from headrace.policies.policy_spaces import PolicySpaces
 from headrace.testing import CountingPolicy
@@ -273,12 +275,93 @@ def test_batches_read_no_frozen_policy_that_the_user_has_not_in_hand():
         assert Counted.num_reads == 0
 
 
-def test_the_original_of_a_frozen_policy_is_read_more_and_more_rarely():
-    original = Counted()
-    with league("rock", policies={"main": constant(2), "rock": original}) as stream:
-        Counted.num_reads = 0
-        actions_by_policy(stream, 60)
-        assert 0 < Counted.num_reads <= 7
+def test_batches_read_a_frozen_policy_only_after_it_was_used_and_never_its_original():
+    with league("rock", policies={"main": constant(2), "rock": Counted()}) as stream:
+        kept = stream.workers.local_worker().get_policy("rock")
+        for _ in range(2):
+            Counted.num_reads = 0
+            actions_by_policy(stream, 10)
+            assert Counted.num_reads == 1
+            assert kept.action == 0
+
+
+class Mover(torch.nn.Module):
+    def __init__(self, move=0):
+        super().__init__()
+        self.logits = torch.nn.Parameter(50 * torch.eye(3)[move])
+
+    def forward(self, obs):
+        return self.logits.expand(len(obs), 3)
+
+
+def mover(move):
+    config = {"module_class": Mover, "module_kwargs": {"move": move}}
+    return TorchPolicy(Discrete(4), Discrete(3), config)
+
+
+class Final(CountingPolicy):
+    def __init_subclass__(cls):
+        raise ValueError("No subclasses.")
+
+
+def final(move):
+    return Final(config={"action": move})
+
+
+def overwrite_parameters(module, move):
+    for parameter in module.parameters():
+        parameter.data.copy_(Mover(move).logits)
+
+
+LATER_CHANGES = {
+    "set_weights": (mlp, False, lambda kept, move: kept.set_weights(mlp(move).get_weights())),
+    "an attribute": (constant, False, lambda kept, move: setattr(kept, "action", move)),
+    "a class without subclasses": (final, False, lambda kept, move: kept.set_weights({"action": move})),
+    "load_state_dict": (mover, False, lambda kept, move: kept.module.load_state_dict(Mover(move).state_dict())),
+    "only the module is kept": (mover, True, overwrite_parameters),
+}
+
+
+@pytest.mark.parametrize("kind", LATER_CHANGES)
+def test_each_change_through_a_kept_reference_comes_with_the_next_batch(kind):
+    make, keep_module, change = LATER_CHANGES[kind]
+    with league("rock", make) as stream:
+        kept = stream.workers.local_worker().get_policy("rock")
+        kept = kept.module if keep_module else kept
+        for move in (1, 2):
+            actions_by_policy(stream, 3)
+            change(kept, move)
+            assert set(stream.next_batch()["rock"]["actions"]) == {move}
+
+
+def test_a_kept_policy_is_copied_saved_and_left_behind_as_an_object_of_its_own_class(tmp_path):
+    with league("rock", mover) as stream:
+        local = stream.workers.local_worker()
+        kept = local.get_policy("rock")
+        uses = [
+            lambda: local.get_policy("rock"),
+            lambda: copy.deepcopy(kept),
+            lambda: pickle.loads(pickle.dumps(kept)),
+            lambda: stream.workers.add_policy("copy", kept) or local.get_policy("copy"),
+            lambda: stream.workers.save_policies(tmp_path) or load(tmp_path)["rock"],
+            lambda: stream.close() or kept,
+        ]
+        for use in uses:
+            stream.next_batch()
+            policy = use()
+            assert (type(policy), type(policy.module)) == (TorchPolicy, Mover)
+
+
+def load(path):
+    return headrace.load_policies_from_checkpoint(path, policy_classes=[Mover])
+
+
+def test_a_change_to_the_object_that_a_factory_returned_reaches_the_workers():
+    rock = constant(0)
+    with league("rock", policies={"main": constant(2), "rock": lambda *spaces_and_config: rock}) as stream:
+        assert actions_by_policy(stream)["rock"] == {0}
+        rock.action = 1
+        assert actions_by_policy(stream)["rock"] == {1}
 
 
 def test_a_change_through_a_kept_reference_is_not_lost_by_unfreezing_at_once():
