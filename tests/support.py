@@ -118,7 +118,7 @@ def route_of(stream):
 
 
 def aggregation_actors(stream):
-    return [branch.supervisor.actor for branch in route_of(stream).branches.values()]
+    return [branch.supervisor.actor for branch in route_of(stream).branches]
 
 
 def eventually(holds, seconds=60):

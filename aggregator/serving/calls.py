@@ -2,7 +2,6 @@
 
 import threading
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import NamedTuple
 
 import ray
@@ -13,14 +12,13 @@ from headrace.aggregator.serving.credit import UNBOUNDED, Ask
 from headrace.aggregator.serving.lease import LeaseServer
 from headrace.aggregator.serving.session import WorkerSession, WorkerStart
 from headrace.cluster.actor_caller import ActorCaller
-from headrace.cluster.actors import this_node
 from headrace.cluster.channel import ChannelAddress, listen
 from headrace.cluster.health import in_background
-from headrace.core.interfaces import Part, PartKey, Serialized, Snapshot, WeightsReader, Worker
+from headrace.core.interfaces import Part, PartKey, Serialized, Snapshot, Worker
 from headrace.core.process.stages import Span
 from headrace.core.report import Failure, Report
 from headrace.core.user_worker import is_async
-from headrace.weights.shared import SharedAddress, SharedReader
+from headrace.weights.broadcaster import WeightsAddress
 
 # An actor has a process to itself, and serves one aggregator at a time, so this holds one session at most.
 _sessions: dict[str, WorkerSession] = {}
@@ -37,8 +35,7 @@ class Greeting(NamedTuple):
     """Names the session."""
     config: AggregatorConfig
     start: WorkerStart
-    learner_node: str
-    shared_weights: SharedAddress
+    weights: WeightsAddress
 
 
 class Reply(NamedTuple):
@@ -67,16 +64,15 @@ def greet(worker: Worker, greeting: Greeting) -> Reply:
     _sessions[token] = session
     # A lease would block the other calls of an actor that runs them side by side.
     in_order = threading.current_thread() is threading.main_thread()
-    shared = None
-    if greeting.learner_node == this_node():
-        with suppress(OSError):  # Without shared memory, the weights and the fragments go through Ray.
-            shared = SharedReader(greeting.shared_weights)
+    shared = greeting.weights.open_shared()  # Without shared memory, the weights and the fragments go through Ray.
     if shared and config.transport == "auto" and in_order and (listener := listen()):
         _servers[token] = LeaseServer(listener, session, shared, config.deterministic)
     server = _servers.get(token)
     fetches = (session.made_by_headrace or server is not None) and not config.deterministic
     if fetches:
-        session.weights = shared
+        # A request's waits for weights must not add up to `sample_timeout_s`.
+        longest_wait_s = config.sample_timeout_s / 2 / config.fragments_per_request
+        session.weights = shared or greeting.weights.open_remote(longest_wait_s)
     elif shared and not server:
         shared.close()
     channel = server.listener.address if server else None
@@ -86,12 +82,6 @@ def greet(worker: Worker, greeting: Greeting) -> Reply:
 def _is_async_actor(worker: Worker) -> bool:
     """Ray runs the calls of a plain actor on the main thread."""
     return threading.current_thread() is not threading.main_thread() and is_async(type(worker))
-
-
-def use_remote_weights(worker: Worker, token: str, weights: WeightsReader, reply: Reply) -> Reply:
-    if token in _sessions:
-        _sessions[token].weights = weights
-    return reply._replace(needs_remote_weights=False)
 
 
 def dismiss(worker: Worker, token: str) -> None:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any, Generic
 
 import ray
 
@@ -10,10 +11,10 @@ from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.members import ActiveMembers
 from headrace.aggregator.serving.session import StreamPosition
 from headrace.aggregator.sources.requests import RequestOptions, Requests
-from headrace.aggregator.sources.roster import Roster
+from headrace.aggregator.sources.roster import Link, Roster, Route
 from headrace.aggregator.sources.source import Demand, RemoteSource, Waker
 from headrace.aggregator.sources.tree import Tree
-from headrace.cluster.health import check_ray, confirm_ray, explained, watching, without_rays_errors
+from headrace.cluster.health import check_ray, explained, watching, without_rays_errors
 from headrace.cluster.ray_session import current_session
 from headrace.core.codec.items import NEVER_STALE
 from headrace.core.errors import ResourceError, WorkerError
@@ -38,7 +39,12 @@ def open_actor_source(
 ) -> tuple[RemoteSource, WeightsChannel]:
     """The source, and the channel from which its workers get their weights. The caller closes both."""
     options = RequestOptions(
-        config.sample_timeout_s, config.steps_per_permit(spec), config.deterministic, clock, spec.steps_as_ready
+        config.sample_timeout_s,
+        config.steps_per_permit(spec),
+        in_turn=config.deterministic,
+        clock=clock,
+        waits_for_all=spec.steps_as_ready,
+        polls_seldom=config.deterministic,
     )
     with ExitStack() as on_failure, without_rays_errors():
         cleanup = on_failure.enter_context(ExitStack())
@@ -48,23 +54,22 @@ def open_actor_source(
         cleanup.callback(waker.close)
         weights = Broadcaster(config.worker_start_timeout_s)
         on_failure.callback(weights.close)
-        roster = Roster(active, config, position, weights)
-        cleanup.callback(roster.close)
-        route: Requests | Tree
+        route: Route[Any]
         if num_aggregation_workers:
             with current_session():
                 route = Tree(weights, config, options, waker, num_aggregation_workers)
         else:
-            route = Requests(weights, options, waker, shared=weights.shared)
-        cleanup.callback(route.close)
+            route = Requests(weights, options, waker, for_channel=weights.shared_index)
+        roster = Roster[Any](active, config, position, weights, route)
+        cleanup.callback(roster.close)
         on_failure.pop_all()
-    return ActorSource(roster, route, waker, cleanup), weights
+    return ActorSource[Any](roster, route, waker, cleanup), weights
 
 
-class ActorSource(RemoteSource):
+class ActorSource(RemoteSource, Generic[Link]):
     """Samples from the roster's workers: directly, or through a tree of aggregation actors."""
 
-    def __init__(self, roster: Roster, route: Requests | Tree, waker: Waker, cleanup: ExitStack) -> None:
+    def __init__(self, roster: Roster[Link], route: Route[Link], waker: Waker, cleanup: ExitStack) -> None:
         self._roster = roster
         self._route = route
         self._waker = waker
@@ -87,15 +92,14 @@ class ActorSource(RemoteSource):
         try:
             with self._session:
                 self._follow_roster()
-                self._route.request(demand)
+                self._route.request(self._roster.links(), demand)
         except (OSError, ray.exceptions.RayError) as error:
             raise explained(error) from error
 
     def _follow_roster(self) -> None:
-        for name in self._roster.follow():
+        if self._roster.is_behind:
             self._unsent = self._unsent or Report()
-            self._route.remove(name, self._unsent)
-            self._unsent.recording[name] = 0
+            self._roster.follow(self._unsent)
 
     def poll(self, timeout: float) -> Report:
         check_ray()
@@ -107,12 +111,13 @@ class ActorSource(RemoteSource):
 
     def _poll(self, timeout: float) -> Report:
         roster = self._roster
-        report = self._route.poll(min(timeout, _LOOK_WHILE_STARTING_S) if roster.has_starting else timeout)
+        if roster.has_starting:
+            timeout = min(timeout, _LOOK_WHILE_STARTING_S)
+        report = self._route.poll(roster.links(), timeout)
         now = time.monotonic()
         if roster.has_starting and now - self._advanced_at >= _LOOK_WHILE_STARTING_S:
             self._advanced_at = now
-            for endpoint in roster.advance(report):
-                self._route.add(endpoint)
+            roster.advance(report)
         if now - self._looked_at_members_at >= _LOOK_AT_MEMBERS_S:
             self._looked_at_members_at = now
             self._follow_roster()  # `request` follows the roster too, but is not called while the queue is full.
@@ -122,9 +127,7 @@ class ActorSource(RemoteSource):
             self._unsent = None
         roster.note_deliveries(report)
         for failure in report.failures:
-            self._route.remove(failure.name, report)
             try:
-                confirm_ray()  # If Ray itself is lost, that is the error to raise.
                 roster.fail(failure, report)
             except (WorkerError, ResourceError) as error:
                 report.error = report.error or error
@@ -133,7 +136,7 @@ class ActorSource(RemoteSource):
 
     def awaited(self) -> dict[str, int]:
         starting = self._roster.starting() if self._roster.has_starting else []
-        return dict.fromkeys(starting, NEVER_STALE) | self._route.awaited()
+        return dict.fromkeys(starting, NEVER_STALE) | self._route.awaited(self._roster.links())
 
     def settle(self) -> None:
         with self._session, without_rays_errors():

@@ -2,11 +2,12 @@
 
 import math
 import time
+from dataclasses import replace
 
 from headrace.aggregator import wire
 from headrace.aggregator.serving.credit import TAKE_BACK, Ask
 from headrace.aggregator.sources.links import Endpoint
-from headrace.aggregator.sources.requests import RequestOptions, Requests
+from headrace.aggregator.sources.requests import Peer, RequestOptions, Requests
 from headrace.aggregator.sources.source import Demand, Waker
 from headrace.core.codec.items import fresh_steps
 from headrace.core.interfaces import Snapshot
@@ -31,15 +32,27 @@ class AggregationWorker:
         self._in_turn = options.in_turn
         self._steps_per_answer = steps_per_answer
         self._weights = MemoryChannel()
-        self._requests = Requests(self._weights, options, Waker())
+        self._requests = Requests(self._weights, replace(options, polls_seldom=True), Waker())
+        self._peers: list[Peer] = []
         self._report = Report()
         self._credit = 0.0
 
     def add(self, worker: Endpoint) -> None:
-        self._requests.add(worker)
+        self._peers.append(self._requests.connect(worker))
 
     def remove(self, name: str) -> None:
-        self._requests.remove(name, self._report)
+        self._remove(name, self._report)
+
+    def _remove(self, name: str, report: Report) -> None:
+        for peer in [peer for peer in self._peers if peer.endpoint.name == name]:
+            self._requests.disconnect(peer, report)
+            self._peers.remove(peer)
+
+    def _poll(self, timeout: float, report: Report) -> None:
+        answers = self._requests.poll(self._peers, timeout)
+        for failure in answers.failures:
+            self._remove(failure.name, answers)
+        report.extend(answers)
 
     def settle(self) -> None:
         self._requests.settle()
@@ -54,15 +67,15 @@ class AggregationWorker:
         self._report = Report()
         began_at = time.monotonic()
         while self._request(ask) and not self._is_enough(report, ask, time.monotonic() - began_at):
-            report.extend(self._requests.poll(_TICK_S))
+            self._poll(_TICK_S, report)
         if ask.grant is not None:
             has_sampled = bool(report.fragments)
-            if not (report.heard_from or self._requests.outstanding().steps):
+            if not (report.heard_from or self._requests.outstanding(self._peers).steps):
                 # All the workers are stragglers. Take what they have sent, but don't wait for more.
-                report.extend(self._requests.poll(_TICK_S if ask.grant > 0 and not self._in_turn else 0))
+                self._poll(_TICK_S if ask.grant > 0 and not self._in_turn else 0, report)
             if not has_sampled:  # Hand the credit back: another actor's workers may be able to use it.
                 self._credit = 0.0
-            outstanding = self._requests.outstanding()
+            outstanding = self._requests.outstanding(self._peers)
             report.outstanding = outstanding._replace(steps=outstanding.steps + self._credit)
         report.heard_from = list(set(report.heard_from))
         report.gauges = self._requests.gauges()
@@ -79,13 +92,13 @@ class AggregationWorker:
     def _request(self, ask: Ask) -> bool:
         """Asks the workers for what the credit pays for. Returns whether any answer is expected."""
         if ask.grant is None:
-            self._requests.request()
-            return bool(self._requests.names)
-        before = self._requests.outstanding().steps
+            self._requests.request(self._peers, None)
+            return bool(self._peers)
+        before = self._requests.outstanding(self._peers).steps
         wanted = 0 if ask.grant == TAKE_BACK else before + self._credit
         slack = ask.version - ask.oldest_useful
-        self._requests.request(Demand(wanted, wanted, ask.version, math.inf, slack))
-        after = self._requests.outstanding().steps
+        self._requests.request(self._peers, Demand(wanted, wanted, ask.version, math.inf, slack))
+        after = self._requests.outstanding(self._peers).steps
         spent = max(after - before, 0.0)
         self._credit = max(self._credit - spent, 0.0)
         return after > 0

@@ -24,8 +24,7 @@ from headrace.cluster.ray_session import RayShutDownError, current_session
 from headrace.core.interfaces import Actor, Snapshot
 from headrace.core.report import Report
 from headrace.core.user_worker import pause_after
-from headrace.weights.remote import StoredBlob, by_value, for_ray
-from headrace.weights.shared import SharedWriter
+from headrace.weights.remote import StoredBlob, for_ray
 
 _TICK_S = 0.1
 _FETCH_S = 60.0
@@ -137,16 +136,13 @@ def _pass_on(done: Future[bytes], answer: Future[bytes]) -> None:
 class LocalLink:
     """Keeps a lease on the actor while requests are unanswered. serving/lease.py describes the messages."""
 
-    def __init__(
-        self, worker: Endpoint, connection: Connection, shared: SharedWriter | None, count_in_flight: Callable[[], int]
-    ) -> None:
+    def __init__(self, worker: Endpoint, connection: Connection, count_in_flight: Callable[[], int]) -> None:
         """A request is in flight until its answer leaves `answers`."""
         self.connection = connection
         self.answers: deque[Report] = deque()
         self.broken: str | None = None
         """Why no more answers will come."""
         self._worker = worker
-        self._shared = shared
         self._count_in_flight = count_in_flight
         self._unsent: list[bytes] = []
         self._lease: Ref | None = None
@@ -163,10 +159,9 @@ class LocalLink:
         answered = sum([len(answer.heard_from) for answer in self.answers])
         return self._count_in_flight() > answered and not self.broken
 
-    def ask(self, weights: Snapshot | None, ask: Ask) -> None:
-        """The request goes out with the next `flush`."""
-        sent = weights and (self._shared.index(weights) if self._shared else by_value(weights))
-        self._unsent.append(pickle.dumps((sent, *ask), 5) if sent or ask.grant is not None else b"")
+    def ask(self, weights: Snapshot | bytes | None, ask: Ask) -> None:
+        """The request goes out with the next `flush`. Bytes are the index of a snapshot in shared memory."""
+        self._unsent.append(pickle.dumps((weights, *ask), 5) if weights or ask.grant is not None else b"")
 
     def flush(self) -> None:
         """Call `receive` afterwards, in case the lease has ended."""

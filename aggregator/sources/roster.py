@@ -4,9 +4,10 @@ import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Generic, Protocol, TypeVar
 
 import ray
 
@@ -15,8 +16,9 @@ from headrace.aggregator.members import ActiveMembers
 from headrace.aggregator.serving import calls
 from headrace.aggregator.serving.session import StreamPosition
 from headrace.aggregator.sources.links import Endpoint
+from headrace.aggregator.sources.source import Demand
 from headrace.aggregator.task_pool import Ref
-from headrace.cluster.actors import this_node
+from headrace.cluster.health import confirm_ray
 from headrace.cluster.ray_internals import is_current
 from headrace.cluster.ray_session import RayShutDownError, current_session
 from headrace.cluster.supervisor import Supervisor
@@ -34,10 +36,36 @@ _RESTARTS_BEFORE_ANY_FRAGMENT = 2
 # A worker that takes credit keeps sampling between requests, so it needs only the next request at hand.
 _IN_FLIGHT_WITH_CREDIT = 2
 
+Link = TypeVar("Link")
+
+
+class Route(Protocol[Link]):
+    """How the workers are asked: directly (`Requests`), or through aggregation actors (`Tree`).
+
+    A route keeps no list of the workers. The roster holds each one's link, and passes them all to each call.
+    """
+
+    def connect(self, worker: Endpoint, links: Sequence[Link], /) -> Link: ...
+
+    def disconnect(self, link: Link, report: Report, /) -> None:
+        """Adds to `report` the requests that are lost."""
+
+    def request(self, links: Sequence[Link], demand: Demand | None, /) -> None: ...
+
+    def poll(self, links: Sequence[Link], timeout: float, /) -> Report: ...
+
+    def awaited(self, links: Sequence[Link], /) -> dict[str, int]: ...
+
+    def gauges(self) -> dict[str, int]: ...
+
+    def settle(self) -> None: ...
+
+    def close(self, links: Sequence[Link], /) -> None: ...
+
 
 @dataclass(eq=False)
-class _Worker:
-    """How far a member's present actor has got with this aggregator: starting, sampling or failed."""
+class _Worker(Generic[Link]):
+    """A member's present actor, which is starting, sampling or has failed, and all that the aggregator knows of it."""
 
     name: str
     token: str
@@ -46,6 +74,8 @@ class _Worker:
     """It is handed on to the member's next actor."""
     reply: Ref | None
     """The awaited reply to the greeting. It is None once the actor is sampling, or has failed."""
+    link: Link | None = None
+    """Its connection, while it is sampling."""
     looked_at: float = field(default_factory=time.monotonic)
     shortage: str | None = None
     """The resources that the actor lacks to start."""
@@ -56,7 +86,7 @@ class _Worker:
 
     @property
     def is_sampling(self) -> bool:
-        return self.reply is None and not self.supervisor.stopped
+        return self.link is not None
 
 
 def _stop(member: Member, alive: bool) -> None:
@@ -69,11 +99,16 @@ def _restart(member: Member) -> Member | None:
     return member if member.restart() else None
 
 
-class Roster:
-    """Takes each member from its greeting to an Endpoint that can be asked, and again after each restart."""
+class Roster(Generic[Link]):
+    """The aggregator's one table of workers. It takes each new or restarted actor from its greeting to a link."""
 
     def __init__(
-        self, active: ActiveMembers, config: AggregatorConfig, position: StreamPosition, weights: Broadcaster
+        self,
+        active: ActiveMembers,
+        config: AggregatorConfig,
+        position: StreamPosition,
+        weights: Broadcaster,
+        route: Route[Link],
     ) -> None:
         self.has_starting = False
         """Whether any worker is yet to reply to its greeting, or to be replaced."""
@@ -81,20 +116,33 @@ class Roster:
         self._config = replace(config, resume_from=None)
         self._position = position
         self._weights = weights
+        self._route = route
         self._followed: tuple[Member, ...] = ()
-        self._workers: dict[str, _Worker] = {}
+        self._workers: dict[str, _Worker[Link]] = {}
         self._times_greeted = Counter[str]()
         self._any_delivered = False
 
-    def follow(self) -> list[str]:
-        """Greets the members that have come. Returns the names of those that have left."""
+    def links(self) -> list[Link]:
+        """Those of the workers that are sampling. Any thread may call it."""
+        links = [worker.link for worker in list(self._workers.values())]
+        return [link for link in links if link is not None]
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether members have come or left since the last `follow`."""
+        return self._active.members() is not self._followed
+
+    def follow(self, report: Report) -> None:
+        """Greets the members that have come, and dismisses those that have left."""
         members = self._active.members()
-        if members is self._followed:
-            return []
         self._followed = members
         wanted = set(members)
-        left = [name for name, worker in self._workers.items() if worker.member not in wanted]
-        self._dismiss(self._workers.pop(name) for name in left)
+        left = [worker for worker in self._workers.values() if worker.member not in wanted]
+        for worker in left:
+            del self._workers[worker.name]
+            self._disconnect(worker, report)
+            report.recording[worker.name] = 0
+        self._dismiss(left)
         known = {worker.member for worker in self._workers.values()}
         config = self._config
         for member in members:
@@ -102,7 +150,12 @@ class Roster:
                 self._greet(
                     Supervisor(member, _stop, _restart, config.max_worker_restarts, config.worker_start_timeout_s)
                 )
-        return left
+
+    def _disconnect(self, worker: _Worker[Link], report: Report) -> None:
+        link = worker.link
+        worker.link = None
+        if link is not None:
+            self._route.disconnect(link, report)
 
     def _greet(self, supervisor: Supervisor[Member]) -> None:
         member = supervisor.actor
@@ -110,7 +163,7 @@ class Roster:
         name = self._new_name(member)
         token = uuid.uuid4().hex
         start = self._position.start_of(member.index)
-        greeting = calls.Greeting(name, token, self._config, start, this_node(), self._weights.shared.address)
+        greeting = calls.Greeting(name, token, self._config, start, self._weights.address())
         reply: Ref = member.actor.__ray_call__.remote(calls.greet, greeting)
         self._workers[name] = _Worker(name, token, supervisor, reply)
         self.has_starting = True
@@ -122,8 +175,8 @@ class Roster:
         times = self._times_greeted[name]
         return name if times == 1 else f"{name}, added {times} times,"
 
-    def advance(self, report: Report) -> list[Endpoint]:
-        """Returns the workers that have become ready, and adds to `report` those that never will."""
+    def advance(self, report: Report) -> None:
+        """Connects the workers that have become ready, and adds to `report` those that never will."""
         for worker in list(self._workers.values()):
             if worker.supervisor.restart_if_due():
                 del self._workers[worker.name]
@@ -135,12 +188,13 @@ class Roster:
             if reply not in replied and (late := self._late_start(worker)):
                 report.failures.append(late)
         if self._config.deterministic and len(replied) < len(greeted):
-            return []  # They join together, so that their order does not depend on who started first.
-        admitted = [self._admit(worker, reply, report) for reply, worker in greeted.items() if reply in replied]
+            return  # They join together, so that their order does not depend on who started first.
+        for reply, worker in greeted.items():
+            if reply in replied:
+                self._admit(worker, reply, report)
         self.has_starting = not all(worker.is_sampling for worker in self._workers.values())
-        return [endpoint for endpoint in admitted if endpoint]
 
-    def _late_start(self, worker: _Worker) -> Failure | None:
+    def _late_start(self, worker: _Worker[Link]) -> Failure | None:
         """While other workers sample, a worker that the cluster has no room for is restarted without limit."""
         late = worker.supervisor.late_start(worker.name)
         if not late and time.monotonic() - worker.looked_at < _LOOK_EVERY_S:
@@ -158,19 +212,16 @@ class Roster:
             worker.supervisor.in_a_row = 0
         return late._replace(reason=f"{late.reason} Resources are short: {shortage}.")
 
-    def _admit(self, worker: _Worker, ref: Ref, report: Report) -> Endpoint | None:
+    def _admit(self, worker: _Worker[Link], ref: Ref, report: Report) -> None:
         actor = worker.member.actor
         try:
             reply: calls.Reply = call_result(ref, 0)
         except ray.exceptions.RayError as error:
             fatal = isinstance(error, ray.exceptions.RayTaskError)
             report.failures.append(Failure(worker.name, f"could not start: {error}", fatal))
-            return None
+            return
         if reply.needs_remote_weights:
-            # A request's waits for weights must not add up to `sample_timeout_s`.
-            weights = self._weights.remote(self._config.sample_timeout_s / 2 / self._config.fragments_per_request)
-            worker.reply = actor.__ray_call__.remote(calls.use_remote_weights, worker.token, weights, reply)
-            return None
+            self._weights.serve_remote_readers()
         worker.reply = None
         worker.supervisor.note_ready()
         max_in_flight = self._config.max_sample_requests_in_flight_per_worker
@@ -178,7 +229,7 @@ class Roster:
             max_in_flight = 1
         elif reply.takes_credit:
             max_in_flight = min(max_in_flight, _IN_FLIGHT_WITH_CREDIT)
-        return Endpoint(
+        endpoint = Endpoint(
             worker.name,
             actor,
             worker.token,
@@ -188,6 +239,7 @@ class Roster:
             reply.answers_later,
             reply.channel,
         )
+        worker.link = self._route.connect(endpoint, self.links())
 
     def starting(self) -> list[str]:
         return [
@@ -214,6 +266,9 @@ class Roster:
     def fail(self, failure: Failure, report: Report) -> None:
         """Replaces the worker, or drops it, or raises WorkerError."""
         worker = self._workers.get(failure.name)
+        if worker:
+            self._disconnect(worker, report)
+        confirm_ray()  # If Ray itself is lost, that is the error to raise.
         if worker is None or worker.supervisor.stopped or worker.member not in self._active.members():
             return  # The worker has failed already, or has been removed.
         message = f"{failure.name} {failure.reason.rstrip()}"
@@ -230,7 +285,7 @@ class Roster:
             raise WorkerError(f"{message}\nIt was the last worker, and Headrace rebuilds only those that it has made.")
         logger.warning("Going on with %d workers, without %s", len(self._workers), message)
 
-    def _replace(self, worker: _Worker, failure: Failure) -> None:
+    def _replace(self, worker: _Worker[Link], failure: Failure) -> None:
         is_hopeless = not (self._any_delivered or self._config.restarts_were_chosen or worker.shortage)
         restarts = worker.supervisor.in_a_row
         if is_hopeless and restarts >= _RESTARTS_BEFORE_ANY_FRAGMENT:
@@ -245,11 +300,11 @@ class Roster:
             self._give_up(worker)
             raise
 
-    def _give_up(self, worker: _Worker) -> None:
+    def _give_up(self, worker: _Worker[Link]) -> None:
         del self._workers[worker.name]
         self._active.drop(worker.member)
 
-    def _dismiss(self, workers: Iterable[_Worker]) -> None:
+    def _dismiss(self, workers: Iterable[_Worker[Link]]) -> None:
         """Ends the workers' sessions. It need not wait, since Ray runs this process's later calls after these."""
         for worker in workers:
             if not worker.supervisor.stopped and is_current(worker.member.actor):
@@ -257,7 +312,7 @@ class Roster:
 
     def spans(self, start: float, end: float) -> dict[int, list[Span]]:
         """Any thread may call it. A worker answers once it has served the requests that it has."""
-        asked: dict[_Worker, ray.ObjectRef[list[Span]]] = {
+        asked: dict[_Worker[Link], ray.ObjectRef[list[Span]]] = {
             worker: worker.member.actor.__ray_call__.remote(calls.spans, worker.token, start, end)
             for worker in list(self._workers.values())
             if worker.is_sampling
@@ -272,5 +327,9 @@ class Roster:
         return spans
 
     def close(self) -> None:
-        with suppress(RayShutDownError), current_session():
-            self._dismiss(list(self._workers.values()))
+        """Closes the route too."""
+        try:
+            self._route.close(self.links())
+        finally:
+            with suppress(RayShutDownError), current_session():
+                self._dismiss(list(self._workers.values()))

@@ -1,14 +1,16 @@
 """Fragments through aggregation actors, as the learner's process sees them."""
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from headrace.aggregator.config import AggregatorConfig
 from headrace.aggregator.serving.credit import Ask
 from headrace.aggregator.sources.aggregation_worker import AggregationWorker
 from headrace.aggregator.sources.links import Endpoint, RayCall
-from headrace.aggregator.sources.requests import RequestOptions, Requests
+from headrace.aggregator.sources.requests import Peer, RequestOptions, Requests
 from headrace.aggregator.sources.source import Demand, Waker
 from headrace.aggregator.task_pool import Ref
 from headrace.cluster.actors import helper_launcher, kill, silent_among, supervise
@@ -25,16 +27,33 @@ _ANSWERS_IN_FLIGHT = 2
 _SHORTEST_TIMEOUT_S = 5.0
 
 
-@dataclass
+@dataclass(eq=False)
 class Branch:
-    """An aggregation actor, and its share of the workers."""
+    """An aggregation actor."""
 
+    name: str
     supervisor: Supervisor[Actor]
     started: Ref
     """A call that returns once the actor has started."""
-    workers: dict[str, Endpoint] = field(default_factory=dict)
-    """By name. A new actor is given these again."""
-    version_sent: int = -1
+    peer: Peer | None = None
+    """The connection to the actor, while it has workers or owes news of them."""
+
+    @property
+    def gauges(self) -> Mapping[str, int]:
+        """What the actor last reported about its workers."""
+        return self.peer.gauges if self.peer else {}
+
+
+class Assignment(NamedTuple):
+    """A worker, and the aggregation actor that samples from it."""
+
+    worker: Endpoint
+    branch: Branch
+
+
+def _gather(actor: Endpoint, weights: Snapshot | None, ask: Ask) -> RayCall:
+    arguments = [ask, for_ray(weights)] if weights else [ask]
+    return RayCall(actor.actor.gather.remote(*arguments))
 
 
 class Tree:
@@ -49,94 +68,96 @@ class Tree:
         self._timeout_s = max(config.sample_timeout_s, _SHORTEST_TIMEOUT_S)
         if config.deterministic:  # In a deterministic run, an actor answers only once it has a whole batch.
             self._timeout_s *= 1 + config.train_batch_size / config.rollout_fragment_length
-        self._requests = Requests(weights, replace(options, timeout_s=self._timeout_s), waker, self._submit)
-        self.branches: dict[str, Branch] = {}
+        self._requests = Requests(weights, replace(options, timeout_s=self._timeout_s), waker, _gather)
+        self.branches: list[Branch] = []
         launch_any = helper_launcher(AggregationWorker)
         for index in range(num_branches):
-            name = f"aggregation actor {index}"
             launch = partial(launch_any, options, config.fresh_steps_per_batch)
             supervisor = supervise(launch, config.max_worker_restarts, config.worker_start_timeout_s)
-            self.branches[name] = Branch(supervisor, supervisor.actor.__ray_ready__.remote())
+            started: Ref = supervisor.actor.__ray_ready__.remote()
+            self.branches.append(Branch(f"aggregation actor {index}", supervisor, started))
 
-    def _submit(self, endpoint: Endpoint, _: Snapshot | None, ask: Ask) -> RayCall:
-        """The weights go along only while one of the branch's workers cannot fetch them."""
-        branch = self.branches[endpoint.name]
-        arguments: list[object] = [ask]
-        is_needed = not all(worker.fetches_weights for worker in branch.workers.values())
-        if is_needed and (newer := self._weights.newer_than(branch.version_sent)):
-            branch.version_sent = newer.version
-            arguments.append(for_ray(newer))
-        return RayCall(endpoint.actor.gather.remote(*arguments))
+    def _peers(self) -> list[Peer]:
+        peers = [branch.peer for branch in self.branches]
+        return [peer for peer in peers if peer]
 
-    def add(self, worker: Endpoint) -> None:
-        branch = min(self.branches.values(), key=lambda branch: len(branch.workers))
-        branch.workers[worker.name] = worker
+    def _live_actors(self) -> list[Actor]:
+        return [branch.supervisor.actor for branch in self.branches if not branch.supervisor.stopped]
+
+    def connect(self, worker: Endpoint, assignments: Sequence[Assignment]) -> Assignment:
+        num_workers = Counter(assignment.branch for assignment in assignments)
+        branch = min(self.branches, key=lambda branch: num_workers[branch])
         if not branch.supervisor.stopped:
             branch.supervisor.actor.add.remote(worker)
+        return Assignment(worker, branch)
 
-    def remove(self, name: str, report: Report) -> None:
-        for branch in self.branches.values():
-            if branch.workers.pop(name, None) and not branch.supervisor.stopped:
-                branch.supervisor.actor.remove.remote(name)
+    def disconnect(self, assignment: Assignment, report: Report) -> None:
+        supervisor = assignment.branch.supervisor
+        if not supervisor.stopped:
+            supervisor.actor.remove.remote(assignment.worker.name)
 
     def gauges(self) -> dict[str, int]:
         """The totals of what the aggregation actors last reported."""
         totals = Counter(num_requests_in_flight=0)
-        for name in self.branches:
-            totals.update(self._requests.gauges_of(name))
+        for branch in self.branches:
+            totals.update(branch.gauges)
         return totals
 
-    def _is_idle(self, name: str) -> bool:
-        """A branch without workers is still asked until it has reported the requests that it gave up."""
-        return not (self.branches[name].workers or self._requests.gauges_of(name).get("num_requests_in_flight"))
-
-    def request(self, demand: Demand | None) -> None:
+    def request(self, assignments: Sequence[Assignment], demand: Demand | None) -> None:
         # An actor is not asked before it has started, or its start would count against `sample_timeout_s`.
         # A deterministic run waits for all of them, so that their order is fixed.
-        started = [name for name, branch in self.branches.items() if branch.supervisor.ready_at is not None]
+        started = [branch for branch in self.branches if branch.supervisor.ready_at is not None]
         if self._config.deterministic and len(started) < len(self.branches):
             return
-        for name in started:
-            branch = self.branches[name]
-            if branch.workers and name not in self._requests.names:
-                actor = branch.supervisor.actor
-                self._requests.add(
-                    Endpoint(name, actor, fetches_weights=True, max_in_flight=_ANSWERS_IN_FLIGHT, takes_credit=True)
-                )
-            elif self._is_idle(name) and not self._requests.count_of(name):
-                self._requests.remove(name, Report())
-        self._requests.request(demand, skip=[name for name in started if self._is_idle(name)])
+        with_workers = {assignment.branch for assignment in assignments}
+        needing_weights = {assignment.branch for assignment in assignments if not assignment.worker.fetches_weights}
+        idle = []
+        for branch in started:
+            if branch in with_workers:
+                branch.peer = branch.peer or self._connect_to(branch)
+                branch.peer.fetches_weights = branch not in needing_weights
+            # A branch without workers is still asked until it has reported the requests that it gave up.
+            elif branch.peer and not branch.gauges.get("num_requests_in_flight"):
+                if self._requests.count_of(branch.peer):
+                    idle.append(branch.peer)
+                else:
+                    branch.peer = None
+        self._requests.request(self._peers(), demand, skip=idle)
 
-    def poll(self, timeout: float) -> Report:
-        report = self._requests.poll(timeout)
-        delivered = {fragment.source for fragment in report.fragments}
-        for name, branch in self.branches.items():
-            supervisor = branch.supervisor
-            if not delivered.isdisjoint(branch.workers):
-                supervisor.note_delivery()
-            if supervisor.stopped:
-                self._restart_if_due(branch)
-            elif supervisor.ready_at is None:
-                # If the actor died while starting, its first request reports that.
-                if wait_for_calls([branch.started], 0):
-                    supervisor.note_ready()
-                elif late := supervisor.late_start(name):
-                    report.failures.append(late)
-        for failure in [failure for failure in report.failures if failure.name in self.branches]:
-            report.failures.remove(failure)
-            self._fail(failure, report)
+    def _connect_to(self, branch: Branch) -> Peer:
+        actor = branch.supervisor.actor
+        return self._requests.connect(Endpoint(branch.name, actor, max_in_flight=_ANSWERS_IN_FLIGHT, takes_credit=True))
+
+    def poll(self, assignments: Sequence[Assignment], timeout: float) -> Report:
+        report = self._requests.poll(self._peers(), timeout)
+        sources = {fragment.source for fragment in report.fragments}
+        delivering = {assignment.branch for assignment in assignments if assignment.worker.name in sources}
+        for branch in self.branches:
+            if branch in delivering:
+                branch.supervisor.note_delivery()
+            self._follow_start(branch, assignments, report)
+            for failure in [failure for failure in report.failures if failure.name == branch.name]:
+                report.failures.remove(failure)
+                self._fail(branch, failure, report)
         return report
 
-    def _restart_if_due(self, branch: Branch) -> None:
-        if branch.supervisor.restart_if_due():
-            actor = branch.supervisor.actor
-            branch.started = actor.__ray_ready__.remote()
-            branch.version_sent = -1
-            for worker in branch.workers.values():
-                actor.add.remote(worker)
+    def _follow_start(self, branch: Branch, assignments: Sequence[Assignment], report: Report) -> None:
+        """Restarts the actor if that is due, and notes when it has started."""
+        supervisor = branch.supervisor
+        if supervisor.restart_if_due():
+            branch.started = supervisor.actor.__ray_ready__.remote()
+            for assignment in assignments:
+                if assignment.branch is branch:
+                    supervisor.actor.add.remote(assignment.worker)
+        elif not supervisor.stopped and supervisor.ready_at is None:
+            # If the actor died while starting, its first request reports that.
+            if wait_for_calls([branch.started], 0):
+                supervisor.note_ready()
+            elif late := supervisor.late_start(branch.name):
+                report.failures.append(late)
 
-    def _fail(self, failure: Failure, report: Report) -> None:
-        branch = self.branches[failure.name]
+    def _fail(self, branch: Branch, failure: Failure, report: Report) -> None:
+        branch.peer = None
         try:
             confirm_ray()
             branch.supervisor.fail(failure._replace(fatal=failure.fatal or self._config.deterministic))
@@ -144,20 +165,18 @@ class Tree:
         except (WorkerError, ResourceError) as error:
             report.error = error
 
-    def awaited(self) -> dict[str, int]:
-        oldest = self._requests.awaited()
+    def awaited(self, assignments: Sequence[Assignment]) -> dict[str, int]:
+        oldest = self._requests.awaited(self._peers())
         return {
-            f"{worker}, through {name}": oldest.get(name, NEVER_STALE)
-            for name, branch in self.branches.items()
-            for worker in list(branch.workers)
+            f"{worker.name}, through {branch.name}": oldest.get(branch.name, NEVER_STALE)
+            for worker, branch in assignments
         }
 
     def settle(self) -> None:
         """Each actor runs its `settle` after the requests that are in flight to it."""
-        actors = [branch.supervisor.actor for branch in self.branches.values() if not branch.supervisor.stopped]
         timeout_s = self._timeout_s + self._config.worker_start_timeout_s
-        silent_among({actor: actor.settle.remote() for actor in actors}, "settle", timeout_s, check_ray)
+        silent_among({actor: actor.settle.remote() for actor in self._live_actors()}, "settle", timeout_s, check_ray)
 
-    def close(self) -> None:
-        self._requests.close()
-        kill([branch.supervisor.actor for branch in self.branches.values()])
+    def close(self, assignments: Sequence[Assignment]) -> None:
+        self._requests.close(self._peers())
+        kill([branch.supervisor.actor for branch in self.branches])

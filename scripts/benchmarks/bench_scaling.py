@@ -46,7 +46,7 @@ def costs(workers: Any, tree: int, seconds: float, **options: Any) -> dict[str, 
     with stream:
         groups = {
             "workers": workers.remote_workers(),
-            "actors": [b.supervisor.actor for b in stream._engine._source._route.branches.values()] if tree else [],
+            "actors": [b.supervisor.actor for b in stream._engine._source._route.branches] if tree else [],
         }
         measure(stream, 2)
         before, steps = {name: cpu_of(group) for name, group in groups.items()}, stream.stats()["num_steps_sampled"]

@@ -109,7 +109,7 @@ def test_an_idle_stream_takes_no_new_lease(workers):
         read_until(stream, from_both)
         eventually(lambda: stream.stats()["num_steps_buffered"] >= 2 * 500)
         route = route_of(stream)
-        links = [peer.local for peer in route._peers.values()]
+        links = [peer.local for peer in stream._engine._source._roster.links()]
         eventually(lambda: not any(link.awaited or link._lease for link in links))
         last_leases = [link._token for link in links]
         with patch.object(route, "poll", wraps=route.poll) as poll:

@@ -19,7 +19,8 @@ class Rig:
     def __init__(self):
         self.broadcaster = Broadcaster(120)
         self.publish()
-        self.reader = self.broadcaster.remote(120)
+        self.reader = self.broadcaster.address().open_remote(120)
+        self.broadcaster.serve_remote_readers()
         self.reader._call = mock.Mock(wraps=self.reader._call)
         assert self.value(self.reader.newer_than(-1)) == 0
 

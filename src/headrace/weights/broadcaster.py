@@ -6,21 +6,43 @@ workers read them before each fragment: on the learner's node from shared memory
 
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
 
+from headrace.cluster.actors import this_node
 from headrace.core.interfaces import PartKey, Snapshot
 from headrace.core.nest import Nest
-from headrace.weights.relay import Limits, Relay
-from headrace.weights.shared import SharedWriter
+from headrace.weights.relay import ActorName, Limits, Relay
+from headrace.weights.shared import SharedAddress, SharedReader, SharedWriter
 from headrace.weights.snapshot import LearnersChannel
 from headrace.weights.weights_actor import ActorReader, weights_actor
 
 _SILENCE_S = 10.0
 
 
+class WeightsAddress(NamedTuple):
+    """Where a worker in any process finds the weights."""
+
+    learner_node: str
+    shared: SharedAddress
+    actor: ActorName
+
+    def open_shared(self) -> SharedReader | None:
+        """None if the learner's memory is out of reach, as it is from another node or container."""
+        if self.learner_node == this_node():
+            with suppress(OSError):
+                return SharedReader(self.shared)
+        return None
+
+    def open_remote(self, longest_wait_s: float) -> ActorReader:
+        """The reader gets weights once the learner has called `Broadcaster.serve_remote_readers`."""
+        return ActorReader(self.actor, longest_wait_s)
+
+
 class Broadcaster(LearnersChannel):
     def __init__(self, start_timeout_s: float) -> None:
-        self.shared = SharedWriter()
-        super().__init__(self.shared.allocate)
+        self._shared = SharedWriter()
+        super().__init__(self._shared.allocate)
         self.relay: Relay | None = None
         """It starts with the first worker that cannot reach the shared memory."""
         self._weights_actor = weights_actor()
@@ -39,23 +61,29 @@ class Broadcaster(LearnersChannel):
         with self._publishing:
             if self.relay:
                 self.relay.publish(snapshot)
-            self.shared.publish(snapshot)
+            self._shared.publish(snapshot)
             super().publish(snapshot)
 
-    def remote(self, longest_wait_s: float) -> ActorReader:
-        """A reader for a worker that cannot reach the shared memory."""
+    def address(self) -> WeightsAddress:
+        return WeightsAddress(this_node(), self._shared.address, self._weights_actor.name)
+
+    def shared_index(self, snapshot: Snapshot) -> bytes:
+        """What `SharedReader.read` needs to copy this very snapshot. It holds while the snapshot is referred to."""
+        return self._shared.index(snapshot)
+
+    def serve_remote_readers(self) -> None:
+        """Starts the weights actor, unless it runs."""
         if self.relay is None:
             relay = Relay([self._weights_actor], self._limits)
             with self._publishing:
                 self.relay = relay
                 if newest := self.newer_than(-1):
                     relay.publish(newest)
-        return ActorReader(self._weights_actor.name, longest_wait_s)
 
     def close(self) -> None:
         with self._publishing:
             super().close()
-            self.shared.close()
+            self._shared.close()
             relay = self.relay
             self.relay = None
         if relay:
