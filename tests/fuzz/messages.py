@@ -111,7 +111,7 @@ def inference_frames(folder):
         place = rng.random() < 0.1
         parts[place] = mutate(rng, parts[place])
         inputs = read_frame(DataFrame("agent", *parts), reader, actions)
-        columns = [inputs.obs, inputs.restarted, inputs.mask, inputs.state, inputs.members]
+        columns = [inputs.obs, inputs.restarted, inputs.mask, inputs.state, inputs.policy_ids]
         assert all(len(leaf) == inputs.count for leaf in nest.leaves(columns) if leaf is not None), parts
 
     return case, HeadraceError

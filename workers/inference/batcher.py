@@ -13,7 +13,7 @@ from headrace.core.errors import ClosedError, ResourceError
 T = TypeVar("T")
 
 _SHORTEST_WAIT_S = 0.0003
-"""A batch that takes less than this is cheaper than putting the thread to sleep and waking it."""
+"""After a batch that took less than this, waiting for more callers costs more than running another batch."""
 _LONGEST_WAIT_S = 0.05
 _IDLE_S = 1.0
 
@@ -30,7 +30,7 @@ class Job(Generic[T]):
 
 
 class Inbox(Protocol[T]):
-    """Jobs that the batcher's own thread reads, which spares them two hand-overs between threads."""
+    """A source of jobs that the batcher's own thread polls. That saves two thread switches for each job."""
 
     def poll(self, timeout_s: float) -> list[Job[T]]: ...
 
@@ -62,7 +62,7 @@ class Batcher(Generic[T]):
     ) -> None:
         self.closed = False
         self.failure: Exception | None = None
-        """What ended the thread, if the inbox has raised."""
+        """The error that ended the batcher's thread. Only the inbox can cause one."""
         self.busy_since: float | None = None
         """When the batch that is running now began."""
         self._run = run
@@ -73,12 +73,15 @@ class Batcher(Generic[T]):
         self._max_queued = max_queued
         self._num_callers = num_callers
         self._expected = num_callers or max_queued
+        """How many jobs the next batch waits for."""
         self._wait_s = max_wait_s or 0.0
+        """How long it waits for them."""
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._queue: deque[Job[T]] = deque()
         self._running: list[Job[T]] = []
         self._polling = False
+        """Whether the thread is asleep in the inbox, where `_changed` cannot wake it."""
         self._thread = threading.Thread(target=self._serve, name="headrace-inference", daemon=True)
         self._thread.start()
 
@@ -111,7 +114,7 @@ class Batcher(Generic[T]):
             self._inbox.wake()
 
     def _wait(self, timeout_s: float) -> None:
-        """Lets go of the lock until more jobs may have come."""
+        """Releases the lock, and waits until more jobs may have come."""
         if self._inbox is None:
             self._changed.wait(timeout_s)
             return
@@ -142,15 +145,19 @@ class Batcher(Generic[T]):
         queue = self._queue
         if len(queue) >= self._max_queued:  # Callers may be waiting for room.
             self._changed.notify_all()
-        jobs = self._running = [queue.popleft()]
+        jobs = [queue.popleft()]
         rows = jobs[0].rows
         while queue and rows + queue[0].rows <= self._max_rows:
             rows += queue[0].rows
             jobs.append(queue.popleft())
+        self._running = jobs
         return jobs
 
     def _plan_next_wait(self, took_s: float) -> None:
-        """Call it before any answer leaves. Otherwise a caller that comes back quickly would count twice."""
+        """Sets how long the next batch waits, and for how many callers.
+
+        Call it before any answer is sent. Otherwise a caller that comes back quickly would count twice.
+        """
         returning = self._running
         if self._max_wait_s is None:
             self._wait_s = 0.0 if took_s < _SHORTEST_WAIT_S else min(took_s, _LONGEST_WAIT_S)
@@ -160,7 +167,7 @@ class Batcher(Generic[T]):
         elif self._num_callers is None:
             return
         if self._inbox and not self.closed and len(self._running) + len(self._queue) != self._num_callers:
-            self._wait(0)
+            self._wait(0)  # Count the callers that came during the batch.
         self._expected = min(len(returning) + len(self._queue), self._num_callers or self._max_queued)
 
     def _serve(self) -> None:
@@ -175,7 +182,8 @@ class Batcher(Generic[T]):
                 jobs = self._gather()
             if not jobs:
                 return
-            began_at = self.busy_since = self._clock()
+            began_at = self._clock()
+            self.busy_since = began_at
             failure = None
             try:
                 self._run(jobs)

@@ -1,6 +1,5 @@
 """The learner's end of `inference="central"`: it runs the servers, and sends them the policies and their weights."""
 
-import itertools
 import math
 import secrets
 import sys
@@ -43,7 +42,7 @@ _LONGEST_PAUSE_S = 10.0
 _SHARE_OF_SAMPLE_TIMEOUT = 0.75
 
 
-class _Served(NamedTuple):
+class _ServedPolicy(NamedTuple):
     serials: Serials
     name: str
     """Its name on the servers, where a removed policy with the same id may still be playing."""
@@ -51,7 +50,7 @@ class _Served(NamedTuple):
 
 
 class _SpecLog:
-    """The specs of the served policies, each with the snapshot that brought its first weights. None means removed."""
+    """The spec of each served policy, with the version of the snapshot that brought it. A removed policy has None."""
 
     def __init__(self) -> None:
         self._unsent: deque[tuple[int, str, Serialized | None]] = deque()
@@ -63,13 +62,17 @@ class _SpecLog:
         self._unsent.append((version, name, spec))
 
     def between(self, after: int, up_to: int) -> dict[str, Serialized | None]:
-        """What a server needs to go from one snapshot to another. `up_to` never falls from one call to the next."""
+        """The specs that changed between two snapshots, oldest first. `up_to` must never decrease."""
         while self._unsent and self._unsent[0][0] <= up_to:
             version, name, spec = self._unsent.popleft()
             self._specs.pop(name, None)
             self._specs[name] = version, spec
-        newer = itertools.takewhile(lambda entry: entry[1][0] > after, reversed(self._specs.items()))
-        return {name: spec for name, (_, spec) in reversed(list(newer))}
+        newest_first = []
+        for name, (version, spec) in reversed(self._specs.items()):
+            if version <= after:
+                break
+            newest_first.append((name, spec))
+        return dict(reversed(newest_first))
 
 
 class _RemovedPolicies:
@@ -81,7 +84,10 @@ class _RemovedPolicies:
         self._answers: list[ray.ObjectRef[Collection[int]]] = []
 
     def pop_unused(self, workers: Sequence[Actor]) -> set[int]:
-        """It never waits. A worker that starts after a removal never has that policy, and so need not be asked."""
+        """The serials that no worker uses, once all have answered. Until then it returns none, and does not wait.
+
+        A worker that starts after a removal never has that policy, and so need not be asked.
+        """
         if not self._asked_about:
             self._asked_about = set(self.serials)
             self._answers = [worker.policies_in_use.remote() for worker in workers]
@@ -98,7 +104,11 @@ class _RemovedPolicies:
 
 
 class CentralInference:
-    """`make_room` is called when a server does not start. It returns what is missing if the workers leave no room."""
+    """Runs a fleet's inference servers, and gives its workers clients in the place of policies.
+
+    `make_room` is called when a server does not start. It has workers give up their places if they leave no room,
+    and returns what is missing if none can.
+    """
 
     def __init__(
         self,
@@ -126,7 +136,7 @@ class CentralInference:
         self._specs = _SpecLog()
         self._sending = threading.Lock()
         """One thread may broadcast while another adds a policy."""
-        self._served: dict[str, _Served] = {}
+        self._served: dict[str, _ServedPolicy] = {}
         """By policy id. A removed policy stays, so that a later one with its id gets another name."""
         self._names: dict[int, str] = {}
         """The name of each policy that the servers hold, by the serial at which it was added."""
@@ -187,7 +197,9 @@ class CentralInference:
             self._register(policy_id)
         spec = self._served[policy_id].client
         assert spec.policy_class is not None
-        return worker_specs.pack(spec.policy_class(None, None, {**(spec.config or {}), "worker_index": 0}), spec)
+        config = {**(spec.config or {}), "worker_index": 0}
+        example = spec.policy_class(None, None, config)
+        return worker_specs.pack(example, spec)
 
     def _register(self, policy_id: str) -> None:
         policy = self._policies.policy(policy_id)
@@ -200,14 +212,16 @@ class CentralInference:
 
         caller = PolicyCaller(policy)
         connectors = connectors_of(policy)
-        settings = ClientSettings(self._addresses, bool(nest.leaves(caller.initial_state(1))), connectors)
+        is_recurrent = bool(nest.leaves(caller.initial_state(1)))
+        settings = ClientSettings(self._addresses, is_recurrent, connectors)
         factory = partial(InfoClient if caller.wants_info else InferenceClient, settings)
         client = PolicySpec(factory, spec.observation_space, spec.action_space)
 
         parts: dict[PartKey, Nest] = {(WEIGHTS, name): live_weights(policy), (VERSION, name): self._weights_version}
         if connectors:
             parts[CONNECTORS, name] = connectors.get_state()
-            if not listed_connectors(spec):  # Then each copy brings its own, and the spec has the env's space.
+            if not listed_connectors(spec):
+                # The policy builds its own connectors, so the server cannot tell their output space from the spec.
                 spec = replace(spec, observation_space=connectors.observation_space)
         with self._actors.session:
             serialized = serialize_for_ray(spec)
@@ -215,16 +229,18 @@ class CentralInference:
         self._snapshotter.forget(parts)
         version = self._send(parts, None, (name, serialized))
         client = replace(client, config={SERVED_AS: name, SNAPSHOT: version})
-        if policy_id not in self._policies.trained:  # Its weights are never compared again.
+        if policy_id not in self._policies.trained:  # A frozen policy is not sent again, so free the copy.
             self._snapshotter.forget(parts)
-        self._served[policy_id] = _Served(serials, name, client)
+        self._served[policy_id] = _ServedPolicy(serials, name, client)
         self._names[serials.added] = name
 
     def _name_for(self, policy_id: str, serials: Serials) -> str:
         earlier = self._served.get(policy_id)
         if earlier is None:
             return policy_id
-        return earlier.name if earlier.serials.added == serials.added else f"{policy_id[:200]}~{serials.added}"
+        if earlier.serials.added == serials.added:
+            return earlier.name
+        return f"{policy_id[:200]}~{serials.added}"  # The name must stay within the length of a policy id.
 
     def note_removed(self, serials: Collection[int]) -> None:
         """Takes the serials at which the removed policies had been added."""
@@ -250,7 +266,7 @@ class CentralInference:
         version: int,
         timeout_s: float | None,
     ) -> Mapping[PartKey, Nest]:
-        """Returns what the workers get in the weights' place: the snapshot that their requests are to wait for."""
+        """Sends the weights to the servers. Returns what the workers get instead, which is that snapshot's version."""
         self._weights_version = version
         parts: dict[PartKey, Nest] = {}
         for policy_id, own in weights.items():
@@ -260,8 +276,9 @@ class CentralInference:
         for (_, policy_id), part in connector_parts.items():
             parts[CONNECTORS, self._served[policy_id].name] = self._policies.unstamped(policy_id, part)
         notice = {SNAPSHOT: self._send(parts, timeout_s)}
-        is_league = self._recipe.env_info.multi_agent
-        return self._policies.weight_parts(dict.fromkeys(weights, notice) if is_league else notice)
+        if self._recipe.env_info.multi_agent:
+            return self._policies.weight_parts(dict.fromkeys(weights, notice))
+        return self._policies.weight_parts(notice)
 
     def _send(
         self, parts: Mapping[PartKey, Nest], timeout_s: float | None, spec: tuple[str, Serialized | None] | None = None

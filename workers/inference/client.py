@@ -18,7 +18,7 @@ from headrace.workers.inference import messages
 from headrace.workers.inference.link import ServerAddress, link_to
 
 SNAPSHOT = "server snapshot"
-"""In a client's config and in its "weights", the key of the snapshot that its server must have."""
+"""The key, in a client's config and in its weights, of the snapshot version that the server must have reached."""
 SERVED_AS = "served as"
 """In a client's config, the key of the policy's name on the servers."""
 _MOST_STATES_AHEAD = 256
@@ -31,26 +31,29 @@ class ClientSettings(NamedTuple):
 
 
 class InferenceClient:
-    """Workers share the servers by their index. The last three arguments are those that every policy gets."""
+    """A policy that sends its observations to one inference server, chosen by the worker's index.
+
+    With `settings` bound, its constructor is that of any policy.
+    """
 
     def __init__(
         self, settings: ClientSettings, observation_space: Space, action_space: Space, config: Mapping[str, Any]
     ) -> None:
         self.connectors = copy.deepcopy(settings.connectors)
         self._name = config[SERVED_AS]
-        self._needed = config[SNAPSHOT]
+        self._min_snapshot = config[SNAPSHOT]
         self._worker_index = config["worker_index"]
         self._server = settings.servers[self._worker_index % len(settings.servers)]
         self._is_recurrent = settings.is_recurrent
         self._initial_states: deque[Nest] = deque()
         """One row for each coming episode. They are fetched ahead, to spare most episodes a Ray call."""
         self._num_used = 0
-        """The initial states that were used since the weights last changed."""
+        """How many initial states were used since the weights last changed."""
         self._num_used_before = 0
-        """The same for the weights before those. It is the guess at how many to fetch."""
+        """How many were used with the previous weights. It predicts how many to fetch ahead."""
 
     def __getattr__(self, name: str) -> NoReturn:
-        """A user meets this class as the `policy` of `postprocess`."""
+        """Explains a missing attribute, since a user's `postprocess` gets this object as its `policy`."""
         raise AttributeError(
             f"With inference='central' a worker's policy has no {name!r}: it only passes compute_actions() and "
             "get_initial_state() on to a server. Have the policy give what you need as an extra, or use "
@@ -64,24 +67,28 @@ class InferenceClient:
         self._num_used += batch_size
         lacking = batch_size - len(self._initial_states)
         if lacking > 0:
-            ahead = min(max(self._num_used_before, self._num_used), _MOST_STATES_AHEAD)
-            pickled = link_to(self._server).call("initial_states", self._name, lacking + ahead, self._needed)
+            expected = max(self._num_used_before, self._num_used)
+            ahead = min(expected, _MOST_STATES_AHEAD)
+            pickled = link_to(self._server).call("initial_states", self._name, lacking + ahead, self._min_snapshot)
             self._initial_states += pickle.loads(pickled)
         return nest.concatenate([self._initial_states.popleft() for _ in range(batch_size)])
 
     def compute_actions(
         self, obs: Nest, state: Nest, *, explore: bool = True, action_mask: Array | None = None, timestep: int = 0
     ) -> PolicyOutput:
-        return self._ask(obs, state, explore, action_mask, None, timestep)
+        return self._request_actions(obs, state, explore, action_mask, None, timestep)
 
-    def _ask(self, obs: Nest, state: Nest, explore: bool, mask: Nest, info: Nest, timestep: int) -> PolicyOutput:
+    def _request_actions(
+        self, obs: Nest, state: Nest, explore: bool, mask: Nest, info: Nest, timestep: int
+    ) -> PolicyOutput:
         link = link_to(self._server)
         inputs = (obs, state) if mask is None else (obs, state, mask)
         away_s = time.monotonic() - link.answered_at
         request = messages.Request(
-            self._name, bool(explore), inputs, info, self._worker_index, timestep, self._needed, away_s
+            self._name, bool(explore), inputs, info, self._worker_index, timestep, self._min_snapshot, away_s
         )
-        versions, (actions, state, extras) = messages.read_answer(link.send(messages.write_request(request)), link.role)
+        answer = link.send(messages.write_request(request))
+        versions, (actions, state, extras) = messages.read_answer(answer, link.role)
         extras = ServedExtras(extras)
         extras[WEIGHTS_VERSION] = versions
         return PolicyOutput(actions, state, extras)
@@ -90,9 +97,9 @@ class InferenceClient:
         return {}
 
     def set_weights(self, weights: Nest) -> None:
-        """A client gets only the number of the snapshot in which the learner sent the weights to the servers."""
+        """The real weights go to the servers. A client gets only the version of the snapshot that holds them."""
         if isinstance(weights, Mapping):
-            self._needed = max(self._needed, weights.get(SNAPSHOT, 0))
+            self._min_snapshot = max(self._min_snapshot, weights.get(SNAPSHOT, 0))
         self._initial_states.clear()  # They may be learned, and so depend on the weights.
         self._num_used_before = self._num_used
         self._num_used = 0
@@ -111,4 +118,4 @@ class InfoClient(InferenceClient):
         info: Nest = None,
         timestep: int = 0,
     ) -> PolicyOutput:
-        return self._ask(obs, state, explore, action_mask, info, timestep)
+        return self._request_actions(obs, state, explore, action_mask, info, timestep)

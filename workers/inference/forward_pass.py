@@ -24,7 +24,7 @@ from headrace.workers.inference.served_policies import MemberId, ServedPolicies
 
 _COUNTS = ("num_requests", "num_rows", "num_forward_passes", "num_errors", "batch_size_max")
 _PHASES = ("check_s", "queue_s", "weights_s", "forward_s")
-_SERVERS_NAMES = frozenset({"actions", "state", "policy_id", "weights_version"})
+_RESERVED_EXTRAS = frozenset({"actions", "state", "policy_id", "weights_version"})
 
 
 @dataclass(slots=True)
@@ -51,7 +51,10 @@ class Query:
     mask: Nest
     infos: Sequence[Mapping[str, Nest]] | None
     restarted: Array | None = None
-    """The rows that get the initial state in the place of theirs. With None, the state is passed on as it is."""
+    """True for the rows that open an episode, and so get the initial state.
+
+    A stream's queries have None, since its workers reset the state themselves.
+    """
     result: Output | Exception | None = None
 
     def output(self) -> Output:
@@ -70,9 +73,10 @@ class ForwardPasses:
         self.lock = threading.Lock()
         """Hold it to use `policies`."""
         self.first_timestep = 0
+        """A policy's `timestep` is this plus the rows that the server has computed."""
         self._stats: dict[str, float] = dict.fromkeys(_COUNTS + _PHASES, 0)
         self._counting = threading.Lock()
-        """It guards the statistics that callers' threads add to. The batcher's thread alone writes the others."""
+        """Guards `count`, which any thread may call. Only the batcher's thread writes the other statistics."""
 
     def run(self, jobs: list[Job[list[Query]]]) -> None:
         now = time.monotonic()
@@ -91,11 +95,12 @@ class ForwardPasses:
         try:
             self._run_pass(queries)
         except Exception as error:
-            query = queries[0]
             if len(queries) > 1:
                 for query in queries:
                     self._run_or_isolate([query])
-            elif isinstance(error, HeadraceError):
+                return
+            (query,) = queries
+            if isinstance(error, HeadraceError):
                 query.result = error
             else:
                 query.result = BatchError(f"Policy {query.member.policy_id!r} failed on this request: {error!r}")
@@ -107,7 +112,8 @@ class ForwardPasses:
         caller, version = self.policies.activate(queries[0].member)
         loaded_at = time.monotonic()
         stats["weights_s"] += loaded_at - began_at
-        rows = _forward(queries, caller, version, self.first_timestep + int(stats["num_rows"]))
+        timestep = self.first_timestep + int(stats["num_rows"])
+        rows = _forward(queries, caller, version, timestep)
         stats["forward_s"] += time.monotonic() - loaded_at
         stats["num_forward_passes"] += 1
         stats["num_rows"] += rows
@@ -141,15 +147,15 @@ def _forward(queries: Sequence[Query], caller: PolicyCaller, version: int, times
     """Gives each query its result, and returns the number of rows."""
     if queries[0].restarted is not None:
         example = caller.initial_state(1)
-        queries_as_played = [replace(query, state=_checked_state(query, caller, example)) for query in queries]
-        joined = _joined(queries_as_played)
+        checked = [replace(query, state=_checked_state(query, caller, example)) for query in queries]
+        joined = _joined(checked)
     else:
         joined = _joined(queries)
     total = joined.count
     info = batch_infos(joined.infos or [{}] * total) if caller.wants_info else None
     actions, state, extras = caller.act(joined.obs, joined.state, joined.explore, joined.mask, timestep, info)
-    if not _SERVERS_NAMES.isdisjoint(extras.keys()):
-        taken = sorted(_SERVERS_NAMES.intersection(extras))
+    if not _RESERVED_EXTRAS.isdisjoint(extras.keys()):
+        taken = sorted(_RESERVED_EXTRAS.intersection(extras))
         raise BatchError(f"The policy's extras hold {taken}, but the server writes those. Rename them.")
     leaves, structure = flatten_parts((actions, state, extras))
     for leaf in leaves:
@@ -160,7 +166,8 @@ def _forward(queries: Sequence[Query], caller: PolicyCaller, version: int, times
     for query in queries:
         stop = start + query.count
         # Copies, since the policy may write to its arrays again in the next pass.
-        query.result = Output(version, query.count, structure, [leaf[start:stop].copy() for leaf in leaves])
+        own_rows = [leaf[start:stop].copy() for leaf in leaves]
+        query.result = Output(version, query.count, structure, own_rows)
         start = stop
     return total
 
@@ -175,9 +182,11 @@ def _joined(queries: Sequence[Query]) -> Query:
     is_stateless = type(first.state) is tuple and not first.state
     state = () if is_stateless else nest.concatenate([query.state for query in queries])
     mask = None if first.mask is None else nest.concatenate([query.mask for query in queries])
-    infos = None
+    infos: list[Mapping[str, Nest]] | None = None
     if any(query.infos for query in queries):
-        infos = [row for query in queries for row in query.infos or [{}] * query.count]
+        infos = []
+        for query in queries:
+            infos += query.infos or [{}] * query.count
     return Query(first.member, first.explore, first.row_type, count, obs, state, mask, infos)
 
 
@@ -198,6 +207,9 @@ def _checked_state(query: Query, caller: PolicyCaller, example: Nest) -> Nest:
 
 
 def _with_dtype_of(example: Array, leaf: Array) -> Array:
-    """A copy. One caller's wider dtype must not change the precision of the others, unless its values need it."""
+    """A copy in the example's dtype, if that holds the values.
+
+    Otherwise one caller's float64 state would widen the state of all who share its pass.
+    """
     dtype = np.asarray(example).dtype
     return leaf.astype(dtype if holds(dtype, leaf) else leaf.dtype)

@@ -63,20 +63,24 @@ class Inputs:
     count: int
     obs: Nest
     restarted: Array
+    """True for the rows whose `obs` opens a new episode."""
     mask: Nest
     state: Nest
     """None if none was sent."""
-    members: Array | None
+    policy_ids: Array | None
+    """The member of the strategy that played each row last. None if none were sent."""
     infos: Sequence[Mapping[str, Nest]] | None
 
 
 class ObsReader:
+    """Counts the rows of a batch of observations, and checks them against their space."""
+
     def __init__(self, space: Space) -> None:
         self.conform = conformer(space, "obs")
         self._first_path = nest.paths(structure_of(space))[0]
 
     def count(self, obs: Nest) -> int:
-        """1 where the rows cannot be counted, so that `conform` gets to say what is wrong."""
+        """The length of the first leaf. It is 1 for a malformed `obs`, so that `conform` raises the better error."""
         try:
             return len(reduce(getitem, self._first_path, obs))
         except (LookupError, TypeError):
@@ -91,33 +95,34 @@ def read_frame(frame: DataFrame, reader: ObsReader, action_space: Space) -> Inpu
     if not isinstance(frame.meta_data, Mapping):
         raise BatchError(f"{who} needs a dict as its meta_data, not {frame.meta_data!r}.")
     refuse_unknown(who, frame.data, _INPUTS)
-    count = whole_number("env_num", frame.meta_data.get("env_num", reader.count(frame.data["obs"])))
+    num_obs = reader.count(frame.data["obs"])
+    count = whole_number("env_num", frame.meta_data.get("env_num", num_obs))
     try:
         obs = reader.conform(frame.data["obs"], (count,))
     except BatchError as error:
         raise BatchError(f"{who} has an 'obs' that does not fit (env_num first): {error}") from error
 
-    def rows(name: str, ndim: int, dtype: type) -> Array | None:
+    def column(name: str, dtype: type) -> Array | None:
         if frame.data.get(name) is None:
             return None
         try:
             array: Array = np.asarray(frame.data[name], dtype)
         except (TypeError, ValueError) as error:
             raise BatchError(f"{who} has {name!r} that is no array: {error}") from error
-        if array.ndim != ndim or len(array) != count:
+        if array.ndim != 1 or len(array) != count:
             raise BatchError(f"{who} has {name!r} of shape {array.shape}, but env_num is {count}.")
         return array
 
     restarted = np.zeros(count, bool)
     for name in _FLAGS:
-        flags = rows(name, 1, bool)
+        flags = column(name, bool)
         if flags is not None:
             restarted |= flags
     state = frame.data.get("state")
     state_leaves = [] if state is None else nest.leaves(state)
     if any(not isinstance(leaf, np.ndarray) or leaf.shape[:1] != (count,) for leaf in state_leaves):
         raise BatchError(f"{who} needs a 'state' of arrays with one row for each of its {count} envs.")
-    members = rows("policy_id", 1, str)
+    policy_ids = column("policy_id", str)
     mask = frame.data.get("action_mask")
     try:
         mask = None if mask is None else read_mask(action_space, mask, (count,))
@@ -129,7 +134,7 @@ def read_frame(frame: DataFrame, reader: ObsReader, action_space: Space) -> Inpu
         infos = None if frame.data.get("info") is None else split_infos(frame.data["info"], count)
     except (AttributeError, TypeError, ValueError) as error:
         raise BatchError(f"{who} needs an 'info' that is a dict with {count} rows a key: {error}") from error
-    return Inputs(count, obs, restarted, mask, state if state_leaves else None, members, infos)
+    return Inputs(count, obs, restarted, mask, state if state_leaves else None, policy_ids, infos)
 
 
 class SplitFrame:
@@ -154,9 +159,9 @@ class SplitFrame:
 
 def _rows_by_member(inputs: Inputs, strategy: StrategySpec, random: np.random.Generator) -> dict[str, Array]:
     """A row keeps the member that it came with until its episode ends."""
-    if inputs.members is None and len(strategy.policy_ids) == 1:
+    if inputs.policy_ids is None and len(strategy.policy_ids) == 1:
         return {strategy.policy_ids[0]: np.arange(inputs.count)}
-    members = [""] * inputs.count if inputs.members is None else inputs.members.tolist()
+    members = [""] * inputs.count if inputs.policy_ids is None else inputs.policy_ids.tolist()
     rows: dict[str, list[int]] = {}
     for row, member in enumerate(members):
         if inputs.restarted[row] or not member:
@@ -203,6 +208,7 @@ def _with_probabilities(answer: Mapping[str, Nest], mask: Nest) -> Mapping[str, 
     if logits.ndim != 2 or actions.ndim != 1 or actions.dtype.kind not in "iu":
         return answer
     if isinstance(mask, np.ndarray) and mask.shape == logits.shape:
-        logits = np.where(mask | ~mask.any(axis=1, keepdims=True), logits, FORBIDDEN)
+        forbids_all = ~mask.any(axis=1, keepdims=True)  # Such a row is left unmasked.
+        logits = np.where(mask | forbids_all, logits, FORBIDDEN)
     scaled = np.exp(logits - logits.max(axis=1, keepdims=True))
     return {**answer, "logits": logits, "action_probs": scaled / scaled.sum(axis=1, keepdims=True)}

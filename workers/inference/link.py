@@ -15,7 +15,7 @@ from headrace.core.interfaces import Actor
 from headrace.weights.relay import ActorName
 from headrace.workers.inference.messages import Message
 
-_LOOK_EVERY_S = 2.0
+_CHECK_EVERY_S = 2.0
 _RETRY_S = 0.1
 
 
@@ -26,9 +26,10 @@ class ServerAddress(NamedTuple):
 
 
 class Link:
-    """Ray carries the first request to each life of the server. Later ones take the local channel, if there is one.
+    """Sends a worker's requests to its server, and sends them again if the server is replaced.
 
-    It only waits and sends again. Whether a server has failed is for the learner to decide.
+    Ray carries the first request to each life of the server. Later ones take the local channel, if there is one.
+    The link never replaces a server, since only the learner can tell a failed server from a worker that is cut off.
     """
 
     def __init__(self, address: ServerAddress) -> None:
@@ -39,7 +40,7 @@ class Link:
         self._using_channel = threading.Lock()
         self._channel: Connection | None = None
         self._channel_server: Actor | None = None
-        """The life that was last asked for its channel."""
+        """The life of the server that was last asked for its channel. It is asked again if the channel breaks."""
         self.answered_at = time.monotonic()
 
     def send(self, request: bytes) -> Message:
@@ -62,13 +63,13 @@ class Link:
             self._channel = connect(address)
 
     def _through_channel(self, channel: Connection, request: bytes) -> memoryview | None:
-        """None if Ray must take over."""
+        """None if the channel broke, and Ray must carry the request."""
         answer = None
         try:
             channel.send(request)
             answer = self._wait_for_answer(channel)
         finally:
-            # Also after an interrupt. Otherwise a late answer would be taken for that of the next request.
+            # Close it after an interrupt too. Otherwise the late answer would be taken for that of the next request.
             if answer is None:
                 self._channel = None
                 self._channel_server = None
@@ -76,10 +77,10 @@ class Link:
         return answer
 
     def _wait_for_answer(self, channel: Connection) -> memoryview | None:
-        sent_at = looked_at = time.monotonic()
+        sent_at = checked_at = time.monotonic()
         while True:
             try:
-                if answers := channel.receive(_LOOK_EVERY_S):
+                if answers := channel.receive(_CHECK_EVERY_S):
                     return answers[0]
             except EOFError:
                 return None
@@ -87,13 +88,16 @@ class Link:
             if now - sent_at > self._timeout_s:
                 raise self._out_of_reach()
             # The socket of a dead server stays open if a child of that process holds it too.
-            if now - looked_at >= _LOOK_EVERY_S:
-                looked_at = now
+            if now - checked_at >= _CHECK_EVERY_S:
+                checked_at = now
                 if self._name.find() != self._channel_server:
                     return None
 
     def call(self, method: str, *arguments: object) -> Any:
-        """Calls the server through Ray, and each new life of it again. The learner's budget of restarts bounds that."""
+        """Calls the server through Ray, and repeats the call on each replacement.
+
+        Each replacement gets the whole timeout. The learner's limit on restarts bounds the total.
+        """
         server = self._server
         last_tried = None
         deadline = time.monotonic() + self._timeout_s

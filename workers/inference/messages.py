@@ -42,8 +42,8 @@ class Request:
     info: Nest
     worker_index: int
     timestep: int
-    needed: int
-    """The snapshot that the server must have before it answers."""
+    min_snapshot: int
+    """The snapshot version that the server must have reached before it answers."""
     away_s: float
     """How long ago the worker got its last answer."""
 
@@ -54,9 +54,13 @@ _Reader = Callable[[Message, int, list[Nest]], Nest]
 
 @dataclass(slots=True)
 class _Layout:
+    """How to read all the messages with the same nesting, dtypes and shapes."""
+
     label: Any
+    """A request's policy name and `explore`. An answer has none."""
     read: _Reader
     raw_size: int
+    """The bytes of all the raw arrays."""
     row_type: str
     """It is equal for messages whose rows can be joined without changing a dtype."""
 
@@ -71,20 +75,24 @@ def _dump_layout(label: Hashable, structure: Structure, *arrays: tuple[DType, tu
 def _load_layout(pickled: bytes) -> _Layout:
     label, structure, arrays = pickle.loads(pickled)
     readers: list[_Reader] = []
+    row_types: list[tuple[DType, tuple[int, ...]] | None] = []
     offset = 0
     for array in arrays:
         if array is None:
             readers.append(lambda message, start, pickled: pickled.pop())
+            row_types.append(None)
             continue
         dtype, shape = array
-        readers.append(_array_reader(np.dtype(dtype.str), shape, offset))  # NumPy's own instance of the dtype.
+        # An unpickled dtype is a copy. The collectors' fast paths compare dtypes by identity, so use NumPy's own.
+        readers.append(_array_reader(np.dtype(dtype.str), shape, offset))
         offset += dtype.itemsize * math.prod(shape)
-    rows = [array and (array[0], array[1][1:]) for array in arrays]
-    return _Layout(label, _nest_reader(structure, iter(readers)), offset, repr((structure, rows)))
+        row_types.append((dtype, shape[1:]))
+    read = _nest_reader(structure, iter(readers))
+    return _Layout(label, read, raw_size=offset, row_type=repr((structure, row_types)))
 
 
 def _array_reader(dtype: DType, shape: tuple[int, ...], offset: int) -> _Reader:
-    """It gives copies, which are writable and aligned."""
+    """The reader copies, since a view of the message would be read-only and perhaps unaligned."""
     return lambda message, start, pickled: ndarray(shape, dtype, message, start + offset).copy()
 
 
@@ -104,6 +112,7 @@ def _nest_reader(structure: Structure, leaves: Iterator[_Reader]) -> _Reader:
 
 
 def _encode(header: bytes, label: Hashable, structure: Structure, leaves: Sequence[Nest], attachment: object) -> bytes:
+    """`attachment` is pickled whole, and is no part of the layout."""
     arrays: list[tuple[DType, tuple[int, ...]] | None] = []
     pieces = []
     others = []
@@ -151,7 +160,7 @@ def flatten_parts(parts: Sequence[Nest]) -> tuple[list[Nest], Structure]:
 
 
 def write_request(request: Request) -> bytes:
-    header = _REQUEST.pack(request.worker_index, request.timestep, request.needed, request.away_s)
+    header = _REQUEST.pack(request.worker_index, request.timestep, request.min_snapshot, request.away_s)
     leaves, structure = flatten_parts(request.inputs)
     return _encode(header, (request.policy_name, request.explore), structure, leaves, request.info)
 

@@ -47,7 +47,8 @@ class ParameterServer:
         """
         snapshot = copy.deepcopy(weights)
         with self._lock:
-            newest = self._weights.get((spec_id, policy_id), VersionedWeights(-1, None)).version
+            earlier = self._weights.get((spec_id, policy_id))
+            newest = earlier.version if earlier else -1
             version = newest + 1 if version is None else whole_number("version", version, 0)
             if version <= newest:
                 raise OptionError(f"version must rise: {policy_id!r} of {spec_id!r} is at {newest}, and got {version}.")
@@ -73,8 +74,8 @@ class ParameterServer:
         return self._connector_states.get((spec_id, policy_id))
 
 
-class _Lazy(NamedTuple):
-    """The content of a part that has never been serialized."""
+class _LazyContent(NamedTuple):
+    """Fits a value in this process to the `Serialized` protocol. `get` is called only if the part is loaded."""
 
     get: Callable[[], Nest]
 
@@ -101,7 +102,7 @@ class ParameterReader:
             CONNECTORS: partial(self._call, "get_connector_state"),
         }
         policy_id = self._member.policy_id
-        return Snapshot(newest, {(kind, policy_id): Part(newest, _Lazy(get)) for kind, get in getters.items()})
+        return Snapshot(newest, {(kind, policy_id): Part(newest, _LazyContent(get)) for kind, get in getters.items()})
 
     def _call(self, method: str, *arguments: object) -> Any:
         target = getattr(self._server, method)

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from headrace.core.errors import HeadraceError
 from headrace.core.interfaces import Policy, Serialized, Snapshot, WeightsReader
 from headrace.policies.calling import PolicyCaller, seed_policy
-from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.spec import PolicySpec
 from headrace.policies.storage.policy_map import PolicyMap
 
@@ -38,19 +37,27 @@ class PolicySource(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Built:
+class _BuiltPolicy:
     key: str
-    """In the PolicyMap, and so in a checkpoint."""
+    """Its id in the PolicyMap and in a checkpoint."""
     source: PolicySource
     snapshot_version: int = -1
+    """The last snapshot that it loaded."""
     weights_version: int = -1
+    """What its answers report."""
     connector_state: Serialized | None = None
 
 
-class ServedPolicies(Mapping[str, Policy]):
-    """Any thread may set `sources` or call `remove`. For all else threads take turns, so no weights change in a pass.
+class _ActivePolicy(NamedTuple):
+    built: _BuiltPolicy
+    caller: PolicyCaller
 
-    As a mapping it gives the policies that are built, as they are to be saved.
+
+class ServedPolicies(Mapping[str, Policy]):
+    """Builds each policy when it first plays, and loads newer weights before each pass.
+
+    Any thread may set `sources` or call `remove`. The other methods need the lock of `ForwardPasses`, so that no
+    weights change during a pass. As a mapping it holds the built policies, for `save_policies`.
     """
 
     def __init__(self, device: str | None, capacity: int, seed: int) -> None:
@@ -63,9 +70,9 @@ class ServedPolicies(Mapping[str, Policy]):
         self._policies.is_internal = True
         self._config = {} if device is None else {"device": device}
         self._seeds = itertools.count(seed)
-        self._built: dict[MemberId, _Built] = {}
+        self._built: dict[MemberId, _BuiltPolicy] = {}
         self._ids_by_key: dict[str, MemberId] = {}
-        self._active: tuple[_Built, PolicyCaller] | None = None
+        self._active: _ActivePolicy | None = None
         """The policy of the last pass. It stays pinned in memory, so that the next pass need not look it up."""
 
     def remove(self, member: MemberId) -> None:
@@ -84,11 +91,13 @@ class ServedPolicies(Mapping[str, Policy]):
             built = None
         # Read the weights first, so that a policy without any is never built.
         newer = source.weights.newer_than(built.snapshot_version if built else -1)
-        built = built or self._build(member, source)
-        if self._active is None or self._active[0] is not built:
+        if built is None:
+            built = self._build(member, source)
+        if self._active is None or self._active.built is not built:
             self._deactivate()
-            self._active = built, PolicyCaller(self._policies.pin(built.key))
-        caller = self._active[1]
+            policy = self._policies.pin(built.key)
+            self._active = _ActivePolicy(built, PolicyCaller(policy))
+        caller = self._active.caller
         if newer:
             self._load(built, caller.policy, newer)
         return caller, built.weights_version
@@ -96,23 +105,23 @@ class ServedPolicies(Mapping[str, Policy]):
     def _deactivate(self) -> None:
         if active := self._active:
             self._active = None
-            self._policies.unpin(active[0].key)
+            self._policies.unpin(active.built.key)
 
-    def _build(self, member: MemberId, source: PolicySource) -> _Built:
+    def _build(self, member: MemberId, source: PolicySource) -> _BuiltPolicy:
         self._deactivate()
         key = member.policy_id
-        while key in self._ids_by_key:
+        while key in self._ids_by_key:  # Two strategies may have members with the same id.
             key = f"{member.strategy_id}.{key}"
         spec = source.spec()
         config = {**(spec.config or {}), **self._config}
         policy = self._policies.create_policy(key, spec.policy_class, spec.observation_space, spec.action_space, config)
         # With the config's own seed, all members of all servers would draw the same numbers.
         seed_policy(policy, next(self._seeds) % 2**32)
-        self._built[member] = _Built(key, source)
+        self._built[member] = _BuiltPolicy(key, source)
         self._ids_by_key[key] = member
         return self._built[member]
 
-    def _load(self, built: _Built, policy: Policy, newer: Snapshot) -> None:
+    def _load(self, built: _BuiltPolicy, policy: Policy, newer: Snapshot) -> None:
         parts = {kind: part.content for (kind, _), part in newer.parts.items()}
         built.snapshot_version = -1  # If the load fails halfway, the next one starts from scratch.
         if WEIGHTS in parts:
@@ -135,7 +144,7 @@ class ServedPolicies(Mapping[str, Policy]):
             del self._policies[built.key]
 
     def build_all(self) -> None:
-        """Also builds the policies that have weights, but have not played yet."""
+        """Builds the policies that have weights but have not played yet."""
         self._free_removed()
         for member, source in list(self.sources.items()):
             if member not in self._built or self._built[member].source is not source:
@@ -146,11 +155,11 @@ class ServedPolicies(Mapping[str, Policy]):
         """A policy on its newest weights and connector statistics."""
         member = self._ids_by_key[key]
         caller, _ = self.activate(member)
-        connectors = connectors_of(caller.policy)
         serialized = self._built[member].connector_state
-        state = serialized.load() if connectors and serialized else None
-        if connectors and state is not None:
-            connectors.set_state(state)
+        if caller.connectors and serialized:
+            state = serialized.load()
+            if state is not None:
+                caller.connectors.set_state(state)
         return caller.policy
 
     def __iter__(self) -> Iterator[str]:

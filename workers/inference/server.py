@@ -25,7 +25,7 @@ from headrace.workers.inference.served_policies import MemberId, PolicySource, S
 
 
 class _KnownStrategy(NamedTuple):
-    """What follows from the `policy_spec` with which a strategy first came."""
+    """What the server keeps of a strategy, from the first call that named it."""
 
     given_spec: PolicySpec
     spec: PolicySpec
@@ -33,18 +33,23 @@ class _KnownStrategy(NamedTuple):
     obs_reader: ObsReader
 
 
-def _differ(first: PolicySpec, second: PolicySpec) -> bool:
+def _specs_differ(first: PolicySpec, second: PolicySpec) -> bool:
     if first is second:
         return False
-    return _outline([first.policy_class, first.config or {}]) != _outline([second.policy_class, second.config or {}])
+    if _comparable(first.policy_class) != _comparable(second.policy_class):
+        return True
+    return _comparable(first.config or {}) != _comparable(second.config or {})
 
 
-def _outline(value: object) -> object:
-    """What stays equal through a pickle, as in each call of an actor: plain data, and the names of all else."""
+def _comparable(value: object) -> object:
+    """Keeps plain data, and replaces any other object with its name or that of its class.
+
+    An actor gets a new copy of the spec with each call, and copies of most objects do not compare equal.
+    """
     if isinstance(value, dict):
-        return {key: _outline(item) for key, item in value.items()}
+        return {key: _comparable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_outline(item) for item in value]
+        return [_comparable(item) for item in value]
     if isinstance(value, str | int | float | None):
         return repr(value)
     return name_of(value if is_nameable(value) else type(value))
@@ -104,7 +109,9 @@ class RayInferenceWorkerSet(Closing):
         seed = secrets.randbits(32) if seed is None else whole_number("seed", seed, 0)
         self.agent_id = agent_id
         self.governed_agents = None if governed_agents is None else list(governed_agents)
-        self._spaces = None if observation_space is None or action_space is None else (observation_space, action_space)
+        self._spaces: tuple[Space, Space] | None = None
+        if observation_space is not None and action_space is not None:
+            self._spaces = observation_space, action_space
         self._random = np.random.default_rng(seed)
         self._strategies: dict[Agent, StrategySpec] = {}
         self._known: dict[str, _KnownStrategy] = {}
@@ -171,36 +178,39 @@ class RayInferenceWorkerSet(Closing):
             raise UnknownStrategyError(f"runtime_config['strategy_specs'] has no strategy for agent {agent!r}.")
         if not isinstance(strategy, StrategySpec) or not (strategy.policy_spec and strategy.policy_spec.policy_class):
             raise OptionTypeError(f"Agent {agent!r} needs a StrategySpec whose policy_spec has a class: {strategy!r}.")
-        known = self._known.get(strategy.id) or self._learn(strategy.id, strategy.policy_spec)
-        if agent in given and _differ(known.given_spec, strategy.policy_spec):
+        known = self._known.get(strategy.id)
+        if known is None:
+            known = self._add_strategy(strategy.id, strategy.policy_spec)
+        if agent in given and _specs_differ(known.given_spec, strategy.policy_spec):
             raise OptionError(
                 f"Strategy {strategy.id!r} came with another policy_spec before, and its members are built from that. "
                 "Give the new one another id."
             )
         inputs = read_frame(frame, known.obs_reader, known.spec.action_space)
-        split = SplitFrame(inputs, strategy, not frame.meta_data.get("evaluate", False), self._random)
+        explore = not frame.meta_data.get("evaluate", False)
+        split = SplitFrame(inputs, strategy, explore, self._random)
         for query in split.queries:
-            self._add(query.member)
+            self._add_member(query.member)
         self._strategies[agent] = strategy
         self._passes.count("check_s", time.monotonic() - began_at)
         return split
 
-    def _learn(self, strategy_id: str, given_spec: PolicySpec) -> _KnownStrategy:
+    def _add_strategy(self, strategy_id: str, given_spec: PolicySpec) -> _KnownStrategy:
         if self._spaces is None and (given_spec.observation_space is None or given_spec.action_space is None):
             raise OptionError(
                 f"The policy_spec of strategy {strategy_id!r} lacks a space. Give it both, or give the server both "
                 "observation_space and action_space."
             )
         spec = building.spec_for(given_spec, None, self._spaces)
-        # Connectors run with the caller, so the observations that come are those that they give.
+        # The caller runs the connectors, so its observations are in the space of their output.
         _, observation_space, _ = connectors_for(spec)
         return self._known.setdefault(strategy_id, _KnownStrategy(given_spec, spec, ObsReader(observation_space)))
 
-    def _add(self, member: MemberId) -> None:
+    def _add_member(self, member: MemberId) -> None:
         if member not in self._policies.sources:
             spec = self._known[member.strategy_id].spec
             reader = ParameterReader(self._parameter_server, member, self._timeout_s)
-            # Of two threads that get here at once, the second must not have the member built again.
+            # Two threads may get here at once. Replacing the first one's source would build the member again.
             self._policies.sources.setdefault(member, PolicySource(lambda: spec, reader))
 
     def stats(self) -> dict[str, float]:
@@ -228,7 +238,7 @@ class RayInferenceWorkerSet(Closing):
         self._batcher.check_open()
         for strategy in list(self._strategies.values()):
             for policy_id in strategy.policy_ids:
-                self._add(MemberId(strategy.id, policy_id))
+                self._add_member(MemberId(strategy.id, policy_id))
         self._passes.save(model_dir)
 
     def shutdown(self) -> None:

@@ -49,7 +49,7 @@ class ServerSettings(NamedTuple):
     context: WorkerContext
 
 
-class _Registered:
+class _RegisteredPolicy:
     """A policy as the learner has described it."""
 
     def __init__(self, name: str, spec: Serialized) -> None:
@@ -57,14 +57,17 @@ class _Registered:
         self.weights = MemoryChannel()
         self._spec = spec
         self._plain_row_type: str | None = None
-        """That of a request whose observations were one array, just as the space has it. Others like it are too."""
+        """The row type of a request whose `obs` was one array with the space's dtype and shape.
+
+        Later requests of that row type need no check of their `obs`.
+        """
 
     def source(self) -> PolicySource:
         return PolicySource(self._spec.load, self.weights)
 
     @cached_property
     def _spaces(self) -> tuple[Space, ObsReader, Space]:
-        """Connectors run in the workers, so the observation space is the one that they give."""
+        """The observation space, its reader and the action space. The first is that of the connectors' output."""
         spec = self._spec.load()
         _, observation_space, _ = connectors_for(spec)
         return observation_space, ObsReader(observation_space), spec.action_space
@@ -94,7 +97,10 @@ def _answer_to(query: Query) -> bytes:
 
 
 class ChannelInbox:
-    """The requests on the local channel. A worker has at most one unanswered, which bounds what either end holds."""
+    """Makes jobs of the requests on the local channel, and sends their answers.
+
+    A worker has at most one request unanswered, which bounds the memory of both ends.
+    """
 
     def __init__(
         self, listener: Listener, read: Callable[[memoryview], tuple[Query, float]], count_error: Callable[[], None]
@@ -103,16 +109,16 @@ class ChannelInbox:
         self.address = listener.address
         self.num_requests = 0
         self._listener = listener
-        self._read = read
+        self._read_request = read
         self._count_error = count_error
 
     def poll(self, timeout_s: float) -> list[Job[list[Query]]]:
         jobs = []
         for connection, message in self._listener.poll(timeout_s):
             try:
-                query, away_s = self._read(message)
+                query, away_s = self._read_request(message)
             except Exception as error:
-                self._refuse(connection, error)
+                self._send_error(connection, error)
             else:
                 jobs.append(Job(query.count, [query], partial(self._answer, connection, query), away_s))
         return jobs
@@ -124,9 +130,9 @@ class ChannelInbox:
                 raise failure
             connection.send(_answer_to(query))
         except Exception as error:
-            self._refuse(connection, error)
+            self._send_error(connection, error)
 
-    def _refuse(self, connection: Connection, error: Exception) -> None:
+    def _send_error(self, connection: Connection, error: Exception) -> None:
         self._count_error()
         connection.send(messages.write_failure("".join(traceback.format_exception(error))))
 
@@ -144,23 +150,26 @@ class StreamServer:
         sys.path += [path for path in settings.import_paths if path not in sys.path]
         set_for_process(settings.context)
         config = settings.config
-        self._seed = int(np.random.SeedSequence([settings.entropy, life, index]).generate_state(1)[0])
+        seeds = np.random.SeedSequence([settings.entropy, life, index])
+        self._seed = int(seeds.generate_state(1)[0])
         # Longer than the learner waits, so that a stuck server is replaced before it fails a request.
         self._timeout_s = 2 * config.inference_timeout_s + config.worker_start_timeout_s
         self._num_callers = settings.num_callers
         self._first_timesteps: dict[int, int] = {}
-        self._registered: dict[str, _Registered] = {}
+        """By worker index, the timestep of its first request to this server."""
+        self._registered: dict[str, _RegisteredPolicy] = {}
         self._version = -1
-        """Of the last snapshot that the learner sent."""
+        """The version of the last snapshot that the learner sent."""
         self._updated = threading.Condition()
         self._warm_up: Future[None] | None = None
         self._is_ready = False
         self._drawing_states_since: float | None = None
+        """When the running call of `initial_states` began. The learner takes a long one for a hang, as with a pass."""
         self._policies = ServedPolicies(config.inference_device, settings.capacity, self._seed)
         self._passes = ForwardPasses(self._policies)
         listener = listen() if config.transport == "auto" else None
         count_error = partial(self._passes.count, "num_errors")
-        self._inbox = ChannelInbox(listener, self._read, count_error) if listener else None
+        self._inbox = ChannelInbox(listener, self._read_request, count_error) if listener else None
         self._batcher = Batcher(
             self._passes.run,
             config.inference_max_batch_size,
@@ -181,24 +190,26 @@ class StreamServer:
         if self._batcher.failure:
             raise self._batcher.failure
         if snapshot:
-            self._take(snapshot, specs)
-            self._warm_up = self._warm_up or in_background(self._build_first_policy)
+            self._apply_update(snapshot, specs)
+            if self._warm_up is None:
+                self._warm_up = in_background(self._build_first_policy)
         with self._updated:
             if snapshot:
                 self._version = snapshot.version
-            # It serves only once the learner knows that it is ready, since only from then on is silence a fault.
+            # Requests wait for the reply that says "ready", since the learner looks for hangs only after that reply.
             if self._warm_up and self._warm_up.done():
                 self._warm_up.result()
                 self._is_ready = True
             self._updated.notify_all()
         busy_since = self._drawing_states_since or self._batcher.busy_since
-        return Health(self._is_ready, self._passes.stats()["num_forward_passes"] > 0, busy_since)
+        has_answered = self._passes.stats()["num_forward_passes"] > 0
+        return Health(self._is_ready, has_answered, busy_since)
 
-    def _take(self, snapshot: Snapshot, specs: Mapping[str, Serialized | None]) -> None:
+    def _apply_update(self, snapshot: Snapshot, specs: Mapping[str, Serialized | None]) -> None:
         added = {}
         for name, spec in specs.items():
             if spec is not None:
-                added[name] = _Registered(name, spec)
+                added[name] = _RegisteredPolicy(name, spec)
             elif removed := self._registered.pop(name, None):
                 self._policies.remove(removed.member)
         parts_by_policy: dict[str, dict[PartKey, Part]] = {}
@@ -207,39 +218,40 @@ class StreamServer:
         for name, parts in parts_by_policy.items():
             if policy := added.get(name) or self._registered.get(name):
                 policy.weights.publish(Snapshot(snapshot.version, parts))
-        # Only now that they have their weights may a pass find the new policies.
+        # Register the new policies last, so that no pass finds one without weights.
         for name, policy in added.items():
             self._policies.sources[policy.member] = policy.source()
             self._registered[name] = policy
 
     def _build_first_policy(self) -> None:
-        """The first policy may import a framework, which counts as starting, and not as a pass that hangs."""
+        """Builds one policy before the server is ready, so that a slow import is not taken for a pass that hangs."""
         with self._passes.lock:
             for policy in list(self._registered.values())[:1]:
                 self._policies.activate(policy.member)
-        seed_global_generators([self._seed], 0)  # Only now, since the policy's constructor may seed all servers alike.
+        # Seed afterwards, since the policy's constructor may have given all servers the same seed.
+        seed_global_generators([self._seed], 0)
 
     # The workers' calls
 
-    def _wait_until_ready(self, needed: int) -> None:
+    def _wait_until_ready(self, min_snapshot: int) -> None:
         """A worker may hear of a broadcast or of a new policy before this server does."""
-        if self._is_ready and self._version >= needed:
+        if self._is_ready and self._version >= min_snapshot:
             return
         with self._updated:
-            if not self._updated.wait_for(lambda: self._is_ready and self._version >= needed, self._timeout_s):
+            if not self._updated.wait_for(lambda: self._is_ready and self._version >= min_snapshot, self._timeout_s):
                 raise ResourceError(f"The server did not get the learner's policies in {self._timeout_s:g} s.")
 
-    def _policy(self, name: str) -> _Registered:
+    def _policy(self, name: str) -> _RegisteredPolicy:
         policy = self._registered.get(name)
         if policy is None:
             raise NoWeightsError(f"No weights are published for policy {name!r}.")
         return policy
 
-    def _read(self, message: messages.Message) -> tuple[Query, float]:
+    def _read_request(self, message: messages.Message) -> tuple[Query, float]:
         """Returns the request's query, and how long its worker was away."""
         began_at = time.monotonic()
         request, row_type = messages.read_request(message)
-        self._wait_until_ready(request.needed)
+        self._wait_until_ready(request.min_snapshot)
         if request.worker_index not in self._first_timesteps:
             self._note_first_timestep(request.worker_index, request.timestep)
         query = self._policy(request.policy_name).query(request, row_type)
@@ -247,7 +259,10 @@ class StreamServer:
         return query, request.away_s
 
     def _note_first_timestep(self, worker_index: int, timestep: int) -> None:
-        """The policies' timestep goes on from all workers' earlier rows. A worker yet to call counts as the average."""
+        """Estimates the steps taken before this server started, so that a policy's `timestep` survives a restart.
+
+        It is the sum over the workers. One that has not called yet counts as the average of the others.
+        """
         if len(self._first_timesteps) < self._num_callers:
             self._first_timesteps[worker_index] = timestep
             known = list(self._first_timesteps.values())
@@ -257,7 +272,7 @@ class StreamServer:
     def answer(self, request: bytes) -> bytes:
         """One request, through Ray."""
         with self._passes.counting_errors():
-            query, away_s = self._read(request)
+            query, away_s = self._read_request(request)
             self._batcher.submit(query.count, [query], self._timeout_s, away_s)
             return _answer_to(query)
 
@@ -265,9 +280,9 @@ class StreamServer:
         """Where a worker on that node can reach the server other than through Ray."""
         return self._inbox.address if self._inbox and node == this_node() else None
 
-    def initial_states(self, name: str, count: int, needed: int) -> bytes:
+    def initial_states(self, name: str, count: int, min_snapshot: int) -> bytes:
         """The pickle of a list of states, of one row each."""
-        self._wait_until_ready(needed)
+        self._wait_until_ready(min_snapshot)
         with self._passes.counting_errors(), self._passes.lock:
             self._batcher.check_open()
             self._drawing_states_since = time.monotonic()
