@@ -341,7 +341,8 @@ def test_a_request_waits_for_the_weights_that_its_worker_has_heard_of(small):
     assert set(last["actions"]) == {1}
 
 
-def test_envs_on_threads_step_while_the_request_of_others_is_under_way(ray_cluster, tmp_path):
+@pytest.mark.parametrize("stepping", ["threads", "processes"])
+def test_envs_step_while_the_request_of_others_is_under_way(ray_cluster, tmp_path, stepping):
     class Env(CountingEnv):
         """Env 0 ends a step only once a pass is waiting for it."""
 
@@ -363,7 +364,7 @@ def test_envs_on_threads_step_while_the_request_of_others_is_under_way(ray_clust
                 eventually((tmp_path / "stepped").exists)
             return super().compute_actions(obs, state, **options)
 
-    options = {"num_workers": 1, "num_envs_per_worker": 2, "env_stepping": "threads", **SMALL}
+    options = {"num_workers": 1, "num_envs_per_worker": 2, "env_stepping": stepping, **SMALL}
     with headrace.sample_stream(Env, Waiting, **options) as stream:
         read_until(stream, lambda _: (tmp_path / "stepped").exists())
         stream.next_batch(timeout=60)
