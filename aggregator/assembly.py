@@ -225,8 +225,10 @@ class Assembler:
     def fill(self) -> Plan | None:
         """The open plan once it is full, or None until more has arrived. It stays open until `finish`."""
         while not self._is_full():
-            if self._mixer and self._replay_if_owed():
-                continue
+            if self._mixer:
+                self._replay_what_is_owed(self._size)
+                if self._is_full():
+                    break
             self._store_used_up()
             if not self._arrivals:
                 return None
@@ -269,19 +271,18 @@ class Assembler:
         if start > piece.start:
             arrival.waiting[:1] = [piece.between(start, piece.stop), piece.between(piece.start, start)]
 
-    def _replay_if_owed(self) -> bool:
-        """Plans one replayed item if the mixer owes one, or ends the plan if that would pass the ceiling."""
-        if self._mixer is None:
-            return False
-        item = self._mixer.item_owed()
-        if item is None:
-            return False
-        if self._ceiling is not None and self._open.rows + item.rows > self._ceiling:
-            self._open.is_at_ceiling = True
-        else:
-            self._mixer.note_replayed(item.steps)
-            self._append(item)
-        return True
+    def _replay_what_is_owed(self, size: float) -> None:
+        """Plans the replayed items that the mixer owes, until the plan has `size` steps or is at the ceiling."""
+        mixer = self._mixer
+        plan = self._open
+        while mixer and plan.steps < size and not plan.is_at_ceiling:
+            item = mixer.item_owed()
+            if item is None:
+                return
+            if self._ceiling is not None and plan.rows + item.rows > self._ceiling:
+                plan.is_at_ceiling = True
+            else:
+                mixer.note_replayed(self._append(item))
 
     def _take(self, arrival: _Arrival, piece: Items, stop: int) -> None:
         """Plans the items of a waiting piece up to `stop`, as far as they fit under the ceiling."""
@@ -380,12 +381,9 @@ class Assembler:
                 self._fair_shuffle.note_taken(item.steps)
 
     def _take_urgent(self, arrival: _Arrival, piece: Items) -> None:
-        def has_room() -> bool:
-            return not (self._open.is_at_ceiling if self.is_ragged else self._is_full())
-
-        while has_room() and self._replay_if_owed():
-            pass
-        if has_room():
+        size = math.inf if self.is_ragged else self._size
+        self._replay_what_is_owed(size)
+        if self._open.steps < size and not self._open.is_at_ceiling:
             stop = piece.stop if self.is_ragged else piece.stop_reaching(self._size - self._open.steps)
             self._take(arrival, piece, stop)
 

@@ -178,7 +178,7 @@ class BatchQueue:
         if not self._queued or self._queued[0].batch is None:
             return None
         plan = self._queued[0].plan
-        self._ledger.deliver(plan.items, self.version, waited_s)
+        self._ledger.deliver([piece for _, piece in plan.fresh], plan.steps, self.version, waited_s)
         self.fragments_taken += plan.num_fragments
         self._schedule.note_delivery(self._progress(plan))
         if self._pacer:

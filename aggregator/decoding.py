@@ -73,14 +73,15 @@ def decode(
     by_policy: dict[str | None, _PolicyShare] = {}
     for some, origin in zip(items, _origins, strict=False):
         for policy in some.policies:
-            packed_range = policy.packed_range(some.start, some.stop)
-            packed, start, stop = packed_range
+            start = policy.item_offsets[some.start]
+            stop = policy.item_offsets[some.stop]
             if start == stop:
                 continue
-            if policy.policy_id not in by_policy:
-                by_policy[policy.policy_id] = _PolicyShare([], [], [], [])
-            share = by_policy[policy.policy_id]
-            share.packed_ranges.append(packed_range)
+            share = by_policy.get(policy.policy_id)
+            if share is None:
+                share = by_policy[policy.policy_id] = _PolicyShare([], [], [], [])
+            packed = policy.packed
+            share.packed_ranges.append((packed, start, stop))
             share.versions.append(policy.versions[packed.offsets[start] : packed.offsets[stop]])
             share.replayed.append(some.replayed)
             share.origins.append(origin)

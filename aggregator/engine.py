@@ -284,8 +284,8 @@ class Engine:
                     self._lock.wait(min(left_s, _TICK_S))
                     continue
             with self._using_source:
-                self._step()
-                self._assemble()
+                if self._step():
+                    self._assemble()
             has_tried = True
 
     def give_back(self, taken: Queued) -> None:

@@ -101,13 +101,13 @@ class Ledger:
                 self._episodes_without_steps,
             )
 
-    def deliver(self, items: Sequence[Items], version: int, waited: float) -> None:
+    def deliver(self, fresh: Sequence[Items], steps: int, version: int, waited: float) -> None:
+        """Counts a batch of so many `steps`. Those that are not among the `fresh` items are replayed."""
+        num_fresh = fresh_steps(fresh)
+        self.counts["num_steps_delivered"] += num_fresh
+        self.counts["num_steps_replayed"] += steps - num_fresh
         versions = []
-        for piece in items:
-            if piece.replayed:
-                self.counts["num_steps_replayed"] += piece.steps
-                continue
-            self.counts["num_steps_delivered"] += piece.steps
+        for piece in fresh:
             self._note_episodes(piece.ended_episodes())
             versions += piece.versions_with_lag()
             if self._stale_at and piece.oldest_version() != NEVER_STALE:
@@ -119,7 +119,7 @@ class Ledger:
         if self._first_batch_at is None:
             self._first_batch_at = self._clock()
             self._delivered_at_first = self.counts["num_steps_delivered"]
-            self._steps_in_first = fresh_steps(items)
+            self._steps_in_first = num_fresh
             self._first_wait = waited
 
     def _note_lags(self, versions: Array, current: int) -> None:

@@ -164,7 +164,7 @@ class ReplayRing:
         """One item, or None if there is none that may be drawn."""
         kept = self._kept
         recent = self._recent
-        if not (recent or (kept and self._share != 0)):
+        if not (recent.num_items or (kept.num_items and self._share != 0)):
             return None
         if self._share is None:
             place = self._random.randrange(kept.num_items + recent.num_items)

@@ -74,6 +74,8 @@ class Packed(NamedTuple):
 
 PackedRange: TypeAlias = tuple[Packed, int, int]
 """The sequences from a start up to a stop."""
+_Rows: TypeAlias = tuple[bytes, Sequence[Place], int, int]
+"""A payload and its places, with the first row and the end of a range along one axis."""
 
 
 def layout_for(parts: dict[str, Nest]) -> tuple[list[Array], Layout]:
@@ -132,39 +134,56 @@ def unpack(
     If `only` names some columns, the other leaves are None. `decode` is called for each large array.
     """
     layout = packed_ranges[0][0].layout
-    if any(packed.layout.text != layout.text for packed, _, _ in packed_ranges):
-        return _unpack_mixed(packed_ranges, only)
-    # By axis: for each PackedRange, its payload, its places and its rows.
-    pieces: list[list[tuple[bytes, Sequence[Place], int, int]]] = [[], [], []]
-    totals = [0, 0, 0]
+    by_step: list[_Rows] = []
+    by_sequence: list[_Rows] = []
+    by_ending: list[_Rows] = []
+    num_steps = num_sequences = num_endings = 0
+    # This is `Packed.row_ranges` written out, since a batch of replayed unrolls has a range for each of them.
     for packed, start, stop in packed_ranges:
-        for axis, (first, end) in enumerate(packed.row_ranges(start, stop)):
-            if first < end:
-                pieces[axis].append((packed.payload, packed.places, first, end))
-                totals[axis] += end - first
+        if packed.layout is not layout and packed.layout.text != layout.text:
+            return _unpack_mixed(packed_ranges, only)
+        payload = packed.payload
+        places = packed.places
+        finals = packed.final_offsets
+        first = packed.offsets[start]
+        end = packed.offsets[stop]
+        by_step.append((payload, places, first, end))
+        num_steps += end - first
+        by_sequence.append((payload, places, start, stop))
+        num_sequences += stop - start
+        if finals and finals[start] < finals[stop]:
+            by_ending.append((payload, places, finals[start], finals[stop]))
+            num_endings += finals[stop] - finals[start]
+    by_axis = (by_step, num_steps), (by_sequence, num_sequences), (by_ending, num_endings)
     arrays: list[Array | None] = []
     for position, leaf in enumerate(layout.leaves):
         if only is not None and leaf.name not in only:
             arrays.append(None)
             continue
-        size = leaf.row_bytes
-        shape = totals[leaf.axis], *leaf.shape
-        if size * shape[0] < _JOINED_BYTES:
-            raw_pieces = [
-                payload[place + first * size : place + end * size]
-                for payload, places, first, end in pieces[leaf.axis]
-                if type(place := places[position]) is int
-            ]
-            if len(raw_pieces) == len(pieces[leaf.axis]):
-                joined = bytearray().join(raw_pieces)
-                _check_size(len(joined), size * shape[0])
-                arrays.append(np.ndarray(shape, leaf.dtype, joined))
-                continue
+        sources, num_rows = by_axis[leaf.axis]
+        shape = (num_rows, *leaf.shape)
+        nbytes = num_rows * leaf.row_bytes
+        joined = _joined(sources, position, leaf.row_bytes) if nbytes < _JOINED_BYTES else None
+        if joined is not None:
+            _check_size(len(joined), nbytes)
+            arrays.append(np.ndarray(shape, leaf.dtype, joined))
+            continue
         array = empty(shape, leaf.dtype)
         decode(_jobs(packed_ranges, position, leaf, array))
         arrays.append(array)
     parts: dict[str, Nest] = nest.unflatten(layout.structure, arrays)
     return parts
+
+
+def _joined(sources: Sequence[_Rows], position: int, row_bytes: int) -> bytearray | None:
+    """The bytes of these rows of one leaf. None if any of them are compressed."""
+    pieces = []
+    for payload, places, first, end in sources:
+        place = places[position]
+        if type(place) is not int:
+            return None
+        pieces.append(payload[place + first * row_bytes : place + end * row_bytes])
+    return bytearray().join(pieces)
 
 
 def _unpack_mixed(packed_ranges: Sequence[PackedRange], only: Collection[str] | None) -> dict[str, Nest]:

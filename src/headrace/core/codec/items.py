@@ -88,7 +88,7 @@ class Items(NamedTuple):
         return sum([policy.packed.raw_bytes for policy in self.policies])
 
     def between(self, start: int, stop: int) -> "Items":
-        return Items(start, stop, *self[2:])
+        return tuple.__new__(Items, (start, stop) + self[2:])  # noqa: RUF005 - Twice as quick as the constructor.
 
     def singly(self) -> Iterator["Items"]:
         return (self.between(index, index + 1) for index in range(self.start, self.stop))
