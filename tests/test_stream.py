@@ -21,12 +21,13 @@ from gymnasium.vector import SyncVectorEnv
 import headrace
 from headrace import HeadraceError, MLPPolicy, SimpleAggregator, WorkerError, read_recording, sample_stream
 from headrace.aggregator.config import AggregatorConfig, AggregatorOptions
-from headrace.cluster import actors
+from headrace.cluster import hold
 from headrace.core import nest
 from headrace.core.codec import codec
 from headrace.stream import OutputOptions, StreamOptions
 from headrace.testing import CountingEnv, CountingPolicy
 from headrace.workers.config import WorkerConfig, WorkerOptions
+from headrace.workers.fleet.actor_fleet import ActorFleet
 from headrace.workers.set_config import SetConfig, SetOptions
 from tests.support import (
     Workers,
@@ -58,8 +59,6 @@ BAD = [
     ({"env": "CartPol-v1"}, "CartPol-v1"),
     ({"env": None}, "needs env"),
     ({"env": CountingEnv()}, "lambda"),
-    ({"env": lambda: 3}, "must return"),
-    ({"env": lambda: SyncVectorEnv([CountingEnv] * 2), "num_envs_per_worker": 3}, "num_envs_per_worker"),
     ({"policy": object()}, "compute_actions"),
     ({"deterministic": True}, "seed"),
     ({"deterministic": True, "seed": 0, "inference": "central"}, "central"),
@@ -67,13 +66,18 @@ BAD = [
     ({"num_workers": 0, "num_aggregation_workers": 1}, "num_aggregation_workers"),
     ({"output_max_rows_per_file": 5}, "output is not"),
     ({"output": "ftp2://nowhere"}, "ftp2"),
+    ({"max_train_batch_size": 10, "train_batch_size": 10}, "can never fit"),
+]
+BAD_FOR_THE_ENV = [
+    ({"env": lambda: 3}, "must return"),
+    ({"env": lambda: SyncVectorEnv([CountingEnv] * 2), "num_envs_per_worker": 3}, "num_envs_per_worker"),
     ({"policies": ["a"]}, "PettingZoo"),
 ]
 
 
 @pytest.fixture
 def no_ray(monkeypatch):
-    monkeypatch.setattr(actors, "hold_ray", lambda *_: pytest.fail("Ray was started"))
+    monkeypatch.setattr(hold, "_hold", lambda *_: pytest.fail("Ray was started"))
 
 
 @pytest.mark.parametrize(("options", "message"), BAD)
@@ -92,7 +96,27 @@ def test_no_workers_and_an_unpicklable_policy_are_named(no_ray):
         sample_stream(CountingEnv, policy)
 
 
-def test_an_env_that_cannot_be_made_is_reported_before_ray_starts(no_ray):
+@pytest.fixture
+def no_workers(monkeypatch):
+    monkeypatch.setattr(ActorFleet, "__init__", lambda *_: pytest.fail("Workers were started"))
+
+
+@pytest.mark.parametrize(("options", "message"), BAD_FOR_THE_ENV)
+def test_an_option_that_is_bad_for_the_env_is_named_before_workers_start_and_no_folder_stays(
+    no_workers, tmp_path, options, message
+):
+    with pytest.raises(HeadraceError, match=message) as raised:
+        sample_stream(**{"env": "CartPole-v1", "output": tmp_path / "new" / "folder"} | options)
+    assert isinstance(raised.value, ValueError | TypeError)
+    assert not list(tmp_path.iterdir())
+
+
+def test_replay_slots_that_only_a_vector_env_fills_are_enough(no_workers):
+    with pytest.raises(pytest.fail.Exception, match="Workers were started"):
+        sample_stream(lambda: SyncVectorEnv([CountingEnv] * 8), replay_proportion=1, replay_buffer_num_slots=2)
+
+
+def test_an_env_that_cannot_be_made_is_reported_before_workers_start(no_workers):
     with pytest.raises(WorkerError, match="ZeroDivisionError"):
         sample_stream(lambda: 1 / 0)
     release = threading.Event()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, TypedDict
 
 from headrace.cluster.addresses import check_address
+from headrace.core import limits
 from headrace.core.checks import flag, one_of, real_number, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.nest import Nest
@@ -76,7 +77,7 @@ class SetConfig:
         flag("wait_for_resources", self.wait_for_resources)
         one_of("transport", self.transport, ("auto", "ray"))
         one_of("inference", self.inference, ("local", "central"))
-        whole_number("num_inference_servers", self.num_inference_servers)
+        whole_number("num_inference_servers", self.num_inference_servers, maximum=limits.ACTORS)
         whole_number("inference_max_batch_size", self.inference_max_batch_size)
 
     def place(self) -> tuple[int, int]:

@@ -3,8 +3,8 @@
 import copy
 import itertools
 import os
-from collections.abc import Collection, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
 from typing import Any, Self
 
@@ -12,72 +12,88 @@ from headrace.cluster.environment import import_ray
 from headrace.core import limits
 from headrace.core.checks import flag, whole_number
 from headrace.core.closing import Closing
-from headrace.core.errors import ClosedError, OptionError, SampleTimeoutError
-from headrace.core.interfaces import Actor, BatchT, FleetOwner
+from headrace.core.errors import ClosedError, HeadraceError, OptionError, SampleTimeoutError
+from headrace.core.interfaces import Actor, BatchT, FleetOwner, FleetSpec
 from headrace.core.process.interrupts import deferred_signals
 from headrace.core.process.lifetime import Lifetime
+from headrace.policies import building, cloning
 from headrace.policies.calling import validate_policy_id
 from headrace.policies.spec import PolicyLike, PolicySpec
 from headrace.workers.envs.access import Call, Setting, Undo, check_name
+from headrace.workers.envs.env_info import EnvInfo
 from headrace.workers.fleet.connector_sync import AllGather, gather_with_torch
 from headrace.workers.fleet.fleet import BaseFleet, InlineFleet
 from headrace.workers.fleet.local_worker import LocalWorker
-from headrace.workers.fleet.recipe import FleetRecipe
+from headrace.workers.fleet.recipe import FleetPlan, check_total_envs
 from headrace.workers.league.editor import LeagueEditor
 from headrace.workers.league.policy_mapping import MappingFunction
 
 
-def check_total_envs(num_workers: int, envs_per_worker: int) -> None:
-    total = num_workers * envs_per_worker
-    if total > limits.ENVS:
-        raise OptionError(
-            f"num_workers={num_workers:,} with {envs_per_worker:,} envs each makes {total:,} envs, and the limit is "
-            f"{limits.ENVS:,}. Lower num_workers or num_envs_per_worker."
-        )
+def _passes_without_env(plan: FleetPlan, check_spec: Callable[[FleetSpec], None]) -> bool:
+    """Whether the options pass their checks, as far as can be told before the env is made.
+
+    A failure is not raised here, since the checks run again with the env. Only then is the verdict final: a vector env
+    may fill replay slots that would be too small for one env.
+    """
+    config = plan.worker
+    try:
+        env_info = config.declared_env_info() or EnvInfo(config.num_envs or 1, spaces={})
+        check_spec(plan.recipe_for(env_info).spec)
+        if building.is_instance(config.policy):
+            torch_policy = cloning.as_torch_policy(config.policy)
+            if not (torch_policy and torch_policy.compiles):  # Of that, workers get only the exported graph.
+                cloning.clone_factory(config.policy)
+    except HeadraceError:
+        return False
+    return True
 
 
-def _start_ray_early(recipe: FleetRecipe, until: ExitStack) -> None:
-    if recipe.num_workers:
-        import_ray()
-        from headrace.cluster.hold import starting_ray
+def _starting_ray(plan: FleetPlan, held_until: ExitStack) -> AbstractContextManager[None]:
+    import_ray()
+    from headrace.cluster.hold import starting_ray
 
-        until.enter_context(starting_ray(recipe.settings.address, recipe.num_cpus))
+    return starting_ray(plan.settings.address, plan.num_cpus, held_until)
+
+
+def _fleet_class(num_workers: int) -> type[BaseFleet]:
+    if not num_workers:
+        return InlineFleet  # Ray is then never imported.
+    import_ray()
+    from headrace.workers.fleet.actor_fleet import ActorFleet
+
+    return ActorFleet
 
 
 class BaseWorkerSet(Closing, FleetOwner[BatchT]):
     """All of `headrace.WorkerSet` but its constructor, which builds a recorder and so lives above this package."""
 
-    def __init__(self, recipe: FleetRecipe) -> None:
-        check_total_envs(recipe.num_workers, recipe.env_info.num_envs)
-        whole_number("num_inference_servers", recipe.settings.num_inference_servers, maximum=limits.ACTORS)
-        self.num_envs_per_worker = recipe.env_info.num_envs
-        self.rollout_fragment_length = recipe.worker.rollout_fragment_length
+    def __init__(self, plan: FleetPlan, check_spec: Callable[[FleetSpec], None] = lambda spec: None) -> None:
         self._closed = False
         self._setting_ids = itertools.count()
         self._fleet: BaseFleet
-        with ExitStack() as early_start, ExitStack() as cleanup:
-            start_ray = partial(_start_ray_early, recipe, early_start)
-            self._local: LocalWorker[BatchT] = cleanup.enter_context(closing(LocalWorker(recipe, start_ray)))
+        with ExitStack() as early_hold, ExitStack() as cleanup:
+            starts_ray_early = plan.num_workers and _passes_without_env(plan, check_spec)
+            with _starting_ray(plan, early_hold) if starts_ray_early else nullcontext():
+                recipe = plan.recipe_for(plan.worker.declared_env_info() or plan.probe_env())
+                check_spec(recipe.spec)
+                self._local: LocalWorker[BatchT] = cleanup.enter_context(closing(LocalWorker(recipe)))
+                fleet_class = _fleet_class(plan.num_workers)
             workers = cleanup.enter_context(ExitStack())
-            if recipe.num_workers:
-                import_ray()  # With num_workers=0, Ray is never imported.
-                from headrace.workers.fleet.actor_fleet import ActorFleet
-
-                self._fleet = workers.enter_context(ActorFleet(recipe, self._local))
-            else:
-                self._fleet = workers.enter_context(InlineFleet(recipe, self._local))
+            self._fleet = workers.enter_context(fleet_class(recipe, self._local))
             workers.callback(self._fleet.stop_evaluating)
             self._lifetime = Lifetime("WorkerSet", cleanup.pop_all().close)
         # The local worker is left open, since the caller may still hold it.
         self._lifetime.watch(self, workers.close, in_thread=recipe.num_workers > 0)
+        self.num_envs_per_worker = recipe.env_info.num_envs
+        self.rollout_fragment_length = recipe.worker.rollout_fragment_length
         self._place = recipe.settings.place
         """Asked anew each time, since `torch.distributed` may be initialised after the workers are made."""
 
     @classmethod
-    def from_recipe(cls, recipe: FleetRecipe) -> Self:
-        """Internal: lets `sample_stream` check its own options against the recipe before any worker starts."""
+    def from_plan(cls, plan: FleetPlan, check_spec: Callable[[FleetSpec], None]) -> Self:
+        """Internal: with `check_spec`, `sample_stream` checks its own options before any worker starts."""
         workers = cls.__new__(cls)
-        BaseWorkerSet.__init__(workers, recipe)
+        BaseWorkerSet.__init__(workers, plan, check_spec)
         return workers
 
     def as_fleet(self) -> BaseFleet:

@@ -3,11 +3,15 @@
 import os
 import secrets
 import socket
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
+from pathlib import Path
 from typing import Any, Self
 
+from headrace.core.checks import flag
 from headrace.core.conversion import MAPPED
 from headrace.core.errors import StorageError
 from headrace.core.interfaces import StreamWriter
@@ -16,7 +20,7 @@ from headrace.core.report import Outage
 from headrace.replay.recordings.extras import pafs
 from headrace.replay.recordings.header import Provenance
 from headrace.replay.recordings.location import Location, StoragePath, locate
-from headrace.replay.recordings.recorder import Recorder, run_folder, run_number
+from headrace.replay.recordings.recorder import Recorder, new_run_id, run_folder, run_number
 from headrace.replay.recordings.rows import RUN_ID
 
 
@@ -70,12 +74,24 @@ class StreamRecording:
 
     def __call__(self, *, worker_index: int) -> StreamRecorder:
         if self.learners_host not in (None, socket.gethostname()) and not os.path.isdir(self._run_folder().path):
-            raise StorageError(
-                f"output={self.output!r} is another folder on {socket.gethostname()} than on {self.learners_host}, so "
-                "the recording would be scattered over the nodes. Use a shared folder or a bucket. To record to each "
-                f"node's own disk on purpose, pass output='file://{self.output}'."
-            )
+            raise self._not_shared_with([socket.gethostname()])
         return StreamRecorder(self.output, self.stamp, self.env_obs, worker_index=worker_index, **self.options)
+
+    def check_shared(self, hosts_without: Callable[[str], Sequence[str]]) -> None:
+        """Asks for a new file and not for the folder, which an earlier run may have left on each node's own disk."""
+        if self.learners_host is None:
+            return
+        with tempfile.NamedTemporaryFile(prefix=".", suffix=".probe", dir=self._run_folder().path) as probe:
+            hosts = hosts_without(probe.name)
+        if hosts:
+            raise self._not_shared_with(hosts)
+
+    def _not_shared_with(self, hosts: Sequence[str]) -> StorageError:
+        return StorageError(
+            f"output={self.output!r} is another folder on {', '.join(hosts)} than on {self.learners_host}, so the "
+            "recording would be scattered over the nodes. Use a shared folder or a bucket. To record to each node's "
+            f"own disk on purpose, pass output='file://{self.output}'."
+        )
 
     def _root(self) -> StoragePath:
         return locate("output", self.output, self.options.get("filesystem"), self.options.get("filesystem_kwargs"))
@@ -113,3 +129,51 @@ class StreamRecording:
         except Exception as error:
             raise StorageError(f"output cannot be written to {root.path}: {error}") from error
         return run
+
+
+@contextmanager
+def new_recording(
+    output: Location, options: Mapping[str, Any], suffix: str, resumed: bool
+) -> Iterator[StreamRecording]:
+    """Checks the options and the place, and makes the run's folder. If the block fails, new empty folders are removed.
+
+    Args:
+        output: A folder or a URI.
+        options: Recorder's keywords, with `env_name`, and perhaps `env_obs`.
+        suffix: Ends the run's name, to keep several learners apart.
+        resumed: Whether the stream goes on from a saved state, and so may go on with a run of the same name.
+    """
+    options = dict(options)
+    env_obs = options.pop("env_obs", None)
+    if env_obs is not None:
+        env_obs = flag("output_env_obs", env_obs)
+    given_name = options.get(RUN_ID)
+    root = locate("output", output, options.get("filesystem"), options.get("filesystem_kwargs"))
+    run_folder(options["env_name"], "run" if given_name is None else given_name)  # Refuses a bad name.
+    is_plain_path = "://" not in os.fspath(output) and not options.get("filesystem")
+    if is_plain_path:
+        output = root.path  # It is absolute, and the workers may have another working directory.
+    name = (given_name or new_run_id()) + suffix
+    recording = StreamRecording(output, options | {RUN_ID: name}, stamp=name, env_obs=env_obs)
+    with _new_folders_removed_on_failure(root.child(run_folder(options["env_name"], name))):
+        Recorder(output, **options).close()
+        if is_plain_path:
+            recording = recording.in_one_folder()
+        if given_name and not resumed:
+            recording = recording.apart_from_earlier_runs()
+        yield recording
+
+
+@contextmanager
+def _new_folders_removed_on_failure(folder: StoragePath) -> Iterator[None]:
+    """Covers `folder` and those above it, on a local disk."""
+    path = Path(folder.path)
+    is_local = folder.filesystem.type_name == "local"
+    new = [one for one in (path, *path.parents) if is_local and not os.path.exists(one)]
+    try:
+        yield
+    except BaseException:
+        for one in new:
+            with suppress(OSError):  # It was never made, or another program has put something there.
+                one.rmdir()
+        raise

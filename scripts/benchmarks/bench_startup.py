@@ -32,9 +32,16 @@ policy = headrace.TorchPolicy(*headrace.env_spaces("CartPole-v1"), {"compile": T
 """,
 }
 PROGRAM = """
+import time
+import gymnasium
 import headrace
+
+def slow_env():
+    time.sleep({env_seconds})
+    return gymnasium.make("CartPole-v1")
+
 {policy}
-with headrace.sample_stream("CartPole-v1", policy, num_workers=2) as stream:
+with headrace.sample_stream(slow_env if {env_seconds} else "CartPole-v1", policy, num_workers=2) as stream:
     stream.next_batch()
     print("first batch", flush=True)
 """
@@ -58,10 +65,11 @@ def main() -> None:
     parser.add_argument("pythons", nargs="*", default=[sys.executable], type=os.path.abspath)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--policy", choices=POLICIES, default="numpy")
+    parser.add_argument("--env-seconds", type=float, default=0, help="how long the env's constructor sleeps")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "program.py").write_text(PROGRAM.format(policy=POLICIES[args.policy]))
+        (folder / "program.py").write_text(PROGRAM.format(policy=POLICIES[args.policy], env_seconds=args.env_seconds))
         rounds = [[seconds_to_first_batch(python, folder) for python in args.pythons] for _ in range(1 + args.rounds)]
     timed = list(zip(*rounds[1:], strict=True))
     for python, seconds in zip(args.pythons, timed, strict=True):

@@ -1,10 +1,10 @@
 """Where the parts meet: WorkerSet with its recorder, and `sample_stream`."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast, overload
+from typing import Any, TypedDict, Unpack, cast, overload
 
 from headrace.aggregator.aggregators import SimpleAggregator, TreeAggregator
 from headrace.aggregator.config import AggregatorConfig, AggregatorOptions
@@ -13,7 +13,7 @@ from headrace.aggregator.stream import SampleStream
 from headrace.core import limits
 from headrace.core.batch.multi_agent import MultiAgentBatch
 from headrace.core.batch.sample_batch import SampleBatch
-from headrace.core.checks import flag, refuse_unknown, whole_number
+from headrace.core.checks import refuse_unknown, whole_number
 from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Batch, BatchT, FleetSpec, Worker
 from headrace.policies.spec import PolicyLike
@@ -22,12 +22,9 @@ from headrace.workers.config import WorkerConfig, WorkerInfo, WorkerOptions
 from headrace.workers.custom.host import HostConfig
 from headrace.workers.envs.making import EnvLike, MultiAgentEnvLike, SingleAgentEnvLike, name_of
 from headrace.workers.fleet.own_workers import OwnWorkers
-from headrace.workers.fleet.recipe import FleetRecipe, probe
+from headrace.workers.fleet.recipe import FleetPlan, Recording
 from headrace.workers.set_config import SetConfig, SetOptions
 from headrace.workers.worker_set import BaseWorkerSet
-
-if TYPE_CHECKING:
-    from headrace.replay.recordings.stream_recorder import StreamRecording
 
 
 class OutputOptions(TypedDict, total=False):
@@ -74,42 +71,31 @@ def _options_for(options: Mapping[str, object], kind: type) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in kind.__annotations__}
 
 
-def _recording(options: Mapping[str, object], env: EnvLike, suffix: str, resumed: bool) -> "StreamRecording | None":
+def _recording(
+    options: Mapping[str, object], env: EnvLike, suffix: str, resumed: bool
+) -> AbstractContextManager[Recording | None]:
     given = {name.removeprefix("output_"): value for name, value in _options_for(options, OutputOptions).items()}
     output = given.pop("output", None)
     if output is None:
         if given:
             raise OptionError(f"output_{next(iter(given))} is given, but output is not.")
-        return None
-    from headrace.replay.recordings.recorder import Recorder, new_run_id
-    from headrace.replay.recordings.stream_recorder import StreamRecording
+        return nullcontext()
+    from headrace.replay.recordings.stream_recorder import new_recording
 
     given.setdefault("env_name", name_of(env))
-    env_obs = given.pop("env_obs", None)
-    if env_obs is not None:
-        env_obs = flag("output_env_obs", env_obs)
-    Recorder(output, **given).close()  # A bad option or place fails here, before anything starts.
-    is_plain_path = "://" not in os.fspath(output) and not given.get("filesystem")
-    if is_plain_path:
-        output = os.path.abspath(os.path.expanduser(output))  # The workers may have another working directory.
-    run_id = (given.get("run_id") or new_run_id()) + suffix
-    recording = StreamRecording(output, given | {"run_id": run_id}, stamp=run_id, env_obs=env_obs)
-    if is_plain_path:
-        recording = recording.in_one_folder()
-    if given.get("run_id") and not resumed:
-        recording = recording.apart_from_earlier_runs()
-    return recording
+    return new_recording(output, given, suffix, resumed)
 
 
-def fleet_recipe(
+@contextmanager
+def fleet_plan(
     env: EnvLike,
     policy: PolicyLike,
     num_workers: int,
     num_envs: int | None,
     options: Mapping[str, object],
     run: int = 0,
-) -> FleetRecipe:
-    """Checks a WorkerSet's options, and makes one env unless its spaces are declared."""
+) -> Iterator[FleetPlan]:
+    """Checks a WorkerSet's options, and makes its recording's folder. That is removed again if the block fails."""
     num_workers = whole_number("num_workers", num_workers, 0, limits.ACTORS)
     if num_envs is not None:
         whole_number("num_envs_per_worker", num_envs, maximum=limits.ENVS_PER_WORKER)
@@ -119,12 +105,9 @@ def fleet_recipe(
     config = WorkerConfig(env, policy, num_envs, **_options_for(options, WorkerConfig))
     rank, world_size = settings.place()
     learner_info = WorkerInfo(num_workers=max(num_workers, 1), rank=rank, run=run)
-    timeout_s = settings.worker_start_timeout_s if num_workers else None
-    info = config.declared_env_info() or probe(config, learner_info.context(config.seed, config.num_envs), timeout_s)
-    config.check_against(info)
-    recording = _recording(options, config.env, f"-rank-{rank}" if world_size > 1 else "", resumed=run > 0)
-    recipe = FleetRecipe(num_workers, config, settings, info, recording, learner_info)
-    return recipe._replace(claim_run=partial(recording.claim_run, rank)) if recording else recipe
+    suffix = f"-rank-{rank}" if world_size > 1 else ""
+    with _recording(options, config.env, suffix, resumed=run > 0) as recording:
+        yield FleetPlan(num_workers, config, settings, recording, learner_info)
 
 
 class WorkerSet(BaseWorkerSet[BatchT]):
@@ -174,7 +157,8 @@ class WorkerSet(BaseWorkerSet[BatchT]):
         **options: Unpack[WorkerSetOptions],
     ) -> None:
         refuse_unknown("WorkerSet", options, [*WorkerSetOptions.__annotations__, "num_workers", "num_envs_per_worker"])
-        super().__init__(fleet_recipe(env, policy, num_workers, num_envs_per_worker, options))
+        with fleet_plan(env, policy, num_workers, num_envs_per_worker, options) as plan:
+            super().__init__(plan)
 
 
 @overload
@@ -329,11 +313,11 @@ def sample_stream(
             this call started.
 
     Raises:
-        OptionError: An option has a value that cannot work. Options are checked before anything starts.
+        OptionError: An option has a value that cannot work. Options are checked before any worker starts.
         OptionTypeError: An option is unknown, or of the wrong type.
         WorkerError: The env, or with `num_workers=0` the worker, cannot be made.
         ResourceError: The cluster is out of reach, or too small.
-        StorageError: `resume_from` cannot be read, or `output` cannot be written.
+        StorageError: `resume_from` cannot be read, or `output` cannot be written or is not shared by the nodes.
     """
     refuse_unknown("sample_stream", options, [*StreamOptions.__annotations__, "env", "policy", "worker"])
     if env is None and worker is None:
@@ -345,9 +329,9 @@ def sample_stream(
     with ExitStack() as on_failure:
         workers: WorkerSet[Batch] | OwnWorkers
         if env is not None and worker is None:
-            recipe = fleet_recipe(env, policy, num_workers, options.get("num_envs_per_worker"), options, run)
-            config.check_fleet(recipe.spec, num_branches)
-            workers = on_failure.enter_context(WorkerSet.from_recipe(recipe))
+            check_spec = partial(config.check_fleet, num_aggregation_workers=num_branches)
+            with fleet_plan(env, policy, num_workers, options.get("num_envs_per_worker"), options, run) as plan:
+                workers = on_failure.enter_context(WorkerSet.from_plan(plan, check_spec))
         else:
             host = _host_config(worker, config, {"env": env, "policy": policy, **options})
             config.check_fleet(FleetSpec(has_actors=num_workers > 0), num_branches)

@@ -22,7 +22,9 @@ from soaking.network import ADDRESS, Head
 # By default Ray takes a minute to declare a silent node dead.
 checks = dict(health_check_period_ms=1000, health_check_timeout_ms=4000, health_check_failure_threshold=3)
 head = Head(Path.cwd(), {{}}, worker_niceness=0, **checks)
-hosts = [head.add_host(1, {{}}) for _ in range(2)]
+disk = Path("disk").absolute()
+disk.mkdir()
+hosts = [head.add_host(1, {{"shares_disk": 1}}), head.add_host(1, {{}}, own_disk=disk)]
 
 import ray, headrace
 from headrace.testing import CountingEnv, CountingPolicy
@@ -58,12 +60,23 @@ with headrace.sample_stream(env, policy, address="auto", **options) as stream:
     batches += read_until(stream, lambda got: env_names(got[-1:]) - known)
     assert (batches[-1]["actions"] == 1).all()
 assert_no_counted_step_repeats(batches)
+
+try:
+    headrace.sample_stream(env, address="auto", num_workers=1, output=disk / "recording")
+    sys.exit("An output that host3 does not share was accepted.")
+except headrace.StorageError as error:
+    assert "another folder on host3 than on host1" in str(error), error
+assert not list(disk.iterdir())
+on_host2 = dict(address="auto", num_workers=1, resources={{"shares_disk": 1}})
+with headrace.sample_stream(env, output=disk / "recording", **on_host2) as stream:
+    stream.next_batch()
+assert list(disk.rglob("*.parquet"))
 print("passed")
 """
 
 
 @pytest.mark.timeout(420)
-def test_helpers_stay_with_the_learner_and_a_node_that_is_cut_off_is_named_and_can_rejoin(monkeypatch):
+def test_helpers_stay_with_the_learner_a_lost_node_is_named_and_rejoins_and_an_unshared_output_is_refused(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     network = importlib.import_module("soaking.network")
     reason = network.why_unavailable()

@@ -223,3 +223,65 @@ def test_a_ref_may_be_freed_at_any_moment_of_a_shutdown(short_tmpdir, run):
         print(len(refs) < 190)
     """
     assert run(program).split() == ["True"]
+
+
+def test_ray_starts_while_the_env_is_made_and_a_failure_or_ctrl_c_there_leaves_nothing(short_tmpdir, run):
+    program = """
+        import signal, threading, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def fail(how, once_ray_is_up):
+            assert threading.current_thread() is threading.main_thread()
+            assert not once_ray_is_up or ray.is_initialized()
+            family.extend(psutil.Process().children(recursive=True))
+            assert "raylet" in [process.name() for process in family]
+            how()
+
+        variables = dict(os.environ)
+        for once_ray_is_up in (False, True):
+            for how in (lambda: 1 / 0, lambda: signal.raise_signal(signal.SIGINT)):
+                family = []
+                try:
+                    headrace.sample_stream(lambda: fail(how, once_ray_is_up), num_workers=1)
+                except (headrace.WorkerError, KeyboardInterrupt) as error:
+                    print(type(error.__cause__ or error).__name__)
+                assert not psutil.Process().children()
+                assert not [thread.name for thread in threading.enumerate() if thread.name.startswith("headrace")]
+                assert not list(Path(os.environ["TMPDIR"]).iterdir())
+                assert not ray.is_initialized() and dict(os.environ) == variables
+
+        with headrace.sample_stream("CartPole-v1", num_workers=1) as stream:
+            try:
+                headrace.sample_stream(lambda: 1 / 0)
+            except headrace.WorkerError:
+                print(stream.next_batch().count)
+    """
+    assert run(program).split() == [*["ZeroDivisionError", "KeyboardInterrupt"] * 2, "500"]
+
+
+def test_workers_get_an_envs_lasting_changes_to_the_process_and_not_its_passing_ones(short_tmpdir, run):
+    program = """
+        import contextlib, gymnasium
+        from unittest import mock
+
+        def make_env():
+            if headrace.worker_context().worker_index == 0:
+                with mock.patch.dict(os.environ, PASSING="1"), contextlib.chdir("passing"):
+                    gymnasium.vector.AsyncVectorEnv([lambda: gymnasium.make("CartPole-v1")], context="fork").close()
+                    assert ray.is_initialized()  # It waits for the start, so an env never starts a second Ray.
+                os.environ["LASTING"] = "1"
+                os.chdir("lasting")
+            env = gymnasium.make("CartPole-v1")
+            on_path = os.path.abspath("../passing") in sys.path
+            env.seen = os.getenv("PASSING"), os.getenv("LASTING"), Path.cwd().name, on_path
+            return env
+
+        os.mkdir("passing")
+        os.mkdir("lasting")
+        gymnasium.make("CartPole-v1")
+        variables = dict(os.environ)
+        with headrace.sample_stream(make_env, num_workers=1) as stream:
+            print(*stream.workers.get_attr("seen")[0])
+        assert dict(os.environ) == variables | {"LASTING": "1"}
+    """
+    assert run(program).split()[-4:] == ["None", "1", "lasting", "False"]

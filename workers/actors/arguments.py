@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from ray import cloudpickle  # Ray's pickler knows object refs, and the serialisers that the user registered.
 
+from headrace.cluster.environment import EnvironmentChanges
+from headrace.cluster.hold import changes_that_ray_missed
 from headrace.core.errors import OptionTypeError
 from headrace.core.process.pickling import Pickled, sparing_original, uncompiled
 from headrace.policies import building, cloning
@@ -19,12 +21,14 @@ from headrace.workers.envs import registry
 class ImportContext(NamedTuple):
     paths: list[str]
     specs: dict[str, bytes]
+    environment: EnvironmentChanges
 
     @classmethod
     def here(cls) -> "ImportContext":
-        return cls(list(sys.path), registry.pickled_specs(dumps))
+        return cls(list(sys.path), registry.pickled_specs(dumps), changes_that_ray_missed())
 
     def install(self) -> None:
+        self.environment.apply()
         sys.path += [path for path in self.paths if path not in sys.path]
         registry.install(self.specs)
 

@@ -88,6 +88,9 @@ class ActorFleet(BaseFleet):
             actors = Actors(settings.address, recipe.num_cpus, settings.wait_for_resources)
             cleanup.callback(actors.close)
             self._session = actors.session
+            if self._recorder:
+                with self._session:
+                    self._recorder.check_shared(partial(actors.hosts_without, needs))
             self._launch = launcher(RemoteRolloutWorker, **actors.options(needs))
             self._group = ActorGroup(actors, needs, self._start, self.lock, self._grace_s, loss)
             if self.spec.central_inference:

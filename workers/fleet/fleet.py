@@ -135,7 +135,8 @@ class BaseFleet(Closing, EnvWorkers):
 
     def resume(self, run: int, settings: Mapping[str, object]) -> int:
         self._resume_settings(settings)
-        return self._recipe.claim_run(run)
+        recording = self._recipe.recorder
+        return recording.claim_run(self.spec.rank, run) if recording else run
 
     def _resume_settings(self, saved: Mapping[str, Any]) -> None:
         """Gives the workers a saved state's settings, except those that `set_attr` has set on this WorkerSet."""

@@ -11,7 +11,6 @@ from headrace.core.interfaces import DEFAULT_POLICY_ID, Batch, BatchT, PartKey, 
 from headrace.core.nest import Nest
 from headrace.core.process.context import entered
 from headrace.policies import building, cloning, devices, worker_specs
-from headrace.policies.cloning import as_torch_policy
 from headrace.policies.spec import Config, PolicySpec
 from headrace.policies.state import live_weights
 from headrace.workers.collect.counters import WorkerCounters
@@ -44,8 +43,7 @@ class SampleOptions(TypedDict, total=False):
 class LocalWorker(WeightsOwner, Generic[BatchT]):
     """Holds the caller's own policies. It steps no env, unless `sample()` is called to evaluate them."""
 
-    def __init__(self, recipe: FleetRecipe, before_export: Callable[[], None] = lambda: None) -> None:
-        """`before_export` is called if the policy is about to be compiled, which takes seconds."""
+    def __init__(self, recipe: FleetRecipe) -> None:
         config = recipe.worker
         info = recipe.env_info
         seed = WorkerCounters(config.seed, 0).next_seed()  # The same on all ranks, whose weights must start out alike.
@@ -77,9 +75,6 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
                 config.policy_config = None
             else:
                 self.policy_set = cleanup.enter_context(SinglePolicy(config, info.spaces[None], 0, seed, adopt=True))
-                torch_policy = as_torch_policy(self.policy)
-                if torch_policy and torch_policy.compiles:
-                    before_export()
                 sent = worker_specs.for_workers(config.policy, self.policy)
                 if sent is not config.policy:
                     config = replace(config, policy=sent, policy_config=None)

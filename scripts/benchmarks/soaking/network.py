@@ -92,10 +92,10 @@ class Head:
         head = ["--head", "--port=6379", "--include-dashboard=false", f"--system-config={json.dumps(system_config)}"]
         _run(*_ray_start(HEAD_IP, 0, resources), *head)
 
-    def add_host(self, num_cpus: int, resources: Mapping[str, float]) -> "Host":
-        """Returns a host that has joined the cluster."""
+    def add_host(self, num_cpus: int, resources: Mapping[str, float], own_disk: Path | None = None) -> "Host":
+        """Returns a host that has joined the cluster. It does not share the folder `own_disk` with the others."""
         self._num_hosts += 1
-        return Host(self.folder, self._num_hosts, num_cpus, resources)
+        return Host(self.folder, self._num_hosts, num_cpus, resources, own_disk)
 
 
 def _ray_start(ip: str, num_cpus: int, resources: Mapping[str, float]) -> list[str]:
@@ -106,11 +106,16 @@ def _ray_start(ip: str, num_cpus: int, resources: Mapping[str, float]) -> list[s
 class Host:
     """A further host, with a home folder of its own that holds a copy of the cluster's token."""
 
-    def __init__(self, folder: Path, number: int, num_cpus: int, resources: Mapping[str, float]) -> None:
+    def __init__(
+        self, folder: Path, number: int, num_cpus: int, resources: Mapping[str, float], own_disk: Path | None
+    ) -> None:
         self.name = f"host{number}"
         self.ip = f"10.99.0.{number}"
         self._home = folder / self.name
         self._start = [*_ray_start(self.ip, num_cpus, resources), f"--address={ADDRESS}"]
+        if own_disk:
+            mount = 'mount -t tmpfs tmpfs "$0" && exec "$@"'
+            self._start = ["unshare", "--mount", "sh", "-c", mount, str(own_disk), *self._start]
         shutil.copytree(folder / "host1/.ray", self._home / ".ray")
 
         # A namespace lasts as long as a process is in it.

@@ -1,6 +1,7 @@
 """Starts, calls and stops Ray actors."""
 
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack, suppress
@@ -11,11 +12,11 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from headrace.cluster.environment import actor_environment
-from headrace.cluster.health import in_background
+from headrace.cluster.health import in_background, patiently
 from headrace.cluster.hold import hold_ray
 from headrace.cluster.ray_internals import is_current
 from headrace.cluster.ray_session import RayShutDownError, current_session
-from headrace.cluster.resources import Reserved, Room, check_resources, listed, own_group
+from headrace.cluster.resources import Reserved, Room, check_resources, listed, other_nodes_for, own_group
 from headrace.cluster.supervisor import Supervisor
 from headrace.cluster.waiting import wait_for_calls
 from headrace.core.errors import WorkerError
@@ -23,6 +24,7 @@ from headrace.core.interfaces import Actor
 
 _KILL_S = 5.0
 _FETCH_S = 5.0
+_NODE_ANSWER_S = 20.0
 
 
 def this_node() -> str:
@@ -116,6 +118,23 @@ class Actors:
         """How many such actors the cluster could hold beside the reserved ones."""
         each = self._amounts(needs)
         return Room.now(each, self._group, self._reserved).capacity if each else math.inf
+
+    def hosts_without(self, needs: Needs, path: str) -> list[str]:
+        """The hosts that lack this file, among those that could get such an actor. A silent or lost one is left out."""
+        if self._embedded:
+            return []
+        hosts = patiently(lambda: other_nodes_for(self._amounts(needs), self._group))
+        exists = ray.remote(lambda: os.path.exists(path))
+        calls = {}
+        for node_id, host in hosts.items():
+            there = NodeAffinitySchedulingStrategy(node_id, soft=False)
+            calls[exists.options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote()] = host
+        lacking = set()
+        for call in wait_for_calls(calls, _NODE_ANSWER_S):
+            with suppress(ray.exceptions.RayError):
+                if not ray.get(call, timeout=_FETCH_S):
+                    lacking.add(calls[call])
+        return sorted(lacking)
 
     def options(self, needs: Needs, math_threads: int = 1) -> dict[str, object]:
         """Ray's options for an actor with these needs."""

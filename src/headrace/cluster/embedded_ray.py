@@ -1,12 +1,11 @@
 """Starts a Ray that sends nothing off the machine, and that no other user of the machine can reach."""
 
-import atexit
-import importlib
 import logging
 import os
 import signal
+import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -54,17 +53,7 @@ def _shielded_from_sigterm() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
         # `ray.shutdown()` would send each process SIGTERM, wait a second in vain, and leave the raylet's children.
         for process in ray_internals.own_processes():
-            process.terminate = partial(_kill_with_descendants, process.pid)
-
-
-def _kill_with_descendants(pid: int) -> None:
-    psutil = importlib.import_module("psutil")  # Ray brings its own.
-    with suppress(psutil.NoSuchProcess):
-        parent = psutil.Process(pid)
-        parent.suspend()  # So that it starts no further child.
-        for process in [*parent.children(recursive=True), parent]:
-            with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-                process.kill()
+            process.terminate = partial(ray_internals.kill_with_descendants, process.pid)
 
 
 class EmbeddedRay:
@@ -72,22 +61,34 @@ class EmbeddedRay:
 
     Attributes:
         froze: Set it if Ray has stopped answering, so that its logs are kept.
+        launched: Is set once Ray's processes exist, or the start has failed. Most of the start is then still to come.
     """
 
     def __init__(self) -> None:
         self.froze = False
+        self.launched = threading.Event()
+        self._cancelled = threading.Event()
         self._pid = os.getpid()
 
     def start(self, num_cpus: int, **options: Any) -> None:
         """Ray's processes end with the calling thread."""
+        try:
+            with ray_internals.other_threads_waiting():
+                self._start(num_cpus, **options)
+        finally:
+            self.launched.set()
+
+    def cancel_start(self) -> None:
+        """Makes `start` end Ray's processes and raise, unless it is too near its end for that."""
+        self._cancelled.set()
+
+    def _start(self, num_cpus: int, **options: Any) -> None:
         self._folder = SessionFolder()
-        # Ray's own exit hook knows nothing of a Ray that is still starting, as it may be after Ctrl-C.
-        abandon = atexit.register(partial(self._folder.close, keep_logs=False))
         try:
             with (
                 _shielded_from_sigterm(),
                 loopback_only(),
-                ray_internals.starting_quickly(),
+                ray_internals.starting_quickly(self.launched, self._cancelled),
                 ray_internals.passing_to_processes(actor_environment()),
                 setting(self._auth_variables()),
             ):
@@ -97,6 +98,7 @@ class EmbeddedRay:
                     num_cpus=num_cpus,
                     include_dashboard=False,
                     logging_level=logging.WARNING,
+                    job_config=ray_internals.job_config_of_this_directory(),
                     _temp_dir=str(self._folder.ray_root),
                     _system_config=_QUIET | _INLINE_RESULTS | _RETRY_SOON | _OUTLIVE_THE_GCS,
                     **options,
@@ -105,10 +107,8 @@ class EmbeddedRay:
                 self._reaper = AgentReaper(ray_internals.raylet_pid())
         except BaseException as error:
             ray.shutdown()
-            self._clean_up(keep_logs=isinstance(error, Exception))
+            self._clean_up(keep_logs=isinstance(error, Exception) and not self._cancelled.is_set())
             raise
-        finally:
-            atexit.unregister(abandon)
         ray_internals.around_shutdown(self._ending)
 
     def _auth_variables(self) -> dict[str, str | None]:

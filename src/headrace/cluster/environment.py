@@ -1,9 +1,10 @@
-"""Environment variables: those of Headrace's actors, and keeping the user's as they were."""
+"""Sets the environment variables of Headrace's actors, and leaves the user's as they were."""
 
 import importlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import NamedTuple
 
 _MATH_LIBRARIES = ("OMP_NUM", "OPENBLAS_NUM", "MKL_NUM", "VECLIB_MAXIMUM", "NUMEXPR_NUM")
 # By default glibc gives a fragment's buffers back to the system, and faults them in again for the next one.
@@ -40,6 +41,36 @@ def _set(variables: Mapping[str, str | None]) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+
+
+class EnvironmentChanges(NamedTuple):
+    """What a process has done to its environment variables and its working directory."""
+
+    variables: Mapping[str, str | None] = {}
+    """None for a variable that was unset."""
+    directory: str | None = None
+
+    def apply(self) -> None:
+        _set(self.variables)
+        if self.directory is not None:
+            os.chdir(self.directory)
+
+
+class EnvironmentSnapshot:
+    """This process's environment variables and working directory, as a child that starts now inherits them."""
+
+    def __init__(self) -> None:
+        self._variables = dict(os.environ)
+        self._directory = os.getcwd()
+
+    def changes(self) -> EnvironmentChanges:
+        names = self._variables.keys() | os.environ.keys()
+        changed = {name: os.environ.get(name) for name in names if os.environ.get(name) != self._variables.get(name)}
+        directory = os.getcwd()
+        return EnvironmentChanges(changed, None if directory == self._directory else directory)
+
+    def restore(self, names: Iterable[str]) -> None:
+        _set({name: self._variables.get(name) for name in names})
 
 
 def import_ray() -> None:

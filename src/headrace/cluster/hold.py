@@ -17,7 +17,7 @@ import ray
 from headrace.cluster import ray_internals
 from headrace.cluster.addresses import LOCAL, chosen_address, same_cluster
 from headrace.cluster.embedded_ray import EmbeddedRay
-from headrace.cluster.environment import restored
+from headrace.cluster.environment import EnvironmentChanges, EnvironmentSnapshot, actor_environment, restored
 from headrace.cluster.health import check_ray, ray_froze, refuse_ray_client, watching
 from headrace.cluster.ray_session import RaySession, current_session
 from headrace.cluster.sigterm import UnwindOnSigterm
@@ -26,7 +26,7 @@ from headrace.core.errors import HeadraceError, ResourceError
 logger = logging.getLogger("headrace")
 
 _SHUTDOWN_S = 8.0
-_ABANDONED_START_S = 120.0
+_CANCELLED_START_S = 120.0
 
 
 def _not_about_sigterm(record: logging.LogRecord) -> bool:
@@ -43,6 +43,8 @@ class _Connection:
         self.embedded = EmbeddedRay() if address == LOCAL else None
         self.num_holds = 0
         self.started: Future[None] = Future()
+        self.missed = EnvironmentChanges()
+        """What this process changed after the embedded Ray's processes had inherited its environment."""
         self._address = address
         self._num_cpus = num_cpus
         self._session: RaySession | None = None
@@ -56,7 +58,8 @@ class _Connection:
             self._connect()
             self._session = current_session()
         except BaseException as error:
-            ray.shutdown()
+            if not self.embedded:  # That has cleaned up, and another thread may have started a Ray since.
+                ray.shutdown()
             self.started.set_exception(error)
             return
         self.started.set_result(None)
@@ -97,8 +100,12 @@ class _Connection:
             self.embedded.froze = True
 
     def close(self) -> None:
-        """If Ray is still starting, this returns at once, and the thread shuts Ray down when it has started."""
+        """Cancels the embedded Ray's start. A join that is under way is not waited for: its thread disconnects."""
         with closing(self._sigterm):
+            if self.embedded and not self.started.done():
+                self.embedded.cancel_start()
+                self._closing.set()
+                wait([self.started], _CANCELLED_START_S)
             if not self.started.done():
                 self._closing.set()
                 return
@@ -145,15 +152,41 @@ def hold_ray(address: str | None, num_cpus: float) -> Iterator[bool]:
 
 
 @contextmanager
-def starting_ray(address: str | None, num_cpus: float) -> Iterator[None]:
-    """Ray starts in the background, while the block does slow work. A `hold_ray` in the block waits for that start."""
-    with _hold(address, num_cpus) as connection:
+def starting_ray(address: str | None, num_cpus: float, held_until: ExitStack) -> Iterator[None]:
+    """If the embedded Ray is needed, it starts while the block does slow work, such as making an env.
+
+    The block begins once Ray's processes exist, so that they never inherit a variable or a working directory that it
+    sets for a moment. Its lasting changes are in `changes_that_ray_missed`. Ray runs on until `held_until` closes.
+    """
+    if ray.is_initialized() or chosen_address(address) != LOCAL:
+        yield
+        return
+    before = EnvironmentSnapshot()
+    with ExitStack() as cleanup:
+        connection = cleanup.enter_context(_hold(address, num_cpus))
+        if connection is None or connection.embedded is None:  # Another thread has just connected.
+            yield
+            return
+        connection.embedded.launched.wait()  # `ray.init()` has its own deadlines.
+        # The start sets variables for its duration. Code that saves and restores `os.environ` would bring them back.
+        rays_variables = [name for name in before.changes().variables if name.startswith("RAY_")]
         try:
             yield
-        except Exception:
-            if connection:  # The caller may handle the error and go on, so no half-started Ray may be left.
-                wait([connection.started], _ABANDONED_START_S)
-            raise
+            connection.wait_until_started()
+            held_until.push(cleanup.pop_all())
+        finally:
+            cleanup.close()
+            before.restore(rays_variables)
+    changes = before.changes()
+    set_for_actors = {*actor_environment(), "CUDA_VISIBLE_DEVICES"}  # An actor has values of its own for these.
+    variables = {name: value for name, value in changes.variables.items() if name not in set_for_actors}
+    connection.missed = changes._replace(variables=variables)
+
+
+def changes_that_ray_missed() -> EnvironmentChanges:
+    """What an actor of the embedded Ray must apply, to be as if Ray had started after the block of `starting_ray`."""
+    connection = _connection
+    return connection.missed if connection and connection.is_current() else EnvironmentChanges()
 
 
 @contextmanager

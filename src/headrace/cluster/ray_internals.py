@@ -5,12 +5,14 @@ import ctypes
 import gc
 import importlib
 import operator
+import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -62,32 +64,43 @@ def without_network() -> Iterator[None]:
         yield
 
 
+class StartCancelledError(Exception):
+    """Ends a `ray.init` whose Ray is no longer wanted."""
+
+
 @contextmanager
-def starting_quickly() -> Iterator[None]:
+def starting_quickly(launched: threading.Event, cancelled: threading.Event) -> Iterator[None]:
     """A Ray that starts in this block has no autoscaler and no dashboard agent, and is used as soon as it is up.
 
     Those two processes have nothing to do on one machine without a dashboard, and their imports slow down the start.
-    And Ray itself looks for the new raylet only once a second.
+    And Ray itself looks for the new raylet only once a second. If the block fails, the processes are killed.
+
+    Args:
+        launched: Is set once the raylet's process exists, and so has inherited this process's environment.
+        cancelled: Set it to end the wait for the raylet with a StartCancelledError.
     """
     start_process = _find("_private.services", "start_ray_process")
     get_node = _find("_private.services", "get_node")
-    raylets = []
+    processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(command: list[str], process_type: str, **options: object) -> object:
-        if process_type != "raylet":
-            return start_process(command, process_type, **options)
-        started = start_process(_without_dashboard_agent(command), process_type, **options)
-        raylets.append(started.process)
+        if process_type == "raylet":
+            command = _without_dashboard_agent(command)
+        started = start_process(command, process_type, **options)
+        processes[process_type] = started.process
+        if process_type == "raylet":
+            launched.set()
         return started
 
     def get_node_once_up(gcs_address: str, node_id: str) -> object:
         gcs = _find("_raylet", "GcsClient")(gcs_address)
         deadline = time.monotonic() + _RAYLET_START_S
         # If the raylet has died or is late, Ray's own wait comes next, and raises the error.
-        while any(raylet.poll() is None for raylet in raylets) and time.monotonic() < deadline:
+        while processes["raylet"].poll() is None and time.monotonic() < deadline:
+            if cancelled.wait(_LOOK_EVERY_S):
+                raise StartCancelledError
             if node_table(gcs, _RAYLET_START_S):
                 break
-            time.sleep(_LOOK_EVERY_S)
         return get_node(gcs_address, node_id)
 
     with (
@@ -95,7 +108,60 @@ def starting_quickly() -> Iterator[None]:
         _replaced("_private.services", "start_ray_process", start),
         _replaced("_private.services", "get_node", get_node_once_up),
     ):
+        try:
+            yield
+        except BaseException:
+            if not own_processes():  # `ray.shutdown()` knows of the processes only once the raylet is up.
+                for process in reversed(processes.values()):
+                    if process.poll() is None:
+                        kill_with_descendants(process.pid)
+                        process.wait(_RAYLET_START_S)
+            raise
+
+
+def kill_with_descendants(pid: int) -> None:
+    psutil = importlib.import_module("psutil")  # Ray brings its own.
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        parent.suspend()  # So that it starts no further child.
+        for process in [*parent.children(recursive=True), parent]:
+            with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+                process.kill()
+
+
+@contextmanager
+def other_threads_waiting() -> Iterator[None]:
+    """A thread that asks whether Ray runs, starts it or shuts it down waits until this block has ended.
+
+    Otherwise an env that uses Ray, and is made while Ray starts, would start a second Ray in this process.
+    """
+    lock = _find("_private.worker", "_connect_or_shutdown_lock")
+    connected = _find("_private.worker", "Worker.connected").fget
+    pid = os.getpid()
+
+    def connected_after_the_block(worker: object) -> object:
+        if os.getpid() != pid:  # A forked child lacks the thread that would release the lock.
+            return connected(worker)
+        with lock:
+            return connected(worker)
+
+    with lock, _replaced("_private.worker", "Worker.connected", property(connected_after_the_block)):
         yield
+
+
+class _FixedList(list[str]):
+    def extend(self, more: object) -> None:
+        """Adds nothing."""
+
+
+def job_config_of_this_directory() -> Any:
+    """A job's config that puts the script's folder and the present working directory on its workers' import path.
+
+    Ray would look those up at the end of its start, when an env may have changed directory for the time being.
+    """
+    script_folder = os.path.dirname(os.path.realpath(sys.argv[0]))
+    folders = [script_folder] if script_folder in sys.path else []
+    return _find("job_config", "JobConfig")(_py_driver_sys_path=_FixedList([*folders, os.getcwd()]))
 
 
 def _without_dashboard_agent(raylet_command: list[str]) -> list[str]:

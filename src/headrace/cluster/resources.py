@@ -117,6 +117,20 @@ def _places_and_free(group: PlacementGroup | None) -> tuple[Sequence[Mapping[str
     return nodes, ray.available_resources()
 
 
+def other_nodes_for(each: Mapping[str, float], group: PlacementGroup | None) -> dict[str, str]:
+    """By node id, the host names of the other nodes on which Ray could place an actor that needs `each`."""
+    here = ray.get_runtime_context().get_node_id()
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]  # type: ignore[no-untyped-call]
+    hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in nodes}
+    if group:
+        node_ids = ray.util.placement_group_table(group)["bundles_to_node_id"]
+        places = [(node_ids[index], bundle) for index, bundle in enumerate(group.bundle_specs)]
+    else:
+        places = [(node["NodeID"], node["Resources"]) for node in nodes]
+    possible = {node_id for node_id, place in places if not each or _capacity_of(each, place)}
+    return {node_id: host for node_id, host in hosts.items() if node_id in possible}
+
+
 def check_resources(
     count: int, each: Mapping[str, float], role: str, group: PlacementGroup | None, reserved: Reserved | None = None
 ) -> None:

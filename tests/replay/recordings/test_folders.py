@@ -17,7 +17,7 @@ from headrace import Recorder, read_recording
 from headrace.core.errors import BatchError, StorageError
 from headrace.inspection import describe
 from headrace.replay.recordings.demonstrations import as_unrolls
-from headrace.stream import fleet_recipe
+from headrace.stream import fleet_plan
 
 
 def record(folder, rewards, **columns):
@@ -65,10 +65,11 @@ def test_an_archive_beside_recordings_adds_only_the_steps_that_they_lack(tmp_pat
 
 
 def test_a_worker_on_another_host_must_see_the_learners_folder(tmp_path, monkeypatch):
-    shared, own = (
-        fleet_recipe("CartPole-v1", None, 1, 1, {"output": output}).recorder
-        for output in (tmp_path / "out", f"file://{tmp_path}/out")
-    )
+    def recording(output):
+        with fleet_plan("CartPole-v1", None, 1, 1, {"output": output}) as plan:
+            return plan.recorder
+
+    shared, own = recording(tmp_path / "out"), recording(f"file://{tmp_path}/out")
     monkeypatch.setattr(socket, "gethostname", lambda: "another-node")
     shared(worker_index=1).close()
     shutil.rmtree(tmp_path / "out")
