@@ -142,7 +142,7 @@ def test_a_late_first_sync_counts_every_step_and_merges_in_order():
 
 
 def test_only_updates_that_cannot_be_combined_pile_up_and_too_many_are_refused_on_every_rank(monkeypatch):
-    monkeypatch.setattr(connector_sync, "_MOST_UNSHARED_BYTES", 1000)
+    monkeypatch.setattr(connector_sync, "_MOST_UNSYNCED_BYTES", 1000)
     ranks = two_ranks([NormalizeObservations()], [{"0": moments(n)} for n in range(200)])
     ranks[0][1].adopt([sync.offer() for _, sync in ranks])
     assert ranks[0][0].get_state()[0]["count"] == 200

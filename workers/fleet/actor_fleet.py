@@ -1,4 +1,4 @@
-"""The workers of a WorkerSet as Ray actors: it starts, equips, replaces and stops them."""
+"""The workers of a WorkerSet as Ray actors: it starts, calls, replaces and stops them."""
 
 import itertools
 import logging
@@ -27,7 +27,7 @@ from headrace.workers.actors.arguments import ImportContext, config_for_actor, p
 from headrace.workers.actors.rollout import EnvAnswer, RemoteRolloutWorker
 from headrace.workers.envs.access import Call, EnvRequest, Setting
 from headrace.workers.envs.wrapper_statistics import Statistics
-from headrace.workers.fleet.evaluator import StatisticsToCome
+from headrace.workers.fleet.evaluator import PendingStatistics
 from headrace.workers.fleet.fleet import BaseFleet
 from headrace.workers.fleet.local_worker import LocalWorker
 from headrace.workers.fleet.recipe import FleetRecipe
@@ -50,7 +50,8 @@ def _check_while_waiting() -> None:
     check_ray()
 
 
-def _answer_to_flush(ref: "ray.ObjectRef[str | None]") -> str | None:
+def _flush_problem(ref: "ray.ObjectRef[str | None]") -> str | None:
+    """Why the worker could not flush its recording, or None."""
     try:
         return ray.get(ref, timeout=_CLOSE_S)
     except ray.exceptions.RayTaskError as error:
@@ -73,8 +74,9 @@ class ActorFleet(BaseFleet):
         self._unsent: deque[tuple[list[Actor], object]] = deque()
         """League changes, each with the actors that lack it. They build on each other, so they are sent in order."""
         self._known = local.serials()
+        """The league's policies as the workers have been told of them."""
         if building.is_instance(self._config.policy):
-            cloning.clone_factory(self._config.policy)  # Only a check: it raises before Ray starts, and more clearly.
+            cloning.clone_factory(self._config.policy)  # Refuses a policy that cannot be pickled more clearly than Ray.
         self._import_context = ImportContext.here()
         needs = Needs(settings.num_cpus, settings.num_gpus, settings.resources or {})
         self._launch_numbers = itertools.count(1)
@@ -94,22 +96,28 @@ class ActorFleet(BaseFleet):
             self._launch = launcher(RemoteRolloutWorker, **actors.options(needs))
             self._group = ActorGroup(actors, needs, self._start, self.lock, self._grace_s, loss)
             if self.spec.central_inference:
-                make_room = partial(self._make_room_for_servers, actors, needs)
-                self._central = CentralInference(actors, recipe, local.policy_set, needs, make_room)
-                local.central_inference = self._central
-                cleanup.callback(self._central.close)
-                self._central.register_policies()
-                if not recipe.env_info.multi_agent:
-                    client = self._central.client(DEFAULT_POLICY_ID)
-                    self._config = replace(self._config, policy=client.spec, policy_config=None)
+                self._start_inference_servers(actors, needs, cleanup)
             if self._recorder:
                 cleanup.enter_context(closing(FlushOnSigterm(self._flush_in_background)))
             cleanup.callback(self._group.close)
             self.resize(recipe.num_workers)
             with self._session:
-                # Most envs have no statistics, and are then never asked again.
+                # If the first worker's envs have no normalising wrapper, no worker is asked for statistics again.
                 self._poll.ask({1: self._group.members[0].actor})
             self._cleanup = cleanup.pop_all()
+
+    def _start_inference_servers(self, actors: Actors, needs: Needs, cleanup: ExitStack) -> None:
+        make_room = partial(self._make_room_for_servers, actors, needs)
+        self._central = CentralInference(actors, self._recipe, self._local.policy_set, needs, make_room)
+        self._local.central_inference = self._central
+        cleanup.callback(self._central.close)
+        self._central.register_policies()
+        if not self._recipe.env_info.multi_agent:
+            client = self._central.client(DEFAULT_POLICY_ID)
+            self._config = replace(self._config, policy=client.spec, policy_config=None)
+
+    def _answering_actors(self) -> list[Actor]:
+        return [member.actor for member in self.members() if member.can_answer]
 
     def members(self) -> tuple[GroupMember, ...]:
         return self._group.members
@@ -129,16 +137,23 @@ class ActorFleet(BaseFleet):
             del self._known[policy_id]
         self._known |= after
         if self._central:
-            self._central.note_removed({one.added for one in before.values()} - {one.added for one in after.values()})
+            added_before = {serials.added for serials in before.values()}
+            added_after = {serials.added for serials in after.values()}
+            self._central.note_removed(added_before - added_after)
         packed = mapping.packed if mapping else None
         if packed:
             self._mapping = packed.completed_from(self._mapping)
-        change = LeagueChange([new for one in changes for new in one.policies], packed, removed)
-        self._unsent.append(([member.actor for member in self.members()], writable_argument(change)))
-        return self._tell
+        new_policies = [policy for change in changes for policy in change.policies]
+        whole_change = writable_argument(LeagueChange(new_policies, packed, removed))
+        actors = [member.actor for member in self.members()]
+        self._unsent.append((actors, whole_change))
+        return self._send_league_changes
 
-    def _tell(self, timeout_s: float | None) -> None:
-        """A slow worker still gets the changes, in order. A dead one's replacement starts with them."""
+    def _send_league_changes(self, timeout_s: float | None) -> None:
+        """Sends the unsent league changes, and waits for the workers to apply them.
+
+        A worker that gives no answer is no error. If it is slow it still gets them, and a replacement starts with them.
+        """
         self._before_call()
         with self._session, without_rays_errors():
             refs: dict[Actor, ray.ObjectRef[None]] = {}
@@ -146,7 +161,7 @@ class ActorFleet(BaseFleet):
                 while self._unsent:
                     actors, change = self._unsent.popleft()
                     refs |= {actor: actor.apply_league_change.remote(change) for actor in actors}
-                answering = [member.actor for member in self.members() if member.can_answer]
+                answering = self._answering_actors()
             awaited = {actor: refs[actor] for actor in answering if actor in refs}
             timeout_s = self._start_timeout_s if timeout_s is None else timeout_s
             silent_among(awaited, "apply_league_change", timeout_s, _check_while_waiting)
@@ -159,24 +174,28 @@ class ActorFleet(BaseFleet):
         if self._central and self._central.has_removed:
             confirm_ray()
             with self.lock, self._session, without_rays_errors():
-                self._central.release_unused([member.actor for member in self.members() if member.can_answer])
+                self._central.release_unused(self._answering_actors())
 
     def _make_room_for_servers(self, actors: Actors, needs: Needs) -> str | None:
-        """Has the newest workers replaced if they leave the inference servers no room, since none samples without them.
+        """Has the aggregator stop the newest workers if they leave no room for the inference servers, which all need.
 
-        Returns what is missing if no worker can give up its place: the last one, or one that would lose recorded steps.
+        It spares the last worker, and workers that record and would lose steps. It then returns what is missing.
         """
         running = self._group.started_among([member for member in self.members() if not member.is_stopped])
         capacity = actors.capacity(needs)
         if len(running) <= capacity:
             return None
         shortage = actors.shortage(len(running), needs, free=False)
-        listener = self._listener
-        if capacity < 1 or self._recorder or not (listener and listener.is_running):
+        if capacity < 1 or self._recorder or not self._has_running_aggregator():
             return f"the workers leave it no room. For a worker, {shortage}"
         for member in running[int(capacity) :]:
             member.found_dead = f"It gave up its place to an inference server: {shortage}."
         return None
+
+    def _has_running_aggregator(self) -> bool:
+        """Only a running aggregator notices a dead worker, and has it replaced."""
+        listener = self._listener
+        return listener is not None and listener.is_running
 
     def _is_ray_lost(self) -> bool:
         try:
@@ -187,6 +206,7 @@ class ActorFleet(BaseFleet):
         return False
 
     def _before_call(self) -> None:
+        """Raises if Ray is lost, and in a deterministic run waits until a call can overtake no request."""
         self._session.check()
         confirm_ray()
         listener = self._listener
@@ -213,7 +233,7 @@ class ActorFleet(BaseFleet):
                 late = time.monotonic() > deadline
                 # A setting is kept for later workers even after a timeout, since the slow worker will still get it.
                 if not isinstance(request, Call) and (late or not awaited):
-                    self._local.follow(request)
+                    self._local.note_setting(request)
                 if not awaited:
                     return [answer for member in self.members() for answer in answers[member.actor]]
             if late:
@@ -242,9 +262,8 @@ class ActorFleet(BaseFleet):
         except ray.exceptions.GetTimeoutError:
             return None
         except ray.exceptions.RayError as error:
-            listener = self._listener
             limits = self._limits
-            will_be_replaced = listener and listener.is_running and limits and limits.replaces_workers
+            will_be_replaced = self._has_running_aggregator() and limits and limits.replaces_workers
             if isinstance(error, ray.exceptions.RayTaskError) or not will_be_replaced:
                 raise WorkerError(f"worker {member.index} could not be asked: {error}") from error
             with self.lock:
@@ -253,7 +272,7 @@ class ActorFleet(BaseFleet):
         time.sleep(_TICK_S)
         return None
 
-    def _give_resumed(self, settings: Sequence[Setting], statistics: Mapping[int, Statistics]) -> None:
+    def _send_resumed(self, settings: Sequence[Setting], statistics: Mapping[int, Statistics]) -> None:
         """Waits for no worker, since one may be waiting for an autoscaler."""
         confirm_ray()
         sent = pickled_now(settings)
@@ -273,15 +292,15 @@ class ActorFleet(BaseFleet):
                     self._poll.collect(_TICK_S)
         return self._poll.latest
 
-    def _statistics_to_come(self) -> StatisticsToCome:
+    def _pending_statistics(self) -> PendingStatistics:
         if not self._poll.normalises:
-            return StatisticsToCome({}, {})
+            return PendingStatistics({}, {})
         self._before_call()
         with self._session, without_rays_errors():
-            return StatisticsToCome(self._poll.latest, self._poll.ask(self._group.running()))
+            return PendingStatistics(self._poll.latest, self._poll.ask(self._group.running()))
 
     def flush_recording(self) -> None:
-        """A worker gets the call behind its requests. One that has died, or that Ray no longer reaches, is left out."""
+        """Each worker first serves its queued requests. One that is dead, or out of Ray's reach, is left out."""
         if not self._recorder:
             return
         problems = []
@@ -303,7 +322,7 @@ class ActorFleet(BaseFleet):
             ended = wait_for_calls(calls, timeout_s)
         except ResourceError:  # Ray is lost. Actors outlive the GCS, so they may still answer.
             ended = wait_for_calls(calls, _FLUSH_WITHOUT_RAY_S, self._session.check)
-        answers = [(name, _answer_to_flush(ref)) for ref, name in calls.items() if ref in ended]
+        answers = [(name, _flush_problem(ref)) for ref, name in calls.items() if ref in ended]
         problems = [f"In {name}: {problem}" for name, problem in answers if problem]
         silent = ", ".join(name for ref, name in calls.items() if ref not in ended)
         if silent and self._is_ray_lost():
@@ -313,7 +332,7 @@ class ActorFleet(BaseFleet):
         return problems
 
     def _flush_in_background(self) -> None:
-        """For a signal handler, which may have broken into a call to Ray, and must be able to give up."""
+        """Flushes on another thread, since SIGTERM's handler may have interrupted a call to Ray, and has a deadline."""
         in_background(self.flush_recording).result()
 
     def _new_policy(self, policy_id: str) -> NewPolicy:

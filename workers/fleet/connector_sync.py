@@ -1,4 +1,4 @@
-"""Takes in what the workers' connectors have learnt, and makes the statistics the same on several learners."""
+"""Merges the workers' updates into the connectors' statistics, and makes those the same on several learners."""
 
 import copy
 import pickle
@@ -14,10 +14,10 @@ from headrace.workers.policy_set import PolicySet
 
 AllGather: TypeAlias = Callable[[Nest], Sequence[Nest]]
 
-_MOST_UNSHARED_BYTES = 256 << 20
+_MOST_UNSYNCED_BYTES = 256 << 20
 
 
-class _Unshared:
+class _UnsyncedUpdates:
     """The updates that one policy's connectors have taken in since the last sync."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class _Unshared:
 
     @property
     def overflowed(self) -> bool:
-        return self._nbytes > _MOST_UNSHARED_BYTES
+        return self._nbytes > _MOST_UNSYNCED_BYTES
 
     def add(self, connectors: Connectors, updates: Nest) -> None:
         # A copy, since a connector may keep an update as its statistics, and add to it in place.
@@ -45,21 +45,23 @@ class _Unshared:
 
 
 class _Offer(NamedTuple):
+    """What one rank gives to the all-gather."""
+
     rank: int
     policy_ids: list[str]
     states: dict[str, Nest]
     """Rank 0's statistics."""
-    unshared: dict[str, _Unshared]
+    unsynced: dict[str, _UnsyncedUpdates]
     """Another rank's updates."""
 
 
 class ConnectorSync:
-    """Rank 0 offers its statistics, and each other rank the updates that it took in since the last time."""
+    """In a sync, every rank takes rank 0's statistics, and adds the updates of the other ranks since the last sync."""
 
     def __init__(self, policies: PolicySet, rank: int) -> None:
         self._policies = policies
         self._rank = rank
-        self._unshared: dict[str, tuple[int, _Unshared]] = {}
+        self._unsynced: dict[str, tuple[int, _UnsyncedUpdates]] = {}
         """By policy id, with the serial that tells the policy from an earlier one of that id."""
 
     def merge(self, updates: Sequence[Mapping[str, Nest]]) -> None:
@@ -67,22 +69,25 @@ class ConnectorSync:
         for by_policy in updates:
             for policy_id in by_policy.keys() & connectors.keys():
                 if self._rank:
-                    self._unshared_of(policy_id).add(connectors[policy_id], by_policy[policy_id])
+                    self._unsynced_of(policy_id).add(connectors[policy_id], by_policy[policy_id])
                 connectors[policy_id].merge_updates(by_policy[policy_id])
-        for policy_id in self._unshared.keys() - connectors.keys():  # Frozen or removed.
-            del self._unshared[policy_id]
+        for policy_id in self._unsynced.keys() - connectors.keys():  # Frozen or removed.
+            del self._unsynced[policy_id]
 
-    def _unshared_of(self, policy_id: str) -> _Unshared:
+    def _unsynced_of(self, policy_id: str) -> _UnsyncedUpdates:
         serial = self._policies.serials(policy_id).added
-        if policy_id not in self._unshared or self._unshared[policy_id][0] != serial:
-            self._unshared[policy_id] = serial, _Unshared()
-        return self._unshared[policy_id][1]
+        if policy_id not in self._unsynced or self._unsynced[policy_id][0] != serial:
+            self._unsynced[policy_id] = serial, _UnsyncedUpdates()
+        return self._unsynced[policy_id][1]
 
     def offer(self) -> Nest:
         connectors = self._policies.connectors()
+        policy_ids = sorted(connectors)
         if self._rank:
-            return _Offer(self._rank, sorted(connectors), {}, {name: self._unshared_of(name) for name in connectors})
-        return _Offer(0, sorted(connectors), {name: each.get_state() for name, each in connectors.items()}, {})
+            unsynced = {policy_id: self._unsynced_of(policy_id) for policy_id in connectors}
+            return _Offer(self._rank, policy_ids, states={}, unsynced=unsynced)
+        states = {policy_id: each.get_state() for policy_id, each in connectors.items()}
+        return _Offer(0, policy_ids, states, unsynced={})
 
     def adopt(self, offers: Sequence[_Offer]) -> None:
         """Every rank sees the same offers, so either all of them raise or none does."""
@@ -92,9 +97,9 @@ class ConnectorSync:
         for policy_id, connectors in self._policies.connectors().items():
             connectors.set_state(first.states[policy_id])
             for offer in others:
-                for updates in offer.unshared[policy_id]:
+                for updates in offer.unsynced[policy_id]:
                     connectors.merge_updates(updates)
-        self._unshared = {}
+        self._unsynced = {}
 
 
 def _check(offers: Sequence[_Offer]) -> None:
@@ -109,9 +114,9 @@ def _check(offers: Sequence[_Offer]) -> None:
             f"The ranks train different policies with connectors: {[each.policy_ids for each in offers]}."
         )
     for offer in offers:
-        if any(unshared.overflowed for unshared in offer.unshared.values()):
+        if any(unsynced.overflowed for unsynced in offer.unsynced.values()):
             raise OptionError(
-                f"Rank {offer.rank}'s connectors have made more than {_MOST_UNSHARED_BYTES >> 20} MiB of updates since "
+                f"Rank {offer.rank}'s connectors have made more than {_MOST_UNSYNCED_BYTES >> 20} MiB of updates since "
                 "the last sync_connectors(), too many to keep, so each rank keeps its own statistics. "
                 "Call it more often, or give your connector a combine_updates()."
             )

@@ -10,7 +10,7 @@ from headrace.workers.envs.access import Setting
 
 
 class Round(NamedTuple):
-    """One turn of the evaluation's envs, in which they stand in for workers that have the same settings."""
+    """Episodes that the evaluation's envs play with the `set_attr` values that these workers all have."""
 
     worker_indices: list[int]
     episodes: list[int]
@@ -18,14 +18,18 @@ class Round(NamedTuple):
 
 
 def tasks_of(settings: Sequence[Setting], num_workers: int, num_envs: int) -> dict[int, tuple[Hashable, ...]]:
-    """By worker index, each env's task. Two envs have equal tasks if all their values have equal pickles."""
+    """By worker index, each env's *task*: its values of the settings that differ by env, in a comparable form."""
     lists = [setting for setting in settings if setting.values_per_worker]
     tasks: dict[int, tuple[Hashable, ...]] = {}
     for index in range(1, num_workers + 1):
         shares = [[_key(value) for value in setting.share(index, setting.values_per_worker)] for setting in lists]
-        # A native vector env has one value for all of its envs.
-        tasks[index] = tuple(tuple(share[env % len(share)] for share in shares) for env in range(num_envs))
+        tasks[index] = tuple(_task(shares, env) for env in range(num_envs))
     return tasks
+
+
+def _task(shares: Sequence[Sequence[Hashable]], env: int) -> Hashable:
+    """`shares` has a worker's values of each setting. A native vector env has one value for all of its envs."""
+    return tuple(share[env % len(share)] for share in shares)
 
 
 def _key(value: object) -> Hashable:
@@ -45,24 +49,28 @@ def plan_rounds(tasks: dict[int, tuple[Hashable, ...]], num_episodes: int, num_p
     With fewer episodes than tasks, it goes on from where the `num_played` episodes of earlier evaluations ended.
     """
     rounds: dict[tuple[Hashable, ...], Round] = {}
-    for index, own in tasks.items():
-        rounds.setdefault(own, Round([], [0] * len(own))).worker_indices.append(index)
+    for index, worker_tasks in tasks.items():
+        if worker_tasks not in rounds:
+            rounds[worker_tasks] = Round([], [0] * len(worker_tasks))
+        rounds[worker_tasks].worker_indices.append(index)
 
-    sizes = Counter(task for own in tasks.values() for task in own)
+    # Each env of each worker takes a turn. The k-th of a task's n envs comes at k / n, so the first envs of all tasks
+    # come first, and the other envs of each task are spread evenly.
+    num_envs_by_task = Counter(task for worker_tasks in tasks.values() for task in worker_tasks)
     seen = Counter[Hashable]()
-    places: list[tuple[float, Round, int]] = []
-    for own in tasks.values():
-        alike = rounds[own]
-        for env, task in enumerate(own):
-            places.append((seen[task] / sizes[task], alike, env))
+    turns: list[tuple[float, Round, int]] = []
+    for worker_tasks in tasks.values():
+        for env, task in enumerate(worker_tasks):
+            turns.append((seen[task] / num_envs_by_task[task], rounds[worker_tasks], env))
             seen[task] += 1
-    places.sort(key=lambda place: place[0])
+    turns.sort(key=lambda turn: turn[0])
 
-    if num_episodes < len(sizes):
-        first = num_played % len(sizes)
-        places = places[first : len(sizes)] + places[:first]
-    for _, alike, env in islice(cycle(places), num_episodes):
-        alike.episodes[env] += 1
+    num_tasks = len(num_envs_by_task)
+    if num_episodes < num_tasks:
+        first = num_played % num_tasks
+        turns = turns[first:num_tasks] + turns[:first]
+    for _, in_round, env in islice(cycle(turns), num_episodes):
+        in_round.episodes[env] += 1
     return [one for one in rounds.values() if any(one.episodes)]
 
 

@@ -46,7 +46,7 @@ _TICK_S = 0.1
 _CLOSE_S = 10.0
 
 
-class StatisticsToCome(NamedTuple):
+class PendingStatistics(NamedTuple):
     """The statistics of the workers' normalising wrappers, by worker index."""
 
     known: Mapping[int, Statistics]
@@ -66,16 +66,17 @@ class _Job(NamedTuple):
     request: EvaluationRequest
     envs: _Envs
     inputs: Pickled
-    statistics: StatisticsToCome
+    statistics: PendingStatistics
     limits: FaultLimits
     future: Future[list[Episode]]
     league: dict[str, Serials]
+    """The league's policies at the time of the request."""
     kept: dict[str, NewPolicy]
     """The policies of `league` that have since been removed, frozen or unfrozen, as they were before."""
 
 
 def _notify_if_cancelled(future: Future[list[Episode]]) -> None:
-    """`concurrent.futures.wait` knows of a cancellation only through this."""
+    """`concurrent.futures.wait` counts a cancelled future as done only after this call."""
     if future.cancelled():
         future.set_running_or_notify_cancel()
 
@@ -89,9 +90,10 @@ class Evaluator:
         self._env_info = recipe.env_info
         self._start_timeout_s = settings.worker_start_timeout_s
         self._worker_info = local.worker_info._replace(settings=())
-        # An evaluation delivers no rows, and each of its episodes is to have a start of its own.
+        # An evaluation delivers no rows to postprocess, and groups would give several of its episodes the same seed.
         config = replace(local.worker_config, batch_mode="unrolls", group_size=1, postprocess=None)
-        self._config = arguments.pickled_now(arguments.config_for_actor(arguments.ImportContext.here(), config))
+        import_context = arguments.ImportContext.here()
+        self._config = arguments.pickled_now(arguments.config_for_actor(import_context, config))
         self._needs = Needs(0, settings.num_gpus, settings.resources or {})
         self._actors = Actors(settings.address, 1, settings.wait_for_resources)
         self._actor: Actor | None = None
@@ -106,7 +108,7 @@ class Evaluator:
         self._thread.start()
 
     def submit(
-        self, request: EvaluationRequest, limits: FaultLimits, statistics: StatisticsToCome
+        self, request: EvaluationRequest, limits: FaultLimits, statistics: PendingStatistics
     ) -> Future[list[Episode]]:
         with self._changed:
             if sum(not job.future.done() for job in self._jobs) >= _MOST_WAITING:
@@ -154,7 +156,7 @@ class Evaluator:
                 if self._closed:
                     return
                 job = self._jobs[0]
-            with suppress(InvalidStateError):  # The future stays pending, so it may be cancelled meanwhile.
+            with suppress(InvalidStateError):  # The user may cancel the future while its job is played.
                 try:
                     episodes = self._play_with_restarts(job)
                 except Exception as error:
@@ -167,7 +169,10 @@ class Evaluator:
     def _play_with_restarts(self, job: _Job) -> list[Episode]:
         # `_play` starts an actor if there is none, so a restart only has to play the job again.
         supervisor = Supervisor(
-            job, lambda job, is_alive: self._discard(is_alive), lambda job: job, job.limits.max_restarts
+            job,
+            stop=lambda job, is_alive: self._discard(is_alive),
+            replace=lambda job: job,
+            max_restarts=job.limits.max_restarts,
         )
         while not job.future.done():
             if supervisor.stopped and not supervisor.restart_if_due():
@@ -214,7 +219,8 @@ class Evaluator:
                 )
             numbered += self._get(actor.play.remote(), job, timeout_s)
             if request.render:
-                check_film_bytes(sum(episode.frames.nbytes for _, episode in numbered if episode.frames is not None))
+                films = [episode.frames for _, episode in numbered if episode.frames is not None]
+                check_film_bytes(sum(film.nbytes for film in films))
         numbered.sort(key=lambda pair: pair[0])
         return [episode for _, episode in numbered]
 

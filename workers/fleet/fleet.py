@@ -39,13 +39,13 @@ from headrace.workers.policy_set import Serials
 from headrace.workers.rollout_worker import RolloutWorker
 
 if TYPE_CHECKING:
-    from headrace.workers.fleet.evaluator import Evaluator, StatisticsToCome
+    from headrace.workers.fleet.evaluator import Evaluator, PendingStatistics
 
 
 class BaseFleet(Closing, EnvWorkers):
     """What a Fleet does with or without actors.
 
-    Hold `lock` while the league changes, since new workers are equipped from it.
+    Hold `lock` while the league changes, since a worker that starts gets its policies from the league.
     """
 
     def __init__(self, recipe: FleetRecipe, local: LocalWorker[Batch]) -> None:
@@ -56,7 +56,7 @@ class BaseFleet(Closing, EnvWorkers):
         self._evaluator: Evaluator | None = None
         self._listener: FleetListener | None = None
         self._limits: FaultLimits | None = None
-        local.statistics_of_workers = self._statistics_of_first_workers
+        local.statistics_of_workers = self._statistics_for_local_envs
 
     def members(self) -> tuple[Member, ...]:
         return ()
@@ -87,7 +87,8 @@ class BaseFleet(Closing, EnvWorkers):
         if evaluation.seed is not None:
             evaluation = evaluation._replace(seed=whole_number("seed", evaluation.seed, 0, NUM_SEEDS))
         if evaluation.env is not None:  # Building a WorkerConfig checks this env as it checks the stream's.
-            evaluation = evaluation._replace(env=replace(self._recipe.worker, env=cast(EnvLike, evaluation.env)).env)
+            config = replace(self._recipe.worker, env=cast(EnvLike, evaluation.env))
+            evaluation = evaluation._replace(env=config.env)
         with self.lock:
             self._local.check_open()
             if self._evaluator is None:
@@ -96,19 +97,20 @@ class BaseFleet(Closing, EnvWorkers):
 
                 self._evaluator = Evaluator(self._recipe, self._local)
         fault_limits = self._limits or FaultLimits(DEFAULT_MAX_RESTARTS, DEFAULT_SAMPLE_TIMEOUT_S, False)
-        return self._evaluator.submit(evaluation, fault_limits, self._statistics_to_come())
+        return self._evaluator.submit(evaluation, fault_limits, self._pending_statistics())
 
-    def _statistics_to_come(self) -> "StatisticsToCome":
+    def _pending_statistics(self) -> "PendingStatistics":
         """The workers' statistics for an evaluation. It asks for them, but does not wait."""
-        from headrace.workers.fleet.evaluator import StatisticsToCome
+        from headrace.workers.fleet.evaluator import PendingStatistics
 
-        return StatisticsToCome(self._statistics(), {})
+        return PendingStatistics(self._statistics(), {})
 
-    def _statistics_of_first_workers(self) -> Statistics:
+    def _statistics_for_local_envs(self) -> Statistics:
         """The statistics for the learner's own envs: pooled over the workers with the first worker's settings."""
         worker_info = self._local.worker_info
         tasks = tasks_of(worker_info.settings, worker_info.num_workers, self.spec.num_envs)
-        return wrapper_statistics.pooled([own for index, own in self._statistics().items() if tasks[index] == tasks[1]])
+        like_first = [statistics for index, statistics in self._statistics().items() if tasks[index] == tasks[1]]
+        return wrapper_statistics.pooled(like_first)
 
     def stop_evaluating(self) -> None:
         evaluator = self._evaluator
@@ -143,17 +145,17 @@ class BaseFleet(Closing, EnvWorkers):
         with self.lock:
             worker_info = self._local.worker_info
             sizes = worker_info.num_workers, self.spec.num_envs
-            own = {setting.name for setting in worker_info.settings if not setting.resumed}
-            entries = {name: entry for name, entry in saved.items() if name not in own}
+            set_here = {setting.name for setting in worker_info.settings if not setting.resumed}
+            entries = {name: entry for name, entry in saved.items() if name not in set_here}
             statistics: dict[int, Statistics] = {}
             saved_statistics = entries.pop(wrapper_statistics.SAVED_NAME, None)
-            if saved_statistics and own.isdisjoint(wrapper_statistics.ATTRIBUTES):
+            if saved_statistics and set_here.isdisjoint(wrapper_statistics.ATTRIBUTES):
                 statistics = saved_settings.statistics_from_json(saved_statistics, *sizes)
             settings = [saved_settings.from_json(name, entry, *sizes) for name, entry in entries.items()]
             if settings or statistics:
-                self._give_resumed(settings, statistics)
+                self._send_resumed(settings, statistics)
             for setting in settings:
-                self._local.follow(setting)
+                self._local.note_setting(setting)
 
     def change_league(
         self,
@@ -205,8 +207,8 @@ class BaseFleet(Closing, EnvWorkers):
         """The answers of all workers' envs, in order. A setting that they accept is remembered for later workers."""
 
     @abstractmethod
-    def _give_resumed(self, settings: Sequence[Setting], statistics: Mapping[int, Statistics]) -> None:
-        """Has the workers that there are now take the settings, and each its statistics, before they next sample."""
+    def _send_resumed(self, settings: Sequence[Setting], statistics: Mapping[int, Statistics]) -> None:
+        """Gives the present workers a saved state's settings, and each its statistics, before they next sample."""
 
     @abstractmethod
     def _statistics(self) -> Mapping[int, Statistics]:
@@ -217,7 +219,10 @@ class BaseFleet(Closing, EnvWorkers):
 
     @abstractmethod
     def announce(self, policy_ids: Collection[str], mapping: CheckedMapping | None) -> Callable[[float | None], object]:
-        """Takes the policies that have changed, and any new mapping. What it returns waits for the workers to hear."""
+        """Notes the changed policies and any new mapping, under `lock`.
+
+        Returns a function to call once `lock` is released. It takes a timeout, and sends the change to the workers.
+        """
 
 
 class InlineFleet(BaseFleet):
@@ -228,7 +233,7 @@ class InlineFleet(BaseFleet):
         self._worker = local.new_worker(1, recipe.recorder)
         self._known: dict[str, Serials] = {}
         try:
-            local.equip(self._worker, self._known, local.policy_set.mapping)
+            local.update_league_of(self._worker, self._known, local.policy_set.mapping)
         except BaseException:
             self.close()
             raise
@@ -239,10 +244,10 @@ class InlineFleet(BaseFleet):
     def ask_envs(self, request: EnvRequest) -> list[object]:
         answers = self._worker.ask_envs(request)
         if not isinstance(request, Call):
-            self._local.follow(request)
+            self._local.note_setting(request)
         return answers
 
-    def _give_resumed(self, settings: Sequence[Setting], statistics: Mapping[int, Statistics]) -> None:
+    def _send_resumed(self, settings: Sequence[Setting], statistics: Mapping[int, Statistics]) -> None:
         for setting in settings:
             self._worker.ask_envs(setting)
         self._worker.load_wrapper_statistics(statistics.get(1, {}))
@@ -257,7 +262,7 @@ class InlineFleet(BaseFleet):
         raise OptionError("A WorkerSet with num_workers=0 cannot be resized.")
 
     def announce(self, policy_ids: Collection[str], mapping: CheckedMapping | None) -> Callable[[float | None], object]:
-        self._local.equip(self._worker, self._known, mapping, policy_ids)
+        self._local.update_league_of(self._worker, self._known, mapping, policy_ids)
         return lambda timeout_s: None
 
     def close(self) -> None:

@@ -53,8 +53,9 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         self.editor: LeagueEditor | None = None
         """None unless the env has several agents."""
         self.lock = threading.RLock()
-        """Held while the league changes, or a worker is equipped from it."""
+        """Held while the league changes, or a worker is given its policies."""
         self._serials_broadcast: dict[PartKey, int] = {}
+        """For each part in the weights channel, the latest serial of its policy when it was sent."""
         self._weights_fn = recipe.settings.weights_fn
         self._sampler: RolloutWorker[BatchT] | None = None
         """The worker behind `sample()`. The first call makes it."""
@@ -148,13 +149,14 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         wanted: Mapping[str, Serials] | None = None,
         among: Collection[str] | None = None,
     ) -> Iterator[LeagueChange]:
-        """What takes a worker from the `known` policies to the `wanted` or present ones, one policy at a time.
+        """The changes, one for each policy, that take a worker from the `known` league to the `wanted` or present one.
 
         `known` is updated as each change is taken. With `among`, only those ids are compared.
         """
         if wanted is None:
             members = self.editor.league.members if self.editor else {}
-            wanted = {key: members[key].serials for key in (members if among is None else among) if key in members}
+            compared = members if among is None else among
+            wanted = {policy_id: members[policy_id].serials for policy_id in compared if policy_id in members}
         for policy_id in list(known if among is None else among):
             if policy_id in known and policy_id not in wanted:
                 yield LeagueChange(removed=[policy_id])
@@ -166,7 +168,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
                 known[policy_id] = new.serials
 
     def new_worker(self, worker_index: int = 0, recorder: RecorderFactory | None = None) -> RolloutWorker[BatchT]:
-        """A worker in this process, which shares no weights with the learner. `equip` gives it a league's policies."""
+        """A worker in this process, which shares no weights with the learner. It has no league's policies yet."""
         config = self._config_on_devices(in_actor=False)
         given = config.policy
         if not building.is_instance(given):
@@ -176,7 +178,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         worker: RolloutWorker[BatchT] = RolloutWorker(**vars(config), recorder=recorder, worker_info=worker_info)
         return worker
 
-    def equip(
+    def update_league_of(
         self,
         worker: RolloutWorker[BatchT],
         known: dict[str, Serials],
@@ -189,6 +191,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         worker.apply_league_change(LeagueChange(mapping=mapping))
 
     def _unshared(self, policy_id: str) -> NewPolicy:
+        """As `new_policy`, for a worker in this process: the copy shares no weights with the learner's policies."""
         assert self.editor
         league = self.editor.league
         new = self.new_policy(policy_id, in_actor=False)
@@ -198,7 +201,9 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
     def get_weights(self) -> Nest:
         """The policy's weights; for a multi-agent env, those of each trained policy by its id."""
         self.check_open()
-        return self.editor.weights() if self.editor else (self._weights_fn or self.policy_set.get_weights)()
+        if self.editor:
+            return self.editor.weights()
+        return self._weights_fn() if self._weights_fn else self.policy_set.get_weights()
 
     def _live_weights(self) -> Nest:
         """As `get_weights`, but they may share memory with the policies: for a reader that copies them at once."""
@@ -226,7 +231,7 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         with self.lock:
             if self.editor:
                 self.editor.notice_changes()
-            self.equip(self._sampler, self._known_to_sampler, self.policy_set.mapping)
+            self.update_league_of(self._sampler, self._known_to_sampler, self.policy_set.mapping)
         self._sampler.as_producer().load(self.current_parts(), 0)
         if self._sampler.normalises:
             self._sampler.load_wrapper_statistics(self.statistics_of_workers(), frozen=True)
@@ -236,8 +241,8 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         """The weights and connector states that a worker loads, unless a server acts for it."""
         return self.policy_set.weight_parts(self._live_weights()) | self.policy_set.connector_parts()
 
-    def follow(self, change: Setting | Undo) -> None:
-        """Does to its own envs what was done to the workers', and keeps a setting for every later worker."""
+    def note_setting(self, change: Setting | Undo) -> None:
+        """Applies a `set_attr`, or its undoing, to the envs of `sample()`. A setting is kept for later workers."""
         if isinstance(change, Setting):
             change = change._replace(create=True)
         if self._sampler:
@@ -257,10 +262,14 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
         return self._with_outdated_emptied(parts, self.editor.league) if self.editor else parts
 
     def _with_outdated_emptied(self, parts: dict[PartKey, Nest], league: League) -> dict[PartKey, Nest]:
-        """A channel keeps a part until it is replaced, so None frees the weights of a frozen or removed policy."""
+        """Adds None for each part of a policy that was frozen or removed, since the channel would keep that part."""
         sent = self._serials_broadcast
         members = league.members
-        outdated = [key for key in sent if key[1] not in members or members[key[1]].serials.latest != sent[key]]
+        outdated = []
+        for key, serial in sent.items():
+            member = members.get(key[1])
+            if member is None or member.serials.latest != serial:
+                outdated.append(key)
         for key in outdated:
             del sent[key]
         sent |= {key: league.serials(key[1]).latest for key in parts}
@@ -268,7 +277,8 @@ class LocalWorker(WeightsOwner, Generic[BatchT]):
 
     def merge_connector_updates(self, updates: Sequence[Mapping[str, Nest]]) -> None:
         unstamped = self.policy_set.unstamped
-        self.connector_sync.merge([{key: unstamped(key, own) for key, own in one.items()} for one in updates])
+        plain_updates = [{policy_id: unstamped(policy_id, own) for policy_id, own in one.items()} for one in updates]
+        self.connector_sync.merge(plain_updates)
 
     def check_acting(self, batch: Batch) -> None:
         self._rank.check()

@@ -37,7 +37,7 @@ _CLOSE_S = 10.0
 
 
 class _Weights(WeightsOwner):
-    """Without a function, broadcasts only count the versions."""
+    """The weights that `weights_fn` gives. Without that function, a broadcast only raises the version."""
 
     def __init__(self, settings: SetConfig) -> None:
         self._weights_fn = settings.weights_fn

@@ -1,4 +1,4 @@
-"""What `set_attr` has set, as JSON for an aggregator's state, and as settings for the workers that resume from it."""
+"""Turns `set_attr` values and the wrappers' statistics into JSON for a saved state, and back for a resume."""
 
 from collections.abc import Mapping
 from itertools import cycle, islice
@@ -19,8 +19,8 @@ def to_json(setting: Setting, num_workers: int, envs_per_worker: int) -> dict[st
         if not isinstance(setting.value, list | tuple):
             return {"value": encode_plain(setting.value, "Its value")}
         share = setting.values_per_worker
-        in_play = islice(cycle(setting.value), share * num_workers)
-        values = [encode_plain(value, "Its value") for value in in_play]
+        in_use = islice(cycle(setting.value), share * num_workers)
+        values = [encode_plain(value, "Its value") for value in in_use]
         return {"values": values, "one_per_worker": share != envs_per_worker}
     except StorageError as error:
         return {"not_stored": str(error)}

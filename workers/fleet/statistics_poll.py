@@ -20,7 +20,7 @@ class StatisticsPoll:
 
     def __init__(self, resumed: Mapping[int, Statistics] | None = None) -> None:
         self.latest = dict(resumed or {})
-        """By worker index. It is replaced and never changed, so that any thread may read it."""
+        """By worker index. The dict is replaced and never changed in place, so that any thread may read it."""
         self.normalises = True
         """True until a worker has answered that its envs have no normalising wrapper."""
         self._awaited: dict[int, ray.ObjectRef[Statistics]] = {}
@@ -28,7 +28,7 @@ class StatisticsPoll:
         self._lock = threading.RLock()
 
     def ask(self, members: Mapping[int, Actor]) -> "dict[int, ray.ObjectRef[Statistics]]":
-        """Asks each member, which answers after the sample requests that it has."""
+        """Asks each of these workers, which first serves its queued requests. Returns the calls."""
         with self._lock:
             self.collect(0)
             refs: dict[int, ray.ObjectRef[Statistics]]
@@ -50,6 +50,7 @@ class StatisticsPoll:
 
     @property
     def is_waiting(self) -> bool:
+        """Whether a worker still owes an answer."""
         return self.normalises and bool(self._awaited)
 
     def collect(self, timeout_s: float) -> None:

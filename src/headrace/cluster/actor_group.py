@@ -22,15 +22,16 @@ logger = logging.getLogger("headrace")
 
 
 class GroupMember(OwnMember):
-    """One place in the group. Its `actor` changes with each restart."""
+    """The worker with one index. Its `actor` is a new one after each restart."""
 
     def __init__(self, group: "ActorGroup", index: int) -> None:
         self._group = group
         super().__init__(index, group.launch(index))
-        self._begin_life()
+        self._note_launch()
 
-    def _begin_life(self) -> None:
+    def _note_launch(self) -> None:
         self.started: ray.ObjectRef[bool] = self.actor.__ray_ready__.remote()
+        """A call that ends once the actor's constructor has."""
         self.is_stopped: bool = False
         """Whether it has failed, and is not yet replaced."""
         self._lacked_room: bool = False
@@ -42,7 +43,9 @@ class GroupMember(OwnMember):
     @property
     def can_answer(self) -> bool:
         """False if it has failed, or still waits for room in the cluster."""
-        return not self.is_stopped and (not self._lacked_room or self.has_started)
+        if self.is_stopped:
+            return False
+        return not self._lacked_room or self.has_started
 
     def stop(self, alive: bool) -> None:
         """A worker that reported its own failure is still alive, and first closes its envs and its recording."""
@@ -57,11 +60,13 @@ class GroupMember(OwnMember):
             if self not in self._group.members:
                 return False
             self.actor = self._group.launch(self.index)
-            self._begin_life()
+            self._note_launch()
             return True
 
     def shortage(self, late: bool) -> str | None:
-        shortage = None if self.has_started else self._group.shortage(late)
+        if self.has_started:
+            return None
+        shortage = self._group.shortage(late)
         if shortage:
             self._lacked_room = True
         return shortage
@@ -98,18 +103,22 @@ class ActorGroup:
         self._start = start
         self._grace_s = grace_s
         self._loss = loss
-        self._lives = Counter[int]()
+        self._num_launches = Counter[int]()
+        """By index."""
         self._closing: list[Future[None]] = []
+        """One for each failed actor that is being closed in the background."""
 
     def launch(self, index: int) -> Actor:
-        self._lives[index] += 1
-        return self._start(index, self._lives[index] - 1)
+        num_restarts = self._num_launches[index]
+        self._num_launches[index] += 1
+        return self._start(index, num_restarts)
 
     def shortage(self, late: bool) -> str | None:
-        return self._actors.shortage(len(self.members), self._needs, late)
+        """What the cluster lacks for a member that has not started. If that is `late`, a full cluster counts too."""
+        return self._actors.shortage(len(self.members), self._needs, free=late)
 
     def running(self) -> dict[int, Actor]:
-        """By index, the actors that have started and have not failed or gone with an earlier Ray."""
+        """By index, the actors that have started and have not failed. Once Ray has been shut down, there are none."""
         started = self.started_among([member for member in self.members if not member.is_stopped])
         return {member.index: member.actor for member in started}
 
@@ -126,8 +135,9 @@ class ActorGroup:
 
         `note_count` is called under `lock`, once the cluster is known to have room and before any actor starts.
         """
+        num_new = max(count - len(self.members), 0)
         with self.session:
-            self._actors.check(max(count - len(self.members), 0), self._needs)
+            self._actors.check(num_new, self._needs)
         with deferred_signals, self.session, without_rays_errors():
             with self.lock:
                 note_count(count)
@@ -145,8 +155,10 @@ class ActorGroup:
             return removed
 
     def _retire(self, members: Sequence[GroupMember]) -> None:
+        """Closes the members that can answer, and kills those that still wait for room in the cluster."""
         answering = [member for member in members if member.can_answer]
-        kill([member.actor for member in members if not member.is_stopped and member not in answering])
+        unplaced = [member for member in members if not member.is_stopped and member not in answering]
+        kill([member.actor for member in unplaced])
         self.leaving = [member.actor for member in answering]
         try:
             self._close_and_kill(self.leaving)
@@ -155,7 +167,8 @@ class ActorGroup:
 
     def close_in_background(self, actor: Actor) -> None:
         closing = in_background(partial(self._close_failed, actor))
-        self._closing = [*(future for future in self._closing if not future.done()), closing]
+        unfinished = [future for future in self._closing if not future.done()]
+        self._closing = [*unfinished, closing]
 
     def _close_failed(self, actor: Actor) -> None:
         try:
@@ -175,6 +188,7 @@ class ActorGroup:
 
     def close(self) -> None:
         try:
-            self._retire(self._set_count(0))
+            removed = self._set_count(0)
+            self._retire(removed)
         finally:
             self.wait_for_failed()

@@ -6,7 +6,7 @@ import socket
 from headrace.core.errors import OptionError
 
 LOCAL = "local"
-_THIS_NODE = {"127.0.0.1", "::1"}
+_LOOPBACK = {"127.0.0.1", "::1"}
 
 
 def check_address(address: str | None, name: str = "address") -> None:
@@ -29,7 +29,9 @@ def same_cluster(address: str, other: str, node_ip: str) -> bool:
     """Whether two `host:port` name one head node. As in Ray, localhost stands for this node's own address."""
     host, _, port = address.rpartition(":")
     other_host, _, other_port = other.rpartition(":")
-    return port == other_port and (host == other_host or bool(_ips(host, node_ip) & _ips(other_host, node_ip)))
+    if port != other_port:
+        return False
+    return host == other_host or bool(_ips(host, node_ip) & _ips(other_host, node_ip))
 
 
 def _ips(host: str, node_ip: str) -> set[str]:
@@ -37,4 +39,6 @@ def _ips(host: str, node_ip: str) -> set[str]:
         found = {str(entry[4][0]) for entry in socket.getaddrinfo(host.strip("[]"), None)}
     except (OSError, UnicodeError):
         return set()
-    return found | {node_ip} if found & _THIS_NODE else found
+    if found & _LOOPBACK:
+        found.add(node_ip)
+    return found

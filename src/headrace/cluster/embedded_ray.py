@@ -16,13 +16,13 @@ from headrace.cluster.environment import actor_environment, setting
 from headrace.cluster.reaper import AgentReaper
 from headrace.cluster.session_folder import SessionFolder
 
-# Nobody can read these without a dashboard, and they cost CPU on every call.
+# Metrics and task events cost CPU on every call, and nobody can read them without a dashboard.
 _QUIET = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
 # Above Ray's 100 KiB a result goes through the object store, which costs more than copying a fragment does.
 _INLINE_RESULTS = {"max_direct_call_object_size": 2 << 20}
-# A raylet that is quicker than its own object store would sleep for a second. This keeps the default 10 s in all.
+# If the raylet is up before its object store, it retries after 20 ms instead of a second, for the same 10 s in all.
 _RETRY_SOON = {"raylet_client_connect_timeout_milliseconds": 20, "raylet_client_num_connect_attempts": 500}
-# By default Ray ends this process, with no exception, a minute after the GCS.
+# By default Ray ends this process, with no exception, a minute after the GCS has died.
 _OUTLIVE_THE_GCS = {"gcs_rpc_server_reconnect_timeout_s": 7 * 24 * 3600}
 
 
@@ -51,7 +51,8 @@ def _shielded_from_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
-        # `ray.shutdown()` would send each process SIGTERM, wait a second in vain, and leave the raylet's children.
+        # `ray.shutdown()` calls `terminate`, whose SIGTERM is now blocked. It would wait a second for each process, and
+        # then kill the raylet without its children.
         for process in ray_internals.own_processes():
             process.terminate = partial(ray_internals.kill_with_descendants, process.pid)
 
@@ -116,7 +117,7 @@ class EmbeddedRay:
         return {
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN_PATH": str(self._folder.token_file),
-            # Each of these would take the place of that file.
+            # These two are unset, since Ray would prefer either to that file.
             "RAY_AUTH_TOKEN": None,
             "RAY_ENABLE_K8S_TOKEN_AUTH": None,
         }

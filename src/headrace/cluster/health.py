@@ -58,6 +58,7 @@ class _Watch:
         here = ray.get_runtime_context().get_node_id()
         nodes = {node["NodeID"]: node for node in ray.nodes()}  # type: ignore[no-untyped-call]
         self._raylet_address = nodes[here]["NodeManagerAddress"], nodes[here]["NodeManagerPort"]
+        # Nodes whose death needs no warning: this one, whose death is an error, and those that are known to be dead.
         self._not_to_report = {node_id for node_id, node in nodes.items() if node_id == here or not node["Alive"]}
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="headrace-watch", daemon=True)
@@ -66,8 +67,8 @@ class _Watch:
     def raylet_answers(self) -> bool:
         """Connects to the raylet's port and hangs up. A frozen raylet does not react to that, and a dead one refuses.
 
-        A call of Ray's would not do. Those reach the raylet only about a stored object, and Ray ends a process that
-        owns such an object when it learns of the raylet's death.
+        Ray's own calls cannot serve as this probe. They reach the raylet only through an object in its store, and Ray
+        ends a process that owns such an object when the raylet dies.
         """
         try:
             with socket.create_connection(self._raylet_address, _EVERY_S) as connection:
@@ -75,7 +76,7 @@ class _Watch:
                 connection.recv(1)
         except ConnectionRefusedError as error:
             if not self.session.is_over:
-                self._lose(f"Ray's raylet on this node has died ({error})")
+                self._note_lost(f"Ray's raylet on this node has died ({error})")
             return False
         except OSError:
             return False
@@ -106,18 +107,18 @@ class _Watch:
             if self._stopping.wait(_EVERY_S) or self.lost or self.session.is_over:
                 return
             answered = {name: probe() for name, probe in probes.items()}
-            # Time in which this process did not run either, as after Ctrl-Z, is not Ray's silence.
+            # The limit keeps a pause of this process, such as Ctrl-Z, from being counted as Ray's silence.
             elapsed_s = min(time.monotonic() - probed_at, 3 * _EVERY_S)
             probed_at = time.monotonic()
             for name in probes:
                 silent_s[name] = 0.0 if answered[name] else silent_s[name] + elapsed_s
                 if silent_s[name] > _LONGEST_SILENCE_S and not self.lost:
                     self.froze = True
-                    self._lose(f"Ray's {name} has died or frozen: it gave no answer in {_LONGEST_SILENCE_S:g} s")
+                    self._note_lost(f"Ray's {name} has died or frozen: it gave no answer in {_LONGEST_SILENCE_S:g} s")
             if answered["GCS"] and tick % _TICKS_BETWEEN_NODE_TABLES == 0:
                 self._warn_of_lost_nodes()
 
-    def _lose(self, why: str) -> None:
+    def _note_lost(self, why: str) -> None:
         self.lost = self.lost or f"{why}. Save what you need, close this stream, and open a new one."
         ray_internals.unhook_exceptions()
 
@@ -177,7 +178,7 @@ def confirm_ray() -> None:
     """
     check_ray()
     while (watch := _watch) and not watch.raylet_answers():
-        check_ray()
+        check_ray()  # It raises once the watch has given the raylet up, which ends this loop.
         time.sleep(_TICK_S)
 
 
@@ -186,7 +187,7 @@ def ray_froze() -> bool:
     return watch is not None and watch.froze
 
 
-def patiently(function: Callable[[], T]) -> T:
+def call_unless_ray_is_lost(function: Callable[[], T]) -> T:
     """Makes a call into Ray that takes no timeout. The wait for it ends with a ResourceError if Ray is lost."""
     check_ray()
     session = current_session()

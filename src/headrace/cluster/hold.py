@@ -30,6 +30,7 @@ _CANCELLED_START_S = 120.0
 
 
 def _not_about_sigterm(record: logging.LogRecord) -> bool:
+    """Drops Ray's warning that it sets no handler off the main thread. That is what Headrace wants."""
     return "SIGTERM handler is not set" not in record.getMessage()
 
 
@@ -58,7 +59,7 @@ class _Connection:
             self._connect()
             self._session = current_session()
         except BaseException as error:
-            if not self.embedded:  # That has cleaned up, and another thread may have started a Ray since.
+            if not self.embedded:  # EmbeddedRay cleans up after itself, before another thread can start a Ray.
                 ray.shutdown()
             self.started.set_exception(error)
             return
@@ -76,7 +77,7 @@ class _Connection:
         with ExitStack() as undo:
             undo.enter_context(restored("PYTHONBREAKPOINT"))
             undo.enter_context(ray_internals.without_side_effects(ship_uv_project=wants_uv and not self.embedded))
-            if not faulthandler.is_enabled():
+            if not faulthandler.is_enabled():  # `ray.init` enables it.
                 undo.callback(faulthandler.disable)
             rays_logger = logging.getLogger("ray._private.worker")
             rays_logger.addFilter(_not_about_sigterm)
@@ -203,17 +204,19 @@ def _hold(address: str | None, num_cpus: float) -> Iterator[_Connection | None]:
 
 
 def _connection_for(address: str | None, num_cpus: float) -> _Connection | None:
+    """Headrace's connection, which is made if Ray is not running. None if the running Ray is the user's."""
     global _connection
     refuse_ray_client()
     if _connection and _connection.num_holds:
         _connection.wait_until_started()
-    elif _connection:
+    elif _connection:  # Its last hold has ended, but it may still be disconnecting.
         _connection.thread.join(_SHUTDOWN_S)
         if _connection.thread.is_alive():
             raise ResourceError("This process's last connection to Ray has not ended yet. Try again, or restart it.")
         _connection = None
     if not ray.is_initialized():
-        _connection = _Connection(chosen_address(address), max(math.ceil(num_cpus), 1))
+        whole_cpus = max(math.ceil(num_cpus), 1)
+        _connection = _Connection(chosen_address(address), whole_cpus)
         return _connection
     if _connection and not _connection.is_current():
         _connection = None
@@ -226,7 +229,8 @@ def _check_is_running_ray(address: str) -> None:
     with current_session():
         running = ray.get_runtime_context().gcs_address
         node_ip = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-    matches = bool(ray_internals.own_processes()) if address == LOCAL else same_cluster(address, running, node_ip)
+    started_here = bool(ray_internals.own_processes())
+    matches = started_here if address == LOCAL else same_cluster(address, running, node_ip)
     if not matches:
         raise ResourceError(
             f"address={address!r}, but this process is connected to the Ray at {running}. "

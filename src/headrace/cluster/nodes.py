@@ -17,12 +17,17 @@ class Node(NamedTuple):
 
 
 def lost_among(nodes: Collection[Node]) -> list[Node]:
-    """The nodes that died against the user's will, and on whose machine no node has been started since."""
+    """The nodes that died without being stopped on purpose, and on whose machine no node has been started since."""
     latest_start: dict[str, float] = {}
     for node in nodes:
         latest_start[node.ip] = max(node.started_at, latest_start.get(node.ip, 0))
-    dead = [node for node in nodes if not node.was_retired]
-    return [node for node in dead if node.died_at is not None and latest_start[node.ip] < node.died_at]
+    lost = []
+    for node in nodes:
+        if node.died_at is None or node.was_retired:
+            continue
+        if latest_start[node.ip] < node.died_at:
+            lost.append(node)
+    return lost
 
 
 def describe_loss(lost: Collection[Node], head_address: str) -> str:

@@ -211,7 +211,9 @@ def without_side_effects(ship_uv_project: bool) -> Iterator[None]:
 def own_processes() -> list[Any]:
     """The `Popen` of each process of a Ray that this process started; none if it joined a cluster."""
     node = _find("_private.worker", "_global_node")
-    return [info.process for infos in list(node.all_processes.values()) for info in infos] if node else []
+    if not node:
+        return []
+    return [info.process for infos in list(node.all_processes.values()) for info in infos]
 
 
 def raylet_pid() -> int:
@@ -223,7 +225,9 @@ def raylet_pid() -> int:
 def has_crashed() -> bool:
     """Whether the GCS or the raylet that this process started has ended, and not because it was told to."""
     node = _find("_private.worker", "_global_node")
-    infos = [info for kind in ("gcs_server", "raylet") for info in node.all_processes.get(kind, [])] if node else []
+    if not node:
+        return False
+    infos = [*node.all_processes.get("gcs_server", []), *node.all_processes.get("raylet", [])]
     return any(info.process.poll() not in (None, 0, -signal.SIGTERM) for info in infos)
 
 
@@ -255,10 +259,10 @@ def around_disconnect(block: AbstractContextManager[None]) -> None:
 
 
 def _hide_core_worker() -> None:
-    """Leaves in its place only the method that `ray.shutdown()` is about to call.
+    """Replaces Ray's core worker with an object that has only the method that `ray.shutdown()` is about to call.
 
     Ray destroys the core worker's C++ side before it forgets the Python side. An ObjectRef that is freed in between, on
-    any thread, would call the C++ side, which then ends the process. A missing method, the ObjectRef ignores.
+    any thread, would call the C++ side, which then ends the process. It ignores a method that is missing.
     """
     worker = _find("_private.worker", "global_worker")
     if worker.mode == ray.SCRIPT_MODE and hasattr(worker, "core_worker"):
@@ -306,7 +310,7 @@ def is_ray_client() -> bool:
 
 
 def renew_gcs_client() -> None:
-    """`ray.init` makes its GCS client before it applies `_system_config`, so that client has the default timeouts."""
+    """Makes Ray's GCS client anew. The first is made before `_system_config` applies, and has the default timeouts."""
     worker = _find("_private.worker", "global_worker")
     worker.gcs_client = _find("_raylet", "GcsClient")(worker.gcs_client.address, worker.gcs_client.cluster_id.hex())
     _find("experimental.internal_kv", "_initialize_internal_kv")(worker.gcs_client)
@@ -319,12 +323,12 @@ def unhook_exceptions() -> None:
 
 
 def detach_forked_child() -> None:
-    """Otherwise the child's exit would shut down its parent's Ray, and crash on threads that it does not have."""
+    """Keeps a forked child's exit from shutting down its parent's Ray, or waiting for threads that the child lacks."""
     atexit.unregister(ray.shutdown)
     unhook_exceptions()
     # Neither the collector, nor the last reference, nor the C library may run the destructors of Ray's objects.
     gc.freeze()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(_find("_private.worker", "global_worker")))
-    if sys.platform == "linux":
+    if sys.platform == "linux":  # Exit handlers run last first, so this one ends the process before any other runs.
         libc = ctypes.CDLL(None)
         libc.on_exit(libc["_exit"], None)

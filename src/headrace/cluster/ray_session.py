@@ -19,7 +19,7 @@ from headrace.core.errors import ResourceError
 
 logger = logging.getLogger("headrace")
 
-_PATIENCE_S = 5.0
+_LEAVE_S = 5.0
 _LOOK_EVERY_S = 0.002
 
 
@@ -31,7 +31,7 @@ class RaySession:
     """One life of Ray in this process, from `ray.init()` to `ray.shutdown()`.
 
     As a context manager it holds off that shutdown, or raises RayShutDownError if it has begun. A long wait inside the
-    block must call `check`, or `check_ray`, at each tick.
+    block must call `check`, or `check_ray`, several times a second.
     """
 
     def __init__(self, is_over: bool = False) -> None:
@@ -58,12 +58,12 @@ class RaySession:
         self._threads_inside.remove(threading.get_ident())
 
     def end(self) -> None:
-        """Lets no more threads enter, and waits for those inside to leave. A call to a frozen Ray never leaves."""
+        """Lets no more threads enter, and waits for those inside. It gives up on one that is stuck in a frozen Ray."""
         self.is_over = True
-        deadline = time.monotonic() + _PATIENCE_S
+        deadline = time.monotonic() + _LEAVE_S
         while set(self._threads_inside) - {threading.get_ident()}:
             if time.monotonic() > deadline:
-                logger.warning("Ray is shut down while a call to it has not returned in %g s.", _PATIENCE_S)
+                logger.warning("Ray is shut down while a call to it has not returned in %g s.", _LEAVE_S)
                 return
             time.sleep(_LOOK_EVERY_S)
 

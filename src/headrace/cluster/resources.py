@@ -11,16 +11,17 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from headrace.cluster import ray_internals
-from headrace.cluster.health import patiently
+from headrace.cluster.health import call_unless_ray_is_lost
 from headrace.cluster.nodes import describe_loss, lost_among
 from headrace.core.errors import ResourceError
 
-# Ray's figures trail the actors that have just ended.
+# For a few seconds after an actor has ended, Ray may still count its resources as taken.
 _SETTLE_S = 4.0
 _NODE_TABLE_S = 60.0
+_ROUNDING = 1e-6
 
 
-def own_group(for_cpus: float) -> PlacementGroup | None:
+def placement_group_to_join(for_cpus: float) -> PlacementGroup | None:
     """The placement group that this process's actors join.
 
     They join this process's own group if it captures child tasks, as a Tune trial's does, or has `for_cpus` to spare.
@@ -35,7 +36,7 @@ def own_group(for_cpus: float) -> PlacementGroup | None:
 
 
 class Reserved(NamedTuple):
-    """Actors that come first, so that others must fit beside them."""
+    """Actors whose room is set aside, such as the inference servers. Other actors must fit into what is left."""
 
     num_actors: int
     each: Mapping[str, float]
@@ -45,39 +46,41 @@ class Reserved(NamedTuple):
 
 
 class Room(NamedTuple):
-    """What there is for actors that need `each`."""
+    """The room for actors that each need the amounts in `each`. Its `str` says so in words, for an error."""
 
     each: Mapping[str, float]
     available: Mapping[str, float]
     capacity: int
     """How many of them the nodes, or the bundles, could hold if empty."""
     in_group: bool
-    loss: str
+    lost_nodes: str
     """Names the nodes that have died, if any have."""
     reserved: Reserved | None = None
 
     @classmethod
     def now(cls, each: Mapping[str, float], group: PlacementGroup | None, reserved: Reserved | None = None) -> "Room":
-        places, free = patiently(lambda: _places_and_free(group))
+        places, free = call_unless_ray_is_lost(lambda: _places_and_free(group))
         if reserved:
             places = _left_beside(reserved, places, each)
         capacity = sum(_capacity_of(each, place) for place in places)
+        # Ray counts a placement group's resources under names of their own.
         suffix = f"_group_{group.id.hex()}" if group else ""
         available = {name: free.get(name + suffix, 0.0) for name in each}
         if reserved and not reserved.are_launched:
             available = _minus(available, reserved.each, reserved.num_actors)
-        return cls(each, available, capacity, group is not None, patiently(_describe_lost_nodes), reserved)
+        lost_nodes = call_unless_ray_is_lost(_describe_lost_nodes)
+        return cls(each, available, capacity, group is not None, lost_nodes, reserved)
 
     def has_free(self, count: int) -> bool:
-        return all(self.available[name] + 1e-6 >= amount * count for name, amount in self.each.items())
+        return all(self.available[name] + _ROUNDING >= amount * count for name, amount in self.each.items())
 
     def __str__(self) -> str:
         whole, parts = ("placement group", "bundles") if self.in_group else ("cluster", "nodes")
-        available = listed(self.available)
+        available = describe_amounts(self.available)
         room = f"the {whole} has {available} available, and its {parts} could hold {self.capacity} if empty"
         if reserved := self.reserved:
-            room = f"beside {reserved.num_actors} {reserved.role} ({listed(reserved.each)} each) {room}"
-        return f"{room}. {self.loss}" if self.loss else room
+            room = f"beside {reserved.num_actors} {reserved.role} ({describe_amounts(reserved.each)} each) {room}"
+        return f"{room}. {self.lost_nodes}" if self.lost_nodes else room
 
 
 def _describe_lost_nodes() -> str:
@@ -87,7 +90,7 @@ def _describe_lost_nodes() -> str:
 
 
 def _capacity_of(each: Mapping[str, float], place: Mapping[str, float]) -> int:
-    return min(int(place.get(name, 0) / amount + 1e-6) for name, amount in each.items())
+    return min(int(place.get(name, 0) / amount + _ROUNDING) for name, amount in each.items())
 
 
 def _minus(place: Mapping[str, float], each: Mapping[str, float], count: int = 1) -> dict[str, float]:
@@ -104,13 +107,15 @@ def _left_beside(
         return _capacity_of(each, place) - _capacity_of(each, _minus(place, reserved.each))
 
     for _ in range(reserved.num_actors):
-        if possible := [place for place in left if _capacity_of(reserved.each, place)]:
+        possible = [place for place in left if _capacity_of(reserved.each, place)]
+        if possible:
             best = min(possible, key=displaced)
             left[left.index(best)] = _minus(best, reserved.each)
     return left
 
 
 def _places_and_free(group: PlacementGroup | None) -> tuple[Sequence[Mapping[str, float]], Mapping[str, float]]:
+    """The total resources of each place, which is a bundle of the group or else a node, and all that is free."""
     if group:
         return group.bundle_specs, ray.available_resources()
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
@@ -134,8 +139,11 @@ def other_nodes_for(each: Mapping[str, float], group: PlacementGroup | None) -> 
 def check_resources(
     count: int, each: Mapping[str, float], role: str, group: PlacementGroup | None, reserved: Reserved | None = None
 ) -> None:
+    """Raises a ResourceError unless there is room for `count` actors that need `each`. `role` names them in it."""
+    if not each or not count:
+        return
     deadline = time.monotonic() + _SETTLE_S
-    while each and count:
+    while True:
         room = Room.now(each, group, reserved)
         if room.capacity >= count and room.has_free(count):
             return
@@ -145,12 +153,12 @@ def check_resources(
                 if group
                 else "add nodes, or pass wait_for_resources=True to wait for an autoscaler"
             )
-            needed = listed({name: amount * count for name, amount in each.items()})
+            needed = describe_amounts({name: amount * count for name, amount in each.items()})
             raise ResourceError(
-                f"{count} {role} need {needed} ({listed(each)} each), but {room}. Ask for less, {advice}."
+                f"{count} {role} need {needed} ({describe_amounts(each)} each), but {room}. Ask for less, {advice}."
             )
         time.sleep(0.1)
 
 
-def listed(amounts: Mapping[str, float]) -> str:
+def describe_amounts(amounts: Mapping[str, float]) -> str:
     return ", ".join(f"{amount:g} {name}" for name, amount in amounts.items())

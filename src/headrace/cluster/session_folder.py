@@ -19,7 +19,7 @@ _SHORT_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 
 class SessionFolder:
-    """Only this user can enter it. Ray opens its own root to all users, so that root lies one level further down.
+    """Only this user can enter it. Ray makes its own root folder writable by all users, so that is a folder inside.
 
     Attributes:
         token_file: Holds a new random token.
@@ -44,6 +44,7 @@ class SessionFolder:
     def close(self, keep_logs: bool) -> None:
         if self.ray_root != self._root:
             _remove(self.ray_root.parent)
+        # A session's folder is named by its date. The pattern leaves out the link `session_latest`.
         logs = next(self._root.glob("session_2*/logs"), None) if keep_logs else None
         if logs is None:
             _remove(self._path)

@@ -1,4 +1,4 @@
-"""What SIGTERM does while Headrace runs: it finishes the recordings, and it unwinds a program that has no handler.
+"""Makes SIGTERM finish the recordings, and raise SystemExit in a program that has no handler of its own.
 
 Only the main thread can set a handler. One that C code has set is never replaced.
 """
@@ -17,8 +17,9 @@ from headrace.core.process.signals import on_main_thread, os_handler, swap_pytho
 
 logger = logging.getLogger("headrace")
 
-# A scheduler signals the whole job, and a launcher passes its own signal on. The second must not end the clean-up.
-_ECHO_S = 30.0
+# A scheduler signals the whole job, and a launcher passes its own signal on, so SIGTERM often comes twice. A second
+# one within this time is ignored, since it would break into the clean-up that the first began.
+_IGNORE_REPEATS_S = 30.0
 # Slurm and Kubernetes kill a job 30 s after the signal, and the user's own handler needs its share of that.
 _FLUSH_S = 20.0
 
@@ -38,7 +39,7 @@ if hasattr(os, "register_at_fork"):
 class _Handler:
     """Installs itself as the SIGTERM handler.
 
-    With nothing to flush or unwind it only passes the signal on, so a handler that cannot be removed is harmless.
+    Off the main thread it cannot be removed. That is harmless: with nothing to flush or unwind it passes the signal on.
     """
 
     def __init__(self, earlier: Callable[[int, FrameType | None], object] | None) -> None:
@@ -59,7 +60,7 @@ class _Handler:
         elif not _unwinders:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        elif time.monotonic() - self._raised_at > _ECHO_S:
+        elif time.monotonic() - self._raised_at > _IGNORE_REPEATS_S:
             self._raised_at = time.monotonic()
             raise SystemExit(number)
 
@@ -91,6 +92,7 @@ def _flush_all() -> None:
 
 
 def _replace_the_default() -> None:
+    """Installs the handler, unless Python or C code has set one."""
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and not os_handler(signal.SIGTERM):
         _Handler(None)
 

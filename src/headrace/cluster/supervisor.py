@@ -17,11 +17,23 @@ _FIRST_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 10.0
 
 
+def _without_traceback(message: str) -> str:
+    """The message's first line, and then the error and its notes, which follow the traceback's indented lines."""
+    lines = message.splitlines()
+    if len(lines) <= 2:
+        return message
+    indented = [number for number, line in enumerate(lines) if line.startswith("  ")]
+    error_and_notes = lines[indented[-1] + 1 :] if indented else []
+    if not error_and_notes:
+        error_and_notes = [lines[-1].strip()]
+    return " ".join([lines[0], *error_and_notes])
+
+
 @dataclass
 class Supervisor(Generic[Handle]):
     """Keeps one actor running.
 
-    It allows `max_restarts` in a row, after ever longer pauses. A delivery clears the count, so passing faults never
+    It allows `max_restarts` in a row, after ever longer pauses. A delivery clears the count, so rare faults never
     add up. Its owner calls `note_ready`, `note_delivery` and `fail` as it learns of those events, and `restart_if_due`
     regularly.
     """
@@ -40,9 +52,12 @@ class Supervisor(Generic[Handle]):
         self.life = 0
         """How many actors came before this one."""
         self.ready_at: float | None = None
+        """When this actor had started. None until then."""
         self.given_up: WorkerError | None = None
+        """The error that `fail` raised, once there are to be no more restarts."""
         self._started_at = self.clock()
         self._restart_at: float | None = None
+        """None while the actor runs, and infinite if it will not be restarted."""
         self.in_a_row = 0
         """Restarts since the last delivery."""
         self._has_delivered = False
@@ -52,7 +67,9 @@ class Supervisor(Generic[Handle]):
         return self._restart_at is not None
 
     def late_start(self, name: str) -> Failure | None:
-        if self.stopped or self.ready_at is not None or self.clock() - self._started_at <= self.start_timeout_s:
+        """The failure of an actor that has been starting for too long, or None."""
+        is_starting = not self.stopped and self.ready_at is None
+        if not is_starting or self.clock() - self._started_at <= self.start_timeout_s:
             return None
         return Failure(name, f"did not start in {self.start_timeout_s:g} s (worker_start_timeout_s).")
 
@@ -77,12 +94,9 @@ class Supervisor(Generic[Handle]):
         pause = min(_FIRST_PAUSE_S * 2.0 ** min(self.in_a_row, 20), _LONGEST_PAUSE_S)
         self.in_a_row += 1
         self._restart_at = self.clock() + pause
-        lines = message.splitlines()
-        if not self._has_delivered and len(lines) > 2:
+        if not self._has_delivered:
             # An actor that never delivered will probably use up its restarts, and that error has the traceback.
-            frames = [number for number, line in enumerate(lines) if line.startswith("  ")]
-            error_and_notes = lines[frames[-1] + 1 :] if frames else []
-            message = " ".join([lines[0], *(error_and_notes or [lines[-1].strip()])])
+            message = _without_traceback(message)
         self._has_delivered = False
         self.warn(f"Restart {self.in_a_row} of {limit} in {pause:.1f} s: {message}")
 
