@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers.vector import ClipReward
 from pettingzoo.classic import rps_v2
 from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
 
@@ -47,12 +48,12 @@ def vector(kind, mode, fault):
     return kind([partial(Fragile, breaks, fault) for breaks in (False, True)], autoreset_mode=mode)
 
 
-def error_of(env, kind=ValueError, policy=None, **options):
+def error_of(env, kind=ValueError, policy=None, num_envs=2, **options):
     def sample_for_ever():
         while True:
             worker.sample()
 
-    with RolloutWorker(env, policy, 2, 4, seed=0, **options) as worker, pytest.raises(kind) as raised:
+    with RolloutWorker(env, policy, num_envs, 4, seed=0, **options) as worker, pytest.raises(kind) as raised:
         sample_for_ever()
     return raised.value
 
@@ -68,9 +69,19 @@ def test_the_note_agrees_with_what_the_env_itself_knows(fault, options):
 
 @pytest.mark.parametrize("mode", list(AutoresetMode))
 @pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
-def test_so_it_does_in_gymnasiums_vector_envs(kind, mode):
-    error = error_of(partial(vector, kind, mode, "step"))
-    assert error.__notes__[-1] == f"It happened in env 1 of worker 0, {error}"
+@pytest.mark.parametrize(("fault", "is_wrapped"), [("step", False), ("step", True), ("reset", True)])
+def test_so_it_does_in_gymnasiums_vector_envs(kind, mode, fault, is_wrapped):
+    make = partial(vector, kind, mode, fault)
+    error = error_of((lambda: ClipReward(make(), 0, 9)) if is_wrapped else make)
+    if (kind, mode, fault) == (AsyncVectorEnv, AutoresetMode.SAME_STEP, "reset"):  # One command steps and resets.
+        assert error.__notes__[-1].startswith("It happened in env 1 of worker 0, in step 2 of episode 1 ")
+    else:
+        assert error.__notes__[-1] == f"It happened in env 1 of worker 0, {error}"
+
+
+def test_the_process_of_an_async_vector_env_that_dies_is_named():
+    error = error_of(partial(vector, AsyncVectorEnv, AutoresetMode.NEXT_STEP, "exit"), (EOFError, ConnectionError))
+    assert error.__notes__[0].startswith("It happened in env 1 of worker 0, in step 4 of episode 2 after reset(seed=")
 
 
 @pytest.mark.parametrize("fault", ["step", "exit"])
@@ -84,10 +95,78 @@ def test_the_warning_about_a_lost_process_has_the_note(fault, caplog):
     assert fault == "exit" or f"ValueError: {told}" in caplog.text
 
 
-def test_a_native_vector_env_is_named_with_all_its_actions():
-    error = error_of("CartPole-v1", AssertionError, CountingPolicy(config={"action": 7}))
-    expected = r".* in the vector env of worker 0, in step 0 after reset\(seed=\d+\), with the actions \[7, 7\]\."
-    assert re.fullmatch(expected, error.__notes__[0])
+class Knowing(CountingEnv):
+    """Knows its latest seed, episode and step, or the episode that it is to be reset for."""
+
+    def reset(self, *, seed=None, options=None):
+        self.seeded_with = self.seeded_with if seed is None else seed
+        self.obs, info = super().reset(seed=seed)
+        self.has_ended = False
+        return self.obs, info
+
+    def step(self, action):
+        self.obs, reward, terminated, truncated, info = super().step(action)
+        self.has_ended = terminated or truncated
+        return self.obs, reward, terminated, truncated, info
+
+    def line(self, seed, action):
+        _, episode, t, _ = self.obs
+        if self.has_ended:
+            return f"in the reset for episode {episode + 1} after reset(seed={seed})"
+        return f"in step {t} of episode {episode} after reset(seed={seed}), with the action {action}"
+
+
+class OwnStep(SyncVectorEnv):
+    """Fails in one of its own steps, with what its envs know."""
+
+    def __init__(self, mode, last_step, seeds_each):
+        super().__init__([partial(Knowing, lengths) for lengths in [(5, 1, 12), 3, 1000]], autoreset_mode=mode)
+        self.last_step, self.seeds_each = last_step, seeds_each
+
+    def reset(self, *, seed=None, options=None):
+        if isinstance(seed, int):
+            self.seeded_with, self.num_steps = seed, 0
+        return super().reset(seed=seed, options=options)
+
+    def step(self, actions):
+        if self.num_steps == self.last_step:
+            lines = [f"in step {self.num_steps} after reset(seed={self.seeded_with}), for"]
+            for index, env in enumerate(self.envs):
+                seed = env.seeded_with if self.seeds_each else self.seeded_with
+                lines.append(f"  env {index}, {env.line(seed, actions[index])}")
+            raise ValueError("\n".join(lines))
+        self.num_steps += 1
+        return super().step(actions)
+
+
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+@pytest.mark.parametrize("last_step", [0, 7, 301])
+@pytest.mark.parametrize(
+    "options", [{}, {"batch_mode": "episodes"}, {"batch_mode": "episodes", "group_size": 2}], ids=str
+)
+def test_a_vector_env_with_its_own_step_has_a_line_for_each_env(mode, last_step, options):
+    error = error_of(partial(OwnStep, mode, last_step, "group_size" in options), num_envs=3, **options)
+    assert error.__notes__ == [f"It happened in the vector env of worker 0, {error}."]
+
+
+def test_so_has_its_reset_of_some_envs():
+    class OwnReset(SyncVectorEnv):
+        def reset(self, *, seed=None, options=None):
+            if options:
+                raise ValueError(self.envs[0].seeded_with)
+            return super().reset(seed=seed)
+
+    error = error_of(partial(OwnReset, [partial(Knowing, 9), partial(Knowing, 2)], autoreset_mode="Disabled"))
+    line = f"env 1, in the reset for episode 1 after reset(seed={error})"
+    assert error.__notes__ == [f"It happened in the vector env of worker 0, in a reset, for\n  {line}."]
+
+
+def test_the_note_of_a_wide_native_vector_env_is_bounded():
+    error = error_of("CartPole-v1", AssertionError, CountingPolicy(config={"action": 7}), num_envs=2000)
+    _, *lines, rest = error.__notes__[0].splitlines()
+    for env, line in enumerate(lines):
+        assert re.fullmatch(rf"  env {env}, in step 0 of episode 0 after reset\(seed=\d+\), with the action 7", line)
+    assert rest == f"  and {2000 - len(lines):,} more." and 3000 < len(error.__notes__[0]) < 3500
 
 
 @pytest.mark.parametrize("env_stepping", ["lockstep", "threads"])

@@ -16,6 +16,7 @@ from headrace.core.nest import Array, Nest
 from headrace.core.spaces.masks import mask_of_batch
 from headrace.workers.envs.env_info import EnvInfo
 from headrace.workers.envs.interfaces import Began, Ended, Event, GameEnd, Steps
+from headrace.workers.envs.position import Positions, action_in_row, add_position
 from headrace.workers.envs.slot_table import SlotTable
 from headrace.workers.envs.vector.layers import Vector
 from headrace.workers.envs.vector.pools import SeededPool, is_pool
@@ -69,13 +70,16 @@ class AsyncPool:
         some_actions.seed(0)
         self._idle_actions = some_actions.sample()
         """The actions for the spare envs, and for the step with which a pool resets an env after its end."""
+        self._sent: dict[int, tuple[Array, Nest]] = {}
+        """By env, the slots and actions of its latest `send`, for an error's note."""
         self._keeps_score = is_pool(pool, "envpool.atari")
         self._is_seeded = False
         self._seeds: dict[int, int | None] = {}
         """By env, the seed of a reset that was asked for and has not begun."""
-        self._forget_games()
+        self._forget_games(None)
 
-    def _forget_games(self) -> None:
+    def _forget_games(self, seed: int | None) -> None:
+        self._positions = Positions(self._width, seed)
         self._states = np.full(self._width, _WAITING, np.int8)
         self._is_unwanted = np.zeros(self._width, bool)
         """The envs whose answer under way has been given up."""
@@ -94,8 +98,23 @@ class AsyncPool:
     def send(self, slots: Array, actions: Nest) -> None:
         if isinstance(actions, list):
             actions = nest.stack(actions)
-        self._pool.send(actions, slots.astype(np.int32))
-        self._states[slots] = _STEPPING
+        self._sent.update(dict.fromkeys(slots.tolist(), (slots, actions)))
+        self._send(actions, slots, _STEPPING)
+
+    def _send(self, actions: Nest, envs: Array, state: int) -> None:
+        try:
+            self._pool.send(actions, envs.astype(np.int32))
+        except Exception as error:
+            self._add_position(error, "a send", envs)
+            raise
+        self._states[envs] = state
+
+    def _add_position(self, error: Exception, call: str, envs: Array) -> None:
+        add_position(error, self._positions.in_call(call, envs[envs < self._num_envs], self._action_of))
+
+    def _action_of(self, env: int) -> Nest:
+        slots, actions = self._sent[env]
+        return action_in_row(actions, slots.tolist().index(env))
 
     def recv(self, timeout_s: float) -> Steps | None:
         """A pool cannot be asked whether a batch is ready. So it waits for one, unless `timeout_s` is 0."""
@@ -115,8 +134,7 @@ class AsyncPool:
 
     def _step_idly(self, envs: Array, state: int) -> None:
         if len(envs):
-            self._pool.send(nest.take(self._idle_actions, envs), envs.astype(np.int32))
-            self._states[envs] = state
+            self._send(nest.take(self._idle_actions, envs), envs, state)
 
     def _begin_resets(self) -> None:
         """An env that is at work begins its reset once its answer has come."""
@@ -125,12 +143,17 @@ class AsyncPool:
         if seed is not None and (resets_all or not self._is_seeded):
             self._is_seeded = True
             self._maker.seed(seed)
-            self._forget_games()
+            self._forget_games(seed)
         envs = np.array([env for env in self._seeds if self._states[env] == _WAITING], np.int64)
+        self._positions.note_resets(envs, {})
         unfinished = envs[~self._has_ended[envs]]
         self._step_idly(envs[self._has_ended[envs]], _RESETTING)
         if len(unfinished):
-            self._maker.begin_resets(unfinished)
+            try:
+                self._maker.begin_resets(unfinished)
+            except Exception as error:
+                self._add_position(error, "a reset", unfinished)
+                raise
             self._states[unfinished] = _RESETTING
             self._game_goes_on[unfinished] = False
         for env in envs.tolist():
@@ -138,8 +161,13 @@ class AsyncPool:
 
     def _receive(self) -> Steps | None:
         """One batch, without the spare envs and the answers that were given up. None if that leaves nothing."""
-        obs, rewards, terminateds, truncateds, info = self._pool.recv()
+        try:
+            obs, rewards, terminateds, truncateds, info = self._pool.recv()
+        except Exception as error:
+            self._add_position(error, "a recv", self._states.nonzero()[0])
+            raise
         envs = info["env_id"].astype(np.int64)
+        self._positions.steps[envs] += 1
         began = self._states[envs] == _RESETTING
         self._states[envs] = _WAITING
         ended = terminateds | truncateds

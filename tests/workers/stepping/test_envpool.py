@@ -75,6 +75,45 @@ def test_envpools_atari_is_scored_unclipped_and_over_all_lives(episodic_life):
     assert max(batch["rewards"].max() for batch in batches) == 1 < info["reward"].max()
 
 
+@pytest.mark.parametrize("call", ["send", "recv"])
+@pytest.mark.parametrize("options", [{}, {"batch_mode": "episodes"}], ids=str)
+def test_the_error_of_an_asynchronous_pool_names_the_envs_of_that_call(call, options, monkeypatch):
+    kind = type(pool())
+    send, recv = kind.send, kind.recv
+    lines, places, episodes = {}, {}, [0] * 6
+
+    def fail_if_due(name, envs):
+        is_late = sum(episodes) > 20 and places.keys() >= set(range(6))
+        if name == call and is_late and any("in step" in lines[env] for env in envs):
+            raise RuntimeError("".join(f"\n  env {env}, {lines[env]}" for env in envs))
+
+    def watched_send(self, actions, envs):
+        origin = f"after reset(seed={self.config['seed']})"
+        own = [(env, action) for env, action in zip(envs.tolist(), actions, strict=True) if env < 6]
+        for env, action in own:
+            t, has_ended = places[env]
+            episodes[env] += has_ended
+            lines[env] = f"in step {t} of episode {episodes[env]} {origin}, with the action {action}"
+            if has_ended:
+                lines[env] = f"in the reset for episode {episodes[env]} {origin}"
+        fail_if_due("send", [env for env, _ in own])
+        send(self, actions, envs)
+
+    def watched_recv(self):
+        fail_if_due("recv", sorted(lines))
+        _, _, terminateds, truncateds, info = result = recv(self)
+        for env, t, has_ended in zip(info["env_id"], info["elapsed_step"], terminateds | truncateds, strict=True):
+            places[env] = t, has_ended
+            lines.pop(env, None)
+        return result
+
+    monkeypatch.setattr(kind, "send", watched_send)
+    monkeypatch.setattr(kind, "recv", watched_recv)
+    with RolloutWorker(pool, seed=0, **options) as worker, pytest.raises(RuntimeError) as raised:
+        list(iter(worker.sample, None))
+    assert raised.value.__notes__ == [f"It happened in the vector env of worker 0, in a {call}, for{raised.value}."]
+
+
 def test_what_an_asynchronous_envpool_cannot_do_is_refused():
     with pytest.raises(OptionError, match="deterministic=True"):
         sample_stream(pool, num_workers=0, seed=0, deterministic=True)

@@ -3,14 +3,13 @@
 import numpy as np
 
 from headrace.core.nest import Array, Nest
-from headrace.core.process.stages import ENV_RESET, running_clock
 from headrace.core.spaces.masks import allow_all
 from headrace.policies.pipeline import Pipeline
 from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.groups import Groups
 from headrace.workers.envs.info_keys import InfoColumns
 from headrace.workers.envs.vector.layers import Vector
-from headrace.workers.envs.vector.seeding import check_seeds_single_envs, reset_some
+from headrace.workers.envs.vector.seeding import check_seeds_single_envs
 from headrace.workers.envs.vector.stack import EnvStack
 from headrace.workers.envs.vector.step_infos import StepInfos
 from headrace.workers.envs.vector.stepper import Stepper
@@ -105,14 +104,13 @@ class EpisodeSchedule:
 
     def _reset_idlers(self) -> None:
         # EnvPool needs a new seed to be sure of new games. Other envs go on with their own random numbers.
-        self.stepper.seed_pools(self._counters.next_seed() if self._stack.pools else 0)
-        with running_clock().in_stage(ENV_RESET):
-            self.stepper.follow_reset(self._stack.top.reset(), list(range(self._width)))
+        seed = self._counters.next_seed() if self._stack.pools else None
+        self.stepper.follow_reset(self._stack.reset_all(seed), list(range(self._width)))
         self._free_all()
 
     def _reset_envs(self, envs: list[int]) -> None:
         seeds = {env: self._groups.seed_of(self.ids.item(env)) if self._is_seeded else None for env in envs}
-        self.stepper.follow_reset(reset_some(self._stack, seeds), envs)
+        self.stepper.follow_reset(self._stack.reset_with(seeds), envs)
 
     def step(self, actions: Nest, number: int) -> tuple[Array, Array, Array, Nest]:
         """As `Stepper.step`. Afterwards the envs whose episodes ended are no longer running."""

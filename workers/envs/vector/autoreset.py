@@ -11,7 +11,6 @@ from gymnasium.vector import AutoresetMode
 from headrace.core import nest
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
-from headrace.core.process.stages import ENV_RESET, running_clock
 from headrace.core.spaces.conform import batched, conformer
 from headrace.core.spaces.values import Space, leaf_spaces
 from headrace.workers.envs.vector.modes import AS_SAME_STEP, FINAL_KEYS, final_key
@@ -70,7 +69,7 @@ class Autoreset:
         self._said = f"The vector env declares AutoresetMode.{self.mode.name}"
         """How each error begins."""
         self._is_our_loop = stack.loop is not None
-        self._bare_loop = None if stack.wrappers else stack.loop
+        self._bare_loop = stack.bare_loop
         self._reuse_check = reuse_check(stack)
         self._resets_give_no_reward = not stack.is_wrapped  # A wrapper may shift every reward.
         self._bounds = {name: _generous_bounds(part) for name, part in leaf_spaces(space, "info['final_obs']").items()}
@@ -201,8 +200,7 @@ class Autoreset:
     def reset_some(self, ended: Array) -> Nest:
         """Resets the envs that ended, in disabled mode."""
         try:
-            with running_clock().in_stage(ENV_RESET):
-                return self._stack.top.reset(options={"reset_mask": ended.copy()})
+            return self._stack.reset_some(ended)
         except (TypeError, NotImplementedError) as error:
             raise BatchError(
                 f"{self._said}, so its reset() must take options={{'reset_mask': flags}} and reset only those envs. "

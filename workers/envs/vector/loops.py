@@ -145,10 +145,14 @@ class PlainLoop(Loop):
         stage_log.extend((ENV_RESET, perf_counter()))
         try:
             obs, info = checked_result(2, "reset", self.envs[env].reset(**keywords))
+            stage_log.extend((outer_stage, perf_counter()))
+            return self._keep_first(env, obs, info)
         except Exception as error:
             self._add_position(error, env)
             raise
-        stage_log.extend((outer_stage, perf_counter()))
+
+    def _keep_first(self, env: int, obs: Nest, info: Nest) -> Nest:
+        """As `_keep`, for what a reset returned."""
         dtype, shape, _ = self._usual
         if type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape and type(info) is dict and not info:
             self._rows[env] = obs
@@ -287,12 +291,16 @@ class ProcessLoop(Loop):
         pipes = self._vector.parent_pipes
         if self._vector.closed or any(pipe is None or pipe.closed for pipe in pipes):
             raise BatchError("The AsyncVectorEnv has lost an env's process to an earlier error. Make a new worker.")
+        answers = []
         try:
             for env, argument in arguments.items():
                 pipes[env].send((command, argument))
-            answers = [pipes[env].recv() for env in arguments]
-        except BaseException:
+            for env in arguments:
+                answers.append(pipes[env].recv())
+        except BaseException as error:
             self._vector.close(terminate=True)  # The answers still in the pipes would be taken for later ones.
+            if isinstance(error, Exception):  # That env's process has died, or its answer cannot be read.
+                self._add_position(error, env, arguments[env])
             raise
         failed = [env for env, (_, succeeded) in zip(arguments, answers, strict=True) if not succeeded]
         if failed:

@@ -1,6 +1,6 @@
 """Joins a vector env's wrappers to what Headrace puts between them: its own loop, and watchers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -9,7 +9,10 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
-from headrace.core.nest import Nest
+from headrace.core.nest import Array, Nest
+from headrace.core.process.stages import ENV_RESET, running_clock
+from headrace.workers.envs.position import IN_RESET, LockstepPositions, add_position
+from headrace.workers.envs.vector.atari import ale_interface_of
 from headrace.workers.envs.vector.layers import EnvCopies, StandIn, Vector, VectorAdapter, layers
 from headrace.workers.envs.vector.loops import Loop, PlainLoop, ProcessLoop
 from headrace.workers.envs.vector.modes import autoreset_mode
@@ -17,10 +20,11 @@ from headrace.workers.envs.vector.pools import seeded_pools
 from headrace.workers.envs.vector.raw_infos import RawInfos
 
 _STEPPING_METHODS = ("step", "reset", "step_async", "step_wait", "reset_async", "reset_wait")
+_STEPS_AFTER_END = {AutoresetMode.NEXT_STEP: IN_RESET, AutoresetMode.SAME_STEP: 0, AutoresetMode.DISABLED: None}
 
 
 class EnvStack:
-    """A vector env, ready to be stepped through `top`.
+    """A vector env, ready to be stepped through `top`, and reset by the methods here.
 
     Headrace gets between two layers by setting the outer one's `env` to a `StandIn`.
 
@@ -52,9 +56,51 @@ class EnvStack:
             self._put(self.core, StandIn(self.core, self.loop.step, self.loop.reset))
         if self.waits:
             self.mode = AutoresetMode.DISABLED
+        self.bare_loop = None if self.wrappers else self.loop
+        """Our own loop, if nothing stands around it."""
+        self.positions = None if self.bare_loop else LockstepPositions(env.num_envs, _STEPS_AFTER_END[self.mode])
+        """For the errors of a wrapper, or of a core with its own `step`. Whoever steps `top` tells it of each step."""
         for wrapper, inner in pairwise(found):
             if type(wrapper) is RecordEpisodeStatistics and self.mode is AutoresetMode.SAME_STEP:
                 self.watch(inner, partial(_count_first_steps, wrapper))
+
+    def reset_all(self, seed: int | None) -> Nest:
+        if seed is not None:
+            for place, pool in enumerate(self.pools):
+                pool.seed(seed + place * self.env.num_envs)
+            if self.positions:
+                self.positions.note_seed(seed)
+        return self._reset(np.arange(self.env.num_envs), {}, seed=seed)
+
+    def reset_some(self, flags: Array) -> Nest:
+        return self._reset(flags.nonzero()[0], {}, options={"reset_mask": flags.copy()})
+
+    def reset_with(self, seeds: Mapping[int, int | None]) -> Nest:
+        """Resets the envs that `seeds` names.
+
+        If the stack `waits`, an env that has not played since all were reset is reset again only if it is given a seed.
+        """
+        flags = np.zeros(self.env.num_envs, bool)
+        flags[list(seeds)] = True
+        seed: Nest = [seeds.get(env) for env in range(len(flags))]
+        if ale_interface_of(self.env.unwrapped):  # ALE takes a seed only for each env that is reset.
+            seed = np.array([seeds[env] for env in sorted(seeds)])
+        return self._reset(flags.nonzero()[0], seeds, seed=seed, options={"reset_mask": flags})
+
+    def _reset(self, envs: Array, seeds: Mapping[int, int | None], **keywords: Nest) -> Nest:
+        positions = self.positions
+        if positions:
+            positions.note_resets(envs, seeds)
+        try:
+            with running_clock().in_stage(ENV_RESET):
+                result = self.top.reset(**keywords)
+        except Exception as error:
+            if positions:
+                add_position(error, positions.in_reset(envs))
+            raise
+        if positions:
+            positions.note_resets_done(envs)
+        return result
 
     def _holder_of(self, layer: object) -> Any:
         """The wrapper around the layer, or None for the outermost layer."""

@@ -11,12 +11,11 @@ from headrace.core import nest
 from headrace.core.batch.next_masks import has_masks
 from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
-from headrace.core.process.stages import ENV_RESET, running_clock
 from headrace.core.spaces.conform import conformer
 from headrace.core.spaces.masks import allow_all, mask_of_batch, mask_of_one
 from headrace.core.spaces.rewards import all_rewards, one_each
 from headrace.policies.pipeline import ConnectedEnvs, Pipeline, replace_rows
-from headrace.workers.envs.position import add_position, in_vector_reset, in_vector_step
+from headrace.workers.envs.position import add_position
 from headrace.workers.envs.step_results import as_info, checked_result
 from headrace.workers.envs.vector.autoreset import Autoreset
 from headrace.workers.envs.vector.modes import FINAL_KEYS
@@ -71,8 +70,9 @@ class Stepper:
         self._stack = stack
         self._infos = infos
         self._use_masks = use_masks
-        self._bare_loop = None if stack.wrappers else stack.loop
-        """Our own loop, if nothing stands around it. It says which envs ended, which spares a look at the flags."""
+        self._bare_loop = stack.bare_loop
+        """It says which envs ended, which spares a look at the flags."""
+        self._positions = stack.positions
         self._notes_all = bool(infos.columns.keys) or infos.scores.has_keeper
         """Whether `infos` must see each step, also one that has no info and ends nothing."""
         self.autoreset = Autoreset(stack, space)
@@ -94,24 +94,9 @@ class Stepper:
         self.raw_successors: Nest = None
         """With connectors: `obs`, and the last step's true successors, as the env gave them."""
         self._ended = np.zeros(self.num_envs, bool)
-        self._seed = 0
-        self._num_steps = 0
-        """The steps since the reset with `_seed`, for an error's note."""
-
-    def seed_pools(self, seed: int) -> None:
-        for place, pool in enumerate(self._stack.pools):
-            pool.seed(seed + place * self.num_envs)
 
     def reset(self, seed: int) -> None:
-        self.seed_pools(seed)
-        self._seed = seed
-        self._num_steps = 0
-        try:
-            with running_clock().in_stage(ENV_RESET):
-                result = checked_result(2, "reset", self._stack.top.reset(seed=seed))
-        except Exception as error:
-            add_position(error, in_vector_reset(seed))
-            raise
+        result = checked_result(2, "reset", self._stack.reset_all(seed))
         if make_tensor := tensor_maker(result[0]):  # An env that gives tensors gets its actions as such.
             self._step_env = partial(step_with_tensors, self._stack.top.step, make_tensor)
         self._read_reset(result)
@@ -129,7 +114,7 @@ class Stepper:
     def follow_reset(self, result: Nest, envs: list[int]) -> None:
         """Takes what the vector env's `reset` returned for these envs. It is not for a Stepper with connectors.
 
-        An episode begins on each, but one that has not played yet may have had no new reset: see `reset_some`.
+        An episode begins on each, but one that has not played yet may have had no new reset: see `reset_with`.
         """
         obs = self.obs
         info = self.info
@@ -168,9 +153,9 @@ class Stepper:
         try:
             result = self._step_env(sent)
         except Exception as error:
-            add_position(error, in_vector_step(self._seed, self._num_steps, sent))
+            if self._positions:
+                add_position(error, self._positions.in_step(sent))
             raise
-        self._num_steps += 1
         obs, rewards, terminateds, truncateds, info = result if len(result) == 5 else checked_result(5, "step", result)
         if type(obs) is ndarray and obs.dtype is self._dtype and obs.shape == self._shape and type(info) is dict:
             self.obs = self._env_obs = obs.copy()  # What `_read` does, without the cost of its calls.
@@ -182,6 +167,8 @@ class Stepper:
             rewards = all_rewards(rewards, self.num_envs)
             terminateds = one_each("end flags", terminateds, self.num_envs)
             truncateds = one_each("end flags", truncateds, self.num_envs)
+        if self._positions:
+            self._positions.note_step(terminateds, truncateds)
         loop = self._bare_loop
         if self._is_simple and not self.info:
             if loop is None or not loop.ended:
