@@ -29,12 +29,12 @@ from headrace.aggregator.engine import Engine
 from headrace.aggregator.serving.session import WorkerSession
 from headrace.bench import ready_made
 from headrace.workers.collect.slots.loop import SlotLoop
-from headrace.workers.collect.vector.collector import VectorCollector
+from headrace.workers.collect.vector.vector_policy import VectorPolicy
 from headrace.workers.envs.vector.loops import PlainLoop
 
 _ROUNDS = 15
 _BATCHES_A_TURN = 3
-_TIMED_CLASSES = (Engine, WorkerSession, SlotLoop, VectorCollector, PlainLoop)
+_TIMED_CLASSES = (Engine, WorkerSession, SlotLoop, VectorPolicy, PlainLoop)
 _TIMING = re.compile(r"\b(clock|clock_token|stage_log|profiler|_resetting)\b")
 
 

@@ -2,10 +2,8 @@
 
 import math
 from functools import lru_cache
-from time import perf_counter
 
 import numpy as np
-from numpy import ndarray
 
 from headrace.core import nest
 from headrace.core.batch.columns import (
@@ -19,18 +17,14 @@ from headrace.core.batch.episodes import Episodes
 from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import BatchError
 from headrace.core.interfaces import NO_LEAGUE, Policy, Produced
-from headrace.core.nest import Array, Nest
-from headrace.core.process.stages import ENV_STEP, PACKING, POLICY, running_clock
+from headrace.core.nest import Array
 from headrace.core.spaces.rewards import NAN_REWARD
-from headrace.policies.calling import PolicyCaller
-from headrace.policies.connectors.chain import connectors_of
-from headrace.policies.pipeline import Pipeline
 from headrace.policies.policy_spaces import Spaces
-from headrace.workers.collect.acting import Act, acting
 from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.interfaces import ActingMode, Collected, Order
 from headrace.workers.collect.vector.numbering import EpisodeCounter
 from headrace.workers.collect.vector.rollout_buffer import RolloutBuffer
+from headrace.workers.collect.vector.vector_policy import VectorPolicy
 from headrace.workers.config import WorkerConfig
 from headrace.workers.envs.info_keys import InfoColumns
 from headrace.workers.envs.vector.layers import Vector
@@ -60,11 +54,9 @@ class VectorCollector:
         config: WorkerConfig,
         keep_env_obs: bool,
     ) -> None:
-        pipeline = Pipeline(policy, spaces)
-        self._action_space = pipeline.action_space
-        self._conform = pipeline.conform_actions
-        self._caller = PolicyCaller(policy)
-        stack = EnvStack(env, self._caller.wants_info)
+        self._policy = VectorPolicy(policy, spaces, counters, env.num_envs)
+        pipeline = self._policy.pipeline
+        stack = EnvStack(env, self._policy.wants_info)
         self._infos = StepInfos(stack, columns)
         self._stepper = Stepper(stack, pipeline, self._infos, config.use_action_mask)
         self._config = config
@@ -81,10 +73,7 @@ class VectorCollector:
         """Added to a tick of the buffers, it gives the number of that step."""
         self._counts: Array = np.zeros(self._width, np.int64)
         """Each env's rows that are pending: real, and not yet handed over."""
-        self._state: Nest = ()
-        self._is_recurrent = False
-        self._keeps_env_obs = keep_env_obs and connectors_of(policy) is not None
-        self._usual_actions = self._action_space.dtype, (self._width, *(self._action_space.shape or ()))
+        self._keeps_env_obs = keep_env_obs and pipeline.connectors is not None
 
     def under_way(self) -> None:
         return None
@@ -109,15 +98,14 @@ class VectorCollector:
 
     def _reset(self, ticks: int) -> EpisodeCounter:
         self._stepper.reset(self._counters.next_seed())
-        self._state = self._caller.initial_state(self._width)
-        self._is_recurrent = bool(nest.leaves(self._state))
+        self._policy.reset()
         self._counts = np.zeros(self._width, np.int64)
-        examples = {"obs": self._stepper.obs, "state": self._state, "pending": np.zeros(self._width, bool)}
+        examples = {"obs": self._stepper.obs, "state": self._policy.state, "pending": np.zeros(self._width, bool)}
         if not self._stepper.fillers:
             examples["finals"] = self._stepper.obs
         if self._keeps_env_obs:
             examples["raw_obs"] = examples["raw_successors"] = self._stepper.raw_obs
-        has_connectors = connectors_of(self._caller.policy) is not None
+        has_connectors = self._policy.pipeline.connectors is not None
         self._rollout = RolloutBuffer(self._stepper, self._config, self._infos.columns, examples, ticks, has_connectors)
         self._rollout.buffers["obs"].rows[0] = self._stepper.obs
         self._rollout.buffers["pending"].rows[0] = True
@@ -139,7 +127,7 @@ class VectorCollector:
         if mode != self._mode:
             self._mode = mode
             self._rollout.forget_policy()
-        act = acting(self._caller, mode, self._action_space, self._counters.next_seed)
+        self._policy.begin(mode)
         wanted = self._width if steps is None else math.ceil(steps / length)
         kept_ticks = self._now - self._start
         while (missing := wanted - sum((self._counts // length).tolist())) > 0:
@@ -148,7 +136,7 @@ class VectorCollector:
             begun.sort()
             ticks = length - begun.item(-min(missing, self._width))
             self._make_room(ticks)
-            self._run(ticks, act, version)
+            self._run(ticks, version)
             if self._now - self._start - kept_ticks > 2 * length + 1:  # An env that only resets would loop for ever.
                 self._check(slice(self._start + kept_ticks, self._now))
         self._check(slice(self._start + kept_ticks, self._now))
@@ -179,54 +167,29 @@ class VectorCollector:
         self._start = 0
         self._now = kept_ticks - 1
 
-    def _run(self, ticks: int, act: Act, version: int) -> None:
+    def _run(self, ticks: int, version: int) -> None:
         stepper = self._stepper
-        buffers = self._rollout.buffers
-        state = self._state
-        explore = self._mode.explore
+        policy = self._policy
+        rollout = self._rollout
+        buffers = rollout.buffers
         obs = buffers["obs"].rows
         rewards = buffers["rewards"].rows
         pending = buffers["pending"].rows
         terminateds = buffers["terminateds"].rows
         truncateds = buffers["truncateds"].rows
-        is_recurrent = self._is_recurrent
         first = self._now
         stop = self._now + ticks
         width = self._width
         rewound = self._rewound
-        outputs = None
-        counters = self._counters
         infos = self._infos
         step = stepper.step
         info_rows = [buffers[key.name].rows for key in infos.columns.keys]
-        dtype, shape = self._usual_actions
         keeps_env_obs = self._keeps_env_obs
-        stage_log = running_clock().log
         for tick in range(first, stop):
-            if is_recurrent:
-                buffers["state"].rows[tick] = state
             mask = stepper.mask
-            if mask is not None:
-                buffers["action_mask"].rows[tick] = mask
-            stage_log.extend((POLICY, perf_counter()))
-            actions, state, extras = act(stepper.obs, state, explore, mask, counters.timestep, stepper.info)
-            stage_log.extend((ENV_STEP, perf_counter()))
-            usual = type(actions) is ndarray and actions.dtype is dtype and actions.shape == shape
-            actions = actions.copy() if usual else self._conform(actions, shape[:1])
-            if outputs is None:
-                if "actions" not in buffers:
-                    self._rollout.open_for_policy(actions, extras)
-                action_rows = buffers["actions"].rows
-                outputs = {name: t.rows for name, t in self._rollout.extras.items()}
-            action_rows[tick] = actions
-            if outputs or extras:
-                if extras.keys() != outputs.keys():
-                    raise BatchError(f"The policy's extras changed from {list(outputs)} to {list(extras)}.")
-                for name, rows in outputs.items():
-                    rows[tick] = extras[name]
+            actions = policy.act(rollout, tick, stepper.obs, mask, stepper.info)
             rewards[tick], terminateds[tick], truncateds[tick], finals = step(actions, rewound + tick)
             obs[tick + 1] = stepper.obs
-            counters.timestep += width
             if keeps_env_obs:
                 buffers["raw_obs"].rows[tick + 1] = stepper.raw_obs
                 buffers["raw_successors"].rows[tick] = stepper.raw_successors
@@ -237,16 +200,14 @@ class VectorCollector:
                 ended = terminateds[tick] | truncateds[tick]
                 buffers["finals"].write((tick, ended), finals, int(np.count_nonzero(ended)))
             if mask is not None and stepper.final_masks is not None:
-                self._rollout.note_final_masks(tick, stepper)
-            if is_recurrent:
+                rollout.note_final_masks(tick, stepper)
+            if policy.is_recurrent:
                 ended = terminateds[tick] | truncateds[tick]
                 restarted = ~pending[tick] if stepper.fillers else ended
                 pending[tick + 1] = ~ended
                 if np.count_nonzero(restarted):
-                    # The initial state may be random, and its row i may be meant for env i. So get a new one for all
-                    # envs.
-                    state = nest.where(restarted, self._caller.initial_state(width), state)
-        stage_log.extend((PACKING, perf_counter()))
+                    policy.restart(restarted)
+        policy.pause(rollout, stop, stepper.mask)
         counts = self._counts + ticks
         if stepper.fillers:
             pending[first + 1 : stop + 1] = ~(terminateds[first:stop] | truncateds[first:stop])
@@ -254,11 +215,6 @@ class VectorCollector:
         else:
             pending[first + 1 : stop + 1] = True
         buffers["versions"].rows[first:stop] = version
-        if stepper.mask is not None:
-            buffers["action_mask"].rows[stop] = stepper.mask
-        if is_recurrent:
-            buffers["state"].rows[stop] = state  # So that a fragment of one step has the dtype of those that follow.
-        self._state = state
         self._now = stop
         self._counts = counts
 

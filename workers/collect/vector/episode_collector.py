@@ -1,9 +1,6 @@
 """Turns the steps of a vector env into whole episodes, and groups of them."""
 
-from time import perf_counter
-
 import numpy as np
-from numpy import ndarray
 
 from headrace.core import nest
 from headrace.core.batch.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, GROUP, INFO, INITIAL_STATE, WEIGHTS_VERSION
@@ -11,13 +8,10 @@ from headrace.core.batch.episodes import NO_EPISODES, RECORD, Episodes
 from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import BatchError
 from headrace.core.interfaces import Policy, UnderWay
-from headrace.core.nest import Array, Nest
-from headrace.core.process.stages import ENV_STEP, PACKING, POLICY, running_clock
+from headrace.core.nest import Array
 from headrace.core.spaces.rewards import NAN_REWARD
-from headrace.policies.calling import PolicyCaller
-from headrace.policies.pipeline import ConnectedEnvs, Pipeline, replace_rows
+from headrace.policies.pipeline import ConnectedEnvs, replace_rows
 from headrace.policies.policy_spaces import Spaces
-from headrace.workers.collect.acting import Act, acting
 from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.groups import Groups, check_pending
 from headrace.workers.collect.interfaces import ActingMode, Collected, Order
@@ -25,6 +19,7 @@ from headrace.workers.collect.vector.numbering import EpisodeCounter
 from headrace.workers.collect.vector.pending_rows import PendingRows
 from headrace.workers.collect.vector.rollout_buffer import RolloutBuffer
 from headrace.workers.collect.vector.schedule import NO_EPISODE, EpisodeSchedule
+from headrace.workers.collect.vector.vector_policy import VectorPolicy
 from headrace.workers.config import WorkerConfig
 from headrace.workers.envs.info_keys import InfoColumns
 from headrace.workers.envs.vector.layers import Vector
@@ -49,24 +44,18 @@ class EpisodeCollector:
         config: WorkerConfig,
         keep_env_obs: bool,
     ) -> None:
-        pipeline = Pipeline(policy, spaces)
-        self._action_space = pipeline.action_space
-        self._conform = pipeline.conform_actions
-        self._caller = PolicyCaller(policy)
+        self._policy = VectorPolicy(policy, spaces, counters, env.num_envs)
+        pipeline = self._policy.pipeline
         self._connectors = pipeline.connectors
         self._keeps_env_obs = keep_env_obs and self._connectors is not None
         self._config = config
-        self._counters = counters
         self._groups = Groups(counters, config.group_size)
         self._schedule = EpisodeSchedule(
-            env, pipeline, self._groups, counters, columns, config.use_action_mask, self._caller.wants_info
+            env, pipeline, self._groups, counters, columns, config.use_action_mask, self._policy.wants_info
         )
         self._width: int = env.num_envs
-        self._usual_actions = self._action_space.dtype, (self._width, *(self._action_space.shape or ()))
         self._mode = ActingMode()
         self._connected: ConnectedEnvs | None = None
-        self._state: Nest = ()
-        self._is_recurrent = False
         self._num_ticks = 0
         """The ticks before the rollout buffer's first. Infos and scores go by the number of their step."""
         self.abandon()
@@ -94,13 +83,13 @@ class EpisodeCollector:
         if order.mode != self._mode:
             self._change_mode(order.mode)
         self._groups.allow(order.allowance.may_begin)
-        act = acting(self._caller, order.mode, self._action_space, self._counters.next_seed)
+        self._policy.begin(order.mode)
         ticks_left = order.length
         while ticks_left and (self._first_versions or self._groups.can_begin):
             if self._rollout is None:
                 self._rollout = self._reset(order.length + 1)
             rollout = self._rollout
-            ticks = self._run(rollout, min(ticks_left, rollout.ticks - 1), act)
+            ticks = self._run(rollout, min(ticks_left, rollout.ticks - 1))
             self._read(rollout, ticks, order.version)
             ticks_left -= ticks
         collected = self._hand_over()
@@ -122,9 +111,8 @@ class EpisodeCollector:
         if self._connectors:
             self._connected = ConnectedEnvs(self._connectors, obs, self._width, learn=False)
             obs = self._connected.obs
-        self._state = self._caller.initial_state(self._width)
-        self._is_recurrent = bool(nest.leaves(self._state))
-        examples = {"obs": obs, "finals": obs, "state": self._state, "eps_id": self._schedule.ids}
+        self._policy.reset()
+        examples = {"obs": obs, "finals": obs, "state": self._policy.state, "eps_id": self._schedule.ids}
         examples["fillers"] = np.zeros(self._width, bool)
         if self._keeps_env_obs:
             examples["raw_obs"] = examples["raw_successors"] = stepper.obs
@@ -135,30 +123,24 @@ class EpisodeCollector:
         begun = self._schedule.begin()
         if begun and self._connected:
             self._connected.begin(np.array(begun), self._schedule.stepper.obs, self._mode.learns)
-        if begun and self._is_recurrent:
+        if begun and self._policy.is_recurrent:
             is_begun = np.zeros(self._width, bool)
             is_begun[begun] = True
-            # The initial state may be random, and its row i may be meant for env i. So get a new one for all envs.
-            self._state = nest.where(is_begun, self._caller.initial_state(self._width), self._state)
+            self._policy.restart(is_begun)
 
-    def _run(self, rollout: RolloutBuffer, most_ticks: int, act: Act) -> int:
+    def _run(self, rollout: RolloutBuffer, most_ticks: int) -> int:
         """Fills the rollout buffer from its start, and returns how many ticks that was: at least one."""
         schedule = self._schedule
         groups = self._groups
-        counters = self._counters
         connected = self._connected
         stepper = schedule.stepper
         infos = schedule.infos
         buffers = rollout.buffers
-        explore = self._mode.explore
         observations = buffers["obs"].rows
         finals = buffers["finals"].rows
         eps_ids = buffers["eps_id"].rows
         rewards, terminateds, truncateds = (buffers[name].rows for name in ("rewards", "terminateds", "truncateds"))
         info_rows = [buffers[key.name].rows for key in infos.columns.keys]
-        dtype, shape = self._usual_actions
-        outputs = None
-        stage_log = running_clock().log
         tick = 0
         while tick < most_ticks:
             if groups.can_begin:
@@ -175,30 +157,10 @@ class EpisodeCollector:
             obs = connected.obs if connected else stepper.obs
             observations[tick] = obs
             eps_ids[tick] = schedule.ids
-            if self._is_recurrent:
-                buffers["state"].rows[tick] = self._state
-            mask = stepper.mask
-            if mask is not None:
-                buffers["action_mask"].rows[tick] = mask
             if self._keeps_env_obs:
                 buffers["raw_obs"].rows[tick] = stepper.obs
-            stage_log.extend((POLICY, perf_counter()))
-            actions, self._state, extras = act(obs, self._state, explore, mask, counters.timestep, stepper.info)
-            stage_log.extend((ENV_STEP, perf_counter()))
-            counters.timestep += self._width
-            usual = type(actions) is ndarray and actions.dtype is dtype and actions.shape == shape
-            actions = actions.copy() if usual else self._conform(actions, shape[:1])
-            if outputs is None:
-                if "actions" not in buffers:
-                    rollout.open_for_policy(actions, extras)
-                action_rows = buffers["actions"].rows
-                outputs = {name: buffer.rows for name, buffer in rollout.extras.items()}
-            action_rows[tick] = actions
-            if outputs or extras:
-                if extras.keys() != outputs.keys():
-                    raise BatchError(f"The policy's extras changed from {list(outputs)} to {list(extras)}.")
-                for name, rows in outputs.items():
-                    rows[tick] = extras[name]
+            mask = stepper.mask
+            actions = self._policy.act(rollout, tick, obs, mask, stepper.info)
             paid, terminateds[tick], truncateds[tick], last_obs = schedule.step(actions, self._num_ticks + tick)
             rewards[tick] = paid
             successors = stepper.obs
@@ -216,11 +178,7 @@ class EpisodeCollector:
             if mask is not None and stepper.final_masks is not None:
                 rollout.note_final_masks(tick, stepper)
             tick += 1
-        stage_log.extend((PACKING, perf_counter()))
-        if stepper.mask is not None:
-            buffers["action_mask"].rows[tick] = stepper.mask
-        if self._is_recurrent:
-            buffers["state"].rows[tick] = self._state  # So that the first fragment has the dtype of those that follow.
+        self._policy.pause(rollout, tick, stepper.mask)
         return tick
 
     def _read(self, rollout: RolloutBuffer, ticks: int, version: int) -> None:
@@ -249,7 +207,7 @@ class EpisodeCollector:
         first_rows = (columns["t"] == 0).nonzero()[0]
         self._steps.add(columns, eps_ids, groups)
         self._final_obs.add(buffers["finals"].take(cells[last_rows]), eps_ids[last_rows], groups[last_rows])
-        if self._is_recurrent:
+        if self._policy.is_recurrent:
             self._initial_states.add(buffers["state"].take(cells[first_rows]), eps_ids[first_rows], groups[first_rows])
         first_versions = columns[WEIGHTS_VERSION][first_rows]
         self._first_versions.update(zip(eps_ids[first_rows].tolist(), first_versions.tolist(), strict=True))
@@ -298,7 +256,7 @@ class EpisodeCollector:
         columns[GROUP] = groups
         ids_of_sequences, _, final_obs = self._final_obs.take(whole)
         parts = {COLUMNS: columns, BOOTSTRAP_OBS: nest.copy(final_obs), FINAL_OBS: final_obs}
-        parts[INITIAL_STATE] = self._initial_states.take(whole)[2] if self._is_recurrent else self._state
+        parts[INITIAL_STATE] = self._initial_states.take(whole)[2] if self._policy.is_recurrent else self._policy.state
         offsets = np.append(eps_ids.searchsorted(ids_of_sequences), len(eps_ids))
         batch = SampleBatch.from_parts(parts, len(eps_ids), None, offsets)
         return Collected(batch, self._results_for(ids_of_sequences))

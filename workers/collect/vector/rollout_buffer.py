@@ -8,6 +8,7 @@ from numpy import ndarray
 from headrace.core import nest
 from headrace.core.batch.columns import NEW_MASK_KNOWN, TRANSITION, WEIGHTS_VERSION
 from headrace.core.batch.next_masks import NEW_ACTION_MASK
+from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 from headrace.workers.collect.acting import check_extras
 from headrace.workers.collect.column_type import ColumnType
@@ -105,22 +106,32 @@ class RolloutBuffer:
         self.buffers: dict[str, StepBuffer] = {}
         for name, example in examples.items():
             self.buffers[name] = StepBuffer(name, example, ticks, self._width, fixed=name not in changeable)
-        self.extras: dict[str, StepBuffer] = {}
+        self._extras: dict[str, StepBuffer] = {}
 
-    def open_for_policy(self, actions: Nest, extras: Mapping[str, Nest]) -> None:
+    def note_outputs(self, tick: int, actions: Nest, extras: Mapping[str, Nest]) -> None:
+        if "actions" not in self.buffers:
+            self._open_for_policy(actions, extras)
+        self.buffers["actions"].rows[tick] = actions
+        if self._extras or extras:
+            if extras.keys() != self._extras.keys():
+                raise BatchError(f"The policy's extras changed from {list(self._extras)} to {list(extras)}.")
+            for name, buffer in self._extras.items():
+                buffer.rows[tick] = extras[name]
+
+    def _open_for_policy(self, actions: Nest, extras: Mapping[str, Nest]) -> None:
         """Makes the buffers for the policy's outputs from its first answer."""
         check_extras(extras, self._config.optional_columns())
         self.buffers["actions"] = StepBuffer("actions", actions, self.ticks, self._width, fixed=True)
-        self.extras = {name: StepBuffer(name, value, self.ticks, self._width) for name, value in extras.items()}
+        self._extras = {name: StepBuffer(name, value, self.ticks, self._width) for name, value in extras.items()}
 
     def forget_policy(self) -> None:
         """Drops the buffers of the policy's outputs, since a policy that acts in another mode may give other extras."""
         self.buffers.pop("actions", None)
-        self.extras = {}
+        self._extras = {}
 
     def rewind(self, start: int, stop: int) -> None:
         """Moves those ticks to the front of buffers of `ticks`."""
-        for buffer in (*self.buffers.values(), *self.extras.values()):
+        for buffer in (*self.buffers.values(), *self._extras.values()):
             buffer.rewind(start, stop, self.ticks)
 
     def columns(self, cells: Array) -> tuple[dict[str, Nest], Array]:
@@ -130,7 +141,7 @@ class RolloutBuffer:
         if "raw_obs" in buffers:
             columns[UNCONNECTED] = buffers["raw_obs"].take(cells), buffers["raw_successors"].take(cells)
         columns[WEIGHTS_VERSION] = buffers["versions"].take(cells)
-        columns |= {name: buffer.take(cells) for name, buffer in self.extras.items()}
+        columns |= {name: buffer.take(cells) for name, buffer in self._extras.items()}
         ends = columns["terminateds"] | columns["truncateds"]
         if "action_mask" in buffers:
             following = buffers["action_mask"].take(cells + self._width)
