@@ -1,6 +1,5 @@
 """Modules of the kinds that the manual shows, for the tests of acting, evaluating and exporting."""
 
-import torch
 from torch import distributions as td
 from torch import nn
 
@@ -63,35 +62,3 @@ class Headed(nn.Module):
 
     def forward(self, obs):
         return self.head(self.layer(obs))
-
-
-class Transformer(nn.Module):
-    """One layer of attention over the episode's last `window` steps. Its state is their keys and values."""
-
-    def __init__(self, size=32, window=16):
-        super().__init__()
-        self.size, self.window = size, window
-        self.embed, self.query, self.key_value = nn.Linear(4, size), nn.Linear(size, size), nn.Linear(size, 2 * size)
-        self.head = nn.Sequential(nn.Linear(size, 4 * size), nn.GELU(), nn.Linear(4 * size, 3))
-
-    def initial_state(self, n):
-        return torch.zeros(n, self.window, 2 * self.size), torch.zeros(n, self.window, dtype=torch.bool)
-
-    def forward(self, obs, state):
-        logits, value, state = self.forward_sequence(obs[None], state, torch.zeros_like(obs[None, :, 0]).bool())
-        return logits[0], value[0], state
-
-    def forward_sequence(self, obs, state, firsts):
-        cache, is_filled = state
-        x = self.embed(obs).transpose(0, 1)  # [B, T, size]
-        cache = torch.cat([cache, self.key_value(x)], 1)
-        episode = firsts.T.cumsum(1)  # Each step's episode. The cache belongs to episode 0.
-        owner = torch.cat([torch.where(is_filled, 0, -1), episode], 1)
-        positions = torch.arange(cache.shape[1])
-        age = positions[self.window :, None] - positions
-        visible = (age >= 0) & (age <= self.window) & (owner[:, None] == episode[:, :, None])
-        bias = torch.where(visible, -0.1 * age, -torch.inf)
-        x = x + nn.functional.scaled_dot_product_attention(self.query(x), *cache.chunk(2, -1), bias)
-        out = self.head(x).transpose(0, 1)
-        state = cache[:, -self.window :], owner[:, -self.window :] == episode[:, -1:]
-        return out[..., :2], out[..., 2], state

@@ -12,7 +12,8 @@ from torch import nn
 import headrace
 from headrace import HeadraceError, SampleBatch, TorchPolicy
 from headrace.core import nest
-from tests.policies.networks import AutoRegressive, Headed, Squashed, Transformer
+from scripts.benchmarks.bench_sequence import Transformer
+from tests.policies.networks import AutoRegressive, Headed, Squashed
 
 OBS_SPACE = Box(-1, 1, (3,))
 OBS = np.random.default_rng(0).normal(size=(400, 3)).astype(np.float32)
