@@ -48,6 +48,7 @@ from headrace.workers.collect.postprocessing import postprocessed
 from headrace.workers.collect.slots.collector import SlotCollector
 from headrace.workers.collect.vector.collector import VectorCollector
 from headrace.workers.collect.vector.episode_collector import EpisodeCollector
+from headrace.workers.collect.vector.vector_policy import VectorPolicy
 from headrace.workers.collect.whole_episodes import episode_ids, joined, whole_episodes
 from headrace.workers.config import WorkerConfig, WorkerInfo, WorkerOptions, check_steps
 from headrace.workers.envs import making
@@ -250,7 +251,8 @@ class RolloutWorker(Closing, ProducerOwner, Generic[BatchT]):
                 may_wait_for_ever=config.env_timeout_s is None,
             )
         kind = EpisodeCollector if config.whole_episodes else VectorCollector
-        return kind(stepped, info.spaces[None], self.policy, counters, columns, config, keep_env_obs)
+        policy = VectorPolicy(self.policy, info.spaces[None], counters, stepped.num_envs, keep_env_obs)
+        return kind(stepped, policy, counters, columns, config)
 
     def _describe_policies(self) -> None:
         policies = self._policies

@@ -48,8 +48,8 @@ def _with_logp(extras: Mapping[str, Nest], logp: Mapping[str, Nest]) -> Mapping[
     return ServedExtras(extras | dict(logp)) if isinstance(extras, ServedExtras) else {**extras, **logp}
 
 
-def check_extras(extras: object, optional: Collection[str] = ()) -> None:
-    """`optional` names those of the optional columns that are in use."""
+def check_extras(extras: object, optional: Collection[str] = (), earlier: Collection[str] | None = None) -> None:
+    """`optional` names those of the optional columns that are in use, and `earlier` the extras of the last answer."""
     if not isinstance(extras, Mapping):
         raise BatchError(f"A policy's extras must be a dict of arrays, not {type(extras).__name__}.")
     ours = RESERVED.union(optional) if optional else RESERVED
@@ -58,6 +58,8 @@ def check_extras(extras: object, optional: Collection[str] = ()) -> None:
         taken -= {WEIGHTS_VERSION}
     if taken:
         raise BatchError(f"The policy's extras hold {sorted(taken)}, but those name Headrace's columns. Rename them.")
+    if earlier is not None and extras.keys() != set(earlier):
+        raise BatchError(f"The policy's extras changed from {sorted(earlier)} to {sorted(extras)}.")
 
 
 def check_rows(name: str, value: Nest, rows: int) -> list[Array]:

@@ -1,6 +1,6 @@
 """What one policy sees and does for the slots that play it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -8,7 +8,6 @@ import numpy as np
 
 from headrace.core import nest
 from headrace.core.batch.columns import WEIGHTS_VERSION
-from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.infos import batch_infos
 from headrace.policies.calling import PolicyCaller
@@ -162,14 +161,9 @@ class PolicyColumns:
         if self._state:
             self._state.put(slots, state, 0)
         if type(extras) is not dict or extras.keys() != self._extra_names:
-            self._check_extras(extras)
+            check_extras(extras, self._taken, self._extra_names)
+            self._extra_names = set(extras)
         for name, value in extras.items():
             if name != WEIGHTS_VERSION:
                 self.extras.put(name, rows, value, capacity)
         return actions, extras.get(WEIGHTS_VERSION)
-
-    def _check_extras(self, extras: Mapping[str, Nest]) -> None:
-        check_extras(extras, self._taken)
-        if self._extra_names is not None and extras.keys() != self._extra_names:
-            raise BatchError(f"The policy's extras changed from {sorted(self._extra_names)} to {sorted(extras)}.")
-        self._extra_names = set(extras)

@@ -16,10 +16,9 @@ from headrace.core.batch.columns import (
 from headrace.core.batch.episodes import Episodes
 from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import BatchError
-from headrace.core.interfaces import NO_LEAGUE, Policy, Produced
+from headrace.core.interfaces import NO_LEAGUE, Produced
 from headrace.core.nest import Array
 from headrace.core.spaces.rewards import NAN_REWARD
-from headrace.policies.policy_spaces import Spaces
 from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.interfaces import ActingMode, Collected, Order
 from headrace.workers.collect.vector.numbering import EpisodeCounter
@@ -45,20 +44,12 @@ class VectorCollector:
     """
 
     def __init__(
-        self,
-        env: Vector,
-        spaces: Spaces,
-        policy: Policy,
-        counters: WorkerCounters,
-        columns: InfoColumns,
-        config: WorkerConfig,
-        keep_env_obs: bool,
+        self, env: Vector, policy: VectorPolicy, counters: WorkerCounters, columns: InfoColumns, config: WorkerConfig
     ) -> None:
-        self._policy = VectorPolicy(policy, spaces, counters, env.num_envs)
-        pipeline = self._policy.pipeline
-        stack = EnvStack(env, self._policy.wants_info)
+        self._policy = policy
+        stack = EnvStack(env, policy.wants_info)
         self._infos = StepInfos(stack, columns)
-        self._stepper = Stepper(stack, pipeline, self._infos, config.use_action_mask)
+        self._stepper = Stepper(stack, policy.pipeline, self._infos, config.use_action_mask)
         self._config = config
         self._counters = counters
         self._width: int = env.num_envs
@@ -73,7 +64,6 @@ class VectorCollector:
         """Added to a tick of the buffers, it gives the number of that step."""
         self._counts: Array = np.zeros(self._width, np.int64)
         """Each env's rows that are pending: real, and not yet handed over."""
-        self._keeps_env_obs = keep_env_obs and pipeline.connectors is not None
 
     def under_way(self) -> None:
         return None
@@ -103,13 +93,13 @@ class VectorCollector:
         examples = {"obs": self._stepper.obs, "state": self._policy.state, "pending": np.zeros(self._width, bool)}
         if not self._stepper.fillers:
             examples["finals"] = self._stepper.obs
-        if self._keeps_env_obs:
+        if self._policy.keeps_env_obs:
             examples["raw_obs"] = examples["raw_successors"] = self._stepper.raw_obs
         has_connectors = self._policy.pipeline.connectors is not None
         self._rollout = RolloutBuffer(self._stepper, self._config, self._infos.columns, examples, ticks, has_connectors)
         self._rollout.buffers["obs"].rows[0] = self._stepper.obs
         self._rollout.buffers["pending"].rows[0] = True
-        if self._keeps_env_obs:
+        if self._policy.keeps_env_obs:
             self._rollout.buffers["raw_obs"].rows[0] = self._stepper.raw_obs
         return EpisodeCounter(self._counters.next_episode_id, self._width)
 
@@ -184,7 +174,7 @@ class VectorCollector:
         infos = self._infos
         step = stepper.step
         info_rows = [buffers[key.name].rows for key in infos.columns.keys]
-        keeps_env_obs = self._keeps_env_obs
+        keeps_env_obs = policy.keeps_env_obs
         for tick in range(first, stop):
             mask = stepper.mask
             actions = policy.act(rollout, tick, stepper.obs, mask, stepper.info)

@@ -7,11 +7,10 @@ from headrace.core.batch.columns import BOOTSTRAP_OBS, COLUMNS, FINAL_OBS, GROUP
 from headrace.core.batch.episodes import NO_EPISODES, RECORD, Episodes
 from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.errors import BatchError
-from headrace.core.interfaces import Policy, UnderWay
+from headrace.core.interfaces import UnderWay
 from headrace.core.nest import Array
 from headrace.core.spaces.rewards import NAN_REWARD
 from headrace.policies.pipeline import ConnectedEnvs, replace_rows
-from headrace.policies.policy_spaces import Spaces
 from headrace.workers.collect.counters import WorkerCounters
 from headrace.workers.collect.groups import Groups, check_pending
 from headrace.workers.collect.interfaces import ActingMode, Collected, Order
@@ -35,23 +34,14 @@ class EpisodeCollector:
     """
 
     def __init__(
-        self,
-        env: Vector,
-        spaces: Spaces,
-        policy: Policy,
-        counters: WorkerCounters,
-        columns: InfoColumns,
-        config: WorkerConfig,
-        keep_env_obs: bool,
+        self, env: Vector, policy: VectorPolicy, counters: WorkerCounters, columns: InfoColumns, config: WorkerConfig
     ) -> None:
-        self._policy = VectorPolicy(policy, spaces, counters, env.num_envs)
-        pipeline = self._policy.pipeline
-        self._connectors = pipeline.connectors
-        self._keeps_env_obs = keep_env_obs and self._connectors is not None
+        self._policy = policy
+        self._connectors = policy.pipeline.connectors
         self._config = config
         self._groups = Groups(counters, config.group_size)
         self._schedule = EpisodeSchedule(
-            env, pipeline, self._groups, counters, columns, config.use_action_mask, self._policy.wants_info
+            env, policy.pipeline, self._groups, counters, columns, config.use_action_mask, policy.wants_info
         )
         self._width: int = env.num_envs
         self._mode = ActingMode()
@@ -114,7 +104,7 @@ class EpisodeCollector:
         self._policy.reset()
         examples = {"obs": obs, "finals": obs, "state": self._policy.state, "eps_id": self._schedule.ids}
         examples["fillers"] = np.zeros(self._width, bool)
-        if self._keeps_env_obs:
+        if self._policy.keeps_env_obs:
             examples["raw_obs"] = examples["raw_successors"] = stepper.obs
         has_connectors = self._connectors is not None
         return RolloutBuffer(stepper, self._config, self._schedule.infos.columns, examples, ticks, has_connectors)
@@ -157,7 +147,7 @@ class EpisodeCollector:
             obs = connected.obs if connected else stepper.obs
             observations[tick] = obs
             eps_ids[tick] = schedule.ids
-            if self._keeps_env_obs:
+            if self._policy.keeps_env_obs:
                 buffers["raw_obs"].rows[tick] = stepper.obs
             mask = stepper.mask
             actions = self._policy.act(rollout, tick, obs, mask, stepper.info)
@@ -167,7 +157,7 @@ class EpisodeCollector:
             if last_obs is not None:  # The env has reset itself already.
                 successors = replace_rows(successors, terminateds[tick] | truncateds[tick], last_obs)
             if connected:
-                if self._keeps_env_obs:
+                if self._policy.keeps_env_obs:
                     buffers["raw_successors"].rows[tick] = successors
                 connected.step_running(eps_ids[tick] != NO_EPISODE, successors, actions, paid, self._mode.learns)
                 successors = connected.obs

@@ -8,7 +8,6 @@ from numpy import ndarray
 from headrace.core import nest
 from headrace.core.batch.columns import NEW_MASK_KNOWN, TRANSITION, WEIGHTS_VERSION
 from headrace.core.batch.next_masks import NEW_ACTION_MASK
-from headrace.core.errors import BatchError
 from headrace.core.nest import Array, Nest
 from headrace.workers.collect.acting import check_extras
 from headrace.workers.collect.column_type import ColumnType
@@ -114,7 +113,7 @@ class RolloutBuffer:
         self.buffers["actions"].rows[tick] = actions
         if self._extras or extras:
             if extras.keys() != self._extras.keys():
-                raise BatchError(f"The policy's extras changed from {list(self._extras)} to {list(extras)}.")
+                check_extras(extras, self._config.optional_columns(), earlier=self._extras)
             for name, buffer in self._extras.items():
                 buffer.rows[tick] = extras[name]
 

@@ -30,8 +30,12 @@ class VectorPolicy:
     ```
     """
 
-    def __init__(self, policy: Policy, spaces: Spaces, counters: WorkerCounters, num_envs: int) -> None:
+    def __init__(
+        self, policy: Policy, spaces: Spaces, counters: WorkerCounters, num_envs: int, keep_env_obs: bool
+    ) -> None:
         self.pipeline = Pipeline(policy, spaces)
+        self.keeps_env_obs = keep_env_obs and self.pipeline.connectors is not None
+        """Whether the rows need the env's observations beside those that the policy sees."""
         self._caller = PolicyCaller(policy)
         self.wants_info = self._caller.wants_info
         self._counters = counters

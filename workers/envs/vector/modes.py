@@ -12,6 +12,8 @@ from headrace.workers.envs.vector.pools import is_pool
 
 FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 """Gymnasium's name, its earlier one, and that of Stable-Baselines3."""
+END_KEYS = (*FINAL_KEYS, "final_info")
+"""All that a same-step info tells of the episodes that have ended."""
 AS_SAME_STEP = (
     "If it resets in the step that ends an episode, set metadata['autoreset_mode'] = AutoresetMode.SAME_STEP and give "
     "the last observations as info['final_obs']."

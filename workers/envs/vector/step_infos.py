@@ -8,11 +8,9 @@ from gymnasium.vector import AutoresetMode
 from headrace.core.batch.episodes import DetailLog, Path
 from headrace.core.nest import Array, Nest
 from headrace.workers.envs.info_keys import DEEPEST_INFO, InfoColumns, InfoKey, is_plain_key, scalars_in
-from headrace.workers.envs.vector.modes import FINAL_KEYS, final_key
+from headrace.workers.envs.vector.modes import END_KEYS, final_key
 from headrace.workers.envs.vector.scores import SCORE, VectorScores
 from headrace.workers.envs.vector.stack import EnvStack
-
-_OF_THE_END = (*FINAL_KEYS, "final_info")
 
 
 class StepInfos:
@@ -108,7 +106,7 @@ class StepInfos:
             of_reset = {*self._raw.latest[env]}
         else:
             of_reset = {*(self._inner_keys if self._is_wrapped else outer)} - {"episode"}  # No reset has a score.
-        of_step = {key: value for key, value in outer.items() if key not in of_reset and key not in _OF_THE_END}
+        of_step = {key: value for key, value in outer.items() if key not in of_reset and key not in END_KEYS}
         last = outer.get("final_info")
         return of_step | dict(last) if isinstance(last, Mapping) else of_step
 
@@ -122,7 +120,7 @@ class StepInfos:
 
     def _note_columns(self, info: Mapping[str, Nest], parents: Path, first_cell: int, envs: list[int]) -> None:
         for key, column in info.items():
-            if not is_plain_key(key) or key in _OF_THE_END or _is_mark(key, info):
+            if not is_plain_key(key) or key in END_KEYS or _is_mark(key, info):
                 continue
             marks = _marks(key, info, self._width)
             givers = envs if marks is None else [env for env in envs if marks[env]]

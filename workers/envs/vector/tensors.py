@@ -11,9 +11,7 @@ from headrace.core.nest import Array, Nest
 from headrace.policies.calling import as_numpy
 from headrace.workers.envs.info_keys import DEEPEST_INFO
 from headrace.workers.envs.step_results import checked_result
-from headrace.workers.envs.vector.modes import FINAL_KEYS
-
-_OF_THE_ENDS = (*FINAL_KEYS, "final_info")
+from headrace.workers.envs.vector.modes import END_KEYS
 
 
 def _is_torch(value: object) -> bool:
@@ -55,5 +53,5 @@ def step_with_tensors(step: Callable[[Nest], Nest], make_tensor: Callable[[Array
     obs, rewards, terminateds, truncateds = map(to_numpy, columns)
     if isinstance(info, Mapping) and not (np.any(terminateds) or np.any(truncateds)):
         # Some simulators give these at every step, and each would be fetched from the device.
-        info = {key: value for key, value in info.items() if key not in _OF_THE_ENDS}
+        info = {key: value for key, value in info.items() if key not in END_KEYS}
     return obs, rewards, terminateds, truncateds, to_numpy(info)
