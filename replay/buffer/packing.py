@@ -57,7 +57,7 @@ def pack(batch: SampleBatch, steps: NewSteps, codecs: Codecs | None, sequences: 
         new_obs = codecs.observations.conform({"obs": steps.new_obs})
     except BatchError as error:
         raise BatchError(f"The successors (new_obs) differ in form from the observations. {error}") from error
-    following = _next_in_episode(steps, obs, new_obs)
+    following = _next_in_episode(batch, steps, obs, new_obs)
     count = len(following)
     lasts = np.flatnonzero(following == NONE)
     successors = following.copy()
@@ -127,7 +127,7 @@ def _last_masks(batch: SampleBatch, steps: NewSteps, lasts: Array, codec: RowCod
     return dict(zip(lasts[known].tolist(), encode_masks(nest.take(conformed, known)), strict=True))
 
 
-def _next_in_episode(steps: NewSteps, obs: list[Array], new_obs: list[Array]) -> Array:
+def _next_in_episode(batch: SampleBatch, steps: NewSteps, obs: list[Array], new_obs: list[Array]) -> Array:
     """For each row, its episode's next row in the batch if that is its next step, else `NONE`."""
     order = np.lexsort(steps.ids)
     follows = steps.follow(order[:-1], order[1:])
@@ -135,12 +135,16 @@ def _next_in_episode(steps: NewSteps, obs: list[Array], new_obs: list[Array]) ->
     later = order[1:][follows]
     # Ids are unique only within a run, so the observations must agree too: bit for bit, since NaN is not NaN.
     same = np.ones(len(earlier), bool)
+    in_doubt = np.arange(len(earlier))
+    if "new_obs" not in batch:  # Within a sequence, each successor was then copied from the next row.
+        places = steps.places[later]
+        in_doubt = np.flatnonzero((places != steps.places[earlier] + 1) | sequence_starts(batch)[places])
     for seen, next_seen in zip(obs, new_obs, strict=True):
         if seen.size:
             seen = _comparable(seen)
             next_seen = _comparable(next_seen)
             at_once = max(_MOST_COMPARED_BYTES // seen[0].nbytes, 1)
-            for pairs in (slice(start, start + at_once) for start in range(0, len(same), at_once)):
+            for pairs in (in_doubt[start : start + at_once] for start in range(0, len(in_doubt), at_once)):
                 same[pairs] &= (next_seen[earlier[pairs]] == seen[later[pairs]]).all(axis=1)
     following = np.full(len(order), NONE)
     following[earlier[same]] = later[same]

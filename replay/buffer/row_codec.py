@@ -86,7 +86,7 @@ class LeafCodec(NamedTuple):
 def _compress(frames: Array) -> tuple[list[bytes], Array]:
     """Takes `[frames, bytes]`. Returns a chunk for each distinct frame, and each frame's index among the chunks."""
     distinct = DistinctFrames()
-    indices = np.fromiter(map(distinct.number, frames), INDEX, len(frames))
+    indices = np.array(distinct.numbers(frames), INDEX)
     if not compression_pays(frames.reshape(-1)):
         return distinct.frames, indices
     return [bytes(encoded(np.frombuffer(frame, np.uint8))) for frame in distinct.frames], indices

@@ -38,14 +38,15 @@ class ChunkPool:
         """Adds one use of `chunks[index]` for each index, and returns the chunks' numbers in the indices' order."""
         distinct, inverse = np.unique(indices, return_inverse=True)
         used = [chunks[index] for index in distinct.tolist()]
-        new = [chunk for chunk in dict.fromkeys(used) if chunk not in self._shard(chunk)]
+        shards = {chunk: self._shard(chunk) for chunk in used}
+        new = [chunk for chunk, shard in shards.items() if chunk not in shard]
         new_numbers = self._table.allocate(len(new)).tolist()
         self.chunks += [b""] * (self._table.size - len(self.chunks))
         for number, chunk in zip(new_numbers, new, strict=True):
             self.chunks[number] = chunk
-            self._shard(chunk)[chunk] = number
+            shards[chunk][chunk] = number
         self.nbytes += bytes_to_hold(new)
-        numbers = np.array([self._shard(chunk)[chunk] for chunk in used], INDEX).take(inverse)
+        numbers = np.array([shards[chunk][chunk] for chunk in used], INDEX).take(inverse)
         np.add.at(self._table["uses"], numbers, 1)
         return numbers
 

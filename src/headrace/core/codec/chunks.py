@@ -84,23 +84,32 @@ class DistinctFrames:
     def __init__(self) -> None:
         self.frames: list[bytes] = []
         """By number."""
-        self._numbers_by_sample: dict[bytes, list[int]] = {}
+        self._numbers_by_sample: dict[tuple[int, bytes], list[int]] = {}
+        """By a frame's size and some of its bytes, the newest frames that have those, newest first."""
 
-    def number(self, frame: Array) -> int:
-        """The number of an equal frame, or else the next number. A frame is a flat array of uint8.
+    def numbers(self, frames: Array) -> list[int]:
+        """For each row of uint8, the number of an equal frame, or else the next number.
 
         It may miss a repeat when many frames agree in the bytes that are sampled.
         """
-        sample = frame[:: len(frame) // _SAMPLED_BYTES | 1].tobytes()
-        candidates = self._numbers_by_sample.setdefault(sample, [])
-        for number in reversed(candidates[-_MOST_COMPARISONS:]):
-            known = self.frames[number]
-            # `startswith` compares with any buffer, without a copy.
-            if len(known) == len(frame) and known.startswith(frame.data):
-                return number
-        candidates.append(len(self.frames))
-        self.frames.append(frame.tobytes())
-        return candidates[-1]
+        size = frames.shape[1]
+        # The loop runs for every frame of every stack, so it makes no NumPy call.
+        samples = np.ascontiguousarray(frames[:, :: size // _SAMPLED_BYTES | 1])
+        data = as_bytes(frames).data
+        numbers = []
+        for index, sample in enumerate(samples.view(f"V{samples.shape[1]}").ravel().tolist()):
+            frame = data[index * size : (index + 1) * size]
+            candidates = self._numbers_by_sample.setdefault((size, sample), [])
+            for number in candidates:
+                if self.frames[number].startswith(frame):  # Unlike `==`, this compares with a buffer by `memcmp`.
+                    break
+            else:
+                number = len(self.frames)
+                self.frames.append(bytes(frame))
+                candidates.insert(0, number)
+                del candidates[_MOST_COMPARISONS:]
+            numbers.append(number)
+        return numbers
 
 
 class PayloadWriter:
@@ -130,9 +139,9 @@ class PayloadWriter:
     def write_frames(self, frames: Array, compress: bool) -> Array:
         """Appends each row of bytes as a chunk, unless an equal one is there, and returns their spans."""
         spans = []
-        for frame in frames:
-            number = self._frames.number(frame)
+        for index, number in enumerate(self._frames.numbers(frames)):
             if number == len(self._frame_spans):
+                frame = frames[index]
                 self._frame_spans.append(self._append(encoded(frame) if compress else frame.data))
             spans.append(self._frame_spans[number])
         return np.array(spans, np.int64)
