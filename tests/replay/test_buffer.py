@@ -60,6 +60,14 @@ def test_two_runs_with_the_same_episode_ids_are_not_joined_to_each_other():
     assert windows(buffer, 3) == {0: 2, 1: 1}
 
 
+def test_neighbouring_unrolls_of_two_runs_with_the_same_episode_ids_are_not_joined():
+    steps = SampleBatch.concat_samples([SampleBatch(piece(3, 0, 2)), SampleBatch(piece(4, 2, 4))])
+    columns = without(steps, "new_obs") | {"eps_id": np.full(4, 9)}
+    buffer = ReplayBuffer(100, n_step=3, gamma=1, seed=0)
+    buffer.add(SampleBatch(columns, unroll_length=2, bootstrap_obs=nest.take(steps["new_obs"], slice(1, None, 2))))
+    assert windows(buffer, 3) == {0: 2, 1: 1}
+
+
 @pytest.mark.parametrize("lacking", [["t"], ["eps_id"], ["t", "eps_id"]])
 def test_steps_without_ids_are_joined_where_one_sees_what_the_last_led_to(lacking):
     buffer = ReplayBuffer(100, n_step=3, gamma=1, seed=0)
