@@ -36,3 +36,7 @@ def test_every_kind_of_array_arrives_equal_and_writable_and_keys_keep_their_orde
 def test_tied_arrays_stay_tied():
     loaded = sent(dict.fromkeys("ab", np.ones(3)))
     assert loaded["a"] is loaded["b"]
+
+
+def test_a_leagues_weights_arrive_with_their_serial_number():
+    assert_same(sent((7, {"a": np.arange(3)})), (7, {"a": np.arange(3)}))

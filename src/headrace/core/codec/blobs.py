@@ -151,6 +151,13 @@ def _small_arrays(entries: list[tuple[str, tuple[int, ...], str, bytearray]]) ->
     return {name: np.ndarray(shape, code, data) for name, shape, code, data in entries}
 
 
+def _as_plain_values(value: Nest) -> object:
+    """A stand-in for a small network's weights, which a league sends with a serial number. None for anything else."""
+    if type(value) is tuple and len(value) == 2 and type(value[0]) is int:
+        return (value[0], _SmallArrays(value[1])) if _is_dict_of_small_arrays(value[1]) else None
+    return _SmallArrays(value) if _is_dict_of_small_arrays(value) else None
+
+
 class _Copy(NamedTuple):
     """A source's bytes from `start` on go to `offset`. Those before are there already, from a source that overlaps."""
 
@@ -176,8 +183,8 @@ class Draft:
 
     def __init__(self, value: Nest) -> None:
         self._copies: list[_Copy]
-        if _is_dict_of_small_arrays(value):
-            pickled = _HostBytes(np.frombuffer(pickle.dumps(_SmallArrays(value), 5), np.uint8))
+        if plain := _as_plain_values(value):
+            pickled = _HostBytes(np.frombuffer(pickle.dumps(plain, 5), np.uint8))
             self._copies = [_Copy(pickled, 0, 0)]
             self.nbytes = pickled.size
             self._contents = BlobIndex([(0, pickled.size)], has_tensors=False)
