@@ -78,12 +78,14 @@ class LentPolicies:
     def forget(self, policy_id: str) -> None:
         if self._loans.pop(policy_id, None):
             _report_use(self._map.peek(policy_id))
+        self._used.discard(policy_id)
         self._changed.discard(policy_id)
 
     def _before_spill(self, policy_id: str) -> None:
         """A spill may come in the middle of another edit, so a change is only remembered here."""
         self._compare(policy_id)
         self._loans.pop(policy_id, None)
+        self._used.discard(policy_id)
 
     def close(self) -> None:
         for policy_id in list(self._loans):
