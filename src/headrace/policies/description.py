@@ -3,12 +3,11 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from headrace.core.errors import StorageError
 from headrace.core.interfaces import Policy
 from headrace.policies.connectors.chain import connectors_of
 from headrace.policies.policy_spaces import PolicySpaces, Spaces, spaces_for
-from headrace.policies.storage.class_names import KnownClasses, name_of
-from headrace.policies.storage.config_encoding import decode_config, encode_config
+from headrace.policies.storage.class_names import KnownClasses
+from headrace.policies.storage.config_encoding import decode_config, describe_connector, encode_or_text
 from headrace.policies.storage.encoding import reading
 
 _SPACES = ("observation_space", "action_space", "env_observation_space", "env_action_space")
@@ -24,18 +23,9 @@ def describe_policy(policy: Policy, agents: Collection[Spaces]) -> dict[str, obj
             return {"connectors": []}
         first = policy_spaces.observations, policy_spaces.actions
     seen = (connectors.observation_space, connectors.action_space) if connectors else spaces_for(policy, first)
-    described = {name: _encoded(space, repr(space)) for name, space in zip(_SPACES, (*seen, *first), strict=True)}
-    return described | {
-        "connectors": [_encoded(x, name_of(type(x))) for x in (connectors.listed if connectors else ())]
-    }
-
-
-def _encoded(value: object, otherwise: str) -> object:
-    """A value that cannot be encoded must not stop a recording, so the text `otherwise` stands for it."""
-    try:
-        return encode_config(value, otherwise)
-    except StorageError:
-        return otherwise
+    described = {name: encode_or_text(space, repr(space)) for name, space in zip(_SPACES, (*seen, *first), strict=True)}
+    listed = connectors.listed if connectors else []
+    return described | {"connectors": [describe_connector(connector) for connector in listed]}
 
 
 def in_words(described: Mapping[str, Any]) -> dict[str, object]:

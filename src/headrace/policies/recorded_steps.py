@@ -12,7 +12,7 @@ from headrace import connectors as shipped
 from headrace.core import nest
 from headrace.core.checks import flag
 from headrace.core.conversion import ENV_OBS, MAPPED, OBS, Conversion
-from headrace.core.errors import BatchError, StorageError
+from headrace.core.errors import BatchError
 from headrace.core.interfaces import Policy
 from headrace.core.nest import Array, Nest
 from headrace.core.spaces.conform import batched
@@ -21,7 +21,7 @@ from headrace.policies.connectors.actions import ClipActions, RescaleActions
 from headrace.policies.connectors.chain import ActionConnector, Connector, ObservationConnector, connectors_of
 from headrace.policies.connectors.observations import NormalizeObservations
 from headrace.policies.storage.class_names import KnownClasses, name_of
-from headrace.policies.storage.config_encoding import decode_config, encode_config
+from headrace.policies.storage.config_encoding import decode_config, describe_connector
 from headrace.policies.storage.encoding import reading
 
 _SAY_WHICH = (
@@ -200,17 +200,8 @@ def _names(connectors: Sequence[Connector]) -> list[str]:
 
 
 def _same(entries: list[Any], connectors: Sequence[Connector]) -> bool:
-    """Whether a header's entries stand for these connectors. One that cannot be encoded has only its name there."""
-    if len(entries) != len(connectors):
-        return False
-    for entry, connector in zip(entries, connectors, strict=True):
-        try:
-            encoded = encode_config(connector, "A connector")
-        except StorageError:
-            encoded = name_of(type(connector))
-        if entry != encoded:
-            return False
-    return True
+    """Whether a header's entries stand for these connectors."""
+    return entries == [describe_connector(connector) for connector in connectors]
 
 
 def _between_boxes(columns: dict[str, Nest], source: Space, target: Space) -> dict[str, Nest]:

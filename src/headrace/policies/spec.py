@@ -10,14 +10,14 @@ from typing import Any, Self, TypeAlias
 import gymnasium
 
 from headrace.core.checks import flag
-from headrace.core.errors import OptionError, OptionTypeError, StorageError
+from headrace.core.errors import OptionError, OptionTypeError
 from headrace.core.interfaces import Policy, PolicyFactory
 from headrace.core.spaces.values import Space
 from headrace.policies import devices
 from headrace.policies.calling import check_is_policy, validate_policy_id
 from headrace.policies.connectors.chain import Connectors, connectors_of
 from headrace.policies.storage.class_names import ClassList, KnownClasses
-from headrace.policies.storage.config_encoding import decode_config, encode_config
+from headrace.policies.storage.config_encoding import decode_config, describe_connector, encode_config
 from headrace.policies.storage.encoding import reading
 
 Config: TypeAlias = Mapping[str, object]
@@ -145,14 +145,7 @@ def rebuilding(spec: PolicySpec) -> Iterator[None]:
 
 
 def _described(connectors: Sequence[object]) -> set[str]:
-    """Each connector's class and arguments, or its class alone if the arguments cannot be encoded."""
-    described = set()
-    for connector in connectors:
-        try:
-            described.add(repr(encode_config(connector, "A connector")))
-        except StorageError:
-            described.add(repr(type(connector)))
-    return described
+    return {repr(describe_connector(connector)) for connector in connectors}
 
 
 def without_device(spec: PolicySpec) -> PolicySpec:

@@ -26,7 +26,7 @@ from headrace.policies.storage.config_encoding import decode_config, encode_conf
 from headrace.policies.storage.encoding import reading
 from headrace.policies.storage.policy_map import PolicyMap
 from headrace.policies.storage.state_file import read_state, write_state
-from headrace.policies.torch.changed_layers import layers_lost, refuse_lost_layers
+from headrace.policies.torch.changed_layers import layers_lost
 from headrace.policies.torch.compiling.compiled_policy import CompiledFactory
 from headrace.policies.worker_specs import with_weight_dtypes
 
@@ -70,11 +70,21 @@ def save_policies(
 
 
 def check_layers(policies: Mapping[str, Policy], given: Mapping[str, PolicySpec]) -> None:
-    """Raises if a saved policy has hooks or layers that its spec lacks. It loads none of a PolicyMap's policies."""
-    if isinstance(policies, PolicyMap):
-        refuse_lost_layers({key: policies.layers_lost(key) for key in policies if key not in given})
-    else:
-        refuse_lost_layers({key: layers_lost(policy, given.get(key)) for key, policy in policies.items()})
+    """Raises if a saved policy has hooks or layers that its spec lacks. It loads none of a PolicyMap's policies.
+
+    Call it after the checkpoint is written, so that the error loses no weights.
+    """
+    for policy_id in policies:
+        if isinstance(policies, PolicyMap):
+            lost = () if policy_id in given else policies.layers_lost(policy_id)
+        else:
+            lost = layers_lost(policies[policy_id], given.get(policy_id))
+        if lost:
+            raise OptionError(
+                f"The checkpoint was written, but policy {policy_id!r} would come back as another policy: a hook or a "
+                f"replaced layer is code, which no checkpoint holds, and it has such in {list(lost)}. Make that "
+                "change in the constructor of its module_class, or of a subclass of TorchPolicy."
+            )
 
 
 def write_checkpoint(

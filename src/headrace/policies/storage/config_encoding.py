@@ -48,6 +48,19 @@ def encode_config(value: object, where: str) -> object:
     return encode(value, _encode_object, where)
 
 
+def encode_or_text(value: object, text: str) -> object:
+    """For a value that is only shown or compared, so that `text` may stand for one that cannot be encoded."""
+    try:
+        return encode_config(value, text)
+    except StorageError:
+        return text
+
+
+def describe_connector(connector: object) -> object:
+    """Its class and arguments, or the name of its class if the arguments cannot be encoded."""
+    return encode_or_text(connector, name_of(type(connector)))
+
+
 def _encode_object(value: object, where: str) -> Tagged | None:
     array = value.low if isinstance(value, spaces.Box) else value
     if isinstance(array, np.ndarray):

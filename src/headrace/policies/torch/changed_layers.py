@@ -1,6 +1,6 @@
 """Finds hooks and layers that were put into a TorchPolicy's module after it was built, which no checkpoint holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from headrace.core.errors import OptionError
@@ -71,14 +71,3 @@ def _are_alike(ours: list[Array], theirs: list[Array]) -> bool:
     from headrace.policies.torch.tensors import differing_rows
 
     return len(ours) == len(theirs) and not differing_rows(ours, theirs, _TOLERANCE).any()
-
-
-def refuse_lost_layers(lost: Mapping[str, Sequence[str]]) -> None:
-    """`lost` is by policy id. Call this after the checkpoint is written, so that the error loses no weights."""
-    for policy_id, layers in lost.items():
-        if layers:
-            raise OptionError(
-                f"The checkpoint was written, but policy {policy_id!r} would come back as another policy: a hook or a "
-                f"replaced layer is code, which no checkpoint holds, and it has such in {list(layers)}. Make that "
-                "change in the constructor of its module_class, or of a subclass of TorchPolicy."
-            )
