@@ -2,7 +2,8 @@
 
 import inspect
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import lru_cache
 
 import numpy as np
 from numpy import ndarray  # Looking up `np.ndarray` at each step is slow enough to measure.
@@ -84,12 +85,21 @@ def close_policy(policy: Policy) -> None:
         close()
 
 
+def _argument_names(function: Callable[..., object]) -> Collection[str]:
+    return inspect.signature(function).parameters.keys()
+
+
+# A league makes a new caller whenever a policy comes into play, which may be at each episode.
+_argument_names_of_method = lru_cache(maxsize=64)(_argument_names)
+
+
 class PolicyCaller:
     """Calls a policy. It reads the signature once, so that each step pays for the call alone."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        named = inspect.signature(policy.compute_actions).parameters
+        compute = policy.compute_actions
+        named = _argument_names_of_method(compute.__func__) if inspect.ismethod(compute) else _argument_names(compute)
         self.wants_timestep = "timestep" in named
         self.wants_info = "info" in named
         self.connectors = connectors_of(policy)

@@ -45,6 +45,8 @@ class Column:
 
     def __init__(self, column_type: ColumnType) -> None:
         self._column_type = column_type
+        self._spec = column_type.spec
+        """What the arrays were made for."""
         self._hold(column_type.spec.zeros(0))
 
     def _hold(self, arrays: list[Array]) -> None:
@@ -78,9 +80,11 @@ class Column:
 
     def _follow_form(self) -> None:
         """Converts the arrays if their dtypes have widened, perhaps through another column of the same type."""
-        dtypes = self._column_type.spec.dtypes
-        if tuple([array.dtype for array in self._arrays]) != dtypes:
-            self._hold([array.astype(dtype) for array, dtype in zip(self._arrays, dtypes, strict=True)])
+        spec = self._column_type.spec
+        if spec is not self._spec:
+            self._spec = spec
+            pairs = zip(self._arrays, spec.dtypes, strict=True)
+            self._hold([array.astype(dtype, copy=False) for array, dtype in pairs])
 
 
 class Columns(dict[str, Column]):
@@ -112,10 +116,10 @@ def grown(array: Array, capacity: int) -> Array:
 
 def by_value(values: Array) -> list[tuple[int, Places]]:
     """Where each distinct value stands, in order of first appearance."""
-    first = values.item(0)
-    if not np.count_nonzero(values != first):
-        return [(first, EVERY)]
-    return [(value, (values == value).nonzero()[0]) for value in dict.fromkeys(values.tolist())]
+    distinct = list(dict.fromkeys(values.tolist()))
+    if len(distinct) == 1:
+        return [(distinct[0], EVERY)]
+    return [(value, (values == value).nonzero()[0]) for value in distinct]
 
 
 def select(values: Sequence[Nest] | Nest, places: Places) -> Nest:
