@@ -35,8 +35,6 @@ class LeaseServer:
         self.listener = listener
         self._session = session
         self._shared = shared
-        self._in_demand = False
-        """Whether the last request came within `_AWAKE_S`."""
         self._waiting: deque[tuple[Connection, memoryview]] = deque()
 
     def lease(self, token: bytes) -> None:
@@ -53,16 +51,9 @@ class LeaseServer:
         self._waiting += self.listener.poll(0)
 
     def _wait_for_request(self) -> bool:
-        """Waking a sleeping CPU takes longer than a small fragment does, so while requests come fast it stays awake."""
-        if self._waiting:
-            return True
-        began = time.monotonic()
-        waited = 0.0
-        while not self._waiting and waited < _IDLE_S:
-            stays_awake = self._in_demand and waited < _AWAKE_S
-            self._waiting += self.listener.poll(0 if stays_awake else _IDLE_S - waited)
-            waited = time.monotonic() - began
-        self._in_demand = waited < _AWAKE_S
+        deadline = time.monotonic() + _IDLE_S
+        while not self._waiting and (left_s := deadline - time.monotonic()) > 0:
+            self._waiting += self.listener.poll(left_s, _AWAKE_S)
         return bool(self._waiting)
 
     def _serve_next(self) -> None:

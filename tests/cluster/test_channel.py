@@ -4,6 +4,7 @@ import os
 import socket
 import struct
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -54,6 +55,21 @@ def test_messages_arrive_whole_however_the_bytes_are_cut(messages, cuts):
     with pytest.raises(EOFError):
         connection.receive()
     connection.close()
+
+
+def test_a_reader_stays_awake_only_while_messages_keep_coming(monkeypatch):
+    reader, writer = map(Connection, socket.socketpair())
+    with closing(reader), closing(writer):
+        monkeypatch.setattr(os, "sched_yield", lambda: writer.send(b"sent while the reader is awake"))
+        assert reader.receive(0.01, awake_s=60) == []
+        writer.send(b"prompt")
+        assert reader.receive(30, awake_s=60) == [b"prompt"]
+        assert reader.receive(30, awake_s=60) == [b"sent while the reader is awake"]
+
+        monkeypatch.setattr(os, "sched_yield", lambda: None)
+        assert reader.receive(0.01, awake_s=60) == []
+        monkeypatch.setattr(os, "sched_yield", lambda: writer.send(b"still awake"))
+        assert reader.receive(0.01, awake_s=60) == []
 
 
 def test_an_absurd_length_ends_that_connection_alone(listener):

@@ -15,6 +15,8 @@ from headrace.core.interfaces import Actor
 from headrace.weights.relay import ActorName
 from headrace.workers.inference.messages import Message
 
+_AWAKE_S = 0.0005
+"""While answers come this fast, the worker waits for the next one without sleeping."""
 _CHECK_EVERY_S = 2.0
 _RETRY_S = 0.1
 
@@ -80,7 +82,7 @@ class Link:
         sent_at = checked_at = time.monotonic()
         while True:
             try:
-                if answers := channel.receive(_CHECK_EVERY_S):
+                if answers := channel.receive(_CHECK_EVERY_S, _AWAKE_S):
                     return answers[0]
             except EOFError:
                 return None

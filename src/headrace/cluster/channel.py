@@ -58,6 +58,33 @@ def _checked_peer(connected: socket.socket) -> int:
     return int(pid)
 
 
+class _Poller:
+    """Waits until sockets can be read.
+
+    Waking a sleeping CPU takes longer than a small fragment or forward pass does. So if the last wait ended within
+    `awake_s`, the next one polls for that long before it sleeps.
+    """
+
+    def __init__(self) -> None:
+        self.sockets = select.poll()
+        self._stays_awake = False
+
+    def wait(self, timeout_s: float, awake_s: float) -> list[tuple[int, int]]:
+        if not timeout_s:
+            return self.sockets.poll(0)
+        began_at = time.monotonic()
+        if self._stays_awake:
+            awake_s = min(timeout_s, awake_s)
+            while time.monotonic() - began_at < awake_s:
+                if events := self.sockets.poll(0):
+                    return events
+                os.sched_yield()  # The peer may be waiting for this CPU.
+            timeout_s -= awake_s
+        events = self.sockets.poll(1000 * min(timeout_s, _LONGEST_POLL_S))
+        self._stays_awake = bool(events) and time.monotonic() - began_at < awake_s
+        return events
+
+
 class Connection:
     """One thread may send while another receives. What is sent and not yet read is for the caller to bound."""
 
@@ -69,8 +96,8 @@ class Connection:
         self._backlog: deque[memoryview] = deque()
         self._sending = threading.Lock()
         self._memory = BufferPool(max_buffers=2)
-        self._readable = select.poll()
-        self._readable.register(connected, select.POLLIN)
+        self._poller = _Poller()
+        self._poller.sockets.register(connected, select.POLLIN)
         self._head = b""
         """The start of a message's length, if the last read ended within one."""
         self._body: memoryview | None = None
@@ -130,14 +157,14 @@ class Connection:
                 if not self._backlog:
                     return
 
-    def receive(self, timeout_s: float = 0) -> list[memoryview]:
-        """The messages that are now whole, after waiting up to `timeout_s` for any bytes.
+    def receive(self, timeout_s: float = 0, awake_s: float = 0) -> list[memoryview]:
+        """The messages that are now whole, after waiting up to `timeout_s` for any bytes. `_Poller` explains `awake_s`.
 
         Raises EOFError once the peer is gone and there are no more.
         """
         messages: list[memoryview] = []
         if timeout_s:
-            self._readable.poll(1000 * min(timeout_s, _LONGEST_POLL_S))
+            self._poller.wait(timeout_s, awake_s)
         try:
             while self._read(messages):
                 pass
@@ -210,7 +237,7 @@ class Listener:
             self._socket.bind(self.address.name)
             self._socket.listen(socket.SOMAXCONN)
             self._wake_sender, self._wake_receiver = map(on_failure.enter_context, socket.socketpair())
-            self._readable = select.poll()
+            self._poller = _Poller()
             self._watched: dict[int, Connection | socket.socket] = {}
             self._watch(self._wake_receiver)
             self._watch(self._socket)
@@ -218,16 +245,16 @@ class Listener:
 
     def _watch(self, peer: Connection | socket.socket) -> None:
         self._watched[peer.fileno()] = peer
-        self._readable.register(peer, select.POLLIN)
+        self._poller.sockets.register(peer, select.POLLIN)
 
     def _unwatch(self, peer: Connection | socket.socket) -> None:
         del self._watched[peer.fileno()]
-        self._readable.unregister(peer)
+        self._poller.sockets.unregister(peer)
 
-    def poll(self, timeout: float) -> list[tuple[Connection, memoryview]]:
+    def poll(self, timeout: float, awake_s: float = 0) -> list[tuple[Connection, memoryview]]:
         """The messages that have come. It waits up to `timeout`, but returns early for a connection made or lost."""
         messages: list[tuple[Connection, memoryview]] = []
-        for descriptor, _ in self._readable.poll(1000 * min(timeout, _LONGEST_POLL_S)):
+        for descriptor, _ in self._poller.wait(timeout, awake_s):
             peer = self._watched.get(descriptor)
             if isinstance(peer, Connection):
                 try:

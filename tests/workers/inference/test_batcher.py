@@ -145,7 +145,7 @@ def test_the_answer_to_an_interrupted_call_is_never_taken_for_the_next(monkeypat
         monkeypatch.setattr(link, "this_node", lambda: "here")
         own = link.Link(link.ServerAddress(ActorName("", "server"), 30))
         assert echoed(own.send(b"first")) == b"first"
-        own._channel._readable = mock.Mock(poll=mock.Mock(side_effect=KeyboardInterrupt))
+        own._channel._poller = mock.Mock(wait=mock.Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             own.send(b"cut off")
         assert [echoed(own.send(request)) for request in (b"next", b"last")] == [b"next", b"last"]
