@@ -80,7 +80,8 @@ class _RegisteredPolicy:
         else:
             space, reader, _ = self._spaces
             count = reader.count(obs)
-            if type(obs) is np.ndarray and obs.dtype == space.dtype and obs.shape[1:] == space.shape and obs.ndim:
+            is_batch = type(obs) is np.ndarray and obs.ndim > 0
+            if is_batch and obs.dtype == space.dtype and obs.shape[1:] == space.shape:
                 self._plain_row_type = row_type
             obs = reader.conform(obs, (count,))
         mask = None
@@ -89,6 +90,87 @@ class _RegisteredPolicy:
             mask = read_mask(action_space, masks[0], (count,))
         infos = None if request.info is None else split_infos(request.info, count)
         return Query(self.member, request.explore, row_type, count, obs, state, mask, infos)
+
+
+class _Registry:
+    """The policies that the learner has sent, against which each request is checked.
+
+    Ray wraps every method of an actor's class, so the code that runs for each request is kept out of StreamServer.
+    """
+
+    def __init__(self, passes: ForwardPasses, num_callers: int, timeout_s: float) -> None:
+        self.is_ready = False
+        self._passes = passes
+        self._timeout_s = timeout_s
+        self._num_callers = num_callers
+        self._first_timesteps: dict[int, int] = {}
+        """By worker index, the timestep of its first request to this server."""
+        self.policies: dict[str, _RegisteredPolicy] = {}
+        self._version = -1
+        """The version of the last snapshot that the learner sent."""
+        self._updated = threading.Condition()
+
+    def update(self, snapshot: Snapshot, specs: Mapping[str, Serialized | None]) -> None:
+        added = {}
+        for name, spec in specs.items():
+            if spec is not None:
+                added[name] = _RegisteredPolicy(name, spec)
+            elif removed := self.policies.pop(name, None):
+                self._passes.policies.remove(removed.member)
+        parts_by_policy: dict[str, dict[PartKey, Part]] = {}
+        for (kind, name), part in snapshot.parts.items():
+            parts_by_policy.setdefault(name, {})[kind, name] = part
+        for name, parts in parts_by_policy.items():
+            if policy := added.get(name) or self.policies.get(name):
+                policy.weights.publish(Snapshot(snapshot.version, parts))
+        # Register the new policies last, so that no pass finds one without weights.
+        for name, policy in added.items():
+            self._passes.policies.sources[policy.member] = policy.source()
+            self.policies[name] = policy
+        with self._updated:
+            self._version = snapshot.version
+            self._updated.notify_all()
+
+    def set_ready(self) -> None:
+        with self._updated:
+            self.is_ready = True
+            self._updated.notify_all()
+
+    def wait_until_ready(self, min_snapshot: int) -> None:
+        """A worker may hear of a broadcast or of a new policy before this server does."""
+        if self.is_ready and self._version >= min_snapshot:
+            return
+        with self._updated:
+            if not self._updated.wait_for(lambda: self.is_ready and self._version >= min_snapshot, self._timeout_s):
+                raise ResourceError(f"The server did not get the learner's policies in {self._timeout_s:g} s.")
+
+    def policy(self, name: str) -> _RegisteredPolicy:
+        policy = self.policies.get(name)
+        if policy is None:
+            raise NoWeightsError(f"No weights are published for policy {name!r}.")
+        return policy
+
+    def read_request(self, message: messages.Message) -> tuple[Query, float]:
+        """Returns the request's query, and how long its worker was away."""
+        began_at = time.monotonic()
+        request, row_type = messages.read_request(message)
+        self.wait_until_ready(request.min_snapshot)
+        if request.worker_index not in self._first_timesteps:
+            self._note_first_timestep(request.worker_index, request.timestep)
+        query = self.policy(request.policy_name).query(request, row_type)
+        self._passes.count("check_s", time.monotonic() - began_at)
+        return query, request.away_s
+
+    def _note_first_timestep(self, worker_index: int, timestep: int) -> None:
+        """Estimates the steps taken before this server started, so that a policy's `timestep` survives a restart.
+
+        It is the sum over the workers. One that has not called yet counts as the average of the others.
+        """
+        if len(self._first_timesteps) < self._num_callers:
+            self._first_timesteps[worker_index] = timestep
+            known = list(self._first_timesteps.values())
+            estimate = sum(known) * self._num_callers // len(known)
+            self._passes.first_timestep = max(self._passes.first_timestep, estimate)
 
 
 def _answer_to(query: Query) -> bytes:
@@ -154,22 +236,15 @@ class StreamServer:
         self._seed = int(seeds.generate_state(1)[0])
         # Longer than the learner waits, so that a stuck server is replaced before it fails a request.
         self._timeout_s = 2 * config.inference_timeout_s + config.worker_start_timeout_s
-        self._num_callers = settings.num_callers
-        self._first_timesteps: dict[int, int] = {}
-        """By worker index, the timestep of its first request to this server."""
-        self._registered: dict[str, _RegisteredPolicy] = {}
-        self._version = -1
-        """The version of the last snapshot that the learner sent."""
-        self._updated = threading.Condition()
         self._warm_up: Future[None] | None = None
-        self._is_ready = False
         self._drawing_states_since: float | None = None
         """When the running call of `initial_states` began. The learner takes a long one for a hang, as with a pass."""
         self._policies = ServedPolicies(config.inference_device, settings.capacity, self._seed)
         self._passes = ForwardPasses(self._policies)
+        self._registry = _Registry(self._passes, settings.num_callers, self._timeout_s)
         listener = listen() if config.transport == "auto" else None
         count_error = partial(self._passes.count, "num_errors")
-        self._inbox = ChannelInbox(listener, self._read_request, count_error) if listener else None
+        self._inbox = ChannelInbox(listener, self._registry.read_request, count_error) if listener else None
         self._batcher = Batcher(
             self._passes.run,
             config.inference_max_batch_size,
@@ -190,89 +265,31 @@ class StreamServer:
         if self._batcher.failure:
             raise self._batcher.failure
         if snapshot:
-            self._apply_update(snapshot, specs)
+            self._registry.update(snapshot, specs)
             if self._warm_up is None:
                 self._warm_up = in_background(self._build_first_policy)
-        with self._updated:
-            if snapshot:
-                self._version = snapshot.version
-            # Requests wait for the reply that says "ready", since the learner looks for hangs only after that reply.
-            if self._warm_up and self._warm_up.done():
-                self._warm_up.result()
-                self._is_ready = True
-            self._updated.notify_all()
+        # Requests wait for the reply that says "ready", since the learner looks for hangs only after that reply.
+        if self._warm_up and self._warm_up.done():
+            self._warm_up.result()
+            self._registry.set_ready()
         busy_since = self._drawing_states_since or self._batcher.busy_since
         has_answered = self._passes.stats()["num_forward_passes"] > 0
-        return Health(self._is_ready, has_answered, busy_since)
-
-    def _apply_update(self, snapshot: Snapshot, specs: Mapping[str, Serialized | None]) -> None:
-        added = {}
-        for name, spec in specs.items():
-            if spec is not None:
-                added[name] = _RegisteredPolicy(name, spec)
-            elif removed := self._registered.pop(name, None):
-                self._policies.remove(removed.member)
-        parts_by_policy: dict[str, dict[PartKey, Part]] = {}
-        for (kind, name), part in snapshot.parts.items():
-            parts_by_policy.setdefault(name, {})[kind, name] = part
-        for name, parts in parts_by_policy.items():
-            if policy := added.get(name) or self._registered.get(name):
-                policy.weights.publish(Snapshot(snapshot.version, parts))
-        # Register the new policies last, so that no pass finds one without weights.
-        for name, policy in added.items():
-            self._policies.sources[policy.member] = policy.source()
-            self._registered[name] = policy
+        return Health(self._registry.is_ready, has_answered, busy_since)
 
     def _build_first_policy(self) -> None:
         """Builds one policy before the server is ready, so that a slow import is not taken for a pass that hangs."""
         with self._passes.lock:
-            for policy in list(self._registered.values())[:1]:
+            for policy in list(self._registry.policies.values())[:1]:
                 self._policies.activate(policy.member)
         # Seed afterwards, since the policy's constructor may have given all servers the same seed.
         seed_global_generators([self._seed], 0)
 
     # The workers' calls
 
-    def _wait_until_ready(self, min_snapshot: int) -> None:
-        """A worker may hear of a broadcast or of a new policy before this server does."""
-        if self._is_ready and self._version >= min_snapshot:
-            return
-        with self._updated:
-            if not self._updated.wait_for(lambda: self._is_ready and self._version >= min_snapshot, self._timeout_s):
-                raise ResourceError(f"The server did not get the learner's policies in {self._timeout_s:g} s.")
-
-    def _policy(self, name: str) -> _RegisteredPolicy:
-        policy = self._registered.get(name)
-        if policy is None:
-            raise NoWeightsError(f"No weights are published for policy {name!r}.")
-        return policy
-
-    def _read_request(self, message: messages.Message) -> tuple[Query, float]:
-        """Returns the request's query, and how long its worker was away."""
-        began_at = time.monotonic()
-        request, row_type = messages.read_request(message)
-        self._wait_until_ready(request.min_snapshot)
-        if request.worker_index not in self._first_timesteps:
-            self._note_first_timestep(request.worker_index, request.timestep)
-        query = self._policy(request.policy_name).query(request, row_type)
-        self._passes.count("check_s", time.monotonic() - began_at)
-        return query, request.away_s
-
-    def _note_first_timestep(self, worker_index: int, timestep: int) -> None:
-        """Estimates the steps taken before this server started, so that a policy's `timestep` survives a restart.
-
-        It is the sum over the workers. One that has not called yet counts as the average of the others.
-        """
-        if len(self._first_timesteps) < self._num_callers:
-            self._first_timesteps[worker_index] = timestep
-            known = list(self._first_timesteps.values())
-            estimate = sum(known) * self._num_callers // len(known)
-            self._passes.first_timestep = max(self._passes.first_timestep, estimate)
-
     def answer(self, request: bytes) -> bytes:
         """One request, through Ray."""
         with self._passes.counting_errors():
-            query, away_s = self._read_request(request)
+            query, away_s = self._registry.read_request(request)
             self._batcher.submit(query.count, [query], self._timeout_s, away_s)
             return _answer_to(query)
 
@@ -282,12 +299,13 @@ class StreamServer:
 
     def initial_states(self, name: str, count: int, min_snapshot: int) -> bytes:
         """The pickle of a list of states, of one row each."""
-        self._wait_until_ready(min_snapshot)
+        self._registry.wait_until_ready(min_snapshot)
         with self._passes.counting_errors(), self._passes.lock:
             self._batcher.check_open()
             self._drawing_states_since = time.monotonic()
             try:
-                caller, _ = self._policies.activate(self._policy(name).member)
+                member = self._registry.policy(name).member
+                caller, _ = self._policies.activate(member)
                 return pickle.dumps([nest.copy(caller.initial_state(1)) for _ in range(count)], 5)
             finally:
                 self._drawing_states_since = None
@@ -300,7 +318,7 @@ class StreamServer:
 
     def save(self, model_dir: str | os.PathLike[str]) -> None:
         """Writes all policies, on their newest weights, for `load_policies_from_checkpoint`."""
-        self._wait_until_ready(0)
+        self._registry.wait_until_ready(0)
         self._batcher.check_open()
         self._passes.save(model_dir)
 

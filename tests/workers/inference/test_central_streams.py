@@ -332,7 +332,7 @@ def test_a_request_waits_for_the_weights_that_its_worker_has_heard_of(small):
         def is_waiting():
             with suppress(headrace.SampleTimeoutError):
                 stream.next_batch(timeout=0)
-            return ray.get(on(server, lambda own: len(own._updated._waiters)), timeout=60)
+            return ray.get(on(server, lambda own: len(own._registry._updated._waiters)), timeout=60)
 
         with mock.patch.object(Relay, "wait"), mock.patch.object(Relay, "_store"):  # The server hears nothing yet.
             stream.broadcast_new_weights()
