@@ -1,4 +1,4 @@
-"""Reads a Parquet file, ours or another program's, a few megabytes at a time."""
+"""Reads a Parquet file, ours or another program's, a megabyte or two at a time."""
 
 import json
 import warnings
@@ -24,9 +24,11 @@ from headrace.replay.recordings.rllib import columns as rllib_columns
 from headrace.replay.recordings.rllib.pickled_cells import is_pickled, unpickle
 from headrace.replay.recordings.rows import RUN_ID, Rows, nbytes, rows_within, slices_of
 
-_DECODED_BYTES = 8 << 20
 _BATCH_BYTES = 2_000_000
-_BYTES_TO_DECODE_A_VALUE = 8
+_INTERLEAVED_BATCH_BYTES = 1_000_000
+"""Smaller, since a shuffled pass holds one decoded batch for each open row group."""
+_MOST_BATCH_VALUES = 1 << 20
+"""pyarrow needs about 8 bytes to decode each value in a list, however small its type is."""
 _MOST_BATCH_ROWS = 1 << 16
 _SMALLEST_IMAGE = 64
 
@@ -37,7 +39,7 @@ class ParquetReader:
     It never asks for the metadata of a column chunk: if that is damaged, pyarrow may end the process.
     """
 
-    def __init__(self, source: "pa.NativeFile", projection: Projection) -> None:
+    def __init__(self, source: "pa.NativeFile", projection: Projection, is_interleaved: bool) -> None:
         footer = read_footer(source)
         is_verified = verify_checksums(source, footer)
         self._file = open_without_types(source, footer)
@@ -56,7 +58,8 @@ class ParquetReader:
         # A Recorder that adds `run_id` also adds the shapes, if there are any to lose.
         self._may_have_lost_shapes = SHAPES not in stored and not (self._run_id_is_added and RUN_ID in stored)
         self._nulls = NullColumns()
-        self._row_bytes = 0
+        self._batch_bytes = _INTERLEAVED_BATCH_BYTES if is_interleaved else _BATCH_BYTES
+        self._steps_a_batch = 0
         self._run: str | None = None
         """The `run_id` of all the rows, where the header can be trusted for it."""
         if self._episodes:
@@ -108,20 +111,21 @@ class ParquetReader:
     def _batch_size(self, index: int) -> int:
         group = self._groups[index]
         if self._episodes:
-            row_bytes = group.total_byte_size // max(group.num_rows, 1)
+            size = self._batch_bytes * group.num_rows // max(group.total_byte_size, 1)
         else:
-            self._row_bytes = self._row_bytes or self._first_row_bytes(index)
-            row_bytes = self._row_bytes
-        return min(max(_DECODED_BYTES // max(row_bytes, 1), 1), _MOST_BATCH_ROWS)
+            self._steps_a_batch = self._steps_a_batch or self._size_by_first_row(index)
+            size = self._steps_a_batch
+        return min(max(size, 1), _MOST_BATCH_ROWS)
 
-    def _first_row_bytes(self, index: int) -> int:
-        """The memory that decoding a row takes. A footer has only the sizes of encoded values, which may be tiny."""
+    def _size_by_first_row(self, index: int) -> int:
+        """The rows that make a batch. A footer has only the sizes of encoded values, which may be tiny."""
         first = next(self._batches(index, 1), None)
         if first is None:
             return 0
         rows = self._columns(first)
-        values = sum(leaf.size for leaf in nest.leaves(rows))
-        return max(int(first.nbytes), nbytes(rows), _BYTES_TO_DECODE_A_VALUE * values)
+        row_bytes = max(int(first.nbytes), nbytes(rows), 1)
+        values = max(sum(leaf.size for leaf in nest.leaves(rows)), 1)
+        return max(min(self._batch_bytes // row_bytes, _MOST_BATCH_VALUES // values), 1)
 
     def _columns(self, batch: "pa.RecordBatch") -> Rows:
         rows = {}

@@ -13,7 +13,7 @@ from headrace.replay.recordings.rows import NULLABLE, Constants, Rows, count, in
 
 HEADER_KEY = "headrace"
 _MOST_GROUP_BYTES = 32 << 20
-_PAGE_BYTES = 1 << 20
+_PAGE_BYTES = 720_000
 
 
 class ParquetFile:
@@ -62,9 +62,12 @@ class ParquetFile:
             "write_page_checksum": True,
             "store_schema": False,  # `finish` stores the schema, with the header.
         }
-        if any(map(_is_binary_cell, leaves)):
-            # pyarrow ends a page only after a batch, and its 1,024 images would make pages of tens of megabytes.
-            settings["write_batch_size"] = max(_PAGE_BYTES // max(leaf.length for leaf in leaves), 1)
+        cell_bytes = [leaf.length for leaf in leaves if _is_binary_cell(leaf)]
+        if cell_bytes:
+            settings |= _page_settings(max(cell_bytes))
+        if cell_bytes or "item" in table.column_names:
+            # For a page of version 1, pyarrow copies the values once more before it compresses them.
+            settings["data_page_version"] = "2.0"
         return pq.ParquetWriter(self._sink, table.schema, **settings | self._kwargs)
 
     def _leaves(self, schema: "pa.Schema") -> "list[pq.ColumnSchema]":
@@ -86,6 +89,16 @@ class ParquetFile:
         self._writer.add_key_value_metadata({**metadata, "ARROW:schema": base64.b64encode(schema.serialize())})
         self._writer.close()
         return with_checksums(memoryview(self._sink.getvalue()).cast("B"))
+
+
+def _page_settings(cell_bytes: int) -> dict[str, object]:
+    """Small pages stay in the CPU's cache, and a shuffled pass holds one for each column of each open row group."""
+    cells = max(_PAGE_BYTES // cell_bytes, 1)
+    return {
+        # pyarrow ends a page after the first batch that fills it. Its own batch of 1,024 images has tens of megabytes.
+        "write_batch_size": cells,
+        "data_page_size": cells * cell_bytes,
+    }
 
 
 def _is_binary_cell(leaf: "pq.ColumnSchema") -> bool:

@@ -46,7 +46,7 @@ def read_files_interleaved(
     inner = interleaving._replace(width=max(interleaving.width // max(len(files), 1), 1)) if within_files else None
     order = interleaving.random.permutation(len(files))
     return interleaved(
-        (read_file(files[index], projection, inner, may_use_memory=False) for index in order), interleaving
+        (read_file(files[index], projection, inner, is_interleaved=True) for index in order), interleaving
     )
 
 
@@ -54,16 +54,20 @@ def read_file(
     file: StoredFile,
     projection: Projection,
     interleaving: Interleaving | None = None,
-    may_use_memory: bool = True,
+    is_interleaved: bool = False,
     note_header: Callable[[Header | None, Rows], None] | None = None,
 ) -> RowStream:
-    """The chosen columns that the file has, and perhaps others. Any failure is a StorageError that names the file."""
+    """The chosen columns that the file has, and perhaps others. Any failure is a StorageError that names the file.
+
+    `is_interleaved` says that other files or row groups are open too, so this one should hold little memory.
+    """
     projection = projection._replace(in_path=frozenset(file.partitions))
     try:
         with ExitStack() as stack:
             reader: _FileReader
             if is_parquet(file):
-                reader = ParquetReader(stack.enter_context(as_seekable(file, may_use_memory)), projection)
+                source = stack.enter_context(as_seekable(file, may_use_memory=not is_interleaved))
+                reader = ParquetReader(source, projection, is_interleaved)
             else:
                 reader = JsonReader(partial(as_stream, file), projection)
             order = (

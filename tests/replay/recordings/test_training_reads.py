@@ -119,6 +119,17 @@ def test_row_groups_that_wait_for_their_turn_keep_no_decoder(tmp_path):
         assert pa.total_allocated_bytes() - before < 100_000
 
 
+def test_each_open_row_group_of_images_holds_only_a_few_megabytes(tmp_path):
+    frames = np.zeros((400, 4, 84, 84), np.uint8)
+    with Recorder(tmp_path) as recorder:
+        for group in range(8):
+            recorder.write({"obs": frames, "new_obs": frames, "actions": np.full(400, group)})
+    before = pa.total_allocated_bytes()
+    with closing(read_recording(tmp_path, batch_size=32, shuffle_buffer=500, seed=0)) as batches:
+        assert len(set(np.concatenate([next(batches)["actions"] for _ in range(10)]))) == 8
+        assert pa.total_allocated_bytes() - before < 8 * 3_000_000
+
+
 def test_a_file_that_was_read_leaves_nothing_for_the_garbage_collector(recording):
     """A pass makes so few objects that full collections are rare, and what waits for one would pile up."""
     deque(read_recording(recording[0], shuffle_buffer=30), maxlen=0)  # The first pass imports.
