@@ -8,11 +8,13 @@ import warnings
 from collections.abc import Collection, Hashable, Mapping
 from datetime import UTC, datetime
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from headrace.cluster.sigterm import FlushOnSigterm
 from headrace.core.batch.columns import check_end_flag_names
+from headrace.core.batch.sample_batch import SampleBatch
 from headrace.core.checks import checks_keywords, flag, one_of, real_number, require, whole_number
 from headrace.core.closing import Closing
 from headrace.core.conversion import ENV_OBS
@@ -26,7 +28,7 @@ from headrace.replay.recordings.location import Filesystem, Location, locate
 from headrace.replay.recordings.parquet.writer import ParquetFile
 from headrace.replay.recordings.rows import RUN_ID, RowMapping, Rows, count, nbytes, rows_of, signature, take
 from headrace.replay.recordings.writing.background import BackgroundWriter
-from headrace.replay.recordings.writing.file_splitter import FileSettings, FileSplitter, WholeFile
+from headrace.replay.recordings.writing.file_splitter import BULK_BYTES, FileSettings, FileSplitter, WholeFile
 
 
 def new_run_id() -> str:
@@ -63,6 +65,15 @@ def _column_names(value: object) -> frozenset[str] | None:
     if isinstance(value, str) or not isinstance(value, Collection) or not all(isinstance(x, str) for x in value):
         raise OptionTypeError(f"compress_columns must be a list of column names, not {value!r}.")
     return frozenset(value)
+
+
+class _Part(NamedTuple):
+    """One policy's rows of a batch, as `FileSplitter.add` takes them."""
+
+    module_id: str
+    signature: Hashable
+    provenance: Provenance
+    rows: Rows
 
 
 class Recorder(Closing):
@@ -190,7 +201,10 @@ class Recorder(Closing):
         return {"recording_buffer_size": self.buffer_size}
 
     def write(self, batch: Mapping[str, Nest]) -> None:
-        """Takes a copy of the batch's steps, without padding and replayed rows. It waits only if its queue is full.
+        """Takes the batch's steps, without padding and replayed rows. The batch may be changed afterwards.
+
+        It waits for storage only if its queue is full. While encoding is quick, it waits for that of a large
+        `SampleBatch`, which spares a copy.
 
         Args:
             batch: A `SampleBatch`, a `MultiAgentBatch` or a mapping of columns. One with `obs` needs a `new_obs`
@@ -206,21 +220,54 @@ class Recorder(Closing):
             raise ClosedError("This Recorder is closed.")
         if self._lifetime:
             self._lifetime.check_process()
-        found = rows_of(batch, self._to_rows)
-        parts = [(module_id, signature(rows), rows) for module_id, rows in found]
-        if any(row_signature not in self._signatures for _, row_signature, _ in parts):
-            self._check_new_signature([rows for _, _, rows in parts])
-        provenances = {module_id: self._provenance(module_id) for module_id, _, _ in parts}
-        self._writer.wait_for_room()
-        for module_id, row_signature, rows in parts:
-            if self._lifetime is None:
-                self._lifetime = Lifetime("Recorder", self._close)
-                self._on_sigterm = FlushOnSigterm(self.flush) if self._flushes_on_sigterm else None
-            self._steps_taken += count(rows)
-            self._writer.submit(
-                partial(self._splitter.add, module_id, row_signature, provenances[module_id], rows), nbytes(rows)
-            )
+        was_lent = self._is_worth_lending(batch) and self._lend(batch)
+        if not was_lent:
+            self._queue_copy(batch)
         self._writer.raise_failure()
+
+    def _is_worth_lending(self, batch: Mapping[str, Nest]) -> bool:
+        """Copying a large batch of simple images costs a third as much as encoding it."""
+        is_large = isinstance(batch, SampleBatch) and not batch.is_compressed and batch.nbytes >= BULK_BYTES
+        return is_large and self._to_rows is None and self._writer.is_quick_and_idle()
+
+    def _lend(self, batch: Mapping[str, Nest]) -> bool:
+        """Waits while the thread encodes the batch's own arrays. False if nothing was taken."""
+        parts = self._checked_parts(batch, copy=False)
+        if not parts:
+            return False
+        (part,) = parts
+        self._start()
+        if not self._writer.submit_if_idle(partial(self._splitter.add_borrowed, *part), nbytes(part.rows)):
+            return False
+        self._steps_taken += count(part.rows)
+        try:
+            self._writer.wait_until_encoded()
+        except BaseException:
+            self._writer.wait_until_encoded()  # After Ctrl-C too, the caller may change the batch.
+            raise
+        return True
+
+    def _queue_copy(self, batch: Mapping[str, Nest]) -> None:
+        parts = self._checked_parts(batch, copy=True)
+        self._writer.wait_for_room()
+        for part in parts:
+            self._start()
+            self._steps_taken += count(part.rows)
+            self._writer.submit(partial(self._splitter.add, *part), nbytes(part.rows))
+
+    def _checked_parts(self, batch: Mapping[str, Nest], copy: bool) -> list[_Part]:
+        parts = [
+            _Part(module_id, signature(rows), self._provenance(module_id), rows)
+            for module_id, rows in rows_of(batch, self._to_rows, copy)
+        ]
+        if any(part.signature not in self._signatures for part in parts):
+            self._check_new_signature([part.rows for part in parts])
+        return parts
+
+    def _start(self) -> None:
+        if self._lifetime is None:
+            self._lifetime = Lifetime("Recorder", self._close)
+            self._on_sigterm = FlushOnSigterm(self.flush) if self._flushes_on_sigterm else None
 
     def _provenance(self, module_id: str) -> Provenance:
         return {RUN_ID: self._run_id}
@@ -269,7 +316,7 @@ class Recorder(Closing):
             self._try_encoding(take(rows, slice(1)), BatchError, "The batch cannot be recorded")
         absent = set(self._compress_columns or ()).difference(*parts)
         if absent and not self._signatures:
-            warnings.warn(f"compress_columns names {sorted(absent)}, which the first batch lacks.", stacklevel=3)
+            warnings.warn(f"compress_columns names {sorted(absent)}, which the first batch lacks.", stacklevel=5)
         self._signatures.update(map(signature, parts))
 
     def _try_encoding(self, rows: Rows, kind: type[HeadraceError], problem: str) -> None:

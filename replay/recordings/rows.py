@@ -39,7 +39,8 @@ NULLABLE = {"eps_id": "int64", "t": "int64", "agent_id": "string", "weights_vers
 
 
 def count(rows: Rows) -> int:
-    return next(map(len, nest.leaves(rows)), 0)
+    """The length of the first leaf. The other columns are not walked, since this is called often."""
+    return next((len(leaf) for column in rows.values() for leaf in nest.leaves(column)), 0)
 
 
 def nbytes(rows: Rows) -> int:
@@ -124,14 +125,15 @@ def in_file_order(columns: Mapping[str, _Column]) -> dict[str, _Column]:
     return {name: columns[name] for name in _ORDER if name in columns} | dict(columns)
 
 
-def rows_of(batch: object, to_rows: RowMapping | None) -> Iterator[tuple[str, Rows]]:
-    """Each policy's id and new steps, sharing no memory with `batch`."""
+def rows_of(batch: object, to_rows: RowMapping | None, copy: bool) -> Iterator[tuple[str, Rows]]:
+    """Each policy's id and new steps. With `copy` they share no memory with `batch`, and a compressed one stays so."""
     if not isinstance(batch, Mapping):
         raise BatchError(f"write() takes a batch or a mapping of columns, not a {type(batch).__name__}.")
     for module_id, part in batch.items() if isinstance(batch, MultiAgentBatch) else [(DEFAULT_POLICY_ID, batch)]:
-        # Reading a compressed batch would decompress it in place, so its copy is read.
-        copy = (part if isinstance(part, SampleBatch) else SampleBatch(part)).copy()
-        rows = _new_steps(copy, module_id) if copy.count else {}
+        steps = part if isinstance(part, SampleBatch) else SampleBatch(part)
+        if copy:
+            steps = steps.copy()
+        rows = _new_steps(steps, module_id) if steps.count else {}
         if to_rows and count(rows):
             mapped = to_rows(as_arrays(rows))
             if not isinstance(mapped, Mapping):

@@ -1,5 +1,6 @@
 """An episode as msgpack, in the form of RLlib's `SingleAgentEpisode` state."""
 
+import uuid
 from typing import Any
 
 import numpy as np
@@ -47,14 +48,29 @@ def _buffer(data: object, finalized: bool = True) -> dict[str, object]:
     return {"data": data, "lookback": 0, "finalized": finalized, "space": None}
 
 
-def pack_episode(rows: Rows, unique_id: str, run_id: str) -> bytes:
-    """The episode as msgpack. It has no `new_obs`, and one more `obs` than steps."""
+class EpisodePacker:
+    """Keeps msgpack's buffer from one episode to the next, since fresh memory costs more than the packing."""
+
+    def __init__(self) -> None:
+        self._packer: msgpack.Packer | None = None
+        self._id_prefix = uuid.uuid4().hex
+        self._episodes = 0
+
+    def pack(self, episode: Rows, run_id: str) -> bytes:
+        """The episode as msgpack. It has no `new_obs`, and one more `obs` than steps."""
+        if self._packer is None:
+            self._packer = msgpack.Packer(default=_pack_array)
+        self._episodes += 1
+        return bytes(self._packer.pack(_state(episode, f"{self._id_prefix}-{self._episodes}", run_id)))
+
+
+def _state(rows: Rows, unique_id: str, run_id: str) -> dict[str, object]:
     size = len(rows["rewards"])
     last = {name: rows[name].item(-1) for name in BOOKKEEPING if name in rows}
     terminated = bool(last.get("terminateds"))
     truncated = bool(last.get("truncateds"))
     stop = last.get("t", size - 1) + 1
-    state = {
+    return {
         "id_": unique_id,
         "agent_id": last.get("agent_id"),
         "module_id": last.get("module_id"),
@@ -75,7 +91,6 @@ def pack_episode(rows: Rows, unique_id: str, run_id: str) -> bytes:
         "_last_step_time": None,
         "custom_data": {"headrace": {"eps_id": last.get("eps_id"), "truncated": truncated, RUN_ID: run_id}},
     }
-    return bytes(msgpack.packb(state, default=_pack_array))
 
 
 def _unpack_array(found: dict[str | bytes, Any]) -> object:

@@ -14,8 +14,8 @@ from headrace.replay.recordings.rows import IDS, LIFE, Rows, as_arrays, concaten
 from headrace.replay.recordings.successors import Successors
 
 MOST_OPEN_EPISODES = 1 << 14
-_MOST_PIECE_BYTES = 8 << 20
-"""msgpack and pyarrow make about seven copies of a piece."""
+_MOST_PIECE_BYTES = 4 << 20
+"""msgpack and pyarrow copy a piece several times. Larger pieces take more memory, and are slower to write."""
 _MOST_KEPT_BYTES = 256 << 20
 _ARRAY_OVERHEAD = 256
 _SHORT_SPAN_BYTES = 1 << 16

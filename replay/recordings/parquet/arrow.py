@@ -19,6 +19,8 @@ from headrace.replay.recordings.successors import Successors
 def to_arrow(value: Nest, write_tensors: bool) -> "pa.Array | None":
     """A nest becomes a struct whose leaves are in `nest.flatten`'s order. One without leaves gives None."""
     if not isinstance(value, dict | tuple):
+        if value.dtype == object:
+            return _packed_episodes(value)
         if write_tensors or not is_large(value.dtype, value.shape[1:]):
             return _typed_array(np.asarray(value))
         if isinstance(value, Successors):
@@ -34,6 +36,14 @@ def _binary_cells(leaf: Array) -> "pa.Array":
     """Each row's bytes, without a copy. Parquet would encode a list value by value, which is many times slower."""
     data = pa.py_buffer(np.ascontiguousarray(leaf))
     return pa.Array.from_buffers(pa.binary(leaf[0].nbytes), len(leaf), [None, data])
+
+
+def _packed_episodes(cells: Array) -> "pa.Array":
+    """A single cell is not copied. Long episodes come one at a time."""
+    if len(cells) > 1:
+        return pa.array(cells.tolist(), pa.binary())
+    offsets = np.array([0, len(cells[0])], np.int32)
+    return pa.Array.from_buffers(pa.binary(), 1, [None, pa.py_buffer(offsets), pa.py_buffer(cells[0])])
 
 
 def _typed_array(leaf: Array) -> "pa.Array":

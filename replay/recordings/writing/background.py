@@ -12,6 +12,9 @@ from headrace.replay.recordings.writing.file_splitter import FileSplitter, Whole
 _MOST_QUEUED_BYTES = 64 << 20
 _JOB_OVERHEAD = 4096
 _PAUSES_S = (0.05, 0.2, 0.8)
+_QUICK_BYTES_PER_S = 1.5e9
+"""A caller waits for the encoding only at this speed or more, where that takes a few times as long as a copy."""
+_WARM_UP_S = 0.05
 
 
 class BackgroundWriter:
@@ -44,6 +47,9 @@ class BackgroundWriter:
         self._crash: Exception | None = None
         """An error in encoding, which ends the thread for good."""
         self._stopping = False
+        self._is_storing = False
+        self._encoded_bytes = 0
+        self._encoding_s = 0.0
         self._thread: threading.Thread | None = None
         self.steps_stored = 0
 
@@ -75,6 +81,25 @@ class BackgroundWriter:
                 self._thread = threading.Thread(target=self._run, name="headrace-recorder", daemon=True)
                 self._thread.start()
             self._changed.notify_all()
+
+    def is_quick_and_idle(self) -> bool:
+        """Whether a job would start at once, and those so far took little time for their bytes."""
+        with self._changed:
+            is_quick = self._encoding_s < _WARM_UP_S + self._encoded_bytes / _QUICK_BYTES_PER_S
+            return is_quick and not self._jobs
+
+    def submit_if_idle(self, job: Callable[[], None], nbytes: int) -> bool:
+        """False if the job would have to wait for others, and so perhaps for storage."""
+        with self._changed:
+            if self._jobs:
+                return False
+            self.submit(job, nbytes)
+            return True
+
+    def wait_until_encoded(self) -> None:
+        """Returns once the job from `submit_if_idle` has run. That only computes, so the wait needs no deadline."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._jobs or self._is_storing or self._crash)
 
     def raise_failure(self) -> None:
         with self._changed:
@@ -118,18 +143,29 @@ class BackgroundWriter:
 
     def _run(self) -> None:
         while self._wait_for_job():
+            job, nbytes = self._jobs[0]
+            began = time.thread_time()
             try:
-                self._jobs[0][0]()
+                job()
                 self._splitter.end_due_files()
             except Exception as error:
                 with self._changed:
                     self._crash = error
                     self._changed.notify_all()
                 return
+            del job  # Otherwise its rows would stay in memory until the next job.
+            with self._changed:
+                self._encoding_s += time.thread_time() - began
+                self._encoded_bytes += nbytes
+                if self._ready:
+                    self._is_storing = True
+                    self._changed.notify_all()
             while self._ready and self._wait_for_work():
                 self._store_next()
             with self._changed:
-                self._queued_bytes -= self._jobs.popleft()[1]
+                self._jobs.popleft()
+                self._queued_bytes -= nbytes
+                self._is_storing = False
                 self._stuck_since = None
                 self._changed.notify_all()
 

@@ -1,14 +1,13 @@
 """Sorts rows into files. It starts no thread, and touches no filesystem."""
 
 import time
-import uuid
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from headrace.replay.recordings.episodes.cells import pack_episode
+from headrace.replay.recordings.episodes.cells import EpisodePacker
 from headrace.replay.recordings.episodes.joiner import EpisodeJoiner
 from headrace.replay.recordings.header import SHAPES, Description, Header, Provenance, describe, shapes_text
 from headrace.replay.recordings.jsonl.writer import JsonFile
@@ -17,7 +16,7 @@ from headrace.replay.recordings.rows import NULLABLE, RUN_ID, Constants, Rows, c
 from headrace.replay.recordings.writing.lives import LifeCounter
 
 # Rows are converted in bulk, since each conversion has a fixed cost.
-_BULK_BYTES = 4 << 20
+BULK_BYTES = 4 << 20
 _BULK_PARTS = 1024
 _DEFAULT_STEPS_PER_FILE = 100_000
 _MOST_FILE_BYTES = 64 << 20
@@ -41,12 +40,18 @@ class _FileSeries:
     """Fills one file after another with one policy's rows, which all have the same signature and provenance."""
 
     def __init__(
-        self, settings: FileSettings, signature: Hashable, provenance: Provenance, ready: deque[WholeFile]
+        self,
+        settings: FileSettings,
+        signature: Hashable,
+        provenance: Provenance,
+        ready: deque[WholeFile],
+        packer: EpisodePacker,
     ) -> None:
         self.signature = signature
         self.provenance = provenance
         self._settings = settings
         self._ready = ready
+        self._packer = packer
         self._joiner = EpisodeJoiner()
         self._described: Description = {}
         self._waiting: list[Rows] = []
@@ -55,8 +60,6 @@ class _FileSeries:
         self._file: JsonFile | ParquetFile | None = None
         self._file_rows = 0
         self._file_steps = 0
-        self._id_prefix = uuid.uuid4().hex
-        self._episodes = 0
         self._waiting_since = 0.0
         self._file_since = 0.0
 
@@ -78,7 +81,7 @@ class _FileSeries:
         self._waiting.append(rows)
         self._waiting_steps += count(rows)
         self._waiting_bytes += nbytes(rows)
-        bulk = self._waiting_bytes >= _BULK_BYTES or len(self._waiting) >= _BULK_PARTS
+        bulk = self._waiting_bytes >= BULK_BYTES or len(self._waiting) >= _BULK_PARTS
         if bulk or self._waiting_steps >= self._room():
             self.convert()
 
@@ -97,7 +100,7 @@ class _FileSeries:
         total = count(rows)
         while start < total:
             size = min(total - start, self._room())
-            self._add_to_file(take(rows, slice(start, start + size)), size)
+            self._add_to_file(rows if size == total else take(rows, slice(start, start + size)), size)
             start += size
 
     def _add_episodes(self, episodes: Iterable[Rows]) -> None:
@@ -105,11 +108,10 @@ class _FileSeries:
         steps = 0
         size = 0
         for episode in episodes:
-            self._episodes += 1
-            cells.append(pack_episode(episode, f"{self._id_prefix}-{self._episodes}", self.provenance[RUN_ID]))
+            cells.append(self._packer.pack(episode, self.provenance[RUN_ID]))
             steps += len(episode["rewards"])
             size += len(cells[-1])
-            if size >= _BULK_BYTES or self._room(len(cells), steps) <= 0:
+            if size >= BULK_BYTES or self._room(len(cells), steps) <= 0:
                 self._add_to_file({"item": np.array(cells, object)}, steps)
                 cells = []
                 steps = 0
@@ -165,6 +167,7 @@ class FileSplitter:
         self._settings = settings
         self._series: dict[str, _FileSeries] = {}
         self._lives = LifeCounter()
+        self._packer = EpisodePacker()
 
     def add(self, module_id: str, signature: Hashable, provenance: Provenance, rows: Rows) -> None:
         series = self._series.pop(module_id, None)
@@ -173,8 +176,13 @@ class FileSplitter:
             series = None
         if len(self._series) >= _MOST_OPEN_FILES:
             self._series.pop(next(iter(self._series))).flush(unfinished_too=True)
-        self._series[module_id] = series or _FileSeries(self._settings, signature, provenance, self.ready)
+        self._series[module_id] = series or _FileSeries(self._settings, signature, provenance, self.ready, self._packer)
         self._series[module_id].add(self._lives.numbered(rows))
+
+    def add_borrowed(self, module_id: str, signature: Hashable, provenance: Provenance, rows: Rows) -> None:
+        """As `add`, but it no longer needs the rows' memory once it returns."""
+        self.add(module_id, signature, provenance, rows)
+        self._series[module_id].convert()
 
     def flush(self) -> None:
         """Ends the open files, however few rows they have, with the steps of unfinished episodes in them."""
