@@ -14,6 +14,7 @@ from headrace.core.nest import Array
 from headrace.replay.recordings.rows import Rows, concatenate, count, kind_of, rows_within, slices_of, take
 
 _DRAW_BYTES = 2 << 20
+_LARGE_ROW_BYTES = 8192
 
 RowStream: TypeAlias = Generator[Rows, None, None]
 
@@ -108,7 +109,7 @@ class _ShuffleBuffer:
         last = rest + np.flatnonzero(stays)
         drawn = [leaf.take(chosen, axis=0) for leaf in self._leaves]
         for leaf in self._leaves:
-            leaf[holes] = leaf.take(last, axis=0)
+            _move_rows(leaf, last, holes)
         self.size = rest
         if rest + size < len(self._leaves[0]) // 2:
             self._resize(rest + size)
@@ -118,6 +119,15 @@ class _ShuffleBuffer:
     def _resize(self, rows: int) -> None:
         for leaf in self._leaves:  # A new array would, for a moment, double the memory. No view of these is kept.
             leaf.resize((rows, *leaf.shape[1:]), refcheck=False)
+
+
+def _move_rows(array: Array, sources: Array, targets: Array) -> None:
+    """No row may be among both. Large rows go one by one, which spares a temporary copy of them all."""
+    if array.strides[0] < _LARGE_ROW_BYTES:
+        array[targets] = array.take(sources, axis=0)
+        return
+    for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
+        array[target] = array[source]
 
 
 def shuffled_steps(

@@ -91,6 +91,15 @@ def test_the_seed_decides_the_order(recording, options):
     assert order(None) != order(None)
 
 
+def test_shuffled_large_rows_stay_with_their_steps(tmp_path):
+    numbers = np.arange(200, dtype=np.uint8)
+    with Recorder(tmp_path) as recorder:
+        recorder.write({"actions": numbers, "image": numbers[:, None].repeat(10_000, axis=1)})
+    found = SampleBatch.concat_samples(read_recording(tmp_path, batch_size=16, shuffle_buffer=50, seed=0))
+    assert sorted(found["actions"]) == list(numbers) != list(found["actions"])
+    assert (found["image"] == found["actions"][:, None]).all()
+
+
 def test_a_buffer_smaller_than_a_file_mixes_several_files(tmp_path):
     batches = read_recording(numbered(tmp_path, 16_000, 2000), batch_size=100, shuffle_buffer=500, seed=0)
     numbers = [batch["actions"] for batch in batches]
