@@ -20,6 +20,7 @@ from headrace.core.closing import Closing
 from headrace.core.conversion import ENV_OBS
 from headrace.core.errors import BatchError, ClosedError, HeadraceError, OptionError, OptionTypeError, StorageError
 from headrace.core.nest import Nest
+from headrace.core.process.interrupts import deferred_signals
 from headrace.core.process.lifetime import Lifetime
 from headrace.replay.recordings.episodes.cells import check_packable
 from headrace.replay.recordings.header import Provenance
@@ -216,14 +217,17 @@ class Recorder(Closing):
             ResourceError: If the queue stayed full. Nothing of this batch was taken.
             ClosedError: After `close()`.
         """
-        if self._closing:
-            raise ClosedError("This Recorder is closed.")
+        self._refuse_if_closing()
         if self._lifetime:
             self._lifetime.check_process()
         was_lent = self._is_worth_lending(batch) and self._lend(batch)
         if not was_lent:
             self._queue_copy(batch)
         self._writer.raise_failure()
+
+    def _refuse_if_closing(self) -> None:
+        if self._closing:
+            raise ClosedError("This Recorder is closed.")
 
     def _is_worth_lending(self, batch: Mapping[str, Nest]) -> bool:
         """Copying a large batch of simple images costs a third as much as encoding it."""
@@ -237,14 +241,11 @@ class Recorder(Closing):
             return False
         (part,) = parts
         self._start()
-        if not self._writer.submit_if_idle(partial(self._splitter.add_borrowed, *part), nbytes(part.rows)):
-            return False
-        self._steps_taken += count(part.rows)
-        try:
+        with deferred_signals:  # After Ctrl-C too, the caller may change the batch.
+            if not self._writer.submit_if_idle(partial(self._splitter.add_borrowed, *part), nbytes(part.rows)):
+                return False
+            self._steps_taken += count(part.rows)
             self._writer.wait_until_encoded()
-        except BaseException:
-            self._writer.wait_until_encoded()  # After Ctrl-C too, the caller may change the batch.
-            raise
         return True
 
     def _queue_copy(self, batch: Mapping[str, Nest]) -> None:
@@ -265,6 +266,7 @@ class Recorder(Closing):
         return parts
 
     def _start(self) -> None:
+        self._refuse_if_closing()  # A signal's handler may have closed it since `write` began.
         if self._lifetime is None:
             self._lifetime = Lifetime("Recorder", self._close)
             self._on_sigterm = FlushOnSigterm(self.flush) if self._flushes_on_sigterm else None

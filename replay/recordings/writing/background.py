@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from headrace.core.errors import ResourceError, StorageError
+from headrace.core.errors import ClosedError, ResourceError, StorageError
 from headrace.core.redaction import redact_error, redacted
 from headrace.replay.recordings.writing.file_splitter import FileSplitter, WholeFile
 
@@ -15,6 +15,8 @@ _PAUSES_S = (0.05, 0.2, 0.8)
 _QUICK_BYTES_PER_S = 1.5e9
 """A caller waits for the encoding only at this speed or more, where that takes a few times as long as a copy."""
 _WARM_UP_S = 0.05
+_ENCODING_S = 600.0
+"""The longest wait for one batch's encoding. `timeout_s` is for storage, and may be shorter than a sound encoding."""
 
 
 class BackgroundWriter:
@@ -97,9 +99,19 @@ class BackgroundWriter:
             return True
 
     def wait_until_encoded(self) -> None:
-        """Returns once the job from `submit_if_idle` has run. That only computes, so the wait needs no deadline."""
+        """Returns once the job from `submit_if_idle` has run."""
+
+        def has_run() -> bool:
+            return bool(not self._jobs or self._is_storing or self._crash)
+
         with self._changed:
-            self._changed.wait_for(lambda: not self._jobs or self._is_storing or self._crash)
+            if not self._changed.wait_for(lambda: has_run() or self._stopping, _ENCODING_S):
+                raise StorageError(
+                    f"Rows for {self._where} were not encoded in {_ENCODING_S:g} s. They are kept, but in the batch's "
+                    "own memory. Leave the batch unchanged until flush() or close() has returned."
+                )
+            if not has_run():
+                raise ClosedError("This Recorder was closed before it had taken the batch.")
 
     def raise_failure(self) -> None:
         with self._changed:

@@ -1,11 +1,12 @@
 """A Recorder encodes a large batch from the caller's own memory, unless the caller would wait long for that."""
 
+import signal
 import threading
 import tracemalloc
 
 import pytest
 
-from headrace import Recorder
+from headrace import ClosedError, Recorder, StorageError
 from headrace.replay.recordings.location import StoragePath
 from headrace.replay.recordings.writing import background, file_splitter
 
@@ -71,4 +72,50 @@ def test_large_batches_do_not_wait_for_storage(tmp_path, monkeypatch, steps, rea
             overwrite(batch)
         assert recorder.buffer_size == 1800
         storage_is_back.set()
+    assert_same(read_all(tmp_path), source.expected())
+
+
+@pytest.mark.timeout(20)
+def test_a_write_that_a_close_overtakes_is_refused(tmp_path, monkeypatch, steps, read_all, assert_same):
+    source = steps("large image")
+    recorder = Recorder(tmp_path)
+    recorder.write(source.fragment(1))
+    recorder.flush()
+    expected = source.expected()
+    # As a signal handler or another thread would, while `write` looks at the batch.
+    monkeypatch.setattr(recorder, "_provenance", lambda module_id: recorder.close())
+    with pytest.raises(ClosedError):
+        recorder.write(source.fragment(300))
+    assert recorder.buffer_size == 0
+    assert_same(read_all(tmp_path), expected)
+
+
+@pytest.mark.timeout(20)
+def test_an_encoding_that_stalls_ends_the_wait_and_loses_no_row(tmp_path, monkeypatch, steps, read_all, assert_same):
+    source = steps("large image")
+    may_encode = threading.Event()
+    add = file_splitter.FileSplitter.add_borrowed
+    monkeypatch.setattr(file_splitter.FileSplitter, "add_borrowed", lambda *args: may_encode.wait(10) and add(*args))
+    monkeypatch.setattr(background, "_ENCODING_S", 0.01)
+    with Recorder(tmp_path) as recorder:
+        with pytest.raises(StorageError, match="Leave the batch unchanged"):
+            recorder.write(source.fragment(300))
+        may_encode.set()
+    assert_same(read_all(tmp_path), source.expected())
+
+
+def test_ctrl_c_as_the_first_batch_is_lent_loses_no_row(tmp_path, monkeypatch, steps, read_all, assert_same):
+    source = steps("large image")
+    submit = background.BackgroundWriter.submit
+
+    def interrupted_submit(*args):
+        monkeypatch.undo()
+        submit(*args)
+        signal.raise_signal(signal.SIGINT)
+
+    with Recorder(tmp_path) as recorder:
+        monkeypatch.setattr(background.BackgroundWriter, "submit", interrupted_submit)
+        with pytest.raises(KeyboardInterrupt):
+            recorder.write(batch := source.fragment(300))
+        overwrite(batch)
     assert_same(read_all(tmp_path), source.expected())
