@@ -4,12 +4,12 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 from headrace.core.interfaces import Policy
 from headrace.policies.state import state_checksum
 from headrace.policies.storage.policy_map import PolicyMap
 
+_OWN_CLASS = "_headrace_own_class"
 _set_class = vars(object)["__class__"].__set__
 _listeners: dict[int, set[Callable[[], None]]] = {}
 """By an object's `id`, what is called at its next use."""
@@ -70,7 +70,7 @@ class LentPolicies:
         """Call it once a batch has taken the changes. At any other time the user may be in the middle of one."""
         used = [(self._loans[key], self._map.peek(key)) for key in list(self._used) if key in self._loans]
         # Finding the modules is a use itself, so it comes first.
-        parts = [(loan, part) for loan, policy in used for part in (policy, *_torch_modules(policy))]
+        parts = [(loan, part) for loan, policy in used for part in _with_all_layers(policy)]
         self._used.clear()
         for loan, part in parts:
             _call_at_next_use(part, loan.note_use)
@@ -92,13 +92,25 @@ class LentPolicies:
             self.forget(policy_id)
 
 
-def _torch_modules(policy: object) -> list[object]:
-    """The user may keep one, and change it without any use of the policy."""
+def _torch_modules(value: object) -> list[object]:
+    """A policy's modules, or a module's layers. The user may keep one, and change it without any use of the policy."""
     torch = sys.modules.get("torch")
     if torch is None:
         return []
-    attributes = [*getattr(policy, "__dict__", {}).values(), getattr(policy, "module", None)]
-    return [value for value in attributes if issubclass(type(value), torch.nn.Module)]
+    attributes = [*getattr(value, "__dict__", {}).values(), getattr(value, "module", None)]
+    if issubclass(type(value), torch.nn.Module):
+        attributes += torch.nn.Module.children(value)
+    return [attribute for attribute in attributes if issubclass(type(attribute), torch.nn.Module)]
+
+
+def _with_all_layers(policy: object) -> list[object]:
+    found = {id(policy): policy}
+    unseen = [policy]
+    while unseen:
+        new = {id(module): module for module in _torch_modules(unseen.pop()) if id(module) not in found}
+        found |= new
+        unseen += new.values()
+    return list(found.values())
 
 
 def _call_at_next_use(value: object, listener: Callable[[], None]) -> None:
@@ -116,7 +128,7 @@ def _report_use(value: object) -> None:
     """Gives the object its own class back, and so too its modules, whose types are compared when it is copied."""
     kind = type(value)
     if _is_reporting(kind):
-        _set_class(value, kind.__base__)
+        _set_class(value, vars(kind)[_OWN_CLASS])
         for module in _torch_modules(value):
             _report_use(module)
     for listener in _listeners.pop(id(value), ()):
@@ -124,20 +136,19 @@ def _report_use(value: object) -> None:
 
 
 def _is_reporting(kind: type) -> bool:
-    return vars(kind).get("__getattribute__") is _get_attribute
-
-
-def _get_attribute(value: object, name: str) -> Any:
-    _report_use(value)
-    return getattr(value, name)
-
-
-def _set_attribute(value: object, name: str, new: object) -> None:
-    _report_use(value)
-    setattr(value, name, new)
+    return _OWN_CLASS in vars(kind)
 
 
 @lru_cache(maxsize=256)
 def _reporting_class(own: type) -> type:
-    members = {"__slots__": (), "__getattribute__": _get_attribute, "__setattr__": _set_attribute}
+    def reporting(method: str) -> Callable[..., object]:
+        def call(value: object, *args: object) -> object:
+            _report_use(value)
+            # A subclass that the user has made of `type(policy)` inherits this method, and keeps its class.
+            return getattr(own, method)(value, *args)
+
+        return call
+
+    members: dict[str, object] = {name: reporting(name) for name in ("__getattribute__", "__setattr__", "__delattr__")}
+    members |= {"__slots__": (), _OWN_CLASS: own}
     return type(f"Reporting{own.__name__}", (own,), members)

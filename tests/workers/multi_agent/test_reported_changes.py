@@ -288,10 +288,12 @@ def test_batches_read_a_frozen_policy_only_after_it_was_used_and_never_its_origi
 class Mover(torch.nn.Module):
     def __init__(self, move=0):
         super().__init__()
-        self.logits = torch.nn.Parameter(50 * torch.eye(3)[move])
+        self.layers = torch.nn.Sequential(torch.nn.Linear(1, 3))
+        self.layers[0].bias.data = 50 * torch.eye(3)[move]
+        self.layers[0].weight.data.zero_()
 
     def forward(self, obs):
-        return self.logits.expand(len(obs), 3)
+        return self.layers(torch.zeros(len(obs), 1))
 
 
 def mover(move):
@@ -309,25 +311,26 @@ def final(move):
 
 
 def overwrite_parameters(module, move):
-    for parameter in module.parameters():
-        parameter.data.copy_(Mover(move).logits)
+    for parameter, new in zip(module.parameters(), Mover(move).parameters(), strict=True):
+        parameter.data.copy_(new)
 
 
 LATER_CHANGES = {
-    "set_weights": (mlp, False, lambda kept, move: kept.set_weights(mlp(move).get_weights())),
-    "an attribute": (constant, False, lambda kept, move: setattr(kept, "action", move)),
-    "a class without subclasses": (final, False, lambda kept, move: kept.set_weights({"action": move})),
-    "load_state_dict": (mover, False, lambda kept, move: kept.module.load_state_dict(Mover(move).state_dict())),
-    "only the module is kept": (mover, True, overwrite_parameters),
+    "set_weights": (mlp, None, lambda kept, move: kept.set_weights(mlp(move).get_weights())),
+    "an attribute": (constant, None, lambda kept, move: setattr(kept, "action", move)),
+    "a class without subclasses": (final, None, lambda kept, move: kept.set_weights({"action": move})),
+    "load_state_dict": (mover, None, lambda kept, move: kept.module.load_state_dict(Mover(move).state_dict())),
+    "only the module is kept": (mover, lambda policy: policy.module, overwrite_parameters),
+    "only a layer is kept": (mover, lambda policy: policy.module.layers[0], overwrite_parameters),
 }
 
 
 @pytest.mark.parametrize("kind", LATER_CHANGES)
 def test_each_change_through_a_kept_reference_comes_with_the_next_batch(kind):
-    make, keep_module, change = LATER_CHANGES[kind]
+    make, part_of, change = LATER_CHANGES[kind]
     with league("rock", make) as stream:
         kept = stream.workers.local_worker().get_policy("rock")
-        kept = kept.module if keep_module else kept
+        kept = part_of(kept) if part_of else kept
         for move in (1, 2):
             actions_by_policy(stream, 3)
             change(kept, move)
@@ -350,6 +353,18 @@ def test_a_kept_policy_is_copied_saved_and_left_behind_as_an_object_of_its_own_c
             stream.next_batch()
             policy = use()
             assert (type(policy), type(policy.module)) == (TorchPolicy, Mover)
+            assert type(policy.module.layers[0]) is torch.nn.Linear
+
+
+def test_a_subclass_of_a_kept_policys_type_works():
+    with league("rock") as stream:
+        kept = stream.workers.local_worker().get_policy("rock")
+        stream.next_batch()
+
+        class Variant(type(kept)):
+            pass
+
+        assert Variant(config={"action": 2}).action == 2
 
 
 def load(path):
