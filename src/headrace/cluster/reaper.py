@@ -7,6 +7,7 @@ import importlib
 import os
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack, suppress
 
 # Its arguments are pidfds, which unlike process ids can never come to mean another process.
@@ -24,6 +25,11 @@ for agent in agents:
 """
 _END_S = 2.0
 
+_no_fork = threading.RLock()
+"""`Popen` waits until a pipe has closed. A child that another thread forks meanwhile would keep it open for life."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_no_fork.release)
+
 
 class AgentReaper:
     """A small process that waits for the raylet's end. It needs Linux 5.3, and elsewhere does nothing."""
@@ -32,9 +38,10 @@ class AgentReaper:
         self._process: subprocess.Popen[bytes] | None = None
         if not hasattr(os, "pidfd_open"):
             return
-        with ExitStack() as cleanup:
+        pids = [raylet_pid, *_agents_of(raylet_pid)]
+        with _no_fork, ExitStack() as cleanup:
             handles = []
-            for pid in [raylet_pid, *_agents_of(raylet_pid)]:
+            for pid in pids:
                 try:
                     handles.append(os.pidfd_open(pid))
                 except OSError:  # The kernel or a sandbox lacks the call, or Ray has failed already.
