@@ -285,3 +285,31 @@ def test_workers_get_an_envs_lasting_changes_to_the_process_and_not_its_passing_
         assert dict(os.environ) == variables | {"LASTING": "1"}
     """
     assert run(program).split()[-4:] == ["None", "1", "lasting", "False"]
+
+
+def test_two_threads_that_start_ray_at_once_leave_none_of_its_variables(short_tmpdir, run):
+    program = """
+        import contextlib, threading
+        from headrace.cluster import hold
+
+        def start():
+            with hold.starting_ray(None, 1, held):
+                pass
+
+        def let_another_thread_go_first(address):
+            hold.chosen_address = chosen_address
+            first.start()
+            while first.is_alive() and "RAY_AUTH_TOKEN_PATH" not in os.environ:
+                first.join(0.001)
+            return chosen_address(address)
+
+        variables = dict(os.environ)
+        first = threading.Thread(target=start)
+        chosen_address = hold.chosen_address
+        hold.chosen_address = let_another_thread_go_first
+        with contextlib.ExitStack() as held:
+            start()
+            first.join()
+        print(dict(os.environ) == variables)
+    """
+    assert run(program).split() == ["True"]
