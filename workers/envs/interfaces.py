@@ -98,8 +98,9 @@ class EnvRunner(Protocol):
     def step(self, env: int, actions: Sequence[Nest]) -> None: ...
 
     def ready(self, timeout_s: float) -> list[tuple[int, News]]:
-        """All the answers that have come, after waiting up to `timeout_s` for the first. It raises what an env raised.
+        """All the answers that have come, within `timeout_s`. It raises what an env raised.
 
+        It waits for the first answer, and then only for envs that are about to answer too.
         A lost env answers with no agents and the event `Lost`. An answer's arrays are valid until its env's next
         command. If this or a command raises, every env counts as having answered or as busy: see `busy`.
         """

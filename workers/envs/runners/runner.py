@@ -19,6 +19,7 @@ from headrace.workers.envs.adapted import AdaptedEnvs
 from headrace.workers.envs.env_info import EnvInfo
 from headrace.workers.envs.interfaces import AsyncEnvs, News
 from headrace.workers.envs.position import Position, add_position
+from headrace.workers.envs.runners.gathering import Gathering
 from headrace.workers.envs.runners.host import STEP_OR_RESET, Answer, Command, Description, Reply
 from headrace.workers.envs.wrapper_statistics import Moments, Statistics
 
@@ -54,6 +55,7 @@ class ConcurrentRunner(ABC):
         self._patience_s = _PATIENCE_WITHOUT_TIMEOUT_S if timeout_s is None else min(timeout_s, _PATIENCE_S)
         self._playing: dict[int, float] = {}
         """When each step or reset under way began, the oldest first."""
+        self._gathering = Gathering(num_envs, time.monotonic())
         self._positions = list(map(Position, self._envs))
         self._actions: list[Sequence[Nest] | None] = [None] * num_envs
         """By env, the actions of its latest step, or None if its latest command was a reset."""
@@ -141,17 +143,21 @@ class ConcurrentRunner(ABC):
     def ready(self, timeout_s: float) -> list[tuple[int, News]]:
         now = time.monotonic()
         ends_at = now + timeout_s
+        self._receive(0)
+        self._gathering.begin(now)
         while True:
-            has_something = self._news or self._errors
-            self._receive(0 if has_something else max(min(ends_at, self._next_look()) - now, 0))
             now = time.monotonic()
             self._look_for_hangs(now)
             if self._errors:
                 raise self._errors.popleft()
-            if self._news or now >= ends_at:
-                news = self._news
-                self._news = []
-                return news
+            returns_at = min(ends_at, self._gathering.deadline(self._playing)) if self._news else ends_at
+            if now >= returns_at:
+                break
+            self._receive(max(min(returns_at, self._next_look()) - now, 0))
+        self._gathering.end(now)
+        news = self._news
+        self._news = []
+        return news
 
     def busy(self) -> Collection[int]:
         return [*self._playing, *(env for env, _ in self._news)]
@@ -180,7 +186,8 @@ class ConcurrentRunner(ABC):
 
     def _take(self, env: int, reply: Reply) -> None:
         if isinstance(reply, News):
-            del self._playing[env]
+            began_at = self._playing.pop(env)
+            self._gathering.note_step(env, began_at, time.monotonic())
             self._news.append((env, reply))
             self._positions[env].news = reply
             actions = self._actions[env]
