@@ -1,5 +1,7 @@
 """Ray-free tests run first; the others share one Ray, which stays on loopback."""
 
+import signal
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -16,6 +18,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["auto", pytest.param("ray", marks=pytest.mark.slow)])
 def transport(request):
     return request.param
+
+
+@pytest.fixture
+def interruptible():
+    """Makes SIGINT raise KeyboardInterrupt. A shell's background jobs start with the signal ignored."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler
 
 
 @pytest.fixture(scope="session")

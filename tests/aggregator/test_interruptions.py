@@ -18,11 +18,10 @@ SMALL = {"rollout_fragment_length": 5, "train_batch_size": 20, "seed": 0}
 
 
 @pytest.fixture
-def ctrl_c():
+def ctrl_c(interruptible):
     """Presses it after so many seconds. It is not the test's timeout, which has SIGALRM."""
-    earlier, main = signal.signal(signal.SIGINT, signal.default_int_handler), threading.get_ident()
-    yield lambda seconds: threading.Timer(seconds, signal.pthread_kill, (main, signal.SIGINT)).start()
-    signal.signal(signal.SIGINT, earlier)
+    main = threading.get_ident()
+    return lambda seconds: threading.Timer(seconds, signal.pthread_kill, (main, signal.SIGINT)).start()
 
 
 def read_through_interrupts(stream, ctrl_c, times):

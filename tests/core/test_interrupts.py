@@ -10,12 +10,7 @@ import pytest
 from headrace.core.process import interrupts
 from headrace.core.process.interrupts import deferred_signals
 
-
-@pytest.fixture(autouse=True)
-def ctrl_c():
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler
+pytestmark = pytest.mark.usefixtures("interruptible")
 
 
 def test_ctrl_c_waits_for_the_end_of_the_outermost_block():

@@ -104,6 +104,7 @@ def test_an_encoding_that_stalls_ends_the_wait_and_loses_no_row(tmp_path, monkey
     assert_same(read_all(tmp_path), source.expected())
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_as_the_first_batch_is_lent_loses_no_row(tmp_path, monkeypatch, steps, read_all, assert_same):
     source = steps("large image")
     submit = background.BackgroundWriter.submit
