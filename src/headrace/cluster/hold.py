@@ -166,7 +166,7 @@ def starting_ray(address: str | None, num_cpus: float, held_until: ExitStack) ->
     with ExitStack() as cleanup:
         connection = cleanup.enter_context(_hold(address, num_cpus))
         if connection is None or connection.embedded is None or connection.started.done():
-            # Another thread has just connected, and `before` may hold the passing variables of its start.
+            # Another thread has just connected, and `before` may hold variables that its start set only briefly.
             yield
             return
         connection.embedded.launched.wait()  # `ray.init()` has its own deadlines.

@@ -11,8 +11,9 @@ _LONGEST_WAIT_S = 0.05
 class Gathering:
     """An env that misses a pass has to sit through it before its own begins, so waiting pays if steps are quicker.
 
-    A pass is all the time between two gatherings. An env is waited for if its last step was quick, and only while its
-    present step still is. So a slow step or reset costs the others one short wait, and slow envs cost them none.
+    The runner gathers answers from `begin` to `end`, and all the time until the next `begin` counts as the pass.
+    An env is waited for if its last step was quick, and only while its present step still is. So a slow step or reset
+    costs the others at most one short wait.
     """
 
     def __init__(self, num_envs: int, now: float) -> None:
@@ -23,7 +24,7 @@ class Gathering:
         """A step is quick if it takes less than this."""
 
     def note_step(self, env: int, began_at: float, now: float) -> None:
-        """A step that ended during a pass counts as ended at its start.
+        """A step that ended during a pass counts as having ended when that pass began.
 
         Otherwise a quick env that has missed one pass would seem slow, and so go on missing them.
         """
